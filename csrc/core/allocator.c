@@ -1,0 +1,132 @@
+#include "allocator.h"
+
+#include <stdlib.h>
+
+/* Small blocks have segments of their own, so that a long-lived scalar never pins a large one. */
+enum { SMALL_BYTES = 256 << 10, SEGMENT_BYTES = 2 << 20 };
+
+static void list_as_free(mg_allocator *allocator, mg_block *block) {
+    block->is_free = true;
+    block->previous = NULL;
+    block->next_free = allocator->free_blocks;
+    if (block->next_free)
+        block->next_free->previous = block;
+    allocator->free_blocks = block;
+}
+
+static void unlist(mg_allocator *allocator, mg_block *block) {
+    block->is_free = false;
+    if (block->previous)
+        block->previous->next_free = block->next_free;
+    else
+        allocator->free_blocks = block->next_free;
+    if (block->next_free)
+        block->next_free->previous = block->previous;
+}
+
+static mg_block *take_best_fit(mg_allocator *allocator, size_t bytes, bool is_small) {
+    mg_block *best = NULL;
+    for (mg_block *block = allocator->free_blocks; block && !(best && best->bytes == bytes); block = block->next_free)
+        if (block->is_small == is_small && block->bytes >= bytes && (!best || block->bytes < best->bytes))
+            best = block;
+    if (best)
+        unlist(allocator, best);
+    return best;
+}
+
+static void *ask_driver(mg_allocator *allocator, size_t bytes) {
+    if (allocator->limit && allocator->reserved + bytes > allocator->limit)
+        return NULL;
+    allocator->driver_calls++;
+    return allocator->kernels->allocate(bytes);
+}
+
+static mg_block *new_segment(mg_allocator *allocator, size_t bytes, bool is_small) {
+    mg_block *block = mg_calloc(1, sizeof *block);
+    if (!block)
+        return NULL;
+    void *data = ask_driver(allocator, bytes);
+    if (!data) {
+        mg_empty_cache(allocator);
+        data = ask_driver(allocator, bytes);
+    }
+    if (!data) {
+        free(block);
+        return mg_fail(MG_EMEMORY, "out of memory on %s: %.1f MiB more are needed, with %.1f MiB in use",
+                       allocator->device_name, (double)bytes / 0x1p20, (double)allocator->live / 0x1p20);
+    }
+    *block = (mg_block){.data = data, .bytes = bytes, .is_small = is_small};
+    allocator->reserved += bytes;
+    if (allocator->reserved > allocator->peak_reserved)
+        allocator->peak_reserved = allocator->reserved;
+    return block;
+}
+
+/* Frees what lies past `bytes`. If no header can be had for it, the block just stays larger. */
+static void trim(mg_allocator *allocator, mg_block *block, size_t bytes) {
+    mg_block *rest = block->bytes > bytes ? malloc(sizeof *rest) : NULL;
+    if (!rest)
+        return;
+    *rest = (mg_block){.data = block->data + bytes,
+                       .bytes = block->bytes - bytes,
+                       .is_small = block->is_small,
+                       .before = block,
+                       .after = block->after};
+    if (rest->after)
+        rest->after->before = rest;
+    block->after = rest;
+    block->bytes = bytes;
+    list_as_free(allocator, rest);
+}
+
+mg_block *mg_allocate(mg_allocator *allocator, size_t bytes) {
+    const bool cached = !allocator->kernels->uncached, is_small = bytes <= SMALL_BYTES;
+    bytes = (size_t)mg_round_up(mg_max((int64_t)bytes, 1), cached ? MG_ALIGNMENT : 1);
+    mg_block *block = take_best_fit(allocator, bytes, is_small);
+    if (!block)
+        block = new_segment(allocator, cached ? (size_t)mg_round_up((int64_t)bytes, SEGMENT_BYTES) : bytes, is_small);
+    if (!block)
+        return NULL;
+    trim(allocator, block, bytes);
+    allocator->blocks++;
+    allocator->live += block->bytes;
+    if (allocator->live > allocator->peak)
+        allocator->peak = allocator->live;
+    return block;
+}
+
+static void absorb_next(mg_block *block) {
+    mg_block *next = block->after;
+    block->bytes += next->bytes;
+    block->after = next->after;
+    if (block->after)
+        block->after->before = block;
+    free(next);
+}
+
+void mg_deallocate(mg_allocator *allocator, mg_block *block) {
+    allocator->blocks--;
+    allocator->live -= block->bytes;
+    if (block->after && block->after->is_free) {
+        unlist(allocator, block->after);
+        absorb_next(block);
+    }
+    if (block->before && block->before->is_free)
+        absorb_next(block->before);
+    else
+        list_as_free(allocator, block);
+    if (allocator->kernels->uncached)
+        mg_empty_cache(allocator);
+}
+
+void mg_empty_cache(mg_allocator *allocator) {
+    for (mg_block *block = allocator->free_blocks, *next; block; block = next) {
+        next = block->next_free;
+        if (block->before || block->after)
+            continue;
+        unlist(allocator, block);
+        allocator->kernels->release(block->data, block->bytes);
+        allocator->reserved -= block->bytes;
+        free(block);
+    }
+}

@@ -1,0 +1,238 @@
+#include "autograd.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static _Thread_local bool grad_disabled;
+static _Thread_local mg_node *queue; /* the running pass's nodes that have a gradient, newest first */
+static uint64_t nodes_made;
+
+bool mg_grad_enabled(void) { return !grad_disabled; }
+
+bool mg_set_grad_enabled(bool enabled) {
+    const bool was_enabled = !grad_disabled;
+    grad_disabled = !enabled;
+    return was_enabled;
+}
+
+bool mg_needs_grad(mg_tensor *const *in, int n_in) {
+    for (int i = 0; i < n_in && !grad_disabled; i++)
+        if (in[i] && in[i]->node)
+            return true;
+    return false;
+}
+
+static mg_edge edge_to(const mg_tensor *t) {
+    return (mg_edge){.node = t->node, .slot = t->slot, .dtype = t->dtype, .shape = t->shape, .device = mg_device_of(t)};
+}
+
+mg_node *mg_new_node(const char *name, mg_backward_fn *backward, mg_tensor *const *in, int n_in, int n_out,
+                     size_t attr_bytes) {
+    const size_t edge_bytes = (size_t)n_in * sizeof(mg_edge), grad_bytes = (size_t)n_out * sizeof(mg_tensor *);
+    mg_node *node = mg_calloc(1, sizeof *node + edge_bytes + grad_bytes + attr_bytes);
+    if (!node)
+        return NULL;
+    *node = (mg_node){.refs = 1, .name = name, .backward = backward, .n_in = n_in, .n_out = n_out};
+    node->order = ++nodes_made;
+    node->in = (mg_edge *)(node + 1);
+    node->grad = (mg_tensor **)(node->in + n_in);
+    node->attrs = node->grad + n_out;
+    for (int i = 0; i < n_in; i++) {
+        if (in[i])
+            node->in[i] = edge_to(in[i]);
+        if (node->in[i].node)
+            node->in[i].node->refs++;
+    }
+    return node;
+}
+
+void mg_attach(mg_tensor *out, mg_node *node, int slot) {
+    node->refs++;
+    mg_release_node(out->node);
+    out->node = node;
+    out->slot = slot;
+}
+
+/* Lets go of all that the node holds. It stays as a marker for as long as its outputs live. */
+static void spend(mg_node *node) {
+    if (node->spent)
+        return;
+    node->spent = true;
+    for (int i = 0; i < node->n_out; i++)
+        mg_hold(&node->grad[i], NULL);
+    for (int i = 0; i < MG_MAX_SAVED; i++)
+        mg_hold(&node->saved[i], NULL);
+    mg_hold(&node->master, NULL);
+    if (node->drop_attrs)
+        node->drop_attrs(node->attrs);
+    for (int i = 0; i < node->n_in; i++) {
+        mg_hold(&node->in[i].buffer, NULL);
+        mg_release_node(node->in[i].node);
+        node->in[i].node = NULL;
+    }
+}
+
+/* Dead nodes wait in a list, so that freeing a long chain does not recurse. */
+void mg_release_node(mg_node *node) {
+    static _Thread_local mg_node *dead;
+    static _Thread_local bool draining;
+    if (!node || --node->refs)
+        return;
+    node->next = dead;
+    dead = node;
+    if (draining)
+        return;
+    for (draining = true; (node = dead);) {
+        dead = node->next;
+        spend(node);
+        free(node);
+    }
+    draining = false;
+}
+
+mg_tensor *mg_record(mg_tensor *out, const mg_op *op) {
+    if (!out || !mg_needs_grad(op->in, MG_MAX_OP_INPUTS))
+        return out;
+    mg_node *node = mg_new_node(op->name, op->backward, op->in, MG_MAX_OP_INPUTS, 2, op->attr_bytes);
+    if (!node)
+        return NULL;
+    if (op->attr_bytes)
+        memcpy(node->attrs, op->attrs, op->attr_bytes);
+    mg_attach(out, node, 0);
+    if (op->second_out)
+        mg_attach(op->second_out, node, 1);
+    for (int i = 0; out && i < MG_MAX_SAVED; i++) {
+        if (!op->saved[i])
+            continue;
+        node->saved[i] = mg_retain(mg_detach(op->saved[i])); /* detached, or a saved output would hold its own node */
+        node->saved_version[i] = op->saved[i]->storage->version;
+        if (!node->saved[i])
+            out = NULL;
+    }
+    mg_release_node(node);
+    return out;
+}
+
+int mg_set_requires_grad(mg_tensor *t, bool requires_grad) {
+    if (requires_grad == (t->node != NULL))
+        return 0;
+    if (!requires_grad) {
+        if (!mg_leaf_of(t))
+            return mg_refuse(MG_ESTATE, "requires_grad can be cleared only on a leaf; use detach()");
+        mg_release_node(t->node);
+        t->node = NULL;
+        return 0;
+    }
+    if (mg_expect_float("requires_grad", "the tensor", t) < 0)
+        return -1;
+    t->node = mg_new_node("leaf", NULL, NULL, 0, 1, 0);
+    t->slot = 0;
+    return t->node ? 0 : -1;
+}
+
+/* Makes *grad ready to be added to, or with `fresh`, to be overwritten if it holds nothing yet. */
+static mg_tensor *ready(mg_tensor **grad, bool *stale, const mg_edge *edge, bool *fresh) {
+    if (!*grad) {
+        *grad = mg_retain(mg_empty(edge->device, MG_F32, edge->shape));
+        *stale = true;
+    }
+    if (fresh)
+        *fresh = *stale;
+    else if (*stale && mg_fill(*grad, 0) < 0)
+        return NULL;
+    *stale = false;
+    return *grad;
+}
+
+mg_tensor *mg_leaf_grad(mg_tensor *t) {
+    const mg_edge edge = edge_to(t);
+    return ready(&t->node->grad[0], &t->node->stale, &edge, NULL);
+}
+
+mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh) {
+    mg_edge *edge = &node->in[input];
+    if (edge->node && !edge->node->backward)
+        return ready(&edge->node->grad[0], &edge->node->stale, edge, fresh);
+    bool stale = false;
+    return ready(&edge->buffer, &stale, edge, fresh);
+}
+
+static void enqueue(mg_node *node) {
+    if (node->queued)
+        return;
+    mg_node **link = &queue;
+    while (*link && (*link)->order > node->order)
+        link = &(*link)->next;
+    node->next = *link;
+    node->queued = true;
+    node->refs++;
+    *link = node;
+}
+
+static int deliver(const mg_edge *edge, mg_tensor *grad) {
+    mg_node *node = edge->node;
+    if (!grad || !node)
+        return grad ? 0 : -1;
+    if (node->spent)
+        return mg_refuse(MG_ESTATE, "backward has already run through this %s, which freed it; run forward again",
+                         node->name);
+    if (!(grad = mg_to_device(mg_window(grad, 0, edge->shape), edge->device)))
+        return -1;
+    mg_tensor **sum = &node->grad[edge->slot];
+    if (!node->backward) {
+        bool fresh;
+        mg_tensor *own = ready(sum, &node->stale, edge, &fresh);
+        return fresh ? mg_copy_into(own, grad) : mg_add_into(own, grad);
+    }
+    mg_tensor *total = *sum ? mg_writable(*sum) : mg_as_dtype(grad, edge->dtype);
+    if (!total || (*sum && mg_add_into(total, grad) < 0))
+        return -1;
+    mg_hold(sum, total);
+    enqueue(node);
+    return 0;
+}
+
+int mg_send(mg_node *node, int input, mg_tensor *grad) { return deliver(&node->in[input], grad); }
+
+int mg_seed(mg_tensor *t, mg_tensor *grad) {
+    if (!t || !grad)
+        return -1;
+    if (!mg_same_shape(t->shape, grad->shape))
+        return mg_refuse(MG_EVALUE, "backward: the gradient has shape %s, expected %s", mg_show(grad->shape).text,
+                         mg_show(t->shape).text);
+    const mg_edge edge = edge_to(t);
+    return deliver(&edge, grad);
+}
+
+static int run(mg_node *node) {
+    for (int i = 0; i < MG_MAX_SAVED; i++)
+        if (node->saved[i] && node->saved[i]->storage->version != node->saved_version[i])
+            return mg_refuse(MG_ESTATE, "backward: a tensor that %s saved has been changed in place", node->name);
+    const mg_scope scope = mg_open_scope();
+    int status = node->backward(node);
+    for (int i = 0; status == 0 && i < node->n_in; i++)
+        if (node->in[i].buffer)
+            status = mg_send(node, i, node->in[i].buffer);
+    mg_close_scope(scope);
+    return status;
+}
+
+int mg_backward(mg_tensor *t, mg_tensor *grad, int (*poll)(void)) {
+    if (t && !t->node)
+        return mg_refuse(MG_ESTATE, "backward: the tensor depends on nothing that requires a gradient");
+    mg_node *outer_queue = queue; /* a user's Function may run a pass of its own */
+    queue = NULL;
+    const bool was_enabled = mg_set_grad_enabled(false);
+    int status = mg_seed(t, grad);
+    while (queue) {
+        mg_node *node = queue;
+        queue = node->next;
+        if (status == 0)
+            status = run(node) < 0 ? -1 : poll();
+        spend(node);
+        mg_release_node(node);
+    }
+    mg_set_grad_enabled(was_enabled);
+    queue = outer_queue;
+    return status;
+}

@@ -1,0 +1,138 @@
+#include "batch.h"
+
+#include <inttypes.h>
+
+enum { MAX_CELLS = 1 << 30, MAX_POSITION = 1 << 24 };
+
+static mg_tensor *host_tensor(mg_tensor **holder, mg_dtype dtype, mg_shape shape) {
+    mg_hold(holder, mg_empty(&mg_cpu, dtype, shape));
+    return *holder;
+}
+
+/* before[cell] = how many tokens lie before that cell, for every cell and for the end. */
+static const int32_t *count_tokens(const mg_batch_plan *plan) {
+    const int64_t cells = plan->samples * plan->columns;
+    int32_t *before = mg_data(mg_empty(&mg_cpu, MG_I32, MG_SHAPE(cells + 1)));
+    if (!before)
+        return NULL;
+    before[0] = 0;
+    for (int64_t cell = 0; cell < cells; cell++)
+        before[cell + 1] = before[cell] + (!plan->keep || plan->keep[cell]);
+    return before;
+}
+
+static int link_cells(mg_batch *batch, const int32_t *before) {
+    const int64_t cells = batch->samples * batch->columns;
+    int32_t *cell_of_token = mg_data(host_tensor(&batch->cell_of_token, MG_I32, MG_SHAPE(batch->tokens)));
+    int32_t *token_of_cell = mg_data(host_tensor(&batch->token_of_cell, MG_I32, MG_SHAPE(cells)));
+    if (!cell_of_token || !token_of_cell)
+        return -1;
+    for (int32_t cell = 0; cell < cells; cell++) {
+        token_of_cell[cell] = before[cell + 1] > before[cell] ? before[cell] : -1;
+        if (token_of_cell[cell] >= 0)
+            cell_of_token[before[cell]] = cell;
+    }
+    return 0;
+}
+
+/* Turns runs of columns into runs of tokens. A sequence starts wherever no run crosses, whatever the window. */
+static int find_runs(mg_batch *batch, const mg_batch_plan *plan, const int32_t *before) {
+    int32_t *lo = mg_data(batch->host_runs), *hi = lo + batch->tokens, *start = mg_data(batch->host_start);
+    int32_t last_lo = 0, last_hi = 0;
+    for (int64_t cell = 0; cell < plan->samples * plan->columns; cell++) {
+        const int32_t t = before[cell];
+        if (before[cell + 1] == t)
+            continue;
+        const int64_t column = cell % plan->columns;
+        const int64_t first = plan->lo ? plan->lo[cell] : 0, end = plan->hi ? plan->hi[cell] : column + 1;
+        const int32_t *row = before + (cell - column);
+        if (first < 0 || first > column || end <= column || end > plan->columns || row[first] < last_lo ||
+            row[end] < last_hi)
+            return mg_refuse(MG_EVALUE,
+                             "attention mask: column %" PRId64 " of sample %" PRId64 " sees columns [%" PRId64
+                             ", %" PRId64 "); a token must see itself, and neither end of its run may move back",
+                             column, cell / plan->columns, first, end);
+        start[t] = row[first] == t && last_hi <= t ? t : start[t - 1];
+        last_lo = row[first];
+        last_hi = row[end];
+        lo[t] = plan->window < 0 ? last_lo : row[mg_max(first, column - plan->window)];
+        hi[t] = plan->window < 0 ? last_hi : t + 1;
+    }
+    int32_t *query_lo = hi + batch->tokens, *query_hi = query_lo + batch->tokens;
+    for (int32_t key = 0, first = 0, end = 0; key < batch->tokens; key++) {
+        while (hi[first] <= key)
+            first++;
+        while (end < batch->tokens && lo[end] <= key)
+            end++;
+        query_lo[key] = first;
+        query_hi[key] = end;
+    }
+    return 0;
+}
+
+static int find_places(mg_batch *batch, const mg_batch_plan *plan, const int32_t *before) {
+    int64_t *place = mg_data(batch->place);
+    int32_t *positions = mg_data(batch->host_positions);
+    for (int64_t cell = 0; cell < plan->samples * plan->columns; cell++) {
+        const int64_t t = before[cell], sample = cell / plan->columns, column = cell % plan->columns;
+        if (before[cell + 1] == t)
+            continue;
+        place[t] = (int64_t)((mg_random.sample + (uint64_t)sample) << 32 | (uint64_t)column);
+        for (int axis = 0; axis < plan->axes; axis++) {
+            const int64_t position =
+                plan->positions ? plan->positions[(sample * plan->axes + axis) * plan->columns + column] : column;
+            if (position < 0 || position >= MAX_POSITION)
+                return mg_refuse(MG_EINDEX, "position id %" PRId64 " is outside [0, %d)", position, MAX_POSITION);
+            positions[axis * batch->tokens + t] = (int32_t)position;
+            batch->position_end = mg_max(batch->position_end, position + 1);
+        }
+    }
+    return 0;
+}
+
+int mg_describe_batch(mg_batch *batch, const mg_batch_plan *plan, mg_device *device) {
+    if (plan->samples < 1 || plan->columns < 1 || plan->samples > MAX_CELLS / plan->columns)
+        return mg_refuse(MG_EVALUE, "a batch of %" PRId64 " x %" PRId64 " tokens must have between 1 and 2^30",
+                         plan->samples, plan->columns);
+    const int32_t *before = count_tokens(plan);
+    if (!before)
+        return -1;
+    const int64_t cells = plan->samples * plan->columns, tokens = before[cells];
+    *batch = (mg_batch){plan->samples, plan->columns, tokens, .axes = plan->axes, .key = mg_step_key()};
+    if (!host_tensor(&batch->place, MG_I64, MG_SHAPE(tokens)) ||
+        !host_tensor(&batch->host_positions, MG_I32, MG_SHAPE(plan->axes, tokens)) ||
+        !host_tensor(&batch->host_start, MG_I32, MG_SHAPE(tokens)) ||
+        !host_tensor(&batch->host_runs, MG_I32, MG_SHAPE(4, tokens)) || find_runs(batch, plan, before) < 0 ||
+        find_places(batch, plan, before) < 0 || (tokens < cells && link_cells(batch, before) < 0))
+        return -1;
+    mg_random.sample += (uint64_t)plan->samples;
+    mg_hold(&batch->place, mg_to_device(batch->place, device));
+    mg_hold(&batch->positions, mg_to_device(batch->host_positions, device));
+    mg_hold(&batch->start, mg_to_device(batch->host_start, device));
+    mg_hold(&batch->runs, mg_to_device(batch->host_runs, device));
+    return batch->place && batch->positions && batch->start && batch->runs ? 0 : -1;
+}
+
+void mg_clear_batch(mg_batch *batch) {
+    mg_tensor *held[] = {batch->place, batch->positions, batch->host_positions, batch->start,        batch->host_start,
+                         batch->runs,  batch->host_runs, batch->cell_of_token,  batch->token_of_cell};
+    for (size_t i = 0; i < sizeof held / sizeof(mg_tensor *); i++)
+        mg_release(held[i]);
+    *batch = (mg_batch){0};
+}
+
+mg_runs mg_runs_of(const mg_tensor *runs) {
+    const int32_t *lo = mg_data(runs);
+    const int64_t tokens = mg_cols(runs);
+    return (mg_runs){lo, lo + tokens, lo + 2 * tokens, lo + 3 * tokens};
+}
+
+mg_noise mg_batch_noise(const mg_batch *batch, float p, uint64_t site) {
+    return (mg_noise){p, mg_fold(batch->key, site), batch->place};
+}
+
+int mg_expect_tokens(const char *op, const mg_tensor *x, const mg_batch *batch, int64_t cols) {
+    if (mg_expect_float(op, "the input", x) < 0 || mg_expect(op, "the input", x, MG_SHAPE(batch->tokens, cols), x) < 0)
+        return -1;
+    return mg_check_noise(op, mg_batch_noise(batch, 0, 0), x);
+}

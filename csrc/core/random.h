@@ -1,0 +1,25 @@
+/* The coordinates from which all random numbers derive. The training loop sets them before each micro-batch. */
+#pragma once
+#include "tensor.h"
+
+typedef struct {
+    uint64_t seed, step;
+    uint64_t sample; /* the next batch's first sample, counted within the step; each batch moves it on */
+    uint64_t draws;  /* counts the requests that come with no coordinates of their own */
+} mg_random_state;
+extern mg_random_state mg_random;
+
+uint64_t mg_step_key(void);
+uint64_t mg_next_key(void);
+
+/* One dropout mask, as ops take it. */
+typedef struct {
+    float p;
+    uint64_t key;
+    mg_tensor *place; /* int64 [rows], as in mg_dropout, or NULL. A node that keeps the mask saves this */
+} mg_noise;
+int mg_check_noise(const char *op, mg_noise noise, const mg_tensor *rows);
+mg_dropout mg_dropout_of(mg_noise noise);
+
+/* Fresh fp32 values: shift + scale * (a standard normal, or a uniform draw from [0, 1)). */
+mg_tensor *mg_draw(mg_device *device, mg_shape shape, bool normal, float shift, float scale);

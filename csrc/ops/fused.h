@@ -1,0 +1,84 @@
+/* The coarse ops that the layers are made of. */
+#pragma once
+#include "csrc/core/batch.h"
+#include "small.h"
+
+/* ---- linear.c ---- */
+
+typedef struct {
+    mg_tensor *weight, *bias; /* [out, in], and [out] or NULL */
+} mg_affine;
+
+/* x W^T + b. */
+mg_tensor *mg_linear(mg_tensor *x, mg_affine affine);
+/* x W^T, with the weight's gradient scaled. */
+mg_tensor *mg_head_logits(mg_tensor *x, mg_tensor *weight, float weight_grad_scale);
+/* The halves of mg_linear, for ops that fuse with it. Their node's inputs 1 and 2 are the weight and the bias. */
+mg_tensor *mg_project(const char *op, mg_tensor *x, mg_affine affine);
+mg_tensor *mg_project_input_gradient(mg_tensor *dy, mg_tensor *weight);
+int mg_project_parameter_gradients(mg_node *node, mg_tensor *dy, mg_tensor *x, float weight_grad_scale);
+
+/* ---- mlp.c ---- */
+
+/* linear(activation(x)). Keeps x alone, and finds the activation again in the backward pass. */
+mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate gate, mg_affine affine);
+
+/* ---- norm.c ---- */
+
+/* alpha * residual + dropout(branch); the residual may be NULL. */
+typedef struct {
+    mg_tensor *residual, *branch;
+    float alpha;
+    mg_noise noise;
+} mg_sum;
+
+typedef struct {
+    mg_tensor *weight, *bias; /* the bias may be NULL */
+    bool rms;
+    float eps, gain_offset;
+} mg_norm;
+
+int mg_check_sum(const mg_sum *sum);
+mg_tensor *mg_add_dropout(const mg_sum *sum);
+/* The norm of x, or if x is NULL, of `sum`. *through receives that input again: a gradient that reaches it there is
+ * added by the norm's backward kernel. */
+mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg_tensor **through);
+
+/* ---- Attention: a row of qkv is [groups, heads_per_group + 2, head_size], each group's queries, key and value ---- */
+
+typedef struct {
+    int groups, heads_per_group, head_size;
+    int first_head; /* the global number of this rank's first query head */
+} mg_head_layout;
+
+static inline int64_t mg_qkv_width(mg_head_layout heads) {
+    return (int64_t)heads.groups * (heads.heads_per_group + 2) * heads.head_size;
+}
+/* The heads of each group from number `first` on: 0 for the queries, heads_per_group for the key, and so on. */
+static inline mg_heads mg_heads_from(const mg_tensor *qkv, mg_head_layout heads, int first) {
+    const int64_t size = heads.head_size;
+    return (mg_heads){mg_data_at(qkv, first * size), mg_cols(qkv), (heads.heads_per_group + 2) * size, size};
+}
+
+/* head_norm.c: norms[0] over each query head, norms[1] over each key head. */
+mg_tensor *mg_head_norm(mg_tensor *qkv, mg_head_layout heads, const mg_norm norms[2]);
+
+/* rotary.c. Each of the batch's first `axes` rows of positions turns its own 2 * pairs channels. */
+typedef struct {
+    mg_tensor *frequencies; /* on the host: `pairs` doubles, kept as int64 */
+    mg_tensor *table;       /* as in mg_rotary_args; grows with the positions seen */
+    int axes;
+    bool interleaved;
+} mg_rotary;
+/* Turns the queries and keys, in place if nothing else holds qkv. */
+mg_tensor *mg_rotate(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch);
+
+/* attention.c: [tokens, heads * head_size]. */
+mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise);
+
+/* ---- loss.c: fp32 losses, one a row, over the first `classes` logits ---- */
+
+/* `labels` come from mg_checked_indices. */
+mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, int64_t classes);
+/* The same for the logits x W^T, whose one buffer becomes their gradient. */
+mg_tensor *mg_head_loss(mg_tensor *x, mg_tensor *weight, mg_tensor *labels, int64_t classes, float weight_grad_scale);

@@ -1,0 +1,107 @@
+/* Residual + dropout + norm, and each half alone. */
+#include "fused.h"
+
+enum { X, RESIDUAL, BRANCH, WEIGHT, BIAS };                    /* a node's inputs */
+enum { SAVED_X, SAVED_WEIGHT, SAVED_STATISTICS, SAVED_PLACE }; /* and what it saves */
+
+/* Where a kernel is to write the gradient of one term of the sum; `dx` itself if that would be a plain copy. */
+static mg_tensor *term_gradient(const mg_node *n, int input, bool is_plain, mg_tensor *dx, void **destination) {
+    mg_tensor *grad = !mg_wants(n, input) || is_plain ? dx : mg_empty_like(dx);
+    *destination = grad == dx ? NULL : mg_data(grad);
+    return grad;
+}
+
+static int finish_backward(mg_node *n, mg_add_norm_args args, mg_tensor *dx) {
+    mg_tensor *d_residual = term_gradient(n, RESIDUAL, args.alpha == 1, dx, &args.d_residual);
+    mg_tensor *d_branch = term_gradient(n, BRANCH, !args.dropout.threshold, dx, &args.d_branch);
+    args.dx = mg_data(dx);
+    if (!d_residual || !d_branch)
+        return -1;
+    if (mg_numel(dx) && (args.dy || args.d_residual || args.d_branch) &&
+        mg_kernels_of(dx)->add_norm_backward(&args) < 0)
+        return -1;
+    return mg_send(n, X, dx) < 0 || mg_send(n, RESIDUAL, d_residual) < 0 ? -1 : mg_send(n, BRANCH, d_branch);
+}
+
+static int add_backward(mg_node *n) { return finish_backward(n, *(mg_add_norm_args *)n->attrs, n->grad[0]); }
+
+static int norm_backward(mg_node *n) {
+    mg_add_norm_args args = *(mg_add_norm_args *)n->attrs;
+    mg_tensor *dy = n->grad[0], *skip = n->grad[1];
+    if (!dy)
+        return finish_backward(n, args, skip);
+    args.dy = mg_data(dy);
+    args.dx_skip = mg_data(skip);
+    args.x = mg_data(n->saved[SAVED_X]);
+    args.weight = mg_data(n->saved[SAVED_WEIGHT]);
+    args.d_weight = mg_data(mg_grad_buffer(n, WEIGHT, NULL));
+    args.d_bias = mg_wants(n, BIAS) ? mg_data(mg_grad_buffer(n, BIAS, NULL)) : NULL;
+    mg_tensor *dx = skip && mg_is_unique(skip) ? skip : mg_empty_like(dy);
+    return !dx || !args.d_weight || (mg_wants(n, BIAS) && !args.d_bias) ? -1 : finish_backward(n, args, dx);
+}
+
+int mg_check_sum(const mg_sum *sum) {
+    if (mg_expect_float("residual add", "the branch", sum->branch) < 0 ||
+        (sum->residual &&
+         mg_expect("residual add", "the residual", sum->residual, sum->branch->shape, sum->branch) < 0))
+        return -1;
+    return mg_check_noise("dropout", sum->noise, sum->branch);
+}
+
+static mg_add_norm_args arguments(mg_tensor *x, const mg_sum *sum) {
+    return (mg_add_norm_args){x->dtype,
+                              mg_rows(x),
+                              mg_cols(x),
+                              mg_data(sum->residual),
+                              mg_data(sum->branch),
+                              sum->alpha,
+                              mg_dropout_of(sum->noise),
+                              .x = mg_data(x)};
+}
+
+mg_tensor *mg_add_dropout(const mg_sum *sum) {
+    if (mg_check_sum(sum) < 0)
+        return NULL;
+    if (!sum->residual && sum->noise.p == 0)
+        return sum->branch;
+    mg_tensor *x = mg_empty_like(sum->branch);
+    if (!x)
+        return NULL;
+    const mg_add_norm_args args = arguments(x, sum);
+    if (mg_numel(x) && mg_kernels_of(x)->add_norm_forward(&args) < 0)
+        return NULL;
+    return mg_record(x, &(mg_op){"residual add", add_backward, .in = {NULL, sum->residual, sum->branch},
+                                 .saved[SAVED_PLACE] = sum->noise.place, MG_ATTRS(args)});
+}
+
+mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg_tensor **through) {
+    static const mg_sum no_sum = {.alpha = 1};
+    sum = x ? &no_sum : sum;
+    if (!sum || (!x && mg_check_sum(sum) < 0) || mg_expect_float("norm", "the weight", norm->weight) < 0)
+        return NULL;
+    mg_tensor *input = x ? mg_detach(x) : mg_empty_like(sum->branch), *weight = norm->weight;
+    const int64_t cols = mg_numel(weight);
+    if (!input || mg_expect("norm", "the input", input, mg_with_cols(input, cols), weight) < 0 ||
+        (norm->bias && mg_expect("norm", "the bias", norm->bias, weight->shape, weight) < 0))
+        return NULL;
+    mg_add_norm_args args = arguments(input, sum);
+    mg_tensor *y = mg_empty_like(input), *statistics = mg_empty(mg_device_of(input), MG_F32, MG_SHAPE(2, args.rows));
+    if (!y || !statistics)
+        return NULL;
+    args.y = mg_data(y);
+    args.weight = mg_data(weight);
+    args.bias = mg_data(norm->bias);
+    args.eps = norm->eps;
+    args.gain_offset = norm->gain_offset;
+    args.rstd = mg_data(statistics);
+    args.mean = norm->rms ? NULL : args.rstd + args.rows;
+    if (mg_numel(y) && mg_kernels_of(y)->add_norm_forward(&args) < 0)
+        return NULL;
+    *through = input;
+    return mg_record(y, &(mg_op){"norm",
+                                 norm_backward,
+                                 {x, sum->residual, sum->branch, weight, norm->bias},
+                                 {input, weight, statistics, sum->noise.place},
+                                 input,
+                                 MG_ATTRS(args)});
+}

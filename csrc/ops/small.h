@@ -1,0 +1,72 @@
+/* The ordinary tensor ops, for users' losses and layers. All are differentiable. Results are always contiguous, so a
+ * slice or a transpose is a copy unless its elements already lie in order. */
+#pragma once
+#include "csrc/core/autograd.h"
+
+/* ---- elementwise.c ---- */
+
+typedef enum { MG_IS_TENSOR, MG_IS_BOOL, MG_IS_INT, MG_IS_FLOAT } mg_value_kind;
+typedef struct {
+    mg_value_kind kind;
+    mg_tensor *tensor;
+    double number;
+} mg_value;
+#define MG_T(t) ((mg_value){MG_IS_TENSOR, (t), 0})
+#define MG_F(x) ((mg_value){MG_IS_FLOAT, NULL, (x)})
+
+/* Broadcasts and promotes as PyTorch does. Integer tensors on the host join floating-point ones on any device. */
+mg_tensor *mg_map(mg_map_op op, const mg_value *in);
+#define MG_MAP(op, ...) mg_map(op, (mg_value[3]){__VA_ARGS__})
+/* An integer tensor on the host becomes a floating-point one on the default device. */
+mg_tensor *mg_cast(mg_tensor *x, mg_dtype dtype);
+mg_tensor *mg_move(mg_tensor *x, mg_device *device);
+mg_tensor *mg_clone(mg_tensor *x);
+
+/* ---- reduce.c ---- */
+
+/* Folds one axis, or every axis if it is negative. The axis stays, with size 1. */
+mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis);
+/* Undoes a broadcast from `shape`. */
+mg_tensor *mg_sum_to(mg_tensor *x, mg_shape shape);
+/* total [cols] += the sum of x's rows, in fp32. */
+int mg_add_column_sums(mg_tensor *total, const mg_tensor *x);
+
+/* ---- shape.c ---- */
+
+/* Some elements of a tensor, each at most once. */
+typedef struct {
+    mg_shape shape;
+    int64_t first, stride[MG_MAX_DIMS];
+} mg_view;
+mg_view mg_whole_view(mg_shape shape);
+mg_tensor *mg_read_view(mg_tensor *x, mg_view view);
+/* Outside the graph; `value` broadcasts. */
+int mg_write_view(mg_tensor *x, mg_view view, mg_tensor *value);
+
+/* One size may be -1. */
+mg_tensor *mg_reshape(mg_tensor *x, mg_shape shape);
+mg_tensor *mg_permute(mg_tensor *x, const int *axes);
+mg_tensor *mg_narrow(mg_tensor *x, int axis, int64_t first, int64_t count);
+mg_tensor *mg_expand(mg_tensor *x, mg_shape shape);
+mg_tensor *mg_concatenate(mg_tensor *const *parts, int count, int axis);
+
+/* ---- rows.c ---- */
+
+/* `index` as int32 on the host, after checking that every entry lies in [0, end). `what` names an entry. */
+mg_tensor *mg_checked_indices(const char *what, mg_tensor *index, int64_t end);
+/* table[index] along the first axis, for checked indices; -1 gives zeros. The table's gradient is scaled. */
+mg_tensor *mg_take_rows(mg_tensor *table, mg_tensor *index, float grad_scale);
+/* The same where no row is taken twice. `inverse` gives each row's place in `index`, or -1. */
+mg_tensor *mg_move_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse);
+
+/* ---- matmul.c ---- */
+
+/* c = alpha * op(a) op(b) + bias + (accumulate ? c : 0), outside the graph, with each tensor taken as a matrix. */
+typedef struct {
+    const mg_tensor *a, *b, *bias;
+    bool trans_a, trans_b, accumulate;
+    float alpha;
+} mg_product;
+int mg_multiply(mg_tensor *c, mg_product product);
+/* [..., m, k] by [..., k, n]; the leading axes broadcast. */
+mg_tensor *mg_matmul(mg_tensor *a, mg_tensor *b);

@@ -1,0 +1,122 @@
+/* Self-attention with its two projections, and the rotary tables that a model's layers share. */
+#include "layer.h"
+
+typedef struct {
+    PyObject ob_base;
+    mg_rotary rotary;
+} rotary_object;
+
+static int fill_rotary(mg_rotary *rotary, PyObject *frequencies) {
+    if (!PyTuple_GET_SIZE(frequencies) || rotary->axes < 1 || rotary->axes > 2)
+        return mg_refuse(MG_EVALUE, "rotary: %zd frequencies on %d axes, expected some on 1 or 2",
+                         PyTuple_GET_SIZE(frequencies), rotary->axes);
+    mg_hold(&rotary->frequencies, mg_empty(&mg_cpu, MG_I64, MG_SHAPE(PyTuple_GET_SIZE(frequencies))));
+    double *values = mg_data(rotary->frequencies);
+    for (Py_ssize_t i = 0; values && !PyErr_Occurred() && i < PyTuple_GET_SIZE(frequencies); i++)
+        values[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(frequencies, i));
+    return values && !PyErr_Occurred() ? 0 : -1;
+}
+
+static PyObject *new_rotary(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *frequencies;
+    int interleaved = 0, axes = 1;
+    if (!MG_PARSE("O!|pi", MG_NAMES("frequencies", "interleaved", "axes"), &PyTuple_Type, &frequencies, &interleaved,
+                  &axes))
+        return NULL;
+    rotary_object *self = (rotary_object *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    self->rotary = (mg_rotary){.axes = axes, .interleaved = interleaved};
+    PyObject *done = MG_NONE_RESULT(fill_rotary(&self->rotary, frequencies));
+    if (!done)
+        Py_CLEAR(self);
+    Py_XDECREF(done);
+    return (PyObject *)self;
+}
+
+static void dealloc_rotary(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    mg_release(((rotary_object *)self)->rotary.frequencies);
+    mg_release(((rotary_object *)self)->rotary.table);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+PyType_Spec mg_rotary_spec = {
+    "megac._C.Rotary",
+    sizeof(rotary_object),
+    0,
+    MG_TYPE_FLAGS,
+    (PyType_Slot[]){
+        {Py_tp_doc,
+         "Rotary(frequencies, interleaved=False, axes=1): each pair of channels turns by position x frequency."},
+        {Py_tp_new, new_rotary},
+        {Py_tp_dealloc, dealloc_rotary},
+        {0},
+    },
+};
+
+enum { QKV, PROJECTION, Q_NORM, K_NORM, ROTARY };
+
+typedef struct {
+    mg_layer base;
+    int groups, heads_per_group, head_size, first_head;
+    float dropout;
+    unsigned long site;
+} attention_layer;
+
+/* The fused projection, normed and turned. */
+static mg_tensor *queries_keys_values(PyObject *self, mg_tensor *x, mg_head_layout heads, const mg_batch *batch) {
+    mg_tensor *qkv = mg_py_column_linear(mg_typed_part(self, QKV, MG_COLUMN_LINEAR_TYPE), x);
+    if (qkv && (mg_has_part(self, Q_NORM) || mg_has_part(self, K_NORM))) {
+        mg_norm norms[2];
+        for (int i = 0; i < 2; i++)
+            if (mg_py_norm(mg_typed_part(self, Q_NORM + i, MG_NORM_TYPE), &norms[i]) < 0)
+                return NULL;
+        qkv = mg_head_norm(qkv, heads, norms);
+    }
+    if (!qkv || !mg_has_part(self, ROTARY))
+        return qkv;
+    rotary_object *rotary = (rotary_object *)mg_typed_part(self, ROTARY, MG_ROTARY_TYPE);
+    return rotary ? mg_rotate(qkv, heads, &rotary->rotary, batch) : NULL;
+}
+
+static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch) {
+    const attention_layer *layer = (attention_layer *)self;
+    const mg_head_layout heads = {layer->groups, layer->heads_per_group, layer->head_size, layer->first_head};
+    if (!x || !batch)
+        return NULL;
+    if (mg_min(mg_min(heads.groups, heads.heads_per_group), heads.head_size) < 1 ||
+        mg_max(mg_max(heads.groups, heads.heads_per_group), heads.head_size) > MG_MAX_HEAD_SIZE)
+        return mg_fail(MG_EVALUE, "attention: %d groups of %d heads of size %d; each number must be from 1 to %d",
+                       heads.groups, heads.heads_per_group, heads.head_size, MG_MAX_HEAD_SIZE);
+    const mg_noise noise = mg_batch_noise(batch, layer->base.training ? layer->dropout : 0, layer->site);
+    mg_tensor *context = mg_attention(queries_keys_values(self, x, heads, batch), heads, batch, noise);
+    return context ? mg_py_row_linear(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), context) : NULL;
+}
+
+static PyObject *forward(PyObject *self, PyObject *args) {
+    PyObject *x, *batch;
+    if (!PyArg_ParseTuple(args, "OO", &x, &batch))
+        return NULL;
+    return MG_TENSOR_RESULT(attend(self, mg_py_tensor(x), mg_py_batch(batch)));
+}
+
+static PyMemberDef members[] = {
+    MG_PART("linear_qkv", QKV),
+    MG_PART("linear_proj", PROJECTION),
+    MG_PART("q_layernorm", Q_NORM),
+    MG_PART("k_layernorm", K_NORM),
+    MG_PART("rotary", ROTARY),
+    MG_SETTING(attention_layer, groups, T_INT),
+    MG_SETTING(attention_layer, heads_per_group, T_INT),
+    MG_SETTING(attention_layer, head_size, T_INT),
+    MG_SETTING(attention_layer, first_head, T_INT),
+    MG_SETTING(attention_layer, dropout, T_FLOAT),
+    MG_SETTING(attention_layer, site, T_ULONG),
+    {0},
+};
+static PyMethodDef methods[] = {{"forward", forward, METH_VARARGS, "forward(x, batch), with x [tokens, hidden]."}, {0}};
+
+PyType_Spec mg_attention_spec =
+    MG_LAYER_SPEC("Attention", attention_layer, "Self-attention over a batch's key runs.", members, methods);

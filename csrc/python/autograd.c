@@ -1,0 +1,175 @@
+/* Nodes whose backward pass is Python's: a user's Function, and recomputation. */
+#include "bindings.h"
+
+typedef struct {
+    PyObject *function, *args;
+    mg_random_state random;
+} python_attrs;
+
+static void drop_python(void *attrs) {
+    Py_CLEAR(((python_attrs *)attrs)->function);
+    Py_CLEAR(((python_attrs *)attrs)->args);
+}
+
+/* A result, which is a tuple, a list or one object, as a tuple. */
+static PyObject *as_tuple(PyObject *result) {
+    if (!result)
+        return NULL;
+    return PyTuple_Check(result) || PyList_Check(result) ? PySequence_Tuple(result) : PyTuple_Pack(1, result);
+}
+
+static int tensor_or_null(PyObject *object, mg_tensor **t) {
+    return mg_py_optional(mg_py_is_tensor(object) ? object : NULL, t);
+}
+
+/* `result` in its own form, with each floating-point Tensor in it replaced by an output of the node. */
+static PyObject *attach_outputs(mg_node *node, PyObject *result, PyObject *outputs) {
+    PyObject *attached = PyTuple_New(node->n_out);
+    for (int i = 0; attached && i < node->n_out; i++) {
+        PyObject *output = PyTuple_GET_ITEM(outputs, i);
+        mg_tensor *t;
+        if (tensor_or_null(output, &t) == 0 && (!t || !mg_is_float(t->dtype))) {
+            output = Py_NewRef(output);
+        } else {
+            if ((t = mg_detach(t)))
+                mg_attach(t, node, i);
+            output = mg_py_wrap(t);
+        }
+        if (output)
+            PyTuple_SET_ITEM(attached, i, output);
+        else
+            Py_CLEAR(attached);
+    }
+    if (attached && !PyTuple_Check(result))
+        Py_SETREF(attached,
+                  PyList_Check(result) ? PySequence_List(attached) : Py_NewRef(PyTuple_GET_ITEM(attached, 0)));
+    return attached;
+}
+
+static PyObject *record(const char *name, mg_backward_fn *backward, python_attrs attrs, PyObject *inputs,
+                        PyObject *result) {
+    const mg_scope scope = mg_open_scope();
+    const int n_in = inputs ? (int)PyTuple_GET_SIZE(inputs) : 0;
+    PyObject *attached = NULL, *outputs = as_tuple(result);
+    mg_node *node = NULL;
+    mg_tensor **in = mg_calloc((size_t)n_in, sizeof(mg_tensor *));
+    if (!outputs || !in)
+        goto done;
+    for (int i = 0; i < n_in; i++)
+        if (tensor_or_null(PyTuple_GET_ITEM(inputs, i), &in[i]) < 0)
+            goto done;
+    if (!(node = mg_new_node(name, backward, in, n_in, (int)PyTuple_GET_SIZE(outputs), sizeof attrs)))
+        goto done;
+    *(python_attrs *)node->attrs = (python_attrs){Py_NewRef(attrs.function), Py_XNewRef(attrs.args), attrs.random};
+    node->drop_attrs = drop_python;
+    attached = attach_outputs(node, result, outputs);
+done:
+    free(in);
+    Py_XDECREF(outputs);
+    mg_release_node(node);
+    mg_close_scope(scope);
+    return attached ? attached : mg_py_raise();
+}
+
+/* ---- Function ---- */
+
+static int send_gradients(mg_node *n, PyObject *grads) {
+    if (PyTuple_GET_SIZE(grads) != n->n_in)
+        return mg_refuse(MG_EVALUE, "a Function's backward returned %zd gradients for %d inputs",
+                         PyTuple_GET_SIZE(grads), n->n_in);
+    for (int i = 0; i < n->n_in; i++) {
+        mg_tensor *grad;
+        if (mg_py_optional(PyTuple_GET_ITEM(grads, i), &grad) < 0)
+            return -1;
+        if (grad && mg_wants(n, i) && !mg_same_shape(grad->shape, n->in[i].shape))
+            return mg_refuse(MG_EVALUE, "a Function's gradient for input %d has shape %s, expected %s", i,
+                             mg_show(grad->shape).text, mg_show(n->in[i].shape).text);
+        if (grad && mg_send(n, i, grad) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static int function_backward(mg_node *n) {
+    PyObject *incoming = PyTuple_New(n->n_out);
+    for (int i = 0; incoming && i < n->n_out; i++) {
+        PyObject *grad = n->grad[i] ? mg_py_wrap(n->grad[i]) : Py_NewRef(Py_None);
+        if (grad)
+            PyTuple_SET_ITEM(incoming, i, grad);
+        else
+            Py_CLEAR(incoming);
+    }
+    PyObject *result = incoming ? PyObject_CallObject(((python_attrs *)n->attrs)->function, incoming) : NULL;
+    PyObject *grads = as_tuple(result);
+    const int status = grads ? send_gradients(n, grads) : -1;
+    Py_XDECREF(incoming);
+    Py_XDECREF(result);
+    Py_XDECREF(grads);
+    return status;
+}
+
+static PyObject *record_function(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *backward, *inputs, *result;
+    if (!PyArg_ParseTuple(args, "OO!O", &backward, &PyTuple_Type, &inputs, &result))
+        return NULL;
+    return record("Function", function_backward, (python_attrs){backward}, inputs, result);
+}
+
+/* ---- Recomputation ---- */
+
+static PyObject *call_in_mode(PyObject *function, PyObject *args, bool grad_enabled) {
+    const bool was_enabled = mg_set_grad_enabled(grad_enabled);
+    PyObject *result = PyObject_CallObject(function, args);
+    mg_set_grad_enabled(was_enabled);
+    return result;
+}
+
+/* The rerun takes the very inputs of the first run, so its nodes join the running pass where those would have stood,
+ * and every gradient adds up in the order that it has without recomputation. */
+static int checkpoint_backward(mg_node *n) {
+    const python_attrs *attrs = n->attrs;
+    const mg_random_state current = mg_random;
+    mg_random = attrs->random;
+    PyObject *result = call_in_mode(attrs->function, attrs->args, true), *outputs = as_tuple(result);
+    mg_random = current;
+    int status = outputs ? 0 : -1;
+    if (outputs && PyTuple_GET_SIZE(outputs) != n->n_out)
+        status = mg_refuse(MG_ESTATE, "checkpoint: the rerun gave %zd results, and the first run %d",
+                           PyTuple_GET_SIZE(outputs), n->n_out);
+    for (int i = 0; status == 0 && i < n->n_out; i++)
+        if (n->grad[i])
+            status = mg_seed(mg_py_tensor(PyTuple_GET_ITEM(outputs, i)), n->grad[i]);
+    Py_XDECREF(result);
+    Py_XDECREF(outputs);
+    return status;
+}
+
+static int settle_inputs(PyObject *inputs) {
+    mg_tensor *t;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(inputs); i++)
+        if (tensor_or_null(PyTuple_GET_ITEM(inputs, i), &t) < 0)
+            return -1;
+    return 0;
+}
+
+static PyObject *checkpoint(PyObject *Py_UNUSED(module), PyObject *args) {
+    python_attrs attrs = {.random = mg_random};
+    if (!PyArg_ParseTuple(args, "OO!", &attrs.function, &PyTuple_Type, &attrs.args))
+        return NULL;
+    if (!mg_grad_enabled())
+        return PyObject_CallObject(attrs.function, attrs.args);
+    PyObject *result = MG_NONE_RESULT(settle_inputs(attrs.args));
+    if (result)
+        Py_SETREF(result, call_in_mode(attrs.function, attrs.args, false));
+    if (result)
+        Py_SETREF(result, record("checkpoint", checkpoint_backward, attrs, NULL, result));
+    return result;
+}
+
+PyMethodDef mg_autograd_functions[] = {
+    {"record_function", record_function, METH_VARARGS,
+     "record_function(backward, inputs, result): the result, joined to the graph through a Python backward."},
+    {"checkpoint", checkpoint, METH_VARARGS,
+     "checkpoint(function, args): function(*args), keeping only args, and running it again in the backward pass."},
+    {0},
+};

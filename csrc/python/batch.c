@@ -1,0 +1,166 @@
+/* The Batch type, and finding documents in rows of tokens. */
+#include "bindings.h"
+
+typedef struct {
+    PyObject ob_base;
+    mg_batch batch;
+} batch_object;
+#define BATCH (&((batch_object *)self)->batch)
+
+const mg_batch *mg_py_batch(PyObject *self) {
+    if (!PyObject_TypeCheck(self, mg_py->types[MG_BATCH_TYPE]))
+        return mg_fail(MG_ETYPE, "expected a megac.Batch, got %s", Py_TYPE(self)->tp_name);
+    return BATCH;
+}
+
+static mg_tensor *host_integers(const char *what, PyObject *object, mg_dtype dtype) {
+    mg_tensor *t = mg_py_as_tensor(object);
+    if (t && mg_is_float(t->dtype))
+        return mg_fail(MG_ETYPE, "%s are %s, expected integers", what, mg_dtype_name(t->dtype));
+    return mg_as_dtype(mg_to_device(t, &mg_cpu), dtype);
+}
+
+/* One of the plan's arrays; a single row serves every sample. */
+static int plan_array(const char *what, PyObject *object, mg_dtype dtype, mg_batch_plan *plan, const void **data) {
+    if (object == Py_None)
+        return 0;
+    mg_tensor *t = host_integers(what, object, dtype);
+    if (!t)
+        return -1;
+    const bool has_axes = dtype == MG_I64 && t->shape.ndim == 3 && t->shape.dim[1] == 2;
+    const mg_shape shape =
+        has_axes ? MG_SHAPE(plan->samples, 2, plan->columns) : MG_SHAPE(plan->samples, plan->columns);
+    if (t->shape.ndim != shape.ndim || mg_cols(t) != plan->columns ||
+        (t->shape.dim[0] != plan->samples && t->shape.dim[0] != 1))
+        return mg_refuse(MG_EVALUE, "%s have shape %s, expected %s", what, mg_show(t->shape).text, mg_show(shape).text);
+    plan->axes += has_axes;
+    return (*data = mg_data(mg_expand(t, shape))) ? 0 : -1;
+}
+
+static int describe(PyObject *self, PyObject *args, PyObject *kwargs) {
+    mg_batch_plan plan = {.axes = 1, .window = -1};
+    PyObject *positions = Py_None, *lo = Py_None, *hi = Py_None, *keep = Py_None;
+    const void *arrays[4] = {0};
+    if (!MG_PARSE("ll|OOOOl", MG_NAMES("samples", "columns", "positions", "lo", "hi", "keep", "window"), &plan.samples,
+                  &plan.columns, &positions, &lo, &hi, &keep, &plan.window) ||
+        plan_array("the position ids", positions, MG_I64, &plan, &arrays[0]) < 0 ||
+        plan_array("the mask's runs", lo, MG_I32, &plan, &arrays[1]) < 0 ||
+        plan_array("the mask's runs", hi, MG_I32, &plan, &arrays[2]) < 0 ||
+        plan_array("the padding flags", keep, MG_BOOL, &plan, &arrays[3]) < 0)
+        return -1;
+    plan.positions = arrays[0];
+    plan.lo = arrays[1];
+    plan.hi = arrays[2];
+    plan.keep = arrays[3];
+    return mg_describe_batch(BATCH, &plan, mg_default_device);
+}
+
+static PyObject *new_batch(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *self = type->tp_alloc(type, 0), *done = self ? MG_NONE_RESULT(describe(self, args, kwargs)) : NULL;
+    if (!done)
+        Py_CLEAR(self);
+    Py_XDECREF(done);
+    return self;
+}
+
+static void dealloc(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    mg_clear_batch(BATCH);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+/* x with its first axes, which must be `from`, replaced by `to`. */
+static mg_tensor *regroup(mg_tensor *x, mg_shape from, mg_shape to) {
+    if (!x)
+        return NULL;
+    mg_shape leading = x->shape;
+    leading.ndim = (int)mg_min(leading.ndim, from.ndim);
+    if (!mg_same_shape(leading, from) || to.ndim + x->shape.ndim - from.ndim > MG_MAX_DIMS)
+        return mg_fail(MG_EVALUE, "shape %s does not start with the batch's %s", mg_show(x->shape).text,
+                       mg_show(from).text);
+    for (int axis = from.ndim; axis < x->shape.ndim; axis++)
+        to.dim[to.ndim++] = x->shape.dim[axis];
+    return mg_reshape(x, to);
+}
+
+static mg_tensor *packed(const mg_batch *b, mg_tensor *x) {
+    x = regroup(x, MG_SHAPE(b->samples, b->columns), MG_SHAPE(b->samples * b->columns));
+    return b->cell_of_token ? mg_move_rows(x, b->cell_of_token, b->token_of_cell) : x;
+}
+
+static mg_tensor *unpacked(const mg_batch *b, mg_tensor *x) {
+    x = regroup(x, MG_SHAPE(b->tokens), MG_SHAPE(b->tokens));
+    x = b->cell_of_token ? mg_move_rows(x, b->token_of_cell, b->cell_of_token) : x;
+    return regroup(x, MG_SHAPE(b->samples * b->columns), MG_SHAPE(b->samples, b->columns));
+}
+
+static PyObject *pack(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(packed(BATCH, mg_py_as_tensor(x))); }
+static PyObject *unpack(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(unpacked(BATCH, mg_py_tensor(x))); }
+
+/* A copy, since the kernels trust the batch's own. */
+static PyObject *get_array(PyObject *self, void *offset) {
+    return MG_TENSOR_RESULT(mg_copy_as(*(mg_tensor **)((char *)BATCH + (size_t)offset), MG_I64));
+}
+
+PyType_Spec mg_batch_spec = {
+    "megac.Batch",
+    sizeof(batch_object),
+    0,
+    MG_TYPE_FLAGS,
+    (PyType_Slot[]){
+        {Py_tp_doc,
+         "Batch(samples, columns, positions=None, lo=None, hi=None, keep=None, window=-1): what each token of "
+         "a micro-batch is, and which keys it sees."},
+        {Py_tp_new, new_batch},
+        {Py_tp_dealloc, dealloc},
+        {Py_tp_members,
+         (PyMemberDef[]){
+             {"samples", T_LONG, offsetof(batch_object, batch.samples), READONLY},
+             {"columns", T_LONG, offsetof(batch_object, batch.columns), READONLY},
+             {"tokens", T_LONG, offsetof(batch_object, batch.tokens), READONLY},
+             {0},
+         }},
+        {Py_tp_getset,
+         (PyGetSetDef[]){
+             {"positions", get_array, NULL, "[axes, tokens].", (void *)offsetof(mg_batch, host_positions)},
+             {"starts", get_array, NULL, "[tokens]: the first token of each one's sequence.",
+              (void *)offsetof(mg_batch, host_start)},
+             {"runs", get_array, NULL, "[4, tokens]: each query's run of keys, then each key's of queries.",
+              (void *)offsetof(mg_batch, host_runs)},
+             {0},
+         }},
+        {Py_tp_methods,
+         (PyMethodDef[]){
+             {"pack", pack, METH_O, "[samples, columns, ...] to [tokens, ...], dropping padding."},
+             {"unpack", unpack, METH_O, "[tokens, ...] to [samples, columns, ...], with zeros for padding."},
+             {0},
+         }},
+        {0},
+    },
+};
+
+static mg_tensor *find_document_starts(mg_tensor *tokens, int64_t eod) {
+    mg_tensor *starts = mg_empty_like(tokens);
+    if (!starts)
+        return NULL;
+    const int64_t *ids = mg_data(tokens), columns = mg_cols(tokens);
+    int64_t *start = mg_data(starts);
+    for (int64_t i = 0, count = mg_numel(tokens); i < count; i++)
+        start[i] = i % columns == 0 || ids[i - 1] == eod ? i % columns : start[i - 1];
+    return starts;
+}
+
+static PyObject *document_starts(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *tokens;
+    long eod;
+    if (!PyArg_ParseTuple(args, "Ol", &tokens, &eod))
+        return NULL;
+    return MG_TENSOR_RESULT(find_document_starts(host_integers("the token ids", tokens, MG_I64), eod));
+}
+
+PyMethodDef mg_batch_functions[] = {
+    {"document_starts", document_starts, METH_VARARGS,
+     "document_starts(tokens, eod): for each token, the column at which its document starts. An eod ends one."},
+    {0},
+};

@@ -1,0 +1,106 @@
+/* What the bindings share. They convert arguments, call the core inside a scope, and raise its errors.
+ * Every converter fails at once if an exception is already set, so calls chain as they do in the core. */
+#pragma once
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#include "csrc/ops/fused.h"
+
+// clang-format off
+typedef enum {
+    MG_TENSOR_TYPE, MG_BATCH_TYPE, MG_OPTIMIZER_TYPE, MG_PARALLEL_STATE_TYPE, MG_ROTARY_TYPE,
+    MG_LAYER_TYPE, /* the base of all that follow */
+    MG_EMBEDDING_TYPE, MG_COLUMN_LINEAR_TYPE, MG_ROW_LINEAR_TYPE, MG_NORM_TYPE, MG_ATTENTION_TYPE, MG_MLP_TYPE,
+    MG_HEAD_TYPE,
+    MG_TYPE_COUNT
+} mg_type_id;
+// clang-format on
+
+typedef struct {
+    PyTypeObject *types[MG_TYPE_COUNT];
+    PyObject *dtypes[MG_BOOL + 1]; /* NumPy's */
+    PyObject *device_error, *device_opener;
+} mg_state;
+/* The module's state. Devices belong to the process, so one interpreter imports the module. */
+extern mg_state *mg_py;
+
+#define MG_TYPE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_IMMUTABLETYPE)
+#define MG_KEYWORDS(function) (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS
+#define MG_PARSE(format, names, ...) PyArg_ParseTupleAndKeywords(args, kwargs, format, names, __VA_ARGS__)
+#define MG_NAMES(...) ((char *[]){__VA_ARGS__, NULL})
+
+/* ---- convert.c ---- */
+
+/* Raises the core's error, unless Python has one already. Returns NULL. */
+PyObject *mg_py_raise(void);
+/* Evaluates a tensor, or a status, in a scope of its own, and gives it to Python. */
+#define MG_TENSOR_RESULT(...)                        \
+    __extension__({                                  \
+        const mg_scope scope_ = mg_open_scope();     \
+        PyObject *result_ = mg_py_wrap(__VA_ARGS__); \
+        mg_close_scope(scope_);                      \
+        result_;                                     \
+    })
+#define MG_NONE_RESULT(...)                               \
+    __extension__({                                       \
+        const mg_scope scope_ = mg_open_scope();          \
+        const int status_ = (__VA_ARGS__);                \
+        mg_close_scope(scope_);                           \
+        status_ < 0 ? mg_py_raise() : Py_NewRef(Py_None); \
+    })
+
+int mg_py_import_numpy(void);
+/* Each returns 1, or 0 with an exception set, as "O&" wants. None leaves the destination as it is. */
+int mg_py_dtype(PyObject *object, void *dtype);
+int mg_py_device(PyObject *object, void *device);
+/* Sizes given as f(2, 3) or f((2, 3)). */
+int mg_py_shape(PyObject *args, void *shape);
+PyObject *mg_py_shape_tuple(mg_shape shape);
+/* An axis of t, counted from either end, or -1 with the error set. */
+int mg_py_axis(const mg_tensor *t, long axis);
+/* Waits for the device without the GIL. */
+int mg_py_wait(mg_device *device);
+
+/* A copy of anything that NumPy takes, on the host: float64 becomes float32, and other integers int64. */
+mg_tensor *mg_py_from_array(PyObject *object);
+PyObject *mg_py_to_array(mg_tensor *t);
+/* A Tensor as it is; other data on the host if integer, else on the default device. */
+mg_tensor *mg_py_as_tensor(PyObject *object);
+
+/* ---- tensor.c ---- */
+
+/* Its value may be due: a residual sum waits here for the norm that can fuse with it, and a parameter for first use. */
+typedef struct {
+    PyObject ob_base;
+    mg_tensor *tensor;
+    mg_sum sum;    /* due while sum.branch is set */
+    bool recorded; /* the grad mode in which the sum was asked for */
+    PyObject *weak_references;
+} mg_py_tensor_object;
+
+static inline bool mg_py_is_tensor(PyObject *object) {
+    return PyObject_TypeCheck(object, mg_py->types[MG_TENSOR_TYPE]);
+}
+/* A new Tensor that retains t; for NULL, raises. */
+PyObject *mg_py_wrap(mg_tensor *t);
+PyObject *mg_py_wrap_sum(const mg_sum *sum);
+/* A Tensor's value, retained by the open scope. */
+mg_tensor *mg_py_tensor(PyObject *object);
+/* The same where None or an unset member is allowed. Returns -1 on failure. */
+int mg_py_optional(PyObject *object, mg_tensor **t);
+/* mg_normalize of a Tensor, fused with its sum if that is still due. */
+mg_tensor *mg_py_normalize(PyObject *object, const mg_norm *norm, mg_tensor **through);
+
+/* ---- batch.c ---- */
+
+const mg_batch *mg_py_batch(PyObject *object);
+
+/* ---- Each file's share of the module ---- */
+
+extern PyType_Spec mg_tensor_spec, mg_batch_spec, mg_optimizer_spec, mg_parallel_state_spec, mg_rotary_spec,
+    mg_layer_spec, mg_embedding_spec, mg_column_linear_spec, mg_row_linear_spec, mg_norm_spec, mg_attention_spec,
+    mg_mlp_spec, mg_head_spec;
+extern PyMethodDef mg_runtime_functions[], mg_math_functions[], mg_shape_functions[], mg_autograd_functions[],
+    mg_layer_functions[], mg_batch_functions[];
+extern PyMethodDef mg_math_methods[], mg_shape_methods[]; /* of Tensor */

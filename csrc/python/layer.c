@@ -1,0 +1,111 @@
+/* The layers' base type, and the functions that join layers: the residual sum, dropout and the loss. */
+#include "layer.h"
+
+static int traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(self));
+    for (int i = 0; i < MG_MAX_PARTS; i++)
+        Py_VISIT(((mg_layer *)self)->parts[i]);
+    return 0;
+}
+
+static int clear(PyObject *self) {
+    for (int i = 0; i < MG_MAX_PARTS; i++)
+        Py_CLEAR(((mg_layer *)self)->parts[i]);
+    return 0;
+}
+
+static void dealloc(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    clear(self);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *new_layer(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs)) {
+    mg_layer *self = (mg_layer *)type->tp_alloc(type, 0);
+    if (self)
+        self->training = true;
+    return (PyObject *)self;
+}
+
+PyType_Spec mg_layer_spec = {
+    "megac._C.Layer",
+    sizeof(mg_layer),
+    0,
+    MG_TYPE_FLAGS | Py_TPFLAGS_HAVE_GC,
+    (PyType_Slot[]){
+        {Py_tp_new, new_layer},
+        {Py_tp_traverse, traverse},
+        {Py_tp_clear, clear},
+        {Py_tp_dealloc, dealloc},
+        {Py_tp_members, (PyMemberDef[]){MG_SETTING(mg_layer, training, T_BOOL), {0}}},
+        {0},
+    },
+};
+
+PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type) {
+    PyObject *part = mg_part(layer, index);
+    if (part && PyObject_TypeCheck(part, mg_py->types[type]))
+        return part;
+    return mg_fail(MG_ETYPE, "%s needs a %s, but holds %s", Py_TYPE(layer)->tp_name, mg_py->types[type]->tp_name,
+                   part ? Py_TYPE(part)->tp_name : "None");
+}
+
+/* Without a batch, the mask comes from the next key of the random state. */
+static int noise_of(float p, PyObject *batch_object, unsigned long site, mg_noise *noise) {
+    const mg_batch *batch = batch_object == Py_None ? NULL : mg_py_batch(batch_object);
+    *noise = batch ? mg_batch_noise(batch, p, site) : (mg_noise){p, p > 0 ? mg_next_key() : 0};
+    return batch || batch_object == Py_None ? 0 : -1;
+}
+
+static PyObject *residual_add(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    PyObject *residual, *branch, *batch = Py_None;
+    mg_sum sum = {.alpha = 1};
+    float p = 0;
+    unsigned long site = 0;
+    if (!MG_PARSE("OO|fOkf", MG_NAMES("residual", "branch", "p", "batch", "site", "alpha"), &residual, &branch, &p,
+                  &batch, &site, &sum.alpha))
+        return NULL;
+    const mg_scope scope = mg_open_scope();
+    const bool valid = mg_py_optional(residual, &sum.residual) == 0 && (sum.branch = mg_py_tensor(branch)) &&
+                       noise_of(p, batch, site, &sum.noise) == 0;
+    PyObject *result = valid ? mg_py_wrap_sum(&sum) : mg_py_raise();
+    mg_close_scope(scope);
+    return result;
+}
+
+static mg_tensor *cross_entropy_of(mg_tensor *logits, PyObject *labels) {
+    if (!logits)
+        return NULL;
+    return mg_cross_entropy(logits, mg_checked_indices("label", mg_py_as_tensor(labels), mg_cols(logits)),
+                            mg_cols(logits));
+}
+
+static PyObject *cross_entropy(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *logits, *labels;
+    return PyArg_ParseTuple(args, "OO", &logits, &labels)
+               ? MG_TENSOR_RESULT(cross_entropy_of(mg_py_tensor(logits), labels))
+               : NULL;
+}
+
+static mg_tensor *linear_of(PyObject *x, PyObject *weight, PyObject *bias) {
+    mg_affine affine = {mg_py_tensor(weight)};
+    return mg_py_optional(bias, &affine.bias) < 0 ? NULL : mg_linear(mg_py_tensor(x), affine);
+}
+
+static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    PyObject *x, *weight, *bias = Py_None;
+    if (!MG_PARSE("OO|O", MG_NAMES("input", "weight", "bias"), &x, &weight, &bias))
+        return NULL;
+    return MG_TENSOR_RESULT(linear_of(x, weight, bias));
+}
+
+PyMethodDef mg_layer_functions[] = {
+    {"residual_add", MG_KEYWORDS(residual_add),
+     "alpha * residual + dropout(branch, p), computed when first read: by the same kernel, if a norm's with_residual "
+     "reads it. The mask is a function of the batch's tokens and of `site`."},
+    {"cross_entropy", cross_entropy, METH_VARARGS, "cross_entropy(logits, labels): one fp32 loss for each label."},
+    {"linear", MG_KEYWORDS(linear), "input @ weight.t() + bias."},
+    {0},
+};

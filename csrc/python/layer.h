@@ -1,0 +1,38 @@
+/* The layer types. Each is a struct of parts (parameters and other layers) and settings, which a Python subclass
+ * fills as attributes, and a forward method, which checks them and runs the fused ops. */
+#pragma once
+#include "bindings.h"
+
+enum { MG_MAX_PARTS = 10 };
+
+typedef struct {
+    PyObject ob_base;
+    PyObject *parts[MG_MAX_PARTS];
+    char training;
+} mg_layer;
+
+#define MG_PART(name, index) \
+    { name, T_OBJECT, offsetof(mg_layer, parts[index]) }
+#define MG_SETTING(type, field, kind) \
+    { #field, kind, offsetof(type, field) }
+#define MG_LAYER_SPEC(name, type, doc, members, methods)                                \
+    {                                                                                   \
+        "megac._C." name, sizeof(type), 0, MG_TYPE_FLAGS, (PyType_Slot[]) {             \
+            {Py_tp_doc, doc}, {Py_tp_members, members}, {Py_tp_methods, methods}, { 0 } \
+        }                                                                               \
+    }
+
+static inline PyObject *mg_part(PyObject *layer, int index) { return ((mg_layer *)layer)->parts[index]; }
+static inline bool mg_has_part(PyObject *layer, int index) {
+    return mg_part(layer, index) && mg_part(layer, index) != Py_None;
+}
+/* The part, if it has this type; else NULL with the error set. */
+PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type);
+
+/* The parameters of a linear layer, and of a norm. A NULL layer fails. */
+int mg_py_affine(PyObject *linear, mg_affine *affine);
+int mg_py_norm(PyObject *layer, mg_norm *norm);
+
+/* A projection into a layer's own width, and the one out of it. */
+mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x);
+mg_tensor *mg_py_row_linear(PyObject *linear, mg_tensor *x);

@@ -1,0 +1,79 @@
+/* The column and row linear layers, and the MLP made of one of each. */
+#include "layer.h"
+
+enum { WEIGHT, BIAS };
+
+typedef struct {
+    mg_layer base;
+    char skip_bias_add;
+} linear_layer;
+
+int mg_py_affine(PyObject *linear, mg_affine *affine) {
+    affine->weight = linear ? mg_py_tensor(mg_part(linear, WEIGHT)) : NULL;
+    return affine->weight ? mg_py_optional(mg_part(linear, BIAS), &affine->bias) : -1;
+}
+
+static mg_tensor *project(PyObject *linear, mg_tensor *x, bool skip_bias) {
+    mg_affine affine;
+    return mg_py_affine(linear, &affine) < 0 ? NULL
+                                             : mg_linear(x, (mg_affine){affine.weight, skip_bias ? NULL : affine.bias});
+}
+
+mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x) { return project(linear, x, false); }
+mg_tensor *mg_py_row_linear(PyObject *linear, mg_tensor *x) { return project(linear, x, false); }
+
+static PyObject *linear_forward(PyObject *self, PyObject *x) {
+    const bool skips = ((linear_layer *)self)->skip_bias_add && mg_has_part(self, BIAS);
+    PyObject *y = MG_TENSOR_RESULT(project(self, mg_py_tensor(x), skips));
+    return y ? Py_BuildValue("NO", y, skips ? mg_part(self, BIAS) : Py_None) : NULL;
+}
+
+static PyMemberDef linear_members[] = {
+    MG_PART("weight", WEIGHT),
+    MG_PART("bias", BIAS),
+    MG_SETTING(linear_layer, skip_bias_add, T_BOOL),
+    {0},
+};
+static PyMethodDef linear_methods[] = {
+    {"forward", linear_forward, METH_O, "(x W^T + b, None), or with skip_bias_add, (x W^T, b)."},
+    {0},
+};
+
+PyType_Spec mg_column_linear_spec =
+    MG_LAYER_SPEC("ColumnLinear", linear_layer, "A linear layer split by its outputs.", linear_members, linear_methods);
+PyType_Spec mg_row_linear_spec =
+    MG_LAYER_SPEC("RowLinear", linear_layer, "A linear layer split by its inputs.", linear_members, linear_methods);
+
+enum { FC1, FC2 };
+
+typedef struct {
+    mg_layer base;
+    unsigned activation, gate;
+} mlp_layer;
+
+static mg_tensor *run_mlp(PyObject *self, mg_tensor *x) {
+    const mlp_layer *mlp = (mlp_layer *)self;
+    if (mlp->activation > MG_IDENTITY || mlp->gate > MG_GATE_SECOND)
+        return mg_fail(MG_EVALUE, "mlp: there is no activation %u with gate %u", mlp->activation, mlp->gate);
+    mg_affine fc2;
+    if (mg_py_affine(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), &fc2) < 0)
+        return NULL;
+    mg_tensor *inner = mg_py_column_linear(mg_typed_part(self, FC1, MG_COLUMN_LINEAR_TYPE), x);
+    return mg_activation_linear(inner, mlp->activation, mlp->gate, fc2);
+}
+
+static PyObject *mlp_forward(PyObject *self, PyObject *args) {
+    PyObject *x, *batch;
+    return PyArg_ParseTuple(args, "O|O", &x, &batch) ? MG_TENSOR_RESULT(run_mlp(self, mg_py_tensor(x))) : NULL;
+}
+
+static PyMemberDef mlp_members[] = {
+    MG_PART("linear_fc1", FC1),
+    MG_PART("linear_fc2", FC2),
+    MG_SETTING(mlp_layer, activation, T_UINT),
+    MG_SETTING(mlp_layer, gate, T_UINT),
+    {0},
+};
+static PyMethodDef mlp_methods[] = {{"forward", mlp_forward, METH_VARARGS, "forward(x, batch=None)."}, {0}};
+
+PyType_Spec mg_mlp_spec = MG_LAYER_SPEC("MLP", mlp_layer, "fc2(activation(fc1(x))).", mlp_members, mlp_methods);

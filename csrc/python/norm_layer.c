@@ -1,0 +1,54 @@
+/* LayerNorm and RMSNorm. */
+#include "layer.h"
+
+enum { WEIGHT, BIAS };
+
+typedef struct {
+    mg_layer base;
+    float eps, gain_offset;
+    char rms;
+} norm_layer;
+
+int mg_py_norm(PyObject *layer, mg_norm *norm) {
+    if (!layer)
+        return -1;
+    const norm_layer *self = (norm_layer *)layer;
+    *norm = (mg_norm){mg_py_tensor(mg_part(layer, WEIGHT)), NULL, self->rms, self->eps, self->gain_offset};
+    return norm->weight ? mg_py_optional(mg_part(layer, BIAS), &norm->bias) : -1;
+}
+
+static mg_tensor *normalize(PyObject *self, mg_tensor *x) {
+    mg_norm norm;
+    mg_tensor *through;
+    return mg_py_norm(self, &norm) < 0 ? NULL : mg_normalize(x, NULL, &norm, &through);
+}
+
+static PyObject *forward(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(normalize(self, mg_py_tensor(x))); }
+
+static PyObject *with_residual(PyObject *self, PyObject *x) {
+    const mg_scope scope = mg_open_scope();
+    mg_norm norm;
+    mg_tensor *through = NULL;
+    PyObject *y = mg_py_wrap(mg_py_norm(self, &norm) < 0 ? NULL : mg_py_normalize(x, &norm, &through));
+    PyObject *result = y ? Py_BuildValue("NN", y, mg_py_wrap(through)) : NULL;
+    mg_close_scope(scope);
+    return result;
+}
+
+static PyMemberDef members[] = {
+    MG_PART("weight", WEIGHT),
+    MG_PART("bias", BIAS),
+    MG_SETTING(norm_layer, eps, T_FLOAT),
+    MG_SETTING(norm_layer, gain_offset, T_FLOAT),
+    MG_SETTING(norm_layer, rms, T_BOOL),
+    {0},
+};
+static PyMethodDef methods[] = {
+    {"forward", forward, METH_O, "The norm of each row."},
+    {"with_residual", with_residual, METH_O,
+     "(norm(x), x). Fuses with the residual_add that made x, and with the gradient that the second result gets."},
+    {0},
+};
+
+PyType_Spec mg_norm_spec =
+    MG_LAYER_SPEC("Norm", norm_layer, "LayerNorm or RMSNorm over the last axis.", members, methods);

@@ -1,0 +1,294 @@
+/* Tensor's indexing and rearranging, and the functions that make tensors. */
+#include "tensor.h"
+
+/* ---- Indexing ---- */
+
+static int push_axis(mg_view *view, int64_t size, int64_t stride) {
+    if (view->shape.ndim == MG_MAX_DIMS)
+        return mg_refuse(MG_EINDEX, "the result would have more than %d axes", MG_MAX_DIMS);
+    view->stride[view->shape.ndim] = stride;
+    view->shape.dim[view->shape.ndim++] = size;
+    return 0;
+}
+
+static int index_axis(mg_view *view, PyObject *item, int64_t size, int64_t stride) {
+    if (PySlice_Check(item)) {
+        Py_ssize_t start, stop, step;
+        if (PySlice_Unpack(item, &start, &stop, &step) < 0)
+            return -1;
+        const Py_ssize_t count = PySlice_AdjustIndices(size, &start, &stop, step);
+        view->first += count ? start * stride : 0;
+        return push_axis(view, count, count > 1 ? step * stride : stride);
+    }
+    if (PyBool_Check(item) || !PyIndex_Check(item) || PySequence_Check(item))
+        return mg_refuse(MG_ETYPE, "an index is made of integers, slices, None and ..., or is one tensor alone; got %s",
+                         Py_TYPE(item)->tp_name);
+    const Py_ssize_t index = PyNumber_AsSsize_t(item, PyExc_IndexError);
+    if (PyErr_Occurred() || index < -size || index >= size)
+        return mg_refuse(MG_EINDEX, "index %zd is outside an axis of size %zd", index, (Py_ssize_t)size);
+    view->first += (index < 0 ? index + size : index) * stride;
+    return 0;
+}
+
+static int view_of(const mg_tensor *t, PyObject *key, mg_view *view) {
+    const bool several = PyTuple_Check(key);
+    const Py_ssize_t count = several ? PyTuple_GET_SIZE(key) : 1;
+    PyObject **items = several ? PySequence_Fast_ITEMS(key) : &key;
+    Py_ssize_t unnamed = t->shape.ndim;
+    for (Py_ssize_t i = 0; i < count; i++)
+        unnamed -= items[i] != Py_None && items[i] != Py_Ellipsis;
+    if (unnamed < 0)
+        return mg_refuse(MG_EINDEX, "too many indices for shape %s", mg_show(t->shape).text);
+    const mg_view whole = mg_whole_view(t->shape);
+    *view = (mg_view){0};
+    int axis = 0, status = 0;
+    for (Py_ssize_t i = 0; i <= count && status == 0; i++) {
+        PyObject *item = i < count ? items[i] : Py_Ellipsis;
+        if (item == Py_Ellipsis) {
+            for (; unnamed && status == 0; unnamed--, axis++)
+                status = push_axis(view, t->shape.dim[axis], whole.stride[axis]);
+        } else if (item == Py_None) {
+            status = push_axis(view, 1, 0);
+        } else {
+            status = index_axis(view, item, t->shape.dim[axis], whole.stride[axis]);
+            axis++;
+        }
+    }
+    return status;
+}
+
+static bool is_array_index(PyObject *key) { return !PyTuple_Check(key) && PySequence_Check(key); }
+
+/* The rows of t, with the mask's axes taken as one, at which the mask is true. */
+static mg_tensor *select_rows(mg_tensor *t, mg_tensor *mask) {
+    mg_shape leading = t->shape, rows = MG_SHAPE(mg_numel(mask));
+    leading.ndim = (int)mg_min(leading.ndim, mask->shape.ndim);
+    if (!mask->shape.ndim || !mg_same_shape(leading, mask->shape))
+        return mg_fail(MG_EINDEX, "a mask of shape %s does not index shape %s", mg_show(mask->shape).text,
+                       mg_show(t->shape).text);
+    for (int axis = leading.ndim; axis < t->shape.ndim; axis++)
+        rows.dim[rows.ndim++] = t->shape.dim[axis];
+    const bool *chosen = mg_data(mg_to_device(mask, &mg_cpu));
+    mg_tensor *index = chosen && rows.dim[0] <= INT32_MAX ? mg_empty(&mg_cpu, MG_I32, MG_SHAPE(rows.dim[0])) : NULL;
+    if (!index)
+        return chosen ? mg_fail(MG_EMEMORY, "a mask of shape %s is too large", mg_show(mask->shape).text) : NULL;
+    int32_t *entries = mg_data(index), count = 0;
+    for (int32_t i = 0; i < rows.dim[0]; i++)
+        if (chosen[i])
+            entries[count++] = i;
+    return mg_take_rows(mg_reshape(t, rows), mg_window(index, 0, MG_SHAPE(count)), 1);
+}
+
+static mg_tensor *get_item(mg_tensor *t, PyObject *key) {
+    mg_view view;
+    if (!t || !is_array_index(key))
+        return !t || view_of(t, key, &view) < 0 ? NULL : mg_read_view(t, view);
+    mg_tensor *index = mg_py_as_tensor(key);
+    if (index && index->dtype == MG_BOOL)
+        return select_rows(t, index);
+    return mg_take_rows(t, mg_checked_indices("index", index, t->shape.ndim ? t->shape.dim[0] : 0), 1);
+}
+
+PyObject *mg_py_get_item(PyObject *self, PyObject *key) { return MG_TENSOR_RESULT(get_item(mg_py_tensor(self), key)); }
+
+static int set_item(mg_tensor *t, PyObject *key, PyObject *value) {
+    if (!t || !value)
+        return t ? mg_refuse(MG_ETYPE, "a tensor's elements cannot be deleted") : -1;
+    mg_view view = mg_whole_view(t->shape);
+    if (!is_array_index(key))
+        return view_of(t, key, &view) < 0 ? -1 : mg_py_overwrite(t, view, mg_py_as_tensor(value));
+    mg_tensor *mask = mg_py_as_tensor(key);
+    const mg_value filler = mg_py_value(value);
+    if (!mask || (filler.tensor && filler.tensor->shape.ndim) || mask->dtype != MG_BOOL ||
+        !mg_same_shape(mask->shape, t->shape))
+        return mask ? mg_refuse(MG_EINDEX, "assigning through a tensor takes a bool mask of shape %s, and one number",
+                                mg_show(t->shape).text)
+                    : -1;
+    return mg_py_overwrite(t, view, MG_MAP(MG_WHERE, MG_T(mask), filler, MG_T(mg_detach(t))));
+}
+
+int mg_py_set_item(PyObject *self, PyObject *key, PyObject *value) {
+    PyObject *result = MG_NONE_RESULT(set_item(mg_py_tensor(self), key, value));
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+/* ---- Rearranging ---- */
+
+static PyObject *reshape(PyObject *self, PyObject *args) {
+    mg_shape shape;
+    return mg_py_shape(args, &shape) ? MG_TENSOR_RESULT(mg_reshape(mg_py_tensor(self), shape)) : NULL;
+}
+
+static mg_tensor *expanded(mg_tensor *t, mg_shape shape) {
+    for (int i = 1; t && i <= t->shape.ndim && i <= shape.ndim; i++)
+        if (shape.dim[shape.ndim - i] == -1)
+            shape.dim[shape.ndim - i] = t->shape.dim[t->shape.ndim - i];
+    return mg_expand(t, shape);
+}
+
+static PyObject *expand(PyObject *self, PyObject *args) {
+    mg_shape shape;
+    return mg_py_shape(args, &shape) ? MG_TENSOR_RESULT(expanded(mg_py_tensor(self), shape)) : NULL;
+}
+
+static mg_tensor *permuted(mg_tensor *t, mg_shape named) {
+    if (t && named.ndim != t->shape.ndim)
+        return mg_fail(MG_EVALUE, "permute: %d axes are named for shape %s", named.ndim, mg_show(t->shape).text);
+    int axes[MG_MAX_DIMS];
+    for (int i = 0; i < named.ndim; i++)
+        if ((axes[i] = mg_py_axis(t, named.dim[i])) < 0)
+            return NULL;
+    return mg_permute(t, axes);
+}
+
+static PyObject *permute(PyObject *self, PyObject *args) {
+    mg_shape named;
+    return mg_py_shape(args, &named) ? MG_TENSOR_RESULT(permuted(mg_py_tensor(self), named)) : NULL;
+}
+
+static mg_tensor *transposed(mg_tensor *t, long first, long second) {
+    const int a = mg_py_axis(t, first), b = mg_py_axis(t, second);
+    int axes[MG_MAX_DIMS];
+    for (int i = 0; i < MG_MAX_DIMS; i++)
+        axes[i] = i == a ? b : i == b ? a : i;
+    return a < 0 || b < 0 ? NULL : mg_permute(t, axes);
+}
+
+static PyObject *transpose(PyObject *self, PyObject *args) {
+    long a, b;
+    return PyArg_ParseTuple(args, "ll", &a, &b) ? MG_TENSOR_RESULT(transposed(mg_py_tensor(self), a, b)) : NULL;
+}
+
+static PyObject *transpose_matrix(PyObject *self, PyObject *Py_UNUSED(arg)) {
+    return MG_TENSOR_RESULT(transposed(mg_py_tensor(self), -2, -1));
+}
+
+static mg_tensor *flattened(mg_tensor *t, long start, long end) {
+    if (t && !t->shape.ndim)
+        return mg_reshape(t, MG_SHAPE(1));
+    const int first = mg_py_axis(t, start), last = mg_py_axis(t, end);
+    if (first < 0 || last < 0)
+        return NULL;
+    mg_shape shape = {0};
+    for (int axis = 0; axis < t->shape.ndim; axis++) {
+        if (axis > first && axis <= last)
+            shape.dim[shape.ndim - 1] *= t->shape.dim[axis];
+        else
+            shape.dim[shape.ndim++] = t->shape.dim[axis];
+    }
+    return mg_reshape(t, shape);
+}
+
+static PyObject *flatten(PyObject *self, PyObject *args, PyObject *kwargs) {
+    long start = 0, end = -1;
+    if (!MG_PARSE("|ll", MG_NAMES("start_dim", "end_dim"), &start, &end))
+        return NULL;
+    return MG_TENSOR_RESULT(flattened(mg_py_tensor(self), start, end));
+}
+
+static mg_tensor *unsqueezed(mg_tensor *t, long dim) {
+    if (!t)
+        return NULL;
+    const long at = dim < 0 ? dim + t->shape.ndim + 1 : dim;
+    if (at < 0 || at > t->shape.ndim || t->shape.ndim == MG_MAX_DIMS)
+        return mg_fail(MG_EINDEX, "shape %s cannot gain an axis at %ld", mg_show(t->shape).text, dim);
+    mg_shape shape = {t->shape.ndim + 1};
+    for (int axis = 0; axis < shape.ndim; axis++)
+        shape.dim[axis] = axis == at ? 1 : t->shape.dim[axis - (axis > at)];
+    return mg_reshape(t, shape);
+}
+
+static PyObject *unsqueeze(PyObject *self, PyObject *args, PyObject *kwargs) {
+    long dim;
+    return MG_PARSE("l", MG_NAMES("dim"), &dim) ? MG_TENSOR_RESULT(unsqueezed(mg_py_tensor(self), dim)) : NULL;
+}
+
+static mg_tensor *squeezed(mg_tensor *t, PyObject *dim) {
+    const int only = !t || dim == Py_None ? 0 : mg_py_axis(t, PyLong_AsLong(dim));
+    if (!t || only < 0)
+        return NULL;
+    mg_shape shape = {0};
+    for (int axis = 0; axis < t->shape.ndim; axis++)
+        if (t->shape.dim[axis] != 1 || (dim != Py_None && axis != only))
+            shape.dim[shape.ndim++] = t->shape.dim[axis];
+    return mg_reshape(t, shape);
+}
+
+static PyObject *squeeze(PyObject *self, PyObject *args, PyObject *kwargs) {
+    PyObject *dim = Py_None;
+    return MG_PARSE("|O", MG_NAMES("dim"), &dim) ? MG_TENSOR_RESULT(squeezed(mg_py_tensor(self), dim)) : NULL;
+}
+
+static mg_tensor *narrowed(mg_tensor *t, long dim, Py_ssize_t start, Py_ssize_t count) {
+    const int axis = mg_py_axis(t, dim);
+    if (axis >= 0 && (start < 0 || count < 0 || count > t->shape.dim[axis] - start))
+        return mg_fail(MG_EINDEX, "narrow: %zd elements from %zd do not fit axis %d of shape %s", count, start, axis,
+                       mg_show(t->shape).text);
+    return axis < 0 ? NULL : mg_narrow(t, axis, start, count);
+}
+
+static PyObject *narrow(PyObject *self, PyObject *args) {
+    long dim;
+    Py_ssize_t start, count;
+    if (!PyArg_ParseTuple(args, "lnn", &dim, &start, &count))
+        return NULL;
+    return MG_TENSOR_RESULT(narrowed(mg_py_tensor(self), dim, start, count));
+}
+
+PyMethodDef mg_shape_methods[] = {
+    {"view", reshape, METH_VARARGS, "The same memory under another shape."},
+    {"reshape", reshape, METH_VARARGS, "The same memory under another shape."},
+    {"expand", expand, METH_VARARGS, "A copy, broadcast to a shape."},
+    {"permute", permute, METH_VARARGS, "A copy with its axes in another order."},
+    {"transpose", transpose, METH_VARARGS, "A copy with two axes exchanged."},
+    {"t", transpose_matrix, METH_NOARGS, "A copy with the last two axes exchanged."},
+    {"flatten", MG_KEYWORDS(flatten)},
+    {"unsqueeze", MG_KEYWORDS(unsqueeze)},
+    {"squeeze", MG_KEYWORDS(squeeze)},
+    {"narrow", narrow, METH_VARARGS, "narrow(dim, start, length): a slice of one axis."},
+    {0},
+};
+
+/* ---- Making tensors ---- */
+
+static mg_tensor *joined(PyObject *parts, long dim) {
+    const int count = (int)mg_min(PyTuple_GET_SIZE(parts), INT32_MAX);
+    if (!count)
+        return mg_fail(MG_EVALUE, "cat needs at least one tensor");
+    mg_tensor **tensors = mg_calloc((size_t)count, sizeof(mg_tensor *));
+    for (int i = 0; tensors && i < count; i++)
+        tensors[i] = mg_py_tensor(PyTuple_GET_ITEM(parts, i));
+    const int axis = tensors ? mg_py_axis(tensors[0], dim) : -1;
+    mg_tensor *result = axis < 0 ? NULL : mg_concatenate(tensors, count, axis);
+    free(tensors);
+    return result;
+}
+
+static PyObject *cat(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    PyObject *tensors;
+    long dim = 0;
+    PyObject *parts = MG_PARSE("O|l", MG_NAMES("tensors", "dim"), &tensors, &dim) ? PySequence_Tuple(tensors) : NULL;
+    PyObject *result = parts ? MG_TENSOR_RESULT(joined(parts, dim)) : NULL;
+    Py_XDECREF(parts);
+    return result;
+}
+
+static PyObject *full(PyObject *Py_UNUSED(module), PyObject *args) {
+    mg_shape shape;
+    double value;
+    mg_dtype dtype = MG_F32;
+    mg_device *device = NULL;
+    if (!PyArg_ParseTuple(args, "O&dO&O&", mg_py_shape, &shape, &value, mg_py_dtype, &dtype, mg_py_device, &device))
+        return NULL;
+    return MG_TENSOR_RESULT(mg_full(device               ? device
+                                    : mg_is_float(dtype) ? mg_default_device
+                                                         : &mg_cpu,
+                                    dtype, shape, value));
+}
+
+PyMethodDef mg_shape_functions[] = {
+    {"cat", MG_KEYWORDS(cat), "Join tensors along an axis."},
+    {"full", full, METH_VARARGS, "full(shape, value, dtype, device)."},
+    {0},
+};

@@ -1,0 +1,440 @@
+/* The Tensor type: its life, its attributes, conversions, writes in place, and backward. */
+#include "tensor.h"
+
+#define SELF ((mg_py_tensor_object *)self)
+
+/* ---- Wrapping, and values that are due ---- */
+
+static PyObject *new_object(void) { return PyType_GenericAlloc(mg_py->types[MG_TENSOR_TYPE], 0); }
+
+PyObject *mg_py_wrap(mg_tensor *t) {
+    PyObject *self = t && !PyErr_Occurred() ? new_object() : mg_py_raise();
+    if (self)
+        SELF->tensor = mg_retain(t);
+    return self;
+}
+
+PyObject *mg_py_wrap_sum(const mg_sum *sum) {
+    PyObject *self = !PyErr_Occurred() && mg_check_sum(sum) == 0 ? new_object() : mg_py_raise();
+    if (self) {
+        SELF->sum = (mg_sum){mg_retain(sum->residual), mg_retain(sum->branch), sum->alpha, sum->noise};
+        mg_retain(sum->noise.place);
+        SELF->recorded = mg_grad_enabled();
+    }
+    return self;
+}
+
+static void settle(PyObject *self, mg_tensor *value) {
+    mg_hold(&SELF->tensor, value);
+    mg_hold(&SELF->sum.residual, NULL);
+    mg_hold(&SELF->sum.branch, NULL);
+    mg_hold(&SELF->sum.noise.place, NULL);
+}
+
+/* The value, borrowed from the object. */
+static mg_tensor *value_of(PyObject *self) {
+    if (SELF->sum.branch) {
+        const mg_scope scope = mg_open_scope();
+        const bool was_enabled = mg_set_grad_enabled(SELF->recorded);
+        mg_tensor *value = mg_add_dropout(&SELF->sum);
+        mg_set_grad_enabled(was_enabled);
+        if (value)
+            settle(self, value);
+        mg_close_scope(scope);
+    } else if (!SELF->tensor) {
+        Py_XDECREF(PyObject_CallMethod(self, "_bind", NULL));
+        if (!SELF->tensor && !PyErr_Occurred())
+            PyErr_SetString(PyExc_RuntimeError, "this Tensor has no value");
+    }
+    if (!SELF->tensor || PyErr_Occurred())
+        return (mg_tensor *)mg_py_raise();
+    return SELF->tensor;
+}
+
+mg_tensor *mg_py_tensor(PyObject *object) {
+    if (PyErr_Occurred())
+        return NULL;
+    if (!object || !mg_py_is_tensor(object))
+        return mg_fail(MG_ETYPE, "expected a megac.Tensor, got %s", object ? Py_TYPE(object)->tp_name : "nothing");
+    return mg_scoped(mg_retain(value_of(object)));
+}
+
+int mg_py_optional(PyObject *object, mg_tensor **t) {
+    const bool absent = !object || object == Py_None;
+    *t = absent ? NULL : mg_py_tensor(object);
+    return absent || *t ? 0 : -1;
+}
+
+mg_tensor *mg_py_normalize(PyObject *self, const mg_norm *norm, mg_tensor **through) {
+    if (!mg_py_is_tensor(self) || !SELF->sum.branch || SELF->recorded != mg_grad_enabled())
+        return mg_normalize(mg_py_tensor(self), NULL, norm, through);
+    mg_tensor *y = mg_normalize(NULL, &SELF->sum, norm, through);
+    if (y)
+        settle(self, *through);
+    return y;
+}
+
+/* Without a dtype, floats keep theirs. Without a device, integers stay on the host. */
+static mg_tensor *construct(PyObject *data, mg_dtype dtype, mg_device *device, bool requires_grad) {
+    const bool shared = mg_py_is_tensor(data);
+    mg_tensor *t = shared ? mg_py_tensor(data) : mg_py_from_array(data);
+    if (!t)
+        return NULL;
+    dtype = (int)dtype < 0 ? t->dtype : dtype;
+    device = device ? device : mg_is_float(dtype) ? mg_default_device : &mg_cpu;
+    t = mg_to_device(shared ? mg_copy_as(t, dtype) : mg_as_dtype(t, dtype), device);
+    return !t || mg_set_requires_grad(t, requires_grad) < 0 ? NULL : t;
+}
+
+static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
+    PyObject *data;
+    mg_dtype dtype = (mg_dtype)-1;
+    mg_device *device = NULL;
+    int requires_grad = 0;
+    if (!MG_PARSE("O|O&O&p", MG_NAMES("data", "dtype", "device", "requires_grad"), &data, mg_py_dtype, &dtype,
+                  mg_py_device, &device, &requires_grad))
+        return -1;
+    const mg_scope scope = mg_open_scope();
+    mg_tensor *t = construct(data, dtype, device, requires_grad);
+    if (t)
+        settle(self, t);
+    else
+        mg_py_raise();
+    mg_close_scope(scope);
+    return t ? 0 : -1;
+}
+
+static void dealloc(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    if (SELF->weak_references)
+        PyObject_ClearWeakRefs(self);
+    settle(self, NULL);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+/* ---- Attributes ---- */
+
+#define ATTRIBUTE(name, ...)                                                \
+    static PyObject *get_##name(PyObject *self, void *Py_UNUSED(closure)) { \
+        mg_tensor *t = value_of(self);                                      \
+        return t ? (__VA_ARGS__) : NULL;                                    \
+    }
+ATTRIBUTE(shape, mg_py_shape_tuple(t->shape))
+ATTRIBUTE(ndim, PyLong_FromLong(t->shape.ndim))
+ATTRIBUTE(dtype, Py_NewRef(mg_py->dtypes[t->dtype]))
+ATTRIBUTE(device, PyUnicode_FromString(mg_device_of(t)->name))
+ATTRIBUTE(requires_grad, PyBool_FromLong(t->node != NULL))
+ATTRIBUTE(grad, mg_leaf_of(t) && t->node->grad[0] ? MG_TENSOR_RESULT(mg_detach(mg_leaf_grad(t))) : Py_NewRef(Py_None))
+ATTRIBUTE(data, MG_TENSOR_RESULT(mg_detach(t)))
+
+static PyObject *get_is_bound(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(SELF->tensor || SELF->sum.branch);
+}
+
+static int status_of(PyObject *result) {
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static int set_requires_grad(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) {
+    const int truth = value ? PyObject_IsTrue(value) : 0;
+    mg_tensor *t = truth < 0 ? NULL : value_of(self);
+    return status_of(MG_NONE_RESULT(t ? mg_set_requires_grad(t, truth) : -1));
+}
+
+static int assign_grad(mg_tensor *t, PyObject *value) {
+    if (!t || !mg_leaf_of(t))
+        return t ? mg_refuse(MG_ESTATE, "only a leaf that requires a gradient has a grad") : -1;
+    if (value && value != Py_None)
+        return mg_write_view(mg_leaf_grad(t), mg_whole_view(t->shape), mg_py_as_tensor(value));
+    t->node->stale = true;
+    return 0;
+}
+
+static int set_grad(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) {
+    return status_of(MG_NONE_RESULT(assign_grad(value_of(self), value)));
+}
+
+static Py_ssize_t length(PyObject *self) {
+    const mg_tensor *t = value_of(self);
+    if (t && !t->shape.ndim)
+        PyErr_SetString(PyExc_TypeError, "a tensor without axes has no len()");
+    return t && t->shape.ndim ? t->shape.dim[0] : -1;
+}
+
+static PyObject *row(PyObject *self, Py_ssize_t index) {
+    PyObject *key = PyLong_FromSsize_t(index), *result = key ? mg_py_get_item(self, key) : NULL;
+    Py_XDECREF(key);
+    return result;
+}
+
+static PyObject *size(PyObject *self, PyObject *args) {
+    long dim = 0;
+    const mg_tensor *t = PyArg_ParseTuple(args, "|l", &dim) ? value_of(self) : NULL;
+    if (t && !PyTuple_GET_SIZE(args))
+        return mg_py_shape_tuple(t->shape);
+    const int axis = mg_py_axis(t, dim);
+    return axis < 0 ? mg_py_raise() : PyLong_FromLongLong(t->shape.dim[axis]);
+}
+
+ATTRIBUTE(numel, PyLong_FromLongLong(mg_numel(t)))
+
+/* ---- To Python ---- */
+
+static PyObject *numpy(PyObject *self, PyObject *Py_UNUSED(arg)) { return mg_py_to_array(value_of(self)); }
+
+static PyObject *through_numpy(PyObject *self, const char *method) {
+    PyObject *array = numpy(self, NULL), *result = array ? PyObject_CallMethod(array, method, NULL) : NULL;
+    Py_XDECREF(array);
+    return result;
+}
+
+static PyObject *item(PyObject *self, PyObject *Py_UNUSED(arg)) {
+    const mg_tensor *t = value_of(self);
+    if (t && mg_numel(t) != 1)
+        return PyErr_Format(PyExc_ValueError, "a tensor of shape %s is not one number", mg_show(t->shape).text);
+    return t ? through_numpy(self, "item") : NULL;
+}
+
+static PyObject *tolist(PyObject *self, PyObject *Py_UNUSED(arg)) { return through_numpy(self, "tolist"); }
+
+static PyObject *as_array(PyObject *self, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs)) {
+    return numpy(self, NULL); /* NumPy converts the dtype itself */
+}
+
+static PyObject *convert_item(PyObject *self, PyObject *(*convert)(PyObject *)) {
+    PyObject *number = item(self, NULL), *result = number ? convert(number) : NULL;
+    Py_XDECREF(number);
+    return result;
+}
+
+static PyObject *as_float(PyObject *self) { return convert_item(self, PyNumber_Float); }
+static PyObject *as_int(PyObject *self) { return convert_item(self, PyNumber_Long); }
+static PyObject *as_index(PyObject *self) { return convert_item(self, PyNumber_Index); }
+
+static int as_bool(PyObject *self) {
+    PyObject *number = item(self, NULL);
+    const int truth = number ? PyObject_IsTrue(number) : -1;
+    Py_XDECREF(number);
+    return truth;
+}
+
+static PyObject *format(PyObject *self, PyObject *spec) {
+    const mg_tensor *t = value_of(self);
+    if (!t || (t->shape.ndim && PyObject_Not(spec)))
+        return t ? PyObject_Repr(self) : NULL;
+    PyObject *number = item(self, NULL), *result = number ? PyObject_Format(number, spec) : NULL;
+    Py_XDECREF(number);
+    return result;
+}
+
+static PyObject *repr(PyObject *self) {
+    PyObject *array = numpy(self, NULL), *module = array ? PyImport_ImportModule("numpy") : NULL;
+    PyObject *text =
+        module ? PyObject_CallMethod(module, "array2string", "OOiOss", array, Py_None, 4, Py_None, ", ", "tensor(")
+               : NULL;
+    const mg_tensor *t = SELF->tensor;
+    PyObject *result = text ? PyUnicode_FromFormat("tensor(%U, dtype=%s%s%s)", text, mg_dtype_name(t->dtype),
+                                                   mg_device_of(t) == &mg_cpu ? "" : ", device='cuda'",
+                                                   t->node ? ", requires_grad=True" : "")
+                            : NULL;
+    Py_XDECREF(array);
+    Py_XDECREF(module);
+    Py_XDECREF(text);
+    return result;
+}
+
+/* ---- Other dtypes and devices ---- */
+
+#define CONVERSION(name, ...)                                         \
+    static PyObject *name(PyObject *self, PyObject *Py_UNUSED(arg)) { \
+        mg_tensor *t = value_of(self);                                \
+        return MG_TENSOR_RESULT(__VA_ARGS__);                         \
+    }
+CONVERSION(to_float, mg_cast(t, MG_F32))
+CONVERSION(to_bfloat16, mg_cast(t, MG_BF16))
+CONVERSION(to_half, mg_cast(t, MG_F16))
+CONVERSION(to_long, mg_cast(t, MG_I64))
+CONVERSION(to_int, mg_cast(t, MG_I32))
+CONVERSION(to_bool, mg_cast(t, MG_BOOL))
+CONVERSION(to_cpu, mg_move(t, &mg_cpu))
+CONVERSION(clone_tensor, mg_clone(t))
+
+static PyObject *contiguous(PyObject *self, PyObject *Py_UNUSED(arg)) { return Py_NewRef(self); }
+
+static PyObject *to_training_device(PyObject *self, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs)) {
+    mg_tensor *t = value_of(self);
+    return MG_TENSOR_RESULT(t && mg_is_float(t->dtype) ? mg_move(t, mg_default_device) : t);
+}
+
+static PyObject *to(PyObject *self, PyObject *args, PyObject *kwargs) {
+    PyObject *first = Py_None;
+    mg_tensor *t = value_of(self);
+    mg_dtype dtype = t ? t->dtype : MG_F32;
+    mg_device *device = NULL;
+    int non_blocking;
+    if (!t || !MG_PARSE("|OO&O&p", MG_NAMES("", "dtype", "device", "non_blocking"), &first, mg_py_dtype, &dtype,
+                        mg_py_device, &device, &non_blocking))
+        return NULL;
+    if (!(PyUnicode_Check(first) ? mg_py_device(first, &device) : mg_py_dtype(first, &dtype)))
+        return NULL;
+    return MG_TENSOR_RESULT(device ? mg_move(mg_cast(t, dtype), device) : mg_cast(t, dtype));
+}
+
+/* ---- Writes in place ---- */
+
+int mg_py_overwrite(mg_tensor *t, mg_view view, mg_tensor *value) {
+    if (!t || !value)
+        return -1;
+    if ((t->node && !mg_leaf_of(t)) || (value->node && mg_grad_enabled() && !t->node))
+        return mg_refuse(MG_ESTATE, "a write in place has no gradient: use megac.where or megac.cat, or detach()");
+    t->storage->version++;
+    if (t->node && t->node->master && mg_write_view(t->node->master, view, value) < 0)
+        return -1;
+    return mg_write_view(t, view, value);
+}
+
+static PyObject *self_if(PyObject *self, PyObject *result) { return status_of(result) < 0 ? NULL : Py_NewRef(self); }
+
+static PyObject *copy_(PyObject *self, PyObject *source) {
+    mg_tensor *t = value_of(self);
+    return t ? self_if(self, MG_NONE_RESULT(mg_py_overwrite(t, mg_whole_view(t->shape), mg_py_as_tensor(source))))
+             : NULL;
+}
+
+static PyObject *zero_(PyObject *self, PyObject *Py_UNUSED(arg)) { return copy_(self, Py_False); }
+
+static PyObject *redraw(PyObject *self, bool normal, float shift, float scale) {
+    mg_tensor *t = value_of(self);
+    if (mg_expect_float("a random fill", "the tensor", t) < 0)
+        return mg_py_raise();
+    return self_if(self, MG_NONE_RESULT(mg_py_overwrite(t, mg_whole_view(t->shape),
+                                                        mg_draw(mg_device_of(t), t->shape, normal, shift, scale))));
+}
+
+static PyObject *normal_(PyObject *self, PyObject *args, PyObject *kwargs) {
+    float mean = 0, std = 1;
+    return MG_PARSE("|ff", MG_NAMES("mean", "std"), &mean, &std) ? redraw(self, true, mean, std) : NULL;
+}
+
+static PyObject *uniform_(PyObject *self, PyObject *args, PyObject *kwargs) {
+    float low = 0, high = 1;
+    return MG_PARSE("|ff", MG_NAMES("a", "b"), &low, &high) ? redraw(self, false, low, high - low) : NULL;
+}
+
+/* ---- Autograd ---- */
+
+static PyObject *requires_grad_(PyObject *self, PyObject *args) {
+    PyObject *value = Py_True;
+    return !PyArg_ParseTuple(args, "|O", &value) || set_requires_grad(self, value, NULL) < 0 ? NULL : Py_NewRef(self);
+}
+
+/* Between two nodes the core is at rest, so other threads may run, and an interrupt may end the pass. */
+static int let_python_run(void) {
+    PyEval_RestoreThread(PyEval_SaveThread());
+    return PyErr_CheckSignals();
+}
+
+static int run_backward(mg_tensor *t, PyObject *gradient) {
+    if (t && gradient == Py_None && mg_numel(t) != 1)
+        return mg_refuse(MG_EVALUE, "backward: a tensor of shape %s needs a gradient argument", mg_show(t->shape).text);
+    if (!t)
+        return -1;
+    mg_tensor *grad = gradient == Py_None ? mg_full(mg_device_of(t), t->dtype, t->shape, 1) : mg_py_as_tensor(gradient);
+    return mg_backward(t, grad, let_python_run);
+}
+
+static PyObject *backward(PyObject *self, PyObject *args, PyObject *kwargs) {
+    PyObject *gradient = Py_None;
+    return MG_PARSE("|O", MG_NAMES("gradient"), &gradient) ? MG_NONE_RESULT(run_backward(mg_py_tensor(self), gradient))
+                                                           : NULL;
+}
+
+static Py_hash_t hash(PyObject *self) { return PyBaseObject_Type.tp_hash(self); }
+
+static PyGetSetDef attributes[] = {
+    {"shape", get_shape},
+    {"ndim", get_ndim},
+    {"dtype", get_dtype},
+    {"device", get_device},
+    {"requires_grad", get_requires_grad, set_requires_grad},
+    {"grad", get_grad, set_grad, "A leaf's gradient, in fp32, or None before the first. Assigning None zeroes it."},
+    {"data", get_data, NULL, "The same memory, outside the graph."},
+    {"_is_bound", get_is_bound},
+    {0},
+};
+
+static PyMethodDef methods[] = {
+    {"size", size, METH_VARARGS, "The shape, or one axis of it."},
+    {"dim", (PyCFunction)get_ndim, METH_NOARGS, "The number of axes."},
+    {"numel", (PyCFunction)get_numel, METH_NOARGS, "The number of elements."},
+    {"numpy", numpy, METH_NOARGS, "A copy as a NumPy array. Waits for the device."},
+    {"item", item, METH_NOARGS, "The one element, as a Python number."},
+    {"tolist", tolist, METH_NOARGS, "The elements, as nested lists."},
+    {"__array__", MG_KEYWORDS(as_array)},
+    {"__format__", format, METH_O},
+    {"to", MG_KEYWORDS(to), "The tensor with another dtype, or on another device."},
+    {"float", to_float, METH_NOARGS},
+    {"bfloat16", to_bfloat16, METH_NOARGS},
+    {"half", to_half, METH_NOARGS},
+    {"long", to_long, METH_NOARGS},
+    {"int", to_int, METH_NOARGS},
+    {"bool", to_bool, METH_NOARGS},
+    {"cpu", to_cpu, METH_NOARGS},
+    {"cuda", MG_KEYWORDS(to_training_device), "The tensor where training wants it, which for integers is the host."},
+    {"contiguous", contiguous, METH_NOARGS, "The tensor itself: every tensor is contiguous."},
+    {"clone", clone_tensor, METH_NOARGS},
+    {"detach", (PyCFunction)get_data, METH_NOARGS, "The same memory, outside the graph."},
+    {"copy_", copy_, METH_O, "Overwrite the elements, and an optimizer's master copy of them."},
+    {"fill_", copy_, METH_O},
+    {"zero_", zero_, METH_NOARGS},
+    {"normal_", MG_KEYWORDS(normal_)},
+    {"uniform_", MG_KEYWORDS(uniform_)},
+    {"requires_grad_", requires_grad_, METH_VARARGS},
+    {"backward", MG_KEYWORDS(backward), "Add to the gradient of every leaf behind this tensor, and free the graph."},
+    {0},
+};
+
+PyType_Spec mg_tensor_spec = {
+    "megac.Tensor",
+    sizeof(mg_py_tensor_object),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    (PyType_Slot[]){
+        {Py_tp_doc, "Tensor(data, dtype=None, device=None, requires_grad=False): a copy of an array or a tensor."},
+        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_init, init},
+        {Py_tp_dealloc, dealloc},
+        {Py_tp_repr, repr},
+        {Py_tp_hash, hash},
+        {Py_tp_getset, attributes},
+        {Py_tp_methods, methods},
+        {Py_tp_members,
+         (PyMemberDef[]){{"__weaklistoffset__", T_PYSSIZET, offsetof(mg_py_tensor_object, weak_references), READONLY},
+                         {0}}},
+        {Py_tp_richcompare, mg_py_compare},
+        {Py_nb_add, mg_py_add},
+        {Py_nb_subtract, mg_py_subtract},
+        {Py_nb_multiply, mg_py_multiply},
+        {Py_nb_true_divide, mg_py_divide},
+        {Py_nb_floor_divide, mg_py_floor_divide},
+        {Py_nb_remainder, mg_py_remainder},
+        {Py_nb_power, mg_py_power},
+        {Py_nb_matrix_multiply, mg_py_matmul},
+        {Py_nb_and, mg_py_and},
+        {Py_nb_or, mg_py_or},
+        {Py_nb_negative, mg_py_negative},
+        {Py_nb_absolute, mg_py_absolute},
+        {Py_nb_invert, mg_py_invert},
+        {Py_nb_bool, as_bool},
+        {Py_nb_float, as_float},
+        {Py_nb_int, as_int},
+        {Py_nb_index, as_index},
+        {Py_sq_length, length},
+        {Py_sq_item, row},
+        {Py_mp_subscript, mg_py_get_item},
+        {Py_mp_ass_subscript, mg_py_set_item},
+        {0},
+    },
+};

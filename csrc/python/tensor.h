@@ -1,0 +1,26 @@
+/* The slots of Tensor that math.c and shape.c fill. */
+#pragma once
+#include "bindings.h"
+
+PyObject *mg_py_add(PyObject *a, PyObject *b);
+PyObject *mg_py_subtract(PyObject *a, PyObject *b);
+PyObject *mg_py_multiply(PyObject *a, PyObject *b);
+PyObject *mg_py_divide(PyObject *a, PyObject *b);
+PyObject *mg_py_floor_divide(PyObject *a, PyObject *b);
+PyObject *mg_py_remainder(PyObject *a, PyObject *b);
+PyObject *mg_py_and(PyObject *a, PyObject *b);
+PyObject *mg_py_or(PyObject *a, PyObject *b);
+PyObject *mg_py_matmul(PyObject *a, PyObject *b);
+PyObject *mg_py_power(PyObject *a, PyObject *b, PyObject *modulus);
+PyObject *mg_py_compare(PyObject *a, PyObject *b, int comparison);
+PyObject *mg_py_negative(PyObject *a);
+PyObject *mg_py_absolute(PyObject *a);
+PyObject *mg_py_invert(PyObject *a);
+
+PyObject *mg_py_get_item(PyObject *self, PyObject *key);
+int mg_py_set_item(PyObject *self, PyObject *key, PyObject *value);
+
+/* A Tensor, a number or an array, as an operand. */
+mg_value mg_py_value(PyObject *object);
+/* Writes over a view of the Tensor, outside the graph. */
+int mg_py_overwrite(mg_tensor *t, mg_view view, mg_tensor *value);

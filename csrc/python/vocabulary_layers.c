@@ -1,0 +1,70 @@
+/* The two ends of a model: the embedding, and the head with its loss. */
+#include "layer.h"
+
+enum { WEIGHT };
+
+typedef struct {
+    mg_layer base;
+    long size; /* the rows of the weight that count; the others are padding */
+    float grad_scale;
+} vocabulary_layer;
+#define SELF ((vocabulary_layer *)self)
+
+static mg_tensor *weight_of(PyObject *self) {
+    mg_tensor *weight = mg_py_tensor(mg_part(self, WEIGHT));
+    if (weight && (weight->shape.ndim != 2 || SELF->size < 1 || SELF->size > weight->shape.dim[0]))
+        return mg_fail(MG_EVALUE, "%s: a weight of shape %s cannot hold %ld entries", Py_TYPE(self)->tp_name,
+                       mg_show(weight->shape).text, SELF->size);
+    return weight;
+}
+
+static mg_tensor *look_up(PyObject *self, PyObject *ids, const char *what) {
+    mg_tensor *weight = weight_of(self);
+    return weight ? mg_take_rows(weight, mg_checked_indices(what, mg_py_as_tensor(ids), SELF->size), SELF->grad_scale)
+                  : NULL;
+}
+
+static PyObject *embedding_forward(PyObject *self, PyObject *args) {
+    PyObject *ids;
+    const char *what = "token id";
+    return PyArg_ParseTuple(args, "O|s", &ids, &what) ? MG_TENSOR_RESULT(look_up(self, ids, what)) : NULL;
+}
+
+static mg_tensor *run_head(PyObject *self, mg_tensor *x, PyObject *labels) {
+    mg_tensor *weight = weight_of(self);
+    if (!weight)
+        return NULL;
+    if (labels != Py_None)
+        return mg_head_loss(x, weight, mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), SELF->size,
+                            SELF->grad_scale);
+    mg_tensor *logits = mg_head_logits(x, weight, SELF->grad_scale);
+    return logits ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : NULL;
+}
+
+static PyObject *head_forward(PyObject *self, PyObject *args, PyObject *kwargs) {
+    PyObject *x, *labels = Py_None;
+    return MG_PARSE("O|O", MG_NAMES("x", "labels"), &x, &labels)
+               ? MG_TENSOR_RESULT(run_head(self, mg_py_tensor(x), labels))
+               : NULL;
+}
+
+static PyMemberDef members[] = {
+    MG_PART("weight", WEIGHT),
+    MG_SETTING(vocabulary_layer, size, T_LONG),
+    MG_SETTING(vocabulary_layer, grad_scale, T_FLOAT),
+    {0},
+};
+static PyMethodDef embedding_methods[] = {
+    {"forward", embedding_forward, METH_VARARGS,
+     "forward(ids, what='token id'): their rows. `what` names an id in errors."},
+    {0},
+};
+static PyMethodDef head_methods[] = {
+    {"forward", MG_KEYWORDS(head_forward), "The logits, or with labels, each row's fp32 loss."},
+    {0},
+};
+
+PyType_Spec mg_embedding_spec =
+    MG_LAYER_SPEC("Embedding", vocabulary_layer, "A table of rows.", members, embedding_methods);
+PyType_Spec mg_head_spec =
+    MG_LAYER_SPEC("Head", vocabulary_layer, "The output layer and its loss.", members, head_methods);

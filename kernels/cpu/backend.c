@@ -1,0 +1,110 @@
+/* The CPU's table, and its memory. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "cpu.h"
+
+#ifdef __SANITIZE_ADDRESS__
+enum { UNCACHED = true };
+#else
+enum { UNCACHED = false };
+#endif
+enum { HUGE_PAGE = 2 << 20 };
+
+const mg_host *host;
+static size_t mapped;
+
+/* The number after `label` in a file, or else the fallback. */
+static size_t read_number(const char *path, const char *label, size_t fallback) {
+    FILE *file = fopen(path, "r");
+    char line[128], *end;
+    const size_t skip = strlen(label);
+    while (file && fgets(line, sizeof line, file)) {
+        const size_t number = strncmp(line, label, skip) ? 0 : strtoull(line + skip, &end, 10);
+        if (number && end != line + skip) {
+            fallback = number;
+            break;
+        }
+    }
+    if (file)
+        fclose(file);
+    return fallback;
+}
+
+/* Linux grants memory that it does not have, and kills the process that then uses it. Refusing gives a message. */
+static bool fits(size_t bytes) {
+    const size_t available_kib =
+        read_number("/proc/meminfo", "MemAvailable:", SIZE_MAX >> 12) + read_number("/proc/meminfo", "SwapFree:", 0);
+    return bytes >> 10 <= available_kib && mapped + bytes <= read_number("/sys/fs/cgroup/memory.max", "", SIZE_MAX);
+}
+
+static void *allocate(size_t bytes) {
+    void *data = NULL;
+    if (UNCACHED)
+        return posix_memalign(&data, MG_ALIGNMENT, bytes) ? NULL : data;
+    char *region = fits(bytes)
+                       ? mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                       : MAP_FAILED;
+    if (region == MAP_FAILED)
+        return NULL;
+    const size_t skipped = -(uintptr_t)region % HUGE_PAGE;
+    munmap(region, skipped);
+    munmap(region + skipped + bytes, HUGE_PAGE - skipped);
+    madvise(region + skipped, bytes, MADV_HUGEPAGE);
+    mapped += bytes;
+    return region + skipped;
+}
+
+static void release(void *data, size_t bytes) {
+    if (UNCACHED) {
+        free(data);
+    } else {
+        munmap(data, bytes);
+        mapped -= bytes;
+    }
+}
+
+static int copy(void *to, const void *from, size_t bytes) {
+    memcpy(to, from, bytes);
+    return 0;
+}
+
+static int synchronize(void) { return 0; }
+
+const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
+    (void)index;
+    static char description[128];
+    static const mg_kernels kernels = {
+        .description = description,
+        .uncached = UNCACHED,
+        .allocate = allocate,
+        .release = release,
+        .upload = copy,
+        .download = copy,
+        .synchronize = synchronize,
+        .map = cpu_map,
+        .reduce = cpu_reduce,
+        .gather_rows = cpu_gather_rows,
+        .scatter_add_rows = cpu_scatter_add_rows,
+        .random_fill = cpu_random_fill,
+        .gemm = cpu_gemm,
+        .add_norm_forward = cpu_add_norm_forward,
+        .add_norm_backward = cpu_add_norm_backward,
+        .head_norm_forward = cpu_head_norm_forward,
+        .head_norm_backward = cpu_head_norm_backward,
+        .rotary = cpu_rotary,
+        .attention_forward = cpu_attention_forward,
+        .attention_backward = cpu_attention_backward,
+        .activation_forward = cpu_activation_forward,
+        .activation_backward = cpu_activation_backward,
+        .loss_forward = cpu_loss_forward,
+        .loss_backward = cpu_loss_backward,
+        .sum_squares = cpu_sum_squares,
+        .update = cpu_update,
+    };
+    host = lender;
+    snprintf(description, sizeof description, "CPU, %d threads, %s vectors, OpenBLAS %s kernels", thread_count(),
+             MG_VECTOR_LEVEL, open_blas());
+    return &kernels;
+}

@@ -1,0 +1,107 @@
+/* The CPU back end. These sources are compiled once for each level of vector instructions, into a library each.
+ * Kernels are plain loops over fp32 rows for the compiler to vectorise; 16-bit rows are widened on the way in. */
+#pragma once
+#include <string.h>
+
+#include "kernels/kernels.h"
+
+extern const mg_host *host;
+
+/* ---- pool.c ---- */
+
+typedef void task_fn(const void *context, int64_t task, float *scratch);
+/* Runs tasks 0 to count - 1, each with `scratch_floats` of memory to itself. Kernels cut their work into tasks by
+ * shape alone, so the number of threads changes no bit. */
+int parallel_for(int64_t count, int64_t scratch_floats, task_fn *run, const void *context);
+int thread_count(void);
+
+/* Work of about this many elements makes a task: some 10 microseconds, against 1 to hand it over. */
+enum { TASK_ELEMENTS = 1 << 14 };
+MG_INLINE int64_t rows_per_task(int64_t cols) { return mg_ceil_div(TASK_ELEMENTS, cols); }
+
+/* ---- convert.c ---- */
+
+/* n values as floats: the source itself if it is fp32, else `buffer`. */
+const float *widen(mg_dtype dtype, const void *from, int64_t n, float *buffer);
+/* Where to compute values bound for `to`: there if it is fp32, else in `buffer`. Then pass them to `narrow`. */
+MG_INLINE float *staging(mg_dtype dtype, void *to, float *buffer) { return dtype == MG_F32 ? to : buffer; }
+void narrow(mg_dtype dtype, void *to, const float *from, int64_t n);
+/* Copies [rows, cols] with a stride to dense floats, and back. */
+void load_tile(mg_dtype dtype, float *to, const void *from, int64_t stride, int64_t rows, int64_t cols);
+void store_tile(mg_dtype dtype, void *to, int64_t stride, const float *from, int64_t rows, int64_t cols);
+
+MG_INLINE void *at(mg_dtype dtype, const void *base, int64_t element) {
+    return base ? (char *)base + element * mg_dtype_size(dtype) : NULL;
+}
+
+/* ---- gemm.c ---- */
+
+/* c[m, n] = alpha * op(a) op(b) + beta * c on the calling thread. */
+void multiply(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha, const float *a, int64_t lda,
+              const float *b, int64_t ldb, float beta, float *c, int64_t ldc);
+/* Makes the BLAS single-threaded, and returns the name of the kernels that it chose. */
+const char *open_blas(void);
+
+/* ---- reduce.c ---- */
+
+/* total[cols] += each of `count` rows that lie `stride` apart, in order. */
+void add_rows(float *total, const float *rows, int64_t count, int64_t stride, int64_t cols);
+
+/* ---- Scalar functions that vectorise ---- */
+
+MG_INLINE float from_bits(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+MG_INLINE uint32_t to_bits(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+/* exp(x) as 2^n exp(r) with |r| <= ln(2) / 2, by Taylor's series to r^6: within 2e-7. Gives 0 below -87, and stops
+ * growing at 88. Adding 1.5 * 2^23 rounds n and leaves it in the low bits. */
+MG_INLINE float mg_exp(float x) {
+    const float bounded = x > 88.f ? 88.f : x, shifted = bounded * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+    const float r = bounded - n * 0.693145752f - n * 1.42860677e-6f;
+    const float series =
+        1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    return x < -87.f ? 0.f : series * from_bits((to_bits(shifted) + 127) << 23);
+}
+
+/* The largest of n floats, or -inf; a NaN may or may not win. With the magnitude bits of the negative ones flipped,
+ * floats order as integers do, and an integer maximum vectorises. */
+MG_INLINE float largest(const float *x, int64_t n) {
+    int32_t top = INT32_MIN + 0x7fffff;
+    for (int64_t i = 0; i < n; i++) {
+        const int32_t bits = (int32_t)to_bits(x[i]), ordered = bits ^ (bits >> 31 & INT32_MAX);
+        top = ordered > top ? ordered : top;
+    }
+    return from_bits((uint32_t)(top ^ (top >> 31 & INT32_MAX)));
+}
+
+MG_INLINE float mg_reciprocal(float x) { return 1.f / x; }
+
+/* ---- The table's entries ---- */
+
+int cpu_map(const mg_map_args *a);
+int cpu_reduce(const mg_reduce_args *a);
+int cpu_gather_rows(const mg_gather_args *a);
+int cpu_scatter_add_rows(const mg_scatter_args *a);
+int cpu_random_fill(const mg_random_args *a);
+int cpu_gemm(const mg_gemm_args *a);
+int cpu_add_norm_forward(const mg_add_norm_args *a);
+int cpu_add_norm_backward(const mg_add_norm_args *a);
+int cpu_head_norm_forward(const mg_head_norm_args *a);
+int cpu_head_norm_backward(const mg_head_norm_args *a);
+int cpu_rotary(const mg_rotary_args *a);
+int cpu_attention_forward(const mg_attention_args *a);
+int cpu_attention_backward(const mg_attention_args *a);
+int cpu_activation_forward(const mg_activation_args *a);
+int cpu_activation_backward(const mg_activation_args *a);
+int cpu_loss_forward(const mg_loss_args *a);
+int cpu_loss_backward(const mg_loss_args *a);
+int cpu_sum_squares(const float *x, int64_t n, float *total);
+int cpu_update(const mg_update_args *a);

@@ -1,0 +1,55 @@
+/* The gradient's norm, and the update. */
+#include "cpu.h"
+#include "kernels/update.h"
+
+typedef struct {
+    const float *x;
+    int64_t n;
+    float *partial;
+} squares_job;
+
+static void squares_task(const void *context, int64_t task, float *scratch) {
+    (void)scratch;
+    const squares_job *job = context;
+    const float *x = job->x + task * TASK_ELEMENTS;
+    const int64_t n = mg_min(TASK_ELEMENTS, job->n - task * TASK_ELEMENTS);
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < n; i++)
+        sum += x[i] * x[i];
+    job->partial[task] = sum;
+}
+
+int cpu_sum_squares(const float *x, int64_t n, float *total) {
+    const int64_t tasks = mg_ceil_div(n, TASK_ELEMENTS);
+    const squares_job job = {x, n, host->scratch(host, (size_t)tasks * sizeof(float))};
+    if (!job.partial || parallel_for(tasks, 0, squares_task, &job) < 0)
+        return -1;
+    double sum = *total;
+    for (int64_t task = 0; task < tasks; task++)
+        sum += job.partial[task];
+    *total = (float)sum;
+    return 0;
+}
+
+static void update_task(const void *context, int64_t task, float *scratch) {
+    (void)scratch;
+    const mg_update_args a = *(const mg_update_args *)context; /* a copy, which no store below can change */
+    const int64_t first = task * TASK_ELEMENTS, end = mg_min(first + TASK_ELEMENTS, a.n);
+    const float scale = *a.grad_scale;
+    if (a.second_moment) {
+#pragma omp simd
+        for (int64_t i = first; i < end; i++)
+            a.master[i] = mg_adamw(&a, a.master[i], a.grad[i] * scale, a.moment + i, a.second_moment + i);
+    } else {
+#pragma omp simd
+        for (int64_t i = first; i < end; i++)
+            a.master[i] = mg_sgd(&a, a.master[i], a.grad[i] * scale, a.moment + i);
+    }
+    if (a.copy)
+        narrow(a.copy_dtype, at(a.copy_dtype, a.copy, first), a.master + first, end - first);
+}
+
+int cpu_update(const mg_update_args *a) {
+    return isfinite(*a->grad_scale) ? parallel_for(mg_ceil_div(a->n, TASK_ELEMENTS), 0, update_task, a) : 0;
+}

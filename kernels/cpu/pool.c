@@ -1,0 +1,120 @@
+/* The thread pool. The caller works too, and waits only for tasks that a worker has taken, so a busy machine slows a
+ * kernel but never stalls it. Workers start at the first job, and again in a forked child. */
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "cpu.h"
+
+/* A worker polls this often, about 0.2 ms, before it sleeps: longer than Python takes between two ops. */
+enum { MAX_THREADS = 256, POLLS = 600 };
+
+static struct {
+    task_fn *run;
+    const void *context;
+    float *scratch;
+    int64_t count, scratch_floats;
+    _Atomic int64_t untaken, unfinished;
+    _Atomic uint32_t jobs, sleepers;
+    int workers;
+    bool started;
+} pool;
+
+int thread_count(void) {
+    static int count;
+    if (!count) {
+        const char *setting = getenv("MEGAC_NUM_THREADS") ? getenv("MEGAC_NUM_THREADS") : getenv("OMP_NUM_THREADS");
+        const long wanted = setting ? strtol(setting, NULL, 10) : 0;
+        cpu_set_t allowed;
+        const long cores =
+            sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
+        count = (int)mg_min(wanted > 0 ? wanted : mg_max(cores, 1), MAX_THREADS);
+    }
+    return count;
+}
+
+/* A job's fields change only while `untaken` is 0, so whoever has taken a task may read them. */
+static void work(int thread) {
+    int64_t left = atomic_load(&pool.untaken);
+    while (left > 0) {
+        if (!atomic_compare_exchange_weak(&pool.untaken, &left, left - 1))
+            continue;
+        pool.run(pool.context, pool.count - left, pool.scratch ? pool.scratch + thread * pool.scratch_floats : NULL);
+        atomic_fetch_sub(&pool.unfinished, 1);
+        left = atomic_load(&pool.untaken);
+    }
+}
+
+static void *worker(void *number) {
+    for (;;) {
+        const uint32_t seen = atomic_load(&pool.jobs);
+        work(*(int *)number);
+        for (int poll = 0; poll < POLLS && atomic_load(&pool.jobs) == seen; poll++)
+            sched_yield();
+        if (atomic_load(&pool.jobs) != seen)
+            continue;
+        atomic_fetch_add(&pool.sleepers, 1);
+        syscall(SYS_futex, &pool.jobs, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+        atomic_fetch_sub(&pool.sleepers, 1);
+    }
+    return NULL;
+}
+
+static void forget_workers(void) {
+    pool.started = false;
+    pool.workers = 0;
+    atomic_store(&pool.sleepers, 0);
+}
+
+/* Signals stay with Python's threads. If the system gives fewer workers than were asked for, fewer will do. */
+static void start_workers(void) {
+    static int numbers[MAX_THREADS];
+    static bool watches_forks;
+    watches_forks = watches_forks || pthread_atfork(NULL, NULL, forget_workers) == 0;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; pool.workers + 1 < thread_count(); pool.workers++) {
+        numbers[pool.workers] = pool.workers + 1;
+        if (pthread_create(&thread, NULL, worker, &numbers[pool.workers]))
+            break;
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pool.started = true;
+}
+
+int parallel_for(int64_t count, int64_t scratch_floats, task_fn *run, const void *context) {
+    if (count > 1 && !pool.started)
+        start_workers();
+    const int threads = count > 1 ? pool.workers + 1 : 1;
+    scratch_floats = mg_round_up(scratch_floats, 16);
+    float *scratch = scratch_floats ? host->scratch(host, (size_t)(threads * scratch_floats) * sizeof(float)) : NULL;
+    if (scratch_floats && !scratch)
+        return -1;
+    if (threads == 1) {
+        for (int64_t task = 0; task < count; task++)
+            run(context, task, scratch);
+        return 0;
+    }
+    pool.run = run;
+    pool.context = context;
+    pool.scratch = scratch;
+    pool.count = count;
+    pool.scratch_floats = scratch_floats;
+    atomic_store(&pool.unfinished, count);
+    atomic_store(&pool.untaken, count);
+    atomic_fetch_add(&pool.jobs, 1);
+    if (atomic_load(&pool.sleepers))
+        syscall(SYS_futex, &pool.jobs, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    work(0);
+    while (atomic_load(&pool.unfinished))
+        sched_yield();
+    return 0;
+}
