@@ -1,0 +1,87 @@
+"""Megatron-style pretraining in C and CUDA, without PyTorch."""
+
+from megac import autograd, devices, model, mpu, nn, optim, tensor_parallel
+from megac._C import (
+    Batch,
+    DeviceError,
+    Tensor,
+    cat,
+    describe_device,
+    empty_cache,
+    get_device,
+    is_grad_enabled,
+    memory_stats,
+    reset_peak_memory,
+    set_memory_limit,
+    synchronize,
+    where,
+)
+from megac.autograd import enable_grad, no_grad
+from megac.context import get_args, get_tensorboard_writer, get_timers, get_tokenizer, print_rank_0, print_rank_last
+from megac.devices import set_device
+from megac.dtypes import bfloat16, float16, float32, int32, int64
+from megac.dtypes import bool_ as bool
+from megac.dtypes import float16 as half
+from megac.dtypes import float32 as float
+from megac.dtypes import int32 as int
+from megac.dtypes import int64 as long
+from megac.errors import InputError
+from megac.functional import (
+    abs,
+    all,
+    allclose,
+    amax,
+    amin,
+    any,
+    arange,
+    argmax,
+    as_tensor,
+    clamp,
+    cos,
+    equal,
+    erf,
+    exp,
+    flatten,
+    full,
+    full_like,
+    is_tensor,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log_softmax,
+    logsumexp,
+    matmul,
+    max,
+    maximum,
+    mean,
+    min,
+    minimum,
+    numel,
+    ones,
+    ones_like,
+    pow,
+    rand,
+    randn,
+    relu,
+    reshape,
+    rsqrt,
+    sigmoid,
+    sin,
+    softmax,
+    sqrt,
+    square,
+    squeeze,
+    stack,
+    sum,
+    tanh,
+    tensor,
+    transpose,
+    unsqueeze,
+    zeros,
+    zeros_like,
+)
+from megac.masks import AttentionMask
+from megac.random import initial_seed, manual_seed
+
+__version__ = "0.1.0"

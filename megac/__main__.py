@@ -1,0 +1,4 @@
+from megac.cli import main
+
+if __name__ == "__main__":
+    main()

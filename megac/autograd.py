@@ -1,0 +1,66 @@
+"""Switching the recording of gradients, and writing an op's backward pass in Python."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from megac import _C
+from megac._C import Tensor
+
+
+@contextmanager
+def _grad_mode(enabled: bool) -> Iterator[None]:
+    previous = _C.set_grad_enabled(enabled)
+    try:
+        yield
+    finally:
+        _C.set_grad_enabled(previous)
+
+
+def no_grad() -> Any:
+    """A context, or a decorator, in which ops record nothing."""
+    return _grad_mode(False)
+
+
+def enable_grad() -> Any:
+    return _grad_mode(True)
+
+
+class FunctionContext:
+    """Carries whatever `forward` sets on it over to `backward`."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Tensor | None, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+
+class Function:
+    """An op of the user's own. Subclass it with a static `forward` and `backward`, and call `apply`."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("a Function needs a static forward(ctx, ...)")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise NotImplementedError("a Function needs a static backward(ctx, ...) to be differentiated")
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        recording = _C.is_grad_enabled()
+        ctx = FunctionContext(tuple(recording and isinstance(arg, Tensor) and arg.requires_grad for arg in args))
+        with no_grad():
+            result = cls.forward(ctx, *args)
+        if not any(ctx.needs_input_grad):
+            return result
+        outputs = result if isinstance(result, tuple | list) else (result,)
+        forms = [(out.shape, 0, out.dtype, out.device) if isinstance(out, Tensor) else None for out in outputs]
+
+        def backward(*grads: Tensor | None) -> Any:
+            pairs = zip(grads, forms, strict=True)
+            return cls.backward(ctx, *(_C.full(*form) if grad is None and form else grad for grad, form in pairs))
+
+        return _C.record_function(backward, args, result)

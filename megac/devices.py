@@ -1,0 +1,37 @@
+"""Finding and opening the back ends. The CPU's opens on import, and the GPU's when it is first asked for."""
+
+import os
+from pathlib import Path
+
+from megac import _C
+
+LIBRARIES = Path(__file__).parent / "lib"
+
+
+def _open(device: str) -> None:
+    if device == "cpu":
+        level = os.environ.get("MEGAC_CPU_LEVEL") or _C.vector_level()
+        _C.open_device(False, LIBRARIES / f"cpu_{level}.so", 0)
+        return
+    library = Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so")
+    if not library.exists():
+        raise _C.DeviceError(f"this megac was built without CUDA ({library} is missing); install it with nvcc on PATH")
+    _C.open_device(True, library, int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def why_no_cuda() -> str | None:
+    """What keeps the GPU from opening, or None if it opens."""
+    try:
+        _C.describe_device("cuda")
+    except _C.DeviceError as error:
+        return str(error)
+    return None
+
+
+def set_device(device: str) -> None:
+    """Chooses where new floating-point tensors go: 'cpu', 'cuda', or 'auto' for the GPU if one opens."""
+    _C.set_device(("cpu" if why_no_cuda() else "cuda") if device == "auto" else device)
+
+
+_C.set_device_opener(_open)
+_C.set_device("cpu")

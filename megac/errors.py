@@ -1,0 +1,20 @@
+"""The errors that a command reports in one line, without a traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megac._C import DeviceError
+
+
+class InputError(ValueError):
+    """A flag, a setting or a file is wrong. The message names it, the value found and what was expected."""
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Ends the process with one message if the fault lies in its input or its machine. A bug keeps its traceback."""
+    try:
+        yield
+    except (InputError, DeviceError, MemoryError, OSError) as error:
+        sys.exit(f"megac: error: {str(error) or 'out of memory'}")

@@ -1,0 +1,159 @@
+"""A model's settings. Checkpoints store them, so a field keeps its name, meaning and default."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from megac.dtypes import FLOATS, float32
+from megac.errors import InputError
+
+# In the order of the kernels' enums.
+ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu", "identity")
+GATES = (None, "first", "second")
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "normalization": ("LayerNorm", "RMSNorm"),
+    "activation": ACTIVATIONS,
+    "gate": GATES,
+    "position_embedding_type": ("learned_absolute", "rope", "none"),
+    "position_axes": (1, 2),
+    "recompute_granularity": (None, "selective", "full"),
+    "recompute_method": (None, "uniform", "block"),
+}
+_POSITIVE = (
+    *("num_layers", "hidden_size", "num_attention_heads", "vocab_size", "ffn_hidden_size", "kv_channels"),
+    *("num_query_groups", "max_position_embeddings", "make_vocab_size_divisible_by", "norm_epsilon", "rotary_base"),
+    *("rotary_percent", "rotary_seq_len_interpolation_factor", "rope_scaling_factor", "recompute_num_layers"),
+    *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"),
+)
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """Fields are named after Megatron's flags, and None stands for the flag's default."""
+
+    num_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    vocab_size: int  # the tokenizer's, without padding
+    ffn_hidden_size: int | None = None  # of each half, if gated
+    kv_channels: int | None = None
+    num_query_groups: int | None = None
+    window_size: int | None = None  # query i sees keys i - window_size to i
+    qk_layernorm: bool = False
+
+    normalization: str = "LayerNorm"
+    norm_epsilon: float = 1e-5
+    apply_layernorm_1p: bool = False
+    activation: str = "gelu_tanh"
+    gate: str | None = None  # which half of the first matrix is activated: "first" for SwiGLU, "second" for GLM's GLUs
+    add_bias_linear: bool = True
+    add_qkv_bias: bool = False
+    untie_embeddings_and_output_weights: bool = False
+    apply_residual_connection_post_layernorm: bool = False
+    deepnorm_alpha: float | None = None  # DeepNorm: the residual is the norm's output, times this
+    deepnorm_beta: float | None = None  # and these layers start smaller by this gain
+
+    position_embedding_type: str = "learned_absolute"
+    max_position_embeddings: int | None = None
+    position_axes: int = 1  # 2 for GLM's pairs of positions
+    rotary_percent: float = 1.0
+    rotary_base: float = 10000
+    rotary_interleaved: bool = False
+    rotary_seq_len_interpolation_factor: float | None = None
+    rope_scaling_factor: float | None = None  # Llama 3's scaling, with the three below
+    rope_original_length: int = 8192
+    rope_low_frequency_factor: float = 1.0
+    rope_high_frequency_factor: float = 4.0
+
+    make_vocab_size_divisible_by: int = 128
+    padded_vocab_size: int | None = None
+    padded_vocab_in_softmax: bool = False  # needs padded_vocab_size, so that the model is the same on every layout
+
+    hybrid_layer_pattern: str | None = None
+    mamba_state_dim: int = 128
+    mamba_head_dim: int = 64
+    mamba_num_groups: int = 8
+    mamba_num_heads: int | None = None
+
+    hidden_dropout: float = 0.1
+    attention_dropout: float = 0.1
+    init_method_std: float = 0.02
+    embedding_init_method_std: float | None = None
+    shrink_embedding_gradient_alpha: float = 1.0
+    shrink_embedding_gradient_steps: tuple[int, int] | None = None
+    shrink_logit_embedding_gradient: bool = False
+
+    # How it runs. Of these only the dtype changes the result.
+    params_dtype: Any = float32
+    recompute_granularity: str | None = None
+    recompute_method: str | None = None
+    recompute_num_layers: int | None = None
+    distribute_saved_activations: bool = False
+    sequence_parallel: bool = False
+    decoder_first_pipeline_num_layers: int | None = None
+    decoder_last_pipeline_num_layers: int | None = None
+
+    def __post_init__(self) -> None:
+        self.params_dtype = np.dtype(self.params_dtype)
+        self._check_fields()
+        self._check_together()
+
+    def _check_fields(self) -> None:
+        for name, choices in {**_CHOICES, "params_dtype": tuple(FLOATS.values())}.items():
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"{name} is {value}, expected one of {', '.join(map(str, choices))}")
+        for name in _POSITIVE:
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{name} is {value}, expected a positive number")
+        for name in ("hidden_dropout", "attention_dropout"):
+            if not 0 <= (value := getattr(self, name)) < 1:
+                raise InputError(f"{name} is {value}, expected a probability below 1")
+
+    def _check_together(self) -> None:
+        heads = self.num_attention_heads
+        if self.kv_channels is None and self.hidden_size % heads:
+            raise InputError(f"hidden_size {self.hidden_size} does not divide into {heads} attention heads")
+        if heads % self.query_groups:
+            raise InputError(f"{heads} attention heads do not divide into {self.query_groups} query groups")
+        if self.position_embedding_type == "learned_absolute" and self.max_position_embeddings is None:
+            raise InputError("learned positions need max_position_embeddings")
+        if self.position_embedding_type == "rope" and (self.rotary_percent > 1 or self.rotary_pairs < 1):
+            raise InputError(f"rotary_percent {self.rotary_percent} does not fit a head of size {self.head_size}")
+        if self.window_size is not None and self.window_size < 0:
+            raise InputError(f"window_size is {self.window_size}, expected 0 or more")
+        if self.padded_vocab_size is not None and self.padded_vocab_size < self.vocab_size:
+            raise InputError(f"padded_vocab_size {self.padded_vocab_size} is below the vocabulary's {self.vocab_size}")
+        if self.padded_vocab_in_softmax and self.padded_vocab_size is None:
+            raise InputError("padded_vocab_in_softmax needs padded_vocab_size")
+        if self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers):
+            raise InputError("full recompute needs recompute_method and recompute_num_layers")
+
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def query_groups(self) -> int:
+        return self.num_query_groups or self.num_attention_heads
+
+    @property
+    def mlp_width(self) -> int:
+        is_swiglu = self.gate == "first"
+        return self.ffn_hidden_size or (max(self.hidden_size // 24, 1) * 64 if is_swiglu else 4 * self.hidden_size)
+
+    @property
+    def rotary_pairs(self) -> int:
+        """How many pairs of a head's channels each axis of positions turns."""
+        return int(self.head_size * self.rotary_percent) // (2 * self.position_axes)
+
+    @property
+    def classes(self) -> int:
+        """The rows of the vocabulary that take part in the softmax, and that checkpoints hold."""
+        return self.padded_vocab_size if self.padded_vocab_in_softmax and self.padded_vocab_size else self.vocab_size
+
+    def padded_rows(self, tensor_ranks: int) -> int:
+        multiple = self.make_vocab_size_divisible_by * tensor_ranks
+        return self.padded_vocab_size or -(-self.vocab_size // multiple) * multiple

@@ -1,0 +1,77 @@
+"""What GPT, GLM and the hybrids share: everything but the kinds of their layers."""
+
+from typing import Any
+
+from megac import _C
+from megac._C import Batch, Tensor
+from megac.context import current_args
+from megac.functional import as_tensor
+from megac.masks import AttentionMask
+from megac.model.config import ModelConfig
+from megac.model.positions import rotary_of
+from megac.model.stack import Stack
+from megac.model.vocabulary import InputEmbedding, OutputLayer, gradient_shrink, table_of
+from megac.nn import Module
+
+
+class LanguageModel(Module):
+    """One pipeline stage of a model: with the embedding if `pre_process`, and with the head if `post_process`."""
+
+    def __init__(self, config: ModelConfig, pre_process: bool, post_process: bool, parallel_output: bool) -> None:
+        self.config, self.pre_process, self.post_process = config, pre_process, post_process
+        self.parallel_output = parallel_output
+        tied, rotary = not config.untie_embeddings_and_output_weights, rotary_of(config)
+        if pre_process or (post_process and tied):
+            self.embedding = InputEmbedding(config, with_positions=pre_process)
+        self.decoder = Stack(config, lambda number: self.make_layer(number, rotary), post_process)
+        if post_process:
+            weight = self.embedding.word_embeddings.weight if tied else table_of(config, config.init_method_std)
+            self.output_layer = OutputLayer(config, weight)
+        self.name_parameters()
+
+    def make_layer(self, number: int, rotary: _C.Rotary | None) -> Module:
+        raise NotImplementedError
+
+    def describe(self, tokens: Tensor, position_ids: Any = None, attention_mask: Any = None) -> Batch:
+        """The batch's one description, which every layer reads."""
+        if tokens.ndim != 2:
+            raise ValueError(f"the tokens have shape {list(tokens.shape)}, expected [batch, sequence]")
+        samples, columns = tokens.shape
+        mask = AttentionMask(1, columns) if attention_mask is None else AttentionMask.of(attention_mask)
+        if mask.samples not in (1, samples) or mask.columns != columns:
+            raise ValueError(f"an attention mask of shape {list(mask.shape)} does not fit {list(tokens.shape)} tokens")
+        if self.config.position_axes == 2 and (position_ids is None or as_tensor(position_ids).ndim != 3):
+            raise ValueError(f"this model takes position ids of shape [{samples}, 2, {columns}]")
+        window = -1 if self.config.window_size is None else self.config.window_size
+        return Batch(samples, columns, position_ids, mask.lo, mask.hi, mask.keep, window)
+
+    def forward(
+        self,
+        tokens: Any,
+        position_ids: Any = None,
+        attention_mask: Any = None,
+        labels: Any = None,
+        *,
+        loss_mask: Any = None,
+        packed_seq_params: None = None,
+    ) -> Tensor:
+        """Logits [b, s, vocabulary], or with labels, the losses [b, s]. Both are 0 where the mask says padding.
+
+        `loss_mask` is accepted as Megatron's scripts pass it; it is for `loss_func` to apply.
+        """
+        if packed_seq_params is not None:
+            raise ValueError("packed_seq_params is not supported: pass the documents' borders in attention_mask")
+        tokens, args = as_tensor(tokens), current_args()
+        if args is not None and getattr(args, "curriculum_learning", False) and self.training:
+            tokens, position_ids, labels = (_cut(x, args.curriculum_seqlen) for x in (tokens, position_ids, labels))
+            if attention_mask is not None:
+                attention_mask = AttentionMask.of(attention_mask).cut(args.curriculum_seqlen)
+        batch = self.describe(tokens, position_ids, attention_mask)
+        hidden = self.decoder(self.embedding(tokens, batch), batch)
+        if self.config.shrink_logit_embedding_gradient:
+            self.output_layer.grad_scale = gradient_shrink(self.config)
+        return batch.unpack(self.output_layer(hidden, None if labels is None else batch.pack(labels)))
+
+
+def _cut(x: Any, columns: int) -> Any:
+    return None if x is None else as_tensor(x)[..., :columns]

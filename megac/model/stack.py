@@ -1,0 +1,53 @@
+"""A pipeline stage's run of layers, of any kinds, with recomputation."""
+
+from collections.abc import Callable, Sequence
+
+from megac import _C, mpu
+from megac._C import Batch, Tensor
+from megac.model.config import ModelConfig
+from megac.model.layers import norm_of
+from megac.nn import Module, ModuleList
+from megac.parallel.stages import stage_sizes
+
+
+def layers_of_this_stage(config: ModelConfig) -> range:
+    ranks = mpu.get_pipeline_model_parallel_group()
+    sizes = stage_sizes(
+        config.num_layers,
+        ranks.size * (mpu.get_virtual_pipeline_model_parallel_world_size() or 1),
+        config.decoder_first_pipeline_num_layers,
+        config.decoder_last_pipeline_num_layers,
+        config.hybrid_layer_pattern,
+    )
+    stage = (mpu.get_virtual_pipeline_model_parallel_rank() or 0) * ranks.size + ranks.rank
+    return range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
+
+
+def _run(layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:
+    for layer in layers:
+        hidden = layer(hidden, batch)
+    return hidden
+
+
+class Stack(Module):
+    def __init__(self, config: ModelConfig, make_layer: Callable[[int], Module], post_process: bool) -> None:
+        numbers = layers_of_this_stage(config)
+        self.config = config
+        self.layers = ModuleList(map(make_layer, numbers), numbers.start)
+        self.final_layernorm = norm_of(config) if post_process else None
+
+    def _recomputed_runs(self) -> list[slice]:
+        """They start at the first layer. Selective recomputation needs none: attention never keeps its scores."""
+        config, count = self.config, self.config.recompute_num_layers or 1
+        if config.recompute_granularity != "full" or not self.training:
+            return []
+        if config.recompute_method == "block":
+            return [slice(i, i + 1) for i in range(min(count, len(self.layers)))]
+        return [slice(i, i + count) for i in range(0, len(self.layers), count)]
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        done = 0
+        for run in self._recomputed_runs():
+            hidden, done = _C.checkpoint(_run, (self.layers[run], hidden, batch)), run.stop
+        hidden = _run(self.layers[done:], hidden, batch)
+        return hidden if self.final_layernorm is None else self.final_layernorm.with_residual(hidden)[0]

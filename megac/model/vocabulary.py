@@ -1,0 +1,56 @@
+"""The two ends of a model: from ids to hidden states, and from hidden states to logits or losses."""
+
+from megac import _C, mpu, nn
+from megac._C import Batch, Tensor
+from megac.context import current_args
+from megac.model.config import ModelConfig
+from megac.model.layers import EMBEDDING_SITE
+from megac.tensor_parallel import VocabParallelEmbedding, vocabulary_weight
+
+
+def table_of(config: ModelConfig, std: float) -> nn.Parameter:
+    rows = config.padded_rows(mpu.get_tensor_model_parallel_world_size())
+    return vocabulary_weight(config.classes, rows, config.hidden_size, nn.init.normal(std), config.params_dtype)
+
+
+def gradient_shrink(config: ModelConfig) -> float:
+    """GLM's factor on the word embedding's gradient, in the step that is running."""
+    alpha = config.shrink_embedding_gradient_alpha
+    if config.shrink_embedding_gradient_steps is None:
+        return alpha
+    held, fading = config.shrink_embedding_gradient_steps
+    step = getattr(current_args(), "curr_iteration", 0) + 1
+    if step <= held:
+        return alpha
+    return 1.0 if step >= held + fading else alpha + (1 - alpha) * (step - 1 - held) / fading
+
+
+class InputEmbedding(nn.Module):
+    """The last stage of a tied model has one too, without positions, so that its copy has the same name."""
+
+    def __init__(self, config: ModelConfig, with_positions: bool) -> None:
+        self.config = config
+        table = table_of(config, config.embedding_init_method_std or config.init_method_std)
+        self.word_embeddings = VocabParallelEmbedding(config.vocab_size, config.hidden_size, weight=table)
+        learned = with_positions and config.position_embedding_type == "learned_absolute"
+        self.position_embeddings = self._position_table() if learned else None
+        self.block_position_embeddings = self._position_table() if learned and config.position_axes == 2 else None
+
+    def _position_table(self) -> nn.Embedding:
+        config, rows = self.config, self.config.max_position_embeddings or 0
+        return nn.Embedding(rows, config.hidden_size, config.params_dtype, config.init_method_std)
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        self.word_embeddings.grad_scale = gradient_shrink(self.config)
+        hidden = self.word_embeddings(batch.pack(tokens))
+        for axis, table in enumerate((self.position_embeddings, self.block_position_embeddings)):
+            if table is not None:
+                hidden = hidden + table(batch.positions[axis], "position id")
+        return _C.residual_add(None, hidden, self.config.hidden_dropout if self.training else 0, batch, EMBEDDING_SITE)
+
+
+class OutputLayer(_C.Head, nn.Module):
+    is_unit = True
+
+    def __init__(self, config: ModelConfig, weight: nn.Parameter) -> None:
+        self.weight, self.size, self.grad_scale = weight, config.classes, 1.0

@@ -1,0 +1,25 @@
+"""Modules and parameters, for layers of the user's own."""
+
+from megac.nn import functional, init
+from megac.nn.layers import GELU, Dropout, Embedding, LayerNorm, Linear, ReLU, RMSNorm, SiLU
+from megac.nn.module import Module, ModuleList, Sequential
+from megac.nn.parameter import Parameter
+from megac.nn.split import Split
+
+__all__ = [
+    "GELU",
+    "Dropout",
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "ModuleList",
+    "Parameter",
+    "RMSNorm",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Split",
+    "functional",
+    "init",
+]

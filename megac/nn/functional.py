@@ -1,0 +1,42 @@
+"""Ops for users' own layers and losses, under the names of torch.nn.functional."""
+
+import math
+from typing import Any
+
+from megac import _C
+from megac._C import Tensor, linear
+from megac.functional import as_tensor, log_softmax, relu, softmax
+
+__all__ = ["cross_entropy", "dropout", "gelu", "linear", "log_softmax", "mse_loss", "relu", "silu", "softmax"]
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
+    return 0.5 * x * (1 + (x / math.sqrt(2)).erf())
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * x.sigmoid()
+
+
+def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    return _C.residual_add(None, x, p) if training else x
+
+
+def _reduced(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"the reduction is {reduction!r}, expected 'none', 'sum' or 'mean'")
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / count
+
+
+def cross_entropy(logits: Tensor, target: Any, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+    """The classes are the last axis. The mean is over the targets that are not ignored, and 0 if there are none."""
+    counted = as_tensor(target) != ignore_index
+    losses = _C.where(counted, _C.cross_entropy(logits, _C.where(counted, target, 0)), 0)
+    return _reduced(losses, reduction, counted.sum().clamp(min=1))
+
+
+def mse_loss(x: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    errors = (x - target).pow(2)
+    return _reduced(errors, reduction, errors.numel())

@@ -1,0 +1,119 @@
+"""A parameter and its one description, from which initialisation, gradient sums and checkpoints derive."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from megac import _C, mpu, random
+from megac._C import Tensor
+from megac.dtypes import DType, float32
+from megac.nn.init import Initializer
+from megac.nn.split import Split
+
+
+class Parameter(Tensor):
+    """A tensor that is trained. `Parameter(data)` holds its values at once; `Parameter.described` only on first use.
+
+    As a Tensor it is this rank's shard. The description can be read without making the storage.
+    """
+
+    name: str  # global: the same on every layout
+    whole_shape: tuple[int, ...]
+    stored_dtype: DType
+    split: Split | None = None  # None: every tensor rank holds all of it
+    decays: bool
+    partial: bool | None = None  # whether tensor ranks each get a part of its gradient; None: if they split the tokens
+    _init: Initializer
+    _seed: int
+    _device: str
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        super().__init__(data, requires_grad=requires_grad)
+        self._describe(self.shape, self.dtype)
+
+    @classmethod
+    def described(
+        cls,
+        whole_shape: tuple[int, ...],
+        init: Initializer,
+        dtype: DTypeLike = float32,
+        split: Split | None = None,
+        partial: bool | None = None,
+    ) -> "Parameter":
+        """`init` fills the whole tensor, with draws that depend on the seed and the name but not on the layout."""
+        self = cls.__new__(cls)
+        self._describe(whole_shape, np.dtype(dtype))
+        self._init, self._seed, self._device = init, random.initial_seed(), _C.get_device()
+        self.split, self.partial = split, partial
+        return self
+
+    def _describe(self, whole_shape: tuple[int, ...], dtype: DType) -> None:
+        self.name, self.whole_shape, self.stored_dtype = random.next_label(), whole_shape, dtype
+        self.decays = len(whole_shape) > 1
+        self._tensor_rank = mpu.get_tensor_model_parallel_rank()
+
+    def _bind(self) -> None:
+        """Called by the core on first use."""
+        whole = _C.full(self.whole_shape, 0, float32, self._device)
+        with random.keyed_by(self._seed, self.name):
+            self._init(whole)
+        self.assign(whole)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        split = self.split
+        return tuple(split.width if split and split.axis == axis else n for axis, n in enumerate(self.whole_shape))
+
+    @property
+    def local_size(self) -> int:
+        return math.prod(self.local_shape)
+
+    @property
+    def is_trained(self) -> bool:
+        return not self._is_bound or self.requires_grad
+
+    def shard(self, whole: Any) -> Tensor:
+        """This rank's part of a whole value: a Tensor, an array, or anything else that can be sliced."""
+        if self.split is None:
+            return whole if isinstance(whole, Tensor) else Tensor(whole[...], device="cpu")
+        axis, ranges = self.split.axis, self.split.ranges[self._tensor_rank]
+        slices = (whole[(*[slice(None)] * axis, slice(first, end))] for first, end in ranges if end > first)
+        pieces = [piece if isinstance(piece, Tensor) else Tensor(piece, device="cpu") for piece in slices]
+        if padding := self.split.width - self.split.held(self._tensor_rank):
+            shape = (*self.whole_shape[:axis], padding, *self.whole_shape[axis + 1 :])
+            dtype, device = (pieces[0].dtype, pieces[0].device) if pieces else (float32, "cpu")
+            pieces.append(_C.full(shape, 0, dtype, device))
+        return _C.cat(pieces, axis) if len(pieces) > 1 else pieces[0]
+
+    def gather(self, local: Tensor | None = None) -> NDArray[Any]:
+        """The whole value of this parameter, or of something sharded like it. The whole tensor group must call."""
+        local = (self if local is None else local).detach()
+        if self.split is None:
+            return local.numpy()
+        shards = mpu.get_tensor_model_parallel_group().all_gather(local.unsqueeze(0)).numpy()
+        whole = np.empty(self.whole_shape, shards.dtype)
+        for shard, ranges in zip(shards, self.split.ranges, strict=True):
+            places = np.concatenate([np.arange(first, end) for first, end in ranges])
+            np.moveaxis(whole, self.split.axis, 0)[places] = np.moveaxis(shard, self.split.axis, 0)[: len(places)]
+        return whole
+
+    def assign(self, whole: Any) -> None:
+        """Takes this rank's part of a whole value, without initialising first."""
+        shape = tuple(getattr(whole, "shape", self.whole_shape))
+        if shape != self.whole_shape:
+            raise ValueError(f"{self.name} has shape {list(self.whole_shape)}, but was given {list(shape)}")
+        if self._is_bound:
+            self.copy_(self.shard(whole))
+        else:
+            Tensor.__init__(self, self.shard(whole), self.stored_dtype, self._device, True)
+
+    def convert(self, dtype: DTypeLike) -> None:
+        """Changes the stored type. Do so before making an optimizer."""
+        self.stored_dtype = np.dtype(dtype)
+        if self._is_bound and self.dtype != self.stored_dtype:
+            Tensor.__init__(self, self.detach(), dtype, self.device, self.requires_grad)
+
+    def __repr__(self) -> str:
+        return f"Parameter({self.name!r}, shape={list(self.whole_shape)}, dtype={self.stored_dtype.name})"

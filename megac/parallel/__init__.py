@@ -1,0 +1,1 @@
+"""Ranks: their groups, the pipeline's stages, and the data-parallel units."""

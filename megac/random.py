@@ -1,0 +1,37 @@
+"""Seeding. Every random number is a function of the seed and of where it is used; no generator has a position."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megac import _C
+
+_unnamed = itertools.count()
+
+
+def manual_seed(seed: int) -> None:
+    """Makes what follows (initial weights, dropout, `randn`) the same as after any other call with this seed."""
+    global _unnamed
+    _unnamed = itertools.count()
+    _C.set_random_state(seed)
+
+
+def initial_seed() -> int:
+    return _C.get_random_state()[0]
+
+
+def next_label() -> str:
+    """A stand-in for a name, by the order in which things were made since the last seeding."""
+    return f"#{next(_unnamed)}"
+
+
+@contextmanager
+def keyed_by(seed: int, name: str) -> Iterator[None]:
+    """Draws inside depend on the seed and the name alone, and leave no mark on draws outside."""
+    outside = _C.get_random_state()
+    _C.set_random_state(seed, int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little"))
+    try:
+        yield
+    finally:
+        _C.set_random_state(*outside)

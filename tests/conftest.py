@@ -1,0 +1,40 @@
+"""Fixtures that all tests share.
+
+`device` runs a test on the CPU and on CUDA. CUDA means the simulator, unless MEGAC_TEST_GPU=1 asks for the card.
+"""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import megac
+
+SIMULATOR = Path(__file__).parents[1] / "build" / "sim" / "cuda.so"
+if os.environ.get("MEGAC_TEST_GPU") != "1":
+    os.environ["MEGAC_CUDA_LIBRARY"] = str(SIMULATOR)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    megac.set_device("cpu")
+    megac.manual_seed(1234)
+
+
+@pytest.fixture
+def cuda():
+    if os.environ.get("MEGAC_CUDA_LIBRARY") == str(SIMULATOR) and not SIMULATOR.exists():
+        pytest.skip("the simulator is not built: run make sim")
+    megac.set_device("cuda")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
