@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from megac import _C
+from megac.parallel import world
 
 LIBRARIES = Path(__file__).parent / "lib"
 
@@ -16,7 +17,7 @@ def _open(device: str) -> None:
     library = Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so")
     if not library.exists():
         raise _C.DeviceError(f"this megac was built without CUDA ({library} is missing); install it with nvcc on PATH")
-    _C.open_device(True, library, int(os.environ.get("LOCAL_RANK", "0")))
+    _C.open_device(True, library, world.local_rank())
 
 
 def why_no_cuda() -> str | None:
