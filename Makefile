@@ -9,15 +9,18 @@ export PYTHONPATH := $(CURDIR)
 requirements = $(shell python3 tools/requirements.py $(1))
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cc')
 
-.PHONY: build test test-long lint parity clean
+.PHONY: build sim test test-long lint parity clean
 
 build: $(if $(filter $(VENV)/%,$(PYTHON)),$(VENV)/ready)
 	$(PYTHON) setup.py -q build_ext --inplace
 
-test: build
+sim:
+	$(MAKE) -s -j$(JOBS) -f tests/cudasim/Makefile
+
+test: build sim
 	$(PYTHON) -m pytest -q -n $(JOBS)
 
-test-long: build
+test-long: build sim
 	$(PYTHON) -m pytest -q -m long
 
 lint: build

@@ -14,6 +14,7 @@ import megac
 SIMULATOR = Path(__file__).parents[1] / "build" / "sim" / "cuda.so"
 if os.environ.get("MEGAC_TEST_GPU") != "1":
     os.environ["MEGAC_CUDA_LIBRARY"] = str(SIMULATOR)
+    os.environ.setdefault("MEGAC_CUDA_UNCACHED", "1")  # so that the simulator sees a write past the end of a tensor
 
 
 @pytest.fixture(autouse=True)

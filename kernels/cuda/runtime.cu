@@ -1,0 +1,97 @@
+// Opening a card, its memory, and copies to and from it.
+#include <stdio.h>
+
+#include "backend.cuh"
+
+Card card;
+cudaStream_t stream;
+
+// Uploads pass through a ring of pinned slots, so the caller's memory is free on return and the host runs ahead of
+// the card. It waits only to reuse a slot whose copies have not run yet, a whole ring later.
+constexpr size_t SLOTS = 8, SLOT_BYTES = 4 << 20;
+static struct {
+    char *memory;
+    cudaEvent_t copied[SLOTS];
+    size_t slot, used;
+} ring;
+
+int check(cudaError_t status, const char *what) {
+    if (status == cudaSuccess)
+        return 0;
+    cudaGetLastError(); // or the next launch would report it again
+    return host->fail(MG_EDEVICE, "CUDA failed in %s: %s", what, cudaGetErrorString(status));
+}
+
+static int open_ring() {
+    for (cudaEvent_t &event : ring.copied)
+        if (check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event") < 0)
+            return -1;
+    return check(cudaMallocHost(&ring.memory, SLOTS * SLOT_BYTES), "pinning memory");
+}
+
+int open_runtime(int index, char *description, size_t size) {
+    int driver = 0, count = 0;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver)
+        return host->fail(MG_EDEVICE, "no NVIDIA driver is installed");
+    if (driver / 1000 < CUDART_VERSION / 1000)
+        return host->fail(MG_EDEVICE, "the NVIDIA driver serves CUDA %d.%d, and megac was built for CUDA %d",
+                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (check(cudaGetDeviceCount(&count), "looking for a GPU") < 0)
+        return -1;
+    if (count < 1 || index < 0)
+        return host->fail(MG_EDEVICE, "there is no GPU number %d: %d are visible", index, count);
+    index %= count; // a scheduler may show each rank only its own card
+    cudaDeviceProp properties;
+    if (check(cudaGetDeviceProperties(&properties, index), "describing the GPU") < 0)
+        return -1;
+    if (properties.major < 8)
+        return host->fail(MG_EDEVICE, "%s has compute capability %d.%d, and megac needs 8.0 or later", properties.name,
+                          properties.major, properties.minor);
+    card = {properties.multiProcessorCount, properties.major, properties.minor, int(properties.sharedMemPerBlockOptin)};
+    if (check(cudaSetDevice(index), "opening the GPU") < 0 ||
+        check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream") < 0 || open_ring() < 0)
+        return -1;
+    snprintf(description, size, "%s, %.0f GiB, CUDA %d.%d", properties.name, properties.totalGlobalMem / 0x1p30,
+             CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    return 0;
+}
+
+void *cuda_allocate(size_t bytes) {
+    void *data = nullptr;
+    if (cudaMalloc(&data, bytes) == cudaSuccess)
+        return data;
+    cudaGetLastError();
+    return nullptr;
+}
+
+void cuda_release(void *data, size_t) { cudaFree(data); } // which waits for the kernels that may still use it
+
+int cuda_upload(void *to, const void *from, size_t bytes) {
+    for (size_t done = 0, part; done < bytes; done += part) {
+        if (ring.used == SLOT_BYTES) {
+            if (check(cudaEventRecord(ring.copied[ring.slot], stream), "an upload") < 0)
+                return -1;
+            ring.slot = (ring.slot + 1) % SLOTS;
+            ring.used = 0;
+            if (check(cudaEventSynchronize(ring.copied[ring.slot]), "an upload") < 0)
+                return -1;
+        }
+        part = mg_min(bytes - done, SLOT_BYTES - ring.used);
+        char *staged = ring.memory + ring.slot * SLOT_BYTES + ring.used;
+        memcpy(staged, static_cast<const char *>(from) + done, part);
+        ring.used = mg_round_up(ring.used + part, MG_ALIGNMENT);
+        const cudaError_t status =
+            cudaMemcpyAsync(static_cast<char *>(to) + done, staged, part, cudaMemcpyHostToDevice, stream);
+        if (check(status, "an upload") < 0)
+            return -1;
+    }
+    return 0;
+}
+
+int cuda_download(void *to, const void *from, size_t bytes) {
+    if (check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "a download") < 0)
+        return -1;
+    return cuda_synchronize();
+}
+
+int cuda_synchronize() { return check(cudaStreamSynchronize(stream), "a kernel"); }

@@ -1,0 +1,94 @@
+// The state of the one running thread block, and how its threads wait.
+#pragma once
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "cuda_runtime.h"
+#include "fiber.h"
+
+namespace cudasim {
+
+// Asynchronous operations in commit groups. They take effect as late as they may: at the wait that covers them.
+template <class Operation> struct CommitQueue {
+    std::deque<std::pair<long, Operation>> in_flight;
+    long open_group = 0;
+
+    void issue(Operation operation) { in_flight.emplace_back(open_group, std::move(operation)); }
+    void commit() { ++open_group; }
+    bool due(int pending) const { return !in_flight.empty() && in_flight.front().first < open_group - pending; }
+    Operation pop() {
+        Operation oldest = std::move(in_flight.front().second);
+        in_flight.pop_front();
+        return oldest;
+    }
+};
+
+struct CpAsync {
+    void *shared;
+    const void *global;
+    int bytes, valid_bytes;
+};
+struct LaneWgmma {
+    Wgmma instruction;
+    float *d;
+    uint32_t a[4];
+};
+
+// An operation that the lanes in `mask` perform together. `apply` runs once, when all have arrived.
+struct Collective {
+    const char *name;
+    uint32_t mask;
+    void (*apply)(void *const *operands); // indexed by lane; null for a lane that takes no part
+    void *operand;
+};
+// Why a thread sleeps. The scheduler calls `over` to poll, and `describe` to report a deadlock.
+struct Sleep {
+    std::function<bool()> over;
+    std::function<std::string()> describe;
+};
+
+struct Thread {
+    Fiber fiber;
+    int id;
+    uint3 index;
+    bool exited;
+    const Sleep *sleep;
+    const Collective *collective;
+    CommitQueue<CpAsync> cp_asyncs;
+    CommitQueue<std::function<void()>> bulk_stores;
+    CommitQueue<LaneWgmma> wgmmas;
+    bool wgmma_fenced;
+    int wgmmas_issued, registers;
+};
+
+struct NamedBarrier {
+    int expected, arrived, generation;
+};
+struct MBarrier {
+    uint32_t address;
+    int arrivals_per_phase, arrivals_missing, bytes_missing, parity;
+    std::vector<std::function<int()>> loads; // each lands its data and returns the byte count
+};
+
+struct Block {
+    int size, live;
+    int synced, sync_votes, sync_result, sync_generation; // __syncthreads
+    int free_registers;
+    NamedBarrier named_barriers[16];
+    std::deque<MBarrier> mbarriers;
+};
+
+constexpr int kMaxThreads = 1024;
+extern Thread threads[kMaxThreads];
+extern Thread *self; // the running thread; null on the host
+extern Block block;
+
+void sleep(const Sleep &sleep);
+void join(const Collective &collective);
+// Makes an asynchronous load count towards the current phase of an mbarrier.
+void attach_load(uint64_t *bar, std::function<int()> land);
+size_t dynamic_shared_limit(const void *kernel);
+__attribute__((format(printf, 1, 2))) std::string text(const char *format, ...);
+
+} // namespace cudasim

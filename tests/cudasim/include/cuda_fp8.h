@@ -1,0 +1,20 @@
+#pragma once
+#include "cuda_runtime.h"
+
+// 4 exponent bits (bias 7), 3 mantissa bits, no infinity. Converting rounds to nearest even and saturates at 448.
+struct __nv_fp8_e4m3 {
+    static constexpr cudasim::Format format = cudasim::Format::e4m3;
+    uint8_t __x;
+
+    __nv_fp8_e4m3() = default;
+    explicit __nv_fp8_e4m3(float x) {
+        const float size = fminf(fabsf(x), 448.f);
+        const int exponent = max(ilogbf(size), -6);
+        __x = x != x ? 0x7f : signbit(x) << 7 | ((exponent + 6) * 8 + lrintf(ldexpf(size, 3 - exponent)));
+    }
+    explicit operator float() const {
+        const int exponent = __x >> 3 & 15, mantissa = __x & 7;
+        const float size = exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9);
+        return (__x & 0x7f) == 0x7f ? NAN : __x & 0x80 ? -size : size;
+    }
+};

@@ -1,0 +1,113 @@
+// The rest of the runtime API: errors, the device's description, kernel attributes, streams and events.
+#include <chrono>
+#include <map>
+#include <utility>
+
+#include "block.h"
+#include "memory.h"
+
+struct CUstream_st {};
+struct CUevent_st {
+    std::chrono::steady_clock::time_point time;
+};
+
+namespace cudasim {
+namespace {
+thread_local cudaError_t last_error;
+std::mutex attribute_mutex;
+std::map<const void *, size_t> dynamic_shared_limits;
+constexpr cudaDeviceProp kH100{
+    "NVIDIA H100 (cudasim)", 9,        0, 132, 32, kMaxThreads, 2048, 50 << 20, kDeviceBytes, kDefaultSharedBytes,
+    kMaxSharedBytes,         228 << 10};
+} // namespace
+
+cudaError_t set_error(cudaError_t error) { return last_error = error; }
+
+size_t dynamic_shared_limit(const void *kernel) {
+    std::lock_guard lock(attribute_mutex);
+    return dynamic_shared_limits[kernel];
+}
+} // namespace cudasim
+
+using namespace cudasim;
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+cudaError_t cudaPeekAtLastError() { return last_error; }
+const char *cudaGetErrorString(cudaError_t error) {
+    switch (error) {
+    case cudaSuccess:
+        return "no error";
+    case cudaErrorInvalidValue:
+        return "invalid argument";
+    case cudaErrorMemoryAllocation:
+        return "out of memory";
+    case cudaErrorInvalidDevice:
+        return "invalid device ordinal";
+    }
+    return "unrecognized error code";
+}
+
+cudaError_t cudaDriverGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
+cudaError_t cudaGetDeviceCount(int *count) { return *count = 1, cudaSuccess; }
+cudaError_t cudaGetDevice(int *device) { return *device = 0, cudaSuccess; }
+cudaError_t cudaSetDevice(int device) { return device ? set_error(cudaErrorInvalidDevice) : cudaSuccess; }
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
+    return *properties = kH100, cudaSetDevice(device);
+}
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int device) {
+    switch (attribute) {
+    case cudaDevAttrMultiProcessorCount:
+        *value = kH100.multiProcessorCount;
+        break;
+    case cudaDevAttrComputeCapabilityMajor:
+        *value = kH100.major;
+        break;
+    case cudaDevAttrComputeCapabilityMinor:
+        *value = kH100.minor;
+        break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+        *value = kH100.sharedMemPerBlockOptin;
+        break;
+    }
+    return cudaSetDevice(device);
+}
+
+cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value) {
+    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize)
+        return cudaSuccess;
+    if (size_t(value) > kMaxSharedBytes)
+        return set_error(cudaErrorInvalidValue);
+    std::lock_guard lock(attribute_mutex);
+    dynamic_shared_limits[kernel] = value;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **entry, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult *status) {
+    *entry = strcmp(symbol, "cuTensorMapEncodeTiled") ? nullptr : reinterpret_cast<void *>(&cuTensorMapEncodeTiled);
+    if (status)
+        *status = *entry ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
+    return cudaMemcpy(to, from, bytes, kind);
+}
+cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t) { return cudaMemset(to, value, bytes); }
+cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+cudaError_t cudaStreamCreate(cudaStream_t *stream) { return *stream = new CUstream_st, cudaSuccess; }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) { return cudaStreamCreate(stream); }
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return delete stream, cudaSuccess; }
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
+cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new CUevent_st, cudaSuccess; }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return cudaEventCreate(event); }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
+    return event->time = std::chrono::steady_clock::now(), cudaSuccess;
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
+    return cudaSuccess;
+}
