@@ -1,6 +1,6 @@
 """Megatron-style pretraining in C and CUDA, without PyTorch."""
 
-from megac import autograd, devices, model, mpu, nn, optim, tensor_parallel
+from megac import autograd, devices, model, mpu, nn, optim, padding, tensor_parallel, zero
 from megac._C import (
     Batch,
     DeviceError,

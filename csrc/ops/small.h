@@ -59,6 +59,13 @@ mg_tensor *mg_take_rows(mg_tensor *table, mg_tensor *index, float grad_scale);
 /* The same where no row is taken twice. `inverse` gives each row's place in `index`, or -1. */
 mg_tensor *mg_move_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse);
 
+/* ---- padding.c ---- */
+
+/* The cells `indices` of [b, s, ...], as [tokens, ...]. The indices are checked to be distinct and in range. */
+mg_tensor *mg_unpad(mg_tensor *x, mg_tensor *indices);
+/* [tokens, ...] in those cells of a zero [samples * columns, ...]. */
+mg_tensor *mg_repad(mg_tensor *x, mg_tensor *indices, int64_t samples, int64_t columns);
+
 /* ---- matmul.c ---- */
 
 /* c = alpha * op(a) op(b) + bias + (accumulate ? c : 0), outside the graph, with each tensor taken as a matrix. */

@@ -13,7 +13,7 @@ const mg_batch *mg_py_batch(PyObject *self) {
     return BATCH;
 }
 
-static mg_tensor *host_integers(const char *what, PyObject *object, mg_dtype dtype) {
+mg_tensor *mg_py_host_integers(const char *what, PyObject *object, mg_dtype dtype) {
     mg_tensor *t = mg_py_as_tensor(object);
     if (t && mg_is_float(t->dtype))
         return mg_fail(MG_ETYPE, "%s are %s, expected integers", what, mg_dtype_name(t->dtype));
@@ -24,7 +24,7 @@ static mg_tensor *host_integers(const char *what, PyObject *object, mg_dtype dty
 static int plan_array(const char *what, PyObject *object, mg_dtype dtype, mg_batch_plan *plan, const void **data) {
     if (object == Py_None)
         return 0;
-    mg_tensor *t = host_integers(what, object, dtype);
+    mg_tensor *t = mg_py_host_integers(what, object, dtype);
     if (!t)
         return -1;
     const bool has_axes = dtype == MG_I64 && t->shape.ndim == 3 && t->shape.dim[1] == 2;
@@ -156,7 +156,7 @@ static PyObject *document_starts(PyObject *Py_UNUSED(module), PyObject *args) {
     long eod;
     if (!PyArg_ParseTuple(args, "Ol", &tokens, &eod))
         return NULL;
-    return MG_TENSOR_RESULT(find_document_starts(host_integers("the token ids", tokens, MG_I64), eod));
+    return MG_TENSOR_RESULT(find_document_starts(mg_py_host_integers("the token ids", tokens, MG_I64), eod));
 }
 
 PyMethodDef mg_batch_functions[] = {

@@ -1,0 +1,42 @@
+/* GLM's blank infilling. A sample is one or more slots side by side. A slot holds Part A (the text with blanks, read
+ * in both directions), Part B (what fills the blanks, read left to right), and padding. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef enum { MG_GLM_SPANS, MG_GLM_SUFFIX, MG_GLM_PAIRS, MG_GLM_SENTENCES } mg_glm_task;
+typedef enum { MG_GLM_COUNTING, MG_GLM_UNIFIED, MG_GLM_ADAPTIVE } mg_glm_encoding; /* of an answer's 1-D positions */
+
+typedef struct {
+    int64_t mask, gmask, smask, eod, sop, eop;
+    int64_t slots, suffix_slots; /* of a [MASK] or [sMASK] sample, and of a [gMASK] one */
+    double gpt_prob, sent_prob, short_seq_prob, single_span_prob, mask_prob, mean_span, min_gmask_ratio;
+    int axes; /* of positions: 1 or 2 */
+    int encoding;
+    double mean_answer;
+    const bool *ends_sentence; /* by id; ids past `flagged_ids` end none */
+    int64_t flagged_ids;
+} mg_glm_objective;
+
+enum { MG_GLM_TEXT, MG_GLM_TARGET, MG_GLM_LOSS_MASK, MG_GLM_POSITION, MG_GLM_BLOCK_POSITION, MG_GLM_ROWS };
+typedef struct {
+    int64_t *rows, columns; /* [MG_GLM_ROWS, columns], zero to begin with */
+    int64_t first, width;   /* the slot's columns */
+    int64_t separator;      /* the length of Part A, even if the slot's end cuts it */
+    int64_t length;         /* without padding */
+} mg_glm_slot;
+
+typedef struct {
+    const int32_t *ids;
+    int64_t count;
+} mg_glm_text;
+
+/* Corrupts the row that has this number in its file into `slots`, of which the first gives `rows` and `columns`.
+ * The objective's counts of slots divide both lengths. Returns the task, or -1. */
+int mg_glm_corrupt(const mg_glm_objective *objective, mg_glm_text row, uint64_t number, mg_glm_slot *slots);
+/* Lays out a prompt and its answer, shortened to fit a slot of at least 2 columns. */
+void mg_glm_lay_out_pair(const mg_glm_objective *objective, mg_glm_text prompt, mg_glm_text answer, mg_glm_slot *slot);
+/* The first `count` items that sample `index` draws, with replacement, from at most 2^32. */
+void mg_glm_pick(uint64_t index, uint32_t salt, int64_t items, int64_t *picked, int64_t count);
+/* One slot's share of an attention mask. The three arrays are a sample's, by column. */
+void mg_glm_mask_slot(const mg_glm_slot *slot, int32_t *lo, int32_t *hi, bool *keep);

@@ -1,0 +1,23 @@
+/* The ops of megac.padding. */
+#include "bindings.h"
+
+static PyObject *unpad(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x, *indices;
+    if (!PyArg_ParseTuple(args, "OO", &x, &indices))
+        return NULL;
+    return MG_TENSOR_RESULT(mg_unpad(mg_py_as_tensor(x), mg_py_as_tensor(indices)));
+}
+
+static PyObject *repad(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x, *indices;
+    long samples, columns;
+    if (!PyArg_ParseTuple(args, "OOll", &x, &indices, &samples, &columns))
+        return NULL;
+    return MG_TENSOR_RESULT(mg_repad(mg_py_as_tensor(x), mg_py_as_tensor(indices), samples, columns));
+}
+
+PyMethodDef mg_padding_functions[] = {
+    {"unpad", unpad, METH_VARARGS, "unpad(x, indices): those cells of [b, s, ...], as [tokens, ...]."},
+    {"repad", repad, METH_VARARGS, "repad(x, indices, b, s): [tokens, ...] in those cells of a zero [b * s, ...]."},
+    {0},
+};

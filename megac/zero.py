@@ -1,0 +1,30 @@
+"""DeepSpeed's `zero.Init`, for the scripts that build their model inside it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from megac.context import current_args
+from megac.errors import InputError
+
+
+@contextmanager
+def Init(
+    *,
+    data_parallel_group: Any = None,
+    remote_device: str | None = None,
+    config_dict_or_path: Any = None,
+    enabled: bool = True,
+    mpu: Any = None,
+) -> Iterator[None]:
+    """Checks that the job does what the script asks for.
+
+    There is nothing to shard yet: a constructor only describes its parameters, and at stage 3 the optimizer gives
+    each rank its share of them.
+    """
+    args = current_args()
+    if enabled and remote_device not in (None, "none"):
+        raise InputError(f"zero.Init: remote_device is {remote_device!r}, but parameters cannot be offloaded")
+    if enabled and args is not None and args.zero_stage != 3:
+        raise InputError(f"zero.Init is enabled, but the job runs ZeRO stage {args.zero_stage}: pass --zero-stage 3")
+    yield
