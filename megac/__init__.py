@@ -1,6 +1,6 @@
 """Megatron-style pretraining in C and CUDA, without PyTorch."""
 
-from megac import autograd, devices, model, mpu, nn, optim, padding, tensor_parallel, zero
+from megac import autograd, checkpoint, devices, model, mpu, nn, optim, padding, tensor_parallel, zero
 from megac._C import (
     Batch,
     DeviceError,
@@ -17,6 +17,7 @@ from megac._C import (
     where,
 )
 from megac.autograd import enable_grad, no_grad
+from megac.checkpoint import load
 from megac.context import get_args, get_tensorboard_writer, get_timers, get_tokenizer, print_rank_0, print_rank_last
 from megac.devices import set_device
 from megac.dtypes import bfloat16, float16, float32, int32, int64

@@ -1,0 +1,193 @@
+"""Files that survive a crash, and the JSON and safetensors that checkpoints are made of."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from megac import dtypes
+from megac.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+StrPath: TypeAlias = str | os.PathLike[str]
+
+JSON_LIMIT = 256 << 20
+_DTYPES = {
+    "F32": dtypes.float32,
+    "BF16": dtypes.bfloat16,
+    "F16": dtypes.float16,
+    "I64": dtypes.int64,
+    "I32": dtypes.int32,
+    "BOOL": dtypes.bool_,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+class Form(NamedTuple):
+    """A tensor, but for its values."""
+
+    shape: tuple[int, ...]
+    dtype: dtypes.DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def sync(path: Path) -> None:
+    """Makes a file's bytes, or a folder's list of names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def write_file(path: Path, pieces: Iterable[bytes | Array]) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        for piece in pieces:
+            rest = memoryview(piece)  # type: ignore[arg-type]
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            del piece, rest  # before the next one is made
+        os.fsync(descriptor)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def replace_file(path: Path, text: str) -> None:
+    """After a crash the file holds its old text or the new one."""
+    temporary = path.with_name(f".{path.name}.tmp")
+    write_file(temporary, [text.encode()])
+    os.replace(temporary, path)
+    sync(path.parent)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > JSON_LIMIT:
+        raise InputError(f"{path} has {size} bytes, above the limit of {JSON_LIMIT}")
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return value
+
+
+def entry(record: Mapping[str, Any], key: str, kind: Any, where: object) -> Any:
+    """`record[key]`, which must be of this kind. A missing key counts as null, and an integer will do for a float."""
+    value, kinds = record.get(key), getattr(kind, "__args__", (kind,))
+    if type(value) in kinds or (type(value) is int and float in kinds):
+        return value
+    if key not in record:
+        raise InputError(f"{where} lacks {key}")
+    raise InputError(f"{where}: {key} is {value!r:.80}, expected {getattr(kind, '__name__', kind)}")
+
+
+def file_in(folder: Path, name: object, where: object) -> Path:
+    """An index may name only what lies in its own folder."""
+    if not isinstance(name, str) or not name.isprintable() or name in ("", ".", "..") or "/" in name:
+        raise InputError(f"{where}: {name!r:.80} is not a plain file name")
+    return folder / name
+
+
+def write_tensors(path: Path, forms: Mapping[str, Form], arrays: Iterable[Array]) -> None:
+    """Writes a safetensors file with one tensor in memory at a time, which the library cannot do."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, form in forms.items():
+        header[name] = {"dtype": _CODES[form.dtype], "shape": form.shape, "data_offsets": (end, end + form.nbytes)}
+        end += form.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    def pieces() -> Iterator[bytes | Array]:
+        yield len(text).to_bytes(8, "little") + text
+        for (name, form), array in zip(forms.items(), arrays, strict=True):
+            if (array.shape, array.dtype) != form:
+                raise ValueError(f"{name} is {array.dtype} {array.shape}, expected {form.dtype} {form.shape}")
+            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+    write_file(path, pieces())
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise InputError(f"{path} is missing")
+    try:
+        with safe_open(path, "np") as file:  # type: ignore[no-untyped-call, unused-ignore]
+            yield file
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut short or damaged: {error}") from None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a safetensors file. Indexing reads that part alone, and leaves none of the file mapped."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    code: str
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        if self.code not in _DTYPES:
+            raise InputError(f"{self.path}: {self.name} is of type {self.code}, expected F32, BF16 or F16")
+        return _DTYPES[self.code]
+
+    def __getitem__(self, key: Any) -> Array:
+        slices = key if isinstance(key, tuple) else (slice(None),)
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)[key]
+        bounds = [part.indices(size)[:2] for part, size in zip(slices, self.shape, strict=False)]
+        with _opened(self.path) as file:
+            if bounds:
+                return file.get_slice(self.name)[tuple(slice(*bound) for bound in bounds)]
+            return file.get_tensor(self.name)
+
+
+def list_tensors(path: Path) -> dict[str, Stored]:
+    """Checks the header against the file's size."""
+    with _opened(path) as file:
+        parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {name: Stored(path, name, tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()}
+
+
+def list_indexed(folder: Path, index: Mapping[str, Any], where: Path) -> dict[str, Stored]:
+    """The tensors of an index from their names to their files."""
+    files: dict[Path, dict[str, Stored]] = {}
+    found = {}
+    for name, file in index.items():
+        if (path := file_in(folder, file, where)) not in files:
+            files[path] = list_tensors(path)
+        if name not in files[path]:
+            raise InputError(f"{path} lacks {name}, which {where.name} places there")
+        found[name] = files[path][name]
+    return found

@@ -1,0 +1,172 @@
+"""Finding a checkpoint, and loading it under any layout. A rank reads only its own slices."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from megac import mpu
+from megac.checkpoint import description, files, layout
+from megac.checkpoint.description import Chunks
+from megac.checkpoint.files import Stored, StrPath, entry
+from megac.checkpoint.together import together
+from megac.context import print_rank_0
+from megac.errors import InputError
+from megac.model import LanguageModel, ModelConfig
+from megac.nn import Parameter
+from megac.optim import Optimizer
+
+VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
+
+
+class Checkpoint:
+    """One saved iteration. An imported model has iteration 0, an empty state and no optimizer."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._where = folder, folder / layout.MANIFEST
+        record, where = files.read_json(self._where), self._where
+        if (version := entry(record, "format", int, where)) != layout.FORMAT:
+            raise InputError(f"{where} is in format {version}, and this megac reads format {layout.FORMAT}")
+        self.iteration: int = entry(record, "iteration", int, where)
+        self.state: dict[str, Any] = entry(record, "state", dict, where)
+        config = entry(record, "config", dict | None, where)
+        self.config = None if config is None else description.config_from_json(config, where)
+        self._data = files.file_in(folder, record.get("data"), where)
+        self._index: dict[str, Any] = entry(record, "tensors", dict, where)
+        self._optimizer = entry(record, "optimizer", dict | None, where)
+        self._tokenizer = entry(record, "tokenizer", dict | None, where)
+        self.has_optimizer = self._optimizer is not None
+
+    def tokenizer(self) -> Any:
+        """The one that was saved with the weights, or None."""
+        if self._tokenizer is None:
+            return None
+        from megac.tokenizer import load_tokenizer  # type: ignore[import-not-found, import-untyped, unused-ignore]
+
+        return load_tokenizer(self._data / layout.TOKENIZER, self._tokenizer)
+
+    def model_config(self) -> ModelConfig:
+        if self.config is None:
+            raise InputError(f"{self.folder} holds a model of the user's own: build it, and call load_weights")
+        return self.config
+
+    def tensors(self, keys: Iterable[str] | None = None) -> dict[str, Stored]:
+        """The named tensors, by default all the weights, not yet read. `tensor[...]` reads one."""
+        keys = [key for key in self._index if "/" not in key] if keys is None else list(keys)
+        if missing := [key for key in keys if key not in self._index]:
+            raise InputError(f"{self.folder} lacks {missing[0]}")
+        return files.list_indexed(self._data, {key: self._index[key] for key in keys}, self._where)
+
+    def load_weights(self, chunks: Chunks, *, finetune: bool = False) -> None:
+        """Fills a model before its optimizer is made. Nothing changes unless all fits. Every rank must call.
+
+        The model's settings must be the saved ones, but `finetune` lets those of the positions differ.
+        """
+        chunks = description.listed(chunks)
+        parameters = description.named_parameters(chunks)
+        self._compare(description.config_of(chunks), finetune)
+        shares = mpu.get_pipeline_model_parallel_group().gather_objects([name for name, _ in parameters])
+        sources = self._fitting(parameters)
+        if extra := sorted({key for key in self._index if "/" not in key}.difference(*shares)):
+            raise InputError(f"{self.folder} holds {extra[0]}, which the model lacks")
+        for name, parameter in parameters:
+            parameter.assign(sources[name])
+
+    def load_optimizer(self, optimizer: Optimizer) -> None:
+        """Restores the master weights, the moments and the count of steps. Every rank must call."""
+        if self._optimizer is None:
+            raise InputError(f"{self.folder} holds no optimizer: pass --no-load-optim or --finetune")
+        steps = entry(self._optimizer, "steps", int, self._where)
+        states = entry(self._optimizer, "states", list, self._where)
+        if not 0 <= steps < 2**63:
+            raise InputError(f"{self._where}: steps is {steps}, expected a count")
+        if states != list(optimizer.state_names):
+            raise InputError(f"{self.folder} holds another kind of optimizer: pass --no-load-optim or --finetune")
+        wanted = []
+        for parameter in optimizer.parameters:
+            for state in states:
+                key = f"{state}/{parameter.name}"  # an fp32 weight is its own master copy
+                wanted.append(
+                    (parameter.name if state == "master" and key not in self._index else key, parameter, state)
+                )
+        sources = self._fitting([(key, parameter) for key, parameter, _ in wanted])
+        for key, parameter, state in wanted:
+            optimizer.write(parameter, state, parameter.shard(sources[key]).float())
+        optimizer.steps = steps
+
+    def _fitting(self, wanted: list[tuple[str, Parameter]]) -> dict[str, Stored]:
+        sources: dict[str, Stored] = {}
+
+        def check() -> None:
+            sources.update(self.tensors(key for key, _ in wanted))
+            for key, parameter in wanted:
+                source, shape = sources[key], parameter.whole_shape
+                if parameter.name in VOCABULARY and self.config and source.shape == (self.config.classes, *shape[1:]):
+                    sources[key] = source = replace(source, shape=min(shape, source.shape))  # without its padding
+                if source.shape != shape or (source.dtype.kind in "ib") != (parameter.stored_dtype.kind in "ib"):
+                    found, expected = f"{source.dtype} {list(source.shape)}", f"{parameter.stored_dtype} {list(shape)}"
+                    raise InputError(f"{source.path}: {key} is {found}, but the model's is {expected}")
+
+        together(check)
+        return sources
+
+    def _compare(self, wanted: ModelConfig | None, finetune: bool) -> None:
+        if self.config is None or wanted is None:
+            return
+        saved, faults = self.config, []
+        for name, (old, new) in description.differences(saved, wanted).items():
+            if finetune and name in description.POSITION_SETTINGS:
+                print_rank_0(f"WARNING: fine-tuning with {name} {new}, where {self.folder} has {old}")
+            else:
+                faults.append(f"{name} {old} (not {new})")
+        if not saved.vocab_size <= wanted.classes <= saved.classes:
+            keep = f"; to keep its rows, pass --padded-vocab-size {saved.classes} --padded-vocab-in-softmax"
+            faults.append(
+                f"a vocabulary of {saved.classes} (not {wanted.classes}{keep * (wanted.classes < saved.classes)})"
+            )
+        elif wanted.classes < saved.classes:
+            print_rank_0(f"WARNING: without --padded-vocab-in-softmax, the padding rows of {self.folder} are dropped")
+        if faults:
+            raise InputError(f"the model differs from {self.folder}, which has {', '.join(faults)}")
+
+
+def exists(directory: StrPath) -> bool:
+    """Whether a save has ever been completed there. `find` may still refuse what it holds."""
+    path = Path(directory)
+    return (path / layout.TRACKER).exists() or (path / layout.MANIFEST).exists() or bool(layout.whole_folders(path))
+
+
+def find(directory: StrPath, iteration: int | None = None) -> Checkpoint:
+    """The given iteration, or else the one that the directory's tracker names. An iteration's folder will do too."""
+    path = Path(directory)
+    if not path.is_dir():
+        raise InputError(f"there is no checkpoint at {path}: no such folder")
+    whole, asked = layout.whole_folders(path), ""
+    if iteration is not None:
+        folder = layout.folder_of(path, iteration)
+    elif (path / layout.MANIFEST).exists():
+        folder = path
+    elif (path / layout.TRACKER).exists():
+        folder, asked = layout.folder_of(path, layout.tracked_iteration(path)), f", which {layout.TRACKER} names"
+    else:
+        folder = whole[-1] if whole else path  # the first save stopped just short of writing the tracker
+    if (folder / layout.MANIFEST).exists():
+        return Checkpoint(folder)
+    if any(any(folder.glob(sign)) for sign in ("mp_rank_*", "*.distcp", "config.json")):
+        raise InputError(f"{path} is not in megac's format: convert it with `megac import {path} NEW_DIR`")
+    others = f"; {path} holds {', '.join(folder.name for folder in whole[-5:])}" if whole else ""
+    raise InputError(f"there is no checkpoint at {folder}{asked}{others}")
+
+
+def load(directory: StrPath, iteration: int | None = None, *, dtype: DTypeLike | None = None) -> LanguageModel:
+    """The saved model, or this rank's part of it, on the default device and in evaluation mode."""
+    checkpoint = find(directory, iteration)
+    config = checkpoint.model_config()
+    if config.num_layers > len(checkpoint._index):
+        raise InputError(f"{checkpoint.folder} has too few tensors for its {config.num_layers} layers")
+    ends = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()
+    model = description.model_of(config, *ends, params_dtype=config.params_dtype if dtype is None else dtype)
+    checkpoint.load_weights(model)
+    return model.eval()
