@@ -11,6 +11,18 @@ static mg_tensor *scaled(mg_tensor *a, double factor) { return MG_MAP(MG_MUL, MG
 static mg_tensor *one_minus(mg_tensor *a) { return MG_MAP(MG_SUB, MG_F(1), MG_T(a)); }
 static mg_tensor *only_where(mg_tensor *test, mg_tensor *g) { return MG_MAP(MG_WHERE, MG_T(test), MG_T(g), MG_F(0)); }
 
+static mg_value as_tensor(mg_value v, const mg_tensor *like) {
+    return v.tensor ? v : MG_T(mg_full(mg_device_of(like), MG_F32, MG_SCALAR_SHAPE, v.number));
+}
+
+/* a^0 is constant in a, and 0^b in b, where the formulas would give 0 times infinity. */
+static mg_tensor *power_gradient(int i, mg_value base, mg_value exponent, mg_tensor *y, mg_tensor *g) {
+    const mg_value a = as_tensor(base, g), b = as_tensor(exponent, g);
+    mg_tensor *slope =
+        i ? times(y, MG_MAP(MG_LOG, a)) : MG_MAP(MG_MUL, b, MG_T(MG_MAP(MG_POW, a, MG_T(MG_MAP(MG_SUB, b, MG_F(1))))));
+    return only_where(MG_MAP(MG_NE, i ? a : b, MG_F(0)), times(g, slope));
+}
+
 /* The gradient of input i, before its broadcast is undone, from the result y and its gradient g. */
 static mg_tensor *input_gradient(mg_map_op op, int i, const mg_value *in, mg_tensor *y, mg_tensor *g) {
     const mg_value a = in[0], b = in[1];
@@ -43,11 +55,7 @@ static mg_tensor *input_gradient(mg_map_op op, int i, const mg_value *in, mg_ten
     case MG_DIV:
         return MG_MAP(MG_DIV, MG_T(i ? times(scaled(g, -1), y) : g), b);
     case MG_POW:
-        if (i)
-            return times(times(g, y), a.tensor ? MG_MAP(MG_LOG, a)
-                                               : mg_full(mg_device_of(g), MG_F32, MG_SCALAR_SHAPE, log(a.number)));
-        return times(MG_MAP(MG_MUL, MG_T(g), b),
-                     MG_MAP(MG_POW, a, b.tensor ? MG_T(MG_MAP(MG_SUB, b, MG_F(1))) : MG_F(b.number - 1)));
+        return power_gradient(i, a, b, y, g);
     case MG_MOD:
         return i ? times(scaled(g, -1), MG_MAP(MG_FLOOR_DIV, a, b)) : g;
     case MG_MINIMUM: /* a tie goes to the first input */

@@ -4,6 +4,7 @@
 typedef struct {
     PyObject *function, *args;
     mg_random_state random;
+    int64_t writes; /* to the tensors among the arguments, before the first run */
 } python_attrs;
 
 static void drop_python(void *attrs) {
@@ -60,7 +61,9 @@ static PyObject *record(const char *name, mg_backward_fn *backward, python_attrs
             goto done;
     if (!(node = mg_new_node(name, backward, in, n_in, (int)PyTuple_GET_SIZE(outputs), sizeof attrs)))
         goto done;
-    *(python_attrs *)node->attrs = (python_attrs){Py_NewRef(attrs.function), Py_XNewRef(attrs.args), attrs.random};
+    Py_INCREF(attrs.function);
+    Py_XINCREF(attrs.args);
+    *(python_attrs *)node->attrs = attrs;
     node->drop_attrs = drop_python;
     attached = attach_outputs(node, result, outputs);
 done:
@@ -124,10 +127,26 @@ static PyObject *call_in_mode(PyObject *function, PyObject *args, bool grad_enab
     return result;
 }
 
+/* Also computes any input whose value is due, which must happen outside the function that runs twice. */
+static int count_writes(PyObject *inputs, int64_t *writes) {
+    mg_tensor *t;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(inputs); i++) {
+        if (tensor_or_null(PyTuple_GET_ITEM(inputs, i), &t) < 0)
+            return -1;
+        *writes += t ? (int64_t)t->storage->version : 0;
+    }
+    return 0;
+}
+
 /* The rerun takes the very inputs of the first run, so its nodes join the running pass where those would have stood,
  * and every gradient adds up in the order that it has without recomputation. */
 static int checkpoint_backward(mg_node *n) {
     const python_attrs *attrs = n->attrs;
+    int64_t writes = 0;
+    if (count_writes(attrs->args, &writes) < 0)
+        return -1;
+    if (writes != attrs->writes)
+        return mg_refuse(MG_ESTATE, "backward: an argument of checkpoint has been changed in place");
     const mg_random_state current = mg_random;
     mg_random = attrs->random;
     PyObject *result = call_in_mode(attrs->function, attrs->args, true), *outputs = as_tuple(result);
@@ -144,21 +163,13 @@ static int checkpoint_backward(mg_node *n) {
     return status;
 }
 
-static int settle_inputs(PyObject *inputs) {
-    mg_tensor *t;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(inputs); i++)
-        if (tensor_or_null(PyTuple_GET_ITEM(inputs, i), &t) < 0)
-            return -1;
-    return 0;
-}
-
 static PyObject *checkpoint(PyObject *Py_UNUSED(module), PyObject *args) {
     python_attrs attrs = {.random = mg_random};
     if (!PyArg_ParseTuple(args, "OO!", &attrs.function, &PyTuple_Type, &attrs.args))
         return NULL;
     if (!mg_grad_enabled())
         return PyObject_CallObject(attrs.function, attrs.args);
-    PyObject *result = MG_NONE_RESULT(settle_inputs(attrs.args));
+    PyObject *result = MG_NONE_RESULT(count_writes(attrs.args, &attrs.writes));
     if (result)
         Py_SETREF(result, call_in_mode(attrs.function, attrs.args, false));
     if (result)

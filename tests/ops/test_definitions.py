@@ -1,0 +1,214 @@
+"""Every op against its definition, from one table of cases."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support import definitions as define
+
+import megac
+from megac import _C, nn
+from megac.model.config import ACTIVATIONS, GATES
+from megac.nn import functional
+from megac.testing import check_gradients
+
+
+class Case(NamedTuple):
+    op: Callable
+    definition: Callable
+    shapes: list
+
+
+def both(formula, *shapes):
+    """One formula that reads the same on tensors and on arrays."""
+    return Case(formula, formula, list(shapes))
+
+
+def unary(name, definition=None, prepare=lambda x: x):
+    definition = definition or getattr(np, name)
+    return Case(lambda x: getattr(megac, name)(prepare(x)), lambda x: definition(prepare(x)), [(3, 1031)])
+
+
+def positive(x):
+    return x * x + 0.5
+
+
+def layer(kind, **parts):
+    """One of the core's layers, whose weights are plain tensors."""
+    made = type(kind.__name__, (kind, nn.Module), {})()
+    for name, part in parts.items():
+        setattr(made, name, part)
+    return made
+
+
+def norm_layer(weight, bias=None, rms=False, gain_offset=0.0):
+    return layer(_C.Norm, weight=weight, bias=bias, rms=rms, eps=1e-5, gain_offset=gain_offset)
+
+
+def norm(rows, cols, rms, bias, gain_offset=0.0):
+    return Case(
+        lambda x, *weights: norm_layer(*weights, rms=rms, gain_offset=gain_offset)(x),
+        lambda x, weight, *bias: define.norm(x, weight + gain_offset, *bias, rms=rms),
+        [(rows, cols), *[(cols,)] * (1 + bias)],
+    )
+
+
+def add_norm(rows, cols, p, alpha, rms):
+    def add(residual, branch):
+        _C.set_random_state(7)
+        return _C.residual_add(residual, branch, p, megac.Batch(1, rows), 3, alpha)
+
+    def definition(residual, branch, weight):
+        kept = add(None, megac.ones(rows, cols)).numpy() != 0
+        total = alpha * residual + branch * define.like(branch, kept) / (1 - p)
+        return define.norm(total, weight, rms=rms), total
+
+    def op(residual, branch, weight):
+        return norm_layer(weight, rms=rms).with_residual(add(residual, branch))
+
+    return Case(op, definition, [(rows, cols), (rows, cols), (cols,)])
+
+
+def mlp(activation, gate, rows=7, hidden=10, width=37):
+    def op(x, first, first_bias, second, second_bias):
+        fc1 = layer(_C.ColumnLinear, weight=first / 2, bias=first_bias)
+        fc2 = layer(_C.RowLinear, weight=second, bias=second_bias)
+        function = ACTIVATIONS.index(activation)
+        return layer(_C.MLP, linear_fc1=fc1, linear_fc2=fc2, activation=function, gate=GATES.index(gate))(x)
+
+    def definition(x, first, first_bias, *second):
+        return define.linear(define.activate(define.linear(x, first / 2, first_bias), activation, gate), *second)
+
+    inner = width * (2 if gate else 1)
+    return Case(op, definition, [(rows, hidden), (inner, hidden), (inner,), (hidden, width), (hidden,)])
+
+
+def labels_for(rows, classes):
+    return np.arange(rows) * 7919 % classes
+
+
+def head(rows, hidden, classes, padded):
+    labels = labels_for(rows, classes)
+    return Case(
+        lambda x, weight: layer(_C.Head, weight=weight, size=classes, grad_scale=1.0)(x, labels),
+        lambda x, weight: define.cross_entropy(define.linear(x, weight[:classes]), labels),
+        [(rows, hidden), (padded, hidden)],
+    )
+
+
+def loss(rows, classes):
+    labels = labels_for(rows, classes)
+    op = partial(functional.cross_entropy, target=labels, reduction="none")
+    return Case(op, partial(define.cross_entropy, labels=labels), [(rows, classes)])
+
+
+def linear(rows, inputs, outputs, bias=True):
+    return Case(functional.linear, define.linear, [(rows, inputs), (outputs, inputs), (outputs,)][: 2 + bias])
+
+
+IDS = np.array([[4, 0, 4], [10, 4, 1]])
+SMALL = {
+    **{name: unary(name) for name in ("abs", "exp", "tanh", "sin", "cos", "square")},
+    **{name: unary(name, prepare=positive) for name in ("log", "sqrt")},
+    "rsqrt": unary("rsqrt", lambda x: x**-0.5, positive),
+    "erf": unary("erf", define.erf),
+    "sigmoid": unary("sigmoid", define.sigmoid),
+    "relu": unary("relu", define.ACTIVATIONS["relu"]),
+    "softmax": unary("softmax", lambda x: np.exp(define.log_softmax(x))),
+    "log_softmax": unary("log_softmax", define.log_softmax),
+    "logsumexp": unary("logsumexp", lambda x: np.log(np.exp(x).sum(-1))),
+    "gelu": Case(functional.gelu, define.ACTIVATIONS["gelu"], [(515,)]),
+    "gelu tanh": Case(partial(functional.gelu, approximate="tanh"), define.ACTIVATIONS["gelu_tanh"], [(515,)]),
+    "silu": Case(functional.silu, define.ACTIVATIONS["silu"], [(515,)]),
+    "mse": Case(functional.mse_loss, lambda a, b: np.mean((a - b) ** 2), [(5, 9), (5, 9)]),
+    "add": both(lambda a, b: a + b + 2, (3, 1, 5), (4, 1)),
+    "subtract": both(lambda a, b: 1 - (-a - b), (), (2, 3)),
+    "multiply": both(lambda a, b: 3 * a * b * a, (2, 1, 3, 1, 2, 1), (1, 2, 1, 3, 1, 2)),
+    "multiply, many tasks": both(lambda a, b: a * b, (37, 1100), (1100,)),
+    "divide": both(lambda a, b: (a / positive(b), 2 / positive(a), a / 3), (7, 9), (9,)),
+    "power": both(lambda a, b: (positive(a) ** b, a**3, 2**b), (7, 9), (7, 1)),
+    "remainder": both(lambda a, b: (a % positive(b), a % -0.7, a * (a // 0.7)), (7, 9), (9,)),
+    "maximum": both(lambda a, b: (define.library(a).maximum(a, b), define.library(a).minimum(a, b)), (7, 9), (9,)),
+    "where": both(lambda a, b: define.library(a).where(a > b, a * 2, b), (7, 9), (7, 1)),
+    "clamp": Case(lambda x: x.clamp(-0.5, 1), lambda x: x.clip(-0.5, 1), [(99,)]),
+    "masked_fill": Case(lambda x: x.masked_fill(x < 0, 3), lambda x: np.where(x < 0, 3, x), [(99,)]),
+    **{f"sum over {axes}": both(lambda x, axes=axes: x.sum(axes), (70, 3, 33)) for axes in (None, 0, 1, -1, (0, 2))},
+    "sum of long rows": both(lambda x: x.sum(1), (2, 20001)),
+    "mean": both(lambda x: (x.mean(), x.mean(1), x.mean((0, 1))), (5, 1, 7)),
+    "extremes": both(lambda x: (x.max(), x.min(), *(define.library(x).amax(x, i) for i in range(3))), (5, 3, 1030)),
+    "amin": Case(lambda x: x.amin(0, keepdim=True) * x, lambda x: x.min(0) * x, [(5, 7)]),
+    "reshape": both(lambda x: x.reshape(4, -1)[1:3].flatten(), (2, 6)),
+    "permute": Case(lambda x: x.permute(2, 0, 1), lambda x: x.transpose(2, 0, 1), [(3, 35, 5)]),
+    "transpose": Case(lambda x: x.transpose(0, -1), lambda x: x.swapaxes(0, -1), [(3, 1, 5)]),
+    "slices": both(lambda x: (x[1:, ::2], x[-1], x[..., None, 3], x[:, 1:2], x[2:2]), (4, 7)),
+    "narrow": Case(lambda x: x.narrow(1, 2, 3), lambda x: x[:, 2:5], [(4, 7)]),
+    "expand": Case(lambda x: x.expand(2, 3, 4), lambda x: np.broadcast_to(x, (2, 3, 4)), [(3, 1)]),
+    "cat": both(lambda a, b, c: define.join([a, b, c, a]), (3, 2), (3, 0), (3, 5)),
+    "stack": both(lambda a, b: define.library(a).stack([a, b], 1), (3, 2), (3, 2)),
+    "rows by index": both(lambda x: x[IDS], (11, 3, 2)),
+    **{
+        f"matmul {a} {b}": both(lambda a, b: a @ b, a, b)
+        for a, b in [
+            ((1, 1), (1, 1)),
+            ((3, 0), (0, 2)),
+            ((1, 70), (70, 131)),
+            ((67, 300), (300, 5)),
+            ((2, 3, 5), (5, 7)),
+            ((2, 1, 13, 5), (3, 5, 17)),
+        ]
+    },
+}
+FUSED = {
+    **{
+        f"linear {sizes}": linear(*sizes)
+        for sizes in [(1, 3, 1), (1, 77, 35), (5, 33, 19, False), (16, 64, 24), (67, 45, 131)]
+    },
+    **{f"layer norm {shape}": norm(*shape, False, True) for shape in [(1, 8), (3, 7), (33, 1000), (2, 8200)]},
+    **{f"rms norm {shape}": norm(*shape, True, False) for shape in [(5, 3), (130, 264)]},
+    "norm without bias, centred at 0": norm(9, 40, False, False, 1.0),
+    "add + norm": add_norm(19, 72, 0.0, 1.0, False),
+    "add + dropout + norm": add_norm(19, 77, 0.25, 1.0, True),
+    "DeepNorm's add + dropout + norm": add_norm(70, 264, 0.5, 1.5, False),
+    **{f"mlp {name}, gate {gate}": mlp(name, gate) for name in ACTIVATIONS for gate in GATES},
+    "mlp, aligned": mlp("silu", "first", 70, 16, 264),
+    **{f"cross-entropy {shape}": loss(*shape) for shape in [(3, 2), (9, 1001), (2, 20008)]},
+    **{f"head {sizes}": head(*sizes) for sizes in [(1, 5, 3, 3), (37, 12, 100, 128), (530, 8, 257, 264)]},
+    "embedding": Case(
+        lambda table: layer(_C.Embedding, weight=table, size=11, grad_scale=1.0)(IDS),
+        lambda table: table[IDS],
+        [(12, 37)],
+    ),
+}
+
+
+def draw(rng, case):
+    return [np.asarray(rng.normal(size=shape)) for shape in case.shapes]
+
+
+@pytest.mark.parametrize("name", [*SMALL, *FUSED])
+def test_an_op_matches_its_definition_in_values_and_gradients(device, rng, name):
+    case = (SMALL | FUSED)[name]
+    check_gradients(case.op, *draw(rng, case), definition=case.definition, directions=2)
+
+
+def results(function, arrays, dtype):
+    """The value, and the gradient of each input, for weights that both 16-bit types hold exactly."""
+    inputs = [megac.tensor(array, dtype, requires_grad=True) for array in arrays]
+    outputs = function(*inputs)
+    output = megac.cat([part.float().flatten() for part in (outputs if isinstance(outputs, tuple) else [outputs])])
+    output.backward(megac.tensor(np.random.default_rng(1).integers(-16, 16, output.shape) / 16))
+    return [part.detach().numpy().astype(np.float64) for part in (output, *(x.grad for x in inputs))]
+
+
+@pytest.mark.parametrize("dtype", [megac.bfloat16, megac.float16], ids=str)
+@pytest.mark.parametrize("name", [name for name, case in FUSED.items() if math.prod(case.shapes[0]) > 50])
+def test_a_16_bit_op_errs_at_most_twice_as_much_as_the_plain_version(device, rng, name, dtype):
+    case = FUSED[name]
+    arrays = [array.astype(dtype) for array in draw(rng, case)]
+    exact, fused = results(case.op, arrays, megac.float32), results(case.op, arrays, dtype)
+    megac.set_device("cpu")
+    for truth, ours, plain in zip(exact, fused, results(case.definition, arrays, dtype), strict=True):
+        assert np.linalg.norm(ours - truth) <= 2 * np.linalg.norm(plain - truth) + 1e-6 * np.linalg.norm(truth)

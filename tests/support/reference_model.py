@@ -1,0 +1,70 @@
+"""GPT and Llama in float64 NumPy, on the padded batch with a dense mask. It shares only the config with megac."""
+
+import numpy as np
+from support import definitions
+
+
+def frequencies_of(config):
+    channels = int(config.head_size * config.rotary_percent) // 2 * 2
+    frequencies = config.rotary_base ** (-np.arange(0, channels, 2) / channels)
+    if factor := config.rope_scaling_factor:
+        waves, length = 2 * np.pi / frequencies, config.rope_original_length
+        low, high = config.rope_low_frequency_factor, config.rope_high_frequency_factor
+        smooth = (length / waves - low) / (high - low)
+        between = (1 - smooth) * frequencies / factor + smooth * frequencies
+        frequencies = np.select(
+            [waves > length / low, waves < length / high], [frequencies / factor, frequencies], between
+        )
+    return frequencies / (config.rotary_seq_len_interpolation_factor or 1)
+
+
+class ReferenceModel:
+    def __init__(self, config, weights):
+        self.config, self.weights = config, weights
+
+    def linear(self, name, x):
+        return definitions.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def norm(self, name, x):
+        gain, bias = self.weights[f"{name}.weight"] + self.config.apply_layernorm_1p, self.weights.get(f"{name}.bias")
+        return definitions.norm(x, gain, bias, self.config.normalization == "RMSNorm", self.config.norm_epsilon)
+
+    def attention(self, name, x, positions, seen):
+        config, (samples, columns, _) = self.config, x.shape
+        qkv = self.linear(f"{name}.linear_qkv", x).reshape(samples, columns, config.query_groups, -1, config.head_size)
+        q, k, v = qkv[..., :-2, :], qkv[..., -2:-1, :], qkv[..., -1, :]
+        if config.qk_layernorm:
+            q, k = self.norm(f"{name}.q_layernorm", q), self.norm(f"{name}.k_layernorm", k)
+        if config.position_embedding_type == "rope":
+            angles = positions[..., None, None, None] * frequencies_of(config)
+            q, k = (definitions.rotate(part, angles, config.rotary_interleaved) for part in (q, k))
+        scores = np.einsum("bighc,bjgc->bghij", q, k[..., 0, :]) / np.sqrt(config.head_size)
+        shares = np.exp(definitions.log_softmax(np.where(seen[:, None, None], scores, -np.inf)))
+        return self.linear(
+            f"{name}.linear_proj", np.einsum("bghij,bjgc->bighc", shares, v).reshape(samples, columns, -1)
+        )
+
+    def mlp(self, name, x):
+        inner = definitions.activate(self.linear(f"{name}.linear_fc1", x), self.config.activation, self.config.gate)
+        return self.linear(f"{name}.linear_fc2", inner)
+
+    def logits(self, tokens, positions, seen):
+        """seen[b, i, j]: whether column i sees column j."""
+        config, table = self.config, self.weights["embedding.word_embeddings.weight"]
+        x = table[tokens]
+        if config.position_embedding_type == "learned_absolute":
+            x = x + self.weights["embedding.position_embeddings.weight"][positions]
+        if config.window_size is not None:
+            seen = seen & ~np.tri(tokens.shape[1], k=-config.window_size - 1, dtype=bool)
+        for layer in (f"decoder.layers.{number}" for number in range(config.num_layers)):
+            normed = self.norm(f"{layer}.input_layernorm", x)
+            x = self.residual(x, normed) + self.attention(f"{layer}.self_attention", normed, positions, seen)
+            normed = self.norm(f"{layer}.pre_mlp_layernorm", x)
+            x = self.residual(x, normed) + self.mlp(f"{layer}.mlp", normed)
+        head = self.weights.get("output_layer.weight", table)[: config.classes]
+        return self.norm("decoder.final_layernorm", x) @ head.T
+
+    def residual(self, x, normed):
+        if self.config.deepnorm_alpha:
+            return self.config.deepnorm_alpha * normed
+        return normed if self.config.apply_residual_connection_post_layernorm else x
