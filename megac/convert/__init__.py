@@ -1,0 +1,1 @@
+"""Weights from and to other formats, one tensor at a time."""

@@ -1,0 +1,136 @@
+"""Reading and writing a Hugging Face model's folder."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megac.checkpoint import description, files
+from megac.checkpoint.files import Array, Form, Stored
+from megac.convert import gpt2, llama
+from megac.convert.family import Family, Rule, Settings
+from megac.convert.weights import EMBEDDING, HEAD, Lazy, Weights, check_names, parameters_of, write_shards
+from megac.dtypes import FLOATS, float32
+from megac.errors import InputError
+from megac.model import ModelConfig
+
+CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+FAMILIES = {family.model_type: family for family in (*gpt2.FAMILIES, *llama.FAMILIES)}
+
+
+def read_config(path: Path) -> tuple[Family, ModelConfig]:
+    settings = Settings(files.read_json(path), path)
+    settings.get("model_type", str)
+    family = FAMILIES[settings.expect("model_type", *FAMILIES)]
+    if settings.record.get("quantization_config"):
+        settings.refuse("it has a quantization_config, and only fp32, bf16 and fp16 weights are supported")
+    try:
+        return family, family.read_config(settings)
+    except InputError as error:
+        settings.refuse(str(error).removeprefix(f"{path}: "))
+
+
+def _list_files(folder: Path) -> dict[str, Stored]:
+    if (folder / SINGLE).exists():
+        return files.list_tensors(folder / SINGLE)
+    if (index := folder / INDEX).exists():
+        return files.list_indexed(folder, files.entry(files.read_json(index), "weight_map", dict, index), index)
+    pickled = "; pytorch_model.bin is not supported" * any(folder.glob("pytorch_model*.bin"))
+    raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}{pickled}")
+
+
+def _join(rule: Rule, parts: list[Stored]) -> Array:
+    return rule.join([part[...] for part in parts])
+
+
+def read(folder: Path) -> Weights:
+    """Checks every name, shape and type, and reads no tensor yet."""
+    family, config = read_config(folder / CONFIG)
+    found: dict[str, Stored] = {}
+    for name, tensor in _list_files(folder).items():
+        if (renamed := family.rename(name)) and found.setdefault(renamed, tensor) is not tensor:
+            raise InputError(f"{folder} has {renamed} under two names")
+    parameters = parameters_of(config, len(found), folder)
+    rules = {rule.ours: rule for rule in family.rules(config)}
+    if HEAD not in parameters and (head := found.pop(rules[HEAD].theirs[0], None)):
+        table = found.setdefault(rules[EMBEDDING].theirs[0], head)
+        if head.dtype != table.dtype or not np.array_equal(head[...], table[...]):
+            raise InputError(f"{folder}: tie_word_embeddings is true, but {head.name} differs from {table.name}")
+    check_names(found, (name for ours in parameters for name in rules[ours].theirs), folder)
+    tensors = {}
+    for ours, parameter in parameters.items():
+        rule = rules[ours]
+        parts = [found[name] for name in rule.theirs]
+        for part, shape in zip(parts, rule.their_shapes(parameter.whole_shape), strict=True):
+            if part.shape != shape or part.dtype.name not in FLOATS:
+                held = f"{part.dtype} {list(part.shape)}"
+                raise InputError(f"{part.path}: {part.name} is {held}, but {CONFIG} implies floats {list(shape)}")
+        dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else float32
+        tensors[ours] = Lazy(Form(parameter.whole_shape, dtype), partial(_join, rule, parts))
+    return Weights(replace(config, params_dtype=tensors[EMBEDDING].form.dtype), tensors)
+
+
+def choose_family(config: ModelConfig) -> tuple[Family, ModelConfig]:
+    """The family that can state these settings, and the settings as it states them."""
+    nearest = []
+    for family in FAMILIES.values():
+        try:
+            stated = family.read_config(Settings(family.write_config(config), family.model_type))
+        except InputError:
+            continue
+        odd = description.differences(config, stated)
+        if stated.untie_embeddings_and_output_weights:  # a copy of the embedding will do
+            odd.pop("untie_embeddings_and_output_weights", None)
+        if not odd:
+            return family, stated
+        if bool(stated.hybrid_layer_pattern) == bool(config.hybrid_layer_pattern):
+            wrong = ", ".join(f"{name} {theirs} (not {ours})" for name, (ours, theirs) in odd.items())
+            nearest.append((len(odd), f": the nearest, {family.model_type}, has {wrong}"))
+    reason = min(nearest, key=lambda pair: pair[0], default=(0, ""))[1]
+    raise InputError(f"no Hugging Face architecture that megac knows computes this model{reason}")
+
+
+def _part(tensor: Lazy, rule: Rule, number: int) -> Array:
+    return rule.split(tensor.read())[number]
+
+
+def _their_tensors(family: Family, weights: Weights) -> Iterator[tuple[str, Lazy]]:
+    rules = {rule.ours: rule for rule in family.rules(weights.config)}
+    for ours, tensor in weights.tensors.items():
+        rule = rules[ours]
+        for number, shape in enumerate(rule.their_shapes(tensor.form.shape)):
+            yield rule.theirs[number], Lazy(Form(shape, tensor.form.dtype), partial(_part, tensor, rule, number))
+
+
+def _without_infinity(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_infinity(each) for each in value]
+    return {"__float__": "Infinity"} if value == math.inf else value
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    files.write_file(path, [(json.dumps(record, indent=2, sort_keys=True) + "\n").encode()])
+
+
+def _shard_name(number: int, count: int) -> str:
+    return SINGLE if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+
+
+def write(weights: Weights, folder: Path, token_ids: dict[str, Any]) -> Family:
+    """`token_ids` are the special tokens' keys for config.json."""
+    family, stated = choose_family(weights.config)
+    head = {HEAD: weights.tensors[EMBEDDING]} if stated.untie_embeddings_and_output_weights else {}
+    tensors = dict(_their_tensors(family, Weights(stated, head | weights.tensors)))
+    index = write_shards(folder, tensors, _shard_name)
+    if SINGLE not in index.values():
+        size = sum(tensor.form.nbytes for tensor in tensors.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": index})
+    record = {key: _without_infinity(value) for key, value in family.write_config(weights.config).items()}
+    kind = {"model_type": family.model_type, "architectures": [family.architecture]}
+    write_json(folder / CONFIG, record | kind | token_ids | {"dtype": weights.config.params_dtype.name})
+    return family

@@ -1,0 +1,113 @@
+"""A model on its way between formats, and writing it so that a failure leaves nothing behind."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from megac.checkpoint import files, layout
+from megac.checkpoint.description import config_to_json, model_of
+from megac.checkpoint.files import Array, Form
+from megac.checkpoint.saving import save_tokenizer
+from megac.errors import InputError
+from megac.model import ModelConfig
+from megac.nn import Parameter
+
+EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+SHARD_BYTES = 5 * 10**9
+_STAGING = ".unfinished"
+
+
+class Lazy(NamedTuple):
+    """A tensor that has not been read yet."""
+
+    form: Form
+    read: Callable[[], Array]
+
+
+@dataclass
+class Weights:
+    config: ModelConfig
+    tensors: dict[str, Lazy]
+    tokenizer: Any = None
+
+
+def parameters_of(config: ModelConfig, tensor_count: int, where: object) -> dict[str, Parameter]:
+    """The descriptions of a model's parameters. `tensor_count`, of the source, bounds the work on a wrong config."""
+    if config.num_layers > tensor_count:
+        raise InputError(f"{where} has only {tensor_count} tensors for its {config.num_layers} layers")
+    return dict(model_of(config).named_parameters())
+
+
+def check_names(found: Iterable[str], expected: Iterable[str], where: object) -> None:
+    found, expected = set(found), set(expected)
+    for odd, verb in ((expected - found, "lacks the"), (found - expected, "has an unknown")):
+        if odd:
+            raise InputError(f"{where} {verb} tensor {min(odd)}" + (f", and {len(odd) - 1} more" * (len(odd) > 1)))
+
+
+@contextmanager
+def publishing(destination: Path, last: str) -> Iterator[Path]:
+    """Gives a folder to fill. Its files then move to `destination`, the one that makes them usable `last`."""
+    is_new, staging = not destination.exists(), destination / _STAGING
+    if not is_new and (not destination.is_dir() or set(os.listdir(destination)) - {_STAGING}):
+        raise InputError(f"{destination} exists, and is not an empty folder")
+    shutil.rmtree(staging, ignore_errors=True)  # of a run that was killed
+    moved = []
+    try:
+        files.make_folder(staging)
+        yield staging
+        files.sync_tree(staging)
+        for name in sorted(os.listdir(staging), key=lambda name: name == last):
+            os.replace(staging / name, destination / name)
+            moved.append(name)
+        files.sync(destination)
+    except BaseException:
+        for name in reversed(moved):
+            os.replace(destination / name, staging / name)
+        raise
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):
+                destination.rmdir()  # only if it is empty
+
+
+def write_shards(folder: Path, tensors: Mapping[str, Lazy], file_name: Callable[[int, int], str]) -> dict[str, str]:
+    """`file_name` takes a file's number and their count. Returns the file of each tensor."""
+    shards: list[dict[str, Form]] = []
+    room = 0
+    for name, (form, _) in tensors.items():
+        if form.nbytes > room:
+            shards, room = [*shards, {}], SHARD_BYTES
+        shards[-1][name] = form
+        room -= form.nbytes
+    total = sum(tensor.form.nbytes for tensor in tensors.values())
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+
+        def arrays(forms: dict[str, Form]) -> Iterator[Array]:
+            for name, form in forms.items():
+                yield tensors[name].read()
+                bar.update(form.nbytes)
+
+        for number, forms in enumerate(shards):
+            files.write_tensors(folder / file_name(number, len(shards)), forms, arrays(forms))
+    return {name: file_name(number, len(shards)) for number, forms in enumerate(shards) for name in forms}
+
+
+def write_checkpoint(weights: Weights, destination: Path) -> None:
+    with publishing(destination, layout.TRACKER) as staging:
+        data = layout.begin(staging, None)
+        manifest = {
+            "config": config_to_json(weights.config),
+            "state": {},
+            "optimizer": None,
+            "tokenizer": save_tokenizer(weights.tokenizer, data),
+            "tensors": write_shards(data, weights.tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
+        }
+        layout.commit(data, None, manifest)
