@@ -65,7 +65,9 @@ def libraries() -> list[Library]:
         linker = [*link, f"-L{blas_folder() / 'lib'}", f"-l:{BLAS}", "-Wl,-rpath,$ORIGIN"]
         found.append(Library(f"megac.lib.cpu_{level}", files("kernels/cpu", ".c"), compiler, linker))
     if (nvcc := find_nvcc()) and (sources := files("kernels/cuda", ".cu")):
-        found.append(Library("megac.lib.cuda", sources, [*nvcc, *CUDA_FLAGS], [*nvcc, "-shared", "-ldl"]))
+        toolkit = Path(shutil.which(nvcc[-1]) or nvcc[-1]).resolve().parents[1]
+        linker = [*nvcc, "-shared", "-ldl", "-lcublasLt", f"-Xlinker=-rpath={toolkit}/lib64"]
+        found.append(Library("megac.lib.cuda", sources, [*nvcc, *CUDA_FLAGS], linker))
     return found
 
 

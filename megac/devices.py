@@ -1,5 +1,7 @@
 """Finding and opening the back ends. The CPU's opens on import, and the GPU's when it is first asked for."""
 
+import ctypes
+import importlib.util
 import os
 from pathlib import Path
 
@@ -7,6 +9,15 @@ from megac import _C
 from megac.parallel import world
 
 LIBRARIES = Path(__file__).parent / "lib"
+
+
+def load_nvidia_wheel(name: str) -> None:
+    """Loads a library from NVIDIA's wheels, if one has it. Whatever needs it later then finds it, with no toolkit."""
+    spec = importlib.util.find_spec("nvidia")
+    for folder in (spec and spec.submodule_search_locations) or []:
+        for path in Path(folder).glob(f"*/lib/{name}"):
+            ctypes.CDLL(str(path))
+            return
 
 
 def _open(device: str) -> None:
@@ -17,6 +28,7 @@ def _open(device: str) -> None:
     library = Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so")
     if not library.exists():
         raise _C.DeviceError(f"this megac was built without CUDA ({library} is missing); install it with nvcc on PATH")
+    load_nvidia_wheel("libcublasLt.so.13")
     _C.open_device(True, library, world.local_rank())
 
 

@@ -9,7 +9,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     static char description[512];
     static mg_kernels table;
     host = lender;
-    if (open_runtime(index, description, sizeof description) < 0)
+    if (open_runtime(index, description, sizeof description) < 0 || open_products() < 0)
         return nullptr;
     const char *uncached = getenv("MEGAC_CUDA_UNCACHED");
     table.description = description;
@@ -20,5 +20,22 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.download = cuda_download;
     table.synchronize = cuda_synchronize;
 
+    table.map = cuda_map;
+    table.reduce = cuda_reduce;
+    table.gather_rows = cuda_gather_rows;
+    table.scatter_add_rows = cuda_scatter_add_rows;
+    table.random_fill = cuda_random_fill;
+    table.gemm = cuda_gemm;
+    table.add_norm_forward = cuda_add_norm_forward;
+    table.add_norm_backward = cuda_add_norm_backward;
+    table.head_norm_forward = cuda_head_norm_forward;
+    table.head_norm_backward = cuda_head_norm_backward;
+    table.rotary = cuda_rotary;
+    table.activation_forward = cuda_activation_forward;
+    table.activation_backward = cuda_activation_backward;
+    table.loss_forward = cuda_loss_forward;
+    table.loss_backward = cuda_loss_backward;
+    table.sum_squares = cuda_sum_squares;
+    table.update = cuda_update;
     return &table;
 }

@@ -101,6 +101,7 @@ void check_red_zones() {
 using namespace cudasim;
 
 cudaError_t cudaMalloc(void **pointer, size_t bytes) {
+    count(__func__);
     DeviceAccess access;
     *pointer = nullptr;
     if (!bytes)
@@ -128,6 +129,7 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *pointer) {
+    count(__func__);
     DeviceAccess access;
     const auto allocation = device_allocations.extract(static_cast<char *>(pointer));
     if (!allocation)

@@ -15,6 +15,8 @@ namespace cudasim {
 // Prints the message with the running kernel, block and thread, then aborts.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fail(const char *format, ...);
 
+void count(const char *name); // of a kernel or a call, for cudasim_take_counts
+
 template <class To, class From> To bit_cast(const From &from) { return __builtin_bit_cast(To, from); }
 
 struct Launch {

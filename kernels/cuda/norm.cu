@@ -1,0 +1,225 @@
+// Residual + dropout + norm. A block holds a row in registers, so each array passes through memory once: in 16 bits,
+// 8 bytes an element each way. One kernel serves the fused call and its halves, which therefore agree in every bit.
+// Rows that are not whole packs, or are wider than 16,384, are held in local memory by the same code at width 1.
+#include "elementwise.cuh"
+
+namespace {
+
+template <int N> constexpr int HELD = N == PACK ? 4 : 64; // packs of a row for each thread
+template <int N> constexpr int MAX_THREADS = N == PACK ? 512 : 1024;
+template <int N> constexpr int MAX_COLS = N *HELD<N> *MAX_THREADS<N>;
+
+// Calls body(slot, column) for each of this thread's packs.
+template <int N, class Body> DEVICE void for_held(int64_t cols, Body body) {
+    if constexpr (N == PACK) {
+#pragma unroll
+        for (int slot = 0; slot < HELD<N>; slot++)
+            if (const int column = (slot * blockDim.x + threadIdx.x) * N; column < int(cols))
+                body(slot, column);
+    } else {
+#pragma unroll 1
+        for (int slot = 0, column = threadIdx.x; column < int(cols); slot++, column += blockDim.x)
+            body(slot, column);
+    }
+}
+
+template <class T, int N>
+DEVICE void drop(const mg_dropout &dropout, uint64_t key, int column, const Pack<T, N> &x, float (&y)[N]) {
+    unpack(x, y);
+    if (!dropout.threshold)
+        return;
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        y[i] = mg_keeps(dropout, key, column + i) ? y[i] * dropout.scale : 0.f;
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(MAX_THREADS<N>) add_norm_forward(const __grid_constant__ mg_add_norm_args a) {
+    const int64_t row = blockIdx.x, first = row * a.cols;
+    const bool adds = a.branch && a.residual;
+    Pack<T, N> x[HELD<N>], residual[HELD<N>];
+    for_held<N>(a.cols, [&](int slot, int column) {
+        x[slot] = load<T, N>(a.branch ? a.branch : a.x, first + column);
+        if (adds)
+            residual[slot] = load<T, N>(a.residual, first + column);
+    });
+    if (a.branch) {
+        const uint64_t key = a.dropout.threshold ? mg_row_key(a.dropout, row, 0) : 0;
+        for_held<N>(a.cols, [&](int slot, int column) {
+            float sum[N];
+            drop(a.dropout, key, column, x[slot], sum);
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                sum[i] = adds ? fmaf(a.alpha, residual[slot][i], sum[i]) : sum[i];
+            store(a.x, first + column, x[slot] = pack<T>(sum));
+        });
+    }
+    if (!a.weight)
+        return;
+
+    float mean = 0, squares = 0;
+    if (a.mean) {
+        for_held<N>(a.cols, [&](int slot, int) {
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                mean += x[slot][i];
+        });
+        mean = block_reduce(mean, Sum()) / float(a.cols);
+    }
+    for_held<N>(a.cols, [&](int slot, int) {
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            squares += (x[slot][i] - mean) * (x[slot][i] - mean);
+    });
+    const float rstd = rsqrtf(block_reduce(squares, Sum()) / float(a.cols) + a.eps);
+    for_held<N>(a.cols, [&](int slot, int column) {
+        const Pack<T, N> weight = load<T, N>(a.weight, column),
+                         bias = a.bias ? load<T, N>(a.bias, column) : Pack<T, N>{};
+        float y[N];
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            y[i] = (x[slot][i] - mean) * rstd * (a.gain_offset + weight[i]) + bias[i];
+        store<T>(a.y, first + column, y);
+    });
+    if (threadIdx.x == 0)
+        a.rstd[row] = rstd;
+    if (threadIdx.x == 0 && a.mean)
+        a.mean[row] = mean;
+}
+
+// The gradients of the sum's two terms, from dx as stored.
+template <class T, int N>
+DEVICE void pass_on(const mg_add_norm_args &a, uint64_t key, int64_t first, int column, const Pack<T, N> &dx) {
+    float grad[N];
+    if (a.d_branch) {
+        drop(a.dropout, key, column, dx, grad);
+        store<T>(a.d_branch, first + column, grad);
+    }
+    if (a.d_residual) {
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            grad[i] = a.alpha * dx[i];
+        store<T>(a.d_residual, first + column, grad);
+    }
+}
+
+// Where the sums of a pack's columns begin. They lie WARP floats apart, so that a warp's lanes use different banks.
+template <int N> DEVICE float *sums_of(float *sums, int cols, int list, int column) {
+    if (N == 1)
+        return sums + list * cols + column;
+    return sums + list * int(mg_round_up(cols, WARP * N)) + column - threadIdx.x % WARP * (N - 1);
+}
+
+// Adds the row to `sums`: list 0 is the weight's, and 1 the bias's.
+template <class T, int N> DEVICE void backward_row(const mg_add_norm_args &a, int64_t row, float *sums) {
+    const int64_t first = row * a.cols;
+    const int cols = int(a.cols);
+    Pack<T, N> x[HELD<N>], dy[HELD<N>], skip[HELD<N>];
+    for_held<N>(cols, [&](int slot, int column) {
+        x[slot] = load<T, N>(a.x, first + column);
+        dy[slot] = load<T, N>(a.dy, first + column);
+        if (sizeof(T) == 2 && a.dx_skip) // fp32 has no registers to spare for it yet
+            skip[slot] = load<T, N>(a.dx_skip, first + column);
+    });
+    const float mean = a.mean ? a.mean[row] : 0.f, rstd = a.rstd[row];
+    float total = 0, dot = 0;
+    for_held<N>(cols, [&](int slot, int column) {
+        const Pack<T, N> weight = load<T, N>(a.weight, column);
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            const float normed = (x[slot][i] - mean) * rstd, scaled = dy[slot][i] * (a.gain_offset + weight[i]);
+            total += scaled;
+            dot += scaled * normed;
+            sums_of<N>(sums, cols, 0, column)[i * WARP] += dy[slot][i] * normed;
+            if (a.d_bias)
+                sums_of<N>(sums, cols, 1, column)[i * WARP] += dy[slot][i];
+        }
+    });
+    const float shift = a.mean ? block_reduce(total, Sum()) / float(cols) : 0.f;
+    const float slope = block_reduce(dot, Sum()) / float(cols) * rstd;
+    const uint64_t key = a.d_branch && a.dropout.threshold ? mg_row_key(a.dropout, row, 0) : 0;
+    for_held<N>(cols, [&](int slot, int column) {
+        const Pack<T, N> weight = load<T, N>(a.weight, column);
+        const Pack<T, N> added = !a.dx_skip       ? Pack<T, N>{}
+                                 : sizeof(T) == 2 ? skip[slot]
+                                                  : load<T, N>(a.dx_skip, first + column);
+        float dx[N];
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            dx[i] = rstd * (dy[slot][i] * (a.gain_offset + weight[i]) - shift - (x[slot][i] - mean) * slope) + added[i];
+        const Pack<T, N> stored = pack<T>(dx);
+        store(a.dx, first + column, stored);
+        pass_on(a, key, first, column, stored);
+    });
+}
+
+// The blocks stay resident and take every gridDim.x-th row. A thread sums the parameters' gradients for its own
+// columns, in shared memory, and leaves them in shares [gridDim.x, lists, cols].
+template <class T, int N>
+__global__ void __launch_bounds__(MAX_THREADS<N>, 1)
+    add_norm_backward(const __grid_constant__ mg_add_norm_args a, int lists, float *shares) {
+    const int cols = int(a.cols);
+    shares += int64_t(blockIdx.x) * lists * cols;
+    float *sums = N == PACK ? ptx::dynamic_smem<float>() : shares;
+    for_held<N>(cols, [&](int, int column) {
+        for (int i = 0; i < lists * N; i++)
+            sums_of<N>(sums, cols, i / N, column)[i % N * WARP] = 0;
+    });
+    for (int64_t row = blockIdx.x; row < a.rows; row += gridDim.x)
+        backward_row<T, N>(a, row, sums);
+    for (int list = 0; N == PACK && list < lists; list++) {
+        for_held<N>(cols, [&](int, int column) {
+            float share[N];
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                share[i] = sums_of<N>(sums, cols, list, column)[i * WARP];
+            store<float>(shares, list * cols + column, share);
+        });
+    }
+}
+
+template <class T, int N> __global__ void add_backward(const __grid_constant__ mg_add_norm_args a) {
+    const int64_t at = global_thread() * N, row = at / a.cols;
+    if (row < a.rows)
+        pass_on(a, mg_row_key(a.dropout, row, 0), row * a.cols, int(at % a.cols), load<T, N>(a.dx, at));
+}
+
+template <class Body> int dispatch(const mg_add_norm_args &a, bool packs, Body body) {
+    if (a.cols > MAX_COLS<1> || a.rows > INT32_MAX)
+        return host->fail(MG_EVALUE,
+                          "norm and dropout on CUDA take up to 2^31 rows of up to %d columns, not %lld of %lld",
+                          MAX_COLS<1>, (long long)a.rows, (long long)a.cols);
+    packs &= a.cols % PACK == 0 && a.cols <= MAX_COLS<PACK>;
+    return with_type_and_width(a.dtype, packs, [&](auto type, auto width) {
+        return body(type, width, threads_for(mg_ceil_div(a.cols, HELD<PACK> * width), MAX_THREADS<width>));
+    });
+}
+
+} // namespace
+
+int cuda_add_norm_forward(const mg_add_norm_args *a) {
+    const bool packs = aligned(a->residual, a->branch, a->x, a->y, a->weight, a->bias);
+    return dispatch(*a, packs, [&](auto type, auto width, int threads) {
+        return launch("add_norm_forward", add_norm_forward<decltype(type), width>, a->rows, threads, 0, *a);
+    });
+}
+
+int cuda_add_norm_backward(const mg_add_norm_args *a) {
+    const int lists = a->d_bias ? 2 : 1;
+    const int64_t shared_bytes = lists * mg_round_up(a->cols, WARP * PACK) * sizeof(float);
+    const bool packs = aligned(a->x, a->weight, a->dy, a->dx_skip, a->dx, a->d_residual, a->d_branch) &&
+                       shared_bytes + 1024 <= card.shared_bytes;
+    return dispatch(*a, packs, [&](auto type, auto width, int threads) {
+        using T = decltype(type);
+        if (!a->dy)
+            return launch("add_backward", add_backward<T, width>, blocks_for(a->rows * a->cols / width), THREADS, 0,
+                          *a);
+        const int resident = card.multiprocessors * (MAX_THREADS<width> / threads);
+        const int blocks = int(mg_min(mg_ceil_div(a->rows, 8), resident));
+        float *shares = scratch<float>(blocks * lists * a->cols);
+        if (!shares || launch("add_norm_backward", add_norm_backward<T, width>, blocks, threads,
+                              width == PACK ? shared_bytes : 0, *a, lists, shares) < 0)
+            return -1;
+        return add_shares({shares, blocks, lists, a->cols, {a->d_weight, a->d_bias}});
+    });
+}

@@ -1,0 +1,63 @@
+// The gradient's norm, and clip + update + cast in one pass: 30 bytes a weight for AdamW with a 16-bit copy.
+#include "elementwise.cuh"
+#include "kernels/update.h"
+
+namespace {
+
+constexpr int N = 4, EACH = 4;
+
+__global__ void __launch_bounds__(THREADS) sum_squares(const float *x, int64_t n, float *shares) {
+    float sums[N] = {};
+    for (int64_t first = item(0, EACH) * N; first < n; first += global_threads() * EACH * N) {
+        Pack<float, N> values[EACH] = {};
+#pragma unroll
+        for (int k = 0; k < EACH; k++)
+            if (first + k * THREADS * N < n)
+                values[k] = load<float, N>(x, first + k * THREADS * N);
+#pragma unroll
+        for (int i = 0; i < EACH * N; i++)
+            sums[i % N] += values[i / N][i % N] * values[i / N][i % N];
+    }
+    const float sum = block_reduce((sums[0] + sums[1]) + (sums[2] + sums[3]), Sum());
+    if (threadIdx.x == 0)
+        shares[blockIdx.x] = sum;
+}
+
+template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __grid_constant__ mg_update_args a) {
+    const int64_t at = global_thread() * N;
+    if (at >= a.n)
+        return;
+    const float scale = *a.grad_scale;
+    const Pack<float, N> grad = load<float, N>(a.grad, at);
+    float weight[N], moment[N], second_moment[N];
+    unpack(load<float, N>(a.master, at), weight);
+    unpack(load<float, N>(a.moment, at), moment);
+    if (ADAM)
+        unpack(load<float, N>(a.second_moment, at), second_moment);
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        weight[i] = ADAM ? mg_adamw(&a, weight[i], grad[i] * scale, moment + i, second_moment + i)
+                         : mg_sgd(&a, weight[i], grad[i] * scale, moment + i);
+    if (!isfinite(scale)) // asked last, so that no load waits for it
+        return;
+    store<float>(a.master, at, weight);
+    store<float>(a.moment, at, moment);
+    if (ADAM)
+        store<float>(a.second_moment, at, second_moment);
+    if (a.copy)
+        store_floats(a.copy_dtype, a.copy, at, weight);
+}
+
+} // namespace
+
+int cuda_sum_squares(const float *x, int64_t n, float *total) {
+    const int blocks = int(mg_min(blocks_for(n / N, EACH), 4 * card.multiprocessors));
+    float *shares = scratch<float>(blocks);
+    if (!shares || launch("sum_squares", sum_squares, blocks, THREADS, 0, x, n, shares) < 0)
+        return -1;
+    return add_shares({shares, blocks, 1, 1, {total}});
+}
+
+int cuda_update(const mg_update_args *a) {
+    return launch("update", a->second_moment ? update<true> : update<false>, blocks_for(a->n / N), THREADS, 0, *a);
+}
