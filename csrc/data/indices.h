@@ -1,0 +1,15 @@
+/* The loops behind the order of training samples. Each gives exactly Megatron's order. */
+#pragma once
+#include <stdint.h>
+
+/* Joins the sequences order[0], order[1], ... into one stream, and finds its tokens 0, stride, 2 * stride, ...:
+ * the j-th is token offset[j] of sequence order[place[j]]. Returns how many of the `count` lie inside the stream. */
+int64_t mg_find_windows(const int32_t *lengths, int64_t sequences, const int32_t *order, int64_t places, int64_t stride,
+                        int64_t *place, int32_t *offset, int64_t count);
+
+/* Interleaves members so that every prefix follows the weights: item i is item[i] of member[i].
+ * `taken` starts as zeros and ends as each member's count. */
+void mg_blend(const double *weights, int64_t *taken, int64_t members, int32_t *member, int64_t *item, int64_t count);
+
+/* The permutation of 0 .. count - 1 that PyTorch's randperm makes from these random words, one for each item. */
+void mg_random_order(const uint32_t *words, int64_t *items, int64_t count);

@@ -1,0 +1,63 @@
+/* Sample indices. The caller owns every array, contiguous and of the type that the core's function takes. */
+#include "bindings.h"
+
+#include "csrc/data/indices.h"
+
+#define COUNT(buffer, type) ((int64_t)((size_t)(buffer).len / sizeof(type)))
+
+static PyObject *release(Py_buffer *buffers, int count, bool fits, const char *name) {
+    for (int i = 0; i < count; i++)
+        PyBuffer_Release(&buffers[i]);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "%s: the arrays' sizes do not agree", name);
+}
+
+static PyObject *find_windows(PyObject *Py_UNUSED(module), PyObject *args) {
+    enum { LENGTHS, ORDER, PLACE, OFFSET, ARRAYS };
+    Py_buffer b[ARRAYS];
+    int stride;
+    if (!PyArg_ParseTuple(args, "y*y*iw*w*", &b[LENGTHS], &b[ORDER], &stride, &b[PLACE], &b[OFFSET]))
+        return NULL;
+    const int64_t count = COUNT(b[PLACE], int64_t);
+    PyThreadState *thread = PyEval_SaveThread();
+    const bool fits = stride > 0 && COUNT(b[OFFSET], int32_t) == count &&
+                      mg_find_windows(b[LENGTHS].buf, COUNT(b[LENGTHS], int32_t), b[ORDER].buf,
+                                      COUNT(b[ORDER], int32_t), stride, b[PLACE].buf, b[OFFSET].buf, count) == count;
+    PyEval_RestoreThread(thread);
+    return release(b, ARRAYS, fits, "find_windows");
+}
+
+static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *args) {
+    enum { WEIGHTS, TAKEN, MEMBER, ITEM, ARRAYS };
+    Py_buffer b[ARRAYS];
+    if (!PyArg_ParseTuple(args, "y*w*w*w*", &b[WEIGHTS], &b[TAKEN], &b[MEMBER], &b[ITEM]))
+        return NULL;
+    const int64_t members = COUNT(b[WEIGHTS], double), count = COUNT(b[ITEM], int64_t);
+    const bool fits = members > 0 && COUNT(b[TAKEN], int64_t) == members && COUNT(b[MEMBER], int32_t) == count;
+    PyThreadState *thread = PyEval_SaveThread();
+    if (fits)
+        mg_blend(b[WEIGHTS].buf, b[TAKEN].buf, members, b[MEMBER].buf, b[ITEM].buf, count);
+    PyEval_RestoreThread(thread);
+    return release(b, ARRAYS, fits, "blend");
+}
+
+static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
+    enum { WORDS, ITEMS, ARRAYS };
+    Py_buffer b[ARRAYS];
+    if (!PyArg_ParseTuple(args, "y*w*", &b[WORDS], &b[ITEMS]))
+        return NULL;
+    const int64_t count = COUNT(b[ITEMS], int64_t);
+    const bool fits = COUNT(b[WORDS], uint32_t) == count;
+    PyThreadState *thread = PyEval_SaveThread();
+    if (fits)
+        mg_random_order(b[WORDS].buf, b[ITEMS].buf, count);
+    PyEval_RestoreThread(thread);
+    return release(b, ARRAYS, fits, "permute");
+}
+
+PyMethodDef mg_index_functions[] = {
+    {"find_windows", find_windows, METH_VARARGS,
+     "find_windows(lengths, order, stride, place, offset): where samples start."},
+    {"blend", blend, METH_VARARGS, "blend(weights, taken, member, item): interleaves datasets."},
+    {"permute", permute, METH_VARARGS, "permute(words, items): the cyclic sampler's shuffle."},
+    {0},
+};

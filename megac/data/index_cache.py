@@ -1,0 +1,53 @@
+"""Keeps sample indices on disk, so that runs build them once and a machine's ranks share their memory.
+
+A file is named by a hash of all that its arrays are computed from, and appears by a rename. So it is never stale or
+half written, and any number of ranks or jobs may build it at once, with no lock and no barrier.
+"""
+
+import hashlib
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from megac.data.files import Draft, mapped
+
+Layout: TypeAlias = Sequence[tuple[DTypeLike, int]]  # widest type first, which keeps every array aligned
+
+
+def digest(*parts: Any) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(hashlib.sha256(part.data if isinstance(part, np.ndarray) else repr(part).encode()).digest())
+    return hashed.hexdigest()[:32]
+
+
+def size_of(layout: Layout) -> int:
+    return sum(np.dtype(dtype).itemsize * count for dtype, count in layout)
+
+
+def _arrays(content: NDArray[np.uint8], layout: Layout) -> list[NDArray[Any]]:
+    return [content[size_of(layout[:i]) : size_of(layout[: i + 1])].view(layout[i][0]) for i in range(len(layout))]
+
+
+def cached(folder: Path | None, key: str, layout: Layout, fill: Callable[..., None]) -> list[NDArray[Any]]:
+    """The arrays that `fill(*arrays)` writes. They stay in memory if there is no folder or it cannot be written."""
+    path = folder and folder / f"{digest(key, [(np.dtype(dtype).str, count) for dtype, count in layout])}.index"
+    with suppress(OSError):
+        if path and len(content := mapped(path)) == size_of(layout):
+            return _arrays(content, layout)
+    content = np.zeros(size_of(layout), np.uint8)
+    fill(*_arrays(content, layout))
+    if path:
+        try:
+            with closing(Draft(path)) as draft:
+                draft.file.write(content.data)
+                draft.publish()
+            content = mapped(path)
+        except OSError as error:
+            print(f"megac: keeping the sample index in memory; see --data-cache-path ({error})", file=sys.stderr)
+    return _arrays(content, layout)

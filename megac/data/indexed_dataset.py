@@ -1,0 +1,196 @@
+"""Megatron's token files. PREFIX.bin holds the sequences back to back; PREFIX.idx holds a header, then each sequence's
+length in tokens, each one's offset in bytes, and each document's first sequence followed by the number of sequences."""
+
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from megac.data.files import Draft, mapped
+from megac.errors import InputError
+from megac.textfiles import FilePath
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
+_TYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2")), 1))
+_TABLES = "<i4", "<i8", "<i8"
+_BLOCK = 1 << 20  # entries handled at once, which bounds the memory
+
+
+def token_dtype(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype(np.uint16 if vocab_size < 65500 else np.int32)
+
+
+def _blocks(count: int) -> Iterator[slice]:
+    return (slice(start, start + _BLOCK) for start in range(0, count, _BLOCK))
+
+
+class IndexedDataset:
+    """The sequences of a pair of files. Opening checks that the two belong together."""
+
+    def __init__(self, path_prefix: FilePath) -> None:
+        self.path_prefix = prefix = os.fspath(path_prefix)
+        for name in (f"{prefix}.idx", f"{prefix}.bin"):
+            if not os.path.isfile(name):
+                raise InputError(f"{name} does not exist{_hint(prefix)}")
+        self._read_index(mapped(f"{prefix}.idx"))
+        self._bytes = mapped(f"{prefix}.bin")
+        self._check_tables()
+        self.tokens: NDArray[Any] = self._bytes.view(self.dtype)
+
+    def _damaged(self, fault: str) -> InputError:
+        return InputError(f"{self.path_prefix}.idx {fault}")
+
+    def _read_index(self, index: NDArray[np.uint8]) -> None:
+        if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
+            raise self._damaged("is not an index in the mmap format, or is cut short")
+        _, version, code, sequences, documents = _HEADER.unpack_from(index.data)
+        if version != 1 or code not in _TYPES:
+            raise self._damaged(f"has version {version} and token type {code}, expected version 1 and a type of 1 to 8")
+        size = _HEADER.size + 12 * sequences + 8 * documents
+        if len(index) not in (size, size + sequences):  # a multimodal index ends with a byte for each sequence
+            raise self._damaged(f"has {len(index):,} bytes, but its header describes {size:,}: it is cut or damaged")
+        self.dtype = _TYPES[code]
+        tables = np.split(index[_HEADER.size : size], [4 * sequences, 12 * sequences])
+        self.sequence_lengths, self.sequence_pointers, self.document_indices = map(np.ndarray.view, tables, _TABLES)
+
+    def _check_tables(self) -> None:
+        width, end = self.dtype.itemsize, 0
+        for block in _blocks(len(self)):
+            lengths, pointers = self.sequence_lengths[block].astype(np.int64), self.sequence_pointers[block]
+            starts, stops = pointers, pointers + lengths * width
+            wrong = (starts < np.append(end, stops[:-1])) | (stops < starts) | (starts % width != 0)
+            if wrong.any():
+                raise self._damaged(f"is damaged: sequence {block.start + wrong.argmax()} has a wrong length or offset")
+            end = int(stops[-1])
+        if end != len(self._bytes):
+            raise InputError(
+                f"{self.path_prefix}.bin has {len(self._bytes):,} bytes, but its .idx describes {end:,}: "
+                "it is cut, or the two are not a pair"
+            )
+        firsts = self.document_indices
+        rises = all((firsts[:-1][block] <= firsts[1:][block]).all() for block in _blocks(len(firsts)))
+        if not (len(firsts) and rises and firsts[0] == 0 and firsts[-1] <= len(self)):
+            raise self._damaged(f"is damaged: its documents do not run from sequence 0 to {len(self)}")
+
+    def __len__(self) -> int:
+        return len(self.sequence_lengths)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return [self.get(i) for i in range(len(self))[index]] if isinstance(index, slice) else self.get(index)
+
+    def start(self, index: int) -> int:
+        """Where a sequence starts in `tokens`."""
+        return self.sequence_pointers.item(index) // self.dtype.itemsize
+
+    def get(self, index: int, offset: int = 0, length: int | None = None) -> NDArray[Any]:
+        whole = self.sequence_lengths.item(index)
+        stop = whole if length is None else offset + length
+        if not 0 <= offset <= stop <= whole:
+            raise IndexError(f"tokens {offset} to {stop} are not within sequence {index}, which has {whole}")
+        start = self.start(index)
+        return self.tokens[start + offset : start + stop]
+
+    def check_ids(self, index: int, vocab_size: int) -> None:
+        """Refuses a sequence that has an id outside the vocabulary, by file and position."""
+        ids = self.get(index)
+        if len(wrong := np.flatnonzero(~((ids >= 0) & (ids < np.int64(vocab_size))))):
+            raise InputError(
+                f"{self.path_prefix}.bin: token {self.start(index) + wrong[0]} (sequence {index}, position {wrong[0]})"
+                f" has id {ids[wrong[0]]}, outside the vocabulary of {vocab_size}; was it made by another tokenizer?"
+            )
+
+
+def _hint(prefix: str) -> str:
+    stem, suffix = os.path.splitext(prefix)
+    for meant in (stem if suffix in (".bin", ".idx") else prefix, f"{prefix}_text_document"):
+        if meant != prefix and os.path.isfile(f"{meant}.idx"):
+            return f"; did you mean the prefix {meant}?"
+    return ""
+
+
+class IndexedDatasetBuilder:
+    """Writes a pair of files in constant memory. They take their names in `finalize`; `close` discards them."""
+
+    def __init__(self, bin_path: FilePath, dtype: DTypeLike = np.int32) -> None:
+        self.dtype = np.dtype(dtype)
+        if self.dtype not in _TYPES.values():
+            raise ValueError(f"token files cannot hold {self.dtype}")
+        self.sequences = self.documents = self.tokens = 0
+        with ExitStack() as stack:
+            self._bin = stack.enter_context(closing(Draft(bin_path)))
+            self._tables = [stack.enter_context(tempfile.TemporaryFile(dir=self._bin.path.parent)) for _ in _TABLES]
+            self._append((), (), [0])
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _append(self, *entries: ArrayLike) -> None:
+        for table, dtype, values in zip(self._tables, _TABLES, entries, strict=True):
+            table.write(np.asarray(values, dtype).tobytes())
+
+    def add_many(self, tokens: ArrayLike, lengths: ArrayLike, document_sizes: ArrayLike) -> None:
+        """Sequences of these lengths, given back to back, that make documents of so many sequences each."""
+        given, lengths = np.asarray(tokens).ravel(), np.asarray(lengths, np.int64)
+        stored, ends = given.astype(self.dtype, copy=False), np.cumsum(np.asarray(document_sizes, np.int64))
+        if stored is not given and (stored != given).any():
+            raise ValueError(f"token id {given[(stored != given).argmax()]} does not fit in {self.dtype}")
+        if lengths.sum() != len(stored) or ((lengths < 0) | (lengths >= 2**31)).any():
+            raise ValueError(f"the lengths must each be below 2^31 and add up to the {len(stored)} tokens")
+        pointers = (self.tokens + np.cumsum(lengths) - lengths) * self.dtype.itemsize
+        self._bin.file.write(stored.data)
+        self._append(lengths, pointers, self.sequences + ends)
+        self.tokens += len(stored)
+        self.sequences += len(lengths)
+        self.documents += len(ends)
+
+    def add_item(self, tokens: ArrayLike) -> None:
+        self.add_many(tokens, [np.asarray(tokens).size], ())
+
+    def end_document(self) -> None:
+        self.add_many((), (), [0])
+
+    def add_document(self, tokens: ArrayLike, lengths: Sequence[int]) -> None:
+        self.add_many(tokens, lengths, [len(lengths)])
+
+    def add_index(self, path_prefix: FilePath) -> None:
+        """Appends everything in another pair of files."""
+        other = IndexedDataset(path_prefix)
+        if other.dtype != self.dtype:
+            raise InputError(f"{path_prefix}.bin holds {other.dtype} ids, but those before it hold {self.dtype}")
+        shift, ends = self.tokens * self.dtype.itemsize, other.document_indices[1:]
+        for block in _blocks(max(len(other), len(ends))):
+            self._append(
+                other.sequence_lengths[block], other.sequence_pointers[block] + shift, ends[block] + self.sequences
+            )
+        with open(f"{path_prefix}.bin", "rb") as source:
+            shutil.copyfileobj(source, self._bin.file, _BLOCK)
+        self.tokens += len(other.tokens)
+        self.sequences += len(other)
+        self.documents += len(ends)
+
+    def finalize(self, idx_path: FilePath) -> None:
+        code = next(code for code, dtype in _TYPES.items() if dtype == self.dtype)
+        with self, closing(Draft(idx_path)) as index:
+            index.file.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
+            for table in self._tables:
+                table.seek(0)
+                shutil.copyfileobj(table, index.file)
+            index.finish()
+            self._bin.finish()
+            index.path.unlink(missing_ok=True)  # so that an old index never stands beside new tokens
+            self._bin.publish()
+            index.publish()

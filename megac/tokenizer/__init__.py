@@ -1,0 +1,58 @@
+"""Tokenizers: chosen by flags, and saved with a checkpoint."""
+
+import importlib
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megac.errors import InputError
+from megac.textfiles import FilePath
+from megac.tokenizer.base import ByteTokenizer, NullTokenizer, Tokenizer
+
+__all__ = ["ByteTokenizer", "NullTokenizer", "Tokenizer", "add_tokenizer_flags", "build_tokenizer", "load_tokenizer"]
+
+# Each class's module. A library is imported only when its tokenizer is asked for.
+_MODULES = {
+    "ByteTokenizer": "megac.tokenizer.base",
+    "NullTokenizer": "megac.tokenizer.base",
+    "GPT2BPETokenizer": "megac.tokenizer.huggingface",
+    "HuggingFaceTokenizer": "megac.tokenizer.huggingface",
+    "GPTSentencePieceTokenizer": "megac.tokenizer.sentencepiece",
+    "SentencePieceTokenizer": "megac.tokenizer.sentencepiece",
+    "Llama2Tokenizer": "megac.tokenizer.sentencepiece",
+}
+
+
+def add_tokenizer_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("tokenizer").add_argument
+    add("--tokenizer-type", choices=list(_MODULES), metavar="TYPE", help=f"one of {', '.join(_MODULES)}")
+    add("--vocab-file", metavar="FILE", help="GPT2BPETokenizer's vocabulary, in JSON")
+    add("--merge-file", metavar="FILE", help="GPT2BPETokenizer's merges")
+    add("--tokenizer-model", metavar="PATH", help="a SentencePiece model, or a folder with tokenizer.json")
+    add("--vocab-size", type=int, metavar="N", help="NullTokenizer's number of ids")
+    add("--null-tokenizer-eod-id", type=int, metavar="ID", help="NullTokenizer's end of document, if not the last id")
+    add(
+        "--tokenizer-hf-no-include-special-tokens",
+        action="store_true",
+        help="leave out the tokens that a Hugging Face tokenizer puts around a text",
+    )
+
+
+def _class(name: Any) -> Any:
+    if not isinstance(name, str) or name not in _MODULES:
+        raise InputError(f"--tokenizer-type is {name or 'missing'}, expected one of {', '.join(_MODULES)}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def build_tokenizer(args: Namespace) -> Tokenizer:
+    return _class(args.tokenizer_type).from_args(args)
+
+
+def load_tokenizer(folder: FilePath, description: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer whose `save(folder)` returned this description."""
+    try:
+        paths = {argument: Path(folder, Path(name).name) for argument, name in description["paths"].items()}
+        return _class(description["type"])(**paths, **description["settings"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{folder}: the tokenizer's description is damaged ({error!r})") from None

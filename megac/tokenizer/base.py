@@ -1,0 +1,110 @@
+"""What every tokenizer offers, and the two that need no files."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from megac.errors import InputError
+from megac.textfiles import FilePath
+
+
+def required(args: Namespace, name: str) -> Any:
+    if (value := getattr(args, name, None)) is None:
+        raise InputError(f"--tokenizer-type {args.tokenizer_type} needs --{name.replace('_', '-')}")
+    return value
+
+
+class Tokenizer:
+    """A subclass hands this constructor what its own takes: `settings` as they are, and for each argument in `paths`
+    a name relative to the saved folder. It keeps its files' contents in `files`, so a save needs no original."""
+
+    vocab_size: int  # the largest id + 1
+    eod: int
+    pad: int | None = None  # only if it is no other special token
+
+    def __init__(self, paths: dict[str, str] | None = None, **settings: Any) -> None:
+        self.paths, self.settings = paths or {}, settings
+        self.files: dict[str, bytes] = {}
+
+    @classmethod
+    def from_args(cls, args: Namespace) -> Self:
+        return cls()
+
+    def tokenize(self, text: str) -> list[int]:
+        raise NotImplementedError
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """Valid text for any ids of the vocabulary: a broken character becomes U+FFFD."""
+        raise NotImplementedError
+
+    def piece(self, token: int) -> str:
+        """The vocabulary's entry for an id."""
+        raise NotImplementedError
+
+    @cached_property
+    def inv_vocab(self) -> dict[int, str]:
+        return {token: self.piece(token) for token in range(self.vocab_size)}
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        return {piece: token for token, piece in self.inv_vocab.items()}
+
+    def save(self, folder: FilePath) -> dict[str, Any]:
+        """Writes the tokenizer's files, and returns the JSON description that `load_tokenizer` takes."""
+        for name, content in self.files.items():
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        return {"type": type(self).__name__, "paths": self.paths, "settings": self.settings}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(vocab_size={self.vocab_size}, eod={self.eod})"
+
+
+class ByteTokenizer(Tokenizer):
+    """The bytes of UTF-8, and 256 to end a document."""
+
+    vocab_size, eod = 257, 256
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        parts = (b"<|endoftext|>" if token == self.eod else bytes([token]) for token in map(int, ids))
+        return b"".join(parts).decode(errors="replace")
+
+    def piece(self, token: int) -> str:
+        return f"<0x{token:02X}>" if 128 <= token < 256 else self.detokenize([token])
+
+
+class NullTokenizer(Tokenizer):
+    """Text that is already ids, written as integers. The last id ends a document."""
+
+    def __init__(self, vocab_size: int, eod: int | None = None) -> None:
+        super().__init__(vocab_size=vocab_size, eod=eod)
+        self.vocab_size, self.eod = vocab_size, vocab_size - 1 if eod is None else eod
+        if not 0 < vocab_size < 2**31:
+            raise InputError(f"--vocab-size is {vocab_size}, expected 1 to {2**31 - 1}")
+        if not 0 <= self.eod < vocab_size:
+            raise InputError(f"--null-tokenizer-eod-id is {eod}, expected 0 to {vocab_size - 1}")
+
+    @classmethod
+    def from_args(cls, args: Namespace) -> Self:
+        return cls(required(args, "vocab_size"), getattr(args, "null_tokenizer_eod_id", None))
+
+    def tokenize(self, text: str) -> list[int]:
+        try:
+            ids = list(map(int, text.split()))
+        except ValueError as error:
+            raise InputError(f"NullTokenizer takes integers separated by spaces ({error})") from None
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab_size:
+                raise InputError(f"token id {token} is outside the vocabulary of {self.vocab_size} (--vocab-size)")
+        return ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return " ".join(str(int(token)) for token in ids)
+
+    def piece(self, token: int) -> str:
+        return str(token)

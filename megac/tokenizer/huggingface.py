@@ -1,0 +1,117 @@
+"""Tokenizers that the `tokenizers` library runs."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from megac.errors import InputError
+from megac.textfiles import FilePath, numbered_lines, parse_json, read_json_object, read_text
+from megac.tokenizer.base import Tokenizer, required
+
+
+class _LibraryTokenizer(Tokenizer):
+    add_special_tokens = False
+
+    def _use(self, engine: tokenizers.Tokenizer) -> None:
+        self.engine = engine
+        self.vocab_size = max(engine.get_vocab().values(), default=-1) + 1
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.engine.encode(text, add_special_tokens=self.add_special_tokens).ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self.engine.decode(list(map(int, ids)), skip_special_tokens=False)
+
+    def piece(self, token: int) -> str:
+        return self.engine.id_to_token(token) or f"<unused{token}>"
+
+
+def _read_merges(path: FilePath, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for number, line in numbered_lines(path):
+        if line.startswith("#version"):
+            continue
+        pair = line.split()
+        if len(pair) != 2 or not all(piece in vocab for piece in (*pair, "".join(pair))):
+            raise InputError(f"{path}, line {number}: {line[:80]!r} is not two pieces that the vocabulary can merge")
+        merges.append((pair[0], pair[1]))
+    return merges
+
+
+class GPT2BPETokenizer(_LibraryTokenizer):
+    """Byte-level BPE. In a text, `<|endoftext|>` is ordinary characters."""
+
+    def __init__(self, vocab_file: FilePath, merge_file: FilePath) -> None:
+        super().__init__({"vocab_file": "vocab.json", "merge_file": "merges.txt"})
+        vocab = read_json_object(vocab_file)
+        if not all(type(token) is int and 0 <= token < 2**31 for token in vocab.values()):
+            raise InputError(f"{vocab_file} is not a vocabulary: expected an object from pieces to ids")
+        if "<|endoftext|>" not in vocab:
+            raise InputError(f"{vocab_file} has no entry for <|endoftext|>")
+        engine = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, _read_merges(merge_file, vocab)))
+        engine.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        engine.decoder = tokenizers.decoders.ByteLevel()
+        self._use(engine)
+        self.eod = vocab["<|endoftext|>"]
+        self.files = {"vocab.json": read_text(vocab_file).encode(), "merges.txt": read_text(merge_file).encode()}
+        self._has_every_byte = all(piece in vocab for piece in tokenizers.pre_tokenizers.ByteLevel.alphabet())
+
+    @classmethod
+    def from_args(cls, args: Namespace) -> Self:
+        return cls(required(args, "vocab_file"), required(args, "merge_file"))
+
+    def tokenize(self, text: str) -> list[int]:
+        ids = super().tokenize(text)
+        if not self._has_every_byte and self.detokenize(ids) != text:  # the library drops what it cannot spell
+            raise InputError("the text has a byte for which --vocab-file has no entry")
+        return ids
+
+
+class HuggingFaceTokenizer(_LibraryTokenizer):
+    """A folder with tokenizer.json, whose settings name the end-of-sequence token."""
+
+    def __init__(self, folder: FilePath, add_special_tokens: bool = True, eod: int | None = None) -> None:
+        path = Path(folder) if Path(folder).is_file() else Path(folder, "tokenizer.json")
+        if not path.is_file():
+            raise InputError(f"{path} does not exist: --tokenizer-model takes a local folder, and downloads nothing")
+        beside = (path.with_name(name) for name in ("special_tokens_map.json", "tokenizer_config.json"))
+        texts = {"tokenizer.json": read_text(path)}
+        named: dict[str, Any] = {}
+        for file in filter(Path.exists, beside):
+            texts[file.name] = read_text(file)
+            named |= {role: token for role, token in read_json_object(file).items() if token is not None}
+        try:
+            engine = tokenizers.Tokenizer.from_str(texts["tokenizer.json"])
+        except Exception as error:  # the library raises no narrower type
+            parse_json(texts["tokenizer.json"], path)
+            raise InputError(f"{path} is not a tokenizer: {error}") from None
+        engine.no_truncation()
+        engine.no_padding()
+        self._use(engine)
+        eos, pad, *others = (self._id(named.get(f"{role}_token")) for role in ("eos", "pad", "bos", "unk"))
+        self.eod = next((token for token in (eod, eos) if token is not None), -1)
+        if self.eod < 0:
+            self.eod = self._model_eos(path.with_name("config.json"))
+        self.pad, self.add_special_tokens = None if pad in (self.eod, *others) else pad, add_special_tokens
+        super().__init__({"folder": "."}, add_special_tokens=add_special_tokens, eod=self.eod)
+        self.files = {name: text.encode() for name, text in texts.items()}
+
+    def _id(self, token: Any) -> int | None:
+        content = token.get("content") if isinstance(token, dict) else token
+        return self.engine.token_to_id(content) if isinstance(content, str) else None
+
+    def _model_eos(self, path: Path) -> int:
+        """GPT-2's folders name the token only in the model's configuration."""
+        eos = read_json_object(path).get("eos_token_id") if path.exists() else None
+        eos = eos[0] if isinstance(eos, list) and eos else eos
+        if not isinstance(eos, int) or not 0 <= eos < self.vocab_size:
+            raise InputError(f"{path.parent}: no end-of-document token; set eos_token in tokenizer_config.json")
+        return eos
+
+    @classmethod
+    def from_args(cls, args: Namespace) -> Self:
+        is_bare = getattr(args, "tokenizer_hf_no_include_special_tokens", False)
+        return cls(required(args, "tokenizer_model"), add_special_tokens=not is_bare)
