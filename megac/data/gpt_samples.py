@@ -24,7 +24,8 @@ def _item(text: NDArray[np.int64], boundaries: Any, config: GPTDatasetConfig) ->
         is_first[boundaries] |= config.inter_document_masking
         return np.maximum.accumulate(columns * is_first[:-1])
 
-    item = {"text": text, "tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": columns}
+    item: dict[str, NDArray[Any]] = {"text": text, "tokens": tokens, "labels": labels}
+    item |= {"loss_mask": loss_mask, "position_ids": columns}
     if config.reset_position_ids or config.inter_document_masking:
         item["position_ids"] = columns - starts(config.reset_position_ids)
     if config.reset_attention_mask or config.inter_document_masking:

@@ -69,7 +69,10 @@ def batches(
     sharding: bool = True,
 ) -> Generator[Any, None, None]:
     """Micro-batches of NumPy arrays. "single" reads in order, and running out is an error; "cyclic" reshuffles each
-    epoch, for ever. A thread reads one batch ahead, and ends when the iterator is closed or dropped."""
+    epoch, for ever. A thread reads one batch ahead, and ends when the iterator is closed or dropped.
+
+    A dataset whose items do not stack gives its own `collate(items)`.
+    """
     if kind not in ("single", "cyclic"):
         raise InputError(f"--dataloader-type is {kind}, expected single or cyclic")
     place = len(dataset), consumed_samples, micro_batch_size, data_rank, data_size
@@ -78,7 +81,7 @@ def batches(
 
 def _read_ahead(dataset: Any, sampler: Iterator[Sequence[int]]) -> Generator[Any, None, None]:
     def read() -> Any:
-        return collate([dataset[index] for index in next(sampler)])
+        return getattr(dataset, "collate", collate)([dataset[index] for index in next(sampler)])
 
     reader = ThreadPoolExecutor(1, _THREAD_NAME)
     try:

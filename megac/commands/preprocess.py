@@ -1,0 +1,108 @@
+"""Tokenize a corpus into the .bin and .idx files that training reads."""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+
+from tqdm import tqdm
+
+from megac.data.corpus import FORMATS, find_files, records
+from megac.data.encoding import Encoder, encode
+from megac.data.indexed_dataset import IndexedDatasetBuilder, token_dtype
+from megac.errors import InputError
+from megac.tokenizer import add_tokenizer_flags, build_tokenizer
+
+_MAX_WORKERS = 1024
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("megac preprocess", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--input",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="FILE",
+        help="files or quoted patterns; may be .gz",
+    )
+    add(
+        "--input-format",
+        choices=FORMATS,
+        help="what a document is: a JSON line, a line of text, a whole file or a Parquet row "
+        "(default: lines for .txt, parquet for .parquet, else jsonl)",
+    )
+    add("--output-prefix", required=True, metavar="P", help="writes P_KEY_document.bin and .idx")
+    add(
+        "--json-keys",
+        nargs="+",
+        default=["text"],
+        metavar="KEY",
+        help="the fields or columns to tokenize (default: text)",
+    )
+    add("--append-eod", action="store_true", help="end each document with the tokenizer's eod")
+    add(
+        "--split-sentences",
+        action="store_true",
+        help="store each sentence as a sequence, in P_KEY_sentence; needs NLTK",
+    )
+    add("--lang", default="english", help="the language of --split-sentences (default: english)")
+    add("--keep-newlines", action="store_true", help="keep the white space after each sentence")
+    add(
+        "--workers", type=int, default=len(os.sched_getaffinity(0)), metavar="N", help="processes (default: one a core)"
+    )
+    add_tokenizer_flags(parser)
+    add = parser.add_argument_group("accepted from Megatron's command lines, with no effect").add_argument
+    add("--partitions", type=int, default=1, metavar="N", help="documents always stay in the input's order")
+    add("--keep-sequential-samples", action="store_true")
+    add("--log-interval", type=int, metavar="N")
+    add("--chunk-size", type=int, metavar="N")
+    add("--dataset-impl", choices=["mmap"])
+    add("--vocab", dest="vocab_file", help=argparse.SUPPRESS)
+    return parser
+
+
+def _sentence_splitter(language: str, keep_newlines: bool) -> Callable[[str], list[str]]:
+    try:
+        from nltk.tokenize import PunktTokenizer
+
+        punkt = PunktTokenizer(language)
+    except (ImportError, LookupError):
+        raise InputError(
+            f"--split-sentences needs NLTK and its model for --lang {language}: "
+            "pip install 'megac[sentences]' && python -m nltk.downloader punkt_tab"
+        ) from None
+
+    def with_white_space(text: str) -> list[str]:
+        cuts = [start for start, _ in punkt.span_tokenize(text)][1:]
+        return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+
+    return with_white_space if keep_newlines else punkt.tokenize
+
+
+def main(argv: Sequence[str]) -> None:
+    args = _parser().parse_args(argv)
+    if not 1 <= args.workers <= _MAX_WORKERS:
+        raise InputError(f"--workers is {args.workers}, expected 1 to {_MAX_WORKERS}")
+    paths, keys = find_files(args.input), list(dict.fromkeys(args.json_keys))
+    splitter = _sentence_splitter(args.lang, args.keep_newlines) if args.split_sentences else None
+    encoder = Encoder(build_tokenizer(args), keys, args.append_eod, splitter)
+    prefixes = [f"{args.output_prefix}_{key}_{'sentence' if splitter else 'document'}" for key in keys]
+    dtype = token_dtype(encoder.tokenizer.vocab_size)
+    if args.partitions > 1 and not args.keep_sequential_samples:
+        print("--partitions has no effect: documents stay in the input's order")
+    with ExitStack() as stack:
+        builders = [stack.enter_context(IndexedDatasetBuilder(f"{prefix}.bin", dtype)) for prefix in prefixes]
+        chunks = stack.enter_context(closing(encode(records(paths, keys, args.input_format), encoder, args.workers)))
+        with tqdm(desc="tokenizing", unit=" documents", unit_scale=True, disable=None) as bar:
+            for results in chunks:
+                for builder, result in zip(builders, results, strict=True):
+                    builder.add_many(result.tokens, result.lengths, result.sizes)
+                bar.set_postfix_str(f"{builders[0].tokens:,} tokens", refresh=False)
+                bar.update(len(results[0].sizes))
+        if not any(builder.tokens for builder in builders):
+            raise InputError(f"--input {' '.join(args.input[:3])} holds no text")
+        for builder, prefix in zip(builders, prefixes, strict=True):
+            builder.finalize(f"{prefix}.idx")
+            print(f"{builder.documents:,} documents, {builder.tokens:,} tokens: --data-path {prefix}")

@@ -1,0 +1,98 @@
+"""Reads the documents of a corpus as a stream."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from megac.errors import InputError
+from megac.textfiles import numbered_lines, parse_json, read_text
+
+FORMATS = "jsonl", "lines", "whole", "parquet"
+_PARQUET_ROWS = 64
+
+
+class Record(NamedTuple):
+    """One document, not yet parsed: that is left to the workers."""
+
+    path: str
+    format: str
+    number: int
+    content: Any
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, {'row' if self.format == 'parquet' else 'line'} {self.number}"
+
+    def texts(self, keys: Sequence[str]) -> list[list[str]]:
+        """For each key, the document's sequences."""
+        if self.format in ("lines", "whole"):
+            return [[self.content] for _ in keys]
+        fields = parse_json(self.content, self.path, self.number) if self.format == "jsonl" else self.content
+        if not isinstance(fields, dict):
+            raise InputError(f"{self.place}: found a JSON {type(fields).__name__}, expected one object on each line")
+        return [self._strings(fields, key) for key in keys]
+
+    def _strings(self, fields: dict[str, Any], key: str) -> list[str]:
+        if key not in fields:
+            raise InputError(f"{self.place}: there is no key {key!r} among {list(fields)[:20]}; see --json-keys")
+        texts = fields[key] if isinstance(fields[key], list) else [fields[key]]
+        for text in texts:
+            if not isinstance(text, str):
+                raise InputError(f"{self.place}: {key!r} holds {text!r:.40}, expected a string or a list of strings")
+            try:
+                text.isascii() or text.encode()
+            except UnicodeEncodeError as error:
+                raise InputError(f"{self.place}: {key!r} has half a surrogate pair, {text[error.start]!a}") from None
+        return texts
+
+
+def find_files(patterns: Sequence[str]) -> list[str]:
+    """Names stay in the order given; a pattern's matches are sorted."""
+    paths = []
+    for pattern in patterns:
+        if os.path.isdir(pattern):
+            raise InputError(
+                f"--input {pattern} is a folder; name its files, as in '{os.path.join(pattern, '*.jsonl')}'"
+            )
+        found = [pattern] if os.path.exists(pattern) else filter(os.path.isfile, glob.glob(pattern, recursive=True))
+        if not (matches := sorted(found)):
+            raise InputError(f"--input {pattern} matches no file")
+        paths += matches
+    return paths
+
+
+def _format_of(path: str) -> str:
+    suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
+    return {".parquet": "parquet", ".txt": "lines"}.get(suffix, "jsonl")
+
+
+def _parquet_rows(path: str, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(f"reading {path} needs pyarrow: pip install 'megac[parquet]'") from None
+    try:
+        with open(path, "rb") as source:  # given a name, the library might take it for a URL
+            file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            if missing := [key for key in keys if key not in file.schema_arrow.names]:
+                raise InputError(
+                    f"{path} has no column {missing[0]!r} among {file.schema_arrow.names}; see --json-keys"
+                )
+            for batch in file.iter_batches(_PARQUET_ROWS, columns=list(keys), use_threads=False):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def records(paths: Sequence[str], keys: Sequence[str], input_format: str | None = None) -> Iterator[Record]:
+    """Without a format, each file's name tells."""
+    for path in paths:
+        kind = input_format or _format_of(path)
+        numbered: Any
+        if kind == "parquet":
+            numbered = enumerate(_parquet_rows(path, keys), 1)
+        else:
+            numbered = [(1, read_text(path))] if kind == "whole" else numbered_lines(path)
+        yield from (Record(path, kind, number, content) for number, content in numbered)

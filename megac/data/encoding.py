@@ -1,0 +1,113 @@
+"""Tokenizes a stream of documents on many processes, in order and in bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from array import array
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from megac.data.corpus import Record
+from megac.errors import InputError
+from megac.tokenizer import Tokenizer
+
+_CHUNK_CHARACTERS, _CHUNK_DOCUMENTS = 1 << 17, 2048
+
+
+@dataclass
+class Encoded:
+    """Some documents of one key: their tokens, each sequence's length, and each document's number of sequences."""
+
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    lengths: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Encoder:
+    tokenizer: Tokenizer
+    keys: Sequence[str]
+    append_eod: bool
+    split_sentences: Callable[[str], list[str]] | None = None
+
+    def _sequences(self, texts: list[str]) -> list[list[int]]:
+        if self.split_sentences:
+            texts = [sentence for text in texts for sentence in self.split_sentences(text)]
+        # An empty text stays empty, even if the tokenizer would put a special token in front.
+        sequences = [ids for text in texts if text and (ids := self.tokenizer.tokenize(text))]
+        if sequences and self.append_eod:
+            sequences[-1].append(self.tokenizer.eod)
+        return sequences
+
+    def __call__(self, chunk: list[Record]) -> list[Encoded]:
+        results = [Encoded() for _ in self.keys]
+        for record in chunk:
+            for result, texts in zip(results, record.texts(self.keys), strict=True):
+                try:
+                    sequences = self._sequences(texts)
+                except InputError as error:
+                    raise InputError(f"{record.place}: {error}") from None
+                for ids in sequences:
+                    result.tokens.fromlist(ids)
+                result.lengths += map(len, sequences)
+                result.sizes.append(len(sequences))
+        return results
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    chunk, characters = [], 0
+    for record in records:
+        chunk.append(record)
+        characters += len(str(record.content))
+        if characters >= _CHUNK_CHARACTERS or len(chunk) == _CHUNK_DOCUMENTS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+_worker_encoder: Encoder
+
+
+def _start_worker(encoder: Encoder) -> None:
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    global _worker_encoder
+    _worker_encoder = encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # an interrupt is the parent's to handle
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _encode_in_worker(chunk: list[Record]) -> list[Encoded]:
+    return _worker_encoder(chunk)
+
+
+def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generator[list[Encoded], None, None]:
+    """For each chunk of the input, one result a key."""
+    chunks = _chunks(records)
+    # The first chunk runs here: a small corpus starts no process, and a wrong key or format is refused at once.
+    yield from map(encoder, chunks if workers == 1 else islice(chunks, 1))
+    if (second := next(chunks, None)) is None:
+        return
+    # Forked workers share the tokenizer, and do not run the caller's script again.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
+    pending: deque[Future[list[Encoded]]] = deque()
+    try:
+        for chunk in chain([second], chunks):
+            pending.append(pool.submit(_encode_in_worker, chunk))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise MemoryError("a worker was killed, perhaps for want of memory; try fewer --workers") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
