@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from megac._C import ParallelState, Tensor
+from megac.parallel import engines
 from megac.parallel.group import Group
 
+_AXES = ("t", "c", "d", "p", "tp")
 
+
+@dataclass
 class _Layout:
-    def __init__(self, grid: ParallelState, virtual_stages: int | None = None) -> None:
-        self.groups = {axes: Group(grid.ranks(axes), grid.rank) for axes in ("tcdp", "t", "c", "d", "p", "tp")}
-        self.virtual_stages, self.virtual_stage = virtual_stages, None if virtual_stages is None else 0
+    groups: dict[str, Group]
+    virtual_stages: int | None = None
+    virtual_stage: int | None = None
 
 
-_ALONE = _Layout(ParallelState())
+_ALONE = _Layout({axes: Group.alone(0) for axes in ("world", "embedding", *_AXES)})
 _layout = _ALONE
 
 
@@ -29,10 +34,15 @@ def initialize_model_parallel(
     use_tp_pp_dp_mapping: bool = False,
     timeout_minutes: float = 10,
 ) -> None:
-    """Joins the ranks that the launcher started, on the default device's engine."""
+    """Joins the ranks that the launcher started, on the default device's engine. Every rank must call."""
     global _layout
-    grid = ParallelState(0, 1, tensor_model_parallel_size, 1, pipeline_model_parallel_size, use_tp_pp_dp_mapping)
-    _layout = _Layout(grid, virtual_pipeline_model_parallel_size)
+    everyone = engines.everyone(timeout_minutes * 60)
+    sizes = tensor_model_parallel_size, 1, pipeline_model_parallel_size
+    grids = [ParallelState(rank, everyone.size, *sizes, use_tp_pp_dp_mapping) for rank in everyone.ranks]
+    groups = {axes: engines.part_of(everyone, [grid.ranks(axes)[0] for grid in grids], axes) for axes in _AXES}
+    ends = engines.part_of(groups["p"], [*range(groups["p"].size - 1), 0])
+    virtual = virtual_pipeline_model_parallel_size
+    _layout = _Layout({"world": everyone, "embedding": ends, **groups}, virtual, None if virtual is None else 0)
 
 
 def model_parallel_is_initialized() -> bool:
@@ -45,7 +55,7 @@ def destroy_model_parallel() -> None:
 
 
 def get_world_group() -> Group:
-    return _layout.groups["tcdp"]
+    return _layout.groups["world"]
 
 
 def get_tensor_model_parallel_group() -> Group:
@@ -66,6 +76,11 @@ def get_context_parallel_group() -> Group:
 
 def get_model_parallel_group() -> Group:
     return _layout.groups["tp"]
+
+
+def get_embedding_group() -> Group:
+    """A pipeline's first and last rank. Any other is alone in its own."""
+    return _layout.groups["embedding"]
 
 
 def get_tensor_model_parallel_rank() -> int:

@@ -6,11 +6,12 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from megac import _C, mpu
-from megac._C import Tensor
+from megac._C import Batch, Tensor
 from megac.context import current_args
 from megac.dtypes import float32
 from megac.mpu import broadcast_data
 from megac.nn import Module, Parameter, Split, init
+from megac.parallel.kinds import Crossing
 
 __all__ = [
     "ColumnParallelLinear",
@@ -18,6 +19,10 @@ __all__ = [
     "VocabParallelEmbedding",
     "broadcast_data",
     "checkpoint",
+    "copy_to_tensor_model_parallel_region",
+    "gather_from_tensor_model_parallel_region",
+    "reduce_from_tensor_model_parallel_region",
+    "scatter_to_tensor_model_parallel_region",
     "vocab_parallel_cross_entropy",
 ]
 
@@ -30,8 +35,37 @@ def _default_init(config: Any) -> init.Initializer:
     return init.normal(getattr(config or current_args(), "init_method_std", 0.02))
 
 
+def _splits_tokens(config: Any) -> bool:
+    return bool(getattr(config or current_args(), "sequence_parallel", False))
+
+
+def copy_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
+    """x itself, whose gradient is summed over the tensor ranks."""
+    return mpu.get_tensor_model_parallel_group().cross(x, Crossing.STAY, Crossing.ADD_UP)
+
+
+def reduce_from_tensor_model_parallel_region(x: Tensor) -> Tensor:
+    return mpu.get_tensor_model_parallel_group().cross(x, Crossing.ADD_UP, Crossing.STAY)
+
+
+def gather_from_tensor_model_parallel_region(x: Tensor) -> Tensor:
+    """The ranks' tensors, joined along the last axis."""
+    shares = mpu.get_tensor_model_parallel_group().cross(x.unsqueeze(0), Crossing.JOIN, Crossing.TAKE_SLICE)
+    return shares.permute(*range(1, x.ndim), 0, x.ndim).flatten(-2)
+
+
+def scatter_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
+    """This rank's part of the last axis."""
+    group = mpu.get_tensor_model_parallel_group()
+    shares = x.view(*x.shape[:-1], group.size, x.shape[-1] // group.size).permute(-2, *range(x.ndim - 1), -1)
+    return group.cross(shares, Crossing.TAKE_SLICE, Crossing.JOIN).squeeze(0)
+
+
 class ColumnParallelLinear(_C.ColumnLinear, Module):
-    """Each rank holds some of the outputs; of fused parts, those that `split` says. Returns (y, bias or None)."""
+    """Each rank holds some of the outputs; of fused parts, those that `split` says. Returns (y, bias or None).
+
+    Under sequence parallelism y has all ranks' rows: the batch's tokens if that is passed too, else some zeros more.
+    """
 
     def __init__(
         self,
@@ -49,7 +83,12 @@ class ColumnParallelLinear(_C.ColumnLinear, Module):
         dtype, fill = _dtype_of(config), init_method or _default_init(config)
         self.weight = Parameter.described((output_size, input_size), fill, dtype, split)
         self.bias = Parameter.described((output_size,), init.zeros_, dtype, split) if bias else None
-        self.skip_bias_add = skip_bias_add
+        self.skip_bias_add, self.gather_output = skip_bias_add, gather_output
+        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _splits_tokens(config)
+
+    def forward(self, x: Tensor, batch: Batch | None = None, /) -> tuple[Tensor, Tensor | None]:
+        y, bias = super().forward(x, batch)
+        return gather_from_tensor_model_parallel_region(y) if self.gather_output else y, bias
 
 
 class RowParallelLinear(_C.RowLinear, Module):
@@ -69,8 +108,13 @@ class RowParallelLinear(_C.RowLinear, Module):
         split = Split.evenly(1, (input_size,), mpu.get_tensor_model_parallel_world_size())
         dtype, fill = _dtype_of(config), init_method or _default_init(config)
         self.weight = Parameter.described((output_size, input_size), fill, dtype, split)
-        self.bias = Parameter.described((output_size,), init.zeros_, dtype) if bias else None
-        self.skip_bias_add = skip_bias_add
+        partial = None if skip_bias_add else False  # the layer's own sum sees every token's gradient
+        self.bias = Parameter.described((output_size,), init.zeros_, dtype, partial=partial) if bias else None
+        self.skip_bias_add, self.input_is_parallel = skip_bias_add, input_is_parallel
+        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _splits_tokens(config)
+
+    def forward(self, x: Tensor, batch: Batch | None = None, /) -> tuple[Tensor, Tensor | None]:
+        return super().forward(x if self.input_is_parallel else scatter_to_tensor_model_parallel_region(x), batch)
 
 
 def vocabulary_weight(rows: int, padded_rows: int, width: int, fill: init.Initializer, dtype: DTypeLike) -> Parameter:
@@ -96,11 +140,12 @@ class VocabParallelEmbedding(_C.Embedding, Module):
             fill = init_method or _default_init(config)
             weight = vocabulary_weight(num_embeddings, num_embeddings, embedding_dim, fill, _dtype_of(config))
         self.weight, self.size, self.grad_scale = weight, num_embeddings, 1.0
+        self.group = mpu.get_tensor_model_parallel_group()
 
 
 def vocab_parallel_cross_entropy(logits: Tensor, target: Any) -> Tensor:
     """One fp32 loss for each target, from this rank's slice of the logits."""
-    return _C.cross_entropy(logits, target)
+    return _C.cross_entropy(logits, target, mpu.get_tensor_model_parallel_group())
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:

@@ -18,6 +18,7 @@ typedef struct {
     int axes;
     uint64_t key;                          /* of seed and step */
     mg_tensor *place;                      /* int64 [tokens]: global sample << 32 | column */
+    mg_tensor *slice_place;                /* the same for this rank's slice of the tokens, if they are split */
     mg_tensor *positions, *host_positions; /* [axes, tokens] */
     mg_tensor *start, *host_start;         /* [tokens]: the first token of each token's sequence */
     mg_tensor *runs, *host_runs;           /* [4, tokens], in the order of mg_runs */

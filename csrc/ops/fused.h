@@ -1,12 +1,14 @@
 /* The coarse ops that the layers are made of. */
 #pragma once
 #include "csrc/core/batch.h"
+#include "csrc/parallel/group.h"
 #include "small.h"
 
 /* ---- linear.c ---- */
 
 typedef struct {
     mg_tensor *weight, *bias; /* [out, in], and [out] or NULL */
+    bool bias_elsewhere;      /* another tensor rank adds the bias; this one still finds its gradient */
 } mg_affine;
 
 /* x W^T + b. */
@@ -17,6 +19,24 @@ mg_tensor *mg_head_logits(mg_tensor *x, mg_tensor *weight, float weight_grad_sca
 mg_tensor *mg_project(const char *op, mg_tensor *x, mg_affine affine);
 mg_tensor *mg_project_input_gradient(mg_tensor *dy, mg_tensor *weight);
 int mg_project_parameter_gradients(mg_node *node, mg_tensor *dy, mg_tensor *x, float weight_grad_scale);
+
+/* ---- borders.c ---- */
+
+/* How a tensor moves among a group. The last three join or cut its first axis. */
+typedef enum { MG_STAY, MG_ADD_UP, MG_JOIN, MG_TAKE_SLICE, MG_ADD_UP_SLICE } mg_crossing;
+/* Moves x one way and its gradient the other. Joining keeps the first `rows`, or all if that is negative. */
+mg_tensor *mg_cross(mg_tensor *x, const mg_group *group, mg_crossing forward, mg_crossing backward, int64_t rows);
+
+/* The ranks that split a layer. With `split_tokens`, each holds a slice of the tokens between layers. */
+typedef struct {
+    const mg_group *group;
+    bool split_tokens;
+} mg_ranks;
+/* From between the layers to all `tokens` on every rank; and from each rank's partial sum back. */
+mg_tensor *mg_enter_split(mg_tensor *x, mg_ranks ranks, int64_t tokens);
+mg_tensor *mg_leave_split(mg_tensor *x, mg_ranks ranks);
+/* mg_linear after mg_enter_split, keeping only this rank's slice of x. */
+mg_tensor *mg_column_linear(mg_tensor *x, mg_affine affine, mg_ranks ranks, int64_t tokens);
 
 /* ---- mlp.c ---- */
 
@@ -76,9 +96,16 @@ mg_tensor *mg_rotate(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, co
 /* attention.c: [tokens, heads * head_size]. */
 mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise);
 
-/* ---- loss.c: fp32 losses, one a row, over the first `classes` logits ---- */
+/* ---- loss.c: fp32 losses, one a row ---- */
+
+/* This rank's first `count` logits are those of the classes from `first` on. The group has the others. */
+typedef struct {
+    int64_t count, first;
+    const mg_group *group;
+} mg_classes;
 
 /* `labels` come from mg_checked_indices. */
-mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, int64_t classes);
+mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_classes classes);
 /* The same for the logits x W^T, whose one buffer becomes their gradient. */
-mg_tensor *mg_head_loss(mg_tensor *x, mg_tensor *weight, mg_tensor *labels, int64_t classes, float weight_grad_scale);
+mg_tensor *mg_head_loss(mg_tensor *x, mg_tensor *weight, mg_tensor *labels, mg_classes classes,
+                        float weight_grad_scale);

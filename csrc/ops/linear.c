@@ -11,7 +11,8 @@ mg_tensor *mg_project(const char *op, mg_tensor *x, mg_affine affine) {
         (affine.bias && mg_expect(op, "the bias", affine.bias, MG_SHAPE(out), weight) < 0))
         return NULL;
     mg_tensor *y = mg_empty(mg_device_of(x), x->dtype, mg_with_cols(x, out));
-    return mg_multiply(y, (mg_product){x, weight, affine.bias, .trans_b = true, .alpha = 1}) < 0 ? NULL : y;
+    const mg_tensor *bias = affine.bias_elsewhere ? NULL : affine.bias;
+    return mg_multiply(y, (mg_product){x, weight, bias, .trans_b = true, .alpha = 1}) < 0 ? NULL : y;
 }
 
 mg_tensor *mg_project_input_gradient(mg_tensor *dy, mg_tensor *weight) {

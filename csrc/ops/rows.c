@@ -17,6 +17,15 @@ mg_tensor *mg_checked_indices(const char *what, mg_tensor *index, int64_t end) {
     return mg_copy_as(index, MG_I32);
 }
 
+mg_tensor *mg_own_indices(mg_tensor *index, int64_t first, int64_t count) {
+    mg_tensor *own = mg_empty_like(index);
+    const int32_t *from = mg_data(index);
+    int32_t *to = mg_data(own);
+    for (int64_t i = 0, end = own ? mg_numel(own) : 0; i < end; i++)
+        to[i] = from[i] >= first && from[i] < first + count ? (int32_t)(from[i] - first) : -1;
+    return own;
+}
+
 static int64_t row_length(mg_shape table) {
     table.dim[0] = 1;
     return mg_count(table);

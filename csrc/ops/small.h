@@ -54,6 +54,8 @@ mg_tensor *mg_concatenate(mg_tensor *const *parts, int count, int axis);
 
 /* `index` as int32 on the host, after checking that every entry lies in [0, end). `what` names an entry. */
 mg_tensor *mg_checked_indices(const char *what, mg_tensor *index, int64_t end);
+/* Checked indices counted from `first`, with -1 for those outside [first, first + count). */
+mg_tensor *mg_own_indices(mg_tensor *index, int64_t first, int64_t count);
 /* table[index] along the first axis, for checked indices; -1 gives zeros. The table's gradient is scaled. */
 mg_tensor *mg_take_rows(mg_tensor *table, mg_tensor *index, float grad_scale);
 /* The same where no row is taken twice. `inverse` gives each row's place in `index`, or -1. */

@@ -67,7 +67,7 @@ typedef struct {
 
 /* The fused projection, normed and turned. */
 static mg_tensor *queries_keys_values(PyObject *self, mg_tensor *x, mg_head_layout heads, const mg_batch *batch) {
-    mg_tensor *qkv = mg_py_column_linear(mg_typed_part(self, QKV, MG_COLUMN_LINEAR_TYPE), x);
+    mg_tensor *qkv = mg_py_column_linear(mg_typed_part(self, QKV, MG_COLUMN_LINEAR_TYPE), x, batch);
     if (qkv && (mg_has_part(self, Q_NORM) || mg_has_part(self, K_NORM))) {
         mg_norm norms[2];
         for (int i = 0; i < 2; i++)

@@ -98,6 +98,16 @@ static mg_tensor *unpacked(const mg_batch *b, mg_tensor *x) {
 static PyObject *pack(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(packed(BATCH, mg_py_as_tensor(x))); }
 static PyObject *unpack(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(unpacked(BATCH, mg_py_tensor(x))); }
 
+static PyObject *split_among(PyObject *self, PyObject *args) {
+    const mg_group *group;
+    if (!PyArg_ParseTuple(args, "O&", mg_py_group, &group))
+        return NULL;
+    const mg_scope scope = mg_open_scope();
+    mg_hold(&BATCH->slice_place, mg_cross(BATCH->place, group, MG_TAKE_SLICE, MG_JOIN, -1));
+    mg_close_scope(scope);
+    return BATCH->slice_place ? PyLong_FromLongLong(mg_numel(BATCH->slice_place)) : mg_py_raise();
+}
+
 /* A copy, since the kernels trust the batch's own. */
 static PyObject *get_array(PyObject *self, void *offset) {
     return MG_TENSOR_RESULT(mg_copy_as(*(mg_tensor **)((char *)BATCH + (size_t)offset), MG_I64));
@@ -133,6 +143,8 @@ PyType_Spec mg_batch_spec = {
         {Py_tp_methods,
          (PyMethodDef[]){
              {"pack", pack, METH_O, "[samples, columns, ...] to [tokens, ...], dropping padding."},
+             {"split_among", split_among, METH_VARARGS,
+              "Say that between layers each rank of a group holds a slice of the tokens. Returns a slice's rows."},
              {"unpack", unpack, METH_O, "[tokens, ...] to [samples, columns, ...], with zeros for padding."},
              {0},
          }},

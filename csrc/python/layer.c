@@ -52,10 +52,19 @@ PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type) {
                    part ? Py_TYPE(part)->tp_name : "None");
 }
 
+int mg_py_ranks(PyObject *layer, mg_ranks *ranks) {
+    if (!layer || !mg_py_group(mg_part(layer, MG_GROUP_PART), &ranks->group))
+        return -1;
+    ranks->split_tokens = ((mg_split_layer *)layer)->sequence_parallel;
+    return 0;
+}
+
 /* Without a batch, the mask comes from the next key of the random state. */
 static int noise_of(float p, PyObject *batch_object, unsigned long site, mg_noise *noise) {
     const mg_batch *batch = batch_object == Py_None ? NULL : mg_py_batch(batch_object);
     *noise = batch ? mg_batch_noise(batch, p, site) : (mg_noise){p, p > 0 ? mg_next_key() : 0};
+    if (batch && batch->slice_place)
+        noise->place = batch->slice_place;
     return batch || batch_object == Py_None ? 0 : -1;
 }
 
@@ -75,17 +84,19 @@ static PyObject *residual_add(PyObject *Py_UNUSED(module), PyObject *args, PyObj
     return result;
 }
 
-static mg_tensor *cross_entropy_of(mg_tensor *logits, PyObject *labels) {
+static mg_tensor *cross_entropy_of(mg_tensor *logits, PyObject *labels, const mg_group *group) {
     if (!logits)
         return NULL;
-    return mg_cross_entropy(logits, mg_checked_indices("label", mg_py_as_tensor(labels), mg_cols(logits)),
-                            mg_cols(logits));
+    const int64_t cols = mg_cols(logits);
+    return mg_cross_entropy(logits, mg_checked_indices("label", mg_py_as_tensor(labels), cols * mg_group_size(group)),
+                            (mg_classes){cols, cols * mg_group_rank(group), group});
 }
 
 static PyObject *cross_entropy(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *logits, *labels;
-    return PyArg_ParseTuple(args, "OO", &logits, &labels)
-               ? MG_TENSOR_RESULT(cross_entropy_of(mg_py_tensor(logits), labels))
+    const mg_group *group = NULL;
+    return PyArg_ParseTuple(args, "OO|O&", &logits, &labels, mg_py_group, &group)
+               ? MG_TENSOR_RESULT(cross_entropy_of(mg_py_tensor(logits), labels, group))
                : NULL;
 }
 
@@ -105,7 +116,8 @@ PyMethodDef mg_layer_functions[] = {
     {"residual_add", MG_KEYWORDS(residual_add),
      "alpha * residual + dropout(branch, p), computed when first read: by the same kernel, if a norm's with_residual "
      "reads it. The mask is a function of the batch's tokens and of `site`."},
-    {"cross_entropy", cross_entropy, METH_VARARGS, "cross_entropy(logits, labels): one fp32 loss for each label."},
+    {"cross_entropy", cross_entropy, METH_VARARGS,
+     "cross_entropy(logits, labels, group=None): one fp32 loss for each label. A group splits the classes evenly."},
     {"linear", MG_KEYWORDS(linear), "input @ weight.t() + bias."},
     {0},
 };

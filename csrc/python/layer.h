@@ -11,6 +11,14 @@ typedef struct {
     char training;
 } mg_layer;
 
+/* The start of a layer whose weight is split among tensor ranks. */
+typedef struct {
+    mg_layer base;
+    char sequence_parallel;
+} mg_split_layer;
+enum { MG_GROUP_PART = MG_MAX_PARTS - 1 };
+#define MG_SPLIT_MEMBERS MG_PART("group", MG_GROUP_PART), MG_SETTING(mg_split_layer, sequence_parallel, T_BOOL)
+
 #define MG_PART(name, index) \
     { name, T_OBJECT, offsetof(mg_layer, parts[index]) }
 #define MG_SETTING(type, field, kind) \
@@ -32,7 +40,9 @@ PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type);
 /* The parameters of a linear layer, and of a norm. A NULL layer fails. */
 int mg_py_affine(PyObject *linear, mg_affine *affine);
 int mg_py_norm(PyObject *layer, mg_norm *norm);
+/* The ranks of a split layer. */
+int mg_py_ranks(PyObject *layer, mg_ranks *ranks);
 
-/* A projection into a layer's own width, and the one out of it. */
-mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x);
+/* A projection into a layer's own width, and the one out of it. In between, every rank has all the batch's tokens. */
+mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch);
 mg_tensor *mg_py_row_linear(PyObject *linear, mg_tensor *x);

@@ -4,38 +4,63 @@
 enum { WEIGHT, BIAS };
 
 typedef struct {
-    mg_layer base;
+    mg_split_layer base;
     char skip_bias_add;
 } linear_layer;
 
 int mg_py_affine(PyObject *linear, mg_affine *affine) {
-    affine->weight = linear ? mg_py_tensor(mg_part(linear, WEIGHT)) : NULL;
+    *affine = (mg_affine){linear ? mg_py_tensor(mg_part(linear, WEIGHT)) : NULL};
     return affine->weight ? mg_py_optional(mg_part(linear, BIAS), &affine->bias) : -1;
 }
 
-static mg_tensor *project(PyObject *linear, mg_tensor *x, bool skip_bias) {
-    mg_affine affine;
-    return mg_py_affine(linear, &affine) < 0 ? NULL
-                                             : mg_linear(x, (mg_affine){affine.weight, skip_bias ? NULL : affine.bias});
+/* A row layer's products are summed over its ranks, so only the first adds the bias. */
+static int parts_of(PyObject *linear, bool skip_bias, mg_affine *affine, mg_ranks *ranks) {
+    if (mg_py_affine(linear, affine) < 0 || mg_py_ranks(linear, ranks) < 0)
+        return -1;
+    affine->bias = skip_bias ? NULL : affine->bias;
+    affine->bias_elsewhere =
+        PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]) && mg_group_rank(ranks->group);
+    return 0;
 }
 
-mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x) { return project(linear, x, false); }
-mg_tensor *mg_py_row_linear(PyObject *linear, mg_tensor *x) { return project(linear, x, false); }
+static mg_tensor *project(PyObject *linear, mg_tensor *x, const mg_batch *batch, bool skip_bias) {
+    mg_affine affine;
+    mg_ranks ranks;
+    if (parts_of(linear, skip_bias, &affine, &ranks) < 0)
+        return NULL;
+    if (PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]))
+        return mg_leave_split(mg_linear(x, affine), ranks);
+    return mg_column_linear(x, affine, ranks, batch ? batch->tokens : -1);
+}
 
-static PyObject *linear_forward(PyObject *self, PyObject *x) {
+mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch) {
+    return project(linear, x, batch, false);
+}
+
+mg_tensor *mg_py_row_linear(PyObject *linear, mg_tensor *x) { return project(linear, x, NULL, false); }
+
+static PyObject *linear_forward(PyObject *self, PyObject *args) {
+    PyObject *x, *described = Py_None;
+    if (!PyArg_ParseTuple(args, "O|O", &x, &described))
+        return NULL;
+    const mg_batch *batch = described == Py_None ? NULL : mg_py_batch(described);
+    if (!batch && described != Py_None)
+        return mg_py_raise();
     const bool skips = ((linear_layer *)self)->skip_bias_add && mg_has_part(self, BIAS);
-    PyObject *y = MG_TENSOR_RESULT(project(self, mg_py_tensor(x), skips));
+    PyObject *y = MG_TENSOR_RESULT(project(self, mg_py_tensor(x), batch, skips));
     return y ? Py_BuildValue("NO", y, skips ? mg_part(self, BIAS) : Py_None) : NULL;
 }
 
 static PyMemberDef linear_members[] = {
     MG_PART("weight", WEIGHT),
     MG_PART("bias", BIAS),
+    MG_SPLIT_MEMBERS,
     MG_SETTING(linear_layer, skip_bias_add, T_BOOL),
     {0},
 };
 static PyMethodDef linear_methods[] = {
-    {"forward", linear_forward, METH_O, "(x W^T + b, None), or with skip_bias_add, (x W^T, b)."},
+    {"forward", linear_forward, METH_VARARGS,
+     "forward(x, batch=None): (x W^T + b, None), or with skip_bias_add, (x W^T, b)."},
     {0},
 };
 
@@ -56,10 +81,11 @@ static mg_tensor *run_mlp(PyObject *self, mg_tensor *x) {
     if (mlp->activation > MG_IDENTITY || mlp->gate > MG_GATE_SECOND)
         return mg_fail(MG_EVALUE, "mlp: there is no activation %u with gate %u", mlp->activation, mlp->gate);
     mg_affine fc2;
-    if (mg_py_affine(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), &fc2) < 0)
+    mg_ranks ranks;
+    if (parts_of(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), false, &fc2, &ranks) < 0)
         return NULL;
-    mg_tensor *inner = mg_py_column_linear(mg_typed_part(self, FC1, MG_COLUMN_LINEAR_TYPE), x);
-    return mg_activation_linear(inner, mlp->activation, mlp->gate, fc2);
+    mg_tensor *inner = mg_py_column_linear(mg_typed_part(self, FC1, MG_COLUMN_LINEAR_TYPE), x, NULL);
+    return mg_leave_split(mg_activation_linear(inner, mlp->activation, mlp->gate, fc2), ranks);
 }
 
 static PyObject *mlp_forward(PyObject *self, PyObject *args) {

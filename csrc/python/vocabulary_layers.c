@@ -4,24 +4,32 @@
 enum { WEIGHT };
 
 typedef struct {
-    mg_layer base;
-    long size; /* the rows of the weight that count; the others are padding */
+    mg_split_layer base;
+    long size; /* how many of all ranks' rows count; the others are padding */
     float grad_scale;
 } vocabulary_layer;
 #define SELF ((vocabulary_layer *)self)
 
-static mg_tensor *weight_of(PyObject *self) {
-    mg_tensor *weight = mg_py_tensor(mg_part(self, WEIGHT));
-    if (weight && (weight->shape.ndim != 2 || SELF->size < 1 || SELF->size > weight->shape.dim[0]))
+static mg_tensor *weight_of(PyObject *self, mg_ranks *ranks, mg_classes *own) {
+    mg_tensor *weight = mg_py_ranks(self, ranks) < 0 ? NULL : mg_py_tensor(mg_part(self, WEIGHT));
+    if (!weight)
+        return NULL;
+    const int64_t rows = mg_rows(weight), first = rows * mg_group_rank(ranks->group);
+    if (weight->shape.ndim != 2 || SELF->size < 1 || SELF->size > rows * mg_group_size(ranks->group))
         return mg_fail(MG_EVALUE, "%s: a weight of shape %s cannot hold %ld entries", Py_TYPE(self)->tp_name,
                        mg_show(weight->shape).text, SELF->size);
+    *own = (mg_classes){mg_min(mg_max(SELF->size - first, 0), rows), first, ranks->group};
     return weight;
 }
 
 static mg_tensor *look_up(PyObject *self, PyObject *ids, const char *what) {
-    mg_tensor *weight = weight_of(self);
-    return weight ? mg_take_rows(weight, mg_checked_indices(what, mg_py_as_tensor(ids), SELF->size), SELF->grad_scale)
-                  : NULL;
+    mg_ranks ranks;
+    mg_classes own;
+    mg_tensor *weight = weight_of(self, &ranks, &own);
+    if (!weight)
+        return NULL;
+    mg_tensor *index = mg_own_indices(mg_checked_indices(what, mg_py_as_tensor(ids), SELF->size), own.first, own.count);
+    return mg_leave_split(mg_take_rows(weight, index, SELF->grad_scale), ranks);
 }
 
 static PyObject *embedding_forward(PyObject *self, PyObject *args) {
@@ -30,26 +38,30 @@ static PyObject *embedding_forward(PyObject *self, PyObject *args) {
     return PyArg_ParseTuple(args, "O|s", &ids, &what) ? MG_TENSOR_RESULT(look_up(self, ids, what)) : NULL;
 }
 
-static mg_tensor *run_head(PyObject *self, mg_tensor *x, PyObject *labels) {
-    mg_tensor *weight = weight_of(self);
-    if (!weight)
+static mg_tensor *run_head(PyObject *self, mg_tensor *x, PyObject *labels, int64_t tokens) {
+    mg_ranks ranks;
+    mg_classes own;
+    mg_tensor *weight = weight_of(self, &ranks, &own);
+    if (!weight || !(x = mg_enter_split(x, ranks, tokens)))
         return NULL;
     if (labels != Py_None)
-        return mg_head_loss(x, weight, mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), SELF->size,
+        return mg_head_loss(x, weight, mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), own,
                             SELF->grad_scale);
     mg_tensor *logits = mg_head_logits(x, weight, SELF->grad_scale);
-    return logits ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : NULL;
+    return logits && !ranks.group ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : logits;
 }
 
 static PyObject *head_forward(PyObject *self, PyObject *args, PyObject *kwargs) {
     PyObject *x, *labels = Py_None;
-    return MG_PARSE("O|O", MG_NAMES("x", "labels"), &x, &labels)
-               ? MG_TENSOR_RESULT(run_head(self, mg_py_tensor(x), labels))
+    long tokens = -1;
+    return MG_PARSE("O|Ol", MG_NAMES("x", "labels", "tokens"), &x, &labels, &tokens)
+               ? MG_TENSOR_RESULT(run_head(self, mg_py_tensor(x), labels, tokens))
                : NULL;
 }
 
 static PyMemberDef members[] = {
     MG_PART("weight", WEIGHT),
+    MG_SPLIT_MEMBERS,
     MG_SETTING(vocabulary_layer, size, T_LONG),
     MG_SETTING(vocabulary_layer, grad_scale, T_FLOAT),
     {0},
@@ -60,7 +72,8 @@ static PyMethodDef embedding_methods[] = {
     {0},
 };
 static PyMethodDef head_methods[] = {
-    {"forward", MG_KEYWORDS(head_forward), "The logits, or with labels, each row's fp32 loss."},
+    {"forward", MG_KEYWORDS(head_forward),
+     "The logits (in a group, this rank's, padding included), or with labels, each row's fp32 loss."},
     {0},
 };
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megac import _C
+from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.context import current_args
 from megac.functional import as_tensor
@@ -12,10 +12,14 @@ from megac.model.positions import rotary_of
 from megac.model.stack import Stack
 from megac.model.vocabulary import InputEmbedding, OutputLayer, gradient_shrink, table_of
 from megac.nn import Module
+from megac.parallel.pipeline import Inlet
 
 
 class LanguageModel(Module):
     """One pipeline stage of a model: with the embedding if `pre_process`, and with the head if `post_process`."""
+
+    inlet: Inlet | None = None  # a pipeline's schedule sets it around each call
+    input_tensor: Tensor | None = None
 
     def __init__(self, config: ModelConfig, pre_process: bool, post_process: bool, parallel_output: bool) -> None:
         self.config, self.pre_process, self.post_process = config, pre_process, post_process
@@ -32,18 +36,42 @@ class LanguageModel(Module):
     def make_layer(self, number: int, rotary: _C.Rotary | None) -> Module:
         raise NotImplementedError
 
-    def describe(self, tokens: Tensor, position_ids: Any = None, attention_mask: Any = None) -> Batch:
-        """The batch's one description, which every layer reads."""
+    def set_input_tensor(self, hidden: Tensor | None) -> None:
+        """Gives a stage without the embedding its [tokens, hidden] input, for a caller with a schedule of its own."""
+        self.input_tensor = hidden
+
+    def _arrays(self, tokens: Tensor, position_ids: Any, attention_mask: Any) -> tuple[Any, ...]:
         if tokens.ndim != 2:
             raise ValueError(f"the tokens have shape {list(tokens.shape)}, expected [batch, sequence]")
         samples, columns = tokens.shape
         mask = AttentionMask(1, columns) if attention_mask is None else AttentionMask.of(attention_mask)
         if mask.samples not in (1, samples) or mask.columns != columns:
             raise ValueError(f"an attention mask of shape {list(mask.shape)} does not fit {list(tokens.shape)} tokens")
+        return samples, columns, position_ids, mask.lo, mask.hi, mask.keep
+
+    def describe(self, tokens: Tensor | None, position_ids: Any = None, attention_mask: Any = None) -> Batch:
+        """The batch's one description, which every layer reads."""
+        arrays = None if tokens is None else self._arrays(tokens, position_ids, attention_mask)
+        if self.inlet:
+            arrays = self.inlet.agree_on(arrays)
+        if arrays is None:
+            raise ValueError("the tokens are None, which only a pipeline's later stages may be given")
+        samples, columns, position_ids, lo, hi, keep = arrays
         if self.config.position_axes == 2 and (position_ids is None or as_tensor(position_ids).ndim != 3):
             raise ValueError(f"this model takes position ids of shape [{samples}, 2, {columns}]")
         window = -1 if self.config.window_size is None else self.config.window_size
-        return Batch(samples, columns, position_ids, mask.lo, mask.hi, mask.keep, window)
+        return Batch(samples, columns, position_ids, lo, hi, keep, window)
+
+    def _first_hidden(self, tokens: Any, batch: Batch) -> Tensor:
+        splits = self.config.sequence_parallel
+        rows = batch.split_among(mpu.get_tensor_model_parallel_group()) if splits else batch.tokens
+        if self.pre_process:
+            return self.embedding(tokens, batch)
+        if self.inlet:
+            return self.inlet.take((rows, self.config.hidden_size), self.config.params_dtype)
+        if self.input_tensor is None:
+            raise RuntimeError("a model without pre_process needs set_input_tensor first")
+        return self.input_tensor
 
     def forward(
         self,
@@ -57,20 +85,25 @@ class LanguageModel(Module):
     ) -> Tensor:
         """Logits [b, s, vocabulary], or with labels, the losses [b, s]. Both are 0 where the mask says padding.
 
+        With `parallel_output`, a tensor rank has its part of the logits. Without the head: the hidden states.
         `loss_mask` is accepted as Megatron's scripts pass it; it is for `loss_func` to apply.
         """
         if packed_seq_params is not None:
             raise ValueError("packed_seq_params is not supported: pass the documents' borders in attention_mask")
-        tokens, args = as_tensor(tokens), current_args()
+        tokens, args = None if tokens is None else as_tensor(tokens), current_args()
         if args is not None and getattr(args, "curriculum_learning", False) and self.training:
             tokens, position_ids, labels = (_cut(x, args.curriculum_seqlen) for x in (tokens, position_ids, labels))
             if attention_mask is not None:
                 attention_mask = AttentionMask.of(attention_mask).cut(args.curriculum_seqlen)
         batch = self.describe(tokens, position_ids, attention_mask)
-        hidden = self.decoder(self.embedding(tokens, batch), batch)
+        hidden = self.decoder(self._first_hidden(tokens, batch), batch)
+        if not self.post_process:
+            return hidden
         if self.config.shrink_logit_embedding_gradient:
             self.output_layer.grad_scale = gradient_shrink(self.config)
-        return batch.unpack(self.output_layer(hidden, None if labels is None else batch.pack(labels)))
+        if labels is None:
+            return batch.unpack(self.output_layer.logits(hidden, batch.tokens, not self.parallel_output))
+        return batch.unpack(self.output_layer(hidden, batch.pack(labels), batch.tokens))
 
 
 def _cut(x: Any, columns: int) -> Any:

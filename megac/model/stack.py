@@ -32,7 +32,7 @@ def _run(layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:
 class Stack(Module):
     def __init__(self, config: ModelConfig, make_layer: Callable[[int], Module], post_process: bool) -> None:
         numbers = layers_of_this_stage(config)
-        self.config = config
+        self.config, self.splits_tokens = config, config.sequence_parallel
         self.layers = ModuleList(map(make_layer, numbers), numbers.start)
         self.final_layernorm = norm_of(config) if post_process else None
 

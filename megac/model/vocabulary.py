@@ -1,11 +1,14 @@
 """The two ends of a model: from ids to hidden states, and from hidden states to logits or losses."""
 
+import numpy as np
+
 from megac import _C, mpu, nn
 from megac._C import Batch, Tensor
 from megac.context import current_args
 from megac.model.config import ModelConfig
 from megac.model.layers import EMBEDDING_SITE
-from megac.tensor_parallel import VocabParallelEmbedding, vocabulary_weight
+from megac.parallel.kinds import Crossing
+from megac.tensor_parallel import VocabParallelEmbedding, gather_from_tensor_model_parallel_region, vocabulary_weight
 
 
 def table_of(config: ModelConfig, std: float) -> nn.Parameter:
@@ -46,6 +49,8 @@ class InputEmbedding(nn.Module):
         for axis, table in enumerate((self.position_embeddings, self.block_position_embeddings)):
             if table is not None:
                 hidden = hidden + table(batch.positions[axis], "position id")
+        if self.config.sequence_parallel:
+            hidden = self.word_embeddings.group.cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
         return _C.residual_add(None, hidden, self.config.hidden_dropout if self.training else 0, batch, EMBEDDING_SITE)
 
 
@@ -54,3 +59,14 @@ class OutputLayer(_C.Head, nn.Module):
 
     def __init__(self, config: ModelConfig, weight: nn.Parameter) -> None:
         self.weight, self.size, self.grad_scale = weight, config.classes, 1.0
+        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), config.sequence_parallel
+
+    def logits(self, hidden: Tensor, tokens: int, gathered: bool) -> Tensor:
+        """Of the whole vocabulary, or of this tensor rank's equal part of it, with -inf for its padding."""
+        own = self(hidden, None, tokens)
+        if self.group.size == 1:
+            return own
+        if gathered:
+            return gather_from_tensor_model_parallel_region(own)[..., : self.size]
+        classes = np.arange(own.shape[-1]) + own.shape[-1] * self.group.rank
+        return own.masked_fill(classes >= self.size, -np.inf)

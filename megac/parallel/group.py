@@ -1,38 +1,108 @@
 """A group of ranks, and what they can do together."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
+import numpy as np
+
+from megac import _C
 from megac._C import Tensor
+from megac.parallel.kinds import Collective
 
 T = TypeVar("T")
 
 
-class Group:
-    """Every member must make the same calls in the same order. Results are new tensors, outside the graph."""
+def _words(value: object) -> Tensor:
+    data = pickle.dumps(value)
+    return Tensor(np.frombuffer(data + bytes(-len(data) % 8), np.int64))
 
-    def __init__(self, ranks: Sequence[int], rank: int) -> None:
-        if len(ranks) > 1:
-            raise ValueError("a group of several ranks needs an engine")
-        self.ranks, self.rank, self.size = list(ranks), list(ranks).index(rank), len(ranks)
+
+def _zeros(*shape: int) -> Tensor:
+    return _C.full(shape, 0, np.int64, "cpu")
+
+
+class Group(_C.Group):
+    """Every member must make the same calls in the same order. Results are new tensors, outside the graph.
+
+    `rank` is this one's place among the members, and `ranks` are their numbers in the world.
+    """
+
+    ranks: list[int]
+
+    @staticmethod
+    def alone(rank: int) -> "Group":
+        group = Group()
+        group.ranks = [rank]
+        return group
 
     @property
     def is_last(self) -> bool:
         return self.rank == self.size - 1
 
+    def _run(self, kind: Collective, out: Tensor, source: Tensor | None, peer: int = 0) -> Tensor:
+        self.finish(self.start(kind, out, source, peer))
+        return out
+
     def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
-        return x.detach().clone()
+        if op not in ("sum", "max"):
+            raise ValueError(f"all_reduce: op is {op!r}, expected 'sum' or 'max'")
+        out = x.detach().clone()
+        return self._run(Collective.ALL_SUM if op == "sum" else Collective.ALL_MAX, out, out)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """The members' tensors, joined along the first axis."""
-        return x.detach().clone()
+        shape = (self.size * x.shape[0], *x.shape[1:]) if x.ndim else (self.size,)
+        return self._run(Collective.ALL_GATHER, _C.full(shape, 0, x.dtype, x.device), x)
+
+    def broadcast(self, x: Tensor, root: int = 0) -> Tensor:
+        """The root's tensor. The others pass one of its shape."""
+        out = x.detach().clone()
+        return self._run(Collective.BROADCAST, out, out, root)
+
+    def send(self, x: Tensor, peer: int) -> object:
+        """Returns at once, with a request that must be given to `finish`."""
+        return self.start(Collective.SEND, None, x, peer)
+
+    def receive(self, into: Tensor, peer: int) -> Tensor:
+        return self._run(Collective.RECEIVE, into, None, peer)
+
+    def send_object(self, value: object, peer: int) -> list[object]:
+        words = _words(value)
+        return [self.send(Tensor(len(words)), peer), self.send(words, peer)]
+
+    def receive_object(self, peer: int) -> Any:
+        return pickle.loads(self.receive(_zeros(int(self.receive(_zeros(), peer))), peer).numpy().tobytes())
 
     def gather_objects(self, value: T) -> list[T]:
         """Every member's value, on every member."""
-        return [value]
+        if self.size == 1:
+            return [value]
+        words = _words(value)
+        row = _zeros(1, int(self.all_reduce(Tensor(len(words)), "max")))
+        row[0, : len(words)] = words
+        return [pickle.loads(share.tobytes()) for share in self.all_gather(row).numpy()]
 
     def broadcast_object(self, value: T, root: int = 0) -> T:
-        return value
+        if self.size == 1:
+            return value
+        words = _words(value if self.rank == root else None)
+        length = int(self.broadcast(Tensor(len(words)), root))
+        words = self.broadcast(words if self.rank == root else _zeros(length), root)
+        return value if self.rank == root else pickle.loads(words.numpy().tobytes())
 
     def barrier(self) -> None:
-        self.gather_objects(None)
+        self.all_reduce(_zeros())
+
+    @contextmanager
+    def waiting_up_to(self, seconds: float) -> Iterator[None]:
+        """Changes how long a member waits for the others, as a server must while it is idle."""
+        before, self.timeout = self.timeout, seconds
+        try:
+            yield
+        finally:
+            self.timeout = before
+
+    def __repr__(self) -> str:
+        return f"Group(ranks={self.ranks}, rank={self.rank})"

@@ -1,15 +1,78 @@
-"""The forward and backward passes of one step."""
+"""The forward and backward passes of one step, on one rank of a pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from megac import _C, mpu
+from megac._C import Tensor
 from megac.autograd import enable_grad, no_grad
+from megac.model.language_model import LanguageModel
 from megac.nn import Module
 from megac.optim import Optimizer
+from megac.parallel import schedule
+from megac.parallel.pipeline import Inlet, links
 from megac.training.losses import Losses
 
 ForwardStep: TypeAlias = Callable[[Any, Any], tuple[Any, Callable[[Any], Any]]]
+
+
+class _Rank:
+    """Runs passes, and keeps each forward pass's two ends until its backward pass."""
+
+    def __init__(self, forward_step: ForwardStep, chunks: Sequence[Module], losses: Losses) -> None:
+        self.forward_step, self.chunks, self.losses = forward_step, chunks, losses
+        self.stages = mpu.get_pipeline_model_parallel_group()
+        self.inputs, self.outputs = links(self.stages, len(chunks) > 1)
+        self.input_gradients, self.output_gradients = links(self.stages, len(chunks) > 1, backward=True)
+        self.in_flight = schedule.sends_in_flight(losses.micro_batches, self.stages.size, len(chunks))
+        self.waiting: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
+        # Headers travel until a step has shown that no stage needs them.
+        self.headers = self.stages.size > 1 and vars(chunks[0]).get("_runs_without_headers") is not forward_step
+        self.used_header = False
+        self.models = [_language_models(chunk) if self.stages.size > 1 else [] for chunk in chunks]
+
+    def forward(self, number: int, micro_batch: int, iterator: Iterator[Any] | None) -> None:
+        chunk, models = self.chunks[number], self.models[number]
+        inlet = Inlet(None if mpu.is_pipeline_first_stage() else self.inputs, self.headers)
+        if inlet.link and not models:
+            chunk.set_input_tensor(inlet.take_as_announced())  # type: ignore[attr-defined]
+        for model in models:
+            model.inlet = inlet
+        try:
+            output, loss_func = self.forward_step(iterator, chunk)
+        finally:
+            for model in models:
+                model.inlet = None
+        self.used_header |= inlet.used_header
+        if self.outputs is None or mpu.is_pipeline_last_stage():
+            output = self.losses.add(loss_func(output))
+        else:
+            self.outputs.send(output, inlet.header_for(output) if self.headers else None)
+            self.outputs.flush(self.in_flight)
+        if _C.is_grad_enabled():
+            self.waiting[number, micro_batch] = inlet.hidden, output
+
+    def backward(self, number: int, micro_batch: int) -> None:
+        hidden, output = self.waiting.pop((number, micro_batch))
+        if self.output_gradients is None or mpu.is_pipeline_last_stage():
+            output.backward()
+        else:
+            gradient = self.output_gradients.receive(output.shape, output.dtype)
+            if output.requires_grad:
+                output.backward(gradient)
+        if hidden is not None and self.input_gradients:
+            self.input_gradients.send(hidden.grad.to(hidden.dtype))
+            self.input_gradients.flush(self.in_flight)
+
+    def finish(self) -> None:
+        for link in filter(None, (self.outputs, self.input_gradients)):
+            link.flush()
+        if self.headers and not any(self.stages.gather_objects(self.used_header)):
+            vars(self.chunks[0])["_runs_without_headers"] = self.forward_step
+
+
+def _language_models(chunk: Module) -> list[LanguageModel]:
+    return [module for module in chunk.modules() if isinstance(module, LanguageModel)]
 
 
 def run_micro_batches(
@@ -30,14 +93,18 @@ def run_micro_batches(
     With an optimizer, leaves it the step's gradients; without one, runs forward only. Dropout is keyed by `seed`,
     `step` and each sample's number within the step.
     """
-    losses, data = Losses(count, loss_scale, per_token_loss), mpu.get_data_parallel_group()
+    data = mpu.get_data_parallel_group()
+    rank = _Rank(forward_step, chunks, Losses(count, loss_scale, per_token_loss))
+    order = schedule.passes(rank.stages.rank, rank.stages.size, len(chunks), count, optimizer is not None)
     if optimizer:
         optimizer.zero_grad()
     with enable_grad() if optimizer else no_grad():
-        for number in range(count):
-            _C.set_random_state(seed, step, (number * data.size + data.rank) * size)
-            output, loss_func = forward_step(iterators[0], chunks[0])
-            loss = losses.add(loss_func(output))
-            if optimizer:
-                loss.backward()
-    return losses
+        for is_forward, chunk, number in order:
+            with mpu.virtual_stage(chunk):
+                if is_forward:
+                    _C.set_random_state(seed, step, (number * data.size + data.rank) * size)
+                    rank.forward(chunk, number, iterators[chunk])
+                else:
+                    rank.backward(chunk, number)
+    rank.finish()
+    return rank.losses

@@ -1,0 +1,90 @@
+"""What passes between pipeline stages: hidden states forward, their gradients backward, and the batch's description."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from megac import _C
+from megac._C import Tensor
+from megac.dtypes import DType
+from megac.parallel.engines import part_of
+from megac.parallel.group import Group
+
+
+class Link:
+    """One direction between two stages. It has a group to itself, so nothing can overtake or be mistaken on it."""
+
+    def __init__(self, pair: Group) -> None:
+        self.pair, self.peer = pair, 1 - pair.rank
+        self._under_way: deque[list[object]] = deque()
+
+    def send(self, x: Tensor, header: object = None) -> None:
+        """Does not wait. The other end must know whether a header comes first."""
+        first = [] if header is None else self.pair.send_object(header, self.peer)
+        self._under_way.append([*first, self.pair.send(x, self.peer)])
+
+    def receive_header(self) -> Any:
+        return self.pair.receive_object(self.peer)
+
+    def receive(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return self.pair.receive(_C.full(shape, 0, dtype, None), self.peer)
+
+    def flush(self, keep: int = 0) -> None:
+        """Waits for all sends but the last `keep`."""
+        while len(self._under_way) > keep:
+            for request in self._under_way.popleft():
+                self.pair.finish(request)
+
+
+def links(stages: Group, wraps: bool, backward: bool = False) -> tuple[Link | None, Link | None]:
+    """The links to the previous rank and to the next. If the pipeline `wraps`, the first rank follows the last."""
+    count, found = stages.size, {}
+    edges = range(count - 1)  # edge i joins rank i and the next
+    for turn, disjoint in enumerate((edges[::2], edges[1::2], [count - 1] if wraps else [])):
+        colors = list(range(count))
+        for edge in disjoint:
+            colors[(edge + 1) % count] = edge
+        pair = part_of(stages, colors, f"link {turn} {backward}")
+        if pair.size == 2:
+            found[colors[stages.rank]] = Link(pair)
+    return found.get((stages.rank - 1) % count), found.get(stages.rank)
+
+
+class Inlet:
+    """The input of one stage for one micro-batch. The model takes it once it knows what shape to expect.
+
+    A script may give later stages no tokens or no mask. Those stages use the description in the header instead.
+    """
+
+    def __init__(self, link: Link | None, has_header: bool) -> None:
+        self.link, self.header = link, link.receive_header() if link and has_header else None
+        self.description: Any = None
+        self.hidden: Tensor | None = None
+        self.used_header = False
+
+    def agree_on(self, description: Any) -> Any:
+        """The first stage's description of the batch, given this stage's own or None."""
+        if self.header and not _same(description, self.header["description"]):
+            description, self.used_header = self.header["description"], True
+        self.description = description
+        return description
+
+    def take(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        if self.link is None or self.hidden is not None:
+            raise RuntimeError("in a pipeline, forward_step must call the model once, built with this stage's flags")
+        self.hidden = self.link.receive(shape, dtype).requires_grad_(_C.is_grad_enabled())
+        return self.hidden
+
+    def take_as_announced(self) -> Tensor:
+        assert self.header is not None
+        self.used_header = True
+        return self.take(self.header["shape"], self.header["dtype"])
+
+    def header_for(self, output: Tensor) -> dict[str, Any]:
+        description = self.description and [x.numpy() if isinstance(x, Tensor) else x for x in self.description]
+        return {"description": description, "shape": output.shape, "dtype": output.dtype}
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one is other or (one and other and all(map(np.array_equal, one, other)))
