@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from megac import mpu
+from megac.errors import InputError
 
 _current: dict[str, Any] = {}
 
@@ -37,7 +38,9 @@ def get_args() -> Namespace:
 
 
 def get_tokenizer() -> Any:
-    return _get("tokenizer")
+    if (tokenizer := _get("tokenizer")) is None:
+        raise InputError("this job needs a tokenizer: give its files, or for bare ids --tokenizer-type NullTokenizer")
+    return tokenizer
 
 
 def get_timers() -> Any:
@@ -46,6 +49,15 @@ def get_timers() -> Any:
 
 def get_tensorboard_writer() -> Any:
     return _current.get("tensorboard_writer")
+
+
+def get_current_global_batch_size() -> int:
+    return get_args().current_global_batch_size
+
+
+def get_num_microbatches() -> int:
+    args = get_args()
+    return args.current_global_batch_size // (args.micro_batch_size * args.data_parallel_size)
 
 
 def print_rank_0(*message: object) -> None:

@@ -1,1 +1,31 @@
-"""The training loop."""
+"""The training loop, and what a script reaches while it runs."""
+
+from megac.context import (
+    get_args,
+    get_current_global_batch_size,
+    get_num_microbatches,
+    get_tensorboard_writer,
+    get_timers,
+    get_tokenizer,
+    print_rank_0,
+    print_rank_last,
+)
+from megac.training.entry import ModelType, Result, pretrain
+from megac.training.job import get_model
+from megac.training.log import History
+
+__all__ = [
+    "History",
+    "ModelType",
+    "Result",
+    "get_args",
+    "get_current_global_batch_size",
+    "get_model",
+    "get_num_microbatches",
+    "get_tensorboard_writer",
+    "get_timers",
+    "get_tokenizer",
+    "pretrain",
+    "print_rank_0",
+    "print_rank_last",
+]

@@ -1,0 +1,52 @@
+"""Pretrains a GPT or a Llama. It takes Megatron's flags; copy it to change the model, the data or the loss."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import megac
+from megac import Tensor, get_args, get_timers
+from megac.data.gpt_dataset import BlendedMegatronDatasetBuilder, GPTDataset, config_from_args
+from megac.model import GPTModel
+from megac.training import pretrain
+from megac.utils import get_batch_on_this_tp_rank
+
+
+def model_provider(pre_process: bool = True, post_process: bool = True) -> GPTModel:
+    """One pipeline stage of the model, with the embedding if `pre_process` and with the head if `post_process`."""
+    return GPTModel(get_args().model_config, pre_process=pre_process, post_process=post_process)
+
+
+def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Any, ...]:
+    """Tokens, labels, loss mask, attention mask and position ids."""
+    return tuple(get_batch_on_this_tp_rank(data_iterator).values())
+
+
+def loss_func(loss_mask: Tensor, losses: Tensor) -> tuple[Any, ...]:
+    """Either of Megatron's two forms. In both, the loss that is logged is the one that is trained."""
+    total, count = megac.sum(losses * loss_mask), loss_mask.sum()
+    if get_args().calculate_per_token_loss:
+        return total, count, {"lm loss": (total, count)}
+    mean = total / count.clamp(min=1)
+    return mean, {"lm loss": mean}
+
+
+def forward_step(data_iterator: Iterator[Any] | None, model: GPTModel) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    """One micro-batch. The function that is returned runs on the last pipeline stage only."""
+    with get_timers()("batch-generator", log_level=2):
+        tokens, labels, loss_mask, attention_mask, position_ids = get_batch(data_iterator)
+    return model(tokens, position_ids, attention_mask, labels=labels), partial(loss_func, loss_mask)
+
+
+def train_valid_test_datasets_provider(train_val_test_num_samples: list[int]) -> list[Any]:
+    config = config_from_args(get_args())
+    return BlendedMegatronDatasetBuilder(GPTDataset, train_val_test_num_samples, config).build()
+
+
+if __name__ == "__main__":
+    pretrain(
+        train_valid_test_datasets_provider,
+        model_provider,
+        forward_step,
+        args_defaults={"tokenizer_type": "GPT2BPETokenizer"},
+    )

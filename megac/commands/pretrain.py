@@ -1,0 +1,28 @@
+"""Train a model: megac pretrain {gpt,glm,mamba} FLAGS."""
+
+import argparse
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import megac
+
+FAMILIES = ("gpt", "glm", "mamba")
+
+
+def script_of(family: str) -> Path:
+    """The examples lie inside an installed package, and beside a checkout's."""
+    package = Path(megac.__file__).parent
+    return (package if (package / "examples").is_dir() else package.parent) / "examples" / f"pretrain_{family}.py"
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("megac pretrain", description="Runs examples/pretrain_FAMILY.py with the flags.")
+    parser.add_argument("family", choices=FAMILIES, help="then Megatron's flags; `megac pretrain gpt -h` lists them")
+    script = str(script_of(parser.parse_args(argv[:1]).family))
+    outside, sys.argv = sys.argv, [script, *argv[1:]]
+    try:
+        runpy.run_path(script, run_name="__main__")
+    finally:
+        sys.argv = outside

@@ -1,0 +1,73 @@
+"""From a command line to checked settings, before any work is done."""
+
+import difflib
+import importlib
+import importlib.util
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from megac.errors import InputError
+from megac.flags import data, model, optimisation, parallel, run, unsupported
+from megac.parallel import world
+
+_FAMILIES = [
+    importlib.import_module(n) for n in ("megac.flags.glm", "megac.flags.mamba") if importlib.util.find_spec(n)
+]
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def build_parser() -> ArgumentParser:
+    """A flag that is added again replaces the earlier one, so a script may define any name for itself."""
+    parser = _Parser(usage="%(prog)s FLAGS", allow_abbrev=False, conflict_handler="resolve")
+    for module in (unsupported, model, optimisation, parallel, data, run, *_FAMILIES):
+        module.add_flags(parser)
+    return parser
+
+
+def _read(parser: ArgumentParser, words: list[str]) -> Namespace:
+    args, rest = parser.parse_known_args(words)
+    actions = parser._option_string_actions
+    typed = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
+    if unknown := unsupported.unexplained(rest):
+        close = difflib.get_close_matches(unknown, actions, n=1, cutoff=0.85)
+        kind = "a flag that megac implements" if unknown.startswith("-") else "a flag, nor the value of one"
+        raise InputError(f"{unknown} is not {kind}" + (f"; did you mean {close[0]}?" if close else ""))
+    args.given = frozenset(actions[name].dest for name in typed if name in actions)
+    args.ignored_flags = unsupported.sift(args, {name: actions.get(name) for name in typed})
+    return args
+
+
+def parse_args(
+    argv: Sequence[Any] | str | None = None,
+    extra_args_provider: Callable[[ArgumentParser], ArgumentParser | None] | None = None,
+    args_defaults: Mapping[str, Any] | None = None,
+    world_size: int | None = None,
+) -> Namespace:
+    """Megatron's namespace, with `model_config`, and with `tokenizer` (None if the flags name no more than its size).
+
+    `args_defaults` fills the attributes that are still None. What only training needs may be left out.
+    """
+    parser = build_parser()
+    if extra_args_provider:
+        parser = extra_args_provider(parser) or parser
+    words = sys.argv[1:] if argv is None else shlex.split(argv) if isinstance(argv, str) else argv
+    args = _read(parser, [str(word) for word in words])
+    for name, value in (args_defaults or {}).items():
+        if getattr(args, name, None) is None:
+            setattr(args, name, value)
+    args.world_size, args.rank, args.local_rank = world_size or world.size(), world.rank(), world.local_rank()
+
+    parallel.count_data_ranks(args)
+    model.translate_old_spellings(args)
+    for module in (*_FAMILIES, run, data, optimisation):
+        module.resolve(args)
+    model.resolve(args, lambda: {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
+    parallel.resolve(args)
+    return args

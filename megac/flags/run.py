@@ -1,0 +1,91 @@
+"""The flags of evaluation, stopping, checkpoints and logs."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from megac import checkpoint
+from megac.errors import InputError
+from megac.flags.kinds import Section, at_most_one, count, positive, require, scale
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = Section(parser, "Evaluation and stopping")
+    add.value("--eval-interval", count, None, "steps between evaluations; else only at the end")
+    add.value("--eval-iters", count, 100, "global batches in an evaluation; 0 for none")
+    add.switch("--skip-train", "evaluate only")
+    add.value("--exit-interval", positive, None, "save and stop at a multiple of this many steps")
+    add.value("--exit-duration-in-mins", scale, None, "save and stop after this long")
+    add.switch("--exit-signal-handler", "save and stop when any rank gets SIGTERM")
+
+    add = Section(parser, "Checkpoints")
+    add.value("--save", str, None, "the folder to save in", metavar="DIR")
+    add.value("--save-interval", positive, None, "steps between saves; else only at the end")
+    add.value("--save-retain-interval", positive, None, "delete older checkpoints, but for multiples of this")
+    add.switch("--async-save", "write the files while training goes on")
+    add.switch("--no-save-optim", "save the weights alone")
+    add.value("--load", str, None, "the folder to resume from", metavar="DIR")
+    add.value("--ckpt-step", count, None, "load this iteration rather than the latest")
+    add.switch("--finetune", "load the weights alone, and start at step 0")
+    add.value("--pretrained-checkpoint", str, None, "fine-tune from here while --load holds nothing", metavar="DIR")
+    add.switch("--no-load-optim", "resume with a fresh optimizer")
+    add.switch("--use-checkpoint-args", "take the model's settings from the checkpoint")
+    add.switch("--exit-on-missing-checkpoint", "never start fresh, even when --load is also --save")
+    add.switch(
+        "--override-opt_param-scheduler --override-opt-param-scheduler --override-lr-scheduler",
+        "where the saved schedule differs, follow the flags",
+    )
+    add.switch(
+        "--use-checkpoint-opt_param-scheduler --use-checkpoint-opt-param-scheduler --use-checkpoint-lr-scheduler",
+        "where it differs, follow the checkpoint",
+    )
+
+    add = Section(parser, "Logs")
+    add.value("--log-interval", positive, 100, "steps between lines")
+    add.value("--metrics-file", str, None, "one line of JSON for each logged step", metavar="FILE")
+    add.switch("--log-throughput", "TFLOP/s for each rank, and the share of the card's peak")
+    add.switch("--log-params-norm", "the norm of all parameters")
+    add.switch("--log-num-zeros-in-grad", "the number of gradient entries that are 0")
+    add.value("--timing-log-level", (0, 1, 2), 0, "timers up to this level run; each waits for the device")
+    add.value("--timing-log-option", ("max", "minmax", "all"), "minmax", "which ranks' times to print")
+    add.value("--tensorboard-dir", str, None, "the folder for TensorBoard's scalars", metavar="DIR")
+    add.value("--tensorboard-log-interval", positive, 1, "steps between scalars")
+    add.switch("--log-timers-to-tensorboard", "also step time, throughput and the timers")
+    add.switch("--log-memory-to-tensorboard", "also the allocator's bytes")
+    add.switch("--log-validation-ppl-to-tensorboard", "also the validation perplexity")
+    add.switch("--log-world-size-to-tensorboard", "also the number of ranks")
+    add.switch("--no-log-loss-scale-to-tensorboard", "leave out the loss scale", "log_loss_scale_to_tensorboard")
+
+
+def resolve(args: Namespace) -> None:
+    at_most_one(args, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
+    if args.finetune and not (args.load or args.pretrained_checkpoint):
+        raise InputError("--finetune needs --load or --pretrained-checkpoint")
+    if args.ckpt_step is not None:
+        require(args, "load", by="--ckpt-step")
+    if args.save_retain_interval:
+        require(args, "save_interval", by="--save-retain-interval")
+        if args.save_retain_interval % args.save_interval:
+            raise InputError(
+                f"--save-retain-interval {args.save_retain_interval} is not a multiple of "
+                f"--save-interval {args.save_interval}"
+            )
+
+
+def loads_where_it_saves(args: Namespace) -> bool:
+    return bool(args.load and args.save) and Path(args.load).resolve() == Path(args.save).resolve()
+
+
+def checkpoint_to_load(args: Namespace) -> checkpoint.Checkpoint | None:
+    """None means a fresh start, which an empty --load allows only to a job that will save there.
+
+    Sets `finetune` if the checkpoint is the pretrained one.
+    """
+    if args.load and (checkpoint.exists(args.load) or args.ckpt_step is not None):
+        return checkpoint.find(args.load, args.ckpt_step)
+    if args.pretrained_checkpoint:
+        args.finetune = True
+        return checkpoint.find(args.pretrained_checkpoint)
+    needs_weights = args.finetune or args.skip_train or args.exit_on_missing_checkpoint
+    if not args.load or (loads_where_it_saves(args) and not needs_weights):
+        return None
+    return checkpoint.find(args.load)

@@ -1,0 +1,122 @@
+"""Megatron's flags that do nothing here: accepted if the result is the same without them, and else refused.
+
+In the lists, NAME is a switch, NAME= takes a value and NAME=... takes several.
+"""
+
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+
+from megac.errors import InputError
+
+IGNORED = {
+    "Always so in megac": """
+        deterministic-mode accumulate-allreduce-grads-in-fp32 attention-softmax-in-fp32 data-parallel-random-init
+        no-load-rng no-save-rng log-batch-size-to-tensorboard no-create-attention-mask-in-dataloader""",
+    "Choice of kernels and fusions": """
+        use-mcore-models use-legacy-models transformer-impl= use-flash-attn attention-backend= is-hybrid-model
+        enable-experimental te-rng-tracker cuda-graph-impl= cuda-graph-scope=... enable-cuda-graph no-initialization
+        use-cpu-initialization init-model-with-meta-device no-masked-softmax-fusion no-bias-dropout-fusion
+        no-bias-swiglu-fusion no-rope-fusion no-gradient-accumulation-fusion no-persist-layer-norm disable-jit-fuser
+        cross-entropy-loss-fusion cross-entropy-fusion-impl= use-fused-weighted-squared-relu recompute-modules=...
+        apply-query-key-layer-scaling no-query-key-layer-scaling fp16-lm-cross-entropy grad-reduce-in-bf16
+        disable-bf16-reduced-precision-matmul""",
+    "Tuning of communication": """
+        distributed-backend= overlap-grad-reduce overlap-param-gather overlap-param-gather-with-optimizer-step
+        no-delay-grad-reduce delay-param-gather no-align-grad-reduce no-align-param-gather ddp-bucket-size=
+        ddp-num-buckets= ddp-average-in-collective ddp-pad-buckets-for-high-nccl-busbw tp-comm-overlap
+        tp-comm-overlap-cfg= no-async-tensor-model-parallel-allreduce no-overlap-p2p-communication
+        overlap-p2p-communication-warmup-flush no-scatter-gather-tensors-in-pipeline use-ring-exchange-p2p
+        cp-comm-type=... defer-embedding-wgrad-compute wgrad-deferral-limit= num-distributed-optimizer-instances=
+        microbatch-group-size-per-virtual-pipeline-stage= disable-gloo-process-groups nccl-communicator-config-path=
+        local_rank= local-rank= DDP-impl= use-contiguous-buffers-in-ddp""",
+    "The loader and host memory": """
+        num-workers= no-mmap-bin-files num-dataset-builder-threads= manual-gc manual-gc-interval= no-manual-gc-eval
+        empty-unused-memory-level= mmap-warmup""",
+    "Checkpoint formats (megac writes safetensors)": """
+        ckpt-format= dist-ckpt-format= use-dist-ckpt auto-detect-ckpt-format async-strategy= use-persistent-ckpt-worker
+        dist-ckpt-strictness= dist-ckpt-optim-fully-reshardable ckpt-fully-parallel-save no-ckpt-fully-parallel-save
+        ckpt-fully-parallel-load ckpt-assume-constant-structure""",
+    "Monitoring (no such output appears)": """
+        wandb-project= wandb-exp-name= wandb-entity= wandb-save-dir= profile profile-step-start= profile-step-end=
+        profile-ranks=... log-progress logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing rerun-mode=
+        check-weight-hash-across-dp-replicas-interval= record-memory-history no-log-learnig-rate-to-tensorboard
+        no-one-logger""",
+    "Settings of what is refused below": """
+        q-lora-rank= kv-lora-rank= qk-head-dim= qk-pos-emb-head-dim= v-head-dim= mscale= mscale-all-dim=
+        rotary-scaling-factor= expert-tensor-parallel-size=""",
+}
+# Also settings of what is refused, known by the start of their names.
+DEPENDENT = ("--moe-", "--fp8-", "--fp4-", "--mtp-", "--muon-", "--mup-", "--fim-", "--retro-", "--yarn-")
+
+# A value after = is the one that asks for nothing, and passes.
+REFUSED = {
+    "mixture of experts": "num-experts=0 expert-model-parallel-size=1",
+    "this architecture": """
+        multi-latent-attention mtp-num-layers=0 experimental-attention-variant= attention-output-gate no-rope-freq=
+        softmax-type=vanilla window-attn-skip-freq= qk-l2-norm quick-geglu use-mup retro-add-retriever
+        init-method-xavier-uniform yaml-cfg=""",
+    "this number format": "fp8-format= fp4-format= fp32-residual-connection use-precision-aware-optimizer",
+    "this way of optimising": """
+        decoupled-lr= decoupled-min-lr= apply-wd-to-qk-layernorm decrease-batch-size-if-needed
+        iterations-to-skip=...""",
+    "this kind of data": """
+        sft fim-data full-validation multiple-validation-sets eval-global-batch-size= phase-transition-iterations=
+        vocab-extra-ids=0 data-impl=mmap""",
+    "offloading": "optimizer-cpu-offload cpu-offloading-num-layers=0",
+    "this layout": """
+        pipeline-model-parallel-layout= account-for-embedding-in-pipeline-split account-for-loss-in-pipeline-split
+        standalone-embedding-stage""",
+}
+SUCCESSORS = {
+    "batch-size=": "--micro-batch-size",
+    "warmup=": "--lr-warmup-fraction",
+    "model-parallel-size=": "--tensor-model-parallel-size",
+    "use-torch-fsdp2": "--zero-stage 3",
+    "use-megatron-fsdp": "--zero-stage 3",
+}
+
+
+def flag_of(entry: str) -> str:
+    return "--" + entry.partition("=")[0]
+
+
+_REASONS = {
+    flag_of(entry): f"megac does not implement {feature}"
+    for feature, entries in REFUSED.items()
+    for entry in entries.split()
+} | {flag_of(entry): f"use {successor}" for entry, successor in SUCCESSORS.items()}
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    """They are parsed all the same, since scripts read them."""
+    for entry in " ".join([*IGNORED.values(), *REFUSED.values(), *SUCCESSORS]).split():
+        name, takes_value, value = entry.partition("=")
+        if value == "...":
+            parser.add_argument(f"--{name}", nargs="+", help=SUPPRESS)
+        elif takes_value:
+            kind = int if value.isdigit() else str
+            parser.add_argument(f"--{name}", type=kind, default=kind(value) if value else None, help=SUPPRESS)
+        elif name.startswith("no-") and not name.endswith("-rng"):
+            parser.add_argument(f"--{name}", action="store_false", dest=name[3:].replace("-", "_"), help=SUPPRESS)
+        else:
+            parser.add_argument(f"--{name}", action="store_true", help=SUPPRESS)
+
+
+def unexplained(rest: Sequence[str]) -> str | None:
+    """The first of the words left over that is neither a dependent flag nor a value after one."""
+    is_dependent = False
+    for word in rest:
+        if word.startswith("--"):
+            is_dependent = word.startswith(DEPENDENT)
+        if not is_dependent:
+            return word.partition("=")[0] if word.startswith("--") else word or "''"
+    return None
+
+
+def sift(args: Namespace, typed: Mapping[str, Action | None]) -> list[str]:
+    """Refuses what would train something else, and returns the flags that have no effect."""
+    unused = {name: action for name, action in typed.items() if action is None or action.help == SUPPRESS}
+    for name, action in unused.items():
+        if action and name in _REASONS and getattr(args, action.dest) != action.default:
+            raise InputError(f"{name} is refused: {_REASONS[name]}")
+    return list(unused)

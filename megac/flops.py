@@ -1,0 +1,28 @@
+"""The arithmetic of a step, by Megatron's 2026 formula, and what a card can do at best."""
+
+from megac.dtypes import DType, float32
+from megac.model import ModelConfig
+
+# Dense 16-bit tensor-core TFLOP/s. The first name found in the card's description counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
+
+
+def flops_per_sample(config: ModelConfig, seq_length: int, vocabulary_rows: int | None = None) -> float:
+    """Forward and backward, with the causal half of attention and without recomputation."""
+    hidden, head = config.hidden_size, config.head_size
+    queries, keys = config.num_attention_heads * head, config.query_groups * head
+    inner = config.mamba_num_heads * config.mamba_head_dim if config.mamba_num_heads else 2 * hidden
+    projected = 3 * inner + 2 * config.mamba_num_groups * config.mamba_state_dim + inner // config.mamba_head_dim
+    per_token = {
+        "*": 2 * hidden * (queries + keys) + seq_length * queries,
+        "-": (3 if config.gate else 2) * hidden * config.mlp_width,
+        "M": hidden * projected + 3.5 * inner * config.mamba_state_dim,
+    }
+    layers = config.hybrid_layer_pattern or "*-" * config.num_layers
+    total = sum(layers.count(kind) * flops for kind, flops in per_token.items())
+    return 6 * seq_length * (total + hidden * (vocabulary_rows or config.padded_rows(1)))
+
+
+def peak_tflops(description: str, dtype: DType) -> float | None:
+    """None for a device that is not listed, and in fp32, which does not run on the tensor cores."""
+    return None if dtype == float32 else next((peak for name, peak in _PEAKS.items() if name in description), None)

@@ -1,0 +1,131 @@
+"""`pretrain`: from a script's three functions and its flags to a trained model."""
+
+import enum
+import gc
+import random
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megac import _C, checkpoint, context, mpu
+from megac.devices import set_device
+from megac.errors import InputError, reported
+from megac.flags import parse_args
+from megac.flags.kinds import require
+from megac.flags.run import checkpoint_to_load
+from megac.random import manual_seed
+from megac.training import loop, opening, resuming
+from megac.training.feeds import DatasetsProvider, Feeds
+from megac.training.job import Job, ModelProvider, get_model
+from megac.training.log import History, Log
+from megac.training.micro_batches import ForwardStep
+from megac.training.stopping import Stopper
+from megac.training.timers import Timers
+
+
+class ModelType(enum.Enum):
+    encoder_or_decoder = 1
+
+
+class Result(NamedTuple):
+    model: Any  # this rank's part, in evaluation mode; with interleaving, the list of its chunks
+    history: History
+
+
+def pretrain(
+    train_valid_test_dataset_provider: DatasetsProvider, model_provider: ModelProvider, *rest: Any, **keywords: Any
+) -> Result:
+    """pretrain(datasets_provider, model_provider, forward_step, extra_args_provider=, args_defaults=, argv=)
+
+    Megatron's later form, with a ModelType before `forward_step`, works too. Without `argv` the flags are those of
+    the command line, and bad input ends the process with one message; with it, bad input raises InputError.
+    """
+    keywords.pop("model_type", None)
+    if rest and not callable(rest[0]):
+        keywords |= {"process_non_loss_data_func": rest[2]} if len(rest) > 2 else {}
+        rest = (*rest[1:2], *rest[3:])
+    if keywords.pop("process_non_loss_data_func", None) is not None:
+        raise TypeError("pretrain does not implement process_non_loss_data_func")
+    with reported() if keywords.get("argv") is None else nullcontext():
+        return _pretrain(train_valid_test_dataset_provider, model_provider, *rest, **keywords)
+
+
+def _pretrain(
+    datasets_provider: DatasetsProvider,
+    model_provider: ModelProvider,
+    forward_step_func: ForwardStep,
+    extra_args_provider: Callable[[ArgumentParser], ArgumentParser | None] | None = None,
+    args_defaults: Mapping[str, Any] | None = None,
+    *,
+    argv: Sequence[Any] | str | None = None,
+) -> Result:
+    args = parse_args(argv, extra_args_provider, args_defaults)
+    if not args.skip_train:
+        require(args, "lr")
+        if args.train_iters is None:
+            raise InputError("--train-iters or --train-samples must be given")
+    timers = Timers(args.timing_log_level, args.timing_log_option)
+    with ExitStack() as stack:
+        stopper = stack.enter_context(Stopper(args))
+        stack.enter_context(_ranks_and_seeds(args))
+        stack.enter_context(context.providing(args=args, tokenizer=args.tokenizer, timers=timers))
+        source = checkpoint_to_load(args)
+        opening.announce_job(args, with_flags=argv is None)
+
+        chunks = get_model(model_provider)
+        opening.announce_model(chunks)
+        job = Job(args, chunks, forward_step_func, timers)
+        resuming.start(job, source)
+        feeds = stack.enter_context(closing(Feeds(args, datasets_provider, len(chunks))))
+        resuming.compare_data(job, feeds, source)
+        resuming.prepare_to_save(args)
+
+        log = stack.enter_context(Log(job))
+        stack.enter_context(context.providing(tensorboard_writer=log.tensorboard))
+        stack.enter_context(_saves_finished())
+        if args.skip_train or loop.train(job, feeds, log, stopper):
+            loop.evaluate_at_the_end(job, feeds, log)
+    for chunk in chunks:
+        chunk.eval()
+    return Result(chunks[0] if len(chunks) == 1 else chunks, log.history)
+
+
+@contextmanager
+def _ranks_and_seeds(args: Namespace) -> Iterator[None]:
+    """The device stays chosen afterwards, since the model that is returned lives on it."""
+    set_device(args.device)
+    gc.collect()  # an earlier job's tensors must not count in this one's peak
+    _C.reset_peak_memory()
+    mpu.initialize_model_parallel(
+        args.tensor_model_parallel_size,
+        args.pipeline_model_parallel_size,
+        args.virtual_pipeline_model_parallel_size,
+        use_tp_pp_dp_mapping=args.use_tp_pp_dp_mapping,
+        timeout_minutes=args.distributed_timeout_minutes,
+    )
+    outside = _C.get_random_state(), random.getstate(), np.random.get_state()
+    try:
+        manual_seed(args.seed)
+        random.seed(args.seed)
+        np.random.seed(args.seed)
+        yield
+    finally:
+        _C.set_random_state(*outside[0])
+        random.setstate(outside[1])
+        np.random.set_state(outside[2])
+        mpu.destroy_model_parallel()
+
+
+@contextmanager
+def _saves_finished() -> Iterator[None]:
+    """After a fault the other ranks may be anywhere, so then only a lone process completes a save in progress."""
+    try:
+        yield
+    except BaseException:
+        if mpu.get_world_group().size == 1:
+            checkpoint.finish_saving()
+        raise
+    checkpoint.finish_saving()

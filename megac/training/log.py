@@ -1,0 +1,213 @@
+"""Where a job's numbers go: Megatron's lines, the history, the metrics file, TensorBoard and the progress bar."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self, TextIO
+
+from tqdm import tqdm
+
+from megac import _C, mpu
+from megac.checkpoint.together import together
+from megac.context import print_rank_0, print_rank_last
+from megac.flops import flops_per_sample, peak_tflops
+from megac.training.job import Job, Step
+
+_TIMERS = ("forward-backward", "forward-compute", "batch-generator", "optimizer")
+# The fields of a line: the record's key, the line's name for it, and its format. None stands for the losses.
+_FIELDS = (
+    ("consumed samples", "consumed samples", "12d"),
+    ("step ms", "elapsed time per iteration (ms)", ".1f"),
+    ("tflops", "throughput per GPU (TFLOP/s/GPU)", ".1f"),
+    ("learning rate", "learning rate", ".6E"),
+    ("global batch size", "global batch size", "5d"),
+    None,
+    ("loss scale", "loss scale", ".1f"),
+    ("grad norm", "grad norm", ".3f"),
+    ("num zeros", "num zeros", ".1f"),
+    ("params norm", "params norm", ".3f"),
+    ("skipped iterations", "number of skipped iterations", "3d"),
+    ("nan iterations", "number of nan iterations", "3d"),
+    ("share of peak", "share of peak", ".1%"),
+)
+
+
+class History(list[dict[str, Any]]):
+    """One record for each logged step, as in the metrics file. `evaluations` has one for each evaluation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.evaluations: list[dict[str, Any]] = []
+
+
+class _Bar(tqdm):  # type: ignore[misc, type-arg, unused-ignore]
+    monitor_interval = 0  # tqdm's watching thread would outlive the job
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, 20))
+
+
+def _mean_losses(steps: list[Step]) -> dict[str, float | None]:
+    """Over the steps that were not skipped; None where there is none."""
+    keys = dict.fromkeys(key for step in steps for key in step.losses)
+    values = {key: [step.losses[key] for step in steps if key in step.losses and not step.is_skipped] for key in keys}
+    return {key: sum(each) / len(each) if each else None for key, each in values.items()}
+
+
+class Log:
+    """Every rank keeps the history, and the last one writes."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._args, self._stack = job, job.args, ExitStack()
+        self._is_writer, self.history = mpu.get_world_group().is_last, History()
+        self._interval: list[Step] = []
+        self._flops = 0.0  # of the interval
+        self._metrics: TextIO | None = None
+        self.tensorboard: Any = None
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        with self._stack as opened:
+            together(self._open if self._is_writer else lambda: None)
+            self._stack = opened.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def _open(self) -> None:
+        args, start = self._args, self._job.iteration
+        if args.metrics_file:
+            (path := Path(args.metrics_file)).parent.mkdir(parents=True, exist_ok=True)
+            self._metrics = self._stack.enter_context(path.open("a" if start else "w", buffering=1))
+        if args.tensorboard_dir:
+            from tensorboardX import SummaryWriter
+
+            self.tensorboard = self._stack.enter_context(SummaryWriter(args.tensorboard_dir))
+
+    @contextmanager
+    def progress(self) -> Iterator[None]:
+        """A bar, if this rank writes and to a terminal."""
+        is_shown = self._is_writer and sys.stderr.isatty()
+        total, done = self._args.train_iters, self._job.iteration
+        with _Bar(total=total, initial=done, unit="step") if is_shown else nullcontext() as self._bar:
+            yield
+        self._bar = None
+
+    def above_the_bar(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._bar is None else _Bar.external_write_mode()
+
+    def step(self, step: Step) -> None:
+        args, iteration = self._args, self._job.iteration
+        length = args.curriculum_seqlen if getattr(args, "curriculum_learning", False) else args.seq_length
+        self._interval.append(step)
+        self._flops += step.batch_size * flops_per_sample(args.model_config, length, args.padded_vocab_size)
+        ends_interval, is_first = iteration % args.log_interval == 0, iteration == args.iteration + 1
+        is_plotted = args.tensorboard_dir and iteration % args.tensorboard_log_interval == 0
+        if self._bar is not None:
+            self._bar.set_postfix({key: f"{value:.3f}" for key, value in step.losses.items()}, refresh=False)
+            self._bar.update()
+        state = self._state_after(step) if ends_interval or is_first or is_plotted else {}
+        if is_plotted:
+            self._plot_step(step, state)
+        if ends_interval or is_first:
+            with self.above_the_bar():
+                self._write(state, ends_interval)
+                if is_first:
+                    self._print_memory()
+        elif step.is_skipped:
+            with self.above_the_bar():
+                print_rank_last(f"WARNING: iteration {iteration} was skipped, as its gradient was not finite")
+        if ends_interval:
+            self._interval, self._flops = [], 0.0
+
+    def _state_after(self, step: Step) -> dict[str, Any]:
+        args, job = self._args, self._job
+        state = {
+            "learning rate": job.learning_rate,
+            "global batch size": step.batch_size,
+            "loss scale": job.loss_scale.value,
+            "grad norm": None if step.is_skipped else step.grad_norm,
+        }
+        if args.log_num_zeros_in_grad:
+            state["num zeros"] = job.optimizer.count_zero_gradients()
+        if args.log_params_norm:
+            state["params norm"] = job.optimizer.parameter_norm()
+        return state
+
+    def _write(self, state: Mapping[str, Any], ends_interval: bool) -> None:
+        args, job, steps = self._args, self._job, self._interval
+        own = sum(step.seconds for step in steps), _C.memory_stats()["max_allocated"]
+        seconds, peak_bytes = map(max, zip(*mpu.get_world_group().gather_objects(own), strict=True))
+        losses, tflops = _mean_losses(steps), self._flops / (seconds * args.world_size * 1e12)
+        record = {"iteration": job.iteration, **losses, **state} | {
+            "consumed samples": args.consumed_train_samples,
+            "step ms": 1000 * seconds / len(steps),
+            "peak bytes": peak_bytes,
+            "skipped iterations": sum(step.is_skipped for step in steps),
+            "nan iterations": sum(step.is_skipped and not step.has_finite_loss for step in steps),
+        }
+        if args.log_throughput:
+            peak = peak_tflops(_C.describe_device(), args.params_dtype) if _C.get_device() == "cuda" else None
+            record |= {"tflops": tflops} | ({"share of peak": tflops / peak} if peak else {})
+        self.history.append(record)
+        print_rank_last(self._line(record, list(losses)))
+        if self._metrics:
+            finite = {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
+            print(json.dumps(finite), file=self._metrics)
+        times = job.timers.gather(_TIMERS, len(steps), reset=ends_interval) if job.timers.level else {}
+        if times:
+            print_rank_last(job.timers.table(times))
+        if args.log_timers_to_tensorboard:
+            slowest = {f"{name}-time": max(of_ranks.values()) for name, of_ranks in times.items()}
+            self._plot({"iteration-time": seconds / len(steps), "throughput": tflops, **slowest}, by_samples=False)
+
+    def _line(self, record: Mapping[str, Any], loss_keys: list[str]) -> str:
+        fields = [each for field in _FIELDS for each in ([field] if field else [(k, k, ".6E") for k in loss_keys])]
+        shown = "".join(f" {name}: {record[key]:{form}} |" for key, name, form in fields if record.get(key) is not None)
+        now = f"{datetime.now():%Y-%m-%d %H:%M:%S.%f}"
+        return f" [{now}] iteration {record['iteration']:8d}/{self._args.train_iters:8d} |{shown}"
+
+    def _print_memory(self) -> None:
+        stats, names = _C.memory_stats(), ("allocated", "max_allocated", "reserved", "max_reserved")
+        sizes = "".join(f" | {name.replace('_', ' ')}: {stats[name] / 2**20:.2f}" for name in names)
+        line = f"[Rank {mpu.get_world_group().rank}] (after {self._job.iteration} iterations) memory (MB){sizes}"
+        print_rank_0("\n".join(mpu.get_model_parallel_group().gather_objects(line)))
+
+    def _plot(self, scalars: Mapping[str, float | None], by_samples: bool = True) -> None:
+        for name, value in scalars.items() if self.tensorboard else ():
+            if value is not None and math.isfinite(value):
+                self.tensorboard.add_scalar(name, value, self._job.iteration)
+                if by_samples:
+                    self.tensorboard.add_scalar(f"{name} vs samples", value, self._args.consumed_train_samples)
+
+    def _plot_step(self, step: Step, state: Mapping[str, Any]) -> None:
+        args = self._args
+        scalars = {key.removeprefix("global ").replace(" ", "-"): value for key, value in state.items()}
+        if not args.log_loss_scale_to_tensorboard:
+            del scalars["loss-scale"]
+        self._plot(
+            step.losses | scalars | {"world-size": args.world_size if args.log_world_size_to_tensorboard else None}
+        )
+        if args.log_memory_to_tensorboard:
+            stats = _C.memory_stats()
+            sizes = {
+                f"mem-{key.replace('_', '-')}-bytes": stats[key] for key in ("reserved", "allocated", "max_allocated")
+            }
+            self._plot(sizes | {"mem-allocated-count": stats["allocations"]}, by_samples=False)
+
+    def evaluation(self, losses: Mapping[str, float], split: str, is_final: bool) -> None:
+        iteration = self._job.iteration
+        self.history.evaluations.append({"iteration": iteration, "split": split, **losses})
+        fields = (f"{key} value: {loss:.6E} | {key} PPL: {_perplexity(loss):.6E} | " for key, loss in losses.items())
+        line = f" validation loss at iteration {iteration}{f' on {split} set' * is_final} | {''.join(fields)}"
+        with self.above_the_bar():
+            print_rank_last("\n".join(["-" * (len(line) + 1), line, "-" * (len(line) + 1)]))
+        for key, loss in losses.items():
+            perplexity = _perplexity(loss) if self._args.log_validation_ppl_to_tensorboard else None
+            self._plot({f"{key} {split}": loss, f"{key} {split} ppl": perplexity})

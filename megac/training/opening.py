@@ -1,0 +1,38 @@
+"""What a job says about itself before its first step."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from datetime import datetime
+
+from megac import _C, mpu
+from megac.context import print_rank_0
+from megac.nn import Module
+
+
+def print_datetime(phase: str) -> None:
+    print_rank_0(f"[{phase}] datetime: {datetime.now():%Y-%m-%d %H:%M:%S} ")
+
+
+def announce_job(args: Namespace, with_flags: bool) -> None:
+    if with_flags:
+        shown = (item for item in sorted(vars(args).items()) if item[0] not in ("given", "model_config", "tokenizer"))
+        lines = [f"  {name} {'.' * (48 - len(name))} {value}" for name, value in shown if not callable(value)]
+        print_rank_0("\n".join([" arguments ".center(59, "-"), *lines, " end of arguments ".center(59, "-")]))
+    if args.ignored_flags:
+        print_rank_0(f"> these flags have no effect in megac: {', '.join(args.ignored_flags)}")
+    print_rank_0(f"> device: {_C.get_device()} ({_C.describe_device()}), {args.params_dtype.name}")
+    print_rank_0(
+        f"> ranks: {args.world_size} ({args.tensor_model_parallel_size} tensor x {args.pipeline_model_parallel_size} "
+        f"pipeline x {args.data_parallel_size} data), ZeRO stage {args.zero_stage}"
+    )
+    rule = "token" if args.calculate_per_token_loss else "micro-batch (--calculate-per-token-loss weighs tokens)"
+    print_rank_0(f"> the loss gives the same weight to each {rule}")
+
+
+def announce_model(chunks: Sequence[Module]) -> None:
+    place = mpu.get_tensor_model_parallel_rank(), mpu.get_pipeline_model_parallel_rank()
+    count = sum(parameter.local_size for chunk in chunks for parameter in chunk.parameters())
+    for place_of_rank, count_of_rank in mpu.get_model_parallel_group().gather_objects((place, count)):
+        print_rank_0(
+            f" > number of parameters on (tensor, pipeline) model parallel rank {place_of_rank}: {count_of_rank}"
+        )

@@ -1,0 +1,125 @@
+"""What a checkpoint holds beside its tensors, and starting from one."""
+
+import os
+from argparse import Namespace
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from megac import checkpoint, mpu
+from megac.checkpoint import Checkpoint
+from megac.checkpoint.files import entry
+from megac.checkpoint.together import together
+from megac.context import print_rank_0
+from megac.errors import InputError
+from megac.flags.run import loads_where_it_saves
+from megac.schedules import RateSchedule
+from megac.training.feeds import Feeds
+from megac.training.job import Job
+
+_COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+_LOSS_SCALE = {"value": float, "clean_steps": int, "overflows_left": int}
+
+
+def data_position(args: Namespace) -> int:
+    return args.consumed_train_samples + args.skipped_train_samples
+
+
+def prepare_to_save(args: Namespace) -> None:
+    """Finds out before the first step, not after the last, that there is nowhere to save."""
+
+    def prepare() -> None:
+        Path(args.save).mkdir(parents=True, exist_ok=True)
+        if not os.access(args.save, os.W_OK | os.X_OK):
+            raise InputError(f"--save {args.save} is not writable")
+        if checkpoint.exists(args.save) and not loads_where_it_saves(args):
+            print_rank_0(f"WARNING: {args.save} holds checkpoints that this job may replace; --load would resume them")
+
+    if args.save and not args.skip_train:
+        together(prepare if mpu.get_world_group().rank == 0 else lambda: None)
+
+
+def save(job: Job, feeds: Feeds) -> None:
+    args, scale = job.args, job.loss_scale
+    state = {name: getattr(args, name) for name in _COUNTERS} | {
+        "scheduled_samples": job.scheduled_samples,
+        "schedule": asdict(job.rates),
+        "loss_scale": {name: getattr(scale, name) for name in _LOSS_SCALE} if scale.adapts else None,
+        "data_order": feeds.train.order,
+    }
+    optimizer = None if args.no_save_optim else job.optimizer
+    options: dict[str, Any] = {"retain_interval": args.save_retain_interval, "in_background": args.async_save}
+    checkpoint.save(args.save, job.iteration, job.chunks, optimizer, state, args.tokenizer, **options)
+
+
+def _resumes(args: Namespace, source: Checkpoint) -> bool:
+    """Weights that no job of ours saved, imported ones for instance, start a run at step 0."""
+    return not args.finetune and "consumed_train_samples" in source.state
+
+
+def _count(source: Checkpoint, name: str) -> int:
+    if (value := entry(source.state, name, int, source.folder)) < 0:
+        raise InputError(f"{source.folder}: {name} is {value}, expected a count")
+    return value
+
+
+def _schedule(job: Job, source: Checkpoint) -> RateSchedule:
+    args, record = job.args, entry(source.state, "schedule", dict, source.folder)
+    saved = {field.name: entry(record, field.name, field.type, source.folder) for field in fields(RateSchedule)}
+    if args.use_checkpoint_opt_param_scheduler:
+        (schedule := RateSchedule(**saved)).check()
+        return schedule
+    wanted = asdict(job.rates)
+    idle = "lr_decay_samples" if job.rates.lr_decay_style == "constant" else None
+    changes = [
+        f"{name} {old} (not {wanted[name]})" for name, old in saved.items() if name != idle and old != wanted[name]
+    ]
+    if changes and not (args.override_opt_param_scheduler or args.no_load_optim):
+        raise InputError(
+            f"the schedule differs from {source.folder}, which has {', '.join(changes)}; pass "
+            "--override-opt_param-scheduler to follow the flags, or --use-checkpoint-opt_param-scheduler"
+        )
+    return job.rates
+
+
+def _restore_position(job: Job, source: Checkpoint) -> None:
+    args = job.args
+    job.iteration = args.iteration = args.curr_iteration = source.iteration
+    vars(args).update({name: _count(source, name) for name in _COUNTERS})
+    job.scheduled_samples = _count(source, "scheduled_samples")
+    if args.skip_train:
+        args.consumed_valid_samples = 0
+        return
+    job.rates = _schedule(job, source)
+    if job.loss_scale.adapts and (scale := entry(source.state, "loss_scale", dict | None, source.folder)):
+        for name, kind in _LOSS_SCALE.items():
+            setattr(job.loss_scale, name, entry(scale, name, kind, source.folder))
+
+
+def start(job: Job, source: Checkpoint | None) -> None:
+    """Gives the job its weights, its optimizer and its place in the run."""
+    args = job.args
+    resumes = source is not None and _resumes(args, source)
+    if source and resumes:
+        _restore_position(job, source)
+    if source:
+        source.load_weights(job.chunks, finetune=not resumes)
+    if not args.skip_train:
+        job.make_optimizer()
+        if source and resumes and not args.no_load_optim:
+            source.load_optimizer(job.optimizer)
+    if source:
+        print_rank_0(f"  successfully loaded checkpoint from {source.folder.parent} at iteration {job.iteration}")
+    elif args.load:
+        print_rank_0(f"WARNING: {args.load} holds no checkpoint yet, so this job starts from random weights")
+
+
+def compare_data(job: Job, feeds: Feeds, source: Checkpoint | None) -> None:
+    args = job.args
+    if not source or not _resumes(args, source) or args.skip_train:
+        return
+    if source.state.get("data_order") != feeds.train.order:
+        print_rank_0(
+            f"WARNING: the order of the training data has changed since {source.folder} was saved. Training goes on "
+            f"from sample {data_position(args)} of the new order, so some text may be seen again and some never."
+        )

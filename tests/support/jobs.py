@@ -1,0 +1,47 @@
+"""Runs an example script in this process, by default as a tiny job on the recorded corpus."""
+
+import runpy
+import shlex
+from pathlib import Path
+
+from megac.commands.pretrain import script_of
+from megac.training import pretrain
+
+MEGATRON = Path(__file__).parents[1] / "data" / "megatron"
+
+
+def words(*flags):
+    """A string is split as a shell would; a list is taken in turn; anything else, such as a path, is one word."""
+    return [
+        word
+        for part in flags
+        for word in (
+            shlex.split(part) if isinstance(part, str) else map(str, part if isinstance(part, list) else [part])
+        )
+    ]
+
+
+TOKENIZER = words("--tokenizer-type GPT2BPETokenizer --vocab-file", MEGATRON / "vocab.json")
+TOKENIZER += words("--merge-file", MEGATRON / "merges.txt")
+DATA = words("--data-path", MEGATRON / "corpus_text_document", "--split 80,15,5")
+MODEL = words("--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --max-position-embeddings 32")
+RUN = words("--micro-batch-size 2 --global-batch-size 4 --train-iters 4 --lr 1e-2 --eval-iters 0 --log-interval 1")
+# A repeated flag keeps its last value, so what follows these overrides them.
+TINY = words(TOKENIZER, DATA, MODEL, RUN, "--device cpu")
+
+
+def example(family="gpt"):
+    """The script's globals."""
+    return runpy.run_path(str(script_of(family)))
+
+
+def train(*flags, family="gpt", base=TINY, **replaced):
+    """(model, history), with one record of the history for each step. Keywords replace the script's functions."""
+    script = example(family) | replaced
+    functions = (script[name] for name in ("train_valid_test_datasets_provider", "model_provider", "forward_step"))
+    return pretrain(*functions, argv=words(base, *flags))
+
+
+def curve(history, keys=("iteration", "lm loss", "grad norm", "learning rate", "loss scale")):
+    """What two runs of the same job must agree in."""
+    return [tuple(record.get(key) for key in keys) for record in history]
