@@ -8,6 +8,14 @@ typedef struct {
     mg_dropout dropout;
 } attention_attrs;
 
+int mg_check_heads(mg_head_layout heads) {
+    if (mg_min(mg_min(heads.groups, heads.heads_per_group), heads.head_size) < 1 ||
+        mg_max(mg_max(heads.groups, heads.heads_per_group), heads.head_size) > MG_MAX_HEAD_SIZE)
+        return mg_refuse(MG_EVALUE, "attention: %d groups of %d heads of size %d; each number must be from 1 to %d",
+                         heads.groups, heads.heads_per_group, heads.head_size, MG_MAX_HEAD_SIZE);
+    return 0;
+}
+
 static mg_attention_args arguments(attention_attrs attrs, mg_tensor *const *t) {
     const mg_head_layout heads = attrs.heads;
     const int tokens = (int)mg_rows(t[QKV]);
@@ -44,14 +52,18 @@ static int attention_backward(mg_node *n) {
     return args.queries && mg_kernels_of(grad)->attention_backward(&args) < 0 ? -1 : mg_send(n, 0, grad);
 }
 
+static mg_tensor *new_results(const mg_tensor *qkv, mg_head_layout heads, mg_tensor **lse) {
+    const int64_t count = (int64_t)heads.groups * heads.heads_per_group;
+    *lse = mg_empty(mg_device_of(qkv), MG_F32, MG_SHAPE(count, mg_rows(qkv)));
+    return *lse ? mg_empty(mg_device_of(qkv), qkv->dtype, MG_SHAPE(mg_rows(qkv), count * heads.head_size)) : NULL;
+}
+
 mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise) {
     if (mg_expect_tokens("attention", qkv, batch, mg_qkv_width(heads)) < 0 ||
         mg_check_noise("attention", noise, qkv) < 0)
         return NULL;
-    const int64_t count = (int64_t)heads.groups * heads.heads_per_group;
-    mg_tensor *out = mg_empty(mg_device_of(qkv), qkv->dtype, MG_SHAPE(batch->tokens, count * heads.head_size));
-    mg_tensor *lse = mg_empty(mg_device_of(qkv), MG_F32, MG_SHAPE(count, batch->tokens));
-    if (!out || !lse)
+    mg_tensor *lse, *out = new_results(qkv, heads, &lse);
+    if (!out)
         return NULL;
     const attention_attrs attrs = {heads, mg_dropout_of(noise)};
     const mg_op op = {"attention",
@@ -61,4 +73,39 @@ mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *ba
                       MG_ATTRS(attrs)};
     const mg_attention_args args = arguments(attrs, op.saved);
     return args.queries && mg_kernels_of(qkv)->attention_forward(&args) < 0 ? NULL : mg_record(out, &op);
+}
+
+static int check_cache_runs(const mg_tensor *runs, int64_t tokens, int64_t slots) {
+    if (runs->dtype != MG_I32 || mg_device_of(runs) != &mg_cpu || !mg_same_shape(runs->shape, MG_SHAPE(2, tokens)))
+        return mg_refuse(MG_EVALUE, "attention: the runs are %s %s, expected int32 %s on the host",
+                         mg_dtype_name(runs->dtype), mg_show(runs->shape).text, mg_show(MG_SHAPE(2, tokens)).text);
+    const int32_t *lo = mg_data(runs), *hi = lo + tokens;
+    for (int64_t t = 0; t < tokens; t++)
+        if (lo[t] < (t ? lo[t - 1] : 0) || hi[t] <= lo[t] || hi[t] > slots || (t && hi[t] < hi[t - 1]))
+            return mg_refuse(MG_EVALUE,
+                             "attention: query %d sees slots [%d, %d) of %d; a run must hold some of them, and neither "
+                             "of its ends may move back",
+                             (int)t, lo[t], hi[t], (int)slots);
+    return 0;
+}
+
+mg_tensor *mg_attend_cache(mg_tensor *qkv, mg_head_layout heads, mg_tensor *cache, mg_tensor *runs) {
+    if (!cache || !runs || mg_expect_float("attention", "the input", qkv) < 0 || mg_check_heads(heads) < 0)
+        return NULL;
+    const int64_t tokens = mg_rows(qkv), size = heads.head_size;
+    const int64_t slots = mg_min(mg_numel(cache) / (2 * size * heads.groups), 1 << 30);
+    if (mg_expect("attention", "the input", qkv, MG_SHAPE(tokens, mg_qkv_width(heads)), qkv) < 0 ||
+        mg_expect("attention", "the cache", cache, MG_SHAPE(slots, heads.groups, 2, size), qkv) < 0 ||
+        check_cache_runs(runs, tokens, slots) < 0)
+        return NULL;
+    mg_tensor *lse, *out = new_results(qkv, heads, &lse), *device_runs = mg_to_device(runs, mg_device_of(qkv));
+    if (!out || !device_runs)
+        return NULL;
+    mg_attention_args args =
+        arguments((attention_attrs){heads}, (mg_tensor *[]){qkv, out, lse, device_runs, runs, NULL});
+    args.keys = (int)slots;
+    args.k = (mg_heads){mg_data(cache), 2 * size * heads.groups, 2 * size, size};
+    args.v = args.k;
+    args.v.data = mg_data_at(cache, size);
+    return tokens && mg_kernels_of(qkv)->attention_forward(&args) < 0 ? NULL : out;
 }

@@ -84,12 +84,8 @@ static mg_tensor *queries_keys_values(PyObject *self, mg_tensor *x, mg_head_layo
 static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch) {
     const attention_layer *layer = (attention_layer *)self;
     const mg_head_layout heads = {layer->groups, layer->heads_per_group, layer->head_size, layer->first_head};
-    if (!x || !batch)
+    if (!x || !batch || mg_check_heads(heads) < 0)
         return NULL;
-    if (mg_min(mg_min(heads.groups, heads.heads_per_group), heads.head_size) < 1 ||
-        mg_max(mg_max(heads.groups, heads.heads_per_group), heads.head_size) > MG_MAX_HEAD_SIZE)
-        return mg_fail(MG_EVALUE, "attention: %d groups of %d heads of size %d; each number must be from 1 to %d",
-                       heads.groups, heads.heads_per_group, heads.head_size, MG_MAX_HEAD_SIZE);
     const mg_noise noise = mg_batch_noise(batch, layer->base.training ? layer->dropout : 0, layer->site);
     mg_tensor *context = mg_attention(queries_keys_values(self, x, heads, batch), heads, batch, noise);
     return context ? mg_py_row_linear(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), context) : NULL;

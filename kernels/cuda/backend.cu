@@ -37,5 +37,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.loss_backward = cuda_loss_backward;
     table.sum_squares = cuda_sum_squares;
     table.update = cuda_update;
+    table.attention_forward = cuda_attention_forward;
+    table.attention_backward = cuda_attention_backward;
     return &table;
 }

@@ -1,0 +1,99 @@
+// What the attention kernels share: their entry points, the addresses of heads, and the order of tiles.
+#pragma once
+#include <algorithm>
+
+#include "kernels/cuda/backend.cuh"
+
+namespace attention {
+
+using Args = mg_attention_args;
+#define HOST_DEVICE __host__ __device__ __forceinline__
+
+int plain_forward(const Args &a);
+int plain_backward(const Args &a);
+
+// The rest need a 16-bit type, rows on 16-byte boundaries, and a head size that is a multiple of 8, up to this.
+constexpr int MAX_TILED_HEAD = 128;
+int mma_forward(const Args &a);
+int mma_backward(const Args &a);
+int decode(const Args &a);
+// These run on at most `blocks` multiprocessors, with the same results on any number.
+int hopper_forward(const Args &a, int blocks);
+int hopper_backward(const Args &a, int blocks);
+// Whether the Hopper kernels for a's type and head size agree with the mma.sync ones on this card: 1, 0, or -1.
+int hopper_is_sound(const Args &a);
+
+// Returns body(T(), width), where the constant `width` is the first of Widths that holds a head.
+template <int Width, int... Wider, class Body> int with_head(const Args &a, Body body) {
+    if constexpr (sizeof...(Wider) > 0)
+        if (a.head_size > Width)
+            return with_head<Wider...>(a, body);
+    constexpr std::integral_constant<int, Width> width;
+    return a.dtype == MG_BF16 ? body(bf16(), width) : body(fp16(), width);
+}
+
+HOST_DEVICE int head_count(const Args &a) { return a.groups * a.heads_per_group; }
+
+// An array [tokens, heads, head_size].
+HOST_DEVICE mg_heads dense(const Args &a, const void *data) {
+    const int64_t group = int64_t(a.heads_per_group) * a.head_size;
+    return {const_cast<void *>(data), a.groups * group, group, a.head_size};
+}
+
+// One head's vectors, a row for each token.
+template <class T> struct Matrix {
+    T *data;
+    int64_t pitch;
+    DEVICE T *operator[](int row) const { return data + row * pitch; }
+};
+template <class T> DEVICE Matrix<T> query_head(const Args &a, const mg_heads &x, int head) {
+    return {static_cast<T *>(x.data) + head / a.heads_per_group * x.group + head % a.heads_per_group * x.head, x.token};
+}
+template <class T> DEVICE Matrix<T> key_head(const mg_heads &x, int group) {
+    return {static_cast<T *>(x.data) + group * x.group, x.token};
+}
+
+// Numbers the pairs of a head and a tile of tokens in the order in which they start: a section of heads at a time,
+// tile by tile. With a kernel's longest tiles first, a section ends in short ones, and no multiprocessor idles long.
+struct TileOrder {
+    // Tiles in use together: twice a card's multiprocessors, and at most 32 MB for its cache. Not tuned on a card.
+    static constexpr int SECTION_TOKENS = 256 * 128;
+    int heads, tiles, section_heads;
+
+    TileOrder(const Args &a, int heads, int tile) : heads(heads), tiles(int(mg_ceil_div(a.queries, tile))) {
+        int longest = tile;
+        for (int first = 0; first < a.queries; first += tile)
+            longest = std::max(longest, a.host_runs.hi[std::min(first + tile, a.queries) - 1] - a.host_runs.lo[first]);
+        section_heads = int(mg_ceil_div(heads, mg_ceil_div(heads, mg_ceil_div(SECTION_TOKENS, longest))));
+    }
+    HOST_DEVICE int count() const { return heads * tiles; }
+
+    struct Pair {
+        int head, tile;
+    };
+    DEVICE Pair operator[](int number) const {
+        const int first = number / (section_heads * tiles) * section_heads, rest = number - first * tiles;
+        const int width = min(section_heads, heads - first);
+        return {first + rest % width, rest / width};
+    }
+};
+
+// What the backward pass needs of 32 queries of one head. Queries past the last hold zeros.
+struct alignas(16) QueryNotes {
+    static constexpr int QUERIES = 32;
+    float lse[QUERIES];   // in base 2
+    float delta[QUERIES]; // out . d_out, which is the sum of p * dp over the query's keys
+    uint64_t dropout_key[QUERIES];
+};
+
+struct Notes {
+    QueryNotes *data;
+    int per_head; // enough for whole tiles of 128 queries
+    DEVICE QueryNotes *of(int head, int query) const {
+        return data + int64_t(head) * per_head + query / QueryNotes::QUERIES;
+    }
+};
+// `data` is NULL after a failure.
+Notes take_notes(const Args &a);
+
+} // namespace attention

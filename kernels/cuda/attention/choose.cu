@@ -1,0 +1,96 @@
+// Chooses the attention kernel for a problem. MEGAC_CUDA_ATTENTION names the most specialised one allowed.
+#include <limits.h>
+#include <stdlib.h>
+
+#include "attention.cuh"
+
+namespace attention {
+namespace {
+
+enum Kernel { FAILED = -1, PLAIN, DECODE, MMA, HOPPER };
+
+Kernel allowed() {
+    const char *name = getenv("MEGAC_CUDA_ATTENTION");
+    if (!name || !*name || !strcmp(name, "hopper"))
+        return HOPPER;
+    if (!strcmp(name, "mma"))
+        return MMA;
+    if (!strcmp(name, "plain"))
+        return PLAIN;
+    host->fail(MG_EVALUE, "MEGAC_CUDA_ATTENTION is '%s', expected hopper, mma or plain", name);
+    return FAILED;
+}
+
+bool rows_aligned(const Args &a, const mg_heads &x, int tokens, int heads) {
+    const int64_t strides = (tokens > 1 ? x.token : 0) | (a.groups > 1 ? x.group : 0) | (heads > 1 ? x.head : 0);
+    return aligned(x.data) && strides % PACK == 0;
+}
+
+bool suits_tensor_cores(const Args &a) {
+    return a.dtype != MG_F32 && a.head_size % PACK == 0 && a.head_size <= MAX_TILED_HEAD && aligned(a.out, a.d_out) &&
+           rows_aligned(a, a.q, a.queries, a.heads_per_group) && rows_aligned(a, a.dq, a.queries, a.heads_per_group) &&
+           rows_aligned(a, a.k, a.keys, 1) && rows_aligned(a, a.dk, a.keys, 1) && rows_aligned(a, a.v, a.keys, 1) &&
+           rows_aligned(a, a.dv, a.keys, 1);
+}
+
+// Whether a few queries of each sequence look at a cache: a tile of queries would then be nearly empty.
+bool is_decoding(const Args &a) {
+    constexpr int64_t FEW = 4;
+    if (a.keys <= a.queries)
+        return false;
+    int sequences = 1;
+    for (int t = 1; t < a.queries; t++)
+        sequences += a.host_runs.lo[t] >= a.host_runs.hi[t - 1];
+    return a.queries <= FEW * sequences;
+}
+
+Kernel choose(const Args &a) {
+    if (int64_t(a.queries) * head_count(a) > INT_MAX) {
+        host->fail(MG_EVALUE, "attention: %d tokens of %d heads, expected fewer than 2^31 in all", a.queries,
+                   head_count(a));
+        return FAILED;
+    }
+    const Kernel most = allowed();
+    if (most <= PLAIN || !suits_tensor_cores(a))
+        return std::min(most, PLAIN);
+    if (is_decoding(a))
+        return DECODE;
+    // Code for sm_90a runs on that one architecture. A head of 32 would be half padding.
+    if (most == MMA || card.major != 9 || card.minor != 0 || a.head_size <= 32)
+        return MMA;
+    const int sound = hopper_is_sound(a);
+    return sound < 0 ? FAILED : sound ? HOPPER : MMA;
+}
+
+} // namespace
+} // namespace attention
+
+using namespace attention;
+
+int cuda_attention_forward(const mg_attention_args *a) {
+    switch (choose(*a)) {
+    case PLAIN:
+        return plain_forward(*a);
+    case DECODE:
+        return decode(*a);
+    case MMA:
+        return mma_forward(*a);
+    case HOPPER:
+        return hopper_forward(*a, card.multiprocessors);
+    default:
+        return -1;
+    }
+}
+
+int cuda_attention_backward(const mg_attention_args *a) {
+    switch (choose(*a)) {
+    case PLAIN:
+        return plain_backward(*a);
+    case MMA:
+        return mma_backward(*a);
+    case HOPPER:
+        return hopper_backward(*a, card.multiprocessors);
+    default:
+        return -1;
+    }
+}

@@ -1,0 +1,193 @@
+// Attention's arithmetic on accumulators, whose layout is the same for mma.sync and wgmma. A warp holds 16 rows of
+// 2 * R columns. A lane's value i is in row lane / 4 + 8 * half(i) and column 2 * (lane % 4) + column(i).
+#pragma once
+#include "attention.cuh"
+
+namespace attention {
+
+DEVICE int lane() { return threadIdx.x % WARP; }
+DEVICE int lane_row() { return lane() / 4; }
+DEVICE int lane_column() { return lane() % 4 * 2; }
+DEVICE constexpr int half(int i) { return i / 2 % 2; }
+DEVICE constexpr int column(int i) { return i / 4 * 8 + i % 2; }
+
+// The runs of columns that a lane's two rows see.
+struct Visible {
+    int lo[2], hi[2];
+
+    // For a warp's rows from `first_row` on. Rows from `rows` on see nothing.
+    static DEVICE Visible of(const int32_t *lo, const int32_t *hi, int first_row, int rows) {
+        Visible visible;
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const int row = first_row + lane_row() + 8 * r;
+            visible.lo[r] = row < rows ? lo[row] : 0;
+            visible.hi[r] = row < rows ? hi[row] : 0;
+        }
+        return visible;
+    }
+
+    DEVICE bool meets(int first, int end) const { return lo[0] < end && max(hi[0], hi[1]) > first; }
+
+    // Sets the hidden scores of the columns from `first` on to minus infinity. Only an edge tile has any.
+    template <int R> DEVICE void mask(float (&scores)[R], int first) const {
+        if (!__any_sync(ALL_LANES, max(lo[0], lo[1]) > first || min(hi[0], hi[1]) < first + 2 * R))
+            return;
+        const int origin = first + lane_column();
+#pragma unroll
+        for (int i = 0; i < R; i++)
+            if (column(i) < lo[half(i)] - origin || column(i) >= hi[half(i)] - origin)
+                scores[i] = -INFINITY;
+    }
+};
+
+template <int R> DEVICE void scale_rows(float (&x)[R], const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < R; i++)
+        x[i] *= factors[half(i)];
+}
+
+// A running softmax of a lane's two rows, in base 2.
+struct Softmax {
+    float top[2] = {-1e30f, -1e30f}; // finite, so that a row which has seen no key yet makes no NaN
+    float total[2] = {};             // over this lane's columns alone, until `finish`
+    float decay[2];                  // what the last update asks of earlier sums
+
+    // Turns scores into 2^(scale * score - top).
+    template <int R> DEVICE void update(float (&scores)[R], float scale) {
+        float highest[2] = {scores[0], scores[2]};
+#pragma unroll
+        for (int i = 0; i < R; i++)
+            highest[half(i)] = fmaxf(highest[half(i)], scores[i]);
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const float new_top = fmaxf(top[r], scale * warp_reduce(highest[r], Max(), 4));
+            decay[r] = ptx::ex2_approx(top[r] - new_top);
+            total[r] *= decay[r];
+            top[r] = new_top;
+        }
+#pragma unroll
+        for (int i = 0; i < R; i++) {
+            scores[i] = ptx::ex2_approx(fmaf(scores[i], scale, -top[half(i)]));
+            total[half(i)] += scores[i];
+        }
+    }
+
+    // Divides `out` by the denominators, and gives their natural logarithms.
+    template <int R> DEVICE void finish(float (&out)[R], float factor, float (&lse)[2]) {
+        float factors[2];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const float sum = warp_reduce(total[r], Sum(), 4);
+            factors[r] = __fdividef(factor, sum);
+            lse[r] = (top[r] + __log2f(sum)) * (1 / LOG2_E);
+        }
+        scale_rows(out, factors);
+    }
+};
+
+DEVICE float dropout_scale(const Args &a) { return a.dropout.threshold ? a.dropout.scale : 1; }
+DEVICE uint32_t key_column(const Args &a, int key) { return uint32_t(a.dropout.place[min(key, a.keys - 1)]); }
+
+// Zeroes the values that dropout takes, where rows are queries and columns keys. The caller scales the rest.
+template <int R> DEVICE void drop(const Args &a, float (&x)[R], int head, int first_query, int first_key) {
+    if (!a.dropout.threshold)
+        return;
+    uint64_t keys[2];
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+        keys[r] = mg_row_key(a.dropout, min(first_query + lane_row() + 8 * r, a.queries - 1), a.first_head + head);
+#pragma unroll
+    for (int i = 0; i < R; i++)
+        if (!mg_keeps(a.dropout, keys[half(i)], key_column(a, first_key + lane_column() + column(i))))
+            x[i] = 0;
+}
+
+// ---- Backward, transposed: rows are keys, and columns the queries of `notes` ----
+
+// The lane's entry for value i, from an array of QueryNotes.
+#define NOTE(notes, field, i) \
+    (notes)[column(i) / QueryNotes::QUERIES].field[column(i) % QueryNotes::QUERIES + lane_column()]
+
+template <int R> DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const QueryNotes *notes) {
+#pragma unroll
+    for (int i = 0; i < R; i++)
+        scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -NOTE(notes, lse, i)));
+}
+
+// Turns dp into the gradient of the scaled scores, and zeroes the probabilities that dropout takes.
+template <int R>
+DEVICE void score_gradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryNotes *notes, int first_key) {
+    if (!a.dropout.threshold) {
+#pragma unroll
+        for (int i = 0; i < R; i++)
+            dp[i] = p[i] * (dp[i] - NOTE(notes, delta, i));
+        return;
+    }
+    const uint32_t columns[2] = {key_column(a, first_key + lane_row()), key_column(a, first_key + lane_row() + 8)};
+#pragma unroll
+    for (int i = 0; i < R; i++) {
+        const bool kept = mg_keeps(a.dropout, NOTE(notes, dropout_key, i), columns[half(i)]);
+        dp[i] = p[i] * fmaf(kept ? dp[i] : 0, a.dropout.scale, -NOTE(notes, delta, i));
+        p[i] = kept ? p[i] : 0;
+    }
+}
+#undef NOTE
+
+// ---- Out of the accumulators ----
+
+// Rounds to T. Each 16 columns make the left operand of one step of the next product.
+template <class T, int R> DEVICE void to_operand(uint32_t (&operand)[R / 8][4], const float (&x)[R]) {
+#pragma unroll
+    for (int i = 0; i < R / 2; i++)
+        operand[i / 4][i % 4] = ptx::pack<T>(x[2 * i], x[2 * i + 1]);
+}
+
+// Lane q of each four receives their words[q], in their order.
+DEVICE void transpose_quad(uint32_t (&words)[4]) {
+#pragma unroll
+    for (int distance = 1; distance < 4; distance *= 2) {
+        const bool upper = lane() & distance;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            if (i & distance)
+                continue;
+            const uint32_t got = __shfl_xor_sync(ALL_LANES, upper ? words[i] : words[i + distance], distance);
+            words[i] = upper ? got : words[i];
+            words[i + distance] = upper ? words[i + distance] : got;
+        }
+    }
+}
+
+// Stores factor * x in the rows from `first_row` on, clipped to `rows` and `columns`, 16 bytes at a time.
+template <class T, int R>
+DEVICE void store_rows(Matrix<T> to, int first_row, int rows, int columns, const float (&x)[R], float factor = 1) {
+    constexpr int PACKS = R / 4; // in a row
+#pragma unroll
+    for (int first = 0; first < 2 * PACKS; first += 4) {
+        uint32_t words[4];
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const int i = (first + j) % PACKS * 4 + (first + j) / PACKS * 2;
+            words[j] = ptx::pack<T>(x[i] * factor, x[i + 1] * factor);
+        }
+        transpose_quad(words);
+        const int mine = first + lane() % 4, lower = first + 3 >= PACKS && (first >= PACKS || mine >= PACKS);
+        const int row = first_row + lane_row() + 8 * lower, at = (mine - lower * PACKS) * PACK;
+        if (row < rows && at < columns)
+            *reinterpret_cast<uint4 *>(to[row] + at) = uint4{words[0], words[1], words[2], words[3]};
+    }
+}
+
+// Finishes a warp's 16 queries, and writes their `out` and `lse`.
+template <class T, int R>
+DEVICE void store_queries(const Args &a, float (&out)[R], Softmax &softmax, int head, int first) {
+    float lse[2];
+    softmax.finish(out, dropout_scale(a), lse);
+    store_rows(query_head<T>(a, dense(a, a.out), head), first, a.queries, a.head_size, out);
+    const int r = lane() % 4, query = first + lane_row() + 8 * r;
+    if (r < 2 && query < a.queries)
+        a.lse[head * a.queries + query] = r ? lse[1] : lse[0];
+}
+
+} // namespace attention

@@ -1,0 +1,156 @@
+// What the Hopper kernels share. A block stays on its multiprocessor and draws tiles from a ticket counter. Its first
+// warpgroup moves data with TMA, and gives its registers to the other two, the consumers, which multiply with wgmma.
+#pragma once
+#include "fragments.cuh"
+#include "kernels/cuda/tensor_map.cuh"
+
+// Other architectures get empty kernels, which are never chosen.
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define MG_HOPPER_CODE
+#endif
+
+namespace attention {
+
+constexpr int WARPGROUP = 128, CONSUMERS = 2 * WARPGROUP, CONSUMER_WARPS = CONSUMERS / WARP;
+constexpr int HOPPER_THREADS = WARPGROUP + CONSUMERS, PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
+constexpr int PANEL = 64; // channels in the 128 bytes of a swizzled row
+
+// Returns body(T(), D). TMA pads a narrower head with zeros.
+template <class Body> int with_hopper_head(const Args &a, Body body) { return with_head<64, 128>(a, body); }
+
+// Describes x, with `heads` in each group, for loads of `rows` tokens.
+inline int map_heads(CUtensorMap *map, const Args &a, const mg_heads &x, int heads, int tokens, int rows) {
+    const uint64_t size = a.head_size;
+    // An axis of one entry may have any stride, which the driver would refuse.
+    const uint64_t head = heads > 1 ? x.head : size, group = a.groups > 1 ? x.group : head * heads;
+    const uint64_t token = tokens > 1 ? x.token : group * a.groups;
+    const CUresult status = ptx::encode_tensor_map(
+        map, static_cast<const uint16_t *>(x.data), {size, uint64_t(heads), uint64_t(a.groups), uint64_t(tokens)},
+        {head, group, token}, {PANEL, 1, 1, uint32_t(rows)}, ptx::Swizzle::B128);
+    return status == CUDA_SUCCESS ? 0
+                                  : host->fail(MG_EDEVICE, "attention: the driver refused a tensor map (%d)", status);
+}
+
+// Zeroed counters, or NULL with the error set.
+inline int *new_counters(int count) {
+    int *counters = scratch<int>(count);
+    return counters && check(cudaMemsetAsync(counters, 0, count * sizeof(int), stream), "attention") == 0 ? counters
+                                                                                                          : nullptr;
+}
+
+template <class... Params, class... Values>
+int launch_hopper(const char *name, void (*kernel)(Params...), int blocks, int shared_bytes, const Values &...values) {
+#ifdef __CUDACC__
+    // Consumers would wait for ever for registers that the block was not given.
+    cudaFuncAttributes compiled;
+    if (check(cudaFuncGetAttributes(&compiled, kernel), name) < 0)
+        return -1;
+    if (3 * compiled.numRegs < PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS)
+        return host->fail(MG_EDEVICE, "%s was not compiled for sm_90a with all its registers", name);
+#endif
+    return launch(name, kernel, blocks, HOPPER_THREADS, shared_bytes, values...);
+}
+
+// ROWS tokens of one head, as TMA writes them and wgmma reads them.
+template <class T, int D, int ROWS> struct alignas(1024) Tile {
+    T panels[D / PANEL][ROWS][PANEL];
+
+    DEVICE void load(const CUtensorMap &map, int group, int head, int token, uint64_t *arrived) {
+#pragma unroll
+        for (int i = 0; i < D / PANEL; i++)
+            ptx::tma_load(panels[i], map, {i * PANEL, head, group, token}, arrived);
+    }
+    // The operand from `row` on, for a product that sums over the 16 channels from `channel` on.
+    DEVICE uint64_t over_channels(int row, int channel) const {
+        return ptx::advance_descriptor(ptx::smem_descriptor(panels[0][row], ptx::Swizzle::B128, 16, 1024),
+                                       channel / PANEL * sizeof panels[0] + channel % PANEL * sizeof(T));
+    }
+    // The operand from `panel` on, for a product that sums over the 16 rows from `row` on.
+    DEVICE uint64_t over_rows(int row, int panel = 0) const {
+        return ptx::advance_descriptor(ptx::smem_descriptor(panels[panel], ptx::Swizzle::B128, sizeof panels[0], 1024),
+                                       row * sizeof panels[0][0]);
+    }
+};
+
+// Starts x = left[row : row + 64] * right^T as one group of wgmmas.
+template <class T, int D, int LEFT, int RIGHT>
+DEVICE void start_transposed_product(float (&x)[RIGHT / 2], const Tile<T, D, LEFT> &left, int row,
+                                     const Tile<T, D, RIGHT> &right) {
+    ptx::wgmma_fence(x);
+#pragma unroll
+    for (int k = 0; k < D; k += 16)
+        ptx::wgmma_ss<T>(x, left.over_channels(row, k), right.over_channels(0, k), k > 0);
+    ptx::wgmma_commit();
+}
+
+// Starts x += weights * right as one group of wgmmas.
+template <class T, int D, int ROWS>
+DEVICE void start_product(float (&x)[D / 2], uint32_t (&weights)[ROWS / 16][4], const Tile<T, D, ROWS> &right) {
+    ptx::wgmma_fence(x, weights);
+#pragma unroll
+    for (int k = 0; k < ROWS; k += 16)
+        ptx::wgmma_rs<T, ptx::Major::MN>(x, weights[k / 16], right.over_rows(k));
+    ptx::wgmma_commit();
+}
+
+// Polls until ready(). No wait here outlasts a tile's work, so after about 20 s the kernel ends with an error: a fault
+// in the order of barriers cannot hang the card. The simulator has its own report of a deadlock.
+template <class Ready> DEVICE void poll(Ready ready) {
+#ifdef __CUDACC__
+    if (ready())
+        return;
+    uint32_t start, now; // in units of 2^32 ns
+    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(start));
+    while (!ready()) {
+        asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
+        // A store to address 0. With a trap here, ptxas keeps the consumers to the registers that they start with.
+        if (now - start > 4)
+            asm volatile("st.volatile.global.u32 [%0], %1;" ::"l"(uint64_t(0)), "r"(now));
+    }
+#else
+    while (!ready())
+        cudasim::yield();
+#endif
+}
+
+DEVICE void wait_for_phase(uint64_t *barrier, int parity) {
+    PTX_GPU(poll([&] { return ptx::mbarrier_try_wait(barrier, parity); }));
+    PTX_SIM(ptx::mbarrier_wait(barrier, parity));
+}
+
+// Hands STAGES buffers round between one thread that fills them and the warps that read them. Each side counts its
+// uses from 0; use n has buffer n % STAGES.
+template <int STAGES> struct Ring {
+    uint64_t full[STAGES], empty[STAGES];
+
+    DEVICE void init(int reading_warps) {
+        for (int i = 0; i < STAGES; i++) {
+            ptx::mbarrier_init(&full[i], 1);
+            ptx::mbarrier_init(&empty[i], reading_warps);
+        }
+    }
+    DEVICE void wait_until_empty(unsigned use) { wait_for_phase(&empty[use % STAGES], ~(use / STAGES) & 1); }
+    // Shows the caller's stores to the readers once `bytes` of loads have arrived on the returned barrier.
+    DEVICE uint64_t *fill(unsigned use, int bytes) {
+        ptx::mbarrier_arrive_expect_tx(&full[use % STAGES], bytes);
+        return &full[use % STAGES];
+    }
+    DEVICE void fill_without_loads(unsigned use) { ptx::mbarrier_arrive(&full[use % STAGES]); }
+    DEVICE void wait_until_full(unsigned use) { wait_for_phase(&full[use % STAGES], use / STAGES & 1); }
+    // The whole warp calls it.
+    DEVICE void release(unsigned use) {
+        __syncwarp();
+        if (lane() == 0)
+            ptx::mbarrier_arrive(&empty[use % STAGES]);
+    }
+};
+
+// A tile that the producer has drawn, and the tokens that stream past it. No steps: there are no more tiles.
+struct Work {
+    int head, first_owned, first_streamed, steps;
+};
+
+// As a value that the compiler knows to be the same in every lane.
+DEVICE int warp_number() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
+
+} // namespace attention

@@ -1,0 +1,298 @@
+// Flash attention's backward pass for Hopper, in five products. A tile is 128 keys under one query head, 64 for each
+// consumer, which keeps their dk and dv in registers. A step is a tile of queries, and yields a share of their dq.
+//
+// Shares are added to an fp32 buffer in the order of their keys: a counter for each tile of queries says whose turn it
+// is. A tile waits only for earlier keys of its head. Those have smaller tickets, so a running block holds them, and
+// the smallest unfinished ticket never waits. Steps go from the last queries to the first: under a causal mask the
+// tiles then follow each other down the same queries, longest first, and each finds its turn already come.
+#include "hopper.cuh"
+
+namespace attention {
+namespace {
+
+constexpr int KEYS = 128, STAGES = 2;
+constexpr int ADDERS = 2; // threads that take the shares in turn, so that each has two steps for its trips to memory
+// A share of dq is two blocks of 64 x 64, one for each consumer: side by side, or for narrow heads one over the other.
+template <int D> constexpr int QUERIES = 2 * 64 * 64 / D;
+
+// In the order of the consumers' accumulators.
+struct Share {
+    float4 values[8][CONSUMERS];
+};
+
+struct Params {
+    CUtensorMap q, k, v, d_out;
+    Args a;
+    mg_heads dk, dv; // for each query head
+    TileOrder order;
+    Notes notes;
+    int query_tiles;
+    int *ticket, *turns; // turns and sums are [heads, query_tiles]
+    Share *sums;
+};
+
+template <class T, int D> struct Shared {
+    Tile<T, D, KEYS> k, v;
+    Tile<T, D, QUERIES<D>> q[STAGES], d_out[STAGES];
+    Tile<T, QUERIES<D>, KEYS> d_scores[2]; // two, so that a step needs only one barrier
+    Share share;
+    QueryNotes notes[STAGES][QUERIES<D> / QueryNotes::QUERIES];
+    Ring<1> key_ring; // also guards `work`
+    Ring<STAGES> query_ring;
+    uint64_t share_full[ADDERS], share_empty;
+    Work work;
+};
+
+#ifdef MG_HOPPER_CODE
+
+template <int D> DEVICE int query_of(const Work &work, int step) { return work.first_streamed - step * QUERIES<D>; }
+
+template <class T, int D> DEVICE void produce(const Params &params, Shared<T, D> &shared) {
+    const Args &a = params.a;
+    for (unsigned item = 0, use = 0;; item++) {
+        const int number = atomicAdd(params.ticket, 1);
+        if (number >= params.order.count()) {
+            shared.key_ring.wait_until_empty(item);
+            shared.work.steps = 0;
+            shared.key_ring.fill_without_loads(item);
+            return;
+        }
+        const TileOrder::Pair pair = params.order[number];
+        const int first = pair.tile * KEYS,
+                  last_tile = (a.runs.query_hi[min(first + KEYS, a.keys) - 1] - 1) / QUERIES<D>;
+        const Work work = {pair.head, first, last_tile * QUERIES<D>,
+                           last_tile + 1 - a.runs.query_lo[first] / QUERIES<D>};
+        const int group = work.head / a.heads_per_group, head = work.head % a.heads_per_group;
+#pragma unroll 1
+        for (int step = 0; step < work.steps; step++, use++) {
+            const int stage = use % STAGES, query = query_of<D>(work, step);
+            shared.query_ring.wait_until_empty(use);
+            uint64_t *arrived = shared.query_ring.fill(use, 2 * sizeof shared.q[0] + sizeof shared.notes[0]);
+            shared.q[stage].load(params.q, group, head, query, arrived);
+            shared.d_out[stage].load(params.d_out, group, head, query, arrived);
+            ptx::bulk_load(shared.notes[stage], params.notes.of(work.head, query), sizeof shared.notes[0], arrived);
+            if (step == 0) { // the keys' buffers fall free a step later than the queries'
+                shared.key_ring.wait_until_empty(item);
+                shared.work = work;
+                arrived = shared.key_ring.fill(item, 2 * sizeof shared.k);
+                shared.k.load(params.k, group, 0, first, arrived);
+                shared.v.load(params.v, group, 0, first, arrived);
+            }
+        }
+    }
+}
+
+// The fences order the bulk copies, which go through another proxy, with the counter.
+DEVICE void wait_for_turn(const int *counter, int turn) {
+    poll([&] {
+        int now;
+        PTX_ASM("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+        PTX_SIM(now = *counter);
+        return now == turn;
+    });
+    PTX_ASM("fence.proxy.async.global;" ::: "memory");
+}
+DEVICE void end_turn(int *counter, int turn) {
+    ptx::bulk_wait<0>();
+    PTX_ASM("fence.proxy.async.global;" ::: "memory");
+    PTX_ASM("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(turn + 1) : "memory");
+    PTX_SIM(*counter = turn + 1);
+}
+
+template <class T, int D> DEVICE void add_shares(const Params &params, Shared<T, D> &shared, unsigned adder) {
+    for (unsigned item = 0, use = 0;; item++) {
+        shared.key_ring.wait_until_full(item);
+        const Work work = shared.work;
+        if (!work.steps)
+            return;
+        ptx::mbarrier_arrive(shared.key_ring.empty);
+#pragma unroll 1
+        for (int step = 0; step < work.steps; step++, use++) {
+            if (use % ADDERS != adder)
+                continue;
+            const int query = query_of<D>(work, step), at = work.head * params.query_tiles + query / QUERIES<D>;
+            const int turn = work.first_owned / KEYS - params.a.runs.lo[query] / KEYS;
+            wait_for_turn(params.turns + at, turn);
+            wait_for_phase(&shared.share_full[adder], use / ADDERS & 1);
+            if (turn == 0) // so the sums need no zeroing
+                ptx::bulk_store(params.sums + at, &shared.share, sizeof(Share));
+            else
+                ptx::bulk_reduce_add(&params.sums[at].values[0][0].x, &shared.share.values[0][0].x, sizeof(Share));
+            ptx::bulk_commit();
+            ptx::bulk_wait_read<0>();
+            ptx::mbarrier_arrive(&shared.share_empty);
+            end_turn(params.turns + at, turn);
+        }
+    }
+}
+
+// Writes a warp's 16 rows where a wgmma can read them.
+template <class T, int D> DEVICE void publish(Tile<T, D, KEYS> &tile, int warp, const uint32_t (&x)[D / 16][4]) {
+    const int row = 16 * warp + lane() % 16;
+#pragma unroll
+    for (int k = 0; k < D; k += 16) {
+        const uint32_t offset = (row * PANEL + k % PANEL + lane() / 16 * 8) * sizeof(T);
+        ptx::stmatrix(reinterpret_cast<char *>(tile.panels[k / PANEL]) + ptx::swizzled(ptx::Swizzle::B128, offset),
+                      x[k / 16]);
+    }
+}
+
+template <class T, int D> DEVICE void hand_over(Shared<T, D> &shared, const float (&dq)[32], unsigned use) {
+    wait_for_phase(&shared.share_empty, ~use & 1);
+#pragma unroll
+    for (int i = 0; i < 32; i += 4)
+        shared.share.values[i / 4][threadIdx.x - WARPGROUP] = float4{dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
+    ptx::fence_proxy_async();
+    __syncwarp();
+    if (lane() == 0)
+        ptx::mbarrier_arrive(&shared.share_full[use % ADDERS]);
+}
+
+template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D> &shared, int warp) {
+    constexpr int N = QUERIES<D>;
+    const Args &a = params.a;
+    const int consumer = warp / 4;
+    for (unsigned item = 0, use = 0;; item++) {
+        shared.key_ring.wait_until_full(item);
+        const Work work = shared.work;
+        if (!work.steps)
+            return;
+        const int first = work.first_owned + 16 * warp;
+        const Visible visible = Visible::of(a.runs.query_lo, a.runs.query_hi, first, a.keys);
+        float dk[D / 2] = {}, dv[D / 2] = {};
+#pragma unroll 1
+        for (int step = 0; step < work.steps; step++, use++) {
+            const int stage = use % STAGES;
+            float p[N / 2], dp[N / 2], dq[32]; // p and dp are transposed
+            shared.query_ring.wait_until_full(use);
+            start_transposed_product(p, shared.k, 64 * consumer, shared.q[stage]);
+            start_transposed_product(dp, shared.v, 64 * consumer, shared.d_out[stage]);
+            ptx::wgmma_wait<1>(p);
+            visible.mask(p, query_of<D>(work, step));
+            scores_to_probabilities(a, p, shared.notes[stage]);
+            ptx::wgmma_wait<0>(dp, p);
+            score_gradients(a, p, dp, shared.notes[stage], first);
+
+            uint32_t probabilities[N / 16][4], d_scores[N / 16][4];
+            to_operand<T>(probabilities, p);
+            to_operand<T>(d_scores, dp);
+            auto &all_d_scores = shared.d_scores[use % 2];
+            publish(all_d_scores, warp, d_scores);
+            start_product(dv, probabilities, shared.d_out[stage]);
+            ptx::fence_proxy_async();
+            ptx::barrier_sync(1, CONSUMERS);
+            ptx::wgmma_fence(dq);
+#pragma unroll
+            for (int key = 0; key < KEYS; key += 16)
+                ptx::wgmma_ss<T, ptx::Major::MN, ptx::Major::MN>(dq, all_d_scores.over_rows(key, N > 64 ? consumer : 0),
+                                                                 shared.k.over_rows(key, D > 64 ? consumer : 0),
+                                                                 key > 0);
+            ptx::wgmma_commit();
+            start_product(dk, d_scores, shared.q[stage]);
+            ptx::wgmma_wait<1>(dv, dq);
+            if (step + 1 == work.steps)
+                shared.key_ring.release(item);
+            hand_over(shared, dq, use);
+            ptx::wgmma_wait<0>(dk);
+            shared.query_ring.release(use);
+        }
+        store_rows(query_head<T>(a, params.dk, work.head), first, a.keys, a.head_size, dk, a.scale);
+        store_rows(query_head<T>(a, params.dv, work.head), first, a.keys, a.head_size, dv, dropout_scale(a));
+    }
+}
+
+#endif
+
+template <class T, int D>
+__global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_gradients(const __grid_constant__ Params params) {
+#ifdef MG_HOPPER_CODE
+    auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
+    if (threadIdx.x == 0) {
+        shared.key_ring.init(CONSUMER_WARPS + ADDERS);
+        shared.query_ring.init(CONSUMER_WARPS);
+        for (uint64_t &full : shared.share_full)
+            ptx::mbarrier_init(&full, CONSUMER_WARPS);
+        ptx::mbarrier_init(&shared.share_empty, 1);
+        ptx::fence_proxy_async();
+    }
+    __syncthreads();
+    const int warp = warp_number();
+    if (warp < 4) {
+        ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
+        if (warp == 0 && ptx::elect_one())
+            produce(params, shared);
+        else if (warp >= 1 && warp <= ADDERS && ptx::elect_one())
+            add_shares(params, shared, warp - 1);
+    } else {
+        ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();
+        consume(params, shared, warp - 4);
+    }
+#endif
+}
+
+template <class T, int D> __global__ void __launch_bounds__(CONSUMERS) store_dq(const Args a, const Share *sums) {
+    const int tiles = gridDim.x / head_count(a), warp = threadIdx.x / WARP, channel = D > 64 ? warp / 4 * 64 : 0;
+    float dq[32];
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+        const float4 four = sums[blockIdx.x].values[i / 4][threadIdx.x];
+        dq[i] = four.x, dq[i + 1] = four.y, dq[i + 2] = four.z, dq[i + 3] = four.w;
+    }
+    Matrix<T> to = query_head<T>(a, a.dq, blockIdx.x / tiles);
+    to.data += channel;
+    store_rows(to, blockIdx.x % tiles * QUERIES<D> + 16 * warp % QUERIES<D>, a.queries, a.head_size - channel, dq,
+               a.scale);
+}
+
+// Adds up what a group's heads gave to its dk (blockIdx.y = 0) or dv. `parts` is [2, keys, heads, head_size].
+template <class T> __global__ void sum_over_heads(const Args a, const T *parts) {
+    const int packs = a.head_size / PACK, channel = global_thread() % packs * PACK;
+    const int row = global_thread() / packs, key = row / a.groups;
+    if (key >= a.keys)
+        return;
+    const int64_t first = (int64_t(blockIdx.y) * a.keys * a.groups + row) * a.heads_per_group;
+    float sum[PACK] = {};
+#pragma unroll 4
+    for (int head = 0; head < a.heads_per_group; head++) {
+        const Pack<T> part = load<T>(parts, (first + head) * a.head_size + channel);
+#pragma unroll
+        for (int i = 0; i < PACK; i++)
+            sum[i] += part[i];
+    }
+    const Matrix<T> to = blockIdx.y ? key_head<T>(a.dv, row % a.groups) : key_head<T>(a.dk, row % a.groups);
+    store<T>(to[key], channel, sum);
+}
+
+template <class T, int D> int backward(const Args &a, int blocks) {
+    const int tiles = int(mg_ceil_div(a.queries, QUERIES<D>)), shares = head_count(a) * tiles;
+    Params params = {{}, {}, {}, {}, a, a.dk, a.dv, TileOrder(a, head_count(a), KEYS), take_notes(a), tiles};
+    if (!params.notes.data || !(params.ticket = new_counters(1 + shares)) || !(params.sums = scratch<Share>(shares)))
+        return -1;
+    params.turns = params.ticket + 1;
+    // The heads of a group are tiles of their own, which keeps the queries in use few enough for the cache.
+    const int64_t part = int64_t(a.keys) * head_count(a) * a.head_size;
+    T *parts = nullptr;
+    if (a.heads_per_group > 1) {
+        if (!(parts = scratch<T>(2 * part)))
+            return -1;
+        params.dk = dense(a, parts);
+        params.dv = dense(a, parts + part);
+    }
+    if (map_heads(&params.q, a, a.q, a.heads_per_group, a.queries, QUERIES<D>) < 0 ||
+        map_heads(&params.d_out, a, dense(a, a.d_out), a.heads_per_group, a.queries, QUERIES<D>) < 0 ||
+        map_heads(&params.k, a, a.k, 1, a.keys, KEYS) < 0 || map_heads(&params.v, a, a.v, 1, a.keys, KEYS) < 0 ||
+        launch_hopper("Hopper attention's gradients", hopper_gradients<T, D>, std::min(blocks, params.order.count()),
+                      sizeof(Shared<T, D>), params) < 0 ||
+        launch("attention's dq", store_dq<T, D>, shares, CONSUMERS, 0, a, params.sums) < 0)
+        return -1;
+    const dim3 grid(mg_ceil_div(part / a.heads_per_group / PACK, 256), 2);
+    return parts ? launch("attention's dk and dv", sum_over_heads<T>, grid, 256, 0, a, parts) : 0;
+}
+
+} // namespace
+
+int hopper_backward(const Args &a, int blocks) {
+    return with_hopper_head(a, [&](auto type, auto width) { return backward<decltype(type), width>(a, blocks); });
+}
+
+} // namespace attention

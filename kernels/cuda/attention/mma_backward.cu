@@ -1,0 +1,113 @@
+// Flash attention's backward pass with mma.sync, as two kernels: a block owns either 64 queries, for dq, or 64 keys,
+// for dk and dv. Both find the scores again, so there are seven products in place of five, but every gradient is
+// summed by one warp and no block waits for another.
+#include "mma.cuh"
+
+namespace attention {
+namespace {
+
+constexpr int THREADS = 128, OWNED = 64;
+// Tokens streamed past the owned ones in a step: the most whose scores fit in the registers.
+template <int D> constexpr int STREAMED = D <= 80 ? 64 : 32;
+
+template <class T, int D> struct QueryShared {
+    Row<T, D> q[OWNED], d_out[OWNED];
+    KeyStages<T, D, STREAMED<D>> keys;
+};
+
+template <class T, int D>
+__global__ void __launch_bounds__(THREADS) mma_query_gradients(const Args a, const TileOrder order, const Notes notes) {
+    constexpr int KEYS = STREAMED<D>;
+    auto &shared = *ptx::dynamic_smem<QueryShared<T, D>>();
+    const TileOrder::Pair pair = order[blockIdx.x];
+    const int head = pair.head, first = (order.tiles - 1 - pair.tile) * OWNED, row = threadIdx.x / WARP * 16;
+    copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.head_size);
+    copy_tile<THREADS>(shared.d_out, query_head<T>(a, dense(a, a.d_out), head), first, a.queries, a.head_size);
+
+    const Visible visible = Visible::of(a.runs.lo, a.runs.hi, first + row, a.queries);
+    const QueryNotes &mine = *notes.of(head, first + row);
+    const int at = row % QueryNotes::QUERIES + lane_row();
+    const float lse[2] = {mine.lse[at], mine.lse[at + 8]}, delta[2] = {mine.delta[at], mine.delta[at + 8]};
+    float dq[1][D / 2] = {};
+    auto add_keys = [&](int key, const Row<T, D> *k, const Row<T, D> *v) {
+        if (!__any_sync(ALL_LANES, visible.meets(key, key + KEYS)))
+            return;
+        float scores[1][KEYS / 2] = {}, dp[1][KEYS / 2] = {};
+        multiply_transposed(scores, shared.q + row, k);
+        multiply_transposed(dp, shared.d_out + row, v);
+        visible.mask(scores[0], key);
+        drop(a, dp[0], head, first + row, key);
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++) {
+            const float p = ptx::ex2_approx(fmaf(scores[0][i], a.scale * LOG2_E, -lse[half(i)]));
+            dp[0][i] = p * fmaf(dp[0][i], dropout_scale(a), -delta[half(i)]);
+        }
+        multiply(dq, dp, k);
+    };
+    shared.keys.template for_each<THREADS>(a, head / a.heads_per_group, a.runs.lo[first],
+                                           a.runs.hi[min(first + OWNED, a.queries) - 1], add_keys);
+    store_rows(query_head<T>(a, a.dq, head), first + row, a.queries, a.head_size, dq[0], a.scale);
+}
+
+template <class T, int D> struct KeyShared {
+    Row<T, D> k[OWNED], v[OWNED], q[2][STREAMED<D>], d_out[2][STREAMED<D>];
+    QueryNotes notes[2][STREAMED<D> / QueryNotes::QUERIES];
+};
+
+template <class T, int D>
+__global__ void __launch_bounds__(THREADS) mma_key_gradients(const Args a, const TileOrder order, const Notes notes) {
+    constexpr int QUERIES = STREAMED<D>;
+    auto &shared = *ptx::dynamic_smem<KeyShared<T, D>>();
+    const TileOrder::Pair pair = order[blockIdx.x];
+    const int group = pair.head, first = pair.tile * OWNED, row = threadIdx.x / WARP * 16;
+    copy_tile<THREADS>(shared.k, key_head<T>(a.k, group), first, a.keys, a.head_size);
+    copy_tile<THREADS>(shared.v, key_head<T>(a.v, group), first, a.keys, a.head_size);
+
+    // The steps go through the tiles of queries once for each head of the group.
+    const int first_tile = a.runs.query_lo[first] / QUERIES, end = a.runs.query_hi[min(first + OWNED, a.keys) - 1];
+    const int tiles = (end + QUERIES - 1) / QUERIES - first_tile;
+    auto query_of = [&](int step) { return (first_tile + step % tiles) * QUERIES; };
+    auto copy = [&](int step, int stage) {
+        const int head = group * a.heads_per_group + step / tiles, query = query_of(step), byte = 16 * threadIdx.x;
+        copy_tile<THREADS>(shared.q[stage], query_head<T>(a, a.q, head), query, end, a.head_size);
+        copy_tile<THREADS>(shared.d_out[stage], query_head<T>(a, dense(a, a.d_out), head), query, end, a.head_size);
+        if (byte < int(sizeof shared.notes[0]))
+            ptx::cp_async(reinterpret_cast<char *>(shared.notes[stage]) + byte,
+                          reinterpret_cast<const char *>(notes.of(head, query)) + byte);
+    };
+
+    const Visible visible = Visible::of(a.runs.query_lo, a.runs.query_hi, first + row, a.keys);
+    float dk[1][D / 2] = {}, dv[1][D / 2] = {};
+    in_two_stages(tiles * a.heads_per_group, copy, [&](int step, int stage) {
+        const int query = query_of(step);
+        if (!__any_sync(ALL_LANES, visible.meets(query, query + QUERIES)))
+            return;
+        float p[1][QUERIES / 2] = {}, dp[1][QUERIES / 2] = {};
+        multiply_transposed(p, shared.k + row, shared.q[stage]);
+        multiply_transposed(dp, shared.v + row, shared.d_out[stage]);
+        visible.mask(p[0], query);
+        scores_to_probabilities(a, p[0], shared.notes[stage]);
+        score_gradients(a, p[0], dp[0], shared.notes[stage], first + row);
+        multiply(dv, p, shared.d_out[stage]);
+        multiply(dk, dp, shared.q[stage]);
+    });
+    store_rows(key_head<T>(a.dk, group), first + row, a.keys, a.head_size, dk[0], a.scale);
+    store_rows(key_head<T>(a.dv, group), first + row, a.keys, a.head_size, dv[0], dropout_scale(a));
+}
+
+} // namespace
+
+int mma_backward(const Args &a) {
+    const Notes notes = take_notes(a);
+    const TileOrder queries(a, head_count(a), OWNED), keys(a, a.groups, OWNED);
+    return !notes.data ? -1 : with_mma_head(a, [&](auto type, auto width) {
+        using T = decltype(type);
+        if (launch("attention's dq", mma_query_gradients<T, width>, queries.count(), THREADS,
+                   sizeof(QueryShared<T, width>), a, queries, notes) < 0)
+            return -1;
+        return launch("attention's dk and dv", mma_key_gradients<T, width>, keys.count(), THREADS,
+                      sizeof(KeyShared<T, width>), a, keys, notes);
+    });
+}
+
+} // namespace attention

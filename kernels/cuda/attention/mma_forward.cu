@@ -1,0 +1,61 @@
+// Flash attention's forward pass with mma.sync. A block takes 128 queries of one head, 32 for each warp so that every
+// key read from shared memory serves two products, and streams the keys of their runs past a running softmax.
+#include "mma.cuh"
+
+namespace attention {
+namespace {
+
+constexpr int THREADS = 128, QUERIES = 128, M = 2;
+
+template <class T, int D> struct Shared {
+    static constexpr int KEYS = D <= 96 ? 64 : 32; // the most whose scores fit in the registers
+    Row<T, D> q[QUERIES];
+    KeyStages<T, D, KEYS> keys;
+};
+
+template <class T, int D>
+__global__ void __launch_bounds__(THREADS) mma_attention(const Args a, const TileOrder order) {
+    constexpr int KEYS = Shared<T, D>::KEYS;
+    auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
+    const TileOrder::Pair pair = order[blockIdx.x];
+    const int head = pair.head, first = (order.tiles - 1 - pair.tile) * QUERIES, row = threadIdx.x / WARP * 16 * M;
+    copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.head_size);
+
+    Visible visible[M];
+    Softmax softmax[M];
+    float out[M][D / 2] = {};
+#pragma unroll
+    for (int m = 0; m < M; m++)
+        visible[m] = Visible::of(a.runs.lo, a.runs.hi, first + row + 16 * m, a.queries);
+    auto attend = [&](int key, const Row<T, D> *k, const Row<T, D> *v) {
+        if (!__any_sync(ALL_LANES, visible[0].meets(key, key + KEYS) || visible[1].meets(key, key + KEYS)))
+            return;
+        float scores[M][KEYS / 2] = {};
+        multiply_transposed(scores, shared.q + row, k);
+#pragma unroll
+        for (int m = 0; m < M; m++) {
+            visible[m].mask(scores[m], key);
+            softmax[m].update(scores[m], a.scale * LOG2_E);
+            scale_rows(out[m], softmax[m].decay);
+            drop(a, scores[m], head, first + row + 16 * m, key);
+        }
+        multiply(out, scores, v);
+    };
+    shared.keys.template for_each<THREADS>(a, head / a.heads_per_group, a.runs.lo[first],
+                                           a.runs.hi[min(first + QUERIES, a.queries) - 1], attend);
+#pragma unroll
+    for (int m = 0; m < M; m++)
+        store_queries<T>(a, out[m], softmax[m], head, first + row + 16 * m);
+}
+
+} // namespace
+
+int mma_forward(const Args &a) {
+    const TileOrder order(a, head_count(a), QUERIES);
+    return with_mma_head(a, [&](auto type, auto width) {
+        using T = decltype(type);
+        return launch("attention", mma_attention<T, width>, order.count(), THREADS, sizeof(Shared<T, width>), a, order);
+    });
+}
+
+} // namespace attention

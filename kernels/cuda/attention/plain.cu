@@ -1,0 +1,153 @@
+// Attention without tensor cores, for fp32 and for shapes that the tiled kernels do not take. A warp owns one token of
+// one head and walks its run a chunk at a time: its lanes first share out the tokens, to weigh them, and then the
+// channels, to add the weighted vectors up.
+#include "attention.cuh"
+
+namespace attention {
+namespace {
+
+constexpr int CHUNK = 256;
+
+template <class T> DEVICE float dot(const T *x, const T *y, int size) {
+    float sum = 0;
+    for (int c = 0; c < size; c++)
+        sum += float(x[c]) * float(y[c]);
+    return sum;
+}
+
+DEVICE float dropout_factor(const Args &a, int query, int head, int key) {
+    const mg_dropout &dropout = a.dropout;
+    if (!dropout.threshold)
+        return 1;
+    const uint64_t row_key = mg_row_key(dropout, query, a.first_head + head);
+    return mg_keeps(dropout, row_key, uint32_t(dropout.place[key])) ? dropout.scale : 0;
+}
+
+// A sum of vectors, in shared memory. A lane touches only its own channels.
+struct WeightedSum {
+    float *weights, *sum;
+    int size;
+
+    static int bytes(const Args &a) { return (CHUNK + a.head_size) * sizeof(float); }
+    DEVICE WeightedSum(const Args &a, int number) : size(a.head_size) {
+        weights = ptx::dynamic_smem<float>() + number * (CHUNK + size);
+        sum = weights + CHUNK;
+        for (int c = threadIdx.x; c < size; c += WARP)
+            sum[c] = 0;
+    }
+    // sum = decay * sum + weights . rows [first, first + count)
+    template <class T> DEVICE void add(Matrix<T> rows, int first, int count, float decay = 1) {
+        __syncwarp();
+        for (int c = threadIdx.x; c < size; c += WARP) {
+            float part = 0;
+            for (int j = 0; j < count; j++)
+                part += weights[j] * float(rows[first + j][c]);
+            sum[c] = decay * sum[c] + part;
+        }
+        __syncwarp();
+    }
+    template <class T> DEVICE void store(T *to, float factor) const {
+        for (int c = threadIdx.x; c < size; c += WARP)
+            to[c] = T(sum[c] * factor);
+    }
+};
+
+template <class T> __global__ void __launch_bounds__(WARP) plain_attention(const Args a) {
+    const int head = blockIdx.x / a.queries, query = blockIdx.x % a.queries, end = a.runs.hi[query];
+    const T *q = query_head<T>(a, a.q, head)[query];
+    const Matrix<T> k = key_head<T>(a.k, head / a.heads_per_group), v = key_head<T>(a.v, head / a.heads_per_group);
+    WeightedSum out(a, 0);
+    float top = -INFINITY, total = 0;
+    for (int first = a.runs.lo[query]; first < end; first += CHUNK) {
+        const int count = min(CHUNK, end - first);
+        const float old_top = top;
+        for (int j = threadIdx.x; j < count; j += WARP) {
+            out.weights[j] = a.scale * dot(q, k[first + j], a.head_size);
+            top = fmaxf(top, out.weights[j]);
+        }
+        top = warp_reduce(top, Max());
+        const float decay = expf(old_top - top);
+        total *= decay;
+        for (int j = threadIdx.x; j < count; j += WARP) {
+            const float p = expf(out.weights[j] - top);
+            total += p;
+            out.weights[j] = p * dropout_factor(a, query, head, first + j);
+        }
+        out.add(v, first, count, decay);
+    }
+    total = warp_reduce(total, Sum());
+    out.store(query_head<T>(a, dense(a, a.out), head)[query], 1 / total);
+    if (threadIdx.x == 0)
+        a.lse[blockIdx.x] = top + logf(total);
+}
+
+// One score's probability after dropout, and the score's gradient.
+struct Weights {
+    float p, d_score;
+};
+template <class T> DEVICE Weights weigh(const Args &a, int query, int head, int key, float delta) {
+    const int group = head / a.heads_per_group;
+    const float score = dot(query_head<T>(a, a.q, head)[query], key_head<T>(a.k, group)[key], a.head_size);
+    const float dp = dot(query_head<T>(a, dense(a, a.d_out), head)[query], key_head<T>(a.v, group)[key], a.head_size);
+    const float p = expf(a.scale * score - a.lse[head * a.queries + query]);
+    const float factor = dropout_factor(a, query, head, key);
+    return {p * factor, p * (dp * factor - delta)};
+}
+
+// Also writes deltas [heads, queries], each a query's out . d_out.
+template <class T> __global__ void __launch_bounds__(WARP) plain_query_gradients(const Args a, float *deltas) {
+    const int head = blockIdx.x / a.queries, query = blockIdx.x % a.queries, end = a.runs.hi[query];
+    const float delta = dot(query_head<T>(a, dense(a, a.out), head)[query],
+                            query_head<T>(a, dense(a, a.d_out), head)[query], a.head_size);
+    if (threadIdx.x == 0)
+        deltas[blockIdx.x] = delta;
+    WeightedSum dq(a, 0);
+    for (int first = a.runs.lo[query]; first < end; first += CHUNK) {
+        const int count = min(CHUNK, end - first);
+        for (int j = threadIdx.x; j < count; j += WARP)
+            dq.weights[j] = weigh<T>(a, query, head, first + j, delta).d_score;
+        dq.add(key_head<T>(a.k, head / a.heads_per_group), first, count);
+    }
+    dq.store(query_head<T>(a, a.dq, head)[query], a.scale);
+}
+
+template <class T> __global__ void __launch_bounds__(WARP) plain_key_gradients(const Args a, const float *deltas) {
+    const int group = blockIdx.x / a.keys, key = blockIdx.x % a.keys, end = a.runs.query_hi[key];
+    WeightedSum dk(a, 0), dv(a, 1);
+    for (int head = group * a.heads_per_group; head < (group + 1) * a.heads_per_group; head++) {
+        for (int first = a.runs.query_lo[key]; first < end; first += CHUNK) {
+            const int count = min(CHUNK, end - first);
+            for (int j = threadIdx.x; j < count; j += WARP) {
+                const Weights weights = weigh<T>(a, first + j, head, key, deltas[head * a.queries + first + j]);
+                dk.weights[j] = weights.d_score;
+                dv.weights[j] = weights.p;
+            }
+            dk.add(query_head<T>(a, a.q, head), first, count);
+            dv.add(query_head<T>(a, dense(a, a.d_out), head), first, count);
+        }
+    }
+    dk.store(key_head<T>(a.dk, group)[key], a.scale);
+    dv.store(key_head<T>(a.dv, group)[key], 1);
+}
+
+} // namespace
+
+int plain_forward(const Args &a) {
+    return with_type(a.dtype, [&](auto type) {
+        return launch("attention", plain_attention<decltype(type)>, head_count(a) * a.queries, WARP,
+                      WeightedSum::bytes(a), a);
+    });
+}
+
+int plain_backward(const Args &a) {
+    float *deltas = scratch<float>(head_count(a) * a.queries);
+    return !deltas ? -1 : with_type(a.dtype, [&](auto type) {
+        using T = decltype(type);
+        const int bytes = WeightedSum::bytes(a);
+        if (launch("attention's dq", plain_query_gradients<T>, head_count(a) * a.queries, WARP, bytes, a, deltas) < 0)
+            return -1;
+        return launch("attention's dk and dv", plain_key_gradients<T>, a.groups * a.keys, WARP, 2 * bytes, a, deltas);
+    });
+}
+
+} // namespace attention

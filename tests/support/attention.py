@@ -1,0 +1,150 @@
+"""Attention and its gradients on dense matrices, and the masks to try them on."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import megac
+from megac import _C
+
+U64 = np.uint64
+
+
+@dataclass
+class Mask:
+    """The arguments of a Batch, as arrays [samples, columns]."""
+
+    samples: int
+    columns: int
+    arrays: dict = field(default_factory=dict)
+    window: int = -1
+
+    def batch(self):
+        _C.set_random_state(SEED, STEP, FIRST_SAMPLE)
+        return megac.Batch(self.samples, self.columns, window=self.window, **self.arrays)
+
+    def cells(self):
+        """Each token's sample and column."""
+        return np.nonzero(self.arrays.get("keep", np.ones((self.samples, self.columns))))
+
+    def seen(self):
+        """[queries, keys], from the definition and not from the batch's runs."""
+        sample, column = self.cells()
+        lo = self.arrays["lo"][sample, column] if "lo" in self.arrays else 0 * column
+        hi = self.arrays["hi"][sample, column] if "hi" in self.arrays else column + 1
+        if self.window >= 0:
+            lo = np.maximum(lo, column - self.window)
+        return (sample[:, None] == sample) & (lo[:, None] <= column) & (column < hi[:, None])
+
+
+def causal(samples, columns):
+    return Mask(samples, columns)
+
+
+def window(columns, length):
+    return Mask(1, columns, window=length)
+
+
+def padded(columns, lengths, bidirectional=False):
+    keep = np.arange(columns) < np.array(lengths)[:, None]
+    whole = {"hi": np.full(keep.shape, columns)} if bidirectional else {}
+    return Mask(len(lengths), columns, {"keep": keep, **whole})
+
+
+def documents(*lengths):
+    starts = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
+    return Mask(1, sum(lengths), {"lo": starts[None]})
+
+
+def prefix(columns, contexts):
+    """GLM's: a sample's context sees all of itself, and the rest is causal."""
+    return Mask(len(contexts), columns, {"hi": np.maximum(np.arange(1, columns + 1), np.array(contexts)[:, None])})
+
+
+SEED, STEP, FIRST_SAMPLE, SITE, FIRST_HEAD = 5, 3, 11, 7, 2
+
+
+def fold(key, coordinate):
+    x = np.atleast_1d(key).astype(U64) + (np.atleast_1d(coordinate).astype(U64) + U64(1)) * U64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> U64(30)) * U64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> U64(27)) * U64(0x94D049BB133111EB)
+    return x ^ x >> U64(31)
+
+
+def dropout_factors(mask, heads, p):
+    """[heads, queries, keys], as kernels/random.h defines them."""
+    sample, column = mask.cells()
+    key = fold(fold(fold(0, SEED), STEP), SITE)
+    rows = fold(fold(key, (FIRST_SAMPLE + sample) << 32 | column), FIRST_HEAD + np.arange(heads)[:, None])[..., None]
+    x = rows.astype(np.uint32) + column.astype(np.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ x >> 16) * np.uint32(0x21F0AAAD)
+    x = (x ^ x >> 15 ^ (rows >> U64(32)).astype(np.uint32)) * np.uint32(0x735A2D97)
+    return (x >= int(np.float32(p) * 2.0**32)) / (1 - p)
+
+
+def rounding(dtype):
+    return lambda x: x.astype(dtype).astype(np.float64)
+
+
+def dense_attention(q, k, v, seen, d_out=None, factors=1.0, dtype=np.float64):
+    """All are [tokens, groups, heads in a group or 1, size]. In a 16-bit dtype this is the plain version, which
+    rounds whatever a program of separate ops would store."""
+    stored, scale = rounding(dtype), q.shape[-1] ** -0.5
+    q, k, v = (x.transpose(1, 2, 0, 3) for x in (q, k, v))
+    scores = np.where(seen, stored(scale * q @ k.swapaxes(2, 3)), -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    p = stored(weights / weights.sum(-1, keepdims=True))
+    dropped = stored(p * factors)
+    results = {"out": dropped @ v}
+    if d_out is not None:
+        d_out = d_out.transpose(1, 2, 0, 3)
+        dp = stored(d_out @ v.swapaxes(2, 3)) * factors
+        d_scores = stored(p * (dp - (p * dp).sum(-1, keepdims=True)))
+        results["dq"] = scale * d_scores @ k
+        results["dk"] = stored(scale * d_scores.swapaxes(2, 3) @ q).sum(1, keepdims=True)
+        results["dv"] = stored(dropped.swapaxes(2, 3) @ d_out).sum(1, keepdims=True)
+    return {name: stored(x).transpose(2, 0, 1, 3) for name, x in results.items()}
+
+
+def split(qkv):
+    return qkv[:, :, :-2], qkv[:, :, -2:-1], qkv[:, :, -1:]
+
+
+class Problem:
+    """Random inputs for a mask and heads = (groups, heads in a group, size)."""
+
+    def __init__(self, rng, mask, heads, dtype, p=0.0, spread=1.0):
+        self.mask, self.heads, self.dtype, self.p = mask, heads, dtype, p
+        (groups, per_group, size), self.tokens = heads, len(mask.cells()[0])
+        self.qkv = rounding(dtype)(spread * rng.normal(size=(self.tokens, groups, per_group + 2, size)))
+        self.d_out = rounding(dtype)(rng.normal(size=(self.tokens, *heads)))
+
+    def dense(self, dtype=np.float64):
+        groups, per_group, _ = self.heads
+        factors = 1.0
+        if self.p:
+            factors = dropout_factors(self.mask, groups * per_group, self.p).reshape(groups, per_group, self.tokens, -1)
+        return dense_attention(*split(self.qkv), self.mask.seen(), self.d_out, factors, dtype)
+
+    def run(self):
+        qkv = megac.tensor(self.qkv.reshape(self.tokens, -1).astype(self.dtype)).requires_grad_()
+        out = _C.attention(qkv, self.mask.batch(), self.heads, self.p, SITE, FIRST_HEAD)
+        out.backward(megac.tensor(self.d_out.reshape(self.tokens, -1).astype(self.dtype)))
+        dq, dk, dv = split(qkv.grad.numpy().astype(np.float64).reshape(self.qkv.shape))
+        return {"out": out.numpy().astype(np.float64).reshape(self.d_out.shape), "dq": dq, "dk": dk, "dv": dv}
+
+    def check(self):
+        assert_accurate(self.run(), self.dense, self.dtype)
+
+
+def assert_accurate(results, dense, dtype):
+    """fp32 is right to its rounding. A 16-bit kernel errs at most twice as much as the plain version, both on average
+    and in its worst row, where one wrong key would show."""
+    exact, plain = dense(np.float64), dtype != megac.float32 and dense(dtype)
+    for name, got in results.items():
+        if not plain:
+            np.testing.assert_allclose(got, exact[name], rtol=0, atol=1e-5 * max(1, abs(got).max()), err_msg=name)
+            continue
+        ours, theirs = (np.linalg.norm(x - exact[name], axis=-1) for x in (got, plain[name]))
+        assert np.linalg.norm(ours) <= 2 * np.linalg.norm(theirs), name
+        assert ours.max() <= 2 * theirs.max(), name
