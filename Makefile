@@ -9,7 +9,7 @@ export PYTHONPATH := $(CURDIR)
 requirements = $(shell python3 tools/requirements.py $(1))
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cc')
 
-.PHONY: build sim test test-long lint parity clean
+.PHONY: build sim test test-long lint parity bench clean
 
 build: $(if $(filter $(VENV)/%,$(PYTHON)),$(VENV)/ready)
 	$(PYTHON) setup.py -q build_ext --inplace
@@ -32,6 +32,10 @@ lint: build
 
 parity: build $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
 	$(PEER_PYTHON) -m pytest -q tests/parity -o addopts=--import-mode=importlib
+
+# BENCH holds arguments for benchmarks/run.py; BENCH=--write puts the results in docs/performance.md.
+bench: build $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
+	PEER_PYTHON=$(PEER_PYTHON) $(PYTHON) benchmarks/run.py $(BENCH)
 
 clean:
 	rm -rf build dist out megac/lib megac/*.so

@@ -1,0 +1,165 @@
+"""The peer's model, as a careful PyTorch user would write it. Parameters have megac's names."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import flex_attention
+
+DEFAULTS = {
+    "params_dtype": "float32",
+    "activation": "gelu_tanh",
+    "gate": None,
+    "deepnorm_alpha": None,
+    "normalization": "LayerNorm",
+    "position_embedding_type": "learned_absolute",
+    "add_bias_linear": True,
+    "hybrid_layer_pattern": None,
+}
+ACTIVATIONS = {"gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu}
+
+
+def norm_of(config: Any) -> nn.Module:
+    return (nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm)(config.hidden_size, eps=1e-5)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.float().chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+class Attention(nn.Module):
+    names = "input_layernorm", "self_attention"
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.heads = [config.num_attention_heads, config.num_query_groups, config.num_query_groups]
+        self.linear_qkv = nn.Linear(config.hidden_size, sum(self.heads) * config.head_size, config.add_bias_linear)
+        self.linear_proj = nn.Linear(config.hidden_size, config.hidden_size, config.add_bias_linear)
+
+    def forward(self, x: Tensor, rope: Any, mask: Any) -> Tensor:
+        q, k, v = self.linear_qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, dim=2)
+        if rope is not None:
+            q, k = rotate(q, *rope), rotate(k, *rope)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        if mask is None or isinstance(mask, Tensor):
+            grouped = self.heads[0] != self.heads[1]
+            out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+        else:
+            out = flex_attention(q, k, v, block_mask=mask)
+        return self.linear_proj(out.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    names = "pre_mlp_layernorm", "mlp"
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        hidden, width, bias = config.hidden_size, config.ffn_hidden_size, config.add_bias_linear
+        self.gate, self.activate = config.gate, ACTIVATIONS[config.activation]
+        self.linear_fc1 = nn.Linear(hidden, width * (2 if config.gate else 1), bias)
+        self.linear_fc2 = nn.Linear(width, hidden, bias)
+
+    def forward(self, x: Tensor, rope: Any, mask: Any) -> Tensor:
+        if not self.gate:
+            return self.linear_fc2(self.activate(self.linear_fc1(x)))
+        halves = self.linear_fc1(x).chunk(2, dim=-1)
+        gate, up = halves if self.gate == "first" else halves[::-1]
+        return self.linear_fc2(self.activate(gate) * up)
+
+
+class Mamba(nn.Module):
+    """Needs the mamba-ssm and causal-conv1d packages."""
+
+    names = "norm", "mixer"
+
+    def __init__(self, config: Any) -> None:
+        from mamba_ssm.modules.mamba2 import Mamba2
+
+        super().__init__()
+        sizes = {"d_state": config.mamba_state_dim, "headdim": config.mamba_head_dim}
+        self.inner = Mamba2(config.hidden_size, **sizes, ngroups=config.mamba_num_groups, chunk_size=128)
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor, rope: Any, mask: Any) -> Tensor:
+        return self.inner(x)
+
+
+class Block(nn.Module):
+    """Two residual branches, which are compiled together: pre-norm, or DeepNorm's post-norm."""
+
+    def __init__(self, config: Any, kinds: list[Any]) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(kind(config) for kind in kinds)
+        self.norms = nn.ModuleList(norm_of(config) for _ in kinds)
+        self.alpha = config.deepnorm_alpha
+
+    def forward(self, x: Tensor, rope: Any, mask: Any) -> Tensor:
+        for branch, norm in zip(self.branches, self.norms, strict=True):
+            normed = norm(x).to(x.dtype)
+            x = (normed * self.alpha if self.alpha else x) + branch(normed, rope, mask)
+        return x
+
+
+class Model(nn.Module):
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__()
+        heads, hidden, length = (
+            settings[key] for key in ("num_attention_heads", "hidden_size", "max_position_embeddings")
+        )
+        self.config = config = SimpleNamespace(
+            **DEFAULTS | {"num_query_groups": heads} | settings, head_size=hidden // heads
+        )
+        self.dtype = getattr(torch, config.params_dtype)
+        self.embedding = nn.Embedding(config.vocab_size, hidden)
+        nn.init.normal_(self.embedding.weight, std=0.02)
+        learned = config.position_embedding_type == "learned_absolute"
+        self.positions = nn.Parameter(0.02 * torch.randn(length, hidden)) if learned else None
+        pattern = config.hybrid_layer_pattern or "*-" * config.num_layers
+        kinds = [{"M": Mamba, "*": Attention, "-": MLP}[symbol] for symbol in pattern]
+        self.blocks = nn.ModuleList(Block(config, kinds[i : i + 2]) for i in range(0, len(kinds), 2))
+        self.norm, self.rope = norm_of(config), None
+        if config.position_embedding_type == "rope":
+            frequencies = 1e4 ** -(torch.arange(0, config.head_size, 2) / config.head_size)
+            angles = torch.outer(torch.arange(length), frequencies)[:, None]
+            self.rope = angles.cos(), angles.sin()
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens)
+        return (x if self.positions is None else x + self.positions).to(self.dtype)
+
+    def loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        logits = F.linear(self.norm(x), self.embedding.weight)
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+    def forward(self, tokens: Tensor, labels: Tensor, mask: Any) -> Tensor:
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x, self.rope, mask)
+        return self.loss(x, labels)
+
+    def by_megac_name(self) -> dict[str, Tensor]:
+        found = {"embedding.word_embeddings.weight": self.embedding.weight}
+        if self.positions is not None:
+            found["embedding.position_embeddings.weight"] = self.positions
+        pairs = (pair for block in self.blocks for pair in zip(block.norms, block.branches, strict=True))
+        for number, (norm, branch) in enumerate(pairs):
+            layer = f"decoder.layers.{number if self.config.hybrid_layer_pattern else number // 2}"
+            for name, module in zip(branch.names, (norm, getattr(branch, "inner", branch)), strict=True):
+                found |= module.named_parameters(f"{layer}.{name}")
+        return found | dict(self.norm.named_parameters("decoder.final_layernorm"))
+
+    @torch.no_grad()
+    def load_megac_weights(self, weights: Mapping[str, Any]) -> None:
+        own = self.by_megac_name()
+        if odd := own.keys() ^ weights.keys():
+            raise ValueError(f"only one side has {sorted(odd)}")
+        for name, parameter in own.items():
+            value = torch.from_numpy(weights[name])
+            if "linear_qkv" in name:  # megac keeps each group's queries, key and value together
+                heads = value.unflatten(0, (self.config.num_query_groups, -1, self.config.head_size))
+                value = torch.cat([part.flatten(0, 2) for part in (heads[:, :-2], heads[:, -2:-1], heads[:, -1:])])
+            parameter.copy_(value.reshape(parameter.shape))
