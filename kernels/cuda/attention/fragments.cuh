@@ -115,23 +115,38 @@ template <int R> DEVICE void scores_to_probabilities(const Args &a, float (&scor
         scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -NOTE(notes, lse, i)));
 }
 
-// Turns dp into the gradient of the scaled scores, and zeroes the probabilities that dropout takes.
-template <int R>
-DEVICE void score_gradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryNotes *notes, int first_key) {
-    if (!a.dropout.threshold) {
+// The operands of the last products: the probabilities that dropout keeps, and the gradient of the scaled scores.
+template <class T, int R> struct ScoreGradients {
+    uint32_t kept[R / 8][4], d_scores[R / 8][4];
+
+    DEVICE ScoreGradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryNotes *notes, int first_key) {
+        if (a.dropout.threshold) {
+            const int key = first_key + lane_row();
+            const uint32_t columns[2] = {key_column(a, key), key_column(a, key + 8)};
 #pragma unroll
-        for (int i = 0; i < R; i++)
-            dp[i] = p[i] * (dp[i] - NOTE(notes, delta, i));
-        return;
-    }
-    const uint32_t columns[2] = {key_column(a, first_key + lane_row()), key_column(a, first_key + lane_row() + 8)};
+            for (int i = 0; i < R; i++) {
+                const bool keeps = mg_keeps(a.dropout, NOTE(notes, dropout_key, i), columns[half(i)]);
+                dp[i] = p[i] * fmaf(keeps ? dp[i] : 0, a.dropout.scale, -NOTE(notes, delta, i));
+                p[i] = keeps ? p[i] : 0;
+                round_pair(p, dp, i);
+            }
+        } else {
 #pragma unroll
-    for (int i = 0; i < R; i++) {
-        const bool kept = mg_keeps(a.dropout, NOTE(notes, dropout_key, i), columns[half(i)]);
-        dp[i] = p[i] * fmaf(kept ? dp[i] : 0, a.dropout.scale, -NOTE(notes, delta, i));
-        p[i] = kept ? p[i] : 0;
+            for (int i = 0; i < R; i++) {
+                dp[i] = p[i] * (dp[i] - NOTE(notes, delta, i));
+                round_pair(p, dp, i);
+            }
+        }
     }
-}
+
+    // As soon as a pair is done, which halves the registers that it needs.
+    DEVICE void round_pair(const float (&p)[R], const float (&dp)[R], int i) {
+        if (i % 2) {
+            kept[i / 8][i / 2 % 4] = ptx::pack<T>(p[i - 1], p[i]);
+            d_scores[i / 8][i / 2 % 4] = ptx::pack<T>(dp[i - 1], dp[i]);
+        }
+    }
+};
 #undef NOTE
 
 // ---- Out of the accumulators ----

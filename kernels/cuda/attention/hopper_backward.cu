@@ -171,14 +171,11 @@ template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D>
             visible.mask(p, query_of<D>(work, step));
             scores_to_probabilities(a, p, shared.notes[stage]);
             ptx::wgmma_wait<0>(dp, p);
-            score_gradients(a, p, dp, shared.notes[stage], first);
+            ScoreGradients<T, N / 2> operands(a, p, dp, shared.notes[stage], first);
 
-            uint32_t probabilities[N / 16][4], d_scores[N / 16][4];
-            to_operand<T>(probabilities, p);
-            to_operand<T>(d_scores, dp);
             auto &all_d_scores = shared.d_scores[use % 2];
-            publish(all_d_scores, warp, d_scores);
-            start_product(dv, probabilities, shared.d_out[stage]);
+            publish(all_d_scores, warp, operands.d_scores);
+            start_product(dv, operands.kept, shared.d_out[stage]);
             ptx::fence_proxy_async();
             ptx::barrier_sync(1, CONSUMERS);
             ptx::wgmma_fence(dq);
@@ -188,7 +185,7 @@ template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D>
                                                                  shared.k.over_rows(key, D > 64 ? consumer : 0),
                                                                  key > 0);
             ptx::wgmma_commit();
-            start_product(dk, d_scores, shared.q[stage]);
+            start_product(dk, operands.d_scores, shared.q[stage]);
             ptx::wgmma_wait<1>(dv, dq);
             if (step + 1 == work.steps)
                 shared.key_ring.release(item);

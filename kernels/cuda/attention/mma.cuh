@@ -64,23 +64,30 @@ DEVICE void multiply_transposed(float (&x)[M][R], const Row<T, D> *left, const R
     }
 }
 
-// x += weights * right, with the weights rounded to T.
-template <class T, int D, int M, int R>
-DEVICE void multiply(float (&x)[M][D / 2], const float (&weights)[M][R], const Row<T, D> *right) {
-    uint32_t a[M][R / 8][4], b[4];
+// x[m] += left[m] * right.
+template <class T, int D, int M, int STEPS>
+DEVICE void multiply(float (&x)[M][D / 2], const uint32_t (*left)[STEPS][4], const Row<T, D> *right) {
 #pragma unroll
-    for (int m = 0; m < M; m++)
-        to_operand<T>(a[m], weights[m]);
-#pragma unroll
-    for (int k = 0; k < R / 8; k++) {
+    for (int k = 0; k < STEPS; k++) {
 #pragma unroll
         for (int n = 0; n < D; n += 16) {
+            uint32_t b[4];
             ptx::ldmatrix<true>(b, right[16 * k + lane() % 16].channels + n + lane() / 16 * 8);
 #pragma unroll
             for (int m = 0; m < M; m++)
-                mma_16<T>(x[m], n, a[m][k], b);
+                mma_16<T>(x[m], n, left[m][k], b);
         }
     }
+}
+
+// The same, with weights that are first rounded to T.
+template <class T, int D, int M, int R>
+DEVICE void multiply(float (&x)[M][D / 2], const float (&weights)[M][R], const Row<T, D> *right) {
+    uint32_t left[M][R / 8][4];
+#pragma unroll
+    for (int m = 0; m < M; m++)
+        to_operand<T>(left[m], weights[m]);
+    multiply<T, D, M, R / 8>(x, left, right);
 }
 
 template <class T, int D, int KEYS> struct KeyStages {

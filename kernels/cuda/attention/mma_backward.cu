@@ -87,9 +87,9 @@ __global__ void __launch_bounds__(THREADS) mma_key_gradients(const Args a, const
         multiply_transposed(dp, shared.v + row, shared.d_out[stage]);
         visible.mask(p[0], query);
         scores_to_probabilities(a, p[0], shared.notes[stage]);
-        score_gradients(a, p[0], dp[0], shared.notes[stage], first + row);
-        multiply(dv, p, shared.d_out[stage]);
-        multiply(dk, dp, shared.q[stage]);
+        const ScoreGradients<T, QUERIES / 2> operands(a, p[0], dp[0], shared.notes[stage], first + row);
+        multiply(dv, &operands.kept, shared.d_out[stage]);
+        multiply(dk, &operands.d_scores, shared.q[stage]);
     });
     store_rows(key_head<T>(a.dk, group), first + row, a.keys, a.head_size, dk[0], a.scale);
     store_rows(key_head<T>(a.dv, group), first + row, a.keys, a.head_size, dv[0], dropout_scale(a));
