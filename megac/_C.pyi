@@ -267,6 +267,28 @@ class MLP(Layer):
     gate: int
     def forward(self, x: Tensor, batch: Batch | None = None, /) -> Tensor: ...
 
+class Mixer(Layer):
+    in_proj: ColumnLinear
+    conv1d: Any
+    dt_bias: Any
+    A_log: Any
+    D: Any
+    norm: Any
+    out_proj: RowLinear
+    conv_states: Tensor | None
+    scan_states: Tensor | None
+    slots: Any
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+    norm_groups: int
+    step_min: float
+    step_max: float
+    eps: float
+    def forward(self, x: Tensor, batch: Batch, /) -> Tensor: ...
+    def _scan(self, projected: Tensor, batch: Batch, /) -> Tensor: ...
+
 class Optimizer:
     steps: int
     def __init__(self, is_sgd: bool, beta1: float, beta2: float, eps: float) -> None: ...

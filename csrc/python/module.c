@@ -18,6 +18,7 @@ static PyType_Spec *const specs[MG_TYPE_COUNT] = {
     [MG_ATTENTION_TYPE] = &mg_attention_spec,
     [MG_MLP_TYPE] = &mg_mlp_spec,
     [MG_HEAD_TYPE] = &mg_head_spec,
+    [MG_MIXER_TYPE] = &mg_mixer_spec,
 };
 
 static PyMethodDef *const functions[] = {

@@ -12,6 +12,8 @@ enum { UNCACHED = false };
 #endif
 enum { HUGE_PAGE = 2 << 20 };
 
+extern const struct mg_mamba_kernels cpu_mamba;
+
 const mg_host *host;
 static size_t mapped;
 
@@ -102,6 +104,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
         .loss_backward = cpu_loss_backward,
         .sum_squares = cpu_sum_squares,
         .update = cpu_update,
+        .mamba = &cpu_mamba,
     };
     host = lender;
     snprintf(description, sizeof description, "CPU, %d threads, %s vectors, OpenBLAS %s kernels", thread_count(),

@@ -1,0 +1,192 @@
+/* Mamba's convolution and scan. Saves only its input: the backward pass convolves again, and rebuilds the states. */
+#include "mamba.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { PROJECTED, FILTER, FILTER_BIAS, STEP_BIAS, A_LOG, SKIP, INPUTS, START = INPUTS, SEQUENCES };
+enum { SEQUENCE_FIELDS = sizeof(mg_sequence) / sizeof(int32_t) };
+
+typedef struct {
+    mg_scan_settings settings;
+    int longest;
+} scan_attrs;
+
+typedef struct {
+    mg_conv_args conv;
+    mg_scan_args scan;
+} mixer_args;
+
+static mixer_args arguments(scan_attrs attrs, mg_tensor *const *t, const mg_tensor *xbc, const mg_tensor *y) {
+    const mg_scan_settings s = attrs.settings;
+    const int64_t tokens = mg_rows(y), inner = mg_cols(y), channels = mg_cols(xbc), stride = mg_cols(t[PROJECTED]);
+    const mg_sequences sequences = {(int)mg_rows(t[SEQUENCES]), attrs.longest, mg_data(t[SEQUENCES])};
+    return (mixer_args){
+        {y->dtype, tokens, channels, stride, (int)mg_cols(t[FILTER]), mg_data(t[START]),
+         mg_data_at(t[PROJECTED], inner), mg_data(t[FILTER]), mg_data(t[FILTER_BIAS]), mg_data(xbc),
+         .sequences = sequences},
+        {y->dtype, tokens, stride, s.heads, s.head_size, s.groups, s.state_size, s.step_min, s.step_max, sequences,
+         mg_data(xbc), mg_data_at(t[PROJECTED], inner + channels), mg_data(t[STEP_BIAS]), mg_data(t[A_LOG]),
+         mg_data(t[SKIP]), mg_data(y)},
+    };
+}
+
+static mg_tensor *new_rows(const mg_tensor *like, int64_t cols) {
+    return mg_empty(mg_device_of(like), like->dtype, mg_with_cols(like, cols));
+}
+
+/* What comes back through the second output holds the gate's gradient, and this fills in the rest. */
+static int scan_backward(mg_node *n) {
+    const mg_tensor *projected = n->saved[PROJECTED], *dy = n->grad[0];
+    const int64_t channels = mg_rows(n->saved[FILTER]);
+    mg_tensor *grad =
+        n->grad[1] ? mg_writable(n->grad[1]) : mg_full(mg_device_of(projected), projected->dtype, projected->shape, 0);
+    mg_tensor *xbc = grad ? new_rows(grad, channels) : NULL;
+    float *sums[INPUTS] = {0};
+    for (int input = FILTER; xbc && input < INPUTS; input++)
+        if (!(sums[input] = mg_data(mg_grad_buffer(n, input, NULL))))
+            return -1;
+    if (!xbc)
+        return -1;
+    mixer_args args = arguments(*(scan_attrs *)n->attrs, n->saved, xbc, dy);
+    args.conv.dv = mg_data_at(grad, mg_cols(dy));
+    args.conv.d_weight = sums[FILTER];
+    args.conv.d_bias = sums[FILTER_BIAS];
+    args.scan.d_raw_step = mg_data_at(grad, mg_cols(dy) + channels);
+    args.scan.d_step_bias = sums[STEP_BIAS];
+    args.scan.d_a_log = sums[A_LOG];
+    args.scan.d_skip = sums[SKIP];
+    const mg_mamba_kernels *kernels = mg_kernels_of(grad)->mamba;
+    if (args.scan.tokens && (kernels->conv_forward(&args.conv) < 0 || kernels->scan_backward(&args.scan) < 0 ||
+                             kernels->conv_backward(&args.conv) < 0))
+        return -1;
+    return mg_send(n, PROJECTED, grad);
+}
+
+static int check_inputs(const mg_tensor *projected, mg_scan_settings s, const mg_scan_weights *w,
+                        const mg_batch *batch) {
+    if (mg_min(mg_min(s.heads, s.groups), mg_min(s.head_size, s.state_size)) < 1 || s.heads % s.groups ||
+        s.head_size > MG_MAX_HEAD_SIZE || s.state_size > MG_MAX_STATE_SIZE)
+        return mg_refuse(MG_EVALUE,
+                         "mamba: %d heads of size %d in %d groups, with states of size %d; the groups must divide the "
+                         "heads, a head's size be from 1 to %d, and a state's from 1 to %d",
+                         s.heads, s.head_size, s.groups, s.state_size, MG_MAX_HEAD_SIZE, MG_MAX_STATE_SIZE);
+    const int64_t inner = (int64_t)s.heads * s.head_size, channels = inner + 2 * (int64_t)s.groups * s.state_size;
+    const int64_t taps = mg_cols(w->filter);
+    if (taps < 2 || taps > MG_MAX_TAPS)
+        return mg_refuse(MG_EVALUE, "mamba: the convolution has %" PRId64 " taps, expected 2 to %d", taps, MG_MAX_TAPS);
+    if (mg_expect_tokens("mamba", projected, batch, inner + channels + s.heads) < 0 ||
+        mg_expect("mamba", "the convolution's weight", w->filter, MG_SHAPE(channels, 1, taps), projected) < 0 ||
+        mg_expect("mamba", "the convolution's bias", w->filter_bias, MG_SHAPE(channels), projected) < 0)
+        return -1;
+    if (!mg_kernels_of(projected)->mamba)
+        return mg_refuse(MG_EDEVICE, "mamba: the %s back end has no Mamba kernels", mg_device_of(projected)->name);
+    return 0;
+}
+
+/* An fp32 tensor like this one, with one element, to check others against. */
+static mg_tensor *in_fp32(const mg_tensor *t) { return mg_empty(mg_device_of(t), MG_F32, MG_SHAPE(1)); }
+
+static mg_tensor *per_head(const char *what, mg_tensor *t, int heads, const mg_tensor *like) {
+    t = mg_expect_float("mamba", what, t) < 0 ? NULL : mg_as_dtype(t, MG_F32);
+    return !like || mg_expect("mamba", what, t, MG_SHAPE(heads), like) < 0 ? NULL : t;
+}
+
+/* The cache's slots as host int32, once all of it is known to fit. */
+static const int32_t *checked_slots(const mg_scan_cache *cache, mg_scan_settings s, const mg_tensor *filter,
+                                    int64_t sequences) {
+    const int64_t slots = cache->states->shape.dim[0];
+    const mg_tensor *fp32 = in_fp32(filter);
+    const mg_shape windows = MG_SHAPE(slots, mg_cols(filter) - 1, mg_rows(filter));
+    if (!fp32 ||
+        mg_expect("mamba", "scan_states", cache->states, MG_SHAPE(slots, s.heads, s.head_size, s.state_size), fp32) <
+            0 ||
+        mg_expect("mamba", "conv_states", cache->windows, windows, filter) < 0)
+        return NULL;
+    if (mg_numel(cache->slots) != sequences)
+        return mg_fail(MG_EVALUE, "mamba: %" PRId64 " slots were given for the batch's %" PRId64 " sequences",
+                       mg_numel(cache->slots), sequences);
+    const int32_t *list = mg_data(mg_checked_indices("slot", cache->slots, slots));
+    bool *taken = list ? mg_data(mg_full(&mg_cpu, MG_BOOL, MG_SHAPE(slots), 0)) : NULL;
+    for (int64_t i = 0; taken && i < sequences; taken[list[i++]] = true)
+        if (taken[list[i]])
+            return mg_fail(MG_EVALUE, "mamba: two sequences have slot %d", list[i]);
+    return taken ? list : NULL;
+}
+
+static int longest_first(const void *left, const void *right) {
+    const mg_sequence *a = left, *b = right;
+    return a->length != b->length ? b->length - a->length : a->first - b->first;
+}
+
+static int64_t count_sequences(const mg_batch *batch) {
+    const int32_t *start = mg_data(batch->host_start);
+    int64_t count = 0;
+    for (int64_t end = batch->tokens; end > 0; end = start[end - 1])
+        count++;
+    return count;
+}
+
+/* An mg_sequence in each row. */
+static mg_tensor *list_sequences(const mg_batch *batch, int64_t count, const int32_t *slots, int *longest) {
+    mg_tensor *table = mg_empty(&mg_cpu, MG_I32, MG_SHAPE(count, SEQUENCE_FIELDS));
+    if (!table)
+        return NULL;
+    const int32_t *start = mg_data(batch->host_start);
+    mg_sequence *list = mg_data(table);
+    for (int32_t i = (int32_t)count - 1, end = (int32_t)batch->tokens; i >= 0; end = list[i--].first)
+        list[i] = (mg_sequence){start[end - 1], end - start[end - 1], slots ? slots[i] : i};
+    qsort(list, (size_t)count, sizeof *list, longest_first);
+    *longest = count ? list[0].length : 0;
+    return mg_to_device(table, mg_device_of(batch->start));
+}
+
+static int run_cached(const mg_mamba_kernels *kernels, mixer_args args, const mg_scan_cache *cache) {
+    const bool one_token_each = args.scan.sequences.longest == 1;
+    args.conv.windows = mg_data(cache->windows);
+    args.scan.states = mg_data(cache->states);
+    if ((!one_token_each && kernels->conv_forward(&args.conv) < 0) || kernels->conv_resume(&args.conv) < 0)
+        return -1;
+    return (one_token_each ? kernels->scan_step : kernels->scan_forward)(&args.scan);
+}
+
+static int run(const mg_op *op, mg_tensor *y, const mg_scan_cache *cache) {
+    const mg_tensor *xbc = new_rows(y, mg_rows(op->saved[FILTER]));
+    if (!xbc || !mg_numel(y))
+        return xbc ? 0 : -1;
+    const mg_mamba_kernels *kernels = mg_kernels_of(y)->mamba;
+    const mixer_args args = arguments(*(const scan_attrs *)op->attrs, op->saved, xbc, y);
+    if (cache)
+        return run_cached(kernels, args, cache);
+    return kernels->conv_forward(&args.conv) < 0 ? -1 : kernels->scan_forward(&args.scan);
+}
+
+mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const mg_scan_weights *w,
+                         const mg_batch *batch, const mg_scan_cache *cache, mg_tensor **through) {
+    if (!projected || check_inputs(projected, settings, w, batch) < 0)
+        return NULL;
+    scan_attrs attrs = {settings};
+    const mg_tensor *fp32 = in_fp32(projected);
+    mg_op op = {"mamba scan",
+                scan_backward,
+                {projected, w->filter, w->filter_bias, w->step_bias, w->a_log, w->skip},
+                {projected, w->filter, w->filter_bias, [START] = batch->start},
+                mg_detach(projected),
+                MG_ATTRS(attrs)};
+    static const char *const names[INPUTS] = {[STEP_BIAS] = "dt_bias", "A_log", "D"};
+    for (int input = STEP_BIAS; input < INPUTS; input++)
+        if (!(op.saved[input] = per_head(names[input], op.in[input], settings.heads, fp32)))
+            return NULL;
+    if (cache && mg_needs_grad(op.in, INPUTS))
+        return mg_fail(MG_ESTATE, "mamba: no gradient flows through cached states; decode under no_grad");
+    const int64_t count = count_sequences(batch);
+    const int32_t *slots = cache ? checked_slots(cache, settings, w->filter, count) : NULL;
+    if ((cache && !slots) || !(op.saved[SEQUENCES] = list_sequences(batch, count, slots, &attrs.longest)) ||
+        !(*through = op.second_out))
+        return NULL;
+    mg_tensor *y = new_rows(projected, (int64_t)settings.heads * settings.head_size);
+    const mg_scope scope = mg_open_scope(); /* frees the convolution's output before the gate needs memory */
+    const int status = y ? run(&op, y, cache) : -1;
+    mg_close_scope(scope);
+    return status < 0 ? NULL : mg_record(y, &op);
+}

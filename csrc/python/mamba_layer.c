@@ -1,0 +1,100 @@
+/* The Mamba-2 mixer with its two projections. */
+#include "layer.h"
+
+#include "csrc/ops/mamba.h"
+
+enum { IN_PROJ, CONV, DT_BIAS, A_LOG, SKIP, NORM, OUT_PROJ, CONV_STATES, SCAN_STATES, SLOTS };
+
+typedef struct {
+    mg_layer base;
+    int heads, head_size, groups, state_size, norm_groups;
+    float step_min, step_max, eps;
+} mixer_layer;
+
+static mg_tensor *parameter_of(PyObject *self, int part, const char *name) {
+    if (PyErr_Occurred())
+        return NULL;
+    PyObject *object = PyObject_GetAttrString(mg_has_part(self, part) ? mg_part(self, part) : Py_None, name);
+    mg_tensor *t = object ? mg_py_tensor(object) : NULL;
+    Py_XDECREF(object);
+    return t;
+}
+
+static mg_tensor *scan(PyObject *self, mg_tensor *projected, const mg_batch *batch, mg_tensor **through) {
+    const mixer_layer *layer = (mixer_layer *)self;
+    const mg_scan_settings settings = {layer->heads,      layer->head_size, layer->groups,
+                                       layer->state_size, layer->step_min,  layer->step_max};
+    mg_scan_weights w;
+    if (!projected || !batch || !(w.filter = parameter_of(self, CONV, "weight")) ||
+        !(w.filter_bias = parameter_of(self, CONV, "bias")) || !(w.step_bias = mg_py_tensor(mg_part(self, DT_BIAS))) ||
+        !(w.a_log = mg_py_tensor(mg_part(self, A_LOG))) || !(w.skip = mg_py_tensor(mg_part(self, SKIP))))
+        return NULL;
+    if (!mg_has_part(self, SLOTS))
+        return mg_mamba_scan(projected, settings, &w, batch, NULL, through);
+    mg_scan_cache cache;
+    if (!(cache.windows = mg_py_tensor(mg_part(self, CONV_STATES))) ||
+        !(cache.states = mg_py_tensor(mg_part(self, SCAN_STATES))) ||
+        !(cache.slots = mg_py_as_tensor(mg_part(self, SLOTS))))
+        return NULL;
+    return mg_mamba_scan(projected, settings, &w, batch, &cache, through);
+}
+
+static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch) {
+    const mixer_layer *layer = (mixer_layer *)self;
+    PyObject *out_proj = x && batch ? mg_typed_part(self, OUT_PROJ, MG_ROW_LINEAR_TYPE) : NULL;
+    mg_affine affine;
+    mg_ranks ranks;
+    if (mg_py_affine(out_proj, &affine) < 0 || mg_py_ranks(out_proj, &ranks) < 0)
+        return NULL;
+    affine.bias_elsewhere = mg_group_rank(ranks.group) != 0;
+    mg_tensor *projected = mg_py_column_linear(mg_typed_part(self, IN_PROJ, MG_COLUMN_LINEAR_TYPE), x, batch);
+    mg_tensor *through = NULL, *y = scan(self, projected, batch, &through);
+    mg_tensor *gain = y ? parameter_of(self, NORM, "weight") : NULL;
+    return mg_leave_split(mg_gated_norm_linear(y, through, gain, layer->norm_groups, layer->eps, affine), ranks);
+}
+
+static PyObject *forward(PyObject *self, PyObject *args) {
+    PyObject *x, *batch;
+    if (!PyArg_ParseTuple(args, "OO", &x, &batch))
+        return NULL;
+    return MG_TENSOR_RESULT(mix(self, mg_py_tensor(x), mg_py_batch(batch)));
+}
+
+static PyObject *scan_alone(PyObject *self, PyObject *args) {
+    PyObject *projected, *batch;
+    mg_tensor *through;
+    if (!PyArg_ParseTuple(args, "OO", &projected, &batch))
+        return NULL;
+    return MG_TENSOR_RESULT(scan(self, mg_py_tensor(projected), mg_py_batch(batch), &through));
+}
+
+static PyMemberDef members[] = {
+    MG_PART("in_proj", IN_PROJ),
+    MG_PART("conv1d", CONV),
+    MG_PART("dt_bias", DT_BIAS),
+    MG_PART("A_log", A_LOG),
+    MG_PART("D", SKIP),
+    MG_PART("norm", NORM),
+    MG_PART("out_proj", OUT_PROJ),
+    MG_PART("conv_states", CONV_STATES),
+    MG_PART("scan_states", SCAN_STATES),
+    MG_PART("slots", SLOTS),
+    MG_SETTING(mixer_layer, heads, T_INT),
+    MG_SETTING(mixer_layer, head_size, T_INT),
+    MG_SETTING(mixer_layer, groups, T_INT),
+    MG_SETTING(mixer_layer, state_size, T_INT),
+    MG_SETTING(mixer_layer, norm_groups, T_INT),
+    MG_SETTING(mixer_layer, step_min, T_FLOAT),
+    MG_SETTING(mixer_layer, step_max, T_FLOAT),
+    MG_SETTING(mixer_layer, eps, T_FLOAT),
+    {0},
+};
+static PyMethodDef methods[] = {
+    {"forward", forward, METH_VARARGS,
+     "forward(x, batch), with x [tokens, hidden]. While `slots` is set, sequence i of the batch goes on from row "
+     "slots[i] of conv_states and scan_states, and updates it."},
+    {"_scan", scan_alone, METH_VARARGS, "_scan(projected, batch): the convolution and the scan, without the gate."},
+    {0},
+};
+
+PyType_Spec mg_mixer_spec = MG_LAYER_SPEC("Mixer", mixer_layer, "The Mamba-2 mixer.", members, methods);

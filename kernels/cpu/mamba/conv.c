@@ -1,0 +1,200 @@
+/* The causal convolution with SiLU. A task walks down ROWS tokens of WIDTH channels, with the last few rows in a ring.
+ * A filter of fewer than four taps is padded with zeros. */
+#include "mamba.h"
+
+#include "kernels/activation.h"
+
+enum { ROWS = 128, WIDTH = 512, LAGS = MG_MAX_TAPS, BIAS = LAGS, FILTER_ROWS = LAGS + 1 };
+
+static const float zeros[WIDTH];
+
+typedef struct {
+    const mg_conv_args *args;
+    int64_t across;
+    float *filter; /* [FILTER_ROWS, channels]: the weights by how far back they look, then the bias */
+    float *shares; /* each run of tokens' part of the filter's gradient */
+} conv_job;
+
+typedef struct {
+    const mg_conv_args *args;
+    const float *filter;
+    int64_t channel, width;
+    const float *rows[LAGS]; /* token t's is number t % LAGS */
+    float ring[LAGS][WIDTH];
+} walk;
+
+static int prepare(conv_job *job, const mg_conv_args *a) {
+    const int64_t channels = a->channels;
+    *job = (conv_job){a, mg_ceil_div(channels, WIDTH),
+                      host->scratch(host, (size_t)((FILTER_ROWS + LAGS) * channels) * sizeof(float))};
+    if (!job->filter)
+        return -1;
+    const float *weight = widen(a->dtype, a->weight, channels * a->taps, job->filter + FILTER_ROWS * channels);
+    for (int lag = 0; lag < LAGS; lag++)
+        for (int64_t c = 0; c < channels; c++)
+            job->filter[lag * channels + c] = lag < a->taps ? weight[(c + 1) * a->taps - 1 - lag] : 0;
+    load_tile(a->dtype, job->filter + BIAS * channels, a->bias, 0, 1, channels);
+    return 0;
+}
+
+static void begin_walk(walk *w, const conv_job *job, int64_t task) {
+    w->args = job->args;
+    w->channel = task % job->across * WIDTH;
+    w->width = mg_min(WIDTH, job->args->channels - w->channel);
+    w->filter = job->filter + w->channel;
+}
+
+static void *input_at(const walk *w, const void *base, int64_t token) {
+    return at(w->args->dtype, base, token * w->args->stride + w->channel);
+}
+
+static void *output_at(const walk *w, int64_t token) {
+    return at(w->args->dtype, w->args->out, token * w->args->channels + w->channel);
+}
+
+static void read_token(walk *w, int64_t token) {
+    w->rows[token % LAGS] = widen(w->args->dtype, input_at(w, w->args->v, token), w->width, w->ring[token % LAGS]);
+}
+
+/* Reads a token, and gives its row and those before it. */
+static void advance(walk *w, int64_t token, const float *v[LAGS]) {
+    read_token(w, token);
+    for (int lag = 0; lag < LAGS; lag++)
+        v[lag] = token - lag >= w->args->start[token] ? w->rows[(token - lag) % LAGS] : zeros;
+}
+
+static void read_history(walk *w, int64_t first) {
+    for (int64_t token = mg_max(first - (LAGS - 1), 0); token < first; token++)
+        read_token(w, token);
+}
+
+MG_INLINE float filtered(const float *filter, int64_t channels, const float *const v[LAGS], int64_t c) {
+    return filter[c] * v[0][c] + filter[channels + c] * v[1][c] + filter[2 * channels + c] * v[2][c] +
+           filter[3 * channels + c] * v[3][c];
+}
+
+static void write_token(const walk *w, int64_t token, const float *const rows[LAGS]) {
+    const int64_t channels = w->args->channels, width = w->width;
+    const float *filter = w->filter, *v[LAGS] = {rows[0], rows[1], rows[2], rows[3]};
+    float buffer[WIDTH], *out = staging(w->args->dtype, output_at(w, token), buffer);
+#pragma omp simd
+    for (int64_t c = 0; c < width; c++)
+        out[c] = mg_activate(MG_SILU, filter[BIAS * channels + c] + filtered(filter, channels, v, c)).value;
+    narrow(w->args->dtype, output_at(w, token), out, width);
+}
+
+static void forward_task(const void *context, int64_t task, float *scratch) {
+    (void)scratch;
+    const conv_job *job = context;
+    const int64_t first = task / job->across * ROWS;
+    const float *v[LAGS];
+    walk w;
+    begin_walk(&w, job, task);
+    read_history(&w, first);
+    for (int64_t token = first; token < mg_min(first + ROWS, job->args->tokens); token++) {
+        advance(&w, token, v);
+        write_token(&w, token, v);
+    }
+}
+
+int cpu_conv_forward(const mg_conv_args *a) {
+    conv_job job;
+    return prepare(&job, a) < 0 ? -1 : parallel_for(mg_ceil_div(a->tokens, ROWS) * job.across, 0, forward_task, &job);
+}
+
+static void resume_task(const void *context, int64_t task, float *scratch) {
+    (void)scratch;
+    const conv_job *job = context;
+    const mg_conv_args *a = job->args;
+    const mg_sequence s = a->sequences.list[task / job->across];
+    const int64_t kept = a->taps - 1;
+    walk w;
+    begin_walk(&w, job, task);
+    void *window = at(a->dtype, a->windows, s.slot * kept * a->channels + w.channel);
+    float history[2 * LAGS * WIDTH]; /* the window, then the first tokens */
+    load_tile(a->dtype, history, window, a->channels, kept, w.width);
+    load_tile(a->dtype, history + kept * w.width, input_at(&w, a->v, s.first), a->stride, mg_min(kept, s.length),
+              w.width);
+    for (int64_t i = 0; i < mg_min(kept, s.length); i++) {
+        const float *v[LAGS];
+        for (int lag = 0; lag < LAGS; lag++)
+            v[lag] = lag <= kept ? history + (kept + i - lag) * w.width : zeros;
+        write_token(&w, s.first + i, v);
+    }
+    if (s.length > kept)
+        load_tile(a->dtype, history + kept * w.width, input_at(&w, a->v, s.first + s.length - kept), a->stride, kept,
+                  w.width);
+    store_tile(a->dtype, window, a->channels, history + mg_min(kept, s.length) * w.width, kept, w.width);
+}
+
+int cpu_conv_resume(const mg_conv_args *a) {
+    conv_job job;
+    return prepare(&job, a) < 0 ? -1 : parallel_for(a->sequences.count * job.across, 0, resume_task, &job);
+}
+
+/* dr = the gradient before the SiLU. The filter's gradient goes to `share`. */
+static void differentiate(walk *w, int64_t token, float *dr, float share[FILTER_ROWS][WIDTH]) {
+    const int64_t channels = w->args->channels, width = w->width;
+    const float *rows[LAGS], *filter = w->filter, *d_out = widen(w->args->dtype, output_at(w, token), width, dr);
+    advance(w, token, rows);
+    const float *v[LAGS] = {rows[0], rows[1], rows[2], rows[3]};
+#pragma omp simd
+    for (int64_t c = 0; c < width; c++) {
+        const float r = filter[BIAS * channels + c] + filtered(filter, channels, v, c);
+        const float d = d_out[c] * mg_activate(MG_SILU, r).slope;
+        dr[c] = d;
+        share[0][c] += d * v[0][c];
+        share[1][c] += d * v[1][c];
+        share[2][c] += d * v[2][c];
+        share[3][c] += d * v[3][c];
+        share[BIAS][c] += d;
+    }
+}
+
+static void write_gradient(const walk *w, int64_t token, float dr[LAGS][WIDTH]) {
+    const mg_conv_args *a = w->args;
+    const int64_t channels = a->channels, width = w->width;
+    const float *later[LAGS], *filter = w->filter;
+    for (int lag = 0; lag < LAGS; lag++)
+        later[lag] = token + lag < a->tokens && a->start[token + lag] <= token ? dr[(token + lag) % LAGS] : zeros;
+    float buffer[WIDTH], *dv = staging(a->dtype, input_at(w, a->dv, token), buffer);
+#pragma omp simd
+    for (int64_t c = 0; c < width; c++)
+        dv[c] = filtered(filter, channels, later, c);
+    narrow(a->dtype, input_at(w, a->dv, token), dv, width);
+}
+
+/* A token's gradient needs dr of the three after it, so a task runs that far past its end. */
+static void backward_task(const void *context, int64_t task, float *scratch) {
+    (void)scratch;
+    const conv_job *job = context;
+    const mg_conv_args *a = job->args;
+    const int64_t first = task / job->across * ROWS, end = mg_min(first + ROWS, a->tokens);
+    float dr[LAGS][WIDTH], share[FILTER_ROWS][WIDTH] = {0};
+    walk w;
+    begin_walk(&w, job, task);
+    read_history(&w, first);
+    float *shares = job->shares + task / job->across * FILTER_ROWS * a->channels + w.channel;
+    for (int64_t token = first; token < end + LAGS - 1; token++) {
+        for (int row = 0; token == end && row < FILTER_ROWS; row++)
+            narrow(MG_F32, shares + row * a->channels, share[row], w.width);
+        if (token < a->tokens)
+            differentiate(&w, token, dr[token % LAGS], share);
+        if (token - (LAGS - 1) >= first)
+            write_gradient(&w, token - (LAGS - 1), dr);
+    }
+}
+
+int cpu_conv_backward(const mg_conv_args *a) {
+    const int64_t runs = mg_ceil_div(a->tokens, ROWS), size = FILTER_ROWS * a->channels;
+    conv_job job;
+    if (prepare(&job, a) < 0 || !(job.shares = host->scratch(host, (size_t)(runs * size) * sizeof(float))) ||
+        parallel_for(runs * job.across, 0, backward_task, &job) < 0)
+        return -1;
+    add_rows(job.shares, job.shares + size, runs - 1, size, size);
+    add_rows(a->d_bias, job.shares + BIAS * a->channels, 1, 0, a->channels);
+    for (int64_t c = 0; c < a->channels; c++)
+        for (int lag = 0; lag < a->taps; lag++)
+            a->d_weight[(c + 1) * a->taps - 1 - lag] += job.shares[lag * a->channels + c];
+    return 0;
+}
