@@ -11,8 +11,8 @@ from megac.context import (
     print_rank_last,
 )
 from megac.training.entry import ModelType, Result, pretrain
+from megac.training.history import History
 from megac.training.job import get_model
-from megac.training.log import History
 
 __all__ = [
     "History",

@@ -19,8 +19,9 @@ from megac.flags.run import checkpoint_to_load
 from megac.random import manual_seed
 from megac.training import loop, opening, resuming
 from megac.training.feeds import DatasetsProvider, Feeds
+from megac.training.history import History
 from megac.training.job import Job, ModelProvider, get_model
-from megac.training.log import History, Log
+from megac.training.log import Log
 from megac.training.micro_batches import ForwardStep
 from megac.training.stopping import Stopper
 from megac.training.timers import Timers

@@ -15,6 +15,7 @@ from megac import _C, mpu
 from megac.checkpoint.together import together
 from megac.context import print_rank_0, print_rank_last
 from megac.flops import flops_per_sample, peak_tflops
+from megac.training.history import History
 from megac.training.job import Job, Step
 
 _TIMERS = ("forward-backward", "forward-compute", "batch-generator", "optimizer")
@@ -34,14 +35,6 @@ _FIELDS = (
     ("nan iterations", "number of nan iterations", "3d"),
     ("share of peak", "share of peak", ".1%"),
 )
-
-
-class History(list[dict[str, Any]]):
-    """One record for each logged step, as in the metrics file. `evaluations` has one for each evaluation."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.evaluations: list[dict[str, Any]] = []
 
 
 class _Bar(tqdm):  # type: ignore[misc, type-arg, unused-ignore]
