@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 
-from megac import _C
+from megac import _C, mpu
 from megac._C import Tensor
 from megac.nn import Module, Parameter
-
-STATES = ("master", "exp_avg", "exp_avg_sq")
+from megac.nn.parameter import STATES
+from megac.parallel.sharding import make_units
 
 
 class Optimizer(_C.Optimizer):
     """Takes a model, this rank's chunks of one, or parameters. Set `lr` and `weight_decay` freely between steps.
 
     Only parameters that say so decay: by default those of two or more axes. `steps` counts the updates made.
+    Gradients are summed over the data ranks, among which `zero_stage` shards the optimizer's state (1), the gradients
+    too (2), and the weights too (3). On several ranks, all must make the same calls.
     """
 
     def __init__(
@@ -27,26 +29,40 @@ class Optimizer(_C.Optimizer):
         zero_stage: int = 0,
         is_sgd: bool = False,
     ) -> None:
-        super().__init__(is_sgd, *betas, eps)
+        if zero_stage not in range(4):
+            raise ValueError(f"zero_stage is {zero_stage}, expected 0, 1, 2 or 3")
+        parts: list[Module | Parameter] = [model] if isinstance(model, Module) else list(model)
+        self._homes = make_units(parts, zero_stage, not is_sgd)
+        units = tuple(dict.fromkeys(unit for unit, _ in self._homes.values()))
+        super().__init__(units, mpu.get_world_group(), *betas, eps)
         self.lr, self.weight_decay, self.clip_grad = lr, weight_decay, clip_grad
         self.state_names = STATES[: 2 if is_sgd else 3]
-        parts: list[Module | Parameter] = [model] if isinstance(model, Module) else list(model)
         found = (p for part in parts for p in (part.parameters() if isinstance(part, Module) else [part]))
-        self.parameters = [parameter for parameter in found if parameter.is_trained]
-        for parameter in self.parameters:
-            self.add_unit(((parameter, parameter.decays),))
+        self.parameters = list({id(p): p for p in found if id(p) in self._homes}.values())
 
     def step(self, grad_scale: Tensor | float = 1.0) -> float:
         """Updates by the gradients times `grad_scale`. Returns their norm, and changes nothing unless it is finite."""
         return self.update(self.lr, self.weight_decay, self.clip_grad, grad_scale)
 
+    def count_zero_gradients(self) -> int:
+        everyone = mpu.get_model_parallel_group().gather_objects({p.name: p.whole_size for p in self.parameters})
+        sizes = {name: size for share in everyone for name, size in share.items()}
+        return sum(sizes.values()) - self.count_nonzero_gradients()
+
     def read(self, parameter: Parameter, state: str) -> Tensor:
-        """One of `state_names`, or "grad", in fp32 and sharded like the parameter. The whole data group must call."""
-        return parameter.grad if state == "grad" else self.state_of(parameter, STATES.index(state))
+        """One of `state_names`, or "grad", in fp32 and split like the parameter. The whole data group must call.
+
+        For "grad", the sum over all ranks, they must all call, or all have called `sum_gradients` or `step`.
+        """
+        if state == "grad":
+            self.sum_gradients()
+        unit, slot = self._homes[id(parameter)]
+        return unit.read(slot, STATES.index(state))
 
     def write(self, parameter: Parameter, state: str, local: Tensor) -> None:
         """The reverse of `read`, without communication. Writing the master copy sets the weight too."""
-        (parameter if state == "master" else self.state_of(parameter, STATES.index(state))).copy_(local)
+        unit, slot = self._homes[id(parameter)]
+        unit.write(slot, STATES.index(state), local)
 
 
 class AdamW(Optimizer):

@@ -1,11 +1,14 @@
-"""DeepSpeed's `zero.Init`, for the scripts that build their model inside it."""
+"""DeepSpeed's `zero.Init` and `zero.GatheredParameters`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from megac.context import current_args
 from megac.errors import InputError
+from megac.mpu import get_data_parallel_group
+from megac.nn import Parameter
+from megac.parallel.sharding import whole_weights
 
 
 @contextmanager
@@ -28,3 +31,15 @@ def Init(
     if enabled and args is not None and args.zero_stage != 3:
         raise InputError(f"zero.Init is enabled, but the job runs ZeRO stage {args.zero_stage}: pass --zero-stage 3")
     yield
+
+
+@contextmanager
+def GatheredParameters(params: Parameter | Iterable[Parameter], modifier_rank: int | None = None) -> Iterator[None]:
+    """Makes parameters whole on every data rank, all of which must enter. Each rank keeps its shard of what it writes
+    to them, or of what the data rank `modifier_rank` wrote."""
+    parameters = [params] if isinstance(params, Parameter) else list(params)
+    with whole_weights(parameters):
+        yield
+        if modifier_rank is not None:
+            for parameter in parameters:
+                parameter.copy_(get_data_parallel_group().broadcast(parameter, modifier_rank))

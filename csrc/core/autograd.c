@@ -6,6 +6,7 @@
 static _Thread_local bool grad_disabled;
 static _Thread_local mg_node *queue; /* the running pass's nodes that have a gradient, newest first */
 static uint64_t nodes_made;
+mg_watcher mg_pass_watcher;
 
 bool mg_grad_enabled(void) { return !grad_disabled; }
 
@@ -62,7 +63,6 @@ static void spend(mg_node *node) {
         mg_hold(&node->grad[i], NULL);
     for (int i = 0; i < MG_MAX_SAVED; i++)
         mg_hold(&node->saved[i], NULL);
-    mg_hold(&node->master, NULL);
     if (node->drop_attrs)
         node->drop_attrs(node->attrs);
     for (int i = 0; i < node->n_in; i++) {
@@ -205,6 +205,8 @@ int mg_seed(mg_tensor *t, mg_tensor *grad) {
 }
 
 static int run(mg_node *node) {
+    if (mg_pass_watcher.before_node && mg_pass_watcher.before_node(node) < 0)
+        return -1;
     for (int i = 0; i < MG_MAX_SAVED; i++)
         if (node->saved[i] && node->saved[i]->storage->version != node->saved_version[i])
             return mg_refuse(MG_ESTATE, "backward: a tensor that %s saved has been changed in place", node->name);
@@ -232,6 +234,8 @@ int mg_backward(mg_tensor *t, mg_tensor *grad, int (*poll)(void)) {
         spend(node);
         mg_release_node(node);
     }
+    if (mg_pass_watcher.after_pass)
+        status = mg_pass_watcher.after_pass(status);
     mg_set_grad_enabled(was_enabled);
     queue = outer_queue;
     return status;

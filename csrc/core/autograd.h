@@ -27,8 +27,8 @@ struct mg_node {
     void *attrs;
     void (*drop_attrs)(void *attrs); /* optional; called once, when the node has run or dies */
 
-    bool stale;        /* a leaf's gradient counts as zero, and the next one overwrites it */
-    mg_tensor *master; /* a 16-bit leaf's fp32 copy, which an optimizer keeps */
+    bool stale;   /* a leaf's gradient counts as zero, and the next one overwrites it */
+    void *keeper; /* the unit that holds a leaf's gradient */
 
     uint64_t order, saved_version[MG_MAX_SAVED];
     bool queued, spent;
@@ -77,6 +77,13 @@ int mg_send(mg_node *node, int input, mg_tensor *grad);
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh);
 /* Adds to the gradient of any tensor, within the running pass. Recomputation grafts its rerun on with this. */
 int mg_seed(mg_tensor *t, mg_tensor *grad);
+
+/* Data parallelism follows every pass: it is told before each node, and at the end, with the pass's status. */
+typedef struct {
+    int (*before_node)(const mg_node *node);
+    int (*after_pass)(int status);
+} mg_watcher;
+extern mg_watcher mg_pass_watcher;
 
 /* Runs the pass from t, whose gradient is `grad`, and frees the graph on the way. `poll` is called between nodes, and
  * ends the pass by returning -1. */

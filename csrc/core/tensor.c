@@ -50,7 +50,8 @@ mg_tensor *mg_retain(mg_tensor *t) {
 static void release_storage(mg_storage *storage) {
     if (--storage->refs)
         return;
-    mg_deallocate(&storage->device->allocator, storage->block);
+    if (storage->block)
+        mg_deallocate(&storage->device->allocator, storage->block);
     free(storage);
 }
 
@@ -117,6 +118,18 @@ void mg_rehome(mg_tensor *t, const mg_tensor *home) {
     release_storage(t->storage);
     t->storage = home->storage;
     t->offset = home->offset;
+}
+
+void mg_give_up_memory(mg_tensor *t) {
+    if (t->storage->block)
+        mg_deallocate(&mg_device_of(t)->allocator, t->storage->block);
+    t->storage->block = NULL;
+}
+
+int mg_restore_memory(mg_tensor *t) {
+    if (!t->storage->block)
+        t->storage->block = mg_allocate(&mg_device_of(t)->allocator, mg_bytes(t));
+    return t->storage->block ? 0 : -1;
 }
 
 mg_tensor *mg_to_device(mg_tensor *t, mg_device *device) {

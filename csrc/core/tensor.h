@@ -16,7 +16,8 @@ typedef struct {
 typedef struct {
     int refs;
     mg_device *device;
-    mg_block *block;
+    mg_block *block;  /* NULL while ZeRO-3 has given the memory up */
+    void *keeper;     /* the unit whose weights these are */
     uint64_t version; /* counts writes by users, so that backward can refuse a saved tensor that has changed */
 } mg_storage;
 
@@ -49,6 +50,10 @@ mg_tensor *mg_window(const mg_tensor *t, int64_t first, mg_shape shape);
 mg_tensor *mg_detach(const mg_tensor *t);
 /* Makes t, with its place in the graph, use the memory of `home` from now on. */
 void mg_rehome(mg_tensor *t, const mg_tensor *home);
+/* Frees, and allocates anew, the memory of a tensor that covers its storage. Its windows follow. */
+void mg_give_up_memory(mg_tensor *t);
+int mg_restore_memory(mg_tensor *t);
+static inline bool mg_has_memory(const mg_tensor *t) { return t->storage->block != NULL; }
 /* t if it is there already, else a copy outside the graph. */
 mg_tensor *mg_to_device(mg_tensor *t, mg_device *device);
 

@@ -2,54 +2,94 @@
 
 #include "csrc/ops/small.h"
 
-int mg_add_unit(mg_optimizer *optimizer, mg_tensor *const *parameters, const bool *decays, int count) {
-    if (optimizer->units && mg_device_of(optimizer->units->weights) != mg_device_of(parameters[0]))
-        return mg_refuse(MG_EVALUE, "optimizer: the parameters are on more than one device");
-    mg_unit **end = &optimizer->units;
-    while (*end)
-        end = &(*end)->next;
-    *end = mg_new_unit(parameters, decays, count, optimizer->is_sgd ? 1 : 2);
-    return *end ? 0 : -1;
-}
-
-void mg_clear_optimizer(mg_optimizer *optimizer) {
-    for (mg_unit *unit; (unit = optimizer->units);) {
-        optimizer->units = unit->next;
-        mg_free_unit(unit);
+int mg_for_each_unit(const mg_optimizer *optimizer, int (*run)(mg_unit *)) {
+    for (int i = 0; i < optimizer->n_units; i++) {
+        const mg_scope scope = mg_open_scope();
+        const int status = run(optimizer->units[i]);
+        mg_close_scope(scope);
+        if (status < 0)
+            return -1;
     }
+    return 0;
 }
 
-static mg_tensor *zero(const mg_optimizer *optimizer, mg_dtype dtype) {
-    if (!optimizer->units)
+int mg_sum_gradients(const mg_optimizer *optimizer) {
+    return mg_for_each_unit(optimizer, mg_start_summing) < 0 ? -1 : mg_for_each_unit(optimizer, mg_finish_summing);
+}
+
+typedef int fold_fn(mg_tensor *total, mg_tensor *values);
+
+static int add_squares(mg_tensor *total, mg_tensor *values) {
+    const int64_t n = mg_numel(values), whole = n / 8 * 8;
+    if (whole && mg_kernels_of(total)->sum_squares(mg_data(values), whole, mg_data(total)) < 0)
+        return -1;
+    mg_tensor *rest = mg_window(values, whole, MG_SHAPE(n - whole));
+    return n == whole ? 0
+                      : mg_add_column_sums(
+                            total, mg_window(MG_MAP(MG_MUL, MG_T(rest), MG_T(rest)), 0, MG_SHAPE(n - whole, 1)));
+}
+
+static int add_nonzero(mg_tensor *total, mg_tensor *values) {
+    return mg_add_into(total, mg_reshape(mg_reduce(MG_SUM, MG_MAP(MG_NE, MG_T(values), MG_F(0)), -1), MG_SCALAR_SHAPE));
+}
+
+/* Folds each entry of the whole model once, on whichever rank counts it. */
+static mg_tensor *fold_model(const mg_optimizer *optimizer, bool gradients, fold_fn *fold, mg_dtype dtype) {
+    if (!optimizer->n_units && !optimizer->world)
         return mg_fail(MG_ESTATE, "optimizer: there are no parameters to train");
-    return mg_full(mg_device_of(optimizer->units->weights), dtype, MG_SCALAR_SHAPE, 0);
+    if ((gradients ? mg_sum_gradients(optimizer) : mg_for_each_unit(optimizer, mg_refresh_master)) < 0)
+        return NULL;
+    mg_device *device = optimizer->n_units ? mg_device_of(optimizer->units[0]->weights) : mg_default_device;
+    mg_tensor *total = mg_full(device, dtype, MG_SCALAR_SHAPE, 0);
+    for (int u = 0; total && u < optimizer->n_units; u++) {
+        const mg_unit *unit = optimizer->units[u];
+        for (int i = 0; total && i < unit->n_counted; i++) {
+            const mg_span span = {mg_max(unit->counted[i].first, unit->shard.first),
+                                  mg_min(unit->counted[i].end, unit->shard.end)};
+            const mg_scope scope = mg_open_scope();
+            mg_tensor *values = mg_kept_part(unit, gradients ? unit->kept_grads : unit->master, span);
+            if (!values || (mg_numel(values) && fold(total, values) < 0))
+                total = NULL;
+            mg_close_scope(scope);
+        }
+    }
+    return mg_sum_in_place(optimizer->world, total);
 }
 
 static mg_tensor *norm_of(const mg_optimizer *optimizer, bool gradients) {
-    mg_tensor *total = zero(optimizer, MG_F32);
-    for (mg_unit *unit = optimizer->units; total && unit; unit = unit->next) {
-        const float *values = mg_data(gradients ? unit->grads : unit->master);
-        if ((gradients && mg_settle_gradients(unit) < 0) ||
-            (unit->size && mg_kernels_of(total)->sum_squares(values, unit->size, mg_data(total)) < 0))
-            return NULL;
-    }
-    return MG_MAP(MG_SQRT, MG_T(total));
+    return MG_MAP(MG_SQRT, MG_T(fold_model(optimizer, gradients, add_squares, MG_F32)));
 }
 
+/* `first` and `end` count within what the rank keeps. */
 static int update_range(const mg_unit *unit, mg_update_args args, int64_t first, int64_t end) {
     args.n = end - first;
-    args.grad = mg_data_at(unit->grads, first);
+    args.grad = mg_data_at(unit->kept_grads, first);
     args.master = mg_data_at(unit->master, first);
     args.moment = mg_data_at(unit->moments[0], first);
     args.second_moment = unit->moments[1] ? mg_data_at(unit->moments[1], first) : NULL;
-    args.copy = unit->weights == unit->master ? NULL : mg_data_at(unit->weights, first);
+    args.copy = unit->kept_weights == unit->master ? NULL : mg_data_at(unit->kept_weights, first);
     args.copy_dtype = unit->weights->dtype;
     return args.n ? mg_kernels_of(unit->master)->update(&args) : 0;
 }
 
+static int update_unit(mg_unit *unit, mg_update_args args, float weight_decay) {
+    const int64_t end = mg_numel(unit->master), border = mg_min(mg_max(unit->decayed - unit->kept.first, 0), end);
+    if (update_range(unit, args, border, end) < 0)
+        return -1;
+    args.weight_decay = weight_decay;
+    unit->version = ++unit->weights->storage->version;
+    if (update_range(unit, args, 0, border) < 0)
+        return -1;
+    return unit->stage && mg_has_memory(unit->weights) ? mg_start_gathering(unit) : 0;
+}
+
+static int ready_for_update(mg_unit *unit) { return mg_drop_weights(unit) < 0 ? -1 : mg_refresh_master(unit); }
+
+static int finish_gathering(mg_unit *unit) { return mg_finish(&unit->gathering); }
+
 mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, double lr, double weight_decay, double clip,
                              mg_tensor *grad_scale) {
-    mg_tensor *norm = norm_of(optimizer, true);
+    mg_tensor *norm = mg_for_each_unit(optimizer, ready_for_update) < 0 ? NULL : norm_of(optimizer, true);
     if (!norm || !(grad_scale = mg_to_device(mg_as_dtype(mg_reshape(mg_detach(grad_scale), MG_SCALAR_SHAPE), MG_F32),
                                              mg_device_of(norm))))
         return NULL;
@@ -61,7 +101,7 @@ mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, double lr, double weight_d
         factor = MG_MAP(MG_MUL, MG_T(factor), MG_T(MG_MAP(MG_MINIMUM, MG_T(ratio), MG_F(1))));
     }
     const double step = (double)optimizer->steps + 1, beta1 = optimizer->beta1, beta2 = optimizer->beta2;
-    const mg_update_args undecayed = {
+    const mg_update_args args = {
         .grad_scale = mg_data(factor),
         .lr = (float)lr,
         .beta1 = (float)beta1,
@@ -72,31 +112,14 @@ mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, double lr, double weight_d
         .correction1 = (float)(1 / (1 - pow(beta1, step))),
         .correction2 = (float)(1 / (1 - pow(beta2, step))),
     };
-    mg_update_args decayed = undecayed;
-    decayed.weight_decay = (float)weight_decay;
-    for (const mg_unit *unit = optimizer->units; factor && unit; unit = unit->next) {
-        unit->weights->storage->version++;
-        if (update_range(unit, decayed, 0, unit->decayed) < 0 ||
-            update_range(unit, undecayed, unit->decayed, unit->size) < 0)
+    for (int i = 0; factor && i < optimizer->n_units; i++)
+        if (update_unit(optimizer->units[i], args, (float)weight_decay) < 0)
             return NULL;
-    }
-    return factor ? norm : NULL;
+    return factor && mg_for_each_unit(optimizer, finish_gathering) == 0 ? norm : NULL;
 }
 
 mg_tensor *mg_parameter_norm(const mg_optimizer *optimizer) { return norm_of(optimizer, false); }
 
-mg_tensor *mg_count_zero_gradients(const mg_optimizer *optimizer) {
-    mg_tensor *total = zero(optimizer, MG_I64);
-    for (mg_unit *unit = optimizer->units; total && unit; unit = unit->next) {
-        const mg_scope scope = mg_open_scope();
-        int status = mg_settle_gradients(unit);
-        for (int i = 0; status == 0 && i < unit->count; i++) {
-            mg_tensor *is_zero = MG_MAP(MG_EQ, MG_T(mg_leaf_grad(unit->slots[i].parameter)), MG_F(0));
-            status = mg_add_into(total, mg_reshape(mg_reduce(MG_SUM, is_zero, -1), MG_SCALAR_SHAPE));
-        }
-        mg_close_scope(scope);
-        if (status < 0)
-            return NULL;
-    }
-    return total;
+mg_tensor *mg_count_nonzero_gradients(const mg_optimizer *optimizer) {
+    return fold_model(optimizer, true, add_nonzero, MG_I64);
 }

@@ -9,6 +9,7 @@ static PyType_Spec *const specs[MG_TYPE_COUNT] = {
     [MG_OPTIMIZER_TYPE] = &mg_optimizer_spec,
     [MG_PARALLEL_STATE_TYPE] = &mg_parallel_state_spec,
     [MG_GROUP_TYPE] = &mg_group_spec,
+    [MG_UNIT_TYPE] = &mg_unit_spec,
     [MG_ROTARY_TYPE] = &mg_rotary_spec,
     [MG_LAYER_TYPE] = &mg_layer_spec,
     [MG_EMBEDDING_TYPE] = &mg_embedding_spec,

@@ -31,8 +31,8 @@ static void settle(PyObject *self, mg_tensor *value) {
     mg_hold(&SELF->sum.noise.place, NULL);
 }
 
-/* The value, borrowed from the object. */
-static mg_tensor *value_of(PyObject *self) {
+/* The tensor, borrowed from the object. It may have no memory. */
+static mg_tensor *tensor_of(PyObject *self) {
     if (SELF->sum.branch) {
         const mg_scope scope = mg_open_scope();
         const bool was_enabled = mg_set_grad_enabled(SELF->recorded);
@@ -49,6 +49,15 @@ static mg_tensor *value_of(PyObject *self) {
     if (!SELF->tensor || PyErr_Occurred())
         return (mg_tensor *)mg_py_raise();
     return SELF->tensor;
+}
+
+static mg_tensor *value_of(PyObject *self) {
+    mg_tensor *t = tensor_of(self);
+    if (!t || mg_has_memory(t))
+        return t;
+    PyErr_SetString(PyExc_RuntimeError, "under ZeRO-3 this parameter is whole only during its layer's call; elsewhere "
+                                        "use its gather and assign, or megac.zero.GatheredParameters");
+    return NULL;
 }
 
 mg_tensor *mg_py_tensor(PyObject *object) {
@@ -117,7 +126,7 @@ static void dealloc(PyObject *self) {
 
 #define ATTRIBUTE(name, ...)                                                \
     static PyObject *get_##name(PyObject *self, void *Py_UNUSED(closure)) { \
-        mg_tensor *t = value_of(self);                                      \
+        mg_tensor *t = tensor_of(self);                                     \
         return t ? (__VA_ARGS__) : NULL;                                    \
     }
 ATTRIBUTE(shape, mg_py_shape_tuple(t->shape))
@@ -153,7 +162,7 @@ static int assign_grad(mg_tensor *t, PyObject *value) {
 }
 
 static int set_grad(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) {
-    return status_of(MG_NONE_RESULT(assign_grad(value_of(self), value)));
+    return status_of(MG_NONE_RESULT(assign_grad(tensor_of(self), value)));
 }
 
 static Py_ssize_t length(PyObject *self) {
@@ -171,7 +180,7 @@ static PyObject *row(PyObject *self, Py_ssize_t index) {
 
 static PyObject *size(PyObject *self, PyObject *args) {
     long dim = 0;
-    const mg_tensor *t = PyArg_ParseTuple(args, "|l", &dim) ? value_of(self) : NULL;
+    const mg_tensor *t = PyArg_ParseTuple(args, "|l", &dim) ? tensor_of(self) : NULL;
     if (t && !PyTuple_GET_SIZE(args))
         return mg_py_shape_tuple(t->shape);
     const int axis = mg_py_axis(t, dim);
@@ -290,8 +299,6 @@ int mg_py_overwrite(mg_tensor *t, mg_view view, mg_tensor *value) {
     if ((t->node && !mg_leaf_of(t)) || (value->node && mg_grad_enabled() && !t->node))
         return mg_refuse(MG_ESTATE, "a write in place has no gradient: use megac.where or megac.cat, or detach()");
     t->storage->version++;
-    if (t->node && t->node->master && mg_write_view(t->node->master, view, value) < 0)
-        return -1;
     return mg_write_view(t, view, value);
 }
 

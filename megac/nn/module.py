@@ -118,7 +118,9 @@ class Module:
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():
-            if parameter.requires_grad:
+            if parameter.home:
+                parameter.home[0].zero_grad()
+            elif parameter.requires_grad:
                 parameter.grad = None
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

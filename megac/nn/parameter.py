@@ -12,6 +12,8 @@ from megac.dtypes import DType, float32
 from megac.nn.init import Initializer
 from megac.nn.split import Split
 
+STATES = ("master", "exp_avg", "exp_avg_sq", "grad", "weight")  # as a unit numbers them
+
 
 class Parameter(Tensor):
     """A tensor that is trained. `Parameter(data)` holds its values at once; `Parameter.described` only on first use.
@@ -25,6 +27,7 @@ class Parameter(Tensor):
     split: Split | None = None  # None: every tensor rank holds all of it
     decays: bool
     partial: bool | None = None  # whether tensor ranks each get a part of its gradient; None: if they split the tokens
+    home: tuple[_C.Unit, int] | None = None  # its unit and slot, if ZeRO shards its gradient or more
     _init: Initializer
     _seed: int
     _device: str
@@ -71,6 +74,16 @@ class Parameter(Tensor):
         return math.prod(self.local_shape)
 
     @property
+    def whole_size(self) -> int:
+        return math.prod(self.whole_shape)
+
+    def owned_size(self, tensor_rank: int) -> int:
+        """How many of that rank's first elements are neither padding nor held by a lower rank."""
+        if self.split is None:
+            return 0 if tensor_rank else self.local_size
+        return self.local_size // self.split.width * self.split.owned(tensor_rank)
+
+    @property
     def is_trained(self) -> bool:
         return not self._is_bound or self.requires_grad
 
@@ -88,7 +101,12 @@ class Parameter(Tensor):
         return _C.cat(pieces, axis) if len(pieces) > 1 else pieces[0]
 
     def gather(self, local: Tensor | None = None) -> NDArray[Any]:
-        """The whole value of this parameter, or of something sharded like it. The whole tensor group must call."""
+        """The whole value of this parameter, or of something sharded like it.
+
+        The whole tensor group must call, and under ZeRO-3 the data group too.
+        """
+        if local is None and self.home:
+            local = self.home[0].read(self.home[1], STATES.index("weight"))
         local = (self if local is None else local).detach()
         if self.split is None:
             return local.numpy()
@@ -104,7 +122,9 @@ class Parameter(Tensor):
         shape = tuple(getattr(whole, "shape", self.whole_shape))
         if shape != self.whole_shape:
             raise ValueError(f"{self.name} has shape {list(self.whole_shape)}, but was given {list(shape)}")
-        if self._is_bound:
+        if self.home:
+            self.home[0].write(self.home[1], STATES.index("weight"), self.shard(whole).to(self.dtype))
+        elif self._is_bound:
             self.copy_(self.shard(whole))
         else:
             Tensor.__init__(self, self.shard(whole), self.stored_dtype, self._device, True)

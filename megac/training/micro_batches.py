@@ -104,7 +104,9 @@ def run_micro_batches(
                 if is_forward:
                     _C.set_random_state(seed, step, (number * data.size + data.rank) * size)
                     rank.forward(chunk, number, iterators[chunk])
-                else:
+                elif optimizer:
+                    optimizer.set_last_backward(number == count - 1)
                     rank.backward(chunk, number)
+                    optimizer.set_last_backward(False)
     rank.finish()
     return rank.losses

@@ -102,10 +102,14 @@ def start(job: Job, source: Checkpoint | None) -> None:
     resumes = source is not None and _resumes(args, source)
     if source and resumes:
         _restore_position(job, source)
+    shards_first = args.zero_stage == 3 and not args.skip_train  # or each rank would load the whole model
+    if shards_first:
+        job.make_optimizer()
     if source:
         source.load_weights(job.chunks, finetune=not resumes)
     if not args.skip_train:
-        job.make_optimizer()
+        if not shards_first:
+            job.make_optimizer()
         if source and resumes and not args.no_load_optim:
             source.load_optimizer(job.optimizer)
     if source:
