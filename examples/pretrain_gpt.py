@@ -24,6 +24,7 @@ def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Any, ...]:
 
 def loss_func(loss_mask: Tensor, losses: Tensor) -> tuple[Any, ...]:
     """Either of Megatron's two forms. In both, the loss that is logged is the one that is trained."""
+    loss_mask = loss_mask[:, : losses.size(1)]  # under a curriculum the model cuts its inputs
     total, count = megac.sum(losses * loss_mask), loss_mask.sum()
     if get_args().calculate_per_token_loss:
         return total, count, {"lm loss": (total, count)}

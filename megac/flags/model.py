@@ -10,6 +10,7 @@ from megac import dtypes
 from megac.errors import InputError
 from megac.flags.kinds import Section, at_most_one, flag, fraction, require, scale, size
 from megac.flags.run import checkpoint_to_load
+from megac.glm import GLMTokenizer
 from megac.model import ModelConfig
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
@@ -133,7 +134,11 @@ def _tokenizer(args: Namespace) -> Any:
     """A size alone serves for a tokenizer whose files are not named."""
     is_whole = args.vocab_file or args.tokenizer_model or args.tokenizer_type in ("ByteTokenizer", "NullTokenizer")
     is_asked_for = "tokenizer_type" in args.given and not (args.vocab_size or args.padded_vocab_size)
-    return build_tokenizer(args) if is_whole or is_asked_for else None
+    has_other_size = (args.vocab_size or args.use_checkpoint_args) and "tokenizer_type" not in args.given
+    is_ice = args.tokenizer_type == "IceTokenizer" and not has_other_size  # it needs no file
+    if not (is_whole or is_asked_for or is_ice):
+        return None
+    return GLMTokenizer(build_tokenizer(args), args.glm_special_ids) if args.glm else build_tokenizer(args)
 
 
 def _from_flags(args: Namespace, settings: dict[str, Any]) -> ModelConfig:

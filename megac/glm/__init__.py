@@ -1,5 +1,8 @@
 """GLM's blank-infilling objective, its data and its attention mask."""
 
+from megac.glm.datasets import build_train_valid_test_datasets
+from megac.glm.losses import masked_loss
 from megac.glm.mask import build_mask_matrix
+from megac.glm.tokenizer import GLMTokenizer
 
-__all__ = ["build_mask_matrix"]
+__all__ = ["GLMTokenizer", "build_mask_matrix", "build_train_valid_test_datasets", "masked_loss"]

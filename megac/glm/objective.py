@@ -35,10 +35,6 @@ class SpecialIds(NamedTuple):
     eop: int
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 @dataclass(frozen=True)
 class Objective:
     """Fields from `seq_length` on are named after their flags."""
@@ -69,12 +65,14 @@ class Objective:
     def __post_init__(self) -> None:
         for name in _RATIOS:
             if not 0 <= (value := getattr(self, name)) <= 1:
-                raise InputError(f"{flag(name)} is {value}, expected a number from 0 to 1")
+                raise InputError(f"--{name.replace('_', '-')} is {value}, expected a number from 0 to 1")
         if self.gpt_prob + self.sent_prob > 1 + 1e-9:
             raise InputError(f"--gpt-prob {self.gpt_prob} and --sent-prob {self.sent_prob} add up to more than 1")
         for name in ("average_block_length", "adaptive_multitask_encoding_length"):
             if not 0 < (value := getattr(self, name)) <= _LONGEST_MEAN:
-                raise InputError(f"{flag(name)} is {value}, expected a positive number up to {_LONGEST_MEAN}")
+                raise InputError(
+                    f"--{name.replace('_', '-')} is {value}, expected a positive number up to {_LONGEST_MEAN}"
+                )
         self.check_length("--seq-length", self.seq_length, shortest=2)
 
     def check_length(self, name: str, length: int, shortest: int = 1) -> None:

@@ -122,6 +122,8 @@ class ModelConfig:
             raise InputError("learned positions need max_position_embeddings")
         if self.position_embedding_type == "rope" and (self.rotary_percent > 1 or self.rotary_pairs < 1):
             raise InputError(f"rotary_percent {self.rotary_percent} does not fit a head of size {self.head_size}")
+        if self.position_embedding_type == "rope" and self.position_axes == 2 and self.head_size % 4:
+            raise InputError(f"2-D rotary positions need a head size that divides by 4, not {self.head_size}")
         if self.window_size is not None and self.window_size < 0:
             raise InputError(f"window_size is {self.window_size}, expected 0 or more")
         if self.padded_vocab_size is not None and self.padded_vocab_size < self.vocab_size:

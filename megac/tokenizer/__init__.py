@@ -21,6 +21,7 @@ _MODULES = {
     "GPTSentencePieceTokenizer": "megac.tokenizer.sentencepiece",
     "SentencePieceTokenizer": "megac.tokenizer.sentencepiece",
     "Llama2Tokenizer": "megac.tokenizer.sentencepiece",
+    "IceTokenizer": "megac.glm.ice",
 }
 
 
@@ -51,8 +52,11 @@ def build_tokenizer(args: Namespace) -> Tokenizer:
 
 def load_tokenizer(folder: FilePath, description: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer whose `save(folder)` returned this description."""
+    from megac.glm import GLMTokenizer
+
     try:
         paths = {argument: Path(folder, Path(name).name) for argument, name in description["paths"].items()}
-        return _class(description["type"])(**paths, **description["settings"])
+        tokenizer = _class(description["type"])(**paths, **description["settings"])
+        return GLMTokenizer(tokenizer, description["glm_ids"]) if "glm_ids" in description else tokenizer
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder}: the tokenizer's description is damaged ({error!r})") from None
