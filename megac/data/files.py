@@ -1,6 +1,7 @@
 """Binary files: mapped for reading, and written so that no reader sees half of one."""
 
 import os
+import resource
 import uuid
 from pathlib import Path
 
@@ -9,14 +10,16 @@ from numpy.typing import NDArray
 
 from megac.textfiles import FilePath
 
-# A mapping keeps its file open, and a blend may have thousands of small members.
-_SMALLEST_MAPPED = 1 << 20
+_SMALLEST_MAPPED = 1 << 16
 
 
 def mapped(path: FilePath) -> NDArray[np.uint8]:
     """The file's bytes, read-only."""
     if os.path.getsize(path) < _SMALLEST_MAPPED:
         return np.frombuffer(Path(path).read_bytes(), np.uint8)
+    # A mapping keeps its file open, and a blend may have more members than the usual soft limit of 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return np.memmap(path, np.uint8, "r").view(np.ndarray)
 
 
