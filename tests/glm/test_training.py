@@ -1,13 +1,15 @@
 import json
 import math
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 from support.jobs import TINY, curve, example, train, words
 
 from megac import checkpoint, get_args
+from megac.commands.pretrain import script_of
 from megac.glm import GLMTokenizer
+from megac.testing import check_layout
 
 TASKS = ("bert loss", "gpt loss", "sentence loss", "multitask loss")
 KEYS = ("iteration", "lm loss", "grad norm", *TASKS)
@@ -20,11 +22,11 @@ JOB = """--tokenizer-type ByteTokenizer --num-layers 2 --hidden-size 32 --num-at
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """Flags for all four tasks, on the prose of this project's manual."""
-    folder, text = tmp_path_factory.mktemp("glm"), (Path(__file__).parents[2] / "docs" / "glm.md").read_text()
+    """Flags for all four tasks, on the prose of Python's reference manual."""
+    folder, text = tmp_path_factory.mktemp("glm"), topics["execmodel"] + topics["objects"] + topics["types"]
     np.frombuffer(text.encode(), np.uint8).astype(np.int32).tofile(folder / "text.bin")
     lines = (line.split() for line in text.splitlines() if len(line.split()) > 4)
-    pairs = ({"prompt": " ".join(line[:2]).replace("[", ""), "answer": " ".join(line[2:4])} for line in lines)
+    pairs = ({"prompt": " ".join(line[:2]), "answer": " ".join(line[2:4])} for line in lines)
     (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     return words(JOB, "--data-path", folder / "text", "--multitask-data-path", folder / "pairs.jsonl")
 
@@ -67,7 +69,7 @@ def test_recomputed_and_resumed_runs_are_identical(job, tmp_path, flags):
 def test_cuda_trains_as_the_cpu_does_and_recomputes_identically(cuda, job):
     flags = "--train-iters 2 --global-batch-size 4 --num-layers 1 --rotary-embedding-2d"
     on_cpu, on_cuda = (curve(train_glm(job, flags, "--device", name), KEYS) for name in ("cpu", cuda))
-    assert on_cuda == [pytest.approx(step, rel=1e-4) for step in on_cpu]
+    np.testing.assert_allclose(np.array(on_cuda, float), np.array(on_cpu, float), rtol=1e-4)
     assert curve(train_glm(job, flags, "--device cuda --checkpoint-activations"), KEYS) == on_cuda
 
 
@@ -123,3 +125,9 @@ def test_a_resumed_job_notices_other_data(job, tmp_path, capsys):
     for flags, has_changed in (("", False), ("", False), ("--data-shuffle-seed 1", True)):
         train_glm(job, "--exit-interval 1 --save", tmp_path, "--load", tmp_path, flags)
         assert ("order of the training data has changed" in capsys.readouterr().out) == has_changed
+
+
+def test_each_pipeline_stage_uses_its_micro_batchs_own_mask(job):
+    """Pitfall 4: two stages, recomputation and four micro-batches. ZeRO's stage 3 works with a pipeline too."""
+    layout = "--pipeline-model-parallel-size 2 --checkpoint-activations --zero-stage 3"
+    check_layout(script_of("glm"), words(job, "--micro-batch-size 2 --rotary-embedding-2d"), layout, ranks=2)

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.glm import GLM, IDS, assert_close, losses_and_gradients, small_model
 
 from megac.glm import build_mask_matrix
 from megac.glm.objective import Objective, collate
+from megac.testing import check_layout
 
 COLUMNS = np.arange(16)
 PADDINGS = {
@@ -74,3 +77,14 @@ def test_dropping_glms_padding_changes_neither_loss_nor_gradients(device):
 def test_a_mask_of_the_wrong_rank_is_named():
     with pytest.raises(ValueError, match=r"shape \[2, 4, 4\], expected \[b, s\] or \[b, 1, s, s\]"):
         small_model()(np.zeros((2, 4), np.int64), None, np.ones((2, 4, 4), bool))
+
+
+def test_seven_tokens_split_between_two_ranks():
+    """Pitfall 5: lengths 0, 1, 0 and 6 under tensor and sequence parallelism."""
+    model = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --position-embedding-type rope --vocab-size 96"
+    run = "--seq-length 16 --micro-batch-size 4 --train-iters 1 --lr 1e-3 --eval-iters 0 --device cpu"
+    script, layout = (
+        Path(__file__).with_name("pretrain_padded.py"),
+        "--tensor-model-parallel-size 2 --sequence-parallel",
+    )
+    check_layout(script, f"{model} {run}", layout, ranks=2)
