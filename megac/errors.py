@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from megac._C import DeviceError
+from megac.parallel import world
 
 
 class InputError(ValueError):
@@ -17,4 +18,7 @@ def reported() -> Iterator[None]:
     try:
         yield
     except (InputError, DeviceError, MemoryError, OSError) as error:
-        sys.exit(f"megac: error: {str(error) or 'out of memory'}")
+        for hook in world.on_failure:
+            hook()
+        where = f"rank {world.rank()}: " if world.size() > 1 else ""
+        sys.exit(f"megac: error: {where}{str(error) or 'out of memory'}")

@@ -1,6 +1,7 @@
 """Layers whose weights are split among the tensor ranks, and recomputation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -12,6 +13,7 @@ from megac.dtypes import float32
 from megac.mpu import broadcast_data
 from megac.nn import Module, Parameter, Split, init
 from megac.parallel.kinds import Crossing
+from megac.random import manual_seed as model_parallel_cuda_manual_seed
 
 __all__ = [
     "ColumnParallelLinear",
@@ -21,6 +23,8 @@ __all__ = [
     "checkpoint",
     "copy_to_tensor_model_parallel_region",
     "gather_from_tensor_model_parallel_region",
+    "get_cuda_rng_tracker",
+    "model_parallel_cuda_manual_seed",
     "reduce_from_tensor_model_parallel_region",
     "scatter_to_tensor_model_parallel_region",
     "vocab_parallel_cross_entropy",
@@ -146,6 +150,24 @@ class VocabParallelEmbedding(_C.Embedding, Module):
 def vocab_parallel_cross_entropy(logits: Tensor, target: Any) -> Tensor:
     """One fp32 loss for each target, from this rank's slice of the logits."""
     return _C.cross_entropy(logits, target, mpu.get_tensor_model_parallel_group())
+
+
+class _RngTracker:
+    """Megatron's tracker of random streams. megac's own layers need none."""
+
+    @contextmanager
+    def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
+        """Draws inside differ among the tensor ranks; outside they are the same on all."""
+        seed, step, sample, draws = _C.get_random_state()
+        _C.set_random_state(seed + 2718 + mpu.get_tensor_model_parallel_rank(), step, sample, draws)
+        try:
+            yield
+        finally:
+            _C.set_random_state(seed, *_C.get_random_state()[1:])
+
+
+def get_cuda_rng_tracker() -> _RngTracker:
+    return _RngTracker()
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:

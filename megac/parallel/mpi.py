@@ -76,7 +76,7 @@ class Communicator:
             np.copyto(*request.copy)
 
 
-def abort_at_exit() -> None:
+def _abort_at_exit() -> None:
     """Has this rank end the whole job when it exits; it would otherwise wait for the others, and they for it."""
     set_abort_status(1)
 
@@ -92,7 +92,8 @@ def connect() -> Communicator:
     def report_and_abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         print(f"megac: rank {world.rank()} failed:", file=sys.stderr)
         report(kind, error, trace)
-        abort_at_exit()
+        _abort_at_exit()
 
     sys.excepthook = report_and_abort
+    world.on_failure.append(_abort_at_exit)
     return Communicator(MPI.COMM_WORLD.Dup())

@@ -1,6 +1,7 @@
 """What the launcher told this process: how many ranks there are, and which one it is."""
 
 import os
+from collections.abc import Callable
 
 # Each launcher's variables for the size, the rank and the rank within the node. The first launcher found counts, so
 # that torchrun or mpiexec inside a Slurm job wins over srun.
@@ -11,18 +12,17 @@ _LAUNCHERS = {
     "srun": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
 }
 
+on_failure: list[Callable[[], None]] = []  # what an engine must do before this rank exits with an error
+
 
 def launcher() -> str | None:
     return next((name for name, (size, rank, _) in _LAUNCHERS.items() if {size, rank} <= os.environ.keys()), None)
 
 
-def _read(index: int, alone: int) -> int:
-    name = launcher()
-    return (
-        int(os.environ.get(_LAUNCHERS[name][index], os.environ.get(_LAUNCHERS["srun"][index], alone)))
-        if name
-        else alone
-    )
+def _read(index: int, default: int) -> int:
+    """Under srun with MPI, Slurm alone says where on its node a rank is."""
+    names = [_LAUNCHERS[source][index] for source in (launcher(), "srun") if source and launcher()]
+    return next((int(os.environ[name]) for name in names if name in os.environ), default)
 
 
 def size() -> int:
@@ -35,3 +35,10 @@ def rank() -> int:
 
 def local_rank() -> int:
     return _read(2, 0)
+
+
+def share_the_cores() -> None:
+    """Unless told otherwise, ranks that the launcher has not pinned divide the node's cores among their threads."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("MPI_LOCALNRANKS")
+    if ranks and size() > 1 and "OMP_NUM_THREADS" not in os.environ:
+        os.environ.setdefault("MEGAC_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // int(ranks), 1)))

@@ -39,7 +39,7 @@ def _run(jobs: list[tuple[Any, list[str]]], ranks: int, steps: int) -> list[list
         folder = Path(name)
         listed = [{"script": os.fspath(script), "argv": argv, "steps": steps} for script, argv in jobs]
         (folder / "jobs.json").write_text(json.dumps(listed))
-        launch = ["mpiexec", "-n", str(ranks), sys.executable] if ranks > 1 else [sys.executable]
+        launch = [sys.executable, "-m", "megac", "launch", "--nproc-per-node", str(ranks)]
         command = [*launch, "-m", "megac.testing.recording", name]
         ended = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=False)
         files = [[folder / f"{number}-{rank}" for rank in range(ranks)] for number in range(len(jobs))]

@@ -1,0 +1,1 @@
+"""Starting a node's ranks, and ending them all when one fails."""
