@@ -7,6 +7,7 @@ from megac._C import Batch, Tensor
 from megac.model.config import ModelConfig
 from megac.model.layers import norm_of
 from megac.nn import Module, ModuleList
+from megac.parallel.kinds import Crossing
 from megac.parallel.stages import stage_sizes
 
 
@@ -29,6 +30,11 @@ def _run(layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:
     return hidden
 
 
+def _join_and_run(layers: Sequence[Module], share: Tensor, batch: Batch) -> Tensor:
+    ranks = mpu.get_tensor_model_parallel_group()
+    return _run(layers, ranks.cross(share, Crossing.JOIN, Crossing.TAKE_SLICE, batch.tokens), batch)
+
+
 class Stack(Module):
     def __init__(self, config: ModelConfig, make_layer: Callable[[int], Module], post_process: bool) -> None:
         numbers = layers_of_this_stage(config)
@@ -45,9 +51,15 @@ class Stack(Module):
             return [slice(i, i + 1) for i in range(min(count, len(self.layers)))]
         return [slice(i, i + count) for i in range(0, len(self.layers), count)]
 
+    def _recompute(self, layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:
+        if self.splits_tokens or not self.config.distribute_saved_activations:
+            return _C.checkpoint(_run, (layers, hidden, batch))
+        share = mpu.get_tensor_model_parallel_group().cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
+        return _C.checkpoint(_join_and_run, (layers, share, batch))
+
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         done = 0
         for run in self._recomputed_runs():
-            hidden, done = _C.checkpoint(_run, (self.layers[run], hidden, batch)), run.stop
+            hidden, done = self._recompute(self.layers[run], hidden, batch), run.stop
         hidden = _run(self.layers[done:], hidden, batch)
         return hidden if self.final_layernorm is None else self.final_layernorm.with_residual(hidden)[0]
