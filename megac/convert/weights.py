@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from megac.checkpoint import files, layout
-from megac.checkpoint.description import config_to_json, model_of
+from megac.checkpoint import files
+from megac.checkpoint.description import model_of
 from megac.checkpoint.files import Array, Form
-from megac.checkpoint.saving import save_tokenizer
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.nn import Parameter
@@ -51,12 +50,16 @@ def check_names(found: Iterable[str], expected: Iterable[str], where: object) ->
             raise InputError(f"{where} {verb} tensor {min(odd)}" + (f", and {len(odd) - 1} more" * (len(odd) > 1)))
 
 
+def check_destination(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {_STAGING}):
+        raise InputError(f"{folder} exists, and is not an empty folder")
+
+
 @contextmanager
 def publishing(destination: Path, last: str) -> Iterator[Path]:
     """Gives a folder to fill. Its files then move to `destination`, the one that makes them usable `last`."""
+    check_destination(destination)
     is_new, staging = not destination.exists(), destination / _STAGING
-    if not is_new and (not destination.is_dir() or set(os.listdir(destination)) - {_STAGING}):
-        raise InputError(f"{destination} exists, and is not an empty folder")
     shutil.rmtree(staging, ignore_errors=True)  # of a run that was killed
     moved = []
     try:
@@ -98,16 +101,3 @@ def write_shards(folder: Path, tensors: Mapping[str, Lazy], file_name: Callable[
         for number, forms in enumerate(shards):
             files.write_tensors(folder / file_name(number, len(shards)), forms, arrays(forms))
     return {name: file_name(number, len(shards)) for number, forms in enumerate(shards) for name in forms}
-
-
-def write_checkpoint(weights: Weights, destination: Path) -> None:
-    with publishing(destination, layout.TRACKER) as staging:
-        data = layout.begin(staging, None)
-        manifest = {
-            "config": config_to_json(weights.config),
-            "state": {},
-            "optimizer": None,
-            "tokenizer": save_tokenizer(weights.tokenizer, data),
-            "tensors": write_shards(data, weights.tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
-        }
-        layout.commit(data, None, manifest)

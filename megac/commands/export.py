@@ -1,0 +1,18 @@
+"""Make a Hugging Face model from a checkpoint."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from megac.checkpoint import find
+from megac.convert.exporting import export_model
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("megac export", description=__doc__, allow_abbrev=False)
+    parser.add_argument("source", metavar="CHECKPOINT_DIR", help="what --save was given, or one iteration's folder")
+    parser.add_argument("destination", metavar="HF_DIR", type=Path, help="a new or empty folder")
+    args = parser.parse_args(argv)
+    checkpoint = find(args.source)
+    family = export_model(checkpoint, args.destination)
+    print(f"exported {checkpoint.folder} to {args.destination}, as {family.architecture}")

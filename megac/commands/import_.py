@@ -1,0 +1,22 @@
+"""Make a checkpoint from a Hugging Face model or from Megatron's checkpoint."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from megac.convert.importing import import_model
+from megac.tokenizer import add_tokenizer_flags, build_tokenizer
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("megac import", description=__doc__, allow_abbrev=False)
+    parser.add_argument("source", metavar="SOURCE", help="a folder of either kind, or a model's name on the hub")
+    parser.add_argument("destination", metavar="CHECKPOINT_DIR", type=Path, help="a new or empty folder")
+    add_tokenizer_flags(parser)
+    args = parser.parse_args(argv)
+    has_flags = any((args.tokenizer_type, args.vocab_file, args.merge_file, args.tokenizer_model, args.vocab_size))
+    weights = import_model(args.source, args.destination, build_tokenizer(args) if has_flags else None)
+    count = sum(math.prod(tensor.form.shape) for tensor in weights.tensors.values())
+    tokenizer = type(weights.tokenizer).__name__ if weights.tokenizer else "no tokenizer (--tokenizer-type adds one)"
+    print(f"imported {count:,} parameters in {weights.config.params_dtype} to {args.destination}, with {tokenizer}")

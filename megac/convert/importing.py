@@ -1,0 +1,63 @@
+"""From a Hugging Face model or a Megatron checkpoint to a checkpoint of ours."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from megac.checkpoint import layout
+from megac.checkpoint.description import config_to_json
+from megac.checkpoint.saving import save_tokenizer
+from megac.convert import huggingface, megatron, tokenizer_files
+from megac.convert.weights import Weights, check_destination, publishing, write_shards
+from megac.errors import InputError
+from megac.tokenizer import Tokenizer
+
+
+def _download(name: str) -> Path:
+    """Checks the configuration before it fetches the weights."""
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise InputError(f"{name}: no such folder")
+    import huggingface_hub
+
+    try:
+        huggingface.read_config(Path(huggingface_hub.hf_hub_download(name, huggingface.CONFIG)))
+        wanted = [huggingface.CONFIG, huggingface.INDEX, "model*.safetensors", *tokenizer_files.NAMES]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+    except InputError:
+        raise
+    except Exception as error:  # those of its HTTP client have no common base
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{name} is not a folder, and could not be downloaded as a model: {reason}") from None
+
+
+def _with_tokenizer(weights: Weights, tokenizer: Tokenizer | None) -> Weights:
+    """Rows beyond the tokenizer's ids are padding, and stay in the softmax as they were at the source."""
+    config, rows = weights.config, weights.config.classes
+    if tokenizer and tokenizer.vocab_size > rows:
+        raise InputError(f"the tokenizer has {tokenizer.vocab_size} ids, but the embedding only {rows} rows")
+    if tokenizer and tokenizer.vocab_size < rows:
+        config = replace(config, vocab_size=tokenizer.vocab_size, padded_vocab_size=rows, padded_vocab_in_softmax=True)
+    return Weights(config, weights.tensors, tokenizer)
+
+
+def import_model(source: str, destination: Path, tokenizer: Tokenizer | None = None) -> Weights:
+    """`source` is a folder, or a model's name on the Hugging Face hub. `tokenizer` replaces the source's own."""
+    check_destination(destination)
+    folder = Path(source) if Path(source).exists() else _download(source)
+    if not folder.is_dir():
+        raise InputError(f"{folder} is a file: name the model's folder")
+    if (folder / huggingface.CONFIG).exists() and not (folder / layout.TRACKER).exists():
+        weights = _with_tokenizer(huggingface.read(folder), tokenizer or tokenizer_files.read(folder))
+    else:
+        weights = _with_tokenizer(megatron.read(folder), tokenizer)
+    with publishing(destination, layout.TRACKER) as staging:
+        data = layout.begin(staging, None)
+        manifest = {
+            "config": config_to_json(weights.config),
+            "state": {},
+            "optimizer": None,
+            "tokenizer": save_tokenizer(weights.tokenizer, data),
+            "tensors": write_shards(data, weights.tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
+        }
+        layout.commit(data, None, manifest)
+    return weights

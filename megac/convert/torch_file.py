@@ -1,0 +1,165 @@
+"""Reads what `torch.save` wrote, without PyTorch and without running anything from the file.
+
+Such a file is a zip of one pickle and the tensors' storages. Every name that the pickle asks for is looked up in the
+tables here; nothing is imported.
+"""
+
+import io
+import math
+import pickle
+import pickletools
+import struct
+import zipfile
+import zlib
+from argparse import Namespace
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megac.checkpoint.files import Array
+from megac.dtypes import DType, bfloat16, float16, float32
+from megac.errors import InputError
+
+PICKLE_LIMIT = 64 << 20
+
+_STORAGES = {"FloatStorage": float32, "BFloat16Storage": bfloat16, "HalfStorage": float16}
+# What Megatron keeps beside the weights: settings, generators, the optimizer. Each comes back as an `Unread`.
+_UNREAD = {
+    "torch": "ByteStorage CharStorage ShortStorage IntStorage LongStorage DoubleStorage BoolStorage Size Tensor device "
+    "float16 bfloat16 float32 float64 uint8 int32 int64 float8_e4m3fn float8_e5m2",
+    "numpy": "dtype ndarray",
+    "numpy.core.multiarray": "_reconstruct scalar",
+    "numpy._core.multiarray": "_reconstruct scalar",
+    "_codecs": "encode",
+    "_io": "BytesIO",
+    "__builtin__": "bytearray bytes frozenset list set slice",
+    "builtins": "bytearray bytes frozenset list set slice",
+    "collections": "defaultdict",
+    "datetime": "timedelta",
+    "pathlib": "PosixPath",
+    "pathlib._local": "PosixPath",
+    "signal": "Signals",
+}
+
+
+class Unread:
+    """Stands in for an object that the weights do not need, and for each of Megatron's own classes."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
+
+    def extend(self, values: object) -> None:
+        pass
+
+
+class _Storage(NamedTuple):
+    path: Path
+    member: zipfile.ZipInfo
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class TorchTensor:
+    """A tensor of floats that has not been read yet. It may be a view of a much larger storage."""
+
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.dtype
+
+    def __setstate__(self, state: object) -> None:
+        raise ValueError("a tensor has state")
+
+    def read(self) -> Array:
+        (path, member, dtype), item = self.storage, self.dtype.itemsize
+        size = item * (1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)))
+        damaged = InputError(f"{path} is cut short or damaged, in {member.filename}")
+        if self.offset * item + size > member.file_size or math.prod(self.shape) * item > size:
+            raise damaged
+        if not 0 <= member.header_offset <= path.stat().st_size - member.file_size - 30:
+            raise damaged
+        with open(path, "rb") as file:  # ZipFile would read all that comes before the offset
+            file.seek(member.header_offset)
+            signature, name_length, extra_length = struct.unpack("<4s22xHH", file.read(30))
+            file.seek(name_length + extra_length + self.offset * item, io.SEEK_CUR)
+            data = file.read(size)
+        is_checked = size == member.file_size and member.CRC
+        if signature != b"PK\3\4" or len(data) != size or (is_checked and zlib.crc32(data) != member.CRC):
+            raise damaged
+        return np.ndarray(self.shape, dtype, data, strides=[stride * item for stride in self.strides])
+
+
+def _tensor(storage: object, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
+    if len(shape) != len(strides) or not all(type(n) is int and 0 <= n < 2**48 for n in (offset, *shape, *strides)):
+        raise ValueError("a tensor has a wrong shape")
+    return TorchTensor(storage, offset, tuple(shape), tuple(strides)) if isinstance(storage, _Storage) else Unread()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, path: Path, storages: dict[str, zipfile.ZipInfo]) -> None:
+        super().__init__(io.BytesIO(data))
+        self.path, self.storages = path, storages
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Classes and functions are made anew, since a pickle can set the attributes of what it is given."""
+        match module, name:
+            case "collections", "OrderedDict":
+                return OrderedDict
+            case "argparse", "Namespace":
+                return type(name, (Namespace,), {})
+            case "torch._utils", "_rebuild_tensor_v2":
+                return lambda storage, offset, shape, strides, *_: _tensor(storage, offset, shape, strides)
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
+                return lambda tensor, *_: tensor
+            case "torch", _ if name in _STORAGES:
+                return name
+        if name in _UNREAD.get(module, "").split() or module.startswith("megatron."):
+            return type("Unread", (Unread,), {})
+        raise InputError(f"{self.path} asks for {module}.{name}, which is not among the names that may be unpickled")
+
+    def persistent_load(self, pid: Any) -> object:
+        _, kind, key, _, _ = pid
+        if kind not in _STORAGES:
+            return Unread()
+        if self.storages[key].compress_type != zipfile.ZIP_STORED:
+            raise ValueError("it was zipped again, with compression")
+        return _Storage(self.path, self.storages[key], _STORAGES[kind])
+
+
+def _unpickle(path: Path, archive: zipfile.ZipFile) -> object:
+    members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+    if "byteorder" in members and archive.open(members["byteorder"]).read(16) != b"little":
+        raise InputError(f"{path} is not little-endian")
+    if (size := members["data.pkl"].file_size) > PICKLE_LIMIT:
+        raise InputError(f"{path} has a pickle of {size} bytes, above the limit of {PICKLE_LIMIT}")
+    data = archive.read(members["data.pkl"])
+    for opcode, argument, _ in pickletools.genops(data):  # the unpickler allocates by the sizes that it finds
+        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and not 0 <= (argument or 0) <= len(data):
+            raise ValueError(f"{opcode.name} is out of range")
+    return _Unpickler(data, path, {name.removeprefix("data/"): member for name, member in members.items()}).load()
+
+
+def load(path: Path) -> object:
+    """Containers, numbers and text come back as they were, and each tensor of floats as a `TorchTensor`."""
+    with open(path, "rb") as file:
+        if file.read(1) == pickle.PROTO:
+            raise InputError(f"{path} is in the format of PyTorch before 1.6, which is not supported")
+        try:
+            return _unpickle(path, zipfile.ZipFile(file))
+        except InputError:
+            raise
+        except Exception as error:  # a damaged pickle may raise anything
+            raise InputError(f"{path} is cut short or damaged: {type(error).__name__}: {error!s:.200}") from None
