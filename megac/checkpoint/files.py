@@ -17,9 +17,7 @@ from megac import dtypes
 from megac.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
-StrPath: TypeAlias = str | os.PathLike[str]
 
-JSON_LIMIT = 256 << 20
 _DTYPES = {
     "F32": dtypes.float32,
     "BF16": dtypes.bfloat16,
@@ -85,18 +83,6 @@ def replace_file(path: Path, text: str) -> None:
     write_file(temporary, [text.encode()])
     os.replace(temporary, path)
     sync(path.parent)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    if (size := path.stat().st_size) > JSON_LIMIT:
-        raise InputError(f"{path} has {size} bytes, above the limit of {JSON_LIMIT}")
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} does not hold a JSON object")
-    return value
 
 
 def entry(record: Mapping[str, Any], key: str, kind: Any, where: object) -> Any:

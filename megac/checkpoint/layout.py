@@ -12,6 +12,7 @@ from typing import Any
 
 from megac.checkpoint import files
 from megac.errors import InputError
+from megac.textfiles import read_text
 
 FORMAT = 1
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -36,8 +37,7 @@ def whole_folders(directory: Path) -> list[Path]:
 
 
 def tracked_iteration(directory: Path) -> int | None:
-    with open(directory / TRACKER, encoding="utf-8-sig", errors="replace") as file:
-        text = file.read(4096).strip()
+    text = read_text(directory / TRACKER).strip()
     if not re.fullmatch(r"release|[0-9]{1,18}", text):
         raise InputError(f"{directory / TRACKER} holds {text[:40]!r}, expected an iteration or the word release")
     return None if text == "release" else int(text)
@@ -60,7 +60,7 @@ def abandon(data: Path) -> None:
 def commit(data: Path, iteration: int | None, manifest: dict[str, Any], retain_interval: int | None = None) -> None:
     """Every tensor file in `data` must be durable already."""
     folder, directory, previous = data.parent, data.parent.parent, None
-    with suppress(OSError, InputError):
+    with suppress(InputError):
         previous = tracked_iteration(directory)
     files.sync(data)
     head = {"format": FORMAT, "iteration": iteration or 0, "data": data.name}

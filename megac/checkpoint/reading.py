@@ -10,13 +10,15 @@ from numpy.typing import DTypeLike
 from megac import mpu
 from megac.checkpoint import description, files, layout
 from megac.checkpoint.description import Chunks
-from megac.checkpoint.files import Stored, StrPath, entry
+from megac.checkpoint.files import Stored, entry
 from megac.checkpoint.together import together
 from megac.context import print_rank_0
 from megac.errors import InputError
 from megac.model import LanguageModel, ModelConfig
 from megac.nn import Parameter
 from megac.optim import Optimizer
+from megac.textfiles import FilePath, read_json_object
+from megac.tokenizer import Tokenizer, load_tokenizer
 
 VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
 
@@ -26,7 +28,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._where = folder, folder / layout.MANIFEST
-        record, where = files.read_json(self._where), self._where
+        record, where = read_json_object(self._where), self._where
         if (version := entry(record, "format", int, where)) != layout.FORMAT:
             raise InputError(f"{where} is in format {version}, and this megac reads format {layout.FORMAT}")
         self.iteration: int = entry(record, "iteration", int, where)
@@ -39,12 +41,10 @@ class Checkpoint:
         self._tokenizer = entry(record, "tokenizer", dict | None, where)
         self.has_optimizer = self._optimizer is not None
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer | None:
         """The one that was saved with the weights, or None."""
         if self._tokenizer is None:
             return None
-        from megac.tokenizer import load_tokenizer  # type: ignore[import-not-found, import-untyped, unused-ignore]
-
         return load_tokenizer(self._data / layout.TOKENIZER, self._tokenizer)
 
     def model_config(self) -> ModelConfig:
@@ -132,13 +132,13 @@ class Checkpoint:
             raise InputError(f"the model differs from {self.folder}, which has {', '.join(faults)}")
 
 
-def exists(directory: StrPath) -> bool:
+def exists(directory: FilePath) -> bool:
     """Whether a save has ever been completed there. `find` may still refuse what it holds."""
     path = Path(directory)
     return (path / layout.TRACKER).exists() or (path / layout.MANIFEST).exists() or bool(layout.whole_folders(path))
 
 
-def find(directory: StrPath, iteration: int | None = None) -> Checkpoint:
+def find(directory: FilePath, iteration: int | None = None) -> Checkpoint:
     """The given iteration, or else the one that the directory's tracker names. An iteration's folder will do too."""
     path = Path(directory)
     if not path.is_dir():
@@ -160,7 +160,7 @@ def find(directory: StrPath, iteration: int | None = None) -> Checkpoint:
     raise InputError(f"there is no checkpoint at {folder}{asked}{others}")
 
 
-def load(directory: StrPath, iteration: int | None = None, *, dtype: DTypeLike | None = None) -> LanguageModel:
+def load(directory: FilePath, iteration: int | None = None, *, dtype: DTypeLike | None = None) -> LanguageModel:
     """The saved model, or this rank's part of it, on the default device and in evaluation mode."""
     checkpoint = find(directory, iteration)
     config = checkpoint.model_config()

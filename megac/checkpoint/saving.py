@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from megac import mpu
 from megac.checkpoint import files, layout
 from megac.checkpoint.description import Chunks, config_of, config_to_json, listed, named_parameters
-from megac.checkpoint.files import Array, Form, StrPath
+from megac.checkpoint.files import Array, Form
 from megac.checkpoint.together import FAULTS, together
 from megac.context import print_rank_0
 from megac.dtypes import float32
 from megac.nn import Module, Parameter
 from megac.optim import Optimizer
+from megac.textfiles import FilePath
+from megac.tokenizer import Tokenizer
 
 
 class _Item(NamedTuple):
@@ -75,7 +77,7 @@ def _write(parts: list[tuple[Path, dict[str, Form], Iterable[Array]]]) -> dict[s
     return {key: path.name for path, forms, _ in parts for key in forms}
 
 
-def save_tokenizer(tokenizer: Any, data: Path) -> dict[str, Any] | None:
+def save_tokenizer(tokenizer: Tokenizer | None, data: Path) -> dict[str, Any] | None:
     if tokenizer is None:
         return None
     folder = data / layout.TOKENIZER
@@ -98,7 +100,7 @@ class _Save:
     def on_first(self, action: Callable[[], Any]) -> Any:
         return self.on_all(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
 
-    def begin(self, tokenizer: Any) -> None:
+    def begin(self, tokenizer: Tokenizer | None) -> None:
         self.data = self.directory / self.on_first(
             lambda: layout.begin(self.directory, self.iteration).relative_to(self.directory)
         )
@@ -124,12 +126,12 @@ _pending: list[tuple[_Save, Future[dict[str, str]]]] = []
 
 
 def save(
-    directory: StrPath,
+    directory: FilePath,
     iteration: int,
     chunks: Chunks,
     optimizer: Optimizer | None = None,
     state: Mapping[str, Any] | None = None,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     *,
     retain_interval: int | None = None,
     in_background: bool = False,

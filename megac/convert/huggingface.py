@@ -18,13 +18,14 @@ from megac.convert.weights import EMBEDDING, HEAD, Lazy, Weights, check_names, p
 from megac.dtypes import FLOATS, float32
 from megac.errors import InputError
 from megac.model import ModelConfig
+from megac.textfiles import read_json_object
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 FAMILIES = {family.model_type: family for family in (*gpt2.FAMILIES, *llama.FAMILIES)}
 
 
 def read_config(path: Path) -> tuple[Family, ModelConfig]:
-    settings = Settings(files.read_json(path), path)
+    settings = Settings(read_json_object(path), path)
     settings.get("model_type", str)
     family = FAMILIES[settings.expect("model_type", *FAMILIES)]
     if settings.record.get("quantization_config"):
@@ -39,7 +40,7 @@ def _list_files(folder: Path) -> dict[str, Stored]:
     if (folder / SINGLE).exists():
         return files.list_tensors(folder / SINGLE)
     if (index := folder / INDEX).exists():
-        return files.list_indexed(folder, files.entry(files.read_json(index), "weight_map", dict, index), index)
+        return files.list_indexed(folder, files.entry(read_json_object(index), "weight_map", dict, index), index)
     pickled = "; pytorch_model.bin is not supported" * any(folder.glob("pytorch_model*.bin"))
     raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}{pickled}")
 

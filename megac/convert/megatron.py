@@ -152,7 +152,7 @@ def read(directory: Path) -> Weights:
     sizes = [args.get(f"{axis}_model_parallel_size", int) for axis in ("tensor", "pipeline")]
     if min(sizes) < 1:
         args.refuse(f"the tensor and pipeline sizes are {sizes}, expected positive numbers")
-    found, model = _shards(folder, *sizes), content.get("model0", content.get("model"))
+    found, model = _shards(folder, *sizes), content.get("model0", content.get("model", {}))
     config = config_from_args(args, "language_model" in model, _pattern(list(found)))
     parameters = parameters_of(config, len(found), folder)
     if HEAD not in parameters:

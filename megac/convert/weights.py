@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -16,6 +16,7 @@ from megac.checkpoint.files import Array, Form
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.nn import Parameter
+from megac.tokenizer import Tokenizer
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 SHARD_BYTES = 5 * 10**9
@@ -33,7 +34,7 @@ class Lazy(NamedTuple):
 class Weights:
     config: ModelConfig
     tensors: dict[str, Lazy]
-    tokenizer: Any = None
+    tokenizer: Tokenizer | None = None
 
 
 def parameters_of(config: ModelConfig, tensor_count: int, where: object) -> dict[str, Parameter]:

@@ -1,0 +1,140 @@
+"""Pitfall 24: wherever a save stops, the old checkpoint or the new one loads whole."""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support.checkpoints import everything, resumed, trained
+from support.faults import at_change, before_each_change, full_disk
+
+from megac import checkpoint
+from megac.tokenizer.huggingface import GPT2BPETokenizer
+
+TESTS = Path(__file__).parents[1]
+SMALL = {"num_layers": 1, "add_bias_linear": False, "normalization": "RMSNorm"}
+# The iteration that is there, and the one that is saved.
+CASES = {"first": (None, 2), "next": (1, 2), "over the latest": (2, 2)}
+cases = pytest.mark.parametrize("old, new", CASES.values(), ids=CASES)
+TOKENIZER = GPT2BPETokenizer(TESTS / "data/megatron/vocab.json", TESTS / "data/megatron/merges.txt")
+
+
+def save(directory, iteration, run, **options):
+    checkpoint.save(directory, iteration, *run, {"steps": run[1].steps}, TOKENIZER, retain_interval=10, **options)
+    checkpoint.finish_saving()
+
+
+@pytest.fixture
+def runs():
+    """By their counts of steps."""
+    return {steps: trained(steps, **SMALL) for steps in (1, 2)}
+
+
+def prepared(directory, old, runs):
+    if old is not None:
+        save(directory, old, runs[1])
+    return directory
+
+
+def survivor(directory, runs):
+    """Which run the directory holds, having checked that it is whole."""
+    if not checkpoint.exists(directory):
+        return None
+    saved = checkpoint.find(directory)
+    assert everything(*resumed(directory, **SMALL)) == everything(*runs[saved.state["steps"]])
+    assert saved.tokenizer().vocab_size == TOKENIZER.vocab_size
+    return saved.state["steps"]
+
+
+def assert_old_then_new(outcomes, old):
+    assert [outcome for outcome, _ in itertools.groupby(outcomes)] == [None if old is None else 1, 2]
+
+
+@cases
+def test_the_directory_is_whole_at_every_moment(tmp_path, runs, old, new):
+    outcomes, directory = [], prepared(tmp_path / "run", old, runs)
+    with before_each_change(lambda *_: outcomes.append(survivor(directory, runs))):
+        save(directory, new, runs[2])
+    assert_old_then_new(outcomes, old)
+
+
+def test_everything_is_durable_before_it_is_named_and_before_the_old_is_deleted(tmp_path, runs):
+    directory, synced, seen = prepared(tmp_path / "run", 1, runs), set(), []
+    folder = directory / "iter_0000002"
+
+    def watch(call, first, *rest):
+        if call == "fsync":
+            synced.add(os.fstat(first).st_ino)
+        elif call == "replace":
+            needed = {Path(first), directory, folder, *folder.rglob("*")}
+            assert [path for path in needed if path.stat().st_ino not in synced] == []
+            synced.remove(Path(first).parent.stat().st_ino)
+            seen.append(Path(rest[0]).name)
+        elif call == "unlink":
+            assert directory.stat().st_ino in synced
+            seen.append(call)
+
+    with before_each_change(watch):
+        save(directory, 2, runs[2])
+    assert seen[:3] == ["checkpoint.json", "latest_checkpointed_iteration.txt", "unlink"]
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_full_disk_is_reported_and_its_files_are_removed(tmp_path, runs, capsys, in_background):
+    before = sorted(prepared(tmp_path, 1, runs).rglob("*"))
+    capsys.readouterr()
+    with before_each_change(at_change(20, full_disk)), pytest.raises(OSError, match=r"No space.*weights-"):
+        save(tmp_path, 2, runs[2], in_background=in_background)
+    assert sorted(tmp_path.rglob("*")) == before and "success" not in capsys.readouterr().out
+
+
+@pytest.mark.long
+@cases
+@pytest.mark.parametrize("in_background", [False, True])
+def test_failing_each_change_in_turn(tmp_path, runs, old, new, in_background, record_property):
+    outcomes = []
+    for number in itertools.count(1):
+        directory, fault = prepared(tmp_path / str(number), old, runs), at_change(number, full_disk)
+        try:
+            with before_each_change(fault):
+                save(directory, new, runs[2], in_background=in_background)
+            assert survivor(directory, runs) == 2
+        except OSError as error:
+            assert "No space" in str(error)
+        outcomes.append(survivor(directory, runs))
+        save(directory, new, runs[2])
+        assert survivor(directory, runs) == 2
+        if fault.count < number:
+            break
+    assert_old_then_new(outcomes, old)
+    record_property("outcomes", Counter(outcomes[:-1]))
+
+
+@pytest.mark.long
+@cases
+def test_killing_at_each_change_in_turn(tmp_path, runs, old, new, record_property):
+    outcomes, environment = [], os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
+    for number in itertools.count(1):
+        directory = prepared(tmp_path / "run", old, runs)
+        command = [sys.executable, __file__, str(directory), str(new), str(number)]
+        status = subprocess.run(command, env=environment, timeout=120).returncode
+        outcomes.append(survivor(directory, runs))
+        save(directory, new, runs[2])
+        assert survivor(directory, runs) == 2 and len(list(directory.glob("iter_0000002/*"))) == 2
+        shutil.rmtree(directory)
+        if status != -signal.SIGKILL:
+            break
+    assert status == 0
+    assert_old_then_new(outcomes, old)
+    record_property("outcomes", Counter(outcomes[:-1]))
+
+
+if __name__ == "__main__":
+    doomed = trained(2, **SMALL)
+    with before_each_change(at_change(int(sys.argv[3]), lambda: signal.raise_signal(signal.SIGKILL))):
+        save(sys.argv[1], int(sys.argv[2]), doomed)

@@ -1,0 +1,57 @@
+"""A published model's whole walk, and tokenizers as transformers reads them. The first downloads 350 MB."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.checkpoints import run
+from support.models import tiny_gpt, train_step
+from support.peers import greedy, open_peer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import megac
+from megac.tokenizer import ByteTokenizer
+from megac.tokenizer.huggingface import GPT2BPETokenizer
+
+NAME = "distilbert/distilgpt2"
+TEXT = "The café's owner counted 1,024 beans,\n\tone by one \N{SNOWMAN}  and then went home."
+DATA = Path(__file__).parents[1] / "data" / "megatron"
+
+
+def assert_same_continuation(model, peer, tokens):
+    with torch.no_grad():
+        expected = peer(torch.tensor([tokens])).logits.log_softmax(-1).numpy()
+    # Its logits reach -129, and there PyTorch's own fp32 lies 9e-5 from its fp64.
+    np.testing.assert_allclose(megac.log_softmax(model([tokens]), -1).numpy(), expected, rtol=0, atol=5e-4)
+    theirs = peer.generate(torch.tensor([tokens[:6]]), max_new_tokens=16, do_sample=False)
+    assert greedy(model, tokens[:6], 16) == theirs[0].tolist()
+
+
+def test_distilgpt2_imports_continues_trains_and_exports(tmp_path):
+    run("import", NAME, tmp_path / "ours")
+    model, tokenizer = megac.load(tmp_path / "ours"), megac.checkpoint.find(tmp_path / "ours").tokenizer()
+    tokens = tokenizer.tokenize(TEXT)
+    assert tokens == AutoTokenizer.from_pretrained(NAME).encode(TEXT)
+    assert_same_continuation(model, AutoModelForCausalLM.from_pretrained(NAME), tokens)
+
+    optimizer = megac.optim.AdamW(model.train(), 1e-4)
+    losses = [train_step(model, optimizer, np.array([tokens]), step)[0] for step in range(4)]
+    assert losses[-1] < losses[0] - 1
+    megac.checkpoint.save(tmp_path / "ours", 4, model, None, {}, tokenizer)
+    run("export", tmp_path / "ours", tmp_path / "back")
+    back = AutoTokenizer.from_pretrained(tmp_path / "back")
+    assert (back.encode(TEXT), back.eos_token_id) == (tokens, tokenizer.eod)
+    assert_same_continuation(model.eval(), open_peer(tmp_path / "back"), tokens)
+
+
+@pytest.mark.parametrize("tokenizer", [ByteTokenizer(), GPT2BPETokenizer(DATA / "vocab.json", DATA / "merges.txt")])
+@pytest.mark.parametrize("more", [None, {}, {"add_qkv_bias": True}], ids=["gpt2", "llama", "qwen2"])
+def test_an_exported_tokenizer_gives_the_same_ids(tmp_path, tokenizer, more):
+    llama = {"normalization": "RMSNorm", "gate": "first", "position_embedding_type": "rope", "add_bias_linear": False}
+    model = tiny_gpt(vocab_size=tokenizer.vocab_size, **{} if more is None else llama | more)
+    megac.checkpoint.save(tmp_path / "ours", 1, model, tokenizer=tokenizer)
+    run("export", tmp_path / "ours", tmp_path / "theirs")
+    theirs, text = AutoTokenizer.from_pretrained(tmp_path / "theirs"), TEXT + "".join(map(chr, range(300)))
+    assert (theirs.encode(text), theirs.eos_token_id) == (tokenizer.tokenize(text), tokenizer.eod)
+    assert theirs.decode(theirs.encode(text)) == text

@@ -1,0 +1,70 @@
+"""Small random models of transformers, and what the two sides compute from them."""
+
+import numpy as np
+import torch
+import transformers
+
+import megac
+
+VOCABULARY = 61
+_LLAMA = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
+_LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128, "rms_norm_eps": 1e-3}
+_GPT2 = {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}
+_SCALING = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
+_SCALING |= {"low_freq_factor": 1.5, "high_freq_factor": 3.0}
+_MAMBA2 = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 8}
+_MAMBA2 |= {"state_size": 16, "n_groups": 2, "chunk_size": 16}
+_NEMOTRON = {"vocab_size": VOCABULARY, "hidden_size": 32, "hybrid_override_pattern": "M*-M", "intermediate_size": 40}
+_NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
+_NEMOTRON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+CASES = {
+    "gpt2": ("gpt2", _GPT2),
+    "gpt2 erf untied": ("gpt2", _GPT2 | {"activation_function": "gelu", "n_inner": 48, "tie_word_embeddings": False}),
+    "llama": ("llama", _LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}}),
+    "llama 3": ("llama", _LLAMA | {"rope_parameters": _SCALING, "head_dim": 16, "tie_word_embeddings": True}),
+    "llama biases": ("llama", _LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+    "qwen2": ("qwen2", _LLAMA),
+    "qwen2 window": ("qwen2", _LLAMA | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0}),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
+    "mamba2": ("mamba2", _MAMBA2),
+    "mamba2 tied": ("mamba2", _MAMBA2 | {"tie_word_embeddings": True, "layer_norm_epsilon": 1e-3, "n_groups": 1}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON),
+}
+TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 37))
+
+
+def random_peer(case):
+    """No weight keeps its initial value: gains of 1 and biases of 0 would hide a wrong name."""
+    model_type, settings = CASES[case]
+    no_special_tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **settings, **no_special_tokens)
+    torch.manual_seed(0)
+    peer = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in peer.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return peer.eval()
+
+
+def open_peer(folder):
+    peer, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
+    assert not any(report.values()), report
+    return peer
+
+
+def greedy(model, prompt, count):
+    tokens = list(prompt)
+    with megac.no_grad():
+        for _ in range(count):
+            tokens.append(int(model([tokens]).numpy()[0, -1].argmax()))
+    return tokens
+
+
+def assert_agree(model, peer, tokens=TOKENS, count=12):
+    """In logits, and in the greedy continuation. Returns that."""
+    with torch.no_grad():
+        expected = peer(torch.tensor(tokens), use_cache=False).logits.numpy()
+    np.testing.assert_allclose(model(tokens).numpy(), expected, rtol=0, atol=1e-4)
+    prompt = torch.tensor(tokens[:1, :8])
+    theirs = peer.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False)[0]
+    assert greedy(model, prompt[0].tolist(), count) == theirs.tolist()
+    return theirs.tolist()
