@@ -11,8 +11,8 @@ def flops_per_sample(config: ModelConfig, seq_length: int, vocabulary_rows: int 
     """Forward and backward, with the causal half of attention and without recomputation."""
     hidden, head = config.hidden_size, config.head_size
     queries, keys = config.num_attention_heads * head, config.query_groups * head
-    inner = config.mamba_num_heads * config.mamba_head_dim if config.mamba_num_heads else 2 * hidden
-    projected = 3 * inner + 2 * config.mamba_num_groups * config.mamba_state_dim + inner // config.mamba_head_dim
+    inner = config.mamba_width
+    projected = 3 * inner + 2 * config.mamba_num_groups * config.mamba_state_dim + config.mamba_heads
     per_token = {
         "*": 2 * hidden * (queries + keys) + seq_length * queries,
         "-": (3 if config.gate else 2) * hidden * config.mlp_width,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from megac.checkpoint.files import entry
 from megac.dtypes import FLOATS
 from megac.errors import InputError
-from megac.model import GPTModel, LanguageModel, ModelConfig
+from megac.model import GPTModel, LanguageModel, MambaModel, ModelConfig
 from megac.nn import Module, Parameter
 
 Chunks: TypeAlias = Module | Iterable[Module]
@@ -71,7 +71,9 @@ def _meaning(config: ModelConfig) -> dict[str, Any]:
         "kv_channels": config.head_size,
         "num_query_groups": config.query_groups,
         "add_qkv_bias": config.add_qkv_bias or config.add_bias_linear,
-        "mamba_num_heads": config.mamba_num_heads or 2 * config.hidden_size // config.mamba_head_dim,
+        "mamba_num_heads": config.mamba_heads,
+        "mamba_expand": None,
+        "mamba_norm_groups": config.gated_norm_groups,
     }
     layers, positions = config.hybrid_layer_pattern or "*-", config.position_embedding_type
     used = {
@@ -115,7 +117,5 @@ def named_parameters(chunks: list[Module]) -> list[tuple[str, Parameter]]:
 
 def model_of(config: ModelConfig, pre_process: bool = True, post_process: bool = True, **changes: Any) -> LanguageModel:
     """Its parameters are described, but have no storage yet."""
-    from megac import model
-
-    kind = getattr(model, "MambaModel") if config.hybrid_layer_pattern else GPTModel  # noqa: B009
+    kind = MambaModel if config.hybrid_layer_pattern else GPTModel
     return kind(config=replace(config, **changes), pre_process=pre_process, post_process=post_process)

@@ -1,8 +1,6 @@
 """From a command line to checked settings, before any work is done."""
 
 import difflib
-import importlib
-import importlib.util
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
@@ -10,12 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from megac.errors import InputError
-from megac.flags import data, model, optimisation, parallel, run, unsupported
+from megac.flags import data, glm, mamba, model, optimisation, parallel, run, unsupported
 from megac.parallel import world
 
-_FAMILIES = [
-    importlib.import_module(n) for n in ("megac.flags.glm", "megac.flags.mamba") if importlib.util.find_spec(n)
-]
+_FAMILIES = glm, mamba
 
 
 class _Parser(ArgumentParser):

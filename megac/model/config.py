@@ -8,6 +8,7 @@ import numpy as np
 
 from megac.dtypes import FLOATS, float32
 from megac.errors import InputError
+from megac.model.patterns import MAMBA, layer_kinds
 
 # In the order of the kernels' enums.
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu", "identity")
@@ -26,8 +27,10 @@ _POSITIVE = (
     *("num_layers", "hidden_size", "num_attention_heads", "vocab_size", "ffn_hidden_size", "kv_channels"),
     *("num_query_groups", "max_position_embeddings", "make_vocab_size_divisible_by", "norm_epsilon", "rotary_base"),
     *("rotary_percent", "rotary_seq_len_interpolation_factor", "rope_scaling_factor", "recompute_num_layers"),
-    *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"),
+    *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads", "mamba_expand"),
+    *("mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_max"),
 )
+_MIXER_LIMITS = {"mamba_conv_width": (2, 4), "mamba_state_dim": (1, 1024), "mamba_head_dim": (1, 1024)}
 
 
 @dataclass(kw_only=True)
@@ -77,6 +80,12 @@ class ModelConfig:
     mamba_head_dim: int = 64
     mamba_num_groups: int = 8
     mamba_num_heads: int | None = None
+    mamba_expand: int = 2  # the mixer's width over hidden_size, unless mamba_num_heads is given
+    mamba_conv_width: int = 4
+    mamba_norm_groups: int | None = None  # of the gated norm
+    mamba_norm_epsilon: float = 1e-5
+    mamba_step_min: float = 0.0  # the scan's step is clamped to these two
+    mamba_step_max: float | None = None
 
     hidden_dropout: float = 0.1
     attention_dropout: float = 0.1
@@ -100,6 +109,8 @@ class ModelConfig:
         self.params_dtype = np.dtype(self.params_dtype)
         self._check_fields()
         self._check_together()
+        if self.hybrid_layer_pattern is not None and MAMBA in layer_kinds(self.hybrid_layer_pattern, self.num_layers):
+            self._check_mixer()
 
     def _check_fields(self) -> None:
         for name, choices in {**_CHOICES, "params_dtype": tuple(FLOATS.values())}.items():
@@ -133,6 +144,20 @@ class ModelConfig:
         if self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers):
             raise InputError("full recompute needs recompute_method and recompute_num_layers")
 
+    def _check_mixer(self) -> None:
+        for name, (least, most) in _MIXER_LIMITS.items():
+            if not least <= (value := getattr(self, name)) <= most:
+                raise InputError(f"{name} is {value}, expected {least} to {most}")
+        heads, groups, size, width = self.mamba_heads, self.mamba_num_groups, self.mamba_head_dim, self.mamba_width
+        if width % size:
+            raise InputError(f"Mamba's width of {width} does not divide into heads of mamba_head_dim {size}")
+        if heads % groups:
+            raise InputError(f"{heads} Mamba heads do not divide into mamba_num_groups {groups}")
+        if width % self.gated_norm_groups:
+            raise InputError(f"Mamba's {width} channels do not divide into mamba_norm_groups {self.gated_norm_groups}")
+        if not 0 <= self.mamba_step_min <= (most_step := self.mamba_step_max or math.inf):
+            raise InputError(f"mamba_step_min is {self.mamba_step_min}, expected 0 to {most_step}")
+
     @property
     def head_size(self) -> int:
         return self.kv_channels or self.hidden_size // self.num_attention_heads
@@ -145,6 +170,18 @@ class ModelConfig:
     def mlp_width(self) -> int:
         is_swiglu = self.gate == "first"
         return self.ffn_hidden_size or (max(self.hidden_size // 24, 1) * 64 if is_swiglu else 4 * self.hidden_size)
+
+    @property
+    def mamba_width(self) -> int:
+        return (self.mamba_num_heads or 0) * self.mamba_head_dim or self.mamba_expand * self.hidden_size
+
+    @property
+    def mamba_heads(self) -> int:
+        return self.mamba_width // self.mamba_head_dim
+
+    @property
+    def gated_norm_groups(self) -> int:
+        return self.mamba_norm_groups or self.mamba_num_groups
 
     @property
     def rotary_pairs(self) -> int:

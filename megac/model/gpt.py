@@ -5,6 +5,7 @@ from typing import Any
 
 from megac import _C
 from megac.context import get_args
+from megac.errors import InputError
 from megac.model.config import ModelConfig
 from megac.model.language_model import LanguageModel
 from megac.model.layers import TransformerLayer
@@ -52,7 +53,10 @@ class GPTModel(LanguageModel):
     ) -> None:
         if num_tokentypes:
             raise ValueError(f"num_tokentypes is {num_tokentypes}, but token types are not supported")
-        super().__init__(resolve_config(config, settings), pre_process, post_process, parallel_output)
+        config = resolve_config(config, settings)
+        if config.hybrid_layer_pattern:
+            raise InputError(f"the layer pattern {config.hybrid_layer_pattern} needs MambaModel, or pretrain_mamba.py")
+        super().__init__(config, pre_process, post_process, parallel_output)
 
     def make_layer(self, number: int, rotary: _C.Rotary | None) -> TransformerLayer:
         return TransformerLayer(self.config, number, rotary)

@@ -1,0 +1,54 @@
+"""Pretrains Mamba-2, or a hybrid of Mamba, attention and MLP layers. docs/mamba.md lists the flags."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import megac
+from megac import Tensor, get_args, get_timers
+from megac.data import gpt_dataset
+from megac.model import MambaModel
+from megac.training import ModelType, pretrain
+from megac.utils import get_batch_on_this_tp_rank
+
+
+def model_provider(pre_process: bool = True, post_process: bool = True) -> MambaModel:
+    """This pipeline stage's part of the pattern. Without a pattern or ratios, every layer is a Mamba layer."""
+    return MambaModel(config=get_args().model_config, pre_process=pre_process, post_process=post_process)
+
+
+def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Any, ...]:
+    """Tokens, labels, loss mask, attention mask and position ids. The mask also says where the state restarts."""
+    with get_timers()("batch-generator", log_level=2):
+        return tuple(get_batch_on_this_tp_rank(data_iterator).values())
+
+
+def loss_func(loss_mask: Tensor, output_tensor: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The sum of the tokens' losses and their number, by which the trainer divides it."""
+    weights = loss_mask[:, : output_tensor.size(1)]  # under a curriculum the model cuts its inputs
+    loss, num_tokens = megac.sum(output_tensor * weights), weights.sum()
+    return loss, num_tokens, {"lm loss": (loss, num_tokens)}
+
+
+def forward_step(data_iterator: Iterator[Any] | None, model: MambaModel) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    """The last stage's output is each token's loss; that of the others is hidden states."""
+    tokens, labels, loss_mask, attention_mask, position_ids = get_batch(data_iterator)
+    output_tensor = model(tokens, position_ids, attention_mask, labels=labels)
+    return output_tensor, partial(loss_func, loss_mask)
+
+
+def train_valid_test_datasets_provider(sample_counts: list[int]) -> list[Any]:
+    """GPT's datasets."""
+    config = gpt_dataset.config_from_args(get_args())
+    return gpt_dataset.BlendedMegatronDatasetBuilder(gpt_dataset.GPTDataset, sample_counts, config).build()
+
+
+if __name__ == "__main__":
+    defaults = {"tokenizer_type": "GPT2BPETokenizer", "hybrid_stack": True}
+    pretrain(
+        train_valid_test_datasets_provider,
+        model_provider,
+        ModelType.encoder_or_decoder,
+        forward_step,
+        args_defaults=defaults,
+    )

@@ -1,0 +1,89 @@
+"""The flags of Mamba and hybrid stacks, as Megatron and MindSpeed-LLM spell them."""
+
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from typing import Any
+
+from megac.errors import InputError
+from megac.flags.kinds import Section, amount, at_most_one, scale, size
+from megac.model import patterns
+
+_HYBRID_SPECS = (
+    "megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec",
+    "megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec",
+    "mindspeed_llm.tasks.models.spec.mamba_spec layer_spec",
+)
+_SETTINGS = (
+    *("hybrid_layer_pattern", "mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"),
+    *("mamba_expand", "mamba_conv_width", "mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_min"),
+    "mamba_step_max",
+)
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = Section(parser, "Mamba and hybrids")
+    symbols = "M for Mamba, * for attention, - for an MLP, | between pipeline stages"
+    add.value("--hybrid-layer-pattern", str, None, f"{symbols}; sets --num-layers", metavar="PATTERN")
+    add.value("--hybrid-override-pattern", str, None, "the same, but of exactly --num-layers", metavar="PATTERN")
+    add.value("--hybrid-attention-ratio", amount, 0.0, "without a pattern, the share of layers that are attention")
+    add.value("--hybrid-mlp-ratio", amount, 0.0, "and the share that are MLPs")
+    add.value("--spec", str, None, "any of Megatron's names for the hybrid stack", nargs="*", metavar="WORD")
+    add.value("--mamba-state-dim --mamba-d-state", size, 128, "the state's size for each channel")
+    add.value("--mamba-head-dim --mamba-headdim", size, 64, "channels in a head")
+    add.value("--mamba-num-groups --mamba-ngroups", size, 8, "groups of heads, each with one B and one C")
+    add.value("--mamba-num-heads", size, None, "heads; --mamba-expand x hidden / --mamba-head-dim")
+    add.value("--mamba-expand", size, 2, "the mixer's width over the model's")
+    add.value("--mamba-conv-width --mamba-d-conv", (2, 3, 4), 4, "tokens that the convolution reads")
+    add.value("--mamba-norm-groups", size, None, "groups of channels in the gated norm; --mamba-num-groups")
+    add.value("--mamba-norm-epsilon", scale, 1e-5, "that norm's epsilon, whatever --norm-epsilon is")
+    add.value("--mamba-step-min", amount, 0.0, "clamp the scan's step from below; MindSpeed-LLM uses 0.001")
+    add.value("--mamba-step-max", scale, None, "and from above; MindSpeed-LLM uses 0.1")
+    add.value("--mamba-d-ssm", size, None, SUPPRESS)
+    add.value("--mamba-chunk-size", size, None, SUPPRESS)
+    add.value("--mamba-training-ssm-states-dtype", ("fp32", "bf16"), None, SUPPRESS)
+    add.switch("--disable-mamba-mem-eff-path", SUPPRESS, "use_mamba_mem_eff_path")
+
+
+def _asks_for_hybrid(args: Namespace) -> bool:
+    """A script says so with args_defaults={"hybrid_stack": True}."""
+    spec = " ".join(args.spec or ())
+    if spec == "local":  # Megatron's GPT layers without Transformer Engine
+        args.ignored_flags.append("--spec local")
+    elif spec and spec not in _HYBRID_SPECS:
+        raise InputError(f"--spec {spec} is not a stack that megac implements; the hybrid one is {_HYBRID_SPECS[0]}")
+    ratios = args.hybrid_attention_ratio or args.hybrid_mlp_ratio
+    return bool(spec in _HYBRID_SPECS or ratios or getattr(args, "hybrid_stack", False))
+
+
+def resolve(args: Namespace) -> None:
+    """Leaves the pattern in hybrid_layer_pattern, or None if the model is no hybrid."""
+    at_most_one(args, "hybrid_layer_pattern", "hybrid_override_pattern")
+    pattern = args.hybrid_override_pattern if args.hybrid_layer_pattern is None else args.hybrid_layer_pattern
+    if pattern is not None and (args.num_layers is None or args.hybrid_layer_pattern is not None):
+        layers = len(patterns.layer_kinds(pattern))
+        if args.num_layers not in (None, layers):
+            args.ignored_flags.append(f"--num-layers (--hybrid-layer-pattern has {layers})")
+        args.num_layers = layers
+    if (_asks_for_hybrid(args) or pattern is not None) and args.num_layers is not None:
+        ratios = args.hybrid_attention_ratio, args.hybrid_mlp_ratio
+        args.hybrid_layer_pattern = patterns.choose_pattern(args.num_layers, pattern, *ratios)
+    if patterns.MAMBA in (args.hybrid_layer_pattern or "") and not args.use_checkpoint_args:
+        _check_mixer(args)
+
+
+def _check_mixer(args: Namespace) -> None:
+    ranks = args.tensor_model_parallel_size
+    for flag, groups in (
+        ("--mamba-num-groups", args.mamba_num_groups),
+        ("--mamba-norm-groups", args.mamba_norm_groups),
+    ):
+        if groups and groups % ranks:
+            raise InputError(f"{flag} {groups} does not divide by --tensor-model-parallel-size {ranks}")
+    width = (args.mamba_num_heads or 0) * args.mamba_head_dim or args.mamba_expand * (args.hidden_size or 0)
+    if width and args.mamba_d_ssm not in (None, width):
+        raise InputError(f"--mamba-d-ssm {args.mamba_d_ssm} is not supported: all {width} channels are scanned")
+    if patterns.ATTENTION not in args.hybrid_layer_pattern and args.num_attention_heads is None:
+        args.num_attention_heads = 1
+
+
+def model_settings(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _SETTINGS} if args.hybrid_layer_pattern else {}

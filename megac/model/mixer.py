@@ -1,0 +1,82 @@
+"""The Mamba-2 mixer, and the layer around it. Each tensor rank holds some of the heads, with their groups."""
+
+import math
+
+from megac import _C, mpu
+from megac._C import Batch, Tensor
+from megac.dtypes import float32
+from megac.errors import InputError
+from megac.model.config import ModelConfig
+from megac.model.layers import MIXER_SITE, ResidualLayer, norm_of, residual_std
+from megac.nn import Module, Parameter, Split, init
+from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+_FIRST_STEPS = 0.001, 0.1
+_FIRST_RATES = 1, 16
+
+
+def _fill_step_bias(bias: Tensor) -> None:
+    """The inverse softplus of log-uniform steps, log(exp(step) - 1), by a series that is exact to fp32 below 0.1."""
+    log_step = bias.uniform_(*map(math.log, _FIRST_STEPS))
+    step = log_step.exp()
+    bias.copy_(log_step + step / 2 + step * step / 24)
+
+
+def _fill_log_rate(log_rate: Tensor) -> None:
+    log_rate.copy_(log_rate.uniform_(*_FIRST_RATES).log())
+
+
+class _Weights(Module):
+    """Gives parameters that the mixer's own kernels read the names that they have in Megatron and transformers."""
+
+    def __init__(self, weight: Parameter, bias: Parameter | None = None) -> None:
+        self.weight, self.bias = weight, bias
+
+
+class MambaMixer(_C.Mixer, Module):
+    def __init__(self, config: ModelConfig) -> None:
+        ranks, dtype = mpu.get_tensor_model_parallel_world_size(), config.params_dtype
+        heads, groups, taps = config.mamba_heads, config.mamba_num_groups, config.mamba_conv_width
+        norm_groups = config.gated_norm_groups
+        for count, what in ((groups, "groups"), (norm_groups, "groups in the gated norm")):
+            if count % ranks:
+                raise InputError(f"Mamba's {count} {what} do not divide among {ranks} tensor-parallel ranks")
+        inner, shared = config.mamba_width, groups * config.mamba_state_dim
+        convolved = inner, shared, shared
+        projected = inner, *convolved, heads
+
+        split = Split.evenly(0, projected, ranks)
+        self.in_proj = ColumnParallelLinear(config.hidden_size, sum(projected), False, config=config, split=split)
+        split, fill = Split.evenly(0, convolved, ranks), init.uniform(taps**-0.5)
+        self.conv1d = _Weights(
+            Parameter.described((sum(convolved), 1, taps), fill, dtype, split),
+            Parameter.described((sum(convolved),), fill, dtype, split),
+        )
+        # These three stay in fp32: near a typical dt_bias, bf16 could move the step only by 3% at a time.
+        self.dt_bias, self.A_log, self.D = (
+            Parameter.described((heads,), each, float32, Split.evenly(0, (heads,), ranks))
+            for each in (_fill_step_bias, _fill_log_rate, init.ones_)
+        )
+        self.norm = _Weights(Parameter.described((inner,), init.ones_, dtype, Split.evenly(0, (inner,), ranks)))
+        fill = init.normal(residual_std(config))
+        self.out_proj = RowParallelLinear(inner, config.hidden_size, False, config=config, init_method=fill)
+
+        self.heads, self.groups, self.norm_groups = heads // ranks, groups // ranks, norm_groups // ranks
+        self.head_size, self.state_size = config.mamba_head_dim, config.mamba_state_dim
+        self.step_min, self.step_max = config.mamba_step_min, config.mamba_step_max or math.inf
+        self.eps = config.mamba_norm_epsilon
+
+    def make_states(self, slots: int) -> None:
+        """Makes room for decoding that many sequences. A sequence starts from a slot that holds zeros."""
+        channels, _, taps = self.conv1d.weight.local_shape
+        self.conv_states = _C.full((slots, taps - 1, channels), 0, self.conv1d.weight.stored_dtype, None)
+        self.scan_states = _C.full((slots, self.heads, self.head_size, self.state_size), 0, float32, None)
+
+
+class MambaLayer(ResidualLayer):
+    def __init__(self, config: ModelConfig, number: int) -> None:
+        super().__init__(config, number)
+        self.norm, self.mixer = norm_of(config), MambaMixer(config)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.add_branch(self.norm, self.mixer, MIXER_SITE, hidden, batch)

@@ -1,0 +1,58 @@
+"""Small Mamba mixers and hybrids with lively weights, and batches of packed documents."""
+
+import numpy as np
+
+import megac
+from megac.model import MambaModel, ModelConfig
+from megac.model.mixer import MambaMixer
+
+CHUNK = 64  # of every back end's scan
+
+
+def config_of(pattern="M", heads=4, size=6, groups=2, state=10, dtype="float32", **settings):
+    defaults = {"hidden_size": 16, "num_attention_heads": 2, "vocab_size": 50, "hidden_dropout": 0.0}
+    defaults |= {"attention_dropout": 0.0, "position_embedding_type": "none", "normalization": "RMSNorm"}
+    defaults |= {"num_layers": len(pattern.replace("|", "")), "init_method_std": 0.2}
+    return ModelConfig(
+        hybrid_layer_pattern=pattern,
+        mamba_num_heads=heads,
+        mamba_head_dim=size,
+        mamba_num_groups=groups,
+        mamba_state_dim=state,
+        params_dtype=getattr(megac, dtype),
+        **defaults | settings,
+    )
+
+
+def hybrid(pattern, **settings):
+    return MambaModel(config_of(pattern, **settings))
+
+
+def mixer_of(config, rng, step=(0.01, 0.5), rate=(0.1, 4.0)):
+    """A mixer whose heads' steps and rates span these ranges, and its weights in float64."""
+    mixer, heads = MambaMixer(config), config.mamba_heads
+    mixer.name_parameters()
+    mixer.dt_bias.assign(np.log(np.expm1(np.geomspace(*step, heads))))
+    mixer.A_log.assign(np.log(np.geomspace(*rate, heads)))
+    mixer.D.assign(rng.normal(size=heads))
+    mixer.norm.weight.assign(rng.normal(1, 0.3, mixer.norm.weight.whole_shape))
+    return mixer, {name: value.astype(np.float64) for name, value in mixer.state_dict().items()}
+
+
+def starts_of(lengths):
+    return np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
+
+
+def packed(lengths):
+    """One row that holds documents of these lengths."""
+    return megac.Batch(1, sum(lengths), lo=starts_of(lengths)[None])
+
+
+def stored(values, config):
+    return values.astype(config.params_dtype).astype(np.float64)
+
+
+def error(found, expected):
+    """Relative, in the Euclidean norm; absolute if all zeros are expected."""
+    found = found.numpy() if isinstance(found, megac.Tensor) else found
+    return np.linalg.norm(found.astype(np.float64) - expected) / (np.linalg.norm(expected) or 1)
