@@ -107,7 +107,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
         .mamba = &cpu_mamba,
     };
     host = lender;
-    snprintf(description, sizeof description, "CPU, %d threads, %s vectors, OpenBLAS %s kernels", thread_count(),
-             MG_VECTOR_LEVEL, open_blas());
+    snprintf(description, sizeof description, "CPU, %d threads, %s vectors%s", thread_count(), MG_VECTOR_LEVEL,
+             multiplies_bf16_pairs() ? " with bf16 products" : "");
     return &kernels;
 }

@@ -50,7 +50,7 @@ def test_each_shape_of_heads(device, heads, rng):
     check(rng, RUNS["one token of each sequence"], heads, float16)
 
 
-def test_a_token_does_not_depend_on_the_rest_of_the_batch(cuda, rng):
+def test_a_token_does_not_depend_on_the_rest_of_the_batch(device, rng):
     runs, heads = RUNS["one token of each sequence"], (1, 4, 64)
     qkv, cache = draw(rng, runs, heads, bfloat16)
     together = attend(qkv, cache, runs, heads, bfloat16)

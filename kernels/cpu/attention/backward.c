@@ -1,0 +1,177 @@
+/* A task is a whole sequence of one head, so that no two tasks add to the same gradient. For each block of keys, a
+ * tile of queries finds its probabilities again, and their gradients, which then pass over the queries in turn. */
+#include "attention.h"
+
+enum { QUERIES = 96, SCORES = QUERIES * SCORE_STEP };
+
+typedef struct {
+    const mg_attention_args *args;
+    const int32_t *bounds; /* of the sequences */
+    float *shares;         /* with grouped heads, each query head's dk and dv: [heads, 2, tokens, head_size] */
+} backward_job;
+
+typedef struct {
+    const mg_attention_args *args;
+    int head;
+    int64_t start;
+    float *q, *d_out, *dq, *delta; /* over the sequence */
+    float *dk, *dv;                /* over the block of keys */
+    float *p, *ds, *panels;        /* over the tile of queries */
+    block keys, values, keys_to_mix;
+} workspace;
+
+/* Scores become probabilities after dropout, and their gradients those of the scores. Other columns become 0. */
+static void differentiate_row(const workspace *w, int64_t query, span wide, span tile, float *p, float *ds) {
+    const mg_attention_args *a = w->args;
+    const span seen = span_of(&w->keys, a->runs.lo + query, a->runs.hi + query, 1);
+    const float lse = a->lse[(int64_t)w->head * a->queries + query], delta = w->delta[query - w->start];
+    float factors[KEYS];
+    if (a->dropout.threshold) {
+        draw_factors(a, &w->keys, seen, query, w->head, factors);
+        multiply_rows(ds, factors, seen);
+    }
+    const int lo = (int)seen.lo, hi = (int)seen.hi;
+#pragma omp simd
+    for (int j = (int)wide.lo; j < (int)wide.hi; j++) {
+        const float share = mg_exp(p[j] - lse), slope = share * (ds[j] - delta);
+        p[j] = j >= lo && j < hi ? share : 0;
+        ds[j] = j >= lo && j < hi ? slope : 0;
+    }
+    if (a->dropout.threshold)
+        multiply_rows(p, factors, seen);
+    for (int i = 0; i < 2; i++) { /* as far as a strip of keys that this query sees can reach */
+        fill(i ? ds : p, mg_max(tile.lo, seen.lo - STRIP), wide.lo, 0);
+        fill(i ? ds : p, wide.hi, mg_min(tile.hi, seen.hi + STRIP), 0);
+    }
+}
+
+static void backward_strip(const workspace *w, int64_t query, int64_t rows, span tile, float *p, float *ds) {
+    const mg_attention_args *a = w->args;
+    const span all = span_of(&w->keys, a->runs.lo + query, a->runs.hi + query, rows);
+    const int64_t row = (query - w->start) * a->head_size;
+    find_scores(&w->keys, all, w->q + row, rows, a->scale, p);
+    find_scores(&w->values, all, w->d_out + row, rows, 1, ds);
+    for (int64_t i = 0; i < rows; i++)
+        differentiate_row(w, query + i, padded(all), tile, p + i * SCORE_STEP, ds + i * SCORE_STEP);
+    mix(&w->keys_to_mix, all, (words){ds, SCORE_STEP, 1}, rows, a->scale, w->dq + row);
+}
+
+/* gradient[key] += scale * the sum over the tile's queries of weights[query, key] * x[query]. */
+static void mix_queries(const workspace *w, const float *x, int64_t query, int64_t rows, span tile,
+                        const float *weights, float scale, float *gradient) {
+    const mg_runs runs = w->args->runs;
+    const int64_t d = w->args->head_size;
+    const block queries = {query, rows, d, w->panels};
+    pack_panels(&(operand){MG_F32, false, false, x + (query - w->start) * d, d, d, rows}, w->panels);
+    for (int64_t key = tile.lo; key < tile.hi; key += STRIP) {
+        const int64_t keys = mg_min(STRIP, tile.hi - key), token = w->keys.first + key;
+        const span seeing = span_of(&queries, runs.query_lo + token, runs.query_hi + token, keys);
+        mix(&queries, seeing, (words){weights + key, 1, SCORE_STEP}, keys, scale, gradient + key * d);
+    }
+}
+
+static void backward_tile(const workspace *w, int64_t query, int64_t rows) {
+    const mg_attention_args *a = w->args;
+    const span tile = span_of(&w->keys, a->runs.lo + query, a->runs.hi + query, rows);
+    for (int64_t i = 0; i < rows; i += STRIP)
+        backward_strip(w, query + i, mg_min(STRIP, rows - i), tile, w->p + i * SCORE_STEP, w->ds + i * SCORE_STEP);
+    mix_queries(w, w->d_out, query, rows, tile, w->p, 1, w->dv);
+    mix_queries(w, w->q, query, rows, tile, w->ds, a->scale, w->dk);
+}
+
+/* delta = each query's out . d_out, which is the sum of p * dp over its keys. */
+static void load_queries(const workspace *w, int64_t length) {
+    const mg_attention_args *a = w->args;
+    const int64_t d = a->head_size;
+    load_head(a, w->q, a->q, w->start, w->head, length);
+    load_head(a, w->d_out, as_heads(a, a->d_out), w->start, w->head, length);
+    load_head(a, w->dq, as_heads(a, a->out), w->start, w->head, length);
+    for (int64_t i = 0; i < length; i++) {
+        float dot = 0;
+#pragma omp simd reduction(+ : dot)
+        for (int64_t c = i * d; c < (i + 1) * d; c++)
+            dot += w->dq[c] * w->d_out[c];
+        w->delta[i] = dot;
+    }
+    fill(w->dq, 0, length * d, 0);
+}
+
+static int64_t workspace_floats(int64_t length, int64_t d) {
+    return 2 * (int64_t)SCORES + 6 * block_floats(KEYS, d) + length * (3 * d + 1);
+}
+
+static void backward_task(const void *context, int64_t task, float *scratch) {
+    const backward_job *job = context;
+    const mg_attention_args *a = job->args;
+    const int head = (int)(task % head_count(a));
+    const int64_t d = a->head_size, start = job->bounds[task / head_count(a)],
+                  end = job->bounds[task / head_count(a) + 1];
+    const int64_t size = block_floats(KEYS, d), whole = (end - start) * d;
+    float *blocks = scratch + 2 * (int64_t)SCORES, *queries = blocks + 6 * size;
+    workspace w = {a,
+                   head,
+                   start,
+                   queries,
+                   queries + whole,
+                   queries + 2 * whole,
+                   queries + 3 * whole,
+                   .dk = blocks + 3 * size,
+                   .dv = blocks + 4 * size,
+                   .p = scratch,
+                   .ds = scratch + SCORES,
+                   .panels = blocks + 5 * size};
+    load_queries(&w, end - start);
+    for (int64_t first = start; first < end; first += KEYS) {
+        const int64_t count = mg_min(KEYS, end - first), end_query = a->runs.query_hi[first + count - 1];
+        if (job->shares) {
+            w.dk = job->shares + (2 * (int64_t)head * a->keys + first) * d;
+            w.dv = w.dk + a->keys * d;
+        }
+        w.keys = pack_for_scores(a, a->k, leader(a, head), first, count, blocks);
+        w.values = pack_for_scores(a, a->v, leader(a, head), first, count, blocks + size);
+        w.keys_to_mix = pack_for_mixing(a, a->k, leader(a, head), first, count, blocks + 2 * size);
+        fill(w.dk, 0, count * d, 0);
+        fill(w.dv, 0, count * d, 0);
+        for (int64_t query = a->runs.query_lo[first]; query < end_query; query += QUERIES)
+            backward_tile(&w, query, mg_min(QUERIES, end_query - query));
+        if (!job->shares) {
+            store_head(a, a->dk, first, head, w.dk, count);
+            store_head(a, a->dv, first, head, w.dv, count);
+        }
+    }
+    store_head(a, a->dq, start, head, w.dq, end - start);
+}
+
+/* Adds up one group's shares of dk or of dv, for a block of keys. */
+static void gather_task(const void *context, int64_t task, float *scratch) {
+    (void)scratch;
+    const backward_job *job = context;
+    const mg_attention_args *a = job->args;
+    const int head = (int)(task / 2 % a->groups) * a->heads_per_group;
+    const int64_t d = a->head_size, first = task / 2 / a->groups * KEYS, count = mg_min(KEYS, a->keys - first);
+    const int64_t stride = 2 * d * a->keys;
+    float *sum = job->shares + head * stride + (task % 2 * a->keys + first) * d;
+    add_rows(sum, sum + stride, a->heads_per_group - 1, stride, count * d);
+    store_head(a, task % 2 ? a->dv : a->dk, first, head, sum, count);
+}
+
+int cpu_attention_backward(const mg_attention_args *a) {
+    const int64_t d = a->head_size;
+    const bool grouped = a->heads_per_group > 1;
+    int32_t *bounds = host->scratch(host, ((size_t)a->queries + 1) * sizeof(int32_t));
+    const backward_job job = {
+        a, bounds, grouped ? host->scratch(host, (size_t)(2 * d * a->keys * head_count(a)) * sizeof(float)) : NULL};
+    if (!bounds || (grouped && !job.shares))
+        return -1;
+    int64_t sequences = 0, longest = 0;
+    bounds[0] = 0;
+    for (int32_t t = 1; t <= a->queries; t++) {
+        if (t == a->queries || starts_sequence(a, t)) {
+            longest = mg_max(longest, t - bounds[sequences]);
+            bounds[++sequences] = t;
+        }
+    }
+    if (parallel_for(sequences * head_count(a), workspace_floats(longest, d), backward_task, &job) < 0)
+        return -1;
+    return grouped ? parallel_for(2 * mg_ceil_div(a->keys, KEYS) * a->groups, 0, gather_task, &job) : 0;
+}

@@ -1,0 +1,44 @@
+/* The two products of a strip with a packed block of tokens. */
+#include "attention.h"
+
+block pack_for_scores(const mg_attention_args *a, mg_heads x, int head, int64_t first, int64_t count, float *panels) {
+    pack_panels(&(operand){a->dtype, false, true, head_at(a, x, first, head), x.token, count, a->head_size}, panels);
+    return (block){first, count, a->head_size, panels};
+}
+
+block pack_for_mixing(const mg_attention_args *a, mg_heads x, int head, int64_t first, int64_t count, float *panels) {
+    pack_panels(&(operand){a->dtype, false, false, head_at(a, x, first, head), x.token, a->head_size, count}, panels);
+    return (block){first, count, a->head_size, panels};
+}
+
+void find_scores(const block *b, span s, const float *x, int64_t rows, float scale, float *scores) {
+    const int64_t d = b->head_size, panel = panel_floats(d);
+    s = padded(s);
+    multiply_strip(&(strip_product){false,
+                                    rows,
+                                    s.hi - s.lo,
+                                    d,
+                                    {x, d, 1},
+                                    b->panels + s.lo / PANEL * panel,
+                                    panel,
+                                    PANEL,
+                                    scale,
+                                    .c = scores + s.lo,
+                                    .ldc = SCORE_STEP});
+}
+
+void mix(const block *b, span s, words weights, int64_t rows, float scale, float *out) {
+    const int64_t d = b->head_size;
+    weights.data += s.lo * weights.step;
+    multiply_strip(&(strip_product){false, rows, d, s.hi - s.lo, weights, b->panels + s.lo * PANEL,
+                                    panel_floats(b->count), PANEL, scale, 1, out, out, d, d});
+}
+
+void draw_factors(const mg_attention_args *a, const block *keys, span s, int64_t query, int head, float *factors) {
+    const mg_dropout dropout = a->dropout;
+    const uint64_t key = mg_row_key(dropout, query, a->first_head + head);
+    const int64_t *place = dropout.place + keys->first;
+#pragma omp simd
+    for (int64_t j = s.lo; j < s.hi; j++)
+        factors[j] = mg_keeps(dropout, key, (uint32_t)place[j]) ? dropout.scale : 0;
+}

@@ -1,0 +1,46 @@
+"""The CPU back end under other numbers of threads and at other vector levels, which a process chooses once."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from megac import _C
+
+TESTS = Path(__file__).parents[1]
+LEVELS = ["baseline", "avx2", "avx512"]
+DIGEST = """
+import hashlib, numpy, megac
+from support.models import tiny_gpt, train_step
+digest, tokens = hashlib.sha256(), numpy.random.default_rng(0).integers(700, size=(3, 301))
+for dtype in (megac.float32, megac.bfloat16):
+    model = tiny_gpt(hidden_size=96, num_query_groups=2, vocab_size=700, max_position_embeddings=300, params_dtype=dtype)
+    optimizer = megac.optim.AdamW(model, clip_grad=0.1)
+    for step in range(2):
+        digest.update(repr(train_step(model, optimizer, tokens, step)).encode())
+    digest.update(b"".join(value.tobytes() for value in model.state_dict().values()))
+    digest.update(model(tokens[:1, :5]).numpy().tobytes())
+print(megac.describe_device(), digest.hexdigest())
+"""
+
+
+def python(*arguments, **environment):
+    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS), *sys.path])
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_number_of_threads_changes_no_bit():
+    one, five = (python("-c", DIGEST, MEGAC_NUM_THREADS=count) for count in "15")
+    assert "5 threads" in five
+    assert five.split()[-1] == one.split()[-1]
+
+
+@pytest.mark.parametrize("level", LEVELS[: LEVELS.index(_C.vector_level())])
+def test_the_kernels_are_right_at_each_lower_vector_level(level):
+    files = [TESTS / "ops" / f"test_{name}.py" for name in ("definitions", "against_numpy", "cpu_products")]
+    python("-m", "pytest", "-q", *files, TESTS / "attention", "-k", "cpu and not cuda", MEGAC_CPU_LEVEL=level)
