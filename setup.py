@@ -3,7 +3,6 @@
 MEGAC_CUDA=0 leaves CUDA out even where nvcc is found. CC, CFLAGS, LDFLAGS, NVCC and CUDA_HOME are honoured.
 """
 
-import importlib.util
 import os
 import platform
 import shlex
@@ -29,7 +28,6 @@ if platform.machine() == "x86_64":
 # Machine code for Ampere and Hopper, and PTX that the driver compiles for later cards.
 CUDA_FLAGS = ["-std=c++17", "-O3", "-I.", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xptxas=-v"]
 CUDA_FLAGS += ["-gencode=arch=compute_80,code=[sm_80,compute_80]", "-gencode=arch=compute_90a,code=sm_90a"]
-BLAS = "libscipy_openblas.so"
 
 
 def words(variable: str, default: str = "") -> list[str]:
@@ -62,20 +60,12 @@ def libraries() -> list[Library]:
     found = [Library("megac._C", files("csrc", ".c"), [*cc, *C_FLAGS, *headers, *words("CFLAGS")], link)]
     for level, flags in VECTOR_LEVELS.items():
         compiler = [*cc, *C_FLAGS, *KERNEL_FLAGS, *flags, f'-DMG_VECTOR_LEVEL="{level}"', *words("CFLAGS")]
-        linker = [*link, f"-L{blas_folder() / 'lib'}", f"-l:{BLAS}", "-Wl,-rpath,$ORIGIN"]
-        found.append(Library(f"megac.lib.cpu_{level}", files("kernels/cpu", ".c"), compiler, linker))
+        found.append(Library(f"megac.lib.cpu_{level}", files("kernels/cpu", ".c"), compiler, link))
     if (nvcc := find_nvcc()) and (sources := files("kernels/cuda", ".cu")):
         toolkit = Path(shutil.which(nvcc[-1]) or nvcc[-1]).resolve().parents[1]
         linker = [*nvcc, "-shared", "-ldl", "-lcublasLt", f"-Xlinker=-rpath={toolkit}/lib64"]
         found.append(Library("megac.lib.cuda", sources, [*nvcc, *CUDA_FLAGS], linker))
     return found
-
-
-def blas_folder() -> Path:
-    spec = importlib.util.find_spec("scipy_openblas32")
-    if spec is None or spec.origin is None:
-        raise SystemExit("building megac needs the scipy-openblas32 package")
-    return Path(spec.origin).parent
 
 
 def is_current(target: Path, command: list[str]) -> bool:
@@ -114,11 +104,6 @@ class BuildLibraries(build_ext):
                 objects = [folder / Path(source).with_suffix(".o") for source in library.sources]
                 list(pool.map(compile_source, [library.compiler] * len(objects), library.sources, objects))
                 self.link(library, objects)
-        bundled = Path(self.get_ext_fullpath("megac.lib.cpu_baseline")).parent
-        if not (bundled / BLAS).exists():
-            shutil.copy(blas_folder() / "lib" / BLAS, bundled)
-        licence = next(blas_folder().parent.glob("scipy_openblas32-*.dist-info/**/LICENSE.txt"))
-        shutil.copy(licence, bundled / "OPENBLAS_LICENSE.txt")
 
     def link(self, library: Library, objects: list[Path]) -> None:
         """Replaces the library by a rename, which leaves a running process its old one."""

@@ -19,7 +19,7 @@ static void finish_sums(const mg_reduce_args *a, int64_t first, const float *sum
         narrow(a->out_dtype, at(a->out_dtype, a->out, first), sums, n);
 }
 
-/* ---- Sums along the last axis: fp32 within a piece, double across pieces ---- */
+/* ---- Sums along the last axis, in double precision ---- */
 
 static void row_sums_task(const void *context, int64_t task, float *buffer) {
     const mg_reduce_args *a = context;
@@ -29,11 +29,9 @@ static void row_sums_task(const void *context, int64_t task, float *buffer) {
         for (int64_t first = 0; first < a->n; first += PIECE) {
             const int64_t n = mg_min(PIECE, a->n - first);
             const float *x = widen(a->dtype, at(a->dtype, a->in, row * a->n + first), n, buffer);
-            float sum = 0;
-#pragma omp simd reduction(+ : sum)
+#pragma omp simd reduction(+ : total)
             for (int64_t i = 0; i < n; i++)
-                sum += x[i];
-            total += sum;
+                total += x[i];
         }
         finish_sums(a, row, &(float){(float)total}, 1);
     }
