@@ -68,11 +68,10 @@ REFUSED = {
         standalone-embedding-stage""",
 }
 SUCCESSORS = {
-    "batch-size=": "--micro-batch-size",
-    "warmup=": "--lr-warmup-fraction",
-    "model-parallel-size=": "--tensor-model-parallel-size",
-    "use-torch-fsdp2": "--zero-stage 3",
-    "use-megatron-fsdp": "--zero-stage 3",
+    "--micro-batch-size": "batch-size=",
+    "--lr-warmup-fraction": "warmup=",
+    "--tensor-model-parallel-size": "model-parallel-size=",
+    "--zero-stage 3": "use-torch-fsdp2 use-megatron-fsdp",
 }
 
 
@@ -81,15 +80,16 @@ def flag_of(entry: str) -> str:
 
 
 _REASONS = {
-    flag_of(entry): f"megac does not implement {feature}"
-    for feature, entries in REFUSED.items()
+    flag_of(entry): reason.format(name)
+    for reason, table in (("megac does not implement {}", REFUSED), ("use {}", SUCCESSORS))
+    for name, entries in table.items()
     for entry in entries.split()
-} | {flag_of(entry): f"use {successor}" for entry, successor in SUCCESSORS.items()}
+}
 
 
 def add_flags(parser: ArgumentParser) -> None:
     """They are parsed all the same, since scripts read them."""
-    for entry in " ".join([*IGNORED.values(), *REFUSED.values(), *SUCCESSORS]).split():
+    for entry in " ".join([*IGNORED.values(), *REFUSED.values(), *SUCCESSORS.values()]).split():
         name, takes_value, value = entry.partition("=")
         if value == "...":
             parser.add_argument(f"--{name}", nargs="+", help=SUPPRESS)

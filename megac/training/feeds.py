@@ -18,8 +18,11 @@ DatasetsProvider: TypeAlias = Callable[[list[int]], Sequence[Any]]
 def wanted_samples(args: Namespace) -> list[int]:
     """What Megatron asks of the training, validation and test sets, and the samples that are passed over."""
     steps, evaluation = args.train_iters or 0, args.eval_iters * args.global_batch_size
-    ahead = (last - first + 1 for first, last in args.skip_train_iteration_range or () if first > args.iteration)
-    passed_over = args.skipped_train_samples + sum(ahead) * args.global_batch_size
+    ranges = [
+        (first, (last - first + 1) * args.global_batch_size) for first, last in args.skip_train_iteration_range or ()
+    ]
+    ahead = sum(samples for first, samples in ranges if first > args.iteration)
+    passed_over = max(sum(samples for _, samples in ranges), args.skipped_train_samples + ahead)  # alike on resuming
     train = (args.train_samples or steps * args.global_batch_size) + passed_over
     return [train, (steps // args.eval_interval + 1 if args.eval_interval else 1) * evaluation, evaluation]
 

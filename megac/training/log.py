@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -60,7 +60,6 @@ class Log:
         self._is_writer, self.history = mpu.get_world_group().is_last, History()
         self._interval: list[Step] = []
         self._flops = 0.0  # of the interval
-        self._metrics: TextIO | None = None
         self.tensorboard: Any = None
         self._bar: Any = None
 
@@ -74,10 +73,10 @@ class Log:
         self._stack.close()
 
     def _open(self) -> None:
-        args, start = self._args, self._job.iteration
+        args = self._args
         if args.metrics_file:
-            (path := Path(args.metrics_file)).parent.mkdir(parents=True, exist_ok=True)
-            self._metrics = self._stack.enter_context(path.open("a" if start else "w", buffering=1))
+            Path(args.metrics_file).parent.mkdir(parents=True, exist_ok=True)
+            Path(args.metrics_file).open("a").close()  # an earlier job's lines stay until this one has its own
         if args.tensorboard_dir:
             from tensorboardX import SummaryWriter
 
@@ -150,9 +149,10 @@ class Log:
             record |= {"tflops": tflops} | ({"share of peak": tflops / peak} if peak else {})
         self.history.append(record)
         print_rank_last(self._line(record, list(losses)))
-        if self._metrics:
+        if args.metrics_file and self._is_writer:
             finite = {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
-            print(json.dumps(finite), file=self._metrics)
+            with open(args.metrics_file, "w" if job.iteration == 1 else "a") as file:
+                print(json.dumps(finite), file=file)
         times = job.timers.gather(_TIMERS, len(steps), reset=ends_interval) if job.timers.level else {}
         if times:
             print_rank_last(job.timers.table(times))

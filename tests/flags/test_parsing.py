@@ -1,0 +1,180 @@
+import ast
+import csv
+import re
+
+import pytest
+from support.jobs import MEGATRON, TOKENIZER, words
+
+import megac
+from megac.flags import build_parser, parse_args, unsupported
+
+BASE = "--num-layers 4 --hidden-size 48 --num-attention-heads 4 --seq-length 16 --max-position-embeddings 16"
+BASE += " --micro-batch-size 2 --vocab-size 100"
+RUN = "--train-iters 10 --lr 1e-3"
+with (MEGATRON / "flags.tsv").open() as file:
+    RECORDED = list(csv.DictReader(file, delimiter="\t"))
+
+
+def parse(*flags, **keywords):
+    return parse_args(words(BASE, *flags), **keywords)
+
+
+def test_implemented_flags_have_megatrons_attributes_arities_and_defaults():
+    actions, compared = build_parser()._option_string_actions, 0
+    older_spellings = {"--encoder-num-layers", "--encoder-seq-length"}
+    for row in RECORDED:
+        action = actions.get(row["flag"])
+        if action is None or action.help == unsupported.SUPPRESS or row["flag"] in older_spellings:
+            continue
+        arity = {None: "1"}.get(action.nargs, str(action.nargs))
+        defaults = [ast.literal_eval(row[era]) for era in ("default_2024", "default_2026") if row[era] != "absent"]
+        assert action.dest in row["attribute"].split(" > "), row
+        assert arity in row["values"].split(" > "), row
+        assert action.default in defaults or not (action.default or any(defaults)) or row["flag"] == "--split", row
+        compared += 1
+    assert compared > 125
+
+
+def test_no_flag_of_megatrons_is_passed_over_in_silence():
+    """Each is implemented, or named as having no effect, or refused by name."""
+    actions = build_parser()._option_string_actions
+    for row in RECORDED[::7]:
+        if (name := row["flag"]) in actions and actions[name].help != unsupported.SUPPRESS:
+            continue
+        try:
+            assert name in parse(name, [] if row["values"].endswith("0") else ["3"]).ignored_flags
+        except megac.InputError as error:
+            assert name in str(error)
+
+
+def test_the_last_value_wins_and_an_equals_sign_will_do():
+    args = parse("--micro-batch-size=3 --lr .01 --min-lr 1.0e-5 --train-iters 5")
+    assert (args.micro_batch_size, args.global_batch_size, args.lr, args.min_lr) == (3, 3, 0.01, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "flags, settings",
+    [
+        ("", {"activation": "gelu_tanh", "mlp_width": 192, "query_groups": 4, "head_size": 12, "vocab_size": 100}),
+        ("--no-bias-gelu-fusion", {"activation": "gelu"}),
+        (
+            "--disable-bias-linear --add-qkv-bias",
+            {"activation": "gelu", "add_bias_linear": False, "add_qkv_bias": True},
+        ),
+        ("--disable-bias-linear --openai-gelu", {"activation": "gelu_tanh"}),
+        ("--swiglu --hidden-size 1024", {"activation": "silu", "gate": "first", "mlp_width": 2688}),
+        ("--squared-relu", {"activation": "squared_relu", "gate": None}),
+        ("--num-query-groups 2", {"query_groups": 4}),
+        ("--group-query-attention", {"query_groups": 1}),
+        ("--use-rotary-position-embeddings --no-position-embedding", {"position_embedding_type": "rope"}),
+        ("--position-embedding-type rotary --rope-scaling-factor 4", {"rope_scaling_factor": None}),
+        ("--position-embedding-type rope --use-rope-scaling", {"rope_scaling_factor": 8.0}),
+        ("--window-size 7,0 --layernorm-epsilon 1e-6", {"window_size": 7, "norm_epsilon": 1e-6}),
+        ("--bf16 --hidden-dropout 0", {"params_dtype": megac.bfloat16, "hidden_dropout": 0, "attention_dropout": 0.1}),
+        ("--padded-vocab-in-softmax", {"classes": 128}),
+        (
+            "--checkpoint-activations --checkpoint-num-layers 2",
+            {"recompute_method": "uniform", "recompute_num_layers": 2},
+        ),
+        ("--activations-checkpoint-method block", {"recompute_granularity": "full", "recompute_method": "block"}),
+        ("--recompute-activations", {"recompute_granularity": "selective"}),
+        ("--sequence-parallel", {"sequence_parallel": False}),
+        (TOKENIZER, {"vocab_size": 330}),
+    ],
+)
+def test_flags_become_the_models_settings(flags, settings):
+    config = parse(flags).model_config
+    assert {name: getattr(config, name) for name in settings} == settings
+
+
+def test_a_layout_is_resolved():
+    flags = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
+    args = parse(flags, "--sequence-parallel --use-distributed-optimizer --global-batch-size 12", world_size=12)
+    assert (args.data_parallel_size, args.virtual_pipeline_model_parallel_size, args.zero_stage) == (3, 2, 1)
+    assert (args.padded_vocab_size, args.model_config.sequence_parallel) == (256, True)
+    assert parse("--zero-stage 3 --use-distributed-optimizer").zero_stage == 3
+    assert parse("--num-virtual-stages-per-pipeline-rank 2").virtual_pipeline_model_parallel_size is None
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--num-layer 2", "--num-layer is not a flag that megac implements; did you mean --num-layers?"),
+        ("--bf16 true", "true is not a flag, nor the value of one"),
+        ("--hidden-size 0", "--hidden-size: got '0', expected a whole number"),
+        ("--lr nan", "--lr: got 'nan'"),
+        ("--seed 0", "--seed"),
+        ("--hidden-dropout 1", "--hidden-dropout"),
+        ("--window-size 4,4", "expected L,0"),
+        ("--optimizer muon", "--optimizer"),
+        ("--num-experts 8", "--num-experts is refused: megac does not implement mixture of experts"),
+        ("--fp8-format hybrid", "--fp8-format is refused"),
+        ("--data-impl lazy", "--data-impl is refused"),
+        ("--batch-size 4", "use --micro-batch-size"),
+        ("--context-parallel-size 2", "--context-parallel-size is 2"),
+        ("--fp16 --bf16", "--fp16 and --bf16 exclude each other"),
+        ("--hidden-size 50", "--hidden-size 50 does not divide into 4 attention heads"),
+        ("--group-query-attention --num-query-groups 3", "3 query groups"),
+        ("--seq-length 17", "--seq-length 17 is more than --max-position-embeddings 16"),
+        ("--no-position-embedding", "--no-position-embedding needs"),
+        ("--padded-vocab-size 64", "--padded-vocab-size 64 is below"),
+        ("--global-batch-size 5", "--global-batch-size of 5 does not divide by --micro-batch-size 2"),
+        ("--recompute-granularity full", "needs --recompute-method and --recompute-num-layers"),
+        ("--recompute-activations --recompute-method block", "selective takes no"),
+        (f"{RUN} --train-samples 5", "--train-iters and --train-samples exclude"),
+        (f"{RUN} --rampup-batch-size 2 2 9 --global-batch-size 4", "--train-iters and --rampup-batch-size exclude"),
+        ("--rampup-batch-size 2 4 9 --global-batch-size 8", "cannot go from 2 to --global-batch-size 8 by 4s"),
+        ("--step-batch-size-schedule 1K:4", "start at 0"),
+        ("--step-batch-size-schedule 0:4,1Q:8", "'1Q:8'"),
+        (f"{RUN} --min-lr 1", "--min-lr 1.0 is above --lr"),
+        (f"{RUN} --lr-warmup-iters 10", "must be shorter than the decay"),
+        (f"{RUN} --lr-warmup-iters 1 --lr-warmup-fraction .1", "exclude each other"),
+        (f"{RUN} --lr-decay-style WSD", "needs --lr-wsd-decay-iters"),
+        ("--weight-decay-incr-style linear", "needs --start-weight-decay and --end-weight-decay"),
+        ("--data-path a --mock-data", "--mock-data and --data-path exclude"),
+        ("--train-data-path a --split 1,1,1", "--split and --train-data-path exclude"),
+        ("--finetune", "--finetune needs --load"),
+        ("--save-interval 4 --save-retain-interval 6", "not a multiple"),
+        ("--tensor-model-parallel-size 2", "does not divide the number of ranks, 1"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(flags, message):
+    with pytest.raises(megac.InputError, match=re.escape(message)):
+        parse(flags)
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--pipeline-model-parallel-size 4 --num-layers 6", "6 layers do not divide among 4 pipeline stages"),
+        ("--tensor-model-parallel-size 4 --num-attention-heads 6", "--num-attention-heads 6 does not divide"),
+        ("--tensor-model-parallel-size 4 --ffn-hidden-size 30", "--ffn-hidden-size 30 does not divide"),
+        ("--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3", "4 layers do not divide"),
+        ("--pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 2", "interleaving needs"),
+    ],
+)
+def test_a_model_that_does_not_divide_among_the_ranks_is_refused(flags, message):
+    """Pitfall 6: no layer vanishes in an uneven split."""
+    with pytest.raises(megac.InputError, match=re.escape(message)):
+        parse(flags, world_size=4)
+
+
+def test_flags_without_effect_pass_and_are_named():
+    flags = ["--use-flash-attn", "--num-workers", "--num-experts", "--moe-router-topk", "--no-masked-softmax-fusion"]
+    args = parse("--use-flash-attn --num-workers 2 --num-experts 0 --moe-router-topk 2 --no-masked-softmax-fusion")
+    assert args.ignored_flags == flags
+    assert args.model_config == parse().model_config
+
+
+def test_a_script_adds_flags_and_fills_only_what_is_unset():
+    def more(parser):
+        parser.add_argument("--use-mup", type=int)
+        return parser
+
+    args = parse("--use-mup 3", extra_args_provider=more, args_defaults={"lr": 0.5, "seed": 1, "hidden_size": 8})
+    assert (args.use_mup, args.lr, args.seed, args.hidden_size, args.ignored_flags) == (3, 0.5, 1234, 48, [])
+
+
+def test_a_list_of_data_is_read_as_an_editor_saves_it(tmp_path):
+    (tmp_path / "list").write_bytes("\ufeff0.3 a\r\n\r\n0.7 b".encode())
+    assert parse("--data-args-path", tmp_path / "list").data_path == ["0.3", "a", "0.7", "b"]

@@ -1,0 +1,141 @@
+"""Whole runs against Megatron's, and against each other."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from support.jobs import DATA, MEGATRON, TOKENIZER, curve, example, train, words
+
+import megac
+
+RECOMPUTE = [
+    "--recompute-granularity selective",
+    "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
+    "--recompute-granularity full --recompute-method uniform --recompute-num-layers 2",
+    "--recompute-granularity full --recompute-method block --recompute-num-layers 2",
+]
+_FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
+
+def starting_from(weights):
+    def model_provider(**ends):
+        model = example()["model_provider"](**ends)
+        model.load_state_dict(weights(model))
+        return model
+
+    return model_provider
+
+
+def recorded_weights(name):
+    weights = load_file(MEGATRON / name)
+    for fused, own in _FUSED_NORMS.items():
+        weights = {key.replace(fused, own): value for key, value in weights.items()}
+    return weights
+
+
+def assert_identical(first, second):
+    assert curve(first.history) == curve(second.history)
+    np.testing.assert_equal(first.model.state_dict(), second.model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["tiny_gpt", "tiny_llama"])
+def test_twenty_steps_follow_megatrons(name):
+    case = json.loads((MEGATRON / f"{name}.json").read_text())
+    alone = "--device cpu --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
+    padding = f"--padded-vocab-in-softmax --padded-vocab-size {case['padded_vocab_size']}"
+    provider = starting_from(lambda model: recorded_weights(case["weights"]))
+    _, history = train(TOKENIZER, DATA, alone, padding, base=words(case["flags"]), model_provider=provider)
+    for ours, theirs in (("lm loss", "lm_loss"), ("grad norm", "grad_norm"), ("params norm", "params_norm")):
+        np.testing.assert_allclose([r[ours] for r in history], [r[theirs] for r in case["train"]], rtol=0, atol=1e-4)
+    assert [record["learning rate"] for record in history] == [record["logged_lr"] for record in case["train"]]
+    evaluations = [record["lm loss"] for record in history.evaluations]
+    np.testing.assert_allclose(evaluations, list(case["eval"].values()), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["", "--bf16"])
+def test_a_rerun_and_every_recompute_are_identical_with_dropout(precision):
+    """Pitfalls 11 and 16: recomputation replays the masks, and one seed gives one run."""
+    flags = f"--num-layers 3 --hidden-dropout 0.5 --attention-dropout 0.5 {precision}"
+    plain = train(flags)
+    for other in ["", *RECOMPUTE]:
+        assert_identical(plain, train(flags, other))
+    assert curve(plain.history) != curve(train(flags, "--hidden-dropout 0 --attention-dropout 0").history)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--train-iters 10 --lr-warmup-iters 3",
+        "--train-iters 10 --lr-warmup-iters 7 --bf16 --async-save --dataloader-type cyclic",
+        "--train-iters 10 --fp16 --initial-loss-scale 2097152 --loss-scale-window 2 --optimizer sgd",
+        "--train-samples 52 --rampup-batch-size 2 2 30 --global-batch-size 8 --skip-train-iteration-range 2-3 8-8",
+    ],
+)
+def test_a_resumed_run_is_identical(flags, tmp_path):
+    """Pitfall 22: weights, master copies, moments, rate, loss scale and both positions in the data carry over."""
+    flags = words("--train-iters 0", flags, "--eval-iters 1 --eval-interval 2")
+    whole = train(flags)
+    first = train(flags, "--exit-interval 5 --save", tmp_path, "--load", tmp_path)
+    second = train(flags, "--load", tmp_path)
+    assert len(first.history) == 5 < len(whole.history)
+    assert first.history.evaluations + second.history.evaluations == whole.history.evaluations
+    second.history[:0] = first.history
+    assert_identical(whole, second)
+
+
+@pytest.mark.parametrize("length, micro_batch, head_size", [(512, 1, 4), (2048, 2, 64)])
+def test_grouped_queries_train_at_the_shapes_that_broke_a_split(length, micro_batch, head_size):
+    """Pitfall 2: two groups, with one query head each, and with three."""
+    for heads in (2, 6) if length == 512 else (2,):
+        flags = f"""--num-layers 1 --seq-length {length} --max-position-embeddings {length} --kv-channels {head_size}
+            --num-attention-heads {heads} --hidden-size 24 --group-query-attention --num-query-groups 2
+            --micro-batch-size {micro_batch} --global-batch-size {micro_batch} --train-iters 2 --split 1,0,0"""
+        plain = train(flags)
+        assert plain.history[1]["lm loss"] < plain.history[0]["lm loss"]
+        assert_identical(plain, train(flags, RECOMPUTE[1]))
+
+
+@pytest.mark.parametrize("flags, classes", [("", 330), ("--padded-vocab-in-softmax", 384)])
+def test_padding_rows_stay_out_of_the_softmax_unless_asked(flags, classes):
+    """Pitfall 12: with an output matrix of zeros, the loss is the log of the vocabulary's size."""
+    provider = starting_from(lambda model: model.state_dict() | {"output_layer.weight": np.zeros((classes, 32))})
+    _, history = train(flags, "--untie-embeddings-and-output-weights --train-iters 1", model_provider=provider)
+    assert history[0]["lm loss"] == pytest.approx(math.log(classes), abs=1e-5)
+
+
+def test_per_token_loss_does_not_depend_on_the_micro_batches():
+    """Pitfall 8: samples with 0, 1, 5 and 30 scored tokens. A count of zero gives no NaN under either rule."""
+    text = np.random.default_rng(0).integers(300, size=(4, 33))
+    samples = [
+        {
+            "tokens": row[:-1],
+            "labels": row[1:],
+            "position_ids": np.arange(32),
+            "loss_mask": np.float32(np.arange(32) < n),
+        }
+        for row, n in zip(text, (0, 1, 5, 30), strict=True)
+    ]
+
+    def first_step(*flags):
+        provider = {"train_valid_test_datasets_provider": lambda sizes: (samples, None, None)}
+        record = train("--seq-length 32 --train-iters 1", *flags, **provider).history[0]
+        return record["lm loss"], record["grad norm"]
+
+    whole = first_step("--micro-batch-size 4")
+    for size in (1, 2, 4):
+        assert first_step(f"--micro-batch-size {size} --calculate-per-token-loss") == pytest.approx(whole, rel=1e-5)
+    by_micro_batch = first_step("--micro-batch-size 1")
+    assert np.isfinite(by_micro_batch).all()
+    assert by_micro_batch != pytest.approx(whole, rel=1e-2)
+
+
+def test_cuda_follows_the_cpu(cuda):
+    flags = "--num-layers 1 --train-iters 2 --global-batch-size 2 --eval-iters 1 --log-throughput"
+    on_cuda = train(flags, "--device cuda")
+    assert megac.get_device() == on_cuda.model.output_layer.weight.device == "cuda"
+    np.testing.assert_allclose(curve(on_cuda.history), curve(train(flags).history), rtol=1e-4)

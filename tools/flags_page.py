@@ -1,0 +1,60 @@
+"""Writes docs/flags.md from the parser. Run it after changing a flag; a test checks that the page is current."""
+
+from argparse import SUPPRESS, Action
+from pathlib import Path
+
+from megac.flags import build_parser, unsupported
+
+PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
+INTRODUCTION = """# Flags
+
+`megac pretrain` and the example scripts take these flags. `python tools/flags_page.py` writes this page from the parser.
+
+A repeated flag keeps its last value, `--x=1` is `--x 1`, and abbreviations are not accepted. A flag that is not on this
+page is refused by name. [Training](training.md) explains how the flags work together."""
+
+
+def _quoted(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _row(action: Action) -> str:
+    names = action.metavar if isinstance(action.metavar, tuple) else [action.metavar or "N"]
+    value = "" if action.nargs == 0 else " " + " ".join(names) + " ..." * (action.nargs in ("*", "+"))
+    choices = f" ({_quoted(list(map(str, action.choices)))})" if action.choices and not action.metavar else ""
+    default = "" if action.nargs == 0 or action.default is None else f"`{action.default}`"
+    first, *others = action.option_strings
+    cells = _quoted([first + (" X" if choices else value), *others]), default, f"{action.help}{choices}"
+    return "| " + " | ".join(cell.replace("|", r"\|").replace("%%", "%") for cell in cells) + " |"
+
+
+def _table(heading: str, rows: list[str]) -> str:
+    return "\n".join([heading, "|---" * (heading.count("|") - 1) + "|", *rows])
+
+
+def _listed(groups: dict[str, str]) -> list[str]:
+    return [f"| {kind} | {_quoted(list(map(unsupported.flag_of, text.split())))} |" for kind, text in groups.items()]
+
+
+def page() -> str:
+    parts = [INTRODUCTION]
+    for group in build_parser()._action_groups[2:]:
+        if rows := [_row(action) for action in group._group_actions if action.help != SUPPRESS]:
+            title = group.title or ""
+            parts += [f"## {title[:1].upper()}{title[1:]}", _table("| Flag | Default | Meaning |", rows)]
+    refused = {f"megac does not implement {feature}": entries for feature, entries in unsupported.REFUSED.items()}
+    refused |= {f"use `{successor}`": entries for successor, entries in unsupported.SUCCESSORS.items()}
+    dependent = _quoted([f"{prefix}*" for prefix in unsupported.DEPENDENT])
+    parts += [
+        "## Accepted, with no effect",
+        f"A job names these in one line of its log. So it does {dependent}, but for those that are refused.",
+        _table("| Kind | Flags |", _listed(unsupported.IGNORED)),
+        "## Refused",
+        "Without them the job would train something else. A value that asks for nothing, as in `--num-experts 0`, passes.",
+        _table("| Reason | Flags |", _listed(refused)),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
