@@ -7,23 +7,44 @@ JOBS := $(shell nproc)
 export MEGAC_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
 export PYTHONPATH := $(CURDIR)
 requirements = $(shell python3 tools/requirements.py $(1))
+# What installs the extras and dependency groups that are named, unless PYTHON is the caller's own.
+needs = $(if $(filter $(VENV)/%,$(PYTHON)),$(addprefix $(VENV)/has-,$(1)))
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cc')
 
-.PHONY: build sim test test-long lint parity bench clean
+.NOTPARALLEL:
+.PHONY: build sim demo test test-long test-asan test-tsan install-check lint parity bench clean
 
-build: $(if $(filter $(VENV)/%,$(PYTHON)),$(VENV)/ready)
+build: $(call needs,notebook $(if $(filter 1,$(MEGAC_CUDA)),$(if $(shell command -v nvcc),,nvcc)))
 	$(PYTHON) setup.py -q build_ext --inplace
 
 sim:
+ifeq ($(shell command -v $(lastword $(CXX))),)
+	@echo "There is no C++ compiler, so the tests that run CUDA kernels in the simulator will be skipped."
+else
 	$(MAKE) -s -j$(JOBS) -f tests/cudasim/Makefile
+endif
 
-test: build sim
+demo: build
+	$(PYTHON) examples/demo.py
+
+test: $(call needs,all) build sim
 	$(PYTHON) -m pytest -q -n $(JOBS)
 
-test-long: build sim
+test-long: $(call needs,all) build sim
 	$(PYTHON) -m pytest -q -m long
+	$(MAKE) test-asan test-tsan
 
-lint: build
+test-asan: $(call needs,all) build sim
+	$(PYTHON) tools/sanitize.py address -n $(JOBS)
+
+test-tsan: $(call needs,all) build
+	$(PYTHON) tools/sanitize.py thread
+
+# Installs the last commit, for the Python that INSTALL_PYTHON names if it is set.
+install-check: $(call needs,test release)
+	$(PYTHON) -m pytest -q tests/install --confcutdir tests/install -o addopts=-ra
+
+lint: $(call needs,all lint) build
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
@@ -40,9 +61,12 @@ bench: build $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
 clean:
 	rm -rf build dist out megac/lib megac/*.so
 
-$(VENV)/ready: pyproject.toml
+$(VENV)/bin/pip:
+	@python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("megac needs Python 3.11 or later as python3")'
 	python3 -m venv $(VENV)
-	$(@D)/bin/python -m pip install -q $(call requirements,all lint)
+
+$(VENV)/has-%: pyproject.toml | $(VENV)/bin/pip
+	$(@D)/bin/python -m pip install -q $(call requirements,$*)
 	touch $@
 
 .venv-parity/ready: pyproject.toml

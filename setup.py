@@ -1,14 +1,17 @@
 """Builds megac._C and the back ends in megac/lib: one library for each level of CPU vectors, and one for CUDA.
 
-MEGAC_CUDA=0 leaves CUDA out even where nvcc is found. CC, CFLAGS, LDFLAGS, NVCC and CUDA_HOME are honoured.
+CUDA is built where there is an nvcc or a driver; MEGAC_CUDA=0 or 1 decides otherwise. Without a toolkit, pip fetches
+NVIDIA's compiler for the build. CC, CFLAGS, LDFLAGS, NVCC and CUDA_HOME are honoured.
 """
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sysconfig
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,6 +31,7 @@ if platform.machine() == "x86_64":
 # Machine code for Ampere and Hopper, and PTX that the driver compiles for later cards.
 CUDA_FLAGS = ["-std=c++17", "-O3", "-I.", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xptxas=-v"]
 CUDA_FLAGS += ["-gencode=arch=compute_80,code=[sm_80,compute_80]", "-gencode=arch=compute_90a,code=sm_90a"]
+CUDA_RELEASE = 13
 
 
 def words(variable: str, default: str = "") -> list[str]:
@@ -38,11 +42,23 @@ def files(folder: str, *suffixes: str) -> list[str]:
     return sorted(str(path) for suffix in suffixes for path in Path(folder).rglob(f"*{suffix}"))
 
 
+def release_of(nvcc: list[str]) -> int:
+    said = subprocess.run([*nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+    return int(found[1]) if (found := re.search(r"release (\d+)", said)) else 0
+
+
 def find_nvcc() -> list[str]:
-    if os.environ.get("MEGAC_CUDA") == "0":
-        return []
-    found = shutil.which("nvcc") or shutil.which("nvcc", path=os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin")
-    return words("NVCC") or ([found] if found else [])
+    """NVCC as it is given; else the first of the right release on PATH, in the toolkit or in NVIDIA's wheels."""
+    wheels = importlib.util.find_spec("nvidia")
+    homes = [os.environ.get("CUDA_HOME", "/usr/local/cuda")]
+    homes += [f"{folder}/cu{CUDA_RELEASE}" for folder in (wheels and wheels.submodule_search_locations) or []]
+    found = filter(None, [shutil.which("nvcc"), *(shutil.which(f"{home}/bin/nvcc") for home in homes)])
+    return words("NVCC") or next(([path] for path in found if release_of([path]) == CUDA_RELEASE), [])
+
+
+CUDA_CHOICE = os.environ.get("MEGAC_CUDA")
+NVCC = [] if CUDA_CHOICE == "0" else find_nvcc()
+LACKS_NVCC = not NVCC and (CUDA_CHOICE == "1" or (CUDA_CHOICE != "0" and shutil.which("nvidia-smi") is not None))
 
 
 class Library(Extension):
@@ -61,11 +77,22 @@ def libraries() -> list[Library]:
     for level, flags in VECTOR_LEVELS.items():
         compiler = [*cc, *C_FLAGS, *KERNEL_FLAGS, *flags, f'-DMG_VECTOR_LEVEL="{level}"', *words("CFLAGS")]
         found.append(Library(f"megac.lib.cpu_{level}", files("kernels/cpu", ".c"), compiler, link))
-    if (nvcc := find_nvcc()) and (sources := files("kernels/cuda", ".cu")):
-        toolkit = Path(shutil.which(nvcc[-1]) or nvcc[-1]).resolve().parents[1]
-        linker = [*nvcc, "-shared", "-ldl", "-lcublasLt", f"-Xlinker=-rpath={toolkit}/lib64"]
-        found.append(Library("megac.lib.cuda", sources, [*nvcc, *CUDA_FLAGS], linker))
+    if NVCC:
+        toolkit = Path(shutil.which(NVCC[-1]) or NVCC[-1]).resolve().parents[1]
+        # NVIDIA's wheels hold only versioned names, in lib. megac.devices finds them again when it runs.
+        linker = [*NVCC, "-shared", "-ldl", f"-L{toolkit}/lib", f"-l:libcublasLt.so.{release_of(NVCC)}"]
+        linker += [f"-Xlinker=-rpath={folder}" for folder in toolkit.glob("lib64")]
+        found.append(Library("megac.lib.cuda", files("kernels/cuda", ".cu"), [*NVCC, *CUDA_FLAGS], linker))
     return found
+
+
+def check_tools() -> None:
+    if not shutil.which(compiler := words("CC", "cc")[0]):
+        raise SystemExit(f"building megac needs a C compiler, and {compiler} was not found: install gcc, or set CC")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise SystemExit("building megac needs Python's headers: install python3-dev, or python3-devel")
+    if LACKS_NVCC:
+        raise SystemExit(f"found no nvcc of CUDA {CUDA_RELEASE}: set NVCC or CUDA_HOME, or MEGAC_CUDA=0 to do without")
 
 
 def is_current(target: Path, command: list[str]) -> bool:
@@ -98,6 +125,7 @@ class BuildLibraries(build_ext):
         return super().get_ext_filename(fullname) if is_module else fullname.replace(".", os.sep) + ".so"
 
     def run(self) -> None:
+        check_tools()
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             for library in self.extensions:
                 folder = Path("build/objects", library.name)
@@ -118,7 +146,7 @@ class BuildLibraries(build_ext):
 setup(
     packages=[*find_packages(include=["megac", "megac.*"]), "megac.examples"],
     package_dir={"megac.examples": "examples"},
-    package_data={"megac": ["py.typed", "*.pyi"], "megac.examples": ["*.sh"]},
+    setup_requires=tomllib.loads(Path("pyproject.toml").read_text())["dependency-groups"]["nvcc"] if LACKS_NVCC else [],
     ext_modules=libraries(),
     cmdclass={"build_ext": BuildLibraries},
 )

@@ -1,0 +1,82 @@
+"""Runs tests in a copy of the tree that is built with sanitizers: sanitize.py {address,thread} [PYTEST ARGUMENTS].
+
+`address` is ASan with UBSan, by default over the whole suite. `thread` is TSan, by default over the tests that reach
+every CPU kernel, with four threads in the pool. A report fails the run, even if it came from a child process.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+TOP = Path(__file__).parents[1]
+NOT_SOURCES = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "out")
+COMPILER = shlex.split(os.environ.get("CC", "cc"))
+
+
+class Kind(NamedTuple):
+    flags: str
+    preloaded: list[str]  # Python itself is not instrumented
+    threads: int
+    tests: list[str]
+
+
+KINDS = {
+    "address": Kind("-fsanitize=address,undefined -fno-sanitize-recover=all", ["libasan.so", "libstdc++.so"], 2, []),
+    "thread": Kind(
+        "-fsanitize=thread",
+        ["libtsan.so"],
+        4,
+        ["-k", "not cuda", "tests/ops", "tests/attention", "tests/model", "tests/mamba/test_mixer.py", "tests/core"],
+    ),
+}
+
+
+def build(tree: Path, kind: Kind) -> None:
+    """Sources keep their times, so only what has changed is compiled again."""
+    for folder in tree.glob("*/"):
+        if folder.name != "build":
+            shutil.rmtree(folder)
+    shutil.copytree(TOP, tree, ignore=NOT_SOURCES, dirs_exist_ok=True)
+    settings = {"CFLAGS": f"-O2 -fno-omit-frame-pointer {kind.flags}", "LDFLAGS": kind.flags, "MEGAC_CUDA": "0"}
+    command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
+    subprocess.run(command, cwd=tree, env=os.environ | settings, check=True)
+    if not (simulator := tree / "build" / "sim").is_symlink():
+        simulator.symlink_to(TOP / "build" / "sim")
+
+
+def runtime(name: str) -> str:
+    path = subprocess.check_output([*COMPILER, f"-print-file-name={name}"], text=True).strip()
+    if not os.path.isabs(path):
+        sys.exit(f"the sanitizers need {name}, which {COMPILER[-1]} does not have; GCC with g++ brings it")
+    return path
+
+
+def main(name: str, *arguments: str) -> None:
+    kind, tree = KINDS[name], TOP / "build" / f"sanitize-{name}"
+    preloaded = " ".join(map(runtime, kind.preloaded))
+    build(tree, kind)
+    (reports := tree / "reports").mkdir()
+    options = f"log_path={reports}/report:allocator_may_return_null=1"
+    settings = {
+        "PYTHONPATH": str(tree),
+        "PYTHONMALLOC": "malloc",
+        "MEGAC_NUM_THREADS": str(kind.threads),
+        "ASAN_OPTIONS": f"{options}:detect_leaks=0",  # Python frees little at its exit; tests/faults counts ours
+        "UBSAN_OPTIONS": f"{options}:print_stacktrace=1",
+        "TSAN_OPTIONS": f"{options}:die_after_fork=0",
+    }
+    # TSan's shadow memory needs addresses that are not randomised.
+    command = ["setarch", "-R", "env", f"LD_PRELOAD={preloaded}", sys.executable, "-m", "pytest", "-q"]
+    ended = subprocess.run([*command, *(arguments or kind.tests)], cwd=tree, env=os.environ | settings, check=False)
+    faults = [text for path in reports.iterdir() if "SUMMARY" in (text := path.read_text()) or "runtime error" in text]
+    sys.exit("\n".join(faults) or ended.returncode)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in KINDS:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])
