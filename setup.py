@@ -4,6 +4,7 @@ CUDA is built where there is an nvcc or a driver; MEGAC_CUDA=0 or 1 decides othe
 NVIDIA's compiler for the build. CC, CFLAGS, LDFLAGS, NVCC and CUDA_HOME are honoured.
 """
 
+import importlib.util
 import os
 import platform
 import re
