@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 from megac import _C
-from megac._C import Tensor, linear
+from megac._C import Batch, Tensor, linear
 from megac.functional import as_tensor, log_softmax, relu, softmax
 
 __all__ = ["cross_entropy", "dropout", "gelu", "linear", "log_softmax", "mse_loss", "relu", "silu", "softmax"]
+
+_USERS_SITES = 1 << 32  # past those of the built-in layers
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -20,8 +22,10 @@ def silu(x: Tensor) -> Tensor:
     return x * x.sigmoid()
 
 
-def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    return _C.residual_add(None, x, p) if training else x
+def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, batch: Batch | None = None, site: int = 0) -> Tensor:
+    """Given the `batch` whose tokens are x's rows, the mask is the same under every parallel layout. It then depends
+    on `site`, which should differ for each dropout of the model."""
+    return _C.residual_add(None, x, p, batch, _USERS_SITES + site) if training else x
 
 
 def _reduced(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
