@@ -59,15 +59,12 @@ def sampling_rate(samples: int = 20000) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="pairs of steps, with and without padding")
-    parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
     args = parser.parse_args()
     rows = [
         ["Half-padded `gpt-cpu` batch, dropped against computed", f"**{padding_gain(args.rounds):.2f}x**", "1.7x"],
         ["GLM's sampling on one core, tokens a second", f"**{sampling_rate() / 1e6:.0f} million**", "5 million"],
     ]
-    print(text := report.table(["Measure", "Result", "Target"], rows))
-    if args.write:
-        report.write_section("glm", text)
+    print(report.table(["Measure", "Result", "Target"], rows))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import report
+
 PEER = """
 import json, sys, numpy
 documents = [[*json.loads(line)["text"].encode(), 256] for line in open(sys.argv[1])]
@@ -33,21 +35,21 @@ def write_corpus(path: Path, size: int) -> None:
                         return
 
 
-def measure(command: list[str]) -> str:
+def measure(command: list[str]) -> list[str]:
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command} failed")
     wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    return f"{wall:6.2f} s  {cpu:6.2f} CPU s  {usage.ru_maxrss / 1024:7.1f} MiB in the largest process"
+    return [f"{wall:.2f}", f"{cpu:.2f}", f"{usage.ru_maxrss / 1024:.0f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=10, help="the smaller corpus")
     parser.add_argument("--workers", default="2")
-    args = parser.parse_args()
+    args, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         corpus = Path(folder, "corpus.jsonl")
         ours = [sys.executable, "-m", "megac", "preprocess", "--input", str(corpus), "--workers", args.workers]
@@ -55,10 +57,10 @@ def main() -> None:
         peer = [sys.executable, "-c", PEER, str(corpus), f"{folder}/peer.bin"]
         for megabytes in (args.megabytes, 10 * args.megabytes):
             write_corpus(corpus, megabytes * 10**6)
-            for name, command in (("megac", ours), ("peer", peer)):
-                print(f"{megabytes:5} MB  {name:5}  {measure(command)}", flush=True)
+            rows += [[megabytes, "megac", *measure(ours)], [megabytes, "peer", *measure(peer)]]
             if not filecmp.cmp(f"{folder}/ours_text_document.bin", f"{folder}/peer.bin", shallow=False):
                 sys.exit("the two wrote different tokens")
+    print(report.table(["Corpus MB", "Side", "Seconds", "CPU seconds", "Peak MiB of a process"], rows))
 
 
 if __name__ == "__main__":

@@ -1,49 +1,63 @@
-"""Runs the benchmarks and prints their tables. Fails if a side fails or the sides' losses disagree."""
+"""Runs the sections of docs/performance.md and prints them.
+
+A section lies between `<!-- NAME: SCRIPT ARGUMENTS -->` and `<!-- end -->`. Its script prints Markdown, and fails if a
+side fails or the sides disagree. A section that fails, or whose hardware is missing, keeps what the page holds.
+"""
 
 import argparse
+import os
+import re
+import shlex
+import subprocess
 import sys
+import time
+from pathlib import Path
 
 import report
-from sides import SideFailed
-from training import compare
-from workload import WORKLOADS
 
-from megac.devices import why_no_cuda
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "performance.md"
+SECTION = re.compile(r"^(<!-- (?P<name>[\w-]+): (?P<command>[^\n]+) -->\n).*?^(?=<!-- end -->$)", re.M | re.S)
+
+
+def source_of(name: str) -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = found[1] if found else "an unnamed processor"
+    return f"`make bench BENCH={name}`, on {len(os.sched_getaffinity(0))} cores of {processor}."
+
+
+def write_section(name: str, text: str) -> None:
+    def replace(section: re.Match[str]) -> str:
+        return f"{section[1]}{text}\n" if section["name"] == name else section[0]
+
+    PAGE.write_text(SECTION.sub(replace, PAGE.read_text()))
+
+
+def run_section(name: str, command: str, write: bool) -> bool:
+    """Whether it went without a fault."""
+    print(f"\n## {name}\n", flush=True)
+    (script, *arguments), started = shlex.split(command), time.perf_counter()
+    environment = os.environ | ({report.CHARTS: str(PAGE.parent)} if write else {})
+    done = subprocess.run(
+        [sys.executable, HERE / script, *arguments], env=environment, stdout=subprocess.PIPE, text=True, check=False
+    )
+    print(done.stdout, end="", flush=True)
+    print(f"({time.perf_counter() - started:.0f} s)", file=sys.stderr)
+    if write and not done.returncode:
+        write_section(name, f"{done.stdout.strip()}\n\n{source_of(name)}")
+    return done.returncode in (0, report.UNMEASURED)
 
 
 def main() -> None:
+    commands = {section["name"]: section["command"] for section in SECTION.finditer(PAGE.read_text())}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument("--rounds", type=int, help="how often each side runs; by default 5 on the CPU and 1 on a GPU")
-    parser.add_argument("--steps", type=int, default=8, help="timed steps in a run")
-    parser.add_argument("--eager-only", action="store_true", help="on the CPU, leave out the compiled peers")
-    parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(commands)}; by default all")
+    parser.add_argument("--write", action="store_true", help="put the results in the page")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(WORKLOADS):
-        parser.error(f"there is no benchmark named {unknown.pop()}")
-    comparisons, unmeasured, faults = [], {}, []
-    for name in args.names or WORKLOADS:
-        on_gpu = WORKLOADS[name]["device"] == "cuda"
-        if on_gpu and why_no_cuda():
-            unmeasured[name] = "unmeasured"
-            continue
-        try:
-            modes = ["eager"] if args.eager_only else ["eager", "compiled"]
-            comparisons.append(compare(name, args.rounds or (1 if on_gpu else 5), args.steps, modes))
-            faults += comparisons[-1].disagreements()
-        except SideFailed as error:
-            unmeasured[name] = "failed"
-            faults.append(str(error))
-    sections = {"targets": report.targets(comparisons, unmeasured)}
-    if comparisons:
-        sections["details"] = f"{report.details(comparisons)}\n\n{report.hardware(comparisons)}"
-    print(*sections.values(), sep="\n\n")
-    if faults:
-        sys.exit("\n".join(faults))
-    if args.write:
-        report.draw_chart(comparisons)
-        for name, text in sections.items():
-            report.write_section(name, text)
+    if unknown := set(args.names) - set(commands):
+        parser.error(f"there is no section named {unknown.pop()}; there are {', '.join(commands)}")
+    if failed := [name for name in args.names or commands if not run_section(name, commands[name], args.write)]:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

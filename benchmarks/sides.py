@@ -16,8 +16,8 @@ PEER_PYTHON = os.environ.get("PEER_PYTHON", sys.executable)
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_NUM_THREADS", "MEGAC_NUM_THREADS")
 
 
-class SideFailed(Exception):
-    pass
+class SideFailed(SystemExit):
+    """Ends the section with the side's last words."""
 
 
 @cache

@@ -5,6 +5,7 @@ GLM's mask), mamba_ssm's fused kernels, gradient clipping and fused AdamW.
 """
 
 import json
+import time
 from typing import Any
 
 import numpy as np
@@ -67,13 +68,16 @@ def main() -> None:
         torch.set_default_device("cuda")
     torch.optim.AdamW([torch.zeros(1)])  # its first use imports much of torch
     imported, model = peak_resident_bytes(), Model(workload.config)
+    began = time.time()
     if args.weights:
         model.load_megac_weights(np.load(args.weights))
+    loading_s = time.time() - began
     if not args.eager:
         for block in model.blocks:
             block.compile(dynamic=False)
         model.embed, model.loss = torch.compile(model.embed), torch.compile(model.loss)
     result = train(workload, model, args.steps) | {"version": torch.__version__}
+    result["first_step_ended"] -= loading_s  # which only the comparison needs
     result["peak_bytes"] = torch.cuda.max_memory_allocated() if on_gpu else peak_resident_bytes() - imported
     print(json.dumps(result))
 
