@@ -76,9 +76,13 @@ def _meaning(config: ModelConfig) -> dict[str, Any]:
         "mamba_norm_groups": config.gated_norm_groups,
     }
     layers, positions = config.hybrid_layer_pattern or "*-", config.position_embedding_type
+    if positions == "rope" and "*" not in layers:
+        positions = settings["position_embedding_type"] = "none"
     used = {
         ("mamba_",): "M" in layers,
         ("num_attention_heads", "kv_channels", "num_query_groups", "window_size", "add_qkv_bias"): "*" in layers,
+        ("qk_layernorm",): "*" in layers,
+        ("add_bias_linear",): "*" in layers or "-" in layers,
         ("ffn_hidden_size", "activation", "gate"): "-" in layers,
         ("rotary_", "rope_"): positions == "rope",
         ("max_position_embeddings",): positions == "learned_absolute",

@@ -12,7 +12,7 @@ import numpy as np
 
 from megac.checkpoint import description, files
 from megac.checkpoint.files import Array, Form, Stored
-from megac.convert import gpt2, llama
+from megac.convert import gpt2, llama, mamba
 from megac.convert.family import Family, Rule, Settings
 from megac.convert.weights import EMBEDDING, HEAD, Lazy, Weights, check_names, parameters_of, write_shards
 from megac.dtypes import FLOATS, float32
@@ -21,7 +21,7 @@ from megac.model import ModelConfig
 from megac.textfiles import read_json_object
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-FAMILIES = {family.model_type: family for family in (*gpt2.FAMILIES, *llama.FAMILIES)}
+FAMILIES = {family.model_type: family for family in (*gpt2.FAMILIES, *llama.FAMILIES, *mamba.FAMILIES)}
 
 
 def read_config(path: Path) -> tuple[Family, ModelConfig]:

@@ -10,6 +10,7 @@ from megac.checkpoint.saving import save_tokenizer
 from megac.convert import huggingface, megatron, tokenizer_files
 from megac.convert.weights import Weights, check_destination, publishing, write_shards
 from megac.errors import InputError
+from megac.model.patterns import MAMBA
 from megac.tokenizer import Tokenizer
 
 
@@ -40,7 +41,15 @@ def _with_tokenizer(weights: Weights, tokenizer: Tokenizer | None) -> Weights:
     return Weights(config, weights.tensors, tokenizer)
 
 
-def import_model(source: str, destination: Path, tokenizer: Tokenizer | None = None) -> Weights:
+def _with_norm_groups(weights: Weights, groups: int) -> Weights:
+    if MAMBA not in (weights.config.hybrid_layer_pattern or ""):
+        raise InputError("--mamba-norm-groups was given, but the model has no Mamba layer")
+    return Weights(replace(weights.config, mamba_norm_groups=groups), weights.tensors, weights.tokenizer)
+
+
+def import_model(
+    source: str, destination: Path, tokenizer: Tokenizer | None = None, mamba_norm_groups: int | None = None
+) -> Weights:
     """`source` is a folder, or a model's name on the Hugging Face hub. `tokenizer` replaces the source's own."""
     check_destination(destination)
     folder = Path(source) if Path(source).exists() else _download(source)
@@ -50,6 +59,8 @@ def import_model(source: str, destination: Path, tokenizer: Tokenizer | None = N
         weights = _with_tokenizer(huggingface.read(folder), tokenizer or tokenizer_files.read(folder))
     else:
         weights = _with_tokenizer(megatron.read(folder), tokenizer)
+    if mamba_norm_groups:
+        weights = _with_norm_groups(weights, mamba_norm_groups)
     with publishing(destination, layout.TRACKER) as staging:
         data = layout.begin(staging, None)
         manifest = {

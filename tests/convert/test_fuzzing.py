@@ -66,6 +66,8 @@ CASES = [
     ("checkpoint_format_1", "iter_0000003/data-1/weights-00000.safetensors", in_header, resume_and_export),
     ("huggingface/gpt2", "config.json", in_values, import_and_load),
     ("huggingface/llama", "config.json", in_values, import_and_load),
+    ("huggingface/mamba2", "config.json", in_values, import_and_load),
+    ("huggingface/nemotron_h", "config.json", in_values, import_and_load),
     ("huggingface/llama", "model.safetensors", in_header, import_and_load),
     ("megatron/tiny_llama_ckpt", SHARD, in_bytes, import_and_load),
     ("megatron/tiny_llama_ckpt", SHARD, in_zip_directory, import_and_load),

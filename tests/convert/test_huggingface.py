@@ -45,7 +45,7 @@ def rewrite(folder, changes):
     save_file({name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mamba2", "nemotron_h"])
 def test_an_import_gives_the_recorded_logits_and_exports_unchanged(tmp_path, monkeypatch, family):
     """Pitfall 26: the Llama has grouped queries, and its own rotary base and epsilon."""
     monkeypatch.setattr(weights, "SHARD_BYTES", 9000)

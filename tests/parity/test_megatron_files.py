@@ -74,7 +74,7 @@ def test_any_layout_imports(tmp_path, rng, kind, ranks, stages, chunks):
     config = ModelConfig(**SIZES, **alike, **ours, vocab_size=64, padded_vocab_in_softmax=True)
     model = model_of(config, params_dtype=megac.bfloat16).eval()
     for parameter in model.parameters():
-        parameter.assign(rng.normal(0, 0.3, parameter.whole_shape))
+        parameter.assign(rng.normal(0, 0.3, parameter.whole_shape).astype(megac.bfloat16))
     weights = {name: torch.tensor(value.astype("f")).bfloat16() for name, value in model.state_dict().items()}
     layout = {"tensor_model_parallel_size": ranks, "pipeline_model_parallel_size": stages}
     args = Namespace(**SIZES, **alike, **theirs, **layout, params_dtype=torch.bfloat16, exit_signal=signal.SIGTERM)
@@ -92,6 +92,7 @@ def test_any_layout_imports(tmp_path, rng, kind, ranks, stages, chunks):
     (tmp_path / "theirs" / "latest_checkpointed_iteration.txt").write_text("release\n")
 
     run("import", tmp_path / "theirs", tmp_path / "ours")
-    assert_same_tensors(tensors_in(tmp_path / "ours"), model.state_dict())
+    as_saved = {name: value.astype(megac.bfloat16) for name, value in model.state_dict().items()}
+    assert_same_tensors(tensors_in(tmp_path / "ours"), as_saved)
     tokens = rng.integers(64, size=(1, 9))
     assert np.array_equal(megac.load(tmp_path / "ours")(tokens).numpy(), model(tokens).numpy())

@@ -28,6 +28,7 @@ CASES = {
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
     "mamba2": ("mamba2", _MAMBA2),
     "mamba2 tied": ("mamba2", _MAMBA2 | {"tie_word_embeddings": True, "layer_norm_epsilon": 1e-3, "n_groups": 1}),
+    "mamba2 three taps": ("mamba2", _MAMBA2 | {"conv_kernel": 3, "expand": 3, "num_heads": 12, "n_groups": 4}),
     "nemotron_h": ("nemotron_h", _NEMOTRON),
 }
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 37))
