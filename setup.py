@@ -1,4 +1,4 @@
-"""Builds megac._C and the back ends in megac/lib: one library for each level of CPU vectors, and one for CUDA.
+"""Builds megac._C and the back ends in megac/lib: one for each level of CPU vectors, for CUDA, and for plans.
 
 CUDA is built where there is an nvcc or a driver; MEGAC_CUDA=0 or 1 decides otherwise. Without a toolkit, pip fetches
 NVIDIA's compiler for the build. CC, CFLAGS, LDFLAGS, NVCC and CUDA_HOME are honoured.
@@ -78,6 +78,7 @@ def libraries() -> list[Library]:
     for level, flags in VECTOR_LEVELS.items():
         compiler = [*cc, *C_FLAGS, *KERNEL_FLAGS, *flags, f'-DMG_VECTOR_LEVEL="{level}"', *words("CFLAGS")]
         found.append(Library(f"megac.lib.cpu_{level}", files("kernels/cpu", ".c"), compiler, link))
+    found.append(Library("megac.lib.dry", files("kernels/dry", ".c"), [*cc, *C_FLAGS, *words("CFLAGS")], link))
     if NVCC:
         toolkit = Path(shutil.which(NVCC[-1]) or NVCC[-1]).resolve().parents[1]
         # NVIDIA's wheels hold only versioned names, in lib. megac.devices finds them again when it runs.

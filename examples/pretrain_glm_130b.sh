@@ -4,11 +4,12 @@
 #   DATA="corpus/part0 corpus/part1" MULTITASK=corpus/pairs OUT=glm-130b sbatch pretrain_glm_130b.sh
 #
 # DATA holds prefixes of token files in IceTokenizer's ids. Further arguments are passed on as flags.
+# With LAUNCH="megac plan" and --world-size 768, it prints what the job will need.
 #SBATCH --nodes=96
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 set -euo pipefail
-read -ra launch <<< "${LAUNCH:-srun python}"
+read -ra launch <<< "${LAUNCH:-srun python -m megac pretrain}"
 read -ra prefixes <<< "${DATA:?give the prefixes of the token files}"
 
 mkdir -p "${OUT:?give a folder for checkpoints and logs}"
@@ -53,4 +54,4 @@ output=(
     --log-interval 1 --eval-interval 1000 --eval-iters 3 --tensorboard-dir "$OUT/tensorboard"
 )
 
-"${launch[@]}" -m megac pretrain glm "${model[@]}" "${data[@]}" "${schedule[@]}" "${layout[@]}" "${output[@]}" "$@"
+"${launch[@]}" glm "${model[@]}" "${data[@]}" "${schedule[@]}" "${layout[@]}" "${output[@]}" "$@"

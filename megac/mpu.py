@@ -35,13 +35,15 @@ def initialize_model_parallel(
     timeout_minutes: float = 10,
 ) -> None:
     """Joins the ranks that the launcher started, on the default device's engine. Every rank must call."""
+    sizes = tensor_model_parallel_size, pipeline_model_parallel_size, virtual_pipeline_model_parallel_size
+    _arrange(engines.everyone(timeout_minutes * 60), *sizes, use_tp_pp_dp_mapping)
+
+
+def _arrange(everyone: Group, tensor: int, pipeline: int, virtual: int | None, data_last: bool = False) -> None:
     global _layout
-    everyone = engines.everyone(timeout_minutes * 60)
-    sizes = tensor_model_parallel_size, 1, pipeline_model_parallel_size
-    grids = [ParallelState(rank, everyone.size, *sizes, use_tp_pp_dp_mapping) for rank in everyone.ranks]
+    grids = [ParallelState(rank, everyone.size, tensor, 1, pipeline, data_last) for rank in everyone.ranks]
     groups = {axes: engines.part_of(everyone, [grid.ranks(axes)[0] for grid in grids], axes) for axes in _AXES}
     ends = engines.part_of(groups["p"], [*range(groups["p"].size - 1), 0])
-    virtual = virtual_pipeline_model_parallel_size
     _layout = _Layout({"world": everyone, "embedding": ends, **groups}, virtual, None if virtual is None else 0)
 
 

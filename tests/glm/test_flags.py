@@ -34,8 +34,8 @@ def test_the_job_script_describes_glm_130b(tmp_path):
         "OUT": tmp_path,
     }
     words = subprocess.run(["bash", script], env=settings, capture_output=True, text=True, check=True).stdout.split()
-    assert words[:4] == ["-m", "megac", "pretrain", "glm"]
-    args = parse_args(words[4:], world_size=768)
+    assert words[0] == "glm"
+    args = parse_args(words[1:], world_size=768)
     config = args.model_config
     assert (args.data_parallel_size, args.zero_stage, args.fp16, args.initial_loss_scale) == (24, 1, True, 2**16)
     assert (args.padded_vocab_size, config.decoder_first_pipeline_num_layers) == (150528, 8)
