@@ -1,4 +1,4 @@
-/* The Group type, and the table of collectives filled from a Python object that wraps an mpi4py communicator. */
+/* The Group type, and the table of collectives filled from a Python object: MPI's engine, or a plan's. */
 #include "bindings.h"
 
 typedef struct {
@@ -36,8 +36,10 @@ static mg_communicator *split_in_python(mg_communicator *self, int color, double
 static mg_communicator *engine_over(PyObject *object) {
     mg_communicator table = {.start = start_in_python, .wait = wait_in_python, .split = split_in_python};
     PyObject *place = PyObject_CallMethod(object, "place", NULL);
+    int on_gpu = 0;
     python_engine *engine =
-        place && PyArg_Parse(place, "(ii)", &table.rank, &table.size) ? mg_calloc(1, sizeof *engine) : NULL;
+        place && PyArg_Parse(place, "(iip)", &table.rank, &table.size, &on_gpu) ? mg_calloc(1, sizeof *engine) : NULL;
+    table.on_gpu = table.sums_16_bits = on_gpu;
     Py_XDECREF(place);
     if (engine)
         *engine = (python_engine){table, Py_NewRef(object)};

@@ -42,6 +42,6 @@ def part_of(group: Group, colors: list[int], purpose: str = "") -> Group:
     key = group, tuple(colors), purpose
     if key not in _parts:
         mine = colors[group.rank]
-        _parts[key] = group.split(mine)
+        _parts[key] = group.divide(colors, purpose)
         _parts[key].ranks = [rank for rank, color in zip(group.ranks, colors, strict=True) if color == mine]
     return _parts[key]

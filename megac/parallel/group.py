@@ -41,6 +41,9 @@ class Group(_C.Group):
     def is_last(self) -> bool:
         return self.rank == self.size - 1
 
+    def divide(self, colors: list[int], purpose: str) -> "Group":
+        return self.split(colors[self.rank])
+
     def _run(self, kind: Collective, out: Tensor, source: Tensor | None, peer: int = 0) -> Tensor:
         self.finish(self.start(kind, out, source, peer))
         return out

@@ -32,8 +32,9 @@ class Communicator:
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.comm = comm
 
-    def place(self) -> tuple[int, int]:
-        return self.comm.rank, self.comm.size
+    def place(self) -> tuple[int, int, bool]:
+        """The rank, the size, and whether buffers lie on the GPU."""
+        return self.comm.rank, self.comm.size, False
 
     def split(self, color: int, timeout: float) -> "Communicator":
         self.wait(Request("forming a group", self.comm.Ibarrier()), timeout)  # Split itself would wait for ever

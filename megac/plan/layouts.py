@@ -1,0 +1,116 @@
+"""The plan of one layout, and the search for the layouts that fit a card."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from megac.errors import InputError
+from megac.flags import parallel
+from megac.plan.bubble import bubble, layers_by_stage
+from megac.plan.rehearsal import Needs, micro_batches, rehearse
+from megac.schedules import BatchSchedule
+
+USABLE = 0.9  # of a card; the rest is for the driver, NCCL, the kernels' scratch memory and gaps between blocks
+
+
+@dataclass(frozen=True)
+class Plan:
+    tensor: int
+    pipeline: int
+    data: int
+    virtual_stages: int
+    zero_stage: int
+    recompute: bool
+    micro_batches: int
+    bubble: float
+    stages: dict[int, Needs]  # by pipeline rank
+    flags: str = ""  # what a searched layout has in place of the job's own
+
+    @property
+    def peak(self) -> int:
+        return max(needs.peak for needs in self.stages.values())
+
+
+def _plan(args: Namespace, stages: dict[int, Needs], flags: str = "") -> Plan:
+    return Plan(
+        args.tensor_model_parallel_size,
+        args.pipeline_model_parallel_size,
+        args.data_parallel_size,
+        args.virtual_pipeline_model_parallel_size or 1,
+        args.zero_stage,
+        args.model_config.recompute_granularity == "full",
+        micro_batches(args),
+        bubble(args, micro_batches(args)),
+        stages,
+        flags,
+    )
+
+
+def plan_of(args: Namespace) -> Plan:
+    return _plan(args, {stage: rehearse(args, stage) for stage in range(args.pipeline_model_parallel_size)})
+
+
+def _changed(args: Namespace, tensor: int, pipeline: int, zero_stage: int, recompute: bool) -> tuple[Namespace, str]:
+    """The job under another layout, and the flags that choose it. Raises InputError if it cannot work."""
+    config = args.model_config
+    ends = None
+    if config.num_layers % pipeline and not (config.num_layers + 2) % pipeline and config.num_layers > pipeline:
+        ends = (config.num_layers + 2) // pipeline - 1  # the embedding and the head count as a layer each
+    stored = {
+        "decoder_first_pipeline_num_layers": ends,
+        "decoder_last_pipeline_num_layers": ends,
+        "recompute_granularity": "full" if recompute else None,
+        "recompute_method": "uniform" if recompute else None,
+        "recompute_num_layers": 1 if recompute else None,
+    }
+    chosen = {
+        "tensor_model_parallel_size": tensor,
+        "sequence_parallel": tensor > 1,
+        "pipeline_model_parallel_size": pipeline,
+        "zero_stage": zero_stage,
+        "use_distributed_optimizer": False,
+        "num_layers_per_virtual_pipeline_stage": None,
+        "num_virtual_stages_per_pipeline_rank": None,
+    }
+    pattern = config.hybrid_layer_pattern and config.hybrid_layer_pattern.replace("|", "")
+    new = Namespace(**vars(args) | chosen | {"model_config": replace(config, hybrid_layer_pattern=pattern, **stored)})
+    parallel.count_data_ranks(new)
+    if BatchSchedule.of(new).size_not_dividing_by(new.micro_batch_size * new.data_parallel_size):
+        raise InputError("the batch does not divide among the data ranks")
+    parallel.resolve(new)
+    words = [f"--{name.replace('_', '-')} {value}" for name, value in (chosen | stored).items() if value]
+    return new, " ".join(words).replace(" True", "")
+
+
+def _if_it_fits(args: Namespace, flags: str, room: float) -> Plan | None:
+    """A stage in the middle holds no more than an earlier one with the same layers, so it is left out."""
+    layers, stages = layers_by_stage(args), {}
+    for stage in sorted(range(len(layers)), key=lambda stage: stage not in (0, len(layers) - 1)):
+        if stage == len(layers) - 1 or layers[stage] not in layers[:stage]:
+            stages[stage] = rehearse(args, stage)
+            if stages[stage].peak > room:
+                return None
+    return _plan(args, stages, flags)
+
+
+def _least_zero(args: Namespace, tensor: int, pipeline: int, recompute: bool, room: float) -> Plan | None:
+    has_data_ranks = args.world_size > tensor * pipeline
+    tries = (_changed(args, tensor, pipeline, stage, recompute) for stage in ((1, 2, 3) if has_data_ranks else (0,)))
+    return next(filter(None, (_if_it_fits(*one, room) for one in tries)), None)
+
+
+def layouts_that_fit(args: Namespace, card_bytes: float, cards_per_node: int) -> Iterator[Plan]:
+    """For each tensor and pipeline size, the lowest ZeRO stage that fits: without recomputation, and with it if that
+    lowers the stage. Tensor groups stay within a node."""
+    room, world = card_bytes * USABLE, args.world_size
+    for tensor in (n for n in range(1, cards_per_node + 1) if not cards_per_node % n and not world % n):
+        for pipeline in (n for n in range(1, args.model_config.num_layers + 1) if not world // tensor % n):
+            try:
+                plain = _least_zero(args, tensor, pipeline, False, room)
+                lean = None if plain and plain.zero_stage < 2 else _least_zero(args, tensor, pipeline, True, room)
+            except InputError:
+                continue
+            if plain:
+                yield plain
+            if lean and (not plain or lean.zero_stage < plain.zero_stage):
+                yield lean
