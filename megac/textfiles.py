@@ -49,19 +49,24 @@ def numbered_lines(path: FilePath) -> Iterator[tuple[int, str]]:
                 yield number, line.removesuffix("\n")
 
 
-def parse_json(text: str, path: FilePath, line: int = 1) -> Any:
-    """`text` starts on that line of that file."""
+def parse_json(text: str, path: FilePath, line: int = 1, expected: str = "one object") -> dict[str, Any]:
+    """The object in `text`, which starts on that line of that file."""
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         place = f"line {line + error.lineno - 1}, column {error.colno}"
-        raise InputError(f"{path}, {place}: not valid JSON ({error.msg.removesuffix(' at')})") from None
+        cause = f"{error.msg.removesuffix(' at')} near {text[max(error.pos - 20, 0) : error.pos + 20]!r}"
+        raise InputError(f"{path}, {place}: not valid JSON ({cause}); expected {expected}") from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path}, line {line}: not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path}, line {line}: found a JSON {type(value).__name__}, expected {expected}")
+    return value
+
+
+def parse_json_line(text: str, path: FilePath, line: int) -> dict[str, Any]:
+    return parse_json(text, path, line, "one object on each line")
 
 
 def read_json_object(path: FilePath) -> dict[str, Any]:
-    value = parse_json(read_text(path), path)
-    if not isinstance(value, dict):
-        raise InputError(f"{path} holds a JSON {type(value).__name__}, expected an object")
-    return value
+    return parse_json(read_text(path), path)

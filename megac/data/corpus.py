@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from megac.errors import InputError
-from megac.textfiles import numbered_lines, parse_json, read_text
+from megac.textfiles import numbered_lines, parse_json_line, read_text
 
 FORMATS = "jsonl", "lines", "whole", "parquet"
 _PARQUET_ROWS = 64
@@ -28,9 +28,7 @@ class Record(NamedTuple):
         """For each key, the document's sequences."""
         if self.format in ("lines", "whole"):
             return [[self.content] for _ in keys]
-        fields = parse_json(self.content, self.path, self.number) if self.format == "jsonl" else self.content
-        if not isinstance(fields, dict):
-            raise InputError(f"{self.place}: found a JSON {type(fields).__name__}, expected one object on each line")
+        fields = parse_json_line(self.content, self.path, self.number) if self.format == "jsonl" else self.content
         return [self._strings(fields, key) for key in keys]
 
     def _strings(self, fields: dict[str, Any], key: str) -> list[str]:

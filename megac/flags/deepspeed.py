@@ -168,8 +168,7 @@ def _apply(file: _File, args: Namespace) -> None:
 def apply_config(args: Namespace) -> None:
     """A flag that is typed must agree with the file. One that the file leaves out keeps its meaning."""
     text = read_text(path := args.deepspeed_config)
-    if not isinstance(parse_json(text, path), dict):
-        raise InputError(f"--deepspeed_config {path} must hold one JSON object")
+    parse_json(text, path)  # for its messages
     try:
         _apply(_File(dict(_flattened(json.loads(text, object_pairs_hook=_without_repeats))), args), args)
     except InputError as error:

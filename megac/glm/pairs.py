@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from megac.errors import InputError
 from megac.glm.tokenizer import GLMTokenizer
-from megac.textfiles import FilePath, numbered_lines, parse_json
+from megac.textfiles import FilePath, numbered_lines, parse_json_line
 
 _SUFFIX = re.compile(r"\.jsonl?(\.gz)?$", re.IGNORECASE)
 
 
-def _ids(record: Any, key: str, tokenizer: GLMTokenizer) -> list[int]:
-    value = record.get(key) if isinstance(record, dict) else None
+def _ids(record: dict[str, Any], key: str, tokenizer: GLMTokenizer) -> list[int]:
+    value = record.get(key)
     if isinstance(value, str):
         if not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise InputError(f'"{key}" has half of a surrogate pair')
@@ -36,7 +36,7 @@ class Pairs:
         ids, self._ends = array("i"), array("q", [0])
         for path in paths:
             for number, line in numbered_lines(path):
-                record = parse_json(line, path, number)
+                record = parse_json_line(line, path, number)
                 try:
                     prompt, answer = (_ids(record, key, tokenizer) for key in ("prompt", "answer"))
                     if not own_masks and tokenizer.ids.mask in prompt:

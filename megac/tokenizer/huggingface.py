@@ -38,6 +38,15 @@ def _read_merges(path: FilePath, vocab: dict[str, int]) -> list[tuple[str, str]]
         if len(pair) != 2 or not all(piece in vocab for piece in (*pair, "".join(pair))):
             raise InputError(f"{path}, line {number}: {line[:80]!r} is not two pieces that the vocabulary can merge")
         merges.append((pair[0], pair[1]))
+    # A cut file would still tokenize, differently. Added tokens have no merge either, but are seldom two pieces joined.
+    made = {piece for piece in vocab if len(piece) == 1} | set(map("".join, merges))
+    unmade = [piece for piece in vocab if piece not in made and len(piece) <= 256]
+    lost = [piece for piece in unmade if any(piece[:i] in made and piece[i:] in made for i in range(len(piece)))]
+    if len(lost) > len(vocab) // 100:
+        raise InputError(
+            f"{path} has no merge for {len(lost)} pieces of the vocabulary, such as {lost[0]!r}: "
+            "it is cut, or the two are not a pair"
+        )
     return merges
 
 
@@ -47,8 +56,9 @@ class GPT2BPETokenizer(_LibraryTokenizer):
     def __init__(self, vocab_file: FilePath, merge_file: FilePath) -> None:
         super().__init__({"vocab_file": "vocab.json", "merge_file": "merges.txt"})
         vocab = read_json_object(vocab_file)
-        if not all(type(token) is int and 0 <= token < 2**31 for token in vocab.values()):
-            raise InputError(f"{vocab_file} is not a vocabulary: expected an object from pieces to ids")
+        for piece, token in vocab.items():
+            if type(token) is not int or not 0 <= token < 2**31:
+                raise InputError(f"{vocab_file} is not a vocabulary: {piece!r:.40} has {token!r:.40}, expected an id")
         if "<|endoftext|>" not in vocab:
             raise InputError(f"{vocab_file} has no entry for <|endoftext|>")
         engine = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, _read_merges(merge_file, vocab)))

@@ -130,6 +130,7 @@ def test_sentences(monkeypatch):
     "line, message",
     [
         (b'{"text": "cut', "column 10: not valid JSON"),
+        (b"[", r"near '\['\); expected one object on each line"),
         (b'{"body": "a"}', "no key 'text'"),
         (b'{"text": null}', "holds None"),
         (b'["a"]', "expected one object"),

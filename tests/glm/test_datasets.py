@@ -153,7 +153,7 @@ def test_pairs_alone_serve_all_three_splits_as_text_or_ids_however_the_file_is_s
     [
         ('{"prompt": [1], "answer": [2]', "not valid JSON"),
         ('{"prompt": [1]}', '"answer" is text or a list of ids'),
-        ("[[1], [2]]", '"prompt" is text or a list of ids'),
+        ("[[1], [2]]", "found a JSON list, expected one object on each line"),
         ('{"prompt": [1.5], "answer": [true]}', "list of ids"),
         ('{"prompt": [1], "answer": [96]}', "id 96, outside the vocabulary of 96"),
         ('{"prompt": "\\ud800", "answer": ""}', "surrogate"),

@@ -88,7 +88,7 @@ def test_the_batch_ramps_up_as_recorded(case):
     [
         (b'{"train_batch_size": 4,\n}', "", "line 2, column 1: not valid JSON"),
         (b"", "", "not valid JSON"),
-        ([], "", "must hold one JSON object"),
+        ([], "", "found a JSON list, expected one object"),
         (b'{"fp16": {}, "fp16": {}}', "", "fp16 is repeated"),
         ({"train_batch_size": "4"}, "", "train_batch_size: got .*expected a whole number"),
         ({"train_batch_size": True}, "", "train_batch_size: got"),
