@@ -269,7 +269,8 @@ typedef struct {
     int (*loss_backward)(const mg_loss_args *);
     int (*sum_squares)(const float *x, int64_t n, float *total); /* *total += the sum; x as in mg_update_args */
     int (*update)(const mg_update_args *);
-    const struct mg_mamba_kernels *mamba; /* mamba.h */
+    const struct mg_mamba_kernels *mamba;       /* mamba.h */
+    const struct mg_decoding_kernels *decoding; /* decoding.h */
 } mg_kernels;
 
 /* Opens device number `index`. Returns NULL after naming what is missing. `host` outlives the back end. */

@@ -114,9 +114,9 @@ int mg_describe_batch(mg_batch *batch, const mg_batch_plan *plan, mg_device *dev
 }
 
 void mg_clear_batch(mg_batch *batch) {
-    mg_tensor *held[] = {batch->place,         batch->positions,  batch->host_positions, batch->start,
-                         batch->host_start,    batch->runs,       batch->host_runs,      batch->cell_of_token,
-                         batch->token_of_cell, batch->slice_place};
+    mg_tensor *held[] = {batch->place,         batch->positions,   batch->host_positions, batch->start,
+                         batch->host_start,    batch->runs,        batch->host_runs,      batch->cell_of_token,
+                         batch->token_of_cell, batch->slice_place, batch->cache_runs,     batch->host_cache_runs};
     for (size_t i = 0; i < sizeof held / sizeof(mg_tensor *); i++)
         mg_release(held[i]);
     *batch = (mg_batch){0};

@@ -24,6 +24,9 @@ typedef struct {
     mg_tensor *runs, *host_runs;           /* [4, tokens], in the order of mg_runs */
     /* On the host, and NULL without padding: each token's cell in the padded batch, and each cell's token or -1. */
     mg_tensor *cell_of_token, *token_of_cell;
+    /* In decoding, [2, tokens]: a run of cache slots for each token, the last of which is its own. */
+    mg_tensor *cache_runs, *host_cache_runs;
+    bool resumes; /* the tokens see those runs, rather than each other */
 } mg_batch;
 
 /* Fills a zeroed batch, taking its samples' numbers from mg_random. Clear it after a failure too. */

@@ -89,23 +89,28 @@ static int check_cache_runs(const mg_tensor *runs, int64_t tokens, int64_t slots
     return 0;
 }
 
-mg_tensor *mg_attend_cache(mg_tensor *qkv, mg_head_layout heads, mg_tensor *cache, mg_tensor *runs) {
+int mg_check_cache(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *cache, const mg_tensor *runs) {
     if (!cache || !runs || mg_expect_float("attention", "the input", qkv) < 0 || mg_check_heads(heads) < 0)
-        return NULL;
+        return -1;
     const int64_t tokens = mg_rows(qkv), size = heads.head_size;
     const int64_t slots = mg_min(mg_numel(cache) / (2 * size * heads.groups), 1 << 30);
     if (mg_expect("attention", "the input", qkv, MG_SHAPE(tokens, mg_qkv_width(heads)), qkv) < 0 ||
-        mg_expect("attention", "the cache", cache, MG_SHAPE(slots, heads.groups, 2, size), qkv) < 0 ||
-        check_cache_runs(runs, tokens, slots) < 0)
-        return NULL;
-    mg_tensor *lse, *out = new_results(qkv, heads, &lse), *device_runs = mg_to_device(runs, mg_device_of(qkv));
+        mg_expect("attention", "the cache", cache, MG_SHAPE(slots, heads.groups, 2, size), qkv) < 0)
+        return -1;
+    return check_cache_runs(runs, tokens, slots);
+}
+
+mg_tensor *mg_attend_cache(mg_tensor *qkv, mg_head_layout heads, mg_tensor *cache, mg_tensor *runs,
+                           mg_tensor *device_runs) {
+    const int64_t size = heads.head_size;
+    mg_tensor *lse, *out = new_results(qkv, heads, &lse);
     if (!out || !device_runs)
         return NULL;
     mg_attention_args args =
         arguments((attention_attrs){heads}, (mg_tensor *[]){qkv, out, lse, device_runs, runs, NULL});
-    args.keys = (int)slots;
+    args.keys = (int)cache->shape.dim[0];
     args.k = (mg_heads){mg_data(cache), 2 * size * heads.groups, 2 * size, size};
     args.v = args.k;
     args.v.data = mg_data_at(cache, size);
-    return tokens && mg_kernels_of(qkv)->attention_forward(&args) < 0 ? NULL : out;
+    return args.queries && mg_kernels_of(qkv)->attention_forward(&args) < 0 ? NULL : out;
 }

@@ -97,8 +97,11 @@ mg_tensor *mg_rotate(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, co
 int mg_check_heads(mg_head_layout heads);
 mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise);
 /* Outside the graph, query t of qkv attends to the slots [runs[0, t], runs[1, t]) of a cache of keys and values
- * [slots, groups, 2, head_size], whose unused slots must be finite too. `runs` is int32, on the host. */
-mg_tensor *mg_attend_cache(mg_tensor *qkv, mg_head_layout heads, mg_tensor *cache, mg_tensor *runs);
+ * [slots, groups, 2, head_size], whose unused slots must be finite too. `runs` is int32, on the host, and
+ * `device_runs` its copy. mg_check_cache must have passed them. */
+mg_tensor *mg_attend_cache(mg_tensor *qkv, mg_head_layout heads, mg_tensor *cache, mg_tensor *runs,
+                           mg_tensor *device_runs);
+int mg_check_cache(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *cache, const mg_tensor *runs);
 
 /* ---- loss.c: fp32 losses, one a row ---- */
 

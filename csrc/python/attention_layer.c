@@ -1,6 +1,8 @@
 /* Self-attention with its two projections, and the rotary tables that a model's layers share. */
 #include "layer.h"
 
+#include "csrc/ops/decoding.h"
+
 typedef struct {
     PyObject ob_base;
     mg_rotary rotary;
@@ -56,7 +58,7 @@ PyType_Spec mg_rotary_spec = {
     },
 };
 
-enum { QKV, PROJECTION, Q_NORM, K_NORM, ROTARY };
+enum { QKV, PROJECTION, Q_NORM, K_NORM, ROTARY, CACHE };
 
 typedef struct {
     mg_layer base;
@@ -87,7 +89,11 @@ static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch) {
     if (!x || !batch || mg_check_heads(heads) < 0)
         return NULL;
     const mg_noise noise = mg_batch_noise(batch, layer->base.training ? layer->dropout : 0, layer->site);
-    mg_tensor *context = mg_attention(queries_keys_values(self, x, heads, batch), heads, batch, noise);
+    mg_tensor *qkv = queries_keys_values(self, x, heads, batch);
+    mg_tensor *context =
+        mg_has_part(self, CACHE)
+            ? mg_attend_and_remember(qkv, heads, batch, qkv ? mg_py_tensor(mg_part(self, CACHE)) : NULL)
+            : mg_attention(qkv, heads, batch, noise);
     return context ? mg_py_row_linear(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), context) : NULL;
 }
 
@@ -104,6 +110,7 @@ static PyMemberDef members[] = {
     MG_PART("q_layernorm", Q_NORM),
     MG_PART("k_layernorm", K_NORM),
     MG_PART("rotary", ROTARY),
+    MG_PART("cache", CACHE),
     MG_SETTING(attention_layer, groups, T_INT),
     MG_SETTING(attention_layer, heads_per_group, T_INT),
     MG_SETTING(attention_layer, head_size, T_INT),

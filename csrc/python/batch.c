@@ -108,6 +108,21 @@ static PyObject *split_among(PyObject *self, PyObject *args) {
     return BATCH->slice_place ? PyLong_FromLongLong(mg_numel(BATCH->slice_place)) : mg_py_raise();
 }
 
+/* Each layer checks the runs against its cache. */
+static int keep_cache_runs(mg_batch *batch, PyObject *runs, bool resumes) {
+    mg_tensor *own = mg_copy_as(mg_py_host_integers("the cache's runs", runs, MG_I32), MG_I32);
+    mg_hold(&batch->host_cache_runs, own);
+    mg_hold(&batch->cache_runs, mg_to_device(own, mg_device_of(batch->runs)));
+    batch->resumes = resumes;
+    return batch->cache_runs ? 0 : -1;
+}
+
+static PyObject *place_in_cache(PyObject *self, PyObject *args) {
+    PyObject *runs;
+    int resumes;
+    return PyArg_ParseTuple(args, "Op", &runs, &resumes) ? MG_NONE_RESULT(keep_cache_runs(BATCH, runs, resumes)) : NULL;
+}
+
 /* A copy, since the kernels trust the batch's own. */
 static PyObject *get_array(PyObject *self, void *offset) {
     return MG_TENSOR_RESULT(mg_copy_as(*(mg_tensor **)((char *)BATCH + (size_t)offset), MG_I64));
@@ -143,6 +158,9 @@ PyType_Spec mg_batch_spec = {
         {Py_tp_methods,
          (PyMethodDef[]){
              {"pack", pack, METH_O, "[samples, columns, ...] to [tokens, ...], dropping padding."},
+             {"place_in_cache", place_in_cache, METH_VARARGS,
+              "place_in_cache(runs, resumes): an attention layer with a cache keeps token t in slot runs[1, t] - 1. If "
+              "the batch resumes, that token sees the slots [runs[0, t], runs[1, t])."},
              {"split_among", split_among, METH_VARARGS,
               "Say that between layers each rank of a group holds a slice of the tokens. Returns a slice's rows."},
              {"unpack", unpack, METH_O, "[tokens, ...] to [samples, columns, ...], with zeros for padding."},

@@ -13,6 +13,7 @@ enum { UNCACHED = false };
 enum { HUGE_PAGE = 2 << 20 };
 
 extern const struct mg_mamba_kernels cpu_mamba;
+extern const struct mg_decoding_kernels cpu_decoding;
 
 const mg_host *host;
 static size_t mapped;
@@ -105,6 +106,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
         .sum_squares = cpu_sum_squares,
         .update = cpu_update,
         .mamba = &cpu_mamba,
+        .decoding = &cpu_decoding,
     };
     host = lender;
     snprintf(description, sizeof description, "CPU, %d threads, %s vectors%s", thread_count(), MG_VECTOR_LEVEL,

@@ -2,8 +2,10 @@
 #include <stdlib.h>
 
 #include "backend.cuh"
+#include "kernels/decoding.h"
 
 const mg_host *host;
+extern const mg_decoding_kernels cuda_decoding;
 
 const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     static char description[512];
@@ -37,6 +39,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.loss_backward = cuda_loss_backward;
     table.sum_squares = cuda_sum_squares;
     table.update = cuda_update;
+    table.decoding = &cuda_decoding;
     table.attention_forward = cuda_attention_forward;
     table.attention_backward = cuda_attention_backward;
     return &table;

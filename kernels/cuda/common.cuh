@@ -143,7 +143,7 @@ struct Max {
 };
 
 // Folds each group of `lanes` neighbours, a power of two, and gives all of them the result. The whole warp calls it.
-template <class Op> DEVICE float warp_reduce(float x, Op op, int lanes = WARP) {
+template <class V, class Op> DEVICE V warp_reduce(V x, Op op, int lanes = WARP) {
 #pragma unroll
     for (int distance = WARP / 2; distance; distance /= 2)
         if (distance < lanes)
@@ -152,8 +152,8 @@ template <class Op> DEVICE float warp_reduce(float x, Op op, int lanes = WARP) {
 }
 
 // The same over a one-dimensional block of whole warps. It may be called again at once.
-template <class Op> DEVICE float block_reduce(float x, Op op) {
-    __shared__ float partial[WARP];
+template <class V, class Op> DEVICE V block_reduce(V x, Op op) {
+    __shared__ V partial[WARP];
     x = warp_reduce(x, op);
     if (blockDim.x == WARP)
         return x;

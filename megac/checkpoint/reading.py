@@ -161,12 +161,13 @@ def find(directory: FilePath, iteration: int | None = None) -> Checkpoint:
 
 
 def load(directory: FilePath, iteration: int | None = None, *, dtype: DTypeLike | None = None) -> LanguageModel:
-    """The saved model, or this rank's part of it, on the default device and in evaluation mode."""
+    """The saved model, or this rank's part of it, on the default device, in evaluation mode, with its `tokenizer`."""
     checkpoint = find(directory, iteration)
     config = checkpoint.model_config()
     if config.num_layers > len(checkpoint._index):
         raise InputError(f"{checkpoint.folder} has too few tensors for its {config.num_layers} layers")
     ends = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()
     model = description.model_of(config, *ends, params_dtype=config.params_dtype if dtype is None else dtype)
+    model.tokenizer = checkpoint.tokenizer()
     checkpoint.load_weights(model)
     return model.eval()

@@ -35,9 +35,12 @@ class Blank:
         return [*self.tokens[: self.index], *generated, *self.tokens[self.index + 1 : -1]]
 
 
-def next_blank(prompt: Sequence[int], tokenizer: GLMTokenizer, mask_id: int | None = None) -> Blank | None:
+def next_blank(
+    prompt: Sequence[int], tokenizer: GLMTokenizer, mask_id: int | None = None, start: int = 0
+) -> Blank | None:
     """The first blank of a new prompt. For the later ones pass `blank.filled(...)` and `blank.tokens[blank.index]`,
-    until there is none; each needs a fresh cache, since Part A has changed.
+    until there is none; each needs a fresh cache, since Part A has changed. Masks before `start` are passed
+    over, so that one which the model wrote is no new blank.
 
     A prompt without a mask gets [gMASK], and one that does not end in a mask gets the end-of-text token. One kind
     of mask is filled: [MASK] if there is any, else [sMASK], else [gMASK].
@@ -48,6 +51,6 @@ def next_blank(prompt: Sequence[int], tokenizer: GLMTokenizer, mask_id: int | No
         mask_id = next((kind for kind in kinds if kind in tokens), ids.gmask)
         if mask_id not in tokens or tokens[-1] not in kinds:
             tokens.append(tokenizer.eod if mask_id in tokens else mask_id)
-    if mask_id not in tokens:
+    if mask_id not in tokens[start:]:
         return None
-    return Blank([*tokens, ids.sop], tokens.index(mask_id), (ids.eop, tokenizer.eod), mask_id == ids.gmask)
+    return Blank([*tokens, ids.sop], tokens.index(mask_id, start), (ids.eop, tokenizer.eod), mask_id == ids.gmask)

@@ -13,6 +13,7 @@ from megac.model.stack import Stack
 from megac.model.vocabulary import InputEmbedding, OutputLayer, gradient_shrink, table_of
 from megac.nn import Module
 from megac.parallel.pipeline import Inlet
+from megac.tokenizer import Tokenizer
 
 
 class LanguageModel(Module):
@@ -24,6 +25,7 @@ class LanguageModel(Module):
     def __init__(self, config: ModelConfig, pre_process: bool, post_process: bool, parallel_output: bool) -> None:
         self.config, self.pre_process, self.post_process = config, pre_process, post_process
         self.parallel_output = parallel_output
+        self.tokenizer: Tokenizer | None = getattr(current_args(), "tokenizer", None)
         tied, rotary = not config.untie_embeddings_and_output_weights, rotary_of(config)
         if pre_process or (post_process and tied):
             self.embedding = InputEmbedding(config, with_positions=pre_process)
@@ -62,6 +64,10 @@ class LanguageModel(Module):
         window = -1 if self.config.window_size is None else self.config.window_size
         return Batch(samples, columns, position_ids, lo, hi, keep, window)
 
+    def hidden_states(self, tokens: Any, batch: Batch) -> Tensor:
+        """After this stage's layers, [tokens, hidden]."""
+        return self.decoder(self._first_hidden(tokens, batch), batch)
+
     def _first_hidden(self, tokens: Any, batch: Batch) -> Tensor:
         splits = self.config.sequence_parallel
         rows = batch.split_among(mpu.get_tensor_model_parallel_group()) if splits else batch.tokens
@@ -96,7 +102,7 @@ class LanguageModel(Module):
             if attention_mask is not None:
                 attention_mask = AttentionMask.of(attention_mask).cut(args.curriculum_seqlen)
         batch = self.describe(tokens, position_ids, attention_mask)
-        hidden = self.decoder(self._first_hidden(tokens, batch), batch)
+        hidden = self.hidden_states(tokens, batch)
         if not self.post_process:
             return hidden
         if self.config.shrink_logit_embedding_gradient:

@@ -1,0 +1,13 @@
+/* The ops of decoding. No gradient flows through them. */
+#pragma once
+#include "fused.h"
+#include "kernels/decoding.h"
+
+/* Attention that also puts the batch's keys and values in a cache [slots, groups, 2, head_size], where the batch's
+ * cache_runs say. A batch that resumes attends to the cache; any other, to itself, as in training. */
+mg_tensor *mg_attend_and_remember(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_tensor *cache);
+
+/* Room on the host for `count` of mg_rule. */
+mg_tensor *mg_new_rules(int64_t count);
+/* As mg_choose_args says. The result is int32 [rows, 1 + listed, 2], whose last axis is an mg_choice. */
+mg_tensor *mg_choose(mg_tensor *logits, mg_tensor *rules, int classes, int tokens, int listed);

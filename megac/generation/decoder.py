@@ -1,0 +1,150 @@
+"""Passes through the model with a cache, from token ids to the choice of the next ones, on all its ranks.
+
+A prompt is read in a pass of its own, and later tokens share passes only through kernels that treat each row alone.
+So no sequence changes a bit of another.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megac import _C, mpu
+from megac._C import Batch, Tensor
+from megac.autograd import no_grad
+from megac.generation.cache import Cache, Place
+from megac.model import LanguageModel
+from megac.parallel.kinds import Crossing
+from megac.parallel.pipeline import Inlet, links
+
+_ROWS_IN_A_PASS = 16  # MG_FEW_ROWS: up to here, a row of a matrix product does not depend on the others
+_SCORED_AT_ONCE = 256  # rows of logits
+_CHOICE = np.dtype([("token", np.int32), ("logprob", np.float32)])
+
+# The chosen token and then the likeliest, each with its log-probability. The token is -1 if the logits are not finite.
+Choice: TypeAlias = list[tuple[int, float]]
+
+
+class Rule(NamedTuple):
+    """How a token is chosen, as mg_rule says."""
+
+    temperature: float = 1.0
+    top_k: int = 1
+    top_p: float = 1.0
+    seed: int = 0
+    step: int = 0
+    forced: int = -1
+    banned: int = -1
+
+
+class Context(NamedTuple):
+    """The tokens that a sequence starts from. The first `separator` see each other."""
+
+    tokens: Sequence[int]
+    positions: NDArray[np.int64]  # [length] or [2, length], of the tokens to come too
+    separator: int = 0
+
+
+class Step(NamedTuple):
+    """A sequence's newest token, and how to choose the next."""
+
+    place: Place
+    token: int
+    position: Any
+    rule: Rule
+    listed: int
+
+
+def vocabulary_of(model: LanguageModel) -> int:
+    """How many ids may be chosen. Published models often have rows that their tokenizer cannot spell."""
+    return min(model.config.vocab_size, (model.tokenizer or model.config).vocab_size)
+
+
+class Decoder:
+    """Every rank that holds a part of the model makes the same calls, and gets the same results."""
+
+    def __init__(self, model: LanguageModel, cache: Cache) -> None:
+        self.model, self.config, self.cache = model, model.config, cache
+        self._stages = mpu.get_pipeline_model_parallel_group()
+        self._before, self._after = links(self._stages, wraps=False)
+        self._modules = list(model.modules())
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Leaves no mark on the model or on the random numbers, so that it may train between any two passes."""
+        training, random_state = [module for module in self._modules if module.training], _C.get_random_state()
+        try:
+            for module in training:
+                module.training = False
+            with no_grad():
+                yield
+        finally:
+            _C.set_random_state(*random_state)
+            for module in training:
+                module.training = True
+
+    def read(self, place: Place, context: Context, rule: Rule, listed: int, scored: bool) -> list[Choice]:
+        """Starts a sequence, and chooses the token that follows. If `scored`, each of its own but the first before."""
+        length, window = len(context.tokens), -1 if self.config.window_size is None else self.config.window_size
+        ends, choices = np.arange(1, length + 1), []
+        with self._evaluating():
+            hi = np.maximum(ends, context.separator)[None]
+            batch = Batch(1, length, context.positions[None, ..., :length], hi=hi, window=window)
+            batch.place_in_cache(np.stack([np.full(length, place.first), place.first + ends]), False)
+            self.cache.clear(place)
+            hidden, place.length = self._run(np.array([context.tokens]), batch, [place]), length
+            for first in range(0, length - 1 if scored else 0, _SCORED_AT_ONCE):
+                rules = [Rule(forced=token) for token in context.tokens[first + 1 : first + 1 + _SCORED_AT_ONCE]]
+                choices += self._choose(hidden, first, rules, listed)
+            return choices + self._choose(hidden, length - 1, [rule], listed)
+
+    def advance(self, steps: Sequence[Step]) -> dict[Place, Choice]:
+        steps = sorted(steps, key=lambda step: step.place.first)
+        with self._evaluating():
+            parts = (steps[first : first + _ROWS_IN_A_PASS] for first in range(0, len(steps), _ROWS_IN_A_PASS))
+            return {place: choice for part in parts for place, choice in self._advance(part)}
+
+    def _advance(self, steps: Sequence[Step]) -> Iterator[tuple[Place, Choice]]:
+        places, tokens, positions, rules, listed = zip(*steps, strict=True)
+        for place in places:
+            place.length += 1
+        reach = self.cache.tokens if self.config.window_size is None else self.config.window_size + 1
+        starts = [place.first + max(place.length - reach, 0) for place in places]
+        batch = Batch(len(places), 1, np.array(positions)[..., None])
+        batch.place_in_cache(np.array([starts, [place.first + place.length for place in places]]), True)
+        hidden = self._run(np.array(tokens)[:, None], batch, places)
+        choices = zip(places, self._choose(hidden, 0, rules, max(listed)), listed, strict=True)
+        return ((place, choice[: 1 + own]) for place, choice, own in choices)
+
+    def _run(self, tokens: NDArray[np.int64], batch: Batch, places: Sequence[Place]) -> Tensor:
+        """On the last stage, the hidden states of all the tokens."""
+        self.model.inlet = Inlet(self._before, has_header=False)
+        try:
+            with self.cache.lent(places):
+                hidden = self.model.hidden_states(tokens, batch)
+        finally:
+            self.model.inlet = None
+        if self._after:
+            self._after.send(hidden)
+            self._after.flush()
+        elif self.config.sequence_parallel:
+            return mpu.get_tensor_model_parallel_group().cross(hidden, Crossing.JOIN, Crossing.STAY, batch.tokens)
+        return hidden
+
+    def _choose(self, hidden: Tensor, first: int, rules: Sequence[Rule], listed: int) -> list[Choice]:
+        """For as many rows from `first` as there are rules. This is a pass's one wait for the device."""
+        config, rows, size = self.config, len(rules), vocabulary_of(self.model)
+        listed = min(listed, size)
+        if self._stages.is_last:
+            hidden = hidden[first : first + rows]
+            if config.sequence_parallel:
+                hidden = mpu.get_tensor_model_parallel_group().cross(hidden, Crossing.TAKE_SLICE, Crossing.STAY)
+            logits = self.model.output_layer.logits(hidden, rows, gathered=True)
+            choices = _C.choose(logits, tuple(rules), config.classes, size, listed)
+        else:
+            choices = _C.full((rows, 1 + listed, 2), 0, np.int32, hidden.device)
+        if self._stages.size > 1:
+            choices = self._stages.broadcast(choices, self._stages.size - 1)
+        return choices.numpy().view(_CHOICE)[..., 0].tolist()

@@ -1,0 +1,40 @@
+"""From a command's flags to a loaded model, on all the ranks that the launcher started."""
+
+from argparse import ArgumentParser, Namespace
+
+from megac import checkpoint, mpu
+from megac.devices import set_device
+from megac.dtypes import bfloat16, float16, float32
+from megac.errors import InputError
+from megac.model import LanguageModel
+from megac.parallel import world
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    add("--load", required=True, metavar="DIR", help="a checkpoint")
+    add("--ckpt-step", type=int, metavar="N", help="the iteration to load, if not the latest")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes the GPU if one opens")
+    add("--tensor-model-parallel-size", type=int, metavar="N", help="by default, the ranks that the pipeline leaves")
+    add("--pipeline-model-parallel-size", type=int, default=1, metavar="N", help="the number of stages")
+    precision = group.add_mutually_exclusive_group()
+    for flag, dtype in {"--fp32": float32, "--bf16": bfloat16, "--fp16": float16}.items():
+        precision.add_argument(
+            flag, dest="dtype", action="store_const", const=dtype, help="instead of the checkpoint's type"
+        )
+
+
+def open_model(args: Namespace) -> LanguageModel:
+    """Every rank must call, and holds a part of the one model."""
+    ranks, stages, tensor = world.size(), args.pipeline_model_parallel_size, args.tensor_model_parallel_size
+    if tensor is None:
+        tensor = max(ranks // max(stages, 1), 1)
+    if stages < 1 or tensor * stages != ranks:
+        raise InputError(
+            f"--tensor-model-parallel-size {tensor} times --pipeline-model-parallel-size {stages} must be the number "
+            f"of ranks, which is {ranks}; start more with `megac launch`"
+        )
+    set_device(args.device)
+    mpu.initialize_model_parallel(tensor, stages)
+    return checkpoint.load(args.load, args.ckpt_step, dtype=args.dtype)

@@ -1,0 +1,108 @@
+"""What can be asked of a model."""
+
+import hashlib
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from megac.errors import InputError
+
+MOST_TOKENS = 2**24
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "tokens_to_generate": (Integral, 0, MOST_TOKENS),
+    "temperature": (Real, 0, 1000),
+    "top_k": (Integral, 0, 2**31 - 1),
+    "top_p": (Real, 0, 1),
+    "top_p_decay": (Real, 0, 1),
+    "top_p_bound": (Real, 0, 1),
+    "seed": (Integral, 0, 2**64 - 1),
+    "top_logprobs": (Integral, 0, 128),
+    "beam_width": (Integral, 0, 64),
+    "length_penalty": (Real, -10, 10),
+}
+
+
+def _ids(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        if not isinstance(values, str):
+            return tuple(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
+    except TypeError:
+        pass
+    raise InputError(f"{name} is {values!r:.60}, expected a list of token ids")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, and how to go on from it. Left as they are, the settings draw from the model's own distribution."""
+
+    prompt: Sequence[int]
+    tokens_to_generate: int
+    _: KW_ONLY
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off, and 1 greedy
+    top_p: float = 0.0  # 0 is off
+    top_p_decay: float = 0.0  # after each token, top_p = max(top_p * top_p_decay, top_p_bound); 0 is off
+    top_p_bound: float = 0.0
+    seed: int | None = None
+    stop_tokens: Sequence[int] = ()
+    stop_sequences: Sequence[Sequence[int]] = ()
+    banned_after: Mapping[int, int] = field(default_factory=dict)  # the token that may not follow a token
+    prompt_logprobs: bool = False
+    top_logprobs: int = 0  # how many of the likeliest tokens to list beside each
+    beam_width: int = 0  # 0 is off. Of the settings that choose a token, a beam search reads only stop_tokens
+    length_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        plain: dict[str, Any] = {
+            "prompt": _ids("the prompt", self.prompt),
+            "stop_tokens": _ids("stop_tokens", self.stop_tokens),
+            "stop_sequences": tuple(_ids("a stop sequence", each) for each in self.stop_sequences),
+            "banned_after": dict(_ids("an entry of banned_after", pair) for pair in self.banned_after.items()),  # type: ignore[misc]
+        }
+        for name, (kind, least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if name == "seed" and value is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
+                what = "a whole number" if kind is Integral else "a number"
+                raise InputError(f"{name} is {value!r:.60}, expected {what} from {least} to {most}")
+            plain[name] = int(value) if kind is Integral else float(value)  # type: ignore[call-overload, arg-type]
+        vars(self).update(plain)
+        if not all(self.stop_sequences):
+            raise InputError("a stop sequence is empty")
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.top_k == 1 or self.temperature == 0
+
+    @property
+    def sequences(self) -> int:
+        return self.beam_width or 1
+
+    def top_p_at(self, step: int) -> float:
+        """With 1 for no limit."""
+        if not (self.top_p and self.top_p_decay and step):
+            return self.top_p or 1.0
+        return max(self.top_p * math.pow(self.top_p_decay, step), self.top_p_bound)
+
+
+def seeded(requests: Iterable[Request], draw_seed: Callable[[], int]) -> list[Request]:
+    """Gives each request a seed of its own, from the one it has and its prompt. So its tokens are those that it would
+    get alone, unless it repeats an earlier one of the list: that asks for another sample."""
+    seen: Counter[bytes] = Counter()
+    found = []
+    for request in requests:
+        if not (request.is_greedy or request.beam_width):
+            seed = draw_seed() if request.seed is None else request.seed
+            name = np.array([seed, *request.prompt], "<u8").tobytes()
+            seen[name] += 1
+            digest = hashlib.blake2b(name, digest_size=8, salt=seen[name].to_bytes(8, "little")).digest()
+            request = replace(request, seed=int.from_bytes(digest, "little"))
+        found.append(request)
+    return found
