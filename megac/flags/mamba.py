@@ -58,9 +58,13 @@ def resolve(args: Namespace) -> None:
     """Leaves the pattern in hybrid_layer_pattern, or None if the model is no hybrid."""
     at_most_one(args, "hybrid_layer_pattern", "hybrid_override_pattern")
     pattern = args.hybrid_override_pattern if args.hybrid_layer_pattern is None else args.hybrid_layer_pattern
-    if pattern is not None and (args.num_layers is None or args.hybrid_layer_pattern is not None):
+    if pattern is not None:
         layers = len(patterns.layer_kinds(pattern))
         if args.num_layers not in (None, layers):
+            if args.hybrid_layer_pattern is None:
+                raise InputError(
+                    f"--hybrid-override-pattern {pattern!r} has {layers} layers, but --num-layers is {args.num_layers}"
+                )
             args.ignored_flags.append(f"--num-layers (--hybrid-layer-pattern has {layers})")
         args.num_layers = layers
     if (_asks_for_hybrid(args) or pattern is not None) and args.num_layers is not None:

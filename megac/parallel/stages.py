@@ -10,6 +10,8 @@ def stage_sizes(
     if stages == 1:
         return [layers]
     if pattern and "|" in pattern:
+        if first is not None or last is not None:
+            raise InputError(f"the pattern {pattern} already says where the stages end; give no first or last size")
         segments = [len(segment) for segment in pattern.split("|")]
         if len(segments) % stages:
             raise InputError(f"the pattern {pattern} has {len(segments)} segments, for {stages} pipeline stages")
