@@ -1,18 +1,20 @@
-"""Finding a checkpoint, and loading it under any layout. A rank reads only its own slices."""
+"""Finding a checkpoint, and loading it under any layout. A rank reads only its own slices, one at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import DTypeLike
 
-from megac import mpu
+from megac import _C, mpu
+from megac._C import Tensor
 from megac.checkpoint import description, files, layout
 from megac.checkpoint.description import Chunks
 from megac.checkpoint.files import Stored, entry
 from megac.checkpoint.together import together
 from megac.context import print_rank_0
+from megac.dtypes import DType, float32
 from megac.errors import InputError
 from megac.model import LanguageModel, ModelConfig
 from megac.nn import Parameter
@@ -21,6 +23,20 @@ from megac.textfiles import FilePath, read_json_object
 from megac.tokenizer import Tokenizer, load_tokenizer
 
 VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
+
+
+def _shards(wanted: list[tuple[Parameter, Stored, DType]]) -> Iterator[Tensor]:
+    """This tensor rank's part of each. The data ranks read one each in turn, and share them."""
+    data = mpu.get_data_parallel_group()
+    for first in range(0, len(wanted), data.size):
+        turn = wanted[first : first + data.size]
+        own = [parameter.shard(source).to(dtype) for parameter, source, dtype in turn[data.rank :][:1]]
+        if data.size == 1:
+            yield own[0]
+            continue
+        for reader, (parameter, _, dtype) in enumerate(turn):
+            shard = _C.full(parameter.local_shape, 0, dtype, None)
+            yield data.broadcast(shard.copy_(own[0]) if reader == data.rank else shard, reader)
 
 
 class Checkpoint:
@@ -71,8 +87,9 @@ class Checkpoint:
         sources = self._fitting(parameters)
         if extra := sorted({key for key in self._index if "/" not in key}.difference(*shares)):
             raise InputError(f"{self.folder} holds {extra[0]}, which the model lacks")
-        for name, parameter in parameters:
-            parameter.assign(sources[name])
+        shards = _shards([(parameter, sources[name], parameter.stored_dtype) for name, parameter in parameters])
+        for (_, parameter), shard in zip(parameters, shards, strict=True):
+            parameter._write_shard(shard)
 
     def load_optimizer(self, optimizer: Optimizer) -> None:
         """Restores the master weights, the moments and the count of steps. Every rank must call."""
@@ -92,8 +109,9 @@ class Checkpoint:
                     (parameter.name if state == "master" and key not in self._index else key, parameter, state)
                 )
         sources = self._fitting([(key, parameter) for key, parameter, _ in wanted])
-        for key, parameter, state in wanted:
-            optimizer.write(parameter, state, parameter.shard(sources[key]).float())
+        shards = _shards([(parameter, sources[key], float32) for key, parameter, _ in wanted])
+        for (_, parameter, state), shard in zip(wanted, shards, strict=True):
+            optimizer.write(parameter, state, shard)
         optimizer.steps = steps
 
     def _fitting(self, wanted: list[tuple[str, Parameter]]) -> dict[str, Stored]:

@@ -5,16 +5,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megac import mpu
+from megac._C import Tensor
 from megac.checkpoint import files, layout
 from megac.checkpoint.description import Chunks, config_of, config_to_json, listed, named_parameters
 from megac.checkpoint.files import Array, Form
 from megac.checkpoint.together import FAULTS, together
 from megac.context import print_rank_0
 from megac.dtypes import float32
+from megac.errors import InputError
 from megac.nn import Module, Parameter
 from megac.optim import Optimizer
 from megac.textfiles import FilePath
@@ -33,6 +36,10 @@ class _Item(NamedTuple):
     def form(self) -> Form:
         return Form(self.parameter.whole_shape, float32 if self.state else self.parameter.stored_dtype)
 
+    def shard(self, optimizer: Optimizer | None) -> Tensor:
+        """This tensor rank's. The whole data group must call."""
+        return optimizer.read(self.parameter, self.state) if optimizer and self.state else self.parameter._read_shard()
+
 
 def _items_of_this_stage(chunks: list[Module], optimizer: Optimizer | None) -> dict[str, list[_Item]]:
     """By the kind of file. A tied parameter belongs to the first stage that has it."""
@@ -50,22 +57,28 @@ def _items_of_this_stage(chunks: list[Module], optimizer: Optimizer | None) -> d
     return {"weights": [_Item(parameter, None) for parameter in own], "optimizer": states}
 
 
-def _share(items: list[_Item]) -> dict[str, Form]:
-    """What this rank writes: each tensor, largest first, goes to the rank of the stage that has least so far."""
-    tensor, data = mpu.get_tensor_model_parallel_group(), mpu.get_data_parallel_group()
-    loads, writers = [0] * (tensor.size * data.size), {}
+def _shares(items: list[_Item]) -> list[list[_Item]]:
+    """What each rank of the stage writes. Each tensor, largest first, goes to the rank that has least so far."""
+    ranks = mpu.get_tensor_model_parallel_world_size() * mpu.get_data_parallel_world_size()
+    loads, shares = [0] * ranks, [list[_Item]() for _ in range(ranks)]
     for item in sorted(items, key=lambda item: -item.form.nbytes):
-        writers[item.key] = writer = loads.index(min(loads))
+        writer = loads.index(min(loads))
+        shares[writer].append(item)
         loads[writer] += item.form.nbytes
-    return {item.key: item.form for item in items if writers[item.key] == data.rank * tensor.size + tensor.rank}
+    return shares
 
 
-def _gathered(items: list[_Item], share: Mapping[str, Form], optimizer: Optimizer | None) -> Iterator[Array]:
-    """Every rank must run this to its end, whatever its share."""
-    for item in items:
-        whole = item.parameter.gather(optimizer.read(item.parameter, item.state) if optimizer and item.state else None)
-        if item.key in share:
-            yield whole
+def _gathered(shares: list[list[_Item]], own: int, optimizer: Optimizer | None) -> Iterator[Array]:
+    """The tensors of one share. Every rank must run this to its end, however short its share.
+
+    In a round each rank gets one tensor, so that all write at the same time.
+    """
+    width = mpu.get_tensor_model_parallel_world_size()
+    for turn in zip_longest(*shares):
+        shards = ((writer, item.parameter, item.shard(optimizer)) for writer, item in enumerate(turn) if item)
+        of_this_replica = [shard for shard in shards if shard[0] // width == own // width]
+        wholes = ((writer, parameter.gather(shard)) for writer, parameter, shard in of_this_replica)
+        yield from [whole for writer, whole in wholes if writer == own]
 
 
 def _write(parts: list[tuple[Path, dict[str, Form], Iterable[Array]]]) -> dict[str, str]:
@@ -75,6 +88,11 @@ def _write(parts: list[tuple[Path, dict[str, Form], Iterable[Array]]]) -> dict[s
             files.write_tensors(path, forms, arrays)
         deque(arrays, 0)
     return {key: path.name for path, forms, _ in parts for key in forms}
+
+
+def _check_present(data: Path, names: set[str]) -> None:
+    if unseen := sorted(name for name in names if not (data / name).exists()):
+        raise InputError(f"rank 0 cannot see {data / unseen[0]}: all ranks must save to one shared file system")
 
 
 def save_tokenizer(tokenizer: Tokenizer | None, data: Path) -> dict[str, Any] | None:
@@ -116,7 +134,7 @@ class _Save:
 
     def finish(self, written: Callable[[], dict[str, str]]) -> None:
         tensors = {key: file for share in self.or_abandon(self.on_all, written) for key, file in share.items()}
-        self.or_abandon(self.on_first, lambda: [(self.data / file).stat() for file in set(tensors.values())] and None)
+        self.or_abandon(self.on_first, lambda: _check_present(self.data, set(tensors.values())))
         manifest = self.manifest | {"tensors": dict(sorted(tensors.items()))}
         self.on_first(lambda: layout.commit(self.data, self.iteration, manifest, self.retain_interval))
         print_rank_0(f"  successfully saved checkpoint from iteration {self.iteration:7d} to {self.directory}")
@@ -155,10 +173,12 @@ def save(
     job = _Save(Path(directory), int(iteration), manifest, retain_interval)
     job.begin(tokenizer)
     parts: list[tuple[Path, dict[str, Form], Iterable[Array]]] = []
+    tensor = mpu.get_tensor_model_parallel_group()
+    own = mpu.get_data_parallel_rank() * tensor.size + tensor.rank
     for kind, items in _items_of_this_stage(chunks, optimizer).items():
-        path, share = job.data / f"{kind}-{mpu.get_world_group().rank:05d}.safetensors", _share(items)
-        arrays = _gathered(items, share, optimizer)
-        parts.append((path, share, list(arrays) if in_background else arrays))
+        path, shares = job.data / f"{kind}-{mpu.get_world_group().rank:05d}.safetensors", _shares(items)
+        arrays = _gathered(shares, own, optimizer)
+        parts.append((path, {item.key: item.form for item in shares[own]}, list(arrays) if in_background else arrays))
     if in_background:
         pool = ThreadPoolExecutor(1, "checkpoint")
         _pending.append((job, pool.submit(_write, parts)))

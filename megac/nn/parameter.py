@@ -105,9 +105,7 @@ class Parameter(Tensor):
 
         The whole tensor group must call, and under ZeRO-3 the data group too.
         """
-        if local is None and self.home:
-            local = self.home[0].read(self.home[1], STATES.index("weight"))
-        local = (self if local is None else local).detach()
+        local = (self._read_shard() if local is None else local).detach()
         if self.split is None:
             return local.numpy()
         shards = mpu.get_tensor_model_parallel_group().all_gather(local.unsqueeze(0)).numpy()
@@ -122,12 +120,19 @@ class Parameter(Tensor):
         shape = tuple(getattr(whole, "shape", self.whole_shape))
         if shape != self.whole_shape:
             raise ValueError(f"{self.name} has shape {list(self.whole_shape)}, but was given {list(shape)}")
+        self._write_shard(self.shard(whole))
+
+    def _read_shard(self) -> Tensor:
+        """From ZeRO-2 on, the whole data group must call."""
+        return self.home[0].read(self.home[1], STATES.index("weight")) if self.home else self
+
+    def _write_shard(self, local: Tensor) -> None:
         if self.home:
-            self.home[0].write(self.home[1], STATES.index("weight"), self.shard(whole).to(self.dtype))
+            self.home[0].write(self.home[1], STATES.index("weight"), local.to(self.dtype))
         elif self._is_bound:
-            self.copy_(self.shard(whole))
+            self.copy_(local)
         else:
-            Tensor.__init__(self, self.shard(whole), self.stored_dtype, self._device, True)
+            Tensor.__init__(self, local, self.stored_dtype, self._device, True)
 
     def convert(self, dtype: DTypeLike) -> None:
         """Changes the stored type. Do so before making an optimizer."""
