@@ -249,6 +249,9 @@ typedef struct {
     int (*upload)(void *to, const void *host, size_t bytes);     /* does not wait; `host` is free on return */
     int (*download)(void *host, const void *from, size_t bytes); /* waits */
     int (*synchronize)(void);
+    /* A GPU's alone: its number for CUDA, and a wait for all its streams, other libraries' too. */
+    int ordinal;
+    int (*synchronize_all)(void);
 
     int (*map)(const mg_map_args *);
     int (*reduce)(const mg_reduce_args *);

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from megac import _C
-from megac._C import Tensor, cat, where
+from megac._C import Tensor, cat
 
 Size = int | Sequence[int]
 
 abs, exp, log, sqrt, tanh = Tensor.abs, Tensor.exp, Tensor.log, Tensor.sqrt, Tensor.tanh
 sigmoid, erf, sin, cos, pow = Tensor.sigmoid, Tensor.erf, Tensor.sin, Tensor.cos, Tensor.pow
 sum, mean, any, all, argmax = Tensor.sum, Tensor.mean, Tensor.any, Tensor.all, Tensor.argmax
-max, min, amax, amin = Tensor.max, Tensor.min, Tensor.amax, Tensor.amin
+amax, amin, permute = Tensor.amax, Tensor.amin, Tensor.permute
 maximum, minimum, clamp, matmul = Tensor.maximum, Tensor.minimum, Tensor.clamp, Tensor.matmul
 reshape, transpose, flatten, numel = Tensor.reshape, Tensor.transpose, Tensor.flatten, Tensor.numel
 squeeze, unsqueeze = Tensor.squeeze, Tensor.unsqueeze
@@ -27,6 +27,11 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None,
 
 def as_tensor(data: Any) -> Tensor:
     return data if isinstance(data, Tensor) else Tensor(data)
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A copy; `from_dlpack` shares the memory."""
+    return Tensor(array)
 
 
 def is_tensor(value: object) -> bool:
@@ -84,48 +89,6 @@ def arange(*bounds: Any, dtype: DTypeLike | None = None, device: str | None = No
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([part.unsqueeze(dim) for part in tensors], dim)
-
-
-def square(x: Tensor) -> Tensor:
-    return x * x
-
-
-def rsqrt(x: Tensor) -> Tensor:
-    return 1 / x.sqrt()
-
-
-def relu(x: Tensor) -> Tensor:
-    return where(x <= 0, 0, x)
-
-
-def isnan(x: Tensor) -> Tensor:
-    return x != x
-
-
-def isinf(x: Tensor) -> Tensor:
-    return x.abs() == float("inf")
-
-
-def isfinite(x: Tensor) -> Tensor:
-    return x.abs() < float("inf")
-
-
-def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
-    wide = x.float()
-    top = wide.detach().amax(dim, keepdim=True)
-    top = where(isfinite(top), top, 0)
-    total = ((wide - top).exp().sum(dim, keepdim=True).log() + top).to(x.dtype)
-    return total if keepdim else total.squeeze(dim)
-
-
-def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
-    wide = x.float()
-    shifted = wide - wide.detach().amax(dim, keepdim=True)
-    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(x.dtype)
-
-
-def softmax(x: Tensor, dim: int = -1) -> Tensor:
-    return log_softmax(x.float(), dim).exp().to(x.dtype)
 
 
 def equal(a: Tensor, b: Tensor) -> bool:

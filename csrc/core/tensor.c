@@ -50,7 +50,9 @@ mg_tensor *mg_retain(mg_tensor *t) {
 static void release_storage(mg_storage *storage) {
     if (--storage->refs)
         return;
-    if (storage->block)
+    if (storage->give_back)
+        storage->give_back(storage->block);
+    else if (storage->block)
         mg_deallocate(&storage->device->allocator, storage->block);
     free(storage);
 }
@@ -97,6 +99,19 @@ mg_tensor *mg_empty(mg_device *device, mg_dtype dtype, mg_shape shape) {
     *storage = (mg_storage){.refs = 1, .device = device, .block = block};
     *t = (mg_tensor){.refs = 1, .dtype = dtype, .shape = shape, .storage = storage};
     return mg_scoped(t);
+}
+
+mg_tensor *mg_borrow(mg_device *device, mg_dtype dtype, mg_shape shape, mg_block *block,
+                     void (*give_back)(mg_block *)) {
+    mg_storage *storage = mg_calloc(1, sizeof *storage);
+    if (!storage) {
+        give_back(block);
+        return NULL;
+    }
+    *storage = (mg_storage){.refs = 1, .device = device, .block = block, .give_back = give_back};
+    mg_tensor *t = mg_window(&(mg_tensor){.dtype = dtype, .storage = storage}, 0, shape);
+    release_storage(storage);
+    return t;
 }
 
 mg_tensor *mg_empty_like(const mg_tensor *t) { return t ? mg_empty(mg_device_of(t), t->dtype, t->shape) : NULL; }

@@ -19,6 +19,7 @@ typedef struct {
     mg_block *block;  /* NULL while ZeRO-3 has given the memory up */
     void *keeper;     /* the unit whose weights these are */
     uint64_t version; /* counts writes by users, so that backward can refuse a saved tensor that has changed */
+    void (*give_back)(mg_block *block); /* set if the memory is another library's */
 } mg_storage;
 
 typedef struct mg_node mg_node;
@@ -44,6 +45,8 @@ void mg_release(mg_tensor *t);
 void mg_hold(mg_tensor **holder, mg_tensor *t);
 
 mg_tensor *mg_empty(mg_device *device, mg_dtype dtype, mg_shape shape);
+/* A tensor on another library's memory. `give_back` is called when nothing uses it any more, after a failure too. */
+mg_tensor *mg_borrow(mg_device *device, mg_dtype dtype, mg_shape shape, mg_block *block, void (*give_back)(mg_block *));
 mg_tensor *mg_empty_like(const mg_tensor *t);
 /* The elements of t from number `first` on, in its storage and outside the graph. */
 mg_tensor *mg_window(const mg_tensor *t, int64_t first, mg_shape shape);
@@ -64,7 +67,9 @@ static inline void *mg_data_at(const mg_tensor *t, int64_t element) {
     return (char *)mg_data(t) + element * mg_dtype_size(t->dtype);
 }
 /* Nothing else can see its memory, so its holder may overwrite it. */
-static inline bool mg_is_unique(const mg_tensor *t) { return t->refs == 1 && t->storage->refs == 1; }
+static inline bool mg_is_unique(const mg_tensor *t) {
+    return t->refs == 1 && t->storage->refs == 1 && !t->storage->give_back;
+}
 
 int64_t mg_count(mg_shape shape);
 static inline int64_t mg_numel(const mg_tensor *t) { return mg_count(t->shape); }

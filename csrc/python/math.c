@@ -158,14 +158,6 @@ REDUCTION(amax, MG_MAX, PLAIN)
 REDUCTION(amin, MG_MIN, PLAIN)
 REDUCTION(argmax, MG_ARGMAX, PLAIN)
 
-static PyObject *max(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    return MG_TENSOR_RESULT(fold(MG_MAX, PLAIN, mg_py_tensor(self), Py_None, false));
-}
-
-static PyObject *min(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    return MG_TENSOR_RESULT(fold(MG_MIN, PLAIN, mg_py_tensor(self), Py_None, false));
-}
-
 PyMethodDef mg_math_methods[] = {
     {"abs", abs_method, METH_NOARGS},
     {"exp", exp_method, METH_NOARGS},
@@ -189,8 +181,6 @@ PyMethodDef mg_math_methods[] = {
     {"amax", MG_KEYWORDS(amax), "The largest elements along some axes."},
     {"amin", MG_KEYWORDS(amin), "The smallest elements along some axes."},
     {"argmax", MG_KEYWORDS(argmax)},
-    {"max", max, METH_NOARGS, "The largest element. Along an axis, use amax and argmax."},
-    {"min", min, METH_NOARGS, "The smallest element. Along an axis, use amin."},
     {0},
 };
 

@@ -25,10 +25,13 @@ static PyType_Spec *const specs[MG_TYPE_COUNT] = {
 static PyMethodDef *const functions[] = {
     mg_runtime_functions, mg_math_functions,      mg_shape_functions,    mg_autograd_functions,
     mg_layer_functions,   mg_attention_functions, mg_batch_functions,    mg_index_functions,
-    mg_glm_functions,     mg_padding_functions,   mg_decoding_functions,
+    mg_glm_functions,     mg_padding_functions,   mg_decoding_functions, mg_dlpack_functions,
 };
 
 /* A spec takes one list of methods, and Tensor's come from several files. */
+static PyMethodDef *const tensor_methods[] = {mg_math_methods, mg_shape_methods, mg_cast_methods, mg_write_methods,
+                                              mg_dlpack_methods};
+
 static int add_tensor_methods(PyMethodDef *methods) {
     PyTypeObject *type = mg_py->types[MG_TENSOR_TYPE];
     for (PyMethodDef *method = methods; method->ml_name; method++) {
@@ -60,10 +63,11 @@ static int execute(PyObject *module) {
     for (size_t i = 0; i < Py_ARRAY_LENGTH(functions); i++)
         if (PyModule_AddFunctions(module, functions[i]) < 0)
             return -1;
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(tensor_methods); i++)
+        if (add_tensor_methods(tensor_methods[i]) < 0)
+            return -1;
     /* Makes NumPy leave `array + tensor` to the tensor, which keeps the graph. */
-    if (PyObject_SetAttrString((PyObject *)mg_py->types[MG_TENSOR_TYPE], "__array_priority__", Py_True) < 0)
-        return -1;
-    return add_tensor_methods(mg_math_methods) < 0 ? -1 : add_tensor_methods(mg_shape_methods);
+    return PyObject_SetAttrString((PyObject *)mg_py->types[MG_TENSOR_TYPE], "__array_priority__", Py_True);
 }
 
 static int traverse(PyObject *module, visitproc visit, void *arg) {

@@ -1,4 +1,4 @@
-/* The Tensor type: its life, its attributes, conversions, writes in place, and backward. */
+/* The Tensor type: its life, its attributes, and backward. */
 #include "tensor.h"
 
 #define SELF ((mg_py_tensor_object *)self)
@@ -42,7 +42,8 @@ static mg_tensor *tensor_of(PyObject *self) {
             settle(self, value);
         mg_close_scope(scope);
     } else if (!SELF->tensor) {
-        Py_XDECREF(PyObject_CallMethod(self, "_bind", NULL));
+        if (!Py_IS_TYPE(self, mg_py->types[MG_TENSOR_TYPE]))
+            Py_XDECREF(PyObject_CallMethod(self, "_bind", NULL));
         if (!SELF->tensor && !PyErr_Occurred())
             PyErr_SetString(PyExc_RuntimeError, "this Tensor has no value");
     }
@@ -51,7 +52,7 @@ static mg_tensor *tensor_of(PyObject *self) {
     return SELF->tensor;
 }
 
-static mg_tensor *value_of(PyObject *self) {
+mg_tensor *mg_py_value_of(PyObject *self) {
     mg_tensor *t = tensor_of(self);
     if (!t || mg_has_memory(t))
         return t;
@@ -65,7 +66,7 @@ mg_tensor *mg_py_tensor(PyObject *object) {
         return NULL;
     if (!object || !mg_py_is_tensor(object))
         return mg_fail(MG_ETYPE, "expected a megac.Tensor, got %s", object ? Py_TYPE(object)->tp_name : "nothing");
-    return mg_scoped(mg_retain(value_of(object)));
+    return mg_scoped(mg_retain(mg_py_value_of(object)));
 }
 
 int mg_py_optional(PyObject *object, mg_tensor **t) {
@@ -134,6 +135,7 @@ ATTRIBUTE(ndim, PyLong_FromLong(t->shape.ndim))
 ATTRIBUTE(dtype, Py_NewRef(mg_py->dtypes[t->dtype]))
 ATTRIBUTE(device, PyUnicode_FromString(mg_device_of(t)->name))
 ATTRIBUTE(requires_grad, PyBool_FromLong(t->node != NULL))
+ATTRIBUTE(is_leaf, PyBool_FromLong(!t->node || mg_leaf_of(t)))
 ATTRIBUTE(grad, mg_leaf_of(t) && t->node->grad[0] ? MG_TENSOR_RESULT(mg_detach(mg_leaf_grad(t))) : Py_NewRef(Py_None))
 ATTRIBUTE(data, MG_TENSOR_RESULT(mg_detach(t)))
 
@@ -141,15 +143,10 @@ static PyObject *get_is_bound(PyObject *self, void *Py_UNUSED(closure)) {
     return PyBool_FromLong(SELF->tensor || SELF->sum.branch);
 }
 
-static int status_of(PyObject *result) {
-    Py_XDECREF(result);
-    return result ? 0 : -1;
-}
-
 static int set_requires_grad(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) {
     const int truth = value ? PyObject_IsTrue(value) : 0;
-    mg_tensor *t = truth < 0 ? NULL : value_of(self);
-    return status_of(MG_NONE_RESULT(t ? mg_set_requires_grad(t, truth) : -1));
+    mg_tensor *t = truth < 0 ? NULL : mg_py_value_of(self);
+    return mg_py_status(MG_NONE_RESULT(t ? mg_set_requires_grad(t, truth) : -1));
 }
 
 static int assign_grad(mg_tensor *t, PyObject *value) {
@@ -162,11 +159,15 @@ static int assign_grad(mg_tensor *t, PyObject *value) {
 }
 
 static int set_grad(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) {
-    return status_of(MG_NONE_RESULT(assign_grad(tensor_of(self), value)));
+    return mg_py_status(MG_NONE_RESULT(assign_grad(tensor_of(self), value)));
+}
+
+static int set_data(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) {
+    return mg_py_status(mg_py_copy(self, value ? value : Py_None));
 }
 
 static Py_ssize_t length(PyObject *self) {
-    const mg_tensor *t = value_of(self);
+    const mg_tensor *t = mg_py_value_of(self);
     if (t && !t->shape.ndim)
         PyErr_SetString(PyExc_TypeError, "a tensor without axes has no len()");
     return t && t->shape.ndim ? t->shape.dim[0] : -1;
@@ -188,147 +189,6 @@ static PyObject *size(PyObject *self, PyObject *args) {
 }
 
 ATTRIBUTE(numel, PyLong_FromLongLong(mg_numel(t)))
-
-/* ---- To Python ---- */
-
-static PyObject *numpy(PyObject *self, PyObject *Py_UNUSED(arg)) { return mg_py_to_array(value_of(self)); }
-
-static PyObject *through_numpy(PyObject *self, const char *method) {
-    PyObject *array = numpy(self, NULL), *result = array ? PyObject_CallMethod(array, method, NULL) : NULL;
-    Py_XDECREF(array);
-    return result;
-}
-
-static PyObject *item(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    const mg_tensor *t = value_of(self);
-    if (t && mg_numel(t) != 1)
-        return PyErr_Format(PyExc_ValueError, "a tensor of shape %s is not one number", mg_show(t->shape).text);
-    return t ? through_numpy(self, "item") : NULL;
-}
-
-static PyObject *tolist(PyObject *self, PyObject *Py_UNUSED(arg)) { return through_numpy(self, "tolist"); }
-
-static PyObject *as_array(PyObject *self, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs)) {
-    return numpy(self, NULL); /* NumPy converts the dtype itself */
-}
-
-static PyObject *convert_item(PyObject *self, PyObject *(*convert)(PyObject *)) {
-    PyObject *number = item(self, NULL), *result = number ? convert(number) : NULL;
-    Py_XDECREF(number);
-    return result;
-}
-
-static PyObject *as_float(PyObject *self) { return convert_item(self, PyNumber_Float); }
-static PyObject *as_int(PyObject *self) { return convert_item(self, PyNumber_Long); }
-static PyObject *as_index(PyObject *self) { return convert_item(self, PyNumber_Index); }
-
-static int as_bool(PyObject *self) {
-    PyObject *number = item(self, NULL);
-    const int truth = number ? PyObject_IsTrue(number) : -1;
-    Py_XDECREF(number);
-    return truth;
-}
-
-static PyObject *format(PyObject *self, PyObject *spec) {
-    const mg_tensor *t = value_of(self);
-    if (!t || (t->shape.ndim && PyObject_Not(spec)))
-        return t ? PyObject_Repr(self) : NULL;
-    PyObject *number = item(self, NULL), *result = number ? PyObject_Format(number, spec) : NULL;
-    Py_XDECREF(number);
-    return result;
-}
-
-static PyObject *repr(PyObject *self) {
-    PyObject *array = numpy(self, NULL), *module = array ? PyImport_ImportModule("numpy") : NULL;
-    PyObject *text =
-        module ? PyObject_CallMethod(module, "array2string", "OOiOss", array, Py_None, 4, Py_None, ", ", "tensor(")
-               : NULL;
-    const mg_tensor *t = SELF->tensor;
-    PyObject *result = text ? PyUnicode_FromFormat("tensor(%U, dtype=%s%s%s)", text, mg_dtype_name(t->dtype),
-                                                   mg_device_of(t) == &mg_cpu ? "" : ", device='cuda'",
-                                                   t->node ? ", requires_grad=True" : "")
-                            : NULL;
-    Py_XDECREF(array);
-    Py_XDECREF(module);
-    Py_XDECREF(text);
-    return result;
-}
-
-/* ---- Other dtypes and devices ---- */
-
-#define CONVERSION(name, ...)                                         \
-    static PyObject *name(PyObject *self, PyObject *Py_UNUSED(arg)) { \
-        mg_tensor *t = value_of(self);                                \
-        return MG_TENSOR_RESULT(__VA_ARGS__);                         \
-    }
-CONVERSION(to_float, mg_cast(t, MG_F32))
-CONVERSION(to_bfloat16, mg_cast(t, MG_BF16))
-CONVERSION(to_half, mg_cast(t, MG_F16))
-CONVERSION(to_long, mg_cast(t, MG_I64))
-CONVERSION(to_int, mg_cast(t, MG_I32))
-CONVERSION(to_bool, mg_cast(t, MG_BOOL))
-CONVERSION(to_cpu, mg_move(t, &mg_cpu))
-CONVERSION(clone_tensor, mg_clone(t))
-
-static PyObject *contiguous(PyObject *self, PyObject *Py_UNUSED(arg)) { return Py_NewRef(self); }
-
-static PyObject *to_training_device(PyObject *self, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs)) {
-    mg_tensor *t = value_of(self);
-    return MG_TENSOR_RESULT(t && mg_is_float(t->dtype) ? mg_move(t, mg_default_device) : t);
-}
-
-static PyObject *to(PyObject *self, PyObject *args, PyObject *kwargs) {
-    PyObject *first = Py_None;
-    mg_tensor *t = value_of(self);
-    mg_dtype dtype = t ? t->dtype : MG_F32;
-    mg_device *device = NULL;
-    int non_blocking;
-    if (!t || !MG_PARSE("|OO&O&p", MG_NAMES("", "dtype", "device", "non_blocking"), &first, mg_py_dtype, &dtype,
-                        mg_py_device, &device, &non_blocking))
-        return NULL;
-    if (!(PyUnicode_Check(first) ? mg_py_device(first, &device) : mg_py_dtype(first, &dtype)))
-        return NULL;
-    return MG_TENSOR_RESULT(device ? mg_move(mg_cast(t, dtype), device) : mg_cast(t, dtype));
-}
-
-/* ---- Writes in place ---- */
-
-int mg_py_overwrite(mg_tensor *t, mg_view view, mg_tensor *value) {
-    if (!t || !value)
-        return -1;
-    if ((t->node && !mg_leaf_of(t)) || (value->node && mg_grad_enabled() && !t->node))
-        return mg_refuse(MG_ESTATE, "a write in place has no gradient: use megac.where or megac.cat, or detach()");
-    t->storage->version++;
-    return mg_write_view(t, view, value);
-}
-
-static PyObject *self_if(PyObject *self, PyObject *result) { return status_of(result) < 0 ? NULL : Py_NewRef(self); }
-
-static PyObject *copy_(PyObject *self, PyObject *source) {
-    mg_tensor *t = value_of(self);
-    return t ? self_if(self, MG_NONE_RESULT(mg_py_overwrite(t, mg_whole_view(t->shape), mg_py_as_tensor(source))))
-             : NULL;
-}
-
-static PyObject *zero_(PyObject *self, PyObject *Py_UNUSED(arg)) { return copy_(self, Py_False); }
-
-static PyObject *redraw(PyObject *self, bool normal, float shift, float scale) {
-    mg_tensor *t = value_of(self);
-    if (mg_expect_float("a random fill", "the tensor", t) < 0)
-        return mg_py_raise();
-    return self_if(self, MG_NONE_RESULT(mg_py_overwrite(t, mg_whole_view(t->shape),
-                                                        mg_draw(mg_device_of(t), t->shape, normal, shift, scale))));
-}
-
-static PyObject *normal_(PyObject *self, PyObject *args, PyObject *kwargs) {
-    float mean = 0, std = 1;
-    return MG_PARSE("|ff", MG_NAMES("mean", "std"), &mean, &std) ? redraw(self, true, mean, std) : NULL;
-}
-
-static PyObject *uniform_(PyObject *self, PyObject *args, PyObject *kwargs) {
-    float low = 0, high = 1;
-    return MG_PARSE("|ff", MG_NAMES("a", "b"), &low, &high) ? redraw(self, false, low, high - low) : NULL;
-}
 
 /* ---- Autograd ---- */
 
@@ -366,8 +226,9 @@ static PyGetSetDef attributes[] = {
     {"dtype", get_dtype},
     {"device", get_device},
     {"requires_grad", get_requires_grad, set_requires_grad},
+    {"is_leaf", get_is_leaf},
     {"grad", get_grad, set_grad, "A leaf's gradient, in fp32, or None before the first. Assigning None zeroes it."},
-    {"data", get_data, NULL, "The same memory, outside the graph."},
+    {"data", get_data, set_data, "The same memory, outside the graph. Assigning to it overwrites the elements."},
     {"_is_bound", get_is_bound},
     {0},
 };
@@ -376,28 +237,7 @@ static PyMethodDef methods[] = {
     {"size", size, METH_VARARGS, "The shape, or one axis of it."},
     {"dim", (PyCFunction)get_ndim, METH_NOARGS, "The number of axes."},
     {"numel", (PyCFunction)get_numel, METH_NOARGS, "The number of elements."},
-    {"numpy", numpy, METH_NOARGS, "A copy as a NumPy array. Waits for the device."},
-    {"item", item, METH_NOARGS, "The one element, as a Python number."},
-    {"tolist", tolist, METH_NOARGS, "The elements, as nested lists."},
-    {"__array__", MG_KEYWORDS(as_array)},
-    {"__format__", format, METH_O},
-    {"to", MG_KEYWORDS(to), "The tensor with another dtype, or on another device."},
-    {"float", to_float, METH_NOARGS},
-    {"bfloat16", to_bfloat16, METH_NOARGS},
-    {"half", to_half, METH_NOARGS},
-    {"long", to_long, METH_NOARGS},
-    {"int", to_int, METH_NOARGS},
-    {"bool", to_bool, METH_NOARGS},
-    {"cpu", to_cpu, METH_NOARGS},
-    {"cuda", MG_KEYWORDS(to_training_device), "The tensor where training wants it, which for integers is the host."},
-    {"contiguous", contiguous, METH_NOARGS, "The tensor itself: every tensor is contiguous."},
-    {"clone", clone_tensor, METH_NOARGS},
     {"detach", (PyCFunction)get_data, METH_NOARGS, "The same memory, outside the graph."},
-    {"copy_", copy_, METH_O, "Overwrite the elements, and an optimizer's master copy of them."},
-    {"fill_", copy_, METH_O},
-    {"zero_", zero_, METH_NOARGS},
-    {"normal_", MG_KEYWORDS(normal_)},
-    {"uniform_", MG_KEYWORDS(uniform_)},
     {"requires_grad_", requires_grad_, METH_VARARGS},
     {"backward", MG_KEYWORDS(backward), "Add to the gradient of every leaf behind this tensor, and free the graph."},
     {0},
@@ -413,7 +253,6 @@ PyType_Spec mg_tensor_spec = {
         {Py_tp_new, PyType_GenericNew},
         {Py_tp_init, init},
         {Py_tp_dealloc, dealloc},
-        {Py_tp_repr, repr},
         {Py_tp_hash, hash},
         {Py_tp_getset, attributes},
         {Py_tp_methods, methods},
@@ -434,10 +273,10 @@ PyType_Spec mg_tensor_spec = {
         {Py_nb_negative, mg_py_negative},
         {Py_nb_absolute, mg_py_absolute},
         {Py_nb_invert, mg_py_invert},
-        {Py_nb_bool, as_bool},
-        {Py_nb_float, as_float},
-        {Py_nb_int, as_int},
-        {Py_nb_index, as_index},
+        {Py_nb_bool, mg_py_as_bool},
+        {Py_nb_float, mg_py_as_float},
+        {Py_nb_int, mg_py_as_int},
+        {Py_nb_index, mg_py_as_index},
         {Py_sq_length, length},
         {Py_sq_item, row},
         {Py_mp_subscript, mg_py_get_item},

@@ -1,4 +1,4 @@
-/* The slots of Tensor that math.c and shape.c fill. */
+/* What the files that make up Tensor share: first its slots. */
 #pragma once
 #include "bindings.h"
 
@@ -20,6 +20,19 @@ PyObject *mg_py_invert(PyObject *a);
 PyObject *mg_py_get_item(PyObject *self, PyObject *key);
 int mg_py_set_item(PyObject *self, PyObject *key, PyObject *value);
 
+PyObject *mg_py_as_float(PyObject *self);
+PyObject *mg_py_as_int(PyObject *self);
+PyObject *mg_py_as_index(PyObject *self);
+int mg_py_as_bool(PyObject *self);
+
+/* A Tensor's value, borrowed from it; or NULL with the exception set. */
+mg_tensor *mg_py_value_of(PyObject *self);
+/* Takes a call's result, and gives its status. */
+static inline int mg_py_status(PyObject *result) {
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+PyObject *mg_py_copy(PyObject *self, PyObject *source);
 /* A Tensor, a number or an array, as an operand. */
 mg_value mg_py_value(PyObject *object);
 /* Writes over a view of the Tensor, outside the graph. */

@@ -21,6 +21,9 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.upload = cuda_upload;
     table.download = cuda_download;
     table.synchronize = cuda_synchronize;
+    table.synchronize_all = [] { return check(cudaDeviceSynchronize(), "a kernel"); };
+    if (check(cudaGetDevice(&table.ordinal), "opening the GPU") < 0)
+        return nullptr;
 
     table.map = cuda_map;
     table.reduce = cuda_reduce;

@@ -5,7 +5,8 @@ from typing import Any
 
 from megac import _C
 from megac._C import Batch, Tensor, linear
-from megac.functional import as_tensor, log_softmax, relu, softmax
+from megac.functional import as_tensor
+from megac.ops.arithmetic import log_softmax, relu, softmax
 
 __all__ = ["cross_entropy", "dropout", "gelu", "linear", "log_softmax", "mse_loss", "relu", "silu", "softmax"]
 
@@ -13,6 +14,8 @@ _USERS_SITES = 1 << 32  # past those of the built-in layers
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate is {approximate!r}, expected 'none' or 'tanh'")
     if approximate == "tanh":
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
     return 0.5 * x * (1 + (x / math.sqrt(2)).erf())

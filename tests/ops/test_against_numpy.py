@@ -58,6 +58,23 @@ def test_indexing_reads_and_writes(device, rng):
         assert_same(tensor, array)
 
 
+def test_arrays_among_the_indices_write_as_in_numpy(device, rng):
+    array, tensor = random_pair(rng, (4, 5), megac.float32, device)
+    for key, value in [(array > 2, 0.5), ([3, -4], np.arange(5.0)), ((slice(1, 3), [4, 0]), [[7.0], [8.0]])]:
+        tensor[megac.tensor(key) if isinstance(key, np.ndarray) else key], array[key] = value, value
+        assert_same(tensor, array)
+
+
+def test_an_augmented_assignment_changes_a_trained_tensor_only_under_no_grad():
+    weight = alias = megac.ones(2, requires_grad=True)
+    with megac.no_grad():
+        alias -= 3
+    assert alias is weight
+    alias *= weight
+    alias.sum().backward()
+    assert weight.tolist() == [-2, -2] and weight.grad.tolist() == [-4, -4]
+
+
 def test_permutations_and_reductions(device, rng):
     for _ in range(60):
         array, tensor = random_pair(rng, [*random_shape(rng), 4], rng.choice(DTYPES), device)

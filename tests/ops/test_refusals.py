@@ -27,6 +27,8 @@ CASES = [
     (lambda: ones(2, 3)[2], IndexError, "2"),
     (lambda: ones(2, 3)[0, 0, 0], IndexError, r"\[2, 3\]"),
     (lambda: ones(2, 3)[np.array([2])], IndexError, r"outside \[0, 2\)"),
+    (lambda: ones(2, 3).gather(1, IDS * 3), IndexError, r"gather: index 3 is outside \[0, 3\)"),
+    (lambda: ones(2, 3).split([1, 1], 1), ValueError, "do not make up axis 1"),
     (lambda: ones(0).max(), ValueError, "no extreme"),
     (lambda: ones(2).item(), ValueError, "not one number"),
     (lambda: ones(-1), ValueError, "negative size"),
