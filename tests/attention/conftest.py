@@ -8,3 +8,10 @@ def kernel(request, monkeypatch):
         request.getfixturevalue("cuda")
         monkeypatch.setenv("MEGAC_CUDA_ATTENTION", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _no_fallback(capfd):
+    """A Hopper kernel that fails its first-use check would leave the other kernels to pass its tests."""
+    yield
+    assert "disagrees" not in capfd.readouterr().err

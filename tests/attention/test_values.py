@@ -1,8 +1,10 @@
 """Attention's values and gradients against its float64 definition, for every kernel."""
 
+import os
+
 import numpy as np
 import pytest
-from support.attention import Problem, causal, documents, padded, prefix, window
+from support.attention import Problem, assert_accurate, causal, documents, padded, prefix, window
 
 import megac
 from megac import _C, bfloat16, float16, float32
@@ -14,6 +16,7 @@ def on(*cases):
 
 every_kernel = on(("cpu", float32), ("cpu", bfloat16), ("plain", float32), ("mma", bfloat16), ("hopper", bfloat16))
 tensor_cores = pytest.mark.parametrize("kernel", ["mma", "hopper"], indirect=True)
+long_without_a_card = (lambda test: test) if os.environ.get("MEGAC_TEST_GPU") == "1" else pytest.mark.long
 
 # Tiles are 32, 64, 128 or 256 tokens long: the masks put their edges on, beside and far from those.
 MASKS = {
@@ -63,6 +66,24 @@ def test_odd_and_large_heads(device, dtype, size, rng):
 def test_grouped_heads(kernel, dtype, heads, rng):
     """Two groups of three heads, of 4 and of 64 channels, are where a split of the fused projection has gone wrong."""
     Problem(rng, causal(2, 20 if kernel == "plain" else 70), heads, dtype).check()
+
+
+@pytest.mark.parametrize("kernel", ["mma"], indirect=True)
+def test_more_heads_than_share_the_cache(kernel, rng):
+    """Tiles start a section of heads at a time. These make two sections, of unequal sizes."""
+    Problem(rng, window(130, 2), (7, 37, 8), bfloat16).check()
+
+
+@long_without_a_card
+@tensor_cores
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("mask", [causal(2, 2048), prefix(1500, [700, 90]), window(3000, 511)])
+def test_long_sequences(kernel, size, mask, rng):
+    """On a card, many blocks then wait for their turn to add to one query's gradient."""
+    problem = Problem(rng, mask, (1, 2, size), bfloat16)
+    results = problem.run()
+    assert_accurate(results, problem.dense, bfloat16)
+    np.testing.assert_equal(problem.run(), results)
 
 
 @every_kernel

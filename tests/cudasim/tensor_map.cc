@@ -2,6 +2,8 @@
 #include "tensor_map.h"
 
 #include <cstdio>
+#include <cstdlib>
+#include <string>
 
 #include "cudasim.h"
 
@@ -13,6 +15,10 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
     auto reject = [](const char *rule) {
         return fprintf(stderr, "cudasim: cuTensorMapEncodeTiled: %s\n", rule), CUDA_ERROR_INVALID_VALUE;
     };
+    // CUDASIM_FAULT plays a card that breaks these rules, for the tests of what falls back.
+    static const std::string fault = getenv("CUDASIM_FAULT") ? getenv("CUDASIM_FAULT") : "";
+    if (fault == "tensor-map")
+        return reject("CUDASIM_FAULT refuses every map");
     constexpr int kElementBytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
     if (!opaque || uintptr_t(opaque) % 64)
         return reject("the map must be 64-byte aligned");
@@ -45,6 +51,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
         return reject("the box's rows must not be wider than the swizzle");
     if (box_bytes > 228 << 10)
         return reject("the box must fit in shared memory");
+    if (fault == "swizzle")
+        map.swizzle_bytes = 16;
     memcpy(opaque, &map, sizeof map);
     return CUDA_SUCCESS;
 }

@@ -17,7 +17,9 @@ constexpr int MAX_TILED_HEAD = 128;
 int mma_forward(const Args &a);
 int mma_backward(const Args &a);
 int decode(const Args &a);
-// These run on at most `blocks` multiprocessors, with the same results on any number.
+// These run on at most `blocks` multiprocessors, with the same results on any number. Where the driver will not
+// take them, they set the error and return REFUSED.
+constexpr int REFUSED = -2;
 int hopper_forward(const Args &a, int blocks);
 int hopper_backward(const Args &a, int blocks);
 // Whether the Hopper kernels for a's type and head size agree with the mma.sync ones on this card: 1, 0, or -1.

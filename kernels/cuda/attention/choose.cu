@@ -76,7 +76,7 @@ int cuda_attention_forward(const mg_attention_args *a) {
     case MMA:
         return mma_forward(*a);
     case HOPPER:
-        return hopper_forward(*a, card.multiprocessors);
+        return std::max(hopper_forward(*a, card.multiprocessors), -1);
     default:
         return -1;
     }
@@ -89,7 +89,7 @@ int cuda_attention_backward(const mg_attention_args *a) {
     case MMA:
         return mma_backward(*a);
     case HOPPER:
-        return hopper_backward(*a, card.multiprocessors);
+        return std::max(hopper_backward(*a, card.multiprocessors), -1);
     default:
         return -1;
     }

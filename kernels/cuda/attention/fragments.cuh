@@ -109,25 +109,33 @@ template <int R> DEVICE void drop(const Args &a, float (&x)[R], int head, int fi
 #define NOTE(notes, field, i) \
     (notes)[column(i) / QueryNotes::QUERIES].field[column(i) % QueryNotes::QUERIES + lane_column()]
 
-template <int R> DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const QueryNotes *notes) {
+// Turns scores into probabilities, and negates those that dropout takes. None of this needs dp, so it can run while
+// that product does.
+template <int R>
+DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const QueryNotes *notes, int first_key) {
 #pragma unroll
     for (int i = 0; i < R; i++)
         scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -NOTE(notes, lse, i)));
+    if (!a.dropout.threshold)
+        return;
+    const uint32_t columns[2] = {key_column(a, first_key + lane_row()), key_column(a, first_key + lane_row() + 8)};
+#pragma unroll
+    for (int i = 0; i < R; i++)
+        if (!mg_keeps(a.dropout, NOTE(notes, dropout_key, i), columns[half(i)]))
+            scores[i] = -scores[i];
 }
 
 // The operands of the last products: the probabilities that dropout keeps, and the gradient of the scaled scores.
 template <class T, int R> struct ScoreGradients {
     uint32_t kept[R / 8][4], d_scores[R / 8][4];
 
-    DEVICE ScoreGradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryNotes *notes, int first_key) {
+    DEVICE ScoreGradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryNotes *notes) {
         if (a.dropout.threshold) {
-            const int key = first_key + lane_row();
-            const uint32_t columns[2] = {key_column(a, key), key_column(a, key + 8)};
 #pragma unroll
             for (int i = 0; i < R; i++) {
-                const bool keeps = mg_keeps(a.dropout, NOTE(notes, dropout_key, i), columns[half(i)]);
-                dp[i] = p[i] * fmaf(keeps ? dp[i] : 0, a.dropout.scale, -NOTE(notes, delta, i));
-                p[i] = keeps ? p[i] : 0;
+                const float keeps = fmaxf(p[i], 0);
+                dp[i] = keeps * a.dropout.scale * dp[i] - fabsf(p[i]) * NOTE(notes, delta, i);
+                p[i] = keeps;
                 round_pair(p, dp, i);
             }
         } else {

@@ -44,11 +44,13 @@ int launch_hopper(const char *name, void (*kernel)(Params...), int blocks, int s
     // Consumers would wait for ever for registers that the block was not given.
     cudaFuncAttributes compiled;
     if (check(cudaFuncGetAttributes(&compiled, kernel), name) < 0)
-        return -1;
-    if (3 * compiled.numRegs < PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS)
-        return host->fail(MG_EDEVICE, "%s was not compiled for sm_90a with all its registers", name);
+        return REFUSED;
+    if (3 * compiled.numRegs < PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) {
+        host->fail(MG_EDEVICE, "%s was not compiled for sm_90a with all its registers", name);
+        return REFUSED;
+    }
 #endif
-    return launch(name, kernel, blocks, HOPPER_THREADS, shared_bytes, values...);
+    return launch(name, kernel, blocks, HOPPER_THREADS, shared_bytes, values...) < 0 ? REFUSED : 0;
 }
 
 // ROWS tokens of one head, as TMA writes them and wgmma reads them.

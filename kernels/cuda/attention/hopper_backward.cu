@@ -169,9 +169,9 @@ template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D>
             start_transposed_product(dp, shared.v, 64 * consumer, shared.d_out[stage]);
             ptx::wgmma_wait<1>(p);
             visible.mask(p, query_of<D>(work, step));
-            scores_to_probabilities(a, p, shared.notes[stage]);
+            scores_to_probabilities(a, p, shared.notes[stage], first);
             ptx::wgmma_wait<0>(dp, p);
-            ScoreGradients<T, N / 2> operands(a, p, dp, shared.notes[stage], first);
+            ScoreGradients<T, N / 2> operands(a, p, dp, shared.notes[stage]);
 
             auto &all_d_scores = shared.d_scores[use % 2];
             publish(all_d_scores, warp, operands.d_scores);
@@ -279,8 +279,9 @@ template <class T, int D> int backward(const Args &a, int blocks) {
         map_heads(&params.d_out, a, dense(a, a.d_out), a.heads_per_group, a.queries, QUERIES<D>) < 0 ||
         map_heads(&params.k, a, a.k, 1, a.keys, KEYS) < 0 || map_heads(&params.v, a, a.v, 1, a.keys, KEYS) < 0 ||
         launch_hopper("Hopper attention's gradients", hopper_gradients<T, D>, std::min(blocks, params.order.count()),
-                      sizeof(Shared<T, D>), params) < 0 ||
-        launch("attention's dq", store_dq<T, D>, shares, CONSUMERS, 0, a, params.sums) < 0)
+                      sizeof(Shared<T, D>), params) < 0)
+        return REFUSED;
+    if (launch("attention's dq", store_dq<T, D>, shares, CONSUMERS, 0, a, params.sums) < 0)
         return -1;
     const dim3 grid(mg_ceil_div(part / a.heads_per_group / PACK, 256), 2);
     return parts ? launch("attention's dk and dv", sum_over_heads<T>, grid, 256, 0, a, parts) : 0;

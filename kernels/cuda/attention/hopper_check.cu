@@ -10,7 +10,7 @@ namespace attention {
 namespace {
 
 constexpr int TOKENS = 301, FIRST_DOCUMENT = 280, HEADS = 2, BLOCKS = 4;
-// Of the largest error in a row of a head, over the typical value. Two roundings to bf16 stay under a fifth of it.
+// Of the difference in one token of one head, over its norm. In the simulator the largest is 0.0074, in bf16.
 constexpr float TOLERANCE = 0.05f;
 
 template <class T> T *uploaded(const std::vector<T> &values) {
@@ -35,8 +35,15 @@ template <class T> int run(Args a, bool hopper, std::vector<T> &results) {
     a.dk = heads_from(data, HEADS, a.head_size);
     a.dv = heads_from(data, HEADS + 1, a.head_size);
     a.out = data + TOKENS * a.dq.token;
-    if (hopper ? hopper_forward(a, BLOCKS) < 0 || hopper_backward(a, BLOCKS) < 0
-               : mma_forward(a) < 0 || mma_backward(a) < 0)
+    int status = hopper ? hopper_forward(a, BLOCKS) : mma_forward(a);
+    if (status == 0)
+        status = hopper ? hopper_backward(a, BLOCKS) : mma_backward(a);
+    if (status == REFUSED) // the results stay NaN, and a failed call must not be blamed on the next launch
+        cudaGetLastError();
+    else if (status < 0)
+        return -1;
+    if (hopper && check(cudaStreamSynchronize(stream),
+                        "the first use of Hopper attention, which MEGAC_CUDA_ATTENTION=mma avoids") < 0)
         return -1;
     return cuda_download(results.data(), data, results.size() * sizeof(T));
 }
@@ -87,6 +94,8 @@ int hopper_is_sound(const Args &a) {
     static Verdict verdicts[2][MAX_TILED_HEAD / PACK + 1];
     Verdict &verdict = verdicts[a.dtype == MG_BF16][a.head_size / PACK];
     if (verdict == UNTRIED) {
+        if (cuda_synchronize() < 0) // an earlier kernel's fault
+            return -1;
         const int same = a.dtype == MG_BF16 ? compare<bf16>(a.dtype, a.head_size) : compare<fp16>(a.dtype, a.head_size);
         if (same < 0)
             return -1;

@@ -157,9 +157,11 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_attention(const __gr
 
 int hopper_forward(const Args &a, int blocks) {
     Params params = {{}, {}, {}, a, TileOrder(a, head_count(a), QUERIES), new_counters(1)};
-    if (!params.ticket || map_heads(&params.q, a, a.q, a.heads_per_group, a.queries, QUERIES) < 0 ||
-        map_heads(&params.k, a, a.k, 1, a.keys, KEYS) < 0 || map_heads(&params.v, a, a.v, 1, a.keys, KEYS) < 0)
+    if (!params.ticket)
         return -1;
+    if (map_heads(&params.q, a, a.q, a.heads_per_group, a.queries, QUERIES) < 0 ||
+        map_heads(&params.k, a, a.k, 1, a.keys, KEYS) < 0 || map_heads(&params.v, a, a.v, 1, a.keys, KEYS) < 0)
+        return REFUSED;
     return with_hopper_head(a, [&](auto type, auto width) {
         using T = decltype(type);
         return launch_hopper("Hopper attention", hopper_attention<T, width>, std::min(blocks, params.order.count()),

@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(THREADS) mma_key_gradients(const Args a, const
         multiply_transposed(p, shared.k + row, shared.q[stage]);
         multiply_transposed(dp, shared.v + row, shared.d_out[stage]);
         visible.mask(p[0], query);
-        scores_to_probabilities(a, p[0], shared.notes[stage]);
-        const ScoreGradients<T, QUERIES / 2> operands(a, p[0], dp[0], shared.notes[stage], first + row);
+        scores_to_probabilities(a, p[0], shared.notes[stage], first + row);
+        const ScoreGradients<T, QUERIES / 2> operands(a, p[0], dp[0], shared.notes[stage]);
         multiply(dv, &operands.kept, shared.d_out[stage]);
         multiply(dk, &operands.d_scores, shared.q[stage]);
     });

@@ -134,7 +134,7 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_key_gradients(c
 
 int plain_forward(const Args &a) {
     return with_type(a.dtype, [&](auto type) {
-        return launch("attention", plain_attention<decltype(type)>, head_count(a) * a.queries, WARP,
+        return launch("plain attention", plain_attention<decltype(type)>, head_count(a) * a.queries, WARP,
                       WeightedSum::bytes(a), a);
     });
 }
@@ -144,9 +144,11 @@ int plain_backward(const Args &a) {
     return !deltas ? -1 : with_type(a.dtype, [&](auto type) {
         using T = decltype(type);
         const int bytes = WeightedSum::bytes(a);
-        if (launch("attention's dq", plain_query_gradients<T>, head_count(a) * a.queries, WARP, bytes, a, deltas) < 0)
+        if (launch("plain attention's dq", plain_query_gradients<T>, head_count(a) * a.queries, WARP, bytes, a,
+                   deltas) < 0)
             return -1;
-        return launch("attention's dk and dv", plain_key_gradients<T>, a.groups * a.keys, WARP, 2 * bytes, a, deltas);
+        return launch("plain attention's dk and dv", plain_key_gradients<T>, a.groups * a.keys, WARP, 2 * bytes, a,
+                      deltas);
     });
 }
 
