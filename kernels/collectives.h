@@ -34,4 +34,14 @@ typedef struct mg_communicator {
     int (*wait)(struct mg_communicator *, void *request, double timeout);
     /* The members that pass one `color` form a group, in their present order. It lasts as long as the process. */
     struct mg_communicator *(*split)(struct mg_communicator *, int color, double timeout);
+    /* Only `on_gpu`: the same members again, for buffers on the host. Its transfers wait for no kernel, and run
+     * in `wait`. Like `split`, all members call it. */
+    struct mg_communicator *(*split_for_host)(struct mg_communicator *, double timeout);
 } mg_communicator;
+
+/* How a back end that has an engine of its own forms the first group, from an id that all ranks have got hold of. */
+enum { MG_WORLD_ID_BYTES = 128 };
+typedef struct mg_engine {
+    int (*new_world_id)(char *id);
+    mg_communicator *(*join_world)(const char *id, int rank, int size, double timeout);
+} mg_engine;

@@ -22,12 +22,17 @@ def load_nvidia_wheel(name: str) -> None:
 
 def _open(device: str) -> None:
     if device == "cpu":
+        world.share_the_cores()
         level = os.environ.get("MEGAC_CPU_LEVEL") or _C.vector_level()
         _C.open_device(False, LIBRARIES / f"cpu_{level}.so", 0)
         return
     library = Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so")
     if not library.exists():
         raise _C.DeviceError(f"this megac was built without CUDA ({library} is missing); install it with nvcc on PATH")
+    if world.size() > 1:
+        # Streams that share one of the card's queues wait for each other, and a transfer may wait for another rank.
+        # Megatron's job scripts set this to 1.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     load_nvidia_wheel("libcublasLt.so.13")
     _C.open_device(True, library, world.local_rank())
 

@@ -67,7 +67,7 @@ int mg_py_group(PyObject *object, void *group) {
 }
 
 /* Graphs and units point into the object, so one with an engine is given a reference that is never dropped. */
-PyObject *mg_py_wrap_group(PyTypeObject *type, mg_communicator *communicator, double timeout) {
+static PyObject *wrap(PyTypeObject *type, mg_communicator *communicator, double timeout) {
     PyObject *self = communicator ? type->tp_alloc(type, 0) : mg_py_raise();
     if (self)
         ((group_object *)self)->group = (mg_group){communicator, timeout};
@@ -77,9 +77,39 @@ PyObject *mg_py_wrap_group(PyTypeObject *type, mg_communicator *communicator, do
 static PyObject *over(PyObject *type, PyObject *args) {
     PyObject *object;
     double timeout;
-    return PyArg_ParseTuple(args, "Od", &object, &timeout)
-               ? mg_py_wrap_group((PyTypeObject *)type, engine_over(object), timeout)
-               : NULL;
+    return PyArg_ParseTuple(args, "Od", &object, &timeout) ? wrap((PyTypeObject *)type, engine_over(object), timeout)
+                                                           : NULL;
+}
+
+static const mg_engine *gpu_engine(void) {
+    return mg_cuda.kernels ? mg_cuda.kernels->engine : mg_fail(MG_EDEVICE, "the cuda device is not open");
+}
+
+static PyObject *new_world_id(PyObject *Py_UNUSED(type), PyObject *Py_UNUSED(arg)) {
+    char id[MG_WORLD_ID_BYTES];
+    const mg_engine *engine = gpu_engine();
+    return engine && engine->new_world_id(id) == 0 ? PyBytes_FromStringAndSize(id, sizeof id) : mg_py_raise();
+}
+
+static PyObject *join_gpus(PyObject *type, PyObject *args) {
+    const char *id;
+    Py_ssize_t bytes;
+    int rank, size;
+    double timeout;
+    if (!PyArg_ParseTuple(args, "y#iid", &id, &bytes, &rank, &size, &timeout))
+        return NULL;
+    if (bytes != MG_WORLD_ID_BYTES || rank < 0 || rank >= size)
+        return PyErr_Format(PyExc_ValueError, "rank %d of %d cannot join by an id of %zd bytes", rank, size, bytes);
+    const mg_engine *engine = gpu_engine();
+    return wrap((PyTypeObject *)type, engine ? engine->join_world(id, rank, size, timeout) : NULL, timeout);
+}
+
+static PyObject *split_for_host(PyObject *self, PyObject *Py_UNUSED(arg)) {
+    const mg_group *group = group_of(self);
+    if (!group || !group->communicator->on_gpu)
+        return Py_NewRef(self);
+    return wrap(Py_TYPE(self), group->communicator->split_for_host(group->communicator, group->timeout),
+                group->timeout);
 }
 
 static PyObject *split(PyObject *self, PyObject *args) {
@@ -90,7 +120,7 @@ static PyObject *split(PyObject *self, PyObject *args) {
     if (!group)
         return Py_NewRef(self);
     mg_communicator *part = group->communicator->split(group->communicator, color, group->timeout);
-    return mg_py_wrap_group(Py_TYPE(self), part, group->timeout);
+    return wrap(Py_TYPE(self), part, group->timeout);
 }
 
 static const char REQUEST[] = "megac.request";
@@ -149,6 +179,10 @@ static PyObject *get_size(PyObject *self, void *Py_UNUSED(closure)) {
 
 static PyMethodDef methods[] = {
     {"over", over, METH_VARARGS | METH_CLASS, "over(engine, timeout): the group of a Python communicator."},
+    {"new_world_id", new_world_id, METH_NOARGS | METH_STATIC, "An id by which GPU ranks can meet."},
+    {"join_gpus", join_gpus, METH_VARARGS | METH_CLASS,
+     "join_gpus(id, rank, size, timeout): the group of all GPU ranks."},
+    {"split_for_host", split_for_host, METH_NOARGS, "The same members, moving host tensors without waiting for a GPU."},
     {"split", split, METH_VARARGS, "split(color): the group of the members that pass the same color."},
     {"start", start, METH_VARARGS, "start(kind, out, in, peer=0): begin a collective, and return its request."},
     {"finish", finish, METH_O, "Wait for a request."},

@@ -1,6 +1,8 @@
 /* The process's settings: devices, their memory, the grad mode and the random coordinates. */
 #include "bindings.h"
 
+#include "csrc/parallel/deadline.h"
+
 static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args) {
     int is_gpu, index;
     PyObject *library;
@@ -83,6 +85,12 @@ static PyObject *set_memory_limit(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *set_deadline(PyObject *Py_UNUSED(module), PyObject *args) {
+    double seconds;
+    const char *message = "";
+    return PyArg_ParseTuple(args, "d|s", &seconds, &message) ? MG_NONE_RESULT(mg_set_deadline(seconds, message)) : NULL;
+}
+
 static PyObject *is_grad_enabled(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg)) {
     return PyBool_FromLong(mg_grad_enabled());
 }
@@ -117,6 +125,7 @@ PyMethodDef mg_runtime_functions[] = {
     {"reset_peak_memory", reset_peak_memory, METH_VARARGS, "Start the allocator's peaks again from now."},
     {"empty_cache", empty_cache, METH_VARARGS, "Give unused memory back to the system or the driver."},
     {"set_memory_limit", set_memory_limit, METH_VARARGS, "Cap the bytes that the allocator reserves; 0 lifts the cap."},
+    {"set_deadline", set_deadline, METH_VARARGS, "End the process with a message after some seconds; 0 lifts that."},
     {"is_grad_enabled", is_grad_enabled, METH_NOARGS, "Whether this thread records ops for backward."},
     {"set_grad_enabled", set_grad_enabled, METH_O, "Set whether this thread records; returns the previous mode."},
     {"get_random_state", get_random_state, METH_NOARGS, "(seed, step, sample, draws)."},

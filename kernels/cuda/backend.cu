@@ -45,5 +45,6 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.decoding = &cuda_decoding;
     table.attention_forward = cuda_attention_forward;
     table.attention_backward = cuda_attention_backward;
+    table.engine = &nccl_engine;
     return &table;
 }

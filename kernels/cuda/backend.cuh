@@ -1,6 +1,7 @@
 // The entries of the CUDA back end's table, and what one of its files offers to the others.
 #pragma once
 #include "common.cuh"
+#include "kernels/collectives.h"
 
 // The partial sums that a kernel's blocks left, values [outer, parts, lists, cols], and for each list where its
 // total [outer, cols] goes (NULL: nowhere). add_shares joins the parts in a fixed order.
@@ -17,6 +18,7 @@ int add_shares(const Shares &shares);
 
 int open_runtime(int index, char *description, size_t size);
 int open_products();
+extern const mg_engine nccl_engine;
 void *cuda_allocate(size_t bytes);
 void cuda_release(void *data, size_t bytes);
 int cuda_upload(void *to, const void *from, size_t bytes);

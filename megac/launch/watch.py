@@ -44,7 +44,7 @@ class Rank:
         frames = [line.strip() for line in self.stack_file.read().decode(errors="replace").splitlines()[1:]]
         if not frames:
             return f"rank {self.rank} is frozen: it does not answer signals"
-        if any("parallel/mpi.py" in frame or "parallel/engines.py" in frame for frame in frames):
+        if any(f"parallel/{name}.py" in frame for name in ("mpi", "engines", "group") for frame in frames):
             return None
         return f"rank {self.rank} is stuck at {frames[0]}"
 

@@ -4,19 +4,41 @@ from importlib.util import find_spec
 
 from megac import _C
 from megac._C import DeviceError
-from megac.parallel import world
+from megac.parallel import nccl, world
 from megac.parallel.group import Group
 
 _worlds: dict[str, Group] = {}
 _parts: dict[tuple[Group, tuple[int, ...], str], Group] = {}
 
 
-def _connect(timeout: float) -> Group:
-    if find_spec("mpi4py") is None:
-        raise DeviceError(f"{world.size()} CPU ranks need MPI: pip install 'megac[mpi]'")
-    from megac.parallel import mpi
+def _join_mpi(timeout: float) -> Group:
+    """MPI's start-up, which importing mpi4py runs, would wait for ever for a rank that never comes."""
+    others = f"some of the other {world.size() - 1} ranks" if world.size() > 2 else f"rank {1 - world.rank()}"
+    _C.set_deadline(
+        timeout, f"megac: rank {world.rank()} failed: no answer from {others} within {timeout:g} s, in start-up"
+    )
+    try:
+        from megac.parallel import mpi
 
-    return Group.over(mpi.connect(), timeout)
+        return Group.over(mpi.connect(), timeout)
+    finally:
+        _C.set_deadline(0)
+
+
+def _connect(device: str, timeout: float) -> Group:
+    has_mpi = find_spec("mpi4py") is not None
+    if device == "cpu":
+        if not has_mpi:
+            raise DeviceError(f"{world.size()} CPU ranks need MPI: pip install 'megac[mpi]'")
+        return _join_mpi(timeout)
+    if nccl.meeting_place():
+        return nccl.connect(timeout)
+    if not has_mpi or world.launcher() not in ("hydra", "openmpi"):
+        raise DeviceError(
+            f"{world.size()} GPU ranks cannot find each other: set MASTER_ADDR and MASTER_PORT to rank 0's host and a "
+            "free port, or start them with megac launch, torchrun, srun, or mpiexec with mpi4py installed"
+        )
+    return nccl.connect(timeout, _join_mpi(timeout))
 
 
 def everyone(timeout: float) -> Group:
@@ -25,7 +47,7 @@ def everyone(timeout: float) -> Group:
         return Group.alone(0)
     device = _C.get_device()
     if device not in _worlds:
-        _worlds[device] = _connect(timeout)
+        _worlds[device] = _connect(device, timeout)
         _worlds[device].ranks = list(range(world.size()))
     for group in (*_worlds.values(), *_parts.values()):
         group.timeout = timeout

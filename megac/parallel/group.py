@@ -30,6 +30,7 @@ class Group(_C.Group):
     """
 
     ranks: list[int]
+    _host_twin: "Group | None" = None
 
     @staticmethod
     def alone(rank: int) -> "Group":
@@ -78,21 +79,27 @@ class Group(_C.Group):
     def receive_object(self, peer: int) -> Any:
         return pickle.loads(self.receive(_zeros(int(self.receive(_zeros(), peer))), peer).numpy().tobytes())
 
+    def _on_host(self) -> "Group":
+        """Objects travel apart from the GPU's tensors, so that passing a batch round does not wait for kernels."""
+        self._host_twin = self._host_twin or self.split_for_host()
+        self._host_twin.timeout = self.timeout
+        return self._host_twin
+
     def gather_objects(self, value: T) -> list[T]:
         """Every member's value, on every member."""
         if self.size == 1:
             return [value]
-        words = _words(value)
-        row = _zeros(1, int(self.all_reduce(Tensor(len(words)), "max")))
+        group, words = self._on_host(), _words(value)
+        row = _zeros(1, int(group.all_reduce(Tensor(len(words)), "max")))
         row[0, : len(words)] = words
-        return [pickle.loads(share.tobytes()) for share in self.all_gather(row).numpy()]
+        return [pickle.loads(share.tobytes()) for share in group.all_gather(row).numpy()]
 
     def broadcast_object(self, value: T, root: int = 0) -> T:
         if self.size == 1:
             return value
-        words = _words(value if self.rank == root else None)
-        length = int(self.broadcast(Tensor(len(words)), root))
-        words = self.broadcast(words if self.rank == root else _zeros(length), root)
+        group, words = self._on_host(), _words(value if self.rank == root else None)
+        length = int(group.broadcast(Tensor(len(words)), root))
+        words = group.broadcast(words if self.rank == root else _zeros(length), root)
         return value if self.rank == root else pickle.loads(words.numpy().tobytes())
 
     def barrier(self) -> None:

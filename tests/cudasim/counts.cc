@@ -10,13 +10,13 @@ std::mutex mutex;
 std::map<std::string, long> &counts = *new std::map<std::string, long>; // outlives destructors that free memory
 } // namespace
 
-void cudasim::count(const char *name) {
+void cudasim::count(const char *name, long amount) {
     std::lock_guard lock(mutex);
-    counts[name]++;
+    counts[name] += amount;
 }
 
 // A line of "COUNT NAME" for each name since the last call.
-extern "C" __attribute__((visibility("default"))) const char *cudasim_take_counts() {
+extern "C" CUDASIM_EXPORT const char *cudasim_take_counts() {
     static std::string text;
     std::lock_guard lock(mutex);
     text.clear();

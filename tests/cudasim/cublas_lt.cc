@@ -161,6 +161,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
         workspace_bytes < promised.workspace || (c == d && c_layout != d_layout) || a == d || b == d)
         return INVALID;
     cudasim::count("cublasLtMatmul");
+    cudasim::launches++;
     cudasim::DeviceAccess access;
     const cudaDataType out = d_layout->type;
     const int64_t m = d_layout->rows, n = d_layout->cols, k = rows(b_layout, product->transposed[1]);

@@ -20,7 +20,7 @@ inline uint32_t swizzle_address(uint32_t address, int width) { return address ^ 
 cudaError_t set_error(cudaError_t error);
 
 // Device memory can be touched only while one of these exists. It also serialises host threads.
-class DeviceAccess {
+class CUDASIM_EXPORT DeviceAccess {
   public:
     DeviceAccess();
     ~DeviceAccess();
@@ -28,8 +28,13 @@ class DeviceAccess {
   private:
     std::lock_guard<std::mutex> lock_;
 };
-void check_global(const char *what, const void *pointer, size_t bytes, size_t alignment);
+CUDASIM_EXPORT void check_global(const char *what, const void *pointer, size_t bytes, size_t alignment);
 void check_red_zones();
+
+// Work that takes effect as late as it may: when something waits for it. `stream` must already have waited for every
+// kernel launched so far, since any of them may have written the work's input, unless it has uploaded that itself.
+CUDASIM_EXPORT void defer(cudaStream_t stream, const void *input, std::function<void()> work);
+extern uint64_t launches;
 
 // Sets up shared memory for one launch.
 class SharedMemory {

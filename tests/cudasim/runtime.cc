@@ -1,15 +1,9 @@
-// The rest of the runtime API: errors, the device's description, kernel attributes, streams and events.
-#include <chrono>
+// The rest of the runtime API: errors, the device's description and kernel attributes.
 #include <map>
 #include <utility>
 
 #include "block.h"
 #include "memory.h"
-
-struct CUstream_st {};
-struct CUevent_st {
-    std::chrono::steady_clock::time_point time;
-};
 
 namespace cudasim {
 namespace {
@@ -41,6 +35,8 @@ const char *cudaGetErrorString(cudaError_t error) {
         return "invalid argument";
     case cudaErrorMemoryAllocation:
         return "out of memory";
+    case cudaErrorNotReady:
+        return "device not ready";
     case cudaErrorInvalidDevice:
         return "invalid device ordinal";
     }
@@ -90,25 +86,4 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **entry, u
     return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
-    count(__func__);
-    return cudaMemcpy(to, from, bytes, kind);
-}
 cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t) { return cudaMemset(to, value, bytes); }
-cudaError_t cudaDeviceSynchronize() { return count(__func__), cudaSuccess; }
-cudaError_t cudaStreamCreate(cudaStream_t *stream) { return *stream = new CUstream_st, cudaSuccess; }
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) { return cudaStreamCreate(stream); }
-cudaError_t cudaStreamDestroy(cudaStream_t stream) { return delete stream, cudaSuccess; }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return count(__func__), cudaSuccess; }
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
-cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new CUevent_st, cudaSuccess; }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return cudaEventCreate(event); }
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
-    return event->time = std::chrono::steady_clock::now(), cudaSuccess;
-}
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return count(__func__), cudaSuccess; }
-cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-    *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
-    return cudaSuccess;
-}

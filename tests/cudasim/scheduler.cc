@@ -190,6 +190,7 @@ void run_grid(const Launch &requested) {
     static Order order;
     launch = &requested;
     count(launch->name);
+    launches++;
     check_launch_limits(0);
     gridDim = launch->grid, blockDim = launch->block;
     std::vector<size_t> blocks(size_t{gridDim.x} * gridDim.y * gridDim.z);

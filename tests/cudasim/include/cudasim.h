@@ -10,12 +10,14 @@
 #include "cuda_runtime_api.h"
 #include "vector_types.h"
 
+#define CUDASIM_EXPORT __attribute__((visibility("default"))) // for stand-ins that are libraries of their own
+
 namespace cudasim {
 
 // Prints the message with the running kernel, block and thread, then aborts.
-[[noreturn]] __attribute__((format(printf, 1, 2))) void fail(const char *format, ...);
+[[noreturn]] CUDASIM_EXPORT __attribute__((format(printf, 1, 2))) void fail(const char *format, ...);
 
-void count(const char *name); // of a kernel or a call, for cudasim_take_counts
+CUDASIM_EXPORT void count(const char *name, long amount = 1); // kernels, calls and bytes, for cudasim_take_counts
 
 template <class To, class From> To bit_cast(const From &from) { return __builtin_bit_cast(To, from); }
 

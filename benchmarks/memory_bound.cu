@@ -1,0 +1,203 @@
+// Each memory-bound kernel's bytes a second, beside a device copy in the same run: memory_bound [TOKENS].
+// A kernel's bytes are the least it must move: each input read once, and each output written once.
+#include <cuda_runtime.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace {
+
+constexpr int64_t HIDDEN = 2048, FFN = 8192, CLASSES = 50304, POSITIONS = 4096, SCRATCH_BYTES = 64 << 20;
+constexpr int GROUPS = 8, HEADS_PER_GROUP = 4, HEAD_SIZE = 64;
+constexpr int64_t QKV = GROUPS * (HEADS_PER_GROUP + 2) * HEAD_SIZE;
+
+const mg_kernels *kernels;
+void *scratch;
+int repeats;
+double copy_rate;
+
+int fail(mg_error_kind, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vfprintf(stderr, format, arguments);
+    va_end(arguments);
+    fputc('\n', stderr);
+    exit(1);
+}
+
+// Each kernel here asks for scratch memory at most once a call.
+const mg_host host = {fail, [](const mg_host *, size_t bytes) { return bytes <= SCRATCH_BYTES ? scratch : nullptr; }};
+
+void *allocate(int64_t bytes) {
+    void *data = kernels->allocate(bytes);
+    if (!data)
+        fail(MG_EMEMORY, "out of memory: try fewer tokens");
+    return data;
+}
+
+float *floats(int64_t n) {
+    static uint64_t key;
+    const mg_random_args fill = {false, ++key, 0.5f, 1, static_cast<float *>(allocate(4 * n)), n};
+    kernels->random_fill(&fill);
+    return fill.out;
+}
+
+mg_operand dense(void *data, mg_dtype dtype) { return {data, 0, dtype, {1}}; }
+
+void *bfloats(int64_t n) {
+    const mg_map_args cast = {MG_COPY, false, 1, {n}, dense(allocate(2 * n), MG_BF16), {dense(floats(n), MG_F32)}};
+    kernels->map(&cast);
+    kernels->release(cast.in[0].data, 4 * n);
+    return cast.out.data;
+}
+
+// 0, step, 2 * step... modulo `end`.
+int32_t *indices(int64_t n, int64_t step, int64_t end) {
+    std::vector<int32_t> values(n);
+    for (int64_t i = 0; i < n; i++)
+        values[i] = int32_t(i * step % end);
+    void *data = allocate(4 * n);
+    kernels->upload(data, values.data(), 4 * n);
+    return static_cast<int32_t *>(data);
+}
+
+// The median of five rounds, after one that warms up.
+double measure(const char *name, int64_t bytes, const std::function<int()> &work) {
+    double seconds[6];
+    for (double &round : seconds) {
+        const auto start = std::chrono::steady_clock::now();
+        int status = 0;
+        for (int i = 0; i < repeats; i++)
+            status |= work();
+        if (status || cudaDeviceSynchronize() != cudaSuccess)
+            fail(MG_EDEVICE, "%s failed", name);
+        round = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
+    }
+    std::sort(seconds + 1, seconds + 6);
+    const double rate = bytes / seconds[3];
+    printf("| %-34s | %8.1f | %8.1f | %6.0f | %5.2f |\n", name, bytes / 1e6, seconds[3] * 1e6, rate / 1e9,
+           copy_rate ? rate / copy_rate : 1);
+    return rate;
+}
+
+template <class Args> void measure(const char *name, int64_t bytes, int (*kernel)(const Args *), const Args &args) {
+    measure(name, bytes, [&] { return kernel(&args); });
+}
+
+void norms(int64_t tokens) {
+    const int64_t n = tokens * HIDDEN;
+    mg_add_norm_args a = {MG_BF16, tokens, HIDDEN,     bfloats(n), bfloats(n),
+                          1,       {},     bfloats(n), bfloats(n), bfloats(HIDDEN)};
+    a.eps = 1e-5f, a.rstd = floats(tokens), a.d_weight = floats(HIDDEN);
+    a.dy = bfloats(n), a.dx_skip = bfloats(n), a.dx = bfloats(n);
+    measure("add + RMSNorm", 8 * n, kernels->add_norm_forward, a);
+    measure("add + RMSNorm, backward", 8 * n, kernels->add_norm_backward, a);
+    a.dropout = {UINT32_MAX / 10, 1 / 0.9f};
+    a.mean = floats(tokens), a.bias = bfloats(HIDDEN), a.d_bias = floats(HIDDEN), a.d_branch = a.y;
+    measure("dropout + add + LayerNorm", 8 * n, kernels->add_norm_forward, a);
+    measure("the same, backward", 10 * n, kernels->add_norm_backward, a);
+}
+
+void heads(int64_t tokens) {
+    const int64_t n = tokens * QKV, group = QKV / GROUPS;
+    void *qkv = bfloats(n), *weight = bfloats(HEAD_SIZE), *out = bfloats(n);
+    const mg_head_norm_args a = {MG_BF16,
+                                 tokens * GROUPS,
+                                 HEADS_PER_GROUP,
+                                 HEAD_SIZE,
+                                 true,
+                                 1e-5f,
+                                 0,
+                                 qkv,
+                                 {weight, weight},
+                                 {},
+                                 bfloats(n),
+                                 out,
+                                 out,
+                                 {floats(HEAD_SIZE), floats(HEAD_SIZE)}};
+    const int64_t turned = tokens * GROUPS * (HEADS_PER_GROUP + 1) * HEAD_SIZE;
+    measure("head norm", 4 * n, kernels->head_norm_forward, a);
+    measure("head norm, backward", 4 * n + 2 * turned, kernels->head_norm_backward, a);
+    measure("rotary", 4 * turned, kernels->rotary,
+            {MG_BF16,
+             {qkv, QKV, group, HEAD_SIZE},
+             tokens,
+             GROUPS,
+             HEADS_PER_GROUP + 1,
+             0,
+             HEAD_SIZE / 2,
+             false,
+             false,
+             indices(tokens, 1, POSITIONS),
+             floats(POSITIONS * HEAD_SIZE)});
+}
+
+void activations(int64_t tokens) {
+    const int64_t n = tokens * FFN;
+    mg_activation_args a = {MG_BF16, MG_SILU, MG_GATE_FIRST, tokens, FFN, bfloats(2 * n), bfloats(n)};
+    measure("bias gradient", 2 * n, kernels->reduce, {MG_SUM, MG_BF16, MG_F32, 1, tokens, FFN, a.y, floats(FFN), true});
+    measure("SwiGLU", 6 * n, kernels->activation_forward, a);
+    measure("SwiGLU, backward", 12 * n, kernels->activation_backward, a);
+    a.function = MG_GELU_TANH, a.gate = MG_UNGATED, a.x = bfloats(n);
+    measure("GELU", 4 * n, kernels->activation_forward, a);
+    measure("GELU, backward", 8 * n, kernels->activation_backward, a);
+}
+
+void vocabulary(int64_t tokens) {
+    const int64_t n = tokens * HIDDEN;
+    const mg_loss_args a = {MG_BF16,
+                            tokens,
+                            CLASSES,
+                            CLASSES - 47,
+                            bfloats(tokens * CLASSES),
+                            indices(tokens, 7, CLASSES - 47),
+                            floats(tokens),
+                            floats(tokens),
+                            floats(tokens)};
+    measure("loss", 2 * tokens * CLASSES, kernels->loss_forward, a);
+    measure("loss, backward", 4 * tokens * CLASSES, kernels->loss_backward, a);
+    const int32_t *in_order = indices(tokens + 1, 1, tokens + 1), *shuffled = indices(tokens, 1000003, tokens);
+    void *rows = bfloats(n);
+    measure("embedding", 4 * n, kernels->gather_rows, {tokens, 2 * HIDDEN, bfloats(n), shuffled, rows});
+    measure("embedding, backward", 10 * n, kernels->scatter_add_rows,
+            {MG_BF16, tokens, HIDDEN, in_order, in_order, shuffled, rows, floats(n), 1});
+}
+
+void optimizer(int64_t n) {
+    const mg_update_args a = {n,    floats(n), floats(1), floats(n), floats(n), floats(n), bfloats(n), MG_BF16, 1e-4f,
+                              0.1f, 0.9f,      0.95f,     0.1f,      0.05f,     1e-8f,     1,          1};
+    float *total = floats(1);
+    measure("gradient norm", 4 * n, [&] { return kernels->sum_squares(a.grad, n, total); });
+    measure("clip + AdamW + cast", 30 * n, kernels->update, a);
+    measure("cast to bf16", 6 * n, kernels->map,
+            {MG_COPY, false, 1, {n}, dense(a.copy, MG_BF16), {dense(a.master, MG_F32)}});
+}
+
+} // namespace
+
+int main(int count, char **words) {
+    const int64_t tokens = count > 1 ? atoi(words[1]) : 32768;
+    if (tokens < 1)
+        fail(MG_EVALUE, "usage: %s [TOKENS]", words[0]);
+    repeats = tokens < 1024 ? 1 : 20;
+    kernels = mg_open_backend(&host, 0);
+    scratch = allocate(SCRATCH_BYTES);
+    printf("%s; %ld tokens in bf16\n\n", kernels->description, long(tokens));
+    printf("| %-34s | %8s | %8s | %6s | Ratio |\n|---|--:|--:|--:|--:|\n", "Kernel", "MB", "us", "GB/s");
+    const int64_t n = tokens * HIDDEN;
+    void *from = floats(n), *to = floats(n);
+    copy_rate =
+        measure("device copy", 8 * n, [&] { return cudaMemcpyAsync(to, from, 4 * n, cudaMemcpyDeviceToDevice); });
+    norms(tokens);
+    heads(tokens);
+    activations(tokens);
+    vocabulary(tokens);
+    optimizer(n);
+}

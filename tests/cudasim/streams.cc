@@ -1,0 +1,95 @@
+// Streams and events. Only the main thread queues or waits; any thread may query an event.
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <utility>
+
+#include "memory.h"
+
+struct CUstream_st {
+    std::deque<std::function<void()>> deferred;
+    uint64_t queued = 0, launches_seen = 0;
+    std::atomic<uint64_t> done = 0;
+    const void *last_upload = nullptr;
+
+    void run_until(uint64_t count) {
+        for (; done < count; done++) {
+            deferred.front()();
+            deferred.pop_front();
+        }
+    }
+};
+
+struct CUevent_st {
+    std::chrono::steady_clock::time_point time;
+    cudaStream_t stream = nullptr;
+    uint64_t queued = 0, launches = 0;
+
+    cudaError_t wait() const { return stream ? stream->run_until(queued) : void(), cudaSuccess; }
+};
+
+using namespace cudasim;
+
+uint64_t cudasim::launches;
+
+void cudasim::defer(cudaStream_t stream, const void *input, std::function<void()> work) {
+    if (!stream || (stream->launches_seen != launches && stream->last_upload != input))
+        fail("a transfer's stream has not waited for the kernels before it");
+    stream->deferred.push_back(std::move(work));
+    stream->queued++;
+}
+
+cudaError_t cudaDeviceSynchronize() { return count(__func__), cudaSuccess; }
+
+cudaError_t cudaStreamCreate(cudaStream_t *stream) { return *stream = new CUstream_st, cudaSuccess; }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) { return cudaStreamCreate(stream); }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned, int) { return cudaStreamCreate(stream); }
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return delete stream, cudaSuccess; }
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    static uint64_t awaited;
+    if (stream && stream->queued && !stream->launches_seen)
+        count("waits for other ranks");
+    else if (std::exchange(awaited, launches) != launches)
+        count("waits for kernels");
+    if (stream)
+        stream->run_until(stream->queued);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+    count(__func__);
+    if (kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToHost)
+        count(kind == cudaMemcpyHostToDevice ? "bytes uploaded" : "bytes downloaded", bytes);
+    if (stream) {
+        stream->run_until(stream->queued);
+        stream->last_upload = kind == cudaMemcpyHostToDevice ? to : nullptr;
+    }
+    return cudaMemcpy(to, from, bytes, kind);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    if (stream)
+        stream->launches_seen = event->launches;
+    return event->wait();
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new CUevent_st, cudaSuccess; }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return cudaEventCreate(event); }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    *event = {std::chrono::steady_clock::now(), stream, stream ? stream->queued : 0, launches};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    return event->stream && event->stream->done < event->queued ? cudaErrorNotReady : cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return count(__func__), event->wait(); }
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
+    return cudaSuccess;
+}

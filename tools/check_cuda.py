@@ -1,0 +1,80 @@
+"""Judges the CUDA kernels by what nvcc reported when it built them, and by their machine code. Needs no GPU.
+
+Fails on a warning, a serialised wgmma, a spill in a kernel not named "plain", and narrow accesses in a memory-bound
+kernel. With --table, prints each kernel's registers and local memory for sm_90a.
+"""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+OBJECTS = Path("build/objects/megac.lib.cuda")
+RESOURCES = re.compile(
+    r"Function properties for (\w+)\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores.*\n.*Used (\d+) registers"
+)
+# The memory-bound kernels in their packed form, and whether each writes an array or only a few sums.
+WRITES_ARRAYS = {
+    r"activation<\w+, 8,": True,
+    r"add_(norm_forward|norm_backward|backward)<\w+, 8>": True,
+    r"column_sums<\w+, 8>": True,
+    r"gather_rows<uint4>": True,
+    r"head_norm<\w+, 8,": True,
+    r"loss_backward<\w+, 8>": True,
+    r"loss_forward<\w+, 8>": False,
+    r"map_packs<": True,
+    r"rotary<\w+, 8,": True,
+    r"scatter_add_rows<\w+, 8>": True,
+    r"sum_squares": False,
+    r"update<": True,
+}
+
+
+def readable(symbol: str) -> str:
+    return subprocess.check_output(["c++filt", "-p", symbol], text=True).strip().replace("(anonymous namespace)::", "")
+
+
+def judge_report(report: str) -> Iterator[str]:
+    yield from (line for line in report.splitlines() if re.search(r"warning|\bC75\d\d\b|serialized", line))
+    for symbol, _, spilled, _ in RESOURCES.findall(report):
+        if int(spilled) and "plain" not in symbol:
+            yield f"{readable(symbol)} spills {spilled} bytes"
+
+
+def judge_accesses(code: dict[str, str]) -> Iterator[str]:
+    for pattern, writes in WRITES_ARRAYS.items():
+        kernels = [name for name in code if re.match(pattern, name)]
+        if not kernels:
+            yield f"no kernel matches {pattern}"
+        for name in kernels:
+            if not re.search(r"LDG\S*\.128", code[name]) or (writes and not re.search(r"STG\S*\.128", code[name])):
+                yield f"{name} has no 128-bit loads, or no 128-bit stores"
+            if narrow := re.search(r"STG\S*\.[US](8|16)|\b(LDL|STL)\b", code[name]):
+                yield f"{name} has a narrow or local access: {narrow[0]}"
+
+
+def machine_code(target: Path) -> dict[str, str]:
+    listing = subprocess.check_output(["cuobjdump", "-sass", "-arch", "sm_90a", target], text=True)
+    parts = re.split(r"Function : (\w+)", listing)
+    return {readable(symbol): code for symbol, code in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+def main() -> str | None:
+    targets = [OBJECTS / source.with_suffix(".o") for source in sorted(Path("kernels/cuda").rglob("*.cu"))]
+    if not all(target.exists() for target in targets):
+        return "the CUDA kernels are not built: is nvcc on PATH?"
+    reports = [target.with_suffix(".log").read_text().partition("\n")[2] for target in targets]
+    code = {name: text for target in targets for name, text in machine_code(target).items()}
+    if "--table" in sys.argv:
+        print("| Kernel | Registers | Local bytes |\n|---|--:|--:|")
+        for entry in "".join(reports).split("Compiling entry function"):
+            if "'sm_90a'" in entry and (found := RESOURCES.search(entry)):
+                print(f"| `{readable(found[1])}` | {found[4]} | {found[2]} |")
+    faults = [*(fault for report in reports for fault in judge_report(report)), *judge_accesses(code)]
+    print(f"{len(code)} kernels, {len(faults)} faults")
+    return "\n".join(faults) or None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
