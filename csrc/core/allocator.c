@@ -79,12 +79,21 @@ static void trim(mg_allocator *allocator, mg_block *block, size_t bytes) {
     list_as_free(allocator, rest);
 }
 
+/* A segment is at most a sixteenth larger than a large block. Whole steps of SEGMENT_BYTES lost a tenth of gpt-cpu's
+ * memory, whose parameters come in blocks of just over 3 MiB. */
+static size_t segment_bytes(size_t bytes) {
+    size_t step = SEGMENT_BYTES;
+    while (bytes > SEGMENT_BYTES && step > bytes / 16)
+        step /= 2;
+    return (bytes + step - 1) / step * step;
+}
+
 mg_block *mg_allocate(mg_allocator *allocator, size_t bytes) {
     const bool cached = !allocator->kernels->uncached, is_small = bytes <= SMALL_BYTES;
     bytes = (size_t)mg_round_up(mg_max((int64_t)bytes, 1), cached ? MG_ALIGNMENT : 1);
     mg_block *block = take_best_fit(allocator, bytes, is_small);
     if (!block)
-        block = new_segment(allocator, cached ? (size_t)mg_round_up((int64_t)bytes, SEGMENT_BYTES) : bytes, is_small);
+        block = new_segment(allocator, cached ? segment_bytes(bytes) : bytes, is_small);
     if (!block)
         return NULL;
     trim(allocator, block, bytes);

@@ -95,3 +95,9 @@ def test_a_step_that_runs_out_of_memory_anywhere_leaks_nothing_and_can_be_repeat
         assert stat("allocations") == before
     assert failures > 5
     assert found == expected
+
+
+def test_blocks_of_a_few_mebibytes_waste_little():
+    before = stat("reserved")
+    tensors = [megac.zeros(3 * MIB // 4 + 100) for _ in range(8)]
+    assert stat("reserved") - before < len(tensors) * 3.2 * MIB
