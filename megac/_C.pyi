@@ -260,6 +260,7 @@ class _Vocabulary(_Split):
     weight: Any
     size: int
     grad_scale: float
+    recomputes: bool
 
 class Embedding(_Vocabulary):
     def forward(self, ids: Any, what: str = "token id", /) -> Tensor: ...

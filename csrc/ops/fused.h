@@ -16,6 +16,7 @@ mg_tensor *mg_linear(mg_tensor *x, mg_affine affine);
 /* x W^T, with the weight's gradient scaled. */
 mg_tensor *mg_head_logits(mg_tensor *x, mg_tensor *weight, float weight_grad_scale);
 /* The halves of mg_linear, for ops that fuse with it. Their node's inputs 1 and 2 are the weight and the bias. */
+int mg_check_projection(const char *op, const mg_tensor *x, mg_affine affine);
 mg_tensor *mg_project(const char *op, mg_tensor *x, mg_affine affine);
 mg_tensor *mg_project_input_gradient(mg_tensor *dy, mg_tensor *weight);
 int mg_project_parameter_gradients(mg_node *node, mg_tensor *dy, mg_tensor *x, float weight_grad_scale);
@@ -113,6 +114,11 @@ typedef struct {
 
 /* `labels` come from mg_checked_indices. */
 mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_classes classes);
+
+typedef struct {
+    mg_tensor *weight;
+    float weight_grad_scale;
+    bool recomputes; /* keeps no logits */
+} mg_head;
 /* The same for the logits x W^T, whose one buffer becomes their gradient. */
-mg_tensor *mg_head_loss(mg_tensor *x, mg_tensor *weight, mg_tensor *labels, mg_classes classes,
-                        float weight_grad_scale);
+mg_tensor *mg_head_loss(mg_tensor *x, mg_head head, mg_tensor *labels, mg_classes classes);

@@ -1,16 +1,21 @@
 /* y = x W^T + b. The weight's gradient goes straight from the product into its fp32 buffer. */
 #include "fused.h"
 
-mg_tensor *mg_project(const char *op, mg_tensor *x, mg_affine affine) {
-    mg_tensor *weight = affine.weight;
+int mg_check_projection(const char *op, const mg_tensor *x, mg_affine affine) {
+    const mg_tensor *weight = affine.weight;
     if (!x || mg_expect_float(op, "the weight", weight) < 0)
-        return NULL;
+        return -1;
     const int64_t out = mg_rows(weight), in = mg_cols(weight);
     if (mg_expect(op, "the weight", weight, MG_SHAPE(out, in), weight) < 0 ||
-        mg_expect(op, "the input", x, mg_with_cols(x, in), weight) < 0 ||
-        (affine.bias && mg_expect(op, "the bias", affine.bias, MG_SHAPE(out), weight) < 0))
+        mg_expect(op, "the input", x, mg_with_cols(x, in), weight) < 0)
+        return -1;
+    return affine.bias ? mg_expect(op, "the bias", affine.bias, MG_SHAPE(out), weight) : 0;
+}
+
+mg_tensor *mg_project(const char *op, mg_tensor *x, mg_affine affine) {
+    if (mg_check_projection(op, x, affine) < 0)
         return NULL;
-    mg_tensor *y = mg_empty(mg_device_of(x), x->dtype, mg_with_cols(x, out));
+    mg_tensor *weight = affine.weight, *y = mg_empty(mg_device_of(x), x->dtype, mg_with_cols(x, mg_rows(weight)));
     const mg_tensor *bias = affine.bias_elsewhere ? NULL : affine.bias;
     return mg_multiply(y, (mg_product){x, weight, bias, .trans_b = true, .alpha = 1}) < 0 ? NULL : y;
 }

@@ -1,5 +1,8 @@
 /* Cross-entropy, alone and fused with the output projection. The gradient overwrites the logits in the backward pass,
- * when each token's weight is known: so fp16 is scaled before it rounds, and a weight of 0 selects. */
+ * when each token's weight is known: so fp16 is scaled before it rounds, and a weight of 0 selects.
+ *
+ * The head works through the tokens in chunks that the shapes fix. It keeps all the logits, or else has one chunk's at
+ * a time and finds them again in the backward pass, which changes no bit. */
 #include <inttypes.h>
 
 #include "fused.h"
@@ -11,27 +14,24 @@ typedef struct {
     float weight_grad_scale;
 } loss_attrs;
 
-static mg_loss_args arguments(const mg_tensor *logits, mg_tensor *const *saved, int64_t classes) {
-    return (mg_loss_args){logits->dtype,   mg_rows(logits),        mg_cols(logits),           classes,
-                          mg_data(logits), mg_data(saved[LABELS]), .lse = mg_data(saved[LSE])};
+/* For logits that are those of the rows from `first` on. */
+static mg_loss_args arguments(const mg_tensor *logits, mg_tensor *const *saved, int64_t first,
+                              const loss_attrs *attrs) {
+    return (mg_loss_args){logits->dtype,
+                          mg_rows(logits),
+                          mg_cols(logits),
+                          attrs->classes.count,
+                          mg_data(logits),
+                          mg_data_at(saved[LABELS], first),
+                          .lse = mg_data_at(saved[LSE], first)};
 }
 
-static mg_tensor *logit_gradient(const mg_node *n) {
-    mg_tensor *grad = mg_writable(n->saved[LOGITS]);
-    if (!grad)
+static mg_tensor *into_gradient(const mg_node *n, mg_tensor *logits, int64_t first) {
+    if (!logits)
         return NULL;
-    mg_loss_args args = arguments(grad, n->saved, ((loss_attrs *)n->attrs)->classes.count);
-    args.weights = mg_data(n->grad[0]);
-    return args.rows && mg_kernels_of(grad)->loss_backward(&args) < 0 ? NULL : grad;
-}
-
-static int cross_entropy_backward(mg_node *n) { return mg_send(n, 0, logit_gradient(n)); }
-
-static int head_loss_backward(mg_node *n) {
-    mg_tensor *grad = logit_gradient(n);
-    if (!grad || (mg_wants(n, 0) && mg_send(n, 0, mg_project_input_gradient(grad, n->saved[WEIGHT])) < 0))
-        return -1;
-    return mg_project_parameter_gradients(n, grad, n->saved[X], ((loss_attrs *)n->attrs)->weight_grad_scale);
+    mg_loss_args args = arguments(logits, n->saved, first, n->attrs);
+    args.weights = mg_data_at(n->grad[0], first);
+    return args.rows && mg_kernels_of(logits)->loss_backward(&args) < 0 ? NULL : logits;
 }
 
 /* Replaces this rank's [2, rows] of log-sum-exps and labels' logits by those of all classes. */
@@ -47,38 +47,101 @@ static int combine_ranks(mg_tensor *statistics, const mg_group *group) {
                               : -1;
 }
 
-/* Finds the losses of the logits in `op`, completes what it saves, and records it. */
-static mg_tensor *record_losses(mg_op op, mg_tensor *labels) {
-    const mg_tensor *logits = op.saved[LOGITS];
-    const mg_classes classes = ((const loss_attrs *)op.attrs)->classes;
-    if (!labels || mg_expect_float(op.name, "the logits", logits) < 0 ||
-        mg_expect(op.name, "the tensor of labels", labels, mg_row_shape(logits), labels) < 0)
+/* Checks the labels of x's rows, and completes what `op` saves. Returns room for the statistics [2, rows]. */
+static mg_tensor *begin_losses(mg_op *op, const mg_tensor *x, int64_t cols, mg_tensor *labels) {
+    const mg_classes classes = ((const loss_attrs *)op->attrs)->classes;
+    if (mg_expect(op->name, "the tensor of labels", labels, mg_row_shape(x), labels) < 0)
         return NULL;
-    if (classes.count < !classes.group || classes.count > mg_cols(logits))
-        return mg_fail(MG_EVALUE, "%s: %" PRId64 " classes, but %" PRId64 " logits", op.name, classes.count,
-                       mg_cols(logits));
-    mg_tensor *statistics = mg_empty(mg_device_of(logits), MG_F32, MG_SHAPE(2, mg_numel(labels)));
-    mg_tensor *lse = mg_window(statistics, 0, labels->shape);
-    mg_tensor *picked = mg_window(statistics, mg_numel(labels), labels->shape);
-    op.saved[LABELS] = mg_to_device(mg_own_indices(labels, classes.first, classes.count), mg_device_of(logits));
-    op.saved[LSE] = lse;
-    mg_loss_args args = arguments(logits, op.saved, classes.count);
-    args.picked = mg_data(picked);
-    if (!lse || !picked || !args.labels || (args.rows && mg_kernels_of(logits)->loss_forward(&args) < 0) ||
-        (classes.group && combine_ranks(statistics, classes.group) < 0))
+    if (classes.count < !classes.group || classes.count > cols)
+        return mg_fail(MG_EVALUE, "%s: %" PRId64 " classes, but %" PRId64 " logits", op->name, classes.count, cols);
+    mg_tensor *statistics = mg_empty(mg_device_of(x), MG_F32, MG_SHAPE(2, mg_numel(labels)));
+    op->saved[LABELS] = mg_to_device(mg_own_indices(labels, classes.first, classes.count), mg_device_of(x));
+    op->saved[LSE] = mg_window(statistics, 0, labels->shape);
+    return op->saved[LABELS] && op->saved[LSE] ? statistics : NULL;
+}
+
+static int measure(const mg_op *op, const mg_tensor *logits, int64_t first) {
+    if (!logits)
+        return -1;
+    mg_loss_args args = arguments(logits, op->saved, first, op->attrs);
+    args.picked = args.lse + mg_numel(op->saved[LSE]);
+    return args.rows ? mg_kernels_of(logits)->loss_forward(&args) : 0;
+}
+
+static mg_tensor *end_losses(const mg_op *op, mg_tensor *statistics) {
+    const mg_group *group = ((const loss_attrs *)op->attrs)->classes.group;
+    mg_tensor *lse = op->saved[LSE], *picked = mg_window(statistics, mg_numel(lse), lse->shape);
+    if (!picked || (group && combine_ranks(statistics, group) < 0))
         return NULL;
-    return mg_record(MG_MAP(MG_SUB, MG_T(lse), MG_T(picked)), &op);
+    return mg_record(MG_MAP(MG_SUB, MG_T(lse), MG_T(picked)), op);
+}
+
+static int cross_entropy_backward(mg_node *n) {
+    return mg_send(n, 0, into_gradient(n, mg_writable(n->saved[LOGITS]), 0));
 }
 
 mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_classes classes) {
     const loss_attrs attrs = {classes, 1};
-    return record_losses((mg_op){"cross_entropy", cross_entropy_backward, {logits}, {logits}, MG_ATTRS(attrs)}, labels);
+    mg_op op = {"cross_entropy", cross_entropy_backward, {logits}, {logits}, MG_ATTRS(attrs)};
+    if (!labels || mg_expect_float(op.name, "the logits", logits) < 0)
+        return NULL;
+    mg_tensor *statistics = begin_losses(&op, logits, mg_cols(logits), labels);
+    return !statistics || measure(&op, logits, 0) < 0 ? NULL : end_losses(&op, statistics);
 }
 
-mg_tensor *mg_head_loss(mg_tensor *x, mg_tensor *weight, mg_tensor *labels, mg_classes classes,
-                        float weight_grad_scale) {
-    const loss_attrs attrs = {classes, weight_grad_scale};
-    mg_tensor *logits = labels ? mg_project("head", x, (mg_affine){weight, NULL}) : NULL;
-    const mg_op op = {"head", head_loss_backward, {x, weight}, {logits, [X] = x, [WEIGHT] = weight}, MG_ATTRS(attrs)};
-    return record_losses(op, labels);
+/* Each chunk reads and writes the weight's whole gradient, so one that is smaller than that would save little and cost
+ * much. A chunk is whole tiles of any device's product. */
+static int64_t chunk_rows(const mg_tensor *x) {
+    enum { MAX_CHUNKS = 8, MIN_ROWS = 512, TILE = 256 };
+    const int64_t rows = mg_rows(x), chunks = mg_min(rows / mg_max(2 * mg_cols(x), MIN_ROWS), MAX_CHUNKS);
+    return chunks > 1 ? mg_round_up(mg_ceil_div(rows, chunks), TILE) : mg_max(rows, 1);
+}
+
+static mg_tensor *rows_of(const mg_tensor *t, int64_t first, int64_t most) {
+    return t ? mg_window(t, first * mg_cols(t), MG_SHAPE(mg_min(most, mg_rows(t) - first), mg_cols(t))) : NULL;
+}
+
+/* The logits of the chunk x, in their place if all are kept. */
+static mg_tensor *find_logits(mg_tensor *const *saved, mg_tensor *x, int64_t first) {
+    if (!x || !saved[LOGITS])
+        return mg_project("head", x, (mg_affine){saved[WEIGHT]});
+    mg_tensor *logits = rows_of(saved[LOGITS], first, mg_rows(x));
+    return mg_multiply(logits, (mg_product){x, saved[WEIGHT], .trans_b = true, .alpha = 1}) < 0 ? NULL : logits;
+}
+
+static int chunk_backward(mg_node *n, mg_tensor *dx, int64_t first, int64_t rows) {
+    mg_tensor *x = rows_of(n->saved[X], first, rows), *kept = n->saved[LOGITS];
+    mg_tensor *grad = into_gradient(n, kept ? rows_of(kept, first, rows) : find_logits(n->saved, x, first), first);
+    if (!grad || (dx && mg_multiply(rows_of(dx, first, rows), (mg_product){grad, n->saved[WEIGHT], .alpha = 1}) < 0))
+        return -1;
+    return mg_project_parameter_gradients(n, grad, x, ((loss_attrs *)n->attrs)->weight_grad_scale);
+}
+
+static int head_loss_backward(mg_node *n) {
+    mg_tensor *x = n->saved[X], *dx = mg_wants(n, 0) ? mg_empty_like(x) : NULL;
+    int status = mg_wants(n, 0) && !dx ? -1 : 0;
+    for (int64_t first = 0, rows = chunk_rows(x); status == 0 && first < mg_max(mg_rows(x), 1); first += rows) {
+        const mg_scope scope = mg_open_scope();
+        status = chunk_backward(n, dx, first, rows);
+        mg_close_scope(scope);
+    }
+    return status == 0 && dx ? mg_send(n, 0, dx) : status;
+}
+
+mg_tensor *mg_head_loss(mg_tensor *x, mg_head head, mg_tensor *labels, mg_classes classes) {
+    const loss_attrs attrs = {classes, head.weight_grad_scale};
+    mg_op op = {"head", head_loss_backward, {x, head.weight}, {[X] = x, [WEIGHT] = head.weight}, MG_ATTRS(attrs)};
+    if (!labels || mg_check_projection(op.name, x, (mg_affine){head.weight}) < 0)
+        return NULL;
+    mg_tensor *statistics = begin_losses(&op, x, mg_rows(head.weight), labels);
+    if (statistics && !head.recomputes && mg_needs_grad(op.in, 2) &&
+        !(op.saved[LOGITS] = mg_empty(mg_device_of(x), x->dtype, mg_with_cols(x, mg_rows(head.weight)))))
+        return NULL;
+    int status = statistics ? 0 : -1;
+    for (int64_t first = 0, rows = chunk_rows(x); status == 0 && first < mg_max(mg_rows(x), 1); first += rows) {
+        const mg_scope scope = mg_open_scope();
+        status = measure(&op, find_logits(op.saved, rows_of(x, first, rows), first), first);
+        mg_close_scope(scope);
+    }
+    return status < 0 ? NULL : end_losses(&op, statistics);
 }

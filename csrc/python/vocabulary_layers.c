@@ -7,6 +7,7 @@ typedef struct {
     mg_split_layer base;
     long size; /* how many of all ranks' rows count; the others are padding */
     float grad_scale;
+    bool recomputes;
 } vocabulary_layer;
 #define SELF ((vocabulary_layer *)self)
 
@@ -45,8 +46,8 @@ static mg_tensor *run_head(PyObject *self, mg_tensor *x, PyObject *labels, int64
     if (!weight || !(x = mg_enter_split(x, ranks, tokens)))
         return NULL;
     if (labels != Py_None)
-        return mg_head_loss(x, weight, mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), own,
-                            SELF->grad_scale);
+        return mg_head_loss(x, (mg_head){weight, SELF->grad_scale, SELF->recomputes},
+                            mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), own);
     mg_tensor *logits = mg_head_logits(x, weight, SELF->grad_scale);
     return logits && !ranks.group ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : logits;
 }
@@ -64,6 +65,7 @@ static PyMemberDef members[] = {
     MG_SPLIT_MEMBERS,
     MG_SETTING(vocabulary_layer, size, T_LONG),
     MG_SETTING(vocabulary_layer, grad_scale, T_FLOAT),
+    MG_SETTING(vocabulary_layer, recomputes, T_BOOL),
     {0},
 };
 static PyMethodDef embedding_methods[] = {

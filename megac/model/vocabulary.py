@@ -59,6 +59,7 @@ class OutputLayer(_C.Head, nn.Module):
 
     def __init__(self, config: ModelConfig, weight: nn.Parameter) -> None:
         self.weight, self.size, self.grad_scale = weight, config.classes, 1.0
+        self.recomputes = config.recompute_granularity == "full"
         self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), config.sequence_parallel
 
     def logits(self, hidden: Tensor, tokens: int, gathered: bool) -> Tensor:

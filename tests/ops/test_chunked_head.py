@@ -1,0 +1,62 @@
+"""The head and its loss on enough tokens to be cut into chunks."""
+
+import numpy as np
+import pytest
+from support.models import tiny_gpt, train_step
+
+import megac
+from megac import _C
+
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
+
+def run_head(x, weight, labels, weights, dtype, recomputes):
+    head, x = _C.Head(), megac.tensor(x, dtype, requires_grad=True)
+    head.weight, head.size = megac.tensor(weight, dtype, requires_grad=True), len(weight)
+    head.grad_scale, head.recomputes = 1.0, recomputes
+    losses = head.forward(x, labels)
+    losses.backward(megac.tensor(weights, megac.float32))
+    return [each.numpy() for each in (losses, x.grad, head.weight.grad)]
+
+
+def case(rng, rows, classes=24):
+    weights = rng.random(rows) * (rng.random(rows) < 0.8)
+    return rng.normal(size=(rows, 8)), rng.normal(size=(classes, 8)), rng.integers(classes, size=rows), weights
+
+
+@pytest.mark.parametrize("rows", [0, 1023, 1025, 4099])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_chunks_match_the_definition(rng, rows, recomputes):
+    x, weight, labels, weights = case(rng, rows)
+    shares, picked = np.exp(x @ weight.T), np.eye(len(weight))[labels]
+    shares /= shares.sum(1, keepdims=True)
+    grad = weights[:, None] * (shares - picked)
+    expected = -np.log((shares * picked).sum(1)), grad @ weight, grad.T @ x
+    for found, value in zip(run_head(x, weight, labels, weights, megac.float32, recomputes), expected, strict=True):
+        np.testing.assert_allclose(found, value, rtol=1e-5, atol=1e-5 * np.abs(value).max(initial=0))
+
+
+def test_finding_the_logits_again_changes_no_bit(device, rng):
+    inputs = case(rng, 1025)
+    kept, recomputed = (run_head(*inputs, megac.bfloat16, recomputes) for recomputes in (False, True))
+    assert [each.tobytes() for each in kept] == [each.tobytes() for each in recomputed]
+
+
+def test_evaluation_and_full_recomputation_hold_one_chunk_of_logits(rng):
+    def share_of_the_logits(function):
+        function()
+        megac.reset_peak_memory()
+        function()
+        stats = megac.memory_stats()
+        return (stats["max_allocated"] - stats["allocated"]) / (4 * 4096 * 4096)
+
+    def training(**settings):
+        model = tiny_gpt(num_layers=1, vocab_size=4096, **settings)
+        optimizer = megac.optim.AdamW(model)
+        return share_of_the_logits(lambda: train_step(model, optimizer, tokens))
+
+    tokens, model = rng.integers(4096, size=(64, 65)), tiny_gpt(num_layers=1, vocab_size=4096)
+    assert 1 < training() < 1.25
+    assert training(**FULL) < 0.25
+    with megac.no_grad():
+        assert share_of_the_logits(lambda: model(tokens[:, :-1], labels=tokens[:, 1:])) < 0.25
