@@ -50,7 +50,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _print_job(args: Namespace, plan: Plan, parameters: int) -> None:
     print(f"{parameters:,} parameters in {args.params_dtype.name}, ZeRO stage {plan.zero_stage}")
     print(f"{args.world_size} ranks: {plan.tensor} tensor x {plan.pipeline} pipeline x {plan.data} data")
-    print(f"{plan.micro_batches} micro-batches a step, with a pipeline bubble of {plan.bubble:.1%}\n")
+    print(f"Micro-batches a step: {plan.micro_batches}. Pipeline bubble: {plan.bubble:.1%}\n")
     print("One rank of each stage, and what it sends in a step:")
     layers = layers_by_stage(args)
     rows = (
@@ -65,7 +65,7 @@ def _print_job(args: Namespace, plan: Plan, parameters: int) -> None:
 
 def _print_layouts(plan: Plan, found: list[Plan], card_gib: float) -> None:
     verdict = "fits" if plan.peak <= card_gib * GIB * USABLE else "does not fit"
-    print(f"\nThis layout {verdict} in {USABLE:.0%} of a {card_gib:g} GiB card.", end=" ")
+    print(f"\nThis layout {verdict} in {USABLE:.0%} of a card of {card_gib:g} GiB.", end=" ")
     if not found:
         print("None of those tried does: add ranks, or lower --micro-batch-size.")
         return
