@@ -3,9 +3,11 @@
 
 #include "backend.cuh"
 #include "kernels/decoding.h"
+#include "kernels/mamba.h"
 
 const mg_host *host;
 extern const mg_decoding_kernels cuda_decoding;
+extern const mg_mamba_kernels cuda_mamba;
 
 const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     static char description[512];
@@ -46,5 +48,6 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.attention_forward = cuda_attention_forward;
     table.attention_backward = cuda_attention_backward;
     table.engine = &nccl_engine;
+    table.mamba = &cuda_mamba;
     return &table;
 }

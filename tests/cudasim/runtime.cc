@@ -1,4 +1,5 @@
 // The rest of the runtime API: errors, the device's description and kernel attributes.
+#include <cstdlib>
 #include <map>
 #include <utility>
 
@@ -10,9 +11,20 @@ namespace {
 thread_local cudaError_t last_error;
 std::mutex attribute_mutex;
 std::map<const void *, size_t> dynamic_shared_limits;
-constexpr cudaDeviceProp kH100{
-    "NVIDIA H100 (cudasim)", 9,        0, 132, 32, kMaxThreads, 2048, 50 << 20, kDeviceBytes, kDefaultSharedBytes,
-    kMaxSharedBytes,         228 << 10};
+// CUDASIM_SHARED_KB plays a card that gives a block less shared memory.
+const size_t shared_bytes = getenv("CUDASIM_SHARED_KB") ? atoi(getenv("CUDASIM_SHARED_KB")) << 10 : kMaxSharedBytes;
+const cudaDeviceProp kH100{"NVIDIA H100 (cudasim)",
+                           9,
+                           0,
+                           132,
+                           32,
+                           kMaxThreads,
+                           2048,
+                           50 << 20,
+                           kDeviceBytes,
+                           kDefaultSharedBytes,
+                           shared_bytes,
+                           228 << 10};
 } // namespace
 
 cudaError_t set_error(cudaError_t error) { return last_error = error; }
@@ -71,7 +83,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value) {
     if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize)
         return cudaSuccess;
-    if (size_t(value) > kMaxSharedBytes)
+    if (size_t(value) > shared_bytes)
         return set_error(cudaErrorInvalidValue);
     std::lock_guard lock(attribute_mutex);
     dynamic_shared_limits[kernel] = value;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/backend.cuh"
+#include "kernels/cuda/tiles.cuh"
 
 namespace attention {
 
@@ -42,12 +43,6 @@ HOST_DEVICE mg_heads dense(const Args &a, const void *data) {
     return {const_cast<void *>(data), a.groups * group, group, a.head_size};
 }
 
-// One head's vectors, a row for each token.
-template <class T> struct Matrix {
-    T *data;
-    int64_t pitch;
-    DEVICE T *operator[](int row) const { return data + row * pitch; }
-};
 template <class T> DEVICE Matrix<T> query_head(const Args &a, const mg_heads &x, int head) {
     return {static_cast<T *>(x.data) + head / a.heads_per_group * x.group + head % a.heads_per_group * x.head, x.token};
 }

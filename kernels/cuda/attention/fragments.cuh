@@ -1,15 +1,8 @@
-// Attention's arithmetic on accumulators, whose layout is the same for mma.sync and wgmma. A warp holds 16 rows of
-// 2 * R columns. A lane's value i is in row lane / 4 + 8 * half(i) and column 2 * (lane % 4) + column(i).
+// Attention's arithmetic on accumulators, whose layout tiles.cuh describes.
 #pragma once
 #include "attention.cuh"
 
 namespace attention {
-
-DEVICE int lane() { return threadIdx.x % WARP; }
-DEVICE int lane_row() { return lane() / 4; }
-DEVICE int lane_column() { return lane() % 4 * 2; }
-DEVICE constexpr int half(int i) { return i / 2 % 2; }
-DEVICE constexpr int column(int i) { return i / 4 * 8 + i % 2; }
 
 // The runs of columns that a lane's two rows see.
 struct Visible {
@@ -36,16 +29,10 @@ struct Visible {
         const int origin = first + lane_column();
 #pragma unroll
         for (int i = 0; i < R; i++)
-            if (column(i) < lo[half(i)] - origin || column(i) >= hi[half(i)] - origin)
+            if (column(i) < lo[row_of(i)] - origin || column(i) >= hi[row_of(i)] - origin)
                 scores[i] = -INFINITY;
     }
 };
-
-template <int R> DEVICE void scale_rows(float (&x)[R], const float (&factors)[2]) {
-#pragma unroll
-    for (int i = 0; i < R; i++)
-        x[i] *= factors[half(i)];
-}
 
 // A running softmax of a lane's two rows, in base 2.
 struct Softmax {
@@ -58,7 +45,7 @@ struct Softmax {
         float highest[2] = {scores[0], scores[2]};
 #pragma unroll
         for (int i = 0; i < R; i++)
-            highest[half(i)] = fmaxf(highest[half(i)], scores[i]);
+            highest[row_of(i)] = fmaxf(highest[row_of(i)], scores[i]);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             const float new_top = fmaxf(top[r], scale * warp_reduce(highest[r], Max(), 4));
@@ -68,8 +55,8 @@ struct Softmax {
         }
 #pragma unroll
         for (int i = 0; i < R; i++) {
-            scores[i] = ptx::ex2_approx(fmaf(scores[i], scale, -top[half(i)]));
-            total[half(i)] += scores[i];
+            scores[i] = ptx::ex2_approx(fmaf(scores[i], scale, -top[row_of(i)]));
+            total[row_of(i)] += scores[i];
         }
     }
 
@@ -99,7 +86,7 @@ template <int R> DEVICE void drop(const Args &a, float (&x)[R], int head, int fi
         keys[r] = mg_row_key(a.dropout, min(first_query + lane_row() + 8 * r, a.queries - 1), a.first_head + head);
 #pragma unroll
     for (int i = 0; i < R; i++)
-        if (!mg_keeps(a.dropout, keys[half(i)], key_column(a, first_key + lane_column() + column(i))))
+        if (!mg_keeps(a.dropout, keys[row_of(i)], key_column(a, first_key + lane_column() + column(i))))
             x[i] = 0;
 }
 
@@ -121,7 +108,7 @@ DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const Que
     const uint32_t columns[2] = {key_column(a, first_key + lane_row()), key_column(a, first_key + lane_row() + 8)};
 #pragma unroll
     for (int i = 0; i < R; i++)
-        if (!mg_keeps(a.dropout, NOTE(notes, dropout_key, i), columns[half(i)]))
+        if (!mg_keeps(a.dropout, NOTE(notes, dropout_key, i), columns[row_of(i)]))
             scores[i] = -scores[i];
 }
 
@@ -164,42 +151,6 @@ template <class T, int R> DEVICE void to_operand(uint32_t (&operand)[R / 8][4], 
 #pragma unroll
     for (int i = 0; i < R / 2; i++)
         operand[i / 4][i % 4] = ptx::pack<T>(x[2 * i], x[2 * i + 1]);
-}
-
-// Lane q of each four receives their words[q], in their order.
-DEVICE void transpose_quad(uint32_t (&words)[4]) {
-#pragma unroll
-    for (int distance = 1; distance < 4; distance *= 2) {
-        const bool upper = lane() & distance;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            if (i & distance)
-                continue;
-            const uint32_t got = __shfl_xor_sync(ALL_LANES, upper ? words[i] : words[i + distance], distance);
-            words[i] = upper ? got : words[i];
-            words[i + distance] = upper ? words[i + distance] : got;
-        }
-    }
-}
-
-// Stores factor * x in the rows from `first_row` on, clipped to `rows` and `columns`, 16 bytes at a time.
-template <class T, int R>
-DEVICE void store_rows(Matrix<T> to, int first_row, int rows, int columns, const float (&x)[R], float factor = 1) {
-    constexpr int PACKS = R / 4; // in a row
-#pragma unroll
-    for (int first = 0; first < 2 * PACKS; first += 4) {
-        uint32_t words[4];
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            const int i = (first + j) % PACKS * 4 + (first + j) / PACKS * 2;
-            words[j] = ptx::pack<T>(x[i] * factor, x[i + 1] * factor);
-        }
-        transpose_quad(words);
-        const int mine = first + lane() % 4, lower = first + 3 >= PACKS && (first >= PACKS || mine >= PACKS);
-        const int row = first_row + lane_row() + 8 * lower, at = (mine - lower * PACKS) * PACK;
-        if (row < rows && at < columns)
-            *reinterpret_cast<uint4 *>(to[row] + at) = uint4{words[0], words[1], words[2], words[3]};
-    }
 }
 
 // Finishes a warp's 16 queries, and writes their `out` and `lse`.

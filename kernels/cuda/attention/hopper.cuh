@@ -3,6 +3,7 @@
 #pragma once
 #include "fragments.cuh"
 #include "kernels/cuda/tensor_map.cuh"
+#include "kernels/cuda/turns.cuh"
 
 // Other architectures get empty kernels, which are never chosen.
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -29,13 +30,6 @@ inline int map_heads(CUtensorMap *map, const Args &a, const mg_heads &x, int hea
         {head, group, token}, {PANEL, 1, 1, uint32_t(rows)}, ptx::Swizzle::B128);
     return status == CUDA_SUCCESS ? 0
                                   : host->fail(MG_EDEVICE, "attention: the driver refused a tensor map (%d)", status);
-}
-
-// Zeroed counters, or NULL with the error set.
-inline int *new_counters(int count) {
-    int *counters = scratch<int>(count);
-    return counters && check(cudaMemsetAsync(counters, 0, count * sizeof(int), stream), "attention") == 0 ? counters
-                                                                                                          : nullptr;
 }
 
 template <class... Params, class... Values>
@@ -95,26 +89,6 @@ DEVICE void start_product(float (&x)[D / 2], uint32_t (&weights)[ROWS / 16][4], 
     ptx::wgmma_commit();
 }
 
-// Polls until ready(). No wait here outlasts a tile's work, so after about 20 s the kernel ends with an error: a fault
-// in the order of barriers cannot hang the card. The simulator has its own report of a deadlock.
-template <class Ready> DEVICE void poll(Ready ready) {
-#ifdef __CUDACC__
-    if (ready())
-        return;
-    uint32_t start, now; // in units of 2^32 ns
-    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(start));
-    while (!ready()) {
-        asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
-        // A store to address 0. With a trap here, ptxas keeps the consumers to the registers that they start with.
-        if (now - start > 4)
-            asm volatile("st.volatile.global.u32 [%0], %1;" ::"l"(uint64_t(0)), "r"(now));
-    }
-#else
-    while (!ready())
-        cudasim::yield();
-#endif
-}
-
 DEVICE void wait_for_phase(uint64_t *barrier, int parity) {
     PTX_GPU(poll([&] { return ptx::mbarrier_try_wait(barrier, parity); }));
     PTX_SIM(ptx::mbarrier_wait(barrier, parity));
@@ -151,8 +125,5 @@ template <int STAGES> struct Ring {
 struct Work {
     int head, first_owned, first_streamed, steps;
 };
-
-// As a value that the compiler knows to be the same in every lane.
-DEVICE int warp_number() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
 
 } // namespace attention

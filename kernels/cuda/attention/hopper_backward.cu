@@ -84,19 +84,13 @@ template <class T, int D> DEVICE void produce(const Params &params, Shared<T, D>
 
 // The fences order the bulk copies, which go through another proxy, with the counter.
 DEVICE void wait_for_turn(const int *counter, int turn) {
-    poll([&] {
-        int now;
-        PTX_ASM("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-        PTX_SIM(now = *counter);
-        return now == turn;
-    });
+    poll([&] { return load_acquire(counter) == turn; });
     PTX_ASM("fence.proxy.async.global;" ::: "memory");
 }
 DEVICE void end_turn(int *counter, int turn) {
     ptx::bulk_wait<0>();
     PTX_ASM("fence.proxy.async.global;" ::: "memory");
-    PTX_ASM("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(turn + 1) : "memory");
-    PTX_SIM(*counter = turn + 1);
+    store_release(counter, turn + 1);
 }
 
 template <class T, int D> DEVICE void add_shares(const Params &params, Shared<T, D> &shared, unsigned adder) {

@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(THREADS) mma_query_gradients(const Args a, con
         drop(a, dp[0], head, first + row, key);
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++) {
-            const float p = ptx::ex2_approx(fmaf(scores[0][i], a.scale * LOG2_E, -lse[half(i)]));
-            dp[0][i] = p * fmaf(dp[0][i], dropout_scale(a), -delta[half(i)]);
+            const float p = ptx::ex2_approx(fmaf(scores[0][i], a.scale * LOG2_E, -lse[row_of(i)]));
+            dp[0][i] = p * fmaf(dp[0][i], dropout_scale(a), -delta[row_of(i)]);
         }
         multiply(dq, dp, k);
     };

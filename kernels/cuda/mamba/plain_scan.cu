@@ -1,0 +1,199 @@
+// The scan for any size and type: each product of a chunk is a loop in fp32, over operands in global memory.
+#include "scan.cuh"
+
+namespace mamba {
+namespace {
+
+using Square = float[Q][Q + 1];
+
+template <class Term> DEVICE float sum_of(int first, int end, Term term) {
+    float sum = 0;
+    for (int i = first; i < end; i++)
+        sum += term(i);
+    return sum;
+}
+
+// The block's threads share out the calls body(row, column).
+template <class Body> DEVICE void for_each(int rows, int columns, Body body) {
+    for (int i = threadIdx.x; i < rows * columns; i += THREADS)
+        body(i / columns, i % columns);
+}
+
+// The same with a warp for each row, which sets totals[row] to the sum of what the calls return.
+template <class Body> DEVICE void sum_rows(float *totals, int rows, int columns, Body body) {
+    for (int row = threadIdx.x / WARP; row < rows; row += THREADS / WARP) {
+        float sum = 0;
+        for (int column = lane(); column < columns; column += WARP)
+            sum += body(row, column);
+        sum = warp_reduce(sum, Sum());
+        if (lane() == 0)
+            totals[row] = sum;
+    }
+}
+
+template <class T> struct Rows {
+    Matrix<T> matrix;
+    int first;
+    DEVICE T &at(int row, int column) const { return matrix[first + row][column]; }
+    DEVICE float operator()(int row, int column) const { return float(at(row, column)); }
+};
+
+template <class T> struct Chunk {
+    int rows, P, N;
+    Rows<T> X, B, C, Y; // Y holds dY in the backward pass
+
+    // The whole block calls it. It is also a barrier.
+    DEVICE Chunk(const Args &a, const Head<T> &head, int number, Decays<double> &decays)
+        : rows(min(Q, head.end() - head.first(number))), P(a.head_size),
+          N(a.state_size), X{head.x, head.first(number)}, B{head.b, X.first}, C{head.c, X.first}, Y{head.y, X.first} {
+        __syncthreads();
+        if (threadIdx.x < WARP)
+            decays.prepare(a, head, number, RawSteps<T>(a, head, number));
+        __syncthreads();
+    }
+
+    DEVICE float gram(int i, int j) const {
+        return sum_of(0, N, [&](int n) { return C(i, n) * B(j, n); });
+    }
+    // An element of rows * state^T, and of rows * state. A state that is NULL is zero.
+    DEVICE float over_state(const Rows<T> &left, int i, const float *state, int p) const {
+        return sum_of(0, state ? N : 0, [&](int n) { return left(i, n) * state[p * N + n]; });
+    }
+    DEVICE float over_head(const Rows<T> &left, int i, const float *state, int n) const {
+        return sum_of(0, state ? P : 0, [&](int p) { return left(i, p) * state[p * N + n]; });
+    }
+    // next = lambda * state + (weights left)^T right.
+    DEVICE void carry(float *next, float lambda, const float *state, const float *weights, const Rows<T> &left,
+                      const Rows<T> &right) const {
+        for_each(P, N, [&](int p, int n) {
+            next[p * N + n] = (state ? lambda * state[p * N + n] : 0) +
+                              sum_of(0, rows, [&](int j) { return weights[j] * left(j, p) * right(j, n); });
+        });
+    }
+};
+
+template <class T>
+__global__ void __launch_bounds__(THREADS) plain_scan(const __grid_constant__ Args a, float *states, bool outputs) {
+    __shared__ Decays<double> d;
+    __shared__ Square mixing;
+    const Head<T> head(a, blockIdx.x);
+    const float *R = head.cached_state(a);
+    for (int number = 0; number < head.chunks(); number++) {
+        const Chunk<T> c(a, head, number, d);
+        if (outputs) {
+            for_each(c.rows, c.rows,
+                     [&](int i, int j) { mixing[i][j] = j > i ? 0 : c.gram(i, j) * d.L(i, j) * d.step[j]; });
+            __syncthreads();
+            for_each(c.rows, c.P, [&](int i, int p) {
+                const float within = sum_of(0, i + 1, [&](int j) { return mixing[i][j] * c.X(j, p); });
+                c.Y.at(i, p) = T(within + d.e[i] * c.over_state(c.C, i, R, p) + head.skip * c.X(i, p));
+            });
+            __syncthreads();
+        }
+        float *next = number + 1 < head.chunks() ? head.entering(a, states, number + 1) : head.cached_state(a);
+        if (next)
+            c.carry(next, d.lambda(), R, d.f_step, c.X, c.B);
+        R = next;
+    }
+}
+
+struct Shared {
+    Decays<double> decays;
+    Square M, d_gram, W;
+    float p[Q], earlier[Q], direct[Q];
+};
+
+template <class T> DEVICE void build_squares(const Chunk<T> &c, Shared &s) {
+    for_each(Q, Q, [&](int i, int j) {
+        const bool used = j <= i && i < c.rows;
+        const float gram = used ? c.gram(i, j) : 0, L = s.decays.L(i, j);
+        s.M[i][j] = gram * L;
+        s.d_gram[i][j] = sum_of(0, used ? c.P : 0, [&](int p) { return c.Y(i, p) * c.X(j, p); }) * L * s.decays.step[j];
+        s.W[i][j] = j < i ? s.d_gram[i][j] * gram : 0;
+    });
+}
+
+// Z, the gradient of the state that enters a chunk, takes that state's place in `states`.
+template <class T>
+__global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant__ Args a, float *states, Sums sums) {
+    Shared &s = *ptx::dynamic_smem<Shared>();
+    const Decays<double> &d = s.decays;
+    const int walk = sums.draw_walk();
+    const Head<T> head(a, walk);
+    auto add = [&](int which, int token, int n, float value) {
+        float *sum = sums.of(a, head.number, which)[token] + Sums::place(n);
+        if (Sums::leads(a, walk))
+            *sum = value;
+        else
+            atomicAdd(sum, value);
+    };
+    StepGradients steps;
+    const float *Z = nullptr;
+    float d_skip = 0;
+    for (int done = 0; done < head.chunks(); done++) {
+        const int number = head.chunks() - 1 - done, first = head.first(number);
+        const Chunk<T> c(a, head, number, s.decays);
+        float *R = number ? head.entering(a, states, number) : nullptr, kappa = 0;
+        build_squares(c, s);
+        if (threadIdx.x == 0)
+            sums.wait_for_turn(a, walk, done);
+        __syncthreads();
+        sum_rows(s.p, c.rows, c.N, [&](int i, int n) {
+            const float J = d.e[i] * c.over_head(c.Y, i, R, n), from_later = d.f_step[i] * c.over_head(c.X, i, Z, n);
+            add(0, first + i, n, from_later + sum_of(i, c.rows, [&](int k) { return s.d_gram[k][i] * c.C(k, n); }));
+            add(1, first + i, n, J + sum_of(0, i + 1, [&](int j) { return s.d_gram[i][j] * c.B(j, n); }));
+            return J * c.C(i, n);
+        });
+        sum_rows(s.earlier, c.rows, c.P, [&](int j, int p) { return d.f[j] * c.over_state(c.B, j, Z, p) * c.X(j, p); });
+        for_each(R && Z ? c.P : 0, c.N, [&](int p, int n) { kappa += R[p * c.N + n] * Z[p * c.N + n]; });
+        __syncthreads();
+        if (threadIdx.x == 0)
+            sums.report(walk, done + 1);
+        sum_rows(s.direct, c.rows, c.P, [&](int j, int p) {
+            const float x = c.X(j, p), dU = d.f[j] * c.over_state(c.B, j, Z, p) +
+                                            sum_of(j, c.rows, [&](int i) { return s.M[i][j] * c.Y(i, p); });
+            c.X.at(j, p) = T(d.step[j] * dU + head.skip * c.Y(j, p));
+            d_skip += x * c.Y(j, p);
+            return dU * x;
+        });
+        if (R)
+            c.carry(R, d.lambda(), Z, d.e, c.Y, c.C);
+        Z = R;
+        kappa = d.lambda() * block_reduce(kappa, Sum());
+        if (threadIdx.x >= WARP)
+            continue;
+        TokenTerms terms[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            if (const int k = 2 * lane() + i; k < c.rows)
+                terms[i] = {s.p[k] + sum_of(0, c.rows, [&](int j) { return s.W[k][j] - s.W[j][k]; }), s.earlier[k],
+                            s.direct[k]};
+        steps.write(a, head, number, d, terms, kappa);
+    }
+    d_skip = block_reduce(d_skip, Sum());
+    if (threadIdx.x < WARP)
+        steps.finish(a, walk, d_skip, sums.of_heads);
+}
+
+// Returns the chunks' states, or NULL with the error set.
+float *walk_forward(const Args &a, bool outputs) {
+    float *states = scratch<float>(a.sequences.longest > Q ? chunk_states_size(a) : 1);
+    const int status = !states ? -1 : with_type(a.dtype, [&](auto type) {
+        return launch("plain scan", plain_scan<decltype(type)>, walks_of(a), THREADS, 0, a, states, outputs);
+    });
+    return status < 0 ? nullptr : states;
+}
+
+} // namespace
+
+int plain_forward(const Args &a) { return walk_forward(a, true) ? 0 : -1; }
+
+int plain_backward(const Args &a, const Sums &sums) {
+    float *states = walk_forward(a, false);
+    return !states ? -1 : with_type(a.dtype, [&](auto type) {
+        return launch("plain scan's gradients", plain_gradients<decltype(type)>, walks_of(a), THREADS, sizeof(Shared),
+                      a, states, sums);
+    });
+}
+
+} // namespace mamba

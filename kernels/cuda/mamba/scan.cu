@@ -1,0 +1,61 @@
+// Chooses the scan's kernels, and joins the sums that the backward walks leave.
+#include "scan.cuh"
+
+namespace mamba {
+namespace {
+
+bool suits_tensor_cores(const Args &a) {
+    return a.dtype != MG_F32 && (a.head_size | a.state_size) % PACK == 0 && a.head_size <= MAX_TILED_HEAD &&
+           a.state_size <= STATE && aligned(a.xbc, a.y, a.states);
+}
+
+// Replaces B and C by their gradients. A thread adds up the runs' sums for one square's columns of one token.
+template <class T, int N> __global__ void join_runs(const __grid_constant__ Args a, const Sums sums) {
+    constexpr int SQUARE = Sums::SQUARE;
+    const int squares = sums.width / SQUARE, across = a.groups * 2 * squares;
+    const int token = int(global_thread() / across), rest = int(global_thread() % across);
+    if (token >= a.tokens)
+        return;
+    const int head = rest / (2 * squares) * (a.heads / a.groups), which = rest / squares % 2;
+    const int first = rest % squares * SQUARE;
+    float totals[SQUARE / N][N] = {};
+    for (int run = 0; run < sums.runs; run++) {
+        const auto part = load<float, SQUARE>(sums.of(a, head, which)[token], run * 2 * sums.width + first);
+#pragma unroll
+        for (int n = 0; n < SQUARE; n++)
+            totals[n / N][n % N] += part[Sums::place(n)];
+    }
+#pragma unroll
+    for (int n = 0; n < SQUARE; n += N)
+        if (first + n < a.state_size)
+            store<T>(a.xbc, token * mg_scan_width(&a) + mg_scan_column(&a, head, which) + first + n, totals[n / N]);
+}
+
+int join(const Args &a, const Sums &sums) {
+    const bool packs = (mg_scan_inner(&a) | a.state_size) % PACK == 0 && aligned(a.xbc);
+    const unsigned blocks = blocks_for(a.tokens * a.groups * 2 * sums.width / Sums::SQUARE);
+    return with_type_and_width(a.dtype, packs, [&](auto type, auto width) {
+        return launch("scan's dB and dC", join_runs<decltype(type), width>, blocks, THREADS, 0, a, sums);
+    });
+}
+
+} // namespace
+
+int scan_forward(const Args *a) {
+    const int status = suits_tensor_cores(*a) ? mma_forward(*a) : NO_ROOM;
+    return status == NO_ROOM ? plain_forward(*a) : status;
+}
+
+int scan_backward(const Args *a) {
+    Sums sums = {int(mg_ceil_div(a->heads / a->groups, Sums::RUN)), int(mg_round_up(a->state_size, Sums::SQUARE))};
+    if (!(sums.bc = scratch<float>(a->tokens * a->groups * sums.runs * 2 * sums.width)) ||
+        !(sums.of_heads = scratch<float>(3 * int64_t(walks_of(*a)))) || !(sums.ticket = new_counters(1 + walks_of(*a))))
+        return -1;
+    sums.progress = sums.ticket + 1;
+    const int status = suits_tensor_cores(*a) ? mma_backward(*a, sums) : NO_ROOM;
+    if ((status == NO_ROOM ? plain_backward(*a, sums) : status) < 0 || join(*a, sums) < 0)
+        return -1;
+    return add_shares({sums.of_heads, a->sequences.count, 3, a->heads, {a->d_step_bias, a->d_a_log, a->d_skip}});
+}
+
+} // namespace mamba

@@ -1,0 +1,196 @@
+// What the scan's kernels share. A block makes one walk: over the chunks of one sequence, for one head.
+// docs/kernels.md has the formulas, in these letters.
+#pragma once
+#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/turns.cuh"
+#include "mamba.cuh"
+
+namespace mamba {
+
+using Args = mg_scan_args;
+constexpr int Q = 2 * WARP; // tokens in a chunk
+
+inline int walks_of(const Args &a) { return a.sequences.count * a.heads; }
+// The elements of an array that holds the state entering every chunk but a sequence's first.
+inline int64_t chunk_states_size(const Args &a) { return mg_ceil_div(a.tokens, Q) * mg_scan_inner(&a) * a.state_size; }
+
+template <class T> struct Head {
+    mg_sequence sequence;
+    int number;
+    float A, bias, skip;
+    Matrix<T> x, b, c, y;
+
+    DEVICE Head(const Args &a, int walk) : sequence(a.sequences.list[walk / a.heads]), number(walk % a.heads) {
+        T *xbc = static_cast<T *>(a.xbc);
+        A = -expf(a.a_log[number]), bias = a.step_bias[number], skip = a.skip[number];
+        x = {xbc + number * a.head_size, mg_scan_width(&a)};
+        b = {xbc + mg_scan_column(&a, number, 0), mg_scan_width(&a)};
+        c = {xbc + mg_scan_column(&a, number, 1), mg_scan_width(&a)};
+        y = {static_cast<T *>(a.y) + number * a.head_size, mg_scan_inner(&a)};
+    }
+
+    DEVICE int chunks() const { return (sequence.length + Q - 1) / Q; }
+    DEVICE int first(int chunk) const { return sequence.first + chunk * Q; }
+    DEVICE int end() const { return sequence.first + sequence.length; }
+
+    DEVICE T raw_step(const Args &a, int token) const {
+        return static_cast<const T *>(a.raw_step)[token * a.stride + number];
+    }
+    DEVICE mg_step step(const Args &a, T raw) const { return mg_step_of(float(raw) + bias, a.step_min, a.step_max); }
+
+    template <class S> DEVICE S *state_in(const Args &a, S *states, int slot) const {
+        return states + (int64_t(slot) * a.heads + number) * a.head_size * a.state_size;
+    }
+    DEVICE float *cached_state(const Args &a) const {
+        return a.states ? state_in(a, a.states, sequence.slot) : nullptr;
+    }
+    // Such chunks begin at least Q tokens apart, whichever their sequences.
+    template <class S> DEVICE S *entering(const Args &a, S *chunk_states, int chunk) const {
+        return state_in(a, chunk_states, first(chunk) / Q);
+    }
+};
+
+// Where a warp works on a whole chunk, lane l has tokens 2 l and 2 l + 1.
+template <class T> struct RawSteps {
+    T values[2];
+
+    DEVICE RawSteps(const Args &a, const Head<T> &head, int chunk) {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            values[i] = head.raw_step(a, min(head.first(max(chunk, 0)) + 2 * lane() + i, head.end() - 1));
+    }
+};
+
+// The sum of x over the lanes before this one, or with LATER, after it. Its own x never enters, not even to be taken
+// out again: under fast decay the last token's term is by far the largest, and would drown the others.
+template <bool LATER = false, class Real> DEVICE Real sum_over_other_lanes(Real x) {
+    auto from = [&](int distance) {
+        const Real got = LATER ? __shfl_down_sync(ALL_LANES, x, distance) : __shfl_up_sync(ALL_LANES, x, distance);
+        return (LATER ? WARP - 1 - lane() : lane()) >= distance ? got : 0;
+    };
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2)
+        x += from(distance);
+    return from(1);
+}
+
+// A chunk's steps and decays. Past the sequence's end the step is 0.
+template <class Real> struct alignas(16) Decays {
+    Real c[Q]; // running sums of step * A, in base 2
+    float step[Q], slope[Q], e[Q], f[Q], f_step[Q];
+
+    DEVICE float lambda() const { return e[Q - 1]; }
+    DEVICE float L(int i, int j) const { return j <= i ? ptx::ex2_approx(float(c[i] - c[j])) : 0; }
+
+    // One whole warp calls it.
+    template <class T> DEVICE void prepare(const Args &a, const Head<T> &head, int chunk, const RawSteps<T> &raw) {
+        const int k = 2 * lane();
+        mg_step steps[2];
+        Real logs[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            steps[i] = head.first(chunk) + k + i < head.end() ? head.step(a, raw.values[i]) : mg_step{0, 0};
+            logs[i] = steps[i].size * head.A * LOG2_E;
+        }
+        const Real before = sum_over_other_lanes(logs[0] + logs[1]);
+        const Real sums[2] = {before + logs[0], before + logs[0] + logs[1]};
+        const Real total = __shfl_sync(ALL_LANES, sums[1], WARP - 1);
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const float rest = ptx::ex2_approx(float(total - sums[i]));
+            c[k + i] = sums[i], step[k + i] = steps[i].size, slope[k + i] = steps[i].slope;
+            e[k + i] = ptx::ex2_approx(float(sums[i])), f[k + i] = rest, f_step[k + i] = rest * steps[i].size;
+        }
+    }
+};
+
+// ---- Backward ----
+
+// The gradient of token k's log decay is the sum of `later` from k on, of step * `earlier` before k, and the chunk's
+// kappa. Its step's gradient has `direct` too.
+struct TokenTerms {
+    float later, earlier, direct;
+};
+
+// One warp turns each chunk's terms into the raw steps' gradient, and sums the head's own.
+struct StepGradients {
+    float d_bias = 0, d_a_log = 0;
+
+    template <class T, class Real>
+    DEVICE void write(const Args &a, const Head<T> &head, int chunk, const Decays<Real> &decays,
+                      const TokenTerms (&terms)[2], float kappa) {
+        const int k = 2 * lane();
+        const float q = decays.step[k] * terms[0].earlier;
+        const float others = sum_over_other_lanes<true>(terms[0].later + terms[1].later) +
+                             sum_over_other_lanes(q + decays.step[k + 1] * terms[1].earlier) + kappa;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const int token = head.first(chunk) + k + i;
+            const float da = head.A * (others + terms[1].later + (i ? q : terms[0].later));
+            const float d_raw = (terms[i].direct + da) * decays.slope[k + i];
+            if (token < head.end()) {
+                static_cast<T *>(a.d_raw_step)[token * a.stride + head.number] = T(d_raw);
+                d_bias += d_raw, d_a_log += decays.step[k + i] * da;
+            }
+        }
+    }
+
+    // `shares` is [sequences, 3, heads].
+    DEVICE void finish(const Args &a, int walk, float d_skip, float *shares) const {
+        const float sums[] = {warp_reduce(d_bias, Sum()), warp_reduce(d_a_log, Sum()), d_skip};
+#pragma unroll
+        for (int i = 0; i < 3; i++)
+            if (lane() == i)
+                shares[(int64_t(walk / a.heads) * 3 + i) * a.heads + walk % a.heads] = sums[i];
+    }
+};
+
+// The heads of a group share B and C. In runs of up to RUN heads, each adds its dB and dC for a chunk to fp32 sums once
+// the head before it has, so the order is fixed and the sums are still in the cache. Blocks draw their walks from a
+// ticket: the walk that one waits for has a smaller ticket, and so is running or done.
+struct Sums {
+    // A run's last head starts RUN - 1 chunks late; shorter runs leave more sums to join. Not tuned on a card.
+    static constexpr int RUN = 8, SQUARE = 16;
+    int runs, width;        // in a group; the state's size, in whole SQUAREs
+    float *bc;              // [tokens, groups, runs, 2, width]
+    float *of_heads;        // for StepGradients
+    int *ticket, *progress; // progress counts each walk's finished chunks
+
+    // Where column n lies in a row of sums: the four that a lane holds of a square are neighbours.
+    static DEVICE constexpr int place(int n) { return n / SQUARE * SQUARE + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2; }
+    static DEVICE bool leads(const Args &a, int walk) { return walk % (a.heads / a.groups) % RUN == 0; }
+
+    // A row for each token: dB, or with `which` 1, dC.
+    DEVICE Matrix<float> of(const Args &a, int head, int which) const {
+        const int group = head / (a.heads / a.groups), run = head % (a.heads / a.groups) / RUN;
+        return {bc + ((group * runs + run) * 2 + which) * width, int64_t(a.groups) * runs * 2 * width};
+    }
+
+    // The whole block calls it.
+    DEVICE int draw_walk() const {
+        __shared__ int walk;
+        if (threadIdx.x == 0)
+            walk = atomicAdd(ticket, 1);
+        __syncthreads();
+        return walk;
+    }
+    // One thread calls these two, with a barrier between them and the block's additions.
+    DEVICE void report(int walk, int done) const { store_release(progress + walk, done); }
+    DEVICE void wait_for_turn(const Args &a, int walk, int done) const {
+        if (!leads(a, walk))
+            poll([&] { return load_acquire(progress + walk - 1) > done; });
+    }
+};
+
+int plain_forward(const Args &a);
+int plain_backward(const Args &a, const Sums &sums);
+
+// These need a 16-bit type, and heads and states of whole packs, up to these sizes. They return NO_ROOM on a card with
+// too little shared memory.
+constexpr int MAX_TILED_HEAD = 80, STATE = 128, NO_ROOM = 1;
+int mma_forward(const Args &a);
+int mma_backward(const Args &a, const Sums &sums);
+// Fills an array of chunk_states_size() elements of a's type.
+int mma_chunk_states(const Args &a, void *chunk_states);
+
+} // namespace mamba

@@ -1,0 +1,58 @@
+// One token of the scan for each sequence, on its cached state. Memory-bound: 8 bytes for each element of a state.
+// A warp takes ROWS rows of one head's state, and its lanes run along them.
+#include "scan.cuh"
+
+namespace mamba {
+namespace {
+
+constexpr int ROWS = 4, WARPS = 4;
+
+template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_states(const __grid_constant__ Args a) {
+    const int first = (blockIdx.y * WARPS + threadIdx.x / WARP) * ROWS, last = a.head_size - 1;
+    if (first > last)
+        return;
+    const Head<T> head(a, blockIdx.x);
+    const int token = head.sequence.first;
+    const float step = head.step(a, head.raw_step(a, token)).size, decay = expf(step * head.A);
+    float *states = head.cached_state(a), x[ROWS], y[ROWS] = {};
+#pragma unroll
+    for (int r = 0; r < ROWS; r++)
+        x[r] = float(head.x[token][min(first + r, last)]);
+    for (int n = lane() * N; n < a.state_size; n += WARP * N) {
+        const Pack<T, N> b = load<T, N>(head.b[token], n), c = load<T, N>(head.c[token], n);
+        Pack<float, N> rows[ROWS];
+#pragma unroll
+        for (int r = 0; r < ROWS; r++)
+            rows[r] = load<float, N>(states, min(first + r, last) * a.state_size + n);
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            float state[N];
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                state[i] = decay * rows[r][i] + step * x[r] * b[i];
+                y[r] += state[i] * c[i];
+            }
+            if (first + r <= last)
+                store<float>(states, (first + r) * a.state_size + n, state);
+        }
+    }
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) {
+        const float sum = warp_reduce(y[r], Sum());
+        if (lane() == r && first + r <= last)
+            head.y[token][first + r] = T(sum + head.skip * x[r]);
+    }
+}
+
+} // namespace
+
+int scan_step(const Args *a) {
+    const bool packs = (mg_scan_inner(a) | a->state_size) % 4 == 0 && aligned(a->xbc, a->states);
+    const dim3 grid(a->sequences.count * a->heads, mg_ceil_div(a->head_size, WARPS * ROWS));
+    return with_type(a->dtype, [&](auto type) {
+        using T = decltype(type);
+        return launch("scan step", packs ? step_states<T, 4> : step_states<T, 1>, grid, WARPS * WARP, 0, *a);
+    });
+}
+
+} // namespace mamba
