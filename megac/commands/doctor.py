@@ -101,6 +101,7 @@ def _mpi() -> str:
 _CHECKS: dict[str, Callable[[], str]] = {
     "megac": _itself,
     "CPU training": partial(megac.describe_device, "cpu"),
+    "BLAS": lambda: "none is needed: megac multiplies with its own kernels",
     "GPU training": partial(megac.describe_device, "cuda"),
     "driver": _driver,
     "cards": _cards,

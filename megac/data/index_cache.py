@@ -40,7 +40,13 @@ def cached(folder: Path | None, key: str, layout: Layout, fill: Callable[..., No
     with suppress(OSError):
         if path and len(content := mapped(path)) == size_of(layout):
             return _arrays(content, layout)
-    content = np.zeros(size_of(layout), np.uint8)
+    try:
+        content = np.zeros(size_of(layout), np.uint8)
+    except (MemoryError, ValueError):
+        raise MemoryError(
+            f"out of memory: the order of samples takes {size_of(layout) / 2**30:,.0f} GiB; it grows with "
+            "--global-batch-size times --train-iters or --eval-iters"
+        ) from None
     fill(*_arrays(content, layout))
     if path:
         try:

@@ -124,6 +124,17 @@ def _check(args: Namespace) -> None:
         args.ignored_flags.append("--num-query-groups (without --group-query-attention)")
 
 
+def _check_batch(args: Namespace) -> None:
+    require(args, "seq_length")
+    if args.seq_length > 2**24:
+        raise InputError(f"--seq-length is {args.seq_length}, and the limit is 2^24")
+    if args.micro_batch_size * args.seq_length > 2**30:
+        raise InputError(
+            f"--micro-batch-size {args.micro_batch_size} times --seq-length {args.seq_length} is over the limit of "
+            "2^30 tokens"
+        )
+
+
 def _activation(args: Namespace) -> str:
     if args.swiglu or args.squared_relu:
         return "silu" if args.swiglu else "squared_relu"
@@ -173,7 +184,7 @@ def _from_checkpoint(args: Namespace, settings: dict[str, Any]) -> ModelConfig:
 
 def resolve(args: Namespace, settings_of_families: Callable[[], dict[str, Any]]) -> None:
     _check(args)
-    require(args, "seq_length")
+    _check_batch(args)
     args.params_dtype = dtypes.float16 if args.fp16 else dtypes.bfloat16 if args.bf16 else dtypes.float32
     args.tokenizer = _tokenizer(args)
     settings = {name: getattr(args, name) for name in _OF_THE_RUN if getattr(args, name, None) is not None}

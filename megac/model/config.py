@@ -8,7 +8,7 @@ import numpy as np
 
 from megac.dtypes import FLOATS, float32
 from megac.errors import InputError
-from megac.model.patterns import MAMBA, layer_kinds
+from megac.model.patterns import ATTENTION, MAMBA, MAX_LAYERS, layer_kinds
 
 # In the order of the kernels' enums.
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu", "identity")
@@ -30,6 +30,7 @@ _POSITIVE = (
     *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads", "mamba_expand"),
     *("mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_max"),
 )
+_MOST_IN_ATTENTION = 1024  # MG_MAX_HEAD_SIZE
 _MIXER_LIMITS = {"mamba_conv_width": (2, 4), "mamba_state_dim": (1, 1024), "mamba_head_dim": (1, 1024)}
 
 
@@ -109,6 +110,7 @@ class ModelConfig:
         self.params_dtype = np.dtype(self.params_dtype)
         self._check_fields()
         self._check_together()
+        self._check_limits()
         if self.hybrid_layer_pattern is not None and MAMBA in layer_kinds(self.hybrid_layer_pattern, self.num_layers):
             self._check_mixer()
 
@@ -143,6 +145,18 @@ class ModelConfig:
             raise InputError("padded_vocab_in_softmax needs padded_vocab_size")
         if self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers):
             raise InputError("full recompute needs recompute_method and recompute_num_layers")
+
+    def _check_limits(self) -> None:
+        """Before anything is built. The attention op would refuse these too, but only in the first step."""
+        if self.num_layers > MAX_LAYERS:
+            raise InputError(f"num_layers is {self.num_layers}, and the limit is {MAX_LAYERS}")
+        heads, groups = self.num_attention_heads, self.query_groups
+        has_attention = self.hybrid_layer_pattern is None or ATTENTION in self.hybrid_layer_pattern
+        if has_attention and max(groups, heads // groups, self.head_size) > _MOST_IN_ATTENTION:
+            raise InputError(
+                f"num_attention_heads {heads} gives {groups} query groups of {heads // groups} heads of size "
+                f"{self.head_size}, and the limit of each is {_MOST_IN_ATTENTION}"
+            )
 
     def _check_mixer(self) -> None:
         for name, (least, most) in _MIXER_LIMITS.items():

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from megac import _C, mpu
 from megac.context import print_rank_0
+from megac.devices import why_no_cuda
 from megac.nn import Module
 
 
@@ -21,6 +22,8 @@ def announce_job(args: Namespace, with_flags: bool) -> None:
     if args.ignored_flags:
         print_rank_0(f"> these flags have no effect in megac: {', '.join(args.ignored_flags)}")
     print_rank_0(f"> device: {_C.get_device()} ({_C.describe_device()}), {args.params_dtype.name}")
+    if args.device == "auto" and _C.get_device() == "cpu":
+        print_rank_0(f"> no GPU is used: {why_no_cuda()}")
     print_rank_0(
         f"> ranks: {args.world_size} ({args.tensor_model_parallel_size} tensor x {args.pipeline_model_parallel_size} "
         f"pipeline x {args.data_parallel_size} data), ZeRO stage {args.zero_stage}"

@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 from support.jobs import TINY, curve, example, train, words
+from support.ranks import needs_mpi
 
 from megac import checkpoint, get_args
 from megac.commands.pretrain import script_of
@@ -127,6 +128,7 @@ def test_a_resumed_job_notices_other_data(job, tmp_path, capsys):
         assert ("order of the training data has changed" in capsys.readouterr().out) == has_changed
 
 
+@needs_mpi
 def test_each_pipeline_stage_uses_its_micro_batchs_own_mask(job):
     """Pitfall 4: two stages, recomputation and four micro-batches. ZeRO's stage 3 works with a pipeline too."""
     layout = "--pipeline-model-parallel-size 2 --checkpoint-activations --zero-stage 3"

@@ -89,7 +89,8 @@ def test_four_ranks_start_after_a_first_start_was_killed(read_only, tmp_path):
 
 
 def test_a_bare_install_names_what_it_lacks(from_sdist, tmp_path):
-    """Pitfall 37: help and preprocessing work, and asking for a GPU or for ranks stops before step 1."""
+    """Pitfall 37: help and preprocessing work, and asking for a GPU or for ranks stops before step 1.
+    Without being asked, a job takes the CPU and says why."""
     preprocess(from_sdist, tmp_path)
     assert "preprocess" in output(from_sdist, "megac --help", tmp_path)
     found = states(from_sdist, tmp_path)
@@ -101,6 +102,8 @@ def test_a_bare_install_names_what_it_lacks(from_sdist, tmp_path):
         said = output(from_sdist, command, tmp_path, status=1)
         assert re.search(cause, said) and "Traceback" not in said, said
         assert not (tmp_path / "metrics.jsonl").exists()
+    said = output(from_sdist, f"megac pretrain gpt {MODEL} --device auto", tmp_path)
+    assert ("no GPU is used: " in said) == (found["GPU training"] == "missing")
 
 
 def test_all_brings_everything_but_the_gpus_libraries(from_git, tmp_path):

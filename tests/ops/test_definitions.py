@@ -201,6 +201,21 @@ def test_an_op_matches_its_definition_in_values_and_gradients(device, rng, name)
     check_gradients(case.op, *draw(rng, case), definition=case.definition, directions=2)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_fused_ops_match_their_definitions_at_random_sizes(device, seed):
+    rng = np.random.default_rng(seed)
+    rows, inputs, outputs = map(int, rng.integers([1, 3, 3], 300 if device == "cpu" else 40))
+    rms, bias = map(bool, rng.integers(2, size=2))
+    for case in (
+        linear(rows, inputs, outputs, bias),
+        norm(rows, inputs, rms, bias and not rms),
+        add_norm(rows, outputs, rng.choice([0, 0.4]), 1.5, rms),
+        mlp(rng.choice(["gelu", "gelu_tanh", "silu"]), rng.choice(GATES), rows, inputs % 13 + 1, outputs),
+        head(rows, inputs % 13 + 1, outputs, outputs + int(rng.integers(9))),
+    ):
+        check_gradients(case.op, *draw(rng, case), definition=case.definition, directions=1)
+
+
 def results(function, arrays, dtype):
     """The value, and the gradient of each input, for weights that both 16-bit types hold exactly."""
     inputs = [megac.tensor(array, dtype, requires_grad=True) for array in arrays]

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.glm import GLM, IDS, assert_close, losses_and_gradients, small_model
+from support.ranks import needs_mpi
 
 from megac.glm import build_mask_matrix
 from megac.glm.objective import Objective, collate
@@ -79,6 +80,7 @@ def test_a_mask_of_the_wrong_rank_is_named():
         small_model()(np.zeros((2, 4), np.int64), None, np.ones((2, 4, 4), bool))
 
 
+@needs_mpi
 def test_seven_tokens_split_between_two_ranks():
     """Pitfall 5: lengths 0, 1, 0 and 6 under tensor and sequence parallelism."""
     model = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --position-embedding-type rope --vocab-size 96"
