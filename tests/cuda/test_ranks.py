@@ -1,6 +1,5 @@
 """GPU ranks: the CUDA kernels under our NCCL code. In the simulator, NCCL is a stand-in over MPI."""
 
-
 import pytest
 from support.jobs import TINY, words
 from support.ranks import needs_gpu_ranks

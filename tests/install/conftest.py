@@ -14,16 +14,16 @@ BUILDING = {name: value for name, value in os.environ.items() if name != "PYTHON
 BUILDING["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
 
 
-def run(*command, cwd):
-    ended = subprocess.run(command, cwd=cwd, env=BUILDING, capture_output=True, text=True, check=False)
+def run(*command, cwd, **variables):
+    ended = subprocess.run(command, cwd=cwd, env=BUILDING | variables, capture_output=True, text=True, check=False)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended.stdout
 
 
-def pip(venv, *arguments):
+def pip(venv, *arguments, **variables):
     if not venv.exists():
         run(PYTHON, "-m", "venv", venv, cwd=venv.parent)
-    run(venv / "bin" / "python", "-m", "pip", "--quiet", *arguments, cwd=venv.parent)
+    run(venv / "bin" / "python", "-m", "pip", "--quiet", *arguments, cwd=venv.parent, **variables)
 
 
 @pytest.fixture(scope="session")
@@ -72,5 +72,5 @@ def from_wheel(folder, audited):
 
 @pytest.fixture(scope="session")
 def from_git(folder, clone):
-    pip(folder / "git-venv", "install", f"megac[all] @ git+{clone.as_uri()}")
+    pip(folder / "git-venv", "install", f"megac[all] @ git+{clone.as_uri()}", MEGAC_CUDA="0")
     return folder / "git-venv"
