@@ -2,6 +2,13 @@
 #pragma once
 #include "kernels.h"
 
+/* In a linear layer's product of up to this many rows, a row's bits depend neither on the others nor on their number. */
+enum { MG_FEW_ROWS = 16 };
+MG_INLINE bool mg_has_few_rows(const mg_gemm_args *a) {
+    return a->m <= MG_FEW_ROWS && a->batch == 1 && !a->trans_a && a->trans_b && !a->accumulate &&
+           a->out_dtype == a->dtype;
+}
+
 /* cache[end[t] - 1] = the keys and values of token t. In `from`, a group's key and value lie side by side. */
 typedef struct {
     mg_dtype dtype;

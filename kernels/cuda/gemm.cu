@@ -6,6 +6,7 @@
 #include <map>
 
 #include "backend.cuh"
+#include "few_rows.cuh"
 
 namespace {
 
@@ -136,6 +137,8 @@ int open_products() {
 }
 
 int cuda_gemm(const mg_gemm_args *g) {
+    if (mg_has_few_rows(g))
+        return multiply_few_rows(*g);
     if (g->bias && !aligned(g->bias))
         return start_from_bias(*g);
     Plan *plan = plan_for(*g);

@@ -67,7 +67,7 @@ class Decoder:
 
     def __init__(self, model: LanguageModel, cache: Cache) -> None:
         self.model, self.config, self.cache = model, model.config, cache
-        self._stages = mpu.get_pipeline_model_parallel_group()
+        self._ranks, self._stages = mpu.get_tensor_model_parallel_group(), mpu.get_pipeline_model_parallel_group()
         self._before, self._after = links(self._stages, wraps=False)
         self._modules = list(model.modules())
 
@@ -130,7 +130,7 @@ class Decoder:
             self._after.send(hidden)
             self._after.flush()
         elif self.config.sequence_parallel:
-            return mpu.get_tensor_model_parallel_group().cross(hidden, Crossing.JOIN, Crossing.STAY, batch.tokens)
+            return self._ranks.cross(hidden, Crossing.JOIN, Crossing.TAKE_SLICE, batch.tokens)
         return hidden
 
     def _choose(self, hidden: Tensor, first: int, rules: Sequence[Rule], listed: int) -> list[Choice]:
@@ -140,7 +140,7 @@ class Decoder:
         if self._stages.is_last:
             hidden = hidden[first : first + rows]
             if config.sequence_parallel:
-                hidden = mpu.get_tensor_model_parallel_group().cross(hidden, Crossing.TAKE_SLICE, Crossing.STAY)
+                hidden = self._ranks.cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
             logits = self.model.output_layer.logits(hidden, rows, gathered=True)
             choices = _C.choose(logits, tuple(rules), config.classes, size, listed)
         else:

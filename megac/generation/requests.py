@@ -59,6 +59,10 @@ class Request:
     length_penalty: float = 1.0
 
     def __post_init__(self) -> None:
+        if not isinstance(self.stop_sequences, Iterable):
+            raise InputError(f"stop_sequences is {self.stop_sequences!r:.60}, expected lists of token ids")
+        if not isinstance(self.banned_after, Mapping):
+            raise InputError(f"banned_after is {self.banned_after!r:.60}, expected a dict from token id to token id")
         plain: dict[str, Any] = {
             "prompt": _ids("the prompt", self.prompt),
             "stop_tokens": _ids("stop_tokens", self.stop_tokens),

@@ -48,7 +48,7 @@ static void rows_task(const void *context, int64_t task, float *buffer) {
     const rows_job *job = context;
     const mg_gemm_args *a = job->args;
     const int64_t first = task * job->cols, cols = mg_min(job->cols, a->n - first);
-    float sums[FEW_ROWS * MAX_COLS], bias_buffer[MAX_COLS];
+    float sums[MG_FEW_ROWS * MAX_COLS], bias_buffer[MAX_COLS];
     for (int64_t col = 0; col < cols; col += OUTPUTS) {
         const operand part = part_of(&job->weights, first + col, OUTPUTS, 0, job->depth);
         const words lines = read_lines(&part, job->depth, buffer);

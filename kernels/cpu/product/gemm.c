@@ -134,7 +134,7 @@ int cpu_gemm(const mg_gemm_args *a) {
     tiling t = {a,
                 {a->dtype, paired, !a->trans_a, a->a, a->lda, a->m, a->k},
                 {a->dtype, paired, a->trans_b, a->b, a->ldb, a->n, a->k}};
-    if (a->m <= FEW_ROWS && a->batch == 1 && t.left.along_k && t.right.along_k && !a->accumulate)
+    if (mg_has_few_rows(a))
         return multiply_few_rows(a, &t.left, &t.right);
     choose_tiles(&t);
     const int64_t scratch = t.cols * DEPTH + (int64_t)PACKED_STRIPS * STRIP_FLOATS + wide_floats(&t);

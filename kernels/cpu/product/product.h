@@ -5,6 +5,7 @@
  * follow the number of threads, and change no bit. */
 #pragma once
 #include "kernels/cpu/vector.h"
+#include "kernels/decoding.h"
 
 /* The register tile is STRIP rows by PANEL columns: 24 of 32 registers, or 12 of 16. */
 enum { STRIP = 6, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES, DEPTH = 256 };
@@ -72,6 +73,5 @@ void multiply_strip(const strip_product *p);
 
 /* ---- few_rows.c ---- */
 
-enum { FEW_ROWS = 16 };
-/* One product whose operands both lie along k, and whose left one has at most FEW_ROWS lines. */
+/* A product of which mg_has_few_rows holds. */
 int multiply_few_rows(const mg_gemm_args *a, const operand *left, const operand *right);

@@ -1,0 +1,6 @@
+#pragma once
+#include "common.cuh"
+#include "kernels/decoding.h"
+
+// A product of which mg_has_few_rows holds.
+int multiply_few_rows(const mg_gemm_args &g);
