@@ -1,15 +1,17 @@
-"""Trains a small Llama on the source of Python's standard library, byte by byte. `make demo` runs this.
+"""Trains a small Llama on the source of Python's standard library, byte by byte, and lets it write some.
 
-Flags on the command line go to the training job, and override those below.
+`make demo` runs this. Flags on the command line go to the training job, and override those below.
 """
 
 import glob
 import runpy
+import shlex
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
+import megac
 from megac import cli
 from megac.errors import reported
 from megac.training import pretrain
@@ -24,6 +26,7 @@ FLAGS = f"""
     --adam-beta2 0.95 --weight-decay 0.1 --log-interval 20 --eval-interval 200 --eval-iters 10
     --save {OUT}/checkpoint --metrics-file {OUT}/metrics.jsonl
 """
+SAMPLING = "--tokens-to-generate 124 --temperature 0.6 --seed 1"
 
 
 def main() -> None:
@@ -39,6 +42,10 @@ def main() -> None:
     history.plot().savefig(OUT / "loss.png")
     print(f"\nThe loss fell from {history[0]['lm loss']:.2f} to {history[-1]['lm loss']:.2f} nats a byte.")
     print(f"The plot is {OUT}/loss.png, and the model is in {OUT}/checkpoint.")
+
+    command = ["generate", "--load", f"{OUT}/checkpoint", "--prompt", "def ", *SAMPLING.split()]
+    print(f"\n$ megac {shlex.join(command)}")
+    cli.main([*command, "--device", megac.get_device()])
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 #pragma once
 #include "kernels.h"
 
-/* In a linear layer's product of up to this many rows, a row's bits depend neither on the others nor on their number. */
+/* In a linear layer's product of up to this many rows, a row's bits depend neither on the others nor on their number.
+ */
 enum { MG_FEW_ROWS = 16 };
 MG_INLINE bool mg_has_few_rows(const mg_gemm_args *a) {
     return a->m <= MG_FEW_ROWS && a->batch == 1 && !a->trans_a && a->trans_b && !a->accumulate &&

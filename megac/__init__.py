@@ -73,6 +73,7 @@ from megac.functional import (
     zeros,
     zeros_like,
 )
+from megac.generation import generate
 from megac.masks import AttentionMask
 from megac.ops.arithmetic import (
     isfinite,

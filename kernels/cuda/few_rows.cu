@@ -33,21 +33,20 @@ DEVICE int64_t line_of(const mg_gemm_args &g, int output) {
 
 // The weights are the left operand, and each half of the rows a right one. The order of k within a product is free as
 // long as both operands agree on it, so a lane's 128 bits serve as its fragments of two products, with no shuffle.
-template <class T> __global__ void __launch_bounds__(THREADS) few_rows_on_tensor_cores(const mg_gemm_args g) {
+template <class T> __global__ void __launch_bounds__(THREADS, 2) few_rows_on_tensor_cores(const mg_gemm_args g) {
     constexpr int WARPS = THREADS / WARP, STEP = 4 * PACK, AHEAD = 4;
     __shared__ Parts<WARPS> parts;
     const int warp = threadIdx.x / WARP, line = threadIdx.x % WARP / 4, quad = threadIdx.x % 4;
     const int64_t lines[2] = {line_of(g, line), line_of(g, line + 8)};
+    const int64_t rows[2] = {mg_min(line, g.m - 1) * g.lda, mg_min(line + 8, g.m - 1) * g.lda};
     float sums[2][4] = {};
     for (int64_t first = warp * STEP; first < g.k; first += AHEAD * WARPS * STEP) {
-        Pack<T> w[AHEAD][2] = {}, x[AHEAD][2] = {};
+        Pack<T> w[AHEAD][2], x[AHEAD][2];
 #pragma unroll
         for (int i = 0; i < AHEAD * 2; i++) {
-            const int64_t k = first + i / 2 * WARPS * STEP + quad * PACK, row = line + i % 2 * 8;
-            if (k < g.k)
-                w[i / 2][i % 2] = load<T>(g.b, lines[i % 2] + k);
-            if (k < g.k && row < g.m)
-                x[i / 2][i % 2] = load<T>(g.a, row * g.lda + k);
+            const int64_t k = first + i / 2 * WARPS * STEP + quad * PACK;
+            w[i / 2][i % 2] = k < g.k ? load<T>(g.b, lines[i % 2] + k) : Pack<T>{};
+            x[i / 2][i % 2] = k < g.k ? load<T>(g.a, rows[i % 2] + k) : Pack<T>{};
         }
 #pragma unroll
         for (int i = 0; i < AHEAD * 2; i++) {
@@ -56,8 +55,7 @@ template <class T> __global__ void __launch_bounds__(THREADS) few_rows_on_tensor
             const uint32_t left[4] = {top[0], bottom[0], top[1], bottom[1]};
 #pragma unroll
             for (int half = 0; half < 2; half++)
-                if (8 * half < g.m && first + step * WARPS * STEP < g.k)
-                    ptx::mma_m16n8k16<T>(sums[half], left, x[step][half].words[at], x[step][half].words[at + 1]);
+                ptx::mma_m16n8k16<T>(sums[half], left, x[step][half].words[at], x[step][half].words[at + 1]);
         }
     }
 #pragma unroll

@@ -37,7 +37,9 @@ def printed(tmp_path, capsys):
 def test_it_prints_what_generate_returns(tmp_path, printed, settings):
     model, flags = saved(tmp_path), [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     (ids,) = generate(model, [BYTES.tokenize("café")], 20, **settings)
-    assert printed("--prompt", "café", "--tokens-to-generate=20", "--ignore-eod", *flags) == BYTES.detokenize(ids) + "\n"
+    assert (
+        printed("--prompt", "café", "--tokens-to-generate=20", "--ignore-eod", *flags) == BYTES.detokenize(ids) + "\n"
+    )
 
 
 def test_a_new_document_runs_to_its_end_and_shows_neither_mark(tmp_path, printed):

@@ -1,6 +1,7 @@
 """Settings, beams and blanks, against slow definitions made of full forward passes."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_stops_bans_and_a_decaying_top_p():
     assert changed(stop_sequences=[[VOCABULARY], free[8:11]]) == (free[:11], "stop")
     assert changed(stop_sequences=[free[:2]]) == (free, "length"), "the prompt is no part of a stop sequence"
     banned, _ = changed(banned_after={1: free[1], free[4]: free[5]})
-    assert {(1, free[1]), (free[4], free[5])}.isdisjoint(zip(banned, banned[1:], strict=False))
+    assert {(1, free[1]), (free[4], free[5])}.isdisjoint(pairwise(banned))
     decayed, _ = changed(top_p=1.0, top_p_decay=1e-9)
     assert decayed == free[:2] + greedy(model, free[:2], 19)
     assert changed(top_p=1.0, top_p_decay=1e-9, top_p_bound=1.0) == (free, "length")
@@ -101,7 +102,7 @@ def test_beams_on_the_card(cuda):
 @pytest.mark.parametrize("family", ["glm", "glm 2-D learned"])
 def test_blanks_are_filled_from_the_left_each_from_a_fresh_cache(family):
     """A third of the vocabulary ends a blank here, so that they have many lengths."""
-    model, stops, lengths = small_model(family), range(16), set()
+    model, stops, lengths = small_model(family), range(1, 44, 3), set()
     model.output_layer.weight.assign(model.output_layer.weight.gather() * (np.arange(VOCABULARY) != IDS.mask)[:, None])
     for first in range(12):
         prompt = text = [first, IDS.mask, 5, IDS.smask, IDS.mask, 6, IDS.mask, 7]

@@ -12,8 +12,8 @@ from megac.generation import Request, complete, generate, stream
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_step_matches_a_full_pass(device, family):
     """Pitfall 32: alone and in a batch, after prompts of 1, 2 and a chunk and 1 tokens."""
-    model, prompts = small_model(family), prompts_of(family, [1, 2, CHUNK + 1 if device == "cpu" else 9])
-    count = 12 if device == "cpu" else 4
+    model, prompts = small_model(family), prompts_of(family, [1, 2, CHUNK + 1])
+    count = 8
     together = decoded(model, prompts, count)
     assert decoded(model.train(), prompts[:1], count) == together[:1]
     assert assert_steps_match(model, prompts, together) >= (count if "glm" in family else 3 * count)
@@ -58,11 +58,9 @@ def test_the_vocabularys_padding_is_never_sampled(device):
     """Pitfall 12: not even where it takes part in the softmax, as likely as any token."""
     model = small_model("llama", padded_vocab_size=128, padded_vocab_in_softmax=True, num_layers=1)
     model.output_layer.weight.assign(np.zeros((128, 32)))
-    count = 40 if device == "cpu" else 2
-    answers = complete(model, [Request([1], count, seed=0)] * 16)
+    answers = complete(model, [Request([1], 30, seed=0)] * 16)
     tokens = [token for answer in answers for token in answer.tokens[1:]]
-    assert max(token.id for token in tokens) < VOCABULARY
-    assert len({token.id for token in tokens}) == VOCABULARY or device == "cuda"
+    assert {token.id for token in tokens} == set(range(VOCABULARY))
     np.testing.assert_allclose([token.logprob for token in tokens], -np.log(128), rtol=1e-6)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.checkpoints import run
 from support.models import tiny_gpt, train_step
-from support.peers import greedy, open_peer
+from support.peers import open_peer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import megac
@@ -24,8 +24,9 @@ def assert_same_continuation(model, peer, tokens):
         expected = peer(torch.tensor([tokens])).logits.log_softmax(-1).numpy()
     # Its logits reach -129, and there PyTorch's own fp32 lies 9e-5 from its fp64.
     np.testing.assert_allclose(megac.log_softmax(model([tokens]), -1).numpy(), expected, rtol=0, atol=5e-4)
-    theirs = peer.generate(torch.tensor([tokens[:6]]), max_new_tokens=16, do_sample=False)
-    assert greedy(model, tokens[:6], 16) == theirs[0].tolist()
+    prompts = [tokens[:1], tokens[:6], tokens]
+    theirs = [peer.generate(torch.tensor([each]), max_new_tokens=32, do_sample=False)[0].tolist() for each in prompts]
+    assert megac.generate(model, prompts, 32, stop_tokens=[peer.config.eos_token_id]) == theirs
 
 
 def test_distilgpt2_imports_continues_trains_and_exports(tmp_path):
@@ -43,6 +44,16 @@ def test_distilgpt2_imports_continues_trains_and_exports(tmp_path):
     back = AutoTokenizer.from_pretrained(tmp_path / "back")
     assert (back.encode(TEXT), back.eos_token_id) == (tokens, tokenizer.eod)
     assert_same_continuation(model.eval(), open_peer(tmp_path / "back"), tokens)
+
+
+def test_the_command_writes_distilgpt2s_text_as_transformers_does(tmp_path, capsys):
+    run("import", NAME, tmp_path)
+    tokenizer, peer = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
+    for beams, flags in ((1, []), (4, ["--beam-width=4"])):
+        capsys.readouterr()
+        run("generate", "--load", tmp_path, "--prompt", TEXT, "--tokens-to-generate=16", *flags)
+        ids = peer.generate(**tokenizer(TEXT, return_tensors="pt"), max_new_tokens=16, num_beams=beams)[0]
+        assert capsys.readouterr().out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
 
 
 @pytest.mark.parametrize("tokenizer", [ByteTokenizer(), GPT2BPETokenizer(DATA / "vocab.json", DATA / "merges.txt")])

@@ -26,7 +26,7 @@ FAMILIES = {
     "hybrid": LLAMA | MAMBA | {"hybrid_layer_pattern": "M*-M", "num_layers": 4},
     "glm": GLM | {"position_embedding_type": "rope"},
     "glm 2-D rotary": GLM | {"position_embedding_type": "rope", "position_axes": 2},
-    "glm 2-D learned": GLM | {"position_axes": 2},
+    "glm 2-D learned": {"position_axes": 2, "untie_embeddings_and_output_weights": True},
 }
 
 

@@ -52,14 +52,6 @@ def open_peer(folder):
     return peer
 
 
-def greedy(model, prompt, count):
-    tokens = list(prompt)
-    with megac.no_grad():
-        for _ in range(count):
-            tokens.append(int(model([tokens]).numpy()[0, -1].argmax()))
-    return tokens
-
-
 def assert_agree(model, peer, tokens=TOKENS, count=12):
     """In logits, and in the greedy continuation. Returns that."""
     with torch.no_grad():
@@ -67,5 +59,5 @@ def assert_agree(model, peer, tokens=TOKENS, count=12):
     np.testing.assert_allclose(model(tokens).numpy(), expected, rtol=0, atol=1e-4)
     prompt = torch.tensor(tokens[:1, :8])
     theirs = peer.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False)[0]
-    assert greedy(model, prompt[0].tolist(), count) == theirs.tolist()
+    assert megac.generate(model, [prompt[0].tolist(), tokens[1]], count)[0] == theirs.tolist()
     return theirs.tolist()
