@@ -22,6 +22,11 @@ def length_of(request: Request, model: LanguageModel) -> int:
     return len(blank.tokens if blank else request.prompt) + request.tokens_to_generate
 
 
+def positions_of(model: LanguageModel) -> int:
+    """The most tokens in a sequence."""
+    return (model.config.position_embedding_type != "none" and model.config.max_position_embeddings) or MOST_TOKENS
+
+
 def check(request: Request, model: Any) -> None:
     """Refuses what this model cannot answer. No other rank takes part."""
     if not isinstance(model, LanguageModel):
@@ -35,8 +40,7 @@ def check(request: Request, model: Any) -> None:
     for token in (*request.prompt, *request.banned_after.values()):
         if not 0 <= token < size:
             raise InputError(f"token id {token} is outside the model's vocabulary of {size}")
-    most = (config.position_embedding_type != "none" and config.max_position_embeddings) or MOST_TOKENS
-    if (length := length_of(request, model)) > most:
+    if (length := length_of(request, model)) > (most := positions_of(model)):
         raise InputError(
             f"a prompt of {length - request.tokens_to_generate} tokens and {request.tokens_to_generate} more to "
             f"generate do not fit the model's {most} positions"

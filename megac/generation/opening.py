@@ -6,18 +6,20 @@ from megac import checkpoint, mpu
 from megac.devices import set_device
 from megac.dtypes import bfloat16, float16, float32
 from megac.errors import InputError
+from megac.flags.kinds import scale
 from megac.model import LanguageModel
 from megac.parallel import world
 
 
-def add_model_flags(parser: ArgumentParser) -> None:
+def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
-    add("--load", required=True, metavar="DIR", help="a checkpoint")
+    add("--load", required=needs_checkpoint, metavar="DIR", help="a checkpoint")
     add("--ckpt-step", type=int, metavar="N", help="the iteration to load, if not the latest")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes the GPU if one opens")
     add("--tensor-model-parallel-size", type=int, metavar="N", help="by default, the ranks that the pipeline leaves")
     add("--pipeline-model-parallel-size", type=int, default=1, metavar="N", help="the number of stages")
+    add("--distributed-timeout-minutes", type=scale, default=10, metavar="X", help="give up on a silent rank")
     precision = group.add_mutually_exclusive_group()
     for flag, dtype in {"--fp32": float32, "--bf16": bfloat16, "--fp16": float16}.items():
         precision.add_argument(
@@ -25,8 +27,8 @@ def add_model_flags(parser: ArgumentParser) -> None:
         )
 
 
-def open_model(args: Namespace) -> LanguageModel:
-    """Every rank must call, and holds a part of the one model."""
+def join_ranks(args: Namespace) -> None:
+    """Lays all the ranks out for one model."""
     ranks, stages, tensor = world.size(), args.pipeline_model_parallel_size, args.tensor_model_parallel_size
     if tensor is None:
         tensor = max(ranks // max(stages, 1), 1)
@@ -36,5 +38,10 @@ def open_model(args: Namespace) -> LanguageModel:
             f"of ranks, which is {ranks}; start more with `megac launch`"
         )
     set_device(args.device)
-    mpu.initialize_model_parallel(tensor, stages)
+    mpu.initialize_model_parallel(tensor, stages, timeout_minutes=args.distributed_timeout_minutes)
+
+
+def open_model(args: Namespace) -> LanguageModel:
+    """Every rank must call, and holds a part of the one model."""
+    join_ranks(args)
     return checkpoint.load(args.load, args.ckpt_step, dtype=args.dtype)

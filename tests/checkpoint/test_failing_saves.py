@@ -1,11 +1,10 @@
 """Pitfall 24: wherever a save stops, the old checkpoint or the new one loads whole."""
 
 import itertools
+import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -97,44 +96,45 @@ def test_a_full_disk_is_reported_and_its_files_are_removed(tmp_path, runs, capsy
 @cases
 @pytest.mark.parametrize("in_background", [False, True])
 def test_failing_each_change_in_turn(tmp_path, runs, old, new, in_background, record_property):
-    outcomes = []
+    """A save may outlive a fault, as in deleting the old files or making a folder that exists. Then it is whole."""
+    reported, outlived = [], 0
     for number in itertools.count(1):
         directory, fault = prepared(tmp_path / str(number), old, runs), at_change(number, full_disk)
         try:
             with before_each_change(fault):
                 save(directory, new, runs[2], in_background=in_background)
             assert survivor(directory, runs) == 2
+            outlived += fault.count >= number
         except OSError as error:
             assert "No space" in str(error)
-        outcomes.append(survivor(directory, runs))
+            reported.append(survivor(directory, runs))
         save(directory, new, runs[2])
         assert survivor(directory, runs) == 2
         if fault.count < number:
             break
-    assert_old_then_new(outcomes, old)
-    record_property("outcomes", Counter(outcomes[:-1]))
+    assert_old_then_new(reported, old)
+    record_property("outcomes", Counter(reported) + Counter(outlived=outlived))
 
 
 @pytest.mark.long
 @cases
 def test_killing_at_each_change_in_turn(tmp_path, runs, old, new, record_property):
-    outcomes, environment = [], os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
+    def doomed_save(directory, number):
+        with before_each_change(at_change(number, lambda: signal.raise_signal(signal.SIGKILL))):
+            save(directory, new, runs[2])
+
+    outcomes = []
     for number in itertools.count(1):
         directory = prepared(tmp_path / "run", old, runs)
-        command = [sys.executable, __file__, str(directory), str(new), str(number)]
-        status = subprocess.run(command, env=environment, timeout=120).returncode
+        child = multiprocessing.get_context("fork").Process(target=doomed_save, args=(directory, number), daemon=True)
+        child.start()
+        child.join(120)
         outcomes.append(survivor(directory, runs))
         save(directory, new, runs[2])
         assert survivor(directory, runs) == 2 and len(list(directory.glob("iter_0000002/*"))) == 2
         shutil.rmtree(directory)
-        if status != -signal.SIGKILL:
+        if child.exitcode != -signal.SIGKILL:
             break
-    assert status == 0
+    assert child.exitcode == 0
     assert_old_then_new(outcomes, old)
     record_property("outcomes", Counter(outcomes[:-1]))
-
-
-if __name__ == "__main__":
-    doomed = trained(2, **SMALL)
-    with before_each_change(at_change(int(sys.argv[3]), lambda: signal.raise_signal(signal.SIGKILL))):
-        save(sys.argv[1], int(sys.argv[2]), doomed)

@@ -1,0 +1,1 @@
+"""A model behind HTTP: Megatron's PUT /api, and OpenAI's completions."""

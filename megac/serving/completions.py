@@ -1,0 +1,118 @@
+"""OpenAI's POST /v1/completions, whole or as a stream."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from megac.errors import InputError
+from megac.generation import Request
+from megac.generation.requests import MOST_TOKENS
+from megac.serving.choices import Choice, Prompt, Style
+from megac.serving.desk import MOST_PROMPTS, PATIENCE_SECONDS, Desk, decoding
+from megac.serving.fields import Fields
+
+MOST_STOPS, LONGEST_STOP, MOST_LOGPROBS = 16, 256, 20
+_KNOWN = (
+    *("model", "prompt", "max_tokens", "temperature", "top_p", "top_k", "n", "seed", "stop", "echo", "logprobs"),
+    *("stream", "stream_options", "user"),
+)
+# Not implemented, but clients send them with the values that ask for nothing.
+_IDLE = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "suffix": "", "best_of": 1}
+
+
+def _refuse_the_rest(fields: Fields) -> None:
+    for name, value in fields.given.items():
+        if name not in _KNOWN and name not in _IDLE:
+            raise InputError(f"{name!r:.60} is not a field that megac implements")
+        if name in _IDLE and value != _IDLE[name]:
+            raise InputError(f"{name} is {value!r:.60}, but megac implements only {_IDLE[name]!r}")
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(each) is int for each in value)
+
+
+def _prompt(given: Any, desk: Desk) -> Prompt:
+    if _is_ids(given):
+        return Prompt(given, is_text=False)
+    if not isinstance(given, str):
+        raise InputError("prompt must be a string, a list of token ids, or a list of either")
+    ids, around = desk.tokenize(given), desk.tokenize("")
+    if not (ids or desk.fills_blanks):
+        return Prompt(desk.ends, len(desk.ends))
+    return Prompt(ids, len(around) if ids[: len(around)] == around else 0)
+
+
+def _prompts(fields: Fields, desk: Desk) -> list[Prompt]:
+    if (given := fields.given.get("prompt")) is None:
+        raise InputError("prompt is required")
+    several = given if isinstance(given, list) and not _is_ids(given) else [given]
+    if len(several) > MOST_PROMPTS:
+        raise InputError(f"Maximum number of prompts is {MOST_PROMPTS}")
+    return [_prompt(each, desk) for each in several]
+
+
+def _stops(fields: Fields) -> list[str]:
+    given = fields.given.get("stop", [])
+    stops = given if isinstance(given, list) else [given]
+    if len(stops) > MOST_STOPS or not all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops):
+        raise InputError(f"stop must be a string of 1 to {LONGEST_STOP} characters, or a list of up to {MOST_STOPS}")
+    return stops
+
+
+def _sampling(fields: Fields) -> dict[str, Any]:
+    top_p, seed = fields.number("top_p", 1, 0, 1), fields.integer("seed", None, -(2**63), 2**64 - 1)
+    top_k = max(fields.integer("top_k", 0, -1, 2**31 - 1), 0)
+    return {
+        "temperature": fields.number("temperature", 1, 0, 100),
+        "top_p": top_p,
+        "top_k": top_k if top_p else 1,  # here a top_p of 0 leaves the likeliest token alone
+        "seed": None if seed is None else seed % 2**64,
+    }
+
+
+class Completion:
+    """Making one checks the request and hands it in."""
+
+    def __init__(self, fields: Fields, desk: Desk) -> None:
+        _refuse_the_rest(fields)
+        self.is_streamed, options = fields.switch("stream"), fields.given.get("stream_options", {})
+        if not isinstance(options, dict):
+            raise InputError("stream_options must be an object")
+        self._ends_with_usage = options.get("include_usage") is True
+        listed, copies = fields.integer("logprobs", None, 0, MOST_LOGPROBS), fields.integer("n", 1, 1, MOST_PROMPTS)
+        style = Style(fields.switch("echo"), listed is not None, _stops(fields))
+        count, settings = fields.integer("max_tokens", 16, 0, MOST_TOKENS), _sampling(fields)
+        settings |= {"top_logprobs": listed or 0, "prompt_logprobs": style.echoes and style.is_scored}
+        self._prompts = _prompts(fields, desk)
+        requests = [Request(prompt.ids, count, stop_tokens=desk.ends, **settings) for prompt in self._prompts]
+        self.answers = desk.submit(requests, copies)
+        self._choices = [Choice(desk, each, self._prompts[n // copies], style) for n, each in enumerate(self.answers)]
+        name, now = f"cmpl-{secrets.token_hex(12)}", int(time.time())
+        self._head: dict[str, Any] = {"id": name, "object": "text_completion", "created": now, "model": desk.name}
+
+    def _progress(self, has_left: Callable[[], bool]) -> Iterator[int]:
+        """Takes tokens until every choice has finished. Yields the index of each that it has looked at."""
+        while unfinished := [index for index, choice in enumerate(self._choices) if not choice.finish_reason]:
+            for index in unfinished:
+                with decoding(has_left):
+                    self._choices[index].take(PATIENCE_SECONDS if index == unfinished[0] else 0)
+                yield index
+
+    def _with(self, choices: list[Any], has_usage: bool) -> dict[str, Any]:
+        read, written = sum(len(each.ids) for each in self._prompts), sum(each.generated for each in self._choices)
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return self._head | {"choices": choices, "usage": usage if has_usage else None}
+
+    def reply(self, has_left: Callable[[], bool]) -> dict[str, Any]:
+        for _ in self._progress(has_left):
+            pass
+        return self._with([choice.news(index) for index, choice in enumerate(self._choices)], has_usage=True)
+
+    def chunks(self, has_left: Callable[[], bool]) -> Iterator[dict[str, Any]]:
+        for index in self._progress(has_left):
+            if news := self._choices[index].news(index):
+                yield self._with([news], has_usage=False)
+        if self._ends_with_usage:
+            yield self._with([], has_usage=True)

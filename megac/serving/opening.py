@@ -1,0 +1,53 @@
+"""A model from Megatron's flags, which may hold a whole training job's."""
+
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Sequence
+
+from megac import checkpoint, mpu
+from megac.checkpoint.description import model_of
+from megac.context import print_rank_0
+from megac.dtypes import float32
+from megac.errors import InputError
+from megac.flags import parse_args
+from megac.generation.opening import join_ranks
+from megac.model import LanguageModel
+from megac.random import manual_seed
+
+# In Megatron's scripts for its server. Each request brings its own settings.
+_IDLE = "temperature top_p top_k out-seq-length inference-batch-times-seqlen-threshold inference-max-seq-length"
+_DEFAULTS = {"tokenizer_type": "GPT2BPETokenizer", "seq_length": 1, "micro_batch_size": 1}
+
+
+def _add_idle_flags(parser: ArgumentParser) -> None:
+    for name in _IDLE.split():
+        parser.add_argument(f"--{name}", help=SUPPRESS)
+
+
+def _job(args: Namespace, flags: Sequence[str]) -> Namespace:
+    """Without a size among the flags, the model is the checkpoint's."""
+    words = [*flags, "--tensor-model-parallel-size", mpu.get_tensor_model_parallel_world_size()]
+    words += ["--pipeline-model-parallel-size", args.pipeline_model_parallel_size]
+    words += ["--load", args.load] * (args.load is not None)
+    words += ["--ckpt-step", args.ckpt_step] * (args.ckpt_step is not None)
+    has_size = any(word.partition("=")[0] == "--hidden-size" for word in flags)
+    if args.load is None and not has_size:
+        raise InputError("--load must be given, or else Megatron's flags for a model with random weights")
+    return parse_args(words + ["--use-checkpoint-args"] * (not has_size), _add_idle_flags, _DEFAULTS)
+
+
+def model_from_flags(args: Namespace, flags: Sequence[str]) -> LanguageModel:
+    """`args` has the flags that every command with a model takes. Every rank must call."""
+    join_ranks(args)
+    source = None if args.load is None else checkpoint.find(args.load, args.ckpt_step)
+    job = _job(args, flags)
+    if job.ignored_flags:
+        print_rank_0(f"> these flags have no effect in megac: {', '.join(job.ignored_flags)}")
+    manual_seed(job.seed)
+    dtype = args.dtype or (source.model_config().params_dtype if source else float32)
+    model = model_of(job.model_config, mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage(), params_dtype=dtype)
+    model.tokenizer = job.tokenizer or (source and source.tokenizer())
+    if source:
+        source.load_weights(model, finetune=job.finetune)
+    else:
+        print_rank_0("WARNING: without --load, the weights are random")
+    return model.eval()

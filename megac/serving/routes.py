@@ -1,0 +1,114 @@
+"""The web application: its paths, the status of each kind of failure, and the log."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flask import Flask, Response, g, request
+from werkzeug.exceptions import Forbidden, HTTPException, RequestEntityTooLarge, TooManyRequests
+
+from megac.errors import InputError
+from megac.generation.service import Busy
+from megac.serving.completions import Completion
+from megac.serving.desk import Desk, Failed, Left
+from megac.serving.fields import Fields
+from megac.serving.megatron import Call
+
+LOG = logging.getLogger("megac.serve")
+_LOGGED_CHARACTERS = 1000
+_STATUSES: dict[type[Exception], int] = {InputError: 400, Left: 499, Failed: 500, Busy: 503}
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(json.dumps(value) + "\n", status, mimetype="application/json")
+
+
+def _complaint(message: str, status: int) -> dict[str, Any]:
+    """Megatron's client reads the first key, and OpenAI's the second."""
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"message": message, "error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def _refusal(error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+        return _json(_complaint(str(error), status), status)
+    message, status = error.description or error.name, error.code or 500
+    if status in (404, 405):
+        message = "this server answers PUT /api, POST /v1/completions and GET /v1/models"
+    elif isinstance(error, RequestEntityTooLarge):
+        message = f"the body is longer than the limit of {request.max_content_length} bytes"
+    response = _json(_complaint(message, status), status)
+    response.headers.extend(pair for pair in error.get_headers() if pair[0] != "Content-Type")
+    return response
+
+
+def _events(chunks: Iterator[dict[str, Any]]) -> Iterator[str]:
+    """The status has been sent by the time of a failure, so that becomes an event too."""
+    try:
+        for chunk in chunks:
+            yield f"data: {json.dumps(chunk)}\n\n"
+        yield "data: [DONE]\n\n"
+    except (Failed, Busy, Left) as error:
+        yield f"data: {json.dumps(_complaint(str(error), 500))}\n\n"
+
+
+def _has_left() -> Callable[[], bool]:
+    return request.environ["waitress.client_disconnected"]
+
+
+def _conclude(response: Response) -> Response:
+    """However a request ends, the model stops working on it."""
+    for answer in g.get("answers", ()):
+        response.call_on_close(answer.close)
+    line = f"{request.remote_addr} {request.method[:10]} {request.path!a:.100} {response.status_code}"
+    LOG.info("%s %.0f ms%s", line, 1000 * (time.monotonic() - g.start), g.get("logged", ""))
+    return response
+
+
+def application(desk: Desk, max_body_bytes: int, is_private: bool) -> Flask:
+    """A private server refuses browsers, through which any page that its user opens could reach it."""
+    app, started = Flask("megac", static_folder=None), int(time.time())
+    app.config["MAX_CONTENT_LENGTH"] = max_body_bytes
+    app.after_request(_conclude)
+    for kind in (HTTPException, *_STATUSES):
+        app.register_error_handler(kind, _refusal)
+
+    @app.before_request
+    def admit() -> None:
+        g.start = time.monotonic()
+        if is_private and request.origin:
+            raise Forbidden("a server on loopback answers no web page; the request must have no Origin header")
+
+    def hand_in(kind: Any, fields: Fields) -> Any:
+        try:
+            call = kind(fields, desk)
+        except Busy as error:
+            raise TooManyRequests(str(error), retry_after=1) from None
+        g.answers = call.answers
+        return call
+
+    @app.put("/api")
+    def api() -> Response:
+        fields = Fields(request.get_data())
+        if not fields.switch("no_log"):
+            g.logged = " " + json.dumps(fields.given)[:_LOGGED_CHARACTERS]
+        return _json(hand_in(Call, fields).reply(_has_left()))
+
+    @app.post("/completions")
+    @app.post("/v1/completions")
+    def completions() -> Response:
+        completion = hand_in(Completion, Fields(request.get_data()))
+        if not completion.is_streamed:
+            return _json(completion.reply(_has_left()))
+        headers = {"Cache-Control": "no-cache"}
+        return Response(_events(completion.chunks(_has_left())), headers=headers, mimetype="text/event-stream")
+
+    @app.get("/v1/models")
+    def models() -> Response:
+        model = {"id": desk.name, "object": "model", "created": started, "owned_by": "megac"}
+        return _json({"object": "list", "data": [model]})
+
+    return app

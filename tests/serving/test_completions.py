@@ -1,0 +1,135 @@
+"""POST /v1/completions, through OpenAI's own client."""
+
+import json
+
+import numpy as np
+import pytest
+import sentencepiece
+from support.decoding import small_model
+from support.jobs import MEGATRON
+from support.serving import in_process, reciting
+
+from megac.tokenizer.sentencepiece import Llama2Tokenizer
+
+openai = pytest.importorskip("openai", reason="the client comes with the [test] extra")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as OpenAI holds its own endpoint to be
+
+SCORED = json.loads((MEGATRON / "api.json").read_text())[1]["body"]
+GREEDY = {"model": "any", "temperature": 0}
+
+
+def completed(client, **fields):
+    """The whole reply, having checked that the stream adds up to it."""
+    with client.openai() as remote:
+        whole = remote.completions.create(**GREEDY | fields)
+        *chunks, last = remote.completions.create(
+            **GREEDY | fields, stream=True, stream_options={"include_usage": True}
+        )
+    type(whole).model_validate(
+        whole.model_dump() | {"choices": [c.model_dump(exclude={"logprobs"}) for c in whole.choices]}
+    )
+    assert (last.choices, last.usage) == ([], whole.usage)
+    for choice in whole.choices:
+        parts = [part for chunk in chunks for part in chunk.choices if part.index == choice.index]
+        assert "".join(part.text for part in parts) == choice.text
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
+        for key, values in choice.logprobs or ():
+            assert [value for part in parts for value in getattr(part.logprobs, key)] == values
+    return whole
+
+
+def test_a_greedy_completion_is_megatrons_text(server):
+    reply = completed(server, prompt="The green", max_tokens=10, frequency_penalty=0, logit_bias={}, user="u")
+    (choice,) = reply.choices
+    assert (choice.text, choice.finish_reason) == (" the lantern. The tall heron. The tall heron", "length")
+    assert (reply.model, reply.usage.prompt_tokens, reply.usage.total_tokens, choice.logprobs) == ("tiny", 2, 12, None)
+    assert completed(server, prompt="The green", max_tokens=10, temperature=2, top_p=0).choices == reply.choices
+    assert [model.id for model in server.openai().models.list()] == ["tiny"]
+
+
+def test_echo_scores_the_prompt_as_megatron_does(server):
+    (choice,) = completed(server, prompt="The small heron", max_tokens=10, echo=True, logprobs=3).choices
+    scores, tokens = choice.logprobs, SCORED["segments"][0]
+    assert (choice.text, scores.tokens) == (SCORED["text"][0], tokens)
+    assert scores.text_offset == [len("".join(tokens[:count])) for count in range(len(tokens))]
+    assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
+    np.testing.assert_allclose(scores.token_logprobs[1:], SCORED["logprobs"][0], rtol=0, atol=1e-5)
+    for token, logprob, top in zip(tokens[6:], scores.token_logprobs[6:], scores.top_logprobs[6:], strict=True):
+        assert len(top) == 3 and top[token] == logprob == max(top.values())
+    (alone,) = completed(server, prompt="The small heron", max_tokens=0, echo=True, logprobs=0).choices
+    assert (alone.text, alone.logprobs.token_logprobs) == ("The small heron", scores.token_logprobs[:6])
+
+
+def test_prompts_come_as_texts_or_ids_and_each_gets_n_samples(server):
+    texts, sampling = ["The green", "The tall otter"], {"temperature": 1.5, "seed": -7}
+    ids = list(map(server.service.model.tokenizer.tokenize, texts))
+    found = [choice.text for choice in completed(server, prompt=texts, n=2, **sampling).choices]
+    assert len(set(found)) == 4
+    assert [choice.text for choice in completed(server, prompt=ids, **sampling).choices] == found[::2]
+    assert completed(server, prompt=ids[1], **sampling).choices[0].text == found[2]
+
+
+def test_an_empty_prompt_starts_a_document(server):
+    assert completed(server, prompt="", max_tokens=3, echo=True).choices[0].text == "The tall heron"
+
+
+@pytest.mark.parametrize(
+    "stop, text, reason, tokens",
+    [
+        (".", " the lantern", "stop", 3),
+        (["heron", "tern. Th"], " the lan", "stop", 4),
+        (" the", "", "stop", 1),
+        (["green", "heron. A"], " the lantern. The tall heron", "length", 6),
+    ],
+)
+def test_a_stop_string_may_span_tokens_and_is_left_out(server, stop, text, reason, tokens):
+    reply = completed(server, prompt="The green", max_tokens=6, stop=stop)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens) == (
+        text,
+        reason,
+        tokens,
+    )
+
+
+def test_characters_arrive_whole():
+    """Pitfall 35: the limit falls in, and then after, an emoji of four tokens."""
+    with in_process(reciting([*"a🙂!".encode(), 256])) as client:
+        for count, text, reason in ((2, "\ufffd", "length"), (4, "🙂", "length"), (9, "🙂!", "stop")):
+            (choice,) = completed(client, prompt="a", max_tokens=count, logprobs=2).choices
+            assert (choice.text, choice.finish_reason) == (text, reason)
+        assert choice.logprobs.tokens[3:] == ["token_id:130", "!", "<|endoftext|>"]
+        assert completed(client, prompt=list("a🙂".encode()[:3]), max_tokens=3).choices[0].text == "🙂!"
+        assert completed(client, prompt="\ufffd", max_tokens=1).choices[0].text == "\0"
+
+
+def test_a_tokenizer_that_begins_every_text_and_drops_its_first_space(tmp_path):
+    options = {"vocab_size": 330, "model_type": "bpe", "byte_fallback": True, "num_threads": 1, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(input=MEGATRON / "corpus.jsonl", model_prefix=tmp_path / "m", **options)
+    model = small_model("llama", vocab_size=330)
+    model.tokenizer = Llama2Tokenizer(tmp_path / "m.model")
+    with in_process(model) as client:
+        (text,) = client.api(prompts=["the tall heron"], tokens_to_generate=16, top_k=1)["text"]
+        (echoed,) = completed(client, prompt="the tall heron", echo=True, logprobs=0).choices
+        assert echoed.text == text == "the tall heron" + completed(client, prompt="the tall heron").choices[0].text
+        assert "".join(echoed.logprobs.tokens).startswith(" the tall heron")
+
+
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({"prompt": None}, "prompt is required"),
+        ({"prompt": [[]]}, "prompt is empty"),
+        ({"prompt": [330]}, "token id 330 is outside"),
+        ({"prompt": ["a", 1]}, "prompt must be"),
+        ({"prompt": ["a"] * 65, "n": 2}, "Maximum number of prompts is 128"),
+        ({"max_tokens": 32}, "32 positions"),
+        ({"temperature": -1}, "temperature is -1"),
+        ({"stop": [""]}, "stop must be"),
+        ({"logprobs": 21}, "logprobs is 21"),
+        ({"presence_penalty": 0.5}, "presence_penalty is 0.5"),
+        ({"extra_body": {"min_p": 0.1}}, "min_p.* is not a field"),
+    ],
+)
+def test_the_client_raises_with_the_cause(server, fields, message):
+    with server.openai() as remote, pytest.raises(openai.BadRequestError, match=message):
+        remote.completions.create(**GREEDY | {"prompt": "a"} | fields)

@@ -1,0 +1,129 @@
+"""Servers on a free port of loopback, as a command or in this process, and a plain client."""
+
+import http.client
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+from safetensors.numpy import load_file
+from support.jobs import MEGATRON, words
+from support.models import tiny_gpt
+from support.ranks import launch_command
+
+from megac.generation.service import Service
+from megac.serving.desk import Desk
+from megac.serving.server import answering
+from megac.tokenizer import ByteTokenizer
+from megac.tokenizer.huggingface import GPT2BPETokenizer
+
+PATIENCE = 120
+_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
+
+def recorded_model():
+    """The GPT with which Megatron gave the replies of api.json."""
+    tokenizer = GPT2BPETokenizer(MEGATRON / "vocab.json", MEGATRON / "merges.txt")
+    padding = {"padded_vocab_size": 336, "padded_vocab_in_softmax": True}
+    model = tiny_gpt(vocab_size=tokenizer.vocab_size, max_position_embeddings=32, **padding)
+    weights = load_file(MEGATRON / "tiny_gpt.safetensors")
+    for fused, own in _NORMS.items():
+        weights = {key.replace(fused, own): value for key, value in weights.items()}
+    model.load_state_dict(weights)
+    model.tokenizer = tokenizer
+    return model
+
+
+def reciting(tokens):
+    """A model of bytes that follows each of these tokens with the next, and any other with 0."""
+    shape = {"num_layers": 1, "hidden_size": 264, "vocab_size": 257, "max_position_embeddings": 4096}
+    plain = {"normalization": "RMSNorm", "position_embedding_type": "rope", "untie_embeddings_and_output_weights": True}
+    model = tiny_gpt(**shape, **plain, ffn_hidden_size=8, kv_channels=2)
+    weights = {name: np.zeros_like(value) for name, value in model.state_dict().items()}
+    weights["embedding.word_embeddings.weight"][:] = np.eye(257, 264)
+    weights["decoder.final_layernorm.weight"][:] = 1
+    weights["output_layer.weight"][list(tokens[1:]), list(tokens[:-1])] = 2
+    model.load_state_dict(weights)
+    model.tokenizer = ByteTokenizer()
+    return model
+
+
+def _no_constant(name):
+    raise AssertionError(f"{name} is not JSON")
+
+
+class Client(SimpleNamespace):
+    def send(self, method, path, body=None, **headers):
+        """The connection, on which the reply has yet to be read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection.request(method, path, body if isinstance(body, bytes | None) else json.dumps(body), headers)
+        return connection
+
+    def ask(self, method, path, body=None, **headers):
+        """The status and the reply, which must be UTF-8 and JSON."""
+        with closing(self.send(method, path, body, **headers)) as connection:
+            response = connection.getresponse()
+            return response.status, json.loads(response.read().decode(), parse_constant=_no_constant)
+
+    def api(self, **fields):
+        status, reply = self.ask("PUT", "/api", fields)
+        assert status == 200, reply
+        return reply
+
+    def openai(self):
+        import openai
+
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        url = f"http://127.0.0.1:{self.port}/v1"
+        return openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextmanager
+def in_process(model, max_tokens=12000, max_queue=128, max_body_bytes=2**16, is_running=True):
+    """Unless it `is_running`, requests wait for `client.start()`."""
+    service = Service(model, 16, max_tokens, max_queue)
+    decoder = threading.Thread(target=service.run)
+    with socket.create_server(("127.0.0.1", 0)) as listener, answering(listener, Desk(service, "tiny"), max_body_bytes):
+        try:
+            is_running and decoder.start()
+            yield Client(port=listener.getsockname()[1], service=service, start=decoder.start)
+        finally:
+            service.stop()
+            decoder.ident and decoder.join()
+
+
+@contextmanager
+def as_command(folder, *flags, ranks=1):
+    """On leaving, SIGTERM must end it with status 0. `client.log` is the file of all that it prints."""
+    start = [sys.executable] if ranks == 1 else launch_command(ranks)
+    with (log := folder / "server.log").open("w") as file:
+        command = [*start, "-m", "megac", "serve", "--port", "0", "--device", "cpu", *words(*flags)]
+        process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT)
+    try:
+        until(lambda: process.poll() is not None or "serving on" in log.read_text())
+        address = re.search(r"serving on http://127\.0\.0\.1:(\d+)", log.read_text())
+        assert address, log.read_text()
+        yield Client(port=int(address[1]), process=process, log=log)
+    finally:
+        process.terminate()
+        try:
+            process.wait(PATIENCE)
+        finally:
+            process.kill()
+    assert process.returncode == 0 and "Traceback" not in log.read_text(), log.read_text()
