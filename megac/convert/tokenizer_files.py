@@ -12,7 +12,15 @@ from megac.tokenizer.huggingface import GPT2BPETokenizer, HuggingFaceTokenizer
 from megac.tokenizer.sentencepiece import Llama2Tokenizer
 
 ENGINE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
-NAMES = (ENGINE, SETTINGS, "special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.model")
+NAMES = (
+    ENGINE,
+    SETTINGS,
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.jinja",
+)
 
 
 def read(folder: Path) -> Tokenizer | None:

@@ -89,6 +89,8 @@ class HuggingFaceTokenizer(_LibraryTokenizer):
             raise InputError(f"{path} does not exist: --tokenizer-model takes a local folder, and downloads nothing")
         beside = (path.with_name(name) for name in ("special_tokens_map.json", "tokenizer_config.json"))
         texts = {"tokenizer.json": read_text(path)}
+        if (template := path.with_name("chat_template.jinja")).exists():  # unused here, and kept for an export
+            texts[template.name] = read_text(template)
         named: dict[str, Any] = {}
         for file in filter(Path.exists, beside):
             texts[file.name] = read_text(file)

@@ -97,7 +97,7 @@ def test_a_full_disk_is_reported_and_its_files_are_removed(tmp_path, runs, capsy
 @pytest.mark.parametrize("in_background", [False, True])
 def test_failing_each_change_in_turn(tmp_path, runs, old, new, in_background, record_property):
     """A save may outlive a fault, as in deleting the old files or making a folder that exists. Then it is whole."""
-    reported, outlived = [], 0
+    reported, outlived, open_files = [], 0, len(os.listdir("/proc/self/fd"))
     for number in itertools.count(1):
         directory, fault = prepared(tmp_path / str(number), old, runs), at_change(number, full_disk)
         try:
@@ -113,6 +113,7 @@ def test_failing_each_change_in_turn(tmp_path, runs, old, new, in_background, re
         if fault.count < number:
             break
     assert_old_then_new(reported, old)
+    assert len(os.listdir("/proc/self/fd")) <= open_files
     record_property("outcomes", Counter(reported) + Counter(outlived=outlived))
 
 

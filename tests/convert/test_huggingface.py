@@ -159,7 +159,10 @@ def test_the_tokenizer_travels_with_the_weights(llama, tmp_path):
     rewrite(llama, {name: np.ones((400, 32), "f") for name in ("lm_head.weight", "model.embed_tokens.weight")})
     run("import", llama, tmp_path / "ours")
     run("export", tmp_path / "ours", tmp_path / "back")
+    (tmp_path / "back" / "chat_template.jinja").write_text("{{ messages }}")
     run("import", tmp_path / "back", tmp_path / "again")
+    run("export", tmp_path / "again", tmp_path / "last")
+    assert (tmp_path / "last" / "chat_template.jinja").read_text() == "{{ messages }}"
     first, last = (megac.checkpoint.find(tmp_path / name) for name in ("ours", "again"))
     assert last.tokenizer().tokenize("A café.") == first.tokenizer().tokenize("A café.")
     assert last.tokenizer().eod == first.tokenizer().eod

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 from support.checkpoints import assert_same_tensors, run, tensors_in
 from support.jobs import DATA as CORPUS
-from support.jobs import RUN, TOKENIZER, curve, train, words
+from support.jobs import RUN, TOKENIZER, curve, recorded_weights, train, words
 
 import megac
 from megac.convert import torch_file
@@ -46,10 +45,7 @@ def assert_refused(source, message):
 @pytest.mark.parametrize("folder", ["", "iter_0000060"])
 def test_the_shards_join_to_the_recorded_weights(tmp_path, folder):
     run("import", DATA / "tiny_llama_ckpt" / folder, tmp_path, *TOKENIZER)
-    expected = load_file(DATA / "tiny_llama.safetensors")
-    for fused, plain in (("self_attention.linear_qkv", "input"), ("mlp.linear_fc1", "pre_mlp")):
-        expected = {name.replace(f"{fused}.layer_norm_", f"{plain}_layernorm."): x for name, x in expected.items()}
-    assert_same_tensors(tensors_in(tmp_path), expected)
+    assert_same_tensors(tensors_in(tmp_path), recorded_weights("tiny_llama.safetensors"))
     saved = megac.checkpoint.find(tmp_path)
     assert (saved.iteration, saved.has_optimizer) == (0, False)
     assert saved.config.vocab_size == saved.tokenizer().vocab_size < saved.config.classes == 352

@@ -8,7 +8,7 @@ from support.decoding import small_model
 from support.jobs import MEGATRON
 from support.serving import in_process, reciting, recorded_model
 
-import megac
+from megac.generation import generate
 from megac.glm import GLMTokenizer
 from megac.tokenizer import ByteTokenizer
 
@@ -51,7 +51,7 @@ def test_a_seed_repeats_a_sample_and_without_one_samples_differ(server):
 def test_each_sampling_field_reaches_the_model(server, settings):
     model = recorded_model()
     prompt, stops = model.tokenizer.tokenize("The"), [model.tokenizer.eod]
-    (expected,) = megac.generate(model, [prompt], 20, **{"top_k": 0} | settings, seed=5, stop_tokens=stops)
+    (expected,) = generate(model, [prompt], 20, **{"top_k": 0} | settings, seed=5, stop_tokens=stops)
     assert server.api(**SAMPLED, **settings)["text"] == [model.tokenizer.detokenize(expected)]
 
 
@@ -91,7 +91,7 @@ def test_a_limit_inside_a_character_still_gives_valid_text():
 
 def test_without_a_tokenizer_texts_are_ids():
     model = small_model("hybrid")
-    (expected,) = megac.generate(model, [[3, 4]], 5)
+    (expected,) = generate(model, [[3, 4]], 5)
     with in_process(model) as client:
         reply = client.api(prompts=["3 4"], tokens_to_generate=5, top_k=1)
         assert (reply["text"], reply["segments"]) == ([" ".join(map(str, expected))], [list(map(str, expected))])
@@ -102,7 +102,7 @@ def test_without_a_tokenizer_texts_are_ids():
 def test_glm_fills_its_blanks():
     model = small_model("glm", vocab_size=262)
     model.tokenizer = tokenizer = GLMTokenizer(ByteTokenizer())
-    (ids,) = megac.generate(model, [tokenizer.tokenize("a [MASK] z")], 4)
+    (ids,) = generate(model, [tokenizer.tokenize("a [MASK] z")], 4)
     with in_process(model) as client:
         assert client.api(prompts=["a [MASK] z"], tokens_to_generate=4, top_k=1)["text"] == [tokenizer.detokenize(ids)]
         beams = client.api(prompts=["a [MASK] z"], tokens_to_generate=4, beam_width=2)["text"]

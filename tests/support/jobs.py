@@ -4,6 +4,8 @@ import runpy
 import shlex
 from pathlib import Path
 
+from safetensors.numpy import load_file
+
 from megac.commands.pretrain import script_of
 from megac.training import pretrain
 
@@ -28,6 +30,18 @@ MODEL = words("--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-len
 RUN = words("--micro-batch-size 2 --global-batch-size 4 --train-iters 4 --lr 1e-2 --eval-iters 0 --log-interval 1")
 # A repeated flag keeps its last value, so what follows these overrides them.
 TINY = words(TOKENIZER, DATA, MODEL, RUN, "--device cpu")
+_FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
+
+def recorded_weights(name):
+    """Megatron's, under our names."""
+    weights = load_file(MEGATRON / name)
+    for fused, own in _FUSED_NORMS.items():
+        weights = {key.replace(fused, own): value for key, value in weights.items()}
+    return weights
 
 
 def example(family="gpt"):

@@ -12,8 +12,7 @@ from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import numpy as np
-from safetensors.numpy import load_file
-from support.jobs import MEGATRON, words
+from support.jobs import MEGATRON, recorded_weights, words
 from support.models import tiny_gpt
 from support.ranks import launch_command
 
@@ -24,10 +23,6 @@ from megac.tokenizer import ByteTokenizer
 from megac.tokenizer.huggingface import GPT2BPETokenizer
 
 PATIENCE = 120
-_NORMS = {
-    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
-}
 
 
 def recorded_model():
@@ -35,10 +30,7 @@ def recorded_model():
     tokenizer = GPT2BPETokenizer(MEGATRON / "vocab.json", MEGATRON / "merges.txt")
     padding = {"padded_vocab_size": 336, "padded_vocab_in_softmax": True}
     model = tiny_gpt(vocab_size=tokenizer.vocab_size, max_position_embeddings=32, **padding)
-    weights = load_file(MEGATRON / "tiny_gpt.safetensors")
-    for fused, own in _NORMS.items():
-        weights = {key.replace(fused, own): value for key, value in weights.items()}
-    model.load_state_dict(weights)
+    model.load_state_dict(recorded_weights("tiny_gpt.safetensors"))
     model.tokenizer = tokenizer
     return model
 

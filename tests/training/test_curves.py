@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
-from support.jobs import DATA, MEGATRON, TOKENIZER, curve, example, train, words
+from support.jobs import DATA, MEGATRON, TOKENIZER, curve, example, recorded_weights, train, words
 
 import megac
 
@@ -16,10 +15,6 @@ RECOMPUTE = [
     "--recompute-granularity full --recompute-method uniform --recompute-num-layers 2",
     "--recompute-granularity full --recompute-method block --recompute-num-layers 2",
 ]
-_FUSED_NORMS = {
-    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
-}
 
 
 def starting_from(weights):
@@ -29,13 +24,6 @@ def starting_from(weights):
         return model
 
     return model_provider
-
-
-def recorded_weights(name):
-    weights = load_file(MEGATRON / name)
-    for fused, own in _FUSED_NORMS.items():
-        weights = {key.replace(fused, own): value for key, value in weights.items()}
-    return weights
 
 
 def assert_identical(first, second):
