@@ -17,6 +17,14 @@ if os.environ.get("MEGAC_TEST_GPU") != "1":
     os.environ.setdefault("MEGAC_CUDA_UNCACHED", "1")  # so that the simulator sees a write past the end of a tensor
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "cuda" in item.fixturenames or str(parameters.get("device")) == "cuda":
+            item.add_marker("cuda")
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     megac.set_device("cpu")

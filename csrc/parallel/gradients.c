@@ -56,6 +56,11 @@ static int point_leaves(mg_unit *unit, mg_tensor *grads) {
     return 0;
 }
 
+static void mark_stale(mg_unit *unit) {
+    for (int i = 0; i < unit->n_slots; i++)
+        unit->slots[i].leaf->stale |= unit->slots[i].leaf->keeper == unit;
+}
+
 static int start_sum(mg_unit *unit) {
     if (settle(unit) < 0)
         return -1;
@@ -81,6 +86,24 @@ static int undo_sum(mg_unit *unit) {
     return mg_fill(mg_window(unit->grads, unit->shard.end, MG_SHAPE(unit->size - unit->shard.end)), 0);
 }
 
+/* A new whole buffer, with zeros only between the parameters: their own parts are stale, and get overwritten. */
+static int renew_gradients(mg_unit *unit) {
+    mg_tensor *grads = mg_empty(mg_device_of(unit->weights), MG_F32, unit->weights->shape);
+    if (!grads || point_leaves(unit, grads) < 0)
+        return -1;
+    for (int i = -1; i < unit->n_slots; i++) {
+        const int64_t gap = i < 0 ? 0 : unit->slots[i].first + mg_numel(unit->slots[i].parameter);
+        int64_t end = unit->size;
+        for (int next = 0; next < unit->n_slots; next++)
+            if (unit->slots[next].first >= gap && mg_numel(unit->slots[next].parameter))
+                end = mg_min(end, unit->slots[next].first);
+        if (mg_fill(mg_window(grads, gap, MG_SHAPE(end - gap)), 0) < 0)
+            return -1;
+    }
+    mark_stale(unit);
+    return 0;
+}
+
 static int open_unit(mg_unit *unit) {
     if (unit->is_finished && unit->n_summed)
         return mg_refuse(MG_ESTATE, "backward: the gradients are already summed; call the optimizer's zero_grad");
@@ -88,8 +111,7 @@ static int open_unit(mg_unit *unit) {
     if (!unit->data || unit->is_open)
         return 0;
     if (unit->stage >= 2) {
-        mg_tensor *grads = mg_full(mg_device_of(unit->weights), MG_F32, unit->weights->shape, 0);
-        if (!grads || point_leaves(unit, grads) < 0 || mg_fetch_weights(unit, unit->before) < 0)
+        if (renew_gradients(unit) < 0 || mg_fetch_weights(unit, unit->before) < 0)
             return -1;
     } else if (unit->is_reduced && undo_sum(unit) < 0) {
         return -1;
@@ -171,8 +193,7 @@ void mg_stop_following(mg_unit *unit) {
 int mg_forget_gradients(mg_unit *unit) {
     mg_stop_following(unit);
     unit->is_reduced = unit->is_finished = unit->has_kept_grads = false;
-    for (int i = 0; i < unit->n_slots; i++)
-        unit->slots[i].leaf->stale |= unit->slots[i].leaf->keeper == unit;
+    mark_stale(unit);
     return mg_finish(&unit->reducing) < 0 || (unit->stage >= 2 && point_leaves(unit, NULL) < 0) ? -1 : 0;
 }
 

@@ -41,11 +41,19 @@ def _world_id(over_mpi: Group | None) -> bytes:
     return Group.new_world_id()
 
 
+def _pose_as_hosts() -> None:
+    """NCCL refuses two ranks on one card unless it takes them for different hosts, which then talk over loopback."""
+    os.environ["NCCL_HOSTID"] = f"megac-rank-{world.rank()}"
+    os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0"}
+
+
 def connect(timeout: float, over_mpi: Group | None = None) -> Group:
     """Joins the other ranks at the meeting place, or by an id that MPI passes round."""
     # NCCL sleeps 0.1 s longer before each new try at reaching rank 0, and by default gives up after a minute.
     os.environ.setdefault("NCCL_SOCKET_RETRY_CNT", str(math.ceil(math.sqrt(20 * min(timeout, 3600))) + 1))
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # sums inside a switch need not have a fixed order
+    if os.environ.get("MEGAC_CUDA_SHARED") == "1":
+        _pose_as_hosts()
     load_nvidia_wheel("libnccl.so.2")
     group = Group.join_gpus(_world_id(over_mpi), world.rank(), world.size(), timeout)
     # An id that comes from an address has no random part, so two jobs that were given one address would mix.

@@ -1,5 +1,6 @@
 """What the launcher told this process: how many ranks there are, and which one it is."""
 
+import math
 import os
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ _LAUNCHERS = {
     "hydra": ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
     "srun": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
 }
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 on_failure: list[Callable[[], None]] = []  # what an engine must do before this rank exits with an error
 
@@ -37,8 +39,16 @@ def local_rank() -> int:
     return _read(2, 0)
 
 
+def local_size() -> int:
+    """The ranks on this node. Under srun, their mean number on a node, rounded up."""
+    given = next(filter(None, map(os.environ.get, _LOCAL_SIZES)), None)
+    if given or "SLURM_STEP_NUM_NODES" not in os.environ:
+        return int(given or 1)
+    return math.ceil(size() / int(os.environ["SLURM_STEP_NUM_NODES"]))
+
+
 def share_the_cores() -> None:
-    """Unless told otherwise, ranks that the launcher has not pinned divide the node's cores among their threads."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("MPI_LOCALNRANKS")
-    if ranks and size() > 1 and "OMP_NUM_THREADS" not in os.environ:
-        os.environ.setdefault("MEGAC_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // int(ranks), 1)))
+    """Unless told otherwise, a node's ranks divide its launcher's cores. A pinned rank stays within its own."""
+    if local_size() > 1 and "OMP_NUM_THREADS" not in os.environ:
+        own, shared = (len(os.sched_getaffinity(process)) for process in (0, os.getppid()))
+        os.environ.setdefault("MEGAC_NUM_THREADS", str(max(min(shared // local_size(), own), 1)))

@@ -2,12 +2,12 @@
 
 import pytest
 from support.jobs import TINY, words
-from support.ranks import needs_gpu_ranks
+from support.simulator import needs_gpu_ranks
 
 from megac.commands.pretrain import script_of
 from megac.testing.layouts import Comparison, compare_layouts
 
-pytestmark = needs_gpu_ranks
+pytestmark = [pytest.mark.cuda, needs_gpu_ranks]
 
 JOB = words(TINY, "--device cuda --adam-eps 1e-2 --clip-grad 0.5 --init-method-std 0.1 --seq-length 15")
 JOB += words("--hidden-dropout 0.2 --attention-dropout 0.2")

@@ -3,15 +3,15 @@
 Run as a script, this file prints what three steps did in the simulator.
 """
 
-import ctypes
 import hashlib
 import json
-import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from support.ranks import with_support
+from support.simulator import needs_simulator, take_counts
 
 import megac
 from megac import optim
@@ -83,12 +83,6 @@ def test_a_rerun_and_every_kind_of_recompute_give_the_same_bits(cuda, settings):
     assert len(results) == 1
 
 
-def take_counts():
-    take = ctypes.CDLL(os.environ["MEGAC_CUDA_LIBRARY"]).cudasim_take_counts
-    take.restype = ctypes.c_char_p
-    return {name: int(count) for count, name in (line.split(" ", 1) for line in take().decode().splitlines())}
-
-
 def observe():
     run = Run("cuda", **LLAMA, params_dtype=megac.bfloat16)
     run.curve(2)
@@ -102,16 +96,16 @@ def observe():
 @pytest.fixture(scope="module")
 def observed():
     """With the caching allocator, under each of the simulator's orders of blocks, warps and lanes."""
-    if not os.path.exists(os.environ.get("MEGAC_CUDA_LIBRARY", "")):
-        pytest.skip("only the simulator counts calls")
-    orders = [os.environ | {"CUDASIM_ORDER": o, "MEGAC_CUDA_UNCACHED": "0"} for o in ("forward", "reverse", "random")]
+    orders = [with_support(CUDASIM_ORDER=o, MEGAC_CUDA_UNCACHED="0") for o in ("forward", "reverse", "random")]
     return [json.loads(subprocess.check_output([sys.executable, __file__], env=order)) for order in orders]
 
 
+@needs_simulator
 def test_the_order_in_which_threads_run_changes_no_bit(observed):
     assert observed[0] == observed[1] == observed[2]
 
 
+@needs_simulator
 def test_a_warm_step_waits_once_at_its_end_and_allocates_and_plans_nothing(observed):
     def driver_calls(counts):
         queued = ("cudaMemcpyAsync", "cudaMemsetAsync", "cublasLtMatmul")
@@ -123,6 +117,7 @@ def test_a_warm_step_waits_once_at_its_end_and_allocates_and_plans_nothing(obser
     assert driver_calls(observed[0]["update"]) == {"waits for kernels": 1}
 
 
+@needs_simulator
 def test_a_micro_batch_launches_one_kernel_for_each_fused_op(observed):
     counts = {name: count / MICRO_BATCHES for name, count in observed[0]["passes"].items() if "bytes" not in name}
     layers = SIZES["num_layers"]
@@ -130,6 +125,11 @@ def test_a_micro_batch_launches_one_kernel_for_each_fused_op(observed):
     assert counts["add_norm_forward"] == counts["add_norm_backward"] == 2 * layers + 1
     assert counts["activation"] == counts["rotary"] == 2 * layers
     assert sum(counts.values()) <= 30 * layers + 25, counts
+
+
+@needs_simulator
+def test_of_the_gradients_only_gains_and_the_embedding_are_zeroed(observed):
+    assert observed[0]["passes"]["map_packs"] == 2 * SIZES["num_layers"] + 1 + 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The grid of ranks, and collectives on real ones."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -37,6 +38,38 @@ def test_the_groups_are_megatrons(case):
 def test_each_launchers_variables_are_read(monkeypatch, variables, expected):
     monkeypatch.setattr("os.environ", {name: str(value) for name, value in variables.items()})
     assert (world.size(), world.rank(), world.local_rank()) == expected
+
+
+@pytest.mark.parametrize(
+    "variables, own_cores, threads",
+    [
+        ({}, 32, None),
+        ({"WORLD_SIZE": 8, "RANK": 0, "LOCAL_WORLD_SIZE": 4}, 32, "8"),
+        ({"WORLD_SIZE": 64, "RANK": 0, "LOCAL_WORLD_SIZE": 64}, 32, "1"),
+        ({"WORLD_SIZE": 4, "RANK": 0, "LOCAL_WORLD_SIZE": 4, "MEGAC_NUM_THREADS": 3}, 32, "3"),
+        ({"WORLD_SIZE": 4, "RANK": 0, "LOCAL_WORLD_SIZE": 4, "OMP_NUM_THREADS": 3}, 32, None),
+        ({"PMI_SIZE": 4, "PMI_RANK": 0, "MPI_LOCALNRANKS": 4}, 8, "8"),
+        ({"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_LOCAL_SIZE": 2}, 4, "4"),
+        ({"SLURM_STEP_NUM_TASKS": 7, "SLURM_PROCID": 0, "SLURM_STEP_NUM_NODES": 2}, 32, "8"),
+    ],
+)
+def test_the_ranks_of_a_node_share_its_32_cores(monkeypatch, variables, own_cores, threads):
+    monkeypatch.setattr("os.environ", {name: str(value) for name, value in variables.items()})
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(32 if process else own_cores))
+    world.share_the_cores()
+    assert os.environ.get("MEGAC_NUM_THREADS") == threads
+
+
+@needs_mpi
+def test_two_launched_ranks_take_half_the_cores_each(monkeypatch):
+    for name in ("MEGAC_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    half = max(len(os.sched_getaffinity(0)) // 2, 1)
+    assert all(f" {half} thread" in description for description in on_ranks(2, described))
+
+
+def described():
+    return megac.describe_device("cpu")
 
 
 def collectives():

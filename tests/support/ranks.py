@@ -13,10 +13,6 @@ from pathlib import Path
 import pytest
 
 needs_mpi = pytest.mark.skipif(find_spec("mpi4py") is None, reason="several CPU ranks need the [mpi] extra")
-needs_gpu_ranks = pytest.mark.skipif(
-    os.environ.get("MEGAC_TEST_GPU") != "1" and not (Path(__file__).parents[2] / "build/sim/nccl_over_mpi.so").exists(),
-    reason="the simulator's NCCL is not built: install the [mpi] extra and run make sim",
-)
 
 
 def launch_command(ranks):

@@ -1,0 +1,23 @@
+"""What only the CUDA simulator can tell."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import pytest
+
+LIBRARY = Path(__file__).parents[2] / "build" / "sim" / "cuda.so"
+ON_A_CARD = os.environ.get("MEGAC_TEST_GPU") == "1"
+
+needs_simulator = pytest.mark.skipif(ON_A_CARD or not LIBRARY.exists(), reason="needs the simulator: run make sim")
+needs_gpu_ranks = pytest.mark.skipif(
+    not ON_A_CARD and not LIBRARY.with_name("nccl_over_mpi.so").exists(),
+    reason="the simulator's NCCL is not built: install the [mpi] extra and run make sim",
+)
+
+
+def take_counts():
+    """Of each kernel, each costly call and the bytes copied, since the last time."""
+    take = ctypes.CDLL(LIBRARY).cudasim_take_counts
+    take.restype = ctypes.c_char_p
+    return {name: int(count) for count, name in (line.split(" ", 1) for line in take().decode().splitlines())}
