@@ -7,11 +7,14 @@ from contextlib import ExitStack, closing
 
 from tqdm import tqdm
 
+from megac import checkpoint
 from megac.data.corpus import FORMATS, find_files, records
 from megac.data.encoding import Encoder, encode
 from megac.data.indexed_dataset import IndexedDatasetBuilder, token_dtype
 from megac.errors import InputError
-from megac.tokenizer import add_tokenizer_flags, build_tokenizer
+from megac.flags.kinds import at_most_one
+from megac.glm import GLMTokenizer
+from megac.tokenizer import Tokenizer, add_tokenizer_flags, build_tokenizer
 
 _MAX_WORKERS = 1024
 
@@ -52,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--workers", type=int, default=len(os.sched_getaffinity(0)), metavar="N", help="processes (default: one a core)"
     )
+    add("--tokenizer-from", metavar="DIR", help="a checkpoint whose tokenizer to use, in place of the flags below")
     add_tokenizer_flags(parser)
     add = parser.add_argument_group("accepted from Megatron's command lines, with no effect").add_argument
     add("--partitions", type=int, default=1, metavar="N", help="documents always stay in the input's order")
@@ -61,6 +65,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--dataset-impl", choices=["mmap"])
     add("--vocab", dest="vocab_file", help=argparse.SUPPRESS)
     return parser
+
+
+def _tokenizer(args: argparse.Namespace) -> Tokenizer:
+    if args.tokenizer_from is None:
+        return build_tokenizer(args)
+    at_most_one(args, "tokenizer_from", "tokenizer_type")
+    if (tokenizer := checkpoint.find(args.tokenizer_from).tokenizer()) is None:
+        raise InputError(f"--tokenizer-from {args.tokenizer_from} holds no tokenizer")
+    return tokenizer.base if isinstance(tokenizer, GLMTokenizer) else tokenizer  # in a corpus, [MASK] is plain text
 
 
 def _sentence_splitter(language: str, keep_newlines: bool) -> Callable[[str], list[str]]:
@@ -87,7 +100,7 @@ def main(argv: Sequence[str]) -> None:
         raise InputError(f"--workers is {args.workers}, expected 1 to {_MAX_WORKERS}")
     paths, keys = find_files(args.input), list(dict.fromkeys(args.json_keys))
     splitter = _sentence_splitter(args.lang, args.keep_newlines) if args.split_sentences else None
-    encoder = Encoder(build_tokenizer(args), keys, args.append_eod, splitter)
+    encoder = Encoder(_tokenizer(args), keys, args.append_eod, splitter)
     prefixes = [f"{args.output_prefix}_{key}_{'sentence' if splitter else 'document'}" for key in keys]
     dtype = token_dtype(encoder.tokenizer.vocab_size)
     if args.partitions > 1 and not args.keep_sequential_samples:

@@ -71,6 +71,19 @@ def test_an_import_trains_under_its_own_settings_and_exports(tmp_path):
     assert np.array_equal(tensors_in(tmp_path / "theirs")["lm_head.weight"], model.state_dict()["output_layer.weight"])
 
 
+def test_a_corpus_is_tokenized_as_the_import_says(tmp_path):
+    corpus = words(
+        "preprocess --append-eod --workers 1 --input", DATA / "corpus.jsonl", "--output-prefix", tmp_path / "c"
+    )
+    for name, flags in (("with", TOKENIZER), ("without", [])):
+        run("import", DATA / "tiny_llama_ckpt", tmp_path / name, *flags)
+    run(*corpus, "--tokenizer-from", tmp_path / "with")
+    assert (tmp_path / "c_text_document.bin").read_bytes() == (DATA / "corpus_text_document.bin").read_bytes()
+    for flags, message in (([], "holds no tokenizer"), (TOKENIZER, "exclude each other")):
+        with pytest.raises(SystemExit, match=message):
+            run(*corpus, "--tokenizer-from", tmp_path / "without", *flags)
+
+
 def test_a_missing_cut_or_changed_shard_is_named(source):
     data = shard(source).read_bytes()
     start = data.index(torch_file.load(shard(source))["model"]["language_model"]["output_layer"]["weight"].read().data)
