@@ -2,6 +2,8 @@
 #include "cpu.h"
 #include "kernels/update.h"
 
+enum { PIECE = 512 }; /* squares added in single precision: few enough to be accurate without vector lanes */
+
 typedef struct {
     const float *x;
     int64_t n;
@@ -13,11 +15,16 @@ static void squares_task(const void *context, int64_t task, float *scratch) {
     const squares_job *job = context;
     const float *x = job->x + task * TASK_ELEMENTS;
     const int64_t n = mg_min(TASK_ELEMENTS, job->n - task * TASK_ELEMENTS);
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t i = 0; i < n; i++)
-        sum += x[i] * x[i];
-    job->partial[task] = sum;
+    double sum = 0;
+    for (int64_t first = 0; first < n; first += PIECE) {
+        const int64_t end = mg_min(first + PIECE, n);
+        float piece = 0;
+#pragma omp simd reduction(+ : piece)
+        for (int64_t i = first; i < end; i++)
+            piece += x[i] * x[i];
+        sum += piece;
+    }
+    job->partial[task] = (float)sum;
 }
 
 int cpu_sum_squares(const float *x, int64_t n, float *total) {

@@ -1,6 +1,7 @@
 """The caching allocator, and running out of memory."""
 
 import gc
+import os
 
 import pytest
 from support.models import tiny_gpt, train_step
@@ -44,6 +45,7 @@ def test_the_peak_counts_live_bytes(device):
     assert (stat("max_allocated") - before, stat("allocated")) == (3 * MIB // 16, before)
 
 
+@pytest.mark.skipif("libasan" in os.environ.get("LD_PRELOAD", ""), reason="under ASan the allocator caches nothing")
 def test_steps_stop_asking_the_system_for_memory(rng):
     model = tiny_gpt(hidden_size=128, vocab_size=4000)
     optimizer, found = megac.optim.AdamW(model), []
