@@ -17,6 +17,19 @@ def manual_seed(seed: int) -> None:
     _C.set_random_state(seed)
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """`manual_seed` for the time being."""
+    global _unnamed
+    outside = _unnamed, _C.get_random_state()
+    try:
+        manual_seed(seed)
+        yield
+    finally:
+        _unnamed = outside[0]
+        _C.set_random_state(*outside[1])
+
+
 def initial_seed() -> int:
     return _C.get_random_state()[0]
 

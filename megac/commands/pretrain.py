@@ -6,15 +6,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import megac
+from megac import examples
 
 FAMILIES = ("gpt", "glm", "mamba")
 
 
 def script_of(family: str) -> Path:
-    """The examples lie inside an installed package, and beside a checkout's."""
-    package = Path(megac.__file__).parent
-    return (package if (package / "examples").is_dir() else package.parent) / "examples" / f"pretrain_{family}.py"
+    return Path(examples.__path__[0], f"pretrain_{family}.py")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import groupby
 from types import MemberDescriptorType
 from typing import Any, Self, TypeVar
 
@@ -139,10 +140,21 @@ class Module:
     def half(self) -> Self:
         return self.to(dtypes.float16)
 
-    def __repr__(self) -> str:
+    def _outline(self) -> str:
+        """A run of children that look alike takes one entry."""
         shapes = ", ".join(f"{name}={list(part.whole_shape)}" for name, part in self._parts_of(Parameter))
-        lines = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
+        lines = ""
+        for text, run in groupby(self.named_children(), lambda child: child[1]._outline()):
+            names = [name for name, _ in run]
+            label = f"{names[0]}-{names[-1]}" if len(names) > 1 and names[0].isdigit() else ", ".join(names)
+            lines += f"({label}): {text}\n"
         return f"{type(self).__name__}({shapes}{lines and chr(10)}{textwrap.indent(lines, '  ')})"
+
+    def __repr__(self) -> str:
+        parameters = list(self.parameters())
+        types = " and ".join(sorted({parameter.stored_dtype.name for parameter in parameters}))
+        count = sum(parameter.whole_size for parameter in parameters)
+        return self._outline() + (f" with {count:,} parameters in {types}" if parameters else "")
 
 
 def _join(path: str, name: str) -> str:

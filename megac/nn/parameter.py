@@ -141,4 +141,6 @@ class Parameter(Tensor):
             Tensor.__init__(self, self.detach(), dtype, self.device, self.requires_grad)
 
     def __repr__(self) -> str:
-        return f"Parameter({self.name!r}, shape={list(self.whole_shape)}, dtype={self.stored_dtype.name})"
+        """With the values if they are at hand: printing neither initialises nor gathers."""
+        head = f"Parameter({self.name!r}, shape={list(self.whole_shape)}, dtype={self.stored_dtype.name})"
+        return f"{head}\n{super().__repr__()}" if self._is_bound and not self.home else head

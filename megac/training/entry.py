@@ -3,6 +3,7 @@
 import enum
 import gc
 import random
+import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -16,7 +17,7 @@ from megac.errors import InputError, reported
 from megac.flags import parse_args
 from megac.flags.kinds import require
 from megac.flags.run import checkpoint_to_load
-from megac.random import manual_seed
+from megac.random import seeded
 from megac.training import loop, opening, resuming
 from megac.training.feeds import DatasetsProvider, Feeds
 from megac.training.history import History
@@ -51,7 +52,11 @@ def pretrain(
     if keywords.pop("process_non_loss_data_func", None) is not None:
         raise TypeError("pretrain does not implement process_non_loss_data_func")
     with reported() if keywords.get("argv") is None else nullcontext():
-        return _pretrain(train_valid_test_dataset_provider, model_provider, *rest, **keywords)
+        try:
+            return _pretrain(train_valid_test_dataset_provider, model_provider, *rest, **keywords)
+        except (KeyboardInterrupt, MemoryError) as error:
+            traceback.clear_frames(error.__traceback__)  # a notebook keeps the last traceback, and with it the job
+            raise
 
 
 def _pretrain(
@@ -107,16 +112,15 @@ def _ranks_and_seeds(args: Namespace) -> Iterator[None]:
         use_tp_pp_dp_mapping=args.use_tp_pp_dp_mapping,
         timeout_minutes=args.distributed_timeout_minutes,
     )
-    outside = _C.get_random_state(), random.getstate(), np.random.get_state()
+    outside = random.getstate(), np.random.get_state()
     try:
-        manual_seed(args.seed)
         random.seed(args.seed)
         np.random.seed(args.seed)
-        yield
+        with seeded(args.seed):
+            yield
     finally:
-        _C.set_random_state(*outside[0])
-        random.setstate(outside[1])
-        np.random.set_state(outside[2])
+        random.setstate(outside[0])
+        np.random.set_state(outside[1])
         mpu.destroy_model_parallel()
 
 

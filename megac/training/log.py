@@ -2,19 +2,17 @@
 
 import json
 import math
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
-
-from tqdm import tqdm
 
 from megac import _C, mpu
 from megac.checkpoint.together import together
 from megac.context import print_rank_0, print_rank_last
 from megac.flops import flops_per_sample, peak_tflops
+from megac.training import progress
 from megac.training.history import History
 from megac.training.job import Job, Step
 
@@ -37,10 +35,6 @@ _FIELDS = (
 )
 
 
-class _Bar(tqdm):  # type: ignore[misc, type-arg, unused-ignore]
-    monitor_interval = 0  # tqdm's watching thread would outlive the job
-
-
 def _perplexity(loss: float) -> float:
     return math.exp(min(loss, 20))
 
@@ -61,7 +55,7 @@ class Log:
         self._interval: list[Step] = []
         self._flops = 0.0  # of the interval
         self.tensorboard: Any = None
-        self._bar: Any = None
+        self.progress = progress.Progress()
 
     def __enter__(self) -> Self:
         with self._stack as opened:
@@ -82,17 +76,11 @@ class Log:
 
             self.tensorboard = self._stack.enter_context(SummaryWriter(args.tensorboard_dir))
 
-    @contextmanager
-    def progress(self) -> Iterator[None]:
-        """A bar, if this rank writes and to a terminal."""
-        is_shown = self._is_writer and sys.stderr.isatty()
-        total, done = self._args.train_iters, self._job.iteration
-        with _Bar(total=total, initial=done, unit="step") if is_shown else nullcontext() as self._bar:
-            yield
-        self._bar = None
-
-    def above_the_bar(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._bar is None else _Bar.external_write_mode()
+    def show_progress(self) -> None:
+        """From now until the log is closed, so that a notebook's plot gets the last evaluation."""
+        if self._is_writer:
+            shown = progress.shown(self._job.iteration, self._args.train_iters, self.history)
+            self.progress = self._stack.enter_context(shown)
 
     def step(self, step: Step) -> None:
         args, iteration = self._args, self._job.iteration
@@ -101,19 +89,17 @@ class Log:
         self._flops += step.batch_size * flops_per_sample(args.model_config, length, args.padded_vocab_size)
         ends_interval, is_first = iteration % args.log_interval == 0, iteration == args.iteration + 1
         is_plotted = args.tensorboard_dir and iteration % args.tensorboard_log_interval == 0
-        if self._bar is not None:
-            self._bar.set_postfix({key: f"{value:.3f}" for key, value in step.losses.items()}, refresh=False)
-            self._bar.update()
+        self.progress.step(iteration, step.losses)
         state = self._state_after(step) if ends_interval or is_first or is_plotted else {}
         if is_plotted:
             self._plot_step(step, state)
         if ends_interval or is_first:
-            with self.above_the_bar():
+            with self.progress.aside():
                 self._write(state, ends_interval)
                 if is_first:
                     self._print_memory()
         elif step.is_skipped:
-            with self.above_the_bar():
+            with self.progress.aside():
                 print_rank_last(f"WARNING: iteration {iteration} was skipped, as its gradient was not finite")
         if ends_interval:
             self._interval, self._flops = [], 0.0
@@ -199,7 +185,7 @@ class Log:
         self.history.evaluations.append({"iteration": iteration, "split": split, **losses})
         fields = (f"{key} value: {loss:.6E} | {key} PPL: {_perplexity(loss):.6E} | " for key, loss in losses.items())
         line = f" validation loss at iteration {iteration}{f' on {split} set' * is_final} | {''.join(fields)}"
-        with self.above_the_bar():
+        with self.progress.aside():
             print_rank_last("\n".join(["-" * (len(line) + 1), line, "-" * (len(line) + 1)]))
         for key, loss in losses.items():
             perplexity = _perplexity(loss) if self._args.log_validation_ppl_to_tensorboard else None

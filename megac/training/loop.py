@@ -57,22 +57,18 @@ def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper) -> bool:
     """Returns whether the run reached its end."""
     args, iterators = job.args, feeds.train.iterators(resuming.data_position(job.args))
     print_datetime("before the start of training step")
-    with log.progress():
-        while job.iteration < args.train_iters:
-            iterators = _pass_over_data(job, feeds.train, iterators)
-            log.step(job.step(iterators))
-            if _is_due(job.iteration, args.eval_interval):
-                _validate(job, feeds, log)
-            reason = stopper.reason(job.iteration)
-            if args.save and (
-                reason or _is_due(job.iteration, args.save_interval) or job.iteration == args.train_iters
-            ):
-                with log.above_the_bar():
-                    resuming.save(job, feeds)
-            checkpoint.finish_saving(wait=False)
-            if reason:
-                with log.above_the_bar():
-                    print_datetime(reason)
-                return False
-    print_datetime("after training is done")
-    return True
+    log.show_progress()
+    reason = None
+    while not reason and job.iteration < args.train_iters:
+        iterators = _pass_over_data(job, feeds.train, iterators)
+        log.step(job.step(iterators))
+        if _is_due(job.iteration, args.eval_interval):
+            _validate(job, feeds, log)
+        reason = stopper.reason(job.iteration)
+        if args.save and (reason or _is_due(job.iteration, args.save_interval) or job.iteration == args.train_iters):
+            with log.progress.aside():
+                resuming.save(job, feeds)
+        checkpoint.finish_saving(wait=False)
+    with log.progress.aside():
+        print_datetime(reason or "after training is done")
+    return not reason

@@ -1,0 +1,7 @@
+"""The example scripts as modules: `from megac.examples import pretrain_gpt`."""
+
+from pathlib import Path
+
+# They lie inside an installed package, and beside a checkout's.
+_INSTALLED = Path(__file__).with_suffix("")
+__path__ = [str(_INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[1] / "examples")]
