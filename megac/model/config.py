@@ -1,7 +1,7 @@
 """A model's settings. Checkpoints store them, so a field keeps its name, meaning and default."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -113,6 +113,13 @@ class ModelConfig:
         self._check_limits()
         if self.hybrid_layer_pattern is not None and MAMBA in layer_kinds(self.hybrid_layer_pattern, self.num_layers):
             self._check_mixer()
+
+    def __repr__(self) -> str:
+        """The settings that differ from the defaults."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        changed = {field.name for field in fields(self) if values[field.name] != field.default}
+        values["params_dtype"] = self.params_dtype.name
+        return f"ModelConfig({', '.join(f'{name}={value!r}' for name, value in values.items() if name in changed)})"
 
     def _check_fields(self) -> None:
         for name, choices in {**_CHOICES, "params_dtype": tuple(FLOATS.values())}.items():

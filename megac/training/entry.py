@@ -55,8 +55,9 @@ def pretrain(
         try:
             return _pretrain(train_valid_test_dataset_provider, model_provider, *rest, **keywords)
         except (KeyboardInterrupt, MemoryError) as error:
-            traceback.clear_frames(error.__traceback__)  # a notebook keeps the last traceback, and with it the job
-            raise
+            # A notebook keeps the last traceback, whose frames would keep the job's memory.
+            error.add_note("Raised in:\n" + "".join(traceback.format_tb(error.__traceback__, limit=-4)))
+            raise error.with_traceback(None) from None
 
 
 def _pretrain(
@@ -103,7 +104,8 @@ def _pretrain(
 def _ranks_and_seeds(args: Namespace) -> Iterator[None]:
     """The device stays chosen afterwards, since the model that is returned lives on it."""
     set_device(args.device)
-    gc.collect()  # an earlier job's tensors must not count in this one's peak
+    if _C.memory_stats()["allocated"]:
+        gc.collect()  # an earlier job's tensors must not count in this one's peak
     _C.reset_peak_memory()
     mpu.initialize_model_parallel(
         args.tensor_model_parallel_size,
