@@ -10,11 +10,14 @@ requirements = $(shell python3 tools/requirements.py $(1))
 # What installs the extras and dependency groups that are named, unless PYTHON is the caller's own.
 needs = $(if $(filter $(VENV)/%,$(PYTHON)),$(addprefix $(VENV)/has-,$(1)))
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cc')
+KERNEL_LOG := build/kernels-ran.log
+NVCC_GROUP := $(if $(shell command -v nvcc),,nvcc)
+REPORT ?= out/gpu-check.md
 
 .NOTPARALLEL:
-.PHONY: build sim demo test test-long test-asan test-tsan install-check lint parity bench clean
+.PHONY: build sim demo test test-long test-asan test-tsan install-check lint parity bench cuda-check gpu-check clean
 
-build: $(call needs,notebook $(if $(filter 1,$(MEGAC_CUDA)),$(if $(shell command -v nvcc),,nvcc)))
+build: $(call needs,notebook $(if $(filter 1,$(MEGAC_CUDA)),$(NVCC_GROUP)))
 	$(PYTHON) setup.py -q build_ext --inplace
 
 sim:
@@ -28,7 +31,9 @@ demo: build
 	$(PYTHON) examples/demo.py
 
 test: $(call needs,all) build sim
-	$(PYTHON) -m pytest -q -n $(JOBS)
+	: > $(KERNEL_LOG)
+	CUDASIM_KERNEL_LOG="$(CURDIR)/$(KERNEL_LOG)" $(PYTHON) -m pytest -q -n $(JOBS)
+	$(PYTHON) tools/check_kernels_ran.py $(KERNEL_LOG)
 
 test-long: $(call needs,all) build sim
 	$(PYTHON) -m pytest -q -m long
@@ -57,6 +62,14 @@ parity: build $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
 # BENCH holds arguments for benchmarks/run.py; BENCH=--write puts the results in docs/performance.md.
 bench: build $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
 	PEER_PYTHON=$(PEER_PYTHON) $(PYTHON) benchmarks/run.py $(BENCH)
+
+cuda-check: $(call needs,sass $(NVCC_GROUP))
+	MEGAC_CUDA=1 $(PYTHON) setup.py -q build_ext --inplace
+	$(PYTHON) tools/check_cuda.py
+
+# Needs no network, so it installs nothing: without a .venv it takes the machine's own Python.
+gpu-check:
+	$(or $(shell command -v $(PYTHON)),python3) tools/gpu_check.py $(REPORT)
 
 clean:
 	rm -rf build dist out megac/lib megac/*.so

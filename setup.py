@@ -84,7 +84,8 @@ def libraries() -> list[Library]:
         # NVIDIA's wheels hold only versioned names, in lib. megac.devices finds them again when it runs.
         linker = [*NVCC, "-shared", "-ldl", f"-L{toolkit}/lib", f"-l:libcublasLt.so.{release_of(NVCC)}"]
         linker += [f"-Xlinker=-rpath={folder}" for folder in toolkit.glob("lib64")]
-        found.append(Library("megac.lib.cuda", files("kernels/cuda", ".cu"), [*NVCC, *CUDA_FLAGS], linker))
+        compiler = [*NVCC, *CUDA_FLAGS, *(f"-I{folder}" for folder in toolkit.parent.glob("nccl/include"))]
+        found.append(Library("megac.lib.cuda", files("kernels/cuda", ".cu"), compiler, linker))
     return found
 
 

@@ -1,16 +1,19 @@
 """Judges the CUDA kernels by what nvcc reported when it built them, and by their machine code. Needs no GPU.
 
-Fails on a warning, a serialised wgmma, a spill in a kernel not named "plain", and narrow accesses in a memory-bound
-kernel. With --table, prints each kernel's registers and local memory for sm_90a.
+Fails on a warning, a serialised wgmma, a spill in a kernel not named "plain", narrow accesses in a memory-bound
+kernel, and NCCL calls that were not checked against nccl.h. With --table, prints each kernel's registers and local memory for sm_90a.
 """
 
+import os
 import re
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
 OBJECTS = Path("build/objects/megac.lib.cuda")
+WHEEL_TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")  # the dependency group "sass"
 RESOURCES = re.compile(
     r"Function properties for (\w+)\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores.*\n.*Used (\d+) registers"
 )
@@ -55,7 +58,8 @@ def judge_accesses(code: dict[str, str]) -> Iterator[str]:
 
 
 def machine_code(target: Path) -> dict[str, str]:
-    listing = subprocess.check_output(["cuobjdump", "-sass", "-arch", "sm_90a", target], text=True)
+    environment = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), str(WHEEL_TOOLS)])}
+    listing = subprocess.check_output(["cuobjdump", "-sass", "-arch", "sm_90a", target], env=environment, text=True)
     parts = re.split(r"Function : (\w+)", listing)
     return {readable(symbol): code for symbol, code in zip(parts[1::2], parts[2::2], strict=True)}
 
@@ -72,6 +76,8 @@ def main() -> str | None:
             if "'sm_90a'" in entry and (found := RESOURCES.search(entry)):
                 print(f"| `{readable(found[1])}` | {found[4]} | {found[2]} |")
     faults = [*(fault for report in reports for fault in judge_report(report)), *judge_accesses(code)]
+    if "/nccl.h" not in (OBJECTS / "kernels/cuda/nccl/collectives.d").read_text():
+        faults.append("nvcc found no nccl.h to check the calls of NCCL against")
     print(f"{len(code)} kernels, {len(faults)} faults")
     return "\n".join(faults) or None
 

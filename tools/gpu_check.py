@@ -6,19 +6,24 @@ the steps that need none. Only the standard library is imported here, so that a 
 
 import argparse
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 WORK, WHEELS = Path("build/gpu-check").resolve(), Path("build/wheels")
+SITE = WORK / "site"
 PYTHON = shlex.quote(sys.executable)
-PYTEST = f"{PYTHON} -m pytest -q -p no:cacheprovider --tb=short"
+PYTEST = f"{PYTHON} -m pytest -q -p no:cacheprovider --tb=short -m 'cuda and not long'"
+# Sections of docs/performance.md, and the seconds that each may take.
+BENCHMARKS = {"memory-bound": 40, "gpt2-124m": 120, "llama-1b": 120, "glm-1b": 120, "hybrid-800m": 120}
 SHOWN_LINES = 120
 
 
@@ -53,42 +58,25 @@ class Step:
         print(f"{self.name}: {self.result} ({self.took:.0f} s)", flush=True)
 
 
-def stages(has_gpu: bool) -> list[list[Step]]:
+def stages(has_gpu: bool) -> Iterator[list[Step]]:
     """The steps of a stage run side by side. Each benchmark has the card to itself."""
-    install = f"{PYTHON} -m pip install -q --no-index --no-deps --upgrade --target {shlex.quote(str(WORK / 'site'))}"
-    conformance, library = (
-        "BUILD_DIR=build/gpu-check/conformance tests/cudasim/conformance/run.sh",
-        "-Lmegac/lib -l:cuda.so -Xlinker=-rpath=megac/lib",
-    )
-    benchmark = "build/gpu-check/memory_bound"
-    # A kernel's fault spoils its whole process, so each file of tests has its own.
-    tests = [path for path in sorted(Path("tests").rglob("test_*.py")) if uses_gpu(path)]
-    workloads = ["gpt2-124m", "llama-1b", "glm-1b", "hybrid-800m"]
-    return [
-        [Step("packages", f"{install} {WHEELS}/*.whl", 60, False)] if WHEELS.is_dir() else [],
-        [
-            Step("build", f"{PYTHON} setup.py -q build_ext --inplace", 150 if has_gpu else 450, False),
-            Step("build the conformance tests", f"{conformance} nvcc", 150 if has_gpu else 450, False),
-        ],
-        [
-            Step("compiler reports", f"{PYTHON} tools/check_cuda.py", 60, False),
-            Step(
-                "build the kernel benchmark",
-                f"nvcc -O2 -I. benchmarks/memory_bound.cu {library} -o {benchmark}",
-                60,
-                False,
-            ),
-            Step("conformance", f"{conformance} gpu", 60),
-            *(Step(str(path), f"{PYTEST} {path}", 90) for path in tests),
-        ],
-        [Step("memory-bound kernels", benchmark, 30)],
-        *([Step(name, f"{PYTHON} benchmarks/run.py {name}", 120)] for name in workloads),
+    if WHEELS.is_dir():
+        install = f"{PYTHON} -m pip install -q --no-index --no-deps --upgrade --target {shlex.quote(str(SITE))}"
+        yield [Step("packages", f"{install} {WHEELS}/*.whl", 60, False)]
+    conformance = f"BUILD_DIR={shlex.quote(str(WORK / 'conformance'))} tests/cudasim/conformance/run.sh"
+    yield [
+        Step("build", f"{PYTHON} setup.py -q build_ext --inplace", 180 if has_gpu else 450, False),
+        Step("build the conformance tests", f"{conformance} nvcc", 180 if has_gpu else 450, False),
     ]
-
-
-def uses_gpu(path: Path) -> bool:
-    text = path.read_text()
-    return path.parent.name != "parity" and any(word in text for word in ("cuda", "(device", ", device"))
+    yield [listing := Step("list the tests", f"{PYTEST} -q --collect-only", 60, False)]
+    # A kernel's fault spoils its whole process, so each file of tests has its own.
+    yield [
+        Step("compiler reports", f"{PYTHON} tools/check_cuda.py", 90, False),
+        Step("conformance", f"{conformance} gpu", 60),
+        *(Step(path, f"{PYTEST} {path}", 90) for path in re.findall(r"(?m)^(tests/\S+\.py): \d+$", listing.output)),
+    ]
+    for name, seconds in BENCHMARKS.items():
+        yield [Step(name, f"{PYTHON} benchmarks/run.py {name}", seconds)]
 
 
 def report(steps: list[Step], card: str) -> str:
@@ -111,21 +99,20 @@ def main() -> int:
     card = card if has_gpu else "There is no GPU here (nvidia-smi found none), so only the builds were checked."
     WORK.mkdir(parents=True, exist_ok=True)
     args.report.parent.mkdir(parents=True, exist_ok=True)
-    path = os.pathsep.join([os.getcwd(), *([str(WORK / "site")] if WHEELS.is_dir() else [])])
+    path = os.pathsep.join([os.getcwd(), str(SITE)])
     environment = {"PEER_PYTHON": sys.executable, **os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
     environment |= {"MEGAC_CUDA": "1", "MEGAC_TEST_GPU": "1"}
-    plan = stages(has_gpu)
-    steps = [step for stage in plan for step in stage]
-    for stage in plan:
+    if len(card.splitlines()) < 2:
+        environment["MEGAC_CUDA_SHARED"] = "1"
+    steps: list[Step] = []
+    for stage in stages(has_gpu):
+        steps += stage
+        possible = [step for step in stage if has_gpu or not step.needs_gpu]
         with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)), 2)) as pool:
-            list(
-                pool.map(lambda step: step.run(deadline, environment), [s for s in stage if has_gpu or not s.needs_gpu])
-            )
+            list(pool.map(lambda step: step.run(deadline, environment), possible))
         args.report.write_text(report(steps, card))
     passed = sum(step.result == "passed" for step in steps)
-    print(
-        f"{card}\n{passed} of {len(steps)} steps passed. The report is {args.report}, and the whole logs are in {WORK}."
-    )
+    print(f"{card}\n{passed} of {len(steps)} steps passed. The report is {args.report}; whole logs are in {WORK}.")
     return int(passed < len(steps))
 
 

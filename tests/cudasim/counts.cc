@@ -1,9 +1,12 @@
 // How often each kernel and each costly call has run, for the tests.
+#include <dlfcn.h>
+
+#include <fstream>
 #include <map>
-#include <mutex>
+#include <set>
 #include <string>
 
-#include "cudasim.h"
+#include "memory.h"
 
 namespace {
 std::mutex mutex;
@@ -13,6 +16,17 @@ std::map<std::string, long> &counts = *new std::map<std::string, long>; // outli
 void cudasim::count(const char *name, long amount) {
     std::lock_guard lock(mutex);
     counts[name] += amount;
+}
+
+// The file that CUDASIM_KERNEL_LOG names gets each kernel's offset in its library, once from each process.
+void cudasim::note_launch(const Launch &launch) {
+    static std::set<const void *> seen;
+    count(launch.name);
+    launches++;
+    const char *log = getenv("CUDASIM_KERNEL_LOG");
+    if (Dl_info library; log && seen.insert(launch.kernel).second && dladdr(launch.kernel, &library))
+        std::ofstream(log, std::ios::app)
+            << std::hex << uintptr_t(launch.kernel) - uintptr_t(library.dli_fbase) << '\n';
 }
 
 // A line of "COUNT NAME" for each name since the last call.

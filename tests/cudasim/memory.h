@@ -35,6 +35,7 @@ void check_red_zones();
 // kernel launched so far, since any of them may have written the work's input, unless it has uploaded that itself.
 CUDASIM_EXPORT void defer(cudaStream_t stream, const void *input, std::function<void()> work);
 extern uint64_t launches;
+void note_launch(const Launch &launch);
 
 // Sets up shared memory for one launch.
 class SharedMemory {

@@ -11,10 +11,11 @@ namespace {
 thread_local cudaError_t last_error;
 std::mutex attribute_mutex;
 std::map<const void *, size_t> dynamic_shared_limits;
-// CUDASIM_SHARED_KB plays a card that gives a block less shared memory.
-const size_t shared_bytes = getenv("CUDASIM_SHARED_KB") ? atoi(getenv("CUDASIM_SHARED_KB")) << 10 : kMaxSharedBytes;
+// The environment may have it play another card, or another driver.
+int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+const size_t shared_bytes = setting("CUDASIM_SHARED_KB", kMaxSharedBytes >> 10) << 10;
 const cudaDeviceProp kH100{"NVIDIA H100 (cudasim)",
-                           9,
+                           setting("CUDASIM_MAJOR", 9),
                            0,
                            132,
                            32,
@@ -55,7 +56,9 @@ const char *cudaGetErrorString(cudaError_t error) {
     return "unrecognized error code";
 }
 
-cudaError_t cudaDriverGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int *version) {
+    return *version = setting("CUDASIM_DRIVER", CUDART_VERSION), cudaSuccess;
+}
 cudaError_t cudaGetDeviceCount(int *count) { return *count = 1, cudaSuccess; }
 cudaError_t cudaGetDevice(int *device) { return *device = 0, cudaSuccess; }
 cudaError_t cudaSetDevice(int device) { return device ? set_error(cudaErrorInvalidDevice) : cudaSuccess; }

@@ -189,8 +189,7 @@ void run_grid(const Launch &requested) {
     DeviceAccess access;
     static Order order;
     launch = &requested;
-    count(launch->name);
-    launches++;
+    note_launch(requested);
     check_launch_limits(0);
     gridDim = launch->grid, blockDim = launch->block;
     std::vector<size_t> blocks(size_t{gridDim.x} * gridDim.y * gridDim.z);
