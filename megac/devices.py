@@ -26,7 +26,7 @@ def _open(device: str) -> None:
         level = os.environ.get("MEGAC_CPU_LEVEL") or _C.vector_level()
         _C.open_device(False, LIBRARIES / f"cpu_{level}.so", 0)
         return
-    library = Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so")
+    library = Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so").absolute()
     if not library.exists():
         raise _C.DeviceError(f"this megac was built without CUDA ({library} is missing); install it with nvcc on PATH")
     if world.size() > 1:

@@ -1,7 +1,8 @@
 """Judges the CUDA kernels by what nvcc reported when it built them, and by their machine code. Needs no GPU.
 
 Fails on a warning, a serialised wgmma, a spill in a kernel not named "plain", narrow accesses in a memory-bound
-kernel, and NCCL calls that were not checked against nccl.h. With --table, prints each kernel's registers and local memory for sm_90a.
+kernel, NCCL calls that were not checked against nccl.h, and a library that does not load.
+With --table, prints each kernel's registers and local memory for sm_90a.
 """
 
 import os
@@ -11,6 +12,8 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+
+from megac.devices import why_no_cuda
 
 OBJECTS = Path("build/objects/megac.lib.cuda")
 WHEEL_TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")  # the dependency group "sass"
@@ -78,6 +81,8 @@ def main() -> str | None:
     faults = [*(fault for report in reports for fault in judge_report(report)), *judge_accesses(code)]
     if "/nccl.h" not in (OBJECTS / "kernels/cuda/nccl/collectives.d").read_text():
         faults.append("nvcc found no nccl.h to check the calls of NCCL against")
+    if "cannot load" in (reason := why_no_cuda() or ""):
+        faults.append(reason)
     print(f"{len(code)} kernels, {len(faults)} faults")
     return "\n".join(faults) or None
 

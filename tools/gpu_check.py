@@ -73,7 +73,7 @@ def stages(has_gpu: bool) -> Iterator[list[Step]]:
     yield [
         Step("compiler reports", f"{PYTHON} tools/check_cuda.py", 90, False),
         Step("conformance", f"{conformance} gpu", 60),
-        *(Step(path, f"{PYTEST} {path}", 90) for path in re.findall(r"(?m)^(tests/\S+\.py): \d+$", listing.output)),
+        *(Step(path, f"{PYTEST} {path}", 120) for path in re.findall(r"(?m)^(tests/\S+\.py): \d+$", listing.output)),
     ]
     for name, seconds in BENCHMARKS.items():
         yield [Step(name, f"{PYTHON} benchmarks/run.py {name}", seconds)]

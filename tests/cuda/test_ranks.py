@@ -14,11 +14,12 @@ JOB += words("--hidden-dropout 0.2 --attention-dropout 0.2")
 TENSOR, PIPELINE = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 1"
 GLM = "--seq-length 64 --max-position-embeddings 64 --length-per-sample 48 --deepnorm --position-embedding-type rotary"
+HYBRID = "--mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2 --hybrid-override-pattern M*"
 
 
-def assert_all_match(cases, ranks, **options):
+def assert_all_match(cases, ranks):
     comparisons = [Comparison(script_of(family), words(JOB, flags), layout) for family, flags, layout in cases]
-    found = compare_layouts(comparisons, ranks, steps=2, **options)
+    found = compare_layouts(comparisons, ranks, steps=2)
     assert dict(zip(cases, found, strict=True)) == {case: [] for case in cases}
 
 
@@ -26,6 +27,7 @@ def test_two_ranks_match_one_process():
     cases = [
         ("gpt", LLAMA, f"{TENSOR} --sequence-parallel"),
         ("glm", GLM, TENSOR),
+        ("mamba", HYBRID, f"{TENSOR} --sequence-parallel"),
         ("gpt", "--reset-attention-mask", PIPELINE),
         ("gpt", "--num-layers 4", f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1"),
         *(("gpt", "", f"--zero-stage {stage}") for stage in range(4)),

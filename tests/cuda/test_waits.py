@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.cuda, needs_simulator]
 FAMILIES = {
     "gpt": "--reset-attention-mask --eod-mask-loss --calculate-per-token-loss --fp16",
     "glm": "--seq-length 64 --max-position-embeddings 64 --length-per-sample 48 --position-embedding-type rotary",
+    "mamba": "--mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2 --hybrid-override-pattern M*",
 }
 
 
