@@ -69,8 +69,10 @@ class MambaMixer(_C.Mixer, Module):
     def make_states(self, slots: int) -> None:
         """Makes room for decoding that many sequences. A sequence starts from a slot that holds zeros."""
         channels, _, taps = self.conv1d.weight.local_shape
-        self.conv_states = _C.full((slots, taps - 1, channels), 0, self.conv1d.weight.stored_dtype, None)
-        self.scan_states = _C.full((slots, self.heads, self.head_size, self.state_size), 0, float32, None)
+        self.conv_states, self.scan_states = (  # both or, if memory runs out, neither
+            _C.full((slots, taps - 1, channels), 0, self.conv1d.weight.stored_dtype, None),
+            _C.full((slots, self.heads, self.head_size, self.state_size), 0, float32, None),
+        )
 
 
 class MambaLayer(ResidualLayer):
