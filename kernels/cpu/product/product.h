@@ -45,8 +45,9 @@ MG_INLINE int64_t word_count(const operand *x) { return x->paired ? (x->k + 1) /
 operand part_of(const operand *x, int64_t line, int64_t lines, int64_t first, int64_t depth);
 /* An operand that lies along k, with zeros up to `depth` words: in place if it can be, else in `buffer`. */
 words read_lines(const operand *x, int64_t depth, float *buffer);
-/* As [panels][words][PANEL], with zeros up to a whole vector of lines. */
-MG_INLINE int64_t panel_floats(int64_t depth) { return mg_round_up(depth, LANES) * PANEL; }
+/* As [panels][words][PANEL], with zeros up to a whole vector of lines. A cache line between two panels keeps
+ * them out of each other's cache sets. */
+MG_INLINE int64_t panel_floats(int64_t depth) { return mg_round_up(depth, LANES) * PANEL + LINE_FLOATS; }
 MG_INLINE int64_t packed_floats(int64_t lines, int64_t depth) {
     return mg_ceil_div(lines, PANEL) * panel_floats(depth);
 }
@@ -56,6 +57,12 @@ enum { STRIP_STEP = 8, STRIP_FLOATS = DEPTH * STRIP_STEP + LINE_FLOATS, MAX_PACK
 void pack_strips(const operand *x, float *to);
 
 /* ---- tile.c ---- */
+
+/* Rows of memory that will be read next. */
+typedef struct {
+    const char *data;
+    int64_t rows, bytes, stride;
+} region;
 
 /* c = alpha * a b + beta * addend, for up to STRIP rows. */
 typedef struct {
@@ -68,6 +75,7 @@ typedef struct {
     const float *addend; /* may be NULL, or c */
     float *c;
     int64_t ld_addend, ldc;
+    region ahead; /* fetched a little with each panel, so that the arithmetic hides the wait */
 } strip_product;
 void multiply_strip(const strip_product *p);
 

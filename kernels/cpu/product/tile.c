@@ -8,7 +8,7 @@ MG_INLINE void multiply_tile(const strip_product *p, const float *b, int64_t col
     float *c = p->c + col;
     UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
         __builtin_prefetch(c + i * ldc + j, 1);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int64_t k = p->depth; k > 0; k--, a += step, b += b_step) {
         vec right[VECTORS];
         UNROLLED for (int64_t j = 0; j < vectors; j++) right[j] = load(b + j * LANES);
@@ -61,7 +61,14 @@ static void multiply_edge(const strip_product *p, const float *b, int64_t col) {
 
 void multiply_strip(const strip_product *p) {
     const float *b = p->b;
-    for (int64_t col = 0; col < p->cols; col += PANEL, b += p->b_panel) {
+    region ahead = p->ahead;
+    const int64_t pace = ahead.rows ? mg_ceil_div(ahead.rows * mg_ceil_div(ahead.bytes, 64) * PANEL, p->cols) : 0;
+    for (int64_t col = 0, byte = 0; col < p->cols; col += PANEL, b += p->b_panel) {
+        for (int64_t line = 0; line < pace && ahead.rows > 0; line++) {
+            __builtin_prefetch(ahead.data + byte, 0, 2);
+            if ((byte += 64) >= ahead.bytes)
+                byte = 0, ahead.data += ahead.stride, ahead.rows--;
+        }
         const int64_t cols = mg_min(PANEL, p->cols - col);
         if (cols % LANES)
             multiply_edge(p, b, col);
