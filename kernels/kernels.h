@@ -249,6 +249,10 @@ typedef struct {
     int (*upload)(void *to, const void *host, size_t bytes);     /* does not wait; `host` is free on return */
     int (*download)(void *host, const void *from, size_t bytes); /* waits */
     int (*synchronize)(void);
+    /* For profiles. `mark` notes, without waiting, when the work launched so far ends; a number may be used again.
+     * After a wait, `read_mark` gives that time from mark 0. */
+    int (*mark)(int64_t number);
+    int (*read_mark)(int64_t number, double *seconds);
     /* A GPU's alone: its number for CUDA, and a wait for all its streams, other libraries' too. */
     int ordinal;
     int (*synchronize_all)(void);

@@ -86,6 +86,8 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
         .upload = copy,
         .download = copy,
         .synchronize = synchronize,
+        .mark = cpu_mark,
+        .read_mark = cpu_read_mark,
         .map = cpu_map,
         .reduce = cpu_reduce,
         .gather_rows = cpu_gather_rows,

@@ -85,6 +85,8 @@ MG_INLINE float mg_reciprocal(float x) { return 1.f / x; }
 
 /* ---- The table's entries ---- */
 
+int cpu_mark(int64_t number);
+int cpu_read_mark(int64_t number, double *seconds);
 int cpu_map(const mg_map_args *a);
 int cpu_reduce(const mg_reduce_args *a);
 int cpu_gather_rows(const mg_gather_args *a);

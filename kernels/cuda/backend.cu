@@ -23,6 +23,8 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.upload = cuda_upload;
     table.download = cuda_download;
     table.synchronize = cuda_synchronize;
+    table.mark = cuda_mark;
+    table.read_mark = cuda_read_mark;
     table.synchronize_all = [] { return check(cudaDeviceSynchronize(), "a kernel"); };
     if (check(cudaGetDevice(&table.ordinal), "opening the GPU") < 0)
         return nullptr;

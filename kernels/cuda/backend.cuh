@@ -24,6 +24,8 @@ void cuda_release(void *data, size_t bytes);
 int cuda_upload(void *to, const void *from, size_t bytes);
 int cuda_download(void *to, const void *from, size_t bytes);
 int cuda_synchronize();
+int cuda_mark(int64_t number);
+int cuda_read_mark(int64_t number, double *seconds);
 
 int cuda_map(const mg_map_args *a);
 int cuda_reduce(const mg_reduce_args *a);

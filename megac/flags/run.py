@@ -55,8 +55,19 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--log-world-size-to-tensorboard", "also the number of ranks")
     add.switch("--no-log-loss-scale-to-tensorboard", "leave out the loss scale", "log_loss_scale_to_tensorboard")
 
+    add = Section(parser, "Profiling")
+    add.switch("--profile", "print a step's time by op, and write a trace for Perfetto")
+    add.value("--profile-step-start", count, 10, "begin after this many steps")
+    add.value("--profile-step-end", count, 12, "end after this many")
+    add.value("--profile-ranks", count, [], "the ranks that do so; else all", nargs="+")
+    add.value("--profile-dir", str, "profile", "the folder for the traces", metavar="DIR")
+
 
 def resolve(args: Namespace) -> None:
+    if args.profile and args.profile_step_end <= args.profile_step_start:
+        raise InputError(
+            f"--profile-step-end {args.profile_step_end} is not above --profile-step-start {args.profile_step_start}"
+        )
     at_most_one(args, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
     if args.finetune and not (args.load or args.pretrained_checkpoint):
         raise InputError("--finetune needs --load or --pretrained-checkpoint")

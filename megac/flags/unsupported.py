@@ -37,8 +37,8 @@ IGNORED = {
         dist-ckpt-strictness= dist-ckpt-optim-fully-reshardable ckpt-fully-parallel-save no-ckpt-fully-parallel-save
         ckpt-fully-parallel-load ckpt-assume-constant-structure""",
     "Monitoring (no such output appears)": """
-        wandb-project= wandb-exp-name= wandb-entity= wandb-save-dir= profile profile-step-start= profile-step-end=
-        profile-ranks=... log-progress logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing rerun-mode=
+        wandb-project= wandb-exp-name= wandb-entity= wandb-save-dir= log-progress logging-level=
+        tensorboard-queue-size= no-barrier-with-level-1-timing rerun-mode=
         check-weight-hash-across-dp-replicas-interval= record-memory-history no-log-learnig-rate-to-tensorboard
         no-one-logger""",
     "Settings of what is refused below": """

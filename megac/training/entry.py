@@ -24,6 +24,7 @@ from megac.training.history import History
 from megac.training.job import Job, ModelProvider, get_model
 from megac.training.log import Log
 from megac.training.micro_batches import ForwardStep
+from megac.training.profiler import Profiler
 from megac.training.stopping import Stopper
 from megac.training.timers import Timers
 
@@ -81,6 +82,7 @@ def _pretrain(
         stack.enter_context(context.providing(args=args, tokenizer=args.tokenizer, timers=timers))
         source = checkpoint_to_load(args)
         opening.announce_job(args, with_flags=argv is None)
+        profiler = Profiler(args)
 
         chunks = get_model(model_provider)
         opening.announce_model(chunks)
@@ -93,7 +95,7 @@ def _pretrain(
         log = stack.enter_context(Log(job))
         stack.enter_context(context.providing(tensorboard_writer=log.tensorboard))
         stack.enter_context(_saves_finished())
-        if args.skip_train or loop.train(job, feeds, log, stopper):
+        if args.skip_train or loop.train(job, feeds, log, stopper, profiler):
             loop.evaluate_at_the_end(job, feeds, log)
     for chunk in chunks:
         chunk.eval()

@@ -7,6 +7,7 @@ from megac.training.feeds import Feed, Feeds
 from megac.training.job import Iterators, Job
 from megac.training.log import Log
 from megac.training.opening import print_datetime
+from megac.training.profiler import Profiler
 from megac.training.stopping import Stopper
 
 
@@ -53,7 +54,7 @@ def _pass_over_data(job: Job, feed: Feed, iterators: Iterators) -> Iterators:
     return iterators
 
 
-def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper) -> bool:
+def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper, profiler: Profiler) -> bool:
     """Returns whether the run reached its end."""
     args, iterators = job.args, feeds.train.iterators(resuming.data_position(job.args))
     print_datetime("before the start of training step")
@@ -61,11 +62,17 @@ def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper) -> bool:
     reason = None
     while not reason and job.iteration < args.train_iters:
         iterators = _pass_over_data(job, feeds.train, iterators)
-        log.step(job.step(iterators))
+        with profiler.step(job.iteration + 1):
+            step = job.step(iterators)
+        log.step(step)
         if _is_due(job.iteration, args.eval_interval):
             _validate(job, feeds, log)
         reason = stopper.reason(job.iteration)
-        if args.save and (reason or _is_due(job.iteration, args.save_interval) or job.iteration == args.train_iters):
+        is_last = bool(reason) or job.iteration == args.train_iters
+        if profile := profiler.report_if_due(job.iteration, is_last):
+            with log.progress.aside():
+                print(profile, flush=True)
+        if args.save and (is_last or _is_due(job.iteration, args.save_interval)):
             with log.progress.aside():
                 resuming.save(job, feeds)
         checkpoint.finish_saving(wait=False)

@@ -15,8 +15,8 @@ DIGEST = """
 import hashlib, numpy, megac
 from support.models import tiny_gpt, train_step
 digest, tokens = hashlib.sha256(), numpy.random.default_rng(0).integers(700, size=(3, 301))
-for dtype in (megac.float32, megac.bfloat16):
-    model = tiny_gpt(hidden_size=96, num_query_groups=2, vocab_size=700, max_position_embeddings=300, params_dtype=dtype)
+for kind in (megac.float32, megac.bfloat16):
+    model = tiny_gpt(hidden_size=96, num_query_groups=2, vocab_size=700, max_position_embeddings=300, params_dtype=kind)
     optimizer = megac.optim.AdamW(model, clip_grad=0.1)
     for step in range(2):
         digest.update(repr(train_step(model, optimizer, tokens, step)).encode())

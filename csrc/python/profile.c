@@ -1,0 +1,32 @@
+/* Profiles of the default device. */
+#include "csrc/core/profile.h"
+
+#include "bindings.h"
+
+static PyObject *start_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg)) {
+    return MG_NONE_RESULT(mg_start_profile(mg_default_device));
+}
+
+static PyObject *stop_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg)) {
+    int64_t count;
+    mg_span *spans = mg_stop_profile(&count);
+    PyObject *list = spans ? PyList_New(count) : mg_py_raise();
+    for (int64_t i = 0; list && i < count; i++) {
+        const mg_work *work = &spans[i].work;
+        PyObject *span = Py_BuildValue("sdddd(lll)", work->name, spans[i].start, spans[i].end, work->flops, work->bytes,
+                                       work->shape[0], work->shape[1], work->shape[2]);
+        if (span)
+            PyList_SET_ITEM(list, i, span);
+        else
+            Py_CLEAR(list);
+    }
+    free(spans);
+    return list;
+}
+
+PyMethodDef mg_profile_functions[] = {
+    {"start_profile", start_profile, METH_NOARGS, "Time each kernel of the default device from now on."},
+    {"stop_profile", stop_profile, METH_NOARGS,
+     "(name, start, end, FLOPs, bytes, shape) of the whole profile, and then of each call."},
+    {0},
+};
