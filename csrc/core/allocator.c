@@ -79,11 +79,11 @@ static void trim(mg_allocator *allocator, mg_block *block, size_t bytes) {
     list_as_free(allocator, rest);
 }
 
-/* A segment is at most a sixteenth larger than a large block. Whole steps of SEGMENT_BYTES lost a tenth of gpt-cpu's
- * memory, whose parameters come in blocks of just over 3 MiB. */
+/* A segment is at most 3% larger than a large block, and whole pages of 64 KiB. Whole steps of SEGMENT_BYTES lost a
+ * tenth of gpt-cpu's memory, whose parameters come in blocks of just over 3 MiB. */
 static size_t segment_bytes(size_t bytes) {
     size_t step = SEGMENT_BYTES;
-    while (bytes > SEGMENT_BYTES && step > bytes / 16)
+    while (bytes > SEGMENT_BYTES && step > bytes / 32)
         step /= 2;
     return (bytes + step - 1) / step * step;
 }

@@ -112,13 +112,14 @@ static mg_tensor *find_logits(mg_tensor *const *saved, mg_tensor *x, int64_t fir
 static int chunk_backward(mg_node *n, mg_tensor *dx, int64_t first, int64_t rows) {
     mg_tensor *x = rows_of(n->saved[X], first, rows), *kept = n->saved[LOGITS];
     mg_tensor *grad = into_gradient(n, kept ? rows_of(kept, first, rows) : find_logits(n->saved, x, first), first);
-    if (!grad || (dx && mg_multiply(rows_of(dx, first, rows), (mg_product){grad, n->saved[WEIGHT], .alpha = 1}) < 0))
+    if (!grad || mg_project_parameter_gradients(n, grad, x, ((loss_attrs *)n->attrs)->weight_grad_scale) < 0)
         return -1;
-    return mg_project_parameter_gradients(n, grad, x, ((loss_attrs *)n->attrs)->weight_grad_scale);
+    return dx ? mg_multiply(rows_of(dx, first, rows), (mg_product){grad, n->saved[WEIGHT], .alpha = 1}) : 0;
 }
 
+/* This is a step's peak of memory, so x's gradient takes x's place if it can. */
 static int head_loss_backward(mg_node *n) {
-    mg_tensor *x = n->saved[X], *dx = mg_wants(n, 0) ? mg_empty_like(x) : NULL;
+    mg_tensor *x = n->saved[X], *dx = !mg_wants(n, 0) ? NULL : mg_is_unique(x) ? x : mg_empty_like(x);
     int status = mg_wants(n, 0) && !dx ? -1 : 0;
     for (int64_t first = 0, rows = chunk_rows(x); status == 0 && first < mg_max(mg_rows(x), 1); first += rows) {
         const mg_scope scope = mg_open_scope();
