@@ -1,0 +1,87 @@
+/* The scan's forward pass, in which a task walks one sequence for a run of heads, and its step of one token. */
+#include "chunk.h"
+
+enum { MAX_RUN = 8 };
+
+typedef struct {
+    const mg_scan_args *args;
+    int run;
+} forward_job;
+
+static float *cached_state(const mg_scan_args *a, mg_sequence s, int head) {
+    return a->states + ((int64_t)s.slot * a->heads + head) * state_floats(a);
+}
+
+/* R is NULL where it is zero. */
+static void write_output(const chunk *c, int head, const float *R) {
+    const int64_t P = c->P;
+    const float skip = c->args->skip[head], *X = c->X;
+    float *Y = c->Y;
+    if (R)
+        multiply(false, true, c->rows, P, c->N, 1, c->C, c->N, R, c->N, 0, Y, P);
+    else
+        memset(Y, 0, (size_t)(c->rows * P) * sizeof(float));
+    for (int64_t i = 0; i < c->rows; i++) {
+        const float e = c->e[i];
+#pragma omp simd
+        for (int64_t p = i * P; p < (i + 1) * P; p++)
+            Y[p] = e * Y[p] + skip * X[p];
+    }
+    build_mixing(c);
+    multiply_by_triangle(c, Y, false, c->M, c->U, P, 1);
+    store_tile(c->args->dtype, y_at(c->args, c->first, head), mg_scan_inner(c->args), Y, c->rows, P);
+}
+
+static void forward_task(const void *context, int64_t task, float *scratch) {
+    const forward_job *job = context;
+    const mg_scan_args *a = job->args;
+    const mg_sequence s = a->sequences.list[task * job->run / a->heads];
+    const int first_head = (int)(task * job->run % a->heads);
+    chunk c = carve_chunk(a, scratch);
+    float *states = a->states ? cached_state(a, s, first_head) : c.states;
+    for (int64_t number = 0; number < chunks_in(s); number++) {
+        const bool is_zero = !number && !a->states;
+        move_to_chunk(&c, s, number);
+        load_group(&c, first_head);
+        for (int h = 0; h < job->run; h++) {
+            float *R = states + h * state_floats(a);
+            load_head(&c, first_head + h);
+            write_output(&c, first_head + h, is_zero ? NULL : R);
+            if (number + 1 < chunks_in(s) || a->states)
+                advance_state(&c, R, is_zero);
+        }
+    }
+}
+
+/* Nothing is summed over heads, so the run changes no bit: the longest task gets at most half a thread's share. */
+int cpu_scan_forward(const mg_scan_args *a) {
+    const int64_t share = a->tokens * a->heads / ((int64_t)a->sequences.longest * thread_count());
+    const forward_job job = {a, run_of_heads(a, mg_min(MAX_RUN, share / 2))};
+    return parallel_for((int64_t)a->sequences.count * a->heads / job.run, tile_floats(a) + job.run * state_floats(a),
+                        forward_task, &job);
+}
+
+static void step_task(const void *context, int64_t task, float *scratch) {
+    const mg_scan_args *a = context;
+    const mg_sequence s = a->sequences.list[task / a->heads];
+    const int head = (int)(task % a->heads);
+    const int64_t P = a->head_size, N = a->state_size;
+    const float *B = widen(a->dtype, xbc_at(a, s.first, mg_scan_column(a, head, 0)), N, scratch);
+    const float *C = widen(a->dtype, xbc_at(a, s.first, mg_scan_column(a, head, 1)), N, scratch + N);
+    const float *x = widen(a->dtype, xbc_at(a, s.first, head * P), P, scratch + 2 * N);
+    const float step = step_at(a, s.first, head).size, decay = expf(-step * expf(a->a_log[head]));
+    float *y = scratch + 2 * N + P, *S = cached_state(a, s, head);
+    for (int64_t p = 0; p < P; p++, S += N) {
+        const float u = step * x[p];
+#pragma omp simd
+        for (int64_t n = 0; n < N; n++)
+            S[n] = decay * S[n] + u * B[n];
+        y[p] = dot(S, C, N) + a->skip[head] * x[p];
+    }
+    narrow(a->dtype, y_at(a, s.first, head), y, P);
+}
+
+int cpu_scan_step(const mg_scan_args *a) {
+    return parallel_for((int64_t)a->sequences.count * a->heads, 2 * ((int64_t)a->head_size + a->state_size), step_task,
+                        a);
+}
