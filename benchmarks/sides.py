@@ -33,7 +33,11 @@ def tuned_environment() -> dict[str, str] | None:
     if not library.exists():
         print(f"no tuned peer: {library} is missing; install micromamba or set OPENBLAS_PREFIX", file=sys.stderr)
         return None
-    return {"LD_PRELOAD": str(library), "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+    batched = cache_home / "megac-peer-sgemm-batch.so"  # -nostdlib leaves it OpenBLAS's OpenMP runtime
+    flags = ["-O2", "-fopenmp", "-fPIC", "-shared", "-nostdlib", "-o", batched]
+    cache_home.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cc", *flags, HERE / "sgemm_batch.c"], check=True)
+    return {"LD_PRELOAD": f"{batched} {library}", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def run_side(python: str, script: str, *arguments: object, **environment: str) -> dict[str, Any]:
@@ -42,7 +46,7 @@ def run_side(python: str, script: str, *arguments: object, **environment: str) -
     command, started = [python, str(HERE / script), *map(str, arguments)], time.time()
     done = subprocess.run(command, env=inherited | environment, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise SideFailed(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+        raise SideFailed(f"{' '.join(command)} failed with status {done.returncode}:\n{done.stderr[-2000:]}")
     result = json.loads(done.stdout.splitlines()[-1])
     if "first_step_ended" in result:
         result["first_step_s"] = result.pop("first_step_ended") - started

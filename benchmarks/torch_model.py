@@ -141,6 +141,11 @@ class Model(nn.Module):
             x = block(x, self.rope, mask)
         return self.loss(x, labels)
 
+    def compile_parts(self) -> None:
+        for block in self.blocks:
+            block.compile(dynamic=False)
+        self.embed, self.loss = torch.compile(self.embed), torch.compile(self.loss)
+
     def by_megac_name(self) -> dict[str, Tensor]:
         found = {"embedding.word_embeddings.weight": self.embedding.weight}
         if self.positions is not None:

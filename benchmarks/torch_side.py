@@ -6,12 +6,13 @@ GLM's mask), mamba_ssm's fused kernels, gradient clipping and fused AdamW.
 
 import json
 import time
+from importlib import import_module
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
-from torch_model import Model
 from workload import (
     CLIP,
     LEARNING_RATE,
@@ -22,6 +23,9 @@ from workload import (
     time_steps,
     workload_of,
 )
+
+# Each peer's module here, and the package whose version is reported.
+PEERS = {"PyTorch": ("torch_model", "torch"), "transformers": ("transformers_model", "transformers")}
 
 
 def mask_of(workload: Workload) -> Any:
@@ -35,7 +39,7 @@ def mask_of(workload: Workload) -> Any:
     return (column <= column[:, None]) | (column < prefix[:, None, None, None])
 
 
-def train(workload: Workload, model: Model, steps: int) -> dict[str, Any]:
+def train(workload: Workload, model: torch.nn.Module, steps: int) -> dict[str, Any]:
     groups = [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": WEIGHT_DECAY * decays}
         for decays in (True, False)
@@ -67,16 +71,16 @@ def main() -> None:
     if on_gpu:
         torch.set_default_device("cuda")
     torch.optim.AdamW([torch.zeros(1)])  # its first use imports much of torch
-    imported, model = peak_resident_bytes(), Model(workload.config)
+    module, package = PEERS[workload.peer]
+    make_model = import_module(module).Model
+    imported, model = peak_resident_bytes(), make_model(workload.config)
     began = time.time()
     if args.weights:
         model.load_megac_weights(np.load(args.weights))
     loading_s = time.time() - began
     if not args.eager:
-        for block in model.blocks:
-            block.compile(dynamic=False)
-        model.embed, model.loss = torch.compile(model.embed), torch.compile(model.loss)
-    result = train(workload, model, args.steps) | {"version": torch.__version__}
+        model.compile_parts()
+    result = train(workload, model, args.steps) | {"version": version(package)}
     result["first_step_ended"] -= loading_s  # which only the comparison needs
     result["peak_bytes"] = torch.cuda.max_memory_allocated() if on_gpu else peak_resident_bytes() - imported
     print(json.dumps(result))

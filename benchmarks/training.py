@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import report
 from sides import run_megac, run_torch, tuned_environment
-from workload import WORKLOADS
+from workload import WORKLOADS, peer_of
 
 # How far, relatively, the sides may differ in any step's loss and gradient norm.
 TOLERANCES = {"float32": {"losses": 1e-5, "grad_norms": 1e-3}, "bfloat16": {"losses": 2e-3, "grad_norms": 5e-2}}
@@ -43,7 +43,7 @@ class Comparison:
 
     def ratios(self, mode: str) -> list[str]:
         """Speed against the faster of a mode's stock and tuned runs; memory and the start against the stock run."""
-        stock, target = f"PyTorch {mode}", WORKLOADS[self.workload].get("target", {})
+        stock, target = f"{peer_of(self.workload)} {mode}", WORKLOADS[self.workload].get("target", {})
         found = {
             "speed": min(self.ratio(side, "tokens_per_s") for side in self.runs if side.startswith(stock)),
             "memory": self.ratio(stock, "peak_bytes"),
@@ -76,9 +76,9 @@ def peers_of(workload: str, modes: list[str]) -> dict[str, tuple[list[str], dict
     peers = {}
     for mode in modes:
         flags = ["--eager"] if mode == "eager" else []
-        peers[f"PyTorch {mode}"] = flags, {}
+        peers[f"{peer_of(workload)} {mode}"] = flags, {}
         if WORKLOADS[workload]["device"] == "cpu" and (tuned := tuned_environment()):
-            peers[f"PyTorch {mode}, tuned"] = flags, tuned
+            peers[f"{peer_of(workload)} {mode}, tuned"] = flags, tuned
     return peers
 
 
@@ -110,7 +110,8 @@ def main() -> None:
     if WORKLOADS[args.workload]["device"] == "cuda":
         report.need_gpu()
     found = compare(args.workload, args.rounds, args.steps, args.peers)
-    device, version = found.runs["megac"][0]["device"], found.runs[f"PyTorch {args.peers[0]}"][0]["version"]
+    peer = peer_of(args.workload)
+    device, version = found.runs["megac"][0]["device"], found.runs[f"{peer} {args.peers[0]}"][0]["version"]
     parts = [
         report.table(["Against", "Tokens a second", "Peak memory", "Step 1 sooner"], map(found.ratios, args.peers)),
         found.chart() if args.chart else "",
@@ -118,7 +119,7 @@ def main() -> None:
             ["Side", "Tokens a second", "Peak MiB", "Seconds to the end of step 1", "Loss differs by"],
             map(found.details, found.runs),
         ),
-        f"megac on {device}; PyTorch {version}.",
+        f"megac on {device}; {peer} {version}.",
     ]
     print(*filter(None, parts), sep="\n\n")
     sys.exit("\n".join(found.disagreements()) or None)

@@ -28,6 +28,7 @@ class Workload:
     config: dict[str, Any]
     target: dict[str, Any] = field(default_factory=dict)
     model: str = "GPTModel"
+    peer: str = "PyTorch"
     prefix: bool = False
 
     def __post_init__(self) -> None:
@@ -49,6 +50,10 @@ class Workload:
     def prefix_lengths(self) -> NDArray[np.int64]:
         """Of GLM's mask: each sample sees from 10% to 80% of itself in both directions."""
         return (np.linspace(0.1, 0.8, self.micro_batch_size) * self.seq_length).astype(np.int64)
+
+
+def peer_of(name: str) -> str:
+    return Workload(**WORKLOADS[name]).peer
 
 
 def side_parser(description: str | None) -> argparse.ArgumentParser:
