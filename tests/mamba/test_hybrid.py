@@ -105,6 +105,12 @@ def test_the_mixer_starts_and_decays_as_megatrons():
     assert {n for n, p in parameters.items() if p.dtype == megac.float32} == {"dt_bias", "A_log", "D"}
 
 
+def test_every_kind_of_layer_ends_with_a_matrix_scaled_by_the_number_of_layers():
+    weights = hybrid("M*-M", hidden_size=128, heads=32, init_method_std=0.02).state_dict()
+    ends = [w for name, w in weights.items() if name.endswith(("_proj.weight", "fc2.weight")) and "in_" not in name]
+    assert [w.std() for w in ends] == pytest.approx([0.01] * 4, rel=0.02)
+
+
 def test_a_layer_of_the_8b_model_has_megatrons_size():
     layer = hybrid("M", hidden_size=4096, heads=None, size=64, groups=8, state=128).decoder.layers[0]
     assert sum(parameter.local_size for parameter in layer.parameters()) == 109_640_064
