@@ -48,7 +48,6 @@ def levels():
 def assert_level(before, after, repeats):
     """The last three counts wobble. They get less room than a leak of one object in each repeat would take."""
     room = Counter({"Python's blocks": repeats - 1, "references": repeats - 1, "resident bytes": 2 << 20})
-    print(after - before)
     assert not after - before - room
 
 

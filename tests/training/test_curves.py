@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 from support.jobs import DATA, MEGATRON, TOKENIZER, curve, example, recorded_weights, train, words
+from support.ranks import needs_mpi, on_ranks
 
 import megac
 
@@ -31,18 +32,47 @@ def assert_identical(first, second):
     np.testing.assert_equal(first.model.state_dict(), second.model.state_dict())
 
 
-@pytest.mark.parametrize("name", ["tiny_gpt", "tiny_llama"])
-def test_twenty_steps_follow_megatrons(name):
-    case = json.loads((MEGATRON / f"{name}.json").read_text())
-    alone = "--device cpu --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
+def recorded_case(name):
+    return json.loads((MEGATRON / f"{name}.json").read_text())
+
+
+def history_of(name, layout=""):
+    case = recorded_case(name)
     padding = f"--padded-vocab-in-softmax --padded-vocab-size {case['padded_vocab_size']}"
-    provider = starting_from(lambda model: recorded_weights(case["weights"]))
-    _, history = train(TOKENIZER, DATA, alone, padding, base=words(case["flags"]), model_provider=provider)
+    weights = recorded_weights(case["weights"])
+    provider = starting_from(lambda model: {key: weights[key] for key, _ in model.named_parameters()})
+    return train(TOKENIZER, DATA, "--device cpu", layout, padding, base=words(case["flags"]), model_provider=provider)[1]
+
+
+def assert_follows_megatron(history, name):
+    case = recorded_case(name)
     for ours, theirs in (("lm loss", "lm_loss"), ("grad norm", "grad_norm"), ("params norm", "params_norm")):
         np.testing.assert_allclose([r[ours] for r in history], [r[theirs] for r in case["train"]], rtol=0, atol=1e-4)
     assert [record["learning rate"] for record in history] == [record["logged_lr"] for record in case["train"]]
     evaluations = [record["lm loss"] for record in history.evaluations]
     np.testing.assert_allclose(evaluations, list(case["eval"].values()), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["tiny_gpt", "tiny_llama"])
+def test_twenty_steps_follow_megatrons(name):
+    assert_follows_megatron(history_of(name, "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"), name)
+
+
+def runs_on_four_ranks(folder):
+    flags = "--pipeline-model-parallel-size 2 --bf16 --train-iters 6 --lr-warmup-iters 4"
+    whole, _ = train(flags), train(flags, "--exit-interval 3 --save", folder)
+    resumed = train(flags, "--load", folder)
+    del whole.history[:3]
+    assert_identical(whole, resumed)
+    return history_of("tiny_llama"), history_of("tiny_gpt")
+
+
+@needs_mpi
+def test_four_ranks_follow_megatrons_too_and_resume_identically(tmp_path):
+    """Pitfall 22, on two stages. The Llama runs on 2 x 2 ranks, as it did in Megatron, and the GPT on 4 data ranks."""
+    for llama, gpt in on_ranks(4, runs_on_four_ranks, tmp_path):
+        assert_follows_megatron(llama, "tiny_llama")
+        assert_follows_megatron(gpt, "tiny_gpt")
 
 
 @pytest.mark.parametrize("precision", ["", "--bf16"])
