@@ -1,5 +1,8 @@
 """Megatron-style pretraining in C and CUDA, without PyTorch."""
 
+import importlib as _importlib
+import typing as _typing
+
 from megac import autograd, checkpoint, devices, model, mpu, nn, optim, padding, tensor_parallel, zero
 from megac._C import (
     Batch,
@@ -94,3 +97,11 @@ from megac.ops.rearranging import chunk, gather, split, tril, triu
 from megac.random import initial_seed, manual_seed
 
 __version__ = "0.1.0"
+
+if not _typing.TYPE_CHECKING:  # or a type checker would take any name for one of ours
+
+    def __getattr__(name: str) -> object:
+        """The larger parts are imported on first use."""
+        if name not in ("data", "examples", "glm", "testing", "training", "utils"):
+            raise AttributeError(f"module 'megac' has no attribute {name!r}")
+        return _importlib.import_module(f"megac.{name}")

@@ -12,6 +12,12 @@ class InputError(ValueError):
     """A flag, a setting or a file is wrong. The message names it, the value found and what was expected."""
 
 
+def message_of(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or "out of memory"
+
+
 @contextmanager
 def reported() -> Iterator[None]:
     """Ends the process with one message if the fault lies in its input or its machine. A bug keeps its traceback."""
@@ -21,4 +27,4 @@ def reported() -> Iterator[None]:
         for hook in world.on_failure:
             hook()
         where = f"rank {world.rank()}: " if world.size() > 1 else ""
-        sys.exit(f"megac: error: {where}{str(error) or 'out of memory'}")
+        sys.exit(f"megac: error: {where}{message_of(error)}")

@@ -1,5 +1,6 @@
 """AdamW and SGD, with clipping and fp32 master weights."""
 
+import math
 from collections.abc import Iterable
 
 from megac import _C, mpu
@@ -17,6 +18,8 @@ class Optimizer(_C.Optimizer):
     too (2), and the weights too (3). On several ranks, all must make the same calls.
     """
 
+    state_names: tuple[str, ...] = STATES[:3]
+
     def __init__(
         self,
         model: Module | Iterable[Module] | Iterable[Parameter],
@@ -27,22 +30,36 @@ class Optimizer(_C.Optimizer):
         *,
         clip_grad: float = 0.0,
         zero_stage: int = 0,
-        is_sgd: bool = False,
     ) -> None:
         if zero_stage not in range(4):
             raise ValueError(f"zero_stage is {zero_stage}, expected 0, 1, 2 or 3")
         parts: list[Module | Parameter] = [model] if isinstance(model, Module) else list(model)
-        self._homes = make_units(parts, zero_stage, not is_sgd)
+        if odd := [type(part).__name__ for part in parts if not isinstance(part, Module | Parameter)]:
+            raise TypeError(
+                f"the optimizer got a {odd[0]}, expected modules or megac.nn.Parameters. It has no groups: "
+                "to exempt a parameter from weight decay, set its `decays` to False"
+            )
+        self._homes = make_units(parts, zero_stage, "exp_avg_sq" in self.state_names)
         units = tuple(dict.fromkeys(unit for unit, _ in self._homes.values()))
         super().__init__(units, mpu.get_world_group(), *betas, eps)
         self.lr, self.weight_decay, self.clip_grad = lr, weight_decay, clip_grad
-        self.state_names = STATES[: 2 if is_sgd else 3]
         found = (p for part in parts for p in (part.parameters() if isinstance(part, Module) else [part]))
         self.parameters = list({id(p): p for p in found if id(p) in self._homes}.values())
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Either way, the next gradient overwrites the last."""
+        super().zero_grad()
+
     def step(self, grad_scale: Tensor | float = 1.0) -> float:
         """Updates by the gradients times `grad_scale`. Returns their norm, and changes nothing unless it is finite."""
+        for name in ("lr", "weight_decay", "clip_grad"):
+            if not 0 <= (value := getattr(self, name)) < math.inf:
+                raise ValueError(f"the optimizer's {name} is {value}, expected a number, 0 or more")
         return self.update(self.lr, self.weight_decay, self.clip_grad, grad_scale)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in ("lr", "weight_decay", "clip_grad", "steps"))
+        return f"{type(self).__name__}({len(self.parameters)} parameters, {settings})"
 
     def count_zero_gradients(self) -> int:
         everyone = mpu.get_model_parallel_group().gather_objects({p.name: p.whole_size for p in self.parameters})
@@ -70,6 +87,8 @@ class AdamW(Optimizer):
 
 
 class SGD(Optimizer):
+    state_names = STATES[:2]
+
     def __init__(
         self,
         model: Module | Iterable[Module] | Iterable[Parameter],
@@ -81,4 +100,4 @@ class SGD(Optimizer):
         zero_stage: int = 0,
     ) -> None:
         betas = (momentum, 0.0)
-        super().__init__(model, lr, betas, 1.0, weight_decay, clip_grad=clip_grad, zero_stage=zero_stage, is_sgd=True)
+        super().__init__(model, lr, betas, 1.0, weight_decay, clip_grad=clip_grad, zero_stage=zero_stage)

@@ -8,7 +8,7 @@ from megac.flags import build_parser, unsupported
 PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
 INTRODUCTION = """# Flags
 
-`megac pretrain` and the example scripts take these flags. `python tools/flags_page.py` writes this page from the parser.
+`megac pretrain` and the example scripts take these flags. `python tools/flags_page.py` writes this page.
 
 A repeated flag keeps its last value, `--x=1` is `--x 1`, and abbreviations are not accepted. A flag that is not on this
 page is refused by name. [Training](training.md) explains how the flags work together."""
@@ -50,7 +50,8 @@ def page() -> str:
         f"A job names these in one line of its log. So it does {dependent}, but for those that are refused.",
         _table("| Kind | Flags |", _listed(unsupported.IGNORED)),
         "## Refused",
-        "Without them the job would train something else. A value that asks for nothing, as in `--num-experts 0`, passes.",
+        "Without them the job would train something else. A value that asks for nothing passes, as "
+        "`--num-experts 0` does.",
         _table("| Reason | Flags |", _listed(refused)),
     ]
     return "\n\n".join(parts) + "\n"

@@ -16,11 +16,16 @@ from unittest import mock
 
 from megac import commands
 from megac.flags import build_parser
+from megac.model import GPTModel
+from megac.training import entry
 
 ROOT = Path(__file__).parents[1]
 LIST = ROOT / "tests" / "data" / "public_names.txt"
-MODULES = """autograd checkpoint data.gpt_dataset data.indexed_dataset data.loader generation glm model mpu nn
-    nn.functional nn.init optim padding tensor_parallel testing tokenizer training utils zero"""
+MODULES = """autograd checkpoint data.gpt_dataset data.indexed_dataset data.loader examples.pretrain_glm
+    examples.pretrain_gpt examples.pretrain_mamba generation glm model mpu nn nn.functional nn.init optim padding
+    tensor_parallel testing tokenizer training utils zero"""
+# These accept several of Megatron's forms, and hand the arguments on.
+FORWARDED = {entry.pretrain: entry._pretrain, GPTModel: GPTModel._build}
 Entries = dict[str, list[str]]
 
 
@@ -61,7 +66,7 @@ def _python() -> Iterator[tuple[str, list[str], str | None]]:
     for module, exported in names.items():
         for name in exported:
             value = getattr(module, name)
-            yield f"{module.__name__}.{name}", _arguments(value), None
+            yield f"{module.__name__}.{name}", _arguments(FORWARDED.get(value, value)), None
             bases = value.__mro__ if inspect.isclass(value) else ()
             members = {member for base in bases if base.__module__.startswith("megac") for member in vars(base)}
             inherited = {member for base in bases[1:] if base in (top.Tensor, top.nn.Module) for member in vars(base)}

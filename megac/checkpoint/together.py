@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from megac import mpu
-from megac.errors import InputError
+from megac.errors import InputError, message_of
 
 T = TypeVar("T")
 FAULTS = (OSError, InputError, MemoryError)
@@ -16,7 +16,7 @@ def together(action: Callable[[], T], what: str = "") -> list[T]:
     try:
         result = action()
     except FAULTS as error:
-        fault = (isinstance(error, InputError), str(error) or "out of memory")
+        fault = (isinstance(error, InputError), message_of(error))
     outcomes = world.gather_objects((result, fault))
     for rank, (_, fault) in enumerate(outcomes):
         if fault:

@@ -29,6 +29,13 @@ scale = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
 fraction = _number(float, lambda x: 0 <= x < 1, "a number from 0 up to, but not, 1")
 
 
+def path(text: str) -> str:
+    """An unset variable in a job script must not turn saving or loading off."""
+    if not text:
+        raise ArgumentTypeError("the path is empty")
+    return text
+
+
 class Section:
     """A titled group of flags. `names` holds a flag's spellings, between spaces."""
 

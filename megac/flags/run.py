@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megac import checkpoint
 from megac.errors import InputError
-from megac.flags.kinds import Section, at_most_one, count, positive, require, scale
+from megac.flags.kinds import Section, at_most_one, count, path, positive, require, scale
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -18,15 +18,15 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--exit-signal-handler", "save and stop when any rank gets SIGTERM")
 
     add = Section(parser, "Checkpoints")
-    add.value("--save", str, None, "the folder to save in", metavar="DIR")
+    add.value("--save", path, None, "the folder to save in", metavar="DIR")
     add.value("--save-interval", positive, None, "steps between saves; else only at the end")
     add.value("--save-retain-interval", positive, None, "delete older checkpoints, but for multiples of this")
     add.switch("--async-save", "write the files while training goes on")
     add.switch("--no-save-optim", "save the weights alone")
-    add.value("--load", str, None, "the folder to resume from", metavar="DIR")
+    add.value("--load", path, None, "the folder to resume from", metavar="DIR")
     add.value("--ckpt-step", count, None, "load this iteration rather than the latest")
     add.switch("--finetune", "load the weights alone, and start at step 0")
-    add.value("--pretrained-checkpoint", str, None, "fine-tune from here while --load holds nothing", metavar="DIR")
+    add.value("--pretrained-checkpoint", path, None, "fine-tune from here while --load holds nothing", metavar="DIR")
     add.switch("--no-load-optim", "resume with a fresh optimizer")
     add.switch("--use-checkpoint-args", "take the model's settings from the checkpoint")
     add.switch("--exit-on-missing-checkpoint", "never start fresh, even when --load is also --save")
@@ -41,13 +41,13 @@ def add_flags(parser: ArgumentParser) -> None:
 
     add = Section(parser, "Logs")
     add.value("--log-interval", positive, 100, "steps between lines")
-    add.value("--metrics-file", str, None, "one line of JSON for each logged step", metavar="FILE")
+    add.value("--metrics-file", path, None, "one line of JSON for each logged step", metavar="FILE")
     add.switch("--log-throughput", "TFLOP/s for each rank, and the share of the card's peak")
     add.switch("--log-params-norm", "the norm of all parameters")
     add.switch("--log-num-zeros-in-grad", "the number of gradient entries that are 0")
     add.value("--timing-log-level", (0, 1, 2), 0, "timers up to this level run; each waits for the device")
     add.value("--timing-log-option", ("max", "minmax", "all"), "minmax", "which ranks' times to print")
-    add.value("--tensorboard-dir", str, None, "the folder for TensorBoard's scalars", metavar="DIR")
+    add.value("--tensorboard-dir", path, None, "the folder for TensorBoard's scalars", metavar="DIR")
     add.value("--tensorboard-log-interval", positive, 1, "steps between scalars")
     add.switch("--log-timers-to-tensorboard", "also step time, throughput and the timers")
     add.switch("--log-memory-to-tensorboard", "also the allocator's bytes")

@@ -1,5 +1,6 @@
 """The base of every layer and model: finding parameters by attribute, as PyTorch's Module does."""
 
+import copy
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
@@ -10,7 +11,7 @@ from typing import Any, Self, TypeVar
 from numpy.typing import DTypeLike, NDArray
 
 from megac import dtypes
-from megac._C import Tensor
+from megac._C import Group, Rotary, Tensor
 from megac.nn.parameter import Parameter
 
 T = TypeVar("T")
@@ -129,16 +130,33 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
-    def to(self, dtype: DTypeLike) -> Self:
+    def to(self, target: DTypeLike) -> Self:
+        """To another dtype. A device's name is only checked: a module stays where it was built."""
         for parameter in self.parameters():
-            parameter.convert(dtype)
+            if not (isinstance(target, str) and target in ("cpu", "cuda")):
+                parameter.convert(target)
+            elif parameter._device != target:
+                raise ValueError(f"a module cannot move: call megac.set_device({target!r}) before building it")
         return self
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
 
     def bfloat16(self) -> Self:
         return self.to(dtypes.bfloat16)
 
     def half(self) -> Self:
         return self.to(dtypes.float16)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Groups of ranks and rotary tables are shared."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        for name, part in Module._parts(self):
+            setattr(twin, name, part if isinstance(part, Group | Rotary) else copy.deepcopy(part, memo))
+        return twin
 
     def _outline(self) -> str:
         """A run of children that look alike takes one entry."""

@@ -35,6 +35,7 @@ class Parameter(Tensor):
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(data, requires_grad=requires_grad)
         self._describe(self.shape, self.dtype)
+        self._device = self.device
 
     @classmethod
     def described(
@@ -140,7 +141,19 @@ class Parameter(Tensor):
         if self._is_bound and self.dtype != self.stored_dtype:
             Tensor.__init__(self, self.detach(), dtype, self.device, self.requires_grad)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has this rank's values and the description, but no gradient and no optimizer."""
+        description = {name: value for name, value in vars(self).items() if name not in ("_init", "home")}
+        return _rebuilt, (self.numpy(), self.requires_grad, description)
+
     def __repr__(self) -> str:
         """With the values if they are at hand: printing neither initialises nor gathers."""
         head = f"Parameter({self.name!r}, shape={list(self.whole_shape)}, dtype={self.stored_dtype.name})"
         return f"{head}\n{super().__repr__()}" if self._is_bound and not self.home else head
+
+
+def _rebuilt(values: NDArray[Any], requires_grad: bool, description: dict[str, Any]) -> Parameter:
+    parameter = Parameter.__new__(Parameter)
+    Tensor.__init__(parameter, values, None, description["_device"], requires_grad)
+    vars(parameter).update(description)
+    return parameter

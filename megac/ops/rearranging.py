@@ -78,7 +78,7 @@ def gather(x: Tensor, dim: int, index: Any) -> Tensor:
 
 
 METHODS: dict[str, Any] = {
-    **{f.__name__: f for f in (split, chunk, tril, triu, gather)},
+    **{f.__name__: f for f in (chunk, tril, triu)},  # split and gather mean other things on a Parameter
     "T": property(lambda x: x.permute(*reversed(range(x.ndim)))),
     "view_as": lambda x, other: x.view(other.shape),
     "expand_as": lambda x, other: x.expand(other.shape),

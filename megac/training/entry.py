@@ -62,7 +62,7 @@ def pretrain(
 
 
 def _pretrain(
-    datasets_provider: DatasetsProvider,
+    train_valid_test_dataset_provider: DatasetsProvider,
     model_provider: ModelProvider,
     forward_step_func: ForwardStep,
     extra_args_provider: Callable[[ArgumentParser], ArgumentParser | None] | None = None,
@@ -88,7 +88,7 @@ def _pretrain(
         opening.announce_model(chunks)
         job = Job(args, chunks, forward_step_func, timers)
         resuming.start(job, source)
-        feeds = stack.enter_context(closing(Feeds(args, datasets_provider, len(chunks))))
+        feeds = stack.enter_context(closing(Feeds(args, train_valid_test_dataset_provider, len(chunks))))
         resuming.compare_data(job, feeds, source)
         resuming.prepare_to_save(args)
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -58,13 +59,12 @@ class _InNotebook(Progress):
     """Plain HTML and a picture, which need no widgets and stay in the saved notebook. It plots every step."""
 
     def __init__(self, first: int, last: int, evaluations: list[dict[str, Any]]) -> None:
-        from IPython.display import DisplayHandle
-
+        display = import_module("IPython.display")
         self._first, self._last, self._iteration, self._start = first, last, first, time.monotonic()
         self._losses: Mapping[str, float] = {}
         self._curve = History()
         self._curve.evaluations = evaluations
-        self._bar, self._plot = DisplayHandle(), DisplayHandle()
+        self._bar, self._plot = display.DisplayHandle(), display.DisplayHandle()
         self._bar_is_due, self._plot_is_due = self._start, self._start + _PLOT_SECONDS
         self._can_plot = find_spec("matplotlib") is not None
         self._bar.display(self._bar_bundle(), raw=True)
@@ -72,8 +72,15 @@ class _InNotebook(Progress):
 
     def _bar_bundle(self) -> dict[str, str]:
         done, seconds = self._iteration, time.monotonic() - self._start
-        meter = {"initial": self._first, "unit": "step", "postfix": _summary(self._losses), "bar_format": "{r_bar}"}
-        text = tqdm.format_meter(done, self._last, seconds, **meter).removeprefix("| ")
+        text = tqdm.format_meter(
+            done,
+            self._last,
+            seconds,
+            unit="step",
+            bar_format="{r_bar}",
+            postfix=_summary(self._losses),
+            initial=self._first,
+        ).removeprefix("| ")
         bar = f'<progress value="{done}" max="{self._last}" style="width: 20em"></progress> {html.escape(text)}'
         return {"text/html": bar, "text/plain": text}
 

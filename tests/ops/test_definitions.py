@@ -150,8 +150,10 @@ SMALL = {
     "stack": both(lambda a, b: define.library(a).stack([a, b], 1), (3, 2), (3, 2)),
     "reversed": both(lambda x: (x[::-1], x[:, 5:0:-2], x.T), (4, 7)),
     "arrays among indices": both(lambda x: (x[:, IDS % 3], x[IDS[0], 1:, [0, 1, 1]], x[[-1, 0]]), (11, 3, 2)),
-    "gather": Case(lambda x: x.gather(-1, IDS), lambda x: np.take_along_axis(x, IDS, 1), [(2, 11)]),
-    "split": Case(lambda x: (*x.split(3, 1), *x.chunk(2)), lambda x: (*np.hsplit(x, [3, 6]), x[:2], x[2:]), [(3, 7)]),
+    "gather": Case(lambda x: megac.gather(x, -1, IDS), lambda x: np.take_along_axis(x, IDS, 1), [(2, 11)]),
+    "split": Case(
+        lambda x: (*megac.split(x, 3, 1), *x.chunk(2)), lambda x: (*np.hsplit(x, [3, 6]), x[:2], x[2:]), [(3, 7)]
+    ),
     "triangles": both(lambda x: (define.library(x).tril(x, -1), define.library(x).triu(x, 1)), (2, 4, 5)),
     "variance": Case(lambda x: (x.var(), x.var(1, False)), lambda x: (x.var(ddof=1), x.var(1)), [(4, 9)]),
     "extremes along an axis": Case(lambda x: (x.max(1)[0], x.min(0)[0]), lambda x: (x.max(1), x.min(0)), [(4, 9)]),

@@ -41,7 +41,8 @@ def history_of(name, layout=""):
     padding = f"--padded-vocab-in-softmax --padded-vocab-size {case['padded_vocab_size']}"
     weights = recorded_weights(case["weights"])
     provider = starting_from(lambda model: {key: weights[key] for key, _ in model.named_parameters()})
-    return train(TOKENIZER, DATA, "--device cpu", layout, padding, base=words(case["flags"]), model_provider=provider)[1]
+    flags = words(TOKENIZER, DATA, "--device cpu", layout, padding)
+    return train(flags, base=words(case["flags"]), model_provider=provider).history
 
 
 def assert_follows_megatron(history, name):

@@ -111,12 +111,16 @@ def faults(saved, tmp_path):
         "weights": (["--lr-decay-iters", 8, "--load", tmp_path / "damaged"], "cut short"),
         "model": (["--finetune", "--hidden-size", 64, "--load", saved[0]], "hidden_size 32 (not 64)"),
         "save": (["--save", tmp_path / "cut.bin" / "below"], "below"),
+        "empty": (["--save", ""], "--save: the path is empty"),
+        "board": (["--tensorboard-dir", tmp_path / "cut.bin" / "board"], "cut.bin/board: Not a directory"),
         "split": ("--split 998,1,1 --eval-iters 1", "valid split"),
         "memory": ("--hidden-size 2048", "memory"),
     }
 
 
-@pytest.mark.parametrize("fault", ["flag", "token", "data", "load", "weights", "model", "save", "split", "memory"])
+@pytest.mark.parametrize(
+    "fault", ["flag", "token", "data", "load", "weights", "model", "save", "empty", "board", "split", "memory"]
+)
 def test_bad_input_ends_with_one_message_and_leaves_earlier_files_whole(fault, faults, saved, tmp_path):
     """Pitfalls 19 and 20 among them."""
     (metrics := tmp_path / "metrics").write_text("earlier\n")
