@@ -11,7 +11,7 @@ from megac import _C, mpu
 from megac._C import Tensor
 from megac.checkpoint import description, files, layout
 from megac.checkpoint.description import Chunks
-from megac.checkpoint.files import Stored, entry
+from megac.checkpoint.files import Stored, count_in, entry
 from megac.checkpoint.together import together
 from megac.context import print_rank_0
 from megac.dtypes import DType, float32
@@ -47,7 +47,7 @@ class Checkpoint:
         record, where = read_json_object(self._where), self._where
         if (version := entry(record, "format", int, where)) != layout.FORMAT:
             raise InputError(f"{where} is in format {version}, and this megac reads format {layout.FORMAT}")
-        self.iteration: int = entry(record, "iteration", int, where)
+        self.iteration = count_in(record, "iteration", where)
         self.state: dict[str, Any] = entry(record, "state", dict, where)
         config = entry(record, "config", dict | None, where)
         self.config = None if config is None else description.config_from_json(config, where)
@@ -95,10 +95,8 @@ class Checkpoint:
         """Restores the master weights, the moments and the count of steps. Every rank must call."""
         if self._optimizer is None:
             raise InputError(f"{self.folder} holds no optimizer: pass --no-load-optim or --finetune")
-        steps = entry(self._optimizer, "steps", int, self._where)
+        steps = count_in(self._optimizer, "steps", self._where)
         states = entry(self._optimizer, "states", list, self._where)
-        if not 0 <= steps < 2**63:
-            raise InputError(f"{self._where}: steps is {steps}, expected a count")
         if states != list(optimizer.state_names):
             raise InputError(f"{self.folder} holds another kind of optimizer: pass --no-load-optim or --finetune")
         wanted = []

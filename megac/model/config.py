@@ -30,6 +30,7 @@ _POSITIVE = (
     *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads", "mamba_expand"),
     *("mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_max"),
 )
+_LARGEST_SIZE, _LARGEST_FLOAT = 2**31 - 1, 1e38
 _MOST_IN_ATTENTION = 1024  # MG_MAX_HEAD_SIZE
 _MIXER_LIMITS = {"mamba_conv_width": (2, 4), "mamba_state_dim": (1, 1024), "mamba_head_dim": (1, 1024)}
 
@@ -128,6 +129,10 @@ class ModelConfig:
         for name in _POSITIVE:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} is {value}, expected a positive number")
+        for field in fields(self):
+            most = _LARGEST_FLOAT if "float" in str(field.type) else _LARGEST_SIZE
+            if isinstance(value := getattr(self, field.name), int | float) and not abs(value) <= most:
+                raise InputError(f"{field.name} is {value!s:.40}, and the limit is {most}")
         for name in ("hidden_dropout", "attention_dropout"):
             if not 0 <= (value := getattr(self, name)) < 1:
                 raise InputError(f"{name} is {value}, expected a probability below 1")

@@ -16,9 +16,9 @@ from megac.serving.desk import Desk, Failed, Left
 from megac.serving.fields import Fields
 from megac.serving.megatron import Call
 
-LOG = logging.getLogger("megac.serve")
+LOG = logging.getLogger("megac.requests")
 _LOGGED_CHARACTERS = 1000
-_STATUSES: dict[type[Exception], int] = {InputError: 400, Left: 499, Failed: 500, Busy: 503}
+_STATUSES: dict[type[Exception], int] = {InputError: 400, RecursionError: 400, Left: 499, Failed: 500, Busy: 503}
 
 
 def _json(value: Any, status: int = 200) -> Response:
@@ -70,7 +70,7 @@ def _conclude(response: Response) -> Response:
 
 def application(desk: Desk, max_body_bytes: int, is_private: bool) -> Flask:
     """A private server refuses browsers, through which any page that its user opens could reach it."""
-    app, started = Flask("megac", static_folder=None), int(time.time())
+    app, started = Flask(__name__, static_folder=None), int(time.time())
     app.config["MAX_CONTENT_LENGTH"] = max_body_bytes
     app.after_request(_conclude)
     for kind in (HTTPException, *_STATUSES):

@@ -8,16 +8,17 @@ from typing import Any
 
 from megac import checkpoint, mpu
 from megac.checkpoint import Checkpoint
-from megac.checkpoint.files import entry
+from megac.checkpoint.files import count_in, entry
 from megac.checkpoint.together import together
 from megac.context import print_rank_0
 from megac.errors import InputError
 from megac.flags.run import loads_where_it_saves
-from megac.schedules import RateSchedule
+from megac.schedules import ANNEALS, DECAYS, RateSchedule
 from megac.training.feeds import Feeds
 from megac.training.job import Job
 
 _COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+_STYLES = {"lr_decay_style": DECAYS, "lr_wsd_decay_style": tuple(ANNEALS)}
 _LOSS_SCALE = {"value": float, "clean_steps": int, "overflows_left": int}
 
 
@@ -57,16 +58,13 @@ def _resumes(args: Namespace, source: Checkpoint) -> bool:
     return not args.finetune and "consumed_train_samples" in source.state
 
 
-def _count(source: Checkpoint, name: str) -> int:
-    if (value := entry(source.state, name, int, source.folder)) < 0:
-        raise InputError(f"{source.folder}: {name} is {value}, expected a count")
-    return value
-
-
 def _schedule(job: Job, source: Checkpoint) -> RateSchedule:
     args, record = job.args, entry(source.state, "schedule", dict, source.folder)
     saved = {field.name: entry(record, field.name, field.type, source.folder) for field in fields(RateSchedule)}
     if args.use_checkpoint_opt_param_scheduler:
+        for name, value in saved.items():
+            if value not in _STYLES.get(name, [value]) or (not isinstance(value, str) and value < 0):
+                raise InputError(f"{source.folder}: the schedule's {name} cannot be {value!r:.80}")
         (schedule := RateSchedule(**saved)).check()
         return schedule
     wanted = asdict(job.rates)
@@ -85,8 +83,8 @@ def _schedule(job: Job, source: Checkpoint) -> RateSchedule:
 def _restore_position(job: Job, source: Checkpoint) -> None:
     args = job.args
     job.iteration = args.iteration = args.curr_iteration = source.iteration
-    vars(args).update({name: _count(source, name) for name in _COUNTERS})
-    job.scheduled_samples = _count(source, "scheduled_samples")
+    vars(args).update({name: count_in(source.state, name, source.folder) for name in _COUNTERS})
+    job.scheduled_samples = count_in(source.state, "scheduled_samples", source.folder)
     if args.skip_train:
         args.consumed_valid_samples = 0
         return
@@ -94,6 +92,8 @@ def _restore_position(job: Job, source: Checkpoint) -> None:
     if job.loss_scale.adapts and (scale := entry(source.state, "loss_scale", dict | None, source.folder)):
         for name, kind in _LOSS_SCALE.items():
             setattr(job.loss_scale, name, entry(scale, name, kind, source.folder))
+        if job.loss_scale.value <= 0:
+            raise InputError(f"{source.folder}: the loss scale is {job.loss_scale.value}, expected a positive number")
 
 
 def start(job: Job, source: Checkpoint | None) -> None:

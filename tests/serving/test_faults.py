@@ -80,6 +80,12 @@ def test_any_value_in_any_field_is_answered_or_refused(server, method, path, fie
     assert_works(server)
 
 
+def test_nesting_close_to_pythons_limit_is_refused(server):
+    for depth in range(970, 1000):
+        body = b'{"prompts": ["a"], "length_penalty": %b}' % (b"[" * depth + b"]" * depth)
+        assert server.ask("PUT", "/api", body)[0] == 400
+
+
 def test_other_paths_methods_and_browsers_are_refused(server):
     for status, method, path in ((404, "GET", "/"), (405, "POST", "/api"), (404, "POST", "/v1/chat/completions")):
         found, reply = server.ask(method, path)
