@@ -45,7 +45,7 @@ def model_from_flags(args: Namespace, flags: Sequence[str]) -> LanguageModel:
     manual_seed(job.seed)
     dtype = args.dtype or (source.model_config().params_dtype if source else float32)
     model = model_of(job.model_config, mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage(), params_dtype=dtype)
-    model.tokenizer = job.tokenizer or (source and source.tokenizer())
+    model.tokenizer = job.tokenizer or (source.tokenizer() if source else None)
     if source:
         source.load_weights(model, finetune=job.finetune)
     else:
