@@ -1,7 +1,6 @@
 """Passes through the model with a cache, from token ids to the choice of the next ones, on all its ranks.
 
-A prompt is read in a pass of its own, and later tokens share passes only through kernels that treat each row alone.
-So no sequence changes a bit of another.
+Sequences share a pass only where every kernel treats each as it would alone, so none changes a bit of another.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,7 @@ from megac.parallel.kinds import Crossing
 from megac.parallel.pipeline import Inlet, links
 
 _ROWS_IN_A_PASS = 16  # MG_FEW_ROWS: up to here, a row of a matrix product does not depend on the others
+_READ_AT_ONCE = 1024  # tokens of several prompts
 _SCORED_AT_ONCE = 256  # rows of logits
 _CHOICE = np.dtype([("token", np.int32), ("logprob", np.float32)])
 
@@ -47,6 +47,16 @@ class Context(NamedTuple):
     separator: int = 0
 
 
+class Reading(NamedTuple):
+    """Starts a sequence, and chooses the token that follows. If `scored`, each of its own but the first before that."""
+
+    place: Place
+    context: Context
+    rule: Rule
+    listed: int
+    scored: bool
+
+
 class Step(NamedTuple):
     """A sequence's newest token, and how to choose the next."""
 
@@ -55,6 +65,17 @@ class Step(NamedTuple):
     position: Any
     rule: Rule
     listed: int
+
+
+def first_pass(readings: Sequence[Reading]) -> list[Reading]:
+    """The first, and those that can share its pass. Only the CPU multiplies many rows alike whatever their number."""
+    shared, tokens = [], 0
+    for reading in readings:
+        tokens += (length := len(reading.context.tokens))
+        if _C.get_device() != "cpu" or length <= _ROWS_IN_A_PASS or tokens > _READ_AT_ONCE:
+            break
+        shared.append(reading)
+    return shared[:_ROWS_IN_A_PASS] or [readings[0]]
 
 
 def vocabulary_of(model: LanguageModel) -> int:
@@ -85,26 +106,48 @@ class Decoder:
             for module in training:
                 module.training = True
 
-    def read(self, place: Place, context: Context, rule: Rule, listed: int, scored: bool) -> list[Choice]:
-        """Starts a sequence, and chooses the token that follows. If `scored`, each of its own but the first before."""
-        length, window = len(context.tokens), -1 if self.config.window_size is None else self.config.window_size
-        ends, choices = np.arange(1, length + 1), []
-        with self._evaluating():
-            hi = np.maximum(ends, context.separator)[None]
-            batch = Batch(1, length, context.positions[None, ..., :length], hi=hi, window=window)
-            batch.place_in_cache(np.stack([np.full(length, place.first), place.first + ends]), False)
+    def read(self, readings: Sequence[Reading]) -> list[list[Choice]]:
+        """In one pass."""
+        ordered = sorted(readings, key=lambda reading: reading.place.first)
+        places, contexts, rules, listed, _ = zip(*ordered, strict=True)
+        for place, context in zip(places, contexts, strict=True):
             self.cache.clear(place)
-            hidden, place.length = self._run(np.array([context.tokens]), batch, [place]), length
-            for first in range(0, length - 1 if scored else 0, _SCORED_AT_ONCE):
-                rules = [Rule(forced=token) for token in context.tokens[first + 1 : first + 1 + _SCORED_AT_ONCE]]
-                choices += self._choose(hidden, first, rules, listed)
-            return choices + self._choose(hidden, length - 1, [rule], listed)
+            place.length = len(context.tokens)
+        ends = np.cumsum([place.length for place in places])
+        with self._evaluating():
+            tokens = np.concatenate([context.tokens for context in contexts])[None]
+            hidden = self._run(tokens, self._describe(places, contexts), places)
+            following = self._choose(hidden, ends - 1, rules, listed)
+            choices = {
+                each.place: [*self._score(hidden, end - each.place.length, each), choice]
+                for each, end, choice in zip(ordered, ends, following, strict=True)
+            }
+        return [choices[reading.place] for reading in readings]
 
-    def advance(self, steps: Sequence[Step]) -> dict[Place, Choice]:
-        steps = sorted(steps, key=lambda step: step.place.first)
+    def _describe(self, places: Sequence[Place], contexts: Sequence[Context]) -> Batch:
+        """The prompts end to end, as one sample."""
+        lengths = np.array([place.length for place in places])
+        starts = lengths.cumsum() - lengths, [place.first for place in places], [each.separator for each in contexts]
+        lo, first, separator = np.repeat(starts, lengths, 1)
+        seen = np.arange(1, len(lo) + 1) - lo
+        positions = np.concatenate([each.positions[..., : len(each.tokens)] for each in contexts], -1)
+        window = -1 if self.config.window_size is None else self.config.window_size
+        batch = Batch(1, len(lo), positions[None], lo[None], (lo + np.maximum(seen, separator))[None], window=window)
+        batch.place_in_cache(np.stack([first, first + seen]), False)
+        return batch
+
+    def _score(self, hidden: Tensor, start: int, reading: Reading) -> Iterator[Choice]:
+        given = reading.context.tokens[1:] if reading.scored else ()
+        for first in range(0, len(given), _SCORED_AT_ONCE):
+            rules = [Rule(forced=token) for token in given[first : first + _SCORED_AT_ONCE]]
+            yield from self._choose(hidden, start + first + np.arange(len(rules)), rules, [reading.listed] * len(rules))
+
+    def advance(self, requests: Sequence[Sequence[Step]]) -> list[list[Choice]]:
+        steps = sorted((step for request in requests for step in request), key=lambda step: step.place.first)
         with self._evaluating():
             parts = (steps[first : first + _ROWS_IN_A_PASS] for first in range(0, len(steps), _ROWS_IN_A_PASS))
-            return {place: choice for part in parts for place, choice in self._advance(part)}
+            choices = {place: choice for part in parts for place, choice in self._advance(part)}
+        return [[choices[step.place] for step in request] for request in requests]
 
     def _advance(self, steps: Sequence[Step]) -> Iterator[tuple[Place, Choice]]:
         places, tokens, positions, rules, listed = zip(*steps, strict=True)
@@ -115,8 +158,7 @@ class Decoder:
         batch = Batch(len(places), 1, np.array(positions)[..., None])
         batch.place_in_cache(np.array([starts, [place.first + place.length for place in places]]), True)
         hidden = self._run(np.array(tokens)[:, None], batch, places)
-        choices = zip(places, self._choose(hidden, 0, rules, max(listed)), listed, strict=True)
-        return ((place, choice[: 1 + own]) for place, choice, own in choices)
+        return zip(places, self._choose(hidden, None, rules, listed), strict=True)
 
     def _run(self, tokens: NDArray[np.int64], batch: Batch, places: Sequence[Place]) -> Tensor:
         """On the last stage, the hidden states of all the tokens."""
@@ -133,18 +175,18 @@ class Decoder:
             return self._ranks.cross(hidden, Crossing.JOIN, Crossing.TAKE_SLICE, batch.tokens)
         return hidden
 
-    def _choose(self, hidden: Tensor, first: int, rules: Sequence[Rule], listed: int) -> list[Choice]:
-        """For as many rows from `first` as there are rules. This is a pass's one wait for the device."""
+    def _choose(self, hidden: Tensor, picked: Any, rules: Sequence[Rule], listed: Sequence[int]) -> list[Choice]:
+        """For the rows that are `picked`, or all. This is a pass's one wait for the device."""
         config, rows, size = self.config, len(rules), vocabulary_of(self.model)
-        listed = min(listed, size)
+        most = min(max(listed), size)
         if self._stages.is_last:
-            hidden = hidden[first : first + rows]
+            hidden = hidden if picked is None else hidden[picked]
             if config.sequence_parallel:
                 hidden = self._ranks.cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
             logits = self.model.output_layer.logits(hidden, rows, gathered=True)
-            choices = _C.choose(logits, tuple(rules), config.classes, size, listed)
+            choices = _C.choose(logits, tuple(rules), config.classes, size, most)
         else:
-            choices = _C.full((rows, 1 + listed, 2), 0, np.int32, hidden.device)
+            choices = _C.full((rows, 1 + most, 2), 0, np.int32, hidden.device)
         if self._stages.size > 1:
             choices = self._stages.broadcast(choices, self._stages.size - 1)
-        return choices.numpy().view(_CHOICE)[..., 0].tolist()
+        return [row[: 1 + own].tolist() for row, own in zip(choices.numpy().view(_CHOICE)[..., 0], listed, strict=True)]

@@ -1,6 +1,7 @@
 """Many requests at once. Each joins when the cache has room for it, and leaves when it ends."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from megac import mpu
 from megac.errors import InputError
 from megac.generation.answers import Answer, Ending
 from megac.generation.cache import Cache
-from megac.generation.decoder import Choice, Decoder, Step, vocabulary_of
+from megac.generation.decoder import Choice, Decoder, Reading, Step, first_pass, vocabulary_of
 from megac.generation.requests import MOST_TOKENS, Request
 from megac.generation.search import Search, Steps
 from megac.glm import GLMTokenizer
@@ -51,7 +52,7 @@ def check(request: Request, model: Any) -> None:
 class _Running:
     search: Search
     course: Steps[None]
-    steps: list[Step]
+    wanted: Reading | list[Step]
 
 
 class Engine:
@@ -81,19 +82,26 @@ class Engine:
         answer.end(ending, error)
 
     def step(self) -> None:
-        """Reads the prompts that there is now room for, in their order; or else adds a token to every sequence."""
-        if self._admit() or not self._running:
-            return
-        try:
-            choices = self._decoder.advance([step for running in self._running.values() for step in running.steps])
-        except self._faults as error:
-            for answer in list(self._running):
-                self.end(answer, "error", error)
-        for answer, running in list(self._running.items()):
-            self._resume(answer, [choices[step.place] for step in running.steps])
+        """Reads the next prompts that there is room for; or if there are none, adds a token to every sequence."""
+        self._admit()
+        wanted = [(answer, running.wanted) for answer, running in self._running.items()]
+        if unread := {answer: each for answer, each in wanted if isinstance(each, Reading)}:
+            readings = first_pass(list(unread.values()))
+            self._serve(list(unread)[: len(readings)], lambda: self._decoder.read(readings))
+        elif steps := {answer: each for answer, each in wanted if isinstance(each, list)}:
+            self._serve(list(steps), lambda: self._decoder.advance(list(steps.values())))
 
-    def _admit(self) -> bool:
-        waiting = len(self._waiting)
+    def _serve(self, answers: list[Answer], run: Callable[[], list[list[Choice]]]) -> None:
+        try:
+            results = run()
+        except self._faults as error:
+            for answer in answers:
+                self.end(answer, "error", error)
+            return
+        for answer, choices in zip(answers, results, strict=True):
+            self._resume(answer, choices)
+
+    def _admit(self) -> None:
         while self._waiting:
             request = self._waiting[0].request
             if not (places := self._cache.reserve(request.sequences, length_of(request, self._model))):
@@ -101,12 +109,11 @@ class Engine:
             search = Search(self._decoder, answer := self._waiting.popleft(), places)
             self._running[answer] = _Running(search, search.run(), [])
             self._resume(answer, None)
-        return len(self._waiting) < waiting
 
     def _resume(self, answer: Answer, choices: list[Choice] | None) -> None:
         running = self._running[answer]
         try:
-            running.steps = next(running.course) if choices is None else running.course.send(choices)
+            running.wanted = next(running.course) if choices is None else running.course.send(choices)
         except StopIteration:
             self.end(answer, running.search.ending)
         except self._faults as error:

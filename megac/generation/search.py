@@ -1,6 +1,6 @@
 """The course of one request: drawing tokens or searching with beams, after a prompt or in each of its blanks.
 
-It reads its prompts at once, and yields its single steps, for the engine to run beside those of other requests.
+It yields the prompts to read and the steps to take, for the engine to run beside those of other requests.
 """
 
 from collections.abc import Generator, Sequence
@@ -11,12 +11,12 @@ import numpy as np
 from megac.errors import InputError
 from megac.generation.answers import Answer, Beam, Ending, Token
 from megac.generation.cache import Place
-from megac.generation.decoder import Choice, Context, Decoder, Rule, Step
+from megac.generation.decoder import Choice, Context, Decoder, Reading, Rule, Step
 from megac.glm import GLMTokenizer
 from megac.glm.prompts import next_blank
 
 T = TypeVar("T")
-Steps: TypeAlias = Generator[list[Step], list[Choice], T]
+Steps: TypeAlias = Generator[Reading | list[Step], list[Choice], T]
 
 
 class _Path(NamedTuple):
@@ -72,7 +72,7 @@ class Search:
         """A silent stop is left out of the answer."""
         request, stops = self.request, {*self.request.stop_tokens, *silent_stops}
         listed = max(request.top_logprobs, request.beam_width and request.beam_width + len(stops))
-        *given, choice = self.decoder.read(self.places[0], context, self._rule(context.tokens[-1]), listed, scored)
+        *given, choice = yield Reading(self.places[0], context, self._rule(context.tokens[-1]), listed, scored)
         self.answer.extend([self._token(each)._replace(is_prompt=True) for each in given])
         self.ending = "length"
         if self.left and request.beam_width:

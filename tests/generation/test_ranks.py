@@ -18,7 +18,7 @@ BEAMS = Request([1, 2], 5, beam_width=3)
 
 
 def prompts_for(family):
-    return prompts_of(family, [1, 2, CHUNK + 1])
+    return prompts_of(family, [1, 2, CHUNK + 1, 17])
 
 
 def served(model):
@@ -48,7 +48,7 @@ def decode_under(layouts):
         for family in FAMILIES:
             model, prompts = small_model(family, sequence_parallel=splits), prompts_for(family)
             tokens = decoded(model, prompts, 6)
-            assert decoded(model, prompts[1:2], 6) == tokens[1:2]
+            assert decoded(model, prompts[1::2], 6) == tokens[1::2]
             megac.manual_seed(mpu.get_world_group().rank)
             unseeded = generate(model, prompts, 4, top_k=0)
             beams = complete(model, [BEAMS])[0].beams

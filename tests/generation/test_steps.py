@@ -32,7 +32,8 @@ def test_steps_in_16_bits_match_a_full_pass(device, family, dtype):
 @pytest.mark.parametrize("family", ["gpt", "window", "hybrid", "glm"])
 def test_an_answer_does_not_depend_on_its_company(family, dtype):
     """Pitfall 33: to the bit, in either order, over several passes a step, and in slots that others have used."""
-    model, prompts = small_model(family, params_dtype=dtype), prompts_of(family, [2, 40, *range(3, 22)])
+    model = small_model(family, params_dtype=dtype, ffn_hidden_size=600)
+    prompts = prompts_of(family, [2, 40, 17, 70, *range(12, 30)])
     kinds = {"top_k": 1}, {"top_p": 0.9, "seed": 5}, {"beam_width": 3}, {"prompt_logprobs": True, "seed": 5}
     requests = [Request(each, 3 + n % 7, top_logprobs=4, **kinds[n % 4]) for n, each in enumerate(prompts)]
 
