@@ -2,7 +2,7 @@
  * order and unpacked, into dot products. A row's bits do not depend on the rows beside it. */
 #include "product.h"
 
-enum { OUTPUTS = 4, ROWS = REGISTERS == 32 ? 4 : 2, MAX_COLS = 256, TASK_WORDS = 1 << 16 };
+enum { OUTPUTS = 4, ROWS = REGISTERS == 32 ? 4 : 3, MAX_COLS = 256, TASK_WORDS = 1 << 16 };
 
 typedef struct {
     const mg_gemm_args *args;
