@@ -73,7 +73,8 @@ def application(desk: Desk, max_body_bytes: int, is_private: bool) -> Flask:
     app, started = Flask(__name__, static_folder=None), int(time.time())
     app.config["MAX_CONTENT_LENGTH"] = max_body_bytes
     app.after_request(_conclude)
-    for kind in [HTTPException, *_STATUSES]:
+    app.register_error_handler(HTTPException, _refusal)
+    for kind in _STATUSES:
         app.register_error_handler(kind, _refusal)
 
     @app.before_request
