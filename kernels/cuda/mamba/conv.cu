@@ -13,38 +13,38 @@ template <class T> constexpr int AT_ONCE = sizeof(T) == 2 ? 4 : 2; // tokens loa
 // Packs serve only filters of LAGS taps.
 template <int N> DEVICE int taps_of(const mg_conv_args &a) { return N == PACK ? LAGS : a.taps; }
 
+template <class T, int N> DEVICE void push(float (&by_lag)[LAGS][N], const Pack<T, N> &newest) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+#pragma unroll
+        for (int lag = LAGS - 1; lag > 0; lag--)
+            by_lag[lag][i] = by_lag[lag - 1][i];
+        by_lag[0][i] = newest[i];
+    }
+}
+
 template <class T, int N> struct Walk {
     int64_t channel;
-    Pack<T, N> weight[LAGS] = {}, bias, v[LAGS] = {}; // by how far back they look
+    float weight[LAGS][N], bias[N], v[LAGS][N] = {}; // by how far back they look
 
-    DEVICE Walk(const mg_conv_args &a, int64_t channel) : channel(channel), bias(load<T, N>(a.bias, channel)) {
+    DEVICE Walk(const mg_conv_args &a, int64_t channel) : channel(channel) {
+        unpack(load<T, N>(a.bias, channel), bias);
         if constexpr (N == PACK) {
             const Pack<T, N *LAGS> all = load<T, N * LAGS>(a.weight, channel * LAGS);
 #pragma unroll
-            for (int lag = 0; lag < LAGS; lag++) {
-                float values[N];
-#pragma unroll
-                for (int i = 0; i < N; i++)
-                    values[i] = all[(i + 1) * LAGS - 1 - lag];
-                weight[lag] = pack<T>(values);
-            }
+            for (int i = 0; i < N * LAGS; i++)
+                weight[LAGS - 1 - i % LAGS][i / LAGS] = all[i];
         } else {
 #pragma unroll
             for (int lag = 0; lag < LAGS; lag++)
-                if (lag < a.taps)
-                    weight[lag] = load<T, 1>(a.weight, (channel + 1) * a.taps - 1 - lag);
+                weight[lag][0] = lag < a.taps ? load<T, 1>(a.weight, (channel + 1) * a.taps - 1 - lag)[0] : 0;
         }
     }
 
     DEVICE Pack<T, N> input(const mg_conv_args &a, int64_t token) const {
         return load<T, N>(a.v, token * a.stride + channel);
     }
-    DEVICE void advance(const Pack<T, N> &next) {
-#pragma unroll
-        for (int lag = LAGS - 1; lag > 0; lag--)
-            v[lag] = v[lag - 1];
-        v[0] = next;
-    }
+    DEVICE void advance(const Pack<T, N> &next) { push(v, next); }
     DEVICE void begin_at(const mg_conv_args &a, int64_t first) {
 #pragma unroll
         for (int lag = LAGS - 1; lag > 0; lag--)
@@ -116,7 +116,7 @@ template <class T, int N> __global__ void __launch_bounds__(LANES) resume(const 
 #pragma unroll
     for (int lag = 0; lag < LAGS - 1; lag++)
         if (lag < kept)
-            store(a.windows, window + (kept - 1 - lag) * a.channels, walk.v[lag]);
+            store<T>(a.windows, window + (kept - 1 - lag) * a.channels, walk.v[lag]);
 }
 
 template <int N> struct Gradients {
@@ -139,15 +139,6 @@ template <int N> struct Gradients {
             }
         }
     }
-    DEVICE void advance() {
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-#pragma unroll
-            for (int lag = LAGS - 1; lag > 0; lag--)
-                v[lag][i] = v[lag - 1][i];
-            v[0][i] = 0;
-        }
-    }
     // As d_weight holds them.
     DEVICE void store_weights(float *to, int taps) const {
         float all[N * LAGS];
@@ -165,7 +156,7 @@ template <int N> struct Gradients {
 // A token's gradient needs the three tokens after it, so a walk runs that far past its end.
 // Each block leaves its part of the filter's gradient in `weights` [gridDim.x, channels, taps] and `biases`.
 template <class T, int N>
-__global__ void __launch_bounds__(LANES, sizeof(T) == 2 ? 3 : 2)
+__global__ void __launch_bounds__(LANES)
     conv_gradients(const __grid_constant__ mg_conv_args a, float *weights, float *biases) {
     if (own_channel<N>() >= a.channels)
         return;
@@ -187,7 +178,7 @@ __global__ void __launch_bounds__(LANES, sizeof(T) == 2 ? 3 : 2)
 #pragma unroll
         for (int k = 0; k < AT_ONCE<T>; k++) {
             walk.advance(v[k]);
-            d.advance();
+            push(d.v, Pack<T, N>{});
             d.add(walk, d_out[k], depths[k], token + k < end);
             if (const int done = token + k - (LAGS - 1); done >= first && done < end)
                 store<T>(a.dv, done * a.stride + walk.channel, d.v[LAGS - 1]);

@@ -74,6 +74,9 @@ __global__ void __launch_bounds__(MAX_THREADS) gated_norm(const __grid_constant_
             piece.read(a, token, channel);
         piece.add_to(moments);
         moments.finish<BACKWARD>(a);
+        // Unpacking again costs less than the registers that keeping the values would take.
+        PTX_GPU(ptx::detail::pin(piece.y.words), ptx::detail::pin(piece.weight.words),
+                ptx::detail::pin(piece.d_out.words));
         if (active)
             piece.write(a, moments, d_weight);
     }

@@ -16,7 +16,7 @@ template <int P> constexpr int CARRIERS = P / 16;
 constexpr int BANDS = Q / 16; // of 16 tokens, in a chunk
 
 // The two kinds of warp reach it in different code.
-DEVICE void meet() { ptx::barrier_sync(1, blockDim.x); }
+template <int BLOCK> DEVICE void meet() { ptx::barrier_sync(1, BLOCK); }
 
 // 16 x 16 values of a 16-bit type, spread over a warp.
 struct Square {
@@ -65,10 +65,10 @@ template <class T, int R> DEVICE void add_product(float (&x)[R], int first, cons
     mma_16<T>(x, first, a.words, b.words);
 }
 
-// Multiplies the row of each of a chunk's tokens by its factor.
-template <int R> DEVICE void scale_tokens(float (&x)[BANDS][R], const float (&factors)[Q]) {
+// Multiplies the row of each token by its factor.
+template <int M, int R> DEVICE void scale_tokens(float (&x)[M][R], const float *factors) {
 #pragma unroll
-    for (int band = 0; band < BANDS; band++)
+    for (int band = 0; band < M; band++)
         scale_rows(x[band], {factors[16 * band + lane_row()], factors[16 * band + lane_row() + 8]});
 }
 
@@ -87,22 +87,23 @@ struct Strip {
     }
 };
 
+// x += rows * state^T, where part(n) gives 16 rows of the state from column n on.
+template <class T, int M, class Part> DEVICE void read_out(float (&x)[M][8], const Row<T, STATE> *rows, Part part) {
+#pragma unroll
+    for (int n = 0; n < STATE; n += 16) {
+        const Square transposed = part(n).flipped();
+#pragma unroll
+        for (int band = 0; band < M; band++)
+            add_product<T>(x[band], 0, left(rows, 16 * band, n), transposed);
+    }
+}
+
 // A carrier's rows of the state, or of its gradient: those of the head's channels from `channel` on.
 template <class T> struct State {
     int channel;
     float values[STATE / 2] = {};
 
-    // x += rows * state^T. Calls also(first column, square) with each part of the rounded state.
-    template <class Also> DEVICE void read_out(float (&x)[BANDS][8], const Row<T, STATE> *rows, Also also) const {
-#pragma unroll
-        for (int n = 0; n < STATE; n += 16) {
-            const Square part = rounded_square<T>(values, n);
-            also(n, part);
-#pragma unroll
-            for (int band = 0; band < BANDS; band++)
-                add_product<T>(x[band], 0, left(rows, 16 * band, n), part.flipped());
-        }
-    }
+    DEVICE Square rounded(int n) const { return rounded_square<T>(values, n); }
 
     // state = lambda * state + (weights heads)^T rows.
     template <int P>

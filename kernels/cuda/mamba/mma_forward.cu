@@ -32,10 +32,10 @@ DEVICE void help(const Args &a, const Head<T> &head, int chunks, Shared<T, P, OU
     RawSteps<T> raw(a, head, 0); // a chunk ahead of its use
     auto fill = [&](int chunk) {
         auto &stage = shared.stages[chunk % 2];
-        copy_tile<HELPERS * WARP>(stage.x, head.x, head.first(chunk), head.end(), a.head_size);
-        copy_tile<HELPERS * WARP>(stage.b, head.b, head.first(chunk), head.end(), a.state_size);
+        copy_tile<HELPERS * WARP>(stage.x, head.x(a), head.first(chunk), head.end(), a.head_size);
+        copy_tile<HELPERS * WARP>(stage.b, head.b(a), head.first(chunk), head.end(), a.state_size);
         if constexpr (OUTPUTS)
-            copy_tile<HELPERS * WARP>(stage.c, head.c, head.first(chunk), head.end(), a.state_size);
+            copy_tile<HELPERS * WARP>(stage.c, head.c(a), head.first(chunk), head.end(), a.state_size);
         ptx::cp_async_commit();
         if (helper == STEP_HELPER) {
             stage.decays.prepare(a, head, chunk, raw);
@@ -45,14 +45,14 @@ DEVICE void help(const Args &a, const Head<T> &head, int chunks, Shared<T, P, OU
     fill(0);
     for (int chunk = 0; chunk < chunks; chunk++) {
         ptx::cp_async_wait<0>();
-        meet();
+        meet<BLOCK<P>>();
         if (chunk + 1 < chunks)
             fill(chunk + 1);
         if constexpr (OUTPUTS) {
 #pragma unroll 1
             for (int strip = helper; helper != STEP_HELPER && strip < Strip::COUNT; strip += STEP_HELPER)
                 mix(shared.mixing, shared.stages[chunk % 2], Strip(strip));
-            meet();
+            meet<BLOCK<P>>();
         }
     }
 }
@@ -73,15 +73,15 @@ template <class T, class Body> DEVICE void for_cached(const Args &a, const Head<
 template <class T, int P>
 DEVICE void carry_outputs(const Args &a, const Head<T> &head, Shared<T, P, true> &shared, State<T> &R) {
     for_cached(a, head, R.channel, [&](const float2 pair, int i) { R.values[i] = pair.x, R.values[i + 1] = pair.y; });
-    const Matrix<T> out = {head.y.data + R.channel, head.y.pitch};
+    const Matrix<T> out = head.y(a, R.channel);
     for (int chunk = 0; chunk < head.chunks(); chunk++) {
         const auto &stage = shared.stages[chunk % 2];
         float y[BANDS][8] = {};
-        meet();
-        R.read_out(y, stage.c, [](int, const Square &) {});
+        meet<BLOCK<P>>();
+        read_out(y, stage.c, [&](int n) { return R.rounded(n); });
         scale_tokens(y, stage.decays.e);
         R.carry(stage.decays.lambda(), stage.decays.f_step, stage.x, stage.b);
-        meet();
+        meet<BLOCK<P>>();
 #pragma unroll
         for (int k = 0; k < BANDS; k++) {
             const Square x = right(stage.x, 16 * k, R.channel), skipped = left(stage.x, 16 * k, R.channel);
@@ -101,7 +101,7 @@ DEVICE void carry_outputs(const Args &a, const Head<T> &head, Shared<T, P, true>
 template <class T, int P, bool OUTPUTS>
 __global__ void __launch_bounds__(BLOCK<P>, P == 64 ? 2 : 1) mma_scan(const __grid_constant__ Args a, T *states) {
     auto &shared = *ptx::dynamic_smem<Shared<T, P, OUTPUTS>>();
-    const Head<T> head(a, blockIdx.x);
+    const auto head = Head<T>::of(a, blockIdx.x);
     const int warp = warp_number(), chunks = head.chunks() - !OUTPUTS;
     if (!chunks)
         return;
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(BLOCK<P>, P == 64 ? 2 : 1) mma_scan(const __gr
     } else {
         for (int chunk = 0; chunk < chunks; chunk++) {
             const auto &stage = shared.stages[chunk % 2];
-            meet();
+            meet<BLOCK<P>>();
             R.carry(stage.decays.lambda(), stage.decays.f_step, stage.x, stage.b);
             store_rows<T>({head.entering(a, states, chunk + 1), a.state_size}, R.channel, a.head_size, a.state_size,
                           R.values);

@@ -45,7 +45,8 @@ template <class T> struct Chunk {
     // The whole block calls it. It is also a barrier.
     DEVICE Chunk(const Args &a, const Head<T> &head, int number, Decays<double> &decays)
         : rows(min(Q, head.end() - head.first(number))), P(a.head_size),
-          N(a.state_size), X{head.x, head.first(number)}, B{head.b, X.first}, C{head.c, X.first}, Y{head.y, X.first} {
+          N(a.state_size), X{head.x(a), head.first(number)}, B{head.b(a), X.first}, C{head.c(a), X.first}, Y{head.y(a),
+                                                                                                             X.first} {
         __syncthreads();
         if (threadIdx.x < WARP)
             decays.prepare(a, head, number, RawSteps<T>(a, head, number));
@@ -76,7 +77,7 @@ template <class T>
 __global__ void __launch_bounds__(THREADS) plain_scan(const __grid_constant__ Args a, float *states, bool outputs) {
     __shared__ Decays<double> d;
     __shared__ Square mixing;
-    const Head<T> head(a, blockIdx.x);
+    const auto head = Head<T>::of(a, blockIdx.x);
     const float *R = head.cached_state(a);
     for (int number = 0; number < head.chunks(); number++) {
         const Chunk<T> c(a, head, number, d);
@@ -100,7 +101,7 @@ __global__ void __launch_bounds__(THREADS) plain_scan(const __grid_constant__ Ar
 struct Shared {
     Decays<double> decays;
     Square M, d_gram, W;
-    float p[Q], earlier[Q], direct[Q];
+    float p[Q], earlier[Q], direct[Q], skip[Q];
 };
 
 template <class T> DEVICE void build_squares(const Chunk<T> &c, Shared &s) {
@@ -108,7 +109,10 @@ template <class T> DEVICE void build_squares(const Chunk<T> &c, Shared &s) {
         const bool used = j <= i && i < c.rows;
         const float gram = used ? c.gram(i, j) : 0, L = s.decays.L(i, j);
         s.M[i][j] = gram * L;
-        s.d_gram[i][j] = sum_of(0, used ? c.P : 0, [&](int p) { return c.Y(i, p) * c.X(j, p); }) * L * s.decays.step[j];
+        const float dot = sum_of(0, used ? c.P : 0, [&](int p) { return c.Y(i, p) * c.X(j, p); });
+        if (i == j)
+            s.skip[i] = dot;
+        s.d_gram[i][j] = dot * L * s.decays.step[j];
         s.W[i][j] = j < i ? s.d_gram[i][j] * gram : 0;
     });
 }
@@ -118,25 +122,23 @@ template <class T>
 __global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant__ Args a, float *states, Sums sums) {
     Shared &s = *ptx::dynamic_smem<Shared>();
     const Decays<double> &d = s.decays;
-    const int walk = sums.draw_walk();
-    const Head<T> head(a, walk);
+    const Head<T> &head = sums.draw_walk<T>(a);
     auto add = [&](int which, int token, int n, float value) {
-        float *sum = sums.of(a, head.number, which)[token] + Sums::place(n);
-        if (Sums::leads(a, walk))
+        float *sum = sums.of(a, head.group, head.in_group, which)[token] + Sums::place(n);
+        if (Sums::leads(head))
             *sum = value;
         else
             atomicAdd(sum, value);
     };
     StepGradients steps;
     const float *Z = nullptr;
-    float d_skip = 0;
     for (int done = 0; done < head.chunks(); done++) {
         const int number = head.chunks() - 1 - done, first = head.first(number);
         const Chunk<T> c(a, head, number, s.decays);
         float *R = number ? head.entering(a, states, number) : nullptr, kappa = 0;
         build_squares(c, s);
         if (threadIdx.x == 0)
-            sums.wait_for_turn(a, walk, done);
+            sums.wait_for_turn(head, done);
         __syncthreads();
         sum_rows(s.p, c.rows, c.N, [&](int i, int n) {
             const float J = d.e[i] * c.over_head(c.Y, i, R, n), from_later = d.f_step[i] * c.over_head(c.X, i, Z, n);
@@ -148,12 +150,11 @@ __global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant
         for_each(R && Z ? c.P : 0, c.N, [&](int p, int n) { kappa += R[p * c.N + n] * Z[p * c.N + n]; });
         __syncthreads();
         if (threadIdx.x == 0)
-            sums.report(walk, done + 1);
+            sums.report(head, done + 1);
         sum_rows(s.direct, c.rows, c.P, [&](int j, int p) {
             const float x = c.X(j, p), dU = d.f[j] * c.over_state(c.B, j, Z, p) +
                                             sum_of(j, c.rows, [&](int i) { return s.M[i][j] * c.Y(i, p); });
             c.X.at(j, p) = T(d.step[j] * dU + head.skip * c.Y(j, p));
-            d_skip += x * c.Y(j, p);
             return dU * x;
         });
         if (R)
@@ -167,12 +168,11 @@ __global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant
         for (int i = 0; i < 2; i++)
             if (const int k = 2 * lane() + i; k < c.rows)
                 terms[i] = {s.p[k] + sum_of(0, c.rows, [&](int j) { return s.W[k][j] - s.W[j][k]; }), s.earlier[k],
-                            s.direct[k]};
+                            s.direct[k], s.skip[k]};
         steps.write(a, head, number, d, terms, kappa);
     }
-    d_skip = block_reduce(d_skip, Sum());
     if (threadIdx.x < WARP)
-        steps.finish(a, walk, d_skip, sums.of_heads);
+        steps.finish(a, head.walk, sums.of_heads);
 }
 
 // Returns the chunks' states, or NULL with the error set.

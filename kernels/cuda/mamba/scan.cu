@@ -16,19 +16,20 @@ template <class T, int N> __global__ void join_runs(const __grid_constant__ Args
     const int token = int(global_thread() / across), rest = int(global_thread() % across);
     if (token >= a.tokens)
         return;
-    const int head = rest / (2 * squares) * (a.heads / a.groups), which = rest / squares % 2;
+    const int group = rest / (2 * squares), which = rest / squares % 2;
     const int first = rest % squares * SQUARE;
     float totals[SQUARE / N][N] = {};
     for (int run = 0; run < sums.runs; run++) {
-        const auto part = load<float, SQUARE>(sums.of(a, head, which)[token], run * 2 * sums.width + first);
+        const auto part = load<float, SQUARE>(sums.of(a, group, run * Sums::RUN, which)[token], first);
 #pragma unroll
         for (int n = 0; n < SQUARE; n++)
             totals[n / N][n % N] += part[Sums::place(n)];
     }
+    T *to = Head<T>::xbc(a, mg_scan_column(&a, group * (a.heads / a.groups), which))[token];
 #pragma unroll
     for (int n = 0; n < SQUARE; n += N)
         if (first + n < a.state_size)
-            store<T>(a.xbc, token * mg_scan_width(&a) + mg_scan_column(&a, head, which) + first + n, totals[n / N]);
+            store<T>(to, first + n, totals[n / N]);
 }
 
 int join(const Args &a, const Sums &sums) {

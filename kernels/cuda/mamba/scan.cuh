@@ -16,17 +16,29 @@ inline int64_t chunk_states_size(const Args &a) { return mg_ceil_div(a.tokens, Q
 
 template <class T> struct Head {
     mg_sequence sequence;
-    int number;
+    int walk, number, group, in_group;
     float A, bias, skip;
-    Matrix<T> x, b, c, y;
 
-    DEVICE Head(const Args &a, int walk) : sequence(a.sequences.list[walk / a.heads]), number(walk % a.heads) {
-        T *xbc = static_cast<T *>(a.xbc);
-        A = -expf(a.a_log[number]), bias = a.step_bias[number], skip = a.skip[number];
-        x = {xbc + number * a.head_size, mg_scan_width(&a)};
-        b = {xbc + mg_scan_column(&a, number, 0), mg_scan_width(&a)};
-        c = {xbc + mg_scan_column(&a, number, 1), mg_scan_width(&a)};
-        y = {static_cast<T *>(a.y) + number * a.head_size, mg_scan_inner(&a)};
+    static DEVICE Head of(const Args &a, int walk) {
+        const int number = walk % a.heads, per_group = a.heads / a.groups;
+        return {a.sequences.list[walk / a.heads],
+                walk,
+                number,
+                number / per_group,
+                number % per_group,
+                -expf(a.a_log[number]),
+                a.step_bias[number],
+                a.skip[number]};
+    }
+
+    static DEVICE Matrix<T> xbc(const Args &a, int64_t column) {
+        return {static_cast<T *>(a.xbc) + column, mg_scan_width(&a)};
+    }
+    DEVICE Matrix<T> x(const Args &a, int channel = 0) const { return xbc(a, number * a.head_size + channel); }
+    DEVICE Matrix<T> b(const Args &a) const { return xbc(a, mg_scan_inner(&a) + group * a.state_size); }
+    DEVICE Matrix<T> c(const Args &a) const { return xbc(a, mg_scan_inner(&a) + (a.groups + group) * a.state_size); }
+    DEVICE Matrix<T> y(const Args &a, int channel = 0) const {
+        return {static_cast<T *>(a.y) + number * a.head_size + channel, mg_scan_inner(&a)};
     }
 
     DEVICE int chunks() const { return (sequence.length + Q - 1) / Q; }
@@ -107,14 +119,14 @@ template <class Real> struct alignas(16) Decays {
 // ---- Backward ----
 
 // The gradient of token k's log decay is the sum of `later` from k on, of step * `earlier` before k, and the chunk's
-// kappa. Its step's gradient has `direct` too.
+// kappa. Its step's gradient has `direct` too, and `skip` is its part of D's.
 struct TokenTerms {
-    float later, earlier, direct;
+    float later, earlier, direct, skip;
 };
 
 // One warp turns each chunk's terms into the raw steps' gradient, and sums the head's own.
 struct StepGradients {
-    float d_bias = 0, d_a_log = 0;
+    float d_bias = 0, d_a_log = 0, d_skip = 0;
 
     template <class T, class Real>
     DEVICE void write(const Args &a, const Head<T> &head, int chunk, const Decays<Real> &decays,
@@ -130,14 +142,14 @@ struct StepGradients {
             const float d_raw = (terms[i].direct + da) * decays.slope[k + i];
             if (token < head.end()) {
                 static_cast<T *>(a.d_raw_step)[token * a.stride + head.number] = T(d_raw);
-                d_bias += d_raw, d_a_log += decays.step[k + i] * da;
+                d_bias += d_raw, d_a_log += decays.step[k + i] * da, d_skip += terms[i].skip;
             }
         }
     }
 
     // `shares` is [sequences, 3, heads].
-    DEVICE void finish(const Args &a, int walk, float d_skip, float *shares) const {
-        const float sums[] = {warp_reduce(d_bias, Sum()), warp_reduce(d_a_log, Sum()), d_skip};
+    DEVICE void finish(const Args &a, int walk, float *shares) const {
+        const float sums[] = {warp_reduce(d_bias, Sum()), warp_reduce(d_a_log, Sum()), warp_reduce(d_skip, Sum())};
 #pragma unroll
         for (int i = 0; i < 3; i++)
             if (lane() == i)
@@ -158,27 +170,28 @@ struct Sums {
 
     // Where column n lies in a row of sums: the four that a lane holds of a square are neighbours.
     static DEVICE constexpr int place(int n) { return n / SQUARE * SQUARE + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2; }
-    static DEVICE bool leads(const Args &a, int walk) { return walk % (a.heads / a.groups) % RUN == 0; }
+    template <class T> static DEVICE bool leads(const Head<T> &head) { return head.in_group % RUN == 0; }
 
     // A row for each token: dB, or with `which` 1, dC.
-    DEVICE Matrix<float> of(const Args &a, int head, int which) const {
-        const int group = head / (a.heads / a.groups), run = head % (a.heads / a.groups) / RUN;
-        return {bc + ((group * runs + run) * 2 + which) * width, int64_t(a.groups) * runs * 2 * width};
+    DEVICE Matrix<float> of(const Args &a, int group, int in_group, int which) const {
+        return {bc + ((group * runs + in_group / RUN) * 2 + which) * width, int64_t(a.groups) * runs * 2 * width};
     }
 
-    // The whole block calls it.
-    DEVICE int draw_walk() const {
-        __shared__ int walk;
+    // The whole block calls it. In shared memory, the head takes no registers between its uses.
+    template <class T> DEVICE const Head<T> &draw_walk(const Args &a) const {
+        __shared__ Head<T> head;
         if (threadIdx.x == 0)
-            walk = atomicAdd(ticket, 1);
+            head = Head<T>::of(a, atomicAdd(ticket, 1));
         __syncthreads();
-        return walk;
+        return head;
     }
     // One thread calls these two, with a barrier between them and the block's additions.
-    DEVICE void report(int walk, int done) const { store_release(progress + walk, done); }
-    DEVICE void wait_for_turn(const Args &a, int walk, int done) const {
-        if (!leads(a, walk))
-            poll([&] { return load_acquire(progress + walk - 1) > done; });
+    template <class T> DEVICE void report(const Head<T> &head, int done) const {
+        store_release(progress + head.walk, done);
+    }
+    template <class T> DEVICE void wait_for_turn(const Head<T> &head, int done) const {
+        if (!leads(head))
+            poll([&] { return load_acquire(progress + head.walk - 1) > done; });
     }
 };
 

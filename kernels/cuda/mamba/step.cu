@@ -11,15 +11,15 @@ template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_st
     const int first = (blockIdx.y * WARPS + threadIdx.x / WARP) * ROWS, last = a.head_size - 1;
     if (first > last)
         return;
-    const Head<T> head(a, blockIdx.x);
+    const auto head = Head<T>::of(a, blockIdx.x);
     const int token = head.sequence.first;
     const float step = head.step(a, head.raw_step(a, token)).size, decay = expf(step * head.A);
     float *states = head.cached_state(a), x[ROWS], y[ROWS] = {};
 #pragma unroll
     for (int r = 0; r < ROWS; r++)
-        x[r] = float(head.x[token][min(first + r, last)]);
+        x[r] = float(head.x(a)[token][min(first + r, last)]);
     for (int n = lane() * N; n < a.state_size; n += WARP * N) {
-        const Pack<T, N> b = load<T, N>(head.b[token], n), c = load<T, N>(head.c[token], n);
+        const Pack<T, N> b = load<T, N>(head.b(a)[token], n), c = load<T, N>(head.c(a)[token], n);
         Pack<float, N> rows[ROWS];
 #pragma unroll
         for (int r = 0; r < ROWS; r++)
@@ -40,7 +40,7 @@ template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_st
     for (int r = 0; r < ROWS; r++) {
         const float sum = warp_reduce(y[r], Sum());
         if (lane() == r && first + r <= last)
-            head.y[token][first + r] = T(sum + head.skip * x[r]);
+            head.y(a)[token][first + r] = T(sum + head.skip * x[r]);
     }
 }
 

@@ -125,4 +125,5 @@ template <class T> T __ldg(const T *p) { return *p; }
 template <class T> T __ldcg(const T *p) { return *p; }
 template <class T> T __ldcs(const T *p) { return *p; }
 template <class T> void __stcs(T *p, T value) { *p = value; }
+template <class T> void __stcg(T *p, T value) { *p = value; }
 inline size_t __cvta_generic_to_shared(const void *p) { return cudasim::shared_address(p); }
