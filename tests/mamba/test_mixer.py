@@ -1,15 +1,12 @@
-"""The mixer's kernels against the float64 recurrence. On CUDA, 16-bit heads of 64 and 80 with state 128 run on the
-tensor cores, and all else on the plain path."""
+"""The mixer's kernels against the float64 recurrence. On CUDA, the 16-bit shapes run on the tensor cores."""
 
 import numpy as np
 import pytest
 from support import recurrence
-from support.mixers import CHUNK, config_of, error, mixer_of, packed, starts_of, stored
+from support.mixers import CHUNK, assert_small, config_of, error, errors, mixer_of, packed, scan_errors, starts_of, stored
 
 import megac
 
-# A few roundings of the stored type: 2^-24, 2^-9 and 2^-12 at most each, and sums that partly cancel.
-TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 1.5e-3}
 SHAPES = {
     "small": {},
     "bf16-64": {"heads": 4, "size": 64, "groups": 2, "state": 128, "dtype": "bfloat16"},
@@ -24,37 +21,6 @@ LENGTHS = {
     "documents at the edges": [CHUNK - 1, 1, 1, 2, CHUNK - 3, CHUNK + 1, 3],
 }
 SLOW, FAST = {"step": (0.001, 0.002), "rate": (1, 1)}, {"step": (0.5, 0.5), "rate": (16, 16)}
-
-
-def errors(mixer, run, definition, x, config, rng):
-    expected, backward = definition(x)
-    d_out = stored(rng.normal(size=expected.shape), config)
-    given = megac.Tensor(x, config.params_dtype, requires_grad=True)
-    out = run(given)
-    out.backward(megac.Tensor(d_out, config.params_dtype))
-    found = {name: p.grad for name, p in mixer.named_parameters()} | {"input": given.grad, "output": out}
-    wanted = backward(d_out) | {"output": expected}
-    if len(wanted) < len(found):  # the scan alone: the steps' small gradients must not hide behind the others
-        found["steps"], wanted["steps"] = (
-            given.grad[:, -config.mamba_heads :],
-            wanted["input"][:, -config.mamba_heads :],
-        )
-    return {name: error(found[name], value) for name, value in wanted.items()}
-
-
-def scan_errors(config, lengths, rng, spread=1.0, **decay):
-    mixer, weights = mixer_of(config, rng, **decay)
-    projected = rng.normal(size=(sum(lengths), len(weights["in_proj.weight"])))
-    projected[:, -config.mamba_heads :] *= spread
-
-    def definition(x):
-        return recurrence.convolve_and_scan(config, weights, x, starts_of(lengths), lambda xbc: stored(xbc, config))
-
-    return errors(mixer, lambda x: mixer._scan(x, packed(lengths)), definition, stored(projected, config), config, rng)
-
-
-def assert_small(found, config, factor=1):
-    assert all(value < factor * TOLERANCE[config.params_dtype.name] for value in found.values()), found
 
 
 def test_the_recurrence_gives_values_worked_by_hand():

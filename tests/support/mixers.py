@@ -5,8 +5,11 @@ import numpy as np
 import megac
 from megac.model import MambaModel, ModelConfig
 from megac.model.mixer import MambaMixer
+from support import recurrence
 
 CHUNK = 64  # of every back end's scan
+# A few roundings of the stored type: 2^-24, 2^-9 and 2^-12 at most each, and sums that partly cancel.
+TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 1.5e-3}
 
 
 def config_of(pattern="M", heads=4, size=6, groups=2, state=10, dtype="float32", **settings):
@@ -56,3 +59,34 @@ def error(found, expected):
     """Relative, in the Euclidean norm; absolute if all zeros are expected."""
     found = found.numpy() if isinstance(found, megac.Tensor) else found
     return np.linalg.norm(found.astype(np.float64) - expected) / (np.linalg.norm(expected) or 1)
+
+
+def errors(mixer, run, definition, x, config, rng):
+    expected, backward = definition(x)
+    d_out = stored(rng.normal(size=expected.shape), config)
+    given = megac.Tensor(x, config.params_dtype, requires_grad=True)
+    out = run(given)
+    out.backward(megac.Tensor(d_out, config.params_dtype))
+    found = {name: p.grad for name, p in mixer.named_parameters()} | {"input": given.grad, "output": out}
+    wanted = backward(d_out) | {"output": expected}
+    if len(wanted) < len(found):  # the scan alone: the steps' small gradients must not hide behind the others
+        found["steps"], wanted["steps"] = (
+            given.grad[:, -config.mamba_heads :],
+            wanted["input"][:, -config.mamba_heads :],
+        )
+    return {name: error(found[name], value) for name, value in wanted.items()}
+
+
+def scan_errors(config, lengths, rng, spread=1.0, **decay):
+    mixer, weights = mixer_of(config, rng, **decay)
+    projected = rng.normal(size=(sum(lengths), len(weights["in_proj.weight"])))
+    projected[:, -config.mamba_heads :] *= spread
+
+    def definition(x):
+        return recurrence.convolve_and_scan(config, weights, x, starts_of(lengths), lambda xbc: stored(xbc, config))
+
+    return errors(mixer, lambda x: mixer._scan(x, packed(lengths)), definition, stored(projected, config), config, rng)
+
+
+def assert_small(found, config, factor=1):
+    assert all(value < factor * TOLERANCE[config.params_dtype.name] for value in found.values()), found
