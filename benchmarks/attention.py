@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import report
 from numpy.typing import NDArray
 from sides import PEER_PYTHON, SideFailed, run_side
 
@@ -120,10 +121,8 @@ def main() -> None:
     if args.side:
         print(json.dumps(measure(args.side, args.device)))
         return
-    from megac.devices import why_no_cuda
-
-    if args.device == "cuda" and (reason := why_no_cuda()):
-        sys.exit(f"attention is unmeasured: {reason}")
+    if args.device == "cuda":
+        report.need_gpu()
     try:
         compare(args.device)
     except SideFailed as error:

@@ -10,7 +10,7 @@
 #include <functional>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "kernels/mamba.h"
 
 namespace {
 
@@ -170,6 +170,22 @@ void vocabulary(int64_t tokens) {
             {MG_BF16, tokens, HIDDEN, in_order, in_order, shuffled, rows, floats(n), 1});
 }
 
+// The mixer of hybrid-800m, whose projection gives rows of [z | v | steps].
+void mamba(int64_t tokens) {
+    constexpr int HEADS = HIDDEN / HEAD_SIZE, STATE = 128, CHANNELS = HIDDEN + 2 * GROUPS * STATE;
+    const int64_t stride = HIDDEN + CHANNELS + HEADS, n = tokens * HIDDEN;
+    void *wide = bfloats(tokens * stride), *d_wide = bfloats(tokens * stride);
+    mg_conv_args conv = {MG_BF16, tokens, CHANNELS, stride, MG_MAX_TAPS, indices(tokens, 0, 1), wide};
+    conv.weight = bfloats(CHANNELS * MG_MAX_TAPS), conv.bias = bfloats(CHANNELS), conv.out = bfloats(tokens * CHANNELS);
+    conv.dv = d_wide, conv.d_weight = floats(CHANNELS * MG_MAX_TAPS), conv.d_bias = floats(CHANNELS);
+    measure("convolution", 4 * tokens * CHANNELS, kernels->mamba->conv_forward, conv);
+    measure("convolution, backward", 6 * tokens * CHANNELS, kernels->mamba->conv_backward, conv);
+    mg_gated_norm_args norm = {MG_BF16, tokens, HIDDEN, HIDDEN / GROUPS, stride, 1e-5f, wide, bfloats(HIDDEN)};
+    norm.y = bfloats(n), norm.out = bfloats(n), norm.dz = d_wide, norm.d_weight = floats(HIDDEN);
+    measure("gated norm", 6 * n, kernels->mamba->gated_norm_forward, norm);
+    measure("gated norm, backward", 12 * n, kernels->mamba->gated_norm_backward, norm);
+}
+
 void optimizer(int64_t n) {
     const mg_update_args a = {n,    floats(n), floats(1), floats(n), floats(n), floats(n), bfloats(n), MG_BF16, 1e-4f,
                               0.1f, 0.9f,      0.95f,     0.1f,      0.05f,     1e-8f,     1,          1};
@@ -199,5 +215,6 @@ int main(int count, char **words) {
     heads(tokens);
     activations(tokens);
     vocabulary(tokens);
+    mamba(tokens);
     optimizer(n);
 }

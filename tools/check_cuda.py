@@ -1,7 +1,8 @@
 """Judges the CUDA kernels by what nvcc reported when it built them, and by their machine code. Needs no GPU.
 
 Fails on a warning, a serialised wgmma, a spill in a kernel not named "plain", narrow accesses in a memory-bound
-kernel, NCCL calls that were not checked against nccl.h, and a library that does not load.
+kernel, a tiled kernel without its instructions, NCCL calls that were not checked against nccl.h, and a library that
+does not load.
 With --table, prints each kernel's registers and local memory for sm_90a.
 """
 
@@ -29,11 +30,21 @@ WRITES_ARRAYS = {
     r"head_norm<\w+, 8,": True,
     r"loss_backward<\w+, 8>": True,
     r"loss_forward<\w+, 8>": False,
+    r"mamba::(convolve|conv_gradients|resume|join_runs)<\w+, 8>": True,
+    r"mamba::gated_norm<": True,
+    r"mamba::step_states<\w+, 4>": False,
     r"map_packs<": True,
     r"rotary<\w+, 8,": True,
     r"scatter_add_rows<\w+, 8>": True,
     r"sum_squares": False,
     r"update<": True,
+}
+# The kernels on tensor cores, and what each must hold: its products, its asynchronous copies and wide stores.
+MMA_SYNC, HOPPER = ["HMMA", "LDSM", r"LDGSTS\S*\.128"], ["HGMMA", "UTMALDG", "USETMAXREG"]
+TILED = {
+    r"attention::attend_split<": MMA_SYNC,
+    r"attention::hopper_": [*HOPPER, r"STG\S*\.128"],
+    r"(attention|mamba)::mma_": [*MMA_SYNC, r"STG\S*\.128"],
 }
 
 
@@ -60,6 +71,15 @@ def judge_accesses(code: dict[str, str]) -> Iterator[str]:
                 yield f"{name} has a narrow or local access: {narrow[0]}"
 
 
+def judge_tiled(code: dict[str, str]) -> Iterator[str]:
+    for pattern, instructions in TILED.items():
+        kernels = [name for name in code if re.match(pattern, name)]
+        if not kernels:
+            yield f"no kernel matches {pattern}"
+        for name in kernels:
+            yield from (f"{name} has no {wanted}" for wanted in instructions if not re.search(wanted, code[name]))
+
+
 def machine_code(target: Path) -> dict[str, str]:
     environment = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), str(WHEEL_TOOLS)])}
     listing = subprocess.check_output(["cuobjdump", "-sass", "-arch", "sm_90a", target], env=environment, text=True)
@@ -78,7 +98,11 @@ def main() -> str | None:
         for entry in "".join(reports).split("Compiling entry function"):
             if "'sm_90a'" in entry and (found := RESOURCES.search(entry)):
                 print(f"| `{readable(found[1])}` | {found[4]} | {found[2]} |")
-    faults = [*(fault for report in reports for fault in judge_report(report)), *judge_accesses(code)]
+    faults = [
+        *(fault for report in reports for fault in judge_report(report)),
+        *judge_accesses(code),
+        *judge_tiled(code),
+    ]
     if "/nccl.h" not in (OBJECTS / "kernels/cuda/nccl/collectives.d").read_text():
         faults.append("nvcc found no nccl.h to check the calls of NCCL against")
     if "cannot load" in (reason := why_no_cuda() or ""):

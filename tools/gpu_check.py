@@ -24,6 +24,7 @@ PYTHON = shlex.quote(sys.executable)
 PYTEST = f"{PYTHON} -m pytest -q -p no:cacheprovider --tb=short -m 'cuda and not long'"
 # Sections of docs/performance.md, and the seconds that each may take.
 BENCHMARKS = {"memory-bound": 40, "gpt2-124m": 120, "llama-1b": 120, "glm-1b": 120, "hybrid-800m": 120}
+BENCHMARKS |= {"attention": 60, "scan-gpu": 60}
 SHOWN_LINES = 120
 
 

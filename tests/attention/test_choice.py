@@ -1,30 +1,22 @@
 """Which CUDA kernel runs, and what happens when the Hopper kernels are wrong."""
 
-import ctypes
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from support.attention import Problem, causal
+from support.simulator import needs_simulator, run_python, take_counts
 
 import megac
 from megac import _C, bfloat16, float16, float32
 
-pytestmark = pytest.mark.skipif(os.environ.get("MEGAC_TEST_GPU") == "1", reason="asks the simulator")
+pytestmark = needs_simulator
 
 
 def launches(work):
     """The launches of attention kernels, by name, when `work` runs for the second time."""
-    take = ctypes.CDLL(os.environ["MEGAC_CUDA_LIBRARY"]).cudasim_take_counts
-    take.restype = ctypes.c_char_p
     work()
-    take()
+    take_counts()
     work()
-    lines = (line.split(" ", 1) for line in take().decode().splitlines())
-    return {name: int(count) for count, name in lines if "attention" in name}
+    return {name: count for name, count in take_counts().items() if "attention" in name}
 
 
 PLAIN = {"plain attention": 1, "plain attention's dq": 1, "plain attention's dk and dv": 1}
@@ -70,11 +62,7 @@ for tokens in (20, 140):
 
 
 def run_two_problems(**environment):
-    tests = Path(__file__).parents[1]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tests, tests.parent]))} | environment
-    done = subprocess.run([sys.executable, "-c", TWO_PROBLEMS], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stderr
+    return run_python("-c", TWO_PROBLEMS, **environment).stderr
 
 
 @pytest.mark.parametrize("fault", ["swizzle", "tensor-map"])

@@ -1,10 +1,9 @@
 """Attention's values and gradients against its float64 definition, for every kernel."""
 
-import os
-
 import numpy as np
 import pytest
 from support.attention import Problem, assert_accurate, causal, documents, padded, prefix, window
+from support.simulator import ON_A_CARD
 
 import megac
 from megac import _C, bfloat16, float16, float32
@@ -16,7 +15,7 @@ def on(*cases):
 
 every_kernel = on(("cpu", float32), ("cpu", bfloat16), ("plain", float32), ("mma", bfloat16), ("hopper", bfloat16))
 tensor_cores = pytest.mark.parametrize("kernel", ["mma", "hopper"], indirect=True)
-long_without_a_card = (lambda test: test) if os.environ.get("MEGAC_TEST_GPU") == "1" else pytest.mark.long
+long_without_a_card = (lambda test: test) if ON_A_CARD else pytest.mark.long
 
 # Tiles are 32, 64, 128 or 256 tokens long: the masks put their edges on, beside and far from those.
 MASKS = {

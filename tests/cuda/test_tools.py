@@ -31,6 +31,11 @@ def test_narrow_accesses_in_a_memory_bound_kernel_are_faults(code, faults):
     assert sum(fault.startswith("update<true>") for fault in found) == faults
 
 
+def test_a_hopper_kernel_without_wgmma_is_a_fault():
+    found = check_cuda["judge_tiled"]({"attention::hopper_attention<>": "HMMA UTMALDG USETMAXREG STG.E.128"})
+    assert [fault for fault in found if fault.startswith("attention")] == ["attention::hopper_attention<> has no HGMMA"]
+
+
 @pytest.mark.long
 def test_the_benchmark_of_memory_bound_kernels_runs_in_the_simulator():
     subprocess.run(["make", "-s", "-f", "tests/cudasim/Makefile", "build/sim/memory_bound"], cwd=ROOT, check=True)

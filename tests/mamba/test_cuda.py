@@ -110,7 +110,9 @@ def test_the_widest_groups_of_the_norm(cuda, rng, heads, kernel):
         return recurrence.mixer(config, weights, x, starts_of([5]))
 
     take_counts()
-    found = errors(mixer, lambda x: mixer(x, packed([5])), definition, stored(rng.normal(size=(5, 16)), config), config, rng)
+    found = errors(
+        mixer, lambda x: mixer(x, packed([5])), definition, stored(rng.normal(size=(5, 16)), config), config, rng
+    )
     assert_small(found, config, 2)
     assert launches("gated norm") == {kernel: 2}
 
@@ -124,7 +126,11 @@ def digest():
 @needs_simulator
 @pytest.mark.parametrize(
     "environment",
-    [{"CUDASIM_ORDER": "reverse"}, {"CUDASIM_ORDER": "random"}, {"CUDASIM_ORDER": "random", "CUDASIM_SHARED_KB": "163"}],
+    [
+        {"CUDASIM_ORDER": "reverse"},
+        {"CUDASIM_ORDER": "random"},
+        {"CUDASIM_ORDER": "random", "CUDASIM_SHARED_KB": "163"},
+    ],
     ids=["reverse", "random", "an A100's room"],
 )
 def test_the_order_of_warps_and_the_number_of_stages_change_no_bit(cuda, environment):

@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 from support import recurrence
-from support.mixers import CHUNK, assert_small, config_of, error, errors, mixer_of, packed, scan_errors, starts_of, stored
+from support.mixers import (
+    CHUNK,
+    assert_small,
+    config_of,
+    error,
+    errors,
+    mixer_of,
+    packed,
+    scan_errors,
+    starts_of,
+    stored,
+)
 
 import megac
 

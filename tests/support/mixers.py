@@ -1,11 +1,11 @@
 """Small Mamba mixers and hybrids with lively weights, and batches of packed documents."""
 
 import numpy as np
+from support import recurrence
 
 import megac
 from megac.model import MambaModel, ModelConfig
 from megac.model.mixer import MambaMixer
-from support import recurrence
 
 CHUNK = 64  # of every back end's scan
 # A few roundings of the stored type: 2^-24, 2^-9 and 2^-12 at most each, and sums that partly cancel.

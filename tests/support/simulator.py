@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,3 +23,12 @@ def take_counts():
     take = ctypes.CDLL(LIBRARY).cudasim_take_counts
     take.restype = ctypes.c_char_p
     return {name: int(count) for count, name in (line.split(" ", 1) for line in take().decode().splitlines())}
+
+
+def run_python(*arguments, **environment):
+    """In a process of its own, since the simulator reads its variables once. It must succeed."""
+    path = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
+    environment = os.environ | {"PYTHONPATH": path} | environment
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
