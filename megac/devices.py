@@ -20,11 +20,19 @@ def load_nvidia_wheel(name: str) -> None:
             return
 
 
+def _cpu_level() -> str:
+    """A level that the processor lacks would end the process at its first instruction."""
+    levels = ["baseline", "avx2", "avx512"]
+    usable = levels[: levels.index(_C.vector_level()) + 1]
+    if (level := os.environ.get("MEGAC_CPU_LEVEL") or usable[-1]) not in usable:
+        raise _C.DeviceError(f"MEGAC_CPU_LEVEL is {level!r}, but this processor runs {' or '.join(usable)}")
+    return level
+
+
 def _open(device: str) -> None:
     if device == "cpu":
         world.share_the_cores()
-        level = os.environ.get("MEGAC_CPU_LEVEL") or _C.vector_level()
-        _C.open_device(False, LIBRARIES / f"cpu_{level}.so", 0)
+        _C.open_device(False, LIBRARIES / f"cpu_{_cpu_level()}.so", 0)
         return
     library = Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so").absolute()
     if not library.exists():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megac import _C
+from megac import _C, devices
 
 TESTS = Path(__file__).parents[1]
 LEVELS = ["baseline", "avx2", "avx512"]
@@ -44,3 +44,10 @@ def test_the_number_of_threads_changes_no_bit():
 def test_the_kernels_are_right_at_each_lower_vector_level(level):
     files = [TESTS / "ops" / f"test_{name}.py" for name in ("definitions", "against_numpy", "cpu_products")]
     python("-m", "pytest", "-q", *files, TESTS / "attention", "-k", "cpu and not cuda", MEGAC_CPU_LEVEL=level)
+
+
+@pytest.mark.parametrize("level", ["avx-2", *LEVELS[LEVELS.index(_C.vector_level()) + 1 :]])
+def test_a_level_that_the_processor_lacks_is_refused(monkeypatch, level):
+    monkeypatch.setenv("MEGAC_CPU_LEVEL", level)
+    with pytest.raises(_C.DeviceError, match=f"MEGAC_CPU_LEVEL is '{level}', but this processor runs baseline"):
+        devices._open("cpu")
