@@ -6,6 +6,7 @@ from support.models import tiny_gpt, train_step
 
 import megac
 from megac import _C
+from megac.nn import functional
 
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
@@ -17,6 +18,13 @@ def run_head(x, weight, labels, weights, dtype, recomputes):
     losses = head.forward(x, labels)
     losses.backward(megac.tensor(weights, megac.float32))
     return [each.numpy() for each in (losses, x.grad, head.weight.grad)]
+
+
+def run_apart(x, weight, labels, weights, dtype):
+    x, weight = (megac.tensor(each, dtype, requires_grad=True) for each in (x, weight))
+    losses = functional.cross_entropy(functional.linear(x, weight), labels, reduction="none")
+    losses.backward(megac.tensor(weights, megac.float32))
+    return [each.numpy() for each in (losses, x.grad, weight.grad)]
 
 
 def case(rng, rows, classes=24):
@@ -60,3 +68,20 @@ def test_evaluation_and_full_recomputation_hold_one_chunk_of_logits(rng):
     assert training(**FULL) < 0.25
     with megac.no_grad():
         assert share_of_the_logits(lambda: model(tokens[:, :-1], labels=tokens[:, 1:])) < 0.25
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_the_last_rows_of_more_than_2_to_the_31_logits_are_right(rng, is_fused):
+    """Pitfall 14: 48 x 1024 x 50304 logits. Only the last rows count, so they alone make the weight's gradient too."""
+    x, weight, labels, weights = case(rng, 48 * 1024, 50304)
+    last = slice(-256, None)
+    weights[: last.start] = 0
+
+    def run(rows):
+        inputs = x[rows], weight, labels[rows], weights[rows], megac.bfloat16
+        losses, dx, d_weight = run_head(*inputs, False) if is_fused else run_apart(*inputs)
+        return losses[last].tobytes(), dx[last].tobytes(), d_weight.tobytes()
+
+    assert run(slice(None)) == run(last)
+    megac.empty_cache()
