@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -29,7 +30,7 @@ class Comparison:
 
     def ratio(self, side: str, key: str) -> float:
         """megac's figure over a peer's: the median of the rounds, since a machine's speed drifts."""
-        return median(ours[key] / theirs[key] for ours, theirs in zip(self.runs["megac"], self.runs[side], strict=True))
+        return median(self.runs["megac"][turn][key] / theirs[key] for turn, theirs in enumerate(self.runs[side]))
 
     def gap(self, side: str, key: str) -> float:
         ours, theirs = (np.array(self.runs[name][0][key]) for name in ("megac", side))
@@ -83,20 +84,28 @@ def peers_of(workload: str, modes: list[str]) -> dict[str, tuple[list[str], dict
 
 
 def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Comparison:
-    """Runs the sides in turns. The first compiled run starts with an empty cache, and leaves it to the others."""
-    peers = peers_of(workload, modes)
-    runs: dict[str, list[dict[str, Any]]] = {side: [] for side in ("megac", *peers)}
+    """Runs the sides in turns. The first compiled run starts with an empty cache, and leaves it to the others.
+
+    Only the first mode runs in every round. The others, which no target names, run in the first.
+    """
+    runs: dict[str, list[dict[str, Any]]] = {side: [] for side in ("megac", *peers_of(workload, modes))}
     with tempfile.TemporaryDirectory() as folder:
         weights, cache = f"{folder}/weights.npz", {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
         run_megac(workload, "--save-weights", weights)
         for turn in range(rounds):
             print(f"{workload}: round {turn + 1} of {rounds}", file=sys.stderr, flush=True)
             runs["megac"].append(run_megac(workload, "--steps", steps))
-            for side, (flags, environment) in peers.items():
+            for side, (flags, environment) in peers_of(workload, modes[:1] if turn else modes).items():
                 runs[side].append(
                     run_torch(workload, "--steps", steps, "--weights", weights, *flags, **environment | cache)
                 )
     return Comparison(workload, runs)
+
+
+def need_bf16_instructions() -> None:
+    """Without them PyTorch's bf16 products take several seconds a step, which is no comparison."""
+    if "bf16" not in Path("/proc/cpuinfo").read_text():
+        report.unmeasured("this processor has no bf16 instructions")
 
 
 def main() -> None:
@@ -109,6 +118,8 @@ def main() -> None:
     args = parser.parse_args()
     if WORKLOADS[args.workload]["device"] == "cuda":
         report.need_gpu()
+    elif WORKLOADS[args.workload]["config"].get("params_dtype") == "bfloat16":
+        need_bf16_instructions()
     found = compare(args.workload, args.rounds, args.steps, args.peers)
     peer = peer_of(args.workload)
     device, version = found.runs["megac"][0]["device"], found.runs[f"{peer} {args.peers[0]}"][0]["version"]

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import resource
+import re
 import statistics
 import time
 import tomllib
@@ -30,6 +30,7 @@ class Workload:
     model: str = "GPTModel"
     peer: str = "PyTorch"
     prefix: bool = False
+    warm_up_steps: int = WARM_UP_STEPS
 
     def __post_init__(self) -> None:
         self.config = {
@@ -70,16 +71,17 @@ def workload_of(args: argparse.Namespace) -> Workload:
 
 
 def peak_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    """This program's own: getrusage would start from the size of the process that ran it."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def time_steps(workload: Workload, step: Callable[[int], tuple[float, float]], count: int) -> dict[str, Any]:
     """`step(number)` trains, waits for the device, and returns the loss and the gradient's norm."""
     marks, results = [], []
-    for number in range(WARM_UP_STEPS + count):
+    for number in range(workload.warm_up_steps + count):
         results.append(step(number))
         marks.append((time.time(), time.process_time()))
-    seconds, cpu_seconds = map(statistics.median, np.diff(marks, axis=0)[WARM_UP_STEPS - 1 :].T)
+    seconds, cpu_seconds = map(statistics.median, np.diff(marks, axis=0)[workload.warm_up_steps - 1 :].T)
     return {
         "tokens_per_s": workload.global_batch_size * workload.seq_length / seconds,
         "step_ms": 1e3 * seconds,
