@@ -79,8 +79,6 @@ static int check_inputs(const mg_tensor *projected, mg_scan_settings s, const mg
         mg_expect("mamba", "the convolution's weight", w->filter, MG_SHAPE(channels, 1, taps), projected) < 0 ||
         mg_expect("mamba", "the convolution's bias", w->filter_bias, MG_SHAPE(channels), projected) < 0)
         return -1;
-    if (!mg_kernels_of(projected)->mamba)
-        return mg_refuse(MG_EDEVICE, "mamba: the %s back end has no Mamba kernels", mg_device_of(projected)->name);
     return 0;
 }
 
