@@ -67,10 +67,12 @@ def keep(launcher: socket.socket, rank: int, child: int, gate: int) -> NoReturn:
         signal.signal(number, lambda received, _: os.kill(child, received))
     tell(launcher, rank=rank, pid=child)
     os.close(gate)
-    threading.Thread(target=report_the_end, daemon=True).start()
+    reporter = threading.Thread(target=report_the_end, daemon=True)
+    reporter.start()
     with suppress(OSError):
         launcher.recv(1)
     os.killpg(child, signal.SIGKILL)
+    reporter.join()  # or its wait could find the child reaped
     os.waitpid(child, 0)
     os._exit(0)
 
