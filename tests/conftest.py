@@ -47,3 +47,15 @@ def device(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def tally(record_property):
+    """Notes how a test's injected faults came out. `make test-long` ends with these counts."""
+    return lambda counts: record_property("tally", str(dict(counts) if isinstance(counts, dict) else counts))
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.stats.get("passed", []):
+        if "long" in report.keywords and (counts := dict(report.user_properties).get("tally")):
+            terminalreporter.line(f"{report.nodeid}: {counts}")

@@ -28,7 +28,7 @@ def with_value(record, path, value):
 
 
 @pytest.mark.parametrize("stride", [43, pytest.param(1, marks=pytest.mark.long)])
-def test_each_odd_value_in_each_place(tmp_path, stride, record_property):
+def test_each_odd_value_in_each_place(tmp_path, stride, tally):
     train(JOB, "--exit-interval 2 --save", tmp_path)
     manifest = tmp_path / "iter_0000002" / "checkpoint.json"
     record, outcomes = json.loads(manifest.read_text()), Counter()
@@ -43,5 +43,5 @@ def test_each_odd_value_in_each_place(tmp_path, stride, record_property):
             outcomes["refused"] += 1
         except Exception as error:
             outcomes[f"{path} = {value!r:.20}: {error!r}"] += 1
-    record_property("outcomes", outcomes)
+    tally(outcomes)
     assert outcomes.keys() == {"read", "refused"}, "\n".join(outcomes)

@@ -78,7 +78,7 @@ def fail_in_turn(folder, layout, stride):
     "ranks, layout, stride",
     [(2, (1, 1), 7), *(pytest.param(4, layout, 1, marks=pytest.mark.long) for layout in ((2, 2), (2, 1), (1, 2)))],
 )
-def test_failing_each_change_of_each_rank(tmp_path, expected, ranks, layout, stride, record_property):
+def test_failing_each_change_of_each_rank(tmp_path, expected, ranks, layout, stride, tally):
     errors, *others = on_ranks(ranks, fail_in_turn, tmp_path, layout, stride)
     assert all(other == errors for other in others)
     outcomes = Counter()
@@ -89,12 +89,12 @@ def test_failing_each_change_of_each_rank(tmp_path, expected, ranks, layout, str
         if victim:
             assert iteration == 1 and not (directory / "iter_0000002").exists()
     assert {victim for _, victim, _ in errors} == set(range(ranks)) and outcomes[2]
-    record_property("outcomes", outcomes)
+    tally(outcomes)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("victim, in_background", [(0, False), (1, True)])
-def test_killing_a_rank_at_each_change(tmp_path, expected, victim, in_background, record_property):
+def test_killing_a_rank_at_each_change(tmp_path, expected, victim, in_background, tally):
     outcomes = []
     for number in itertools.count(1):
         directory = shutil.copytree(tmp_path / "1", tmp_path / "run")
@@ -106,7 +106,7 @@ def test_killing_a_rank_at_each_change(tmp_path, expected, victim, in_background
             break
         assert f"rank {victim} was killed" in ended.stderr and "success" not in ended.stdout
     assert [outcome for outcome, _ in itertools.groupby(outcomes)] == [1, 2]
-    record_property("outcomes", Counter(outcomes[:-1]))
+    tally(Counter(outcomes[:-1]))
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def test_everything_is_durable_before_it_is_named_and_before_the_old_is_deleted(
 def test_a_full_disk_is_reported_and_its_files_are_removed(tmp_path, runs, capsys, in_background):
     before = sorted(prepared(tmp_path, 1, runs).rglob("*"))
     capsys.readouterr()
-    with before_each_change(at_change(20, full_disk)), pytest.raises(OSError, match=r"No space.*weights-"):
+    with before_each_change(at_change(20, full_disk)), pytest.raises(OSError, match=r"weights-.*: No space"):
         save(tmp_path, 2, runs[2], in_background=in_background)
     assert sorted(tmp_path.rglob("*")) == before and "success" not in capsys.readouterr().out
 
@@ -95,7 +95,7 @@ def test_a_full_disk_is_reported_and_its_files_are_removed(tmp_path, runs, capsy
 @pytest.mark.long
 @cases
 @pytest.mark.parametrize("in_background", [False, True])
-def test_failing_each_change_in_turn(tmp_path, runs, old, new, in_background, record_property):
+def test_failing_each_change_in_turn(tmp_path, runs, old, new, in_background, tally):
     """A save may outlive a fault, as in deleting the old files or making a folder that exists. Then it is whole."""
     reported, outlived, open_files = [], 0, len(os.listdir("/proc/self/fd"))
     for number in itertools.count(1):
@@ -114,12 +114,12 @@ def test_failing_each_change_in_turn(tmp_path, runs, old, new, in_background, re
             break
     assert_old_then_new(reported, old)
     assert len(os.listdir("/proc/self/fd")) <= open_files
-    record_property("outcomes", Counter(reported) + Counter(outlived=outlived))
+    tally(Counter(reported) + Counter(outlived=outlived))
 
 
 @pytest.mark.long
 @cases
-def test_killing_at_each_change_in_turn(tmp_path, runs, old, new, record_property):
+def test_killing_at_each_change_in_turn(tmp_path, runs, old, new, tally):
     def doomed_save(directory, number):
         with before_each_change(at_change(number, lambda: signal.raise_signal(signal.SIGKILL))):
             save(directory, new, runs[2])
@@ -138,4 +138,4 @@ def test_killing_at_each_change_in_turn(tmp_path, runs, old, new, record_propert
             break
     assert child.exitcode == 0
     assert_old_then_new(outcomes, old)
-    record_property("outcomes", Counter(outcomes[:-1]))
+    tally(Counter(outcomes[:-1]))

@@ -77,7 +77,7 @@ CASES = [
 
 @pytest.mark.parametrize("rounds", [8, pytest.param(600, marks=pytest.mark.long)])
 @pytest.mark.parametrize("folder, file, damage, use", CASES)
-def test_damaged_files_are_read_or_refused(tmp_path, rng, folder, file, damage, use, rounds, record_property):
+def test_damaged_files_are_read_or_refused(tmp_path, rng, folder, file, damage, use, rounds, tally):
     source, destination = shutil.copytree(DATA / folder, tmp_path / "source"), tmp_path / "destination"
     data, outcomes = (source / file).read_bytes(), Counter()
     for _ in range(rounds):
@@ -89,4 +89,4 @@ def test_damaged_files_are_read_or_refused(tmp_path, rng, folder, file, damage, 
         except megac.InputError:
             assert not destination.exists()
             outcomes["refused"] += 1
-    record_property("outcomes", outcomes)
+    tally(outcomes)

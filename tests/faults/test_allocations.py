@@ -43,7 +43,7 @@ def rigged(tmp_path_factory):
 
 @pytest.mark.long
 @pytest.mark.parametrize("work", ["ops", "generation", *JOBS])
-def test_a_failed_allocation_neither_crashes_nor_leaks(rigged, tmp_path, work, capsys):
+def test_a_failed_allocation_neither_crashes_nor_leaks(rigged, tmp_path, work, tally):
     flags = words(JOB, JOBS[work], "--data-path", MEGATRON / "corpus_text_document") if work in JOBS else []
     command = [sys.executable, "-X", "faulthandler", HERE / "exhaust.py", work, *flags]
     environment = os.environ | {"PYTHONPATH": f"{rigged}{os.pathsep}{TOP / 'tests'}"}
@@ -51,5 +51,4 @@ def test_a_failed_allocation_neither_crashes_nor_leaks(rigged, tmp_path, work, c
     assert ended.returncode == 0, ended.stderr[-4000:]
     counts = json.loads(ended.stdout)
     assert counts["refused"] > 0.7 * counts["allocations"] > counts["tensors"] > 50
-    with capsys.disabled():
-        print(f"\n{work}: {counts}")
+    tally(counts)

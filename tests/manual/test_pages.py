@@ -44,7 +44,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
 def test_the_commands_run(page, folder):
     blocks = json.dumps(runnable(page))
     if re.search("megac launch|check_layout", blocks) and find_spec("mpi4py") is None:

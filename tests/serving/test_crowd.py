@@ -99,18 +99,18 @@ def saved(tmp_path):
 
 
 @pytest.mark.long
-def test_a_minute_of_it_leaves_memory_level(tmp_path, saved, record_property):
+def test_a_minute_of_it_leaves_memory_level(tmp_path, saved, tally):
     with as_command(tmp_path, "--load", saved) as client:
         crowd(client, 30, seed=1)
         before = footprint(client.process.pid)
         counts = crowd(client, 60)
         after = footprint(client.process.pid)
-    record_property("outcomes", (counts, before, after))
+    tally((counts, before, after))
     assert after[0] < 1.05 * before[0] and after[1:] == before[1:]
 
 
 @needs_mpi
 @pytest.mark.long
-def test_two_ranks_serve_a_crowd(tmp_path, saved, record_property):
+def test_two_ranks_serve_a_crowd(tmp_path, saved, tally):
     with as_command(tmp_path, "--load", saved, ranks=2) as client:
-        record_property("outcomes", crowd(client, 20))
+        tally(crowd(client, 20))
