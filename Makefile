@@ -60,7 +60,7 @@ parity: build $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
 	$(PEER_PYTHON) -m pytest -q tests/parity -o addopts=--import-mode=importlib
 
 # BENCH holds arguments for benchmarks/run.py; BENCH=--write puts the results in docs/performance.md.
-bench: build $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
+bench: $(call needs,all bench) build sim $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
 	PEER_PYTHON=$(PEER_PYTHON) $(PYTHON) benchmarks/run.py $(BENCH)
 
 cuda-check: $(call needs,sass $(NVCC_GROUP))

@@ -1,7 +1,7 @@
 """megac's side of a comparison: the step that `pretrain` runs, on one workload. Prints one JSON line."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,12 @@ def loss_func(losses: megac.Tensor) -> tuple[megac.Tensor, dict[str, megac.Tenso
     return loss, {"loss": loss}
 
 
-def train(workload: Workload, model: megac.nn.Module, steps: int) -> dict[str, Any]:
+def model_of(workload: Workload) -> megac.nn.Module:
+    megac.set_device(workload.device)
+    return getattr(megac.model, workload.model)(config=megac.model.ModelConfig(**workload.config))
+
+
+def step_of(workload: Workload, model: megac.nn.Module) -> Callable[[int], tuple[float, float]]:
     optimizer = megac.optim.AdamW(model, LEARNING_RATE, weight_decay=WEIGHT_DECAY, clip_grad=CLIP)
     mask, sizes = mask_of(workload), {"count": workload.micro_batches, "size": workload.micro_batch_size}
 
@@ -46,7 +51,7 @@ def train(workload: Workload, model: megac.nn.Module, steps: int) -> dict[str, A
         norm = optimizer.step(losses.grad_scale())
         return losses.report()["loss"], norm
 
-    return time_steps(workload, step, steps)
+    return step
 
 
 def main() -> None:
@@ -54,13 +59,12 @@ def main() -> None:
     parser.add_argument("--save-weights", metavar="NPZ", help="write the initial weights for the peer, and stop")
     args = parser.parse_args()
     workload, imported = workload_of(args), peak_resident_bytes()
-    megac.set_device(workload.device)
-    model = getattr(megac.model, workload.model)(config=megac.model.ModelConfig(**workload.config))
+    model = model_of(workload)
     result = {"device": megac.describe_device()}
     if args.save_weights:
         np.savez(args.save_weights, **{name: value.astype(np.float32) for name, value in model.state_dict().items()})
     else:
-        result |= train(workload, model, args.steps)
+        result |= time_steps(workload, step_of(workload, model), args.steps)
         on_gpu = workload.device == "cuda"
         result["peak_bytes"] = megac.memory_stats()["max_allocated"] if on_gpu else peak_resident_bytes() - imported
     print(json.dumps(result))

@@ -106,6 +106,9 @@ typedef struct {
     int64_t lda, ldb, ldc, batch_a, batch_b, batch_c;
     bool trans_a, trans_b, accumulate;
     float alpha;
+    /* NULL unless the back end `sums_in_products`. Then, for one product of a dense, transposed a into fp32 at an
+     * alpha of 1: [m] += a's column sums. Beside a weight's gradient, this is its bias's. */
+    float *a_sums;
 } mg_gemm_args;
 
 /* ---- Residual + dropout + norm ---- */
@@ -242,6 +245,7 @@ typedef struct mg_host {
 typedef struct {
     const char *description; /* one line for logs: the device, and the libraries in use */
     bool uncached;           /* give each tensor an allocation of its own, so that a checker sees overruns */
+    bool sums_in_products;   /* see mg_gemm_args */
 
     /* Memory is aligned to MG_ALIGNMENT. `allocate` returns NULL, and sets no error, when there is none left. */
     void *(*allocate)(size_t bytes);

@@ -23,8 +23,8 @@ SITE = WORK / "site"
 PYTHON = shlex.quote(sys.executable)
 PYTEST = f"{PYTHON} -m pytest -q -p no:cacheprovider --tb=short -m 'cuda and not long'"
 # Sections of docs/performance.md, and the seconds that each may take.
-BENCHMARKS = {"memory-bound": 40, "gpt2-124m": 120, "llama-1b": 120, "glm-1b": 120, "hybrid-800m": 120}
-BENCHMARKS |= {"attention": 60, "scan-gpu": 60}
+BENCHMARKS = {"memory-bound": 40, "attention": 60, "scan-gpu": 60}
+BENCHMARKS |= dict.fromkeys(["gpt2-124m", "llama-1b", "glm-1b", "hybrid-800m", "generation-gpu"], 120)
 SHOWN_LINES = 120
 
 

@@ -26,14 +26,19 @@ mg_tensor *mg_project_input_gradient(mg_tensor *dy, mg_tensor *weight) {
 }
 
 int mg_project_parameter_gradients(mg_node *n, mg_tensor *dy, mg_tensor *x, float weight_grad_scale) {
+    mg_tensor *d_bias = mg_wants(n, 2) ? mg_grad_buffer(n, 2, NULL) : NULL;
+    if (mg_wants(n, 2) && !d_bias)
+        return -1;
+    const bool fused = d_bias && mg_wants(n, 1) && mg_numel(x) && mg_kernels_of(d_bias)->sums_in_products;
     if (mg_wants(n, 1)) {
         bool fresh = false;
         mg_tensor *d_weight = mg_grad_buffer(n, 1, &fresh);
-        const mg_product product = {dy, x, .trans_a = true, .accumulate = !fresh, .alpha = weight_grad_scale};
+        const mg_product product = {
+            dy, x, .trans_a = true, .accumulate = !fresh, .alpha = weight_grad_scale, .a_sums = fused ? d_bias : NULL};
         if (mg_multiply(d_weight, product) < 0)
             return -1;
     }
-    return mg_wants(n, 2) ? mg_add_column_sums(mg_grad_buffer(n, 2, NULL), dy) : 0;
+    return d_bias && !fused ? mg_add_column_sums(d_bias, dy) : 0;
 }
 
 static int linear_backward(mg_node *n) {

@@ -18,6 +18,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     const char *uncached = getenv("MEGAC_CUDA_UNCACHED");
     table.description = description;
     table.uncached = uncached && !strcmp(uncached, "1");
+    table.sums_in_products = card.major >= 9; // on A100s the epilogue is reported to slow large products down
     table.allocate = cuda_allocate;
     table.release = cuda_release;
     table.upload = cuda_upload;

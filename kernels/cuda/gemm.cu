@@ -12,6 +12,7 @@ namespace {
 
 constexpr size_t WORKSPACE_BYTES = 32 << 20; // what NVIDIA recommends for Hopper
 constexpr size_t MAX_PLANS = 4096;           // unpadded batches keep bringing new token counts
+constexpr int64_t LEAST_SUMMED_ROWS = 16;    // below a tensor core's depth, an epilogue saves nothing
 
 cublasLtHandle_t handle;
 void *workspace;
@@ -43,6 +44,12 @@ cublasStatus_t describe(cublasLtMatrixLayout_t *layout, mg_dtype dtype, int64_t 
                                             sizeof stride);
 }
 
+cublasLtEpilogue_t epilogue_of(const mg_gemm_args &g) {
+    return g.bias ? CUBLASLT_EPILOGUE_BIAS : g.a_sums ? CUBLASLT_EPILOGUE_BGRADB : CUBLASLT_EPILOGUE_DEFAULT;
+}
+
+const void *vector_of(const mg_gemm_args &g) { return g.bias ? g.bias : g.a_sums; }
+
 struct Plan {
     cublasLtMatmulDesc_t product = nullptr;
     cublasLtMatrixLayout_t a = nullptr, b = nullptr, c = nullptr;
@@ -73,9 +80,9 @@ struct Plan {
         TRY(cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
         TRY(set(CUBLASLT_MATMUL_DESC_TRANSA, g.trans_b ? CUBLAS_OP_T : CUBLAS_OP_N));
         TRY(set(CUBLASLT_MATMUL_DESC_TRANSB, g.trans_a ? CUBLAS_OP_T : CUBLAS_OP_N));
-        if (g.bias) {
-            TRY(set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
-            TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias));
+        if (vector_of(g)) {
+            TRY(set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(g)));
+            TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector_of(g)));
         }
         TRY(describe(&a, g.dtype, g.m, g.k, g.trans_a, g.lda, g.batch, g.batch_a));
         TRY(describe(&b, g.dtype, g.k, g.n, g.trans_b, g.ldb, g.batch, g.batch_b));
@@ -97,8 +104,8 @@ struct Plan {
 
     cublasStatus_t run(const mg_gemm_args &g) {
         const float beta = g.accumulate;
-        if (g.bias)
-            TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias));
+        if (vector_of(g))
+            TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector_of(g)));
         return cublasLtMatmul(handle, product, &g.alpha, g.b, b, g.a, a, &beta, g.c, c, g.c, c, &choice.algo, workspace,
                               WORKSPACE_BYTES, stream);
     }
@@ -110,7 +117,7 @@ Plan *plan_for(const mg_gemm_args &g) {
         plans.clear();
     const auto [entry, is_new] = plans.try_emplace({g.m, g.n, g.k, g.batch, g.dtype, g.out_dtype, g.lda, g.ldb, g.ldc,
                                                     g.batch_a, g.batch_b, g.batch_c, g.trans_a, g.trans_b,
-                                                    alignment(g.a), alignment(g.b), alignment(g.c), g.bias != nullptr});
+                                                    alignment(g.a), alignment(g.b), alignment(g.c), epilogue_of(g)});
     if (is_new && check(entry->second.choose(g), "planning a product") < 0) {
         plans.erase(entry);
         return nullptr;
@@ -128,6 +135,20 @@ int start_from_bias(mg_gemm_args g) {
     return cuda_map(&fill) < 0 ? -1 : cuda_gemm(&g);
 }
 
+// The epilogue overwrites its vector, so it is given scratch memory. Without one, a is read a second time.
+int multiply_and_sum(mg_gemm_args g) {
+    float *const totals = g.a_sums;
+    const bool worthwhile = g.k >= LEAST_SUMMED_ROWS;
+    Plan *plan = nullptr;
+    if (worthwhile && (!(g.a_sums = scratch<float>(g.m)) || !(plan = plan_for(g))))
+        return -1;
+    if (plan && plan->found)
+        return check(plan->run(g), "a product") < 0 ? -1 : add_shares({g.a_sums, 1, 1, g.m, {totals}});
+    const mg_reduce_args sums = {MG_SUM, g.dtype, MG_F32, 1, g.k, g.m, g.a, totals, true};
+    g.a_sums = nullptr;
+    return cuda_gemm(&g) < 0 ? -1 : cuda_reduce(&sums);
+}
+
 } // namespace
 
 int open_products() {
@@ -137,6 +158,8 @@ int open_products() {
 }
 
 int cuda_gemm(const mg_gemm_args *g) {
+    if (g->a_sums)
+        return multiply_and_sum(*g);
     if (mg_has_few_rows(g))
         return multiply_few_rows(*g);
     if (g->bias && !aligned(g->bias))

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 from support.ranks import with_support
-from support.simulator import needs_simulator, take_counts
+from support.simulator import ON_A_CARD, needs_simulator, take_counts
 
 import megac
 from megac import optim
@@ -81,6 +81,19 @@ def test_a_rerun_and_every_kind_of_recompute_give_the_same_bits(cuda, settings):
         run = Run(cuda, **settings, **kind, params_dtype=megac.bfloat16)
         results.add((*run.curve(1), run.digest()))
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("tokens, width, passes", [(40, 24, 0), (40, 25, 1), (3, 24, 1)])
+def test_a_bias_gradient_comes_from_the_weights_product_where_it_can(cuda, rng, tokens, width, passes):
+    """The stand-in has no epilogue for an odd width. Two backward passes add up."""
+    x, dy = (rng.integers(-8, 9, (tokens, cols)).astype(np.float32) for cols in (width, 16))
+    layer = megac.nn.Linear(width, 16, dtype=megac.bfloat16)
+    take_counts()
+    for _ in range(2):
+        layer(megac.tensor(x, megac.bfloat16)).backward(megac.tensor(dy, megac.bfloat16))
+    np.testing.assert_array_equal(layer.bias.grad.numpy(), 2 * dy.sum(0))
+    np.testing.assert_array_equal(layer.weight.grad.numpy(), 2 * dy.T @ x)
+    assert ON_A_CARD or take_counts().get("column_sums", 0) == 2 * passes
 
 
 def observe():

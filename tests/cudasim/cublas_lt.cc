@@ -5,6 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <numeric>
 #include <vector>
 
 #include "memory.h"
@@ -76,7 +77,9 @@ cublasStatus_t validate(const cublasLtProduct &p, Layout a, Layout b, Layout c, 
         rows(a, !p.transposed[0]) != rows(b, p.transposed[1]) || c->rows != d->rows || c->cols != d->cols)
         return INVALID;
     const bool typed = a->type == b->type && c->type == d->type && (d->type == a->type || d->type == CUDA_R_32F);
-    // Which shapes have a bias epilogue is the library's choice. Here odd ones lack it, so that both ways are tested.
+    if (p.epilogue == CUBLASLT_EPILOGUE_BGRADB && (!p.transposed[1] || d->batch > 1))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    // Which shapes have an epilogue is the library's choice. Here odd ones lack it, so that both ways are tested.
     return typed && (p.epilogue == CUBLASLT_EPILOGUE_DEFAULT || d->rows % 2 == 0) ? OK : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
@@ -172,6 +175,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
     cudasim::check_global("cublasLtMatmul's workspace", workspace, workspace_bytes, 256);
     if (biased)
         cudasim::check_global("cublasLtMatmul's bias", product->bias, m * size_of(out), 16);
+    const bool summing = product->epilogue == CUBLASLT_EPILOGUE_BGRADB;
+    if (summing)
+        cudasim::check_global("cublasLtMatmul's bias gradient", product->bias, n * size_of(out), 16);
+    if (cudasim::is_idle())
+        return OK;
 
     const float scale = *static_cast<const float *>(alpha), kept = *static_cast<const float *>(beta);
     const bool narrow_sums = promised.schemes & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
@@ -179,6 +187,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
         const auto left = widen(a, a_layout, product->transposed[0], batch);
         const auto right = widen(b, b_layout, product->transposed[1], batch);
         for (int64_t col = 0; col < n; col++) {
+            if (summing) // overwrites, whatever beta is
+                write(out, const_cast<void *>(product->bias), col, std::reduce(&right[col * k], &right[col * k] + k));
             std::vector<float> sums(m);
             for (int64_t i = 0; i < k; i++) {
                 const float factor = right[col * k + i], *column = &left[i * m];

@@ -55,6 +55,11 @@ void set_access(int protection) {
         fail("cannot change the protection of device memory");
 }
 
+void fill(void *to, int value, size_t bytes) {
+    if (bytes && !is_idle())
+        memset(to, value, bytes);
+}
+
 void check_copy_side(const void *pointer, size_t bytes, bool on_device) {
     if (on_device)
         check_global("cudaMemcpy", pointer, bytes, 1);
@@ -120,7 +125,7 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
     arena_used = std::max(arena_used, round_up(gap - arena + footprint, kHugePage));
     set_access(PROT_READ | PROT_WRITE);
     ASAN_UNPOISON_MEMORY_REGION(gap, footprint);
-    memset(gap, kPoison, footprint);
+    fill(gap, kPoison, footprint);
     ASAN_POISON_MEMORY_REGION(gap, footprint);
     ASAN_UNPOISON_MEMORY_REGION(gap + kRedZoneBytes, bytes);
     device_allocations[gap + kRedZoneBytes] = bytes;
@@ -134,7 +139,7 @@ cudaError_t cudaFree(void *pointer) {
     const auto allocation = device_allocations.extract(static_cast<char *>(pointer));
     if (!allocation)
         return pointer ? set_error(cudaErrorInvalidValue) : cudaSuccess;
-    memset(pointer, kPoison, allocation.mapped());
+    fill(pointer, kPoison, allocation.mapped());
     ASAN_POISON_MEMORY_REGION(pointer, allocation.mapped());
     return cudaSuccess;
 }
@@ -170,14 +175,16 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, cudaMemcpyKind 
     const bool infer = kind == cudaMemcpyDefault, both = kind == cudaMemcpyDeviceToDevice;
     check_copy_side(to, bytes, infer ? in_arena(to) : both || kind == cudaMemcpyHostToDevice);
     check_copy_side(from, bytes, infer ? in_arena(from) : both || kind == cudaMemcpyDeviceToHost);
-    memmove(to, from, bytes);
+    if (!is_idle())
+        memmove(to, from, bytes);
+    else if (!in_arena(to))
+        memset(to, kIdleByte, bytes);
     return cudaSuccess;
 }
 
 cudaError_t cudaMemset(void *to, int value, size_t bytes) {
     DeviceAccess access;
     check_global("cudaMemset", to, bytes, 1);
-    if (bytes)
-        memset(to, value, bytes);
+    fill(to, value, bytes);
     return cudaSuccess;
 }

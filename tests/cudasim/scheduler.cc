@@ -191,6 +191,10 @@ void run_grid(const Launch &requested) {
     launch = &requested;
     note_launch(requested);
     check_launch_limits(0);
+    if (is_idle()) {
+        launch = nullptr;
+        return;
+    }
     gridDim = launch->grid, blockDim = launch->block;
     std::vector<size_t> blocks(size_t{gridDim.x} * gridDim.y * gridDim.z);
     order.arrange(blocks.data(), blocks.size());

@@ -19,7 +19,9 @@ needs_gpu_ranks = pytest.mark.skipif(
 
 
 def take_counts():
-    """Of each kernel, each costly call and the bytes copied, since the last time."""
+    """Of each kernel, each costly call and the bytes copied, since the last time. A card counts nothing."""
+    if ON_A_CARD:
+        return {}
     take = ctypes.CDLL(LIBRARY).cudasim_take_counts
     take.restype = ctypes.c_char_p
     return {name: int(count) for count, name in (line.split(" ", 1) for line in take().decode().splitlines())}

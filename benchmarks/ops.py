@@ -1,0 +1,38 @@
+"""What `--profile` says of a workload's step."""
+
+import argparse
+import os
+
+import report
+from sides import UNSET
+from workload import WORKLOADS, Workload
+
+STEPS = 5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    workload = Workload(**WORKLOADS[parser.parse_args().workload])
+    for name in UNSET:  # before megac counts its threads
+        os.environ.pop(name, None)
+    from megac_side import model_of, step_of
+
+    import megac
+    from megac.profiling import ceilings, spans
+    from megac.profiling import report as profile
+
+    if workload.device == "cuda":
+        report.need_gpu()
+    model = model_of(workload)
+    limits, step, steps = ceilings.measure(model.config.params_dtype), step_of(workload, model), []
+    for number in range(workload.warm_up_steps + STEPS):
+        with spans.timed() as found:
+            step(number)
+        steps.append(profile.ProfiledStep(number, 0, found))
+    print(report.table(profile.HEADER, profile.rows(steps[workload.warm_up_steps :], limits)))
+    print(f"\nOn {megac.describe_device()}; {profile.describe(limits)}.")
+
+
+if __name__ == "__main__":
+    main()
