@@ -86,7 +86,7 @@ static int column_backward(mg_node *n) {
     const crossing_attrs *attrs = n->attrs;
     mg_request input = {0}, gradient = {0};
     mg_tensor *dy = n->grad[0], *dx = NULL;
-    mg_tensor *x = start_move(&input, attrs->group, attrs->forward, n->saved[0], dy->shape.dim[0]);
+    mg_tensor *x = start_move(&input, attrs->group, attrs->forward, mg_linear_input(n), dy->shape.dim[0]);
     if (x && mg_wants(n, 0))
         dx = start_move(&gradient, attrs->group, attrs->backward, mg_project_input_gradient(dy, n->saved[1]), -1);
     if (!x || (mg_wants(n, 0) && !dx) || mg_finish(&input) < 0 || mg_project_parameter_gradients(n, dy, x, 1) < 0 ||
@@ -99,6 +99,7 @@ mg_tensor *mg_column_linear(mg_tensor *x, mg_affine affine, mg_ranks ranks, int6
     if (!ranks.group)
         return mg_linear(x, affine);
     const crossing_attrs attrs = way_in(ranks);
-    const mg_op op = {"linear", column_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(attrs)};
+    const mg_op op = mg_without_norm_output(
+        (mg_op){"linear", column_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(attrs)});
     return mg_record(mg_project(op.name, move_now(ranks.group, attrs.forward, x, tokens), affine), &op);
 }

@@ -64,6 +64,11 @@ mg_tensor *mg_add_dropout(const mg_sum *sum);
 /* The norm of x, or if x is NULL, of `sum`. *through receives that input again: a gradient that reaches it there is
  * added by the norm's backward kernel. */
 mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg_tensor **through);
+/* For a linear layer that saves {x, weight}. If x comes straight from a norm whose weights are in the same unit, saves
+ * what that norm keeps anyway instead, and mg_linear_input finds x again. That is a sixth of a GPT layer's memory, for
+ * about 1% of a step's time. */
+mg_op mg_without_norm_output(mg_op op);
+mg_tensor *mg_linear_input(const mg_node *node);
 
 /* ---- Attention: a row of qkv is [groups, heads_per_group + 2, head_size], each group's queries, key and value ---- */
 

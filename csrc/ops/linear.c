@@ -44,12 +44,13 @@ int mg_project_parameter_gradients(mg_node *n, mg_tensor *dy, mg_tensor *x, floa
 static int linear_backward(mg_node *n) {
     if (mg_wants(n, 0) && mg_send(n, 0, mg_project_input_gradient(n->grad[0], n->saved[1])) < 0)
         return -1;
-    return mg_project_parameter_gradients(n, n->grad[0], n->saved[0], *(float *)n->attrs);
+    mg_tensor *x = mg_linear_input(n);
+    return x ? mg_project_parameter_gradients(n, n->grad[0], x, *(float *)n->attrs) : -1;
 }
 
 static mg_tensor *linear(const char *name, mg_tensor *x, mg_affine affine, float weight_grad_scale) {
-    const mg_op op = {
-        name, linear_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(weight_grad_scale)};
+    const mg_op op = mg_without_norm_output((mg_op){
+        name, linear_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(weight_grad_scale)});
     return mg_record(mg_project(name, x, affine), &op);
 }
 

@@ -1,8 +1,8 @@
 /* Residual + dropout + norm, and each half alone. */
 #include "fused.h"
 
-enum { X, RESIDUAL, BRANCH, WEIGHT, BIAS };                    /* a node's inputs */
-enum { SAVED_X, SAVED_WEIGHT, SAVED_STATISTICS, SAVED_PLACE }; /* and what it saves */
+enum { X, RESIDUAL, BRANCH, WEIGHT, BIAS };                                /* a node's inputs */
+enum { SAVED_X, SAVED_WEIGHT, SAVED_STATISTICS, SAVED_PLACE, SAVED_BIAS }; /* and what it saves */
 
 /* Where a kernel is to write the gradient of one term of the sum; `dx` itself if that would be a plain copy. */
 static mg_tensor *term_gradient(const mg_node *n, int input, bool is_plain, mg_tensor *dx, void **destination) {
@@ -101,7 +101,31 @@ mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg
     return mg_record(y, &(mg_op){"norm",
                                  norm_backward,
                                  {x, sum->residual, sum->branch, weight, norm->bias},
-                                 {input, weight, statistics, sum->noise.place},
+                                 {input, weight, statistics, sum->noise.place, norm->bias},
                                  input,
                                  MG_ATTRS(args)});
+}
+
+enum { KEPT_X = 0, KEPT_WEIGHT = 1, KEPT_GAIN, KEPT_BIAS }; /* what a linear layer saves */
+
+mg_op mg_without_norm_output(mg_op op) {
+    const mg_tensor *y = op.saved[KEPT_X], *weight = op.saved[KEPT_WEIGHT];
+    const mg_node *norm = y ? y->node : NULL;
+    if (!norm || norm->backward != norm_backward || y->slot || norm->spent || y->storage->version || !weight ||
+        !weight->node || weight->storage->keeper != norm->saved[SAVED_WEIGHT]->storage->keeper)
+        return op;
+    op.saved[KEPT_X] = norm->saved[SAVED_X];
+    op.saved[KEPT_GAIN] = norm->saved[SAVED_WEIGHT];
+    op.saved[KEPT_BIAS] = norm->saved[SAVED_BIAS];
+    return op;
+}
+
+mg_tensor *mg_linear_input(const mg_node *n) {
+    mg_tensor *x = n->saved[KEPT_X];
+    if (!n->saved[KEPT_GAIN])
+        return x;
+    const mg_add_norm_args *first = n->in[0].node->attrs;
+    const mg_norm norm = {n->saved[KEPT_GAIN], n->saved[KEPT_BIAS], !first->mean, first->eps, first->gain_offset};
+    mg_tensor *through;
+    return mg_normalize(x, NULL, &norm, &through);
 }

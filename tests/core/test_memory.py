@@ -67,6 +67,27 @@ def test_recomputation_lowers_the_peak(rng):
     assert peak(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1) < 0.5 * peak()
 
 
+@pytest.mark.parametrize("kind", [megac.nn.LayerNorm, megac.nn.RMSNorm])
+@pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16])
+def test_a_linear_layer_finds_a_norms_output_again_to_the_bit(device, rng, kind, dtype):
+    x, norm = megac.tensor(rng.normal(size=(64, 96)), dtype), kind(96, dtype=dtype)
+    for parameter in norm.parameters():
+        parameter.detach().normal_(1, 0.3)
+
+    def run(between):
+        layer = megac.nn.Linear(96, 8, dtype=dtype)
+        layer.weight.detach().fill_(1)
+        before = stat("allocated")
+        y = layer(between(norm(x)))
+        kept = stat("allocated") - before
+        y.sum().backward()
+        return kept, layer.weight.grad.numpy()
+
+    (less, found), (more, expected) = run(lambda y: y), run(lambda y: y * 1)
+    assert more - less >= x.numpy().nbytes - 512
+    assert found.tobytes() == expected.tobytes()
+
+
 @pytest.mark.parametrize("shape", [(2**40,), (2**31, 2**31), (2**62, 4)])
 def test_an_absurd_size_is_refused(shape):
     with pytest.raises(MemoryError, match="out of memory"):

@@ -135,9 +135,10 @@ def test_a_micro_batch_launches_one_kernel_for_each_fused_op(observed):
     counts = {name: count / MICRO_BATCHES for name, count in observed[0]["passes"].items() if "bytes" not in name}
     layers = SIZES["num_layers"]
     assert counts["cublasLtMatmul"] == 3 * (4 * layers + 1)
-    assert counts["add_norm_forward"] == counts["add_norm_backward"] == 2 * layers + 1
+    assert counts["add_norm_backward"] == 2 * layers + 1
+    assert counts["add_norm_forward"] == 4 * layers + 1  # a layer's run again, since their outputs are not kept
     assert counts["activation"] == counts["rotary"] == 2 * layers
-    assert sum(counts.values()) <= 30 * layers + 25, counts
+    assert sum(counts.values()) <= 32 * layers + 25, counts
 
 
 @needs_simulator
