@@ -8,8 +8,8 @@ static void *scratch(const mg_host *host, size_t bytes) {
     return mg_data(mg_empty((mg_device *)host, MG_BOOL, MG_SHAPE((int64_t)bytes)));
 }
 
-mg_device mg_cpu = {.host = {mg_refuse, scratch}, .name = "cpu"};
-mg_device mg_cuda = {.host = {mg_refuse, scratch}, .name = "cuda"};
+mg_device mg_cpu = {.host = {mg_set_error, scratch}, .name = "cpu"};
+mg_device mg_cuda = {.host = {mg_set_error, scratch}, .name = "cuda"};
 mg_device *mg_default_device = &mg_cpu;
 
 int mg_open_device(mg_device *device, const char *library, int index) {

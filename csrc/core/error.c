@@ -7,7 +7,7 @@
 static _Thread_local mg_error_kind last_kind;
 static _Thread_local char last_message[768];
 
-int mg_refuse(mg_error_kind kind, const char *format, ...) {
+int mg_set_error(mg_error_kind kind, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(last_message, sizeof last_message, format, arguments);

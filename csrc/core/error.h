@@ -2,10 +2,10 @@
 #pragma once
 #include "kernels/kernels.h"
 
-/* Sets the error and returns -1. */
-__attribute__((format(printf, 2, 3))) int mg_refuse(mg_error_kind kind, const char *format, ...);
-/* The same, for functions that return a pointer. */
-#define mg_fail(...) (mg_refuse(__VA_ARGS__), NULL)
+/* Returns -1, which is for the back ends. The macros show the static analyser what a failing function returns. */
+__attribute__((format(printf, 2, 3))) int mg_set_error(mg_error_kind kind, const char *format, ...);
+#define mg_refuse(...) (mg_set_error(__VA_ARGS__), -1)
+#define mg_fail(...) (mg_set_error(__VA_ARGS__), NULL)
 
 mg_error_kind mg_last_error_kind(void);
 const char *mg_last_error(void);

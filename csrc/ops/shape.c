@@ -126,7 +126,9 @@ mg_tensor *mg_concatenate(mg_tensor *const *parts, int count, int axis) {
     mg_shape shape = parts[0]->shape;
     int64_t total = 0;
     for (int i = 0; i < count; i++) {
-        shape.dim[axis] = parts[i] ? parts[i]->shape.dim[axis] : 0;
+        if (!parts[i])
+            return NULL;
+        shape.dim[axis] = parts[i]->shape.dim[axis];
         if (mg_expect("cat", "a part", parts[i], shape, parts[0]) < 0)
             return NULL;
         total += shape.dim[axis];

@@ -124,9 +124,13 @@ static PyObject *place_in_cache(PyObject *self, PyObject *args) {
 }
 
 /* A copy, since the kernels trust the batch's own. */
-static PyObject *get_array(PyObject *self, void *offset) {
-    return MG_TENSOR_RESULT(mg_copy_as(*(mg_tensor **)((char *)BATCH + (size_t)offset), MG_I64));
-}
+#define ARRAY(name)                                                   \
+    static PyObject *name(PyObject *self, void *Py_UNUSED(closure)) { \
+        return MG_TENSOR_RESULT(mg_copy_as(BATCH->name, MG_I64));     \
+    }
+ARRAY(host_positions)
+ARRAY(host_start)
+ARRAY(host_runs)
 
 PyType_Spec mg_batch_spec = {
     "megac.Batch",
@@ -148,11 +152,9 @@ PyType_Spec mg_batch_spec = {
          }},
         {Py_tp_getset,
          (PyGetSetDef[]){
-             {"positions", get_array, NULL, "[axes, tokens].", (void *)offsetof(mg_batch, host_positions)},
-             {"starts", get_array, NULL, "[tokens]: the first token of each one's sequence.",
-              (void *)offsetof(mg_batch, host_start)},
-             {"runs", get_array, NULL, "[4, tokens]: each query's run of keys, then each key's of queries.",
-              (void *)offsetof(mg_batch, host_runs)},
+             {"positions", host_positions, NULL, "[axes, tokens]."},
+             {"starts", host_start, NULL, "[tokens]: the first token of each one's sequence."},
+             {"runs", host_runs, NULL, "[4, tokens]: each query's run of keys, then each key's of queries."},
              {0},
          }},
         {Py_tp_methods,

@@ -181,6 +181,8 @@ static mg_tensor *borrow(PyObject *capsule) {
     if (!versioned && !PyCapsule_IsValid(capsule, names[0]))
         return mg_fail(MG_ETYPE, "from_dlpack: got %s, expected an unused DLPack capsule", Py_TYPE(capsule)->tp_name);
     void *managed = PyCapsule_GetPointer(capsule, names[versioned]);
+    if (!managed)
+        return NULL;
     const dl_versioned *header = versioned ? managed : NULL;
     if (header && header->major != 1)
         return mg_fail(MG_EVALUE, "from_dlpack: the capsule has version %u, expected 1", header->major);

@@ -56,7 +56,7 @@ static mg_tensor *flattened(mg_tensor *t, long start, long end) {
     if (t && !t->shape.ndim)
         return mg_reshape(t, MG_SHAPE(1));
     const int first = mg_py_axis(t, start), last = mg_py_axis(t, end);
-    if (first < 0 || last < 0)
+    if (!t || first < 0 || last < 0)
         return NULL;
     mg_shape shape = {0};
     for (int axis = 0; axis < t->shape.ndim; axis++) {

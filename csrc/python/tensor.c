@@ -185,7 +185,7 @@ static PyObject *size(PyObject *self, PyObject *args) {
     if (t && !PyTuple_GET_SIZE(args))
         return mg_py_shape_tuple(t->shape);
     const int axis = mg_py_axis(t, dim);
-    return axis < 0 ? mg_py_raise() : PyLong_FromLongLong(t->shape.dim[axis]);
+    return !t || axis < 0 ? mg_py_raise() : PyLong_FromLongLong(t->shape.dim[axis]);
 }
 
 ATTRIBUTE(numel, PyLong_FromLongLong(mg_numel(t)))

@@ -37,8 +37,9 @@ MG_INLINE void *at(mg_dtype dtype, const void *base, int64_t element) {
 /* ---- product/ ---- */
 
 /* c[m, n] = alpha * op(a) op(b) + beta * c on the calling thread. */
-void multiply(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha, const float *a, int64_t lda,
-              const float *b, int64_t ldb, float beta, float *c, int64_t ldc);
+__attribute__((nonnull)) void multiply(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha,
+                                       const float *a, int64_t lda, const float *b, int64_t ldb, float beta, float *c,
+                                       int64_t ldc);
 bool multiplies_bf16_pairs(void);
 
 /* ---- reduce.c ---- */

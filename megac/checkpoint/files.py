@@ -89,7 +89,7 @@ def replace_file(path: Path, text: str) -> None:
 def entry(record: Mapping[str, Any], key: str, kind: Any, where: object) -> Any:
     """`record[key]`, which must be of this kind. A missing key counts as null, and an integer will do for a float."""
     value, kinds = record.get(key), getattr(kind, "__args__", (kind,))
-    if type(value) in (int, float) and not abs(value) <= sys.float_info.max:
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
         raise InputError(f"{where}: {key} is {value!s:.40}, expected a finite number")
     if type(value) in kinds or (type(value) is int and float in kinds):
         return value

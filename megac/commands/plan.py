@@ -14,7 +14,7 @@ from megac.plan.rehearsal import AXES, count_parameters
 
 GIB = 2**30
 MOST_RANKS = 65536
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, object]] = {
     "gpt": {"tokenizer_type": "GPT2BPETokenizer"},
     "glm": {"tokenizer_type": "IceTokenizer", "glm": True},
     "mamba": {"tokenizer_type": "GPT2BPETokenizer", "hybrid_stack": True},

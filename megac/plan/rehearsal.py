@@ -62,7 +62,7 @@ def _build(args: Namespace) -> list[Module]:
     chunks = get_model(partial(MambaModel if config.hybrid_layer_pattern else GPTModel, config=config))
     if isinstance(ends := mpu.get_embedding_group(), ImaginedGroup):
         tied = [] if config.untie_embeddings_and_output_weights else [c for c in chunks if hasattr(c, "embedding")]
-        ends.others_say = {chunk.embedding.word_embeddings.weight.name for chunk in tied}  # type: ignore[attr-defined]
+        ends.others_say = {chunk.embedding.word_embeddings.weight.name for chunk in tied}
     return chunks
 
 

@@ -4,7 +4,8 @@
 operand part_of(const operand *x, int64_t line, int64_t lines, int64_t first, int64_t depth) {
     const int64_t per_word = x->paired ? 2 : 1, k = first * per_word;
     operand part = *x;
-    part.data = at(x->dtype, x->data, x->along_k ? line * x->stride + k : k * x->stride + line);
+    const int64_t offset = x->along_k ? line * x->stride + k : k * x->stride + line;
+    part.data = (const char *)x->data + offset * mg_dtype_size(x->dtype);
     part.lines = mg_min(lines, x->lines - line);
     part.k = mg_min(depth * per_word, x->k - k);
     return part;
