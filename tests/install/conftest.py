@@ -72,5 +72,5 @@ def from_wheel(folder, audited):
 
 @pytest.fixture(scope="session")
 def from_git(folder, clone):
-    pip(folder / "git-venv", "install", f"megac[all] @ git+{clone.as_uri()}", MEGAC_CUDA="0")
+    pip(folder / "git-venv", "install", f"megac[all] @ git+file://localhost{clone}", MEGAC_CUDA="0")
     return folder / "git-venv"
