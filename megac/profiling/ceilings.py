@@ -13,7 +13,7 @@ from megac.nn.functional import linear
 from megac.profiling.spans import Span, timed
 
 # A square's side doubles until the work takes this long, or its copy is 256 MiB, which no cache holds.
-LONG_ENOUGH, SIDES, TRIES = 0.05, [2**power for power in range(6, 14)], 3
+LONG_ENOUGH, SIDES, TRIES = 0.05, [2**power for power in range(6, 14)], 8
 
 
 class Ceilings(NamedTuple):
