@@ -68,6 +68,8 @@ def main(name: str, *arguments: str) -> None:
         "ASAN_OPTIONS": f"{options}:detect_leaks=0",  # Python frees little at its exit; tests/faults counts ours
         "UBSAN_OPTIONS": f"{options}:print_stacktrace=1",
         "TSAN_OPTIONS": f"{options}:die_after_fork=0",
+        "LD_LIBRARY_PATH": str(tree / "build" / "sim"),  # ASan's dlopen does not search its caller's rpath
+        "UCX_TLS": "^cma",  # ASan faults on the process_vm_readv with which MPI_Init tries that transport
     }
     # TSan's shadow memory needs addresses that are not randomised.
     command = ["setarch", "-R", "env", f"LD_PRELOAD={preloaded}", sys.executable, "-m", "pytest", "-q"]
