@@ -45,14 +45,18 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _stop_on_signals(service: Service, stack: ExitStack) -> None:
-    """The other ranks stop when rank 0 tells them to. A second signal ends a process at once."""
+    """A second signal ends rank 0 at once. The others stop when it tells them to, which may be before their own
+    signal arrives, so they ignore signals for good."""
 
     def stop(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)
         service.stop()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        stack.callback(signal.signal, number, signal.signal(number, stop))
+        if world.rank() == 0:
+            stack.callback(signal.signal, number, signal.signal(number, stop))
+        else:
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _open_to_clients(args: argparse.Namespace, listener: socket.socket, service: Service, stack: ExitStack) -> None:

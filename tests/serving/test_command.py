@@ -1,15 +1,18 @@
 """`megac serve` as a process: its flags, its log, its ranks and its end."""
 
 import json
+import os
+import signal
 import socket
+import threading
 import time
 
 import numpy as np
 import pytest
 from support.checkpoints import run
 from support.jobs import DATA, MEGATRON, TOKENIZER, words
-from support.ranks import needs_mpi
-from support.serving import as_command
+from support.ranks import needs_mpi, on_ranks
+from support.serving import as_command, until
 
 import megac
 from megac.commands.serve import _parser
@@ -52,6 +55,24 @@ def test_ranks_outlast_idling_and_bad_requests(tmp_path, saved, ranks, layout):
         for case in CASES[::-1]:
             status, reply = client.ask("PUT", "/api", case["request"])
             assert status == 400 if isinstance(case["body"], str) else reply["text"] == case["body"]["text"]
+
+
+def serve_until_signalled(saved):
+    def signal_once_handled():
+        until(lambda: callable(signal.getsignal(signal.SIGTERM)))
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if is_first := os.environ["RANK"] == "0":
+        threading.Thread(target=signal_once_handled, daemon=True).start()
+    run("serve", "--load", saved, "--port", 0, "--device", "cpu")
+    if not is_first:
+        signal.raise_signal(signal.SIGTERM)
+    return "ended"
+
+
+@needs_mpi
+def test_a_rank_whose_signal_comes_after_rank_0_has_stopped_it_ends_well(saved):
+    assert on_ranks(2, serve_until_signalled, saved) == ["ended"] * 2
 
 
 def opened(*flags):
