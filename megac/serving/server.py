@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,28 +14,46 @@ from waitress.server import create_server
 from megac.serving.desk import Desk
 from megac.serving.routes import application
 
-_SPARE_THREADS = 8  # each waiting request holds a thread, and these refuse the ones that find the queue full
-_SPARE_CONNECTIONS = 256
+_SPARE_CONNECTIONS = 264  # beyond those of a full queue: idle ones, and those being refused
+_LAST_WORDS_SECONDS = 5
 # An oversized body of up to this many times the limit is read, so that its sender gets to read the refusal.
 _READ_ANYWAY = 16
 
 
+class _Dispatcher:
+    """Gives each request a new thread, to wait for the model on. Waitress's pool would need a thread for each place in
+    the queue, and uses them in turn, so memory would creep up as malloc's cache in each one filled."""
+
+    def __init__(self) -> None:
+        self._name = f"request-{id(self)}"
+
+    def add_task(self, task: Any) -> None:
+        threading.Thread(target=task.service, name=self._name, daemon=True).start()
+
+    def shutdown(self) -> None:
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        for thread in threading.enumerate():
+            if thread.name == self._name and thread.is_alive():
+                thread.join(deadline - time.monotonic())
+
+
 @contextmanager
 def answering(listener: socket.socket, desk: Desk, max_body_bytes: int) -> Iterator[None]:
-    """On leaving, requests in progress have five seconds to send their last words."""
-    threads, sockets = desk.service.max_requests + _SPARE_THREADS, dict[int, Any]()
+    """On leaving, requests in progress have a few seconds to send their last words."""
+    sockets = dict[int, Any]()
     server: Any = create_server(
         application(desk, max_body_bytes, is_private=ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
         sockets,
         sockets=[listener],
-        threads=threads,
-        connection_limit=threads + _SPARE_CONNECTIONS,
+        threads=0,
+        connection_limit=desk.service.max_requests + _SPARE_CONNECTIONS,
         asyncore_use_poll=True,
         max_request_body_size=_READ_ANYWAY * max_body_bytes,
         channel_request_lookahead=1,  # without it, waitress does not notice a client that leaves
         log_socket_errors=False,
         ident="megac",
     )
+    server.task_dispatcher = _Dispatcher()
     loop = threading.Thread(target=server.run, name="http", daemon=True)
     loop.start()
     try:
