@@ -24,7 +24,7 @@ sim:
 ifeq ($(shell command -v $(lastword $(CXX))),)
 	@echo "There is no C++ compiler, so the tests that run CUDA kernels in the simulator will be skipped."
 else
-	$(MAKE) -s -j$(JOBS) -f tests/cudasim/Makefile
+	$(MAKE) -s -j$(JOBS) -f tests/cudasim/Makefile PYTHON=$(PYTHON)
 endif
 
 demo: build
