@@ -40,7 +40,13 @@ class _Dispatcher:
 @contextmanager
 def answering(listener: socket.socket, desk: Desk, max_body_bytes: int) -> Iterator[None]:
     """On leaving, requests in progress have a few seconds to send their last words."""
-    sockets = dict[int, Any]()
+    sockets, left_open = dict[int, Any](), dict[int, Any]()
+
+    def end_loop() -> None:
+        """Closes nothing, since it may run before the call that asks for it has written to the trigger."""
+        left_open.update(sockets)
+        sockets.clear()
+
     server: Any = create_server(
         application(desk, max_body_bytes, is_private=ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
         sockets,
@@ -60,5 +66,6 @@ def answering(listener: socket.socket, desk: Desk, max_body_bytes: int) -> Itera
         yield
     finally:
         server.task_dispatcher.shutdown()
-        server.trigger.pull_trigger(lambda: wasyncore.close_all(sockets))
+        server.trigger.pull_trigger(end_loop)
         loop.join()
+        wasyncore.close_all(left_open)
