@@ -58,8 +58,8 @@ DEVICE void store_rows(Matrix<T> to, int first_row, int rows, int columns, const
         transpose_quad(words);
         const int mine = first + lane() % 4, lower = first + 3 >= PACKS && (first >= PACKS || mine >= PACKS);
         const int row = first_row + lane_row() + 8 * lower, at = (mine - lower * PACKS) * PACK;
-        if (row < rows && at < columns)
-            *reinterpret_cast<uint4 *>(to[row] + at) = uint4{words[0], words[1], words[2], words[3]};
+        if (row < rows && at < columns) // nvcc splits a plain store of these words into four
+            __stcg(reinterpret_cast<uint4 *>(to[row] + at), uint4{words[0], words[1], words[2], words[3]});
     }
 }
 

@@ -38,16 +38,18 @@ template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_st
     }
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
-        const float sum = warp_reduce(y[r], Sum());
-        if (lane() == r && first + r <= last)
-            head.y(a)[token][first + r] = T(sum + head.skip * x[r]);
+        y[r] = warp_reduce(y[r], Sum()) + head.skip * x[r];
+        if (N < ROWS && lane() == r && first + r <= last)
+            head.y(a)[token][first + r] = T(y[r]);
     }
+    if (N == ROWS && lane() == 0)
+        store<T>(head.y(a)[token], first, y);
 }
 
 } // namespace
 
 int scan_step(const Args *a) {
-    const bool packs = (mg_scan_inner(a) | a->state_size) % 4 == 0 && aligned(a->xbc, a->states);
+    const bool packs = (a->head_size | a->state_size) % 4 == 0 && aligned(a->xbc, a->states, a->y);
     const dim3 grid(a->sequences.count * a->heads, mg_ceil_div(a->head_size, WARPS * ROWS));
     return with_type(a->dtype, [&](auto type) {
         using T = decltype(type);
