@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import datetime
@@ -46,6 +47,13 @@ def _mean_losses(steps: list[Step]) -> dict[str, float | None]:
     return {key: sum(each) / len(each) if each else None for key, each in values.items()}
 
 
+def _join_feeders(earlier: set[threading.Thread]) -> None:
+    """tensorboardX closes its queue without waiting for the queue's thread, which holds a pipe."""
+    for thread in set(threading.enumerate()) - earlier:
+        if thread.name == "QueueFeederThread":
+            thread.join(1)  # it may be one of the script's own
+
+
 class Log:
     """Every rank keeps the history, and the last one writes."""
 
@@ -74,6 +82,7 @@ class Log:
         if args.tensorboard_dir:
             from tensorboardX import SummaryWriter
 
+            self._stack.callback(_join_feeders, set(threading.enumerate()))
             self.tensorboard = self._stack.enter_context(SummaryWriter(args.tensorboard_dir))
 
     def show_progress(self) -> None:
