@@ -58,6 +58,30 @@ def test_the_tensor_cores_take_the_sizes_that_they_can(cuda, rng, settings, expe
     assert launches("scan") == expected
 
 
+def test_no_state_reaches_memory_in_the_forward_pass_or_stays_after_the_backward_pass(cuda, rng):
+    config, tokens = config_of(**TILED), 4 * CHUNK
+    inner, b_and_c = TILED["heads"] * TILED["size"], 2 * TILED["state"]
+    one_state = 2 * TILED["size"] * TILED["state"]
+    mixer, weights = mixer_of(config, rng)
+    projected = rng.normal(size=(tokens, len(weights["in_proj.weight"])))
+    given, batch = megac.Tensor(projected, config.params_dtype, requires_grad=True), packed([tokens])
+
+    def bytes_over_the_start():
+        megac.reset_peak_memory()
+        start = megac.memory_stats()["allocated"]
+        y = mixer._scan(given, batch)
+        peak = megac.memory_stats()["max_allocated"]
+        y.backward(y.detach())
+        del y
+        return peak - start, megac.memory_stats()["allocated"] - start
+
+    bytes_over_the_start()  # makes the gradients
+    forward_peak, left = bytes_over_the_start()
+    convolved_and_output = 2 * tokens * (inner + b_and_c + inner)
+    assert 0 <= forward_peak - convolved_and_output < one_state
+    assert left == 0
+
+
 @pytest.mark.parametrize(
     "settings",
     [
