@@ -13,7 +13,7 @@ RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "re
 
 def arguments(samples: int, length: int, **config: Any) -> list[object]:
     change = {"micro_batch_size": samples, "global_batch_size": samples, "seq_length": length, "config": config}
-    return ["--change", json.dumps(change | {"warm_up_steps": 1}), "--steps", 1]
+    return ["--change", json.dumps(change | {"warm_up_steps": 1}), "--steps", 3]
 
 
 def measure(workload: str, samples: int, length: int) -> dict[str, dict[str, Any]]:
