@@ -112,6 +112,6 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     };
     host = lender;
     snprintf(description, sizeof description, "CPU, %d threads, %s vectors%s", thread_count(), MG_VECTOR_LEVEL,
-             multiplies_bf16_pairs() ? " with bf16 products" : "");
+             multiplies_bf16_pairs() ? " and bf16 instructions" : "");
     return &kernels;
 }
