@@ -15,6 +15,12 @@ from typing import NamedTuple
 TOP = Path(__file__).parents[1]
 NOT_SOURCES = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "out")
 COMPILER = shlex.split(os.environ.get("CC", "cc"))
+# One vector level will do: all are built from the same source, and differ only in the sizes of their tiles.
+THREADED_TESTS = [
+    *("-k", "not cuda and not lower_vector_level"),
+    *("tests/ops", "tests/attention", "tests/model", "tests/core", "tests/mamba/test_mixer.py"),
+    *("tests/mamba/test_scale.py", "tests/generation/test_steps.py", "tests/generation/test_search.py"),
+]
 
 
 class Kind(NamedTuple):
@@ -26,12 +32,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "address": Kind("-fsanitize=address,undefined -fno-sanitize-recover=all", ["libasan.so", "libstdc++.so"], 2, []),
-    "thread": Kind(
-        "-fsanitize=thread",
-        ["libtsan.so"],
-        4,
-        ["-k", "not cuda", "tests/ops", "tests/attention", "tests/model", "tests/mamba/test_mixer.py", "tests/core"],
-    ),
+    "thread": Kind("-fsanitize=thread", ["libtsan.so"], 4, THREADED_TESTS),
 }
 
 
