@@ -9,6 +9,7 @@ from megac.errors import InputError
 from megac.glm.objective import SpecialIds
 from megac.textfiles import FilePath
 from megac.tokenizer.base import Tokenizer
+from megac.tokenizer.model_proto import ModelProto
 from megac.tokenizer.sentencepiece import read_model
 
 _FIRST_TEXT, _FIRST_SPECIAL = 20000, 150000
@@ -24,7 +25,7 @@ class IceTokenizer(Tokenizer):
 
     def __init__(self, model_file: FilePath | None = None) -> None:
         super().__init__({"model_file": "ice_text.model"} if model_file else None)
-        self._model = None
+        self._model, self._library = None, "ice" if model_file else "iceids"
         self.sentence_end_ids = () if model_file else (20004, 20007, 20012, 20027, 20031, 20035, 83823, 145670)
         if model_file:
             self._model, self.files["ice_text.model"] = read_model(model_file)
@@ -60,3 +61,9 @@ class IceTokenizer(Tokenizer):
         if self._is_text(token):
             return self.model.id_to_piece(token - _FIRST_TEXT)
         return _SPECIAL_TEXT.get(token, f"<{token}>")
+
+    def _pieces(self, size: int) -> Any:
+        return "ice"  # the same with and without the model file
+
+    def _rules(self, size: int) -> Any:
+        return self._model and vars(ModelProto.parse(self.files["ice_text.model"]))

@@ -29,6 +29,7 @@ class GLMTokenizer(Tokenizer):
         if len(set(self.ids)) < len(self.ids) or not all(0 <= token < 2**31 - 1 for token in self.ids):
             raise InputError(f"--glm-special-ids are {list(self.ids)}, expected six different ids below 2^31 - 1")
         self.vocab_size, self.eod, self.pad = max(base.vocab_size, max(self.ids) + 1), base.eod, base.pad
+        self._library = base._library
         self._markers = {"[MASK]": self.ids.mask, "[gMASK]": self.ids.gmask, "[sMASK]": self.ids.smask}
         self._names = {token: name for name, token in self._markers.items()}
         self._names |= {self.ids.sop: "<sop>", self.ids.eop: "<eop>"}
@@ -55,6 +56,17 @@ class GLMTokenizer(Tokenizer):
 
     def piece(self, token: int) -> str:
         return self._names.get(token, f"<{token}>") if self._is_special(token) else self.base.piece(token)
+
+    def _pieces(self, size: int) -> Any:
+        known = self.base.vocab_size
+        added = sorted((token, name) for token, name in self._names.items() if known <= token < size)
+        return [self.base._pieces(known), added] if size > known else self.base._pieces(size)
+
+    def _rules(self, size: int) -> Any:
+        return self.base._rules(min(size, self.base.vocab_size))
+
+    def _special(self) -> Any:
+        return self.base._special(), self.ids
 
     def sentence_end_ids(self) -> Sequence[int]:
         known = getattr(self.base, "sentence_end_ids", None)

@@ -3,11 +3,22 @@
 from argparse import Namespace
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
 from megac.errors import InputError
 from megac.textfiles import FilePath
+from megac.tokenizer.fingerprints import Fingerprint, digest
+
+
+def _byte_letters() -> str:
+    others = map(chr, count(256))
+    return "".join(chr(byte) if byte != 32 and chr(byte).isprintable() else next(others) for byte in range(256))
+
+
+# Byte-level BPE spells a visible byte as itself, and the others, in order, from U+0100.
+BYTE_LETTERS = _byte_letters()
 
 
 def required(args: Namespace, name: str) -> Any:
@@ -23,6 +34,7 @@ class Tokenizer:
     vocab_size: int  # the largest id + 1
     eod: int
     pad: int | None = None  # only if it is no other special token
+    _library = "custom"
 
     def __init__(self, paths: dict[str, str] | None = None, **settings: Any) -> None:
         self.paths, self.settings = paths or {}, settings
@@ -51,6 +63,34 @@ class Tokenizer:
     def vocab(self) -> dict[str, int]:
         return {piece: token for token, piece in self.inv_vocab.items()}
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, however their files were saved. It is not a path's or a
+        file's hash: layout, comments, a chat template and the decoder make no difference."""
+        size = self.vocab_size
+        parts = self._pieces(size), self._rules(size), [self.eod, self._special()]
+        return str(Fingerprint(self._library, size, *map(digest, parts)))
+
+    def extends(self, other: "Tokenizer | str") -> bool:
+        """Whether this is `other`, a tokenizer or its fingerprint, with at most tokens added: each of its ids stands
+        for the same piece here, and plain text is split by the same rules. Special tokens may be used differently.
+        Between a SentencePiece model and a tokenizer.json, only the pieces can be compared."""
+        theirs = Fingerprint.parse(other if isinstance(other, str) else other.fingerprint)
+        if theirs.size > self.vocab_size or theirs.pieces != digest(self._pieces(theirs.size)):
+            return False
+        return theirs.library != self._library or theirs.rules == digest(self._rules(theirs.size))
+
+    def _pieces(self, size: int) -> Any:
+        return [self.piece(token) for token in range(size)]
+
+    def _rules(self, size: int) -> Any:
+        """What decides how plain text is split into the first `size` pieces."""
+        return None
+
+    def _special(self) -> Any:
+        """The tokens that are put around a text, and those that are recognized in it."""
+        return None
+
     def save(self, folder: FilePath) -> dict[str, Any]:
         """Writes the tokenizer's files, and returns the JSON description that `load_tokenizer` takes."""
         for name, content in self.files.items():
@@ -66,6 +106,7 @@ class ByteTokenizer(Tokenizer):
     """The bytes of UTF-8, and 256 to end a document."""
 
     vocab_size, eod = 257, 256
+    _library = "bytes"
 
     def tokenize(self, text: str) -> list[int]:
         return list(text.encode())
@@ -77,9 +118,14 @@ class ByteTokenizer(Tokenizer):
     def piece(self, token: int) -> str:
         return f"<0x{token:02X}>" if 128 <= token < 256 else self.detokenize([token])
 
+    def _pieces(self, size: int) -> Any:
+        return [*BYTE_LETTERS, self.piece(self.eod)][:size]  # as its export spells them
+
 
 class NullTokenizer(Tokenizer):
     """Text that is already ids, written as integers. The last id ends a document."""
+
+    _library = "null"
 
     def __init__(self, vocab_size: int, eod: int | None = None) -> None:
         super().__init__(vocab_size=vocab_size, eod=eod)
@@ -108,3 +154,6 @@ class NullTokenizer(Tokenizer):
 
     def piece(self, token: int) -> str:
         return str(token)
+
+    def _pieces(self, size: int) -> Any:
+        return None

@@ -1,5 +1,6 @@
 """Tokenizers that the `tokenizers` library runs."""
 
+import json
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,20 @@ from megac.textfiles import FilePath, numbered_lines, parse_json, read_json_obje
 from megac.tokenizer.base import Tokenizer, required
 
 
+def _essentials(part: Any) -> Any:
+    """A part of tokenizer.json without what is switched off, which files of different ages spell differently."""
+    if isinstance(part, list):
+        return [_essentials(each) for each in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "Sequence":
+        steps = _essentials(next(value for key, value in part.items() if key != "type"))
+        return steps[0] if len(steps) == 1 else steps
+    return {key: kept for key, value in part.items() if key != "trim_offsets" and (kept := _essentials(value))}
+
+
 class _LibraryTokenizer(Tokenizer):
+    _library = "hf"
     add_special_tokens = False
 
     def _use(self, engine: tokenizers.Tokenizer) -> None:
@@ -27,6 +41,21 @@ class _LibraryTokenizer(Tokenizer):
 
     def piece(self, token: int) -> str:
         return self.engine.id_to_token(token) or f"<unused{token}>"
+
+    def _rules(self, size: int) -> Any:
+        record = json.loads(self.engine.to_str())
+        model = record["model"]
+        vocab, merges = model.pop("vocab"), model.pop("merges", [])
+        if isinstance(vocab, list):  # Unigram's pieces, with scores
+            table = [round(score, 6) for _, score in vocab[:size]]
+        else:
+            table = [pair for pair in merges if vocab.get("".join(pair), 0) < size]
+        return table, _essentials({key: record[key] for key in ("model", "normalizer", "pre_tokenizer")})
+
+    def _special(self) -> Any:
+        added = sorted(self.engine.get_added_tokens_decoder().items())
+        marks = [(n, token.single_word, token.lstrip, token.rstrip, token.normalized) for n, token in added]
+        return marks, self.engine.encode("a", add_special_tokens=self.add_special_tokens).ids
 
 
 def _read_merges(path: FilePath, vocab: dict[str, int]) -> list[tuple[str, str]]:

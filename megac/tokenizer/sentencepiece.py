@@ -3,15 +3,17 @@
 import re
 from argparse import Namespace
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from sentencepiece import SentencePieceProcessor
 
 from megac.errors import InputError
 from megac.textfiles import FilePath
 from megac.tokenizer.base import Tokenizer, required
+from megac.tokenizer.model_proto import ModelProto
 
 
 def read_model(path: FilePath) -> tuple[SentencePieceProcessor, bytes]:
@@ -28,6 +30,8 @@ def read_model(path: FilePath) -> tuple[SentencePieceProcessor, bytes]:
 
 class GPTSentencePieceTokenizer(Tokenizer):
     """The model as it is. Its end-of-sequence token ends a document."""
+
+    _library = "sp"
 
     def __init__(self, model_file: FilePath) -> None:
         super().__init__({"model_file": "tokenizer.model"})
@@ -53,6 +57,16 @@ class GPTSentencePieceTokenizer(Tokenizer):
 
     def piece(self, token: int) -> str:
         return self.model.id_to_piece(token)
+
+    @cached_property
+    def proto(self) -> ModelProto:
+        return ModelProto.parse(self.files["tokenizer.model"])
+
+    def _rules(self, size: int) -> Any:
+        return self.proto.rules(size)
+
+    def _special(self) -> Any:
+        return self.tokenize(""), getattr(self, "special_ids", None)
 
 
 class Llama2Tokenizer(GPTSentencePieceTokenizer):

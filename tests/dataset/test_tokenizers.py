@@ -12,6 +12,7 @@ import tokenizers
 from megac import InputError
 from megac.cli import main
 from megac.data.indexed_dataset import IndexedDataset
+from megac.glm import GLMTokenizer
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer, load_tokenizer
 
 RECORDED = Path(__file__).parents[1] / "data" / "megatron"
@@ -100,6 +101,50 @@ def test_hugging_face_adds_its_tokens_and_never_truncates():
     Path("in/tokenizer_config.json").write_text("{}")
     Path("in/config.json").write_text('{"eos_token_id": [7, 8]}')
     assert load_tokenizer("saved", build(HUGGING_FACE).save("saved")).eod == 7
+
+
+def edit(path, change):
+    record = json.loads(Path(path).read_bytes())
+    change(record)
+    Path(path).write_text(json.dumps(record, indent=3, sort_keys=True), encoding="utf-8-sig", newline="\r\n")
+
+
+def test_a_fingerprint_follows_the_ids_and_not_the_files():
+    bare = f"{HUGGING_FACE} --tokenizer-hf-no-include-special-tokens"
+    kinds = ["ByteTokenizer", "NullTokenizer --vocab-size 257", "IceTokenizer", GPT2, HUGGING_FACE, bare, *PIECES]
+    prints = [build(flags).fingerprint for flags in kinds]
+    assert len({*prints, GLMTokenizer(build(GPT2)).fingerprint}) == len(kinds) + 1
+    edit("in/vocab.json", len)
+    edit("in/tokenizer.json", lambda record: record.update(truncation=None, decoder=None))
+    edit("in/tokenizer.json", lambda record: record["pre_tokenizer"].update(trim_offsets=False))
+    Path("in/chat_template.jinja").write_text("{{ messages }}")
+    assert [load_tokenizer("saved", build(flags).save("saved")).fingerprint for flags in kinds] == prints
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda record: record["model"]["merges"].reverse(),
+        lambda record: record["model"]["vocab"].update(
+            a=record["model"]["vocab"]["b"], b=record["model"]["vocab"]["a"]
+        ),
+        lambda record: record.update(normalizer={"type": "Lowercase"}),
+    ],
+)
+def test_a_changed_tokenizer_is_told_from_its_original(change):
+    original = build(HUGGING_FACE)
+    edit("in/tokenizer.json", change)
+    assert build(HUGGING_FACE).fingerprint != original.fingerprint
+    assert not build(HUGGING_FACE).extends(original)
+
+
+def test_a_tokenizer_knows_one_to_which_it_only_adds_tokens():
+    gpt2, plain, nine = build(GPT2), build(PIECES[0]), build("NullTokenizer --vocab-size 9")
+    larger = [build(HUGGING_FACE), GLMTokenizer(gpt2), build(PIECES[2]), build("NullTokenizer --vocab-size 999")]
+    for big, small in zip(larger, [gpt2, gpt2, plain, nine], strict=True):
+        assert [other for other in (gpt2, plain, nine) if big.extends(other.fingerprint)] == [small]
+        assert big.extends(big)
+        assert not small.extends(big)
 
 
 def test_the_stored_width_covers_the_largest_id():
