@@ -179,6 +179,12 @@ PTX_FN void fence_proxy_async() {
   PTX_ASM("fence.proxy.async.shared::cta;" ::: "memory");
   PTX_SIM(cudasim::fence_proxy_async());
 }
+// Orders this thread's bulk copies in global memory with a counter that other blocks use. Goes after the acquire and
+// before the copy, and again after bulk_wait and before the release.
+PTX_FN void fence_proxy_async_global() {
+  PTX_ASM("fence.proxy.async.global;" ::: "memory");
+  PTX_SIM(cudasim::fence_proxy_async_global());
+}
 
 // ---- mbarrier: a phase ends when all its arrivals and all its expected bytes have come ----
 
@@ -266,7 +272,7 @@ PTX_FN void bulk_commit() {
 // The stores have read their source: enough to reuse the shared memory or to end the block.
 template <int Pending> PTX_FN void bulk_wait_read() {
   PTX_ASM("cp.async.bulk.wait_group.read %0;" :: "n"(Pending) : "memory");
-  PTX_SIM(cudasim::bulk_wait(Pending));
+  PTX_SIM(cudasim::bulk_wait_read(Pending));
 }
 // The stores have also reached global memory.
 template <int Pending> PTX_FN void bulk_wait() {

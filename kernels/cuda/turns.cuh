@@ -26,19 +26,19 @@ template <class Ready> DEVICE void poll(Ready ready) {
     }
 #else
     while (!ready())
-        cudasim::yield();
+        cudasim::wait_for_other_blocks();
 #endif
 }
 
 DEVICE int load_acquire(const int *counter) {
     int value;
     PTX_ASM("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-    PTX_SIM(value = *counter);
+    PTX_SIM(cudasim::acquire(counter), value = *counter);
     return value;
 }
 
 // Whoever acquires the value also sees what this thread's block wrote before its last barrier.
 DEVICE void store_release(int *counter, int value) {
     PTX_ASM("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
-    PTX_SIM(*counter = value);
+    PTX_SIM(cudasim::release(counter), *counter = value);
 }

@@ -1,5 +1,6 @@
-// cp.async, bulk copies and TMA. A load poisons its destination when it is issued and delivers at its wait; a store
-// reads its source at its wait. Touching a buffer at any time between the two therefore shows in the results.
+// cp.async, bulk copies and TMA. A load poisons its destination when it is issued and delivers at its wait. A store
+// reads its source at the first wait that covers it, and reaches global memory at bulk_wait or when the kernel ends.
+// Touching a buffer at any time in between therefore shows in the results.
 #include <algorithm>
 
 #include "block.h"
@@ -9,13 +10,7 @@
 namespace cudasim {
 namespace {
 
-// A bulk copy as 16-byte pieces. Only the first `valid_bytes` of a piece exist in global memory.
-struct Piece {
-    uint32_t shared;
-    int valid_bytes;
-    char *global;
-};
-using Pieces = std::vector<Piece>;
+std::vector<BulkStore> abandoned;
 
 Pieces split_range(const char *what, const void *shared, const void *global, int bytes) {
     if (bytes <= 0 || bytes % 16)
@@ -72,8 +67,10 @@ Pieces split_box(const char *what, const void *shared, const TensorMap &map, con
 
 void issue_load(const char *what, Pieces pieces, uint64_t *bar) {
     const int64_t poison[2] = {-1, -1};
-    for (const Piece &piece : pieces)
+    for (const Piece &piece : pieces) {
         async_write(what, piece.shared, poison);
+        note_bulk_read(what, piece.global, piece.valid_bytes);
+    }
     attach_load(bar, [what, pieces = std::move(pieces)] {
         for (const Piece &piece : pieces) {
             char chunk[16] = {};
@@ -91,16 +88,28 @@ void issue_store(const char *what, Pieces pieces, bool add) {
             continue;
         piece.valid_bytes = 16; // the hardware clips stores by whole pieces
         check_global(what, piece.global, 16, 16);
+        note_bulk_write(what, piece.global, 16);
     }
-    self->bulk_stores.issue([what, add, pieces = std::move(pieces)] {
-        for (const Piece &piece : pieces) {
-            const char *chunk = async_read(what, piece.shared);
-            if (!add)
-                std::copy_n(chunk, piece.valid_bytes, piece.global);
-            for (int i = 0; add && i < piece.valid_bytes / 4; ++i)
-                reinterpret_cast<float *>(piece.global)[i] += reinterpret_cast<const float *>(chunk)[i];
-        }
-    });
+    self->bulk_stores.issue({what, std::move(pieces), add, {}});
+}
+
+void read_source(BulkStore &store) {
+    if (!store.data.empty())
+        return;
+    store.data.resize(16 * store.pieces.size());
+    for (size_t i = 0; i < store.pieces.size(); ++i)
+        memcpy(&store.data[16 * i], async_read(store.name, store.pieces[i].shared), 16);
+}
+
+void write_target(const BulkStore &store) {
+    const char *chunk = store.data.data();
+    for (const Piece &piece : store.pieces) {
+        if (!store.add)
+            std::copy_n(chunk, piece.valid_bytes, piece.global);
+        for (int i = 0; store.add && i < piece.valid_bytes / 4; ++i)
+            reinterpret_cast<float *>(piece.global)[i] += reinterpret_cast<const float *>(chunk)[i];
+        chunk += 16;
+    }
 }
 
 } // namespace
@@ -109,6 +118,7 @@ void cp_async(void *shared, const void *global, int bytes, int valid_bytes) {
     if (valid_bytes < 0 || valid_bytes > bytes)
         fail("cp_async: %d valid bytes of %d", valid_bytes, bytes);
     check_global("cp_async", global, valid_bytes, bytes);
+    note_read("cp_async", global, valid_bytes);
     memset(shared_pointer("cp_async", shared_address(shared), bytes, bytes), kPoison, bytes);
     self->cp_asyncs.issue({shared, global, bytes, valid_bytes});
 }
@@ -142,9 +152,31 @@ void bulk_store(void *global, const void *shared, int bytes, bool add) {
     issue_store(what, split_range(what, shared, global, bytes), add);
 }
 void bulk_commit() { self->bulk_stores.commit(); }
+void bulk_wait_read(int pending) {
+    for (auto &[group, store] : self->bulk_stores.in_flight)
+        if (group < self->bulk_stores.open_group - pending)
+            read_source(store);
+}
 void bulk_wait(int pending) {
-    while (self->bulk_stores.due(pending))
-        self->bulk_stores.pop()();
+    bulk_wait_read(pending);
+    while (self->bulk_stores.due(pending)) {
+        const BulkStore store = self->bulk_stores.pop();
+        write_target(store);
+        note_bulk_write_finished(store.pieces);
+    }
+}
+
+void abandon_bulk_stores(Thread &thread) {
+    while (!thread.bulk_stores.in_flight.empty()) {
+        abandoned.push_back(thread.bulk_stores.pop());
+        if (abandoned.back().data.empty())
+            fail("thread %d ended with a store in flight: no bulk_commit and bulk_wait_read", thread.id);
+    }
+}
+void finish_abandoned_stores() {
+    for (const BulkStore &store : abandoned)
+        write_target(store);
+    abandoned.clear();
 }
 
 } // namespace cudasim

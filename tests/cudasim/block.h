@@ -1,4 +1,4 @@
-// The state of the one running thread block, and how its threads wait.
+// The state of a resident thread block, and how its threads wait.
 #pragma once
 #include <deque>
 #include <string>
@@ -6,6 +6,8 @@
 
 #include "cuda_runtime.h"
 #include "fiber.h"
+#include "order.h"
+#include "races.h"
 
 namespace cudasim {
 
@@ -28,6 +30,19 @@ struct CpAsync {
     void *shared;
     const void *global;
     int bytes, valid_bytes;
+};
+// A bulk copy as 16-byte pieces. Only the first `valid_bytes` of a piece exist in global memory.
+struct Piece {
+    uint32_t shared;
+    int valid_bytes;
+    char *global;
+};
+using Pieces = std::vector<Piece>;
+struct BulkStore {
+    const char *name;
+    Pieces pieces;
+    bool add;
+    std::vector<char> data; // empty until it has read its source
 };
 struct LaneWgmma {
     Wgmma instruction;
@@ -56,7 +71,9 @@ struct Thread {
     const Sleep *sleep;
     const Collective *collective;
     CommitQueue<CpAsync> cp_asyncs;
-    CommitQueue<std::function<void()>> bulk_stores;
+    CommitQueue<BulkStore> bulk_stores;
+    Pieces unfenced;   // written by its finished bulk stores, since its last proxy fence on global memory
+    Clock async_clock; // its block's clock at that fence
     CommitQueue<LaneWgmma> wgmmas;
     bool wgmma_fenced;
     int wgmmas_issued, registers;
@@ -71,24 +88,45 @@ struct MBarrier {
     std::vector<std::function<int()>> loads; // each lands its data and returns the byte count
 };
 
-struct Block {
-    int size, live;
+constexpr int kMaxThreads = 1024;
+
+struct Barriers {
     int synced, sync_votes, sync_result, sync_generation; // __syncthreads
-    int free_registers;
-    NamedBarrier named_barriers[16];
+    NamedBarrier named[16];
     std::deque<MBarrier> mbarriers;
 };
 
-constexpr int kMaxThreads = 1024;
-extern Thread threads[kMaxThreads];
-extern Thread *self; // the running thread; null on the host
-extern Block block;
+// One block after another takes this place, and reuses its fibers.
+struct Block {
+    int number; // in the grid
+    uint3 index;
+    int size, live, free_registers;
+    Barriers barriers;
+    BlockClocks clocks;
+    bool has_communicated;
+    Thread threads[kMaxThreads];
+};
+
+extern const Launch *launch; // each of these is the running one, or null
+extern Block *block;
+extern Thread *self;
+
+// These four act on `block`.
+void begin_threads();
+bool run_pass(Order &order); // gives every warp a turn, and returns whether any did more than poll
+std::string describe_threads();
+void end_threads();
+
+// Bulk stores that no thread waits for reach global memory when the kernel ends.
+void abandon_bulk_stores(Thread &thread);
+void finish_abandoned_stores();
 
 void sleep(const Sleep &sleep);
 void join(const Collective &collective);
 // Makes an asynchronous load count towards the current phase of an mbarrier.
 void attach_load(uint64_t *bar, std::function<int()> land);
 size_t dynamic_shared_limit(const void *kernel);
+size_t shared_bytes_per_block();
 __attribute__((format(printf, 1, 2))) std::string text(const char *format, ...);
 
 } // namespace cudasim

@@ -150,6 +150,11 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     return *found = 1, OK;
 }
 
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *, cublasLtMatmulAlgoConfigAttributes_t,
+                                                    void *value, size_t bytes, size_t *written) {
+    return value && bytes == 4 ? (memset(value, 0, bytes), *written = bytes, OK) : INVALID;
+}
+
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, const void *alpha, const void *a,
                               Layout a_layout, const void *b, Layout b_layout, const void *beta, const void *c,
                               Layout c_layout, void *d, Layout d_layout, const cublasLtMatmulAlgo_t *algo,

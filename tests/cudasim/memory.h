@@ -45,18 +45,22 @@ CUDASIM_EXPORT void defer(cudaStream_t stream, const void *input, std::function<
 extern uint64_t launches;
 void note_launch(const Launch &launch);
 
-// Sets up shared memory for one launch.
+// Sets up shared memory for one launch. Each resident block has a place, counted from 0.
+constexpr int kMaxResidentBlocks = 16; // every thread's stack takes two of Linux's 65,530 memory mappings
 class SharedMemory {
   public:
     explicit SharedMemory(const Launch &launch);
     ~SharedMemory();
-    void begin_block();
+    void begin_block(int place);
+    void resume_block(int place);
     void end_block();
     size_t static_bytes_written() const;
 
   private:
+    void switch_to(int place);
     std::vector<char> host_tls_;
 };
+bool is_shared(const volatile void *pointer);
 char *shared_pointer(const char *what, uint32_t address, size_t bytes, size_t alignment);
 // One 16-byte chunk of shared memory as TMA and wgmma (the async proxy) access it.
 const char *async_read(const char *what, uint32_t address);

@@ -30,6 +30,8 @@ const cudaDeviceProp kH100{"NVIDIA H100 (cudasim)",
 
 cudaError_t set_error(cudaError_t error) { return last_error = error; }
 
+size_t shared_bytes_per_block() { return shared_bytes; }
+
 size_t dynamic_shared_limit(const void *kernel) {
     std::lock_guard lock(attribute_mutex);
     return dynamic_shared_limits[kernel];

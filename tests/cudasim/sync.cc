@@ -12,15 +12,15 @@ struct Exchange {
 };
 Exchange *exchange(void *operand) { return static_cast<Exchange *>(operand); }
 
-// An mbarrier's 8 bytes of shared memory hold this tag plus an index into block.mbarriers.
+// An mbarrier's 8 bytes of shared memory hold this tag plus an index into block->barriers.mbarriers.
 constexpr uint64_t kMBarrierTag = 0x6d62617200000000;
 
 MBarrier &find_mbarrier(uint64_t *bar) {
     const uint32_t address = shared_address(bar);
     const uint64_t index = *bar - kMBarrierTag;
-    if (index >= block.mbarriers.size() || block.mbarriers[index].address != address)
+    if (index >= block->barriers.mbarriers.size() || block->barriers.mbarriers[index].address != address)
         fail("mbarrier 0x%x is not initialised, or has been overwritten", address);
-    return block.mbarriers[index];
+    return block->barriers.mbarriers[index];
 }
 
 void end_phase_if_complete(MBarrier &bar) {
@@ -78,11 +78,11 @@ uint32_t ballot(uint32_t mask, bool predicate) {
 }
 
 int sync_block(bool predicate) {
-    ++block.synced;
-    block.sync_votes += predicate;
-    sleep({[seen = block.sync_generation] { return block.sync_generation != seen; },
+    ++block->barriers.synced;
+    block->barriers.sync_votes += predicate;
+    sleep({[seen = block->barriers.sync_generation] { return block->barriers.sync_generation != seen; },
            [] { return "wait in __syncthreads"; }});
-    return block.sync_result;
+    return block->barriers.sync_result;
 }
 
 void named_barrier(int id, int thread_count, bool wait) {
@@ -91,7 +91,7 @@ void named_barrier(int id, int thread_count, bool wait) {
     struct Arrival {
         NamedBarrier &barrier;
         int thread_count, generation;
-    } mine{block.named_barriers[id], thread_count, 0};
+    } mine{block->barriers.named[id], thread_count, 0};
     auto arrive_as_warp = [](void *const *lanes) {
         const Arrival &first = *static_cast<Arrival *>(lanes[lane()]);
         NamedBarrier &barrier = first.barrier;
@@ -123,10 +123,10 @@ void setmaxnreg(int registers, bool increase) {
     if (increase ? extra < 0 : extra > 0)
         fail("setmaxnreg from %d to %d goes the wrong way", self->registers, registers);
     ballot(~0u, false);
-    while (block.free_registers < extra)
-        sleep({[extra] { return block.free_registers >= extra; },
+    while (block->free_registers < extra)
+        sleep({[extra] { return block->free_registers >= extra; },
                [] { return "wait in setmaxnreg_inc for free registers"; }});
-    block.free_registers -= extra;
+    block->free_registers -= extra;
     self->registers = registers;
 }
 
@@ -134,8 +134,8 @@ void mbarrier_init(uint64_t *bar, int arrivals) {
     if (arrivals < 1 || arrivals >= 1 << 20)
         fail("mbarrier_init: invalid arrival count %d", arrivals);
     shared_pointer("mbarrier_init", shared_address(bar), 8, 8);
-    *bar = kMBarrierTag + block.mbarriers.size();
-    block.mbarriers.push_back({shared_address(bar), arrivals, arrivals, 0, 0, {}});
+    *bar = kMBarrierTag + block->barriers.mbarriers.size();
+    block->barriers.mbarriers.push_back({shared_address(bar), arrivals, arrivals, 0, 0, {}});
 }
 
 void mbarrier_update(uint64_t *pointer, int arrivals, int expected_bytes) {

@@ -185,7 +185,7 @@ void mma(Format format, float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
 }
 
 void wgmma(const Wgmma &instruction, float *d, const uint32_t *a) {
-    if ((self->id | 127) >= block.size)
+    if ((self->id | 127) >= block->size)
         fail("wgmma needs a whole warpgroup of 128 threads");
     if (!self->wgmma_fenced)
         fail("wgmma: no wgmma_fence since the start or the last wgmma_wait");

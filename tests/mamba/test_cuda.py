@@ -9,7 +9,18 @@ import sys
 import numpy as np
 import pytest
 from support import recurrence
-from support.mixers import CHUNK, assert_small, config_of, errors, mixer_of, packed, scan_errors, starts_of, stored
+from support.mixers import (
+    CHUNK,
+    assert_small,
+    config_of,
+    errors,
+    mixer_of,
+    packed,
+    scan,
+    scan_errors,
+    starts_of,
+    stored,
+)
 from support.simulator import needs_simulator, run_python, take_counts
 
 import megac
@@ -17,20 +28,6 @@ import megac
 TILED = {"heads": 2, "groups": 1, "size": 64, "state": 128, "dtype": "bfloat16"}
 ON_TENSOR_CORES = {"scan": 1, "scan's states": 1, "scan's gradients": 1, "scan's dB and dC": 1}
 PLAIN = {"plain scan": 2, "plain scan's gradients": 1, "scan's dB and dC": 1}
-
-
-def scan(config, lengths, spoil=None):
-    """The output and the input's gradient, side by side, and the parameters' gradients."""
-    rng = np.random.default_rng(0)
-    mixer, weights = mixer_of(config, rng)
-    projected = rng.normal(size=(sum(lengths), len(weights["in_proj.weight"])))
-    if spoil:
-        projected[spoil] = np.nan
-    given = megac.Tensor(projected, config.params_dtype, requires_grad=True)
-    y = mixer._scan(given, packed(lengths))
-    y.backward(y.detach())
-    sums = [p.grad.numpy() for p in (mixer.dt_bias, mixer.A_log, mixer.D, mixer.conv1d.weight, mixer.conv1d.bias)]
-    return np.hstack([y.float().numpy(), given.grad.float().numpy()]), *sums
 
 
 def launches(name):

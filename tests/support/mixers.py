@@ -90,3 +90,17 @@ def scan_errors(config, lengths, rng, spread=1.0, **decay):
 
 def assert_small(found, config, factor=1):
     assert all(value < factor * TOLERANCE[config.params_dtype.name] for value in found.values()), found
+
+
+def scan(config, lengths, spoil=None):
+    """The output and the input's gradient, side by side, and the parameters' gradients."""
+    rng = np.random.default_rng(0)
+    mixer, weights = mixer_of(config, rng)
+    projected = rng.normal(size=(sum(lengths), len(weights["in_proj.weight"])))
+    if spoil:
+        projected[spoil] = np.nan
+    given = megac.Tensor(projected, config.params_dtype, requires_grad=True)
+    y = mixer._scan(given, packed(lengths))
+    y.backward(y.detach())
+    sums = [p.grad.numpy() for p in (mixer.dt_bias, mixer.A_log, mixer.D, mixer.conv1d.weight, mixer.conv1d.bias)]
+    return np.hstack([y.float().numpy(), given.grad.float().numpy()]), *sums

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -25,6 +26,20 @@ def take_counts():
     take = ctypes.CDLL(LIBRARY).cudasim_take_counts
     take.restype = ctypes.c_char_p
     return {name: int(count) for count, name in (line.split(" ", 1) for line in take().decode().splitlines())}
+
+
+class Concurrency(NamedTuple):
+    most_in_flight: int  # blocks that had drawn a ticket or the like, and had not ended
+    waits: int  # polls of global memory that failed
+    handovers: int  # accesses to a word that another block of the same launch wrote
+
+
+def take_concurrency():
+    """Of each kernel whose blocks have communicated since the last time."""
+    take = ctypes.CDLL(LIBRARY).cudasim_take_concurrency
+    take.restype = ctypes.c_char_p
+    rows = (line.split(" ", 3) for line in take().decode().splitlines())
+    return {name: Concurrency(*map(int, numbers)) for *numbers, name in rows}
 
 
 def run_python(*arguments, **environment):

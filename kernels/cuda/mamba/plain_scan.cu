@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant
     auto add = [&](int which, int token, int n, float value) {
         float *sum = sums.of(a, head.group, head.in_group, which)[token] + Sums::place(n);
         if (Sums::leads(head))
-            *sum = value;
+            __stcg(sum, value);
         else
             atomicAdd(sum, value);
     };

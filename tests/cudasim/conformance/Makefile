@@ -1,12 +1,8 @@
-# Run from a build directory by run.sh, which sets ROOT and MODE.
+# Builds for the simulator. Run from a build directory by run.sh, which sets ROOT and MODE.
 PTX := $(ROOT)/../../kernels/cuda
 HEADERS := $(wildcard $(PTX)/*.cuh $(ROOT)/conformance/*.cuh $(ROOT)/*.h $(ROOT)/include/*.h)
 .SECONDARY:
 
-ifneq ($(filter gpu nvcc,$(MODE)),)
-%: $(ROOT)/conformance/%.cu $(HEADERS)
-	nvcc -std=c++17 -O2 -gencode=arch=compute_90a,code=sm_90a -Xptxas -v -I$(PTX) $< -o $@ 2>$@.ptxas || { cat $@.ptxas; false; }
-else
 COMMON := -std=c++17 -g1 -fno-strict-aliasing -Wall -Wextra -Wno-unknown-pragmas -Wno-psabi -I$(ROOT)/include
 COMMON += $(if $(filter asan,$(MODE)),-fsanitize=address)
 KERNEL := -O1 -fsanitize=alignment,bounds -fno-sanitize-recover=all -ftrivial-auto-var-init=pattern -I$(PTX)
@@ -15,4 +11,3 @@ SIMULATOR := $(patsubst $(ROOT)/%.cc,%.o,$(wildcard $(ROOT)/*.cc))
 	$(CXX) $(COMMON) -O3 -c $< -o $@
 %: $(ROOT)/conformance/%.cu $(SIMULATOR) $(HEADERS)
 	$(CXX) $(COMMON) $(KERNEL) -x c++ $< -x none $(SIMULATOR) -o $@
-endif

@@ -126,7 +126,9 @@ void test_barriers_and_atomics() {
     DeviceArray<float> sum(std::vector<float>(7));
     LAUNCH(counting_barriers, 1, 128, 0, 0, out.data);
     expect(same(out.read(), {32, 1, 0}), "counting barriers");
+    setenv("CUDASIM_UNORDERED_SUMS", "1", 1);
     LAUNCH(atomics, 4, 128, 0, 0, ints.data, sum.data);
+    unsetenv("CUDASIM_UNORDERED_SUMS");
     int squares = 0;
     for (int i = 0; i < 512; ++i)
         squares ^= i * i;

@@ -14,11 +14,21 @@ case $mode in
   gpu | nvcc) orders=(gpu) limit=10 sizes=(4096 8192) ;;
   *) echo "unknown mode: $mode" >&2; exit 2 ;;
 esac
-make -s -j"$(nproc)" -C "$build" -f "$root/conformance/Makefile" ROOT="$root" MODE="$mode" "${tests[@]}" || exit 1
-if [[ $mode == gpu || $mode == nvcc ]]; then
+compile_with_nvcc() { # unless the program is newer than all its sources
+  local program=$build/$1 kernels=$root/../../kernels/cuda
+  [[ -e $program && ! $(find "$root/conformance" "$kernels"/*.cuh -newer "$program") ]] && return
+  nvcc -std=c++17 -O2 -gencode=arch=compute_90a,code=sm_90a -Xptxas -v -I"$kernels" "$root/conformance/$1.cu" \
+    -o "$program" 2>"$program.ptxas" || { cat "$program.ptxas"; false; }
+}
+if [[ $mode == gpu || $mode == nvcc ]]; then # a GPU's machine may lack make
+  export -f compile_with_nvcc
+  export root build
+  printf '%s\n' "${tests[@]}" | xargs -P "$(nproc)" -n 1 bash -c 'compile_with_nvcc "$0"' || exit 1
   # Only the planted mistakes may make ptxas spill, serialise wgmmas or ignore setmaxnreg.
   grep -E 'C75[0-9]{2}|[1-9][0-9]* bytes spill' --exclude=mistakes.ptxas "$build"/*.ptxas && fail "ptxas warnings"
   [[ $mode == nvcc ]] && exit $failed
+else
+  make -s -j"$(nproc)" -C "$build" -f "$root/conformance/Makefile" ROOT="$root" MODE="$mode" "${tests[@]}" || exit 1
 fi
 
 for order in "${orders[@]}"; do

@@ -40,7 +40,7 @@ inline int __syncthreads_count(int predicate) { return cudasim::sync_block(predi
 inline int __syncthreads_or(int predicate) { return cudasim::sync_block(predicate) != 0; }
 inline int __syncthreads_and(int predicate) { return cudasim::sync_block(!predicate) == 0; }
 inline void __syncwarp(unsigned mask = ~0u) { cudasim::ballot(mask, false); }
-inline void __threadfence() {}
+inline void __threadfence() { cudasim::threadfence(); }
 inline void __threadfence_block() {}
 inline void __nanosleep(unsigned) { cudasim::yield(); }
 [[noreturn]] inline void __trap() { cudasim::fail("__trap()"); }
@@ -71,11 +71,12 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits, int width
 
 // ---- Atomics: a fiber is never interrupted, so plain code will do ----
 
-#define CUDASIM_ATOMIC(name, result)                                     \
-    template <class T> T name(T *address, std::common_type_t<T> value) { \
-        const T old = *address;                                          \
-        *address = result;                                               \
-        return old;                                                      \
+#define CUDASIM_ATOMIC(name, result)                                      \
+    template <class T> T name(T *address, std::common_type_t<T> value) {  \
+        cudasim::note_atomic(address, sizeof(T), !std::is_integral_v<T>); \
+        const T old = *address;                                           \
+        *address = result;                                                \
+        return old;                                                       \
     }
 // clang-format off
 CUDASIM_ATOMIC(atomicAdd, old + value) CUDASIM_ATOMIC(atomicSub, old - value) CUDASIM_ATOMIC(atomicExch, value)
@@ -90,6 +91,7 @@ inline float4 atomicAdd(float4 *p, float4 v) {
     return {atomicAdd(&p->x, v.x), atomicAdd(&p->y, v.y), atomicAdd(&p->z, v.z), atomicAdd(&p->w, v.w)};
 }
 template <class T> T atomicCAS(T *address, std::common_type_t<T> expected, std::common_type_t<T> value) {
+    cudasim::note_atomic(address, sizeof(T), false);
     const T old = *address;
     if (old == expected)
         *address = value;
@@ -122,8 +124,8 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32;
 template <class A, class B, class R = decltype(+A() + +B())> R min(A a, B b) { return R(b) < R(a) || a != a ? b : a; }
 template <class A, class B, class R = decltype(+A() + +B())> R max(A a, B b) { return R(b) > R(a) || a != a ? b : a; }
 template <class T> T __ldg(const T *p) { return *p; }
-template <class T> T __ldcg(const T *p) { return *p; }
+template <class T> T __ldcg(const T *p) { return cudasim::note_read("__ldcg", p, sizeof *p), *p; }
 template <class T> T __ldcs(const T *p) { return *p; }
 template <class T> void __stcs(T *p, T value) { *p = value; }
-template <class T> void __stcg(T *p, T value) { *p = value; }
+template <class T> void __stcg(T *p, T value) { cudasim::note_write("__stcg", p, sizeof *p), *p = value; }
 inline size_t __cvta_generic_to_shared(const void *p) { return cudasim::shared_address(p); }

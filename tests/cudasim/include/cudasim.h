@@ -48,12 +48,22 @@ auto bind(const char *name, void (*kernel)(Params...), dim3 grid, dim3 block, si
 }
 
 int lane();
-void yield();                   // lets the block's other threads run: for polling loops
+void yield();                   // lets other threads and blocks run: for polling loops
 int sync_block(bool predicate); // returns how many threads passed true
 uint64_t shuffle(uint32_t mask, uint64_t value, int source_lane);
 uint32_t ballot(uint32_t mask, bool predicate);
 void named_barrier(int id, int threads, bool wait);
 void setmaxnreg(int registers, bool increase);
+
+// Global memory between blocks: see races.cc.
+void note_read(const char *what, const void *global, size_t bytes);
+void note_write(const char *what, const void *global, size_t bytes);
+void note_atomic(const void *address, size_t bytes, bool is_float);
+void acquire(const void *counter);
+void release(const void *counter);
+void wait_for_other_blocks(); // yields, in a loop that polls global memory
+void threadfence();
+void fence_proxy_async_global();
 
 void *dynamic_shared();
 uint32_t shared_address(const void *pointer);
@@ -72,6 +82,7 @@ void tma_store(const CUtensorMap &map, const int *at, int rank, const void *shar
 void bulk_load(void *shared, const void *global, int bytes, uint64_t *bar);
 void bulk_store(void *global, const void *shared, int bytes, bool add);
 void bulk_commit();
+void bulk_wait_read(int pending);
 void bulk_wait(int pending);
 
 enum class Format { bf16, fp16, e4m3 };
