@@ -5,7 +5,6 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -131,17 +130,6 @@ def write_tensors(path: Path, forms: Mapping[str, Form], arrays: Iterable[Array]
     write_file(path, pieces())
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    if not path.is_file():
-        raise InputError(f"{path} is missing")
-    try:
-        with safe_open(path, "np") as file:  # type: ignore[no-untyped-call, unused-ignore]
-            yield file
-    except SafetensorError as error:
-        raise InputError(f"{path} is cut short or damaged: {error}") from None
-
-
 @dataclass(frozen=True)
 class Stored:
     """A tensor in a safetensors file. Indexing reads that part alone, and leaves none of the file mapped."""
@@ -150,6 +138,7 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     code: str
+    offset: int  # of its first byte in the file
 
     @property
     def dtype(self) -> dtypes.DType:
@@ -158,21 +147,32 @@ class Stored:
         return _DTYPES[self.code]
 
     def __getitem__(self, key: Any) -> Array:
-        slices = key if isinstance(key, tuple) else (slice(None),)
+        dtype = self.dtype
         if 0 in self.shape:
-            return np.empty(self.shape, self.dtype)[key]
-        bounds = [part.indices(size)[:2] for part, size in zip(slices, self.shape, strict=False)]
-        with _opened(self.path) as file:
-            if bounds:
-                return file.get_slice(self.name)[tuple(slice(*bound) for bound in bounds)]
-            return file.get_tensor(self.name)
+            return np.empty(self.shape, dtype)[key]
+        try:  # the library would parse the whole header again for each tensor
+            mapped = np.memmap(self.path, np.uint8, "r", self.offset, Form(self.shape, dtype).nbytes)
+        except ValueError:
+            raise InputError(f"{self.path} was cut short while it was being read") from None
+        return np.array(mapped.view(dtype).reshape(self.shape)[key], order="C")
 
 
 def list_tensors(path: Path) -> dict[str, Stored]:
-    """Checks the header against the file's size."""
-    with _opened(path) as file:
-        parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {name: Stored(path, name, tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()}
+    """The library checks the header against the file's size, but does not tell where a tensor lies."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing")
+    try:
+        with safe_open(path, "np") as checked:  # type: ignore[no-untyped-call, unused-ignore]
+            names = checked.keys()
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut short or damaged: {error}") from None
+    with path.open("rb") as file:
+        header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+    records = ((name, header[name]) for name in names)
+    return {
+        name: Stored(path, name, tuple(record["shape"]), record["dtype"], start + record["data_offsets"][0])
+        for name, record in records
+    }
 
 
 def list_indexed(folder: Path, index: Mapping[str, Any], where: Path) -> dict[str, Stored]:

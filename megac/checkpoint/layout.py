@@ -30,10 +30,14 @@ def _numbered(parent: Path, prefix: str) -> dict[int, Path]:
     return {int(match[1]): path for match, path in matches if match}
 
 
-def whole_folders(directory: Path) -> list[Path]:
+def whole_iterations(directory: Path) -> list[int | None]:
     """Oldest first."""
-    folders = [folder_of(directory, None), *(path for _, path in sorted(_numbered(directory, "iter_").items()))]
-    return [folder for folder in folders if (folder / MANIFEST).exists()]
+    iterations = [None, *sorted(_numbered(directory, "iter_"))]
+    return [iteration for iteration in iterations if (folder_of(directory, iteration) / MANIFEST).exists()]
+
+
+def whole_folders(directory: Path) -> list[Path]:
+    return [folder_of(directory, iteration) for iteration in whole_iterations(directory)]
 
 
 def tracked_iteration(directory: Path) -> int | None:
@@ -65,15 +69,31 @@ def commit(data: Path, iteration: int | None, manifest: dict[str, Any], retain_i
     files.sync(data)
     head = {"format": FORMAT, "iteration": iteration or 0, "data": data.name}
     files.replace_file(folder / MANIFEST, json.dumps(head | manifest, indent=1) + "\n")
-    files.replace_file(directory / TRACKER, "release" if iteration is None else str(iteration))
+    _track(directory, iteration)
     for other in _numbered(folder, "data-").values():
         if other != data:
             shutil.rmtree(other, ignore_errors=True)
     if retain_interval and previous and previous < (iteration or 0) and previous % retain_interval:
-        _remove(folder_of(directory, previous))
+        remove(folder_of(directory, previous))
 
 
-def _remove(folder: Path) -> None:
+def _track(directory: Path, iteration: int | None) -> None:
+    files.replace_file(directory / TRACKER, "release" if iteration is None else str(iteration))
+
+
+def roll_back(directory: Path, iteration: int | None, later: list[int | None]) -> Path:
+    """Makes an iteration current, and moves the `later` ones into a new folder, which is returned."""
+    _track(directory, iteration)
+    aside = directory / f"rolled-back-{max(_numbered(directory, 'rolled-back-'), default=0) + 1}"
+    files.make_folder(aside)
+    for number in later:
+        folder_of(directory, number).rename(folder_of(aside, number))
+    files.sync(aside)
+    files.sync(directory)
+    return aside
+
+
+def remove(folder: Path) -> None:
     """Leaves alone a link, and whatever a save did not write."""
     with suppress(OSError):
         if not folder.is_symlink():

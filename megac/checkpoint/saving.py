@@ -4,7 +4,8 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from megac._C import Tensor
 from megac.checkpoint import files, layout
 from megac.checkpoint.description import Chunks, config_of, config_to_json, listed, named_parameters
 from megac.checkpoint.files import Array, Form
+from megac.checkpoint.locking import locked
 from megac.checkpoint.together import FAULTS, together
 from megac.context import print_rank_0
 from megac.dtypes import float32
@@ -111,6 +113,7 @@ class _Save:
     iteration: int
     manifest: dict[str, Any]
     retain_interval: int | None
+    lock: ExitStack = field(default_factory=ExitStack)  # rank 0 holds it until the save has ended
 
     def on_all(self, action: Callable[[], Any]) -> list[Any]:
         return together(action, f"could not save iteration {self.iteration} to {self.directory}: ")
@@ -119,6 +122,7 @@ class _Save:
         return self.on_all(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
 
     def begin(self, tokenizer: Tokenizer | None) -> None:
+        self.on_first(lambda: self.lock.enter_context(locked(self.directory)))
         self.data = self.directory / self.on_first(
             lambda: layout.begin(self.directory, self.iteration).relative_to(self.directory)
         )
@@ -171,7 +175,12 @@ def save(
     }
     print_rank_0(f"saving checkpoint at iteration {iteration:7d} to {directory} in megac format")
     job = _Save(Path(directory), int(iteration), manifest, retain_interval)
-    job.begin(tokenizer)
+    with job.lock:
+        job.begin(tokenizer)
+        _write_and_finish(job, chunks, optimizer, in_background)
+
+
+def _write_and_finish(job: _Save, chunks: list[Module], optimizer: Optimizer | None, in_background: bool) -> None:
     parts: list[tuple[Path, dict[str, Form], Iterable[Array]]] = []
     tensor = mpu.get_tensor_model_parallel_group()
     own = mpu.get_data_parallel_rank() * tensor.size + tensor.rank
@@ -183,6 +192,7 @@ def save(
         pool = ThreadPoolExecutor(1, "checkpoint")
         _pending.append((job, pool.submit(_write, parts)))
         pool.shutdown(wait=False)
+        job.lock = job.lock.pop_all()
         return
     written: Future[dict[str, str]] = Future()
     try:
@@ -201,4 +211,10 @@ def finish_saving(wait: bool = True) -> None:
     """
     if _pending and (wait or all(mpu.get_world_group().gather_objects(_pending[0][1].done()))):
         job, written = _pending.pop()
-        job.finish(written.result)
+        with job.lock:
+            job.finish(written.result)
+
+
+def is_saving() -> bool:
+    """Whether a save in the background has yet to become current."""
+    return bool(_pending)
