@@ -94,11 +94,17 @@ mg_block *mg_allocate(mg_allocator *allocator, size_t bytes) {
     mg_block *block = take_best_fit(allocator, bytes, is_small);
     if (!block)
         block = new_segment(allocator, cached ? segment_bytes(bytes) : bytes, is_small);
+    if (!block && allocator->optional) {
+        allocator->drop_optional();
+        return mg_allocate(allocator, bytes);
+    }
     if (!block)
         return NULL;
     trim(allocator, block, bytes);
     allocator->blocks++;
     allocator->live += block->bytes;
+    if (allocator->live > allocator->peak_needed + allocator->optional)
+        allocator->peak_needed = allocator->live - allocator->optional;
     if (allocator->live > allocator->peak)
         allocator->peak = allocator->live;
     return block;

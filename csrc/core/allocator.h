@@ -17,7 +17,9 @@ typedef struct {
     mg_block *free_blocks;
     size_t live, peak, reserved, peak_reserved; /* bytes */
     size_t blocks, driver_calls;
-    size_t limit; /* on reserved bytes; 0 for none */
+    size_t limit;                 /* on reserved bytes; 0 for none */
+    size_t optional, peak_needed; /* the live bytes that drop_optional would free, and the peak of the others */
+    void (*drop_optional)(void);
 } mg_allocator;
 
 mg_block *mg_allocate(mg_allocator *allocator, size_t bytes);
