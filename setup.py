@@ -1,7 +1,7 @@
 """Builds megac._C and the back ends in megac/lib: one for each level of CPU vectors, for CUDA, and for plans.
 
 CUDA is built where there is an nvcc or a driver; MEGAC_CUDA=0 or 1 decides otherwise. Without a toolkit, pip fetches
-NVIDIA's compiler for the build. CC, CFLAGS, LDFLAGS, NVCC and CUDA_HOME are honoured.
+NVIDIA's compiler for the build. MEGAC_CUDA_ARCHS, CC, CFLAGS, LDFLAGS, NVCC and CUDA_HOME are honoured.
 """
 
 import importlib.util
@@ -29,10 +29,10 @@ if platform.machine() == "x86_64":
     VECTOR_LEVELS["avx2"] = ["-mavx2", "-mfma"]
     VECTOR_LEVELS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
     VECTOR_LEVELS["avx512"] += ["-mprefer-vector-width=512"]
-# Machine code for Ampere and Hopper, and PTX that the driver compiles for later cards.
 CUDA_FLAGS = ["-std=c++17", "-O3", "-I.", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xptxas=-v"]
-CUDA_FLAGS += ["-gencode=arch=compute_80,code=[sm_80,compute_80]", "-gencode=arch=compute_90a,code=sm_90a"]
-CUDA_RELEASE = 13
+# Code for one card also runs on the later ones of its major version. Only Hopper's uses instructions of its own.
+ARCHS = {"8": "80", "9": "90a", "10": "100", "12": "120"}
+CUDA_RELEASES = 12, 13
 
 
 def words(variable: str, default: str = "") -> list[str]:
@@ -43,18 +43,42 @@ def files(folder: str, *suffixes: str) -> list[str]:
     return sorted(str(path) for suffix in suffixes for path in Path(folder).rglob(f"*{suffix}"))
 
 
+def output_of(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout if shutil.which(command[0]) else ""
+
+
 def release_of(nvcc: list[str]) -> int:
-    said = subprocess.run([*nvcc, "--version"], capture_output=True, text=True, check=False).stdout
-    return int(found[1]) if (found := re.search(r"release (\d+)", said)) else 0
+    return int(found[1]) if (found := re.search(r"release (\d+)", output_of(*nvcc, "--version"))) else 0
+
+
+def wheel_folders(name: str) -> list[Path]:
+    wheels = importlib.util.find_spec("nvidia")
+    return [Path(folder, name) for folder in (wheels and wheels.submodule_search_locations) or []]
 
 
 def find_nvcc() -> list[str]:
-    """NVCC as it is given; else the first of the right release on PATH, in the toolkit or in NVIDIA's wheels."""
-    wheels = importlib.util.find_spec("nvidia")
-    homes = [os.environ.get("CUDA_HOME", "/usr/local/cuda")]
-    homes += [f"{folder}/cu{CUDA_RELEASE}" for folder in (wheels and wheels.submodule_search_locations) or []]
-    found = filter(None, [shutil.which("nvcc"), *(shutil.which(f"{home}/bin/nvcc") for home in homes)])
-    return words("NVCC") or next(([path] for path in found if release_of([path]) == CUDA_RELEASE), [])
+    """NVCC as it is given; else the newest that the driver can serve, on PATH, in a toolkit or in NVIDIA's wheels."""
+    homes = [os.environ.get("CUDA_HOME", "/usr/local/cuda"), *wheel_folders("cu13")]
+    paths = filter(None, [shutil.which("nvcc"), *(shutil.which(f"{home}/bin/nvcc") for home in homes)])
+    releases = {path: release for path in paths if (release := release_of([path])) in CUDA_RELEASES}
+    driver = re.search(r"CUDA Version: (\d+)", output_of("nvidia-smi"))
+    served = int(driver[1]) if driver else max(CUDA_RELEASES)
+    best = sorted(releases, key=lambda path: (releases[path] > served, -releases[path]))
+    return words("NVCC") or best[:1]
+
+
+def arch_flags() -> list[str]:
+    """Machine code for each of MEGAC_CUDA_ARCHS; by default for all that nvcc knows, with PTX for later cards."""
+    chosen = os.environ.get("MEGAC_CUDA_ARCHS", "").replace(",", " ").split()
+    known = output_of(*NVCC, "--list-gpu-code").split()
+    offered = [arch for arch in ARCHS.values() if f"sm_{arch.removesuffix('a')}" in known]
+    if chosen == ["native"]:
+        cards = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+        chosen = sorted({ARCHS.get(major, major) for major in re.findall(r"(\d+)\.\d", cards)}) or ["no card"]
+    if not set(chosen) <= set(offered):
+        raise SystemExit(f"MEGAC_CUDA_ARCHS gives {', '.join(chosen)}, but this nvcc builds {', '.join(offered)}")
+    flags = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in chosen or offered]
+    return flags if chosen else [*flags, "-gencode=arch=compute_80,code=compute_80"]
 
 
 CUDA_CHOICE = os.environ.get("MEGAC_CUDA")
@@ -70,6 +94,16 @@ class Library(Extension):
         self.compiler, self.linker = compiler, linker
 
 
+def cuda_library() -> Library:
+    """A toolkit may lack cuBLAS and NCCL, so NVIDIA's wheels come after it. They hold only versioned names, in lib."""
+    toolkit, release = Path(shutil.which(NVCC[-1]) or NVCC[-1]).resolve().parents[1], release_of(NVCC)
+    homes = [toolkit, *wheel_folders("cu13" if release == 13 else "cublas"), *wheel_folders("nccl")]
+    compiler = [*NVCC, *CUDA_FLAGS, *arch_flags(), *(f"-Xcompiler=-idirafter,{home}/include" for home in homes[1:])]
+    linker = [*NVCC, "-shared", "-ldl", *(f"-L{home}/lib" for home in homes), f"-l:libcublasLt.so.{release}"]
+    linker += [f"-Xlinker=-rpath={folder}" for folder in toolkit.glob("lib64")]
+    return Library("megac.lib.cuda", files("kernels/cuda", ".cu"), compiler, linker)
+
+
 def libraries() -> list[Library]:
     cc = words("CC", "cc")
     headers = [f"-isystem{folder}" for folder in (sysconfig.get_path("include"), numpy.get_include())]
@@ -79,14 +113,7 @@ def libraries() -> list[Library]:
         compiler = [*cc, *C_FLAGS, *KERNEL_FLAGS, *flags, f'-DMG_VECTOR_LEVEL="{level}"', *words("CFLAGS")]
         found.append(Library(f"megac.lib.cpu_{level}", files("kernels/cpu", ".c"), compiler, link))
     found.append(Library("megac.lib.dry", files("kernels/dry", ".c"), [*cc, *C_FLAGS, *words("CFLAGS")], link))
-    if NVCC:
-        toolkit = Path(shutil.which(NVCC[-1]) or NVCC[-1]).resolve().parents[1]
-        # NVIDIA's wheels hold only versioned names, in lib. megac.devices finds them again when it runs.
-        linker = [*NVCC, "-shared", "-ldl", f"-L{toolkit}/lib", f"-l:libcublasLt.so.{release_of(NVCC)}"]
-        linker += [f"-Xlinker=-rpath={folder}" for folder in toolkit.glob("lib64")]
-        compiler = [*NVCC, *CUDA_FLAGS, *(f"-I{folder}" for folder in toolkit.parent.glob("nccl/include"))]
-        found.append(Library("megac.lib.cuda", files("kernels/cuda", ".cu"), compiler, linker))
-    return found
+    return [*found, cuda_library()] if NVCC else found
 
 
 def check_tools() -> None:
@@ -95,7 +122,7 @@ def check_tools() -> None:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise SystemExit("building megac needs Python's headers: install python3-dev, or python3-devel")
     if LACKS_NVCC:
-        raise SystemExit(f"found no nvcc of CUDA {CUDA_RELEASE}: set NVCC or CUDA_HOME, or MEGAC_CUDA=0 to do without")
+        raise SystemExit("found no nvcc of CUDA 12 or 13: set NVCC or CUDA_HOME, or MEGAC_CUDA=0 to do without")
 
 
 def is_current(target: Path, command: list[str]) -> bool:

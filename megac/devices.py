@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 from megac import _C
@@ -20,6 +21,17 @@ def load_nvidia_wheel(name: str) -> None:
             return
 
 
+def _cuda_library() -> Path:
+    return Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so").absolute()
+
+
+def cuda_release() -> int | None:
+    """The major version of CUDA that the kernels were built with, which is that of the cuBLASLt that they link to."""
+    library = _cuda_library()
+    found = library.exists() and re.search(rb"libcublasLt\.so\.(\d+)", library.read_bytes())
+    return int(found[1]) if found else None
+
+
 def _cpu_level() -> str:
     """A level that the processor lacks would end the process at its first instruction."""
     levels = ["baseline", "avx2", "avx512"]
@@ -34,14 +46,14 @@ def _open(device: str) -> None:
         world.share_the_cores()
         _C.open_device(False, LIBRARIES / f"cpu_{_cpu_level()}.so", 0)
         return
-    library = Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so").absolute()
+    library = _cuda_library()
     if not library.exists():
         raise _C.DeviceError(f"this megac was built without CUDA ({library} is missing); install it with nvcc on PATH")
     if world.size() > 1:
         # Streams that share one of the card's queues wait for each other, and a transfer may wait for another rank.
         # Megatron's job scripts set this to 1.
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-    load_nvidia_wheel("libcublasLt.so.13")
+    load_nvidia_wheel(f"libcublasLt.so.{cuda_release()}")
     _C.open_device(True, library, world.local_rank())
 
 

@@ -15,6 +15,15 @@ from megac import DeviceError, devices
 from megac.launch.start import find_mpiexec
 
 _MPI_VERSION = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
+_FIRST_DRIVERS = {12: 525, 13: 580}
+
+
+def _cuda_release() -> int:
+    return devices.cuda_release() or 13
+
+
+def _driver_needed() -> str:
+    return f"CUDA {_cuda_release()} needs release {_FIRST_DRIVERS[_cuda_release()]} or later"
 
 
 def _how_to_get(extra: str) -> str:
@@ -35,14 +44,15 @@ def _open_driver() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
-        raise DeviceError("no NVIDIA driver is installed; CUDA 13 needs release 580 or later") from None
+        raise DeviceError(f"no NVIDIA driver is installed; {_driver_needed()}") from None
 
 
 def _driver() -> str:
     version = _number(_open_driver().cuDriverGetVersion)
     found = f"serves CUDA {version // 1000}.{version % 1000 // 10}"
-    if version < 13000:
-        raise DeviceError(f"the driver {found}; CUDA 13 needs release 580 or later")
+    if version // 1000 < _cuda_release():
+        cure = f"; or build megac with CUDA 12's nvcc, and {_how_to_get('cuda12')}" if version // 1000 == 12 else ""
+        raise DeviceError(f"the driver {found}; {_driver_needed()}{cure}")
     return found
 
 
@@ -65,7 +75,8 @@ def _nvidia_library(name: str) -> ctypes.CDLL:
         devices.load_nvidia_wheel(name)
         return ctypes.CDLL(name)
     except OSError:
-        raise DeviceError(f"{name} cannot be loaded; {_how_to_get('cuda')}") from None
+        extra = "cuda12" if _cuda_release() == 12 else "cuda"
+        raise DeviceError(f"{name} cannot be loaded; {_how_to_get(extra)}") from None
 
 
 def _release(number: int) -> str:
@@ -73,7 +84,7 @@ def _release(number: int) -> str:
 
 
 def _cublas() -> str:
-    return _release(_nvidia_library("libcublasLt.so.13").cublasLtGetVersion())
+    return _release(_nvidia_library(f"libcublasLt.so.{_cuda_release()}").cublasLtGetVersion())
 
 
 def _nccl() -> str:
