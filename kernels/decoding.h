@@ -6,7 +6,7 @@
  */
 enum { MG_FEW_ROWS = 16 };
 MG_INLINE bool mg_has_few_rows(const mg_gemm_args *a) {
-    return a->m <= MG_FEW_ROWS && a->batch == 1 && !a->trans_a && a->trans_b && !a->accumulate &&
+    return a->m <= MG_FEW_ROWS && a->batch == 1 && !a->trans_a && a->trans_b && !a->accumulate && !a->addend &&
            a->out_dtype == a->dtype;
 }
 

@@ -106,9 +106,8 @@ typedef struct {
     int64_t lda, ldb, ldc, batch_a, batch_b, batch_c;
     bool trans_a, trans_b, accumulate;
     float alpha;
-    /* NULL unless the back end `sums_in_products`. Then, for one product of a dense, transposed a into fp32 at an
-     * alpha of 1: [m] += a's column sums. Beside a weight's gradient, this is its bias's. */
-    float *a_sums;
+    const void *addend; /* GPU fusion, in place of `accumulate`: c += beta * addend, which is laid out as c is */
+    float beta;
 } mg_gemm_args;
 
 /* ---- Residual + dropout + norm ---- */
@@ -132,6 +131,7 @@ typedef struct {
     const void *dy, *dx_skip;
     void *dx, *d_residual, *d_branch;
     float *d_weight, *d_bias; /* added to; d_bias may be NULL */
+    float *d_branch_sums;     /* GPU fusion: [cols] = the column sums of dropout(dx) as stored */
 } mg_add_norm_args;
 
 /* The same norm over each query and key head of x [groups, heads_per_group + 2, head_size], a token's groups side by
@@ -203,6 +203,8 @@ typedef struct {
     mg_gate gate;
     int64_t rows, cols;
     void *x, *y;
+    bool skips_value; /* backward: the caller has kept the forward value, so y need not be written */
+    float *dx_sums;   /* GPU fusion: the column sums of x's gradient as stored */
 } mg_activation_args;
 
 /* ---- Loss ---- */
@@ -217,7 +219,19 @@ typedef struct {
     const int32_t *labels;
     float *lse, *picked;
     const float *weights;
+    /* GPU fusion: forward also replaces the row by its gradient at a weight of 1, or by zeros if lse is not finite. */
+    bool with_gradient;
 } mg_loss_args;
+
+/* GPU fusion: applies the weights that `with_gradient` left out, to a GEMM's other operand or its result. A row of
+ * `out` is that of `in` times its weight: zeros if that is 0, else NaN if its lse is not finite. out may be in. */
+typedef struct {
+    mg_dtype dtype;
+    int64_t rows, cols;
+    const void *in;
+    void *out;
+    const float *weights, *lse;
+} mg_weigh_args;
 
 /* ---- Optimizer ---- */
 
@@ -245,7 +259,8 @@ typedef struct mg_host {
 typedef struct {
     const char *description; /* one line for logs: the device, and the libraries in use */
     bool uncached;           /* give each tensor an allocation of its own, so that a checker sees overruns */
-    bool sums_in_products;   /* see mg_gemm_args */
+    bool fuses;              /* has all that is marked "GPU fusion", which saves passes over memory */
+    size_t memory_bytes;     /* a GPU's whole memory; else 0 */
 
     /* Memory is aligned to MG_ALIGNMENT. `allocate` returns NULL, and sets no error, when there is none left. */
     void *(*allocate)(size_t bytes);
@@ -278,6 +293,7 @@ typedef struct {
     int (*activation_backward)(const mg_activation_args *);
     int (*loss_forward)(const mg_loss_args *);
     int (*loss_backward)(const mg_loss_args *);
+    int (*weigh_rows)(const mg_weigh_args *);
     int (*sum_squares)(const float *x, int64_t n, float *total); /* *total += the sum; x as in mg_update_args */
     int (*update)(const mg_update_args *);
     const struct mg_mamba_kernels *mamba;       /* mamba.h */

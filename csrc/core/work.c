@@ -41,7 +41,7 @@ mg_work mg_work_of_gemm(const mg_gemm_args *a) {
     return (mg_work){names[a->trans_a][a->trans_b],
                      2 * (double)results * (double)a->k,
                      bytes_of(a->dtype, a->batch * (a->m + a->n) * a->k) +
-                         (1 + a->accumulate) * bytes_of(a->out_dtype, results),
+                         (1 + (a->accumulate || a->addend)) * bytes_of(a->out_dtype, results),
                      {a->batch * a->m, a->n, a->k}};
 }
 
@@ -86,10 +86,15 @@ mg_work mg_work_of_activation_forward(const mg_activation_args *a) {
 }
 
 mg_work mg_work_of_activation_backward(const mg_activation_args *a) {
-    return passes("activation backward", a->gate ? 6 : 4, a->dtype, a->rows, a->cols);
+    return passes("activation backward", (a->gate ? 6 : 4) - a->skips_value, a->dtype, a->rows, a->cols);
 }
 
-mg_work mg_work_of_loss_forward(const mg_loss_args *a) { return passes("loss", 1, a->dtype, a->rows, a->cols); }
+mg_work mg_work_of_loss_forward(const mg_loss_args *a) {
+    return passes("loss", 1 + a->with_gradient, a->dtype, a->rows, a->cols);
+}
+
+mg_work mg_work_of_weigh_rows(const mg_weigh_args *a) { return passes("loss weights", 2, a->dtype, a->rows, a->cols); }
+
 mg_work mg_work_of_loss_backward(const mg_loss_args *a) {
     return passes("loss backward", 2, a->dtype, a->rows, a->cols);
 }

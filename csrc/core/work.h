@@ -17,7 +17,7 @@ typedef struct {
     X(head_norm_forward, head_norm) X(head_norm_backward, head_norm) X(rotary, rotary) \
     X(attention_forward, attention) X(attention_backward, attention) \
     X(activation_forward, activation) X(activation_backward, activation) \
-    X(loss_forward, loss) X(loss_backward, loss) X(update, update)
+    X(loss_forward, loss) X(loss_backward, loss) X(weigh_rows, weigh) X(update, update)
 #define MG_MIXER_KERNELS(X) \
     X(conv_forward, conv) X(conv_backward, conv) X(scan_forward, scan) X(scan_backward, scan) \
     X(gated_norm_forward, gated_norm) X(gated_norm_backward, gated_norm)

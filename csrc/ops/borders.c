@@ -81,9 +81,14 @@ mg_tensor *mg_leave_split(mg_tensor *x, mg_ranks ranks) {
     return mg_cross(x, ranks.group, way_in(ranks).backward, way_in(ranks).forward, -1);
 }
 
-/* Each transfer runs behind a product. */
+typedef struct {
+    mg_linear_state state;
+    crossing_attrs crossing;
+} column_attrs;
+
+/* Overlaps each transfer with a GEMM. */
 static int column_backward(mg_node *n) {
-    const crossing_attrs *attrs = n->attrs;
+    const crossing_attrs *attrs = &((column_attrs *)n->attrs)->crossing;
     mg_request input = {0}, gradient = {0};
     mg_tensor *dy = n->grad[0], *dx = NULL;
     mg_tensor *x = start_move(&input, attrs->group, attrs->forward, mg_linear_input(n), dy->shape.dim[0]);
@@ -98,8 +103,8 @@ static int column_backward(mg_node *n) {
 mg_tensor *mg_column_linear(mg_tensor *x, mg_affine affine, mg_ranks ranks, int64_t tokens) {
     if (!ranks.group)
         return mg_linear(x, affine);
-    const crossing_attrs attrs = way_in(ranks);
-    const mg_op op = mg_without_norm_output(
-        (mg_op){"linear", column_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(attrs)});
-    return mg_record(mg_project(op.name, move_now(ranks.group, attrs.forward, x, tokens), affine), &op);
+    const column_attrs attrs = {.crossing = way_in(ranks)};
+    const mg_op op = {"linear", column_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(attrs)};
+    return mg_record_after_norm(mg_project(op.name, move_now(ranks.group, attrs.crossing.forward, x, tokens), affine),
+                                op);
 }

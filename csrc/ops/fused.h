@@ -1,14 +1,24 @@
 /* The coarse ops that the layers are made of. */
 #pragma once
 #include "csrc/core/batch.h"
+#include "csrc/core/keep.h"
 #include "csrc/parallel/group.h"
 #include "small.h"
+
+/* alpha * residual + dropout(branch); the residual may be NULL. */
+typedef struct {
+    mg_tensor *residual, *branch;
+    float alpha;
+    mg_noise noise;
+    bool is_added; /* the branch's GEMM has added the residual: its memory holds the sum, though its node is its own */
+} mg_sum;
 
 /* ---- linear.c ---- */
 
 typedef struct {
     mg_tensor *weight, *bias; /* [out, in], and [out] or NULL */
     bool bias_elsewhere;      /* another tensor rank adds the bias; this one still finds its gradient */
+    mg_sum *sum; /* NULL, or one without dropout that the result is the branch of. The GEMM may add it up */
 } mg_affine;
 
 /* x W^T + b. */
@@ -20,6 +30,17 @@ int mg_check_projection(const char *op, const mg_tensor *x, mg_affine affine);
 mg_tensor *mg_project(const char *op, mg_tensor *x, mg_affine affine);
 mg_tensor *mg_project_input_gradient(mg_tensor *dy, mg_tensor *weight);
 int mg_project_parameter_gradients(mg_node *node, mg_tensor *dy, mg_tensor *x, float weight_grad_scale);
+
+/* The attributes of a linear layer's node begin with this, zeroed. */
+typedef struct {
+    mg_kept input;        /* the GEMM's, where the backward pass could also compute it again */
+    mg_tensor *dy, *sums; /* a gradient that was sent to the node, and its column sums */
+} mg_linear_state;
+/* mg_record for such a node. `input` is the tensor to keep if memory allows, or NULL. */
+mg_tensor *mg_record_linear(mg_tensor *y, const mg_op *op, const mg_tensor *input);
+/* For a kernel that is about to write `grad`, the gradient of one of the node's inputs. If that input is the result of
+ * a linear layer with a bias, *sums is where the kernel is to put grad's column sums, and otherwise NULL. */
+int mg_bias_gradient_sums(const mg_node *node, int input, const mg_tensor *grad, float **sums);
 
 /* ---- borders.c ---- */
 
@@ -41,17 +62,10 @@ mg_tensor *mg_column_linear(mg_tensor *x, mg_affine affine, mg_ranks ranks, int6
 
 /* ---- mlp.c ---- */
 
-/* linear(activation(x)). Keeps x alone, and finds the activation again in the backward pass. */
+/* linear(activation(x)). Saves x, and keeps the activation's output only if memory allows. */
 mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate gate, mg_affine affine);
 
 /* ---- norm.c ---- */
-
-/* alpha * residual + dropout(branch); the residual may be NULL. */
-typedef struct {
-    mg_tensor *residual, *branch;
-    float alpha;
-    mg_noise noise;
-} mg_sum;
 
 typedef struct {
     mg_tensor *weight, *bias; /* the bias may be NULL */
@@ -64,10 +78,10 @@ mg_tensor *mg_add_dropout(const mg_sum *sum);
 /* The norm of x, or if x is NULL, of `sum`. *through receives that input again: a gradient that reaches it there is
  * added by the norm's backward kernel. */
 mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg_tensor **through);
-/* For a linear layer that saves {x, weight}. If x comes straight from a norm whose weights are in the same unit, saves
- * what that norm keeps anyway instead, and mg_linear_input finds x again. That is a sixth of a GPT layer's memory, for
- * about 1% of a step's time. */
-mg_op mg_without_norm_output(mg_op op);
+/* mg_record_linear for an op that saves {x, weight}. If x comes straight from a norm whose weights are in the same
+ * unit, saves what that norm saves anyway instead, and keeps x only if memory allows: it is a sixth of a GPT layer's
+ * memory. mg_linear_input gives x either way. */
+mg_tensor *mg_record_after_norm(mg_tensor *y, mg_op op);
 mg_tensor *mg_linear_input(const mg_node *node);
 
 /* ---- Attention: a row of qkv is [groups, heads_per_group + 2, head_size], each group's queries, key and value ---- */

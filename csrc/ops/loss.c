@@ -1,5 +1,6 @@
 /* Cross-entropy, alone and fused with the output projection. The gradient overwrites the logits in the backward pass,
- * when each token's weight is known: so fp16 is scaled before it rounds, and a weight of 0 selects.
+ * when each token's weight is known: so fp16 is scaled before it rounds, and a weight of 0 selects. A GPU's head that
+ * has all the classes, in bf16, overwrites them at once instead, and later weighs the much smaller x and dx.
  *
  * The head works through the tokens in chunks that the shapes fix. It keeps all the logits, or else has one chunk's at
  * a time and finds them again in the backward pass, which changes no bit. */
@@ -12,6 +13,7 @@ enum { LOGITS, LABELS, LSE, X, WEIGHT };
 typedef struct {
     mg_classes classes;
     float weight_grad_scale;
+    bool weighs_later;
 } loss_attrs;
 
 /* For logits that are those of the rows from `first` on. */
@@ -60,11 +62,13 @@ static mg_tensor *begin_losses(mg_op *op, const mg_tensor *x, int64_t cols, mg_t
     return op->saved[LABELS] && op->saved[LSE] ? statistics : NULL;
 }
 
-static int measure(const mg_op *op, const mg_tensor *logits, int64_t first) {
+static int measure(mg_tensor *const *saved, const loss_attrs *attrs, const mg_tensor *logits, int64_t first,
+                   bool with_gradient) {
     if (!logits)
         return -1;
-    mg_loss_args args = arguments(logits, op->saved, first, op->attrs);
-    args.picked = args.lse + mg_numel(op->saved[LSE]);
+    mg_loss_args args = arguments(logits, saved, first, attrs);
+    args.picked = args.lse + mg_numel(saved[LSE]);
+    args.with_gradient = with_gradient;
     return args.rows ? mg_kernels_of(logits)->loss_forward(&args) : 0;
 }
 
@@ -86,7 +90,7 @@ mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_classes cla
     if (!labels || mg_expect_float(op.name, "the logits", logits) < 0)
         return NULL;
     mg_tensor *statistics = begin_losses(&op, logits, mg_cols(logits), labels);
-    return !statistics || measure(&op, logits, 0) < 0 ? NULL : end_losses(&op, statistics);
+    return !statistics || measure(op.saved, &attrs, logits, 0, false) < 0 ? NULL : end_losses(&op, statistics);
 }
 
 /* Each chunk reads and writes the weight's whole gradient, so one that is smaller than that would save little and cost
@@ -109,12 +113,34 @@ static mg_tensor *find_logits(mg_tensor *const *saved, mg_tensor *x, int64_t fir
     return mg_multiply(logits, (mg_product){x, saved[WEIGHT], .trans_b = true, .alpha = 1}) < 0 ? NULL : logits;
 }
 
-static int chunk_backward(mg_node *n, mg_tensor *dx, int64_t first, int64_t rows) {
-    mg_tensor *x = rows_of(n->saved[X], first, rows), *kept = n->saved[LOGITS];
-    mg_tensor *grad = into_gradient(n, kept ? rows_of(kept, first, rows) : find_logits(n->saved, x, first), first);
-    if (!grad || mg_project_parameter_gradients(n, grad, x, ((loss_attrs *)n->attrs)->weight_grad_scale) < 0)
+static mg_tensor *weigh(const mg_node *n, mg_tensor *out, const mg_tensor *in, int64_t first) {
+    if (!out || !mg_numel(out))
+        return out;
+    const mg_weigh_args args = {in->dtype,
+                                mg_rows(in),
+                                mg_cols(in),
+                                mg_data(in),
+                                mg_data(out),
+                                mg_data_at(n->grad[0], first),
+                                mg_data_at(n->saved[LSE], first)};
+    return mg_kernels_of(in)->weigh_rows(&args) < 0 ? NULL : out;
+}
+
+/* x and dx are the chunk's rows. dx may be NULL, or x itself. */
+static int chunk_backward(mg_node *n, mg_tensor *x, mg_tensor *dx, int64_t first) {
+    const loss_attrs *attrs = n->attrs;
+    mg_tensor *kept = n->saved[LOGITS];
+    mg_tensor *grad = kept ? rows_of(kept, first, mg_rows(x)) : find_logits(n->saved, x, first);
+    if (!attrs->weighs_later)
+        grad = into_gradient(n, grad, first);
+    else if (!kept && measure(n->saved, attrs, grad, first, true) < 0)
         return -1;
-    return dx ? mg_multiply(rows_of(dx, first, rows), (mg_product){grad, n->saved[WEIGHT], .alpha = 1}) : 0;
+    if (attrs->weighs_later && mg_wants(n, 1))
+        x = weigh(n, dx ? dx : mg_empty_like(x), x, first);
+    if (!grad || !x || mg_project_parameter_gradients(n, grad, x, attrs->weight_grad_scale) < 0 ||
+        (dx && mg_multiply(dx, (mg_product){grad, n->saved[WEIGHT], .alpha = 1}) < 0))
+        return -1;
+    return dx && attrs->weighs_later && !weigh(n, dx, dx, first) ? -1 : 0;
 }
 
 /* This is a step's peak of memory, so x's gradient takes x's place if it can. */
@@ -123,14 +149,16 @@ static int head_loss_backward(mg_node *n) {
     int status = mg_wants(n, 0) && !dx ? -1 : 0;
     for (int64_t first = 0, rows = chunk_rows(x); status == 0 && first < mg_max(mg_rows(x), 1); first += rows) {
         const mg_scope scope = mg_open_scope();
-        status = chunk_backward(n, dx, first, rows);
+        mg_tensor *x_rows = rows_of(x, first, rows), *dx_rows = rows_of(dx, first, rows);
+        status = !x_rows || (dx && !dx_rows) ? -1 : chunk_backward(n, x_rows, dx_rows, first);
         mg_close_scope(scope);
     }
     return status == 0 && dx ? mg_send(n, 0, dx) : status;
 }
 
 mg_tensor *mg_head_loss(mg_tensor *x, mg_head head, mg_tensor *labels, mg_classes classes) {
-    const loss_attrs attrs = {classes, head.weight_grad_scale};
+    const bool weighs_later = x && x->dtype == MG_BF16 && !classes.group && mg_kernels_of(x)->fuses;
+    const loss_attrs attrs = {classes, head.weight_grad_scale, weighs_later};
     mg_op op = {"head", head_loss_backward, {x, head.weight}, {[X] = x, [WEIGHT] = head.weight}, MG_ATTRS(attrs)};
     if (!labels || mg_check_projection(op.name, x, (mg_affine){head.weight}) < 0)
         return NULL;
@@ -141,7 +169,8 @@ mg_tensor *mg_head_loss(mg_tensor *x, mg_head head, mg_tensor *labels, mg_classe
     int status = statistics ? 0 : -1;
     for (int64_t first = 0, rows = chunk_rows(x); status == 0 && first < mg_max(mg_rows(x), 1); first += rows) {
         const mg_scope scope = mg_open_scope();
-        status = measure(&op, find_logits(op.saved, rows_of(x, first, rows), first), first);
+        status = measure(op.saved, &attrs, find_logits(op.saved, rows_of(x, first, rows), first), first,
+                         attrs.weighs_later && op.saved[LOGITS]);
         mg_close_scope(scope);
     }
     return status < 0 ? NULL : end_losses(&op, statistics);

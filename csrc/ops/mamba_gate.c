@@ -6,8 +6,13 @@
 
 enum { Y, WEIGHT, BIAS, THROUGH, GAIN };
 
+typedef struct {
+    mg_linear_state state;
+    mg_gated_norm_args args;
+} gate_attrs;
+
 static int gate_backward(mg_node *n) {
-    mg_gated_norm_args args = *(mg_gated_norm_args *)n->attrs;
+    mg_gated_norm_args args = ((gate_attrs *)n->attrs)->args;
     mg_tensor *y = mg_writable(n->saved[Y]), *out = mg_project_input_gradient(n->grad[0], n->saved[WEIGHT]);
     mg_tensor *grad = mg_empty_like(n->saved[THROUGH]); /* the scan's backward pass fills all but z's part */
     args.z = mg_data(n->saved[THROUGH]);
@@ -37,10 +42,11 @@ mg_tensor *mg_gated_norm_linear(mg_tensor *y, mg_tensor *through, mg_tensor *wei
                                      eps,      mg_data(through), mg_data(weight), mg_data(y),        mg_data(out)};
     if (!out || (args.tokens && mg_kernels_of(y)->mamba->gated_norm_forward(&args) < 0))
         return NULL;
+    const gate_attrs attrs = {.args = args};
     const mg_op op = {"mamba gate",
                       gate_backward,
                       {y, affine.weight, affine.bias, through, weight},
                       {y, affine.weight, NULL, through, weight},
-                      MG_ATTRS(args)};
-    return mg_record(mg_project("mamba", out, affine), &op);
+                      MG_ATTRS(attrs)};
+    return mg_record_linear(mg_project("mamba", out, affine), &op, NULL);
 }

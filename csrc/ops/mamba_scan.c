@@ -1,4 +1,5 @@
-/* Mamba's convolution and scan. Saves only its input: the backward pass convolves again, and rebuilds the states. */
+/* Mamba's convolution and scan. Saves its input, and keeps the convolution's output if memory allows. The backward
+ * pass rebuilds the states. */
 #include "mamba.h"
 
 #include <inttypes.h>
@@ -10,6 +11,7 @@ enum { SEQUENCE_FIELDS = sizeof(mg_sequence) / sizeof(int32_t) };
 typedef struct {
     mg_scan_settings settings;
     int longest;
+    mg_kept convolved;
 } scan_attrs;
 
 typedef struct {
@@ -41,7 +43,8 @@ static int scan_backward(mg_node *n) {
     const int64_t channels = mg_rows(n->saved[FILTER]);
     mg_tensor *grad =
         n->grad[1] ? mg_writable(n->grad[1]) : mg_full(mg_device_of(projected), projected->dtype, projected->shape, 0);
-    mg_tensor *xbc = grad ? new_rows(grad, channels) : NULL;
+    mg_tensor *kept = mg_take_kept(&((scan_attrs *)n->attrs)->convolved, mg_device_of(projected));
+    mg_tensor *xbc = !grad ? NULL : kept ? kept : new_rows(grad, channels);
     float *sums[INPUTS] = {0};
     for (int input = FILTER; xbc && input < INPUTS; input++)
         if (!(sums[input] = mg_data(mg_grad_buffer(n, input, NULL))))
@@ -57,8 +60,8 @@ static int scan_backward(mg_node *n) {
     args.scan.d_a_log = sums[A_LOG];
     args.scan.d_skip = sums[SKIP];
     const mg_mamba_kernels *kernels = mg_kernels_of(grad)->mamba;
-    if (args.scan.tokens && (kernels->conv_forward(&args.conv) < 0 || kernels->scan_backward(&args.scan) < 0 ||
-                             kernels->conv_backward(&args.conv) < 0))
+    if (args.scan.tokens && ((!kept && kernels->conv_forward(&args.conv) < 0) ||
+                             kernels->scan_backward(&args.scan) < 0 || kernels->conv_backward(&args.conv) < 0))
         return -1;
     return mg_send(n, PROJECTED, grad);
 }
@@ -148,10 +151,11 @@ static int run_cached(const mg_mamba_kernels *kernels, mixer_args args, const mg
     return (one_token_each ? kernels->scan_step : kernels->scan_forward)(&args.scan);
 }
 
-static int run(const mg_op *op, mg_tensor *y, const mg_scan_cache *cache) {
-    const mg_tensor *xbc = new_rows(y, mg_rows(op->saved[FILTER]));
-    if (!xbc || !mg_numel(y))
-        return xbc ? 0 : -1;
+static void drop_convolved(void *attrs) { mg_drop_kept(&((scan_attrs *)attrs)->convolved); }
+
+static int run(const mg_op *op, mg_tensor *xbc, mg_tensor *y, const mg_scan_cache *cache) {
+    if (!mg_numel(y))
+        return 0;
     const mg_mamba_kernels *kernels = mg_kernels_of(y)->mamba;
     const mixer_args args = arguments(*(const scan_attrs *)op->attrs, op->saved, xbc, y);
     if (cache)
@@ -184,7 +188,12 @@ mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const 
         return NULL;
     mg_tensor *y = new_rows(projected, (int64_t)settings.heads * settings.head_size);
     const mg_scope scope = mg_open_scope(); /* frees the convolution's output before the gate needs memory */
-    const int status = y ? run(&op, y, cache) : -1;
+    mg_tensor *xbc = y ? new_rows(y, mg_rows(w->filter)) : NULL;
+    y = !xbc || run(&op, xbc, y, cache) < 0 ? NULL : mg_record(y, &op);
+    if (y && y->node) {
+        y->node->drop_attrs = drop_convolved;
+        mg_keep(&((scan_attrs *)y->node->attrs)->convolved, xbc);
+    }
     mg_close_scope(scope);
-    return status < 0 ? NULL : mg_record(y, &op);
+    return y;
 }

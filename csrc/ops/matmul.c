@@ -29,7 +29,8 @@ static int launch(mg_tensor *c, mg_product p, bool batched) {
         .trans_b = p.trans_b,
         .accumulate = p.accumulate,
         .alpha = p.alpha,
-        .a_sums = mg_data(p.a_sums),
+        .addend = mg_data(p.addend),
+        .beta = p.beta,
     };
     if (mg_max(mg_max(args.m, args.n), args.k) > INT32_MAX)
         return mg_refuse(MG_EVALUE, "matmul: a side of %s or %s is above 2^31", mg_show(p.a->shape).text,

@@ -1,14 +1,23 @@
 /* The second half of an MLP: an activation, gated or not, and the linear layer that reads it. */
 #include "fused.h"
 
+typedef struct {
+    mg_linear_state state;
+    mg_activation_args args;
+} mlp_attrs;
+
 static int activation_linear_backward(mg_node *n) {
-    mg_activation_args args = *(mg_activation_args *)n->attrs;
+    mlp_attrs *attrs = n->attrs;
+    mg_activation_args args = attrs->args;
     mg_tensor *x = mg_writable(n->saved[0]), *y = mg_project_input_gradient(n->grad[0], n->saved[1]);
+    mg_tensor *kept = mg_take_kept(&attrs->state.input, n->in[0].device);
+    args.skips_value = kept != NULL;
     args.x = mg_data(x);
     args.y = mg_data(y);
-    if (!x || !y || (mg_numel(y) && mg_kernels_of(x)->activation_backward(&args) < 0))
+    if (!x || !y || mg_bias_gradient_sums(n, 0, x, &args.dx_sums) < 0 ||
+        (mg_numel(y) && mg_kernels_of(x)->activation_backward(&args) < 0))
         return -1;
-    return mg_send(n, 0, x) < 0 ? -1 : mg_project_parameter_gradients(n, n->grad[0], y, 1);
+    return mg_send(n, 0, x) < 0 ? -1 : mg_project_parameter_gradients(n, n->grad[0], kept ? kept : y, 1);
 }
 
 mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate gate, mg_affine affine) {
@@ -18,10 +27,10 @@ mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate ga
     if (mg_expect("mlp", "the activation's input", x, mg_with_cols(x, gate ? 2 * cols : cols), affine.weight) < 0)
         return NULL;
     mg_tensor *y = mg_empty(mg_device_of(x), x->dtype, mg_with_cols(x, cols));
-    const mg_activation_args args = {x->dtype, function, gate, mg_rows(x), cols, mg_data(x), mg_data(y)};
-    if (!y || (mg_numel(y) && mg_kernels_of(x)->activation_forward(&args) < 0))
+    const mlp_attrs attrs = {.args = {x->dtype, function, gate, mg_rows(x), cols, mg_data(x), mg_data(y)}};
+    if (!y || (mg_numel(y) && mg_kernels_of(x)->activation_forward(&attrs.args) < 0))
         return NULL;
     const mg_op op = {
-        "mlp", activation_linear_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(args)};
-    return mg_record(mg_project("mlp", y, affine), &op);
+        "mlp", activation_linear_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(attrs)};
+    return mg_record_linear(mg_project("mlp", y, affine), &op, y);
 }

@@ -15,9 +15,9 @@ static int finish_backward(mg_node *n, mg_add_norm_args args, mg_tensor *dx) {
     mg_tensor *d_residual = term_gradient(n, RESIDUAL, args.alpha == 1, dx, &args.d_residual);
     mg_tensor *d_branch = term_gradient(n, BRANCH, !args.dropout.threshold, dx, &args.d_branch);
     args.dx = mg_data(dx);
-    if (!d_residual || !d_branch)
+    if (!d_residual || !d_branch || mg_bias_gradient_sums(n, BRANCH, d_branch, &args.d_branch_sums) < 0)
         return -1;
-    if (mg_numel(dx) && (args.dy || args.d_residual || args.d_branch) &&
+    if (mg_numel(dx) && (args.dy || args.d_residual || args.d_branch || args.d_branch_sums) &&
         mg_kernels_of(dx)->add_norm_backward(&args) < 0)
         return -1;
     return mg_send(n, X, dx) < 0 || mg_send(n, RESIDUAL, d_residual) < 0 ? -1 : mg_send(n, BRANCH, d_branch);
@@ -48,12 +48,16 @@ int mg_check_sum(const mg_sum *sum) {
     return mg_check_noise("dropout", sum->noise, sum->branch);
 }
 
+static mg_tensor *memory_for(const mg_sum *sum) {
+    return sum->is_added ? mg_detach(sum->branch) : mg_empty_like(sum->branch);
+}
+
 static mg_add_norm_args arguments(mg_tensor *x, const mg_sum *sum) {
     return (mg_add_norm_args){x->dtype,
                               mg_rows(x),
                               mg_cols(x),
-                              mg_data(sum->residual),
-                              mg_data(sum->branch),
+                              sum->is_added ? NULL : mg_data(sum->residual),
+                              sum->is_added ? NULL : mg_data(sum->branch),
                               sum->alpha,
                               mg_dropout_of(sum->noise),
                               .x = mg_data(x)};
@@ -64,11 +68,11 @@ mg_tensor *mg_add_dropout(const mg_sum *sum) {
         return NULL;
     if (!sum->residual && sum->noise.p == 0)
         return sum->branch;
-    mg_tensor *x = mg_empty_like(sum->branch);
+    mg_tensor *x = memory_for(sum);
     if (!x)
         return NULL;
     const mg_add_norm_args args = arguments(x, sum);
-    if (mg_numel(x) && mg_kernels_of(x)->add_norm_forward(&args) < 0)
+    if (mg_numel(x) && !sum->is_added && mg_kernels_of(x)->add_norm_forward(&args) < 0)
         return NULL;
     return mg_record(x, &(mg_op){"residual add", add_backward, .in = {NULL, sum->residual, sum->branch},
                                  .saved[SAVED_PLACE] = sum->noise.place, MG_ATTRS(args)});
@@ -79,7 +83,7 @@ mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg
     sum = x ? &no_sum : sum;
     if (!sum || (!x && mg_check_sum(sum) < 0) || mg_expect_float("norm", "the weight", norm->weight) < 0)
         return NULL;
-    mg_tensor *input = x ? mg_detach(x) : mg_empty_like(sum->branch), *weight = norm->weight;
+    mg_tensor *input = x ? mg_detach(x) : memory_for(sum), *weight = norm->weight;
     const int64_t cols = mg_numel(weight);
     if (!input || mg_expect("norm", "the input", input, mg_with_cols(input, cols), weight) < 0 ||
         (norm->bias && mg_expect("norm", "the bias", norm->bias, weight->shape, weight) < 0))
@@ -108,22 +112,25 @@ mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg
 
 enum { KEPT_X = 0, KEPT_WEIGHT = 1, KEPT_GAIN, KEPT_BIAS }; /* what a linear layer saves */
 
-mg_op mg_without_norm_output(mg_op op) {
+mg_tensor *mg_record_after_norm(mg_tensor *result, mg_op op) {
     const mg_tensor *y = op.saved[KEPT_X], *weight = op.saved[KEPT_WEIGHT];
     const mg_node *norm = y ? y->node : NULL;
-    if (!norm || norm->backward != norm_backward || y->slot || norm->spent || y->storage->version || !weight ||
-        !weight->node || weight->storage->keeper != norm->saved[SAVED_WEIGHT]->storage->keeper)
-        return op;
+    if (!result || !norm || norm->backward != norm_backward || y->slot || norm->spent || y->storage->version ||
+        !weight || !weight->node || weight->storage->keeper != norm->saved[SAVED_WEIGHT]->storage->keeper)
+        return mg_record_linear(result, &op, NULL);
     op.saved[KEPT_X] = norm->saved[SAVED_X];
     op.saved[KEPT_GAIN] = norm->saved[SAVED_WEIGHT];
     op.saved[KEPT_BIAS] = norm->saved[SAVED_BIAS];
-    return op;
+    return mg_record_linear(result, &op, y);
 }
 
 mg_tensor *mg_linear_input(const mg_node *n) {
     mg_tensor *x = n->saved[KEPT_X];
     if (!n->saved[KEPT_GAIN])
         return x;
+    mg_tensor *kept = mg_take_kept(&((mg_linear_state *)n->attrs)->input, mg_device_of(x));
+    if (kept)
+        return kept;
     const mg_add_norm_args *first = n->in[0].node->attrs;
     const mg_norm norm = {n->saved[KEPT_GAIN], n->saved[KEPT_BIAS], !first->mean, first->eps, first->gain_offset};
     mg_tensor *through;

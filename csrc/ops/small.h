@@ -75,7 +75,8 @@ typedef struct {
     const mg_tensor *a, *b, *bias;
     bool trans_a, trans_b, accumulate;
     float alpha;
-    mg_tensor *a_sums; /* see mg_gemm_args */
+    const mg_tensor *addend; /* see mg_gemm_args; the GEMM then has a k above 0 */
+    float beta;
 } mg_product;
 int mg_multiply(mg_tensor *c, mg_product product);
 /* [..., m, k] by [..., k, n]; the leading axes broadcast. */

@@ -1,5 +1,5 @@
 /* Self-attention with its two projections, and the rotary tables that a model's layers share. */
-#include "layer.h"
+#include "branch.h"
 
 #include "csrc/ops/decoding.h"
 
@@ -83,7 +83,7 @@ static mg_tensor *queries_keys_values(PyObject *self, mg_tensor *x, mg_head_layo
     return rotary ? mg_rotate(qkv, heads, &rotary->rotary, batch) : NULL;
 }
 
-static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch) {
+static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_sum *sum) {
     const attention_layer *layer = (attention_layer *)self;
     const mg_head_layout heads = {layer->groups, layer->heads_per_group, layer->head_size, layer->first_head};
     if (!x || !batch || mg_check_heads(heads) < 0)
@@ -94,15 +94,21 @@ static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch) {
         mg_has_part(self, CACHE)
             ? mg_attend_and_remember(qkv, heads, batch, qkv ? mg_py_tensor(mg_part(self, CACHE)) : NULL)
             : mg_attention(qkv, heads, batch, noise);
-    return context ? mg_py_row_linear(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), context) : NULL;
+    mg_affine affine;
+    mg_ranks ranks;
+    if (!context || mg_py_branch_end(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &affine, &ranks) < 0)
+        return NULL;
+    return mg_leave_split(mg_linear(context, affine), ranks);
 }
 
 static PyObject *forward(PyObject *self, PyObject *args) {
     PyObject *x, *batch;
     if (!PyArg_ParseTuple(args, "OO", &x, &batch))
         return NULL;
-    return MG_TENSOR_RESULT(attend(self, mg_py_tensor(x), mg_py_batch(batch)));
+    return MG_TENSOR_RESULT(attend(self, mg_py_tensor(x), mg_py_batch(batch), NULL));
 }
+
+static PyObject *add_to(PyObject *self, PyObject *args) { return mg_py_add_branch(self, args, attend); }
 
 static PyMemberDef members[] = {
     MG_PART("linear_qkv", QKV),
@@ -119,7 +125,11 @@ static PyMemberDef members[] = {
     MG_SETTING(attention_layer, site, T_ULONG),
     {0},
 };
-static PyMethodDef methods[] = {{"forward", forward, METH_VARARGS, "forward(x, batch), with x [tokens, hidden]."}, {0}};
+static PyMethodDef methods[] = {
+    {"forward", forward, METH_VARARGS, "forward(x, batch), with x [tokens, hidden]."},
+    MG_ADD_TO_METHOD(add_to),
+    {0},
+};
 
 PyType_Spec mg_attention_spec =
     MG_LAYER_SPEC("Attention", attention_layer, "Self-attention over a batch's key runs.", members, methods);

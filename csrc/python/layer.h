@@ -43,6 +43,5 @@ int mg_py_norm(PyObject *layer, mg_norm *norm);
 /* The ranks of a split layer. */
 int mg_py_ranks(PyObject *layer, mg_ranks *ranks);
 
-/* A projection into a layer's own width, and the one out of it. In between, every rank has all the batch's tokens. */
+/* A projection into a layer's own width. After it, every rank has all the batch's tokens. */
 mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch);
-mg_tensor *mg_py_row_linear(PyObject *linear, mg_tensor *x);

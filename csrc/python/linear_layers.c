@@ -1,5 +1,5 @@
 /* The column and row linear layers, and the MLP made of one of each. */
-#include "layer.h"
+#include "branch.h"
 
 enum { WEIGHT, BIAS };
 
@@ -37,7 +37,27 @@ mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *b
     return project(linear, x, batch, false);
 }
 
-mg_tensor *mg_py_row_linear(PyObject *linear, mg_tensor *x) { return project(linear, x, NULL, false); }
+/* Tensor ranks hold partial sums, so there the residual is added after the all-reduce. */
+int mg_py_branch_end(PyObject *linear, mg_sum *sum, mg_affine *affine, mg_ranks *ranks) {
+    if (parts_of(linear, false, affine, ranks) < 0)
+        return -1;
+    affine->sum = ranks->group ? NULL : sum;
+    return 0;
+}
+
+PyObject *mg_py_add_branch(PyObject *self, PyObject *args, mg_branch_fn *run) {
+    PyObject *residual, *x, *described;
+    mg_sum sum = {0};
+    if (!PyArg_ParseTuple(args, "OfOO", &residual, &sum.alpha, &x, &described))
+        return NULL;
+    const mg_scope scope = mg_open_scope();
+    const mg_batch *batch = mg_py_batch(described);
+    const bool valid =
+        batch && (sum.residual = mg_py_tensor(residual)) && (sum.branch = run(self, mg_py_tensor(x), batch, &sum));
+    PyObject *result = valid ? mg_py_wrap_sum(&sum) : mg_py_raise();
+    mg_close_scope(scope);
+    return result;
+}
 
 static PyObject *linear_forward(PyObject *self, PyObject *args) {
     PyObject *x, *described = Py_None;
@@ -76,13 +96,13 @@ typedef struct {
     unsigned activation, gate;
 } mlp_layer;
 
-static mg_tensor *run_mlp(PyObject *self, mg_tensor *x) {
+static mg_tensor *run_mlp(PyObject *self, mg_tensor *x, const mg_batch *Py_UNUSED(batch), mg_sum *sum) {
     const mlp_layer *mlp = (mlp_layer *)self;
     if (mlp->activation > MG_IDENTITY || mlp->gate > MG_GATE_SECOND)
         return mg_fail(MG_EVALUE, "mlp: there is no activation %u with gate %u", mlp->activation, mlp->gate);
     mg_affine fc2;
     mg_ranks ranks;
-    if (parts_of(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), false, &fc2, &ranks) < 0)
+    if (mg_py_branch_end(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), sum, &fc2, &ranks) < 0)
         return NULL;
     mg_tensor *inner = mg_py_column_linear(mg_typed_part(self, FC1, MG_COLUMN_LINEAR_TYPE), x, NULL);
     return mg_leave_split(mg_activation_linear(inner, mlp->activation, mlp->gate, fc2), ranks);
@@ -90,8 +110,11 @@ static mg_tensor *run_mlp(PyObject *self, mg_tensor *x) {
 
 static PyObject *mlp_forward(PyObject *self, PyObject *args) {
     PyObject *x, *batch;
-    return PyArg_ParseTuple(args, "O|O", &x, &batch) ? MG_TENSOR_RESULT(run_mlp(self, mg_py_tensor(x))) : NULL;
+    return PyArg_ParseTuple(args, "O|O", &x, &batch) ? MG_TENSOR_RESULT(run_mlp(self, mg_py_tensor(x), NULL, NULL))
+                                                     : NULL;
 }
+
+static PyObject *mlp_add_to(PyObject *self, PyObject *args) { return mg_py_add_branch(self, args, run_mlp); }
 
 static PyMemberDef mlp_members[] = {
     MG_PART("linear_fc1", FC1),
@@ -100,6 +123,10 @@ static PyMemberDef mlp_members[] = {
     MG_SETTING(mlp_layer, gate, T_UINT),
     {0},
 };
-static PyMethodDef mlp_methods[] = {{"forward", mlp_forward, METH_VARARGS, "forward(x, batch=None)."}, {0}};
+static PyMethodDef mlp_methods[] = {
+    {"forward", mlp_forward, METH_VARARGS, "forward(x, batch=None)."},
+    MG_ADD_TO_METHOD(mlp_add_to),
+    {0},
+};
 
 PyType_Spec mg_mlp_spec = MG_LAYER_SPEC("MLP", mlp_layer, "fc2(activation(fc1(x))).", mlp_members, mlp_methods);

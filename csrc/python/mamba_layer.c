@@ -1,5 +1,5 @@
 /* The Mamba-2 mixer with its two projections. */
-#include "layer.h"
+#include "branch.h"
 
 #include "csrc/ops/mamba.h"
 
@@ -39,14 +39,13 @@ static mg_tensor *scan(PyObject *self, mg_tensor *projected, const mg_batch *bat
     return mg_mamba_scan(projected, settings, &w, batch, &cache, through);
 }
 
-static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch) {
+static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_sum *sum) {
     const mixer_layer *layer = (mixer_layer *)self;
     PyObject *out_proj = x && batch ? mg_typed_part(self, OUT_PROJ, MG_ROW_LINEAR_TYPE) : NULL;
     mg_affine affine;
     mg_ranks ranks;
-    if (mg_py_affine(out_proj, &affine) < 0 || mg_py_ranks(out_proj, &ranks) < 0)
+    if (mg_py_branch_end(out_proj, sum, &affine, &ranks) < 0)
         return NULL;
-    affine.bias_elsewhere = mg_group_rank(ranks.group) != 0;
     mg_tensor *projected = mg_py_column_linear(mg_typed_part(self, IN_PROJ, MG_COLUMN_LINEAR_TYPE), x, batch);
     mg_tensor *through = NULL, *y = scan(self, projected, batch, &through);
     mg_tensor *gain = y ? parameter_of(self, NORM, "weight") : NULL;
@@ -57,8 +56,10 @@ static PyObject *forward(PyObject *self, PyObject *args) {
     PyObject *x, *batch;
     if (!PyArg_ParseTuple(args, "OO", &x, &batch))
         return NULL;
-    return MG_TENSOR_RESULT(mix(self, mg_py_tensor(x), mg_py_batch(batch)));
+    return MG_TENSOR_RESULT(mix(self, mg_py_tensor(x), mg_py_batch(batch), NULL));
 }
+
+static PyObject *add_to(PyObject *self, PyObject *args) { return mg_py_add_branch(self, args, mix); }
 
 static PyObject *scan_alone(PyObject *self, PyObject *args) {
     PyObject *projected, *batch;
@@ -93,6 +94,7 @@ static PyMethodDef methods[] = {
     {"forward", forward, METH_VARARGS,
      "forward(x, batch), with x [tokens, hidden]. While `slots` is set, sequence i of the batch goes on from row "
      "slots[i] of conv_states and scan_states, and updates it."},
+    MG_ADD_TO_METHOD(add_to),
     {"_scan", scan_alone, METH_VARARGS, "_scan(projected, batch): the convolution and the scan, without the gate."},
     {0},
 };

@@ -85,6 +85,26 @@ static PyObject *set_memory_limit(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *can_allocate(PyObject *Py_UNUSED(module), PyObject *arg) {
+    const size_t bytes = PyLong_AsSize_t(arg);
+    if (PyErr_Occurred())
+        return NULL;
+    mg_allocator *allocator = &mg_default_device->allocator;
+    mg_empty_cache(allocator);
+    if (bytes > INT64_MAX / 2 || (allocator->limit && allocator->reserved + bytes > allocator->limit))
+        Py_RETURN_FALSE;
+    const size_t pages = (size_t)mg_round_up(mg_max((int64_t)bytes, 1), 1 << 16);
+    void *data = allocator->kernels->allocate(pages);
+    if (data)
+        allocator->kernels->release(data, pages);
+    return PyBool_FromLong(data != NULL);
+}
+
+static PyObject *keep_activations(PyObject *Py_UNUSED(module), PyObject *arg) {
+    mg_keeps_activations = arg == Py_True;
+    Py_RETURN_NONE;
+}
+
 static PyObject *set_deadline(PyObject *Py_UNUSED(module), PyObject *args) {
     double seconds;
     const char *message = "";
@@ -125,6 +145,9 @@ PyMethodDef mg_runtime_functions[] = {
     {"reset_peak_memory", reset_peak_memory, METH_VARARGS, "Start the allocator's peaks again from now."},
     {"empty_cache", empty_cache, METH_VARARGS, "Give unused memory back to the system or the driver."},
     {"set_memory_limit", set_memory_limit, METH_VARARGS, "Cap the bytes that the allocator reserves; 0 lifts the cap."},
+    {"can_allocate", can_allocate, METH_O,
+     "Whether the default device has that many more bytes. Touches none of them."},
+    {"keep_activations", keep_activations, METH_O, "Whether a GPU may keep activations that it could compute again."},
     {"set_deadline", set_deadline, METH_VARARGS, "End the process with a message after some seconds; 0 lifts that."},
     {"is_grad_enabled", is_grad_enabled, METH_NOARGS, "Whether this thread records ops for backward."},
     {"set_grad_enabled", set_grad_enabled, METH_O, "Set whether this thread records; returns the previous mode."},

@@ -17,7 +17,9 @@ PyObject *mg_py_wrap(mg_tensor *t) {
 PyObject *mg_py_wrap_sum(const mg_sum *sum) {
     PyObject *self = !PyErr_Occurred() && mg_check_sum(sum) == 0 ? new_object() : mg_py_raise();
     if (self) {
-        SELF->sum = (mg_sum){mg_retain(sum->residual), mg_retain(sum->branch), sum->alpha, sum->noise};
+        SELF->sum = *sum;
+        mg_retain(sum->residual);
+        mg_retain(sum->branch);
         mg_retain(sum->noise.place);
         SELF->recorded = mg_grad_enabled();
     }

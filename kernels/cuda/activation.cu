@@ -1,5 +1,6 @@
-// Activations, gated or not. In 16 bits an output costs 4 bytes forward and 8 backward, or 6 and 12 with a gate.
-#include "elementwise.cuh"
+// Activations, gated or not. In 16 bits an output costs 4 bytes forward and 8 backward, or 6 and 12 with a gate; 2
+// fewer backward if it was kept. The backward pass can also sum the gradient's columns, which is a bias gradient.
+#include "column_sums.cuh"
 
 #include "kernels/activation.h"
 
@@ -27,45 +28,112 @@ template <class T, int N> DEVICE void activate(mg_activation function, const Pac
     // clang-format on
 }
 
-template <class T, int N, bool BACKWARD> __global__ void __launch_bounds__(THREADS) activation(mg_activation_args a) {
-    const int64_t count = a.rows * a.cols, to_other = a.gate == MG_GATE_FIRST ? a.cols : -a.cols;
-    Pack<T, N> x[EACH] = {}, other[EACH] = {}, dy[EACH] = {};
-    int64_t x_at[EACH];
-#pragma unroll
-    for (int k = 0; k < EACH; k++) {
-        const int64_t at = item(k, EACH) * N;
-        x_at[k] = a.gate ? at + (at / a.cols + (a.gate == MG_GATE_SECOND)) * a.cols : at;
-        if (at < count)
-            x[k] = load<T, N>(a.x, x_at[k]);
-        if (at < count && a.gate)
-            other[k] = load<T, N>(a.x, x_at[k] + to_other);
-        if (at < count && BACKWARD)
-            dy[k] = load<T, N>(a.y, at);
+// The inputs of one pack of outputs. After a backward `apply`, x and `other` hold their gradients.
+template <class T, int N, bool BACKWARD> struct Item {
+    Pack<T, N> x = {}, other = {}, dy = {};
+    int64_t y_at, x_at;
+
+    DEVICE static int64_t to_other(const mg_activation_args &a) { return a.gate == MG_GATE_FIRST ? a.cols : -a.cols; }
+
+    // `row` is read only with a gate.
+    DEVICE void fetch(const mg_activation_args &a, int64_t at, int64_t row) {
+        y_at = at;
+        x_at = a.gate ? at + (row + (a.gate == MG_GATE_SECOND)) * a.cols : at;
+        x = load<T, N>(a.x, x_at);
+        if (a.gate)
+            other = load<T, N>(a.x, x_at + to_other(a));
+        if (BACKWARD)
+            dy = load<T, N>(a.y, at);
     }
-#pragma unroll
-    for (int k = 0; k < EACH; k++) {
-        if (item(k, EACH) * N >= count)
-            return;
+
+    DEVICE void apply(const mg_activation_args &a) {
         mg_activated f[N];
-        activate(a.function, x[k], f);
+        activate(a.function, x, f);
         float y[N], dx[N], d_other[N];
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            const float factor = a.gate ? other[k][i] : 1.f;
+            const float factor = a.gate ? other[i] : 1.f;
             y[i] = f[i].value * factor;
-            dx[i] = dy[k][i] * factor * f[i].slope;
-            d_other[i] = dy[k][i] * f[i].value;
+            dx[i] = dy[i] * factor * f[i].slope;
+            d_other[i] = dy[i] * f[i].value;
         }
-        store<T>(a.y, item(k, EACH) * N, y);
+        if (!BACKWARD || !a.skips_value)
+            store<T>(a.y, y_at, y);
         if (BACKWARD)
-            store<T>(a.x, x_at[k], dx);
+            store(a.x, x_at, x = pack<T>(dx));
         if (BACKWARD && a.gate)
-            store<T>(a.x, x_at[k] + to_other, d_other);
+            store(a.x, x_at + to_other(a), other = pack<T>(d_other));
     }
+};
+
+template <class T, int N, bool BACKWARD> __global__ void __launch_bounds__(THREADS) activation(mg_activation_args a) {
+    const int64_t count = a.rows * a.cols;
+    Item<T, N, BACKWARD> items[EACH];
+#pragma unroll
+    for (int k = 0; k < EACH; k++)
+        if (const int64_t at = item(k, EACH) * N; at < count)
+            items[k].fetch(a, at, a.gate ? at / a.cols : 0);
+#pragma unroll
+    for (int k = 0; k < EACH; k++)
+        if (item(k, EACH) * N < count)
+            items[k].apply(a);
+}
+
+// Writing and joining a block's sums then adds about 1% to its bytes.
+constexpr int SUMMED_ROWS = 128;
+
+// The backward pass, by blocks of SUMMED_ROWS rows and WARP packs. shares [blocks down, x's columns].
+template <class T, int N>
+__global__ void __launch_bounds__(THREADS, 2)
+    activation_with_sums(mg_activation_args a, unsigned across, float *shares) {
+    const int64_t part = blockIdx.x / across, column = (int64_t(blockIdx.x % across) * WARP + threadIdx.x) * N;
+    const int64_t end = column < a.cols ? mg_min((part + 1) * SUMMED_ROWS, a.rows) : 0;
+    float sums[N] = {}, other_sums[N] = {};
+    for (int64_t first = part * SUMMED_ROWS + threadIdx.y; first < end; first += EACH * SLICES) {
+        Item<T, N, true> items[EACH];
+#pragma unroll
+        for (int k = 0; k < EACH; k++)
+            if (const int64_t row = first + k * SLICES; row < end)
+                items[k].fetch(a, row * a.cols + column, row);
+#pragma unroll
+        for (int k = 0; k < EACH; k++) {
+            if (first + k * SLICES < end)
+                items[k].apply(a);
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                sums[i] += items[k].x[i];
+                other_sums[i] += items[k].other[i];
+            }
+        }
+    }
+    const int64_t at = ((a.gate ? 2 * part : part) + (a.gate == MG_GATE_SECOND)) * a.cols + column;
+    join_slices<SLICES>(sums);
+    if (threadIdx.y == 0 && end)
+        store<float>(shares, at, sums);
+    if (!a.gate)
+        return;
+    __syncthreads();
+    join_slices<SLICES>(other_sums);
+    if (threadIdx.y == 0 && end)
+        store<float>(shares, at + Item<T, N, true>::to_other(a), other_sums);
+}
+
+template <class T, int N> int backward_with_sums(const mg_activation_args &a) {
+    const int64_t parts = mg_ceil_div(a.rows, SUMMED_ROWS), width = a.gate ? 2 * a.cols : a.cols;
+    const unsigned across = mg_ceil_div(a.cols, WARP * N);
+    float *values = scratch<float>(parts * width);
+    if (!values || launch("activation_with_sums", activation_with_sums<T, N>, parts * across, dim3(WARP, SLICES), 0, a,
+                          across, values) < 0)
+        return -1;
+    Shares shares = {values, int(parts), 1, width, {a.dx_sums}};
+    shares.accumulated_lists = 0;
+    return add_shares(shares);
 }
 
 template <bool BACKWARD> int run(const mg_activation_args &a) {
     return with_type_and_width(a.dtype, a.cols % PACK == 0 && aligned(a.x, a.y), [&](auto type, auto width) {
+        if (a.dx_sums)
+            return backward_with_sums<decltype(type), width>(a);
         return launch("activation", activation<decltype(type), width, BACKWARD>,
                       blocks_for(a.rows * a.cols / width, EACH), THREADS, 0, a);
     });

@@ -18,7 +18,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     const char *uncached = getenv("MEGAC_CUDA_UNCACHED");
     table.description = description;
     table.uncached = uncached && !strcmp(uncached, "1");
-    table.sums_in_products = card.major >= 9; // on A100s the epilogue is reported to slow large products down
+    table.fuses = true;
     table.allocate = cuda_allocate;
     table.release = cuda_release;
     table.upload = cuda_upload;
@@ -27,7 +27,9 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.mark = cuda_mark;
     table.read_mark = cuda_read_mark;
     table.synchronize_all = [] { return check(cudaDeviceSynchronize(), "a kernel"); };
-    if (check(cudaGetDevice(&table.ordinal), "opening the GPU") < 0)
+    size_t free_bytes;
+    if (check(cudaGetDevice(&table.ordinal), "opening the GPU") < 0 ||
+        check(cudaMemGetInfo(&free_bytes, &table.memory_bytes), "opening the GPU") < 0)
         return nullptr;
 
     table.map = cuda_map;
@@ -45,6 +47,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.activation_backward = cuda_activation_backward;
     table.loss_forward = cuda_loss_forward;
     table.loss_backward = cuda_loss_backward;
+    table.weigh_rows = cuda_weigh_rows;
     table.sum_squares = cuda_sum_squares;
     table.update = cuda_update;
     table.decoding = &cuda_decoding;

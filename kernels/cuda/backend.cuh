@@ -12,7 +12,7 @@ struct Shares {
     void *totals[4];
     int64_t outer = 1;
     mg_dtype dtype = MG_F32;
-    bool accumulate = true;
+    int accumulated_lists = 4; // the totals of the later lists are overwritten
 };
 int add_shares(const Shares &shares);
 
@@ -42,6 +42,7 @@ int cuda_activation_forward(const mg_activation_args *a);
 int cuda_activation_backward(const mg_activation_args *a);
 int cuda_loss_forward(const mg_loss_args *a);
 int cuda_loss_backward(const mg_loss_args *a);
+int cuda_weigh_rows(const mg_weigh_args *a);
 int cuda_sum_squares(const float *x, int64_t n, float *total);
 int cuda_update(const mg_update_args *a);
 int cuda_attention_forward(const mg_attention_args *a);

@@ -1,4 +1,6 @@
 // Cross-entropy. Forward reads each logit once, with a block for each row; backward turns logits into their gradient.
+// Forward can do that too, straight after its first pass, when the row is still in the L2 cache: a 16-bit logit then
+// costs 4 bytes of memory traffic, not 6.
 #include <float.h>
 
 #include "elementwise.cuh"
@@ -6,6 +8,11 @@
 namespace {
 
 constexpr int EACH = 4;
+// A multiprocessor's registers hold one block of ROW_THREADS, or two of half as many, which hide each other's waits.
+// Rows of up to SHORT_ROW classes get the second. Up to twice that, an H100's rows in flight fill 35 of the L2's 50 MB.
+constexpr int ROW_THREADS = 1024, SHORT_ROW = 1 << 16;
+
+DEVICE bool is_finite(float x) { return fabsf(x) <= FLT_MAX; }
 
 // The sum of exp(x - top) over the values seen so far. `top` stays finite, so a logit of -inf adds 0 and not NaN.
 struct Exponentials {
@@ -23,44 +30,15 @@ struct Exponentials {
     }
 };
 
-template <class T, int N> __global__ void __launch_bounds__(THREADS) loss_forward(mg_loss_args a) {
-    const int64_t row = blockIdx.x;
-    const T *logits = static_cast<const T *>(a.logits) + row * a.cols;
-    const int64_t whole = a.classes / N * N, step = blockDim.x * N;
-    Exponentials seen;
-    for (int64_t first = threadIdx.x * N; first < whole; first += EACH * step) {
-        Pack<T, N> x[EACH] = {};
-#pragma unroll
-        for (int k = 0; k < EACH; k++)
-            if (first + k * step < whole)
-                x[k] = load<T, N>(logits, first + k * step);
-#pragma unroll
-        for (int k = 0; k < EACH; k++)
-            if (first + k * step < whole)
-                seen.add(x[k]);
-    }
-    if (whole + threadIdx.x < a.classes)
-        seen.add(load<T, 1>(logits, whole + threadIdx.x));
-    const float top = block_reduce(seen.top, Max()), sum = block_reduce(seen.sum * mg_exp(seen.top - top), Sum());
-    if (threadIdx.x == 0) {
-        const int label = a.labels[row];
-        a.lse[row] = top + logf(sum);
-        a.picked[row] = label >= 0 && label < a.classes ? float(logits[label]) : 0.f;
-    }
-}
-
-// A row is `tiles` blocks wide.
-template <class T, int N> __global__ void __launch_bounds__(THREADS) loss_backward(mg_loss_args a, unsigned tiles) {
-    const int64_t row = blockIdx.x / tiles;
-    T *logits = static_cast<T *>(a.logits) + row * a.cols;
-    const int cols = int(a.cols), step = blockDim.x * N, first = blockIdx.x % tiles * EACH * step + threadIdx.x * N;
+// Turns this thread's EACH packs of a row, a block's width apart from column `first` on, into their gradient.
+template <class T, int N>
+DEVICE void write_gradient(T *logits, int first, int cols, int classes, int label, float lse, float weight) {
+    const int step = blockDim.x * N;
     Pack<T, N> x[EACH] = {};
 #pragma unroll
     for (int k = 0; k < EACH; k++)
         if (first + k * step < cols)
             x[k] = load<T, N>(logits, first + k * step);
-    const float weight = a.weights[row], lse = a.lse[row];
-    const int label = a.labels[row], classes = weight == 0 ? 0 : int(a.classes);
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
         const int column = first + k * step;
@@ -73,25 +51,87 @@ template <class T, int N> __global__ void __launch_bounds__(THREADS) loss_backwa
     }
 }
 
-template <class Body> int dispatch(const mg_loss_args &a, Body body) {
+template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss_forward(mg_loss_args a) {
+    const int64_t row = blockIdx.x;
+    T *logits = static_cast<T *>(a.logits) + row * a.cols;
+    const int classes = int(a.classes), whole = classes / N * N, step = blockDim.x * N, label = a.labels[row];
+    const bool picks = threadIdx.x == 0 && label >= 0 && label < classes;
+    const float picked = picks ? float(logits[label]) : 0.f;
+    Exponentials seen;
+    for (int first = threadIdx.x * N; first < whole; first += EACH * step) {
+        Pack<T, N> x[EACH] = {};
+#pragma unroll
+        for (int k = 0; k < EACH; k++)
+            if (first + k * step < whole)
+                x[k] = load<T, N>(logits, first + k * step);
+#pragma unroll
+        for (int k = 0; k < EACH; k++)
+            if (first + k * step < whole)
+                seen.add(x[k]);
+    }
+    if (whole + int(threadIdx.x) < classes)
+        seen.add(load<T, 1>(logits, whole + threadIdx.x));
+    const float top = block_reduce(seen.top, Max()), sum = block_reduce(seen.sum * mg_exp(seen.top - top), Sum());
+    const float lse = top + logf(sum);
+    if (threadIdx.x == 0) {
+        a.lse[row] = lse;
+        a.picked[row] = picked;
+    }
+    if (!a.with_gradient)
+        return;
+    __syncthreads();
+    const int cols = int(a.cols), tile = EACH * step;
+    for (int first = (cols - 1) / tile * tile; first >= 0; first -= tile) // what was read last comes first
+        write_gradient<T, N>(logits, first + threadIdx.x * N, cols, is_finite(lse) ? classes : 0, label, lse, 1.f);
+}
+
+// A row is `tiles` blocks wide.
+template <class T, int N> __global__ void __launch_bounds__(THREADS) loss_backward(mg_loss_args a, unsigned tiles) {
+    const int64_t row = blockIdx.x / tiles;
+    const int first = (blockIdx.x % tiles * EACH * blockDim.x + threadIdx.x) * N;
+    const float weight = a.weights[row];
+    write_gradient<T, N>(static_cast<T *>(a.logits) + row * a.cols, first, int(a.cols),
+                         weight == 0 ? 0 : int(a.classes), a.labels[row], a.lse[row], weight);
+}
+
+template <int N> __global__ void __launch_bounds__(THREADS) weigh_rows(mg_weigh_args a) {
+    const int64_t at = global_thread() * N, row = at / a.cols;
+    if (row >= a.rows)
+        return;
+    float values[N];
+    load_floats(a.dtype, a.in, at, values);
+    const float weight = a.weights[row], factor = is_finite(a.lse[row]) ? weight : NAN;
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        values[i] = weight == 0 ? 0.f : factor * values[i];
+    store_floats(a.dtype, a.out, at, values);
+}
+
+template <class Body> int dispatch(const mg_loss_args &a, int most_threads, Body body) {
     if (mg_max(a.rows, a.cols) > 1 << 30)
         return host->fail(MG_EVALUE, "cross-entropy on CUDA takes up to 2^30 rows and classes");
     return with_type_and_width(a.dtype, a.cols % PACK == 0 && aligned(a.logits), [&](auto type, auto width) {
-        return body(type, width, threads_for(mg_ceil_div(a.cols, EACH * width)));
+        return body(type, width, threads_for(mg_ceil_div(a.cols, EACH * width), most_threads));
     });
 }
 
 } // namespace
 
 int cuda_loss_forward(const mg_loss_args *a) {
-    return dispatch(*a, [&](auto type, auto width, int threads) {
+    return dispatch(*a, a->cols <= SHORT_ROW ? ROW_THREADS / 2 : ROW_THREADS, [&](auto type, auto width, int threads) {
         return launch("loss_forward", loss_forward<decltype(type), width>, a->rows, threads, 0, *a);
     });
 }
 
 int cuda_loss_backward(const mg_loss_args *a) {
-    return dispatch(*a, [&](auto type, auto width, int threads) {
+    return dispatch(*a, THREADS, [&](auto type, auto width, int threads) {
         const unsigned tiles = mg_ceil_div(a->cols, EACH * width * threads);
         return launch("loss_backward", loss_backward<decltype(type), width>, a->rows * tiles, threads, 0, *a, tiles);
     });
+}
+
+int cuda_weigh_rows(const mg_weigh_args *a) {
+    const int width = a->cols % PACK == 0 && aligned(a->in, a->out) ? PACK : 1;
+    return launch("weigh_rows", width == PACK ? weigh_rows<PACK> : weigh_rows<1>, blocks_for(a->rows * a->cols / width),
+                  THREADS, 0, *a);
 }

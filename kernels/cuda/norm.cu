@@ -87,13 +87,27 @@ __global__ void __launch_bounds__(MAX_THREADS<N>) add_norm_forward(const __grid_
         a.mean[row] = mean;
 }
 
-// The gradients of the sum's two terms, from dx as stored.
+// Where the sums of a pack's columns begin. They lie WARP floats apart, so that a warp's lanes use different banks.
+template <int N> DEVICE float *sums_of(float *sums, int cols, int list, int column) {
+    if (N == 1)
+        return sums + list * cols + column;
+    return sums + list * int(mg_round_up(cols, WARP * N)) + column - threadIdx.x % WARP * (N - 1);
+}
+
+// The gradients of the sum's two terms, from dx as stored. The branch's is added to `branch_sums`, unless that is NULL.
 template <class T, int N>
-DEVICE void pass_on(const mg_add_norm_args &a, uint64_t key, int64_t first, int column, const Pack<T, N> &dx) {
+DEVICE void pass_on(const mg_add_norm_args &a, uint64_t key, int64_t first, int column, const Pack<T, N> &dx,
+                    float *branch_sums = nullptr) {
     float grad[N];
+    Pack<T, N> d_branch = dx;
     if (a.d_branch) {
         drop(a.dropout, key, column, dx, grad);
-        store<T>(a.d_branch, first + column, grad);
+        store(a.d_branch, first + column, d_branch = pack<T>(grad));
+    }
+    if (branch_sums) {
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            branch_sums[i * WARP] += d_branch[i];
     }
     if (a.d_residual) {
 #pragma unroll
@@ -103,14 +117,24 @@ DEVICE void pass_on(const mg_add_norm_args &a, uint64_t key, int64_t first, int 
     }
 }
 
-// Where the sums of a pack's columns begin. They lie WARP floats apart, so that a warp's lanes use different banks.
-template <int N> DEVICE float *sums_of(float *sums, int cols, int list, int column) {
-    if (N == 1)
-        return sums + list * cols + column;
-    return sums + list * int(mg_round_up(cols, WARP * N)) + column - threadIdx.x % WARP * (N - 1);
+// The lists of column sums are those that are wanted of the weight's, the bias's and the branch's, in that order.
+MG_INLINE int parameter_lists(const mg_add_norm_args &a) { return !a.dy ? 0 : a.d_bias ? 2 : 1; }
+
+template <int N> DEVICE float *branch_sums_of(const mg_add_norm_args &a, float *sums, int column) {
+    return a.d_branch_sums ? sums_of<N>(sums, int(a.cols), parameter_lists(a), column) : nullptr;
 }
 
-// Adds the row to `sums`: list 0 is the weight's, and 1 the bias's.
+// A row that has no norm.
+template <class T, int N> DEVICE void add_backward_row(const mg_add_norm_args &a, int64_t row, float *sums) {
+    const int64_t first = row * a.cols;
+    Pack<T, N> dx[HELD<N>];
+    for_held<N>(a.cols, [&](int slot, int column) { dx[slot] = load<T, N>(a.dx, first + column); });
+    const uint64_t key = a.d_branch && a.dropout.threshold ? mg_row_key(a.dropout, row, 0) : 0;
+    for_held<N>(a.cols, [&](int slot, int column) {
+        pass_on(a, key, first, column, dx[slot], branch_sums_of<N>(a, sums, column));
+    });
+}
+
 template <class T, int N> DEVICE void backward_row(const mg_add_norm_args &a, int64_t row, float *sums) {
     const int64_t first = row * a.cols;
     const int cols = int(a.cols);
@@ -149,7 +173,7 @@ template <class T, int N> DEVICE void backward_row(const mg_add_norm_args &a, in
             dx[i] = rstd * (dy[slot][i] * (a.gain_offset + weight[i]) - shift - (x[slot][i] - mean) * slope) + added[i];
         const Pack<T, N> stored = pack<T>(dx);
         store(a.dx, first + column, stored);
-        pass_on(a, key, first, column, stored);
+        pass_on(a, key, first, column, stored, branch_sums_of<N>(a, sums, column));
     });
 }
 
@@ -165,8 +189,12 @@ __global__ void __launch_bounds__(MAX_THREADS<N>, 1)
         for (int i = 0; i < lists * N; i++)
             sums_of<N>(sums, cols, i / N, column)[i % N * WARP] = 0;
     });
-    for (int64_t row = blockIdx.x; row < a.rows; row += gridDim.x)
-        backward_row<T, N>(a, row, sums);
+    for (int64_t row = blockIdx.x; row < a.rows; row += gridDim.x) {
+        if (a.dy)
+            backward_row<T, N>(a, row, sums);
+        else
+            add_backward_row<T, N>(a, row, sums);
+    }
     for (int list = 0; N == PACK && list < lists; list++) {
         for_held<N>(cols, [&](int, int column) {
             float share[N];
@@ -195,6 +223,13 @@ template <class Body> int dispatch(const mg_add_norm_args &a, bool packs, Body b
     });
 }
 
+int sum_branch_apart(mg_add_norm_args a) {
+    const mg_reduce_args sums = {MG_SUM,         a.dtype, MG_F32, 1, a.rows, a.cols, a.d_branch ? a.d_branch : a.dx,
+                                 a.d_branch_sums};
+    a.d_branch_sums = nullptr;
+    return cuda_add_norm_backward(&a) < 0 ? -1 : cuda_reduce(&sums);
+}
+
 } // namespace
 
 int cuda_add_norm_forward(const mg_add_norm_args *a) {
@@ -205,21 +240,26 @@ int cuda_add_norm_forward(const mg_add_norm_args *a) {
 }
 
 int cuda_add_norm_backward(const mg_add_norm_args *a) {
-    const int lists = a->d_bias ? 2 : 1;
-    const int64_t shared_bytes = lists * mg_round_up(a->cols, WARP * PACK) * sizeof(float);
-    const bool packs = aligned(a->x, a->weight, a->dy, a->dx_skip, a->dx, a->d_residual, a->d_branch) &&
-                       shared_bytes + 1024 <= card.shared_bytes;
+    const int64_t list_bytes = mg_round_up(a->cols, WARP * PACK) * sizeof(float);
+    const auto fit = [&](int lists) { return lists * list_bytes + 1024 <= card.shared_bytes; };
+    if (a->d_branch_sums && !fit(3)) // whatever this call's own lists, so that it sums as the fused call would
+        return sum_branch_apart(*a);
+    const int lists = parameter_lists(*a) + !!a->d_branch_sums;
+    const bool packs = aligned(a->x, a->weight, a->dy, a->dx_skip, a->dx, a->d_residual, a->d_branch) && fit(lists);
     return dispatch(*a, packs, [&](auto type, auto width, int threads) {
         using T = decltype(type);
-        if (!a->dy)
+        if (!lists)
             return launch("add_backward", add_backward<T, width>, blocks_for(a->rows * a->cols / width), THREADS, 0,
                           *a);
         const int resident = card.multiprocessors * (MAX_THREADS<width> / threads);
         const int blocks = int(mg_min(mg_ceil_div(a->rows, 8), resident));
-        float *shares = scratch<float>(blocks * lists * a->cols);
-        if (!shares || launch("add_norm_backward", add_norm_backward<T, width>, blocks, threads,
-                              width == PACK ? shared_bytes : 0, *a, lists, shares) < 0)
+        float *values = scratch<float>(blocks * lists * a->cols);
+        if (!values || launch("add_norm_backward", add_norm_backward<T, width>, blocks, threads,
+                              width == PACK ? lists * list_bytes : 0, *a, lists, values) < 0)
             return -1;
-        return add_shares({shares, blocks, lists, a->cols, {a->d_weight, a->d_bias}});
+        Shares shares = {values, blocks, lists, a->cols, {a->d_weight, a->d_bias}};
+        shares.accumulated_lists = parameter_lists(*a);
+        shares.totals[shares.accumulated_lists] = a->d_branch_sums;
+        return add_shares(shares);
     });
 }

@@ -1,25 +1,9 @@
 // Sums and extremes along an axis. A long axis is cut into parts, whose results a second kernel joins in order.
-#include "elementwise.cuh"
+#include "column_sums.cuh"
 
 namespace {
 
-// ---- Sums of columns: a block is WARP lanes across and blockDim.y slices of rows deep ----
-
-constexpr int SLICES = THREADS / WARP;
-
-// Gives the threads of slice 0 the total over all slices.
-template <int MAX_SLICES, int N> DEVICE void join_slices(float (&sums)[N]) {
-    __shared__ float slices[MAX_SLICES][N][WARP];
-#pragma unroll
-    for (int i = 0; i < N; i++)
-        slices[threadIdx.y][i][threadIdx.x] = sums[i];
-    __syncthreads();
-    for (unsigned slice = 1; threadIdx.y == 0 && slice < blockDim.y; slice++) {
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            sums[i] += slices[slice][i][threadIdx.x];
-    }
-}
+// ---- Sums of columns ----
 
 // shares [outer, gridDim.y, inner].
 template <class T, int N> __global__ void column_sums(mg_reduce_args a, unsigned tiles, float *shares) {
@@ -53,7 +37,8 @@ __global__ void __launch_bounds__(1024) join_shares(const __grid_constant__ Shar
         sum[0] += s.values[(outer * s.parts + part) * width + blockIdx.y * s.cols + column];
     join_slices<WARP>(sum);
     if (threadIdx.y == 0 && active)
-        write_float(s.dtype, total, at, s.accumulate ? read_float(s.dtype, total, at) + sum[0] : sum[0]);
+        write_float(s.dtype, total, at,
+                    int(blockIdx.y) < s.accumulated_lists ? read_float(s.dtype, total, at) + sum[0] : sum[0]);
 }
 
 int sum_columns(const mg_reduce_args &a) {

@@ -33,6 +33,7 @@ IDLE(rotary)
 IDLE(attention)
 IDLE(activation)
 IDLE(loss)
+IDLE(weigh)
 IDLE(update)
 IDLE(conv)
 IDLE(scan)
@@ -49,6 +50,7 @@ static const mg_mamba_kernels mamba = {
 
 static const mg_kernels kernels = {
     .description = "dry",
+    .fuses = true,
     .allocate = allocate,
     .release = release,
     .upload = upload,
@@ -71,6 +73,7 @@ static const mg_kernels kernels = {
     .activation_backward = idle_activation,
     .loss_forward = idle_loss,
     .loss_backward = idle_loss,
+    .weigh_rows = idle_weigh,
     .sum_squares = sum_squares,
     .update = idle_update,
     .mamba = &mamba,

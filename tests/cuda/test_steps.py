@@ -3,7 +3,6 @@
 Run as a script, this file prints what three steps did in the simulator.
 """
 
-import hashlib
 import json
 import subprocess
 import sys
@@ -11,58 +10,16 @@ import sys
 import numpy as np
 import pytest
 from support.ranks import with_support
-from support.simulator import ON_A_CARD, needs_simulator, take_counts
+from support.simulator import needs_simulator, take_counts
+from support.steps import GPT, LLAMA, MICRO_BATCHES, ODD, QK_NORM, SIZES, Run
 
 import megac
-from megac import optim
-from megac.model import GPTModel, ModelConfig
-from megac.training.micro_batches import run_micro_batches
-
-SIZES = {"num_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "vocab_size": 90, "ffn_hidden_size": 96}
-GPT = {"max_position_embeddings": 40}
-LLAMA = {"normalization": "RMSNorm", "activation": "silu", "gate": "first", "position_embedding_type": "rope"}
-LLAMA |= {"add_bias_linear": False, "num_query_groups": 1, "untie_embeddings_and_output_weights": True}
-QK_NORM = LLAMA | {"qk_layernorm": True, "normalization": "LayerNorm", "rotary_interleaved": True}
-ODD = QK_NORM | {"hidden_size": 18, "kv_channels": 34, "rotary_percent": 0.5, "rotary_interleaved": False}
-MICRO_BATCHES = 2
-
-
-def forward_step(batches, model):
-    tokens = megac.tensor(next(batches))
-    return model(tokens[:, :-1], labels=tokens[:, 1:]), lambda losses: (losses.mean(), {"loss": losses.mean()})
-
-
-class Run:
-    """A model with dropout on, and its optimizer."""
-
-    def __init__(self, device, **settings):
-        megac.set_device(device)
-        megac.manual_seed(1)
-        self.model = GPTModel(ModelConfig(**SIZES | settings))
-        self.optimizer = optim.AdamW(self.model, clip_grad=1.0)
-        self.batches = iter(np.random.default_rng(0).integers(0, 90, (99, 2, 38)))
-
-    def gradients(self):
-        options = {"count": MICRO_BATCHES, "size": 2, "seed": 1, "step": self.optimizer.steps}
-        return run_micro_batches(forward_step, [self.model], [self.batches], optimizer=self.optimizer, **options)
-
-    def curve(self, steps):
-        return [(self.gradients().report()["loss"], self.optimizer.step()) for _ in range(steps)]
-
-    def digest(self):
-        masters = (self.optimizer.read(parameter, "master").numpy() for parameter in self.model.parameters())
-        return hashlib.sha256(b"".join(master.tobytes() for master in masters)).hexdigest()
 
 
 @pytest.mark.parametrize("settings", [GPT, LLAMA, QK_NORM, ODD], ids=["gpt", "llama", "qk-norm", "odd"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(megac.float32, 2e-5), (megac.bfloat16, 2**-5)], ids=["f32", "bf16"])
 def test_every_gradient_matches_the_cpu(cuda, settings, dtype, tolerance):
-    def gradients(device):
-        run = Run(device, **settings, params_dtype=dtype)
-        run.gradients()
-        return {name: run.optimizer.read(p, "grad").numpy() for name, p in run.model.named_parameters()}
-
-    want, got = gradients("cpu"), gradients(cuda)
+    want, got = (Run(device, **settings, params_dtype=dtype).named_gradients() for device in ("cpu", cuda))
     for name in want:
         assert np.linalg.norm(got[name] - want[name]) <= tolerance * np.linalg.norm(want[name]), name
 
@@ -81,19 +38,6 @@ def test_a_rerun_and_every_kind_of_recompute_give_the_same_bits(cuda, settings):
         run = Run(cuda, **settings, **kind, params_dtype=megac.bfloat16)
         results.add((*run.curve(1), run.digest()))
     assert len(results) == 1
-
-
-@pytest.mark.parametrize("tokens, width, passes", [(40, 24, 0), (40, 25, 1), (3, 24, 1)])
-def test_a_bias_gradient_comes_from_the_weights_product_where_it_can(cuda, rng, tokens, width, passes):
-    """The stand-in has no epilogue for an odd width. Two backward passes add up."""
-    x, dy = (rng.integers(-8, 9, (tokens, cols)).astype(np.float32) for cols in (width, 16))
-    layer = megac.nn.Linear(width, 16, dtype=megac.bfloat16)
-    take_counts()
-    for _ in range(2):
-        layer(megac.tensor(x, megac.bfloat16)).backward(megac.tensor(dy, megac.bfloat16))
-    np.testing.assert_array_equal(layer.bias.grad.numpy(), 2 * dy.sum(0))
-    np.testing.assert_array_equal(layer.weight.grad.numpy(), 2 * dy.T @ x)
-    assert ON_A_CARD or take_counts().get("column_sums", 0) == 2 * passes
 
 
 def observe():
@@ -136,7 +80,7 @@ def test_a_micro_batch_launches_one_kernel_for_each_fused_op(observed):
     layers = SIZES["num_layers"]
     assert counts["cublasLtMatmul"] == 3 * (4 * layers + 1)
     assert counts["add_norm_backward"] == 2 * layers + 1
-    assert counts["add_norm_forward"] == 4 * layers + 1  # a layer's run again, since their outputs are not kept
+    assert counts["add_norm_forward"] == 2 * layers + 1
     assert counts["activation"] == counts["rotary"] == 2 * layers
     assert sum(counts.values()) <= 32 * layers + 25, counts
 

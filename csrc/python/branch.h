@@ -1,0 +1,17 @@
+/* What attention, the MLP and the Mamba mixer share: each is a residual branch that ends in a row linear layer. */
+#pragma once
+#include "layer.h"
+
+/* `sum` is NULL, or as in mg_affine. */
+typedef mg_tensor *mg_branch_fn(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_sum *sum);
+
+/* The parameters and ranks of a branch's last layer. */
+int mg_py_branch_end(PyObject *linear, mg_sum *sum, mg_affine *affine, mg_ranks *ranks);
+/* The method add_to. */
+PyObject *mg_py_add_branch(PyObject *self, PyObject *args, mg_branch_fn *run);
+#define MG_ADD_TO_METHOD(function)                                                                                  \
+    {                                                                                                               \
+        "add_to", function, METH_VARARGS,                                                                           \
+            "add_to(residual, alpha, x, batch): alpha * residual + forward(x, batch). On a GPU the last GEMM adds " \
+            "them."                                                                                                 \
+    }
