@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from megac import _C
 from megac._C import DeviceError
-from megac.parallel import nccl, world
+from megac.parallel import nccl, rendezvous, world
 from megac.parallel.group import Group
 
 _worlds: dict[str, Group] = {}
@@ -31,14 +31,14 @@ def _connect(device: str, timeout: float) -> Group:
         if not has_mpi:
             raise DeviceError(f"{world.size()} CPU ranks need MPI: pip install 'megac[mpi]'")
         return _join_mpi(timeout)
-    if nccl.meeting_place():
-        return nccl.connect(timeout)
+    if place := rendezvous.meeting_place():
+        return nccl.connect(place, timeout)
     if not has_mpi or world.launcher() not in ("hydra", "openmpi"):
         raise DeviceError(
             f"{world.size()} GPU ranks cannot find each other: set MASTER_ADDR and MASTER_PORT to rank 0's host and a "
             "free port, or start them with megac launch, torchrun, srun, or mpiexec with mpi4py installed"
         )
-    return nccl.connect(timeout, _join_mpi(timeout))
+    return nccl.connect(_join_mpi(timeout), timeout)
 
 
 def everyone(timeout: float) -> Group:

@@ -17,8 +17,15 @@ _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRAN
 on_failure: list[Callable[[], None]] = []  # what an engine must do before this rank exits with an error
 
 
+def _is_typed_into_srun_shell() -> bool:
+    """After `srun -n 8 --pty bash`, task 0 alone runs what is typed. Its shell gives each command a process group."""
+    task = os.environ.get("SLURM_TASK_PID")
+    return "SLURM_PTY_PORT" in os.environ and str(os.getsid(0)) == task != str(os.getpgrp())
+
+
 def launcher() -> str | None:
-    return next((name for name, (size, rank, _) in _LAUNCHERS.items() if {size, rank} <= os.environ.keys()), None)
+    found = next((name for name, (size, rank, _) in _LAUNCHERS.items() if {size, rank} <= os.environ.keys()), None)
+    return None if found == "srun" and _is_typed_into_srun_shell() else found
 
 
 def _read(index: int, default: int) -> int:
@@ -45,6 +52,12 @@ def local_size() -> int:
     if given or "SLURM_STEP_NUM_NODES" not in os.environ:
         return int(given or 1)
     return math.ceil(size() / int(os.environ["SLURM_STEP_NUM_NODES"]))
+
+
+def is_one_node() -> bool | None:
+    """None if the launcher does not say."""
+    is_known = any(map(os.environ.get, (*_LOCAL_SIZES, "SLURM_STEP_NUM_NODES")))
+    return local_size() == size() if is_known else None
 
 
 def share_the_cores() -> None:

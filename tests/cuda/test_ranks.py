@@ -1,4 +1,4 @@
-"""GPU ranks: the CUDA kernels under our NCCL code. In the simulator, NCCL is a stand-in over MPI."""
+"""GPU ranks: the CUDA kernels under our NCCL code. In the simulator, NCCL is a stand-in."""
 
 import pytest
 from support.jobs import TINY, words

@@ -39,9 +39,6 @@ class CUDASIM_EXPORT DeviceAccess {
 CUDASIM_EXPORT void check_global(const char *what, const void *pointer, size_t bytes, size_t alignment);
 void check_red_zones();
 
-// Work that takes effect as late as it may: when something waits for it. `stream` must already have waited for every
-// kernel launched so far, since any of them may have written the work's input, unless it has uploaded that itself.
-CUDASIM_EXPORT void defer(cudaStream_t stream, const void *input, std::function<void()> work);
 extern uint64_t launches;
 void note_launch(const Launch &launch);
 

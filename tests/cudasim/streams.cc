@@ -1,21 +1,32 @@
 // Streams and events. Only the main thread queues or waits; any thread may query an event.
+#include "streams.h"
+
 #include <atomic>
 #include <chrono>
 #include <deque>
+#include <set>
 #include <utility>
 
 #include "memory.h"
 
 struct CUstream_st {
-    std::deque<std::function<void()>> deferred;
-    uint64_t queued = 0, launches_seen = 0;
+    std::deque<std::function<void()>> unawaited, unfinished;
+    uint64_t queued = 0, finished = 0, launches_seen = 0;
     std::atomic<uint64_t> done = 0;
     const void *last_upload = nullptr;
 
-    void run_until(uint64_t count) {
+    void await_until(uint64_t count) {
         for (; done < count; done++) {
-            deferred.front()();
-            deferred.pop_front();
+            unawaited.front()();
+            unawaited.pop_front();
+        }
+    }
+
+    void run_until(uint64_t count) {
+        await_until(count);
+        for (; finished < count; finished++) {
+            unfinished.front()();
+            unfinished.pop_front();
         }
     }
 };
@@ -32,19 +43,45 @@ using namespace cudasim;
 
 uint64_t cudasim::launches;
 
-void cudasim::defer(cudaStream_t stream, const void *input, std::function<void()> work) {
+static std::mutex driver_mutex;
+static auto &transfer_streams = *new std::set<cudaStream_t>; // outlives destructors that free memory
+
+void cudasim::defer(cudaStream_t stream, const void *input, std::function<void()> await, std::function<void()> finish) {
     if (!stream || (stream->launches_seen != launches && stream->last_upload != input))
         fail("a transfer's stream has not waited for the kernels before it");
-    stream->deferred.push_back(std::move(work));
+    transfer_streams.insert(stream);
+    stream->unawaited.push_back(std::move(await));
+    stream->unfinished.push_back(std::move(finish));
     stream->queued++;
 }
 
-cudaError_t cudaDeviceSynchronize() { return count(__func__), cudaSuccess; }
+void cudasim::wait_for_transfers() {
+    std::lock_guard lock(driver_mutex);
+    for (cudaStream_t stream : transfer_streams)
+        stream->await_until(stream->queued);
+}
+
+void cudasim::load_kernel(uint64_t kernel) {
+    static std::set<uint64_t> loaded;
+    if (std::unique_lock lock(driver_mutex); !loaded.insert(kernel).second)
+        return;
+    wait_for_transfers();
+}
+
+cudaError_t cudaDeviceSynchronize() {
+    count(__func__);
+    wait_for_transfers();
+    for (cudaStream_t stream : transfer_streams)
+        stream->run_until(stream->queued);
+    return cudaSuccess;
+}
 
 cudaError_t cudaStreamCreate(cudaStream_t *stream) { return *stream = new CUstream_st, cudaSuccess; }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) { return cudaStreamCreate(stream); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned, int) { return cudaStreamCreate(stream); }
-cudaError_t cudaStreamDestroy(cudaStream_t stream) { return delete stream, cudaSuccess; }
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    return transfer_streams.erase(stream), delete stream, cudaSuccess;
+}
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     static uint64_t awaited;
@@ -84,6 +121,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+    std::lock_guard lock(driver_mutex);
     return event->stream && event->stream->done < event->queued ? cudaErrorNotReady : cudaSuccess;
 }
 

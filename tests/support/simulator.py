@@ -13,10 +13,7 @@ LIBRARY = Path(__file__).parents[2] / "build" / "sim" / "cuda.so"
 ON_A_CARD = os.environ.get("MEGAC_TEST_GPU") == "1"
 
 needs_simulator = pytest.mark.skipif(ON_A_CARD or not LIBRARY.exists(), reason="needs the simulator: run make sim")
-needs_gpu_ranks = pytest.mark.skipif(
-    not ON_A_CARD and not LIBRARY.with_name("nccl_over_mpi.so").exists(),
-    reason="the simulator's NCCL is not built: install the [mpi] extra and run make sim",
-)
+needs_gpu_ranks = pytest.mark.skipif(not ON_A_CARD and not LIBRARY.exists(), reason="needs a GPU, or make sim")
 
 
 def take_counts():

@@ -1,42 +1,64 @@
-// A stand-in for NCCL, over MPI, that is as awkward as NCCL may be. A transfer poisons its output at once and fills it
-// only when something waits for it; its input must not change until then; the members' arguments must agree; sums
-// round to their type at every step; and the first message between two ranks blocks the host until both have called.
+// A stand-in for NCCL that is as awkward as NCCL may be. A transfer poisons its output at once and fills it only when
+// something waits for it; its input must not change until then; a send of any size ends only once it is received; the
+// members' arguments must agree; sums round to their type at every step; and the first message between two ranks blocks
+// the host until both have called. With NCCL_LAUNCH_ORDER_IMPLICIT=1, transfers run one at a time.
 // With CUDASIM_NCCL_FAULT=RANK, that rank's communicators report a remote error.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#define MPICH_SKIP_MPICXX
-#include <mpi.h>
-#include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <memory>
+#include <numeric>
+#include <random>
 #include <set>
-#include <vector>
 
 #include "kernels/cuda/nccl/api.cuh"
+#include "sockets.h"
 #include "tests/cudasim/memory.h"
+#include "tests/cudasim/streams.h"
+
+using sockets::Bytes;
+using sockets::Ticket;
+enum Channel { COLLECTIVE, DATA, RECEIVING, ROUTE_OUT, ROUTE_IN, CHANNELS };
 
 struct nccl_abi::ncclComm {
-    MPI_Comm mpi;
+    uint64_t number;          // no two communicators with a member in common have the same
+    std::vector<int> members; // by their ranks in the world
     int rank, size;
     std::set<std::pair<int, bool>> routes; // (peer, outgoing)
+
+    void send(int peer, Channel channel, const Bytes &message = {}) const {
+        sockets::send(members[peer], number * CHANNELS + channel, message);
+    }
+    Ticket expect(int peer, Channel channel) const {
+        return sockets::expect(members[peer], number * CHANNELS + channel);
+    }
+    std::vector<Ticket> all_gather(const Bytes &message) const {
+        std::vector<Ticket> tickets;
+        for (int peer = 0; peer < size; peer++) {
+            send(peer, COLLECTIVE, message);
+            tickets.push_back(expect(peer, COLLECTIVE));
+        }
+        return tickets;
+    }
 };
 
 namespace {
-using Bytes = std::vector<char>;
 enum Kind { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, POINT_TO_POINT };
-enum { DATA_TAG, ROUTE_TAG };
 
 struct Call { // travels before the data
     int64_t kind, count, type, op_or_root;
 };
 
-int depth, communicators, world_rank;
-bool started_mpi;
-std::vector<MPI_Request> connecting;
+int depth, world_rank;
+int64_t last_number;
+std::vector<Ticket> connecting;
 
-void await(MPI_Request request) {
-    for (int done = 0, polls = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE), !done; polls++)
-        polls < 1000 ? sched_yield() : usleep(200);
+bool is_set(const char *name, const char *value) { return getenv(name) && !strcmp(getenv(name), value); }
+
+template <class T> Bytes bytes_of(const T &value) {
+    return {reinterpret_cast<const char *>(&value), reinterpret_cast<const char *>(&value + 1)};
 }
 
 size_t size_of(int64_t type) {
@@ -67,16 +89,16 @@ struct Transfer {
     const char *in;
     char *out;
     size_t in_bytes, out_bytes;
-    Bytes sent, received; // each message is a Call and then the data
-    MPI_Request request;
+    Bytes sent; // each message is a Call and then the data
+    std::vector<Ticket> tickets;
+    std::vector<Bytes> received;
 
-    void begin(int messages, size_t bytes) {
+    void begin() {
         cudasim::DeviceAccess access;
         cudasim::check_global("NCCL's input", in, in_bytes, size_of(call.type));
         cudasim::check_global("NCCL's output", out, out_bytes, size_of(call.type));
-        sent.assign(reinterpret_cast<const char *>(&call), reinterpret_cast<const char *>(&call + 1));
+        sent = bytes_of(call);
         sent.insert(sent.end(), in, in + in_bytes);
-        received.resize(messages * (sizeof call + bytes));
         std::fill_n(out, out_bytes, char(cudasim::kPoison));
     }
 
@@ -88,12 +110,16 @@ struct Transfer {
             cudasim::fail("NCCL's output at %p was written before the transfer was waited for", out);
     }
 
-    void end(int rank, int messages) {
-        await(request);
+    void await() {
+        for (const Ticket &ticket : tickets)
+            received.push_back(sockets::receive(ticket));
+    }
+
+    void end(int rank) {
         cudasim::DeviceAccess access;
         check_untouched();
-        for (int from = 0; from < messages; from++) {
-            const char *message = &received[from * (received.size() / messages)], *data = message + sizeof call;
+        for (int from = 0; out && from < int(received.size()); from++) {
+            const char *message = received[from].data(), *data = message + sizeof call;
             if (memcmp(message, &call, sizeof call))
                 cudasim::fail("the ranks of an NCCL call disagree on its kind, count, type, operation or root");
             data += call.kind == REDUCE_SCATTER ? rank * out_bytes : 0;
@@ -119,11 +145,12 @@ ncclResult_t collective(Call call, const void *in, void *out, ncclComm_t comm, c
         return ncclInvalidArgument;
     cudasim::count("nccl collective");
     cudasim::count("bytes into NCCL", t->in_bytes);
-    t->begin(comm->size, t->in_bytes);
-    MPI_Iallgather(t->sent.data(), t->sent.size(), MPI_BYTE, t->received.data(), t->sent.size(), MPI_BYTE, comm->mpi,
-                   &t->request);
-    cudasim::defer(stream, in, [t, comm] { t->end(comm->rank, comm->size); });
-    return ncclSuccess;
+    ncclGroupStart();
+    t->begin();
+    t->tickets = comm->all_gather(t->sent);
+    cudasim::defer(
+        stream, in, [t] { t->await(); }, [t, comm] { t->end(comm->rank); });
+    return ncclGroupEnd();
 }
 
 ncclResult_t message(Call call, const void *in, void *out, int peer, ncclComm_t comm, cudaStream_t stream) {
@@ -131,27 +158,20 @@ ncclResult_t message(Call call, const void *in, void *out, int peer, ncclComm_t 
         return ncclInvalidArgument;
     ncclGroupStart();
     if (comm->routes.insert({peer, bool(in)}).second) {
-        MPI_Request *request = &connecting.emplace_back();
-        in ? MPI_Issend(nullptr, 0, MPI_BYTE, peer, ROUTE_TAG, comm->mpi, request)
-           : MPI_Irecv(nullptr, 0, MPI_BYTE, peer, ROUTE_TAG, comm->mpi, request);
+        comm->send(peer, in ? ROUTE_OUT : ROUTE_IN);
+        connecting.push_back(comm->expect(peer, in ? ROUTE_IN : ROUTE_OUT));
     }
     const size_t bytes = call.count * size_of(call.type);
     const auto t = std::make_shared<Transfer>(
         Transfer{call, static_cast<const char *>(in), static_cast<char *>(out), in ? bytes : 0, in ? 0 : bytes});
     cudasim::count("nccl message");
     cudasim::count("bytes into NCCL", t->in_bytes);
-    t->begin(!in, bytes);
-    in ? MPI_Issend(t->sent.data(), t->sent.size(), MPI_BYTE, peer, DATA_TAG, comm->mpi, &t->request)
-       : MPI_Irecv(t->received.data(), t->received.size(), MPI_BYTE, peer, DATA_TAG, comm->mpi, &t->request);
-    cudasim::defer(stream, in ? in : out, [t] { t->end(0, !t->in); });
+    t->begin();
+    in ? comm->send(peer, DATA, t->sent) : comm->send(peer, RECEIVING);
+    t->tickets = {comm->expect(peer, in ? RECEIVING : DATA)};
+    cudasim::defer(
+        stream, in ? in : out, [t] { t->await(); }, [t] { t->end(0); });
     return ncclGroupEnd();
-}
-
-ncclResult_t wrap(ncclComm_t *comm, MPI_Comm mpi) {
-    *comm = new ncclComm{mpi};
-    MPI_Comm_rank(mpi, &(*comm)->rank);
-    MPI_Comm_size(mpi, &(*comm)->size);
-    return communicators++, ncclSuccess;
 }
 } // namespace
 
@@ -166,38 +186,42 @@ const char *ncclGetErrorString(ncclResult_t result) {
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
-    const char *address = getenv("NCCL_COMM_ID");
+    std::random_device random;
     *id = {};
-    address ? snprintf(id->internal, sizeof *id, "%s", address) : snprintf(id->internal, sizeof *id, "%d", getpid());
-    return ncclSuccess;
+    snprintf(id->internal, sizeof *id, "cudasim-nccl-%08x%08x", random(), random());
+    return getenv("NCCL_COMM_ID") ? ncclInvalidUsage : ncclSuccess; // which works only within one subnet
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id, int rank) {
-    int running, size;
-    MPI_Initialized(&running);
-    if ((started_mpi = !running))
-        MPI_Init(nullptr, nullptr);
-    MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
-    MPI_Comm mpi;
-    MPI_Comm_dup(MPI_COMM_WORLD, &mpi);
-    std::vector<ncclUniqueId> ids(size);
-    MPI_Allgather(&id, sizeof id, MPI_BYTE, ids.data(), sizeof id, MPI_BYTE, mpi);
-    for (const ncclUniqueId &other : ids)
-        if (memcmp(&other, &id, sizeof id) || rank != world_rank || ranks != size)
-            return ncclInvalidUsage;
-    return wrap(comm, mpi);
+    if (getenv("NCCL_COMM_ID"))
+        return ncclInvalidUsage;
+    sockets::join(id.internal, world_rank = rank, ranks);
+    *comm = new ncclComm{0, std::vector<int>(ranks), rank, ranks};
+    std::iota((*comm)->members.begin(), (*comm)->members.end(), 0);
+    return is_set("NCCL_COMM_BLOCKING", "0") ? ncclInProgress : ncclSuccess;
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part, ncclConfig_t *config) {
     if (color < 0 || depth || (config && (config->magic != 0xcafebeef || config->minCTAs > config->maxCTAs)))
         return ncclInvalidArgument;
-    MPI_Request arrived;
-    MPI_Ibarrier(comm->mpi, &arrived); // MPI_Comm_split would spin while it waits
-    await(arrived);
-    MPI_Comm mpi;
-    MPI_Comm_split(comm->mpi, color, key, &mpi);
-    return wrap(part, mpi);
+    using Entry = std::array<int64_t, 4>;
+    std::set<Entry> entries;
+    for (const Ticket &ticket : comm->all_gather(bytes_of(Entry{key, world_rank, color, last_number + 1}))) {
+        Entry entry;
+        memcpy(&entry, sockets::receive(ticket).data(), sizeof entry);
+        entries.insert(entry);
+    }
+    ncclComm &made = *(*part = new ncclComm{});
+    for (const auto &[its_key, member, its_color, unused_number] : entries) {
+        last_number = std::max(last_number, unused_number);
+        if (member == world_rank)
+            made.rank = made.members.size();
+        if (its_color == color)
+            made.members.push_back(member);
+    }
+    made.number = last_number;
+    made.size = made.members.size();
+    return ncclSuccess;
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int *ranks) { return *ranks = comm->size, ncclSuccess; }
@@ -209,10 +233,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t *error) {
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-    delete comm;
-    if (!--communicators && started_mpi)
-        MPI_Finalize();
-    return ncclSuccess;
+    for (const Ticket &ticket : comm->all_gather(bytes_of(Call{-1})))
+        sockets::receive(ticket);
+    return delete comm, ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType_t type, ncclRedOp_t op,
@@ -240,12 +263,17 @@ ncclResult_t ncclRecv(void *out, size_t count, ncclDataType_t type, int peer, nc
     return message({POINT_TO_POINT, int64_t(count), type, 0}, nullptr, out, peer, comm, stream);
 }
 
-ncclResult_t ncclGroupStart() { return depth++, ncclSuccess; }
+ncclResult_t ncclGroupStart() {
+    if (!depth++ && is_set("NCCL_LAUNCH_ORDER_IMPLICIT", "1"))
+        cudasim::wait_for_transfers();
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGroupEnd() {
     if (!depth)
         return ncclInvalidUsage;
     for (depth--; !depth && !connecting.empty(); connecting.pop_back())
-        await(connecting.back());
+        sockets::receive(connecting.back());
     return ncclSuccess;
 }
 
