@@ -29,7 +29,7 @@ build/sim/%.cc.o: %.cc $(SIM)/Makefile
 
 -include $(OBJECTS:.o=.d) $(NCCL_OBJECTS:.o=.d)
 
-build/sim/memory_bound: build/sim/benchmarks/memory_bound.cu.o $(OBJECTS)
+build/sim/memory_bound build/sim/gemms: build/sim/%: build/sim/benchmarks/%.cu.o $(OBJECTS)
 	$(CXX) $(CHECKS) $(CXXFLAGS) $^ -ldl -o $@
 
--include build/sim/benchmarks/memory_bound.cu.d
+-include $(wildcard build/sim/benchmarks/*.d)
