@@ -175,7 +175,7 @@ typedef struct {
 
 /* out = dropout(softmax(scale * q k^T over the run)) v. Query head h of group g is head g * heads_per_group + h of
  * `out`. Its probability for key j is kept if
- *   mg_keeps(dropout, mg_row_key(dropout, t, first_head + head), (uint32_t)dropout.place[j]).
+ *   mg_keeps_score(dropout, mg_row_key(dropout, t, first_head + head), mg_column_key(dropout, j)).
  * With dropout, and in the backward pass, queries and keys are the same tokens. */
 typedef struct {
     mg_dtype dtype;
@@ -188,6 +188,10 @@ typedef struct {
     float *lse; /* [heads, queries]: the natural log of each softmax's denominator */
     const void *d_out;
     mg_heads dq, dk, dv; /* overwritten */
+    /* The backward pass ends with these calls of the rotary kernel, whose heads are those of dq and then dk. They
+     * differ only in their positions and channels, which follow each other from channel 0. */
+    int rotary_axes;
+    mg_rotary_args rotary[2];
 } mg_attention_args;
 
 /* ---- Activations ---- */
@@ -275,6 +279,10 @@ typedef struct {
     /* A GPU's alone: its number for CUDA, and a wait for all its streams, other libraries' too. */
     int ordinal;
     int (*synchronize_all)(void);
+    /* Optional. If layers of this shape miss the device's fastest kernels: a sentence with the cause and the shapes
+     * that would not, valid until the next call. Otherwise NULL. */
+    const char *(*why_slow_attention)(mg_dtype dtype, int head_size);
+    const char *(*why_slow_scan)(mg_dtype dtype, int head_size, int state_size);
 
     int (*map)(const mg_map_args *);
     int (*reduce)(const mg_reduce_args *);

@@ -35,6 +35,7 @@ typedef struct {
     float scale;          /* 1 / (1 - p) */
     uint64_t key;         /* of seed, step, layer and site */
     const int64_t *place; /* each row's global sample << 32 | column; NULL: the row's number */
+    bool legacy_mask;     /* attention hashes every score, as the runs did whose checkpoints name no mask */
 } mg_dropout;
 
 /* The key of one row of one head; hidden dropout is head 0. */
@@ -42,10 +43,30 @@ MG_INLINE uint64_t mg_row_key(mg_dropout dropout, int64_t row, int head) {
     return mg_fold(mg_fold(dropout.key, (uint64_t)(dropout.place ? dropout.place[row] : row)), (uint64_t)head);
 }
 
-/* Two 32-bit multiplications an element, each after taking in half of the key: cheap enough for attention's scores. */
-MG_INLINE bool mg_keeps(mg_dropout dropout, uint64_t row_key, uint32_t channel) {
-    uint32_t x = (uint32_t)row_key + channel * 0x9e3779b9u;
+/* Two 32-bit multiplications, each after taking in half of the key. */
+MG_INLINE uint32_t mg_hash32(uint64_t key, uint32_t coordinate) {
+    uint32_t x = (uint32_t)key + coordinate * 0x9e3779b9u;
     x = (x ^ x >> 16) * 0x21f0aaadu;
-    x = (x ^ x >> 15 ^ (uint32_t)(row_key >> 32)) * 0x735a2d97u;
-    return x >= dropout.threshold;
+    return (x ^ x >> 15 ^ (uint32_t)(key >> 32)) * 0x735a2d97u;
+}
+
+MG_INLINE bool mg_keeps(mg_dropout dropout, uint64_t row_key, uint32_t channel) {
+    return mg_hash32(row_key, channel) >= dropout.threshold;
+}
+
+/* Attention has too many scores to hash each. It hashes each query to 64 bits (a, c) and each key's column to 32 bits
+ * b, and draws a * b + c. As c is uniform, so is every draw, to all 32 bits. Queries are independent of each other,
+ * and the draws of one query are as independent as the hashes b. */
+MG_INLINE bool mg_keeps_product(mg_dropout dropout, uint64_t row_key, uint32_t column_key) {
+    return (uint32_t)row_key * column_key + (uint32_t)(row_key >> 32) >= dropout.threshold;
+}
+
+MG_INLINE uint32_t mg_column_key(mg_dropout dropout, int64_t token) {
+    const uint32_t column = (uint32_t)dropout.place[token];
+    return dropout.legacy_mask ? column : mg_hash32(dropout.key, column);
+}
+
+MG_INLINE bool mg_keeps_score(mg_dropout dropout, uint64_t row_key, uint32_t column_key) {
+    return dropout.legacy_mask ? mg_keeps(dropout, row_key, column_key)
+                               : mg_keeps_product(dropout, row_key, column_key);
 }

@@ -234,8 +234,18 @@ def residual_add(
     residual: Tensor | None, branch: Tensor, p: float = 0, batch: Batch | None = None, site: int = 0, alpha: float = 1
 ) -> Tensor: ...
 def attention(
-    qkv: Tensor, batch: Batch, heads: tuple[int, int, int], p: float = 0, site: int = 0, first_head: int = 0
+    qkv: Tensor,
+    batch: Batch,
+    heads: tuple[int, int, int],
+    p: float = 0,
+    site: int = 0,
+    first_head: int = 0,
+    *,
+    rotary: Rotary = ...,
+    legacy_mask: bool = False,
 ) -> Tensor: ...
+def why_slow_attention(dtype: Any, head_size: int, /) -> str | None: ...
+def why_slow_scan(dtype: Any, head_size: int, state_size: int, /) -> str | None: ...
 def attend_cache(qkv: Tensor, cache: Tensor, runs: Tensor, heads: tuple[int, int, int], /) -> Tensor: ...
 def choose(
     logits: Tensor,
@@ -301,6 +311,7 @@ class Attention(Layer):
     first_head: int
     dropout: float
     site: int
+    legacy_mask: bool
     def forward(self, x: Tensor, batch: Batch, /) -> Tensor: ...
     def add_to(self, residual: Tensor, alpha: float, x: Tensor, batch: Batch, /) -> Tensor: ...
 

@@ -20,7 +20,8 @@ int mg_check_noise(const char *op, mg_noise noise, const mg_tensor *rows) {
 }
 
 mg_dropout mg_dropout_of(mg_noise noise) {
-    return (mg_dropout){(uint32_t)(noise.p * 0x1p32), 1 / (1 - noise.p), noise.key, mg_data(noise.place)};
+    return (mg_dropout){(uint32_t)(noise.p * 0x1p32), 1 / (1 - noise.p), noise.key, mg_data(noise.place),
+                        noise.legacy_mask};
 }
 
 mg_tensor *mg_draw(mg_device *device, mg_shape shape, bool normal, float shift, float scale) {

@@ -17,6 +17,7 @@ typedef struct {
     float p;
     uint64_t key;
     mg_tensor *place; /* int64 [rows], as in mg_dropout, or NULL. A node that keeps the mask saves this */
+    bool legacy_mask; /* as in mg_dropout */
 } mg_noise;
 int mg_check_noise(const char *op, mg_noise noise, const mg_tensor *rows);
 mg_dropout mg_dropout_of(mg_noise noise);

@@ -1,11 +1,13 @@
 /* Attention over the batch's key runs. Saves its input, its output and one number a query and head: never a score. */
-#include "fused.h"
+#include "attention.h"
 
-enum { QKV, OUT, LSE, RUNS, HOST_RUNS, PLACE };
+enum { QKV, OUT, LSE, RUNS, HOST_RUNS, PLACE, ROTARY_TABLE, POSITIONS };
 
 typedef struct {
     mg_head_layout heads;
     mg_dropout dropout;
+    int rotary_axes;
+    bool interleaved;
 } attention_attrs;
 
 int mg_check_heads(mg_head_layout heads) {
@@ -49,6 +51,12 @@ static int attention_backward(mg_node *n) {
     args.dq = mg_heads_from(grad, attrs.heads, 0);
     args.dk = mg_heads_from(grad, attrs.heads, attrs.heads.heads_per_group);
     args.dv = mg_heads_from(grad, attrs.heads, attrs.heads.heads_per_group + 1);
+    args.rotary_axes = attrs.rotary_axes;
+    for (int axis = 0; axis < attrs.rotary_axes; axis++) {
+        args.rotary[axis] =
+            mg_rotary_args_of(grad, attrs.heads, n->saved[ROTARY_TABLE], n->saved[POSITIONS], axis, attrs.interleaved);
+        args.rotary[axis].inverse = true;
+    }
     return args.queries && mg_kernels_of(grad)->attention_backward(&args) < 0 ? -1 : mg_send(n, 0, grad);
 }
 
@@ -58,21 +66,29 @@ static mg_tensor *new_results(const mg_tensor *qkv, mg_head_layout heads, mg_ten
     return *lse ? mg_empty(mg_device_of(qkv), qkv->dtype, MG_SHAPE(mg_rows(qkv), count * heads.head_size)) : NULL;
 }
 
-mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise) {
+mg_tensor *mg_rotary_attention(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch,
+                               mg_noise noise) {
     if (mg_expect_tokens("attention", qkv, batch, mg_qkv_width(heads)) < 0 ||
         mg_check_noise("attention", noise, qkv) < 0)
         return NULL;
-    mg_tensor *lse, *out = new_results(qkv, heads, &lse);
+    mg_tensor *rotated = rotary ? mg_rotate(qkv, heads, rotary, batch) : qkv;
+    mg_tensor *lse, *out = rotated ? new_results(qkv, heads, &lse) : NULL;
     if (!out)
         return NULL;
-    const attention_attrs attrs = {heads, mg_dropout_of(noise)};
+    const attention_attrs attrs = {heads, mg_dropout_of(noise), rotary ? rotary->axes : 0,
+                                   rotary && rotary->interleaved};
     const mg_op op = {"attention",
                       attention_backward,
                       {qkv},
-                      {qkv, out, lse, batch->runs, batch->host_runs, noise.place},
+                      {rotated, out, lse, batch->runs, batch->host_runs, noise.place, rotary ? rotary->table : NULL,
+                       rotary ? batch->positions : NULL},
                       MG_ATTRS(attrs)};
     const mg_attention_args args = arguments(attrs, op.saved);
     return args.queries && mg_kernels_of(qkv)->attention_forward(&args) < 0 ? NULL : mg_record(out, &op);
+}
+
+mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise) {
+    return mg_rotary_attention(qkv, heads, NULL, batch, noise);
 }
 
 static int check_cache_runs(const mg_tensor *runs, int64_t tokens, int64_t slots) {

@@ -2,13 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "fused.h"
-
-typedef struct {
-    mg_head_layout heads;
-    int axes;
-    bool interleaved;
-} rotary_attrs;
+#include "attention.h"
 
 static mg_tensor *table_for(mg_rotary *rotary, const mg_batch *batch, mg_device *device) {
     if (rotary->table && rotary->table->shape.dim[0] >= batch->position_end && mg_device_of(rotary->table) == device)
@@ -31,33 +25,24 @@ static mg_tensor *table_for(mg_rotary *rotary, const mg_batch *batch, mg_device 
     return rotary->table;
 }
 
-static int turn(mg_tensor *qkv, rotary_attrs attrs, const mg_tensor *table, const mg_tensor *positions, bool inverse) {
+mg_rotary_args mg_rotary_args_of(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *table,
+                                 const mg_tensor *positions, int axis, bool interleaved) {
     const int pairs = (int)mg_cols(table);
-    for (int axis = 0; qkv && mg_numel(qkv) && axis < attrs.axes; axis++) {
-        const mg_rotary_args args = {
-            qkv->dtype,
-            mg_heads_from(qkv, attrs.heads, 0),
-            mg_rows(qkv),
-            attrs.heads.groups,
-            attrs.heads.heads_per_group + 1,
-            2 * pairs * axis,
-            pairs,
-            attrs.interleaved,
-            inverse,
-            mg_data_at(positions, axis * mg_rows(qkv)),
-            mg_data(table),
-        };
-        if (mg_kernels_of(qkv)->rotary(&args) < 0)
-            return -1;
-    }
-    return qkv ? 0 : -1;
+    return (mg_rotary_args){
+        .dtype = qkv->dtype,
+        .x = mg_heads_from(qkv, heads, 0),
+        .tokens = mg_rows(qkv),
+        .groups = heads.groups,
+        .heads = heads.heads_per_group + 1,
+        .first_channel = 2 * pairs * axis,
+        .pairs = pairs,
+        .interleaved = interleaved,
+        .positions = mg_data_at(positions, axis * mg_rows(qkv)),
+        .table = mg_data(table),
+    };
 }
 
-static int rotate_backward(mg_node *n) {
-    mg_tensor *grad = mg_writable(n->grad[0]);
-    return turn(grad, *(rotary_attrs *)n->attrs, n->saved[0], n->saved[1], true) < 0 ? -1 : mg_send(n, 0, grad);
-}
-
+/* The result is outside the graph: mg_rotary_attention has the gradient. */
 mg_tensor *mg_rotate(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch) {
     if (mg_expect_tokens("rotary", qkv, batch, mg_qkv_width(heads)) < 0)
         return NULL;
@@ -67,9 +52,13 @@ mg_tensor *mg_rotate(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, co
     if (rotary->axes > batch->axes)
         return mg_fail(MG_EVALUE, "rotary: the model turns by %d rows of position ids, but got %d", rotary->axes,
                        batch->axes);
-    const rotary_attrs attrs = {heads, rotary->axes, rotary->interleaved};
     mg_tensor *table = table_for(rotary, batch, mg_device_of(qkv)), *out = mg_detach(mg_writable(qkv));
-    if (!table || turn(out, attrs, table, batch->positions, false) < 0)
+    if (!table || !out)
         return NULL;
-    return mg_record(out, &(mg_op){"rotary", rotate_backward, {qkv}, {table, batch->positions}, MG_ATTRS(attrs)});
+    for (int axis = 0; mg_numel(out) && axis < rotary->axes; axis++) {
+        const mg_rotary_args args = mg_rotary_args_of(out, heads, table, batch->positions, axis, rotary->interleaved);
+        if (mg_kernels_of(out)->rotary(&args) < 0)
+            return NULL;
+    }
+    return out;
 }

@@ -2,11 +2,7 @@
 #include "branch.h"
 
 #include "csrc/ops/decoding.h"
-
-typedef struct {
-    PyObject ob_base;
-    mg_rotary rotary;
-} rotary_object;
+#include "rotary.h"
 
 static int fill_rotary(mg_rotary *rotary, PyObject *frequencies) {
     if (!PyTuple_GET_SIZE(frequencies) || rotary->axes < 1 || rotary->axes > 2)
@@ -65,9 +61,15 @@ typedef struct {
     int groups, heads_per_group, head_size, first_head;
     float dropout;
     unsigned long site;
+    char legacy_mask;
 } attention_layer;
 
-/* The fused projection, normed and turned. */
+static mg_head_layout heads_of(PyObject *self) {
+    const attention_layer *layer = (attention_layer *)self;
+    return (mg_head_layout){layer->groups, layer->heads_per_group, layer->head_size, layer->first_head};
+}
+
+/* The fused projection, normed. */
 static mg_tensor *queries_keys_values(PyObject *self, mg_tensor *x, mg_head_layout heads, const mg_batch *batch) {
     mg_tensor *qkv = mg_py_column_linear(mg_typed_part(self, QKV, MG_COLUMN_LINEAR_TYPE), x, batch);
     if (qkv && (mg_has_part(self, Q_NORM) || mg_has_part(self, K_NORM))) {
@@ -77,23 +79,32 @@ static mg_tensor *queries_keys_values(PyObject *self, mg_tensor *x, mg_head_layo
                 return NULL;
         qkv = mg_head_norm(qkv, heads, norms);
     }
-    if (!qkv || !mg_has_part(self, ROTARY))
-        return qkv;
-    rotary_object *rotary = (rotary_object *)mg_typed_part(self, ROTARY, MG_ROTARY_TYPE);
-    return rotary ? mg_rotate(qkv, heads, &rotary->rotary, batch) : NULL;
+    return qkv;
+}
+
+/* Everything between the QK norm and the output projection. */
+static mg_tensor *mix_tokens(PyObject *self, mg_tensor *qkv, const mg_batch *batch) {
+    const attention_layer *layer = (attention_layer *)self;
+    const mg_head_layout heads = heads_of(self);
+    if (!qkv || !batch || mg_check_heads(heads) < 0 ||
+        (mg_has_part(self, ROTARY) && !mg_typed_part(self, ROTARY, MG_ROTARY_TYPE)))
+        return NULL;
+    mg_rotary *rotary = mg_has_part(self, ROTARY) ? &((rotary_object *)mg_part(self, ROTARY))->rotary : NULL;
+    if (mg_has_part(self, CACHE)) {
+        if (rotary && !mg_needs_grad(&qkv, 1)) /* else the next op refuses */
+            qkv = mg_rotate(qkv, heads, rotary, batch);
+        return mg_attend_and_remember(qkv, heads, batch, qkv ? mg_py_tensor(mg_part(self, CACHE)) : NULL);
+    }
+    mg_noise noise = mg_batch_noise(batch, layer->base.training ? layer->dropout : 0, layer->site);
+    noise.legacy_mask = layer->legacy_mask;
+    return mg_rotary_attention(qkv, heads, rotary, batch, noise);
 }
 
 static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_sum *sum) {
-    const attention_layer *layer = (attention_layer *)self;
-    const mg_head_layout heads = {layer->groups, layer->heads_per_group, layer->head_size, layer->first_head};
+    const mg_head_layout heads = heads_of(self);
     if (!x || !batch || mg_check_heads(heads) < 0)
         return NULL;
-    const mg_noise noise = mg_batch_noise(batch, layer->base.training ? layer->dropout : 0, layer->site);
-    mg_tensor *qkv = queries_keys_values(self, x, heads, batch);
-    mg_tensor *context =
-        mg_has_part(self, CACHE)
-            ? mg_attend_and_remember(qkv, heads, batch, qkv ? mg_py_tensor(mg_part(self, CACHE)) : NULL)
-            : mg_attention(qkv, heads, batch, noise);
+    mg_tensor *context = mix_tokens(self, queries_keys_values(self, x, heads, batch), batch);
     mg_affine affine;
     mg_ranks ranks;
     if (!context || mg_py_branch_end(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &affine, &ranks) < 0)
@@ -110,6 +121,13 @@ static PyObject *forward(PyObject *self, PyObject *args) {
 
 static PyObject *add_to(PyObject *self, PyObject *args) { return mg_py_add_branch(self, args, attend); }
 
+static PyObject *attend_alone(PyObject *self, PyObject *args) {
+    PyObject *qkv, *batch;
+    if (!PyArg_ParseTuple(args, "OO", &qkv, &batch))
+        return NULL;
+    return MG_TENSOR_RESULT(mix_tokens(self, mg_py_tensor(qkv), mg_py_batch(batch)));
+}
+
 static PyMemberDef members[] = {
     MG_PART("linear_qkv", QKV),
     MG_PART("linear_proj", PROJECTION),
@@ -123,11 +141,14 @@ static PyMemberDef members[] = {
     MG_SETTING(attention_layer, first_head, T_INT),
     MG_SETTING(attention_layer, dropout, T_FLOAT),
     MG_SETTING(attention_layer, site, T_ULONG),
+    MG_SETTING(attention_layer, legacy_mask, T_BOOL),
     {0},
 };
 static PyMethodDef methods[] = {
     {"forward", forward, METH_VARARGS, "forward(x, batch), with x [tokens, hidden]."},
     MG_ADD_TO_METHOD(add_to),
+    {"_attend", attend_alone, METH_VARARGS,
+     "_attend(qkv, batch): rotary positions and attention, without norms or projections."},
     {0},
 };
 

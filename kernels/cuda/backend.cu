@@ -53,6 +53,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.decoding = &cuda_decoding;
     table.attention_forward = cuda_attention_forward;
     table.attention_backward = cuda_attention_backward;
+    table.why_slow_attention = cuda_why_slow_attention;
     table.engine = &nccl_engine;
     table.mamba = &cuda_mamba;
     return &table;

@@ -47,3 +47,4 @@ int cuda_sum_squares(const float *x, int64_t n, float *total);
 int cuda_update(const mg_update_args *a);
 int cuda_attention_forward(const mg_attention_args *a);
 int cuda_attention_backward(const mg_attention_args *a);
+const char *cuda_why_slow_attention(mg_dtype dtype, int head_size);

@@ -86,11 +86,11 @@ def test_long_sequences(kernel, size, mask, rng):
 
 
 @every_kernel
-@pytest.mark.parametrize("size", [64, 128])
-def test_dropout_is_a_function_of_sample_column_and_head(kernel, dtype, size, rng):
+@pytest.mark.parametrize("size, legacy_mask", [(64, False), (128, False), (64, True)])
+def test_dropout_is_a_function_of_sample_column_and_head(kernel, dtype, size, legacy_mask, rng):
     """Pitfall 11: the backward pass replays the mask, and heads and samples have masks of their own."""
     heads = (1, 2, size // 16 if kernel == "plain" else size)
-    Problem(rng, padded(150, [20, 150, 5]), heads, dtype, p=0.3).check()
+    Problem(rng, padded(150, [21, 150, 5]), heads, dtype, p=0.3, legacy_mask=legacy_mask).check()
 
 
 @on(("cpu", float32), ("plain", float32), ("mma", float16), ("hopper", float16))

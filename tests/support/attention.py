@@ -71,15 +71,22 @@ def fold(key, coordinate):
     return x ^ x >> U64(31)
 
 
-def dropout_factors(mask, heads, p):
+def hash32(key, coordinate):
+    x = key.astype(np.uint32) + coordinate.astype(np.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ x >> 16) * np.uint32(0x21F0AAAD)
+    return (x ^ x >> 15 ^ (key >> U64(32)).astype(np.uint32)) * np.uint32(0x735A2D97)
+
+
+def dropout_factors(mask, heads, p, legacy_mask=False):
     """[heads, queries, keys], as kernels/random.h defines them."""
     sample, column = mask.cells()
     key = fold(fold(fold(0, SEED), STEP), SITE)
     rows = fold(fold(key, (FIRST_SAMPLE + sample) << 32 | column), FIRST_HEAD + np.arange(heads)[:, None])[..., None]
-    x = rows.astype(np.uint32) + column.astype(np.uint32) * np.uint32(0x9E3779B9)
-    x = (x ^ x >> 16) * np.uint32(0x21F0AAAD)
-    x = (x ^ x >> 15 ^ (rows >> U64(32)).astype(np.uint32)) * np.uint32(0x735A2D97)
-    return (x >= int(np.float32(p) * 2.0**32)) / (1 - p)
+    if legacy_mask:
+        draws = hash32(rows, column)
+    else:
+        draws = rows.astype(np.uint32) * hash32(key, column) + (rows >> U64(32)).astype(np.uint32)
+    return (draws >= int(np.float32(p) * 2.0**32)) / (1 - p)
 
 
 def rounding(dtype):
@@ -113,8 +120,8 @@ def split(qkv):
 class Problem:
     """Random inputs for a mask and heads = (groups, heads in a group, size)."""
 
-    def __init__(self, rng, mask, heads, dtype, p=0.0, spread=1.0):
-        self.mask, self.heads, self.dtype, self.p = mask, heads, dtype, p
+    def __init__(self, rng, mask, heads, dtype, p=0.0, spread=1.0, legacy_mask=False):
+        self.mask, self.heads, self.dtype, self.p, self.legacy_mask = mask, heads, dtype, p, legacy_mask
         (groups, per_group, size), self.tokens = heads, len(mask.cells()[0])
         self.qkv = rounding(dtype)(spread * rng.normal(size=(self.tokens, groups, per_group + 2, size)))
         self.d_out = rounding(dtype)(rng.normal(size=(self.tokens, *heads)))
@@ -123,12 +130,13 @@ class Problem:
         groups, per_group, _ = self.heads
         factors = 1.0
         if self.p:
-            factors = dropout_factors(self.mask, groups * per_group, self.p).reshape(groups, per_group, self.tokens, -1)
+            factors = dropout_factors(self.mask, groups * per_group, self.p, self.legacy_mask)
+            factors = factors.reshape(groups, per_group, self.tokens, -1)
         return dense_attention(*split(self.qkv), self.mask.seen(), self.d_out, factors, dtype)
 
     def run(self):
         qkv = megac.tensor(self.qkv.reshape(self.tokens, -1).astype(self.dtype)).requires_grad_()
-        out = _C.attention(qkv, self.mask.batch(), self.heads, self.p, SITE, FIRST_HEAD)
+        out = _C.attention(qkv, self.mask.batch(), self.heads, self.p, SITE, FIRST_HEAD, legacy_mask=self.legacy_mask)
         out.backward(megac.tensor(self.d_out.reshape(self.tokens, -1).astype(self.dtype)))
         dq, dk, dv = split(qkv.grad.numpy().astype(np.float64).reshape(self.qkv.shape))
         return {"out": out.numpy().astype(np.float64).reshape(self.d_out.shape), "dq": dq, "dk": dk, "dv": dv}

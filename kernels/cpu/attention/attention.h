@@ -66,8 +66,10 @@ MG_INLINE span padded(span s) { return (span){s.lo / PANEL * PANEL, mg_round_up(
 void find_scores(const block *b, span s, const float *x, int64_t rows, float scale, float *scores);
 /* out[i] += scale * the sum over the span of weights[i, j] * token j. */
 void mix(const block *b, span s, words weights, int64_t rows, float scale, float *out);
-/* factors[j] = 0 or the dropout's scale, over a span of keys. */
-void draw_factors(const mg_attention_args *a, const block *keys, span s, int64_t query, int head, float *factors);
+/* With dropout, the mg_column_key of each of a block's keys. */
+void hash_columns(const mg_attention_args *a, const block *keys, uint32_t *columns);
+/* factors[j] = 0 or the dropout's scale, over a span of those keys. */
+void draw_factors(const mg_attention_args *a, const uint32_t *columns, span s, int64_t query, int head, float *factors);
 
 /* ---- Rows of scores ---- */
 

@@ -18,6 +18,7 @@ typedef struct {
     float *dk, *dv;                /* over the block of keys */
     float *p, *ds, *panels;        /* over the tile of queries */
     block keys, values, keys_to_mix;
+    uint32_t columns[KEYS]; /* see hash_columns */
 } workspace;
 
 /* Scores become probabilities after dropout, and their gradients those of the scores. Other columns become 0. */
@@ -27,7 +28,7 @@ static void differentiate_row(const workspace *w, int64_t query, span wide, span
     const float lse = a->lse[(int64_t)w->head * a->queries + query], delta = w->delta[query - w->start];
     float factors[KEYS];
     if (a->dropout.threshold) {
-        draw_factors(a, &w->keys, seen, query, w->head, factors);
+        draw_factors(a, w->columns, seen, query, w->head, factors);
         multiply_rows(ds, factors, seen);
     }
     const int lo = (int)seen.lo, hi = (int)seen.hi;
@@ -130,6 +131,7 @@ static void backward_task(const void *context, int64_t task, float *scratch) {
         w.keys = pack_for_scores(a, a->k, leader(a, head), first, count, blocks);
         w.values = pack_for_scores(a, a->v, leader(a, head), first, count, blocks + size);
         w.keys_to_mix = pack_for_mixing(a, a->k, leader(a, head), first, count, blocks + 2 * size);
+        hash_columns(a, &w.keys, w.columns);
         fill(w.dk, 0, count * d, 0);
         fill(w.dv, 0, count * d, 0);
         for (int64_t query = a->runs.query_lo[first]; query < end_query; query += QUERIES)
@@ -173,5 +175,10 @@ int cpu_attention_backward(const mg_attention_args *a) {
     }
     if (parallel_for(sequences * head_count(a), workspace_floats(longest, d), backward_task, &job) < 0)
         return -1;
-    return grouped ? parallel_for(2 * mg_ceil_div(a->keys, KEYS) * a->groups, 0, gather_task, &job) : 0;
+    if (grouped && parallel_for(2 * mg_ceil_div(a->keys, KEYS) * a->groups, 0, gather_task, &job) < 0)
+        return -1;
+    for (int axis = 0; axis < a->rotary_axes; axis++)
+        if (cpu_rotary(&a->rotary[axis]) < 0)
+            return -1;
+    return 0;
 }

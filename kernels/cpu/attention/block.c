@@ -34,11 +34,22 @@ void mix(const block *b, span s, words weights, int64_t rows, float scale, float
                                     panel_floats(b->count), PANEL, scale, 1, out, out, d, d});
 }
 
-void draw_factors(const mg_attention_args *a, const block *keys, span s, int64_t query, int head, float *factors) {
+void hash_columns(const mg_attention_args *a, const block *keys, uint32_t *columns) {
+    for (int64_t j = 0; a->dropout.threshold && j < keys->count; j++)
+        columns[j] = mg_column_key(a->dropout, keys->first + j);
+}
+
+void draw_factors(const mg_attention_args *a, const uint32_t *columns, span s, int64_t query, int head,
+                  float *factors) {
     const mg_dropout dropout = a->dropout;
     const uint64_t key = mg_row_key(dropout, query, a->first_head + head);
-    const int64_t *place = dropout.place + keys->first;
+    if (dropout.legacy_mask) {
+#pragma omp simd
+        for (int64_t j = s.lo; j < s.hi; j++)
+            factors[j] = mg_keeps(dropout, key, columns[j]) ? dropout.scale : 0;
+        return;
+    }
 #pragma omp simd
     for (int64_t j = s.lo; j < s.hi; j++)
-        factors[j] = mg_keeps(dropout, key, (uint32_t)place[j]) ? dropout.scale : 0;
+        factors[j] = mg_keeps_product(dropout, key, columns[j]) ? dropout.scale : 0;
 }

@@ -10,8 +10,8 @@ typedef struct {
     int64_t tiles;
 } forward_job;
 
-static void attend_strip(const mg_attention_args *a, const block *keys, const block *values, int head, int64_t query,
-                         int64_t rows, const float *q, softmax *softmaxes, float *out) {
+static void attend_strip(const mg_attention_args *a, const block *keys, const block *values, const uint32_t *columns,
+                         int head, int64_t query, int64_t rows, const float *q, softmax *softmaxes, float *out) {
     _Alignas(64) float scores[STRIP * SCORE_STEP], factors[KEYS];
     const span all = span_of(keys, a->runs.lo + query, a->runs.hi + query, rows), wide = padded(all);
     if (all.lo == all.hi)
@@ -24,7 +24,7 @@ static void attend_strip(const mg_attention_args *a, const block *keys, const bl
         fill(row, seen.hi, wide.hi, -INFINITY);
         take_scores(softmaxes + i, row + wide.lo, wide.hi - wide.lo, out + i * a->head_size, a->head_size);
         if (a->dropout.threshold) {
-            draw_factors(a, keys, seen, query + i, head, factors);
+            draw_factors(a, columns, seen, query + i, head, factors);
             multiply_rows(row, factors, seen);
         }
     }
@@ -35,6 +35,7 @@ static void attend_tile(const mg_attention_args *a, int head, int64_t query, int
     const int64_t d = a->head_size, end = a->runs.hi[query + rows - 1];
     float *panels = scratch + block_floats(KEYS, d), *q = panels + block_floats(KEYS, d), *out = q + rows * d;
     softmax softmaxes[QUERIES];
+    uint32_t columns[KEYS];
     for (int64_t i = 0; i < rows; i++)
         softmaxes[i] = EMPTY_SOFTMAX;
     load_head(a, q, a->q, query, head, rows);
@@ -43,8 +44,9 @@ static void attend_tile(const mg_attention_args *a, int head, int64_t query, int
         const int64_t count = mg_min(KEYS, end - first);
         const block keys = pack_for_scores(a, a->k, leader(a, head), first, count, scratch);
         const block values = pack_for_mixing(a, a->v, leader(a, head), first, count, panels);
+        hash_columns(a, &keys, columns);
         for (int64_t i = 0; i < rows; i += STRIP)
-            attend_strip(a, &keys, &values, head, query + i, mg_min(STRIP, rows - i), q + i * d, softmaxes + i,
+            attend_strip(a, &keys, &values, columns, head, query + i, mg_min(STRIP, rows - i), q + i * d, softmaxes + i,
                          out + i * d);
     }
     for (int64_t i = 0; i < rows; i++)

@@ -12,6 +12,8 @@ using Args = mg_attention_args;
 
 int plain_forward(const Args &a);
 int plain_backward(const Args &a);
+// The calls in a.rotary, as passes of their own. Each backward pass ends with this, unless its kernels have done it.
+int rotate_gradients(const Args &a);
 
 // The rest need a 16-bit type, rows on 16-byte boundaries, and a head size that is a multiple of 8, up to this.
 constexpr int MAX_TILED_HEAD = 128;
@@ -92,5 +94,13 @@ struct Notes {
 };
 // `data` is NULL after a failure.
 Notes take_notes(const Args &a);
+
+// Entry j holds the mg_column_key of keys j, j + 1, j + 8 and j + 9, which are a lane's four in 16 columns of scores.
+// With an entry for every j, a tile may start at any key.
+struct alignas(16) ColumnKeys {
+    uint32_t keys[2][2];
+};
+// Sets *columns to an array that reaches a whole tile past the last key, or to NULL without dropout.
+int hash_columns(const Args &a, const ColumnKeys **columns);
 
 } // namespace attention

@@ -1,5 +1,6 @@
 // Chooses the attention kernel for a problem. MEGAC_CUDA_ATTENTION names the most specialised one allowed.
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "attention.cuh"
@@ -26,8 +27,14 @@ bool rows_aligned(const Args &a, const mg_heads &x, int tokens, int heads) {
     return aligned(x.data) && strides % PACK == 0;
 }
 
+bool is_tiled_head(int size) { return size % PACK == 0 && size <= MAX_TILED_HEAD; }
+// Code for sm_90a runs on that one architecture.
+bool is_hopper_card() { return card.major == 9 && card.minor == 0; }
+// A narrower head would be half padding or more.
+constexpr int MIN_HOPPER_HEAD = 40;
+
 bool suits_tensor_cores(const Args &a) {
-    return a.dtype != MG_F32 && a.head_size % PACK == 0 && a.head_size <= MAX_TILED_HEAD && aligned(a.out, a.d_out) &&
+    return a.dtype != MG_F32 && is_tiled_head(a.head_size) && aligned(a.out, a.d_out) &&
            rows_aligned(a, a.q, a.queries, a.heads_per_group) && rows_aligned(a, a.dq, a.queries, a.heads_per_group) &&
            rows_aligned(a, a.k, a.keys, 1) && rows_aligned(a, a.dk, a.keys, 1) && rows_aligned(a, a.v, a.keys, 1) &&
            rows_aligned(a, a.dv, a.keys, 1);
@@ -55,17 +62,43 @@ Kernel choose(const Args &a) {
         return std::min(most, PLAIN);
     if (is_decoding(a))
         return DECODE;
-    // Code for sm_90a runs on that one architecture. A head of 32 would be half padding.
-    if (most == MMA || card.major != 9 || card.minor != 0 || a.head_size <= 32)
+    if (most == MMA || !is_hopper_card() || a.head_size < MIN_HOPPER_HEAD)
         return MMA;
     const int sound = hopper_is_sound(a);
     return sound < 0 ? FAILED : sound ? HOPPER : MMA;
 }
 
 } // namespace
+
+int rotate_gradients(const Args &a) {
+    for (int axis = 0; axis < a.rotary_axes; axis++)
+        if (cuda_rotary(&a.rotary[axis]) < 0)
+            return -1;
+    return 0;
+}
+
 } // namespace attention
 
 using namespace attention;
+
+const char *cuda_why_slow_attention(mg_dtype dtype, int head_size) {
+    static char sentence[256];
+    const char *const SLOW = "without tensor cores, which is many times slower";
+    if (!is_tiled_head(head_size))
+        snprintf(sentence, sizeof sentence,
+                 "attention with a head size of %d runs %s. They take %shead sizes that are multiples of %d, up to %d",
+                 head_size, SLOW, dtype == MG_F32 ? "--bf16 or --fp16, and " : "", PACK, MAX_TILED_HEAD);
+    else if (dtype == MG_F32)
+        snprintf(sentence, sizeof sentence, "attention in float32 runs %s. They take --bf16 or --fp16", SLOW);
+    else if (is_hopper_card() && head_size < MIN_HOPPER_HEAD)
+        snprintf(sentence, sizeof sentence,
+                 "attention with a head size of %d runs on the slower mma.sync kernels. Hopper's take head sizes from "
+                 "%d to %d, and are fastest at 64 and 128",
+                 head_size, MIN_HOPPER_HEAD, MAX_TILED_HEAD);
+    else
+        return nullptr;
+    return sentence;
+}
 
 int cuda_attention_forward(const mg_attention_args *a) {
     switch (choose(*a)) {

@@ -34,7 +34,7 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
     const Visible visible = {{first, first}, {end, end}};
     Softmax softmax;
     float out[1][D / 2] = {}, lse[2];
-    shared.keys.template for_each<WARP>(a, group, first, end, [&](int key, const Row<T, D> *k, const Row<T, D> *v) {
+    shared.keys.template for_each<WARP>(a, nullptr, group, first, end, [&](int key, auto *k, auto *v, auto *) {
         float scores[1][KEYS / 2] = {};
         multiply_transposed(scores, shared.q, k);
         visible.mask(scores[0], key);

@@ -1,6 +1,6 @@
 // Attention's arithmetic on accumulators, whose layout tiles.cuh describes.
 #pragma once
-#include "attention.cuh"
+#include "dropout.cuh"
 
 namespace attention {
 
@@ -73,23 +73,6 @@ struct Softmax {
     }
 };
 
-DEVICE float dropout_scale(const Args &a) { return a.dropout.threshold ? a.dropout.scale : 1; }
-DEVICE uint32_t key_column(const Args &a, int key) { return uint32_t(a.dropout.place[min(key, a.keys - 1)]); }
-
-// Zeroes the values that dropout takes, where rows are queries and columns keys. The caller scales the rest.
-template <int R> DEVICE void drop(const Args &a, float (&x)[R], int head, int first_query, int first_key) {
-    if (!a.dropout.threshold)
-        return;
-    uint64_t keys[2];
-#pragma unroll
-    for (int r = 0; r < 2; r++)
-        keys[r] = mg_row_key(a.dropout, min(first_query + lane_row() + 8 * r, a.queries - 1), a.first_head + head);
-#pragma unroll
-    for (int i = 0; i < R; i++)
-        if (!mg_keeps(a.dropout, keys[row_of(i)], key_column(a, first_key + lane_column() + column(i))))
-            x[i] = 0;
-}
-
 // ---- Backward, transposed: rows are keys, and columns the queries of `notes` ----
 
 // The lane's entry for value i, from an array of QueryNotes.
@@ -99,17 +82,19 @@ template <int R> DEVICE void drop(const Args &a, float (&x)[R], int head, int fi
 // Turns scores into probabilities, and negates those that dropout takes. None of this needs dp, so it can run while
 // that product does.
 template <int R>
-DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const QueryNotes *notes, int first_key) {
+DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const QueryNotes *notes,
+                                    const KeyDropout &dropout) {
 #pragma unroll
     for (int i = 0; i < R; i++)
         scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -NOTE(notes, lse, i)));
     if (!a.dropout.threshold)
         return;
-    const uint32_t columns[2] = {key_column(a, first_key + lane_row()), key_column(a, first_key + lane_row() + 8)};
+    with_mask(a.dropout, [&](auto keeps) {
 #pragma unroll
-    for (int i = 0; i < R; i++)
-        if (!mg_keeps(a.dropout, NOTE(notes, dropout_key, i), columns[row_of(i)]))
-            scores[i] = -scores[i];
+        for (int i = 0; i < R; i++)
+            if (!keeps(NOTE(notes, dropout_key, i), dropout.column_keys[row_of(i)]))
+                scores[i] = -scores[i];
+    });
 }
 
 // The operands of the last products: the probabilities that dropout keeps, and the gradient of the scaled scores.

@@ -85,11 +85,11 @@ template <class T, int D> DEVICE void produce(const Params &params, Shared<T, D>
 // The fences order the bulk copies, which go through another proxy, with the counter.
 DEVICE void wait_for_turn(const int *counter, int turn) {
     poll([&] { return load_acquire(counter) == turn; });
-    PTX_ASM("fence.proxy.async.global;" ::: "memory");
+    ptx::fence_proxy_async_global();
 }
 DEVICE void end_turn(int *counter, int turn) {
     ptx::bulk_wait<0>();
-    PTX_ASM("fence.proxy.async.global;" ::: "memory");
+    ptx::fence_proxy_async_global();
     store_release(counter, turn + 1);
 }
 
@@ -153,6 +153,7 @@ template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D>
             return;
         const int first = work.first_owned + 16 * warp;
         const Visible visible = Visible::of(a.runs.query_lo, a.runs.query_hi, first, a.keys);
+        const KeyDropout dropout = KeyDropout::of(a, first);
         float dk[D / 2] = {}, dv[D / 2] = {};
 #pragma unroll 1
         for (int step = 0; step < work.steps; step++, use++) {
@@ -163,7 +164,7 @@ template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D>
             start_transposed_product(dp, shared.v, 64 * consumer, shared.d_out[stage]);
             ptx::wgmma_wait<1>(p);
             visible.mask(p, query_of<D>(work, step));
-            scores_to_probabilities(a, p, shared.notes[stage], first);
+            scores_to_probabilities(a, p, shared.notes[stage], dropout);
             ptx::wgmma_wait<0>(dp, p);
             ScoreGradients<T, N / 2> operands(a, p, dp, shared.notes[stage]);
 
@@ -278,7 +279,9 @@ template <class T, int D> int backward(const Args &a, int blocks) {
     if (launch("attention's dq", store_dq<T, D>, shares, CONSUMERS, 0, a, params.sums) < 0)
         return -1;
     const dim3 grid(mg_ceil_div(part / a.heads_per_group / PACK, 256), 2);
-    return parts ? launch("attention's dk and dv", sum_over_heads<T>, grid, 256, 0, a, parts) : 0;
+    return parts && launch("attention's dk and dv", sum_over_heads<T>, grid, 256, 0, a, parts) < 0
+               ? -1
+               : rotate_gradients(a);
 }
 
 } // namespace

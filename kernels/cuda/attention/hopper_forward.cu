@@ -13,11 +13,14 @@ struct Params {
     Args a;
     TileOrder order;
     int *ticket;
+    const ColumnKeys *columns; // NULL without dropout
 };
 
 template <class T, int D> struct Shared {
     Tile<T, D, QUERIES> q;
     Tile<T, D, KEYS> k[STAGES], v[STAGES];
+    // They arrive with k, but are read after its buffer is released, so they go round twice as many buffers.
+    ColumnKeys columns[2 * STAGES][KEYS];
     Ring<1> q_ring; // also guards `work`
     Ring<STAGES> k_ring, v_ring;
     Work work;
@@ -39,21 +42,30 @@ template <class T, int D> DEVICE void produce(const Params &params, Shared<T, D>
         const int first = (params.order.tiles - 1 - pair.tile) * QUERIES, group = pair.head / a.heads_per_group;
         const int first_key = a.runs.lo[first];
         const int steps = (a.runs.hi[min(first + QUERIES, a.queries) - 1] - first_key + KEYS - 1) / KEYS;
-        auto load = [&](auto &tiles, auto &ring, const CUtensorMap &map, int step) {
-            ring.wait_until_empty(use + step);
-            tiles[(use + step) % STAGES].load(map, group, 0, first_key + step * KEYS,
-                                              ring.fill(use + step, sizeof tiles[0]));
+        auto load_k = [&](int step) {
+            const int key = first_key + step * KEYS, column_bytes = params.columns ? sizeof shared.columns[0] : 0;
+            shared.k_ring.wait_until_empty(use + step);
+            uint64_t *arrived = shared.k_ring.fill(use + step, sizeof shared.k[0] + column_bytes);
+            shared.k[(use + step) % STAGES].load(params.k, group, 0, key, arrived);
+            if (column_bytes)
+                ptx::bulk_load(shared.columns[(use + step) % (2 * STAGES)], params.columns + key, column_bytes,
+                               arrived);
+        };
+        auto load_v = [&](int step) {
+            shared.v_ring.wait_until_empty(use + step);
+            shared.v[(use + step) % STAGES].load(params.v, group, 0, first_key + step * KEYS,
+                                                 shared.v_ring.fill(use + step, sizeof shared.v[0]));
         };
         // In the order in which the buffers fall free.
-        load(shared.k, shared.k_ring, params.k, 0);
+        load_k(0);
         shared.q_ring.wait_until_empty(item);
         shared.work = {pair.head, first, first_key, steps};
         shared.q.load(params.q, group, pair.head % a.heads_per_group, first, shared.q_ring.fill(item, sizeof shared.q));
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             if (step + 1 < steps)
-                load(shared.k, shared.k_ring, params.k, step + 1);
-            load(shared.v, shared.v_ring, params.v, step);
+                load_k(step + 1);
+            load_v(step);
         }
         use += steps;
     }
@@ -68,6 +80,7 @@ template <class T, int D>
 DEVICE void attend(const Args &a, Shared<T, D> &shared, const Work work, int warp, unsigned item, unsigned use) {
     const int consumer = warp / 4, first = work.first_owned + 16 * warp;
     const Visible visible = Visible::of(a.runs.lo, a.runs.hi, first, a.queries);
+    const QueryDropout dropout = QueryDropout::of(a, work.head, first);
     Softmax softmax;
     float scores[KEYS / 2], out[D / 2] = {};
     uint32_t p[KEYS / 16][4];
@@ -82,10 +95,9 @@ DEVICE void attend(const Args &a, Shared<T, D> &shared, const Work work, int war
         shared.k_ring.release(use + step);
         if (step + 1 == work.steps)
             shared.q_ring.release(item);
-        const int key = work.first_streamed + step * KEYS;
-        visible.mask(scores, key);
+        visible.mask(scores, work.first_streamed + step * KEYS);
         softmax.update(scores, a.scale * LOG2_E);
-        drop(a, scores, work.head, first, key);
+        dropout.drop(a, scores, shared.columns[(use + step) % (2 * STAGES)]);
     };
 
     shared.k_ring.wait_until_full(use);
@@ -157,7 +169,7 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_attention(const __gr
 
 int hopper_forward(const Args &a, int blocks) {
     Params params = {{}, {}, {}, a, TileOrder(a, head_count(a), QUERIES), new_counters(1)};
-    if (!params.ticket)
+    if (!params.ticket || hash_columns(a, &params.columns) < 0)
         return -1;
     if (map_heads(&params.q, a, a.q, a.heads_per_group, a.queries, QUERIES) < 0 ||
         map_heads(&params.k, a, a.k, 1, a.keys, KEYS) < 0 || map_heads(&params.v, a, a.v, 1, a.keys, KEYS) < 0)

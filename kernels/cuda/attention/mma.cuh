@@ -49,15 +49,19 @@ DEVICE void multiply(float (&x)[M][D / 2], const float (&weights)[M][R], const R
 
 template <class T, int D, int KEYS> struct KeyStages {
     Row<T, D> k[2][KEYS], v[2][KEYS];
+    ColumnKeys columns[2][KEYS];
 
-    // Calls use(first key, k, v) for each tile of a group's keys [first, end).
-    template <int THREADS, class Use> DEVICE void for_each(const Args &a, int group, int first, int end, Use use) {
+    // Calls use(first key, k, v, column keys) for each tile of a group's keys [first, end).
+    template <int THREADS, class Use>
+    DEVICE void for_each(const Args &a, const ColumnKeys *all_columns, int group, int first, int end, Use use) {
         auto copy = [&](int step, int stage) {
             copy_tile<THREADS>(k[stage], key_head<T>(a.k, group), first + step * KEYS, end, a.head_size);
             copy_tile<THREADS>(v[stage], key_head<T>(a.v, group), first + step * KEYS, end, a.head_size);
+            if (all_columns && threadIdx.x < KEYS)
+                ptx::cp_async(&columns[stage][threadIdx.x], all_columns + first + step * KEYS + threadIdx.x);
         };
         in_two_stages((end - first + KEYS - 1) / KEYS, copy,
-                      [&](int step, int stage) { use(first + step * KEYS, k[stage], v[stage]); });
+                      [&](int step, int stage) { use(first + step * KEYS, k[stage], v[stage], columns[stage]); });
     }
 };
 

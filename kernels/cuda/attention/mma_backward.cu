@@ -16,7 +16,8 @@ template <class T, int D> struct QueryShared {
 };
 
 template <class T, int D>
-__global__ void __launch_bounds__(THREADS) mma_query_gradients(const Args a, const TileOrder order, const Notes notes) {
+__global__ void __launch_bounds__(THREADS)
+    mma_query_gradients(const Args a, const TileOrder order, const Notes notes, const ColumnKeys *all_columns) {
     constexpr int KEYS = STREAMED<D>;
     auto &shared = *ptx::dynamic_smem<QueryShared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
@@ -28,15 +29,16 @@ __global__ void __launch_bounds__(THREADS) mma_query_gradients(const Args a, con
     const QueryNotes &mine = *notes.of(head, first + row);
     const int at = row % QueryNotes::QUERIES + lane_row();
     const float lse[2] = {mine.lse[at], mine.lse[at + 8]}, delta[2] = {mine.delta[at], mine.delta[at + 8]};
+    const QueryDropout dropout = {{mine.dropout_key[at], mine.dropout_key[at + 8]}};
     float dq[1][D / 2] = {};
-    auto add_keys = [&](int key, const Row<T, D> *k, const Row<T, D> *v) {
+    auto add_keys = [&](int key, const Row<T, D> *k, const Row<T, D> *v, const ColumnKeys *columns) {
         if (!__any_sync(ALL_LANES, visible.meets(key, key + KEYS)))
             return;
         float scores[1][KEYS / 2] = {}, dp[1][KEYS / 2] = {};
         multiply_transposed(scores, shared.q + row, k);
         multiply_transposed(dp, shared.d_out + row, v);
         visible.mask(scores[0], key);
-        drop(a, dp[0], head, first + row, key);
+        dropout.drop(a, dp[0], columns);
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++) {
             const float p = ptx::ex2_approx(fmaf(scores[0][i], a.scale * LOG2_E, -lse[row_of(i)]));
@@ -44,7 +46,7 @@ __global__ void __launch_bounds__(THREADS) mma_query_gradients(const Args a, con
         }
         multiply(dq, dp, k);
     };
-    shared.keys.template for_each<THREADS>(a, head / a.heads_per_group, a.runs.lo[first],
+    shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.runs.lo[first],
                                            a.runs.hi[min(first + OWNED, a.queries) - 1], add_keys);
     store_rows(query_head<T>(a, a.dq, head), first + row, a.queries, a.head_size, dq[0], a.scale);
 }
@@ -77,6 +79,7 @@ __global__ void __launch_bounds__(THREADS) mma_key_gradients(const Args a, const
     };
 
     const Visible visible = Visible::of(a.runs.query_lo, a.runs.query_hi, first + row, a.keys);
+    const KeyDropout dropout = KeyDropout::of(a, first + row);
     float dk[1][D / 2] = {}, dv[1][D / 2] = {};
     in_two_stages(tiles * a.heads_per_group, copy, [&](int step, int stage) {
         const int query = query_of(step);
@@ -86,7 +89,7 @@ __global__ void __launch_bounds__(THREADS) mma_key_gradients(const Args a, const
         multiply_transposed(p, shared.k + row, shared.q[stage]);
         multiply_transposed(dp, shared.v + row, shared.d_out[stage]);
         visible.mask(p[0], query);
-        scores_to_probabilities(a, p[0], shared.notes[stage], first + row);
+        scores_to_probabilities(a, p[0], shared.notes[stage], dropout);
         const ScoreGradients<T, QUERIES / 2> operands(a, p[0], dp[0], shared.notes[stage]);
         multiply(dv, &operands.kept, shared.d_out[stage]);
         multiply(dk, &operands.d_scores, shared.q[stage]);
@@ -100,13 +103,16 @@ __global__ void __launch_bounds__(THREADS) mma_key_gradients(const Args a, const
 int mma_backward(const Args &a) {
     const Notes notes = take_notes(a);
     const TileOrder queries(a, head_count(a), OWNED), keys(a, a.groups, OWNED);
-    return !notes.data ? -1 : with_mma_head(a, [&](auto type, auto width) {
+    const ColumnKeys *columns;
+    return !notes.data || hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
         using T = decltype(type);
         if (launch("attention's dq", mma_query_gradients<T, width>, queries.count(), THREADS,
-                   sizeof(QueryShared<T, width>), a, queries, notes) < 0)
+                   sizeof(QueryShared<T, width>), a, queries, notes, columns) < 0)
             return -1;
-        return launch("attention's dk and dv", mma_key_gradients<T, width>, keys.count(), THREADS,
-                      sizeof(KeyShared<T, width>), a, keys, notes);
+        if (launch("attention's dk and dv", mma_key_gradients<T, width>, keys.count(), THREADS,
+                   sizeof(KeyShared<T, width>), a, keys, notes) < 0)
+            return -1;
+        return rotate_gradients(a);
     });
 }
 

@@ -14,7 +14,8 @@ template <class T, int D> struct Shared {
 };
 
 template <class T, int D>
-__global__ void __launch_bounds__(THREADS) mma_attention(const Args a, const TileOrder order) {
+__global__ void __launch_bounds__(THREADS)
+    mma_attention(const Args a, const TileOrder order, const ColumnKeys *all_columns) {
     constexpr int KEYS = Shared<T, D>::KEYS;
     auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
@@ -22,12 +23,15 @@ __global__ void __launch_bounds__(THREADS) mma_attention(const Args a, const Til
     copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.head_size);
 
     Visible visible[M];
+    QueryDropout dropout[M];
     Softmax softmax[M];
     float out[M][D / 2] = {};
 #pragma unroll
-    for (int m = 0; m < M; m++)
+    for (int m = 0; m < M; m++) {
         visible[m] = Visible::of(a.runs.lo, a.runs.hi, first + row + 16 * m, a.queries);
-    auto attend = [&](int key, const Row<T, D> *k, const Row<T, D> *v) {
+        dropout[m] = QueryDropout::of(a, head, first + row + 16 * m);
+    }
+    auto attend = [&](int key, const Row<T, D> *k, const Row<T, D> *v, const ColumnKeys *columns) {
         if (!__any_sync(ALL_LANES, visible[0].meets(key, key + KEYS) || visible[1].meets(key, key + KEYS)))
             return;
         float scores[M][KEYS / 2] = {};
@@ -37,11 +41,11 @@ __global__ void __launch_bounds__(THREADS) mma_attention(const Args a, const Til
             visible[m].mask(scores[m], key);
             softmax[m].update(scores[m], a.scale * LOG2_E);
             scale_rows(out[m], softmax[m].decay);
-            drop(a, scores[m], head, first + row + 16 * m, key);
+            dropout[m].drop(a, scores[m], columns);
         }
         multiply(out, scores, v);
     };
-    shared.keys.template for_each<THREADS>(a, head / a.heads_per_group, a.runs.lo[first],
+    shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.runs.lo[first],
                                            a.runs.hi[min(first + QUERIES, a.queries) - 1], attend);
 #pragma unroll
     for (int m = 0; m < M; m++)
@@ -52,9 +56,11 @@ __global__ void __launch_bounds__(THREADS) mma_attention(const Args a, const Til
 
 int mma_forward(const Args &a) {
     const TileOrder order(a, head_count(a), QUERIES);
-    return with_mma_head(a, [&](auto type, auto width) {
+    const ColumnKeys *columns;
+    return hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
         using T = decltype(type);
-        return launch("attention", mma_attention<T, width>, order.count(), THREADS, sizeof(Shared<T, width>), a, order);
+        return launch("attention", mma_attention<T, width>, order.count(), THREADS, sizeof(Shared<T, width>), a, order,
+                      columns);
     });
 }
 

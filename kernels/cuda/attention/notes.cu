@@ -1,4 +1,4 @@
-// The first kernel of a tiled backward pass: fills QueryNotes. Memory-bound; it reads `out` and `d_out` once.
+// What the tiled kernels find computed for them: QueryNotes, which reads `out` and `d_out` once, and ColumnKeys.
 #include "attention.cuh"
 
 namespace attention {
@@ -35,7 +35,26 @@ __global__ void __launch_bounds__(LANES *QueryNotes::QUERIES) note_queries(const
     mine.dropout_key[at] = exists && a.dropout.threshold ? mg_row_key(a.dropout, query, a.first_head + head) : 0;
 }
 
+__global__ void note_columns(const mg_dropout dropout, int keys, ColumnKeys *columns) {
+    ColumnKeys four;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        four.keys[i / 2][i % 2] = mg_column_key(dropout, mg_min(global_thread() + i / 2 * 8 + i % 2, keys - 1));
+    columns[global_thread()] = four;
+}
+
 } // namespace
+
+int hash_columns(const Args &a, const ColumnKeys **columns) {
+    constexpr int TILE = 128;
+    *columns = nullptr;
+    if (!a.dropout.threshold)
+        return 0;
+    const int64_t tiles = mg_ceil_div(a.keys, TILE) + 1;
+    ColumnKeys *all = scratch<ColumnKeys>(tiles * TILE);
+    *columns = all;
+    return all ? launch("attention's dropout keys", note_columns, tiles, TILE, 0, a.dropout, a.keys, all) : -1;
+}
 
 Notes take_notes(const Args &a) {
     const int per_head = int(mg_round_up(a.queries, 128) / QueryNotes::QUERIES), count = per_head * head_count(a);

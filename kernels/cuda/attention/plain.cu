@@ -20,7 +20,7 @@ DEVICE float dropout_factor(const Args &a, int query, int head, int key) {
     if (!dropout.threshold)
         return 1;
     const uint64_t row_key = mg_row_key(dropout, query, a.first_head + head);
-    return mg_keeps(dropout, row_key, uint32_t(dropout.place[key])) ? dropout.scale : 0;
+    return mg_keeps_score(dropout, row_key, mg_column_key(dropout, key)) ? dropout.scale : 0;
 }
 
 // A sum of vectors, in shared memory. A lane touches only its own channels.
@@ -147,8 +147,10 @@ int plain_backward(const Args &a) {
         if (launch("plain attention's dq", plain_query_gradients<T>, head_count(a) * a.queries, WARP, bytes, a,
                    deltas) < 0)
             return -1;
-        return launch("plain attention's dk and dv", plain_key_gradients<T>, a.groups * a.keys, WARP, 2 * bytes, a,
-                      deltas);
+        if (launch("plain attention's dk and dv", plain_key_gradients<T>, a.groups * a.keys, WARP, 2 * bytes, a,
+                   deltas) < 0)
+            return -1;
+        return rotate_gradients(a);
     });
 }
 

@@ -1,0 +1,65 @@
+// Attention's dropout on accumulators. A score costs one multiply-add, a comparison and a selection: the hashes of its
+// query and of its key are computed once, outside the loops.
+#pragma once
+#include "attention.cuh"
+
+namespace attention {
+
+DEVICE float dropout_scale(const Args &a) { return a.dropout.threshold ? a.dropout.scale : 1; }
+
+// Calls body(keeps), with keeps(row key, column key) for the mask in use. The choice stays outside the body's loops.
+template <class Body> DEVICE void with_mask(const mg_dropout &dropout, Body body) {
+    if (dropout.legacy_mask)
+        body([&](uint64_t row, uint32_t column) { return mg_keeps(dropout, row, column); });
+    else
+        body([&](uint64_t row, uint32_t column) { return mg_keeps_product(dropout, row, column); });
+}
+
+// For accumulators whose rows are queries: the row keys of a lane's two.
+struct QueryDropout {
+    uint64_t row_keys[2] = {};
+
+    // For a warp's queries from `first` on.
+    static DEVICE QueryDropout of(const Args &a, int head, int first) {
+        QueryDropout mine;
+#pragma unroll
+        for (int r = 0; r < 2; r++)
+            if (a.dropout.threshold)
+                mine.row_keys[r] =
+                    mg_row_key(a.dropout, min(first + lane_row() + 8 * r, a.queries - 1), a.first_head + head);
+        return mine;
+    }
+
+    // Zeroes the values that dropout takes; the caller scales the rest. `columns` starts at the first column's key.
+    template <int R> DEVICE void drop(const Args &a, float (&x)[R], const ColumnKeys *columns) const {
+        if (!a.dropout.threshold)
+            return;
+        with_mask(a.dropout, [&](auto keeps) {
+#pragma unroll
+            for (int first = 0; first < R; first += 8) {
+                const ColumnKeys four = columns[lane_column() + column(first)];
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    if (!keeps(row_keys[row_of(i)], four.keys[i / 4][i % 2]))
+                        x[first + i] = 0;
+            }
+        });
+    }
+};
+
+// For accumulators whose rows are keys: the column keys of a lane's two.
+struct KeyDropout {
+    uint32_t column_keys[2] = {};
+
+    // For a warp's keys from `first` on.
+    static DEVICE KeyDropout of(const Args &a, int first) {
+        KeyDropout mine;
+#pragma unroll
+        for (int r = 0; r < 2; r++)
+            if (a.dropout.threshold)
+                mine.column_keys[r] = mg_column_key(a.dropout, min(first + lane_row() + 8 * r, a.keys - 1));
+        return mine;
+    }
+};
+
+} // namespace attention

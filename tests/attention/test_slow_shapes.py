@@ -1,0 +1,44 @@
+"""A model whose attention misses the fastest kernels is told why."""
+
+import pytest
+from support.simulator import needs_simulator, run_python
+
+from megac import bfloat16, float32
+from megac.model import ModelConfig
+from megac.training.slow_kernels import slow_kernels
+
+
+def config(size, dtype=bfloat16, **settings):
+    shape = {"num_layers": 1, "hidden_size": 128, "num_attention_heads": 2, "vocab_size": 8, "kv_channels": size}
+    return ModelConfig(**shape, position_embedding_type="none", params_dtype=dtype, **settings)
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    "size, dtype, words",
+    [
+        (64, float32, ["float32", "without tensor cores", "--bf16"]),
+        (36, bfloat16, ["head size of 36", "without tensor cores", "multiples of 8, up to 128"]),
+        (256, float32, ["head size of 256", "--bf16", "up to 128"]),
+        (32, bfloat16, ["head size of 32", "mma.sync", "from 40 to 128"]),
+    ],
+    ids=str,
+)
+def test_the_cause_and_the_cure_are_named(cuda, size, dtype, words):
+    (sentence,) = slow_kernels(config(size, dtype))
+    assert [word for word in words if word not in sentence] == []
+
+
+def test_fast_shapes_and_models_without_attention_hear_nothing(cuda):
+    assert [slow_kernels(config(size)) for size in (40, 64, 80, 128)] == [[]] * 4
+    assert slow_kernels(config(36, hybrid_layer_pattern="-")) == []
+
+
+def test_the_cpu_has_no_slow_shapes():
+    assert slow_kernels(config(36, float32)) == []
+
+
+@needs_simulator
+def test_a_narrow_head_is_not_slow_before_hopper(cuda):
+    program = "import megac; megac.set_device('cuda'); print(megac._C.why_slow_attention(megac.bfloat16, 32))"
+    assert run_python("-c", program, CUDASIM_MAJOR="8").stdout == "None\n"
