@@ -35,27 +35,30 @@ class Encoder:
     append_eod: bool
     split_sentences: Callable[[str], list[str]] | None = None
 
-    def _sequences(self, texts: list[str]) -> list[list[int]]:
+    def _add_document(self, texts: list[str], result: Encoded) -> None:
         if self.split_sentences:
             texts = [sentence for text in texts for sentence in self.split_sentences(text)]
+        first = len(result.lengths)
         # An empty text stays empty, even if the tokenizer would put a special token in front.
-        sequences = [ids for text in texts if text and (ids := self.tokenizer.tokenize(text))]
-        if sequences and self.append_eod:
-            sequences[-1].append(self.tokenizer.eod)
-        return sequences
+        for text in filter(None, texts):
+            start = len(result.tokens)
+            for ids in self.tokenizer.tokenize_in_parts(text):
+                result.tokens.fromlist(ids)
+            if len(result.tokens) > start:
+                result.lengths.append(len(result.tokens) - start)
+        result.sizes.append(len(result.lengths) - first)
+        if result.sizes[-1] and self.append_eod:
+            result.tokens.append(self.tokenizer.eod)
+            result.lengths[-1] += 1
 
     def __call__(self, chunk: list[Record]) -> list[Encoded]:
         results = [Encoded() for _ in self.keys]
         for record in chunk:
             for result, texts in zip(results, record.texts(self.keys), strict=True):
                 try:
-                    sequences = self._sequences(texts)
+                    self._add_document(texts, result)
                 except InputError as error:
                     raise InputError(f"{record.place}: {error}") from None
-                for ids in sequences:
-                    result.tokens.fromlist(ids)
-                result.lengths += map(len, sequences)
-                result.sizes.append(len(sequences))
         return results
 
 

@@ -29,7 +29,7 @@ class GLMTokenizer(Tokenizer):
         if len(set(self.ids)) < len(self.ids) or not all(0 <= token < 2**31 - 1 for token in self.ids):
             raise InputError(f"--glm-special-ids are {list(self.ids)}, expected six different ids below 2^31 - 1")
         self.vocab_size, self.eod, self.pad = max(base.vocab_size, max(self.ids) + 1), base.eod, base.pad
-        self._library = base._library
+        self._library, self._is_bpe = base._library, base._is_bpe
         self._markers = {"[MASK]": self.ids.mask, "[gMASK]": self.ids.gmask, "[sMASK]": self.ids.smask}
         self._names = {token: name for name, token in self._markers.items()}
         self._names |= {self.ids.sop: "<sop>", self.ids.eop: "<eop>"}
@@ -43,9 +43,7 @@ class GLMTokenizer(Tokenizer):
 
     def tokenize_plain(self, text: str) -> list[int]:
         """Without markers, and without the tokens that the base puts around every text."""
-        ids, around = self.base.tokenize(text), self.base.tokenize("")
-        before = next(count for count in range(len(around), -1, -1) if ids[:count] == around[:count])
-        return ids[before : len(ids) - len(around) + before]
+        return self.base.tokenize_bare(text)
 
     def _is_special(self, token: int) -> bool:
         return token in self._names or token >= self.base.vocab_size

@@ -57,6 +57,7 @@ def load_tokenizer(folder: FilePath, description: Mapping[str, Any]) -> Tokenize
     try:
         paths = {argument: Path(folder, Path(name).name) for argument, name in description["paths"].items()}
         tokenizer = _class(description["type"])(**paths, **description["settings"])
+        tokenizer.imported = {name: dict(record) for name, record in description.get("imported", {}).items()}
         return GLMTokenizer(tokenizer, description["glm_ids"]) if "glm_ids" in description else tokenizer
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder}: the tokenizer's description is damaged ({error!r})") from None

@@ -1,15 +1,19 @@
 """What every tokenizer offers, and the two that need no files."""
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import count
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 from megac.errors import InputError
 from megac.textfiles import FilePath
+from megac.tokenizer import cutting
 from megac.tokenizer.fingerprints import Fingerprint, digest
+
+GENERATION = "generation_config.json"
 
 
 def _byte_letters() -> str:
@@ -34,7 +38,11 @@ class Tokenizer:
     vocab_size: int  # the largest id + 1
     eod: int
     pad: int | None = None  # only if it is no other special token
+    # The settings of an imported model that are not its architecture, by the name of their file. They are kept here
+    # because the tokenizer passes from each checkpoint to the next, and so to generation and to an export.
+    imported: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     _library = "custom"
+    _is_bpe = False
 
     def __init__(self, paths: dict[str, str] | None = None, **settings: Any) -> None:
         self.paths, self.settings = paths or {}, settings
@@ -46,6 +54,36 @@ class Tokenizer:
 
     def tokenize(self, text: str) -> list[int]:
         raise NotImplementedError
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids that end a generated text: `eod`, and any others that an imported model names."""
+        named = self.imported.get(GENERATION, {}).get("eos_token_id")
+        ids = [self.eod, *(named if isinstance(named, list) else [named])]
+        return list(dict.fromkeys(token for token in ids if type(token) is int and 0 <= token < self.vocab_size))
+
+    @cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """The ids that are put before and after every text."""
+        if not (both := self.tokenize("")):
+            return [], []
+        ids = self.tokenize("0")
+        before = next(count for count in range(len(both), -1, -1) if ids[:count] == both[:count])
+        return both[:before], both[before:]
+
+    def tokenize_bare(self, text: str) -> list[int]:
+        """Without the ids that are put around every text."""
+        ids, (before, after) = self.tokenize(text), self.around
+        return ids[len(before) : len(ids) - len(after)]
+
+    def tokenize_in_parts(self, text: str) -> Iterator[list[int]]:
+        """The ids of `tokenize`, some at a time, in memory that does not grow with the text."""
+        if len(text) <= cutting.PART:
+            yield self.tokenize(text)
+            return
+        yield list(self.around[0])
+        yield from cutting.in_parts(self.tokenize_bare, text, self._is_bpe)
+        yield list(self.around[1])
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """Valid text for any ids of the vocabulary: a broken character becomes U+FFFD."""
@@ -94,9 +132,10 @@ class Tokenizer:
     def save(self, folder: FilePath) -> dict[str, Any]:
         """Writes the tokenizer's files, and returns the JSON description that `load_tokenizer` takes."""
         for name, content in self.files.items():
-            Path(folder).mkdir(parents=True, exist_ok=True)
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
-        return {"type": type(self).__name__, "paths": self.paths, "settings": self.settings}
+        description = {"type": type(self).__name__, "paths": self.paths, "settings": self.settings}
+        return description | ({"imported": dict(self.imported)} if self.imported else {})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(vocab_size={self.vocab_size}, eod={self.eod})"
@@ -110,6 +149,9 @@ class ByteTokenizer(Tokenizer):
 
     def tokenize(self, text: str) -> list[int]:
         return list(text.encode())
+
+    def tokenize_in_parts(self, text: str) -> Iterator[list[int]]:
+        return (self.tokenize(text[start : start + cutting.PART]) for start in range(0, len(text), cutting.PART))
 
     def detokenize(self, ids: Iterable[int]) -> str:
         parts = (b"<|endoftext|>" if token == self.eod else bytes([token]) for token in map(int, ids))

@@ -3,14 +3,18 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterable
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 
 from megac.errors import InputError
-from megac.textfiles import FilePath, numbered_lines, parse_json, read_json_object, read_text
-from megac.tokenizer.base import Tokenizer, required
+from megac.textfiles import FilePath, read_json_object, read_text
+from megac.tokenizer import engines
+from megac.tokenizer.base import BYTE_LETTERS, Tokenizer, required
+from megac.tokenizer.folder import ENGINE, NAMED, PIECES, SETTINGS, VOCAB, Folder, content_of, files_in, read_engine
 
 
 def _essentials(part: Any) -> Any:
@@ -30,14 +34,32 @@ class _LibraryTokenizer(Tokenizer):
     add_special_tokens = False
 
     def _use(self, engine: tokenizers.Tokenizer) -> None:
-        self.engine = engine
+        self.engine, self._is_bpe = engine, isinstance(engine.model, tokenizers.models.BPE)
         self.vocab_size = max(engine.get_vocab().values(), default=-1) + 1
 
     def tokenize(self, text: str) -> list[int]:
         return self.engine.encode(text, add_special_tokens=self.add_special_tokens).ids
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self.engine.decode(list(map(int, ids)), skip_special_tokens=False)
+        return self.engine.decode(self._in_whole_characters(list(map(int, ids))), skip_special_tokens=False)
+
+    @cached_property
+    def _byte_of(self) -> dict[int, int]:
+        """Of SentencePiece's tokens for single bytes, if it has them all."""
+        found = {self.engine.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
+        return {} if None in found else found
+
+    def _in_whole_characters(self, ids: list[int]) -> list[int]:
+        """For one bad byte, the library would replace every character in a run of byte tokens."""
+        if self._byte_of.keys().isdisjoint(ids):
+            return ids
+        mended, tokens = [], list(self._byte_of)
+        for is_bytes, run in groupby(ids, self._byte_of.__contains__):
+            if is_bytes:
+                text = bytes(map(self._byte_of.__getitem__, run)).decode(errors="replace")
+                run = map(tokens.__getitem__, text.encode())
+            mended += run
+        return mended
 
     def piece(self, token: int) -> str:
         return self.engine.id_to_token(token) or f"<unused{token}>"
@@ -55,28 +77,9 @@ class _LibraryTokenizer(Tokenizer):
     def _special(self) -> Any:
         added = sorted(self.engine.get_added_tokens_decoder().items())
         marks = [(n, token.single_word, token.lstrip, token.rstrip, token.normalized) for n, token in added]
+        if self.engine.encode_special_tokens:  # then they are not recognized
+            marks = [mark for mark, (_, token) in zip(marks, added, strict=True) if not token.special]
         return marks, self.engine.encode("a", add_special_tokens=self.add_special_tokens).ids
-
-
-def _read_merges(path: FilePath, vocab: dict[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for number, line in numbered_lines(path):
-        if line.startswith("#version"):
-            continue
-        pair = line.split()
-        if len(pair) != 2 or not all(piece in vocab for piece in (*pair, "".join(pair))):
-            raise InputError(f"{path}, line {number}: {line[:80]!r} is not two pieces that the vocabulary can merge")
-        merges.append((pair[0], pair[1]))
-    # A cut file would still tokenize, differently. Added tokens have no merge either, but are seldom two pieces joined.
-    made = {piece for piece in vocab if len(piece) == 1} | set(map("".join, merges))
-    unmade = [piece for piece in vocab if piece not in made and len(piece) <= 256]
-    lost = [piece for piece in unmade if any(piece[:i] in made and piece[i:] in made for i in range(len(piece)))]
-    if len(lost) > len(vocab) // 100:
-        raise InputError(
-            f"{path} has no merge for {len(lost)} pieces of the vocabulary, such as {lost[0]!r}: "
-            "it is cut, or the two are not a pair"
-        )
-    return merges
 
 
 class GPT2BPETokenizer(_LibraryTokenizer):
@@ -84,19 +87,10 @@ class GPT2BPETokenizer(_LibraryTokenizer):
 
     def __init__(self, vocab_file: FilePath, merge_file: FilePath) -> None:
         super().__init__({"vocab_file": "vocab.json", "merge_file": "merges.txt"})
-        vocab = read_json_object(vocab_file)
-        for piece, token in vocab.items():
-            if type(token) is not int or not 0 <= token < 2**31:
-                raise InputError(f"{vocab_file} is not a vocabulary: {piece!r:.40} has {token!r:.40}, expected an id")
-        if "<|endoftext|>" not in vocab:
-            raise InputError(f"{vocab_file} has no entry for <|endoftext|>")
-        engine = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, _read_merges(merge_file, vocab)))
-        engine.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        engine.decoder = tokenizers.decoders.ByteLevel()
-        self._use(engine)
-        self.eod = vocab["<|endoftext|>"]
+        self._use(engines.from_vocab_and_merges(vocab_file, merge_file, needed="<|endoftext|>"))
+        self.eod = self.engine.token_to_id("<|endoftext|>")
         self.files = {"vocab.json": read_text(vocab_file).encode(), "merges.txt": read_text(merge_file).encode()}
-        self._has_every_byte = all(piece in vocab for piece in tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        self._has_every_byte = None not in map(self.engine.token_to_id, BYTE_LETTERS)
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
@@ -110,47 +104,61 @@ class GPT2BPETokenizer(_LibraryTokenizer):
 
 
 class HuggingFaceTokenizer(_LibraryTokenizer):
-    """A folder with tokenizer.json, whose settings name the end-of-sequence token."""
+    """A folder's tokenizer, with the ids that transformers gives.
 
-    def __init__(self, folder: FilePath, add_special_tokens: bool = True, eod: int | None = None) -> None:
-        path = Path(folder) if Path(folder).is_file() else Path(folder, "tokenizer.json")
-        if not path.is_file():
+    `save` folds all settings into tokenizer.json, and a checkpoint then passes the last two arguments. Given `eod`,
+    that file is taken as it is, so a checkpoint's ids never change.
+    """
+
+    def __init__(
+        self,
+        folder: FilePath,
+        add_special_tokens: bool = True,
+        eod: int | None = None,
+        split_special_tokens: bool = False,
+    ) -> None:
+        path = Path(folder) if Path(folder).is_file() else Path(folder, ENGINE)
+        if not any(file.is_file() for file in (path, path.with_name(VOCAB), path.with_name(PIECES))):
             raise InputError(f"{path} does not exist: --tokenizer-model takes a local folder, and downloads nothing")
-        beside = (path.with_name(name) for name in ("special_tokens_map.json", "tokenizer_config.json"))
-        texts = {"tokenizer.json": read_text(path)}
-        if (template := path.with_name("chat_template.jinja")).exists():  # unused here, and kept for an export
-            texts[template.name] = read_text(template)
         named: dict[str, Any] = {}
-        for file in filter(Path.exists, beside):
-            texts[file.name] = read_text(file)
+        for file in filter(Path.exists, map(path.with_name, (NAMED, SETTINGS))):
             named |= {role: token for role, token in read_json_object(file).items() if token is not None}
-        try:
-            engine = tokenizers.Tokenizer.from_str(texts["tokenizer.json"])
-        except Exception as error:  # the library raises no narrower type
-            parse_json(texts["tokenizer.json"], path)
-            raise InputError(f"{path} is not a tokenizer: {error}") from None
-        engine.no_truncation()
-        engine.no_padding()
-        self._use(engine)
-        eos, pad, *others = (self._id(named.get(f"{role}_token")) for role in ("eos", "pad", "bos", "unk"))
-        self.eod = next((token for token in (eod, eos) if token is not None), -1)
-        if self.eod < 0:
-            self.eod = self._model_eos(path.with_name("config.json"))
-        self.pad, self.add_special_tokens = None if pad in (self.eod, *others) else pad, add_special_tokens
-        super().__init__({"folder": "."}, add_special_tokens=add_special_tokens, eod=self.eod)
-        self.files = {name: text.encode() for name, text in texts.items()}
+        files = files_in(path.parent)
+        self._source = files[ENGINE] = read_text(path).encode() if path.exists() else b""
+        if eod is None:
+            source = Folder(path)
+            self._use(source.engine())
+            files[ENGINE] = self.engine.to_str().encode()
+            files[SETTINGS] = json.dumps({"tokenizer_class": source.stated_class} | source.stated, indent=2).encode()
+            split_special_tokens = source.setting("split_special_tokens", bool, False)
+            ends = (self._id(record.get("eos_token")) for record in (source.settings, named))
+            eod = next((token for token in ends if token is not None), None)
+            eod = self._model_eos(source) if eod is None else eod
+        else:
+            self._use(read_engine(path))
+        self.engine.encode_special_tokens = split_special_tokens
+        pad, *others = (self._id(named.get(f"{role}_token")) for role in ("pad", "bos", "unk"))
+        self.eod, self.pad, self.add_special_tokens = eod, None if pad in (eod, *others) else pad, add_special_tokens
+        splitting = {"split_special_tokens": True} if split_special_tokens else {}
+        super().__init__({"folder": "."}, add_special_tokens=add_special_tokens, eod=eod, **splitting)
+        self.files = files
 
     def _id(self, token: Any) -> int | None:
-        content = token.get("content") if isinstance(token, dict) else token
-        return self.engine.token_to_id(content) if isinstance(content, str) else None
+        return self.engine.token_to_id(content) if (content := content_of(token)) else None
 
-    def _model_eos(self, path: Path) -> int:
-        """GPT-2's folders name the token only in the model's configuration."""
-        eos = read_json_object(path).get("eos_token_id") if path.exists() else None
+    def _model_eos(self, source: Folder) -> int:
+        """GPT-2's folders name the token only in the model's configuration, or not at all."""
+        eos = source.model.get("eos_token_id")
         eos = eos[0] if isinstance(eos, list) and eos else eos
         if not isinstance(eos, int) or not 0 <= eos < self.vocab_size:
-            raise InputError(f"{path.parent}: no end-of-document token; set eos_token in tokenizer_config.json")
+            eos = self._id(source.named.get("eos_token"))
+        if eos is None:
+            raise InputError(f"{source.path}: no end-of-document token; set eos_token in tokenizer_config.json")
         return eos
+
+    def extends(self, other: Tokenizer | str) -> bool:
+        """A checkpoint may hold this very tokenizer.json without its settings folded in."""
+        return (not isinstance(other, str) and other.files.get(ENGINE) == self._source) or super().extends(other)
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:

@@ -13,7 +13,7 @@ from sentencepiece import SentencePieceProcessor
 from megac.errors import InputError
 from megac.textfiles import FilePath
 from megac.tokenizer.base import Tokenizer, required
-from megac.tokenizer.model_proto import ModelProto
+from megac.tokenizer.model_proto import BPE, ModelProto
 
 
 def read_model(path: FilePath) -> tuple[SentencePieceProcessor, bytes]:
@@ -61,6 +61,10 @@ class GPTSentencePieceTokenizer(Tokenizer):
     @cached_property
     def proto(self) -> ModelProto:
         return ModelProto.parse(self.files["tokenizer.model"])
+
+    @cached_property
+    def _is_bpe(self) -> bool:  # type: ignore[override]
+        return self.proto.model_type == BPE
 
     def _rules(self, size: int) -> Any:
         return self.proto.rules(size)
