@@ -34,10 +34,32 @@ static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *args) {
     const int64_t members = COUNT(b[WEIGHTS], double), count = COUNT(b[ITEM], int64_t);
     const bool fits = members > 0 && COUNT(b[TAKEN], int64_t) == members && COUNT(b[MEMBER], int32_t) == count;
     PyThreadState *thread = PyEval_SaveThread();
-    if (fits)
-        mg_blend(b[WEIGHTS].buf, b[TAKEN].buf, members, b[MEMBER].buf, b[ITEM].buf, count);
+    const bool failed = fits && !mg_blend(b[WEIGHTS].buf, b[TAKEN].buf, members, b[MEMBER].buf, b[ITEM].buf, count);
     PyEval_RestoreThread(thread);
-    return release(b, ARRAYS, fits, "blend");
+    PyObject *result = release(b, ARRAYS, fits, "blend");
+    if (failed) {
+        Py_DECREF(result);
+        return PyErr_NoMemory();
+    }
+    return result;
+}
+
+static PyObject *shuffle(PyObject *Py_UNUSED(module), PyObject *args) {
+    enum { WORDS, ITEMS, ARRAYS };
+    Py_buffer b[ARRAYS];
+    int width;
+    if (!PyArg_ParseTuple(args, "y*w*i", &b[WORDS], &b[ITEMS], &width))
+        return NULL;
+    const bool fits = (width == 4 || width == 8) && b[ITEMS].len / width - 1 <= UINT32_MAX;
+    int64_t last = 0;
+    PyThreadState *thread = PyEval_SaveThread();
+    if (fits)
+        last = mg_shuffle(b[WORDS].buf, COUNT(b[WORDS], uint32_t), b[ITEMS].buf, width, b[ITEMS].len / width - 1);
+    PyEval_RestoreThread(thread);
+    PyObject *result = release(b, ARRAYS, fits, "shuffle");
+    if (result)
+        Py_SETREF(result, PyLong_FromLongLong(last + 1));
+    return result;
 }
 
 static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -58,6 +80,8 @@ PyMethodDef mg_index_functions[] = {
     {"find_windows", find_windows, METH_VARARGS,
      "find_windows(lengths, order, stride, place, offset): where samples start."},
     {"blend", blend, METH_VARARGS, "blend(weights, taken, member, item): interleaves datasets."},
+    {"shuffle", shuffle, METH_VARARGS,
+     "shuffle(words, items, width): how many of the first items are left to shuffle."},
     {"permute", permute, METH_VARARGS, "permute(words, items): the cyclic sampler's shuffle."},
     {0},
 };

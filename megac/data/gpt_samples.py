@@ -9,7 +9,21 @@ from megac import _C
 from megac.data.gpt_config import GPTDatasetConfig
 from megac.data.index_cache import cached, digest
 from megac.data.indexed_dataset import IndexedDataset
+from megac.data.progress import Progress
 from megac.errors import InputError
+
+_SHUFFLED_AT_ONCE = 1 << 20  # between chances to act on Ctrl-C
+
+
+def _shuffle(items: NDArray[Any], random: np.random.RandomState, task: str) -> None:
+    """As `random.shuffle(items)`, which cannot be interrupted."""
+    if len(items) > 2**32:  # NumPy takes wider random words there
+        return random.shuffle(items)
+    left, progress = len(items), Progress(task, len(items))
+    while left > 1:
+        progress.report(len(items) - left)
+        words = random.randint(2**32, size=min(left - 1, _SHUFFLED_AT_ONCE), dtype=np.uint32)
+        left = _C.shuffle(words, items[:left], items.itemsize)
 
 
 def _item(text: NDArray[np.int64], boundaries: Any, config: GPTDatasetConfig) -> dict[str, NDArray[Any]]:
@@ -38,6 +52,10 @@ def _item(text: NDArray[np.int64], boundaries: Any, config: GPTDatasetConfig) ->
     return item
 
 
+def samples_in_an_epoch(file: IndexedDataset, sequences: range, sequence_length: int) -> int:
+    return (int(file.sequence_lengths[sequences.start : sequences.stop].sum(dtype=np.int64)) - 1) // sequence_length
+
+
 class GPTDataset:
     """At least `num_samples` samples from some of a file's sequences, in whole epochs; one epoch for None.
 
@@ -61,10 +79,11 @@ class GPTDataset:
         def fill(place: NDArray[Any], shuffle: NDArray[Any], offset: NDArray[Any], order: NDArray[Any]) -> None:
             random = np.random.RandomState(config.random_seed)
             order.reshape(self.num_epochs, -1)[:] = np.arange(len(sequences), dtype=np.int32)
-            shuffle[:] = np.arange(count)
-            for array, cut in ((order, places - len(sequences)), (shuffle, earlier)):
-                for part in np.split(array, [cut] if is_apart else []):
-                    random.shuffle(part)
+            for first in range(0, count, _SHUFFLED_AT_ONCE):
+                shuffle[first:][:_SHUFFLED_AT_ONCE] = np.arange(first, min(first + _SHUFFLED_AT_ONCE, count))
+            for name, array, cut in (("sequences", order, places - len(sequences)), ("samples", shuffle, earlier)):
+                for part in (array[:cut], array[cut:]) if is_apart else (array,):
+                    _shuffle(part, random, f"shuffling the {name} of {file.path_prefix}")
             _C.find_windows(lengths.copy(), order, stride, place, offset)  # the copy is aligned
 
         key = digest("gpt", lengths, stride, config.random_seed, self.num_epochs, is_apart)
@@ -72,6 +91,19 @@ class GPTDataset:
         folder = config.cache_folder(file.path_prefix, count + places)
         self._place, self.shuffle_index, self._offset, self._order = cached(folder, key, layout, fill)
         self.fingerprint = digest(key, sequences, file.tokens[:4096], file.tokens[-4096:])
+
+    def keep_first(self, count: int) -> None:
+        """Frees the index of the other samples, if they are most of it and it is in memory. A blend may read only a
+        few samples of each member, though they come from a shuffle of all."""
+        if 4 * count > len(self) or not self._order.flags.writeable:
+            return
+        edges = (self.shuffle_index[:count, None] + [0, 1]).ravel()
+        firsts, lasts = self._place[edges].reshape(-1, 2).T
+        sizes = lasts + 1 - firsts
+        starts = sizes.cumsum() - sizes
+        self._order = self._order[np.arange(sizes.sum()) + np.repeat(firsts - starts, sizes)]
+        self._place, self._offset = np.stack([starts, starts + sizes - 1], 1).ravel(), self._offset[edges]
+        self.shuffle_index = np.arange(0, 2 * count, 2)
 
     @property
     def document_index(self) -> NDArray[np.int32]:

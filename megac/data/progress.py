@@ -1,0 +1,29 @@
+"""Progress of the work before the first step, as lines of the job's log."""
+
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import TypeVar
+
+from megac.parallel import world
+
+T = TypeVar("T")
+_FIRST_SECONDS, _LATER_SECONDS = 2, 10
+
+
+class Progress:
+    """Work that is soon done prints nothing."""
+
+    def __init__(self, task: str, total: int) -> None:
+        self.task, self.total, self._due = task, total, monotonic() + _FIRST_SECONDS
+
+    def report(self, done: int) -> None:
+        if monotonic() >= self._due and world.rank() == 0:
+            print(f"> {self.task}: {done / self.total:.0%}", flush=True)
+            self._due = monotonic() + _LATER_SECONDS
+
+
+def logged(items: Sequence[T], task: str) -> Iterator[T]:
+    progress = Progress(task, len(items))
+    for done, item in enumerate(items):
+        progress.report(done)
+        yield item
