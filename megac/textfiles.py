@@ -1,27 +1,41 @@
-"""Reads users' text files: UTF-8 with or without a byte-order mark, any line ending, and gzip if the name says so."""
+"""Reads users' text files: UTF-8 with or without a byte-order mark, any line ending, compressed or not."""
 
-import gzip
 import json
 import os
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any, TypeAlias
 
 from megac.errors import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
 MAX_CHARACTERS = 64 << 20  # of a line, or of a file that is read whole
+_COMPRESSIONS: dict[str, Any] = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".xz": "xz", ".bz2": "bz2"}
+
+
+def _compression(path: FilePath) -> Any:
+    return _COMPRESSIONS.get(os.path.splitext(path)[1].lower())
+
+
+def uncompressed_name(name: str) -> str:
+    return os.path.splitext(name)[0] if _compression(name) else name
 
 
 @contextmanager
-def _opened(path: FilePath) -> Iterator[IO[str]]:
+def _opened(path: FilePath, newline: str | None) -> Iterator[IO[str]]:
     """Bad bytes are let through as surrogates, so that `_checked` can say on which line they stand."""
-    opener: Any = gzip.open if os.fspath(path).lower().endswith(".gz") else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        opener: Callable[..., IO[str]] = open
+        if compression := _compression(path):
+            from xopen import xopen
+
+            opener = partial(xopen, format=compression, threads=0)
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline=newline) as file:
             yield file
-    except (OSError, EOFError, zlib.error) as error:
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has errors of its own
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
@@ -32,21 +46,33 @@ def _checked(text: str, path: FilePath, line: int) -> str:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         line += text.count("\n", 0, error.start)
-        raise InputError(f"{path}, line {line}: the bytes are not UTF-8; save the file as UTF-8") from None
+        cure = f"; if it is compressed or an archive, unpack it or end its name in one of {', '.join(_COMPRESSIONS)}"
+        raise InputError(
+            f"{path}, line {line}: the bytes are not UTF-8; save text as UTF-8{cure * (line == 1)}"
+        ) from None
     return text
 
 
-def read_text(path: FilePath) -> str:
-    with _opened(path) as file:
+def read_text(path: FilePath, newline: str | None = None) -> str:
+    """`newline` is as for `open`: with "", line endings stay as they are."""
+    with _opened(path, newline) as file:
         return _checked(file.read(MAX_CHARACTERS + 1), path, 1)
 
 
-def numbered_lines(path: FilePath) -> Iterator[tuple[int, str]]:
-    """Streams the lines that are not blank, without their endings. U+2028 and its kin do not end a line."""
-    with _opened(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
-            if not _checked(line, path, number).isspace():
-                yield number, line.removesuffix("\n")
+def numbered_lines(path: FilePath, keeps_cr: bool = False) -> Generator[tuple[int, str], None, None]:
+    """Streams the lines that are not blank, without their endings. U+2028 and its kin do not end a line; nor, if it
+    `keeps_cr`, does a carriage return without a line feed."""
+    with _opened(path, "\n" if keeps_cr else None) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 2), ""), 1):
+            if line.endswith("\n"):
+                line = line[: -2 if line.endswith("\r\n") else -1]
+            elif number == 1 and "\r" in line:
+                raise InputError(
+                    f"{path} has carriage returns and no line feed, so it is unclear where its lines end: "
+                    "save it with LF or CRLF endings, or give --input-format whole"
+                )
+            if _checked(line, path, number) and not line.isspace():
+                yield number, line
 
 
 def parse_json(text: str, path: FilePath, line: int = 1, expected: str = "one object") -> dict[str, Any]:
@@ -64,8 +90,9 @@ def parse_json(text: str, path: FilePath, line: int = 1, expected: str = "one ob
     return value
 
 
-def parse_json_line(text: str, path: FilePath, line: int) -> dict[str, Any]:
-    return parse_json(text, path, line, "one object on each line")
+def parse_json_line(text: str, path: FilePath, line: int, advice: str = "") -> dict[str, Any]:
+    """Files that were joined with `cat` have a byte-order mark wherever one of them began."""
+    return parse_json(text.removeprefix("\ufeff"), path, line, f"one object on each line{advice}")
 
 
 def read_json_object(path: FilePath) -> dict[str, Any]:

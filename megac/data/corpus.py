@@ -6,10 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from megac.errors import InputError
-from megac.textfiles import numbered_lines, parse_json_line, read_text
+from megac.textfiles import numbered_lines, parse_json_line, read_text, uncompressed_name
 
 FORMATS = "jsonl", "lines", "whole", "parquet"
 _PARQUET_ROWS = 64
+_OTHER_FORMATS = (
+    ". For plain text give --input-format lines (a document a line) or whole (a document a file); "
+    "convert a CSV or TSV table to JSON Lines or Parquet"
+)
 
 
 class Record(NamedTuple):
@@ -24,17 +28,27 @@ class Record(NamedTuple):
     def place(self) -> str:
         return f"{self.path}, {'row' if self.format == 'parquet' else 'line'} {self.number}"
 
+    @property
+    def characters(self) -> int:
+        if isinstance(self.content, str):
+            return len(self.content)
+        values = (value if isinstance(value, list) else [value] for value in self.content.values())
+        return sum(len(text) for texts in values for text in texts if isinstance(text, str))
+
     def texts(self, keys: Sequence[str]) -> list[list[str]]:
-        """For each key, the document's sequences."""
+        """For each key, the document's sequences. A null holds none."""
         if self.format in ("lines", "whole"):
             return [[self.content] for _ in keys]
-        fields = parse_json_line(self.content, self.path, self.number) if self.format == "jsonl" else self.content
+        fields = self.content
+        if self.format == "jsonl":
+            fields = parse_json_line(fields, self.path, self.number, "" if fields[0] == "{" else _OTHER_FORMATS)
         return [self._strings(fields, key) for key in keys]
 
     def _strings(self, fields: dict[str, Any], key: str) -> list[str]:
         if key not in fields:
             raise InputError(f"{self.place}: there is no key {key!r} among {list(fields)[:20]}; see --json-keys")
-        texts = fields[key] if isinstance(fields[key], list) else [fields[key]]
+        values = fields[key] if isinstance(fields[key], list) else [fields[key]]
+        texts = [value for value in values if value is not None]
         for text in texts:
             if not isinstance(text, str):
                 raise InputError(f"{self.place}: {key!r} holds {text!r:.40}, expected a string or a list of strings")
@@ -61,7 +75,7 @@ def find_files(patterns: Sequence[str]) -> list[str]:
 
 
 def _format_of(path: str) -> str:
-    suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
+    suffix = os.path.splitext(uncompressed_name(path.lower()))[1]
     return {".parquet": "parquet", ".txt": "lines"}.get(suffix, "jsonl")
 
 
@@ -91,6 +105,8 @@ def records(paths: Sequence[str], keys: Sequence[str], input_format: str | None 
         numbered: Any
         if kind == "parquet":
             numbered = enumerate(_parquet_rows(path, keys), 1)
+        elif kind == "whole":
+            numbered = [(1, read_text(path, newline=""))]
         else:
-            numbered = [(1, read_text(path))] if kind == "whole" else numbered_lines(path)
+            numbered = numbered_lines(path, keeps_cr=kind == "lines")
         yield from (Record(path, kind, number, content) for number, content in numbered)
