@@ -53,7 +53,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         corpus = Path(folder, "corpus.jsonl")
         ours = [sys.executable, "-m", "megac", "preprocess", "--input", str(corpus), "--workers", args.workers]
-        ours += ["--output-prefix", f"{folder}/ours", "--tokenizer-type", "ByteTokenizer", "--append-eod"]
+        ours += [
+            "--output-prefix",
+            f"{folder}/ours",
+            "--tokenizer-type",
+            "ByteTokenizer",
+            "--append-eod",
+            "--overwrite",
+        ]
         peer = [sys.executable, "-c", PEER, str(corpus), f"{folder}/peer.bin"]
         for megabytes in (args.megabytes, 10 * args.megabytes):
             write_corpus(corpus, megabytes * 10**6)

@@ -34,7 +34,7 @@ def main() -> None:
     OUT.mkdir(parents=True, exist_ok=True)
     sources = glob.escape(sysconfig.get_path("stdlib")) + "/*.py"
     options = f"--input-format whole --tokenizer-type ByteTokenizer --append-eod --output-prefix {OUT}/stdlib"
-    cli.main(["preprocess", "--input", sources, *options.split()])
+    cli.main(["preprocess", "--input", sources, "--overwrite", *options.split()])
 
     gpt = runpy.run_path(str(Path(__file__).with_name("pretrain_gpt.py")))
     functions = gpt["train_valid_test_datasets_provider"], gpt["model_provider"], gpt["forward_step"]

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
@@ -10,7 +11,10 @@ from tqdm import tqdm
 from megac import checkpoint
 from megac.data.corpus import FORMATS, find_files, records
 from megac.data.encoding import Encoder, encode
+from megac.data.files import exit_on_signals
 from megac.data.indexed_dataset import IndexedDatasetBuilder, token_dtype
+from megac.data.origin import SUFFIX
+from megac.data.tokenizer_checks import origin_of
 from megac.errors import InputError
 from megac.flags.kinds import at_most_one
 from megac.glm import GLMTokenizer
@@ -28,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         action="extend",
         required=True,
         metavar="FILE",
-        help="files or quoted patterns; may be .gz",
+        help="files or quoted patterns; may be compressed as .gz, .zst, .xz or .bz2",
     )
     add(
         "--input-format",
@@ -37,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "(default: lines for .txt, parquet for .parquet, else jsonl)",
     )
     add("--output-prefix", required=True, metavar="P", help="writes P_KEY_document.bin and .idx")
+    add("--overwrite", action="store_true", help="replace those files if they exist")
     add(
         "--json-keys",
         nargs="+",
@@ -70,7 +75,8 @@ def _parser() -> argparse.ArgumentParser:
 def _tokenizer(args: argparse.Namespace) -> Tokenizer:
     if args.tokenizer_from is None:
         return build_tokenizer(args)
-    at_most_one(args, "tokenizer_from", "tokenizer_type")
+    for flag in ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"):
+        at_most_one(args, "tokenizer_from", flag)
     if (tokenizer := checkpoint.find(args.tokenizer_from).tokenizer()) is None:
         raise InputError(f"--tokenizer-from {args.tokenizer_from} holds no tokenizer")
     return tokenizer.base if isinstance(tokenizer, GLMTokenizer) else tokenizer  # in a corpus, [MASK] is plain text
@@ -105,17 +111,28 @@ def main(argv: Sequence[str]) -> None:
     dtype = token_dtype(encoder.tokenizer.vocab_size)
     if args.partitions > 1 and not args.keep_sequential_samples:
         print("--partitions has no effect: documents stay in the input's order")
-    with ExitStack() as stack:
-        builders = [stack.enter_context(IndexedDatasetBuilder(f"{prefix}.bin", dtype)) for prefix in prefixes]
+    outputs = {os.path.realpath(prefix + suffix) for prefix in prefixes for suffix in (".bin", ".idx", SUFFIX)}
+    if own := [path for path in paths if os.path.realpath(path) in outputs]:
+        raise InputError(f"--input includes {own[0]}, which is an output; choose an --output-prefix elsewhere")
+    origin, empty = origin_of(encoder.tokenizer, args.append_eod), [0] * len(keys)
+    with exit_on_signals(), ExitStack() as stack:
+        builders = [
+            stack.enter_context(IndexedDatasetBuilder(f"{prefix}.bin", dtype, overwrite=args.overwrite))
+            for prefix in prefixes
+        ]
         chunks = stack.enter_context(closing(encode(records(paths, keys, args.input_format), encoder, args.workers)))
         with tqdm(desc="tokenizing", unit=" documents", unit_scale=True, disable=None) as bar:
             for results in chunks:
-                for builder, result in zip(builders, results, strict=True):
-                    builder.add_many(result.tokens, result.lengths, result.sizes)
+                for number, result in enumerate(results):
+                    builders[number].add_many(result.tokens, result.lengths, result.sizes)
+                    empty[number] += result.sizes.count(0)
                 bar.set_postfix_str(f"{builders[0].tokens:,} tokens", refresh=False)
                 bar.update(len(results[0].sizes))
         if not any(builder.tokens for builder in builders):
             raise InputError(f"--input {' '.join(args.input[:3])} holds no text")
-        for builder, prefix in zip(builders, prefixes, strict=True):
-            builder.finalize(f"{prefix}.idx")
-            print(f"{builder.documents:,} documents, {builder.tokens:,} tokens: --data-path {prefix}")
+        for builder, prefix, count in zip(builders, prefixes, empty, strict=True):
+            builder.finalize(f"{prefix}.idx", origin)
+            note = f" ({count:,} null or empty)" if count else ""
+            print(
+                f"{builder.documents:,} documents{note}, {builder.tokens:,} tokens: --data-path {shlex.quote(prefix)}"
+            )

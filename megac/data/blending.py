@@ -9,18 +9,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megac import _C
 from megac.data.index_cache import cached, digest
+from megac.data.progress import logged
 from megac.errors import InputError
-from megac.textfiles import FilePath, read_text
+from megac.textfiles import FilePath, numbered_lines
 
 SPLITS = "train", "valid", "test"
+_DRAWS_AT_ONCE = 1 << 20  # between chances to act on Ctrl-C
 
 
 class Blend(NamedTuple):
     prefixes: list[str]
     weights: list[float] | None
+
+
+def _is_dataset(word: Any) -> bool:
+    return isinstance(word, str) and os.path.isfile(f"{word}.idx")
 
 
 def get_blend_from_list(words: Any) -> Blend | None:
@@ -36,16 +43,40 @@ def get_blend_from_list(words: Any) -> Blend | None:
             prefixes, weights = words[1::2], [float(word) for word, _ in zip(words[::2], words[1::2], strict=True)]
         except (ValueError, TypeError):
             prefixes, weights = words, None
+        if weights and (word := next(filter(_is_dataset, dict.fromkeys(words[::2])), None)):
+            raise InputError(
+                f"in the data's paths, {word} could be a weight or the dataset {word}.idx: "
+                f"write ./{word} for the dataset, or +{word} for the weight"
+            )
     if weights is not None and (len(weights) != len(prefixes) or not all(0 < w < math.inf for w in weights)):
         raise InputError(f"the data's weights are {list(weights)}, expected one positive number for each prefix")
     return Blend([os.fspath(prefix).strip() for prefix in prefixes], weights and list(weights))
 
 
+def _is_number(word: str) -> bool:
+    return re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word) is not None
+
+
 def read_data_list(path: FilePath) -> list[str]:
-    """The words of --data-path, from a file."""
-    if not (words := read_text(path).split()):
+    """The words of --data-path, from a file. As in a script, it may have comments and continued lines."""
+    found = [
+        (number, word)
+        for number, line in numbered_lines(path)
+        for word in re.sub(r"(^|\s)#.*", "", line).rstrip().removesuffix("\\").split()
+    ]
+    if not found:
         raise InputError(f"{path} names no data")
-    return words
+    has_weights = _is_number(found[0][1]) and not _is_dataset(found[0][1])
+    for place, (number, word) in enumerate(found):
+        if _is_dataset(word):
+            if has_weights and place % 2 == 0 and not _is_number(word):
+                raise InputError(f"{path}, line {number}: {word} has no weight before it, but the first prefix has")
+        elif not _is_number(word):
+            if re.fullmatch(r"[\d.,%;:]+", word):
+                raise InputError(f"{path}, line {number}: the weight {word!r} is not a plain number such as 0.7 or 70")
+        elif not has_weights or place % 2 or place == len(found) - 1:
+            raise InputError(f"{path}, line {number}: {word} is out of place; give one weight before every prefix")
+    return [word for _, word in found]
 
 
 def split_shares(split: str) -> list[tuple[float, float] | None]:
@@ -71,13 +102,14 @@ class BlendedDataset:
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float], size: int, cache: Path | None = None) -> None:
         self.datasets, self.weights = list(datasets), np.array(normalize(weights))
-        layout = [(np.int64, len(datasets)), (np.int64, size), (np.int32, size)]
+        layout = [(np.int64, len(weights)), (np.int64, size), (np.int32, size)]
         self.taken, self.dataset_sample_index, self.dataset_index = cached(
-            cache,
-            digest("blend", self.weights),
-            layout,
-            lambda taken, item, member: _C.blend(self.weights, taken, member, item),
+            cache, digest("blend", self.weights), layout, self._draw
         )
+
+    def _draw(self, taken: NDArray[Any], item: NDArray[Any], member: NDArray[Any]) -> None:
+        for first in logged(range(0, len(item), _DRAWS_AT_ONCE), "blending"):
+            _C.blend(self.weights, taken, member[first:][:_DRAWS_AT_ONCE], item[first:][:_DRAWS_AT_ONCE])
 
     @property
     def fingerprint(self) -> str:

@@ -10,13 +10,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 
 from megac.data.corpus import Record
+from megac.data.files import TERMINATING_SIGNALS
 from megac.errors import InputError
 from megac.tokenizer import Tokenizer
 
 _CHUNK_CHARACTERS, _CHUNK_DOCUMENTS = 1 << 17, 2048
+_PENDING_CHARACTERS = 1 << 27  # with all the workers together, so that long documents do not multiply the memory
 
 
 @dataclass
@@ -66,7 +68,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
     chunk, characters = [], 0
     for record in records:
         chunk.append(record)
-        characters += len(str(record.content))
+        characters += record.characters
         if characters >= _CHUNK_CHARACTERS or len(chunk) == _CHUNK_DOCUMENTS:
             yield chunk
             chunk, characters = [], 0
@@ -85,12 +87,20 @@ def _start_worker(encoder: Encoder) -> None:
 
     global _worker_encoder
     _worker_encoder = encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # an interrupt is the parent's to handle
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in TERMINATING_SIGNALS:
+        if callable(signal.getsignal(number)):  # the parent's handler
+            signal.signal(number, signal.SIG_DFL)
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
 def _encode_in_worker(chunk: list[Record]) -> list[Encoded]:
-    return _worker_encoder(chunk)
+    """Ctrl-C ends a long document. Between chunks it is ignored, since it could cut a message to the parent."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return _worker_encoder(chunk)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generator[list[Encoded], None, None]:
@@ -98,16 +108,19 @@ def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generat
     chunks = _chunks(records)
     # The first chunk runs here: a small corpus starts no process, and a wrong key or format is refused at once.
     yield from map(encoder, chunks if workers == 1 else islice(chunks, 1))
-    if (second := next(chunks, None)) is None:
+    if workers == 1:
         return
-    # Forked workers share the tokenizer, and do not run the caller's script again.
+    # Forked workers share the tokenizer, and do not run the caller's script again. They start with the first task.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
     pending: deque[Future[list[Encoded]]] = deque()
+    sizes: deque[int] = deque()
     try:
-        for chunk in chain([second], chunks):
-            pending.append(pool.submit(_encode_in_worker, chunk))
-            if len(pending) > 2 * workers:
+        for chunk in chunks:
+            sizes.append(sum(record.characters for record in chunk))
+            while pending and (len(pending) > 2 * workers or sum(sizes) > _PENDING_CHARACTERS):
+                sizes.popleft()
                 yield pending.popleft().result()
+            pending.append(pool.submit(_encode_in_worker, chunk))
         while pending:
             yield pending.popleft().result()
     except BrokenProcessPool:

@@ -47,8 +47,12 @@ class GPTDatasetConfig:
             raise InputError(f"--seq-length is {self.sequence_length}, expected a positive number")
         if not 0 <= self.random_seed < 2**32:
             raise InputError(f"--seed is {self.random_seed}, expected a number below 2^32")
-        if self.tokenizer is None and (self.reset_position_ids or self.reset_attention_mask or self.eod_mask_loss):
+        if self.tokenizer is None and self.needs_eod:
             raise InputError("resetting or masking at the end of a document needs a tokenizer, for its eod")
+
+    @property
+    def needs_eod(self) -> bool:
+        return self.reset_position_ids or self.reset_attention_mask or self.eod_mask_loss
 
     def cache_folder(self, prefix: str, entries: int) -> Path | None:
         if self.path_to_cache is not None:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, TypeAlias
 
 from megac.context import current_args
 from megac.data.blending import SPLITS, Blend, BlendedDataset, get_blend_from_list, normalize, split_shares
 from megac.data.gpt_config import DEFAULT_SPLIT, GPTDatasetConfig, config_from_args, item_settings
-from megac.data.gpt_samples import GPTDataset, MockGPTDataset
+from megac.data.gpt_samples import GPTDataset, MockGPTDataset, samples_in_an_epoch
 from megac.data.indexed_dataset import IndexedDataset
+from megac.data.progress import logged
+from megac.data.tokenizer_checks import check_tokenizer
 from megac.errors import InputError
 
 __all__ = [
@@ -49,10 +50,12 @@ class BlendedMegatronDatasetBuilder:
             raise InputError("there is no data: give --data-path, --train-data-path or --mock-data")
         blends = config.blend_per_split or [config.blend] * len(SPLITS)
         shares = split_shares(config.split or DEFAULT_SPLIT) if config.blend else [(0.0, 1.0)] * len(SPLITS)
-        opened = cache(IndexedDataset)
+        prefixes = list(dict.fromkeys(prefix for blend in blends if blend for prefix in blend.prefixes))
+        files = {prefix: IndexedDataset(prefix) for prefix in logged(prefixes, "opening token files")}
+        check_tokenizer(list(files.values()), config.tokenizer, config.needs_eod)
         # Every split is checked before any is built, which can take minutes.
         parts = [
-            self._parts([opened(prefix) for prefix in blend.prefixes], share, split, size) if blend and share else []
+            self._parts([files[prefix] for prefix in blend.prefixes], share, split, size) if blend and share else []
             for blend, share, split, size in zip(blends, shares, SPLITS, self.sizes, strict=True)
         ]
         return list(map(self._dataset, parts, blends, self.sizes))
@@ -78,24 +81,36 @@ class BlendedMegatronDatasetBuilder:
             return self.cls(*parts[0], size, config)
         if not parts or size == 0:
             return None
+        weights: Sequence[float]
+        wanted: Sequence[int | None]
         if blend.weights is None:
-            members = [self.cls(*part, None, config) for part in parts]
-            weights: list[float] = [len(member) for member in members]
-            if not all(weights):
-                raise InputError(f"a split of {blend.prefixes[weights.index(0)]} is shorter than one sample")
-            size = min(size or 2**63, sum(map(len, members)))
+            lengths = [self._epoch_length(part) for part in parts]
+            if not all(lengths):
+                raise InputError(f"a split of {blend.prefixes[lengths.index(0)]} is shorter than one sample")
+            weights, wanted, size = lengths, [None] * len(parts), min(size or 2**63, sum(lengths))
         elif size is None:
             raise InputError("a blend with weights needs a number of samples for each split")
         else:
             weights = normalize(blend.weights)
             counts, margin = [math.ceil(size * weight) for weight in weights], 1 + config.mid_level_dataset_surplus
-            members = [self.cls(*part, math.ceil(n * margin), config) for part, n in zip(parts, counts, strict=True)]
-            size = sum(counts)
-        blended = BlendedDataset(members, weights, size, config.cache_folder(blend.prefixes[0], size))
-        for k, taken in enumerate(blended.taken.tolist()):
-            if taken > len(members[k]):  # rounding up every member's count can outgrow the margin
-                blended.datasets[k] = self.cls(*parts[k], taken, config)
+            wanted, size = [math.ceil(count * margin) for count in counts], sum(counts)
+        blended = BlendedDataset([], weights, size, config.cache_folder(blend.prefixes[0], size))
+        building = logged(parts, "building the sample indices of the blend's members")
+        blended.datasets += map(self._member, building, wanted, blended.taken.tolist())
         return blended
+
+    def _epoch_length(self, part: _Part) -> int:
+        if self.cls is GPTDataset:
+            return samples_in_an_epoch(*part, self.config.sequence_length)
+        return len(self.cls(*part, None, self.config))
+
+    def _member(self, part: _Part, wanted: int | None, taken: int) -> Any:
+        member = self.cls(*part, wanted, self.config)
+        if taken > len(member):  # rounding up every member's count can outgrow the margin
+            member = self.cls(*part, taken, self.config)
+        if self.cls is GPTDataset:
+            member.keep_first(taken)
+        return member
 
 
 def build_train_valid_test_datasets(

@@ -14,9 +14,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac.data.files import Draft, mapped
+from megac.data.files import Draft, delete_drafts, exit_on_signals, mapped
 
 Layout: TypeAlias = Sequence[tuple[DTypeLike, int]]  # widest type first, which keeps every array aligned
+_WRITTEN_AT_ONCE = 1 << 26  # bytes, between chances to act on Ctrl-C
 
 
 def digest(*parts: Any) -> str:
@@ -50,9 +51,12 @@ def cached(folder: Path | None, key: str, layout: Layout, fill: Callable[..., No
     fill(*_arrays(content, layout))
     if path:
         try:
-            with closing(Draft(path)) as draft:
-                draft.file.write(content.data)
+            # Whoever finishes first deletes the other drafts, so that those of a killed job do not stay.
+            with exit_on_signals(), closing(Draft(path)) as draft, suppress(FileNotFoundError):
+                for first in range(0, len(content), _WRITTEN_AT_ONCE):
+                    draft.file.write(content[first:][:_WRITTEN_AT_ONCE].data)
                 draft.publish()
+            delete_drafts(path)
             content = mapped(path)
         except OSError as error:
             print(f"megac: keeping the sample index in memory; see --data-cache-path ({error})", file=sys.stderr)

@@ -2,17 +2,21 @@
 length in tokens, each one's offset in bytes, and each document's first sequence followed by the number of sequences."""
 
 import os
+import re
 import shutil
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from megac.data.files import Draft, mapped
+from megac.data.files import Draft, delete_drafts, locked, mapped
+from megac.data.origin import SUFFIX, Origin, read_origin
 from megac.errors import InputError
 from megac.textfiles import FilePath
 
@@ -43,6 +47,10 @@ class IndexedDataset:
         self._bytes = mapped(f"{prefix}.bin")
         self._check_tables()
         self.tokens: NDArray[Any] = self._bytes.view(self.dtype)
+
+    @cached_property
+    def origin(self) -> Origin:
+        return read_origin(self.path_prefix, self._bytes)
 
     def _damaged(self, fault: str) -> InputError:
         return InputError(f"{self.path_prefix}.idx {fault}")
@@ -112,19 +120,31 @@ def _hint(prefix: str) -> str:
     for meant in (stem if suffix in (".bin", ".idx") else prefix, f"{prefix}_text_document"):
         if meant != prefix and os.path.isfile(f"{meant}.idx"):
             return f"; did you mean the prefix {meant}?"
+    if re.fullmatch(r"[\d.,]*\d[%,]?", prefix):
+        return f"; if {prefix} is a weight, write it as in 0.7, and give one before every prefix"
     return ""
 
 
 class IndexedDatasetBuilder:
-    """Writes a pair of files in constant memory. They take their names in `finalize`; `close` discards them."""
+    """Writes a pair of files in constant memory. They take their names in `finalize`; `close` discards them.
+    Until then, a second builder of that name is refused."""
 
-    def __init__(self, bin_path: FilePath, dtype: DTypeLike = np.int32) -> None:
-        self.dtype = np.dtype(dtype)
+    def __init__(self, bin_path: FilePath, dtype: DTypeLike = np.int32, *, overwrite: bool = True) -> None:
+        self.dtype, path = np.dtype(dtype), Path(bin_path)
         if self.dtype not in _TYPES.values():
             raise ValueError(f"token files cannot hold {self.dtype}")
         self.sequences = self.documents = self.tokens = 0
         with ExitStack() as stack:
-            self._bin = stack.enter_context(closing(Draft(bin_path)))
+            stack.enter_context(locked(path))
+            for name in (path, path.with_suffix(".idx"), path.with_suffix(SUFFIX)):
+                if name.is_dir():
+                    raise InputError(f"{name} is a folder; choose another prefix")
+                if not overwrite and name.suffix != SUFFIX and os.path.lexists(name):
+                    raise InputError(
+                        f"{name} exists: choose another --output-prefix, or give --overwrite to replace it"
+                    )
+                delete_drafts(name)
+            self._bin = stack.enter_context(closing(Draft(path)))
             self._tables = [stack.enter_context(tempfile.TemporaryFile(dir=self._bin.path.parent)) for _ in _TABLES]
             self._append((), (), [0])
             self._stack = stack.pop_all()
@@ -182,15 +202,24 @@ class IndexedDatasetBuilder:
         self.sequences += len(other)
         self.documents += len(ends)
 
-    def finalize(self, idx_path: FilePath) -> None:
+    def finalize(self, idx_path: FilePath, origin: Origin | None = None) -> None:
         code = next(code for code, dtype in _TYPES.items() if dtype == self.dtype)
-        with self, closing(Draft(idx_path)) as index:
+        origin_path = self._bin.path.with_suffix(SUFFIX)
+        with self, closing(Draft(idx_path)) as index, closing(Draft(origin_path)) as record:
             index.file.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
             for table in self._tables:
                 table.seek(0)
                 shutil.copyfileobj(table, index.file)
             index.finish()
             self._bin.finish()
+            if not self._bin.temporary.exists():
+                raise InputError(f"another job has started to write {self._bin.path}, and deleted this one's draft")
+            if origin:
+                record.file.write(origin.to_bytes(mapped(self._bin.temporary)))
+                record.finish()
             index.path.unlink(missing_ok=True)  # so that an old index never stands beside new tokens
+            origin_path.unlink(missing_ok=True)
             self._bin.publish()
+            if origin:
+                record.publish()
             index.publish()

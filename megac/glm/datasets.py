@@ -12,6 +12,8 @@ from megac import _C
 from megac.context import get_args, print_rank_0
 from megac.data.blending import SPLITS
 from megac.data.index_cache import digest
+from megac.data.progress import logged
+from megac.data.tokenizer_checks import check_tokenizer
 from megac.errors import InputError
 from megac.glm.fade import chance_of_second
 from megac.glm.objective import Objective, Sample, collate
@@ -176,7 +178,9 @@ def build_train_valid_test_datasets(
     if data_prefix:
         if length_per_sample is None:
             raise InputError("GLM's --data-path needs --length-per-sample")
-        files = [TokenFile(str(prefix), length_per_sample, tokenizer.vocab_size) for prefix in data_prefix]
+        prefixes = logged(data_prefix, "opening token files")
+        files = [TokenFile(str(prefix), length_per_sample, tokenizer.vocab_size) for prefix in prefixes]
+        check_tokenizer([file.indexed for file in files if file.indexed is not None], tokenizer)
         text = _text(files, splits_string or "969,30,1", wanted, objective)
     multitask = _multitask(args, objective, bool(data_prefix)) if args.multitask_data_path else [[]] * len(SPLITS)
 

@@ -26,7 +26,8 @@ class TokenFile:
     def __init__(self, prefix: str, row_length: int, vocab_size: int) -> None:
         self.path, self.row_length, self.vocab_size = f"{prefix}.bin", row_length, vocab_size
         self.is_raw = os.path.isfile(self.path) and not os.path.exists(f"{prefix}.idx")
-        self.tokens = self._raw_tokens() if self.is_raw else _indexed_tokens(prefix)
+        self.indexed = None if self.is_raw else _indexed(prefix)
+        self.tokens = self._raw_tokens() if self.indexed is None else _without_gaps(self.indexed)
         self.fingerprint = digest(row_length, len(self), self._checked(0, _CHECKED_ON_OPENING).astype(np.int32))
         if not len(self):
             raise InputError(f"{self.path} has {len(self.tokens)} tokens, fewer than --length-per-sample {row_length}")
@@ -54,15 +55,18 @@ class TokenFile:
         return self._checked(number * self.row_length, self.row_length)
 
 
-def _indexed_tokens(prefix: str) -> NDArray[Any]:
+def _indexed(prefix: str) -> IndexedDataset:
     if prefix.replace(".", "", 1).isdigit() and not os.path.exists(f"{prefix}.idx"):
         raise InputError(f"{prefix}.bin does not exist; GLM's --data-path takes prefixes alone, without weights")
     if not os.path.exists(f"{prefix}.idx") and prefix.endswith(".bin") and os.path.isfile(prefix):
         raise InputError(f"{prefix}.bin does not exist; did you mean the prefix {prefix.removesuffix('.bin')}?")
-    file = IndexedDataset(prefix)
+    return IndexedDataset(prefix)
+
+
+def _without_gaps(file: IndexedDataset) -> NDArray[Any]:
     if file.sequence_lengths.sum(dtype=np.int64) == len(file.tokens):
         return file.tokens
-    return np.concatenate(file[:])  # the file has gaps between its sequences
+    return np.concatenate(file[:])
 
 
 class Rows:

@@ -54,10 +54,10 @@ def texts(dataset):
 @pytest.mark.parametrize("bad", [100, -1])
 def test_a_bad_id_is_named_by_file_and_position(bad):
     """Pitfall 19: it is never clamped."""
-    write("bad", [[1, 2, 3], [4, bad, 6, 7]])
+    write("bad", [[1, 2, 3]] * 20 + [[4, bad, 6, 7]] + [[1, 2, 3]] * 20)
     with providing(args=Namespace(), tokenizer=NullTokenizer(100)):
-        train, _, _ = build_train_valid_test_datasets(["bad"], "1", [4, 0, 0], 4, 1)
-    with pytest.raises(InputError, match=rf"bad\.bin: token 4 \(sequence 1, position 1\) has id {bad}, outside"):
+        train, _, _ = build_train_valid_test_datasets(["bad"], "1", [40, 0, 0], 4, 1)
+    with pytest.raises(InputError, match=rf"bad\.bin: token 61 \(sequence 20, position 1\) has id {bad}, outside"):
         list(batches(train, micro_batch_size=1))
 
 
@@ -84,6 +84,7 @@ def test_a_blend_follows_its_weights_within_its_members(weights):
     [
         *(({"split": split}, "--split is") for split in ("0,0", "all", "1,1,1,1", "1.2.3", "9,-1", "1,1e-3")),
         *(({"data_path": [weight, "ten", "1", "ten"]}, "weights are") for weight in ("0", "-1", "nan", "inf")),
+        *(({"data_path": words.split()}, "is a weight") for words in ("0,7 ten", "70% ten", "0.7 ten ten")),
         ({"data_path": None}, "got none"),
         ({"mock_data": True}, "got --mock-data and --data-path"),
         ({"valid_data_path": ["ten"]}, "got --data-path and --valid-data-path"),
@@ -109,11 +110,36 @@ def test_a_blend_may_have_more_members_than_the_soft_limit_of_open_files(monkeyp
 
 def test_data_lists_as_people_save_them():
     expected = texts(build(data_path=["1", "ten", "2", "ten"])[0])
-    Path("list.txt").write_bytes(b"\xef\xbb\xbf1 ten\r\n\r\n2\tten")
+    Path("list.txt").write_bytes(b"\xef\xbb\xbf# 3 old\r\n1 ten \\\r\n\r\n2\tten  # the web's")
     assert texts(build(data_path=None, data_args_path="list.txt")[0]) == expected
     Path("list.json").write_text(json.dumps({"train": "1 ten 2 ten", "valid": [1, "ten"]}), "utf-8-sig")
     train, valid, test = build((20, 5, 5), data_path=None, per_split_data_args_path="list.json")
     assert (texts(train), len(valid), test) == (expected, 22, None)
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("0,7 ten", "the weight '0,7' is not a plain number"),
+        ("70% ten", "the weight '70%' is not a plain number"),
+        ("ten", "ten has no weight"),
+        ("1", "1 is out of place"),
+        ("1 2 ten", "2 is out of place"),
+    ],
+)
+def test_a_wrong_weight_in_a_data_list_is_named_by_its_line(line, message):
+    Path("list.txt").write_text(f"1 ten\n\n{line}\n")
+    with pytest.raises(InputError, match=f"list.txt, line 3: {message}"):
+        build(data_path=None, data_args_path="list.txt")
+
+
+def test_a_dataset_named_by_a_number_is_never_taken_for_a_weight():
+    for year in (2023, 2024):
+        write(year, [[year % 100] * 41])
+    with pytest.raises(InputError, match=r"write \./2023 for the dataset, or \+2023 for the weight"):
+        build(data_path=["2023", "2024"])
+    for words, ids in (("./2023 2024", [23, 24]), ("+2023 2024", [24]), ("1 2023 1 2024", [23, 24])):
+        assert np.unique(texts(build(data_path=words.split())[0])).tolist() == ids
 
 
 def test_the_cache_is_used_but_never_stale_or_cut(monkeypatch):
@@ -135,6 +161,14 @@ def test_racing_builders_all_get_a_whole_index():
     expected = texts(islice(build((70_000, 0, 0))[0], 50))
     assert all(texts(islice(dataset, 50)) == expected for dataset in built)
     assert len(os.listdir("node0")) == len(os.listdir("node1")) == 1
+
+
+def test_the_draft_of_a_killed_job_leaves_the_cache():
+    build(data_cache_path="cache")
+    (index,) = Path("cache").iterdir()
+    index.rename(index.with_name(f".{index.name}.0123456789ab.partial"))
+    build(data_cache_path="cache")
+    assert list(Path("cache").iterdir()) == [index]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(capsys):

@@ -1,18 +1,24 @@
-"""`megac preprocess` and `megac merge`, on clean, ordinary and broken files."""
+"""`megac preprocess` on clean, ordinary and broken files."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.datasets import pair, preprocess
 
 from megac import textfiles
 from megac.cli import main
 from megac.data import encoding
+from megac.data.corpus import Record
 from megac.data.indexed_dataset import IndexedDataset
+from megac.tokenizer import ByteTokenizer
 
 RECORDED = Path(__file__).parents[1] / "data" / "megatron"
 INDEXED = json.loads((RECORDED / "indexed.json").read_text())
@@ -33,14 +39,12 @@ def _small_chunks_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(encoding, "_CHUNK_DOCUMENTS", 2)
 
 
-def preprocess(*flags, prefix="out"):
-    defaults = "--tokenizer-type", "ByteTokenizer", "--append-eod", "--workers", "1"
-    main(["preprocess", *defaults, "--output-prefix", prefix, "--input", *map(str, flags)])
-    return f"{prefix}_text_document"
-
-
-def pair(prefix):
-    return Path(f"{prefix}.bin").read_bytes(), Path(f"{prefix}.idx").read_bytes()
+def compressed(content, suffix):
+    if suffix:
+        pytest.importorskip("xopen")
+    if suffix.lower().startswith(".zst"):
+        return import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd").compress(content)
+    return {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}[suffix](content)
 
 
 def sequences(prefix):
@@ -57,7 +61,7 @@ def test_files_are_megatrons(name, workers):
     words = [str(RECORDED / word) if "." in word else word for word in INDEXED[name]["preprocess_flags"].split()]
     main(["preprocess", *words, "--workers", workers])
     assert pair(name) == pair(RECORDED / name)
-    assert sorted(os.listdir()) == [f"{name}.bin", f"{name}.idx"]
+    assert sorted(os.listdir()) == [f"{name}.bin", f"{name}.idx", f"{name}.origin"]
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -75,7 +79,7 @@ def test_empty_documents_are_kept_and_counted(workers):
     "name, content", [("in.jsonl", CLEAN), ("in.txt", "\n".join([*TEXTS, ""]).encode())], ids=["jsonl", "txt"]
 )
 def test_a_corpus_as_people_save_it(name, content, form, suffix):
-    Path(name + suffix).write_bytes((gzip.compress if suffix else bytes)(SAVED_AS[form](content)))
+    Path(name + suffix).write_bytes(compressed(SAVED_AS[form](content), suffix))
     assert sequences(preprocess(name + suffix)) == as_bytes(TEXTS)
 
 
@@ -91,7 +95,67 @@ def test_many_files_keep_their_order_and_may_be_whole_documents():
     for name in ("b", "a", "[z]"):
         Path(f"{name}.py").write_bytes(f"{name}\r\n\r\nend".encode())
     found = sequences(preprocess("[z].py", "?.py", "--input-format", "whole"))
-    assert found == as_bytes(["[z]\n\nend", "a\n\nend", "b\n\nend"])
+    assert found == as_bytes(["[z]\r\n\r\nend", "a\r\n\r\nend", "b\r\n\r\nend"])
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_text_is_stored_as_it_stands(suffix):
+    text = " a\r\nb\rc\x00e\u0301\ufeff \n\r"
+    Path(name := "in.txt" + suffix).write_bytes(compressed(text.encode(), suffix))
+    assert sequences(preprocess(name, "--input-format", "whole")) == as_bytes([text])
+    assert sequences(preprocess(name, prefix="lines")) == as_bytes([" a", "b\rc\x00e\u0301\ufeff "])
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst", ".ZSTD"])
+def test_a_compressed_corpus_is_read_whole_or_refused(suffix):
+    """Parallel compressors and `cat` make files of several streams."""
+    stream = compressed(CLEAN, suffix)
+    Path(name := f"in.jsonl{suffix}").write_bytes(2 * stream)
+    assert sequences(preprocess(name)) == as_bytes(2 * TEXTS)
+    for broken in (stream + stream[:-9], stream[:12] + bytes(20) + stream[32:], CLEAN):
+        Path(name).write_bytes(broken)
+        with pytest.raises(SystemExit, match=f"cannot read {name}|{name}, line 1"):
+            preprocess(name, prefix="broken")
+    Path("misnamed.jsonl").write_bytes(stream)
+    with pytest.raises(SystemExit, match=r"if it is compressed.*\.zst"):
+        preprocess("misnamed.jsonl", prefix="broken")
+
+
+def test_plain_files_need_no_decompressor(monkeypatch):
+    monkeypatch.setitem(sys.modules, "xopen", None)
+    Path("in.jsonl").write_bytes(CLEAN)
+    assert sequences(preprocess("in.jsonl")) == as_bytes(TEXTS)
+
+
+def test_json_lines_may_be_joined_files_and_end_in_cr_alone():
+    Path("in.jsonl").write_bytes(SAVED_AS["bom"](CLEAN) + SAVED_AS["bom"](CLEAN).replace(b"\n", b"\r"))
+    assert sequences(preprocess("in.jsonl")) == as_bytes(2 * TEXTS)
+
+
+def test_a_null_is_an_empty_document_and_is_counted(capsys):
+    Path("null.jsonl").write_text('{"text": "a"}\n{"text": null}\n{"text": [null, "b"]}\n')
+    Path("clean.jsonl").write_text('{"text": "a"}\n{"text": ""}\n{"text": "b"}\n')
+    assert pair(preprocess("null.jsonl")) == pair(preprocess("clean.jsonl", prefix="clean"))
+    assert "3 documents (1 null or empty), 4 tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
+def test_a_line_may_be_as_long_as_the_limit(ending, monkeypatch):
+    monkeypatch.setattr(textfiles, "MAX_CHARACTERS", 10)
+    Path("in.txt").write_bytes(f"a\n0123456789{ending}".encode())
+    assert sequences(preprocess("in.txt")) == as_bytes(["a", "0123456789"])
+    Path("in.txt").write_bytes(f"a\n0123456789x{ending}".encode())
+    with pytest.raises(SystemExit, match="line 2: the text is longer"):
+        preprocess("in.txt", "--overwrite")
+
+
+def test_the_text_that_waits_for_workers_is_bounded(monkeypatch):
+    monkeypatch.setattr(encoding, "_CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(encoding, "_PENDING_CHARACTERS", 250)
+    read = []
+    records = (read.append(number) or Record("in", "lines", number, "x" * 100) for number in range(12))
+    results = encoding.encode(records, encoding.Encoder(ByteTokenizer(), ["text"], False), workers=3)
+    assert max(len(read) - done for done, _ in enumerate(results, 1)) == 2
 
 
 def test_each_key_gets_its_files():
@@ -104,15 +168,17 @@ def test_parquet(monkeypatch):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(pyarrow.table({"id": [1, 2, 3], "text": TEXTS, "gaps": ["a", None, "b"]}), "in.parquet", 2)
     assert sequences(preprocess("in.parquet")) == as_bytes(TEXTS)
-    for key, message in (("body", "no column 'body'"), ("gaps", "in.parquet, row 2: 'gaps' holds None")):
+    preprocess("in.parquet", "--json-keys", "gaps")
+    assert sequences("out_gaps_document") == as_bytes("ab")
+    for key, message in (("body", "no column 'body'"), ("id", "in.parquet, row 1: 'id' holds 1")):
         with pytest.raises(SystemExit, match=message):
             preprocess("in.parquet", "--json-keys", key)
     os.truncate("in.parquet", 100)
     with pytest.raises(SystemExit, match=r"cannot read in\.parquet as Parquet"):
-        preprocess("in.parquet")
+        preprocess("in.parquet", "--overwrite")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(SystemExit, match=r"megac\[parquet\]"):
-        preprocess("in.parquet")
+        preprocess("in.parquet", "--overwrite")
 
 
 def test_sentences(monkeypatch):
@@ -122,7 +188,7 @@ def test_sentences(monkeypatch):
         preprocess("in.jsonl", "--split-sentences", "--lang", "nonesuch")
     monkeypatch.setattr(punkt.PunktTokenizer, "load_lang", lambda self, language: None)  # untrained, it cuts at stops
     for flags, first in (([], b"One ends."), (["--keep-newlines"], b"One ends.\n\n")):
-        preprocess("in.jsonl", "--split-sentences", *flags)
+        preprocess("in.jsonl", "--split-sentences", "--overwrite", *flags)
         assert sequences("out_text_sentence") == [[*first], [*b"Two ends.", 256]]
 
 
@@ -132,7 +198,7 @@ def test_sentences(monkeypatch):
         (b'{"text": "cut', "column 10: not valid JSON"),
         (b"[", r"near '\['\); expected one object on each line"),
         (b'{"body": "a"}', "no key 'text'"),
-        (b'{"text": null}', "holds None"),
+        (b'{"text": 1}', "holds 1"),
         (b'["a"]', "expected one object"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (b'{"text": "\\ud83d"}', "half a surrogate pair"),
@@ -147,9 +213,9 @@ def test_a_broken_line_is_named_and_earlier_output_stays(line, message, monkeypa
     before = pair(preprocess("in.jsonl"))
     Path("bad.jsonl").write_bytes(CLEAN + b"\n" + line + b"\n" + CLEAN)
     with pytest.raises(SystemExit, match=rf"bad\.jsonl, line 5\b.*{message}"):
-        preprocess("in.jsonl", "bad.jsonl", "--workers", 2)
+        preprocess("in.jsonl", "bad.jsonl", "--workers", 2, "--overwrite")
     assert pair("out_text_document") == before
-    assert len(os.listdir()) == 4
+    assert len(os.listdir()) == 5
 
 
 @pytest.mark.parametrize(
@@ -159,6 +225,8 @@ def test_a_broken_line_is_named_and_earlier_output_stays(line, message, monkeypa
         (["."], "is a folder"),
         (["empty.jsonl"], "holds no text"),
         (["cut.jsonl.gz"], "cannot read cut.jsonl.gz"),
+        (["table.csv"], "--input-format lines .* or whole .* CSV"),
+        (["mac.txt"], "carriage returns and no line feed"),
         (["ids.txt", "--workers", 0], "--workers is 0"),
         (["ids.txt", "--tokenizer-type", "NullTokenizer"], "needs --vocab-size"),
         (["ids.txt", "--tokenizer-type", "NullTokenizer", "--vocab-size", 100], "line 2: token id 100 is outside"),
@@ -166,6 +234,7 @@ def test_a_broken_line_is_named_and_earlier_output_stays(line, message, monkeypa
 )
 def test_bad_input_leaves_nothing(flags, message):
     inputs = {"empty.jsonl": b"\n", "cut.jsonl.gz": gzip.compress(CLEAN)[:-9], "ids.txt": b"1 2\n3 100\n"}
+    inputs |= {"table.csv": b"id,text\n1,a\n", "mac.txt": b"a\rb\r"}
     for name, content in inputs.items():
         Path(name).write_bytes(content)
     with pytest.raises(SystemExit, match=message):
@@ -181,29 +250,3 @@ def test_a_dead_worker_ends_the_run(monkeypatch):
     with pytest.raises(SystemExit, match="a worker was killed"):
         preprocess(RECORDED / "corpus.jsonl", "--workers", 2)
     assert os.listdir() == []
-
-
-def test_merging_equals_preprocessing_the_joined_input():
-    """Pitfall 18: the document table too."""
-    inputs = [RECORDED / f"{name}.jsonl" for name in ("corpus", "ids_b", "ids_u16")]
-    for path in reversed(inputs):
-        preprocess(path, prefix=f"parts/v1.{path.stem}")
-    main(["merge", "--input", "parts", "--output-prefix", "merged"])
-    assert pair("merged") == pair(preprocess(*inputs))
-
-
-def test_merge_refuses_what_would_lose_or_mix_data():
-    def refused(message, output="merged"):
-        with pytest.raises(SystemExit, match=message):
-            main(["merge", "--input", "parts", "--output-prefix", output])
-        assert set(os.listdir()) <= {"parts"}
-
-    refused("not a folder")
-    for name, size in (("a", 1000), ("b", 70000)):
-        preprocess(
-            RECORDED / "ids_b.jsonl", "--tokenizer-type", "NullTokenizer", "--vocab-size", size, prefix=f"parts/{name}"
-        )
-    refused("b_text_document.bin holds int32 ids, but those before it hold uint16")
-    refused("one of the inputs", "parts/a_text_document")
-    os.remove("parts/b_text_document.idx")
-    refused("b_text_document.idx does not exist")

@@ -3,7 +3,9 @@ import json
 
 import numpy as np
 import pytest
+from support.datasets import preprocess
 from support.glm import IDS, assert_sample_is, by_name, recorded
+from support.jobs import MEGATRON, TOKENIZER, words
 
 from megac import InputError
 from megac.data.indexed_dataset import IndexedDatasetBuilder
@@ -136,6 +138,8 @@ def test_the_loader_batches_any_mix_of_tasks(tmp_path, raw):
 
 
 def test_pairs_alone_serve_all_three_splits_as_text_or_ids_however_the_file_is_saved(tmp_path):
+    pytest.importorskip("xopen")
+
     def built(path):
         return datasets(
             f"--multitask-data-path {path} --unified-multitask-encoding", tokenizer="--tokenizer-type ByteTokenizer"
@@ -164,6 +168,31 @@ def test_a_wrong_pair_is_named_by_its_line(tmp_path, line, message):
     (tmp_path / "pairs.jsonl").write_text(f'{{"prompt": [1], "answer": [2]}}\n{line}\n')
     with pytest.raises(InputError, match=f"pairs.jsonl, line 2.*{message}"):
         datasets(f"--multitask-data-path {tmp_path}")
+
+
+def test_every_multitask_file_is_used_as_its_name_says_and_logged(tmp_path, capsys):
+    training = ["deep/er/part.jsonl", "more.ndjson", "retrieval.jsonl"]
+    validation = ["a-eval/part.json", "eval.jsonl", "task/b_eval.jsonl"]
+    for token, name in enumerate(training + validation, 10):
+        write_pairs(tmp_path / name, [([token], [20])])
+    (tmp_path / "README.md").write_text("Notes")
+    train, valid, _ = datasets(f"--multitask-data-path {tmp_path}")
+    assert [{split[index]["text"][0] for index in range(60)} for split in (train, valid)] == [
+        {10, 11, 12},
+        {13, 14, 15},
+    ]
+    log = capsys.readouterr().out.replace(f"{tmp_path}/", "")
+    for use, names in (("training", training), ("validation", validation), ("skipped", ["README.md"])):
+        assert f"{use}: {', '.join(names)}\n" in log
+    write_pairs(tmp_path / "pairs.txt", [([10], [20])])
+    with pytest.raises(InputError, match=r"pairs\.txt holds pairs, but is not named \*\.jsonl"):
+        datasets(f"--multitask-data-path {tmp_path}")
+
+
+def test_rows_that_another_tokenizer_made_are_refused(tmp_path):
+    prefix = preprocess(MEGATRON / "corpus.jsonl", prefix=str(tmp_path / "bytes"))
+    with pytest.raises(InputError, match="made by another tokenizer, ByteTokenizer"):
+        datasets(f"--data-path {prefix} --split 1", tokenizer=" ".join(words(TOKENIZER)))
 
 
 def test_lmdb_is_refused_with_the_way_to_convert_it(tmp_path):

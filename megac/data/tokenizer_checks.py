@@ -1,0 +1,125 @@
+"""Refuses token files that another tokenizer made: by their origin, or without one, by what their ids show."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megac.data.indexed_dataset import IndexedDataset
+from megac.data.origin import SUFFIX, Origin
+from megac.data.progress import logged
+from megac.errors import InputError
+from megac.tokenizer import NullTokenizer, Tokenizer
+from megac.tokenizer.fingerprints import Fingerprint
+
+_SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 16, 2048  # from each end of a file, and from the end of each
+_FEWEST_DOCUMENTS, _FEWEST_TOKENS = 8, 200  # from which anything is concluded
+_CURE = "give the tokenizer that made it, or run megac preprocess again with this one"
+
+
+def origin_of(tokenizer: Tokenizer, append_eod: bool) -> Origin:
+    eod = tokenizer.eod if append_eod else None
+    return (
+        Origin(eod=eod) if isinstance(tokenizer, NullTokenizer) else Origin(tokenizer.fingerprint, repr(tokenizer), eod)
+    )
+
+
+def _sample(file: IndexedDataset) -> dict[int, NDArray[Any]]:
+    """The ends of the first and the last documents, by the number of their last sequence."""
+    ends = file.document_indices[1:]
+    lasts = {end - 1 for end in (*ends[:_SAMPLED_DOCUMENTS].tolist(), *ends[-_SAMPLED_DOCUMENTS:].tolist()) if end}
+    return {last: ids[-_SAMPLED_TOKENS:] for last in sorted(lasts) if len(ids := file.get(last))}
+
+
+def _apparent_eod(documents: Sequence[NDArray[Any]]) -> int | None:
+    """An id that ends every document, and is larger than all before it."""
+    if len(documents) < _FEWEST_DOCUMENTS or len(ends := {ids.item(-1) for ids in documents}) > 1:
+        return None
+    before, end = np.concatenate([ids[:-1] for ids in documents]), int(ends.pop())
+    return end if len(before) >= _FEWEST_TOKENS and before.max() < end else None
+
+
+def _spells_text(ids: NDArray[Any]) -> bool:
+    """Whether the ids are the bytes of a text: no control characters, and spaces between words."""
+    if ids.max() > 256 or len(ids := ids[ids < 256].astype(np.uint8)) < _FEWEST_TOKENS:
+        return False
+    counts = np.bincount(ids, minlength=256)
+    return bool(counts[:32].sum() == counts[list(b"\t\n\r")].sum() and counts[32] > len(ids) // 20)
+
+
+def _check_ids(file: IndexedDataset, tokenizer: Any, has_text: bool) -> None:
+    if not (sample := _sample(file)):
+        return
+    documents = list(sample.values())
+    ids = np.concatenate(documents)
+    if ids.min() < 0 or ids.max().item() >= tokenizer.vocab_size:
+        for sequence in sample:
+            file.check_ids(sequence, tokenizer.vocab_size)
+    if not has_text:
+        return
+    if _spells_text(ids) and tokenizer.detokenize(b"a a") != "a a":
+        raise InputError(f"{file.path_prefix}.bin holds ByteTokenizer's ids, but the tokenizer is {tokenizer}: {_CURE}")
+    if (end := _apparent_eod(documents)) not in (None, tokenizer.eod):
+        text = tokenizer.detokenize([end])
+        is_marker = tokenizer.piece(end).startswith(("<", "["))  # a chat model ends with another one than its base
+        if not is_marker and any(letter.isalnum() or letter == "\ufffd" for letter in text):
+            raise InputError(
+                f"the documents of {file.path_prefix}.bin end in id {end}, which {tokenizer} reads as {text!r}, "
+                f"so another tokenizer made them: {_CURE}"
+            )
+
+
+def check_tokenizer(files: Sequence[IndexedDataset], tokenizer: Any, needs_eod: bool = False) -> None:
+    """With a tokenizer that gives its ids no text, or with None, the files need only agree with each other."""
+    base = getattr(tokenizer, "base", tokenizer)
+    has_text = getattr(base, "_library", "custom") not in ("null", "iceids", "custom")
+    extends = cache(lambda fingerprint: base.extends(fingerprint))
+    if not has_text:
+        _common_tokenizer(files)
+    for file in logged(files if tokenizer else (), "checking token files"):
+        origin = file.origin
+        if has_text and origin.tokenizer and not extends(origin.tokenizer):
+            raise InputError(
+                f"{file.path_prefix}.bin was made by another tokenizer, {origin.tokenizer_name}, whose ids are not "
+                f"those of {base}: {_CURE}. To train on these ids regardless, delete {file.path_prefix}{SUFFIX}"
+            )
+        if needs_eod and origin.eod not in (None, tokenizer.eod):
+            raise InputError(
+                f"the documents of {file.path_prefix}.bin end in id {origin.eod}, but the flags that reset or mask at "
+                f"the end of a document look for {tokenizer.eod}: {_CURE}"
+            )
+        _check_ids(file, tokenizer, has_text and not origin.tokenizer)
+
+
+def _common_tokenizer(files: Sequence[IndexedDataset]) -> Origin:
+    known = [(file, Fingerprint.parse(file.origin.tokenizer)) for file in files if file.origin.tokenizer]
+    for file, its in known[1:]:
+        first, theirs = known[0]
+        if its.pieces != theirs.pieces or (its.library == theirs.library and its.rules != theirs.rules):
+            raise InputError(
+                f"{first.path_prefix}.bin and {file.path_prefix}.bin were made by different tokenizers, "
+                f"{first.origin.tokenizer_name} and {file.origin.tokenizer_name}: preprocess both with one"
+            )
+    return known[0][0].origin if known else Origin()
+
+
+def common_origin(files: Sequence[IndexedDataset]) -> Origin:
+    """What is known of the tokenizer of all these files. Refuses them if they have more than one."""
+    origin = _common_tokenizer(files)
+    ends: dict[int | None, IndexedDataset] = {}
+    for file in files:
+        if file.dtype != files[0].dtype:
+            raise InputError(
+                f"{file.path_prefix}.bin holds {file.dtype} ids, but those before it hold {files[0].dtype}"
+            )
+        is_recorded = file.origin.tokenizer or file.origin.eod is not None
+        ends.setdefault(file.origin.eod if is_recorded else _apparent_eod(list(_sample(file).values())), file)
+    ends.pop(None, None)
+    if len(ends) > 1:
+        found = " and ".join(f"those of {file.path_prefix}.bin in id {end}" for end, file in list(ends.items())[:2])
+        raise InputError(f"documents end differently, {found}: preprocess both with one tokenizer")
+    eod = next((file.origin.eod for file in files if file.origin.eod is not None), None)
+    return replace(origin, eod=eod)
