@@ -12,7 +12,7 @@ from pathlib import Path
 
 import megac
 from megac import DeviceError, devices
-from megac.launch.start import find_mpiexec
+from megac.launch.mpi import find_mpiexec
 
 _MPI_VERSION = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
 _FIRST_DRIVERS = {12: 525, 13: 580}

@@ -1,4 +1,4 @@
-"""The launcher's side: listens to the keepers, passes signals on, and explains the first failure."""
+"""The launcher's side: runs the keepers, passes signals on, and explains the first failure."""
 
 import json
 import os
@@ -6,29 +6,40 @@ import selectors
 import signal
 import socket
 import subprocess
-import tempfile
+import sys
 import time
+import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import IO
 
+from megac.launch import keeper
+from megac.launch.mpi import find_mpiexec, start_mpiexec
+
 STACK_SECONDS = 0.5  # for the ranks to write down where they are
+SECONDS_TO_END = 10
+_WAITING_IN = ("mpi", "engines", "group", "pipeline")  # modules of megac.parallel
 
 
 @dataclass
 class Rank:
+    rank: int
+    keeper: "subprocess.Popen[bytes]"
     stack_file: IO[bytes]
     unread: bytes = b""
-    rank: int | None = None
+    # What the keeper and the rank have told:
     pid: int | None = None
+    wants_mpi: bool = False
+    has_mpi: bool = False
+    has_finished: bool = False  # its program has, though the process may wait for the others as it exits
     error: str | None = None
     status: int | None = None  # negative for a signal
 
-    def send_signal(self, number: int) -> None:
-        if self.pid and self.status is None:
+    def ask_whereabouts(self) -> None:
+        if self.pid and self.status is None and not self.has_finished:
             with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                os.kill(self.pid, signal.SIGUSR2)
 
     def ending(self) -> str:
         if self.error:
@@ -40,77 +51,115 @@ class Rank:
 
     def whereabouts(self) -> str | None:
         """After SIGUSR2. None if it is only waiting for other ranks."""
+        if self.has_finished:
+            return f"rank {self.rank} had already reached the end of its program"
+        if self.status is not None:
+            return None
         self.stack_file.seek(0)
         frames = [line.strip() for line in self.stack_file.read().decode(errors="replace").splitlines()[1:]]
         if not frames:
             return f"rank {self.rank} is frozen: it does not answer signals"
-        if any(f"parallel/{name}.py" in frame for name in ("mpi", "engines", "group") for frame in frames):
+        if any(f"parallel/{name}.py" in frame for name in _WAITING_IN for frame in frames):
             return None
         return f"rank {self.rank} is stuck at {frames[0]}"
 
 
-class Watch(ExitStack):
-    """Leaving it hangs up on the keepers, which then kill whatever is left of their ranks."""
+def _memory_file() -> IO[bytes]:
+    return open(os.memfd_create("megac"), "w+b")
 
-    def __init__(self, address: str, count: int) -> None:
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    try:
+        process.wait(SECONDS_TO_END)
+    except subprocess.TimeoutExpired:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+class Watch(ExitStack):
+    """Leaving it hangs up on the keepers, which then kill whatever is left of their ranks. It makes no file."""
+
+    def __init__(self, offers_mpi: bool) -> None:
         super().__init__()
-        self.count, self.ranks = count, list[Rank]()
-        self._listener = self.enter_context(socket.create_server(address, family=socket.AF_UNIX, backlog=count))
-        self._selector = self.enter_context(selectors.DefaultSelector())
-        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._ranks: list[Rank] = []
+        self._job = uuid.uuid4().hex if offers_mpi else ""
+        self._mpiexec: subprocess.Popen[bytes] | None = None
+        self._mpiexec_log = self.enter_context(_memory_file())
         self._signals: list[int] = []
         self._failed: list[Rank] = []
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        for number in keeper.FORWARDED:
             self.callback(signal.signal, number, signal.signal(number, lambda got, _: self._signals.append(got)))
+        self._processes = self.enter_context(ExitStack())  # awaited after all have been hung up on
+        self._selector = self.enter_context(selectors.DefaultSelector())
 
-    def _accept(self) -> None:
-        keeper = self.enter_context(self._listener.accept()[0])
-        self.ranks.append(rank := Rank(self.enter_context(tempfile.TemporaryFile())))  # noqa: SIM115
-        socket.send_fds(keeper, [b"."], [0, 1, 2, rank.stack_file.fileno()])
-        self._selector.register(keeper, selectors.EVENT_READ, (keeper, rank))
+    def start(self, number: int, program: Sequence[str], environment: dict[str, str]) -> None:
+        ours, theirs = map(self.enter_context, socket.socketpair())
+        stack_file = self.enter_context(_memory_file())
+        descriptors = theirs.fileno(), stack_file.fileno()
+        command = [sys.executable, "-P", keeper.__file__, *map(str, descriptors), self._job, *program]
+        process = subprocess.Popen(command, env=environment, pass_fds=descriptors, start_new_session=True)
+        theirs.close()
+        self._processes.callback(_end, process)
+        self._ranks.append(Rank(number, process, stack_file))
+        self._selector.register(ours, selectors.EVENT_READ, (ours, self._ranks[-1]))
 
-    def _read(self, keeper: socket.socket, rank: Rank) -> None:
+    def _read(self, connection: socket.socket, rank: Rank) -> None:
         data = b""
         with suppress(ConnectionError):
-            data = keeper.recv(1 << 16)
+            data = connection.recv(1 << 16)
         *lines, rank.unread = (rank.unread + data).split(b"\n")
         for line in lines:
             vars(rank).update(json.loads(line))
         if not data:
-            self._selector.unregister(keeper)
+            self._selector.unregister(connection)
             rank.status = -signal.SIGKILL if rank.status is None else rank.status
         if (rank.status or rank.error) and rank not in self._failed:
             self._failed.append(rank)
 
     def _listen(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):
-            self._read(*key.data) if key.data else self._accept()
-        while self._signals and sum(rank.pid is not None for rank in self.ranks) == self.count:
+            self._read(*key.data)
+        while self._signals and all(rank.pid for rank in self._ranks):
             number = self._signals.pop(0)
-            for rank in self.ranks:
-                rank.send_signal(number)
+            for rank in self._ranks:
+                rank.keeper.send_signal(number)
+
+    def _provide_mpi(self) -> str | None:
+        """Starts mpiexec once all ranks wait for it. Returns what went wrong, if anything did."""
+        if not self._mpiexec and all(rank.wants_mpi for rank in self._ranks):
+            if not (mpiexec := find_mpiexec()):
+                return "CPU ranks need MPI, and there is no mpiexec: pip install 'megac[mpi]'"
+            self._mpiexec = start_mpiexec(mpiexec, self._job, len(self._ranks), self._mpiexec_log)
+            self._processes.callback(_end, self._mpiexec)
+        if self._mpiexec and self._mpiexec.poll() and not all(rank.has_mpi for rank in self._ranks):
+            self._mpiexec_log.seek(0)
+            return f"mpiexec failed:\n{self._mpiexec_log.read().decode(errors='replace').rstrip()}"
+        return None
 
     def _explain(self) -> tuple[int, str]:
-        deadline, asked = time.monotonic() + STACK_SECONDS, [rank for rank in self.ranks if rank.status is None]
+        deadline = time.monotonic() + STACK_SECONDS
         first = self._failed[0]
         has_timed_out = "no answer from" in (first.error or "") or (first.status == 1 and not first.error)
-        for rank in asked if has_timed_out else ():
-            rank.send_signal(signal.SIGUSR2)
+        asked = [rank for rank in self._ranks if has_timed_out and not rank.status]
+        for rank in asked:
+            rank.ask_whereabouts()
         while (has_timed_out or first.status is None) and time.monotonic() < deadline:
             self._listen(0.05)
         # A rank that is killed says nothing, and the others' complaints about it may arrive first.
-        first = next((rank for rank in self._failed if (rank.status or 0) < 0), first)
-        stuck = [rank.whereabouts() for rank in asked if has_timed_out and rank.status is None and not rank.error]
+        # But one that was on its way out may die of the first failure, or of our own signal.
+        killed = [rank for rank in self._failed if (rank.status or 0) < 0 and not rank.has_finished]
+        first = next((rank for rank in killed if rank not in asked or rank.status != -signal.SIGUSR2), first)
+        stuck = [rank.whereabouts() for rank in asked if rank is not first and not rank.error]
         lines = [f"rank {first.rank} {first.ending()}", *filter(None, stuck)]
         status = first.status or 1
         return status if status > 0 else 128 - status, "\n".join(f"megac launch: {line}" for line in lines)
 
-    def wait(self, starters: Sequence["subprocess.Popen[bytes]"]) -> tuple[int, str | None]:
+    def wait(self) -> tuple[int, str | None]:
         """The job's status, and unless that is 0, what went wrong."""
         while not self._failed:
-            if sum(rank.status == 0 for rank in self.ranks) == self.count:
+            if all(rank.status == 0 for rank in self._ranks):
                 return 0, None
-            if len(self.ranks) < self.count and any(starter.poll() is not None for starter in starters):
-                return 1, f"megac launch: only {len(self.ranks)} of {self.count} ranks started"
+            if trouble := self._provide_mpi():
+                return 1, f"megac launch: {trouble}"
             self._listen(0.1)
         return self._explain()

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from megac._C import DeviceError
 from megac.dtypes import DType
+from megac.launch.keeper import mpich_files
 from megac.parallel import world
 from megac.parallel.kinds import Collective
 
@@ -97,4 +98,8 @@ def connect() -> Communicator:
 
     sys.excepthook = report_and_abort
     world.on_failure.append(_abort_at_exit)
-    return Communicator(MPI.COMM_WORLD.Dup())
+    everyone = MPI.COMM_WORLD.Dup()
+    everyone.Barrier()
+    for path in mpich_files(os.getpid()):  # all ranks have mapped it by now, and no way of ending can leave it behind
+        path.unlink(missing_ok=True)
+    return Communicator(everyone)

@@ -5,15 +5,14 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 from support.jobs import TINY, curve, train, words
-from support.ranks import launch_command, needs_mpi, on_ranks
+from support.ranks import eventually, is_alive, launch_command, needs_mpi, on_ranks
 
 from megac import mpu
-from megac.launch.start import find_mpiexec
+from megac.launch.mpi import find_mpiexec
 
 pytestmark = needs_mpi
 
@@ -28,22 +27,8 @@ def start(folder, *flags, launcher=None, ranks=4, **fault):
     return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
 def pids(folder):
     return {int(path.stem): int(path.read_text()) for path in folder.glob("*.pid")}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def ending(job, folder):

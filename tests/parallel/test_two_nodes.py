@@ -11,7 +11,7 @@ import pytest
 from support.jobs import TINY, train, words
 from support.ranks import needs_mpi
 
-from megac.launch.start import find_mpiexec
+from megac.launch.mpi import find_mpiexec
 
 pytestmark = [needs_mpi, pytest.mark.long]
 

@@ -1,0 +1,38 @@
+"""What mpiexec runs in place of a rank, which is running already: mpi_proxy.py ADDRESS.
+
+It passes its MPI variables and its connection to mpiexec on to that rank, and exits when the rank does. It is run as a
+file, and imports nothing of megac's.
+"""
+
+import json
+import os
+import socket
+import struct
+import sys
+from contextlib import suppress
+
+PREFIXES = ("PMI", "MPI", "I_MPI_", "HYDRA_", "OMPI_", "OPAL_", "ORTE_", "PRTE_")
+
+
+def address_of(job: str, rank: str) -> str:
+    return f"\0megac-{job}-{rank}"  # a Unix socket without a file
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return user == os.geteuid()
+
+
+def main(job: str) -> None:
+    env = os.environ
+    variables = {name: value for name, value in env.items() if name.startswith(PREFIXES)}
+    with socket.socket(socket.AF_UNIX) as rank, suppress(ConnectionError):
+        rank.connect(address_of(job, env.get("OMPI_COMM_WORLD_RANK") or env["PMI_RANK"]))
+        if is_same_user(rank):
+            socket.send_fds(rank, [b"."], [int(env["PMI_FD"])] if "PMI_FD" in env else [])
+            rank.sendall(json.dumps(variables).encode() + b"\n")
+            rank.recv(1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
