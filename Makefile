@@ -67,9 +67,9 @@ cuda-check: $(call needs,sass $(NVCC_GROUP))
 	MEGAC_CUDA=1 $(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) tools/check_cuda.py
 
-# Needs no network, so it installs nothing: without a .venv it takes the machine's own Python.
+# Needs no network, so it installs nothing: without a .venv it takes the machine's own Python. STEPS names some steps.
 gpu-check:
-	$(or $(shell command -v $(PYTHON)),python3) tools/gpu_check.py $(REPORT)
+	$(or $(shell command -v $(PYTHON)),python3) tools/gpu_check.py "$(REPORT)" $(if $(STEPS),--steps $(STEPS))
 
 clean:
 	rm -rf build dist out megac/lib megac/*.so

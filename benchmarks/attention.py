@@ -11,13 +11,17 @@ from typing import Any
 import numpy as np
 import report
 from numpy.typing import NDArray
-from sides import PEER_PYTHON, SideFailed, run_side
+from sides import PEER_PYTHON, run_side
+from workload import REHEARSAL, gap
 
 TARGET = 0.9
 # Each case has this many tokens of this many channels, however they are cut into sequences and heads.
 TOKENS, WIDTH = {"cuda": 16384, "cpu": 1024}, {"cuda": 2048, "cpu": 256}
 LENGTHS = {"cuda": (1024, 2048, 4096, 8192), "cpu": (256, 1024)}
 REPEATS = {"cuda": 20, "cpu": 1}
+if REHEARSAL:
+    TOKENS["cuda"], WIDTH["cuda"], LENGTHS["cuda"], REPEATS["cuda"] = 256, 128, (256,), 1
+Run = dict[str, list[Any]]  # a side's figures for each case
 Array = NDArray[np.float32]
 # Makes a step from qkv [tokens, heads, 3, size] and d_out [tokens, heads, size]. A step returns its results.
 Step = Callable[[], tuple[Any, ...]]
@@ -56,6 +60,7 @@ def torch_side(device: str) -> tuple[Callable[[Array, Array, int], Step], Callab
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    device = "cpu" if REHEARSAL else device
     backend = SDPBackend.CUDNN_ATTENTION if device == "cuda" else SDPBackend.FLASH_ATTENTION
 
     def prepare(inputs: Array, gradient: Array, length: int) -> Step:
@@ -76,13 +81,13 @@ def torch_side(device: str) -> tuple[Callable[[Array, Array, int], Step], Callab
     return prepare, torch.get_device_module(device).synchronize
 
 
-def measure(side: str, device: str) -> dict[str, list[Any]]:
+def measure(side: str, device: str) -> Run:
     """Each case's median seconds, and the sums of squares of its output and of its gradients."""
     prepare, synchronize = (megac_side if side == "megac" else torch_side)(device)
     tokens, repeats = TOKENS[device], REPEATS[device]
     rng = np.random.default_rng(0)
     inputs, gradient = (rng.standard_normal(parts * tokens * WIDTH[device], np.float32) for parts in (3, 1))
-    results: dict[str, list[Any]] = {"seconds": [], "squares": []}
+    results: Run = {"seconds": [], "squares": [], "flops": []}
     for size, length in cases(device):
         step = prepare(inputs.reshape(tokens, -1, 3, size), gradient.reshape(tokens, -1, size), length)
         out, *gradients = (float((x.float() * x.float()).sum()) for x in step())
@@ -96,21 +101,41 @@ def measure(side: str, device: str) -> dict[str, list[Any]]:
             times.append((time.perf_counter() - began) / repeats)
         results["seconds"].append(statistics.median(times[1:]))
         results["squares"].append([out, sum(gradients)])
+        results["flops"].append(7 * tokens * length * WIDTH[device])  # seven GEMMs, over half of the scores
     return results
 
 
+def range_of_rates(run: Run) -> str:
+    rates = [flops / seconds / 1e12 for flops, seconds in zip(run["flops"], run["seconds"], strict=True)]
+    return f"{min(rates):.3g} to {max(rates):.3g} TFLOP/s"
+
+
+def disagreements(ours: Run, theirs: Run) -> list[str]:
+    if np.allclose(ours["squares"], theirs["squares"], rtol=0.01):
+        return []
+    return [f"the results' sums of squares differ by {gap(ours, theirs, 'squares'):.2g}"]
+
+
+def table(device: str, ours: dict[str, Run | None], theirs: Run | None) -> str:
+    """The rate and the ratio are those of the first of `ours`."""
+    first, sides = next(iter(ours.values())), ours | {"cuDNN" if device == "cuda" else "PyTorch": theirs}
+    rows = []
+    for i, case in enumerate(cases(device)):
+        times = [f"{1e3 * run['seconds'][i]:.3f}" if run else "unmeasured" for run in sides.values()]
+        rate = f"{first['flops'][i] / first['seconds'][i] / 1e12:.3g}" if first else ""
+        rows.append(
+            [*case, *times, rate, f"{theirs['seconds'][i] / first['seconds'][i]:.2f}x" if first and theirs else ""]
+        )
+    return report.table(["Head size", "Sequence", *(f"{side}, ms" for side in sides), "megac, TFLOP/s", "Speed"], rows)
+
+
 def compare(device: str) -> None:
-    ours = run_side(sys.executable, "attention.py", "--device", device, "--side", "megac")
-    theirs = run_side(PEER_PYTHON, "attention.py", "--device", device, "--side", "torch")
-    peer = "cuDNN" if device == "cuda" else "PyTorch"
-    print(f"| Head size | Sequence | megac ms | {peer} ms | megac TFLOP/s | Ratio (target {TARGET} on a GPU) |")
-    print("|--:|--:|--:|--:|--:|--:|")
-    for (size, length), mine, other in zip(cases(device), ours["seconds"], theirs["seconds"], strict=True):
-        flops = 7 * TOKENS[device] * length * WIDTH[device]  # seven products, over half of the scores
-        cells = f"{mine * 1e3:.3f} | {other * 1e3:.3f} | {flops / mine / 1e12:.3g} | {other / mine:.2f}"
-        print(f"| {size} | {length} | {cells} |")
-    if not np.allclose(ours["squares"], theirs["squares"], rtol=0.01):
-        sys.exit(f"the results differ: their sums of squares are {ours['squares']} and {theirs['squares']}")
+    ours, theirs = run_side(sys.executable, "attention.py", "--device", device, "--side", "megac"), None
+    try:
+        theirs = run_side(PEER_PYTHON, "attention.py", "--device", device, "--side", "torch")
+    finally:
+        print(table(device, {"megac": ours}, theirs))
+    sys.exit("\n".join(disagreements(ours, theirs)) or None)
 
 
 def main() -> None:
@@ -118,15 +143,12 @@ def main() -> None:
     parser.add_argument("--device", choices=list(TOKENS), default="cuda", help="the CPU has small cases, in fp32")
     parser.add_argument("--side", choices=["megac", "torch"], help="measure one side alone, and print JSON")
     args = parser.parse_args()
+    if args.device == "cuda" and args.side != "torch":
+        report.need_gpu()
     if args.side:
         print(json.dumps(measure(args.side, args.device)))
-        return
-    if args.device == "cuda":
-        report.need_gpu()
-    try:
+    else:
         compare(args.device)
-    except SideFailed as error:
-        sys.exit(str(error))
 
 
 if __name__ == "__main__":

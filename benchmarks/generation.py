@@ -16,12 +16,15 @@ from typing import Any
 import numpy as np
 import report
 from sides import PEER_PYTHON, run_side, tuned_environment
+from workload import REHEARSAL
 
 GPT2 = {"num_layers": 12, "hidden_size": 768, "num_attention_heads": 12, "vocab_size": 50257}
 PROMPT_TOKENS = 32
 NEW_TOKENS = {"cpu": 64, "cuda": 256}
 DTYPES = {"cpu": "float32", "cuda": "bfloat16"}
 TARGETS = {"cpu": {1: 1.1, 16: 1.5}, "cuda": {1: 3, 16: 3}}  # by the batch's size
+if REHEARSAL:
+    GPT2, NEW_TOKENS["cuda"] = {"num_layers": 1, "hidden_size": 64, "num_attention_heads": 1, "vocab_size": 256}, 2
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]
 
@@ -48,11 +51,11 @@ def open_transformers(folder: Path, device: str) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[device]).to(device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[device]).to("cpu" if REHEARSAL else device)
     model.generation_config.eos_token_id = None
 
     def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
-        ids = torch.tensor(prompts, device=device)
+        ids = torch.tensor(prompts, device=model.device)
         return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False).tolist()
 
     return generate
@@ -89,7 +92,10 @@ def compare(device: str, rounds: int) -> str:
         run_side(sys.executable, "generation.py", device, "--side=weights", f"--folder={folder}")
 
         def run(python: str, side: str, environment: dict[str, str]) -> dict[str, Any]:
-            return run_side(python, "generation.py", device, f"--side={side}", f"--folder={folder}", **environment)
+            found = run_side(python, "generation.py", device, f"--side={side}", f"--folder={folder}", **environment)
+            rates = (f"{each['rate']:,.0f} tokens/s in a batch of {size}" for size, each in found.items())
+            print(f"{side}: {', '.join(rates)}", file=sys.stderr)
+            return found
 
         turns = [
             [run(sys.executable, "megac", {}), *(run(PEER_PYTHON, "transformers", each) for each in peers.values())]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import report
 from workload import (
     CLIP,
-    LEARNING_RATE,
     WEIGHT_DECAY,
     Workload,
     peak_resident_bytes,
@@ -17,6 +17,8 @@ from workload import (
 )
 
 import megac
+from megac.profiling import ceilings, spans
+from megac.profiling import report as profile
 from megac.training.micro_batches import run_micro_batches
 
 
@@ -32,13 +34,18 @@ def loss_func(losses: megac.Tensor) -> tuple[megac.Tensor, dict[str, megac.Tenso
     return loss, {"loss": loss}
 
 
-def model_of(workload: Workload) -> megac.nn.Module:
-    megac.set_device(workload.device)
+def model_of(workload: Workload, device: str | None = None) -> megac.nn.Module:
+    megac.set_device(device or workload.device)
+    megac.manual_seed(1234)
     return getattr(megac.model, workload.model)(config=megac.model.ModelConfig(**workload.config))
 
 
+def weights_of(model: megac.nn.Module) -> dict[str, Any]:
+    return {name: value.astype(np.float32) for name, value in model.state_dict().items()}
+
+
 def step_of(workload: Workload, model: megac.nn.Module) -> Callable[[int], tuple[float, float]]:
-    optimizer = megac.optim.AdamW(model, LEARNING_RATE, weight_decay=WEIGHT_DECAY, clip_grad=CLIP)
+    optimizer = megac.optim.AdamW(model, workload.learning_rate, weight_decay=WEIGHT_DECAY, clip_grad=CLIP)
     mask, sizes = mask_of(workload), {"count": workload.micro_batches, "size": workload.micro_batch_size}
 
     def forward_step(batches: Iterator[Any], model: megac.nn.Module) -> tuple[megac.Tensor, Any]:
@@ -54,20 +61,35 @@ def step_of(workload: Workload, model: megac.nn.Module) -> Callable[[int], tuple
     return step
 
 
+def profile_table(step: Callable[[int], object], numbers: range, limits: ceilings.Ceilings) -> str:
+    steps = []
+    for number in numbers:
+        with spans.timed() as found:
+            step(number)
+        steps.append(profile.ProfiledStep(number, 0, found))
+    return report.table(profile.HEADER, profile.rows(steps, limits))
+
+
 def main() -> None:
     parser = side_parser(__doc__)
     parser.add_argument("--save-weights", metavar="NPZ", help="write the initial weights for the peer, and stop")
+    parser.add_argument("--profile", action="store_true", help="then print one more step's time by op")
     args = parser.parse_args()
     workload, imported = workload_of(args), peak_resident_bytes()
+    if on_gpu := workload.device == "cuda":
+        report.need_gpu()
     model = model_of(workload)
     result = {"device": megac.describe_device()}
     if args.save_weights:
-        np.savez(args.save_weights, **{name: value.astype(np.float32) for name, value in model.state_dict().items()})
-    else:
-        result |= time_steps(workload, step_of(workload, model), args.steps)
-        on_gpu = workload.device == "cuda"
-        result["peak_bytes"] = megac.memory_stats()["max_allocated"] if on_gpu else peak_resident_bytes() - imported
-    print(json.dumps(result))
+        np.savez(args.save_weights, **weights_of(model))
+        print(json.dumps(result))
+        return
+    step = step_of(workload, model)
+    result |= time_steps(workload, step, args.steps)
+    result["peak_bytes"] = megac.memory_stats()["max_allocated"] if on_gpu else peak_resident_bytes() - imported
+    print(json.dumps(result), flush=True)
+    if args.profile:
+        print(profile_table(step, range(1), ceilings.measure(model.config.params_dtype)))
 
 
 if __name__ == "__main__":

@@ -1,62 +1,16 @@
 // Each memory-bound kernel's bytes a second, beside a device copy in the same run: memory_bound [TOKENS].
 // A kernel's bytes are the least it must move: each input read once, and each output written once.
-#include <cuda_runtime.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-
-#include <algorithm>
-#include <chrono>
-#include <functional>
-#include <vector>
-
 #include "kernels/mamba.h"
+#include "program.cuh"
 
 namespace {
 
-constexpr int64_t HIDDEN = 2048, FFN = 8192, CLASSES = 50304, POSITIONS = 4096, SCRATCH_BYTES = 64 << 20;
+constexpr int64_t HIDDEN = 2048, FFN = 8192, CLASSES = 50304, POSITIONS = 4096;
 constexpr int GROUPS = 8, HEADS_PER_GROUP = 4, HEAD_SIZE = 64;
 constexpr int64_t QKV = GROUPS * (HEADS_PER_GROUP + 2) * HEAD_SIZE;
 
-const mg_kernels *kernels;
-void *scratch;
 int repeats;
 double copy_rate;
-
-int fail(mg_error_kind, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    vfprintf(stderr, format, arguments);
-    va_end(arguments);
-    fputc('\n', stderr);
-    exit(1);
-}
-
-// Each kernel here asks for scratch memory at most once a call.
-const mg_host host = {fail, [](const mg_host *, size_t bytes) { return bytes <= SCRATCH_BYTES ? scratch : nullptr; }};
-
-void *allocate(int64_t bytes) {
-    void *data = kernels->allocate(bytes);
-    if (!data)
-        fail(MG_EMEMORY, "out of memory: try fewer tokens");
-    return data;
-}
-
-float *floats(int64_t n) {
-    static uint64_t key;
-    const mg_random_args fill = {false, ++key, 0.5f, 1, static_cast<float *>(allocate(4 * n)), n};
-    kernels->random_fill(&fill);
-    return fill.out;
-}
-
-mg_operand dense(void *data, mg_dtype dtype) { return {data, 0, dtype, {1}}; }
-
-void *bfloats(int64_t n) {
-    const mg_map_args cast = {MG_COPY, false, 1, {n}, dense(allocate(2 * n), MG_BF16), {dense(floats(n), MG_F32)}};
-    kernels->map(&cast);
-    kernels->release(cast.in[0].data, 4 * n);
-    return cast.out.data;
-}
 
 // 0, step, 2 * step... modulo `end`.
 int32_t *indices(int64_t n, int64_t step, int64_t end) {
@@ -68,21 +22,9 @@ int32_t *indices(int64_t n, int64_t step, int64_t end) {
     return static_cast<int32_t *>(data);
 }
 
-// The median of five rounds, after one that warms up.
-double measure(const char *name, int64_t bytes, const std::function<int()> &work) {
-    double seconds[6];
-    for (double &round : seconds) {
-        const auto start = std::chrono::steady_clock::now();
-        int status = 0;
-        for (int i = 0; i < repeats; i++)
-            status |= work();
-        if (status || cudaDeviceSynchronize() != cudaSuccess)
-            fail(MG_EDEVICE, "%s failed", name);
-        round = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
-    }
-    std::sort(seconds + 1, seconds + 6);
-    const double rate = bytes / seconds[3];
-    printf("| %-34s | %8.1f | %8.1f | %6.0f | %5.2f |\n", name, bytes / 1e6, seconds[3] * 1e6, rate / 1e9,
+double measure(const char *name, int64_t bytes, const Work &work) {
+    const double seconds = seconds_of(name, {work}, repeats)[0], rate = bytes / seconds;
+    printf("| %-34s | %8.1f | %8.1f | %6.0f | %5.2f |\n", name, bytes / 1e6, seconds * 1e6, rate / 1e9,
            copy_rate ? rate / copy_rate : 1);
     return rate;
 }
@@ -170,7 +112,7 @@ void vocabulary(int64_t tokens) {
             {MG_BF16, tokens, HIDDEN, in_order, in_order, shuffled, rows, floats(n), 1});
 }
 
-// The mixer of hybrid-800m, whose projection gives rows of [z | v | steps].
+// The mixer of hybrid-450m, whose projection gives rows of [z | v | steps].
 void mamba(int64_t tokens) {
     constexpr int HEADS = HIDDEN / HEAD_SIZE, STATE = 128, CHANNELS = HIDDEN + 2 * GROUPS * STATE;
     const int64_t stride = HIDDEN + CHANNELS + HEADS, n = tokens * HIDDEN;
@@ -203,8 +145,8 @@ int main(int count, char **words) {
     if (tokens < 1)
         fail(MG_EVALUE, "usage: %s [TOKENS]", words[0]);
     repeats = tokens < 1024 ? 1 : 20;
-    kernels = mg_open_backend(&host, 0);
-    scratch = allocate(SCRATCH_BYTES);
+    open_backend();
+    setvbuf(stdout, nullptr, _IOLBF, 0);
     printf("%s; %ld tokens in bf16\n\n", kernels->description, long(tokens));
     printf("| %-34s | %8s | %8s | %6s | Ratio |\n|---|--:|--:|--:|--:|\n", "Kernel", "MB", "us", "GB/s");
     const int64_t n = tokens * HIDDEN;

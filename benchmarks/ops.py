@@ -16,21 +16,19 @@ def main() -> None:
     workload = Workload(**WORKLOADS[parser.parse_args().workload])
     for name in UNSET:  # before megac counts its threads
         os.environ.pop(name, None)
-    from megac_side import model_of, step_of
+    from megac_side import model_of, profile_table, step_of
 
     import megac
-    from megac.profiling import ceilings, spans
+    from megac.profiling import ceilings
     from megac.profiling import report as profile
 
     if workload.device == "cuda":
         report.need_gpu()
     model = model_of(workload)
-    limits, step, steps = ceilings.measure(model.config.params_dtype), step_of(workload, model), []
-    for number in range(workload.warm_up_steps + STEPS):
-        with spans.timed() as found:
-            step(number)
-        steps.append(profile.ProfiledStep(number, 0, found))
-    print(report.table(profile.HEADER, profile.rows(steps[workload.warm_up_steps :], limits)))
+    limits, step = ceilings.measure(model.config.params_dtype), step_of(workload, model)
+    for number in range(workload.warm_up_steps):
+        step(number)
+    print(profile_table(step, range(workload.warm_up_steps, workload.warm_up_steps + STEPS), limits))
     print(f"\nOn {megac.describe_device()}; {profile.describe(limits)}.")
 
 

@@ -4,14 +4,28 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 UNMEASURED = 77  # a script's exit status
 CHARTS = "MEGAC_BENCH_CHARTS"  # the variable that names the folder for charts; without it none is drawn
 
 
+def row(cells: Iterable[object]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+    return "\n".join(map(row, (header, ["---"] * len(header), *rows)))
+
+
+def columns(corner: str, figures: Mapping[str, Mapping[str, str]]) -> str:
+    """A table from each column's figures, by the names of the rows."""
+    names = next(iter(figures.values()))
+    return table([corner, *figures], ([name, *(column[name] for column in figures.values())] for name in names))
+
+
+def speed_and_memory(run: Mapping[str, Any]) -> str:
+    return f"{run['tokens_per_s']:,.0f} tokens/s, {run['peak_bytes'] / 2**20:,.0f} MiB"
 
 
 def unmeasured(reason: str) -> NoReturn:

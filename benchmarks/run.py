@@ -2,6 +2,7 @@
 
 A section lies between `<!-- NAME: SCRIPT ARGUMENTS -->` and `<!-- end -->`. Its script prints Markdown, and fails if a
 side fails or the sides disagree. A section that fails, or whose hardware is missing, keeps what the page holds.
+The exit status is not 0 if one fails, or if one that was asked for by name is unmeasured.
 """
 
 import argparse
@@ -33,19 +34,20 @@ def write_section(name: str, text: str) -> None:
     PAGE.write_text(SECTION.sub(replace, PAGE.read_text()))
 
 
-def run_section(name: str, command: str, write: bool) -> bool:
-    """Whether it went without a fault."""
+def run_section(name: str, command: str, write: bool) -> int:
+    """Its script's exit status."""
     print(f"\n## {name}\n", flush=True)
     (script, *arguments), started = shlex.split(command), time.perf_counter()
     environment = os.environ | ({report.CHARTS: str(PAGE.parent)} if write else {})
-    done = subprocess.run(
-        [sys.executable, HERE / script, *arguments], env=environment, stdout=subprocess.PIPE, text=True, check=False
-    )
-    print(done.stdout, end="", flush=True)
+    words, lines = [sys.executable, "-u", HERE / script, *arguments], []
+    with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, text=True) as done:
+        for line in done.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
     print(f"({time.perf_counter() - started:.0f} s)", file=sys.stderr)
     if write and not done.returncode:
-        write_section(name, f"{done.stdout.strip()}\n\n{source_of(name)}")
-    return done.returncode in (0, report.UNMEASURED)
+        write_section(name, f"{''.join(lines).strip()}\n\n{source_of(name)}")
+    return done.returncode
 
 
 def main() -> None:
@@ -56,8 +58,13 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.names) - set(commands):
         parser.error(f"there is no section named {unknown.pop()}; there are {', '.join(commands)}")
-    if failed := [name for name in args.names or commands if not run_section(name, commands[name], args.write)]:
+    statuses = {name: run_section(name, commands[name], args.write) for name in args.names or commands}
+    if unmeasured := [name for name, status in statuses.items() if status == report.UNMEASURED]:
+        print(f"\nunmeasured: {', '.join(unmeasured)}")
+    if failed := [name for name, status in statuses.items() if status not in (0, report.UNMEASURED)]:
         sys.exit(f"failed: {', '.join(failed)}")
+    if unmeasured and args.names:
+        sys.exit(report.UNMEASURED)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Mamba-2's convolution and scan, forward plus backward, beside mamba_ssm's, or without it transformers'."""
+"""Mamba-2's convolution and scan, forward plus backward, beside a peer's.
+
+On the CPU that is transformers. On a GPU it is mamba_ssm, or without it the compiled chunked scan of torch_mamba.py.
+"""
 
 import argparse
 import json
@@ -6,13 +9,13 @@ import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from importlib.util import find_spec
 from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 import report
-from sides import PEER_PYTHON, run_side, tuned_environment
+from sides import PEER_PYTHON, SideFailed, run_side, tuned_environment
+from workload import REHEARSAL
 
 STATE, TAPS, TARGET = 128, 4, 1.3
 
@@ -35,7 +38,7 @@ class Setting(NamedTuple):
 
 SETTINGS = {
     "cpu": Setting("float32", 1e-3, 1, (64,), (Shape(1, 4096, 8, 64, 2), Shape(1, 1024, 32, 64, 8))),
-    # hybrid-800m, the 8B hybrid, Mamba-2 2.7B and Nemotron Nano 9B
+    # hybrid-450m, the 8B hybrid, Mamba-2 2.7B and Nemotron Nano 9B
     "cuda": Setting(
         "bfloat16",
         3e-2,
@@ -44,6 +47,8 @@ SETTINGS = {
         tuple(Shape(4, 4096, *mixer) for mixer in [(32, 64, 8), (128, 64, 8), (80, 64, 1), (128, 80, 8)]),
     ),
 }
+if REHEARSAL:
+    SETTINGS["cuda"] = SETTINGS["cuda"]._replace(calls=1, shapes=(Shape(1, 160, 2, 64, 1),))
 
 
 def inputs_of(shape: Shape) -> tuple[dict[str, Any], Any, Any]:
@@ -96,19 +101,22 @@ def megac_side(device: str, shape: Shape) -> dict[str, Any]:
 
 def peer_side(device: str, shape: Shape) -> dict[str, Any]:
     import torch
+    import torch_mamba
 
-    if device == "cuda" and find_spec("mamba_ssm"):
+    peer = "torch"
+    if device == "cuda" and torch_mamba.HAS_MAMBA_SSM:
         from causal_conv1d import causal_conv1d_fn
         from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined as scan
 
         peer = "mamba_ssm"
-    else:
+    elif device == "cpu":
         from transformers.models.mamba2.modeling_mamba2 import causal_conv1d_fn
         from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan as scan
 
         peer = "transformers"
     setting, (weights, *rows) = SETTINGS[device], inputs_of(shape)
     dtype, inner = getattr(torch, setting.dtype), shape.heads * shape.size
+    device, chunks = "cpu" if REHEARSAL else device, setting.chunks[: 1 if peer == "torch" else None]
     projected, dy = (torch.tensor(sample).to(device, dtype).repeat(shape.samples, 1, 1) for sample in rows)
     v, raw = (part.requires_grad_() for part in projected[..., inner:].detach().tensor_split([-shape.heads], -1))
     filters, bias, dt_bias, a_log, skip = leaves = [
@@ -116,33 +124,43 @@ def peer_side(device: str, shape: Shape) -> dict[str, Any]:
         for name, value in weights.items()
     ]
 
-    def call(chunk: int) -> tuple[torch.Tensor, ...]:
+    def own(chunk: int) -> torch.Tensor:
+        xbc, steps = torch_mamba.convolve(v, filters, bias), torch.nn.functional.softplus(raw.float() + dt_bias)
+        return torch_mamba.scan(xbc, steps, -a_log.exp(), skip, shape.groups, STATE)
+
+    def packaged(chunk: int) -> torch.Tensor:
         xbc = causal_conv1d_fn(v.mT, filters[:, 0], bias, activation="silu").mT
         x, B, C = xbc.split([inner, shape.groups * STATE, shape.groups * STATE], -1)
         x, B, C = x.unflatten(-1, (-1, shape.size)), B.unflatten(-1, (-1, STATE)), C.unflatten(-1, (-1, STATE))
-        y = scan(x, raw, -a_log.exp(), B, C, chunk_size=chunk, D=skip, dt_bias=dt_bias, dt_softplus=True)
+        return scan(x, raw, -a_log.exp(), B, C, chunk_size=chunk, D=skip, dt_bias=dt_bias, dt_softplus=True)
+
+    forward = torch.compile(own) if peer == "torch" else packaged
+
+    def call(chunk: int) -> tuple[torch.Tensor, ...]:
+        y = forward(chunk)
         return torch.autograd.grad(y, [*leaves, v, raw], dy.view_as(y).to(y.dtype))
 
     wait = getattr(torch, device).synchronize
     return {
         "name": f"{peer} {version(peer)}",
-        "gradients": [gradient.tolist() for gradient in call(setting.chunks[0])[: len(leaves)]],
-        "ms": min(milliseconds(lambda chunk=chunk: call(chunk), wait, setting.calls) for chunk in setting.chunks),
+        "gradients": [gradient.tolist() for gradient in call(chunks[0])[: len(leaves)]],
+        "ms": min(milliseconds(lambda chunk=chunk: call(chunk), wait, setting.calls) for chunk in chunks),
     }
 
 
-def compare(device: str, shape: Shape) -> tuple[dict[str, Any], dict[str, Any]]:
+def run(python: str, side: str, device: str, shape: Shape, **environment: str) -> dict[str, Any]:
+    return run_side(python, "scan.py", device, "--shape", *shape, "--side", side, **environment)
+
+
+def run_peer(device: str, shape: Shape, ours: dict[str, Any]) -> dict[str, Any]:
     """On the CPU the peer is the faster of the stock and the tuned run."""
-    arguments = device, "--shape", *shape, "--side"
-    ours = run_side(sys.executable, "scan.py", *arguments, "megac")
     environments = [{}, tuned] if device == "cpu" and (tuned := tuned_environment()) else [{}]
-    runs = (run_side(PEER_PYTHON, "scan.py", *arguments, "peer", **each) for each in environments)
-    theirs = min(runs, key=lambda run: run["ms"])
+    theirs = min((run(PEER_PYTHON, "peer", device, shape, **each) for each in environments), key=lambda run: run["ms"])
     for found, expected in zip(ours["gradients"], theirs["gradients"], strict=True):
         gap = np.linalg.norm(np.subtract(found, expected)) / np.linalg.norm(expected)
         if not gap <= SETTINGS[device].tolerance:
-            sys.exit(f"{shape}: a gradient of megac and of {theirs['name']} differ by {gap:.2g}")
-    return ours, theirs
+            raise SideFailed(f"{shape}: a gradient of megac and of {theirs['name']} differ by {gap:.2g}")
+    return theirs
 
 
 def main() -> None:
@@ -151,20 +169,28 @@ def main() -> None:
     parser.add_argument("device", choices=SETTINGS)
     parser.add_argument("--shape", type=int, nargs=5, metavar=Shape._fields, help="this one, not the usual ones")
     parser.add_argument("--side", choices=sides, help="run only that side on --shape, and print JSON")
+    parser.add_argument("--alone", action="store_true", help="without the peer")
     args = parser.parse_args()
     if args.side:
         print(json.dumps(sides[args.side](args.device, Shape(*args.shape))))
         return
     if args.device == "cuda":
         report.need_gpu()
-    rows = []
+    print(report.table(["Batch", "Heads x width", "Groups", "megac, ms", "Peer, ms", "Speed"], []))
+    peer, failures = "unmeasured", []
     for shape in [Shape(*args.shape)] if args.shape else SETTINGS[args.device].shapes:
-        ours, theirs = compare(args.device, shape)
-        goal = f" (target {TARGET}x)" * theirs["name"].startswith("mamba_ssm")
-        figures = f"{ours['ms']:.2f}", f"{theirs['ms']:.2f}", f"**{theirs['ms'] / ours['ms']:.2f}x**{goal}"
-        rows.append([f"{shape.samples} x {shape.length}", f"{shape.heads} x {shape.size}", shape.groups, *figures])
-    print(report.table(["Batch", "Heads x width", "Groups", "megac, ms", "Peer, ms", "Speed"], rows))
-    print(f"\nmegac on {ours['name']}, in {SETTINGS[args.device].dtype}; the peer is {theirs['name']}.")
+        ours, cells = run(sys.executable, "megac", args.device, shape), ["unmeasured", ""]
+        try:
+            if not args.alone:
+                theirs = run_peer(args.device, shape, ours)
+                goal = f" (target {TARGET}x)" * (peer := theirs["name"]).startswith("mamba_ssm")
+                cells = [f"{theirs['ms']:.2f}", f"**{theirs['ms'] / ours['ms']:.2f}x**{goal}"]
+        except SideFailed as error:
+            failures.append(str(error))
+        sizes = f"{shape.samples} x {shape.length}", f"{shape.heads} x {shape.size}", shape.groups
+        print(report.row([*sizes, f"{ours['ms']:.2f}", *cells]))
+    print(f"\nmegac on {ours['name']}, in {SETTINGS[args.device].dtype}; the peer is {peer}.")
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

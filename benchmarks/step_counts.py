@@ -4,16 +4,34 @@ import ctypes
 import gc
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import report
 from megac_side import model_of, step_of
-from workload import WARM_UP_STEPS, WORKLOADS, Workload
+from workload import GPU_WORKLOADS, Workload, workload_named
 
 import megac
-from megac.profiling.spans import timed
+from megac.profiling.spans import Span, timed
 
-SIMULATOR = Path(__file__).resolve().parents[1] / "build" / "sim" / "cuda.so"
-FLOP_RATE, BYTE_RATE = 800e12, 3.0e12  # what an H100 reaches on a large product in bf16, and on a large copy
+SIMULATOR = Path(megac.__file__).resolve().parents[1] / "build" / "sim" / "cuda.so"
+
+
+class Counted(NamedTuple):
+    workload: Workload
+    calls: list[Span]  # with their FLOPs and bytes
+    counts: dict[str, int]  # the simulator's, of kernels by name and of calls to the driver and to cuBLASLt
+    peak_bytes: int
+    parameters: int
+
+    @property
+    def own_launches(self) -> int:
+        return sum(count for name, count in self.counts.items() if not name.startswith(("cu", "bytes", "waits")))
+
+
+def use_idle_simulator() -> None:
+    if not SIMULATOR.exists():
+        report.unmeasured("the simulator is not built")
+    os.environ |= {"MEGAC_CUDA_LIBRARY": str(SIMULATOR), "MEGAC_CUDA_UNCACHED": "0", "CUDASIM_IDLE": "1"}
 
 
 def take_counts() -> dict[str, int]:
@@ -22,45 +40,43 @@ def take_counts() -> dict[str, int]:
     return {name: int(count) for count, name in (line.split(" ", 1) for line in take().decode().splitlines())}
 
 
-def count(workload: Workload) -> dict[str, str]:
-    step = step_of(workload, model_of(workload))
-    for number in range(WARM_UP_STEPS):
+def count(workload: Workload) -> Counted:
+    gc.collect()  # an earlier workload's model
+    model = model_of(workload)
+    step = step_of(workload, model)
+    for number in range(workload.warm_up_steps):
         step(number)
     megac._C.reset_peak_memory()
     take_counts()
     with timed() as spans:
-        step(WARM_UP_STEPS)
-    counts, calls = take_counts(), spans[1:]
-    kernels = sum(number for name, number in counts.items() if not name.startswith(("cu", "bytes", "waits")))
-    streaming = sum(call.bytes for call in calls if not call.flops)
-    floor = sum(max(call.flops / FLOP_RATE, call.bytes / BYTE_RATE) for call in calls)
+        step(workload.warm_up_steps)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return Counted(workload, spans[1:], take_counts(), megac.memory_stats()["max_allocated"], parameters)
+
+
+def figures_of(step: Counted) -> dict[str, str]:
+    calls, counts = step.calls, step.counts
     return {
-        "Tokens": f"{workload.global_batch_size * workload.seq_length:,}",
-        "Products through cuBLASLt": f"{counts['cublasLtMatmul']:,}",
-        "Launches of our kernels": f"{kernels:,}",
+        "Parameters, millions": f"{step.parameters / 1e6:,.0f}",
+        "Tokens": f"{step.workload.global_batch_size * step.workload.seq_length:,}",
+        "GEMMs through cuBLASLt": f"{counts['cublasLtMatmul']:,}",
+        "Launches of our kernels": f"{step.own_launches:,}",
         "Waits for the card": f"{counts['waits for kernels']}",
         "Allocations by the driver": f"{counts.get('cudaMalloc', 0)}",
         "Uploaded, MB": f"{counts['bytes uploaded'] / 1e6:.1f}",
         "Downloaded, bytes": f"{counts['bytes downloaded']}",
         "Arithmetic, TFLOP": f"{sum(call.flops for call in calls) / 1e12:.0f}",
         "Least traffic, GB": f"{sum(call.bytes for call in calls) / 1e9:,.0f}",
-        "Of that, in memory-bound kernels": f"{streaming / 1e9:,.0f}",
-        "Peak of live bytes, GiB": f"{megac.memory_stats()['max_allocated'] / 2**30:.1f}",
-        "Modelled floor, ms": f"{1e3 * floor:.0f}",
+        "Of that, in memory-bound kernels": f"{sum(call.bytes for call in calls if not call.flops) / 1e9:,.0f}",
+        "Peak of live bytes, GiB": f"{step.peak_bytes / 2**30:.1f}",
     }
 
 
 def main() -> None:
-    if not SIMULATOR.exists():
-        report.unmeasured("the simulator is not built")
-    os.environ |= {"MEGAC_CUDA_LIBRARY": str(SIMULATOR), "MEGAC_CUDA_UNCACHED": "0", "CUDASIM_IDLE": "1"}
-    columns = {}
-    for name, settings in WORKLOADS.items():
-        if settings["device"] == "cuda":
-            columns[f"`{name}`"] = count(Workload(**settings))
-            gc.collect()
-    figures = next(iter(columns.values()))
-    print(report.table(["In one step", *columns], ([row, *(of[row] for of in columns.values())] for row in figures)))
+    use_idle_simulator()
+    print(
+        report.columns("In one step", {f"`{name}`": figures_of(count(workload_named(name))) for name in GPU_WORKLOADS})
+    )
 
 
 if __name__ == "__main__":

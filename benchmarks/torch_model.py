@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
+from torch_mamba import mixer_of
 
 DEFAULTS = {
     "params_dtype": "float32",
@@ -39,6 +40,9 @@ class Attention(nn.Module):
         self.heads = [config.num_attention_heads, config.num_query_groups, config.num_query_groups]
         self.linear_qkv = nn.Linear(config.hidden_size, sum(self.heads) * config.head_size, config.add_bias_linear)
         self.linear_proj = nn.Linear(config.hidden_size, config.hidden_size, config.add_bias_linear)
+        self.dropout = config.attention_dropout
+        if self.linear_proj.weight.is_cuda:  # newer PyTorch refuses cuDNN any rate but a multiple of 1/16
+            self.dropout = round(16 * self.dropout) / 16
 
     def forward(self, x: Tensor, rope: Any, mask: Any) -> Tensor:
         q, k, v = self.linear_qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, dim=2)
@@ -47,7 +51,9 @@ class Attention(nn.Module):
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         if mask is None or isinstance(mask, Tensor):
             grouped = self.heads[0] != self.heads[1]
-            out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+            out = F.scaled_dot_product_attention(
+                q, k, v, mask, self.dropout, is_causal=mask is None, enable_gqa=grouped
+            )
         else:
             out = flex_attention(q, k, v, block_mask=mask)
         return self.linear_proj(out.transpose(1, 2).flatten(2))
@@ -72,18 +78,13 @@ class MLP(nn.Module):
 
 
 class Mamba(nn.Module):
-    """Needs the mamba-ssm and causal-conv1d packages."""
-
     names = "norm", "mixer"
 
     def __init__(self, config: Any) -> None:
-        from mamba_ssm.modules.mamba2 import Mamba2
-
         super().__init__()
         sizes = {"d_state": config.mamba_state_dim, "headdim": config.mamba_head_dim}
-        self.inner = Mamba2(config.hidden_size, **sizes, ngroups=config.mamba_num_groups, chunk_size=128)
+        self.inner = mixer_of(config.hidden_size, **sizes, ngroups=config.mamba_num_groups)
 
-    @torch.compiler.disable
     def forward(self, x: Tensor, rope: Any, mask: Any) -> Tensor:
         return self.inner(x)
 
@@ -95,12 +96,12 @@ class Block(nn.Module):
         super().__init__()
         self.branches = nn.ModuleList(kind(config) for kind in kinds)
         self.norms = nn.ModuleList(norm_of(config) for _ in kinds)
-        self.alpha = config.deepnorm_alpha
+        self.alpha, self.dropout = config.deepnorm_alpha, config.hidden_dropout
 
     def forward(self, x: Tensor, rope: Any, mask: Any) -> Tensor:
         for branch, norm in zip(self.branches, self.norms, strict=True):
             normed = norm(x).to(x.dtype)
-            x = (normed * self.alpha if self.alpha else x) + branch(normed, rope, mask)
+            x = (normed * self.alpha if self.alpha else x) + F.dropout(branch(normed, rope, mask), self.dropout)
         return x
 
 
@@ -129,22 +130,25 @@ class Model(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens)
-        return (x if self.positions is None else x + self.positions).to(self.dtype)
+        return F.dropout(x if self.positions is None else x + self.positions, self.config.hidden_dropout).to(self.dtype)
 
     def loss(self, x: Tensor, labels: Tensor) -> Tensor:
         logits = F.linear(self.norm(x), self.embedding.weight)
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
-    def forward(self, tokens: Tensor, labels: Tensor, mask: Any) -> Tensor:
+    def hidden(self, tokens: Tensor, mask: Any) -> Tensor:
         x = self.embed(tokens)
         for block in self.blocks:
             x = block(x, self.rope, mask)
-        return self.loss(x, labels)
+        return x
 
-    def compile_parts(self) -> None:
+    def forward(self, tokens: Tensor, labels: Tensor, mask: Any) -> Tensor:
+        return self.loss(self.hidden(tokens, mask), labels)
+
+    def compile_parts(self, **options: Any) -> None:
         for block in self.blocks:
-            block.compile(dynamic=False)
-        self.embed, self.loss = torch.compile(self.embed), torch.compile(self.loss)
+            block.compile(dynamic=False, **options)
+        self.embed, self.loss = torch.compile(self.embed, **options), torch.compile(self.loss, **options)
 
     def by_megac_name(self) -> dict[str, Tensor]:
         found = {"embedding.word_embeddings.weight": self.embedding.weight}

@@ -9,13 +9,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import numpy as np
 import report
-from sides import run_megac, run_torch, tuned_environment
-from workload import WORKLOADS, peer_of
-
-# How far, relatively, the sides may differ in any step's loss and gradient norm.
-TOLERANCES = {"float32": {"losses": 1e-5, "grad_norms": 1e-3}, "bfloat16": {"losses": 2e-3, "grad_norms": 5e-2}}
+from sides import SideFailed, run_megac, run_torch, tuned_environment
+from workload import VARIANTS, WORKLOADS, gap, peer_of, workload_named
 
 
 @dataclass
@@ -24,6 +20,7 @@ class Comparison:
 
     workload: str
     runs: dict[str, list[dict[str, Any]]]
+    failures: list[str]
 
     def figure(self, side: str, key: str) -> float:
         return median(run[key] for run in self.runs[side])
@@ -32,35 +29,34 @@ class Comparison:
         """megac's figure over a peer's: the median of the rounds, since a machine's speed drifts."""
         return median(self.runs["megac"][turn][key] / theirs[key] for turn, theirs in enumerate(self.runs[side]))
 
-    def gap(self, side: str, key: str) -> float:
-        ours, theirs = (np.array(self.runs[name][0][key]) for name in ("megac", side))
-        return float(np.abs(ours / theirs - 1).max())
-
     def disagreements(self) -> Iterator[str]:
-        for key, tolerance in TOLERANCES[WORKLOADS[self.workload]["config"].get("params_dtype", "float32")].items():
-            for side in self.runs:
-                if not (gap := self.gap(side, key)) <= tolerance:
-                    yield f"{self.workload}: the {key} of megac and of {side} differ by {gap:.2g}, above {tolerance}"
+        """With dropout there are none to find: each side draws its own masks."""
+        workload = workload_named(self.workload)
+        for side, runs in {} if workload.has_dropout else self.runs.items():
+            yield from (f"megac and {side}: {how}" for how in workload.disagreements(self.runs["megac"][0], runs[0]))
 
     def ratios(self, mode: str) -> list[str]:
-        """Speed against the faster of a mode's stock and tuned runs; memory and the start against the stock run."""
+        """Speed against a mode's fastest side. Memory against that too, but on the CPU against the stock run."""
         stock, target = f"{peer_of(self.workload)} {mode}", WORKLOADS[self.workload].get("target", {})
+        if stock not in self.runs:
+            return [stock, *["unmeasured"] * 3]
+        speed, fastest = min((self.ratio(side, "tokens_per_s"), side) for side in self.runs if side.startswith(stock))
         found = {
-            "speed": min(self.ratio(side, "tokens_per_s") for side in self.runs if side.startswith(stock)),
-            "memory": self.ratio(stock, "peak_bytes"),
+            "speed": speed,
+            "memory": self.ratio(stock if WORKLOADS[self.workload]["device"] == "cpu" else fastest, "peak_bytes"),
             "start": self.runs[stock][0]["first_step_s"] / self.runs["megac"][0]["first_step_s"],
         }
         goals = {key: f" (target {target[key]}x)" for key in found if key in target and target["against"] == mode}
         return [stock, *(f"**{value:.2f}x**{goals.get(key, '')}" for key, value in found.items())]
 
     def details(self, side: str) -> list[str]:
-        is_cold = not side.endswith("compiled, tuned")
+        is_cold = "compiled, " not in side
         return [
             side,
             f"{self.figure(side, 'tokens_per_s'):,.0f}",
             f"{self.figure(side, 'peak_bytes') / 2**20:,.0f}",
             f"{self.runs[side][0]['first_step_s']:.1f}" if is_cold else "",
-            "" if side == "megac" else f"{self.gap(side, 'losses'):.0e}",
+            "" if side == "megac" else f"{gap(self.runs['megac'][0], self.runs[side][0], 'losses'):.0e}",
         ]
 
     def chart(self) -> str:
@@ -78,7 +74,9 @@ def peers_of(workload: str, modes: list[str]) -> dict[str, tuple[list[str], dict
     for mode in modes:
         flags = ["--eager"] if mode == "eager" else []
         peers[f"{peer_of(workload)} {mode}"] = flags, {}
-        if WORKLOADS[workload]["device"] == "cpu" and (tuned := tuned_environment()):
+        if WORKLOADS[workload]["device"] == "cuda":
+            peers[f"{peer_of(workload)} {mode}, {VARIANTS['masters']}"] = [*flags, "--variant=masters"], {}
+        elif tuned := tuned_environment():
             peers[f"{peer_of(workload)} {mode}, tuned"] = flags, tuned
     return peers
 
@@ -88,18 +86,22 @@ def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Compari
 
     Only the first mode runs in every round. The others, which no target names, run in the first.
     """
-    runs: dict[str, list[dict[str, Any]]] = {side: [] for side in ("megac", *peers_of(workload, modes))}
+    found = Comparison(workload, {"megac": []}, [])
     with tempfile.TemporaryDirectory() as folder:
-        weights, cache = f"{folder}/weights.npz", {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
-        run_megac(workload, "--save-weights", weights)
+        weights, cache = [], {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
+        if WORKLOADS[workload]["device"] == "cpu":
+            weights = ["--weights", f"{folder}/weights.npz"]
+            run_megac(workload, "--save-weights", weights[1])
         for turn in range(rounds):
-            print(f"{workload}: round {turn + 1} of {rounds}", file=sys.stderr, flush=True)
-            runs["megac"].append(run_megac(workload, "--steps", steps))
+            found.runs["megac"].append(ours := run_megac(workload, "--steps", steps))
+            print(f"{workload}, round {turn + 1} of {rounds}: megac {report.speed_and_memory(ours)}", file=sys.stderr)
             for side, (flags, environment) in peers_of(workload, modes[:1] if turn else modes).items():
-                runs[side].append(
-                    run_torch(workload, "--steps", steps, "--weights", weights, *flags, **environment | cache)
-                )
-    return Comparison(workload, runs)
+                try:
+                    theirs = run_torch(workload, "--steps", steps, *weights, *flags, **environment | cache)
+                    found.runs.setdefault(side, []).append(theirs)
+                except SideFailed as error:
+                    found.failures.append(str(error))
+    return found
 
 
 def need_bf16_instructions() -> None:
@@ -121,8 +123,8 @@ def main() -> None:
     elif WORKLOADS[args.workload]["config"].get("params_dtype") == "bfloat16":
         need_bf16_instructions()
     found = compare(args.workload, args.rounds, args.steps, args.peers)
-    peer = peer_of(args.workload)
-    device, version = found.runs["megac"][0]["device"], found.runs[f"{peer} {args.peers[0]}"][0]["version"]
+    ours, *others = (runs[0] for runs in found.runs.values())
+    device, peer, version = ours["device"], peer_of(args.workload), others[0]["version"] if others else "failed"
     parts = [
         report.table(["Against", "Tokens a second", "Peak memory", "Step 1 sooner"], map(found.ratios, args.peers)),
         found.chart() if args.chart else "",
@@ -133,7 +135,7 @@ def main() -> None:
         f"megac on {device}; {peer} {version}.",
     ]
     print(*filter(None, parts), sep="\n\n")
-    sys.exit("\n".join(found.disagreements()) or None)
+    sys.exit("\n".join([*found.failures, *found.disagreements()]) or None)
 
 
 if __name__ == "__main__":

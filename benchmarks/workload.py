@@ -2,21 +2,40 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import time
 import tomllib
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-WORKLOADS = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
-LEARNING_RATE, WEIGHT_DECAY, CLIP = 1e-4, 0.01, 1.0
+WEIGHT_DECAY, CLIP = 0.01, 1.0
 WARM_UP_STEPS = 2
+VARIANTS = {"masters": "bf16 weights", "autocast": "autocast"}  # of the peer on a GPU, and their names in tables
+SELECTIVE = {"config": {"recompute_granularity": "selective"}}  # megac then keeps no output that it can rebuild
+# How far, relatively, the sides may differ in any step's loss and gradient norm.
+TOLERANCES = {"float32": {"losses": 1e-5, "grad_norms": 1e-3}, "bfloat16": {"losses": 2e-3, "grad_norms": 5e-2}}
+# To rehearse gpu_check.py in the simulator: the GPU benchmarks take small shapes, and their peers run on the CPU.
+REHEARSAL = os.environ.get("MEGAC_BENCH_REHEARSAL") == "1"
+
+
+def changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return settings | changes | {"config": settings["config"] | changes.get("config", {})}
+
+
+def read_workloads() -> dict[str, dict[str, Any]]:
+    listed = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
+    return {name: changed(listed[own.pop("like", name)], own) for name, own in listed.items()}
+
+
+WORKLOADS = read_workloads()
+GPU_WORKLOADS = [name for name, settings in WORKLOADS.items() if settings["device"] == "cuda"]
 
 
 @dataclass
@@ -31,6 +50,7 @@ class Workload:
     peer: str = "PyTorch"
     prefix: bool = False
     warm_up_steps: int = WARM_UP_STEPS
+    learning_rate: float = 1e-4
 
     def __post_init__(self) -> None:
         self.config = {
@@ -43,6 +63,30 @@ class Workload:
     def micro_batches(self) -> int:
         return self.global_batch_size // self.micro_batch_size
 
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.config["hidden_dropout"] or self.config["attention_dropout"])
+
+    def shallow(self) -> "Workload":
+        """With only a layer or two of each kind."""
+        is_hybrid = "hybrid_layer_pattern" in self.config
+        layers = {"num_layers": 4, "hybrid_layer_pattern": "M-*-"} if is_hybrid else {"num_layers": 2}
+        return replace(self, config=self.config | layers)
+
+    def small(self, length: int) -> "Workload":
+        """Shallow and narrow, but with heads of the same size, so that the same kernels run."""
+        config, heads = self.shallow().config, self.config["num_attention_heads"]
+        width = 2 * config["hidden_size"] // heads
+        config |= {"hidden_size": width, "ffn_hidden_size": width, "num_attention_heads": 2, "vocab_size": 256}
+        config |= {"num_query_groups": 2 if config.get("num_query_groups", heads) == heads else 1}
+        config |= {"mamba_num_groups": 2, "max_position_embeddings": length}
+        return replace(self, seq_length=length, micro_batch_size=2, global_batch_size=4, config=config)
+
+    def disagreements(self, ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
+        for key, tolerance in TOLERANCES[self.config.get("params_dtype", "float32")].items():
+            if not (found := gap(ours, theirs, key)) <= tolerance:
+                yield f"the {key} differ by {found:.2g}, above {tolerance}"
+
     def batches(self, step: int) -> NDArray[np.int64]:
         """[micro-batches, tokens and labels, samples, columns]."""
         shape = (self.micro_batches, 2, self.micro_batch_size, self.seq_length)
@@ -51,6 +95,16 @@ class Workload:
     def prefix_lengths(self) -> NDArray[np.int64]:
         """Of GLM's mask: each sample sees from 10% to 80% of itself in both directions."""
         return (np.linspace(0.1, 0.8, self.micro_batch_size) * self.seq_length).astype(np.int64)
+
+
+def gap(ours: dict[str, Any], theirs: dict[str, Any], key: str) -> float:
+    """The largest relative difference in any step."""
+    return float(np.abs(np.divide(ours[key], theirs[key]) - 1).max())
+
+
+def workload_named(name: str, changes: dict[str, Any] | None = None) -> Workload:
+    workload = Workload(**changed(WORKLOADS[name], changes or {}))
+    return workload.small(64) if REHEARSAL else workload
 
 
 def peer_of(name: str) -> str:
@@ -66,8 +120,7 @@ def side_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def workload_of(args: argparse.Namespace) -> Workload:
-    base = WORKLOADS[args.workload]
-    return Workload(**base | args.change | {"config": base["config"] | args.change.get("config", {})})
+    return workload_named(args.workload, args.change)
 
 
 def peak_resident_bytes() -> int:

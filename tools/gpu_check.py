@@ -1,120 +1,220 @@
-"""Builds, tests and benchmarks megac on a machine with a GPU, within a deadline, and writes one report.
+"""Builds, measures and tests megac on a machine with a GPU, within a deadline and without a network.
 
-It needs no network, goes on past failures, and exits with 0 only if every step ran and passed. Without a GPU it runs
-the steps that need none. Only the standard library is imported here, so that a missing package is one failed step.
+Each result is printed and written as it ends: to the report, and beside it to a .log of all output and a .json of the
+figures. It goes on past failures, and exits with 0 only if nothing failed, was unmeasured or was left out.
 """
 
 import argparse
+import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from threading import Event, Lock
+from typing import Any
 
-WORK, WHEELS = Path("build/gpu-check").resolve(), Path("build/wheels")
-SITE = WORK / "site"
-PYTHON = shlex.quote(sys.executable)
-PYTEST = f"{PYTHON} -m pytest -q -p no:cacheprovider --tb=short -m 'cuda and not long'"
-# Sections of docs/performance.md, and the seconds that each may take.
-BENCHMARKS = {"memory-bound": 40, "attention": 60, "scan-gpu": 60}
-BENCHMARKS |= dict.fromkeys(["gpt2-124m", "llama-1b", "glm-1b", "hybrid-800m", "generation-gpu"], 120)
-SHOWN_LINES = 120
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(1, str(ROOT / "benchmarks"))
+
+import attention  # noqa: E402
+import gpu_plan  # noqa: E402
+import report  # noqa: E402
+import targets  # noqa: E402
+from steps import Step  # noqa: E402
+from workload import REHEARSAL  # noqa: E402
+
+GOOD = "passed", "measured", "skipped"
+MEASURING = "megac", "peer", "gemms", "memory-bound", "scan", "generation"
+REPORTED_LINES, PRINTED_LINES = 150, 12  # of a step's output; the second is for one that went wrong
+REHEARSAL_PATIENCE = 20  # the simulator's limits, over a card's
 
 
-@dataclass
-class Step:
-    name: str
-    command: str
-    seconds: float
-    needs_gpu: bool = True
-    result: str = "not run"
-    output: str = ""
-    took: float = 0
+def is_test_file(step: Step) -> bool:
+    return step.name.startswith("tests/") and step.name.endswith(".py")
 
-    def run(self, deadline: float, environment: dict[str, str]) -> None:
-        began = time.monotonic()
-        if began >= deadline:
-            self.result = "not run: out of time"
+
+def result_of(step: Step, status: int | None) -> str:
+    last_line = (step.output.strip().splitlines() or [""])[-1]
+    if status is None:
+        return "FAILED: out of time"
+    if last_line.endswith("No module named pytest"):
+        return "not run: there is no pytest"
+    if is_test_file(step):
+        counts = ", ".join(re.findall(r"\d+ (?:passed|failed|skipped|errors?)", last_line))
+        if status in (0, 5) and "passed" not in counts:  # 5: it selected no test
+            return "skipped: it has no test for a card"
+        return f"{'FAILED' if status else 'passed'}: {counts or f'status {status}'}"
+    if status == report.UNMEASURED:
+        return f"unmeasured: {last_line.removeprefix('Unmeasured: ').removesuffix('.')}"
+    if status:
+        return f"FAILED: status {status}"
+    return "measured" if step.name.split("/")[0] in MEASURING else "passed"
+
+
+def is_good(step: Step) -> bool:
+    return step.result.startswith(GOOD)
+
+
+class Check:
+    def __init__(self, steps: list[Step], path: Path, card: str, seconds: float, environment: dict[str, str]) -> None:
+        self.steps, self.path, self.card, self.environment = steps, path, card, environment
+        self.began, self.figures, self.lock, self.stop = time.monotonic(), {}, Lock(), Event()
+        self.deadline = self.began + seconds
+        path.parent.mkdir(parents=True, exist_ok=True)
+        gpu_plan.WORK.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".log").write_text("")
+        self.write()
+
+    def run(self, stage: list[Step]) -> None:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(self.run_step, [step for step in stage if step in self.steps]))
+
+    def run_step(self, step: Step) -> None:
+        if self.stop.is_set() or time.monotonic() >= self.deadline:
+            step.result = f"not run: {'interrupted' if self.stop.is_set() else 'out of time'}"
             return
-        log = WORK / f"{self.name.replace(' ', '-').replace('/', '-')}.log"
-        with log.open("w") as file:
-            options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file, "env": environment}
-            process = subprocess.Popen(self.command, shell=True, start_new_session=True, **options)
         try:
-            self.result = "FAILED" if process.wait(min(self.seconds, deadline - began)) else "passed"
-        except subprocess.TimeoutExpired:
-            self.result = "FAILED: out of time"
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        self.output, self.took = log.read_text(errors="replace"), time.monotonic() - began
-        print(f"{self.name}: {self.result} ({self.took:.0f} s)", flush=True)
+            status = step.run(self.deadline, self.stop, self.environment, gpu_plan.WORK)
+            step.result = "not run: interrupted" if status is None and self.stop.is_set() else result_of(step, status)
+        except OSError as error:
+            step.result, step.ended = f"FAILED: {error}", time.monotonic()
+        with self.lock:
+            if step.name.startswith(("megac/", "peer/")):
+                self.take_figures(step)
+            if step.name == gpu_plan.TEST_LIST and (listed := re.findall(r"(?m)^(tests/\S+): \d+$", step.output)):
+                self.steps = [each for each in self.steps if not is_test_file(each) or each.name in listed]
+            self.show(step)
+            with self.path.with_suffix(".log").open("a") as log:
+                log.write(f"==== {step.name}: {step.result}\n$ {step}\n{step.output}\n")
+            self.write()
+
+    def take_figures(self, step: Step) -> None:
+        """Figures that a step printed are kept even if it failed afterwards."""
+        if not (line := re.search(r'^\{".*\}$', step.output, re.M)):
+            step.result = "FAILED: it printed no figures" if is_good(step) else step.result
+            return
+        found: dict[str, Any] = json.loads(line[0])
+        self.figures[step.name], step.output = found, step.output.replace(line[0], "")
+        if faults := targets.faults(step.name, self.figures):
+            step.result = f"FAILED: {', and '.join(faults)}"
+        step.result += f"; {attention.range_of_rates(found) if 'squares' in found else report.speed_and_memory(found)}"
+
+    def show(self, step: Step) -> None:
+        print(f"[{step.ended - self.began:3.0f} s] {step.name}: {step.result}")
+        lines = step.output.strip().splitlines()
+        if not is_good(step):
+            lines = lines[-PRINTED_LINES:]
+        elif step.name.startswith(("megac/", "peer/", "compile/", "tests/", "conformance")):
+            lines = []
+        print("".join(f"    {line}\n" for line in lines[-REPORTED_LINES:]), end="", flush=True)
+
+    def tables(self) -> str:
+        sides = {"megac": "megac/attention", "megac, tickets by heads": "megac/attention/by-heads"}
+        ours = {title: self.figures.get(name) for title, name in sides.items()}
+        by_case = attention.table("cuda", ours, self.figures.get("peer/attention"))
+        return f"{self.card}\n\n## Targets\n\n{targets.table(self.figures)}\n\n## Attention\n\n{by_case}"
+
+    def write(self) -> None:
+        rows = [
+            [
+                step.name,
+                step.result,
+                *([f"{step.took:.0f}", f"{step.ended - self.began:.0f}"] if step.ended else ["", ""]),
+            ]
+            for step in self.steps
+        ]
+        parts = [
+            "# make gpu-check",
+            self.tables(),
+            "## Steps",
+            report.table(["Step", "Result", "Seconds", "Ended at"], rows),
+        ]
+        for step in self.steps:
+            lines = step.output.strip().splitlines()[-REPORTED_LINES:]
+            if lines and not (is_good(step) and step.name.startswith(("tests/", "compile/"))):
+                parts += [f"## {step.name}", "\n".join(["````", f"$ {step}", *lines, "````"])]
+        self.path.write_text("\n\n".join(parts) + "\n")
+        figures = {"card": self.card, "rehearsal": REHEARSAL, "figures": self.figures}
+        self.path.with_suffix(".json").write_text(json.dumps(figures))
+
+    def summary(self) -> str:
+        counts = Counter(re.split("[:;]", step.result)[0] for step in self.steps)
+        lines = [
+            self.tables(),
+            "",
+            *(f"{step.name}: {step.result}" for step in self.steps if step.ended and not is_good(step)),
+        ]
+        lines.append(f"Steps: {', '.join(f'{count} {word}' for word, count in counts.items())}. See {self.path}.")
+        if left := [step.name for step in self.steps if "out of time" in step.result]:
+            lines.append(f"For those that ran out of time: make gpu-check STEPS='{' '.join(left)}'")
+        return "\n".join(lines)
 
 
-def stages(has_gpu: bool) -> Iterator[list[Step]]:
-    """The steps of a stage run side by side. Each benchmark has the card to itself."""
-    if WHEELS.is_dir():
-        install = f"{PYTHON} -m pip install -q --no-index --no-deps --upgrade --target {shlex.quote(str(SITE))}"
-        yield [Step("packages", f"{install} {WHEELS}/*.whl", 60, False)]
-    conformance = f"BUILD_DIR={shlex.quote(str(WORK / 'conformance'))} tests/cudasim/conformance/run.sh"
-    yield [
-        Step("build", f"{PYTHON} setup.py -q build_ext --inplace", 180 if has_gpu else 450, False),
-        Step("build the conformance tests", f"{conformance} nvcc", 180 if has_gpu else 450, False),
-    ]
-    yield [listing := Step("list the tests", f"{PYTEST} -q --collect-only", 60, False)]
-    # A kernel's fault spoils its whole process, so each file of tests has its own.
-    yield [
-        Step("compiler reports", f"{PYTHON} tools/check_cuda.py", 90, False),
-        Step("conformance", f"{conformance} gpu", 60),
-        *(Step(path, f"{PYTEST} {path}", 120) for path in re.findall(r"(?m)^(tests/\S+\.py): \d+$", listing.output)),
-    ]
-    for name, seconds in BENCHMARKS.items():
-        yield [Step(name, f"{PYTHON} benchmarks/run.py {name}", seconds)]
+def cards() -> list[str]:
+    status, listed = subprocess.getstatusoutput("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader")
+    return [] if status else listed.splitlines()
 
 
-def report(steps: list[Step], card: str) -> str:
-    lines = ["# make gpu-check", "", card, "", "| Step | Result | Seconds |", "|---|---|--:|"]
-    lines += [f"| {step.name} | {step.result} | {step.took:.0f} |" for step in steps]
-    for step in steps:
-        if shown := step.output.strip().splitlines()[-SHOWN_LINES:]:
-            lines += ["", f"## {step.name}", "", "```", f"$ {step.command}", *shown, "```"]
-    return "\n".join(lines) + "\n"
+def environment_for(card_count: int) -> dict[str, str]:
+    inherited = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
+    found = {"PEER_PYTHON": sys.executable, **({"MEGAC_CUDA_ARCHS": "native"} if card_count else {}), **os.environ}
+    found |= {"PYTHONPATH": os.pathsep.join([str(ROOT), str(gpu_plan.SITE), *inherited]), "PYTHONUNBUFFERED": "1"}
+    found |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+    found |= {"TORCHINDUCTOR_CACHE_DIR": str(gpu_plan.WORK / "inductor")}
+    if card_count < 2:
+        found["MEGAC_CUDA_SHARED"] = "1"
+    if REHEARSAL:
+        return found | {"MEGAC_CUDA": "0", "MEGAC_CUDA_LIBRARY": str(ROOT / "build/sim/cuda.so")}
+    found.pop("MEGAC_CUDA_LIBRARY", None)
+    return found | {"MEGAC_CUDA": "1", "MEGAC_TEST_GPU": "1"}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path)
-    parser.add_argument("--seconds", type=float, default=465, help="the deadline for all steps together")
+    parser.add_argument("report", type=Path, nargs="?", default=ROOT / "out/gpu-check.md")
+    parser.add_argument("--steps", nargs="+", metavar="NAME", help="run only these, such as llama-1b, peer or tests")
+    parser.add_argument("--list", action="store_true", help="print the steps, and run none")
+    parser.add_argument("--seconds", type=float, default=570, help="the deadline for all steps together")
     args = parser.parse_args()
-    deadline = time.monotonic() + args.seconds
-    status, card = subprocess.getstatusoutput("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader")
-    has_gpu = status == 0
-    card = card if has_gpu else "There is no GPU here (nvidia-smi found none), so only the builds were checked."
-    WORK.mkdir(parents=True, exist_ok=True)
-    args.report.parent.mkdir(parents=True, exist_ok=True)
-    path = os.pathsep.join([os.getcwd(), str(SITE)])
-    environment = {"PEER_PYTHON": sys.executable, **os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
-    environment |= {"MEGAC_CUDA": "1", "MEGAC_TEST_GPU": "1"}
-    if len(card.splitlines()) < 2:
-        environment["MEGAC_CUDA_SHARED"] = "1"
-    steps: list[Step] = []
-    for stage in stages(has_gpu):
-        steps += stage
-        possible = [step for step in stage if has_gpu or not step.needs_gpu]
-        with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)), 2)) as pool:
-            list(pool.map(lambda step: step.run(deadline, environment), possible))
-        args.report.write_text(report(steps, card))
-    passed = sum(step.result == "passed" for step in steps)
-    print(f"{card}\n{passed} of {len(steps)} steps passed. The report is {args.report}; whole logs are in {WORK}.")
-    return int(passed < len(steps))
+    if (path := args.report.resolve()).suffix in (".log", ".json"):
+        parser.error(f"the report cannot end in {path.suffix}: a file of that name goes beside it")
+    os.chdir(ROOT)
+    found = [] if REHEARSAL else cards()
+    environment = environment_for(len(found))
+    builds, stages = gpu_plan.builds(), gpu_plan.stages(environment["PEER_PYTHON"])
+    for word in args.steps or []:
+        if not any(step.is_named_by(word) for stage in (builds, *stages) for step in stage):
+            parser.error(f"no step is named {word}; --list prints them")
+    stages = [[step for step in stage if not args.steps or any(map(step.is_named_by, args.steps))] for stage in stages]
+    steps = [step for stage in (builds, *stages) for step in stage]
+    if args.list:
+        print(*(step.name for step in steps), sep="\n")
+        return 0
+    patience, card = 1, "; ".join(found) or "There is no GPU here: nvidia-smi found none."
+    if REHEARSAL:
+        patience, card = REHEARSAL_PATIENCE, "A rehearsal in the simulator, at small sizes. No figure here is a card's."
+    for step in steps:
+        step.seconds *= patience
+    check = Check(steps, path, card, args.seconds * patience, environment)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: check.stop.set())
+    for step in builds:
+        check.run([step])
+    obstacle = (
+        "the build failed" if not all(map(is_good, builds)) else None if found or REHEARSAL else "there is no GPU"
+    )
+    for stage in stages:
+        for step in stage if obstacle else []:
+            step.result = f"not run: {obstacle}"
+        check.run([] if obstacle else stage)
+    check.write()
+    print(f"\n{check.summary()}")
+    return int(not all(map(is_good, check.steps)))
 
 
 if __name__ == "__main__":

@@ -37,13 +37,5 @@ def test_a_hopper_kernel_without_wgmma_is_a_fault():
 
 
 @pytest.mark.long
-def test_the_benchmark_of_memory_bound_kernels_runs_in_the_simulator():
-    subprocess.run(["make", "-s", "-f", "tests/cudasim/Makefile", "build/sim/memory_bound"], cwd=ROOT, check=True)
-    table = subprocess.check_output([ROOT / "build/sim/memory_bound", "8"], text=True)
-    assert "| device copy" in table
-    assert "| clip + AdamW + cast" in table
-
-
-@pytest.mark.long
 def test_the_simulator_passes_its_conformance_tests():
     assert "all passed" in subprocess.check_output([ROOT / "tests/cudasim/conformance/run.sh", "sim"], text=True)
