@@ -148,7 +148,8 @@ def test_a_rehearsal_with_few_packages_and_no_network(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*offline, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare and ip, and the right to make a network namespace")
     present = "numpy", "ml_dtypes", "safetensors", "sentencepiece", "tokenizers", "tqdm", "setuptools", "pytest"
-    assert {"tensorboardX", "xdist"} <= set(hidden := modules_beyond(*present))
+    hidden = modules_beyond(*present)
+    assert {"tensorboardX", "xdist"} <= set(hidden)
     hider = f"import sys\nif sys.prefix == {sys.prefix!r}:\n    sys.modules.update(dict.fromkeys({hidden}))\n"
     (tmp_path / "sitecustomize.py").write_text(hider)
     peer = Path(os.environ.get("PEER_PYTHON", ROOT / ".venv-parity/bin/python")).absolute()
