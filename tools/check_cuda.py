@@ -1,11 +1,13 @@
 """Judges the CUDA kernels by what nvcc reported when it built them, and by their machine code. Needs no GPU.
 
 Fails on a warning, a serialised wgmma, a spill in a kernel not named "plain", narrow accesses in a memory-bound
-kernel, a tiled kernel without its instructions, NCCL calls that were not checked against nccl.h, and a library that
-does not load.
+kernel, a tiled kernel without its instructions, a register over its budget or in a wgmma's flight, fewer resident
+blocks than a launch counts on, a GEMM that cuBLASLt has no Hopper kernel for, NCCL calls that were not checked against
+nccl.h, and a library that does not load.
 With --table, prints each kernel's registers and local memory for sm_90a.
 """
 
+import ctypes
 import os
 import re
 import subprocess
@@ -13,8 +15,12 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from megac.devices import why_no_cuda
+import cublas_kernels
+import sass
+
+from megac.devices import cuda_release, why_no_cuda
 
 OBJECTS = Path("build/objects/megac.lib.cuda")
 WHEEL_TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")  # the dependency group "sass"
@@ -24,12 +30,13 @@ RESOURCES = re.compile(
 # The memory-bound kernels in their packed form, and whether each writes an array or only a few sums.
 WRITES_ARRAYS = {
     r"activation<\w+, 8,": True,
+    r"activation_with_sums<\w+, 8>": True,
     r"add_(norm_forward|norm_backward|backward)<\w+, 8>": True,
     r"column_sums<\w+, 8>": True,
     r"gather_rows<uint4>": True,
     r"head_norm<\w+, 8,": True,
     r"loss_backward<\w+, 8>": True,
-    r"loss_forward<\w+, 8>": False,
+    r"loss_forward<\w+, 8>": True,
     r"mamba::(convolve|conv_gradients|resume|join_runs)<\w+, 8>": True,
     r"mamba::gated_norm<": True,
     r"mamba::step_states<\w+, 4>": False,
@@ -38,6 +45,7 @@ WRITES_ARRAYS = {
     r"scatter_add_rows<\w+, 8>": True,
     r"sum_squares": False,
     r"update<": True,
+    r"weigh_rows<8>": True,
 }
 # The kernels on tensor cores, and what each must hold: its products, its asynchronous copies and wide stores.
 MMA_SYNC, HOPPER = ["HMMA", "LDSM", r"LDGSTS\S*\.128"], ["HGMMA", "UTMALDG", "USETMAXREG"]
@@ -46,6 +54,28 @@ TILED = {
     r"attention::hopper_": [*HOPPER, r"STG\S*\.128"],
     r"(attention|mamba)::mma_": [*MMA_SYNC, r"STG\S*\.128"],
 }
+
+# The threads of a block, and how many such blocks the launch code or its cache budget counts on for a multiprocessor.
+HOPPER_THREADS = 384
+RESIDENT = {
+    r"activation<__\w+, 8,": (256, 3),
+    r"activation_with_sums<__\w+, 8>": (256, 3),
+    r"add_norm_backward<\w+, 8>": (512, 1),
+    r"add_norm_forward<__\w+, 8>": (512, 2),
+    r"attention::hopper_(attention|gradients)<": (HOPPER_THREADS, 1),
+    r"column_sums<__\w+, 8>": (256, 4),
+    r"loss_forward<": (512, 2),
+    r"mamba::gated_norm<": (1024, 1),
+    r"mamba::mma_scan<\w+, 64,?": (256, 2),
+    r"sum_squares": (256, 4),
+    r"update<": (256, 4),
+}
+
+
+class Usage(NamedTuple):
+    registers: int
+    local_bytes: int
+    shared_bytes: int  # static; the simulator holds each launch's dynamic part to the card's limit
 
 
 def readable(symbol: str) -> str:
@@ -80,6 +110,44 @@ def judge_tiled(code: dict[str, str]) -> Iterator[str]:
             yield from (f"{name} has no {wanted}" for wanted in instructions if not re.search(wanted, code[name]))
 
 
+def usage_in(reports: str) -> dict[str, Usage]:
+    """Of each kernel's sm_90a code."""
+    usage = {}
+    for entry in reports.split("Compiling entry function"):
+        if "'sm_90a'" in entry and (found := RESOURCES.search(entry)):
+            shared = re.search(r"(\d+) bytes smem", entry)
+            usage[readable(found[1])] = Usage(int(found[4]), int(found[2]), int(shared[1]) if shared else 0)
+    return usage
+
+
+def judge_occupancy(usage: dict[str, Usage]) -> Iterator[str]:
+    for pattern, (threads, wanted) in RESIDENT.items():
+        kernels = [name for name in usage if re.match(pattern, name)]
+        if not kernels:
+            yield f"no kernel matches {pattern}"
+        for name in kernels:
+            if (blocks := sass.resident_blocks(threads, usage[name].registers, usage[name].shared_bytes)) < wanted:
+                yield f"{name} fits {blocks} blocks of {threads} threads on a multiprocessor, not {wanted}"
+
+
+def judge_registers(code: dict[str, str], usage: dict[str, Usage]) -> Iterator[str]:
+    for name, text in code.items():
+        if "HGMMA" in text or "USETMAXREG" in text:
+            registers = usage[name].registers
+            faults = sass.judge_budgets(text, registers, HOPPER_THREADS) + sass.judge_paths(text, registers)
+            yield from (f"{name}: {fault}" for fault in faults)
+
+
+def judge_library() -> Iterator[str]:
+    if "cannot load" in (reason := why_no_cuda() or ""):
+        yield reason
+        return
+    cublas = ctypes.CDLL(f"libcublasLt.so.{cuda_release()}")  # the one that megac would use, and keeps it mapped
+    path = re.findall(r"/\S*/libcublasLt\.so\S*", Path("/proc/self/maps").read_text())[0]
+    print(f"cuBLASLt {cublas.cublasLtGetVersion()}")
+    yield from cublas_kernels.judge(Path("kernels/cuda/gemm.cu").read_text(), cublas_kernels.kernels_in(Path(path)))
+
+
 def machine_code(target: Path) -> dict[str, str]:
     environment = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), str(WHEEL_TOOLS)])}
     listing = subprocess.check_output(["cuobjdump", "-sass", "-arch", "sm_90a", target], env=environment, text=True)
@@ -93,20 +161,20 @@ def main() -> str | None:
         return "the CUDA kernels are not built: is nvcc on PATH?"
     reports = [target.with_suffix(".log").read_text().partition("\n")[2] for target in targets]
     code = {name: text for target in targets for name, text in machine_code(target).items()}
+    usage = usage_in("".join(reports))
     if "--table" in sys.argv:
         print("| Kernel | Registers | Local bytes |\n|---|--:|--:|")
-        for entry in "".join(reports).split("Compiling entry function"):
-            if "'sm_90a'" in entry and (found := RESOURCES.search(entry)):
-                print(f"| `{readable(found[1])}` | {found[4]} | {found[2]} |")
+        print("\n".join(f"| `{name}` | {used.registers} | {used.local_bytes} |" for name, used in usage.items()))
     faults = [
         *(fault for report in reports for fault in judge_report(report)),
         *judge_accesses(code),
         *judge_tiled(code),
+        *judge_registers(code, usage),
+        *judge_occupancy(usage),
+        *judge_library(),
     ]
     if "/nccl.h" not in (OBJECTS / "kernels/cuda/nccl/collectives.d").read_text():
         faults.append("nvcc found no nccl.h to check the calls of NCCL against")
-    if "cannot load" in (reason := why_no_cuda() or ""):
-        faults.append(reason)
     print(f"{len(code)} kernels, {len(faults)} faults")
     return "\n".join(faults) or None
 
