@@ -21,6 +21,7 @@ def complaints(source: str) -> str:
 
 
 if __name__ == "__main__":
-    sources = sys.argv[1:] or [str(path) for folder in ("csrc", "kernels") for path in Path(folder).rglob("*.c")]
+    folders = "csrc", "kernels", "megac"
+    sources = sys.argv[1:] or [str(path) for folder in folders for path in Path(folder).rglob("*.c")]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         sys.exit("".join(pool.map(complaints, sources)) or None)
