@@ -1,5 +1,6 @@
 """Hybrids from the command line: flags, the job script, training, and what is refused before step 1."""
 
+import gc
 import subprocess
 import sysconfig
 from collections import Counter
@@ -39,7 +40,9 @@ def test_a_recomputed_job_logs_the_same_bits(method):
     """Pitfall 1: with the flags that stop MindSpeed-LLM's hybrids, and with dropout and packing."""
     flags = f"{HYBRID} --reset-attention-mask --bf16"
     recomputed = f"--recompute-method {method} --recompute-granularity full --recompute-num-layers 1"
-    plain, again = (train(flags, more, family="mamba")[1] for more in ("", recomputed))
+    plain = train(flags, family="mamba")[1]
+    gc.collect()  # or the first model counts towards the second's peak
+    again = train(flags, recomputed, family="mamba")[1]
     assert curve(plain) == curve(again)
     assert again[-1]["peak bytes"] < plain[-1]["peak bytes"]
 
