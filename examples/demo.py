@@ -6,7 +6,6 @@
 import glob
 import runpy
 import shlex
-import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -24,13 +23,12 @@ FLAGS = f"""
     --tokenizer-type ByteTokenizer --data-path {OUT}/stdlib_text_document --split 90,10,0
     --micro-batch-size 16 --train-iters 600 --lr 4e-3 --min-lr 2e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05
     --adam-beta2 0.95 --weight-decay 0.1 --log-interval 20 --eval-interval 200 --eval-iters 10
-    --save {OUT}/checkpoint --metrics-file {OUT}/metrics.jsonl
+    --save {OUT}/checkpoint --metrics-file {OUT}/metrics.jsonl --overwrite
 """
 SAMPLING = "--tokens-to-generate 124 --temperature 0.6 --seed 1"
 
 
 def main() -> None:
-    shutil.rmtree(OUT / "checkpoint", ignore_errors=True)
     OUT.mkdir(parents=True, exist_ok=True)
     sources = glob.escape(sysconfig.get_path("stdlib")) + "/*.py"
     options = f"--input-format whole --tokenizer-type ByteTokenizer --append-eod --output-prefix {OUT}/stdlib"

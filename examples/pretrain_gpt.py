@@ -40,6 +40,8 @@ def forward_step(data_iterator: Iterator[Any] | None, model: GPTModel) -> tuple[
 
 
 def train_valid_test_datasets_provider(train_val_test_num_samples: list[int]) -> list[Any]:
+    if get_args().glm:
+        raise megac.InputError("GLM's flags need GLM's objective: megac pretrain glm, or pretrain_glm.py")
     config = config_from_args(get_args())
     return BlendedMegatronDatasetBuilder(GPTDataset, train_val_test_num_samples, config).build()
 

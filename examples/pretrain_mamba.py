@@ -39,6 +39,8 @@ def forward_step(data_iterator: Iterator[Any] | None, model: MambaModel) -> tupl
 
 def train_valid_test_datasets_provider(sample_counts: list[int]) -> list[Any]:
     """GPT's datasets."""
+    if get_args().glm:
+        raise megac.InputError("GLM's flags need GLM's objective: megac pretrain glm, or pretrain_glm.py")
     config = gpt_dataset.config_from_args(get_args())
     return gpt_dataset.BlendedMegatronDatasetBuilder(gpt_dataset.GPTDataset, sample_counts, config).build()
 

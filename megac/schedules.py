@@ -137,9 +137,12 @@ class BatchSchedule:
             steps, consumed = steps - taken, consumed + taken * size
         return consumed + steps * self.final_size
 
+    def steps_to_reach(self, samples: int, consumed: int = 0) -> int:
+        return bisect_left(range(samples), samples, key=lambda steps: self.samples_after(steps, consumed))
+
     def steps_within(self, samples: int) -> int:
         if self.may_overshoot:
-            return bisect_left(range(samples), samples, key=self.samples_after)
+            return self.steps_to_reach(samples)
         return bisect_right(range(1, samples + 1), samples, key=self.samples_after)
 
 

@@ -11,7 +11,11 @@ INTRODUCTION = """# Flags
 `megac pretrain` and the example scripts take these flags. `python tools/flags_page.py` writes this page.
 
 A repeated flag keeps its last value, `--x=1` is `--x 1`, and abbreviations are not accepted. A flag that is not on this
-page is refused by name. [Training](training.md) explains how the flags work together."""
+page is refused by name. [Training](training.md) explains how the flags work together.
+
+Some flags need another. If the job would train something other than the flag says, it is refused: `--rotary-base`
+without rotary positions, for instance. If the result is the same, as with `--sequence-parallel` on one rank, the log
+names the flag as having no effect."""
 
 
 def _quoted(names: list[str]) -> str:
@@ -44,11 +48,14 @@ def page() -> str:
             parts += [f"## {title[:1].upper()}{title[1:]}", _table("| Flag | Default | Meaning |", rows)]
     refused = {f"megac does not implement {feature}": entries for feature, entries in unsupported.REFUSED.items()}
     refused |= {f"use `{successor}`": entries for successor, entries in unsupported.SUCCESSORS.items()}
-    dependent = _quoted([f"{prefix}*" for prefix in unsupported.DEPENDENT])
+    dependent = [
+        f"| Settings of what is refused: `{start}` | {_quoted(names.split())} |"
+        for start, names in unsupported.DEPENDENT.items()
+    ]
     parts += [
         "## Accepted, with no effect",
-        f"A job names these in one line of its log. So it does {dependent}, but for those that are refused.",
-        _table("| Kind | Flags |", _listed(unsupported.IGNORED)),
+        "None changes a result beyond rounding, or drops a check. A job names them in one line of its log.",
+        _table("| Kind | Flags |", _listed(unsupported.IGNORED) + dependent),
         "## Refused",
         "Without them the job would train something else. A value that asks for nothing passes, as "
         "`--num-experts 0` does.",

@@ -56,7 +56,8 @@ def sync_tree(folder: Path) -> None:
 
 def make_folder(folder: Path) -> None:
     if not folder.is_dir():
-        make_folder(folder.parent)
+        if not folder.parent.exists():
+            make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync(folder.parent)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from megac import _C, mpu
+from megac import _C, memory, mpu
 from megac._C import Tensor
-from megac.checkpoint import description, files, layout
+from megac.checkpoint import description, dropout_mask, files, layout
 from megac.checkpoint.description import Chunks
 from megac.checkpoint.files import Stored, count_in, entry
 from megac.checkpoint.together import together
@@ -55,7 +55,10 @@ class Checkpoint:
         self._index: dict[str, Any] = entry(record, "tensors", dict, where)
         self._optimizer = entry(record, "optimizer", dict | None, where)
         self._tokenizer = entry(record, "tokenizer", dict | None, where)
+        imported = entry(record, "imported", dict | None, where)
+        self.imported: dict[str, Any] = imported or entry(self._tokenizer or {}, "imported", dict | None, where) or {}
         self.has_optimizer = self._optimizer is not None
+        self._legacy_mask = dropout_mask.is_legacy(record, where)
 
     def tokenizer(self) -> Tokenizer | None:
         """The one that was saved with the weights, or None."""
@@ -90,6 +93,7 @@ class Checkpoint:
         shards = _shards([(parameter, sources[name], parameter.stored_dtype) for name, parameter in parameters])
         for (_, parameter), shard in zip(parameters, shards, strict=True):
             parameter._write_shard(shard)
+        dropout_mask.choose(chunks, self._legacy_mask and not finetune)
 
     def load_optimizer(self, optimizer: Optimizer) -> None:
         """Restores the master weights, the moments and the count of steps. Every rank must call."""
@@ -124,6 +128,8 @@ class Checkpoint:
                 if source.shape != shape or (source.dtype.kind in "ib") != (parameter.stored_dtype.kind in "ib"):
                     found, expected = f"{source.dtype} {list(source.shape)}", f"{parameter.stored_dtype} {list(shape)}"
                     raise InputError(f"{source.path}: {key} is {found}, but the model's is {expected}")
+            size = memory.unmade_bytes(parameter for _, parameter in wanted)
+            memory.require(size, f"the weights of {self.folder}", "use 16 bits, or more tensor or pipeline ranks")
 
         together(check)
         return sources
@@ -134,7 +140,7 @@ class Checkpoint:
         saved, faults = self.config, []
         for name, (old, new) in description.differences(saved, wanted).items():
             if finetune and name in description.POSITION_SETTINGS:
-                print_rank_0(f"WARNING: fine-tuning with {name} {new}, where {self.folder} has {old}")
+                print_rank_0(f"> fine-tuning with {name} {new}, where {self.folder} has {old}")
             else:
                 faults.append(f"{name} {old} (not {new})")
         if not saved.vocab_size <= wanted.classes <= saved.classes:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from megac import mpu
 from megac._C import Tensor
-from megac.checkpoint import files, layout
+from megac.checkpoint import dropout_mask, files, layout
 from megac.checkpoint.description import Chunks, config_of, config_to_json, listed, named_parameters
 from megac.checkpoint.files import Array, Form
 from megac.checkpoint.locking import locked
@@ -172,6 +172,7 @@ def save(
         "config": config and config_to_json(config),
         "state": json.loads(json.dumps(dict(state or {}))),
         "optimizer": optimizer and {"states": list(optimizer.state_names), "steps": optimizer.steps},
+        **dropout_mask.for_manifest(chunks),
     }
     print_rank_0(f"saving checkpoint at iteration {iteration:7d} to {directory} in megac format")
     job = _Save(Path(directory), int(iteration), manifest, retain_interval)

@@ -16,10 +16,10 @@ def together(action: Callable[[], T], what: str = "") -> list[T]:
     try:
         result = action()
     except FAULTS as error:
-        fault = (isinstance(error, InputError), message_of(error))
+        fault = (next(kind for kind in FAULTS if isinstance(error, kind)), message_of(error))
     outcomes = world.gather_objects((result, fault))
     for rank, (_, fault) in enumerate(outcomes):
         if fault:
-            is_input, message = fault
-            raise (InputError if is_input else OSError)(what + message + (f" (rank {rank})" if world.size > 1 else ""))
+            kind, message = fault
+            raise kind(what + message + (f" (rank {rank})" if world.size > 1 else ""))
     return [result for result, _ in outcomes]  # type: ignore[misc]

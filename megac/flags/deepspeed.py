@@ -156,7 +156,7 @@ def _apply(file: _File, args: Namespace) -> None:
     file.copy("zero_optimization.stage", _one_of(0, 1, 2, 3), "zero_stage")
     if any(key.startswith("curriculum_learning.") for key in file.entries):
         schedule = _curriculum(file)
-        args.curriculum_learning = True
+        args.curriculum_learning, args.curriculum_schedule = True, schedule
         args.curriculum_length = lambda step: min(schedule(step), args.seq_length)
     for key in file.entries:
         if not any(fnmatchcase(key, pattern) for pattern in _WITHOUT_EFFECT.split()):

@@ -93,6 +93,7 @@ def _check_data(args: Namespace) -> None:
         objective.check_length("--length-per-sample", args.length_per_sample)
     for other in ("mock_data", "train_data_path", "valid_data_path", "test_data_path", "window_size"):
         at_most_one(args, "glm", other)
+    at_most_one(args, "glm", "per_split_data_args_path")
     for other in ("reset_position_ids", "reset_attention_mask", "dataloader_inter_document_masking", "eod_mask_loss"):
         at_most_one(args, "glm", other)
     if len(args.multitask_data_path or ()) not in ((2,) if args.multitask_data_transform_steps else (0, 1)):

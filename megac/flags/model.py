@@ -2,20 +2,21 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
 from megac import dtypes
 from megac.errors import InputError
+from megac.flags import inherited
 from megac.flags.kinds import Section, at_most_one, flag, fraction, require, scale, size
-from megac.flags.run import checkpoint_to_load
+from megac.flags.source import Source
 from megac.glm import GLMTokenizer
 from megac.model import ModelConfig
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
 _POSITIONS = {"rotary": "rope", "absolute": "learned_absolute"}
-# The fields that --use-checkpoint-args leaves to the flags: they say how to train the model, not what it is.
+# The fields that --use-checkpoint-args leaves to the flags, but for a dropout that is not given. They
+# say how to train the model, not what it is.
 _OF_THE_RUN = (
     *("params_dtype", "hidden_dropout", "attention_dropout", "sequence_parallel", "distribute_saved_activations"),
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "decoder_first_pipeline_num_layers"),
@@ -100,6 +101,11 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def translate_old_spellings(args: Namespace) -> None:
     kind = _POSITIONS.get(args.position_embedding_type, args.position_embedding_type)
+    if args.use_rotary_position_embeddings and "position_embedding_type" in args.given and kind != "rope":
+        raise InputError(f"--use-rotary-position-embeddings contradicts --position-embedding-type {kind}")
+    is_full = args.checkpoint_activations or args.activations_checkpoint_method or args.recompute_granularity == "full"
+    if is_full and (args.recompute_activations or args.recompute_granularity == "selective"):
+        raise InputError("the flags ask for both full and selective recomputation")
     args.position_embedding_type = "rope" if args.use_rotary_position_embeddings else kind
     if args.checkpoint_activations or args.activations_checkpoint_method:
         args.recompute_granularity = "full"
@@ -120,8 +126,6 @@ def _check(args: Namespace) -> None:
         raise InputError("--distribute-saved-activations needs --recompute-granularity full")
     if not args.add_position_embedding and args.position_embedding_type == "learned_absolute":
         raise InputError("--no-position-embedding needs --position-embedding-type rope or none")
-    if "num_query_groups" in args.given and not args.group_query_attention:
-        args.ignored_flags.append("--num-query-groups (without --group-query-attention)")
 
 
 def _check_batch(args: Namespace) -> None:
@@ -152,53 +156,80 @@ def _tokenizer(args: Namespace) -> Any:
     return GLMTokenizer(build_tokenizer(args), args.glm_special_ids) if args.glm else build_tokenizer(args)
 
 
-def _from_flags(args: Namespace, settings: dict[str, Any]) -> ModelConfig:
-    require(args, "num_layers", "hidden_size", "num_attention_heads")
-    if args.tokenizer is None and not (args.vocab_size or args.padded_vocab_size):
-        raise InputError(
-            "the vocabulary is unknown: give a tokenizer's files (--vocab-file and --merge-file, or "
-            "--tokenizer-model), --tokenizer-type ByteTokenizer, or --vocab-size"
-        )
-    derived: dict[str, Any] = {
+def _choose_tokenizer(args: Namespace, source: Source | None) -> None:
+    """A job that names none takes its checkpoint's."""
+    args.tokenizer = _tokenizer(args)
+    if not source:
+        return
+    is_default = (
+        args.tokenizer_type == "IceTokenizer" and not args.tokenizer_model and "tokenizer_type" not in args.given
+    )
+    saved = None if args.replace_tokenizer and args.tokenizer else source.checkpoint.tokenizer()
+    if saved and (args.tokenizer is None or is_default):
+        is_bare = args.glm and not isinstance(saved, GLMTokenizer)
+        base = getattr(saved, "base", saved)
+        args.tokenizer = GLMTokenizer(base, args.glm_special_ids) if is_bare or args.glm_special_ids else saved
+    if args.tokenizer:
+        inherited.check_tokenizer(args, source, saved)
+        if source.checkpoint.imported and not args.replace_tokenizer:
+            args.tokenizer.imported = source.checkpoint.imported
+
+
+def _settings(args: Namespace) -> dict[str, Any]:
+    """The model's settings, by the flags alone."""
+    return {
+        **{name: getattr(args, name) for name in _AS_THEY_ARE},
+        **{name: getattr(args, name) for name in _OF_THE_RUN if getattr(args, name, None) is not None},
         "vocab_size": args.tokenizer.vocab_size if args.tokenizer else args.vocab_size or args.padded_vocab_size,
         "num_query_groups": args.num_query_groups if args.group_query_attention else None,
         "activation": _activation(args),
         "gate": "first" if args.swiglu else None,
         "rope_scaling_factor": args.rope_scaling_factor if args.use_rope_scaling else None,
     }
-    config = ModelConfig(**{name: getattr(args, name) for name in _AS_THEY_ARE} | derived | settings)
+
+
+def _from_flags(args: Namespace, source: Source | None, settings: dict[str, Any]) -> ModelConfig:
+    require(args, "num_layers", "hidden_size", "num_attention_heads")
+    if not settings["vocab_size"]:
+        raise InputError(
+            "the vocabulary is unknown: give a tokenizer's files (--vocab-file and --merge-file, or "
+            "--tokenizer-model), --tokenizer-type ByteTokenizer, or --vocab-size"
+        )
+    saved = source and source.checkpoint.config
+    config = ModelConfig(**settings | (inherited.kept_settings(args, saved) if saved else {}))
     if args.padded_vocab_in_softmax:
         rows = config.padded_rows(args.tensor_model_parallel_size)
         return replace(config, padded_vocab_size=rows, padded_vocab_in_softmax=True)
     return config
 
 
-def _from_checkpoint(args: Namespace, settings: dict[str, Any]) -> ModelConfig:
-    if not (found := checkpoint_to_load(args)):
-        raise InputError("--use-checkpoint-args needs a checkpoint in --load or --pretrained-checkpoint")
-    args.tokenizer = args.tokenizer or found.tokenizer()
-    config = replace(found.model_config(), **{name: settings[name] for name in _OF_THE_RUN if name in settings})
-    vars(args).update({name: getattr(config, name) for name in _AS_THEY_ARE})
-    return config
+def _check_length(args: Namespace, config: ModelConfig) -> None:
+    if args.seq_length <= (longest := config.max_position_embeddings or args.seq_length):
+        return
+    if args.use_checkpoint_args and "max_position_embeddings" not in args.given:
+        is_learned = config.position_embedding_type == "learned_absolute"
+        cure = "" if is_learned else "; --max-position-embeddings raises that"
+        raise InputError(f"--seq-length {args.seq_length} is more than the checkpoint's {longest} positions{cure}")
+    raise InputError(f"--seq-length {args.seq_length} is more than --max-position-embeddings {longest}")
 
 
-def resolve(args: Namespace, settings_of_families: Callable[[], dict[str, Any]]) -> None:
+def resolve(args: Namespace, source: Source | None, settings_of_families: dict[str, Any]) -> None:
     _check(args)
     _check_batch(args)
     args.params_dtype = dtypes.float16 if args.fp16 else dtypes.bfloat16 if args.bf16 else dtypes.float32
-    args.tokenizer = _tokenizer(args)
-    settings = {name: getattr(args, name) for name in _OF_THE_RUN if getattr(args, name, None) is not None}
+    _choose_tokenizer(args, source)
+    settings = _settings(args) | settings_of_families
     try:
-        config = (_from_checkpoint if args.use_checkpoint_args else _from_flags)(
-            args, settings | settings_of_families()
-        )
+        if source and args.use_checkpoint_args:
+            config = inherited.with_typed_flags(args, source, settings, _OF_THE_RUN)
+        else:
+            config = _from_flags(args, source, settings)
     except InputError as error:
         names = "|".join(field.name for field in fields(ModelConfig) if "_" in field.name and field.name in args)
         raise InputError(re.sub(rf"(?<!\S)({names})(?!\S)", lambda name: flag(name[0]), str(error))) from None
-    if args.seq_length > (config.max_position_embeddings or args.seq_length):
-        raise InputError(
-            f"--seq-length {args.seq_length} is more than --max-position-embeddings {config.max_position_embeddings}"
-        )
+    _check_length(args, config)
+    vars(args).update({name: getattr(config, name) for name in (*_AS_THEY_ARE, "hidden_dropout", "attention_dropout")})
+    args.hybrid_layer_pattern = config.hybrid_layer_pattern
     args.model_config, args.encoder_seq_length = config, args.seq_length
     args.ffn_hidden_size, args.kv_channels = config.mlp_width, config.head_size
     args.padded_vocab_size = config.padded_rows(args.tensor_model_parallel_size)

@@ -83,6 +83,8 @@ def _resolve_batches(args: Namespace) -> None:
         )
     if args.train_samples is not None:
         args.train_iters = batches.steps_within(args.train_samples)
+        if args.train_samples and not args.train_iters:
+            raise InputError(f"--train-samples {args.train_samples} is less than one batch of {batches.size(0)}")
 
 
 def _check_units(args: Namespace) -> None:
@@ -102,7 +104,5 @@ def resolve(args: Namespace) -> None:
         raise InputError("--start-weight-decay and --end-weight-decay need --weight-decay-incr-style linear or cosine")
     else:
         args.start_weight_decay = args.end_weight_decay = args.weight_decay
-    if args.loss_scale and not args.fp16:
-        args.ignored_flags.append("--loss-scale (without --fp16)")
     if args.lr is not None and args.train_iters:
         RateSchedule.of(args).check()

@@ -78,7 +78,10 @@ def _check_stages(args: Namespace, config: ModelConfig, chunks: int) -> None:
     except InputError as error:
         raise InputError(f"--pipeline-model-parallel-size {ranks}: {error}") from None
     unit = args.micro_batch_size * args.data_parallel_size
-    if chunks > 1 and (uneven := BatchSchedule.of(args).size_not_dividing_by(unit * ranks)):
+    batches = BatchSchedule.of(args)
+    # With this flag Megatron takes any number of micro-batches that fills the pipeline. So does our schedule.
+    is_free = args.microbatch_group_size_per_virtual_pipeline_stage and min(batches.sizes) >= unit * ranks
+    if chunks > 1 and not is_free and (uneven := batches.size_not_dividing_by(unit * ranks)):
         raise InputError(
             f"interleaving needs a step's micro-batches to divide by --pipeline-model-parallel-size {ranks}, "
             f"but a --global-batch-size of {uneven} has {uneven // unit}"

@@ -3,15 +3,19 @@
 import difflib
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from megac.errors import InputError
-from megac.flags import data, glm, mamba, model, optimisation, parallel, run, unsupported
+from megac.flags import conditions, data, glm, mamba, model, optimisation, parallel, run, unsupported
+from megac.flags.source import Source, find_source
 from megac.parallel import world
 
 _FAMILIES = glm, mamba
+# The flags of these sections may change when a job is requeued.
+_OUTSIDE_THE_RECIPE = ("Evaluation and stopping", "Checkpoints", "Safety checks", "Logs", "Profiling", "Devices")
 
 
 class _Parser(ArgumentParser):
@@ -27,17 +31,36 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
-def _read(parser: ArgumentParser, words: list[str]) -> Namespace:
+def _read(parser: ArgumentParser, words: list[str]) -> tuple[Namespace, dict[str, Action]]:
+    """Also the actions of the flags that were typed."""
     args, rest = parser.parse_known_args(words)
     actions = parser._option_string_actions
-    typed = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
+    names = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
     if unknown := unsupported.unexplained(rest):
         close = difflib.get_close_matches(unknown, actions, n=1, cutoff=0.85)
         kind = "a flag that megac implements" if unknown.startswith("-") else "a flag, nor the value of one"
         raise InputError(f"{unknown} is not {kind}" + (f"; did you mean {close[0]}?" if close else ""))
-    args.given = frozenset(actions[name].dest for name in typed if name in actions)
-    args.ignored_flags = unsupported.sift(args, {name: actions.get(name) for name in typed})
-    return args
+    typed = {name: actions[name] for name in names if name in actions}
+    args.given = frozenset(action.dest for action in typed.values())
+    args.ignored_flags = unsupported.sift(args, {name: actions.get(name) for name in names})
+    sections = (group for group in parser._action_groups if (group.title or "").startswith(_OUTSIDE_THE_RECIPE))
+    outside = {action.dest for group in sections for action in group._group_actions}
+    recipe = {action.dest for action in typed.values() if action.help != SUPPRESS} - outside
+    args.recipe = repr([(name, getattr(args, name, None)) for name in sorted(recipe)])
+    return args, typed
+
+
+def _source(args: Namespace) -> Source | None:
+    """A missing checkpoint is for the job to report, so that flags can be checked on any machine."""
+    if not args.use_checkpoint_args:
+        with suppress(InputError, OSError):
+            return find_source(args)
+        return None
+    if not (source := find_source(args)):
+        raise InputError("--use-checkpoint-args needs a checkpoint in --load or --pretrained-checkpoint")
+    if args.num_layers is None and not (args.hybrid_layer_pattern or args.hybrid_override_pattern):
+        args.num_layers = source.checkpoint.model_config().num_layers
+    return source
 
 
 def parse_args(
@@ -51,10 +74,11 @@ def parse_args(
     `args_defaults` fills the attributes that are still None. What only training needs may be left out.
     """
     parser = build_parser()
+    ours = set(parser._actions)
     if extra_args_provider:
         parser = extra_args_provider(parser) or parser
     words = sys.argv[1:] if argv is None else shlex.split(argv) if isinstance(argv, str) else argv
-    args = _read(parser, [str(word) for word in words])
+    args, typed = _read(parser, [str(word) for word in words])
     for name, value in (args_defaults or {}).items():
         if getattr(args, name, None) is None:
             setattr(args, name, value)
@@ -62,8 +86,11 @@ def parse_args(
 
     parallel.count_data_ranks(args)
     model.translate_old_spellings(args)
-    for module in (*_FAMILIES, run, data, optimisation):
+    run.resolve(args)
+    source = _source(args)
+    for module in (*_FAMILIES, data, optimisation):
         module.resolve(args)
-    model.resolve(args, lambda: {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
+    model.resolve(args, source, {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
     parallel.resolve(args)
+    conditions.check(args, {action.dest: name for name, action in typed.items() if action in ours})
     return args

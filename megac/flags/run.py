@@ -1,9 +1,7 @@
 """The flags of evaluation, stopping, checkpoints and logs."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from megac import checkpoint
 from megac.errors import InputError
 from megac.flags.kinds import Section, at_most_one, count, path, positive, require, scale
 
@@ -23,12 +21,18 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--save-retain-interval", positive, None, "delete older checkpoints, but for multiples of this")
     add.switch("--async-save", "write the files while training goes on")
     add.switch("--no-save-optim", "save the weights alone")
+    add.switch(
+        "--no-save-rng", "leave out the states of Python's and NumPy's generators, if the script draws from them"
+    )
+    add.switch("--overwrite", "replace another run's checkpoints in --save, and its lines in --metrics-file")
     add.value("--load", path, None, "the folder to resume from", metavar="DIR")
     add.value("--ckpt-step", count, None, "load this iteration rather than the latest")
     add.switch("--finetune", "load the weights alone, and start at step 0")
     add.value("--pretrained-checkpoint", path, None, "fine-tune from here while --load holds nothing", metavar="DIR")
     add.switch("--no-load-optim", "resume with a fresh optimizer")
-    add.switch("--use-checkpoint-args", "take the model's settings from the checkpoint")
+    add.switch("--no-load-rng", "do not restore those generators")
+    add.switch("--use-checkpoint-args", "take from the checkpoint the model's settings that are not given")
+    add.switch("--replace-tokenizer", "accept a tokenizer that gives the checkpoint's ids another meaning")
     add.switch("--exit-on-missing-checkpoint", "never start fresh, even when --load is also --save")
     add.switch(
         "--override-opt_param-scheduler --override-opt-param-scheduler --override-lr-scheduler",
@@ -38,6 +42,12 @@ def add_flags(parser: ArgumentParser) -> None:
         "--use-checkpoint-opt_param-scheduler --use-checkpoint-opt-param-scheduler --use-checkpoint-lr-scheduler",
         "where it differs, follow the checkpoint",
     )
+
+    add = Section(parser, "Safety checks")
+    hashes = "steps between checks that the data ranks hold the same weights"
+    add.value("--check-weight-hash-across-dp-replicas-interval", positive, None, hashes)
+    rerun = "rerun a step that diverges, and say whether the hardware is at fault"
+    add.value("--rerun-mode", ("validate_results", "disabled"), "validate_results", rerun)
 
     add = Section(parser, "Logs")
     add.value("--log-interval", positive, 100, "steps between lines")
@@ -60,7 +70,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--profile-step-start", count, 10, "begin after this many steps")
     add.value("--profile-step-end", count, 12, "end after this many")
     add.value("--profile-ranks", count, [], "the ranks that do so; else all", nargs="+")
-    add.value("--profile-dir", str, "profile", "the folder for the traces", metavar="DIR")
+    add.value("--profile-dir", path, "profile", "the folder for the traces", metavar="DIR")
 
 
 def resolve(args: Namespace) -> None:
@@ -80,23 +90,3 @@ def resolve(args: Namespace) -> None:
                 f"--save-retain-interval {args.save_retain_interval} is not a multiple of "
                 f"--save-interval {args.save_interval}"
             )
-
-
-def loads_where_it_saves(args: Namespace) -> bool:
-    return bool(args.load and args.save) and Path(args.load).resolve() == Path(args.save).resolve()
-
-
-def checkpoint_to_load(args: Namespace) -> checkpoint.Checkpoint | None:
-    """None means a fresh start, which an empty --load allows only to a job that will save there.
-
-    Sets `finetune` if the checkpoint is the pretrained one.
-    """
-    if args.load and (checkpoint.exists(args.load) or args.ckpt_step is not None):
-        return checkpoint.find(args.load, args.ckpt_step)
-    if args.pretrained_checkpoint:
-        args.finetune = True
-        return checkpoint.find(args.pretrained_checkpoint)
-    needs_weights = args.finetune or args.skip_train or args.exit_on_missing_checkpoint
-    if not args.load or (loads_where_it_saves(args) and not needs_weights):
-        return None
-    return checkpoint.find(args.load)

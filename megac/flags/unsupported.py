@@ -11,7 +11,7 @@ from megac.errors import InputError
 IGNORED = {
     "Always so in megac": """
         deterministic-mode accumulate-allreduce-grads-in-fp32 attention-softmax-in-fp32 data-parallel-random-init
-        no-load-rng no-save-rng log-batch-size-to-tensorboard no-create-attention-mask-in-dataloader""",
+        log-batch-size-to-tensorboard no-create-attention-mask-in-dataloader""",
     "Choice of kernels and fusions": """
         use-mcore-models use-legacy-models transformer-impl= use-flash-attn attention-backend= is-hybrid-model
         enable-experimental te-rng-tracker cuda-graph-impl= cuda-graph-scope=... enable-cuda-graph no-initialization
@@ -37,16 +37,51 @@ IGNORED = {
         dist-ckpt-strictness= dist-ckpt-optim-fully-reshardable ckpt-fully-parallel-save no-ckpt-fully-parallel-save
         ckpt-fully-parallel-load ckpt-assume-constant-structure""",
     "Monitoring (no such output appears)": """
-        wandb-project= wandb-exp-name= wandb-entity= wandb-save-dir= log-progress logging-level=
-        tensorboard-queue-size= no-barrier-with-level-1-timing rerun-mode=
-        check-weight-hash-across-dp-replicas-interval= record-memory-history no-log-learnig-rate-to-tensorboard
-        no-one-logger""",
+        log-progress logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing record-memory-history
+        no-log-learnig-rate-to-tensorboard no-one-logger""",
     "Settings of what is refused below": """
         q-lora-rank= kv-lora-rank= qk-head-dim= qk-pos-emb-head-dim= v-head-dim= mscale= mscale-all-dim=
-        rotary-scaling-factor= expert-tensor-parallel-size=""",
+        rotary-scaling-factor= expert-tensor-parallel-size= wandb-exp-name= wandb-entity= wandb-save-dir=""",
 }
-# Also settings of what is refused, known by the start of their names.
-DEPENDENT = ("--moe-", "--fp8-", "--fp4-", "--mtp-", "--muon-", "--mup-", "--fim-", "--retro-", "--yarn-")
+# Also settings of what is refused, by the start of their names. They mean nothing without their feature.
+DEPENDENT = {
+    "--moe-": """
+        apply-probs-on-input aux-loss-coeff combine-bwd-dtype deepep-num-sms dispatch-fwd-dtype enable-deepep
+        enable-routing-replay expert-capacity-factor expert-rank-capacity-factor ffn-hidden-size
+        flex-dispatcher-backend flex-dispatcher-num-sms grouped-gemm hybridep-num-blocks-permute
+        hybridep-num-blocks-unpermute hybridep-num-sms hybridep-num-sms-preprocessing
+        hybridep-pad-uneven-dispatch-inputs input-jitter-eps latent-size layer-freq layer-recompute
+        mlp-glu-interleave-size ncclep-zero-copy pad-expert-input-to-capacity pad-experts-for-cuda-graph-inference
+        paged-stash paged-stash-buffer-size-factor-cpu paged-stash-buffer-size-factor-cuda paged-stash-page-size
+        per-layer-logging permute-fusion permute-fusion-into-hybridep router-bias-update-rate router-dtype
+        router-enable-expert-bias router-force-biased router-force-load-balancing router-fusion router-group-topk
+        router-load-balancing-type router-num-groups router-padding-for-fp8 router-padding-for-quantization
+        router-pre-softmax router-quantile-balancing-ema router-score-function router-topk router-topk-scaling-factor
+        routing-trace-capture-hidden-states routing-trace-capture-logits routing-trace-dump-weights
+        routing-trace-max-training-iters routing-trace-path shared-expert-gate shared-expert-glu-interleave-size
+        shared-expert-intermediate-size shared-expert-overlap single-grouped-bias single-grouped-weight
+        token-dispatcher-type token-drop-policy token-dropping upcycling-granularity use-grouped-tensor z-loss-coeff""",
+    "--fp8-": """
+        amax-compute-algo amax-history-len interval margin quantizer-factory recipe""",
+    "--fp4-": """
+        quantizer-factory recipe""",
+    "--mtp-": """
+        detach-heads hsm loss-scaling-factor use-repeated-layer""",
+    "--muon-": """
+        coefficient-type extra-scale-factor fp32-matmul-prec momentum nesterov no-split-qkv num-ns-steps
+        scalar-optimizer scale-mode tp-mode use-syrk""",
+    "--mup-": """
+        attn-scale-power base-head-dim base-hidden-size embedding-mult output-mult width-mult""",
+    "--fim-": """
+        eod-token fragment-rate middle-token no-prefix pad-token prefix-token rate split-sample spm-rate
+        suffix-token""",
+    "--retro-": """
+        attention-gate cyclic-train-iters encoder-attention-dropout encoder-hidden-dropout encoder-layers
+        no-verify-neighbor-count num-neighbors num-retrieved-chunks return-doc-ids workdir""",
+    "--yarn-": """
+        beta-fast beta-slow correction-range-round-to-int original-max-position-embeddings""",
+}
+_DEPENDENT = {start + rest for start, names in DEPENDENT.items() for rest in names.split()}
 
 # A value after = is the one that asks for nothing, and passes.
 REFUSED = {
@@ -55,7 +90,9 @@ REFUSED = {
         multi-latent-attention mtp-num-layers=0 experimental-attention-variant= attention-output-gate no-rope-freq=
         softmax-type=vanilla window-attn-skip-freq= qk-l2-norm quick-geglu use-mup retro-add-retriever
         init-method-xavier-uniform yaml-cfg=""",
-    "this number format": "fp8-format= fp4-format= fp32-residual-connection use-precision-aware-optimizer",
+    "this number format": """
+        fp8-format= fp8-hybrid fp8-e4m3 fp8-param-gather fp4-format= fp4-param-gather fp32-residual-connection
+        use-precision-aware-optimizer""",
     "this way of optimising": """
         decoupled-lr= decoupled-min-lr= apply-wd-to-qk-layernorm decrease-batch-size-if-needed
         iterations-to-skip=...""",
@@ -72,6 +109,7 @@ SUCCESSORS = {
     "--lr-warmup-fraction": "warmup=",
     "--tensor-model-parallel-size": "model-parallel-size=",
     "--zero-stage 3": "use-torch-fsdp2 use-megatron-fsdp",
+    "--tensorboard-dir": "wandb-project=",
 }
 
 
@@ -96,7 +134,7 @@ def add_flags(parser: ArgumentParser) -> None:
         elif takes_value:
             kind = int if value.isdigit() else str
             parser.add_argument(f"--{name}", type=kind, default=kind(value) if value else None, help=SUPPRESS)
-        elif name.startswith("no-") and not name.endswith("-rng"):
+        elif name.startswith("no-"):
             parser.add_argument(f"--{name}", action="store_false", dest=name[3:].replace("-", "_"), help=SUPPRESS)
         else:
             parser.add_argument(f"--{name}", action="store_true", help=SUPPRESS)
@@ -107,7 +145,7 @@ def unexplained(rest: Sequence[str]) -> str | None:
     is_dependent = False
     for word in rest:
         if word.startswith("--"):
-            is_dependent = word.startswith(DEPENDENT)
+            is_dependent = word.partition("=")[0] in _DEPENDENT
         if not is_dependent:
             return word.partition("=")[0] if word.startswith("--") else word or "''"
     return None
@@ -117,6 +155,6 @@ def sift(args: Namespace, typed: Mapping[str, Action | None]) -> list[str]:
     """Refuses what would train something else, and returns the flags that have no effect."""
     unused = {name: action for name, action in typed.items() if action is None or action.help == SUPPRESS}
     for name, action in unused.items():
-        if action and name in _REASONS and getattr(args, action.dest) != action.default:
+        if action and name in _REASONS and getattr(args, action.dest) not in (action.default, ""):
             raise InputError(f"{name} is refused: {_REASONS[name]}")
     return list(unused)

@@ -16,9 +16,10 @@ from megac.devices import set_device
 from megac.errors import InputError, reported
 from megac.flags import parse_args
 from megac.flags.kinds import require
-from megac.flags.run import checkpoint_to_load
+from megac.flags.source import find_source
+from megac.parallel import engines
 from megac.random import seeded
-from megac.training import loop, opening, resuming
+from megac.training import agreement, loop, opening, resuming, save_folder
 from megac.training.feeds import DatasetsProvider, Feeds
 from megac.training.history import History
 from megac.training.job import Job, ModelProvider, get_model
@@ -75,27 +76,35 @@ def _pretrain(
         require(args, "lr")
         if args.train_iters is None:
             raise InputError("--train-iters or --train-samples must be given")
+    save_folder.check_flags(args)
     timers = Timers(args.timing_log_level, args.timing_log_option)
     with ExitStack() as stack:
         stopper = stack.enter_context(Stopper(args))
         stack.enter_context(_ranks_and_seeds(args))
         stack.enter_context(context.providing(args=args, tokenizer=args.tokenizer, timers=timers))
-        source = checkpoint_to_load(args)
+        stack.enter_context(save_folder.claimed(args))
+        source = find_source(args)
+        start = source and (source.checkpoint.folder.name, source.checkpoint.state.get("consumed_train_samples"))
+        agreement.compare(mpu.get_world_group(), {"the checkpoint to load, with its samples,": start})
+        if source:
+            args.finetune = not source.resumes
+        folder = save_folder.SaveFolder(args, source)
         opening.announce_job(args, with_flags=argv is None)
         profiler = Profiler(args)
 
         chunks = get_model(model_provider)
         opening.announce_model(chunks)
         job = Job(args, chunks, forward_step_func, timers)
+        job.check_memory()
         resuming.start(job, source)
-        feeds = stack.enter_context(closing(Feeds(args, train_valid_test_dataset_provider, len(chunks))))
-        resuming.compare_data(job, feeds, source)
-        resuming.prepare_to_save(args)
+        feeds = Feeds(args, train_valid_test_dataset_provider, len(chunks), job.last_sample)
+        stack.enter_context(closing(feeds))
+        resuming.compare_data(job, feeds)
 
         log = stack.enter_context(Log(job))
         stack.enter_context(context.providing(tensorboard_writer=log.tensorboard))
         stack.enter_context(_saves_finished())
-        if args.skip_train or loop.train(job, feeds, log, stopper, profiler):
+        if args.skip_train or loop.train(job, feeds, log, stopper, profiler, folder):
             loop.evaluate_at_the_end(job, feeds, log)
     for chunk in chunks:
         chunk.eval()
@@ -109,6 +118,7 @@ def _ranks_and_seeds(args: Namespace) -> Iterator[None]:
     if _C.memory_stats()["allocated"]:
         gc.collect()  # an earlier job's tensors must not count in this one's peak
     _C.reset_peak_memory()
+    agreement.compare_flags(engines.everyone(60 * args.distributed_timeout_minutes), args)
     mpu.initialize_model_parallel(
         args.tensor_model_parallel_size,
         args.pipeline_model_parallel_size,

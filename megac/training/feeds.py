@@ -2,14 +2,17 @@
 
 import itertools
 from argparse import Namespace
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeAlias
 
 from megac import mpu
 from megac.checkpoint.together import together
+from megac.context import print_rank_0
 from megac.data.loader import batches
 from megac.errors import InputError
 from megac.schedules import BatchSchedule
+from megac.training import agreement
 from megac.training.job import Iterators
 
 DatasetsProvider: TypeAlias = Callable[[list[int]], Sequence[Any]]
@@ -43,13 +46,24 @@ class Feed:
 
     def iterators(self, consumed: int) -> Iterators:
         """From a position on, in place of the last ones. The script's own iterators go on from wherever they are."""
-        args = self._args
-        if self._dataset is None:
-            return [None] * self._chunks
-        if self._is_external:
+        if self._is_external and self._dataset is not None:
             return self._external
         self.close()
-        self._readers = [
+        self._readers = self._open(consumed)
+        return self._or_none(self._readers)
+
+    @contextmanager
+    def reading_again(self, consumed: int) -> Iterator[Iterators]:
+        """Iterators beside those in use."""
+        with ExitStack() as stack:
+            yield self._or_none([stack.enter_context(closing(reader)) for reader in self._open(consumed)])
+
+    def _or_none(self, readers: Iterators) -> Iterators:
+        return readers or [None] * self._chunks
+
+    def _open(self, consumed: int) -> list[Generator[Any, None, None]]:
+        args = self._args
+        return [
             batches(
                 self._dataset,
                 kind=args.dataloader_type,
@@ -59,9 +73,8 @@ class Feed:
                 data_size=args.data_parallel_size,
                 sharding=args.data_sharding,
             )
-            for _ in range(self._chunks)
+            for _ in range(0 if self._dataset is None else self._chunks)
         ]
-        return self._readers
 
     def close(self) -> None:
         for reader in self._readers:
@@ -81,19 +94,25 @@ class Feed:
 
 
 class Feeds:
-    def __init__(self, args: Namespace, provider: DatasetsProvider, chunks: int) -> None:
+    def __init__(self, args: Namespace, provider: DatasetsProvider, chunks: int, last_sample: int | None) -> None:
         wanted, datasets = wanted_samples(args), [None, None, None]
 
         def build() -> None:
             datasets[:] = provider(list(wanted))
+            if args.dataloader_type == "external" and any(hasattr(dataset, "fingerprint") for dataset in datasets):
+                raise InputError("--dataloader-type external needs a script that gives iterators of batches")
 
         if getattr(provider, "is_distributed", False):
             build()
         else:
             together(build if mpu.get_tensor_model_parallel_rank() == 0 else lambda: None)
         self.train, self.valid, self.test = (Feed(args, dataset, chunks) for dataset in datasets)
+        fingerprint = getattr(datasets[0], "fingerprint", None)
+        agreement.compare(mpu.get_world_group(), {"the training set's fingerprint": fingerprint} if fingerprint else {})
         if not args.skip_train:
-            self._check_training_set(args)
+            self._check_training_set(args, last_sample)
+        if args.eval_iters and not self.valid.exists and (args.eval_interval or args.skip_train):
+            print_rank_0("> there is no validation set, so no validation loss is logged")
         for name, feed in (("validation", self.valid), ("test", self.test)):
             if args.eval_iters and feed.limit is not None and feed.limit < args.global_batch_size:
                 raise InputError(
@@ -105,12 +124,12 @@ class Feeds:
         for feed in (self.train, self.valid, self.test):
             feed.close()
 
-    def _check_training_set(self, args: Namespace) -> None:
+    def _check_training_set(self, args: Namespace, last_sample: int | None) -> None:
         if not self.train.exists:
             raise InputError("there is no training data: give --data-path with a --split that starts above 0")
         schedule = BatchSchedule.of(args)
         ahead = schedule.samples_after(max(args.train_iters - args.iteration, 0), args.consumed_train_samples)
-        needed = ahead + args.skipped_train_samples
+        needed = (last_sample or ahead) + args.skipped_train_samples
         if self.train.limit is not None and self.train.limit < needed:
             raise InputError(
                 f"the training set has {self.train.limit} samples, but {args.train_iters} iterations need {needed}; "

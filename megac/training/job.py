@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from megac import mpu, optim
+from megac import memory, mpu, optim
+from megac.checkpoint import Checkpoint
+from megac.checkpoint.together import together
+from megac.dtypes import float32
 from megac.errors import InputError
 from megac.nn import Module
 from megac.schedules import BatchSchedule, RateSchedule
@@ -51,6 +54,15 @@ class Step:
     def has_finite_loss(self) -> bool:
         return all(map(math.isfinite, self.losses.values()))
 
+    def __str__(self) -> str:
+        return ", ".join(f"{key} is {value}" for key, value in {**self.losses, "grad norm": self.grad_norm}.items())
+
+
+class DivergenceError(InputError):
+    def __init__(self, message: str, step: Step) -> None:
+        super().__init__(message)
+        self.step = step
+
 
 class Job:
     """The counters that scripts read live in `args`."""
@@ -62,10 +74,27 @@ class Job:
         self.batches, self.rates, self.loss_scale = BatchSchedule.of(args), RateSchedule.of(args), LossScale(args)
         self.iteration = 0
         self.scheduled_samples = 0  # of the steps that were not skipped
-        self._futile_steps = 0
+        self.futile_steps = 0  # skipped in a row, at a loss scale that cannot fall
+        self.last_sample: int | None = None  # where a last, smaller batch ends the run
+        self.resumed: Checkpoint | None = None
+        self.origin: str | None = None  # of a fine-tune
         args.iteration = args.curr_iteration = 0
         args.consumed_train_samples = args.skipped_train_samples = args.consumed_valid_samples = 0
         args.current_global_batch_size = self.batches.size(0)
+
+    def check_memory(self) -> None:
+        """By a lower bound, which leaves out the activations. Every rank must call."""
+        args, parameters = self.args, {id(p): p for chunk in self.chunks for p in chunk.parameters()}.values()
+        size, what = memory.unmade_bytes(parameters), "the weights"
+        if not args.skip_train:
+            trained = [parameter for parameter in parameters if parameter.is_trained]
+            gradients = 4 * sum(parameter.local_size for parameter in trained)
+            masters = 4 * sum(parameter.local_size for parameter in trained if parameter.stored_dtype != float32)
+            states = masters + gradients * (1 if args.optimizer == "sgd" else 2)
+            by_stage = enumerate((states, gradients, size), 1)
+            size = sum(n // (args.data_parallel_size if args.zero_stage >= stage else 1) for stage, n in by_stage)
+            what = "the weights, the gradients and the optimizer's state"
+        together(lambda: memory.require(size, what, "`megac plan --card-gib N` lists the layouts that fit"))
 
     def make_optimizer(self) -> None:
         args = self.args
@@ -110,9 +139,45 @@ class Job:
         """Each key's sum and count over one global batch."""
         return self._run(iterators, samples, training=False).totals()
 
+    @property
+    def _least_micro_batches(self) -> int:
+        """In a step, over all data ranks."""
+        args = self.args
+        stages = args.pipeline_model_parallel_size if args.virtual_pipeline_model_parallel_size else 1
+        return args.data_parallel_size * stages
+
+    def fit_last_micro_batches(self) -> bool:
+        """Lowers the micro-batch size if the last, smaller batch needs that, and says whether it did."""
+        args, before = self.args, self.args.micro_batch_size
+        if self.last_sample is not None:
+            left = self.last_sample - args.consumed_train_samples
+            if left < self.batches.size(args.consumed_train_samples):
+                args.micro_batch_size = math.gcd(before, left // self._least_micro_batches)
+        return args.micro_batch_size != before
+
+    def fit_steps_to_samples(self) -> None:
+        """For a run in samples that has changed its batch size. Its last batch is cut to end at those samples."""
+        args, batches = self.args, self.batches
+        consumed = args.consumed_train_samples
+        if args.train_samples is None or consumed == batches.samples_after(self.iteration):
+            return
+        unit = self._least_micro_batches * (1 if args.dataloader_type == "single" else args.micro_batch_size)
+        self.last_sample = consumed + max(args.train_samples - consumed, 0) // unit * unit
+        args.train_iters = self.iteration + batches.steps_to_reach(self.last_sample, consumed)
+
+    def rerun(self, iterators: Iterators, skipped: Step) -> Step:
+        """The last step again, on the same weights and dropout masks. The job must not go on afterwards."""
+        self.iteration -= 1
+        losses = self._run(iterators, skipped.batch_size, training=True)
+        self.iteration += 1
+        norm = self.optimizer.step(losses.grad_scale())
+        return Step(losses.report(), norm, skipped.batch_size, 0)
+
     def step(self, iterators: Iterators) -> Step:
         args, optimizer, start = self.args, self.optimizer, time.perf_counter()
         args.curr_iteration, samples = self.iteration, self.batches.size(args.consumed_train_samples)
+        if self.last_sample is not None:
+            samples = min(samples, self.last_sample - args.consumed_train_samples)
         optimizer.lr, optimizer.weight_decay = self.learning_rate, self.rates.weight_decay(self.scheduled_samples)
         with self.timers("forward-backward", 1):
             losses = self._run(iterators, samples, training=True)
@@ -127,18 +192,14 @@ class Job:
         return step
 
     def _stop_if_diverged(self, step: Step) -> None:
-        self._futile_steps = self._futile_steps + 1 if step.is_skipped and not self.loss_scale.can_fall else 0
+        self.futile_steps = self.futile_steps + 1 if step.is_skipped and not self.loss_scale.can_fall else 0
         is_checked = self.args.check_for_nan_in_loss_and_grad and not self.loss_scale.adapts
         if is_checked and (step.is_skipped or not step.has_finite_loss):
-            found = ", ".join(
-                f"{key} is {value}" for key, value in {**step.losses, "grad norm": step.grad_norm}.items()
-            )
-            raise InputError(
-                f"training diverged at iteration {self.iteration}: {found}; "
-                "lower --lr, or skip such steps with --no-check-for-nan-in-loss-and-grad"
-            )
-        if self._futile_steps >= MOST_SKIPS_IN_A_ROW:
-            raise InputError(
-                f"training diverged: the gradient was not finite in {self._futile_steps} steps in a row, up to "
-                f"iteration {self.iteration}, at a loss scale of {self.loss_scale.value}"
+            cure = "lower --lr, or skip such steps with --no-check-for-nan-in-loss-and-grad"
+            raise DivergenceError(f"training diverged at iteration {self.iteration}: {step}; {cure}", step)
+        if self.futile_steps >= MOST_SKIPS_IN_A_ROW:
+            raise DivergenceError(
+                f"training diverged: the gradient was not finite in {self.futile_steps} steps in a row, up to "
+                f"iteration {self.iteration}, at a loss scale of {self.loss_scale.value}",
+                step,
             )

@@ -1,8 +1,6 @@
 """Where a job's numbers go: Megatron's lines, the history, the metrics file, TensorBoard and the progress bar."""
 
-import json
 import math
-import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import datetime
@@ -12,9 +10,11 @@ from typing import Any, Self
 from megac import _C, mpu
 from megac.checkpoint.together import together
 from megac.context import print_rank_0, print_rank_last
+from megac.errors import message_of
 from megac.flops import flops_per_sample, peak_tflops
-from megac.training import progress
+from megac.training import metrics_file, progress
 from megac.training.history import History
+from megac.training.interval import Interval
 from megac.training.job import Job, Step
 
 _TIMERS = ("forward-backward", "forward-compute", "batch-generator", "optimizer")
@@ -40,28 +40,15 @@ def _perplexity(loss: float) -> float:
     return math.exp(min(loss, 20))
 
 
-def _mean_losses(steps: list[Step]) -> dict[str, float | None]:
-    """Over the steps that were not skipped; None where there is none."""
-    keys = dict.fromkeys(key for step in steps for key in step.losses)
-    values = {key: [step.losses[key] for step in steps if key in step.losses and not step.is_skipped] for key in keys}
-    return {key: sum(each) / len(each) if each else None for key, each in values.items()}
-
-
-def _join_feeders(earlier: set[threading.Thread]) -> None:
-    """tensorboardX closes its queue without waiting for the queue's thread, which holds a pipe."""
-    for thread in set(threading.enumerate()) - earlier:
-        if thread.name == "QueueFeederThread":
-            thread.join(1)  # it may be one of the script's own
-
-
 class Log:
     """Every rank keeps the history, and the last one writes."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._args, self._stack = job, job.args, ExitStack()
         self._is_writer, self.history = mpu.get_world_group().is_last, History()
-        self._interval: list[Step] = []
-        self._flops = 0.0  # of the interval
+        self._interval = Interval.saved_in(job.resumed) if job.resumed else Interval()
+        self._overwrites = job.args.overwrite and not job.resumed
+        self.failure: str | None = None  # why a file cannot be written; the same on every rank
         self.tensorboard: Any = None
         self.progress = progress.Progress()
 
@@ -77,13 +64,15 @@ class Log:
     def _open(self) -> None:
         args = self._args
         if args.metrics_file:
-            Path(args.metrics_file).parent.mkdir(parents=True, exist_ok=True)
-            Path(args.metrics_file).open("a").close()  # an earlier job's lines stay until this one has its own
+            metrics_file.prepare(Path(args.metrics_file))
         if args.tensorboard_dir:
-            from tensorboardX import SummaryWriter
+            from megac.training.tensorboard import Writer
 
-            self._stack.callback(_join_feeders, set(threading.enumerate()))
-            self.tensorboard = self._stack.enter_context(SummaryWriter(args.tensorboard_dir))
+            self.tensorboard = self._stack.enter_context(Writer(args.tensorboard_dir))
+
+    def state(self) -> dict[str, Any]:
+        """What a resumed job needs, to log the line that this one would."""
+        return self._interval.state()
 
     def show_progress(self) -> None:
         """From now until the log is closed, so that a notebook's plot gets the last evaluation."""
@@ -94,9 +83,8 @@ class Log:
     def step(self, step: Step) -> None:
         args, iteration = self._args, self._job.iteration
         length = args.curriculum_seqlen if getattr(args, "curriculum_learning", False) else args.seq_length
-        self._interval.append(step)
-        self._flops += step.batch_size * flops_per_sample(args.model_config, length, args.padded_vocab_size)
-        ends_interval, is_first = iteration % args.log_interval == 0, iteration == args.iteration + 1
+        self._interval.add(step, step.batch_size * flops_per_sample(args.model_config, length, args.padded_vocab_size))
+        ends_interval, is_first = iteration % args.log_interval == 0, iteration == 1
         is_plotted = args.tensorboard_dir and iteration % args.tensorboard_log_interval == 0
         self.progress.step(iteration, step.losses)
         state = self._state_after(step) if ends_interval or is_first or is_plotted else {}
@@ -105,13 +93,14 @@ class Log:
         if ends_interval or is_first:
             with self.progress.aside():
                 self._write(state, ends_interval)
-                if is_first:
-                    self._print_memory()
         elif step.is_skipped:
             with self.progress.aside():
                 print_rank_last(f"WARNING: iteration {iteration} was skipped, as its gradient was not finite")
+        if iteration == args.iteration + 1:
+            with self.progress.aside():
+                self._print_memory()
         if ends_interval:
-            self._interval, self._flops = [], 0.0
+            self._interval = Interval()
 
     def _state_after(self, step: Step) -> dict[str, Any]:
         args, job = self._args, self._job
@@ -128,32 +117,44 @@ class Log:
         return state
 
     def _write(self, state: Mapping[str, Any], ends_interval: bool) -> None:
-        args, job, steps = self._args, self._job, self._interval
-        own = sum(step.seconds for step in steps), _C.memory_stats()["max_allocated"]
+        args, job, interval = self._args, self._job, self._interval
+        own = interval.seconds, _C.memory_stats()["max_allocated"]
         seconds, peak_bytes = map(max, zip(*mpu.get_world_group().gather_objects(own), strict=True))
-        losses, tflops = _mean_losses(steps), self._flops / (seconds * args.world_size * 1e12)
+        losses, tflops = interval.mean_losses(), interval.flops / (seconds * args.world_size * 1e12)
         record = {"iteration": job.iteration, **losses, **state} | {
             "consumed samples": args.consumed_train_samples,
-            "step ms": 1000 * seconds / len(steps),
+            "step ms": 1000 * seconds / interval.timed_steps,
             "peak bytes": peak_bytes,
-            "skipped iterations": sum(step.is_skipped for step in steps),
-            "nan iterations": sum(step.is_skipped and not step.has_finite_loss for step in steps),
+            "skipped iterations": interval.skipped,
+            "nan iterations": interval.nans,
         }
         if args.log_throughput:
             peak = peak_tflops(_C.describe_device(), args.params_dtype) if _C.get_device() == "cuda" else None
             record |= {"tflops": tflops} | ({"share of peak": tflops / peak} if peak else {})
         self.history.append(record)
         print_rank_last(self._line(record, list(losses)))
-        if args.metrics_file and self._is_writer:
-            finite = {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
-            with open(args.metrics_file, "w" if job.iteration == 1 else "a") as file:
-                print(json.dumps(finite), file=file)
-        times = job.timers.gather(_TIMERS, len(steps), reset=ends_interval) if job.timers.level else {}
+        times = job.timers.gather(_TIMERS, interval.timed_steps, reset=ends_interval) if job.timers.level else {}
         if times:
             print_rank_last(job.timers.table(times))
         if args.log_timers_to_tensorboard:
             slowest = {f"{name}-time": max(of_ranks.values()) for name, of_ranks in times.items()}
-            self._plot({"iteration-time": seconds / len(steps), "throughput": tflops, **slowest}, by_samples=False)
+            speed = {"iteration-time": seconds / interval.timed_steps, "throughput": tflops}
+            self._plot(speed | slowest, by_samples=False)
+        if args.metrics_file or args.tensorboard_dir:
+            self.failure = mpu.get_world_group().gather_objects(self._store(record) if self._is_writer else None)[-1]
+
+    def _store(self, record: Mapping[str, Any]) -> str | None:
+        """Returns what went wrong, so that the job can save before it stops."""
+        try:
+            if self._args.metrics_file:
+                metrics_file.append(Path(self._args.metrics_file), record, overwrite=self._overwrites)
+                self._overwrites = False
+        except OSError as error:
+            return message_of(error)
+        if not self.tensorboard:
+            return None
+        self.tensorboard.flush()
+        return self.tensorboard.events.error and message_of(self.tensorboard.events.error)
 
     def _line(self, record: Mapping[str, Any], loss_keys: list[str]) -> str:
         fields = [each for field in _FIELDS for each in ([field] if field else [(k, k, ".6E") for k in loss_keys])]

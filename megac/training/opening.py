@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from megac import _C, mpu
+from megac.checkpoint.description import config_of
 from megac.context import print_rank_0
 from megac.devices import why_no_cuda
 from megac.nn import Module
+from megac.training.slow_kernels import slow_kernels
+
+_UNSHOWN = "given", "recipe", "model_config", "tokenizer"
 
 
 def print_datetime(phase: str) -> None:
@@ -16,11 +20,13 @@ def print_datetime(phase: str) -> None:
 
 def announce_job(args: Namespace, with_flags: bool) -> None:
     if with_flags:
-        shown = (item for item in sorted(vars(args).items()) if item[0] not in ("given", "model_config", "tokenizer"))
+        shown = (item for item in sorted(vars(args).items()) if item[0] not in _UNSHOWN)
         lines = [f"  {name} {'.' * (48 - len(name))} {value}" for name, value in shown if not callable(value)]
         print_rank_0("\n".join([" arguments ".center(59, "-"), *lines, " end of arguments ".center(59, "-")]))
     if args.ignored_flags:
         print_rank_0(f"> these flags have no effect in megac: {', '.join(args.ignored_flags)}")
+    if not (args.save or args.skip_train):
+        print_rank_0("> no checkpoint is saved, as there is no --save")
     print_rank_0(f"> device: {_C.get_device()} ({_C.describe_device()}), {args.params_dtype.name}")
     if args.device == "auto" and _C.get_device() == "cpu":
         print_rank_0(f"> no GPU is used: {why_no_cuda()}")
@@ -39,3 +45,5 @@ def announce_model(chunks: Sequence[Module]) -> None:
         print_rank_0(
             f" > number of parameters on (tensor, pipeline) model parallel rank {place_of_rank}: {count_of_rank}"
         )
+    for sentence in slow_kernels(config) if (config := config_of(list(chunks))) else ():
+        print_rank_0(f"WARNING: {sentence}")

@@ -1,6 +1,8 @@
 """`--profile` in a job."""
 
+import itertools
 import json
+import os
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -14,6 +16,14 @@ from megac.profiling import ceilings, report
 from megac.profiling.spans import timed
 
 
+def _write(path: Path, text: str) -> None:
+    """An earlier file of that name gets a number."""
+    if os.path.lexists(path):
+        names = (path.with_suffix(f".{number}.json") for number in itertools.count(1))
+        path.rename(next(name for name in names if not os.path.lexists(name)))
+    path.write_text(text)
+
+
 class Profiler:
     """Made before the model, so that measuring the ceilings has the device's memory to itself."""
 
@@ -25,6 +35,10 @@ class Profiler:
             return
         if (last := max(args.profile_ranks or [0])) >= args.world_size:
             raise InputError(f"--profile-ranks names rank {last}, but the ranks are 0 to {args.world_size - 1}")
+        if args.skip_train or args.profile_step_start >= args.train_iters:
+            raise InputError(
+                f"--profile-step-start is {args.profile_step_start}, and the run has no more steps than that"
+            )
         together(self._prepare if self._is_on else lambda: None)
 
     def _prepare(self) -> None:
@@ -52,9 +66,13 @@ class Profiler:
         self._is_on = False
         if not steps:
             wanted = f"iterations {args.profile_step_start + 1} to {args.profile_step_end}"
-            return f"WARNING: nothing was profiled, as this run had none of {wanted}; see --profile-step-start"
+            return f"> nothing was profiled, as this run had none of {wanted}; see --profile-step-start"
         path = Path(args.profile_dir, f"rank-{self._rank}.json")
-        path.write_text(json.dumps(report.trace(steps, self._rank, _C.describe_device())))
+        try:
+            _write(path, json.dumps(report.trace(steps, self._rank, _C.describe_device())))
+            trace = f"trace: {path}"
+        except OSError as error:
+            trace = f"WARNING: the trace could not be written to {path}: {error.strerror}"
         title = f"[Rank {self._rank}] a step, over iterations {steps[0].iteration} to {steps[-1].iteration}"
-        lines = f"{title}; {report.describe(self._ceilings)}", report.table(steps, self._ceilings), f"trace: {path}"
+        lines = f"{title}; {report.describe(self._ceilings)}", report.table(steps, self._ceilings), trace
         return "\n".join(lines)

@@ -1,18 +1,14 @@
 """What a checkpoint holds beside its tensors, and starting from one."""
 
-import os
 from argparse import Namespace
 from dataclasses import asdict, fields
-from pathlib import Path
 from typing import Any
 
-from megac import checkpoint, mpu
 from megac.checkpoint import Checkpoint
 from megac.checkpoint.files import count_in, entry
-from megac.checkpoint.together import together
 from megac.context import print_rank_0
 from megac.errors import InputError
-from megac.flags.run import loads_where_it_saves
+from megac.flags.source import Source, origin
 from megac.schedules import ANNEALS, DECAYS, RateSchedule
 from megac.training.feeds import Feeds
 from megac.training.job import Job
@@ -26,36 +22,17 @@ def data_position(args: Namespace) -> int:
     return args.consumed_train_samples + args.skipped_train_samples
 
 
-def prepare_to_save(args: Namespace) -> None:
-    """Finds out before the first step, not after the last, that there is nowhere to save."""
-
-    def prepare() -> None:
-        Path(args.save).mkdir(parents=True, exist_ok=True)
-        if not os.access(args.save, os.W_OK | os.X_OK):
-            raise InputError(f"--save {args.save} is not writable")
-        if checkpoint.exists(args.save) and not loads_where_it_saves(args):
-            print_rank_0(f"WARNING: {args.save} holds checkpoints that this job may replace; --load would resume them")
-
-    if args.save and not args.skip_train:
-        together(prepare if mpu.get_world_group().rank == 0 else lambda: None)
-
-
-def save(job: Job, feeds: Feeds) -> None:
+def state_of(job: Job, feeds: Feeds) -> dict[str, Any]:
     args, scale = job.args, job.loss_scale
-    state = {name: getattr(args, name) for name in _COUNTERS} | {
+    return {name: getattr(args, name) for name in _COUNTERS} | {
         "scheduled_samples": job.scheduled_samples,
         "schedule": asdict(job.rates),
         "loss_scale": {name: getattr(scale, name) for name in _LOSS_SCALE} if scale.adapts else None,
+        "futile_steps": job.futile_steps,
         "data_order": feeds.train.order,
+        "origin": job.origin,
+        "seq_length": args.seq_length,
     }
-    optimizer = None if args.no_save_optim else job.optimizer
-    options: dict[str, Any] = {"retain_interval": args.save_retain_interval, "in_background": args.async_save}
-    checkpoint.save(args.save, job.iteration, job.chunks, optimizer, state, args.tokenizer, **options)
-
-
-def _resumes(args: Namespace, source: Checkpoint) -> bool:
-    """Weights that no job of ours saved, imported ones for instance, start a run at step 0."""
-    return not args.finetune and "consumed_train_samples" in source.state
 
 
 def _schedule(job: Job, source: Checkpoint) -> RateSchedule:
@@ -82,6 +59,7 @@ def _schedule(job: Job, source: Checkpoint) -> RateSchedule:
 
 def _restore_position(job: Job, source: Checkpoint) -> None:
     args = job.args
+    job.resumed, job.origin = source, entry(source.state, "origin", str | None, source.folder)
     job.iteration = args.iteration = args.curr_iteration = source.iteration
     vars(args).update({name: count_in(source.state, name, source.folder) for name in _COUNTERS})
     job.scheduled_samples = count_in(source.state, "scheduled_samples", source.folder)
@@ -89,6 +67,8 @@ def _restore_position(job: Job, source: Checkpoint) -> None:
         args.consumed_valid_samples = 0
         return
     job.rates = _schedule(job, source)
+    job.fit_steps_to_samples()
+    job.futile_steps = entry(source.state, "futile_steps", int | None, source.folder) or 0
     if job.loss_scale.adapts and (scale := entry(source.state, "loss_scale", dict | None, source.folder)):
         for name, kind in _LOSS_SCALE.items():
             setattr(job.loss_scale, name, entry(scale, name, kind, source.folder))
@@ -96,12 +76,13 @@ def _restore_position(job: Job, source: Checkpoint) -> None:
             raise InputError(f"{source.folder}: the loss scale is {job.loss_scale.value}, expected a positive number")
 
 
-def start(job: Job, source: Checkpoint | None) -> None:
+def start(job: Job, start_from: Source | None) -> None:
     """Gives the job its weights, its optimizer and its place in the run."""
-    args = job.args
-    resumes = source is not None and _resumes(args, source)
+    args, (source, resumes) = job.args, start_from or (None, False)
     if source and resumes:
         _restore_position(job, source)
+    elif source:
+        job.origin = origin(args, source.folder)
     shards_first = args.zero_stage == 3 and not args.skip_train  # or each rank would load the whole model
     if shards_first:
         job.make_optimizer()
@@ -118,9 +99,9 @@ def start(job: Job, source: Checkpoint | None) -> None:
         print_rank_0(f"WARNING: {args.load} holds no checkpoint yet, so this job starts from random weights")
 
 
-def compare_data(job: Job, feeds: Feeds, source: Checkpoint | None) -> None:
-    args = job.args
-    if not source or not _resumes(args, source) or args.skip_train:
+def compare_data(job: Job, feeds: Feeds) -> None:
+    args, source = job.args, job.resumed
+    if not source or args.skip_train:
         return
     if source.state.get("data_order") != feeds.train.order:
         print_rank_0(

@@ -88,7 +88,7 @@ def generation():
 def job(family, *flags):
     script = example(family)
     functions = [script[name] for name in ("train_valid_test_datasets_provider", "model_provider", "forward_step")]
-    return [lambda: curve(pretrain(*functions, argv=[*flags, "--save", SAVED]).history)]
+    return [lambda: curve(pretrain(*functions, argv=[*flags, "--overwrite", "--save", SAVED]).history)]
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def test_2000_steps_stay_level():
 
 
 def test_20_calls_stay_level(tmp_path):
-    flags = words(SMALLEST, "--train-iters 2 --eval-iters 1 --async-save --save", tmp_path)
+    flags = words(SMALLEST, "--train-iters 2 --eval-iters 1 --async-save --overwrite --save", tmp_path)
     flags += words("--metrics-file", tmp_path / "metrics")
 
     def after(calls):

@@ -17,13 +17,17 @@ from megac.launch.mpi import find_mpiexec
 pytestmark = needs_mpi
 
 SCRIPT = Path(__file__).with_name("faulty_script.py")
-JOB = words(TINY, "--global-batch-size 8 --train-iters 6 --save-interval 2")
+JOB = words(TINY, "--global-batch-size 8 --train-iters 6")
 TWO_BY_TWO = "--pipeline-model-parallel-size 2"
 
 
 def start(folder, *flags, launcher=None, ranks=4, **fault):
     environment = os.environ | {"FAULT": json.dumps({"folder": str(folder), **fault})}
-    command = [*(launcher or launch_command(ranks)), SCRIPT, *words(JOB, "--save", folder / "saved", *flags)]
+    command = [
+        *(launcher or launch_command(ranks)),
+        SCRIPT,
+        *words(JOB, "--save-interval 2 --save", folder / "saved", *flags),
+    ]
     return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 

@@ -15,7 +15,6 @@ from argparse import Namespace
 import numpy as np
 import pytest
 from support.jobs import MEGATRON, MODEL, RUN, TINY, curve, example, train, words
-from tensorboardX.proto.event_pb2 import Event
 
 import megac
 from megac import checkpoint, cli, training
@@ -36,6 +35,8 @@ def forward_step_that(act):
 
 
 def scalars_in(folder):
+    from tensorboardX.proto.event_pb2 import Event
+
     data, found = next(folder.iterdir()).read_bytes(), {}
     while data:
         (size,) = struct.unpack_from("<Q", data)
@@ -65,6 +66,7 @@ def test_the_metrics_file_holds_the_history_and_a_line_is_its_intervals_mean(tmp
 
 
 def test_tensorboard_gets_single_steps_by_iteration_and_by_samples(tmp_path):
+    pytest.importorskip("tensorboardX")
     flags = "--eval-iters 1 --log-validation-ppl-to-tensorboard --log-timers-to-tensorboard --timing-log-level 1"
     _, history = train(flags, "--log-memory-to-tensorboard --log-num-zeros-in-grad --tensorboard-dir", tmp_path)
     scalars = {name.replace("_", " "): points for name, points in scalars_in(tmp_path).items()}
@@ -165,6 +167,7 @@ def test_an_exit_flag_saves_and_stops_without_evaluating(flags, last, tmp_path):
 
 
 def test_calls_leave_nothing_behind_even_when_interrupted(tmp_path):
+    pytest.importorskip("tensorboardX")
     reached = []
 
     def interrupt(iteration):
@@ -177,7 +180,7 @@ def test_calls_leave_nothing_behind_even_when_interrupted(tmp_path):
         allocated, files = megac.memory_stats()["allocated"], len(os.listdir("/proc/self/fd"))
         return allocated, files, threading.active_count(), random.getstate(), megac.initial_seed()
 
-    flags = words("--seed 5 --eval-iters 1 --async-save --save-interval 2 --save", tmp_path)
+    flags = words("--seed 5 --eval-iters 1 --async-save --save-interval 2 --overwrite --save", tmp_path)
     flags += words("--tensorboard-dir", tmp_path / "board", "--metrics-file", tmp_path / "metrics")
     first, before = curve(train(flags).history), leftovers()
     with pytest.raises(KeyboardInterrupt):

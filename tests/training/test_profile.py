@@ -46,8 +46,10 @@ def test_a_hybrid_that_stops_early_reports_what_it_has(tmp_path):
     assert (calls["scan"], calls["scan backward"], calls["gated norm"]) == (2, 2, 2)
 
 
-def test_a_run_that_misses_the_steps_says_so(capsys):
-    train("--profile")
+def test_a_run_that_misses_the_steps_is_refused_or_says_so(capsys):
+    with pytest.raises(megac.InputError, match="--profile-step-start is 10, and the run has no more steps"):
+        train("--profile")
+    train("--profile --train-iters 12 --exit-interval 1")
     assert "nothing was profiled, as this run had none of iterations 11 to 12" in capsys.readouterr().out
 
 

@@ -103,9 +103,11 @@ def faults(saved, tmp_path):
     cut_short(tmp_path / "cut.bin")
     shutil.copytree(saved[0], tmp_path / "damaged")
     cut_short(next((tmp_path / "damaged").glob("iter_0000004/*/weights*")))
+    (tmp_path / "v").write_text('{"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}')
+    (tmp_path / "m").write_text("a b")
     return {
         "flag": ("--num-layer 3", "--num-layer is not a flag"),
-        "token": ("--tokenizer-type NullTokenizer --vocab-size 100", "corpus_text_document"),
+        "token": (["--vocab-file", tmp_path / "v", "--merge-file", tmp_path / "m"], "corpus_text_document"),
         "data": (["--data-path", tmp_path / "cut"], "cut.bin"),
         "load": (["--load", tmp_path / "typo"], "typo: no such folder"),
         "weights": (["--lr-decay-iters", 8, "--load", tmp_path / "damaged"], "cut short"),
@@ -123,13 +125,15 @@ def faults(saved, tmp_path):
 )
 def test_bad_input_ends_with_one_message_and_leaves_earlier_files_whole(fault, faults, saved, tmp_path):
     """Pitfalls 19 and 20 among them."""
-    (metrics := tmp_path / "metrics").write_text("earlier\n")
+    (metrics := tmp_path / "metrics").write_text('{"iteration": 1}\n')
     files = {path: path.read_bytes() for path in (metrics, *saved[0].rglob("*")) if path.is_file()}
     flags, cause = faults[fault]
     megac.set_memory_limit(megac.memory_stats()["reserved"] + (16 << 20))
     try:
         with pytest.raises(SystemExit) as end:
-            cli.main(["pretrain", "gpt", *words(TINY, "--save", saved[0], "--metrics-file", metrics, flags)])
+            cli.main(
+                ["pretrain", "gpt", *words(TINY, "--overwrite --save", saved[0], "--metrics-file", metrics, flags)]
+            )
     finally:
         megac.set_memory_limit(0)
     assert end.value.code.startswith("megac: error: ") and cause in end.value.code and "\n" not in end.value.code

@@ -1,0 +1,20 @@
+"""Refusing a model that cannot fit, before any of it is made."""
+
+from collections.abc import Iterable
+
+from megac import _C
+from megac.nn import Parameter
+
+
+def unmade_bytes(parameters: Iterable[Parameter]) -> int:
+    """Of the weights that have no storage yet."""
+    distinct = {id(parameter): parameter for parameter in parameters}.values()
+    return sum(p.local_size * p.stored_dtype.itemsize for p in distinct if not p._is_bound)
+
+
+def require(size: int, what: str, cure: str) -> None:
+    """Asks the device for that many bytes, and touches none of them."""
+    if size and (size >= 2**62 or not _C.can_allocate(size)):
+        raise MemoryError(
+            f"out of memory on {_C.get_device()}: {what} need {size / 2**30:,.2f} GiB, more than is free; {cure}"
+        )

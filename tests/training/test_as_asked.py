@@ -1,0 +1,198 @@
+"""The job that runs is the one that the flags ask for, after a resumption and on every rank."""
+
+import itertools
+import json
+import math
+import os
+import random
+
+import numpy as np
+import pytest
+from support.jobs import DATA, MEGATRON, MODEL, RUN, TOKENIZER, curve, example, train, words
+from support.ranks import needs_mpi, on_ranks
+
+import megac
+from megac import InputError, checkpoint
+from megac.flags import parse_args
+
+GPT = example()
+BARE = words(DATA, RUN, "--device cpu --seq-length 16")
+ROPE = "--position-embedding-type rope"
+
+
+@pytest.mark.parametrize(
+    "second, sizes",
+    [
+        ("--global-batch-size 16", [16, 16]),
+        ("--global-batch-size 2", [2] * 16),
+        ("--global-batch-size 20", [20, 12]),
+        ("--global-batch-size 20 --micro-batch-size 20", [20, 12]),
+    ],
+)
+def test_a_run_in_samples_ends_at_those_samples_whatever_the_batch_becomes(tmp_path, second, sizes):
+    flags = words("--train-iters 0 --train-samples 40 --load", tmp_path, "--save", tmp_path)
+    train(flags, "--exit-interval 2")
+    history = train(flags, second, "--exit-interval 3").history + train(flags, second).history
+    assert [record["global batch size"] for record in history] == sizes
+    assert (history[-1]["consumed samples"], history[-1]["learning rate"]) == (40, 0)
+    assert train(flags, second).history == []
+
+
+def test_a_resumed_run_logs_what_the_unbroken_one_does(tmp_path):
+    """With a skipped step before the break, and a script that draws from the global generators."""
+
+    def forward_step(iterator, model):
+        losses, loss_func = GPT["forward_step"](iterator, model)
+        is_bad = model.training and megac.get_args().curr_iteration == 4
+        return losses * (math.nan if is_bad else random.gauss(1, 0.1) + np.random.rand()), loss_func
+
+    def lines(name, *breaks):
+        flags = "--train-iters 8 --log-interval 4 --no-check-for-nan-in-loss-and-grad --eval-iters 1 --eval-interval 3"
+        files = "--load", tmp_path / name, "--save", tmp_path / name, "--metrics-file", tmp_path / f"{name}.jsonl"
+        jobs = [train(flags, *files, more, forward_step=forward_step).history for more in (*breaks, "")]
+        records = [json.loads(line) | {"step ms": 0, "peak bytes": 0} for line in files[-1].read_text().splitlines()]
+        return records, [record for job in jobs for record in job.evaluations]
+
+    retaining = "--save-interval 1 --save-retain-interval 100 --exit-interval 6"
+    assert lines("broken", "--exit-interval 2", retaining) == lines("whole")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    flags = "--hidden-dropout 0 --attention-dropout 0.2 --rotary-base 500 --padded-vocab-in-softmax"
+    train(ROPE, flags, "--exit-interval 1 --save", folder)
+    return folder
+
+
+def tuning(base, *flags):
+    return parse_args(words(BARE, "--use-checkpoint-args --pretrained-checkpoint", base, *flags))
+
+
+@pytest.mark.parametrize("start", ["--load", "--pretrained-checkpoint"])
+@pytest.mark.parametrize("model", [["--use-checkpoint-args"], words(MODEL, ROPE)])
+def test_a_default_does_not_overrule_the_checkpoint(base, start, model):
+    args = parse_args(words(BARE, model, start, base))
+    assert args.model_config == checkpoint.find(base).config
+    assert args.tokenizer.fingerprint == checkpoint.find(base).tokenizer().fingerprint
+    config = parse_args(words(BARE, model, start, base, "--hidden-dropout 0.1")).model_config
+    assert (config.hidden_dropout, config.attention_dropout) == (0.1, 0.2)
+
+
+def test_a_fine_tune_can_lengthen_the_context(base, tmp_path):
+    with pytest.raises(InputError, match="the checkpoint's 32 positions; --max-position-embeddings raises"):
+        tuning(base, "--seq-length 64")
+    flags = "--use-checkpoint-args --seq-length 64 --max-position-embeddings 64 --rotary-base 9000 --exit-interval 1"
+    for _ in range(2):
+        train(flags, "--pretrained-checkpoint", base, "--save", tmp_path, base=BARE)
+    saved = checkpoint.find(tmp_path)
+    assert (saved.iteration, saved.config.rotary_base, saved.config.max_position_embeddings) == (2, 9000, 64)
+    with pytest.raises(InputError, match=r"asks for --rotary-base 9000.0, but .* has 500.0; --finetune lets"):
+        train(flags, "--load", base, base=BARE)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *("--num-layers 3", "--hidden-size 64", "--ffn-hidden-size 8", "--swiglu", "--glu-activation geglu"),
+        *("--no-bias-gelu-fusion", "--disable-bias-linear", "--normalization RMSNorm", "--norm-epsilon 1e-6"),
+        *("--group-query-attention", "--num-query-groups 2", "--qk-layernorm", "--deepnorm", "--rotary-percent 0.5"),
+        *("--position-embedding-type none", "--untie-embeddings-and-output-weights", "--hybrid-layer-pattern *-"),
+        *("--padded-vocab-size 512", "--vocab-size 999", "--mamba-state-dim 4", "--rope-scaling-factor 4"),
+    ],
+)
+def test_a_flag_that_contradicts_the_checkpoint_is_refused(base, flags):
+    with pytest.raises(InputError):
+        tuning(base, flags)
+
+
+def test_flags_that_agree_with_the_checkpoint_pass(base):
+    flags = words(MODEL, TOKENIZER, ROPE, "--ffn-hidden-size 128 --kv-channels 8 --openai-gelu")
+    assert tuning(base, flags).model_config.mlp_width == 128
+
+
+def vocabulary(folder, change):
+    vocab = json.loads((MEGATRON / "vocab.json").read_text())
+    (path := folder / "vocab.json").write_text(json.dumps(vocab | change(vocab)))
+    return words(TOKENIZER, "--vocab-file", path)
+
+
+@pytest.mark.parametrize("start", ["--load", "--pretrained-checkpoint"])
+def test_a_changed_tokenizer_is_refused_unless_it_is_meant(base, tmp_path, start):
+    swapped = vocabulary(tmp_path, lambda vocab: {"a": vocab["b"], "b": vocab["a"]})
+    for tokenizer in (swapped, "--tokenizer-type NullTokenizer --vocab-size 330"):
+        flags = words(BARE, "--use-checkpoint-args", start, base, tokenizer)
+        with pytest.raises(InputError, match=r"is not the one that .* was trained with"):
+            parse_args(flags)
+        assert parse_args([*flags, "--replace-tokenizer"]).tokenizer.vocab_size == 330
+
+
+def test_added_tokens_train_if_the_embedding_has_rows_for_them(base, tmp_path):
+    def with_added(count):
+        tokenizer = vocabulary(tmp_path, lambda vocab: {f"<{n}>": 330 + n for n in range(count)})
+        return words(tokenizer, "--use-checkpoint-args --pretrained-checkpoint", base)
+
+    model, _ = train(with_added(2), base=BARE)
+    assert (model.config.vocab_size, model([[331]]).shape[-1]) == (332, 384)
+    with pytest.raises(InputError, match=r"the tokenizer has 385 ids, but the embedding .* only 384 rows"):
+        train(with_added(55), base=BARE)
+
+
+def test_a_step_that_does_not_repeat_points_to_the_hardware():
+    calls = itertools.count()
+
+    def forward_step(iterator, model):
+        losses, loss_func = GPT["forward_step"](iterator, model)
+        return losses * (math.nan if next(calls) == 2 else 1), loss_func
+
+    with pytest.raises(InputError, match=r"diverged at iteration 2.* the hardware is at fault"):
+        train(forward_step=forward_step)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_any_of_it_is_made():
+    before = megac.memory_stats()["driver_calls"]
+    with pytest.raises(MemoryError, match=r"the optimizer's state need 357,6.* GiB"):
+        train("--hidden-size 1000000 --num-attention-heads 1000")
+    assert megac.memory_stats()["driver_calls"] == before
+
+
+DIFFERENCES = {
+    "--lr 1": "--lr is 0.01 on rank 0 and 1.0 on rank 1",
+    "--num-layers 3": "--num-layers is 2 on rank 0",
+    "--tensor-model-parallel-size 2": "--tensor-model-parallel-size is 1 on rank 0",
+    "--train-iters 2": "--train-iters is 4",
+    "--split 50,25,25": "--split is",
+}
+
+
+def jobs_on_two_ranks(folder):
+    is_second = os.environ["RANK"] == "1"
+
+    def refusal(*flags, **replaced):
+        with pytest.raises(InputError) as caught:
+            train(*flags, **replaced)
+        return str(caught.value)
+
+    def drifting(iterator, model):
+        with megac.no_grad():
+            if is_second and model.training and megac.get_args().curr_iteration == 2:
+                next(iter(model.parameters())).fill_(0)
+        return GPT["forward_step"](iterator, model)
+
+    for flags, message in DIFFERENCES.items():
+        assert message in refusal(flags * is_second)
+    check = "--check-weight-hash-across-dp-replicas-interval 2"
+    assert "ranks 0 and 1 differ after iteration 4" in refusal(check, "--global-batch-size 4", forward_step=drifting)
+    for stage in (0, 3):
+        train(check, "--bf16 --zero-stage", stage, "--local-rank", int(is_second), "--save", folder / str(stage))
+    assert "does not resume" in refusal("--save", folder / "0")
+    interleaved = "--pipeline-model-parallel-size 2 --num-layers 4 --num-layers-per-virtual-pipeline-stage 1"
+    uneven = "--global-batch-size 6 --microbatch-group-size-per-virtual-pipeline-stage 3"
+    return curve(train(interleaved, uneven).history, ["lm loss"])
+
+
+@needs_mpi
+def test_ranks_compare_their_flags_and_on_request_their_weights(tmp_path):
+    interleaved, _ = on_ranks(2, jobs_on_two_ranks, tmp_path)
+    plain = curve(train("--num-layers 4 --global-batch-size 6").history, ["lm loss"])
+    np.testing.assert_allclose(interleaved, plain, rtol=1e-5)
