@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megac import _C
 from megac.model import LanguageModel
@@ -42,18 +43,47 @@ class Cache:
         ]
         self._states = [(layer, _take_states(layer, sequences)) for layer in layers if isinstance(layer, MambaMixer)]
 
-    def reserve(self, count: int, size: int) -> list[Place]:
-        """The first gap that holds them all; or none of them."""
-        slots, first = sorted(set(range(self.sequences)).difference(place.slot for place in self._taken)), 0
-        for place in sorted(self._taken, key=lambda place: place.first):
+    def _gap(self, count: int, size: int, taken: Sequence[Place]) -> int | None:
+        """The first row of the first gap that holds `count` sequences."""
+        first = 0
+        for place in sorted(taken, key=lambda place: place.first):
             if place.first - first >= count * size:
                 break
             first = place.first + place.size
-        if len(slots) < count or first + count * size > self.tokens:
-            return []
-        places = [Place(slots[number], first + number * size, size) for number in range(count)]
-        self._taken += places
+        return first if len(taken) + count <= self.sequences and first + count * size <= self.tokens else None
+
+    def has_room(self, count: int, size: int, without: Sequence[Place] = ()) -> bool:
+        return self._gap(count, size, [place for place in self._taken if place not in without]) is not None
+
+    def reserve(self, count: int, size: int) -> list[Place]:
+        """There must be room."""
+        self._settle(places := [Place(0, 0, size) for _ in range(count)])
         return places
+
+    def _settle(self, places: Sequence[Place]) -> None:
+        slots = sorted(set(range(self.sequences)).difference(place.slot for place in self._taken))
+        first = self._gap(len(places), places[0].size, self._taken)
+        assert first is not None
+        for number, place in enumerate(places):
+            place.slot, place.first = slots[number], first + number * place.size
+        self._taken += places
+
+    def _parts(self, places: Sequence[Place]) -> Iterator[tuple[_C.Tensor, slice]]:
+        for place in places:
+            yield from ((rows, slice(place.first, place.first + place.length)) for _, rows in self._rows)
+            yield from ((each, slice(place.slot, place.slot + 1)) for _, states in self._states for each in states)
+
+    def swap_out(self, places: Sequence[Place]) -> list[NDArray[Any]]:
+        """Copies what they hold to the host, and releases them."""
+        contents = [tensor[part].numpy() for tensor, part in self._parts(places)]
+        self.release(places)
+        return contents
+
+    def swap_in(self, places: Sequence[Place], contents: Sequence[NDArray[Any]]) -> None:
+        """Moves the places to wherever there is room now, which there must be."""
+        self._settle(places)
+        for (tensor, part), content in zip(self._parts(places), contents, strict=True):
+            tensor[part] = content
 
     def release(self, places: Sequence[Place]) -> None:
         self._taken = [place for place in self._taken if place not in places]

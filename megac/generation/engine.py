@@ -1,20 +1,26 @@
-"""Many requests at once. Each joins when the cache has room for it, and leaves when it ends."""
+"""Many requests at once. Each joins when the cache has room for it, and leaves when it ends or is preempted."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
+
+from numpy.typing import NDArray
 
 from megac import mpu
 from megac.errors import InputError
 from megac.generation.answers import Answer, Ending
-from megac.generation.cache import Cache
+from megac.generation.cache import Cache, Place
 from megac.generation.decoder import Choice, Decoder, Reading, Step, first_pass, vocabulary_of
 from megac.generation.requests import MOST_TOKENS, Request
 from megac.generation.search import Search, Steps
 from megac.glm import GLMTokenizer
 from megac.glm.prompts import next_blank
 from megac.model import LanguageModel
+
+TIME_SLICE = 64  # passes that a request runs before another caller's may take its place
+SWAP_SPACE = 2  # the host memory for preempted requests, as a multiple of the cache
 
 
 def length_of(request: Request, model: LanguageModel) -> int:
@@ -48,73 +54,141 @@ def check(request: Request, model: Any) -> None:
         )
 
 
-@dataclass
-class _Running:
-    search: Search
-    course: Steps[None]
-    wanted: Reading | list[Step]
+@dataclass(eq=False)
+class _Task:
+    answer: Answer
+    caller: int
+    search: Search | None = None  # from its first admission
+    course: Steps[None] | None = None
+    wanted: Reading | list[Step] | None = None
+    passes: int = 0  # since its latest admission
+    swapped: list[NDArray[Any]] | None = None
+
+    @property
+    def places(self) -> list[Place]:
+        return self.search.places if self.search else []
 
 
 class Engine:
     """Every rank that holds a part of the model makes the same calls, with requests that have passed `check`, fit the
-    empty cache and are `seeded`."""
+    empty cache and are `seeded`.
+
+    One caller's requests start in order, and callers share the cache: the one with the fewest running is admitted
+    next, and may preempt the requests of others that have had their time slice.
+    """
 
     def __init__(self, model: LanguageModel, sequences: int, tokens: int) -> None:
         self._model, self._cache = model, Cache(model, sequences, tokens)
         self._decoder = Decoder(model, self._cache)
-        self._waiting: deque[Answer] = deque()
-        self._running: dict[Answer, _Running] = {}
+        self._tasks: dict[Answer, _Task] = {}
+        self._waiting: dict[int, deque[_Task]] = {}  # by caller, longest wait first
+        self._running: list[_Task] = []  # oldest first
+        self._swapped: set[_Task] = set()
+        self._readers: dict[int, None] = {}  # callers with prompts to be read, in the order of their turns
         # Faults that end one request. Memory may run out on one rank alone, which the others could not follow.
         self._faults = (InputError,) if mpu.get_model_parallel_group().size > 1 else (InputError, MemoryError)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._tasks)
 
-    def add(self, answer: Answer) -> None:
-        self._waiting.append(answer)
+    def add(self, answer: Answer, caller: int = 0) -> None:
+        self._tasks[answer] = _Task(answer, caller)
+        self._waiting.setdefault(caller, deque()).append(self._tasks[answer])
 
     def end(self, answer: Answer, ending: Ending, error: BaseException | None = None) -> None:
-        if answer in self._running:
-            self._cache.release(self._running.pop(answer).search.places)
+        if (task := self._tasks.pop(answer)) in self._running:
+            self._running.remove(task)
+            self._cache.release(task.places)
         else:
-            self._waiting.remove(answer)
+            self._dequeue(task)
         answer.end(ending, error)
 
     def step(self) -> None:
-        """Reads the next prompts that there is room for; or if there are none, adds a token to every sequence."""
+        """Reads the next prompts that there is room for, and adds a token to the sequences of every caller that has
+        no prompt to be read. Callers take turns at being read."""
         self._admit()
-        wanted = [(answer, running.wanted) for answer, running in self._running.items()]
-        if unread := {answer: each for answer, each in wanted if isinstance(each, Reading)}:
-            readings = first_pass(list(unread.values()))
-            self._serve(list(unread)[: len(readings)], lambda: self._decoder.read(readings))
-        elif steps := {answer: each for answer, each in wanted if isinstance(each, list)}:
+        unread = {task: task.wanted for task in self._running if isinstance(task.wanted, Reading)}
+        readers = dict.fromkeys(task.caller for task in unread)
+        steps = {task: task.wanted for task in self._running if isinstance(task.wanted, list)}
+        steps = {task: wanted for task, wanted in steps.items() if task.caller not in readers}
+        if unread:
+            order = [caller for caller in self._readers | readers if caller in readers]
+            self._readers = dict.fromkeys(order[1:] + order[:1])
+            tasks = sorted(unread, key=lambda task: order.index(task.caller))
+            readings = first_pass([unread[task] for task in tasks])
+            self._serve(tasks[: len(readings)], lambda: self._decoder.read(readings))
+        if steps:
             self._serve(list(steps), lambda: self._decoder.advance(list(steps.values())))
 
-    def _serve(self, answers: list[Answer], run: Callable[[], list[list[Choice]]]) -> None:
+    def _serve(self, tasks: list[_Task], run: Callable[[], list[list[Choice]]]) -> None:
         try:
             results = run()
         except self._faults as error:
-            for answer in answers:
-                self.end(answer, "error", error)
+            for task in tasks:
+                self.end(task.answer, "error", error)
             return
-        for answer, choices in zip(answers, results, strict=True):
-            self._resume(answer, choices)
+        for task, choices in zip(tasks, results, strict=True):
+            task.passes += 1
+            self._resume(task, choices)
+
+    def _dequeue(self, task: _Task) -> None:
+        self._swapped.discard(task)
+        self._waiting[task.caller].remove(task)
+        if not self._waiting[task.caller]:
+            del self._waiting[task.caller]
 
     def _admit(self) -> None:
         while self._waiting:
-            request = self._waiting[0].request
-            if not (places := self._cache.reserve(request.sequences, length_of(request, self._model))):
-                break
-            search = Search(self._decoder, answer := self._waiting.popleft(), places)
-            self._running[answer] = _Running(search, search.run(), [])
-            self._resume(answer, None)
+            shares = Counter(task.caller for task in self._running)
+            caller = min(islice(self._waiting, len(shares) + 1), key=shares.__getitem__)
+            task = self._waiting[caller][0]
+            room = task.answer.request.sequences, length_of(task.answer.request, self._model)
+            if not self._make_room(room, [each for each in self._running if shares[each.caller] > shares[caller]]):
+                return
+            self._waiting[caller] = self._waiting.pop(caller)
+            self._dequeue(task)
+            self._running.append(task)
+            contents, task.swapped, task.passes = task.swapped, None, 0
+            if contents is None:
+                task.search = Search(self._decoder, task.answer, self._cache.reserve(*room))
+                task.course = task.search.run()
+                self._resume(task, None)
+                continue
+            try:
+                self._cache.swap_in(task.places, contents)
+            except self._faults as error:
+                self.end(task.answer, "error", error)
 
-    def _resume(self, answer: Answer, choices: list[Choice] | None) -> None:
-        running = self._running[answer]
+    def _make_room(self, room: tuple[int, int], rivals: list[_Task]) -> bool:
+        """Swaps out the oldest rivals that have had their time slice, if that is enough and the host may hold them."""
+        victims, freed = [task for task in rivals if task.passes >= TIME_SLICE], list[Place]()
+        chosen: list[_Task] = []
+        while not self._cache.has_room(*room, without=freed):
+            if not victims:
+                return False
+            chosen.append(victims.pop(0))
+            freed += chosen[-1].places
+        if chosen:
+            held = freed + [place for task in self._swapped for place in task.places]
+            tokens = sum(place.length for place in held)
+            if max(len(held) / self._cache.sequences, tokens / self._cache.tokens) > SWAP_SPACE:
+                return False
+        for task in chosen:
+            try:
+                task.swapped = self._cache.swap_out(task.places)
+            except self._faults:
+                return False
+            self._running.remove(task)
+            self._swapped.add(task)
+            self._waiting.setdefault(task.caller, deque()).appendleft(task)
+        return True
+
+    def _resume(self, task: _Task, choices: list[Choice] | None) -> None:
+        assert task.search and task.course
         try:
-            running.wanted = next(running.course) if choices is None else running.course.send(choices)
+            task.wanted = next(task.course) if choices is None else task.course.send(choices)
         except StopIteration:
-            self.end(answer, running.search.ending)
+            self.end(task.answer, task.search.ending)
         except self._faults as error:
-            self.end(answer, "error", error)
+            self.end(task.answer, "error", error)

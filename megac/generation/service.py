@@ -23,7 +23,7 @@ class Busy(RuntimeError):
 class _News(NamedTuple):
     """What rank 0 tells the others before each step. Requests go by number."""
 
-    arrived: dict[int, Request]
+    arrived: dict[int, tuple[Request, int]]  # each with its caller
     abandoned: list[int]
     is_last: bool
 
@@ -38,6 +38,7 @@ class Service:
         self._ranks, self._engine = mpu.get_model_parallel_group(), Engine(model, max_sequences, max_tokens)
         self._changed, self._numbers, self._is_stopping = threading.Condition(), count(), False
         self._arrived: dict[int, Answer] = {}
+        self._callers: dict[int, int] = {}  # of those that have arrived
         self._open: dict[int, Answer] = {}
 
     def check(self, request: Request) -> None:
@@ -48,7 +49,8 @@ class Service:
             raise InputError(f"the request comes to {tokens} tokens, but the cache holds {self.max_tokens}")
 
     def submit(self, requests: Iterable[Request]) -> list[Answer]:
-        """Takes all of them, or raises InputError or Busy before any rank has seen one. Returns at once."""
+        """Takes all of them, or raises InputError or Busy before any rank has seen one. Returns at once.
+        Each call gets its share of the cache, however many requests it has."""
         for request in (requests := list(requests)):
             self.check(request)
         answers = [Answer(request) for request in seeded(requests, lambda: secrets.randbits(64))]
@@ -57,7 +59,9 @@ class Service:
                 raise Busy("the service is stopping")
             if (unanswered := len(self._arrived) + len(self._open)) + len(answers) > self.max_requests:
                 raise Busy(f"{unanswered} requests are unanswered, and {len(answers)} more exceed {self.max_requests}")
-            self._arrived.update((next(self._numbers), answer) for answer in answers)
+            caller, numbered = next(self._numbers), {next(self._numbers): answer for answer in answers}
+            self._arrived |= numbered
+            self._callers |= dict.fromkeys(numbered, caller)
             self._changed.notify()
         return answers
 
@@ -86,12 +90,13 @@ class Service:
             arrived, self._arrived = self._arrived, {}
             self._open |= arrived
             abandoned = [number for number, answer in self._open.items() if answer.is_abandoned]
-            return _News({number: answer.request for number, answer in arrived.items()}, abandoned, self._is_stopping)
+            requests = {number: (answer.request, self._callers.pop(number)) for number, answer in arrived.items()}
+            return _News(requests, abandoned, self._is_stopping)
 
     def _take(self, news: _News | None) -> bool:
         assert news is not None
-        for number, request in news.arrived.items():
-            self._engine.add(self._open.setdefault(number, Answer(request)))
+        for number, (request, caller) in news.arrived.items():
+            self._engine.add(self._open.setdefault(number, Answer(request)), caller)
         for number in news.abandoned:
             self._engine.end(self._open[number], "closed")
         return not news.is_last

@@ -9,7 +9,7 @@ from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac import mpu
-from megac.generation import Request, complete, generate
+from megac.generation import Request, complete, engine, generate
 from megac.generation.service import Service
 
 pytestmark = needs_mpi
@@ -22,15 +22,15 @@ def prompts_for(family):
 
 
 def served(model):
-    """The first rank's answer, beside one that it abandons."""
-    service = Service(model, 4, 200, 4)
+    """The first rank's answer, which takes turns with one that it abandons."""
+    service = Service(model, 3, 200, 4)
     if mpu.get_world_group().rank:
         return service.run()
-    leaving, answer = service.submit([Request([1], 150), BEAMS])
+    (answer,), (leaving,) = service.submit([BEAMS]), service.submit([Request([1], 150)])
 
     def client():
         try:
-            leaving.tokens_from(2)
+            leaving.tokens_from(4)
             leaving.close()
             answer.wait()
         finally:
@@ -42,7 +42,7 @@ def served(model):
 
 
 def decode_under(layouts):
-    found = {}
+    found, engine.TIME_SLICE = {}, 2
     for tensor, stages, splits in layouts:
         mpu.initialize_model_parallel(tensor, stages)
         for family in FAMILIES:
