@@ -68,7 +68,7 @@ def _open_to_clients(args: argparse.Namespace, listener: socket.socket, service:
     handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%Y-%m-%d %H:%M:%S"))
     stack.callback(LOG.removeHandler, handler)
     name = Path(args.load).resolve().name if args.load else "random"
-    stack.enter_context(answering(listener, Desk(service, name), args.max_body_bytes))
+    stack.enter_context(answering(listener, Desk(service, name), args.max_body_bytes, args.host))
     host, port = listener.getsockname()[:2]
     print(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
 

@@ -15,10 +15,10 @@ from megac.serving.fields import Fields
 MOST_STOPS, LONGEST_STOP, MOST_LOGPROBS = 16, 256, 20
 _KNOWN = (
     *("model", "prompt", "max_tokens", "temperature", "top_p", "top_k", "n", "seed", "stop", "echo", "logprobs"),
-    *("stream", "stream_options", "user"),
+    *("stream", "stream_options", "user", "best_of"),
 )
 # Not implemented, but clients send them with the values that ask for nothing.
-_IDLE = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "suffix": "", "best_of": 1}
+_IDLE = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "suffix": ""}
 
 
 def _refuse_the_rest(fields: Fields) -> None:
@@ -27,6 +27,8 @@ def _refuse_the_rest(fields: Fields) -> None:
             raise InputError(f"{name!r:.60} is not a field that megac implements")
         if name in _IDLE and value != _IDLE[name]:
             raise InputError(f"{name} is {value!r:.60}, but megac implements only {_IDLE[name]!r}")
+    if (best_of := fields.given.get("best_of", 1)) not in (1, fields.given.get("n", 1)):
+        raise InputError(f"best_of is {best_of!r:.60}, but megac implements only a best_of equal to n")
 
 
 def _is_ids(value: Any) -> bool:
@@ -45,8 +47,7 @@ def _prompt(given: Any, desk: Desk) -> Prompt:
 
 
 def _prompts(fields: Fields, desk: Desk) -> list[Prompt]:
-    if (given := fields.given.get("prompt")) is None:
-        raise InputError("prompt is required")
+    given = fields.given.get("prompt", "")
     several = given if isinstance(given, list) and not _is_ids(given) else [given]
     if len(several) > MOST_PROMPTS:
         raise InputError(f"Maximum number of prompts is {MOST_PROMPTS}")

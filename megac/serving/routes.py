@@ -1,13 +1,15 @@
 """The web application: its paths, the status of each kind of failure, and the log."""
 
+import ipaddress
 import json
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from flask import Flask, Response, g, request
-from werkzeug.exceptions import Forbidden, HTTPException, RequestEntityTooLarge, TooManyRequests
+from werkzeug.exceptions import Forbidden, HTTPException, NotFound, RequestEntityTooLarge, TooManyRequests
 
 from megac.errors import InputError
 from megac.generation.service import Busy
@@ -36,7 +38,7 @@ def _refusal(error: Exception) -> Response:
         status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
         return _json(_complaint(str(error), status), status)
     message, status = error.description or error.name, error.code or 500
-    if status in (404, 405):
+    if error is request.routing_exception:
         message = "this server answers PUT /api, POST /v1/completions and GET /v1/models"
     elif isinstance(error, RequestEntityTooLarge):
         message = f"the body is longer than the limit of {request.max_content_length} bytes"
@@ -68,8 +70,17 @@ def _conclude(response: Response) -> Response:
     return response
 
 
-def application(desk: Desk, max_body_bytes: int, is_private: bool) -> Flask:
-    """A private server refuses browsers, through which any page that its user opens could reach it."""
+def _is_local(header: str, own_name: str) -> bool:
+    name = re.sub(r":\d*$", "", header.lower()).removesuffix(".")
+    try:
+        return ipaddress.ip_address(name.strip("[]")).is_loopback
+    except ValueError:
+        return name in ("localhost", own_name.lower())
+
+
+def application(desk: Desk, max_body_bytes: int, loopback_name: str | None) -> Flask:
+    """A server on loopback refuses browsers, through which any page that its user opens could reach it. A page's
+    request has an Origin header or, after DNS rebinding, the page's own name for a Host."""
     app, started = Flask(__name__, static_folder=None), int(time.time())
     app.config["MAX_CONTENT_LENGTH"] = max_body_bytes
     app.after_request(_conclude)
@@ -80,7 +91,13 @@ def application(desk: Desk, max_body_bytes: int, is_private: bool) -> Flask:
     @app.before_request
     def admit() -> None:
         g.start = time.monotonic()
-        if is_private and request.origin:
+        if loopback_name is None:
+            return
+        if not _is_local(host := request.headers.get("Host", "localhost"), loopback_name):
+            raise Forbidden(
+                f"the Host header is {host!r:.80}; a server on loopback answers to localhost or its address"
+            )
+        if request.origin:
             raise Forbidden("a server on loopback answers no web page; the request must have no Origin header")
 
     def hand_in(kind: Any, fields: Fields) -> Any:
@@ -107,9 +124,16 @@ def application(desk: Desk, max_body_bytes: int, is_private: bool) -> Flask:
         headers = {"Cache-Control": "no-cache"}
         return Response(_events(completion.chunks(_has_left())), headers=headers, mimetype="text/event-stream")
 
+    model = {"id": desk.name, "object": "model", "created": started, "owned_by": "megac"}
+
     @app.get("/v1/models")
     def models() -> Response:
-        model = {"id": desk.name, "object": "model", "created": started, "owned_by": "megac"}
         return _json({"object": "list", "data": [model]})
+
+    @app.get("/v1/models/<path:name>")
+    def one_model(name: str) -> Response:
+        if name != desk.name:
+            raise NotFound(f"there is no model {name!r:.80}; this server has {desk.name!r}")
+        return _json(model)
 
     return app

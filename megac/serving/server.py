@@ -11,10 +11,11 @@ from typing import Any
 from waitress import wasyncore
 from waitress.server import create_server
 
+from megac.data.files import allow_many_open_files
 from megac.serving.desk import Desk
 from megac.serving.routes import application
 
-_SPARE_CONNECTIONS = 264  # beyond those of a full queue: idle ones, and those being refused
+_SPARE_CONNECTIONS = 264  # beyond those of a full queue: idle ones, slow ones, and those being refused
 _LAST_WORDS_SECONDS = 5
 # An oversized body of up to this many times the limit is read, so that its sender gets to read the refusal.
 _READ_ANYWAY = 16
@@ -37,9 +38,26 @@ class _Dispatcher:
                 thread.join(deadline - time.monotonic())
 
 
+def _keep_accepting(server: Any, sockets: dict[int, Any]) -> None:
+    """At its limit of connections, waitress stops accepting. This closes the one whose client is most behind."""
+    accept = server.handle_accept
+
+    def handle_accept() -> None:
+        accept()
+        if len(sockets) >= server.adj.connection_limit:
+            *older, _ = server.active_channels.values()
+            if stalled := [channel for channel in older if channel.total_outbufs_len or not channel.requests]:
+                min(stalled, key=lambda channel: channel.last_activity).handle_close()
+
+    server.handle_accept = handle_accept
+
+
 @contextmanager
-def answering(listener: socket.socket, desk: Desk, max_body_bytes: int) -> Iterator[None]:
-    """On leaving, requests in progress have a few seconds to send their last words."""
+def answering(listener: socket.socket, desk: Desk, max_body_bytes: int, host: str = "localhost") -> Iterator[None]:
+    """`host` is the name by which the listener was asked for. On leaving, requests in progress have a few seconds to
+    send their last words."""
+    allow_many_open_files()
+    is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     sockets, left_open = dict[int, Any](), dict[int, Any]()
 
     def end_loop() -> None:
@@ -48,7 +66,7 @@ def answering(listener: socket.socket, desk: Desk, max_body_bytes: int) -> Itera
         sockets.clear()
 
     server: Any = create_server(
-        application(desk, max_body_bytes, is_private=ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
+        application(desk, max_body_bytes, host if is_private else None),
         sockets,
         sockets=[listener],
         threads=0,
@@ -60,6 +78,7 @@ def answering(listener: socket.socket, desk: Desk, max_body_bytes: int) -> Itera
         ident="megac",
     )
     server.task_dispatcher = _Dispatcher()
+    _keep_accepting(server, sockets)
     loop = threading.Thread(target=server.run, name="http", daemon=True)
     loop.start()
     try:

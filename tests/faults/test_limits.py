@@ -45,6 +45,8 @@ def test_an_order_of_samples_too_large_for_memory_names_its_flags():
 
 @pytest.mark.parametrize("form", ["jsonl", "whole", "gzip"])
 def test_an_endless_line_is_read_no_further_than_the_limit(tmp_path, form):
+    if form == "gzip":
+        pytest.importorskip("xopen")
     path = tmp_path / ("in.gz" if form == "gzip" else "in")
     path.write_bytes(gzip.compress(bytes(1 << 20)) * 1024)
     if form != "gzip":

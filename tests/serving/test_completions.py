@@ -117,7 +117,7 @@ def test_a_tokenizer_that_begins_every_text_and_drops_its_first_space(tmp_path):
 @pytest.mark.parametrize(
     "fields, message",
     [
-        ({"prompt": None}, "prompt is required"),
+        ({"n": 2, "best_of": 3}, "best_of equal to n"),
         ({"prompt": [[]]}, "prompt is empty"),
         ({"prompt": [330]}, "token id 330 is outside"),
         ({"prompt": ["a", 1]}, "prompt must be"),
@@ -133,3 +133,14 @@ def test_a_tokenizer_that_begins_every_text_and_drops_its_first_space(tmp_path):
 def test_the_client_raises_with_the_cause(server, fields, message):
     with server.openai() as remote, pytest.raises(openai.BadRequestError, match=message):
         remote.completions.create(**GREEDY | {"prompt": "a"} | fields)
+
+
+def test_calls_of_the_client_that_ask_for_nothing_more_are_answered(server):
+    def texts(**fields):
+        return [choice.text for choice in client.completions.create(model="any", seed=1, n=2, **fields).choices]
+
+    client = server.openai()
+    assert texts(prompt=None, best_of=2) == texts(prompt="")
+    assert client.models.retrieve("tiny") == client.models.list().data[0]
+    status, reply = server.ask("GET", "/v1/models/other")
+    assert status == 404 and "has 'tiny'" in reply["message"]

@@ -1,8 +1,9 @@
 """Pitfall 34 in one process: no request wedges the server, and the next good one succeeds."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -91,6 +92,40 @@ def test_other_paths_methods_and_browsers_are_refused(server):
         found, reply = server.ask(method, path)
         assert found == status and "PUT /api" in reply["message"]
     assert server.ask("PUT", "/api", GOOD, Origin="null")[0] == 403
+
+
+def test_on_loopback_only_local_names_are_answered(server):
+    for host in ("localhost", "LocalHost.:80", "127.0.0.1:5000", "[::1]:5000", "[::1]"):
+        assert server.ask("GET", "/v1/models", Host=host)[0] == 200
+    for host in ("page.example", "localhost.example:5000", "127.0.0.1.example", "192.0.2.1", ""):
+        status, reply = server.ask("GET", "/v1/models", Host=host)
+        assert status == 403 and "Host header" in reply["message"]
+
+
+@pytest.mark.parametrize("sent", [b"", b"PUT /api HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"], ids=["idle", "half sent"])
+def test_stalled_connections_give_way_and_those_that_wait_for_the_model_do_not(sent, monkeypatch):
+    monkeypatch.setattr("megac.serving.server._SPARE_CONNECTIONS", 6)
+    with in_process(recorded_model(), max_queue=2, is_running=False) as client, ExitStack() as stack:
+        answers = spy(client)
+        waiting = stack.enter_context(closing(client.send("PUT", "/api", GOOD)))
+        until(lambda: answers)
+        for _ in range(20):
+            stack.enter_context(socket.create_connection(("127.0.0.1", client.port))).sendall(sent)
+        assert client.ask("GET", "/v1/models")[0] == 200
+        client.start()
+        assert waiting.getresponse().status == 200
+
+
+def test_a_request_for_the_whole_cache_holds_up_no_other():
+    """Its client reads nothing, either."""
+    with in_process(reciting(b"aba"), max_tokens=4001, is_running=False) as client:
+        answers = spy(client)
+        with closing(client.send(*ENDLESS[2])):
+            until(lambda: answers)
+            with closing(client.send("PUT", "/api", GOOD | {"prompts": ["a"]})) as short:
+                until(lambda: len(answers) == 2)
+                client.start()
+                assert short.getresponse().status == 200 and not answers[0].ending
 
 
 def test_the_tokens_of_a_request_are_limited():
