@@ -28,8 +28,9 @@ typedef struct mg_communicator {
     int rank, size;
     bool on_gpu;       /* where its buffers must lie */
     bool sums_16_bits; /* if not, it is given fp32 to sum */
-    /* Begins after the kernels launched so far, and returns a request without waiting; NULL on failure. */
-    void *(*start)(struct mg_communicator *, const mg_transfer *);
+    /* Begins after the kernels launched so far, and returns a request without waiting; NULL on failure. Other
+     * calls may wait for it before `wait` does, so an engine may count its `timeout` from here. */
+    void *(*start)(struct mg_communicator *, const mg_transfer *, double timeout);
     /* Ends a request: later kernels see its result, and may reuse its buffers. Fails after `timeout` seconds. */
     int (*wait)(struct mg_communicator *, void *request, double timeout);
     /* The members that pass one `color` form a group, in their present order. It lasts as long as the process. */

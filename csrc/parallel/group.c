@@ -37,7 +37,7 @@ int mg_start(mg_request *request, const mg_group *group, mg_collective kind, mg_
     if ((in && !from) || (out && !to))
         return -1;
     const mg_transfer transfer = {kind, dtype, mg_numel(smaller), mg_data(from), mg_data(to), peer};
-    void *handle = engine->start(engine, &transfer);
+    void *handle = engine->start(engine, &transfer, group->timeout);
     if (handle)
         *request = (mg_request){group, handle, mg_retain(from), mg_retain(to), to == out ? NULL : mg_retain(out)};
     return handle ? 0 : -1;

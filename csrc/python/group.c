@@ -12,7 +12,7 @@ static PyObject *buffer_of(void *data, int64_t bytes) {
     return data ? PyMemoryView_FromMemory(data, bytes, PyBUF_WRITE) : Py_NewRef(Py_None);
 }
 
-static void *start_in_python(mg_communicator *self, const mg_transfer *t) {
+static void *start_in_python(mg_communicator *self, const mg_transfer *t, double Py_UNUSED(timeout)) {
     const int64_t bytes = t->count * mg_dtype_size(t->dtype), all = bytes * self->size;
     PyObject *in = buffer_of(t->in, t->kind == MG_REDUCE_SCATTER ? all : bytes);
     PyObject *out = buffer_of(t->out, t->kind == MG_ALL_GATHER ? all : bytes);

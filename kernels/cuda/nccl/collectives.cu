@@ -27,15 +27,9 @@ struct Group : mg_communicator {
     ncclComm_t comm;
     cudaStream_t stream;
     cudaEvent_t inputs_ready;
-    double timeout; // the last one given
     const char *members;
     char *staging; // of a group for the host: where its buffers lie on the card
     size_t staging_bytes;
-};
-
-struct Request {
-    cudaEvent_t done;
-    const char *what;
 };
 
 std::vector<Group *> &groups = *new std::vector<Group *>; // the world comes first
@@ -80,9 +74,10 @@ ncclResult_t enqueue(const Group &g, const mg_transfer &t) {
 }
 
 // Several transfers go as one, so that a send and a receive can meet their peer's.
-Request *start_together(Group &g, std::initializer_list<mg_transfer> transfers) {
+cudaEvent_t start_together(Group &g, std::initializer_list<mg_transfer> transfers, double timeout) {
     const char *what = NAMES[transfers.begin()->kind];
-    const Guard guard({what, g.members, g.timeout, g.comm}); // the first use of a route blocks until it is connected
+    const Watched watched = {what, g.members, timeout, g.comm};
+    const Guard guard(watched); // the first use of a route blocks until it is connected
     if (check(cudaEventRecord(g.inputs_ready, stream), what) < 0 ||
         check(cudaStreamWaitEvent(g.stream, g.inputs_ready, 0), what) < 0 || check(nccl.GroupStart(), what) < 0)
         return nullptr;
@@ -90,22 +85,20 @@ Request *start_together(Group &g, std::initializer_list<mg_transfer> transfers) 
     for (const mg_transfer &transfer : transfers)
         status = status < 0 ? status : check(enqueue(g, transfer), what);
     const ncclResult_t ended = nccl.GroupEnd();
-    const cudaEvent_t done = status < 0 || check(ended, what) < 0 ? nullptr : take_event();
-    return !done || check(cudaEventRecord(done, g.stream), what) < 0 ? nullptr : new Request{done, what};
+    return status < 0 || check(ended, what) < 0 ? nullptr : watch(g.stream, watched);
 }
 
-void *start(mg_communicator *self, const mg_transfer *transfer) {
-    return start_together(*static_cast<Group *>(self), {*transfer});
+// A request is the event that follows its transfer.
+void *start(mg_communicator *self, const mg_transfer *transfer, double timeout) {
+    return start_together(*static_cast<Group *>(self), {*transfer}, timeout);
 }
 
-int wait(mg_communicator *self, void *handle, double timeout) {
-    if (!handle)
+int wait(mg_communicator *, void *request, double) {
+    if (!request)
         return -1;
-    Group &g = *static_cast<Group *>(self);
-    const Request request = *static_cast<Request *>(handle);
-    delete static_cast<Request *>(handle);
-    watch(request.done, {request.what, g.members, g.timeout = timeout, g.comm});
-    return check(cudaStreamWaitEvent(stream, request.done, 0), request.what);
+    const cudaEvent_t done = static_cast<cudaEvent_t>(request);
+    const int status = check(cudaStreamWaitEvent(stream, done, 0), "waiting for a transfer");
+    return release(done), status;
 }
 
 // Grows by doubling and frees nothing, since cudaFree would wait for every stream.
@@ -118,7 +111,7 @@ int make_room(Group &g, size_t bytes) {
     return g.staging_bytes = grown, 0;
 }
 
-void *start_for_host(mg_communicator *, const mg_transfer *transfer) { return new mg_transfer(*transfer); }
+void *start_for_host(mg_communicator *, const mg_transfer *transfer, double) { return new mg_transfer(*transfer); }
 
 // Up, across and down again, all on the group's stream, which waits for no kernel.
 int wait_for_host(mg_communicator *self, void *request, double timeout) {
@@ -129,10 +122,10 @@ int wait_for_host(mg_communicator *self, void *request, double timeout) {
     const size_t in_bytes = !t->in ? 0 : t->kind == MG_REDUCE_SCATTER ? bytes * g.size : bytes;
     const size_t out_bytes = !t->out ? 0 : t->kind == MG_ALL_GATHER ? bytes * g.size : bytes;
     const size_t out_at = mg_round_up(in_bytes, MG_ALIGNMENT);
+    const Guard guard({what, g.members, timeout, g.comm});
     if (make_room(g, out_at + out_bytes) < 0)
         return -1;
     const mg_transfer staged = {t->kind, t->dtype, t->count, g.staging, g.staging + out_at, t->peer};
-    const Guard guard({what, g.members, timeout, g.comm});
     const bool failed =
         check(cudaMemcpyAsync(staged.in, t->in, in_bytes, cudaMemcpyHostToDevice, g.stream), what) < 0 ||
         check(enqueue(g, staged), what) < 0 ||
@@ -143,10 +136,10 @@ int wait_for_host(mg_communicator *self, void *request, double timeout) {
 
 // Learns the members' numbers in the world, for messages. A pair also connects its routes both ways: its first send
 // would otherwise block the host until the peer receives, and a pipeline counts on sends that do not.
-int introduce(Group &g) {
+int introduce(Group &g, double timeout) {
     std::vector<int32_t> ranks(g.size);
     if (cuda_upload(roll + g.rank, &groups[0]->rank, sizeof *roll) < 0 ||
-        wait(&g, start_together(g, {{MG_ALL_GATHER, MG_I32, 1, roll + g.rank, roll}}), g.timeout) < 0 ||
+        wait(&g, start_together(g, {{MG_ALL_GATHER, MG_I32, 1, roll + g.rank, roll}}, timeout), timeout) < 0 ||
         cuda_download(ranks.data(), roll, g.size * sizeof *roll) < 0)
         return -1;
     std::string members;
@@ -159,18 +152,18 @@ int introduce(Group &g) {
     const int peer = 1 - g.rank;
     const mg_transfer out = {MG_SEND, MG_I32, 1, roll, nullptr, peer},
                       in = {MG_RECEIVE, MG_I32, 1, nullptr, roll + 1, peer};
-    return wait(&g, start_together(g, {out, in}), g.timeout);
+    return wait(&g, start_together(g, {out, in}, timeout), timeout);
 }
 
 Group *adopt(ncclComm_t comm, mg_communicator table, const char *among, double timeout) {
-    Group &g = *groups.emplace_back(new Group{table, comm, nullptr, nullptr, timeout, among});
+    Group &g = *groups.emplace_back(new Group{table, comm, nullptr, nullptr, among});
     const char *what = "forming a group";
     // At a higher priority, so that a transfer's few blocks do not queue behind a large kernel's many.
     if (check(nccl.CommUserRank(comm, &g.rank), what) < 0 || check(nccl.CommCount(comm, &g.size), what) < 0 ||
         check(cudaStreamCreateWithPriority(&g.stream, cudaStreamNonBlocking, -1), what) < 0 ||
         check(cudaEventCreateWithFlags(&g.inputs_ready, cudaEventDisableTiming), what) < 0)
         return nullptr;
-    return g.on_gpu && g.size > 1 && introduce(g) < 0 ? nullptr : &g;
+    return g.on_gpu && g.size > 1 && introduce(g, timeout) < 0 ? nullptr : &g;
 }
 
 ncclComm_t divide(const Group &g, int color, ncclConfig_t *config, double timeout) {
@@ -204,6 +197,7 @@ void finish() {
         return;
     cudaStreamSynchronize(stream);
     const Guard guard({"closing", groups[0]->members, CLOSING_SECONDS}, true);
+    stop_polling();
     for (auto g = groups.rbegin(); g != groups.rend(); ++g)
         nccl.CommDestroy((*g)->comm);
 }

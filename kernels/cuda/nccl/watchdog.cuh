@@ -1,6 +1,7 @@
 // The host does not wait for a transfer: it queues work behind it, and blocks later, in whatever call fills the queue.
-// So a thread of its own watches for errors and deadlines, and ends the process. It never calls ncclCommAbort, which
-// can itself hang once a peer has died.
+// So two threads watch, and end the process. One polls CUDA and NCCL for errors and finished transfers. The other keeps
+// the deadlines and calls neither, since their calls can block for as long as the main thread's does. Nothing calls
+// ncclCommAbort, which can itself hang once a peer has died.
 #pragma once
 #include "api.cuh"
 
@@ -11,13 +12,15 @@ struct Watched {
     ncclComm_t comm = nullptr;
 };
 
-// Starts the thread. From here on, a process that exits with an error skips CUDA's teardown, which would wait for
+// Starts the threads. From here on, a process that exits with an error skips CUDA's teardown, which would wait for
 // unfinished transfers; one that exits without calls `finish` first.
 void start_watchdog(int rank, void (*finish)());
 
-// An event from a pool, or NULL with the error set. `watch` gives it back once it has happened.
-cudaEvent_t take_event();
-void watch(cudaEvent_t done, const Watched &watched);
+// Watches what has been queued on `stream`. Returns an event that follows it, or NULL with the error set.
+cudaEvent_t watch(cudaStream_t stream, const Watched &watched);
+void release(cudaEvent_t done); // the caller has no more use for it
+
+void stop_polling(); // before communicators are destroyed
 
 // Watches a call that may block the host, for as long as this lives. One at a time.
 struct Guard {
