@@ -29,13 +29,30 @@ static int open_ring() {
     return check(cudaMallocHost(&ring.memory, SLOTS * SLOT_BYTES), "pinning memory");
 }
 
+static __global__ void do_nothing() {}
+
+// Without machine code for the card, the driver compiles the build's PTX, which it can only if it is as new as nvcc.
+static int check_code(const cudaDeviceProp &gpu, int driver) {
+    const cudaError_t loaded = cudaFuncSetAttribute(do_nothing, cudaFuncAttributeMaxDynamicSharedMemorySize, 0);
+    if (loaded == cudaSuccess)
+        return launch("do_nothing", do_nothing, 1, 1, 0);
+    cudaGetLastError();
+    return host->fail(MG_EDEVICE,
+                      "%s (compute capability %d.%d, a driver for CUDA %d.%d) cannot load megac's kernels, built with "
+                      "CUDA %d.%d: %s. Build megac for this GPU, with an nvcc no newer than the driver",
+                      gpu.name, gpu.major, gpu.minor, driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
+                      CUDART_VERSION % 1000 / 10, cudaGetErrorString(loaded));
+}
+
 int open_runtime(int index, char *description, size_t size) {
     int driver = 0, count = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver)
         return host->fail(MG_EDEVICE, "no NVIDIA driver is installed");
-    if (driver / 1000 < CUDART_VERSION / 1000)
-        return host->fail(MG_EDEVICE, "the NVIDIA driver serves CUDA %d.%d, and megac was built for CUDA %d",
-                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (driver / 1000 < CUDART_VERSION / 1000) // within a major version, any driver runs machine code
+        return host->fail(MG_EDEVICE,
+                          "the NVIDIA driver serves CUDA %d.%d, and megac was built for CUDA %d: update the driver%s",
+                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
+                          driver / 1000 == 12 ? ", or build megac with CUDA 12's nvcc and install megac[cuda12]" : "");
     if (check(cudaGetDeviceCount(&count), "looking for a GPU") < 0)
         return -1;
     if (count < 1 || index < 0)
@@ -49,7 +66,8 @@ int open_runtime(int index, char *description, size_t size) {
                           properties.major, properties.minor);
     card = {properties.multiProcessorCount, properties.major, properties.minor, int(properties.sharedMemPerBlockOptin)};
     if (check(cudaSetDevice(index), "opening the GPU") < 0 ||
-        check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream") < 0 || open_ring() < 0)
+        check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream") < 0 || open_ring() < 0 ||
+        check_code(properties, driver) < 0)
         return -1;
     snprintf(description, size, "%s, %.0f GiB, CUDA %d.%d", properties.name, properties.totalGlobalMem / 0x1p30,
              CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);

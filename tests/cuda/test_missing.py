@@ -21,10 +21,11 @@ TWO_RANKS = {"WORLD_SIZE": "2", "RANK": "0"}
         ({"CUDASIM_DRIVER": "0"}, "no NVIDIA driver is installed"),
         ({"CUDASIM_DRIVER": "12080"}, "the NVIDIA driver serves CUDA 12.8, and megac was built for CUDA 13"),
         ({"CUDASIM_MAJOR": "7"}, "has compute capability 7.0, and megac needs 8.0 or later"),
+        ({"CUDASIM_MAJOR": "13"}, "unsupported toolchain. Build megac for this GPU"),
         (TWO_RANKS, "2 GPU ranks cannot find each other: set MASTER_ADDR"),
         (TWO_RANKS | {"MASTER_ADDR": "127.0.0.1", "MEGAC_CUDA_LIBRARY": "./cuda.so"}, "GPU ranks need NCCL"),
     ],
-    ids=["build", "driver", "old driver", "old card", "launcher", "nccl"],
+    ids=["build", "driver", "old driver", "old card", "new card", "launcher", "nccl"],
 )
 def test_what_is_missing_is_named_before_step_1(tmp_path, variables, cause):
     """Pitfall 37."""

@@ -13,6 +13,7 @@ std::mutex attribute_mutex;
 std::map<const void *, size_t> dynamic_shared_limits;
 // The environment may have it play another card, or another driver.
 int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+constexpr int kNewestMajor = 12; // for later cards, it plays a driver that cannot compile the PTX
 const size_t shared_bytes = setting("CUDASIM_SHARED_KB", kMaxSharedBytes >> 10) << 10;
 const cudaDeviceProp kH100{"NVIDIA H100 (cudasim)",
                            setting("CUDASIM_MAJOR", 9),
@@ -52,6 +53,8 @@ const char *cudaGetErrorString(cudaError_t error) {
         return "out of memory";
     case cudaErrorNotReady:
         return "device not ready";
+    case cudaErrorUnsupportedPtxVersion:
+        return "the provided PTX was compiled with an unsupported toolchain";
     case cudaErrorInvalidDevice:
         return "invalid device ordinal";
     }
@@ -86,6 +89,8 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
 }
 
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value) {
+    if (kH100.major > kNewestMajor)
+        return set_error(cudaErrorUnsupportedPtxVersion);
     if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize)
         return cudaSuccess;
     if (size_t(value) > shared_bytes)

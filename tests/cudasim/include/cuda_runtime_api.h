@@ -15,6 +15,7 @@ typedef enum cudaError {
     cudaErrorInvalidValue,
     cudaErrorMemoryAllocation,
     cudaErrorInvalidDevice = 101,
+    cudaErrorUnsupportedPtxVersion = 222,
     cudaErrorNotReady = 600
 } cudaError_t;
 enum cudaMemcpyKind {
