@@ -1,5 +1,7 @@
 """What passes between pipeline stages: hidden states forward, their gradients backward, and the batch's description."""
 
+import heapq
+import math
 from collections import deque
 from typing import Any
 
@@ -8,8 +10,12 @@ import numpy as np
 from megac import _C
 from megac._C import Tensor
 from megac.dtypes import DType
+from megac.parallel import schedule
 from megac.parallel.engines import part_of
 from megac.parallel.group import Group
+from megac.parallel.kinds import Collective
+
+SENDS_IN_FLIGHT = 2  # a rank waits for a send once this many later ones have started on its link
 
 
 class Link:
@@ -51,13 +57,50 @@ def links(stages: Group, wraps: bool, backward: bool = False) -> tuple[Link | No
     return found.get((stages.rank - 1) % count), found.get(stages.rank)
 
 
+class Transfers:
+    """A rank's four links during one step. Each send is held back until its turn, which rules out deadlock."""
+
+    def __init__(self, stages: Group, chunks: int, micro_batches: int, with_backward: bool) -> None:
+        self.inputs, self.outputs = links(stages, chunks > 1)
+        self.input_gradients, self.output_gradients = links(stages, chunks > 1, backward=True)
+        self._turns = iter(schedule.turns(stages.rank, stages.size, chunks, micro_batches, with_backward))
+        self._held: list[tuple[int, Link, Tensor, object]] = []  # a heap, by turn
+
+    def begin_pass(self) -> None:
+        self._now = next(self._turns)
+        self._start_sends(self._now.end if self._now.receive is None else self._now.receive)
+
+    def receive(self, link: Link, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        into = _C.full(shape, 0, dtype, None)
+        request = link.pair.start(Collective.RECEIVE, into, None, link.peer)
+        self._start_sends(self._now.end)
+        link.pair.finish(request)
+        return into
+
+    def send(self, link: Link, x: Tensor, header: object = None) -> None:
+        assert self._now.send is not None
+        heapq.heappush(self._held, (self._now.send, link, x, header))
+
+    def finish(self) -> None:
+        self._start_sends(math.inf)
+        for link in filter(None, (self.outputs, self.input_gradients)):
+            link.flush()
+
+    def _start_sends(self, before: float) -> None:
+        while self._held and self._held[0][0] < before:
+            _, link, x, header = heapq.heappop(self._held)
+            link.send(x, header)
+            link.flush(SENDS_IN_FLIGHT)
+
+
 class Inlet:
     """The input of one stage for one micro-batch. The model takes it once it knows what shape to expect.
 
     A script may give later stages no tokens or no mask. Those stages use the description in the header instead.
     """
 
-    def __init__(self, link: Link | None, has_header: bool) -> None:
+    def __init__(self, link: Link | None, has_header: bool, transfers: Transfers | None = None) -> None:
+        self._receive = transfers.receive if transfers else Link.receive
         self.link, self.header = link, link.receive_header() if link and has_header else None
         self.description: Any = None
         self.hidden: Tensor | None = None
@@ -73,7 +116,7 @@ class Inlet:
     def take(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         if self.link is None or self.hidden is not None:
             raise RuntimeError("in a pipeline, forward_step must call the model once, built with this stage's flags")
-        self.hidden = self.link.receive(shape, dtype).requires_grad_(_C.is_grad_enabled())
+        self.hidden = self._receive(self.link, shape, dtype).requires_grad_(_C.is_grad_enabled())
         return self.hidden
 
     def take_as_announced(self) -> Tensor:

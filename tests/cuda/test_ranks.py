@@ -15,6 +15,18 @@ TENSOR, PIPELINE = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-
 LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 1"
 GLM = "--seq-length 64 --max-position-embeddings 64 --length-per-sample 48 --deepnorm --position-embedding-type rotary"
 HYBRID = "--mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2 --hybrid-override-pattern M*"
+TWO_RANKS = {
+    "tensor": [
+        ("gpt", LLAMA, f"{TENSOR} --sequence-parallel"),
+        ("glm", GLM, TENSOR),
+        ("mamba", HYBRID, f"{TENSOR} --sequence-parallel"),
+    ],
+    "pipeline": [
+        ("gpt", "--reset-attention-mask", PIPELINE),
+        ("gpt", "--num-layers 4", f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1"),
+    ],
+    "data": [("gpt", "", f"--zero-stage {stage}") for stage in range(4)],
+}
 
 
 def assert_all_match(cases, ranks):
@@ -23,16 +35,9 @@ def assert_all_match(cases, ranks):
     assert dict(zip(cases, found, strict=True)) == {case: [] for case in cases}
 
 
-def test_two_ranks_match_one_process():
-    cases = [
-        ("gpt", LLAMA, f"{TENSOR} --sequence-parallel"),
-        ("glm", GLM, TENSOR),
-        ("mamba", HYBRID, f"{TENSOR} --sequence-parallel"),
-        ("gpt", "--reset-attention-mask", PIPELINE),
-        ("gpt", "--num-layers 4", f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1"),
-        *(("gpt", "", f"--zero-stage {stage}") for stage in range(4)),
-    ]
-    assert_all_match(cases, 2)
+@pytest.mark.parametrize("axis", TWO_RANKS)
+def test_two_ranks_match_one_process(axis):
+    assert_all_match(TWO_RANKS[axis], 2)
 
 
 @pytest.mark.long

@@ -1,38 +1,45 @@
 """The order of a pipeline's passes, played out on paper."""
 
 import itertools
-from collections import Counter
 
 import pytest
 
-from megac.parallel.schedule import passes, sends_in_flight
+from megac.parallel.schedule import passes, turns
 
 
 def program(rank, ranks, chunks, count, with_backward):
-    """The rank's steps as (what it waits for, what it then has done)."""
-    counts = Counter()
-    for is_forward, chunk, number in passes(rank, ranks, chunks, count, with_backward):
+    """The rank's transfers in the order in which they start, each as (turn, stage that receives, pass, role)."""
+    held = []
+    shape = rank, ranks, chunks, count, with_backward
+    for (is_forward, chunk, number), turn in zip(passes(*shape), turns(*shape), strict=True):
         stage, way = chunk * ranks + rank, 1 if is_forward else -1
+        due = [transfer for transfer in held if transfer[0] < turn.end]
+        held = [transfer for transfer in held if transfer not in due]
         if 0 <= stage - way < ranks * chunks:
-            link = way, (rank - way) % ranks
-            counts["in", link] += 1
-            yield ("sent", link, counts["in", link], stage, number), ("received", link, counts["in", link])
+            due.append((turn.receive, stage, (is_forward, number), "receive"))
+        yield from sorted(due)
         if 0 <= stage + way < ranks * chunks:
-            link = way, rank
-            counts["out", link] += 1
-            yield None, ("sent", link, counts["out", link], stage + way, number)
-            if (oldest := counts["out", link] - sends_in_flight(count, ranks, chunks)) > 0:
-                yield ("received", link, oldest), None
+            held.append((turn.send, stage + way, (is_forward, number), "send"))
+    yield from sorted(held)
 
 
-@pytest.mark.parametrize("ranks", range(2, 7))
-def test_each_message_meets_its_receiver_and_nothing_deadlocks(ranks):
-    """Pitfall 30, where a send ends only once it is received."""
+@pytest.mark.parametrize("ranks", range(2, 9))
+def test_nothing_deadlocks_even_if_every_transfer_blocks_until_its_peer_starts_it(ranks):
+    """Pitfall 30."""
     for shape in itertools.product((1, 2, 3), range(1, 14), (False, True)):
-        programs, done = [list(program(rank, ranks, *shape))[::-1] for rank in range(ranks)], {None}
-        while ready := [steps for steps in programs if steps and steps[-1][0] in done]:
-            done.update(steps.pop()[1] for steps in ready)
-        assert not any(programs), shape
+        programs = [list(program(rank, ranks, *shape))[::-1] for rank in range(ranks)]
+        assert sum(map(len, programs)) == 2 * (ranks * shape[0] - 1) * shape[1] * (1 + shape[2])
+        while any(programs):
+            first, second = sorted(filter(None, programs), key=lambda left: left[-1])[:2]
+            message = first[-1][:3]
+            assert (first.pop(), second.pop()) == ((*message, "receive"), (*message, "send")), shape
+
+
+@pytest.mark.parametrize("ranks", range(2, 9))
+def test_1f1b_holds_no_send_back_past_the_next_pass(ranks):
+    for rank, count in itertools.product(range(ranks), range(1, 14)):
+        for turn, following in itertools.pairwise(turns(rank, ranks, 1, count)):
+            assert turn.send is None or turn.send < following.end
 
 
 @pytest.mark.parametrize("rank", range(4))
