@@ -19,7 +19,6 @@ Communication communication;
 
 namespace {
 
-constexpr bool kChecksProxyFences = false;
 constexpr int kUnwritten = 0, kInFlight = INT_MAX, kUnfenced = INT_MAX - 1; // in place of an epoch
 struct Write {
     int block, epoch;
@@ -61,9 +60,8 @@ void check(const char *what, const void *global, Write last, bool bulk) {
     const char *cause = last.epoch == kInFlight                 ? "its bulk store is in flight: no bulk_wait"
                         : last.epoch == kUnfenced               ? "no fence_proxy_async_global followed its bulk_wait"
                         : !covers(block->clocks.acquired, last) ? "this block acquired no release that followed it"
-                        : kChecksProxyFences && bulk && !covers(self->async_clock, last)
-                            ? "no fence_proxy_async_global followed the acquire"
-                            : nullptr;
+                        : bulk && !covers(self->async_clock, last) ? "no fence_proxy_async_global followed the acquire"
+                                                                   : nullptr;
     if (cause)
         fail("%s at %p races with a write by block %d: %s", what, global, last.block, cause);
 }
@@ -113,7 +111,7 @@ void note_bulk_write(const char *what, const void *global, size_t bytes) {
     });
 }
 void note_bulk_write_finished(const Pieces &pieces) {
-    stamp(pieces, kChecksProxyFences ? kUnfenced : block->clocks.epoch);
+    stamp(pieces, kUnfenced);
     self->unfenced.insert(self->unfenced.end(), pieces.begin(), pieces.end());
 }
 void fence_proxy_async_global() {
