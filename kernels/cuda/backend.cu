@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "backend.cuh"
+#include "kernels/cuda/mamba/mamba.cuh"
 #include "kernels/decoding.h"
 #include "kernels/mamba.h"
 
@@ -54,6 +55,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.attention_forward = cuda_attention_forward;
     table.attention_backward = cuda_attention_backward;
     table.why_slow_attention = cuda_why_slow_attention;
+    table.why_slow_scan = mamba::why_slow_scan;
     table.engine = &nccl_engine;
     table.mamba = &cuda_mamba;
     return &table;

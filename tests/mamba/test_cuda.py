@@ -24,6 +24,7 @@ from support.mixers import (
 from support.simulator import needs_simulator, run_python, take_counts
 
 import megac
+from megac.training.slow_kernels import slow_kernels
 
 TILED = {"heads": 2, "groups": 1, "size": 64, "state": 128, "dtype": "bfloat16"}
 ON_TENSOR_CORES = {"scan": 1, "scan's states": 1, "scan's gradients": 1, "scan's dB and dC": 1}
@@ -53,6 +54,21 @@ def test_the_tensor_cores_take_the_sizes_that_they_can(cuda, rng, settings, expe
     take_counts()
     assert_small(scan_errors(config, [CHUNK + 1], rng), config)
     assert launches("scan") == expected
+    assert bool(slow_kernels(config)) == (expected == PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"dtype": "float32"}, ["float32", "--bf16"]),
+        ({"size": 128}, ["head size of 128", "--mamba-head-dim up to 80"]),
+        ({"state": 256, "dtype": "float32"}, ["state size of 256", "--bf16", "--mamba-state-dim up to 128", "of 8"]),
+    ],
+    ids=str,
+)
+def test_a_scan_without_tensor_cores_names_the_cause_and_the_cure(cuda, settings, words):
+    (sentence,) = slow_kernels(config_of(**TILED | settings))
+    assert [word for word in words if word not in sentence] == []
 
 
 def test_no_state_reaches_memory_in_the_forward_pass_or_stays_after_the_backward_pass(cuda, rng):
@@ -151,23 +167,26 @@ def digest():
         {"CUDASIM_ORDER": "reverse"},
         {"CUDASIM_ORDER": "random"},
         {"CUDASIM_ORDER": "random", "CUDASIM_SHARED_KB": "163"},
+        {"CUDASIM_SHARED_KB": "99"},
+        {"CUDASIM_ORDER": "reverse", "CUDASIM_SHARED_KB": "99"},
     ],
-    ids=["reverse", "random", "an A100's room"],
+    ids=["reverse", "random", "an A100's room", "99 KB", "99 KB in reverse"],
 )
-def test_the_order_of_warps_and_the_number_of_stages_change_no_bit(cuda, environment):
+def test_the_order_of_warps_and_the_layout_of_shared_memory_change_no_bit(cuda, environment):
     assert run_python(__file__, "digest", **environment).stdout.strip() == digest()
 
 
-def kernels_of_a_checked_scan():
-    config = config_of(**TILED)
-    assert_small(scan_errors(config, [CHUNK + 1], np.random.default_rng(0)), config)
+def kernels_of_checked_scans():
+    for settings in {}, {"size": 80, "dtype": "float16"}:
+        config = config_of(**TILED | settings)
+        assert_small(scan_errors(config, [2 * CHUNK + 1], np.random.default_rng(0)), config)
     return sorted(launches("scan"))
 
 
 @needs_simulator
-def test_a_card_with_99_kb_takes_the_plain_backward_walk():
-    printed = run_python(__file__, "kernels_of_a_checked_scan", CUDASIM_SHARED_KB="99").stdout
-    assert printed.strip() == str(sorted(["scan", *PLAIN]))
+def test_a_card_with_99_kb_keeps_to_the_tensor_cores():
+    printed = run_python(__file__, "kernels_of_checked_scans", CUDASIM_SHARED_KB="99", CUDASIM_MAJOR="8").stdout
+    assert printed.strip() == str(sorted(ON_TENSOR_CORES))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,9 @@ template <class Body> int with_tiled_head(const Args &a, Body body) {
     return a.head_size <= 64 ? typed(std::integral_constant<int, 64>()) : typed(std::integral_constant<int, 80>());
 }
 
+// What a block may have on compute capability 8.6, 8.9 and 12.0. Every other card that megac runs on allows more.
+constexpr int LEAST_SHARED_BYTES = 99 << 10;
+
 template <int P> constexpr int CARRIERS = P / 16;
 constexpr int BANDS = Q / 16; // of 16 tokens, in a chunk
 
@@ -35,6 +38,25 @@ template <bool RIGHT, class T, int D> DEVICE Square operand(const Row<T, D> *til
     ptx::ldmatrix<RIGHT>(square.words, tile[row + lane() % 16].channels + column + lane() / 16 * 8);
     return square;
 }
+
+// The squares of a chunk's Q x Q matrix that are not above the diagonal. Each lies as ldmatrix reads it: four matrices
+// of 8 x 8, one after the other. So it needs no padding against bank conflicts.
+struct alignas(16) Triangle {
+    uint32_t words[BANDS * (BANDS + 1) / 2][4 * WARP];
+
+    static DEVICE int index(int row, int column) { return row / 16 * (row / 16 + 1) / 2 + column / 16; }
+    DEVICE void put(int row, int column, const Square &square) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            words[index(row, column)][i * WARP + lane()] = square.words[i];
+    }
+};
+template <bool RIGHT> DEVICE Square operand(const Triangle *triangle, int row, int column) {
+    Square square;
+    ptx::ldmatrix<RIGHT>(square.words, triangle->words[Triangle::index(row, column)] + 4 * lane());
+    return square;
+}
+
 template <class Tile> DEVICE Square left(const Tile *tile, int row, int column) {
     return operand<false>(tile, row, column);
 }
@@ -72,7 +94,7 @@ template <int M, int R> DEVICE void scale_tokens(float (&x)[M][R], const float *
         scale_rows(x[band], {factors[16 * band + lane_row()], factors[16 * band + lane_row() + 8]});
 }
 
-// The part of a chunk's Q x Q products that is not above the diagonal, in strips of 16 rows and 32 columns.
+// A Triangle is computed in strips of 16 rows and 32 columns.
 struct Strip {
     static constexpr int COUNT = 6;
     int row, first;
@@ -81,9 +103,10 @@ struct Strip {
     DEVICE int i(int value) const { return row + lane_row() + 8 * row_of(value); }
     DEVICE int j(int value) const { return first + lane_column() + column(value); }
 
-    template <class T> DEVICE void write(Row<T, Q> *tile, const float (&x)[16]) const {
-        put(tile, row, first, rounded_square<T>(x, 0));
-        put(tile, row, first + 16, rounded_square<T>(x, 16));
+    template <class T> DEVICE void write(Triangle &triangle, const float (&x)[16]) const {
+        triangle.put(row, first, rounded_square<T>(x, 0));
+        if (first + 16 <= row)
+            triangle.put(row, first + 16, rounded_square<T>(x, 16));
     }
 };
 
@@ -98,6 +121,13 @@ template <class T, int M, class Part> DEVICE void read_out(float (&x)[M][8], con
     }
 }
 
+// Of the loop over a chunk's bands in State::carry. Unrolled for Blackwell, the kernels of 128 registers spill.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr int CARRY_UNROLL = 1;
+#else
+constexpr int CARRY_UNROLL = BANDS;
+#endif
+
 // A carrier's rows of the state, or of its gradient: those of the head's channels from `channel` on.
 template <class T> struct State {
     int channel;
@@ -106,10 +136,10 @@ template <class T> struct State {
     DEVICE Square rounded(int n) const { return rounded_square<T>(values, n); }
 
     // state = lambda * state + (weights heads)^T rows.
-    template <int P>
+    template <int UNROLL = CARRY_UNROLL, int P>
     DEVICE void carry(float lambda, const float (&weights)[Q], const Row<T, P> *heads, const Row<T, STATE> *rows) {
         scale_rows(values, {lambda, lambda});
-#pragma unroll
+#pragma unroll UNROLL
         for (int k = 0; k < Q; k += 16) {
             const Square given = left_transposed(heads, k, channel);
             float weighted[8];

@@ -5,17 +5,27 @@
 //                0 to 5: a strip each of M, dGamma and W    V = f (B Z^T), q, kappa; Z rounded for the helpers
 //                6: the last chunk's steps' gradient,
 //                   then the next chunk's decays
-//                7: the turn at the group's sums
 //   2nd barrier
 //                0 to 3: 32 columns each of dB              dU = V + M^T dY, dX; the next Z
 //                4 to 7: the same of dC, and p
+//
+// One more warp takes the block's turns at the group's sums. It joins neither barrier, so no product waits for its
+// trips to global memory: a helper waits for it only when its dB or dC is ready to be added.
+//
+// Where shared memory is short (COMPACT), the rounded Z takes R's place after the 2nd barrier, once dC has read R.
 #include "mma_sums.cuh"
 
 namespace mamba {
 namespace {
 
-constexpr int HELPERS = 8, STEP_HELPER = Strip::COUNT, TURN_HELPER = Strip::COUNT + 1, COLUMNS = 32;
-template <int P> constexpr int BLOCK = (HELPERS + CARRIERS<P>)*WARP;
+constexpr int HELPERS = 8, STEP_HELPER = Strip::COUNT, COLUMNS = 32;
+template <int P> constexpr int WORKERS = (HELPERS + CARRIERS<P>)*WARP;
+template <int P> constexpr int BLOCK = WORKERS<P> + WARP;
+
+// Named barriers at which one side only arrives. Each helper has a TURN of its own.
+enum Barrier { R_IS_READ = 2, Z_IS_WRITTEN, SUMS_ARE_ADDED, TURN };
+template <int P> constexpr int Z_THREADS = (HELPERS / 2 + CARRIERS<P>)*WARP;
+constexpr int ADDED_THREADS = (HELPERS + 1) * WARP, TURN_THREADS = 2 * WARP;
 
 struct Params {
     Args a;
@@ -24,20 +34,25 @@ struct Params {
     int stages; // with one, copies do not overlap the products
 };
 
-// Each warp's part of a chunk's TokenTerms.
+// Each warp's part of a chunk's TokenTerms. They are read before the next chunk's 2nd barrier, so only those that are
+// written before that barrier need two copies.
 template <int P> struct Terms {
-    float earlier[CARRIERS<P>][Q], direct[CARRIERS<P>][Q], p[STATE / COLUMNS][Q];
-    float w_rows[2][Q], w_columns[BANDS][Q]; // by the strips' columns and rows
-    float skip[Q], kappa[CARRIERS<P>];
+    struct Early {
+        float earlier[CARRIERS<P>][Q];
+        float w_rows[2][Q], w_columns[BANDS][Q]; // by the strips' columns and rows
+        float skip[Q], kappa[CARRIERS<P>];
+    } early[2];
+    float direct[CARRIERS<P>][Q], p[STATE / COLUMNS][Q];
 
-    DEVICE TokenTerms of(int k) const {
-        TokenTerms terms = {w_rows[0][k] + (k < 32 ? 0 : w_rows[1][k]), 0, 0, skip[k]};
+    DEVICE TokenTerms of(int done, int k) const {
+        const Early &e = early[done % 2];
+        TokenTerms terms = {e.w_rows[0][k] + (k < 32 ? 0 : e.w_rows[1][k]), 0, 0, e.skip[k]};
 #pragma unroll
         for (int i = 0; i < BANDS; i++)
-            terms.later += p[i][k] - (i < 2 && k >= 32 ? 0 : w_columns[i][k]);
+            terms.later += p[i][k] - (i < 2 && k >= 32 ? 0 : e.w_columns[i][k]);
 #pragma unroll
         for (int i = 0; i < CARRIERS<P>; i++)
-            terms.earlier += earlier[i][k], terms.direct += direct[i][k];
+            terms.earlier += e.earlier[i][k], terms.direct += direct[i][k];
         return terms;
     }
 };
@@ -47,13 +62,24 @@ template <class T, int P> struct Stage {
     Row<T, STATE> b[Q], c[Q], r[P];
 };
 
-// The arrays go round by the number of chunks done.
-template <class T, int P> struct Shared {
-    Row<T, STATE> z[P];
-    Row<T, Q> m[Q], d_gram[Q];
+// The arrays go round by the number of chunks done. COMPACT puts Z in R's place. Every layout gives the same bits.
+template <class T, int P, bool COMPACT> struct Shared {
+    Head<T> head;
+    Triangle m, d_gram;
     Decays<float> decays[2];
-    Terms<P> terms[2];
-    Stage<T, P> stages[2]; // last, so that the second can be left out
+    Terms<P> terms;
+    std::conditional_t<COMPACT, char, Row<T, STATE>[P]> own_z;
+    Stage<T, P> stages[2]; // last, so that a COMPACT block can leave the second out
+
+    static constexpr int bytes(int stages) { return sizeof(Shared) - (2 - stages) * sizeof(Stage<T, P>); }
+    static DEVICE bool has_two_stages(const Params &params) { return !COMPACT || params.stages == 2; }
+    DEVICE Stage<T, P> &stage(const Params &params, int done) { return stages[done & has_two_stages(params)]; }
+    DEVICE Row<T, STATE> *z(Stage<T, P> &stage) {
+        if constexpr (COMPACT)
+            return stage.r;
+        else
+            return own_z;
+    }
 };
 
 template <int N> DEVICE float total(const float (&parts)[N]) {
@@ -67,9 +93,10 @@ template <int N> DEVICE float total(const float (&parts)[N]) {
 // ---- Helpers ----
 
 // W's diagonal holds no decay. It stays out of the sums, where under fast decay it would drown the rest.
-template <class T, int P> DEVICE void mix(Shared<T, P> &shared, const Stage<T, P> &stage, int done, Strip strip) {
+template <class T, int P, bool COMPACT>
+DEVICE void mix(Shared<T, P, COMPACT> &shared, const Stage<T, P> &stage, int done, Strip strip) {
     const Decays<float> &decays = shared.decays[done % 2];
-    Terms<P> &terms = shared.terms[done % 2];
+    auto &terms = shared.terms.early[done % 2];
     float m[1][16] = {}, d_gram[1][16] = {}, rows[2] = {}, columns[8] = {};
     multiply_transposed(m, stage.c + strip.row, stage.b + strip.first);
     multiply_transposed(d_gram, stage.dy + strip.row, stage.x + strip.first);
@@ -83,19 +110,21 @@ template <class T, int P> DEVICE void mix(Shared<T, P> &shared, const Stage<T, P
         m[0][v] *= L;
         rows[row_of(v)] += w, columns[v / 4 * 2 + v % 2] += w;
     }
-    strip.write(shared.m, m[0]);
-    strip.write(shared.d_gram, d_gram[0]);
+    strip.write<T>(shared.m, m[0]);
+    strip.write<T>(shared.d_gram, d_gram[0]);
     write_row_sums(terms.w_rows[strip.first / 32] + strip.row, rows);
     write_column_sums(terms.w_columns[strip.row / 16] + strip.first, columns);
 }
 
 // COLUMNS of dC = e (dY R) + dGamma B, or of dB = f step (X Z) + dGamma^T C.
-template <bool OF_C, class T, int P>
-DEVICE void group_gradient(float (&x)[BANDS][COLUMNS / 2], Shared<T, P> &shared, const Stage<T, P> &stage, int done,
+template <bool OF_C, class T, int P, bool COMPACT>
+DEVICE void group_gradient(float (&x)[BANDS][COLUMNS / 2], Shared<T, P, COMPACT> &shared, Stage<T, P> &stage, int done,
                            int first) {
-#pragma unroll
+    const Row<T, STATE> *state = OF_C ? stage.r : shared.z(stage);
+    if (!OF_C && COMPACT)
+        ptx::barrier_sync(Z_IS_WRITTEN, Z_THREADS<P>);
+#pragma unroll(COMPACT ? 1 : P / 16) // unrolled, the COMPACT kernel spills
     for (int k = 0; k < P; k += 16) {
-        const Row<T, STATE> *state = OF_C ? stage.r : shared.z;
         const Square b[2] = {right(state, k, first), right(state, k, first + 16)};
 #pragma unroll
         for (int band = 0; band < BANDS; band++) {
@@ -104,9 +133,11 @@ DEVICE void group_gradient(float (&x)[BANDS][COLUMNS / 2], Shared<T, P> &shared,
             add_product<T>(x[band], 16, a, b[1]);
         }
     }
+    if (OF_C && COMPACT)
+        ptx::barrier_arrive(R_IS_READ, Z_THREADS<P>);
     scale_tokens(x, OF_C ? shared.decays[done % 2].e : shared.decays[done % 2].f_step);
     if (OF_C)
-        write_dots(shared.terms[done % 2].p[first / COLUMNS], x, stage.c, first);
+        write_dots(shared.terms.p[first / COLUMNS], x, stage.c, first);
 #pragma unroll
     for (int k = 0; k < BANDS; k++) {
         const Row<T, STATE> *rows = OF_C ? stage.b : stage.c;
@@ -114,7 +145,7 @@ DEVICE void group_gradient(float (&x)[BANDS][COLUMNS / 2], Shared<T, P> &shared,
 #pragma unroll
         for (int band = OF_C ? k : 0; band < (OF_C ? BANDS : k + 1); band++) {
             const Square a =
-                OF_C ? left(shared.d_gram, 16 * band, 16 * k) : left_transposed(shared.d_gram, 16 * k, 16 * band);
+                OF_C ? left(&shared.d_gram, 16 * band, 16 * k) : left_transposed(&shared.d_gram, 16 * k, 16 * band);
             add_product<T>(x[band], 0, a, b[0]);
             add_product<T>(x[band], 16, a, b[1]);
         }
@@ -132,8 +163,8 @@ template <class T, int P> DEVICE void copy(const Params &params, const Head<T> &
     ptx::cp_async_commit();
 }
 
-template <class T, int P>
-DEVICE void help(const Params &params, Shared<T, P> &shared, const Head<T> &head, int helper) {
+template <class T, int P, bool COMPACT>
+DEVICE void help(const Params &params, Shared<T, P, COMPACT> &shared, const Head<T> &head, int helper) {
     const Args &a = params.a;
     const Sums &sums = params.sums;
     const int last = head.chunks() - 1, first = helper % 4 * COLUMNS;
@@ -148,18 +179,17 @@ DEVICE void help(const Params &params, Shared<T, P> &shared, const Head<T> &head
         prepare(0);
     for (int done = 0;; done++) {
         const int chunk = last - done;
-        const Stage<T, P> &stage = shared.stages[done & (params.stages - 1)];
+        Stage<T, P> &stage = shared.stage(params, done);
         ptx::cp_async_wait<0>();
-        meet<BLOCK<P>>();
-        if (helper == TURN_HELPER && lane() == 0)
-            sums.report(head, done);
-        if (params.stages == 2 && chunk > 0)
+        meet<WORKERS<P>>();
+        if (shared.has_two_stages(params) && chunk > 0)
             copy(params, head, shared.stages[(done + 1) % 2], chunk - 1);
         if (helper == STEP_HELPER && done) {
-            const Terms<P> &terms = shared.terms[(done - 1) % 2];
+            const Terms<P> &terms = shared.terms;
             const Decays<float> &decays = shared.decays[(done - 1) % 2];
-            steps.write(a, head, chunk + 1, decays, {terms.of(2 * lane()), terms.of(2 * lane() + 1)},
-                        decays.lambda() * total(terms.kappa));
+            steps.write(a, head, chunk + 1, decays,
+                        {terms.of(done - 1, 2 * lane()), terms.of(done - 1, 2 * lane() + 1)},
+                        decays.lambda() * total(terms.early[(done - 1) % 2].kappa));
             __syncwarp();
         }
         if (chunk < 0)
@@ -168,10 +198,7 @@ DEVICE void help(const Params &params, Shared<T, P> &shared, const Head<T> &head
             mix(shared, stage, done, Strip(helper));
         else if (helper == STEP_HELPER && chunk)
             prepare(done + 1);
-        else if (helper == TURN_HELPER && lane() == 0)
-            sums.wait_for_turn(head, done);
-        __syncwarp();
-        meet<BLOCK<P>>();
+        meet<WORKERS<P>>();
 
         float x[BANDS][COLUMNS / 2] = {};
         if (helper < 4)
@@ -180,12 +207,14 @@ DEVICE void help(const Params &params, Shared<T, P> &shared, const Head<T> &head
             group_gradient<true>(x, shared, stage, done, first);
         Matrix<float> to = sums.of(a, head.group, head.in_group, helper / 4);
         to.data = to[head.first(chunk)] + first;
+        ptx::barrier_sync(TURN + helper, TURN_THREADS);
         if (Sums::leads(head))
             add_to_sums<true>(to, head.end() - head.first(chunk), sums.width - first, x);
         else
             add_to_sums<false>(to, head.end() - head.first(chunk), sums.width - first, x);
-        if (params.stages == 1 && chunk) {
-            meet<BLOCK<P>>();
+        ptx::barrier_arrive(SUMS_ARE_ADDED, ADDED_THREADS);
+        if (!shared.has_two_stages(params) && chunk) {
+            meet<WORKERS<P>>();
             copy(params, head, shared.stages[0], chunk - 1);
         }
     }
@@ -193,13 +222,27 @@ DEVICE void help(const Params &params, Shared<T, P> &shared, const Head<T> &head
         steps.finish(a, head.walk, sums.of_heads);
 }
 
+template <class T> DEVICE void take_turns(const Params &params, const Head<T> &head) {
+    for (int done = 0; done < head.chunks(); done++) {
+        if (lane() == 0)
+            params.sums.wait_for_turn(head, done);
+        __syncwarp();
+#pragma unroll
+        for (int helper = 0; helper < HELPERS; helper++)
+            ptx::barrier_arrive(TURN + helper, TURN_THREADS);
+        ptx::barrier_sync(SUMS_ARE_ADDED, ADDED_THREADS);
+        if (lane() == 0)
+            params.sums.report(params.a, head, done + 1);
+    }
+}
+
 // ---- Carriers ----
 
-// A carrier's columns of dU, for the chunk's tokens from FIRST on. A block for heads of 80 has a quarter fewer
-// registers for each thread, and takes the tokens in two halves.
-template <class T, int P, int FIRST> struct InputGradient {
-    static constexpr int TOKENS = P == 64 ? Q : Q / 2;
-    Shared<T, P> &shared;
+// A carrier's columns of dU, for the chunk's tokens from FIRST on. Taking the tokens in two halves keeps a
+// thread within the 128 registers that a block of more than 12 warps allows.
+template <class T, int P, bool COMPACT, int FIRST> struct InputGradient {
+    static constexpr int TOKENS = Q / 2;
+    Shared<T, P, COMPACT> &shared;
     const Stage<T, P> &stage;
     int done, channel;
     float dU[TOKENS / 16][8] = {};
@@ -207,7 +250,7 @@ template <class T, int P, int FIRST> struct InputGradient {
     template <class Part> DEVICE void from_later_chunks(Part of_z) {
         read_out(dU, stage.b + FIRST, of_z);
         scale_tokens(dU, shared.decays[done % 2].f + FIRST);
-        write_dots(shared.terms[done % 2].earlier[channel / 16] + FIRST, dU, stage.x + FIRST, channel);
+        write_dots(shared.terms.early[done % 2].earlier[channel / 16] + FIRST, dU, stage.x + FIRST, channel);
     }
 
     // Adds M^T dY, and writes dX = step dU + D dY over x.
@@ -218,9 +261,9 @@ template <class T, int P, int FIRST> struct InputGradient {
 #pragma unroll
             for (int j = 0; j < TOKENS; j += 16)
                 if (FIRST + j <= k)
-                    add_product<T>(dU[j / 16], 0, left_transposed(shared.m, k, FIRST + j), dy);
+                    add_product<T>(dU[j / 16], 0, left_transposed(&shared.m, k, FIRST + j), dy);
         }
-        write_dots(shared.terms[done % 2].direct[channel / 16] + FIRST, dU, stage.x + FIRST, channel);
+        write_dots(shared.terms.direct[channel / 16] + FIRST, dU, stage.x + FIRST, channel);
         scale_tokens(dU, shared.decays[done % 2].step + FIRST);
 #pragma unroll
         for (int j = 0; j < TOKENS; j += 16) {
@@ -234,18 +277,20 @@ template <class T, int P, int FIRST> struct InputGradient {
     }
 };
 
-template <class T, int P>
-DEVICE void carry(const Params &params, Shared<T, P> &shared, const Head<T> &head, int carrier) {
+template <class T, int P, bool COMPACT>
+DEVICE void carry(const Params &params, Shared<T, P, COMPACT> &shared, const Head<T> &head, int carrier) {
     State<T> Z = {16 * carrier};
     for (int done = 0, chunk = head.chunks() - 1;; done++, chunk--) {
-        const Stage<T, P> &stage = shared.stages[done & (params.stages - 1)];
+        Stage<T, P> &stage = shared.stage(params, done);
         const Decays<float> &decays = shared.decays[done % 2];
-        InputGradient<T, P, 0> gradient = {shared, stage, done, Z.channel};
+        InputGradient<T, P, COMPACT, 0> gradient = {shared, stage, done, Z.channel};
+        Row<T, STATE> *z = shared.z(stage);
         float kappa = 0;
-        meet<BLOCK<P>>();
+        meet<WORKERS<P>>();
         gradient.from_later_chunks([&](int n) {
             const Square part = Z.rounded(n), r = left(stage.r, Z.channel, n);
-            put(shared.z, Z.channel, n, part);
+            if (!COMPACT)
+                put(z, Z.channel, n, part);
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 kappa = fmaf(Z.values[n / 2 + i], r.at<T>(i), kappa);
@@ -253,33 +298,43 @@ DEVICE void carry(const Params &params, Shared<T, P> &shared, const Head<T> &hea
         });
         kappa = warp_reduce(kappa, Sum());
         if (lane() == 0)
-            shared.terms[done % 2].kappa[carrier] = kappa;
-        meet<BLOCK<P>>();
+            shared.terms.early[done % 2].kappa[carrier] = kappa;
+        meet<WORKERS<P>>();
 
         gradient.finish(params.a, head, chunk);
-        if constexpr (constexpr int FIRST = InputGradient<T, P, 0>::TOKENS; FIRST < Q) {
-            InputGradient<T, P, FIRST> rest = {shared, stage, done, Z.channel};
-            rest.from_later_chunks([&](int n) { return left(shared.z, Z.channel, n); });
-            rest.finish(params.a, head, chunk);
+        if (COMPACT) {
+            ptx::barrier_sync(R_IS_READ, Z_THREADS<P>);
+#pragma unroll
+            for (int n = 0; n < STATE; n += 16)
+                put(z, Z.channel, n, Z.rounded(n));
+            ptx::barrier_arrive(Z_IS_WRITTEN, Z_THREADS<P>);
+            __syncwarp();
         }
+        InputGradient<T, P, COMPACT, Q / 2> rest = {shared, stage, done, Z.channel};
+        rest.from_later_chunks([&](int n) { return left(z, Z.channel, n); });
+        rest.finish(params.a, head, chunk);
         if (!chunk)
             break;
-        Z.carry(decays.lambda(), decays.e, stage.dy, stage.c);
-        if (params.stages == 1)
-            meet<BLOCK<P>>();
+        constexpr int UNROLL = COMPACT ? 1 : CARRY_UNROLL; // unrolled, the COMPACT kernel spills
+        Z.template carry<UNROLL>(decays.lambda(), decays.e, stage.dy, stage.c);
+        if (!shared.has_two_stages(params))
+            meet<WORKERS<P>>();
     }
-    meet<BLOCK<P>>();
+    meet<WORKERS<P>>();
 }
 
-template <class T, int P>
+template <class T, int P, bool COMPACT>
 __global__ void __launch_bounds__(BLOCK<P>, 1) mma_scan_gradients(const __grid_constant__ Params params) {
-    auto &shared = *ptx::dynamic_smem<Shared<T, P>>();
-    const Head<T> &head = params.sums.draw_walk<T>(params.a);
+    auto &shared = *ptx::dynamic_smem<Shared<T, P, COMPACT>>();
+    const Head<T> &head = shared.head;
+    params.sums.draw_walk(params.a, shared.head);
     const int warp = warp_number();
     if (warp < HELPERS)
         help(params, shared, head, warp);
-    else
+    else if (warp < HELPERS + CARRIERS<P>)
         carry(params, shared, head, warp - HELPERS);
+    else
+        take_turns(params, head);
 }
 
 } // namespace
@@ -287,15 +342,17 @@ __global__ void __launch_bounds__(BLOCK<P>, 1) mma_scan_gradients(const __grid_c
 int mma_backward(const Args &a, const Sums &sums) {
     return with_tiled_head(a, [&](auto type, auto width) {
         using T = decltype(type);
-        constexpr int both = sizeof(Shared<T, width>), one = both - sizeof(Stage<T, width>);
-        const int room = card.shared_bytes - 1024; // static shared memory, up to the dynamic part's alignment
-        if (one > room)
-            return NO_ROOM;
-        const Params params = {a, sums, scratch<T>(chunk_states_size(a)), both > room ? 1 : 2};
+        using Roomy = Shared<T, width, false>;
+        using Compact = Shared<T, width, true>;
+        static_assert(Compact::bytes(1) <= LEAST_SHARED_BYTES);
+        const int stages = Compact::bytes(2) <= card.shared_bytes ? 2 : 1;
+        const Params params = {a, sums, scratch<T>(chunk_states_size(a)), stages};
         if (!params.states || (a.sequences.longest > Q && mma_chunk_states(a, params.states) < 0))
             return -1;
-        return launch("scan's gradients", mma_scan_gradients<T, width>, walks_of(a), BLOCK<width>,
-                      both > room ? one : both, params);
+        const bool compact = Roomy::bytes(2) > card.shared_bytes;
+        return launch("scan's gradients",
+                      compact ? mma_scan_gradients<T, width, true> : mma_scan_gradients<T, width, false>, walks_of(a),
+                      BLOCK<width>, compact ? Compact::bytes(stages) : Roomy::bytes(2), params);
     });
 }
 

@@ -15,16 +15,16 @@ template <class T, int P, bool OUTPUTS> struct Shared {
         Row<T, STATE> b[Q], c[OUTPUTS ? Q : 1];
         Decays<float> decays;
     } stages[2];
-    Row<T, Q> mixing[OUTPUTS ? Q : 1]; // M, with each column times its step
+    std::conditional_t<OUTPUTS, Triangle, char> mixing; // M, with each column times its step
 };
 
-template <class T, class Stage> DEVICE void mix(Row<T, Q> *mixing, const Stage &stage, Strip strip) {
+template <class T, class Stage> DEVICE void mix(Triangle &mixing, const Stage &stage, Strip strip) {
     float x[1][16] = {};
     multiply_transposed(x, stage.c + strip.row, stage.b + strip.first);
 #pragma unroll
     for (int v = 0; v < 16; v++)
         x[0][v] *= stage.decays.L(strip.i(v), strip.j(v)) * stage.decays.step[strip.j(v)];
-    strip.write(mixing, x[0]);
+    strip.write<T>(mixing, x[0]);
 }
 
 template <class T, int P, bool OUTPUTS>
@@ -51,7 +51,7 @@ DEVICE void help(const Args &a, const Head<T> &head, int chunks, Shared<T, P, OU
         if constexpr (OUTPUTS) {
 #pragma unroll 1
             for (int strip = helper; helper != STEP_HELPER && strip < Strip::COUNT; strip += STEP_HELPER)
-                mix(shared.mixing, shared.stages[chunk % 2], Strip(strip));
+                mix<T>(shared.mixing, shared.stages[chunk % 2], Strip(strip));
             meet<BLOCK<P>>();
         }
     }
@@ -87,7 +87,7 @@ DEVICE void carry_outputs(const Args &a, const Head<T> &head, Shared<T, P, true>
             const Square x = right(stage.x, 16 * k, R.channel), skipped = left(stage.x, 16 * k, R.channel);
 #pragma unroll
             for (int band = k; band < BANDS; band++)
-                add_product<T>(y[band], 0, left(shared.mixing, 16 * band, 16 * k), x);
+                add_product<T>(y[band], 0, left(&shared.mixing, 16 * band, 16 * k), x);
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 y[k][i] = fmaf(head.skip, skipped.at<T>(i), y[k][i]);
@@ -125,9 +125,8 @@ template <bool OUTPUTS> int walk(const char *name, const Args &a, void *states) 
     return with_tiled_head(a, [&](auto type, auto width) {
         using T = decltype(type);
         constexpr int bytes = sizeof(Shared<T, width, OUTPUTS>);
-        return bytes > card.shared_bytes ? NO_ROOM
-                                         : launch(name, mma_scan<T, width, OUTPUTS>, walks_of(a), BLOCK<width>, bytes,
-                                                  a, static_cast<T *>(states));
+        static_assert(bytes <= LEAST_SHARED_BYTES);
+        return launch(name, mma_scan<T, width, OUTPUTS>, walks_of(a), BLOCK<width>, bytes, a, static_cast<T *>(states));
     });
 }
 

@@ -122,7 +122,8 @@ template <class T>
 __global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant__ Args a, float *states, Sums sums) {
     Shared &s = *ptx::dynamic_smem<Shared>();
     const Decays<double> &d = s.decays;
-    const Head<T> &head = sums.draw_walk<T>(a);
+    __shared__ Head<T> head;
+    sums.draw_walk(a, head);
     auto add = [&](int which, int token, int n, float value) {
         float *sum = sums.of(a, head.group, head.in_group, which)[token] + Sums::place(n);
         if (Sums::leads(head))
@@ -150,7 +151,7 @@ __global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant
         for_each(R && Z ? c.P : 0, c.N, [&](int p, int n) { kappa += R[p * c.N + n] * Z[p * c.N + n]; });
         __syncthreads();
         if (threadIdx.x == 0)
-            sums.report(head, done + 1);
+            sums.report(a, head, done + 1);
         sum_rows(s.direct, c.rows, c.P, [&](int j, int p) {
             const float x = c.X(j, p), dU = d.f[j] * c.over_state(c.B, j, Z, p) +
                                             sum_of(j, c.rows, [&](int i) { return s.M[i][j] * c.Y(i, p); });

@@ -1,12 +1,17 @@
 // Chooses the scan's kernels, and joins the sums that the backward walks leave.
+#include <stdio.h>
+
 #include "scan.cuh"
 
 namespace mamba {
 namespace {
 
+bool is_tiled(int head_size, int state_size) {
+    return (head_size | state_size) % PACK == 0 && head_size <= MAX_TILED_HEAD && state_size <= STATE;
+}
+
 bool suits_tensor_cores(const Args &a) {
-    return a.dtype != MG_F32 && (a.head_size | a.state_size) % PACK == 0 && a.head_size <= MAX_TILED_HEAD &&
-           a.state_size <= STATE && aligned(a.xbc, a.y, a.states);
+    return a.dtype != MG_F32 && is_tiled(a.head_size, a.state_size) && aligned(a.xbc, a.y, a.states);
 }
 
 // Replaces B and C by their gradients. A thread adds up the runs' sums for one square's columns of one token.
@@ -42,10 +47,21 @@ int join(const Args &a, const Sums &sums) {
 
 } // namespace
 
-int scan_forward(const Args *a) {
-    const int status = suits_tensor_cores(*a) ? mma_forward(*a) : NO_ROOM;
-    return status == NO_ROOM ? plain_forward(*a) : status;
+const char *why_slow_scan(mg_dtype dtype, int head_size, int state_size) {
+    static char sentence[320];
+    if (is_tiled(head_size, state_size))
+        return dtype == MG_F32 ? "Mamba's scan in float32 runs without tensor cores, which is many times slower. They "
+                                 "take --bf16 or --fp16"
+                               : nullptr;
+    snprintf(
+        sentence, sizeof sentence,
+        "Mamba's scan with a head size of %d and a state size of %d runs without tensor cores, which is many times "
+        "slower. They take %sa --mamba-head-dim up to %d and a --mamba-state-dim up to %d, both multiples of %d",
+        head_size, state_size, dtype == MG_F32 ? "--bf16 or --fp16, " : "", MAX_TILED_HEAD, STATE, PACK);
+    return sentence;
 }
+
+int scan_forward(const Args *a) { return suits_tensor_cores(*a) ? mma_forward(*a) : plain_forward(*a); }
 
 int scan_backward(const Args *a) {
     Sums sums = {int(mg_ceil_div(a->heads / a->groups, Sums::RUN)), int(mg_round_up(a->state_size, Sums::SQUARE))};
@@ -53,8 +69,7 @@ int scan_backward(const Args *a) {
         !(sums.of_heads = scratch<float>(3 * int64_t(walks_of(*a)))) || !(sums.ticket = new_counters(1 + walks_of(*a))))
         return -1;
     sums.progress = sums.ticket + 1;
-    const int status = suits_tensor_cores(*a) ? mma_backward(*a, sums) : NO_ROOM;
-    if ((status == NO_ROOM ? plain_backward(*a, sums) : status) < 0 || join(*a, sums) < 0)
+    if ((suits_tensor_cores(*a) ? mma_backward(*a, sums) : plain_backward(*a, sums)) < 0 || join(*a, sums) < 0)
         return -1;
     return add_shares({sums.of_heads, a->sequences.count, 3, a->heads, {a->d_step_bias, a->d_a_log, a->d_skip}});
 }

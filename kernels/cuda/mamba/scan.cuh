@@ -177,17 +177,16 @@ struct Sums {
         return {bc + ((group * runs + in_group / RUN) * 2 + which) * width, int64_t(a.groups) * runs * 2 * width};
     }
 
-    // The whole block calls it. In shared memory, the head takes no registers between its uses.
-    template <class T> DEVICE const Head<T> &draw_walk(const Args &a) const {
-        __shared__ Head<T> head;
+    // The whole block calls it. `head` is in shared memory, where it takes no registers between its uses.
+    template <class T> DEVICE void draw_walk(const Args &a, Head<T> &head) const {
         if (threadIdx.x == 0)
             head = Head<T>::of(a, atomicAdd(ticket, 1));
         __syncthreads();
-        return head;
     }
     // One thread calls these two, with a barrier between them and the block's additions.
-    template <class T> DEVICE void report(const Head<T> &head, int done) const {
-        store_release(progress + head.walk, done);
+    template <class T> DEVICE void report(const Args &a, const Head<T> &head, int done) const {
+        if (const int next = head.in_group + 1; next % RUN && next < a.heads / a.groups)
+            store_release(progress + head.walk, done);
     }
     template <class T> DEVICE void wait_for_turn(const Head<T> &head, int done) const {
         if (!leads(head))
@@ -198,9 +197,8 @@ struct Sums {
 int plain_forward(const Args &a);
 int plain_backward(const Args &a, const Sums &sums);
 
-// These need a 16-bit type, and heads and states of whole packs, up to these sizes. They return NO_ROOM on a card with
-// too little shared memory.
-constexpr int MAX_TILED_HEAD = 80, STATE = 128, NO_ROOM = 1;
+// These need a 16-bit type, and heads and states of whole packs, up to these sizes.
+constexpr int MAX_TILED_HEAD = 80, STATE = 128;
 int mma_forward(const Args &a);
 int mma_backward(const Args &a, const Sums &sums);
 // Fills an array of chunk_states_size() elements of a's type.
