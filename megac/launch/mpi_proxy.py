@@ -6,6 +6,7 @@ file, and imports nothing of megac's.
 
 import json
 import os
+import signal
 import socket
 import struct
 import sys
@@ -24,6 +25,8 @@ def is_same_user(connection: socket.socket) -> bool:
 
 
 def main(job: str) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):  # a scheduler sends them to every process
+        signal.signal(number, signal.SIG_IGN)
     env = os.environ
     variables = {name: value for name, value in env.items() if name.startswith(PREFIXES)}
     with socket.socket(socket.AF_UNIX) as rank, suppress(ConnectionError):

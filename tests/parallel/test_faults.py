@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.jobs import TINY, curve, train, words
-from support.ranks import eventually, is_alive, launch_command, needs_mpi, on_ranks
+from support.ranks import eventually, family_of, is_alive, launch_command, needs_mpi, on_ranks
 
 from megac import mpu
 from megac.launch.mpi import find_mpiexec
@@ -95,12 +95,13 @@ def two_rank_curve(*flags):
     return curve(train(*flags, base=JOB).history)
 
 
-@pytest.mark.parametrize("target", ["launcher", "rank"])
+@pytest.mark.parametrize("target", ["launcher", "rank", pytest.param("all", marks=pytest.mark.long)])
 def test_a_stop_signal_saves_one_step_on_all_ranks(tmp_path, target):
     """Pitfall 31."""
     job = start(tmp_path, "--exit-signal-handler --zero-stage 1", ranks=2, rank=1, fault="await SIGTERM", moment="step")
     eventually((tmp_path / "waiting").exists)
-    os.kill(job.pid if target == "launcher" else pids(tmp_path)[1], signal.SIGTERM)
+    for pid in {"launcher": [job.pid], "rank": [pids(tmp_path)[1]], "all": family_of(job.pid)}[target]:
+        os.kill(pid, signal.SIGTERM)
     assert ending(job, tmp_path) == (0, "")
     assert (tmp_path / "saved" / "latest_checkpointed_iteration.txt").read_text().strip() == "4"
     again, unbroken = on_ranks(2, resumed_and_unbroken, tmp_path)[0]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support.jobs import TINY, words
-from support.ranks import eventually, is_alive, needs_mpi, with_support
+from support.ranks import eventually, family_of, is_alive, needs_mpi, with_support
 from support.simulator import needs_gpu_ranks
 
 # Sums the ranks' numbers, says so, and then does what its flags say.
@@ -60,11 +60,6 @@ def launch(tmp_path):
     for job in jobs:
         with job:
             job.kill()
-
-
-def family_of(pid):
-    children = [int(word) for path in Path(f"/proc/{pid}/task").glob("*/children") for word in path.read_text().split()]
-    return [pid, *(member for child in children for member in family_of(child))]
 
 
 def listening_addresses(pids):

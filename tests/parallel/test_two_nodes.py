@@ -1,4 +1,4 @@
-"""Two network namespaces, joined by one virtual cable, serve as the nodes of a job that mpiexec starts."""
+"""Two network namespaces, joined by one virtual cable, serve as nodes. They share no subnet: each has a route."""
 
 import json
 import os
@@ -6,16 +6,18 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from support.jobs import TINY, train, words
-from support.ranks import needs_mpi
+from support.ranks import launch_command, needs_mpi, with_support
 
 from megac.launch.mpi import find_mpiexec
 
-pytestmark = [needs_mpi, pytest.mark.long]
+pytestmark = pytest.mark.long
 
-ADDRESSES = ("198.18.0.1", "198.18.0.2")  # reserved for tests, and reachable only inside the two namespaces
+ADDRESSES = ("198.18.0.1", "198.19.0.2")  # reserved for tests, and reachable only inside the two namespaces
 JOB = words(TINY, "--global-batch-size 8 --train-iters 6 --adam-eps 1e-2")
 
 
@@ -38,9 +40,11 @@ def nodes():
             ip("netns", "add", name)
         ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1])
         for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/30", "dev", "cable")
+            ip("-n", name, "address", "add", f"{address}/32", "dev", "cable")
             for device in ("lo", "cable"):
                 ip("-n", name, "link", "set", device, "up")
+        for name, other in zip(names, reversed(ADDRESSES), strict=True):
+            ip("-n", name, "route", "add", other, "dev", "cable")
         deadline = time.monotonic() + 30
         while any(link(name)["operstate"] != "UP" for name in names):
             assert time.monotonic() < deadline
@@ -51,6 +55,7 @@ def nodes():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
+@needs_mpi
 def test_two_nodes_train_as_one_process_does(nodes, tmp_path):
     """Pitfall 21: each node has an index cache of its own. The data ranks of each stage lie on different nodes."""
     remote_shell, rank = tmp_path / "remote-shell", tmp_path / "rank"
@@ -77,3 +82,47 @@ def test_two_nodes_train_as_one_process_does(nodes, tmp_path):
     assert all(any((tmp_path / f"cache-{node}").iterdir()) for node in nodes)
     gradients = 4 * sum(parameter.whole_size for parameter in model.parameters())
     assert link(nodes[1])["stats64"]["tx"]["bytes"] > len(on_nodes) * gradients
+
+
+# megac's own start-up, but for the two calls into the CUDA back end. NCCL makes an id without a GPU, and then listens
+# at the address in it.
+WITH_REAL_NCCL = """
+import ctypes, json, os, socket, struct, time
+from megac.parallel import nccl, rendezvous
+from megac.parallel.group import Group
+
+def new_world_id():
+    made = ctypes.create_string_buffer(128)
+    assert ctypes.CDLL("libnccl.so.2").ncclGetUniqueId(made) == 0
+    return made.raw
+
+def join_gpus(world_id, rank, *_):
+    address = socket.inet_ntoa(world_id[12:16]), *struct.unpack("!H", world_id[10:12])
+    if rank:
+        socket.create_connection(address, 30).close()
+        new_world_id()  # NCCL looks for its interface, as ncclCommInitRank does first
+    print(json.dumps({"id": world_id.hex(), "host": address[0]}), flush=True)
+    open(f"{rank}.done", "w").close()
+    while not os.path.exists("1.done"):
+        time.sleep(0.05)
+
+Group.new_world_id, Group.join_gpus = new_world_id, join_gpus
+nccl.connect(rendezvous.meeting_place(), 60)
+"""
+
+
+def test_real_nccls_id_crosses_a_routed_network(nodes, tmp_path):
+    folders = wheels.submodule_search_locations if (wheels := find_spec("nvidia")) else []
+    if not any(any(Path(folder).glob("*/lib/libnccl.so.2")) for folder in folders):
+        pytest.skip("needs NCCL's wheel")
+    (tmp_path / "script.py").write_text(WITH_REAL_NCCL)
+    launch = [*launch_command(1), "--nnodes", "2", "--master-addr", ADDRESSES[0], "--node-rank"]
+    commands = [["ip", "netns", "exec", node, *launch, str(number), "script.py"] for number, node in enumerate(nodes)]
+    jobs = [subprocess.Popen(command, cwd=tmp_path, env=with_support(), stdout=subprocess.PIPE) for command in commands]
+    try:
+        first, second = (json.loads(job.communicate(timeout=120)[0]) for job in jobs)
+    finally:
+        for job in jobs:
+            job.kill()
+    print(first, second, sep="\n")
+    assert first == second == {"id": first["id"], "host": ADDRESSES[0]}

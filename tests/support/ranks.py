@@ -33,6 +33,12 @@ def is_alive(pid):
         return False
 
 
+def family_of(pid):
+    """The process and all its descendants."""
+    children = [int(word) for path in Path(f"/proc/{pid}/task").glob("*/children") for word in path.read_text().split()]
+    return [pid, *(member for child in children for member in family_of(child))]
+
+
 def eventually(condition):
     deadline = time.monotonic() + 120
     while not condition():
