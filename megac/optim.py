@@ -39,6 +39,8 @@ class Optimizer(_C.Optimizer):
                 f"the optimizer got a {odd[0]}, expected modules or megac.nn.Parameters. It has no groups: "
                 "to exempt a parameter from weight decay, set its `decays` to False"
             )
+        for module in (module for part in parts if isinstance(part, Module) for module in part.modules()):
+            module._prepare_for_optimizer()
         self._homes = make_units(parts, zero_stage, "exp_avg_sq" in self.state_names)
         units = tuple(dict.fromkeys(unit for unit, _ in self._homes.values()))
         super().__init__(units, mpu.get_world_group(), *betas, eps)

@@ -1,6 +1,8 @@
 /* The layers' base type, and the functions that join layers: the residual sum, dropout and the loss. */
 #include "layer.h"
 
+#include "csrc/ops/activation.h"
+
 static int traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     for (int i = 0; i < MG_MAX_PARTS; i++)
@@ -112,7 +114,16 @@ static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *args, PyObject *k
     return MG_TENSOR_RESULT(linear_of(x, weight, bias));
 }
 
+static PyObject *activate(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x;
+    unsigned function, gate;
+    return PyArg_ParseTuple(args, "OII", &x, &function, &gate)
+               ? MG_TENSOR_RESULT(mg_activate(mg_py_tensor(x), function, gate))
+               : NULL;
+}
+
 PyMethodDef mg_layer_functions[] = {
+    {"activate", activate, METH_VARARGS, "activate(x, function, gate): an MLP's activation, by the MLP's numbers."},
     {"residual_add", MG_KEYWORDS(residual_add),
      "alpha * residual + dropout(branch, p), computed when first read: by the same kernel, if a norm's with_residual "
      "reads it. The mask is a function of the batch's tokens and of `site`."},

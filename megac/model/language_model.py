@@ -1,5 +1,6 @@
 """What GPT, GLM and the hybrids share: everything but the kinds of their layers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from megac import _C, mpu
@@ -10,7 +11,8 @@ from megac.masks import AttentionMask
 from megac.model.config import ModelConfig
 from megac.model.positions import rotary_of
 from megac.model.stack import Stack
-from megac.model.vocabulary import InputEmbedding, OutputLayer, gradient_shrink, table_of
+from megac.model.sublayers import sum_gradients_of
+from megac.model.vocabulary import InputEmbedding, OutputLayer, gradient_shrink, logits_from, losses_from, table_of
 from megac.nn import Module
 from megac.parallel.pipeline import Inlet
 from megac.tokenizer import Tokenizer
@@ -26,10 +28,10 @@ class LanguageModel(Module):
         self.config, self.pre_process, self.post_process = config, pre_process, post_process
         self.parallel_output = parallel_output
         self.tokenizer: Tokenizer | None = getattr(current_args(), "tokenizer", None)
-        tied, rotary = not config.untie_embeddings_and_output_weights, rotary_of(config)
+        tied, self._rotary = not config.untie_embeddings_and_output_weights, rotary_of(config)
         if pre_process or (post_process and tied):
             self.embedding = InputEmbedding(config, with_positions=pre_process)
-        self.decoder = Stack(config, lambda number: self.make_layer(number, rotary), post_process)
+        self.decoder = Stack(config, lambda number: self.make_layer(number, self._rotary), post_process)
         if post_process:
             weight = self.embedding.word_embeddings.weight if tied else table_of(config, config.init_method_std)
             self.output_layer = OutputLayer(config, weight)
@@ -37,6 +39,16 @@ class LanguageModel(Module):
 
     def make_layer(self, number: int, rotary: _C.Rotary | None) -> Module:
         raise NotImplementedError
+
+    def _prepare_for_optimizer(self) -> None:
+        """A parameter that was added later takes its path as its name, so that it starts alike on every layout."""
+        parameters = dict(self.named_parameters())
+        taken = {parameter.name for parameter in parameters.values()}
+        for path, parameter in parameters.items():
+            if parameter.name.startswith("#") and path not in taken:
+                parameter.name = path
+        if self.post_process and self.config.sequence_parallel:
+            sum_gradients_of(self.output_layer)
 
     def set_input_tensor(self, hidden: Tensor | None) -> None:
         """Gives a stage without the embedding its [tokens, hidden] input, for a caller with a schedule of its own."""
@@ -67,6 +79,13 @@ class LanguageModel(Module):
     def hidden_states(self, tokens: Any, batch: Batch) -> Tensor:
         """After this stage's layers, [tokens, hidden]."""
         return self.decoder(self._first_hidden(tokens, batch), batch)
+
+    def logits(self, hidden: Tensor, tokens: int, gathered: bool = True) -> Tensor:
+        """[tokens, vocabulary], or unless `gathered`, this tensor rank's part of the vocabulary."""
+        return logits_from(self.output_layer, hidden, tokens, self.config.classes, gathered)
+
+    def _output_modules(self) -> Iterable[Module]:
+        return self.output_layer.modules() if isinstance(self.output_layer, Module) else ()
 
     def _first_hidden(self, tokens: Any, batch: Batch) -> Tensor:
         splits = self.config.sequence_parallel
@@ -106,10 +125,11 @@ class LanguageModel(Module):
         if not self.post_process:
             return hidden
         if self.config.shrink_logit_embedding_gradient:
-            self.output_layer.grad_scale = gradient_shrink(self.config)
+            for head in (module for module in self._output_modules() if isinstance(module, OutputLayer)):
+                head.grad_scale = gradient_shrink(self.config)
         if labels is None:
-            return batch.unpack(self.output_layer.logits(hidden, batch.tokens, not self.parallel_output))
-        return batch.unpack(self.output_layer(hidden, batch.pack(labels), batch.tokens))
+            return batch.unpack(self.logits(hidden, batch.tokens, not self.parallel_output))
+        return batch.unpack(losses_from(self.output_layer, hidden, batch.pack(labels), self.config.classes))
 
 
 def _cut(x: Any, columns: int) -> Any:

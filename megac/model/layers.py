@@ -1,11 +1,14 @@
 """Attention, the MLP and the layer made of the two. Each maps (hidden [tokens, h], batch) to hidden states."""
 
 import math
+from typing import Any
 
 from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.model.config import ACTIVATIONS, GATES, ModelConfig
+from megac.model.sublayers import can_fuse, project, sum_gradients_of, without_padding
 from megac.nn import LayerNorm, Module, RMSNorm, Split, init
+from megac.nn.module import runs_as
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 # A dropout's mask is keyed by its site: one of these, plus SITES times the layer's global number.
@@ -17,6 +20,11 @@ def norm_of(config: ModelConfig, size: int | None = None) -> LayerNorm:
     kind = RMSNorm if config.normalization == "RMSNorm" else LayerNorm
     size = size or config.hidden_size
     return kind(size, config.norm_epsilon, dtype=config.params_dtype, zero_centered=config.apply_layernorm_1p)
+
+
+def norm_and_input(norm: LayerNorm, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """(norm(hidden), hidden). A built-in norm also computes the residual sum that `hidden` may still be."""
+    return norm.with_residual(hidden) if runs_as(norm, LayerNorm) else (norm(hidden), hidden)
 
 
 def residual_std(config: ModelConfig) -> float:
@@ -57,13 +65,43 @@ class SelfAttention(_C.Attention, Module):
             heads * size, hidden, config.add_bias_linear, config=config, init_method=fill
         )
         if config.qk_layernorm:
-            self.q_layernorm, self.k_layernorm = norms = norm_of(config, size), norm_of(config, size)
-            for parameter in (parameter for norm in norms for parameter in norm.parameters()):
-                parameter.partial = True
+            self.q_layernorm, self.k_layernorm = norm_of(config, size), norm_of(config, size)
+            sum_gradients_of(self.q_layernorm, self.k_layernorm)
         self.groups = max(groups // ranks.size, 1)
         self.heads_per_group = heads // ranks.size // self.groups
         self.head_size, self.first_head, self.rotary = size, ranks.rank * heads // ranks.size, rotary
         self.dropout, self.site = config.attention_dropout, number * SITES + PROBABILITIES_SITE
+
+    def _prepare_for_optimizer(self) -> None:
+        sum_gradients_of(self.q_layernorm, self.k_layernorm)
+
+    def _can_fuse_norms(self) -> bool:
+        """One kernel serves both, so they must be alike."""
+        q, k = self.q_layernorm, self.k_layernorm
+        if q is None or k is None:
+            return q is k
+        if not (runs_as(q, LayerNorm) and runs_as(k, LayerNorm)):
+            return False
+        return (q.rms, q.eps, q.gain_offset, q.bias is None) == (k.rms, k.eps, k.gain_offset, k.bias is None)
+
+    def _norm_heads(self, qkv: Tensor) -> Tensor:
+        """Each norm gets [tokens, heads, head_size]."""
+        tokens, groups, size = len(qkv), self.groups, self.head_size
+        heads = qkv.view(tokens, groups, self.heads_per_group + 2, size)
+        parts = [heads[:, :, :-2], heads[:, :, -2:-1], heads[:, :, -1:]]
+        norms: tuple[Any, Any] = self.q_layernorm, self.k_layernorm
+        for i, norm in enumerate(norms):
+            if norm is not None:
+                parts[i] = norm(parts[i].view(tokens, groups * parts[i].size(2), size)).view(parts[i].shape)
+        return _C.cat(parts, 2).view(qkv.shape)
+
+    def forward(self, x: Tensor, batch: Batch, /) -> Tensor:
+        if can_fuse(self.linear_qkv, self.linear_proj) and self._can_fuse_norms():
+            return super().forward(x, batch)
+        qkv = without_padding(project(self.linear_qkv, x, batch), batch.tokens)
+        if self.q_layernorm is not None or self.k_layernorm is not None:
+            qkv = self._norm_heads(qkv)
+        return project(self.linear_proj, self._attend(qkv, batch), batch)
 
 
 class MLP(_C.MLP, Module):
@@ -79,6 +117,13 @@ class MLP(_C.MLP, Module):
         self.linear_fc2 = RowParallelLinear(width, hidden, bias, config=config, init_method=second)
         self.activation, self.gate = ACTIVATIONS.index(config.activation), GATES.index(config.gate)
 
+    def forward(self, x: Tensor, batch: Batch | None = None, /) -> Tensor:
+        if can_fuse(self.linear_fc1, self.linear_fc2):
+            return super().forward(x, batch)
+        inner = project(self.linear_fc1, x, batch)
+        inner = inner if batch is None else without_padding(inner, batch.tokens)
+        return project(self.linear_fc2, _C.activate(inner, self.activation, self.gate), batch)
+
 
 class ResidualLayer(Module):
     """The base of the layers in a stack. `number` counts through the whole model."""
@@ -91,7 +136,7 @@ class ResidualLayer(Module):
 
     def add_branch(self, norm: LayerNorm, branch: Module, site: int, hidden: Tensor, batch: Batch) -> Tensor:
         """hidden + dropout(branch(norm(hidden))). The sum is left for the next norm's kernel to compute."""
-        normed, hidden = norm.with_residual(hidden)
+        normed, hidden = norm_and_input(norm, hidden)
         residual, p = normed if self.carries_norm else hidden, self.dropout if self.training else 0.0
         return _C.residual_add(residual, branch(normed, batch), p, batch, self.number * SITES + site, self.alpha)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.model.config import ModelConfig
-from megac.model.layers import norm_of
+from megac.model.layers import norm_and_input, norm_of
 from megac.nn import Module, ModuleList
 from megac.parallel.kinds import Crossing
 from megac.parallel.stages import stage_sizes
@@ -62,4 +62,4 @@ class Stack(Module):
         for run in self._recomputed_runs():
             hidden, done = self._recompute(self.layers[run], hidden, batch), run.stop
         hidden = _run(self.layers[done:], hidden, batch)
-        return hidden if self.final_layernorm is None else self.final_layernorm.with_residual(hidden)[0]
+        return hidden if self.final_layernorm is None else norm_and_input(self.final_layernorm, hidden)[0]

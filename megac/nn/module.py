@@ -16,6 +16,10 @@ from megac.nn.parameter import Parameter
 
 T = TypeVar("T")
 
+_COMPUTING = ("__call__", "forward", "add_branch", "describe", "hidden_states", "logits")
+# megac's own classes, each with the methods that decide what it computes, as they were before any patch.
+BUILT_IN: dict[type, dict[str, Any]] = {}
+
 
 @cache
 def _members_in_c(bases: tuple[type, ...]) -> tuple[str, ...]:
@@ -31,6 +35,11 @@ class Module:
     is_unit = False  # its parameters share flat buffers, and ZeRO-3 gathers them around its call
     splits_tokens = False  # inside it each tensor rank sees a slice of the tokens
     around_call: Callable[..., Any] | None = None  # if set, called with `forward` and its arguments
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__module__.startswith(("megac.nn.", "megac.model.", "megac.tensor_parallel")):
+            BUILT_IN[cls] = {name: getattr(cls, name) for name in _COMPUTING if hasattr(cls, name)}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
@@ -82,6 +91,9 @@ class Module:
         for name, parameter in self.named_parameters():
             parameter.name = name
             parameter.decays &= not name.endswith(".bias")
+
+    def _prepare_for_optimizer(self) -> None:
+        """Completes the descriptions of parameters that were added after the constructor."""
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = False) -> None:
         """Keeps a constant. What a checkpoint is to hold must be a Parameter, with requires_grad=False if need be."""
@@ -173,6 +185,16 @@ class Module:
         types = " and ".join(sorted({parameter.stored_dtype.name for parameter in parameters}))
         count = sum(parameter.whole_size for parameter in parameters)
         return self._outline() + (f" with {count:,} parameters in {types}" if parameters else "")
+
+
+def runs_as(module: object, kind: type[Module]) -> bool:
+    """Whether calling `module` runs the `forward` of megac's class `kind`, with no override or patch in between."""
+    methods = BUILT_IN[kind]
+    return (
+        isinstance(module, kind)
+        and type(module).__call__ is methods["__call__"]
+        and module.forward == methods["forward"].__get__(module)
+    )
 
 
 def _join(path: str, name: str) -> str:
