@@ -27,7 +27,7 @@ def enable_grad() -> Any:
 
 
 class FunctionContext:
-    """Carries whatever `forward` sets on it over to `backward`."""
+    """Carries whatever `forward` sets on it over to `backward`. A tensor among that must not be written to between."""
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
@@ -35,6 +35,19 @@ class FunctionContext:
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
+
+
+class _Guard:
+    """Keeps the tensors of a context as they were when `forward` returned."""
+
+    def __init__(self, ctx: FunctionContext) -> None:
+        tensors = [value for value in (*ctx.saved_tensors, *vars(ctx).values()) if isinstance(value, Tensor)]
+        self._saved = {id(tensor): (_C.save_tensor(tensor), tensor) for tensor in tensors}
+
+    def restore(self, ctx: FunctionContext, op: str) -> None:
+        tensors = {key: _C.restore_tensor(*saved, op) for key, saved in self._saved.items()}
+        ctx.saved_tensors = tuple(tensors.get(id(value), value) for value in ctx.saved_tensors)
+        vars(ctx).update({name: tensors[id(value)] for name, value in vars(ctx).items() if id(value) in tensors})
 
 
 class Function:
@@ -58,8 +71,10 @@ class Function:
             return result
         outputs = result if isinstance(result, tuple | list) else (result,)
         forms = [(out.shape, 0, out.dtype, out.device) if isinstance(out, Tensor) else None for out in outputs]
+        guard = _Guard(ctx)
 
         def backward(*grads: Tensor | None) -> Any:
+            guard.restore(ctx, cls.__name__)
             pairs = zip(grads, forms, strict=True)
             return cls.backward(ctx, *(_C.full(*form) if grad is None and form else grad for grad, form in pairs))
 

@@ -7,6 +7,7 @@ from megac import _C, mpu
 from megac._C import Tensor
 from megac.nn import Module, Parameter
 from megac.nn.parameter import STATES
+from megac.optim_checks import Checks, named_parameters
 from megac.parallel.sharding import make_units
 
 
@@ -45,18 +46,22 @@ class Optimizer(_C.Optimizer):
         units = tuple(dict.fromkeys(unit for unit, _ in self._homes.values()))
         super().__init__(units, mpu.get_world_group(), *betas, eps)
         self.lr, self.weight_decay, self.clip_grad = lr, weight_decay, clip_grad
-        found = (p for part in parts for p in (part.parameters() if isinstance(part, Module) else [part]))
-        self.parameters = list({id(p): p for p in found if id(p) in self._homes}.values())
+        self.parameters = list({id(p): p for _, p in named_parameters(parts) if id(p) in self._homes}.values())
+        self._checks = Checks(parts, self._homes)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Either way, the next gradient overwrites the last."""
+        """The next gradient overwrites the last. Until then a `grad` is None, or else zeros."""
         super().zero_grad()
+        for parameter in () if set_to_none else self.parameters:
+            if not parameter.home:
+                parameter.grad = 0
 
     def step(self, grad_scale: Tensor | float = 1.0) -> float:
         """Updates by the gradients times `grad_scale`. Returns their norm, and changes nothing unless it is finite."""
         for name in ("lr", "weight_decay", "clip_grad"):
             if not 0 <= (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"the optimizer's {name} is {value}, expected a number, 0 or more")
+        self._checks.before_step(lambda parameter: self.read(parameter, "grad"))
         return self.update(self.lr, self.weight_decay, self.clip_grad, grad_scale)
 
     def __repr__(self) -> str:

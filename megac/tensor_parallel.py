@@ -14,6 +14,7 @@ from megac.mpu import broadcast_data
 from megac.nn import Module, Parameter, Split, init
 from megac.parallel.kinds import Crossing
 from megac.random import manual_seed as model_parallel_cuda_manual_seed
+from megac.recomputation import recompute
 
 __all__ = [
     "ColumnParallelLinear",
@@ -171,8 +172,11 @@ def get_cuda_rng_tracker() -> _RngTracker:
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, keeping only the arguments, and running it again with the same dropout in the backward pass.
+    """`function(*args)`, keeping only the arguments, and running it again in the backward pass.
+
+    The second run has the same dropout, and the modules that it calls have the attributes that they had, their mode
+    among them. If it gives another result all the same, the backward pass raises RuntimeError.
 
     A bool before the arguments is Megatron's `distribute_saved_activations`, and is not passed on.
     """
-    return _C.checkpoint(function, args[1:] if args and isinstance(args[0], bool) else args)
+    return recompute(function, args[1:] if args and isinstance(args[0], bool) else args)

@@ -4,7 +4,7 @@
 #include <string.h>
 
 static _Thread_local bool grad_disabled;
-static _Thread_local mg_node *queue; /* the running pass's nodes that have a gradient, newest first */
+static _Thread_local mg_node *queue; /* the running pass's nodes that have a gradient: a skew heap, newest on top */
 static uint64_t nodes_made;
 mg_watcher mg_pass_watcher;
 
@@ -59,6 +59,7 @@ static void spend(mg_node *node) {
     if (node->spent)
         return;
     node->spent = true;
+    mg_hold(&node->shown, NULL);
     for (int i = 0; i < node->n_out; i++)
         mg_hold(&node->grad[i], NULL);
     for (int i = 0; i < MG_MAX_SAVED; i++)
@@ -104,8 +105,7 @@ mg_tensor *mg_record(mg_tensor *out, const mg_op *op) {
     for (int i = 0; out && i < MG_MAX_SAVED; i++) {
         if (!op->saved[i])
             continue;
-        node->saved[i] = mg_retain(mg_detach(op->saved[i])); /* detached, or a saved output would hold its own node */
-        node->saved_version[i] = op->saved[i]->storage->version;
+        node->saved[i] = mg_retain(mg_save(op->saved[i], &node->saved_version[i]));
         if (!node->saved[i])
             out = NULL;
     }
@@ -144,44 +144,66 @@ static mg_tensor *ready(mg_tensor **grad, bool *stale, const mg_edge *edge, bool
     return *grad;
 }
 
+static mg_tensor *ready_leaf(const mg_edge *edge, bool *fresh) {
+    mg_node *leaf = edge->node;
+    return mg_end_alias(&leaf->shown) < 0 ? NULL : ready(&leaf->grad[0], &leaf->stale, edge, fresh);
+}
+
 mg_tensor *mg_leaf_grad(mg_tensor *t) {
     const mg_edge edge = edge_to(t);
-    return ready(&t->node->grad[0], &t->node->stale, &edge, NULL);
+    return t->node->grad[0] && !t->node->stale ? t->node->grad[0] : ready_leaf(&edge, NULL);
+}
+
+mg_tensor *mg_show_leaf_grad(mg_tensor *t) {
+    mg_tensor *grad = mg_leaf_grad(t);
+    if (grad && !t->node->shown)
+        t->node->shown = mg_retain(mg_new_alias(grad));
+    return grad ? mg_detach(t->node->shown) : NULL;
 }
 
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh) {
     mg_edge *edge = &node->in[input];
     if (edge->node && !edge->node->backward)
-        return ready(&edge->node->grad[0], &edge->node->stale, edge, fresh);
+        return ready_leaf(edge, fresh);
     bool stale = false;
     return ready(&edge->buffer, &stale, edge, fresh);
 }
 
+static mg_node *merged(mg_node *a, mg_node *b) {
+    mg_node *top = NULL, **link = &top;
+    while (a && b) {
+        mg_node *newer = a->order > b->order ? a : b;
+        b = newer == a ? b : a;
+        a = newer->right;
+        newer->right = newer->left;
+        *link = newer;
+        link = &newer->left;
+    }
+    *link = a ? a : b;
+    return top;
+}
+
 static void enqueue(mg_node *node) {
-    if (node->queued)
+    if (node->thread)
         return;
-    mg_node **link = &queue;
-    while (*link && (*link)->order > node->order)
-        link = &(*link)->next;
-    node->next = *link;
-    node->queued = true;
+    node->thread = &queue;
     node->refs++;
-    *link = node;
+    queue = merged(queue, node);
 }
 
 static int deliver(const mg_edge *edge, mg_tensor *grad) {
     mg_node *node = edge->node;
     if (!grad || !node)
         return grad ? 0 : -1;
-    if (node->spent)
+    if (node->spent || node->running || (node->thread && node->thread != &queue))
         return mg_refuse(MG_ESTATE, "backward has already run through this %s, which freed it; run forward again",
                          node->name);
     if (!(grad = mg_to_device(mg_window(grad, 0, edge->shape), edge->device)))
         return -1;
     mg_tensor **sum = &node->grad[edge->slot];
     if (!node->backward) {
-        bool fresh;
-        mg_tensor *own = ready(sum, &node->stale, edge, &fresh);
+        bool fresh = false;
+        mg_tensor *own = ready_leaf(edge, &fresh);
         return fresh ? mg_copy_into(own, grad) : mg_add_into(own, grad);
     }
     mg_tensor *total = *sum ? mg_writable(*sum) : mg_as_dtype(grad, edge->dtype);
@@ -194,7 +216,19 @@ static int deliver(const mg_edge *edge, mg_tensor *grad) {
 
 int mg_send(mg_node *node, int input, mg_tensor *grad) { return deliver(&node->in[input], grad); }
 
+static int pass_on(mg_node *node) { return mg_send(node, 0, node->grad[0]); }
+
+/* A unit makes room for its leaves' gradients when a node feeds them, so a leaf cannot be seeded directly. */
+static mg_tensor *behind_a_node(mg_tensor *leaf) {
+    const bool was_enabled = mg_set_grad_enabled(true);
+    mg_tensor *t = mg_record(mg_detach(leaf), &(mg_op){"parameter", pass_on, {leaf}});
+    mg_set_grad_enabled(was_enabled);
+    return t;
+}
+
 int mg_seed(mg_tensor *t, mg_tensor *grad) {
+    if (t && t->node && t->node->keeper)
+        t = behind_a_node(t);
     if (!t || !grad)
         return -1;
     if (!mg_same_shape(t->shape, grad->shape))
@@ -208,8 +242,8 @@ static int run(mg_node *node) {
     if (mg_pass_watcher.before_node && mg_pass_watcher.before_node(node) < 0)
         return -1;
     for (int i = 0; i < MG_MAX_SAVED; i++)
-        if (node->saved[i] && node->saved[i]->storage->version != node->saved_version[i])
-            return mg_refuse(MG_ESTATE, "backward: a tensor that %s saved has been changed in place", node->name);
+        if (node->saved[i] && mg_check_saved(node->name, node->saved[i], node->saved_version[i]) < 0)
+            return -1;
     const mg_scope scope = mg_open_scope();
     int status = node->backward(node);
     for (int i = 0; status == 0 && i < node->n_in; i++)
@@ -228,7 +262,8 @@ int mg_backward(mg_tensor *t, mg_tensor *grad, int (*poll)(void)) {
     int status = mg_seed(t, grad);
     while (queue) {
         mg_node *node = queue;
-        queue = node->next;
+        queue = merged(node->left, node->right);
+        node->running = true;
         if (status == 0)
             status = run(node) < 0 ? -1 : poll();
         spend(node);

@@ -1,7 +1,7 @@
 /* Reverse-mode differentiation. Nodes run newest first, so gradients always add up in one order.
  * A node holds its inputs' nodes but not their values; what its backward pass reads, it saves. */
 #pragma once
-#include "copy.h"
+#include "aliases.h"
 
 enum { MG_MAX_OP_INPUTS = 8, MG_MAX_SAVED = 12 };
 
@@ -27,12 +27,15 @@ struct mg_node {
     void *attrs;
     void (*drop_attrs)(void *attrs); /* optional; called once, when the node has run or dies */
 
-    bool stale;   /* a leaf's gradient counts as zero, and the next one overwrites it */
-    void *keeper; /* the unit that holds a leaf's gradient */
+    bool stale;       /* a leaf's gradient counts as zero, and the next one overwrites it */
+    void *keeper;     /* the unit that holds a leaf's gradient */
+    mg_tensor *shown; /* the alias of a leaf's gradient that users get; ended before the gradient changes */
 
     uint64_t order, saved_version[MG_MAX_SAVED];
-    bool queued, spent;
-    mg_node *next;
+    const void *thread; /* in whose queue it is */
+    bool running, spent;
+    mg_node *left, *right; /* in the queue */
+    mg_node *next;         /* among the dead */
 };
 
 /* Whether this thread records. The setter returns the previous mode. */
@@ -66,6 +69,8 @@ int mg_set_requires_grad(mg_tensor *t, bool requires_grad);
 static inline mg_node *mg_leaf_of(const mg_tensor *t) { return t->node && !t->node->backward ? t->node : NULL; }
 /* A leaf's gradient, zeroed if stale and made if missing. */
 mg_tensor *mg_leaf_grad(mg_tensor *t);
+/* The same for a user, who may write to it until the gradient next changes, and from then on keeps the old values. */
+mg_tensor *mg_show_leaf_grad(mg_tensor *t);
 
 /* ---- Backward ---- */
 

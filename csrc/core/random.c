@@ -2,7 +2,8 @@
 
 #include <inttypes.h>
 
-mg_random_state mg_random = {.seed = 1234};
+mg_random_state mg_process_random = {.seed = 1234};
+_Thread_local mg_random_state *mg_thread_random;
 
 uint64_t mg_step_key(void) { return mg_fold(mg_fold(0, mg_random.seed), mg_random.step); }
 uint64_t mg_next_key(void) { return mg_fold(mg_fold(~mg_step_key(), mg_random.sample), mg_random.draws++); }

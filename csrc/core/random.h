@@ -7,7 +7,9 @@ typedef struct {
     uint64_t sample; /* the next batch's first sample, counted within the step; each batch moves it on */
     uint64_t draws;  /* counts the requests that come with no coordinates of their own */
 } mg_random_state;
-extern mg_random_state mg_random;
+extern mg_random_state mg_process_random;
+extern _Thread_local mg_random_state *mg_thread_random; /* if set, this thread uses it instead */
+#define mg_random (*(mg_thread_random ? mg_thread_random : &mg_process_random))
 
 uint64_t mg_step_key(void);
 uint64_t mg_next_key(void);

@@ -57,10 +57,17 @@ static void release_storage(mg_storage *storage) {
     free(storage);
 }
 
+static void leave_storage(mg_tensor *t) {
+    if (t->is_saved && !--t->storage->saves)
+        mg_hold(&t->storage->before_sharing, NULL);
+    t->is_saved = false;
+    release_storage(t->storage);
+}
+
 void mg_release(mg_tensor *t) {
     if (!t || --t->refs)
         return;
-    release_storage(t->storage);
+    leave_storage(t);
     mg_release_node(t->node);
     free(t);
 }
@@ -96,7 +103,7 @@ mg_tensor *mg_empty(mg_device *device, mg_dtype dtype, mg_shape shape) {
         free(storage);
         return NULL;
     }
-    *storage = (mg_storage){.refs = 1, .device = device, .block = block};
+    *storage = (mg_storage){.refs = 1, .device = device, .block = block, .elements = mg_count(shape)};
     *t = (mg_tensor){.refs = 1, .dtype = dtype, .shape = shape, .storage = storage};
     return mg_scoped(t);
 }
@@ -130,7 +137,7 @@ mg_tensor *mg_detach(const mg_tensor *t) { return t ? mg_window(t, 0, t->shape) 
 
 void mg_rehome(mg_tensor *t, const mg_tensor *home) {
     home->storage->refs++;
-    release_storage(t->storage);
+    leave_storage(t);
     t->storage = home->storage;
     t->offset = home->offset;
 }

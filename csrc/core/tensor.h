@@ -19,7 +19,13 @@ typedef struct {
     mg_block *block;  /* NULL while ZeRO-3 has given the memory up */
     void *keeper;     /* the unit whose weights these are */
     uint64_t version; /* counts writes by users, so that backward can refuse a saved tensor that has changed */
-    void (*give_back)(mg_block *block); /* set if the memory is another library's */
+    void (*give_back)(mg_block *block); /* set if the memory is not the allocator's */
+
+    /* See aliases.h. */
+    int64_t elements;
+    int saves;                        /* how many of its tensors are saved for a backward pass */
+    bool is_shared;                   /* another library has, or once had, its address */
+    struct mg_tensor *before_sharing; /* the values that were saved by then */
 } mg_storage;
 
 typedef struct mg_node mg_node;
@@ -31,6 +37,7 @@ typedef struct mg_tensor {
     int64_t offset; /* in bytes */
     mg_node *node;  /* what made it, or its leaf; NULL if it needs no gradient */
     int slot;       /* which of the node's outputs it is */
+    bool is_saved;  /* it counts among its storage's `saves` */
 } mg_tensor;
 
 typedef size_t mg_scope;
@@ -68,7 +75,7 @@ static inline void *mg_data_at(const mg_tensor *t, int64_t element) {
 }
 /* Nothing else can see its memory, so its holder may overwrite it. */
 static inline bool mg_is_unique(const mg_tensor *t) {
-    return t->refs == 1 && t->storage->refs == 1 && !t->storage->give_back;
+    return t->refs == 1 && t->storage->refs == 1 && !t->storage->give_back && !t->storage->is_shared;
 }
 
 int64_t mg_count(mg_shape shape);

@@ -24,6 +24,14 @@ static int settle(mg_unit *unit) {
     return 0;
 }
 
+/* Before the buffer changes, whoever holds one of its gradients gets a copy. */
+static int end_aliases(mg_unit *unit) {
+    for (int i = 0; i < unit->n_slots; i++)
+        if (unit->slots[i].leaf->keeper == unit && mg_end_alias(&unit->slots[i].leaf->shown) < 0)
+            return -1;
+    return 0;
+}
+
 static mg_tensor *own_shard(const mg_unit *unit) {
     return mg_window(unit->grads, unit->shard.first, MG_SHAPE(unit->shard.end - unit->shard.first));
 }
@@ -62,7 +70,7 @@ static void mark_stale(mg_unit *unit) {
 }
 
 static int start_sum(mg_unit *unit) {
-    if (settle(unit) < 0)
+    if (settle(unit) < 0 || end_aliases(unit) < 0)
         return -1;
     unit->is_reduced = true;
     if (!unit->stage)
@@ -81,7 +89,8 @@ static int start_sum(mg_unit *unit) {
  */
 static int undo_sum(mg_unit *unit) {
     unit->is_reduced = false;
-    if (mg_finish(&unit->reducing) < 0 || mg_fill(mg_window(unit->grads, 0, MG_SHAPE(unit->shard.first)), 0) < 0)
+    if (mg_finish(&unit->reducing) < 0 || end_aliases(unit) < 0 ||
+        mg_fill(mg_window(unit->grads, 0, MG_SHAPE(unit->shard.first)), 0) < 0)
         return -1;
     return mg_fill(mg_window(unit->grads, unit->shard.end, MG_SHAPE(unit->size - unit->shard.end)), 0);
 }
@@ -197,15 +206,26 @@ int mg_forget_gradients(mg_unit *unit) {
     return mg_finish(&unit->reducing) < 0 || (unit->stage >= 2 && point_leaves(unit, NULL) < 0) ? -1 : 0;
 }
 
+int mg_expose_gradients(mg_unit *unit, bool clears) {
+    if (unit && (unit->stage >= 2 || (unit->stage && unit->is_reduced && !clears)))
+        return mg_refuse(MG_ESTATE,
+                         "under ZeRO-%d a rank has only a shard of this gradient: use the optimizer's "
+                         "read(parameter, \"grad\") and zero_grad()",
+                         unit->stage);
+    return unit ? mg_finish(&unit->reducing) : 0;
+}
+
 int mg_start_summing(mg_unit *unit) {
-    if (!unit->data)
-        return settle(unit);
-    return unit->stage >= 2 || unit->is_reduced ? 0 : start_sum(unit);
+    if (unit->stage >= 2)
+        return 0;
+    return !unit->data || unit->is_reduced ? settle(unit) : start_sum(unit);
 }
 
 int mg_finish_summing(mg_unit *unit) {
     if (mg_finish(&unit->reducing) < 0 ||
         (unit->stage >= 2 && !unit->has_kept_grads && mg_fill(unit->kept_grads, 0) < 0))
+        return -1;
+    if (!unit->is_finished && unit->n_summed && end_aliases(unit) < 0)
         return -1;
     for (int i = 0; !unit->is_finished && i < unit->n_summed; i++)
         if (!mg_sum_in_place(unit->summed[i].group, mg_kept_part(unit, unit->kept_grads, unit->summed[i])))

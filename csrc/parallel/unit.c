@@ -31,6 +31,8 @@ static bool fits(const mg_unit *unit, mg_span span) {
     return span.first >= 0 && span.first % 8 == 0 && span.first <= span.end && span.end <= unit->size;
 }
 
+static bool brings_gradient(const mg_node *leaf) { return !leaf->keeper && leaf->grad[0] && !leaf->stale; }
+
 static int check_layout(const mg_unit *unit) {
     bool valid = unit->n_slots > 0 && unit->stage >= 0 && unit->stage <= 3 &&
                  fits(unit, (mg_span){unit->decayed, unit->size}) &&
@@ -41,6 +43,11 @@ static int check_layout(const mg_unit *unit) {
         mg_tensor *parameter = unit->slots[i].parameter;
         if (!mg_leaf_of(parameter))
             return mg_refuse(MG_EVALUE, "optimizer: a parameter must be a leaf that requires a gradient");
+        if (unit->stage >= 2 && brings_gradient(parameter->node))
+            return mg_refuse(MG_ESTATE,
+                             "optimizer: ZeRO-%d cannot take over a gradient from before it was made; call "
+                             "the model's zero_grad first",
+                             unit->stage);
         if (mg_expect("optimizer", "a parameter", parameter, parameter->shape, unit->slots[0].parameter) < 0)
             return -1;
         valid &= fits(unit, span_of(&unit->slots[i]));
@@ -86,8 +93,12 @@ int mg_fill_unit(mg_unit *unit, int moments) {
         mg_tensor *grad = mg_window(unit->grads, slot.first, slot.parameter->shape);
         if (!home || (unit->grads && !grad))
             return -1;
+        mg_node *leaf = slot.parameter->node;
+        if (mg_end_alias(&leaf->shown) < 0 || (brings_gradient(leaf) && mg_copy_into(grad, leaf->grad[0]) < 0))
+            return -1;
         mg_rehome(slot.parameter, home);
-        mg_node *leaf = unit->slots[i].leaf = slot.parameter->node;
+        unit->slots[i].leaf = leaf;
+        leaf->stale = !brings_gradient(leaf);
         leaf->refs++;
         leaf->keeper = unit;
         mg_hold(&leaf->grad[0], grad);
@@ -120,6 +131,13 @@ void mg_clear_unit(mg_unit *unit) {
     free(unit->counted);
     free(unit->summed);
     *unit = (mg_unit){0};
+}
+
+void mg_unfreeze_in_unit(mg_tensor *t) {
+    const mg_unit *unit = t->storage->keeper;
+    for (int i = 0; unit && !t->node && i < unit->n_slots; i++)
+        if (unit->slots[i].parameter == t)
+            mg_attach(t, unit->slots[i].leaf, 0);
 }
 
 /* A master value that still rounds to its weight keeps its finer bits. */

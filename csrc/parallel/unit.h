@@ -44,10 +44,14 @@ typedef struct mg_unit {
 
 /* ---- unit.c ---- */
 
-/* Moves the parameters, which must be leaves, into the unit. They keep their values, and lose their gradients. */
+/* Moves the parameters, which must be leaves, into the unit. They keep their values, and their gradients unless
+ * those are another unit's. */
 int mg_fill_unit(mg_unit *unit, int moments);
 /* Also frees the three arrays of the layout. */
 void mg_clear_unit(mg_unit *unit);
+
+/* Makes a frozen parameter the leaf again that its unit knows. Does nothing to any other tensor. */
+void mg_unfreeze_in_unit(mg_tensor *t);
 
 /* What this rank keeps of a span, as a window on a tensor that covers `kept`. It may be empty. */
 mg_tensor *mg_kept_part(const mg_unit *unit, const mg_tensor *kept, mg_span span);
@@ -73,6 +77,8 @@ void mg_stop_following(mg_unit *unit);
 
 /* Gradients are not cleared here: the next backward pass overwrites them, and summing clears those that it did not. */
 int mg_forget_gradients(mg_unit *unit);
+/* Call before a user reads or writes a leaf's gradient, or with `clears`, drops it. The unit may be NULL. */
+int mg_expose_gradients(mg_unit *unit, bool clears);
 /* After these two, kept_grads holds the whole sums. Every rank calls them for its units in one order. */
 int mg_start_summing(mg_unit *unit);
 int mg_finish_summing(mg_unit *unit);

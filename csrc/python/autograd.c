@@ -87,16 +87,20 @@ static int send_gradients(mg_node *n, PyObject *grads) {
         if (grad && mg_wants(n, i) && !mg_same_shape(grad->shape, n->in[i].shape))
             return mg_refuse(MG_EVALUE, "a Function's gradient for input %d has shape %s, expected %s", i,
                              mg_show(grad->shape).text, mg_show(n->in[i].shape).text);
-        if (grad && mg_send(n, i, grad) < 0)
+        if (!grad || !mg_wants(n, i))
+            continue;
+        /* It waits for the input's node, and until then the user could write to it. */
+        if (mg_send(n, i, n->in[i].node->backward ? mg_copy_as(grad, n->in[i].dtype) : grad) < 0)
             return -1;
     }
     return 0;
 }
 
+/* Other nodes may hold the same gradient, so the user gets one that is safe to write to. */
 static int function_backward(mg_node *n) {
     PyObject *incoming = PyTuple_New(n->n_out);
     for (int i = 0; incoming && i < n->n_out; i++) {
-        PyObject *grad = n->grad[i] ? mg_py_wrap(n->grad[i]) : Py_NewRef(Py_None);
+        PyObject *grad = n->grad[i] ? mg_py_wrap(mg_writable(n->grad[i])) : Py_NewRef(Py_None);
         if (grad)
             PyTuple_SET_ITEM(incoming, i, grad);
         else
@@ -118,12 +122,65 @@ static PyObject *record_function(PyObject *Py_UNUSED(module), PyObject *args) {
     return record("Function", function_backward, (python_attrs){backward}, inputs, result);
 }
 
+static const char SAVED[] = "megac.saved";
+
+typedef struct {
+    mg_tensor *tensor;
+    uint64_t version;
+} saved_tensor;
+
+static void drop_saved(PyObject *capsule) {
+    saved_tensor *saved = PyCapsule_GetPointer(capsule, SAVED);
+    mg_release(saved->tensor);
+    free(saved);
+}
+
+static PyObject *save_tensor(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    saved_tensor *saved = mg_calloc(1, sizeof *saved);
+    PyObject *capsule = saved ? PyCapsule_New(saved, SAVED, drop_saved) : mg_py_raise();
+    if (!capsule) {
+        free(saved);
+        return NULL;
+    }
+    const mg_scope scope = mg_open_scope();
+    if (!(saved->tensor = mg_retain(mg_save(mg_py_tensor(tensor), &saved->version))))
+        Py_SETREF(capsule, mg_py_raise());
+    mg_close_scope(scope);
+    return capsule;
+}
+
+static PyObject *restore_tensor(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule, *original;
+    const char *op;
+    const saved_tensor *saved = PyArg_ParseTuple(args, "OO!s", &capsule, mg_py->types[MG_TENSOR_TYPE], &original, &op)
+                                    ? PyCapsule_GetPointer(capsule, SAVED)
+                                    : NULL;
+    if (!saved || mg_check_saved(op, saved->tensor, saved->version) < 0)
+        return mg_py_raise();
+    const mg_tensor *now = ((mg_py_tensor_object *)original)->tensor;
+    return now && now->storage == saved->tensor->storage ? Py_NewRef(original)
+                                                         : MG_TENSOR_RESULT(mg_detach(saved->tensor));
+}
+
 /* ---- Recomputation ---- */
 
-static PyObject *call_in_mode(PyObject *function, PyObject *args, bool grad_enabled) {
+/* Both runs draw from a random state of their own, which no other thread can move. */
+static PyObject *run_alone(const python_attrs *attrs, bool grad_enabled, mg_random_state *random) {
     const bool was_enabled = mg_set_grad_enabled(grad_enabled);
-    PyObject *result = PyObject_CallObject(function, args);
+    mg_random_state *outer = mg_thread_random;
+    mg_thread_random = random;
+    PyObject *result = PyObject_CallObject(attrs->function, attrs->args);
+    mg_thread_random = outer;
     mg_set_grad_enabled(was_enabled);
+    return result;
+}
+
+static PyObject *run_first(const python_attrs *attrs) {
+    mg_random_state after = attrs->random;
+    PyObject *result = run_alone(attrs, false, &after);
+    after.sample += mg_random.sample - attrs->random.sample; /* what other threads took meanwhile */
+    after.draws += mg_random.draws - attrs->random.draws;
+    mg_random = after;
     return result;
 }
 
@@ -147,10 +204,8 @@ static int checkpoint_backward(mg_node *n) {
         return -1;
     if (writes != attrs->writes)
         return mg_refuse(MG_ESTATE, "backward: an argument of checkpoint has been changed in place");
-    const mg_random_state current = mg_random;
-    mg_random = attrs->random;
-    PyObject *result = call_in_mode(attrs->function, attrs->args, true), *outputs = as_tuple(result);
-    mg_random = current;
+    mg_random_state random = attrs->random;
+    PyObject *result = run_alone(attrs, true, &random), *outputs = as_tuple(result);
     int status = outputs ? 0 : -1;
     if (outputs && PyTuple_GET_SIZE(outputs) != n->n_out)
         status = mg_refuse(MG_ESTATE, "checkpoint: the rerun gave %zd results, and the first run %d",
@@ -171,7 +226,7 @@ static PyObject *checkpoint(PyObject *Py_UNUSED(module), PyObject *args) {
         return PyObject_CallObject(attrs.function, attrs.args);
     PyObject *result = MG_NONE_RESULT(count_writes(attrs.args, &attrs.writes));
     if (result)
-        Py_SETREF(result, call_in_mode(attrs.function, attrs.args, false));
+        Py_SETREF(result, run_first(&attrs));
     if (result)
         Py_SETREF(result, record("checkpoint", checkpoint_backward, attrs, NULL, result));
     return result;
@@ -180,6 +235,9 @@ static PyObject *checkpoint(PyObject *Py_UNUSED(module), PyObject *args) {
 PyMethodDef mg_autograd_functions[] = {
     {"record_function", record_function, METH_VARARGS,
      "record_function(backward, inputs, result): the result, joined to the graph through a Python backward."},
+    {"save_tensor", save_tensor, METH_O, "Note a tensor's present values, for restore_tensor."},
+    {"restore_tensor", restore_tensor, METH_VARARGS,
+     "restore_tensor(saved, tensor, op): the tensor with the values that it had then, or an error that names `op`."},
     {"checkpoint", checkpoint, METH_VARARGS,
      "checkpoint(function, args): function(*args), keeping only args, and running it again in the backward pass."},
     {0},

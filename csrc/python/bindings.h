@@ -75,8 +75,9 @@ mg_tensor *mg_py_as_tensor(PyObject *object);
 typedef struct {
     PyObject ob_base;
     mg_tensor *tensor;
-    mg_sum sum;    /* due while sum.branch is set */
-    bool recorded; /* the grad mode in which the sum was asked for */
+    mg_sum sum;      /* due while sum.branch is set */
+    bool recorded;   /* the grad mode in which the sum was asked for */
+    uint64_t writes; /* to the sum's terms, by then */
     PyObject *weak_references;
 } mg_py_tensor_object;
 

@@ -71,7 +71,7 @@ static void drop_if_unused(PyObject *capsule) {
 }
 
 static PyObject *lend(mg_tensor *t, bool versioned, bool is_copy) {
-    lent *loan = t && drain(mg_device_of(t)) == 0 ? mg_calloc(1, sizeof *loan) : NULL;
+    lent *loan = mg_share(t) == 0 && drain(mg_device_of(t)) == 0 ? mg_calloc(1, sizeof *loan) : NULL;
     if (!loan)
         return mg_py_raise();
     *loan = (lent){.tensor = mg_retain(t), .view = mg_whole_view(t->shape)};
@@ -94,16 +94,19 @@ static PyObject *lend(mg_tensor *t, bool versioned, bool is_copy) {
     return capsule;
 }
 
-/* An optimizer's weights go out as copies: it would miss a write to them, and under ZeRO-3 it frees their memory. */
+/* An optimizer's weights go out as copies: it would miss a write to them, and under ZeRO-3 it frees their memory.
+ * So do gradients, whose memory the next step reuses. */
 static PyObject *to_capsule(PyObject *self, PyObject *args) {
     int versioned;
     PyObject *copy;
     const mg_tensor *t = PyArg_ParseTuple(args, "pO", &versioned, &copy) ? mg_py_value_of(self) : NULL;
     if (!t)
         return NULL;
-    if (t->storage->keeper && copy == Py_False)
-        return PyErr_Format(PyExc_BufferError, "the weights that an optimizer holds are exported only as copies");
-    const bool copies = t->storage->keeper || copy == Py_True;
+    const bool must_copy = t->storage->keeper || mg_is_alias(t);
+    if (must_copy && copy == Py_False)
+        return PyErr_Format(PyExc_BufferError,
+                            "gradients, and the weights that an optimizer holds, are exported only as copies");
+    const bool copies = must_copy || copy == Py_True;
     const mg_scope scope = mg_open_scope();
     PyObject *capsule = lend(copies ? mg_copy_as(mg_detach(t), t->dtype) : mg_detach(t), versioned, copies);
     mg_close_scope(scope);
@@ -200,7 +203,8 @@ static mg_tensor *borrow(PyObject *capsule) {
     *loan = (borrowed){{lowest}, device, managed, versioned};
     const bool is_read_only = header && header->flags & DL_READ_ONLY;
     PyCapsule_SetName(capsule, used_names[versioned]);
-    mg_tensor *t = mg_read_view(mg_borrow(device, dtype, MG_SHAPE(span), &loan->block, give_back), view);
+    mg_tensor *memory = mg_borrow(device, dtype, MG_SHAPE(span), &loan->block, give_back);
+    mg_tensor *t = mg_share(memory) < 0 ? NULL : mg_read_view(memory, view);
     return t && is_read_only && t->storage->give_back ? mg_copy_as(t, dtype) : t;
 }
 

@@ -1,6 +1,8 @@
 /* The Tensor type: its life, its attributes, and backward. */
 #include "tensor.h"
 
+#include "csrc/parallel/unit.h"
+
 #define SELF ((mg_py_tensor_object *)self)
 
 /* ---- Wrapping, and values that are due ---- */
@@ -14,6 +16,10 @@ PyObject *mg_py_wrap(mg_tensor *t) {
     return self;
 }
 
+static uint64_t writes_to(const mg_sum *sum) {
+    return sum->branch->storage->version + (sum->residual ? sum->residual->storage->version : 0);
+}
+
 PyObject *mg_py_wrap_sum(const mg_sum *sum) {
     PyObject *self = !PyErr_Occurred() && mg_check_sum(sum) == 0 ? new_object() : mg_py_raise();
     if (self) {
@@ -22,6 +28,7 @@ PyObject *mg_py_wrap_sum(const mg_sum *sum) {
         mg_retain(sum->branch);
         mg_retain(sum->noise.place);
         SELF->recorded = mg_grad_enabled();
+        SELF->writes = writes_to(sum);
     }
     return self;
 }
@@ -33,12 +40,18 @@ static void settle(PyObject *self, mg_tensor *value) {
     mg_hold(&SELF->sum.noise.place, NULL);
 }
 
+static const mg_sum *due_sum(PyObject *self) {
+    if (writes_to(&SELF->sum) != SELF->writes)
+        return mg_fail(MG_ESTATE, "a layer's input was changed in place before its output was read; write to a clone");
+    return &SELF->sum;
+}
+
 /* The tensor, borrowed from the object. It may have no memory. */
 static mg_tensor *tensor_of(PyObject *self) {
     if (SELF->sum.branch) {
         const mg_scope scope = mg_open_scope();
         const bool was_enabled = mg_set_grad_enabled(SELF->recorded);
-        mg_tensor *value = mg_add_dropout(&SELF->sum);
+        mg_tensor *value = due_sum(self) ? mg_add_dropout(&SELF->sum) : NULL;
         mg_set_grad_enabled(was_enabled);
         if (value)
             settle(self, value);
@@ -80,7 +93,7 @@ int mg_py_optional(PyObject *object, mg_tensor **t) {
 mg_tensor *mg_py_normalize(PyObject *self, const mg_norm *norm, mg_tensor **through) {
     if (!mg_py_is_tensor(self) || !SELF->sum.branch || SELF->recorded != mg_grad_enabled())
         return mg_normalize(mg_py_tensor(self), NULL, norm, through);
-    mg_tensor *y = mg_normalize(NULL, &SELF->sum, norm, through);
+    mg_tensor *y = mg_normalize(NULL, due_sum(self), norm, through);
     if (y)
         settle(self, *through);
     return y;
@@ -108,6 +121,8 @@ static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
         return -1;
     const mg_scope scope = mg_open_scope();
     mg_tensor *t = construct(data, dtype, device, requires_grad);
+    if (t && SELF->tensor) /* new values in an old object count as a write */
+        t->storage->version = SELF->tensor->storage->version + 1;
     if (t)
         settle(self, t);
     else
@@ -138,8 +153,17 @@ ATTRIBUTE(dtype, Py_NewRef(mg_py->dtypes[t->dtype]))
 ATTRIBUTE(device, PyUnicode_FromString(mg_device_of(t)->name))
 ATTRIBUTE(requires_grad, PyBool_FromLong(t->node != NULL))
 ATTRIBUTE(is_leaf, PyBool_FromLong(!t->node || mg_leaf_of(t)))
-ATTRIBUTE(grad, mg_leaf_of(t) && t->node->grad[0] ? MG_TENSOR_RESULT(mg_detach(mg_leaf_grad(t))) : Py_NewRef(Py_None))
 ATTRIBUTE(data, MG_TENSOR_RESULT(mg_detach(t)))
+ATTRIBUTE(version, PyLong_FromUnsignedLongLong(t->storage->version))
+ATTRIBUTE(has_optimizer, PyBool_FromLong(t->node && t->node->keeper))
+
+static PyObject *gradient_of(mg_tensor *t) {
+    const mg_node *leaf = mg_leaf_of(t);
+    if (leaf && mg_py_status(MG_NONE_RESULT(mg_expose_gradients(leaf->keeper, false))) < 0)
+        return NULL;
+    return leaf && leaf->grad[0] && !leaf->stale ? MG_TENSOR_RESULT(mg_show_leaf_grad(t)) : Py_NewRef(Py_None);
+}
+ATTRIBUTE(grad, gradient_of(t))
 
 static PyObject *get_is_bound(PyObject *self, void *Py_UNUSED(closure)) {
     return PyBool_FromLong(SELF->tensor || SELF->sum.branch);
@@ -148,13 +172,18 @@ static PyObject *get_is_bound(PyObject *self, void *Py_UNUSED(closure)) {
 static int set_requires_grad(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) {
     const int truth = value ? PyObject_IsTrue(value) : 0;
     mg_tensor *t = truth < 0 ? NULL : mg_py_value_of(self);
+    if (t && truth)
+        mg_unfreeze_in_unit(t);
     return mg_py_status(MG_NONE_RESULT(t ? mg_set_requires_grad(t, truth) : -1));
 }
 
 static int assign_grad(mg_tensor *t, PyObject *value) {
     if (!t || !mg_leaf_of(t))
         return t ? mg_refuse(MG_ESTATE, "only a leaf that requires a gradient has a grad") : -1;
-    if (value && value != Py_None)
+    const bool clears = !value || value == Py_None;
+    if (mg_expose_gradients(t->node->keeper, clears) < 0 || mg_end_alias(&t->node->shown) < 0)
+        return -1;
+    if (!clears)
         return mg_write_view(mg_leaf_grad(t), mg_whole_view(t->shape), mg_py_as_tensor(value));
     t->node->stale = true;
     return 0;
@@ -229,9 +258,11 @@ static PyGetSetDef attributes[] = {
     {"device", get_device},
     {"requires_grad", get_requires_grad, set_requires_grad},
     {"is_leaf", get_is_leaf},
-    {"grad", get_grad, set_grad, "A leaf's gradient, in fp32, or None before the first. Assigning None zeroes it."},
+    {"grad", get_grad, set_grad, "A leaf's gradient in fp32, or None if it has none. One that you keep never changes."},
     {"data", get_data, set_data, "The same memory, outside the graph. Assigning to it overwrites the elements."},
     {"_is_bound", get_is_bound},
+    {"_version", get_version, NULL, "Changes with every write to the tensor's storage."},
+    {"_has_optimizer", get_has_optimizer},
     {0},
 };
 

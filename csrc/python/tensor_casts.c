@@ -66,7 +66,9 @@ CONVERSION(to_bool, mg_cast(t, MG_BOOL))
 CONVERSION(to_cpu, mg_move(t, &mg_cpu))
 CONVERSION(clone_tensor, mg_clone(t))
 
-static PyObject *contiguous(PyObject *self, PyObject *Py_UNUSED(arg)) { return Py_NewRef(self); }
+static PyObject *contiguous(PyObject *self, PyObject *Py_UNUSED(arg)) {
+    return mg_py_value_of(self) ? Py_NewRef(self) : NULL;
+}
 
 static PyObject *to_training_device(PyObject *self, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs)) {
     mg_tensor *t = mg_py_value_of(self);

@@ -96,6 +96,14 @@ static PyObject *zero_grad(PyObject *self, PyObject *Py_UNUSED(arg)) {
     return MG_NONE_RESULT(mg_forget_gradients(UNIT));
 }
 
+static PyObject *holds(PyObject *self, PyObject *args) {
+    PyObject *parameter;
+    if (!PyArg_ParseTuple(args, "O!", mg_py->types[MG_TENSOR_TYPE], &parameter))
+        return NULL;
+    const mg_tensor *t = ((mg_py_tensor_object *)parameter)->tensor;
+    return PyBool_FromLong(t && t->node && t->node->keeper == UNIT);
+}
+
 enum { MASTER, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, WEIGHT };
 
 static mg_tensor *state_of(mg_unit *unit, int slot, int which) {
@@ -108,7 +116,8 @@ static mg_tensor *state_of(mg_unit *unit, int slot, int which) {
 
 static mg_tensor *read_state(mg_unit *unit, int slot, int which) {
     const mg_tensor *state = state_of(unit, slot, which);
-    return state ? mg_read_slot(unit, state, slot) : NULL;
+    mg_tensor *values = state ? mg_read_slot(unit, state, slot) : NULL;
+    return values && !unit->stage ? mg_copy_as(values, values->dtype) : values; /* the next step changes the state */
 }
 
 static PyObject *read_method(PyObject *self, PyObject *args) {
@@ -143,6 +152,7 @@ static PyMethodDef methods[] = {
      "acquire(ahead=False): make the weights whole until release, and start on the next unit's."},
     {"release", release, METH_NOARGS, "Undo one acquire."},
     {"zero_grad", zero_grad, METH_NOARGS, "Forget the gradients."},
+    {"holds", holds, METH_VARARGS, "Whether a parameter's gradient still comes here."},
     {"read", read_method, METH_VARARGS,
      "read(slot, which): the master copy (0), a moment (1, 2), the gradient (3) or the weight (4), from all data "
      "ranks."},

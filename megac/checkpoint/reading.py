@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from megac import _C, memory, mpu
 from megac._C import Tensor
-from megac.checkpoint import description, dropout_mask, files, layout
+from megac.checkpoint import buffers, description, dropout_mask, files, layout
 from megac.checkpoint.description import Chunks
 from megac.checkpoint.files import Stored, count_in, entry
 from megac.checkpoint.together import together
@@ -17,7 +17,7 @@ from megac.context import print_rank_0
 from megac.dtypes import DType, float32
 from megac.errors import InputError
 from megac.model import LanguageModel, ModelConfig
-from megac.nn import Parameter
+from megac.nn import Module, Parameter
 from megac.optim import Optimizer
 from megac.textfiles import FilePath, read_json_object
 from megac.tokenizer import Tokenizer, load_tokenizer
@@ -90,6 +90,9 @@ class Checkpoint:
         sources = self._fitting(parameters)
         if extra := sorted({key for key in self._index if "/" not in key}.difference(*shares)):
             raise InputError(f"{self.folder} holds {extra[0]}, which the model lacks")
+        found: list[tuple[Module, str, Stored]] = []
+        together(lambda: found.extend(buffers.to_load(chunks, self._index, self.tensors)))
+        buffers.load(found)
         shards = _shards([(parameter, sources[name], parameter.stored_dtype) for name, parameter in parameters])
         for (_, parameter), shard in zip(parameters, shards, strict=True):
             parameter._write_shard(shard)

@@ -1,11 +1,13 @@
 """What GPT, GLM and the hybrids share: everything but the kinds of their layers."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.context import current_args
+from megac.dtypes import DType
 from megac.functional import as_tensor
 from megac.masks import AttentionMask
 from megac.model.config import ModelConfig
@@ -27,6 +29,7 @@ class LanguageModel(Module):
     def __init__(self, config: ModelConfig, pre_process: bool, post_process: bool, parallel_output: bool) -> None:
         self.config, self.pre_process, self.post_process = config, pre_process, post_process
         self.parallel_output = parallel_output
+        self._virtual_stage = mpu.get_virtual_pipeline_model_parallel_rank() or 0
         self.tokenizer: Tokenizer | None = getattr(current_args(), "tokenizer", None)
         tied, self._rotary = not config.untie_embeddings_and_output_weights, rotary_of(config)
         if pre_process or (post_process and tied):
@@ -49,6 +52,13 @@ class LanguageModel(Module):
                 parameter.name = path
         if self.post_process and self.config.sequence_parallel:
             sum_gradients_of(self.output_layer)
+
+    def _converted(self, dtype: DType) -> None:
+        """The pipeline, the KV cache and checkpoints take the type from the config."""
+        old, new = self.config, replace(self.config, params_dtype=dtype)
+        for module in self.modules():
+            if vars(module).get("config") is old:
+                vars(module)["config"] = new
 
     def set_input_tensor(self, hidden: Tensor | None) -> None:
         """Gives a stage without the embedding its [tokens, hidden] input, for a caller with a schedule of its own."""
@@ -123,6 +133,8 @@ class LanguageModel(Module):
         batch = self.describe(tokens, position_ids, attention_mask)
         hidden = self.hidden_states(tokens, batch)
         if not self.post_process:
+            if self.inlet and hidden.dtype != (expected := self.config.params_dtype):
+                raise TypeError(f"this stage's layers return {hidden.dtype}, but the next stage expects {expected}")
             return hidden
         if self.config.shrink_logit_embedding_gradient:
             for head in (module for module in self._output_modules() if isinstance(module, OutputLayer)):

@@ -8,7 +8,7 @@ from megac._C import Batch, Tensor
 from megac.model.config import ACTIVATIONS, GATES, ModelConfig
 from megac.model.sublayers import can_fuse, project, sum_gradients_of, without_padding
 from megac.nn import LayerNorm, Module, RMSNorm, Split, init
-from megac.nn.module import runs_as
+from megac.nn.module import built_in_base, runs_as
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 # A dropout's mask is keyed by its site: one of these, plus SITES times the layer's global number.
@@ -95,8 +95,11 @@ class SelfAttention(_C.Attention, Module):
                 parts[i] = norm(parts[i].view(tokens, groups * parts[i].size(2), size)).view(parts[i].shape)
         return _C.cat(parts, 2).view(qkv.shape)
 
+    def _can_fuse(self) -> bool:
+        return can_fuse(self.linear_qkv, self.linear_proj) and self._can_fuse_norms()
+
     def forward(self, x: Tensor, batch: Batch, /) -> Tensor:
-        if can_fuse(self.linear_qkv, self.linear_proj) and self._can_fuse_norms():
+        if self._can_fuse():
             return super().forward(x, batch)
         qkv = without_padding(project(self.linear_qkv, x, batch), batch.tokens)
         if self.q_layernorm is not None or self.k_layernorm is not None:
@@ -117,12 +120,20 @@ class MLP(_C.MLP, Module):
         self.linear_fc2 = RowParallelLinear(width, hidden, bias, config=config, init_method=second)
         self.activation, self.gate = ACTIVATIONS.index(config.activation), GATES.index(config.gate)
 
+    def _can_fuse(self) -> bool:
+        return can_fuse(self.linear_fc1, self.linear_fc2)
+
     def forward(self, x: Tensor, batch: Batch | None = None, /) -> Tensor:
-        if can_fuse(self.linear_fc1, self.linear_fc2):
+        if self._can_fuse():
             return super().forward(x, batch)
         inner = project(self.linear_fc1, x, batch)
         inner = inner if batch is None else without_padding(inner, batch.tokens)
         return project(self.linear_fc2, _C.activate(inner, self.activation, self.gate), batch)
+
+
+def _is_fused(branch: Any) -> bool:
+    """Whether calling it would run its fused op and nothing else."""
+    return hasattr(branch, "_can_fuse") and runs_as(branch, built_in_base(branch)) and branch._can_fuse()
 
 
 class ResidualLayer(Module):
@@ -134,10 +145,12 @@ class ResidualLayer(Module):
         self.number, self.dropout, self.alpha = number, config.hidden_dropout, config.deepnorm_alpha or 1.0
         self.carries_norm = bool(config.deepnorm_alpha) or config.apply_residual_connection_post_layernorm
 
-    def add_branch(self, norm: LayerNorm, branch: Module, site: int, hidden: Tensor, batch: Batch) -> Tensor:
+    def add_branch(self, norm: LayerNorm, branch: Any, site: int, hidden: Tensor, batch: Batch) -> Tensor:
         """hidden + dropout(branch(norm(hidden))). The sum is left for the next norm's kernel to compute."""
         normed, hidden = norm_and_input(norm, hidden)
         residual, p = normed if self.carries_norm else hidden, self.dropout if self.training else 0.0
+        if self.training and not p and _is_fused(branch):
+            return branch.add_to(residual, self.alpha, normed, batch)
         return _C.residual_add(residual, branch(normed, batch), p, batch, self.number * SITES + site, self.alpha)
 
 

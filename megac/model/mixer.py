@@ -98,8 +98,13 @@ class MambaMixer(_C.Mixer, Module):
     def _prepare_for_optimizer(self) -> None:
         sum_gradients_of(self.conv1d, self.norm)
 
-    def _can_fuse_norm(self) -> bool:
-        return runs_as(self.norm, GatedNorm) and (self.norm.groups, self.norm.eps) == (self.norm_groups, self.eps)
+    def _can_fuse(self) -> bool:
+        return (
+            can_fuse(self.in_proj, self.out_proj)
+            and runs_as(self.conv1d, CausalConv)
+            and runs_as(self.norm, GatedNorm)
+            and (self.norm.groups, float(np.float32(self.norm.eps))) == (self.norm_groups, self.eps)
+        )
 
     def _convolve_and_scan(self, projected: Tensor, batch: Batch) -> Tensor:
         """Calls the convolution. The scan's op has one built in, which gets a filter that passes its input on."""
@@ -116,11 +121,10 @@ class MambaMixer(_C.Mixer, Module):
         return core._scan(_C.cat([projected[:, :inner], convolved, projected[:, end:]], 1), batch)
 
     def forward(self, x: Tensor, batch: Batch, /) -> Tensor:
-        fuses_conv = runs_as(self.conv1d, CausalConv)
-        if fuses_conv and can_fuse(self.in_proj, self.out_proj) and self._can_fuse_norm():
+        if self._can_fuse():
             return super().forward(x, batch)
         projected = without_padding(project(self.in_proj, x, batch), batch.tokens)
-        y = self._scan(projected, batch) if fuses_conv else self._convolve_and_scan(projected, batch)
+        y = (self._scan if runs_as(self.conv1d, CausalConv) else self._convolve_and_scan)(projected, batch)
         return project(self.out_proj, self.norm(y, projected[:, : y.size(1)]), batch)
 
     def make_states(self, slots: int) -> None:

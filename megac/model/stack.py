@@ -7,8 +7,10 @@ from megac._C import Batch, Tensor
 from megac.model.config import ModelConfig
 from megac.model.layers import norm_and_input, norm_of
 from megac.nn import Module, ModuleList
+from megac.nn.module import contents, is_built_in
 from megac.parallel.kinds import Crossing
 from megac.parallel.stages import stage_sizes
+from megac.recomputation import recompute
 
 
 def layers_of_this_stage(config: ModelConfig) -> range:
@@ -52,12 +54,14 @@ class Stack(Module):
         return [slice(i, i + count) for i in range(0, len(self.layers), count)]
 
     def _recompute(self, layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:
+        built_in = all(isinstance(layer, Module) for layer in layers) and all(map(is_built_in, contents(layers)[0]))
         if self.splits_tokens or not self.config.distribute_saved_activations:
-            return _C.checkpoint(_run, (layers, hidden, batch))
+            return recompute(_run, (layers, hidden, batch), built_in)
         share = mpu.get_tensor_model_parallel_group().cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
-        return _C.checkpoint(_join_and_run, (layers, share, batch))
+        return recompute(_join_and_run, (layers, share, batch), built_in)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        _C.keep_activations(self.config.recompute_granularity is None)
         done = 0
         for run in self._recomputed_runs():
             hidden, done = self._recompute(self.layers[run], hidden, batch), run.stop

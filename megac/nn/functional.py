@@ -28,7 +28,9 @@ def silu(x: Tensor) -> Tensor:
 def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, batch: Batch | None = None, site: int = 0) -> Tensor:
     """Given the `batch` whose tokens are x's rows, the mask is the same under every parallel layout. It then depends
     on `site`, which should differ for each dropout of the model."""
-    return _C.residual_add(None, x, p, batch, _USERS_SITES + site) if training else x
+    if not training:
+        return x
+    return _C.residual_add(None, x, p, batch, _USERS_SITES + site).contiguous()  # now, before x can change
 
 
 def _reduced(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:

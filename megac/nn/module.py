@@ -3,11 +3,12 @@
 import copy
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from contextvars import ContextVar
 from itertools import groupby
-from types import MemberDescriptorType
+from types import MappingProxyType, MemberDescriptorType
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from megac import dtypes
@@ -16,14 +17,16 @@ from megac.nn.parameter import Parameter
 
 T = TypeVar("T")
 
+_PLAIN = frozenset((bool, int, float, type(None)))
 _COMPUTING = ("__call__", "forward", "add_branch", "describe", "hidden_states", "logits")
 # megac's own classes, each with the methods that decide what it computes, as they were before any patch.
 BUILT_IN: dict[type, dict[str, Any]] = {}
+# Each is given every module that is about to be called.
+call_observers: ContextVar[tuple[Callable[["Module"], None], ...]] = ContextVar("call_observers", default=())
 
 
-@cache
-def _members_in_c(bases: tuple[type, ...]) -> tuple[str, ...]:
-    found = (item for base in bases for item in vars(base).items())
+def _members_in_c(kind: type) -> tuple[str, ...]:
+    found = (item for base in kind.__mro__ for item in vars(base).items())
     return tuple(name for name, member in found if isinstance(member, MemberDescriptorType))
 
 
@@ -35,9 +38,12 @@ class Module:
     is_unit = False  # its parameters share flat buffers, and ZeRO-3 gathers them around its call
     splits_tokens = False  # inside it each tensor rank sees a slice of the tokens
     around_call: Callable[..., Any] | None = None  # if set, called with `forward` and its arguments
+    _names_in_c: tuple[str, ...] = ()
+    _buffers: Mapping[str, bool] = MappingProxyType({})  # whether each is persistent
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
+        cls._names_in_c = _members_in_c(cls)
         if cls.__module__.startswith(("megac.nn.", "megac.model.", "megac.tensor_parallel")):
             BUILT_IN[cls] = {name: getattr(cls, name) for name in _COMPUTING if hasattr(cls, name)}
 
@@ -45,12 +51,17 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for observe in call_observers.get():
+            observe(self)
         if self.around_call is None:
             return self.forward(*args, **kwargs)
         return self.around_call(self.forward, *args, **kwargs)
 
     def _parts(self) -> Iterable[tuple[str, object]]:
-        return [*((name, getattr(self, name)) for name in _members_in_c(type(self).__mro__)), *vars(self).items()]
+        return [*self._parts_in_c().items(), *vars(self).items()]
+
+    def _parts_in_c(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names_in_c}
 
     def _parts_of(self, kind: type[T]) -> Iterator[tuple[str, T]]:
         return ((name, part) for name, part in self._parts() if isinstance(part, kind))
@@ -95,27 +106,63 @@ class Module:
     def _prepare_for_optimizer(self) -> None:
         """Completes the descriptions of parameters that were added after the constructor."""
 
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = False) -> None:
-        """Keeps a constant. What a checkpoint is to hold must be a Parameter, with requires_grad=False if need be."""
-        if persistent:
-            raise ValueError(f"buffers are not saved: make {name} a Parameter with requires_grad=False")
+    def _converted(self, dtype: dtypes.DType) -> None:
+        """Called once the parameters have another type."""
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Sets an attribute that is not trained. If `persistent`, checkpoints and `state_dict` hold its value."""
+        if not (tensor is None or isinstance(tensor, Tensor)):
+            raise TypeError(f"the buffer {name} is a {type(tensor).__name__}, expected a megac.Tensor or None")
+        if not name or "." in name or "/" in name:
+            raise ValueError(f"a buffer cannot be named {name!r}")
         setattr(self, name, tensor)
+        self._buffers = {**self._buffers, name: persistent}
+
+    def _saved_buffers(self) -> Iterator[tuple[str, "Module", str]]:
+        """Each one's path, and the module and attribute that hold it. Its value may be None."""
+        for path, module in self.named_modules():
+            for name, persistent in module._buffers.items():
+                if persistent and hasattr(module, name) and not isinstance(getattr(module, name), Parameter):
+                    yield _join(path, name), module, name
+
+    def _set_buffer(self, name: str, value: Tensor) -> None:
+        if (buffer := getattr(self, name)) is None:
+            setattr(self, name, value)
+        else:
+            buffer.detach().copy_(value)
+
+    def named_buffers(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """The persistent ones and the others."""
+        for path, module in self.named_modules(prefix):
+            for name in module._buffers:
+                if (buffer := getattr(module, name, None)) is not None:
+                    yield _join(path, name), buffer
+
+    def buffers(self) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers())
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """Copies of the whole parameters, without the vocabulary's padding. Every rank must call."""
-        return {name: parameter.gather() for name, parameter in self.named_parameters()}
+        """Copies of the whole parameters, without the vocabulary's padding, and the buffers. Every rank must call."""
+        buffers = {path: getattr(module, name) for path, module, name in self._saved_buffers()}
+        parameters = {name: parameter.gather() for name, parameter in self.named_parameters()}
+        return parameters | {name: buffer.numpy() for name, buffer in buffers.items() if buffer is not None}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Takes whole values. Nothing changes unless all of them fit."""
-        own = dict(self.named_parameters())
-        if strict and (odd := sorted(own.keys() ^ state.keys())):
-            raise ValueError(f"{odd[0]} is {'missing from the state' if odd[0] in own else 'not in the model'}")
-        names = [name for name in own if name in state]
-        for name in names:
-            if (shape := tuple(state[name].shape)) != own[name].whole_shape:
-                raise ValueError(f"{name} has shape {list(own[name].whole_shape)}, but was given {list(shape)}")
-        for name in names:
-            own[name].assign(state[name])
+        parameters = dict(self.named_parameters())
+        buffers = {path: (module, name) for path, module, name in self._saved_buffers()}
+        shapes = {name: parameter.whole_shape for name, parameter in parameters.items()}
+        shapes |= {path: buffer.shape for path, where in buffers.items() if (buffer := getattr(*where)) is not None}
+        if strict and (odd := sorted((shapes.keys() - state.keys()) | (state.keys() - shapes.keys() - buffers.keys()))):
+            raise ValueError(f"{odd[0]} is {'missing from the state' if odd[0] in shapes else 'not in the model'}")
+        for name in (name for name in shapes if name in state):
+            if (shape := tuple(state[name].shape)) != shapes[name]:
+                raise ValueError(f"{name} has shape {list(shapes[name])}, but was given {list(shape)}")
+        for name in (name for name in parameters if name in state):
+            parameters[name].assign(state[name])
+        for path, (module, name) in buffers.items():
+            if path in state:
+                module._set_buffer(name, Tensor(state[path]))
 
     def train(self, mode: bool = True) -> Self:
         for module in self.modules():
@@ -144,12 +191,16 @@ class Module:
 
     def to(self, target: DTypeLike) -> Self:
         """To another dtype. A device's name is only checked: a module stays where it was built."""
-        for parameter in self.parameters():
-            if not (isinstance(target, str) and target in ("cpu", "cuda")):
-                parameter.convert(target)
-            elif parameter._device != target:
+        if isinstance(target, str) and target in ("cpu", "cuda"):
+            if any(parameter._device != target for parameter in self.parameters()):
                 raise ValueError(f"a module cannot move: call megac.set_device({target!r}) before building it")
-        return self
+            return self
+        if (dtype := np.dtype(target)) not in dtypes.FLOATS.values():
+            raise TypeError(f"a module cannot be converted to {dtype}, only to {', '.join(dtypes.FLOATS)}")
+        for parameter in self.parameters():
+            if parameter.stored_dtype in dtypes.FLOATS.values():
+                parameter.convert(dtype)
+        return self.apply(lambda module: module._converted(dtype))
 
     def cuda(self) -> Self:
         return self.to("cuda")
@@ -187,6 +238,25 @@ class Module:
         return self._outline() + (f" with {count:,} parameters in {types}" if parameters else "")
 
 
+def contents(roots: Iterable[object]) -> tuple[list[Module], list[Parameter]]:
+    """The modules and the parameters at or below the roots. Quicker than walking with names, for use in every step."""
+    modules: dict[int, Module] = {}
+    parameters = []
+    waiting = list(roots)
+    for part in waiting:
+        if isinstance(part, Parameter):
+            parameters.append(part)
+        elif isinstance(part, Module) and id(part) not in modules:
+            modules[id(part)] = part
+            waiting += [value for _, value in part._parts() if type(value) not in _PLAIN]
+    return list(modules.values()), parameters
+
+
+def built_in_base(module: Module) -> type[Module]:
+    """The nearest of megac's classes that the module is an instance of."""
+    return next((kind for kind in type(module).__mro__ if kind in BUILT_IN), Module)
+
+
 def runs_as(module: object, kind: type[Module]) -> bool:
     """Whether calling `module` runs the `forward` of megac's class `kind`, with no override or patch in between."""
     methods = BUILT_IN[kind]
@@ -195,6 +265,20 @@ def runs_as(module: object, kind: type[Module]) -> bool:
         and type(module).__call__ is methods["__call__"]
         and module.forward == methods["forward"].__get__(module)
     )
+
+
+def overridden(module: Module, kind: type[Module]) -> set[str]:
+    """The methods of megac's class `kind` that a subclass or a patch has replaced in what this module computes."""
+    methods = BUILT_IN[kind].items()
+    return {name for name, method in methods if getattr(module, name) != method.__get__(module)}
+
+
+def is_built_in(module: Module) -> bool:
+    """Whether the module itself holds none of the user's code. Its children may."""
+    if type(module) not in BUILT_IN or overridden(module, type(module)):
+        return False
+    functions = [name for name, part in module._parts() if callable(part) and not isinstance(part, Module)]
+    return all(name == "around_call" or name.startswith("_") for name in functions)
 
 
 def _join(path: str, name: str) -> str:

@@ -137,9 +137,13 @@ class Parameter(Tensor):
 
     def convert(self, dtype: DTypeLike) -> None:
         """Changes the stored type. Do so before making an optimizer."""
-        self.stored_dtype = np.dtype(dtype)
-        if self._is_bound and self.dtype != self.stored_dtype:
+        if self._is_bound and self.dtype != np.dtype(dtype):
+            grad = None if self._has_optimizer else self.grad
             Tensor.__init__(self, self.detach(), dtype, self.device, self.requires_grad)
+            self.home = None
+            if grad is not None:
+                self.grad = grad
+        self.stored_dtype = np.dtype(dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has this rank's values and the description, but no gradient and no optimizer."""

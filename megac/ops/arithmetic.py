@@ -88,10 +88,10 @@ def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
 
 
 def _augmented(op: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
-    """`w -= step` under no_grad changes a trained tensor itself. Elsewhere it makes a new one, in the graph."""
+    """`w -= step` under no_grad changes a trained tensor or a parameter itself. Elsewhere it makes a new one."""
 
     def assign(x: Tensor, other: Any) -> Tensor:
-        is_update = not is_grad_enabled() and x.requires_grad and x.is_leaf
+        is_update = not is_grad_enabled() and x.is_leaf and (x.requires_grad or type(x) is not Tensor)
         return x.copy_(op(x, other)) if is_update else op(x, other)
 
     return assign

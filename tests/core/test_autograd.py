@@ -22,8 +22,7 @@ def test_gradients_add_up_over_uses_and_passes_until_cleared(device):
         (y + y * x).sum().backward()
     assert x.grad.tolist() == [10, 32]
     x.grad = None
-    assert x.grad.tolist() == [0, 0]
-    x.grad = None
+    assert x.grad is None
     (x * 3).sum().backward()
     assert x.grad.tolist() == [3, 3]
 
@@ -206,3 +205,12 @@ def test_a_module_finds_each_parameter_once_and_loads_all_or_nothing():
     with pytest.raises(ValueError, match=r"2\.bias has shape"):
         model.load_state_dict({name: np.zeros(3) if name == "2.bias" else value * 0 for name, value in state.items()})
     np.testing.assert_equal(model.state_dict(), state)
+
+
+def test_nodes_run_newest_first_in_a_wide_graph(rng):
+    ran, nodes = [], [leaf(1)]
+    for number in range(500):
+        note = with_backward(lambda ctx, grad, number=number: ran.append(number) or grad)
+        nodes.append(note(nodes[rng.integers(len(nodes))]))
+    megac.stack([nodes[i] for i in rng.permutation(len(nodes))]).sum().backward()
+    assert (ran, nodes[0].grad.item()) == (list(range(499, -1, -1)), 501)

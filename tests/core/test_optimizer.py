@@ -73,3 +73,77 @@ def test_a_parameter_that_a_step_leaves_out_has_no_gradient_from_the_step_before
     give_gradients(optimizer, parameters, [1])
     assert optimizer.step() == 2
     assert_array_equal(parameters[1].numpy(), -1)
+
+
+def unfreeze(model):
+    model[1].requires_grad_(True)
+
+
+CHANGES = {
+    "0.weight was converted from float32": lambda model: model.bfloat16(),
+    "0.bias was converted from float32": lambda model: [model[0].bias.convert(d) for d in (megac.half, megac.float)],
+    "0.bias was frozen": lambda model: model[0].bias.requires_grad_(False),
+    "1.weight was unfrozen or added": unfreeze,
+    "0.weight was unfrozen or added": lambda model: setattr(model[0], "weight", nn.Parameter(np.ones((2, 2)))),
+    "2.weight was unfrozen or added": lambda model: model.append(nn.Linear(2, 2)),
+    "0.weight was given to another optimizer": lambda model: setattr(model, "other", optim.SGD(model)),
+    "0.weight got another `decays`": lambda model: setattr(model[0].weight, "decays", False),
+}
+
+
+def half_frozen():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False))
+    return model, optim.SGD(model, lr=1)
+
+
+def backward(model):
+    model(megac.ones(1, 2, dtype=model[0].weight.dtype)).sum().backward()
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_a_parameter_that_changed_after_the_optimizer_was_made_is_named(message):
+    model, optimizer = half_frozen()
+    CHANGES[message](model)
+    backward(model)
+    before = model.state_dict()
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step()
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_changes_that_the_optimizer_can_follow():
+    """Freezing for a while, tying, and unfreezing a layer for a second optimizer."""
+    model, optimizer = half_frozen()
+    model[0].requires_grad_(False).requires_grad_(True)
+    model[1].weight = model[0].weight
+    model[1].bias.requires_grad_(True)
+    second = optim.SGD([model[1].bias], lr=1)
+    backward(model)
+    expected = {name: p.numpy() - p.grad.numpy() for name, p in model.named_parameters()}
+    assert optimizer.step() > 0 < second.step()
+    np.testing.assert_equal(model.state_dict(), expected)
+
+
+def test_a_gradient_outlasts_a_conversion_and_the_making_of_an_optimizer(device):
+    x = nn.Parameter([1.0])
+    (x * 3).backward()
+    x.convert(megac.bfloat16)
+    assert (optim.SGD([x], lr=1).step(), x.item()) == (3, -2)
+
+
+def test_a_frozen_parameter_is_updated_in_place_too():
+    average = nn.Linear(1, 1).requires_grad_(False)
+    before = average.weight.item()
+    with megac.no_grad():
+        for parameter in average.parameters():
+            parameter *= 2
+    assert average.weight.item() == 2 * before
+
+
+def test_a_parameter_in_a_plain_list_is_refused_if_it_gets_a_gradient():
+    model = nn.Linear(2, 2)
+    model.teachers, model.blocks = [nn.Linear(2, 2)], [nn.Linear(2, 2)]
+    optimizer = optim.SGD(model)
+    model.blocks[0](model(megac.ones(1, 2))).sum().backward()
+    with pytest.raises(RuntimeError, match="blocks holds a parameter that gets a gradient"):
+        optimizer.step()

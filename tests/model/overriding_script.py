@@ -43,7 +43,7 @@ def model_provider(pre_process=True, post_process=True):
             override(model, path, lambda base, _: LoRA(base), None)
         elif isinstance(modules[path], nn.LayerNorm):
             override(model, path, lambda norm, _: OwnNorm(*norm.weight.whole_shape), None)
-        else:
+        elif path != "decoder":  # each pipeline stage has one
             override(model, path, way, lambda y: y + 0.1 * y.tanh())
     return model
 

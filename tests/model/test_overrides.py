@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from support.decoding import small_model
 from support.jobs import TINY, words
 from support.overrides import WAYS, override, patch, sublayers
-from support.ranks import needs_mpi
+from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac import nn
@@ -163,3 +163,35 @@ def test_overrides_train_alike_under_every_kind_of_parallelism():
     ]
     script = Path(__file__).with_name("overriding_script.py")
     assert compare_layouts([Comparison(script, job, layout) for layout in layouts], 2, steps=2) == [[]] * 4
+
+
+class Gained(nn.Module):
+    """Each tensor rank finds the gain's gradient from its share of the outputs."""
+
+    def __init__(self, base, partial):
+        self.base, self.gain = base, nn.Parameter.described((), nn.init.ones_, partial=partial)
+
+    def forward(self, x):
+        return self.base(x)[0] * self.gain
+
+
+def errors_with_a_gain():
+    megac.mpu.initialize_model_parallel(2)
+    errors = []
+    for partial in (None, True):
+        model = small_model("gpt")
+        model.decoder.layers[0].mlp.linear_fc1 = Gained(model.decoder.layers[0].mlp.linear_fc1, partial)
+        optimizer = megac.optim.SGD(model)
+        try:
+            for _ in range(2):
+                optimizer.zero_grad()
+                loss_of(model).backward()
+                optimizer.step()
+        except RuntimeError as error:
+            errors.append((partial, "each hold all of decoder.layers.0.mlp.linear_fc1.gain" in str(error)))
+    return errors
+
+
+@needs_mpi
+def test_a_gradient_that_the_tensor_ranks_do_not_sum_is_refused():
+    assert on_ranks(2, errors_with_a_gain) == [[(None, True)]] * 2
