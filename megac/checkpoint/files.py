@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -151,11 +152,13 @@ class Stored:
         dtype = self.dtype
         if 0 in self.shape:
             return np.empty(self.shape, dtype)[key]
-        try:  # the library would parse the whole header again for each tensor
-            mapped = np.memmap(self.path, np.uint8, "r", self.offset, Form(self.shape, dtype).nbytes)
-        except ValueError:
-            raise InputError(f"{self.path} was cut short while it was being read") from None
-        return np.array(mapped.view(dtype).reshape(self.shape)[key], order="C")
+        skipped, size = self.offset % mmap.ALLOCATIONGRANULARITY, Form(self.shape, dtype).nbytes
+        with self.path.open("rb", buffering=0) as file:  # the library would parse the whole header again each time
+            try:
+                mapped = mmap.mmap(file.fileno(), skipped + size, prot=mmap.PROT_READ, offset=self.offset - skipped)
+            except ValueError:
+                raise InputError(f"{self.path} was cut short while it was being read") from None
+        return np.array(np.frombuffer(mapped, dtype, offset=skipped).reshape(self.shape)[key], order="C")
 
 
 def list_tensors(path: Path) -> dict[str, Stored]:

@@ -16,6 +16,7 @@ from megac._C import Tensor
 from megac.devices import LIBRARIES
 from megac.model import GPTModel, MambaModel
 from megac.nn import Module
+from megac.parallel.schedule import round_size
 from megac.plan.imagined import ImaginedGroup
 from megac.training.job import Job, get_model
 from megac.training.micro_batches import run_micro_batches
@@ -92,6 +93,8 @@ def rehearse(job_args: Namespace, stage: int) -> Needs:
     _open_dry_device()
     args = Namespace(**vars(job_args) | {"curriculum_learning": False})
     count, round_ = micro_batches(args), args.pipeline_model_parallel_size
+    if args.virtual_pipeline_model_parallel_size:
+        round_ = round_size(count, round_)
     gc.collect()
     before = _C.memory_stats()["allocated"]
     _C.reset_peak_memory()

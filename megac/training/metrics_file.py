@@ -20,8 +20,8 @@ def prepare(path: Path) -> None:
     if not path.is_file() or _is_standard_output(path):
         return
     with path.open("rb") as file:
-        start = file.read(1 << 16).partition(b"\n")[0]
-    if path.stat().st_size and not (start and _START.startswith(start[: len(_START)])):
+        start = file.read(len(_START))
+    if start and start != _START:
         raise InputError(f"--metrics-file {path} holds something other than a job's metrics; name another file")
 
 

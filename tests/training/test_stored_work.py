@@ -153,7 +153,7 @@ def test_one_bad_batch_does_not_cost_a_save(tmp_path):
 
 
 def test_metrics_are_added_to_metrics_and_to_nothing_else(tmp_path):
-    (path := tmp_path / "m").write_text(corpus := '{"text": "a"}\n')
+    (path := tmp_path / "m").write_text(corpus := '{\n"text": "a"}\n')
     with pytest.raises(InputError, match="holds something other than a job's metrics"):
         train("--metrics-file", path)
     assert path.read_text() == corpus
