@@ -10,7 +10,7 @@ from megac.model.language_model import LanguageModel
 from megac.nn import Module
 from megac.optim import Optimizer
 from megac.parallel import schedule
-from megac.parallel.pipeline import Inlet, links
+from megac.parallel.pipeline import Inlet, Transfers
 from megac.training.losses import Losses
 
 ForwardStep: TypeAlias = Callable[[Any, Any], tuple[Any, Callable[[Any], Any]]]
@@ -19,12 +19,10 @@ ForwardStep: TypeAlias = Callable[[Any, Any], tuple[Any, Callable[[Any], Any]]]
 class _Rank:
     """Runs passes, and keeps each forward pass's two ends until its backward pass."""
 
-    def __init__(self, forward_step: ForwardStep, chunks: Sequence[Module], losses: Losses) -> None:
+    def __init__(self, forward_step: ForwardStep, chunks: Sequence[Module], losses: Losses, trains: bool) -> None:
         self.forward_step, self.chunks, self.losses = forward_step, chunks, losses
         self.stages = mpu.get_pipeline_model_parallel_group()
-        self.inputs, self.outputs = links(self.stages, len(chunks) > 1)
-        self.input_gradients, self.output_gradients = links(self.stages, len(chunks) > 1, backward=True)
-        self.in_flight = schedule.sends_in_flight(losses.micro_batches, self.stages.size, len(chunks))
+        self.transfers = Transfers(self.stages, len(chunks), losses.micro_batches, trains)
         self.waiting: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
         # Headers travel until a step has shown that no stage needs them.
         self.headers = self.stages.size > 1 and vars(chunks[0]).get("_runs_without_headers") is not forward_step
@@ -32,8 +30,9 @@ class _Rank:
         self.models = [_language_models(chunk) if self.stages.size > 1 else [] for chunk in chunks]
 
     def forward(self, number: int, micro_batch: int, iterator: Iterator[Any] | None) -> None:
-        chunk, models = self.chunks[number], self.models[number]
-        inlet = Inlet(None if mpu.is_pipeline_first_stage() else self.inputs, self.headers)
+        chunk, models, transfers = self.chunks[number], self.models[number], self.transfers
+        transfers.begin_pass()
+        inlet = Inlet(None if mpu.is_pipeline_first_stage() else transfers.inputs, self.headers, transfers)
         if inlet.link and not models:
             chunk.set_input_tensor(inlet.take_as_announced())  # type: ignore[attr-defined]
         for model in models:
@@ -44,29 +43,28 @@ class _Rank:
             for model in models:
                 model.inlet = None
         self.used_header |= inlet.used_header
-        if self.outputs is None or mpu.is_pipeline_last_stage():
+        if transfers.outputs is None or mpu.is_pipeline_last_stage():
             output = self.losses.add(loss_func(output))
         else:
-            self.outputs.send(output, inlet.header_for(output) if self.headers else None)
-            self.outputs.flush(self.in_flight)
+            transfers.send(transfers.outputs, output, inlet.header_for(output) if self.headers else None)
         if _C.is_grad_enabled():
             self.waiting[number, micro_batch] = inlet.hidden, output
 
     def backward(self, number: int, micro_batch: int) -> None:
         hidden, output = self.waiting.pop((number, micro_batch))
-        if self.output_gradients is None or mpu.is_pipeline_last_stage():
+        transfers = self.transfers
+        transfers.begin_pass()
+        if transfers.output_gradients is None or mpu.is_pipeline_last_stage():
             output.backward()
         else:
-            gradient = self.output_gradients.receive(output.shape, output.dtype)
+            gradient = transfers.receive(transfers.output_gradients, output.shape, output.dtype)
             if output.requires_grad:
                 output.backward(gradient)
-        if hidden is not None and self.input_gradients:
-            self.input_gradients.send(hidden.grad.to(hidden.dtype))
-            self.input_gradients.flush(self.in_flight)
+        if hidden is not None and transfers.input_gradients:
+            transfers.send(transfers.input_gradients, hidden.grad.to(hidden.dtype))
 
     def finish(self) -> None:
-        for link in filter(None, (self.outputs, self.input_gradients)):
-            link.flush()
+        self.transfers.finish()
         if self.headers and not any(self.stages.gather_objects(self.used_header)):
             vars(self.chunks[0])["_runs_without_headers"] = self.forward_step
 
@@ -94,7 +92,7 @@ def run_micro_batches(
     `step` and each sample's number within the step.
     """
     data = mpu.get_data_parallel_group()
-    rank = _Rank(forward_step, chunks, Losses(count, loss_scale, per_token_loss))
+    rank = _Rank(forward_step, chunks, Losses(count, loss_scale, per_token_loss), optimizer is not None)
     order = schedule.passes(rank.stages.rank, rank.stages.size, len(chunks), count, optimizer is not None)
     if optimizer:
         optimizer.zero_grad()
