@@ -59,6 +59,7 @@ class Checkpoint:
         self.imported: dict[str, Any] = imported or entry(self._tokenizer or {}, "imported", dict | None, where) or {}
         self.has_optimizer = self._optimizer is not None
         self._legacy_mask = dropout_mask.is_legacy(record, where)
+        self._changed_layers = entry(record, "changed_layers", list | None, where) or []
 
     def tokenizer(self) -> Tokenizer | None:
         """The one that was saved with the weights, or None."""
@@ -70,6 +71,17 @@ class Checkpoint:
         if self.config is None:
             raise InputError(f"{self.folder} holds a model of the user's own: build it, and call load_weights")
         return self.config
+
+    def built_in_config(self) -> ModelConfig:
+        """The settings, if the built-in model with them computes what the saved model did."""
+        if names := self._changed_layers:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise InputError(
+                f"{self.folder} was saved from a model with changes to {', '.join(map(str, names[:3]))}{more}, which "
+                "a checkpoint cannot hold: build that model, and call load_weights. If the changes leave the logits "
+                "alone, load the weights into the built-in model and save that"
+            )
+        return self.model_config()
 
     def tensors(self, keys: Iterable[str] | None = None) -> dict[str, Stored]:
         """The named tensors, by default all the weights, not yet read. `tensor[...]` reads one."""
@@ -188,7 +200,7 @@ def find(directory: FilePath, iteration: int | None = None) -> Checkpoint:
 def load(directory: FilePath, iteration: int | None = None, *, dtype: DTypeLike | None = None) -> LanguageModel:
     """The saved model, or this rank's part of it, on the default device, in evaluation mode, with its `tokenizer`."""
     checkpoint = find(directory, iteration)
-    config = checkpoint.model_config()
+    config = checkpoint.built_in_config()
     if config.num_layers > len(checkpoint._index):
         raise InputError(f"{checkpoint.folder} has too few tensors for its {config.num_layers} layers")
     ends = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from megac import mpu
 from megac._C import Tensor
-from megac.checkpoint import dropout_mask, files, layout
+from megac.checkpoint import buffers, dropout_mask, files, layout
 from megac.checkpoint.description import Chunks, config_of, config_to_json, listed, named_parameters
 from megac.checkpoint.files import Array, Form
 from megac.checkpoint.locking import locked
@@ -20,6 +20,7 @@ from megac.checkpoint.together import FAULTS, together
 from megac.context import print_rank_0
 from megac.dtypes import float32
 from megac.errors import InputError
+from megac.model.changes import changed_layers
 from megac.nn import Module, Parameter
 from megac.optim import Optimizer
 from megac.textfiles import FilePath
@@ -173,6 +174,7 @@ def save(
         "state": json.loads(json.dumps(dict(state or {}))),
         "optimizer": optimizer and {"states": list(optimizer.state_names), "steps": optimizer.steps},
         **dropout_mask.for_manifest(chunks),
+        "changed_layers": changed_layers(chunks) if config else [],
     }
     print_rank_0(f"saving checkpoint at iteration {iteration:7d} to {directory} in megac format")
     job = _Save(Path(directory), int(iteration), manifest, retain_interval)
@@ -189,6 +191,9 @@ def _write_and_finish(job: _Save, chunks: list[Module], optimizer: Optimizer | N
         path, shares = job.data / f"{kind}-{mpu.get_world_group().rank:05d}.safetensors", _shares(items)
         arrays = _gathered(shares, own, optimizer)
         parts.append((path, {item.key: item.form for item in shares[own]}, list(arrays) if in_background else arrays))
+    kept = buffers.to_save(chunks)
+    forms = {key: Form(array.shape, array.dtype) for key, array in kept.items()}
+    parts.append((job.data / f"buffers-{mpu.get_world_group().rank:05d}.safetensors", forms, list(kept.values())))
     if in_background:
         pool = ThreadPoolExecutor(1, "checkpoint")
         _pending.append((job, pool.submit(_write, parts)))
