@@ -2,20 +2,24 @@
 
 import argparse
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from megac import mpu
 from megac.errors import InputError
-from megac.generation import Speller, stream
+from megac.generation import stream
 from megac.generation.calls import request_of
+from megac.generation.defaults import Defaults
+from megac.generation.engine import positions_of
 from megac.generation.opening import add_model_flags, open_model
+from megac.generation.text import Continuation
 from megac.glm import GLMTokenizer
 from megac.model import LanguageModel
 from megac.textfiles import read_text
 from megac.tokenizer import NullTokenizer
 
-_SETTINGS = ("temperature", "top_k", "top_p", "beam_width", "length_penalty")
+_SETTINGS = ("temperature", "top_k", "top_p", "beam_width", "length_penalty", "repetition_penalty")
+_TOKENS = 64
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,10 +29,11 @@ def _parser() -> argparse.ArgumentParser:
     source, add = group.add_mutually_exclusive_group(), group.add_argument
     source.add_argument("--prompt", default="", metavar="TEXT", help="by default, a new document")
     source.add_argument("--prompt-file", metavar="FILE", help="all of it but a last line break")
-    add("--tokens-to-generate", type=int, default=64, metavar="N", help="at most this many; 64 by default")
+    add("--tokens-to-generate", type=int, metavar="N", help=f"at most this many; the model's own limit, or {_TOKENS}")
     add("--temperature", type=float, metavar="T", help="divides the logits")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the fewest tokens that hold more than P")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1, makes the tokens so far less likely")
     add("--seed", type=int, metavar="N", help="makes a sample repeat")
     add("--beam-width", type=int, metavar="N", help="search with N beams, and print the best")
     add("--length-penalty", type=float, metavar="X", help="a beam's score is divided by its length to this power")
@@ -43,29 +48,44 @@ def _prompt(args: argparse.Namespace) -> str:
     return text
 
 
-def _write(model: LanguageModel, text: str, args: argparse.Namespace) -> None:
-    tokenizer, ranks = model.tokenizer or NullTokenizer(model.config.vocab_size), mpu.get_world_group()
-    prompt, unwritten = tokenizer.tokenize(text), tokenizer.tokenize("")  # such as a token to begin every text
-    if not (prompt or isinstance(tokenizer, GLMTokenizer)):
-        if model.tokenizer is None:
+def _length(args: argparse.Namespace, model: LanguageModel, defaults: Defaults, prompt: list[int]) -> int:
+    if args.tokens_to_generate is not None:
+        return int(args.tokens_to_generate)
+    most = defaults.most_tokens(prompt)
+    return _TOKENS if most is None else max(min(most, positions_of(model) - len(prompt)), 0)
+
+
+def _texts(model: LanguageModel, typed: str, args: argparse.Namespace) -> Iterator[str]:
+    """The prompt and what follows it, as each piece is computed."""
+    tokenizer, defaults = model.tokenizer or NullTokenizer(model.config.vocab_size), Defaults(model.tokenizer)
+    prompt, unwritten, is_glm = tokenizer.tokenize(typed), len(tokenizer.around[0]), isinstance(tokenizer, GLMTokenizer)
+    if not (prompt or is_glm):
+        if not defaults.start:
             raise InputError(f"{args.load} has no tokenizer, so --prompt must give token ids")
-        prompt = unwritten = [tokenizer.eod]
-    stops = () if args.ignore_eod or model.tokenizer is None else (tokenizer.eod,)
-    seed = ranks.broadcast_object(secrets.randbits(64)) if args.seed is None else args.seed
-    settings = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    tokens = stream(model, request_of(prompt, args.tokens_to_generate, seed=seed, stop_tokens=stops, **settings))
-    speller = Speller(tokenizer)
-    for token in islice(tokens, len(unwritten) if prompt[: len(unwritten)] == unwritten else 0, None):
-        if ranks.rank == 0 and (token.is_prompt or token.id not in stops):
-            print(speller.add(token.id), end="", flush=True)
-    if ranks.rank == 0:
-        print(speller.finish())
+        prompt, unwritten = defaults.start, 1
+    ends, stops = ([], []) if args.ignore_eod else (defaults.ends, defaults.stop_strings)
+    seed = mpu.get_world_group().broadcast_object(secrets.randbits(64)) if args.seed is None else args.seed
+    settings = defaults.settings(prompt) | {name: v for name in _SETTINGS if (v := getattr(args, name)) is not None}
+    length = _length(args, model, defaults, prompt)
+    tokens = stream(model, request_of(prompt, length, seed=seed, stop_tokens=ends, **settings))
+    text = Continuation(tokenizer, stops)
+    if not is_glm:  # whose prompt comes back with its blanks filled
+        text.follow(typed, [token.id for token in islice(tokens, len(prompt))][unwritten:])
+        yield typed
+    for token in tokens:
+        if token.is_prompt or token.id not in ends:
+            yield text.add(token.id)
+        if text.has_stopped:
+            break
+    yield text.finish() + "\n"
 
 
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     text = _prompt(args)
     try:
-        _write(open_model(args), text, args)
+        for piece in _texts(open_model(args), text, args):
+            if mpu.get_world_group().rank == 0:
+                print(piece, end="", flush=True)
     finally:
         mpu.destroy_model_parallel()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megac.convert.importing import import_model
-from megac.flags.kinds import size
+from megac.flags.kinds import scale, size
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
 
@@ -16,11 +16,13 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("destination", metavar="CHECKPOINT_DIR", type=Path, help="a new or empty folder")
     older = "1 for Mamba-2 weights trained with one gated norm over all channels, as in transformers 5.17"
     parser.add_argument("--mamba-norm-groups", type=size, metavar="N", help=older)
+    factor = "the factor that a Megatron model with --use-rope-scaling was trained with, if its arguments do not say 8"
+    parser.add_argument("--rope-scaling-factor", type=scale, metavar="X", help=factor)
     add_tokenizer_flags(parser)
     args = parser.parse_args(argv)
     has_flags = any((args.tokenizer_type, args.vocab_file, args.merge_file, args.tokenizer_model, args.vocab_size))
     given = build_tokenizer(args) if has_flags else None
-    weights = import_model(args.source, args.destination, given, args.mamba_norm_groups)
+    weights = import_model(args.source, args.destination, given, args.mamba_norm_groups, args.rope_scaling_factor)
     count = sum(math.prod(tensor.form.shape) for tensor in weights.tensors.values())
     tokenizer = type(weights.tokenizer).__name__ if weights.tokenizer else "no tokenizer (--tokenizer-type adds one)"
     print(f"imported {count:,} parameters in {weights.config.params_dtype} to {args.destination}, with {tokenizer}")

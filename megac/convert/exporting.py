@@ -5,17 +5,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from megac.checkpoint import Checkpoint
+from megac.checkpoint import Checkpoint, files
 from megac.checkpoint.files import Array, Form
-from megac.convert import huggingface, tokenizer_files
+from megac.convert import huggingface, imported, tokenizer_files
 from megac.convert.family import Family
-from megac.convert.weights import Lazy, Weights, check_names, parameters_of, publishing
+from megac.convert.tokenizer_files import FORCED_CLASSES, Files
+from megac.convert.weights import Lazy, Weights, check_destination, check_names, parameters_of, publishing
 from megac.dtypes import float32
 from megac.errors import InputError
 from megac.model import ModelConfig
+from megac.tokenizer import Tokenizer
+from megac.tokenizer.base import GENERATION
+
+_SHORTEST_DEFAULT = 2048  # Llama's max_position_embeddings
 
 
 def _read(checkpoint: Checkpoint) -> Weights:
@@ -61,11 +67,44 @@ def _in_plain_form(weights: Weights) -> Weights:
     return Weights(replace(config, apply_layernorm_1p=False, rotary_interleaved=False), tensors, weights.tokenizer)
 
 
-def export_model(checkpoint: Checkpoint, destination: Path) -> Family:
-    weights = _in_plain_form(_read(checkpoint))
-    end = weights.tokenizer and weights.tokenizer.eod
+def _with_length(weights: Weights, checkpoint: Checkpoint) -> Weights:
+    """A model without a limit of its own states the length of its training, where a family's default may be shorter."""
+    length = checkpoint.state.get("seq_length")
+    if weights.config.max_position_embeddings or not isinstance(length, int) or length <= _SHORTEST_DEFAULT:
+        return weights
+    return replace(weights, config=replace(weights.config, max_position_embeddings=length))
+
+
+def _choose(config: ModelConfig, tokenizer: Tokenizer | None, model_type: Any) -> tuple[Family, ModelConfig, Files]:
+    """A family under which the model and its tokenizer both stay the same: the one it came from, if that will do."""
+    families = sorted(huggingface.families_for(config), key=lambda pair: pair[0].model_type != model_type)
+    for family, stated in families:
+        if tokenizer is None:
+            return family, stated, {}
+        if found := tokenizer_files.files_for(tokenizer, FORCED_CLASSES.get(family.model_type)):
+            return family, stated, found
+    raise InputError(
+        f"only {family.model_type} computes this model, and for it AutoTokenizer always takes "
+        f"{FORCED_CLASSES[family.model_type]}, which gives other ids. --no-tokenizer exports only the weights"
+    )
+
+
+def export_model(checkpoint: Checkpoint, destination: Path, with_tokenizer: bool = True) -> Family:
+    check_destination(destination)
+    weights = _with_length(_in_plain_form(_read(checkpoint)), checkpoint)
+    tokenizer, rows, source = weights.tokenizer, weights.config.classes, checkpoint.imported.get(huggingface.CONFIG, {})
+    if with_tokenizer and tokenizer and tokenizer.vocab_size > rows:
+        raise InputError(
+            f"the tokenizer has {tokenizer.vocab_size} ids, but the embedding only {rows} rows. "
+            "--no-tokenizer exports only the weights"
+        )
+    family, stated, texts = _choose(weights.config, tokenizer if with_tokenizer else None, source.get("model_type"))
+    ids, generation = imported.for_export(checkpoint.imported, tokenizer)
     with publishing(destination, huggingface.CONFIG) as staging:
-        family = huggingface.write(weights, staging, {"bos_token_id": None, "eos_token_id": end, "pad_token_id": None})
-        if weights.tokenizer:
-            tokenizer_files.write(weights.tokenizer, staging)
+        huggingface.write(weights, family, stated, staging, source, ids)
+        if generation:
+            huggingface.write_json(staging / GENERATION, generation)
+        for name, content in texts.items():
+            (staging / name).parent.mkdir(exist_ok=True)
+            files.write_file(staging / name, [content])
     return family

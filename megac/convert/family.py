@@ -46,6 +46,19 @@ class Settings:
             self.refuse(f"{key} is {value!r:.80}, and only {' or '.join(map(repr, supported))} is supported")
         return supported[0] if value is None else value
 
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Settings":
+        """Each alias that is there wins over the key that it stands for."""
+        given = {key: self.record[alias] for alias, key in aliases.items() if alias in self.record}
+        return Settings({**self.record, **given}, self.where)
+
+    def expect_full_attention(self, length: int) -> None:
+        """For a family without windows. transformers would still cut its KV cache to one."""
+        for key in ("sliding_window", "attention_chunk_size"):
+            if (size := self.get(key, int, length)) < length:
+                self.refuse(f"{key} is {size}, and only attention over the whole context is supported")
+        if odd := [kind for kind in self.get("layer_types", list, []) if kind != "full_attention"]:
+            self.refuse(f"layer_types has {odd[0]!r:.80}, and only 'full_attention' is supported")
+
     def activation(self, key: str, default: str) -> str:
         return _ACTIVATIONS[self.expect(key, *dict.fromkeys([default, *_ACTIVATIONS]))]
 
@@ -116,7 +129,8 @@ class Family:
     """`write_config` need refuse nothing: a model is exported only if `read_config` gives its settings back.
 
     A rule for a parameter that the model lacks is passed over. `rename` maps a name found in a file to the one that
-    the rules use, or to None for a tensor to skip.
+    the rules use, or to None for a tensor to skip. `zeros` names the tensors that they have and we lack, with their
+    shapes: the two models are the same while those are zero.
     """
 
     model_type: str
@@ -125,3 +139,4 @@ class Family:
     write_config: Callable[[ModelConfig], dict[str, Any]]
     rules: Callable[[ModelConfig], Iterable[Rule]]
     rename: Callable[[str], str | None]
+    zeros: Callable[[ModelConfig], Mapping[str, Shape]] = lambda _: {}

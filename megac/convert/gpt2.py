@@ -7,8 +7,13 @@ from typing import Any
 from megac.convert.family import Family, Rule, Settings, activation_name, module, qkv
 from megac.model import ModelConfig
 
+_ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
+_ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
+
 
 def _read_config(settings: Settings) -> ModelConfig:
+    settings = settings.with_aliases(_ALIASES)
+    settings.expect_full_attention(settings.get("n_positions", int, 1024))
     settings.expect("scale_attn_weights", True)
     settings.expect("scale_attn_by_inverse_layer_idx", False)
     settings.expect("add_cross_attention", False)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,19 +21,34 @@ from megac.model import ModelConfig
 from megac.textfiles import read_json_object
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 FAMILIES = {family.model_type: family for family in (*gpt2.FAMILIES, *llama.FAMILIES, *mamba.FAMILIES)}
 
 
-def read_config(path: Path) -> tuple[Family, ModelConfig]:
-    settings = Settings(read_json_object(path), path)
+# Keys of any family that change what it computes, or which files hold it.
+_MUST_BE_EMPTY = ("per_layer_config", "kv_sharing_modes", "is_encoder_decoder", "configuration_files")
+# An export has neither the code that these name, nor the extra prediction heads.
+_NOT_KEPT = ("auto_map", "torch_dtype", "_name_or_path", "num_nextn_predict_layers", "transformers_weights")
+
+
+def config_in(settings: Settings) -> tuple[Family, ModelConfig]:
     settings.get("model_type", str)
     family = FAMILIES[settings.expect("model_type", *FAMILIES)]
     if settings.record.get("quantization_config"):
         settings.refuse("it has a quantization_config, and only fp32, bf16 and fp16 weights are supported")
+    for key in _MUST_BE_EMPTY:
+        if settings.record.get(key):
+            settings.refuse(f"{key} is not supported")
+    settings.expect("is_causal", True)
+    settings.expect("transformers_weights", SINGLE, INDEX)
     try:
         return family, family.read_config(settings)
     except InputError as error:
-        settings.refuse(str(error).removeprefix(f"{path}: "))
+        settings.refuse(str(error).removeprefix(f"{settings.where}: "))
+
+
+def settings_in(path: Path) -> Settings:
+    return Settings(read_json_object(path), path)
 
 
 def _list_files(folder: Path) -> dict[str, Stored]:
@@ -51,7 +66,9 @@ def _join(rule: Rule, parts: list[Stored]) -> Array:
 
 def read(folder: Path) -> Weights:
     """Checks every name, shape and type, and reads no tensor yet."""
-    family, config = read_config(folder / CONFIG)
+    family, config = config_in(settings := settings_in(folder / CONFIG))
+    if (folder / ADAPTER).exists():
+        raise InputError(f"{folder / ADAPTER} is not supported: merge the adapter into the weights first")
     found: dict[str, Stored] = {}
     for name, tensor in _list_files(folder).items():
         if (renamed := family.rename(name)) and found.setdefault(renamed, tensor) is not tensor:
@@ -62,6 +79,9 @@ def read(folder: Path) -> Weights:
         table = found.setdefault(rules[EMBEDDING].theirs[0], head)
         if head.dtype != table.dtype or not np.array_equal(head[...], table[...]):
             raise InputError(f"{folder}: tie_word_embeddings is true, but {head.name} differs from {table.name}")
+    for name in family.zeros(config):
+        if name not in found or found.pop(name)[...].any():
+            settings.refuse(f"attention_bias without mlp_bias is supported only if {name} is there, and zero")
     check_names(found, (name for ours in parameters for name in rules[ours].theirs), folder)
     tensors = {}
     for ours, parameter in parameters.items():
@@ -73,12 +93,13 @@ def read(folder: Path) -> Weights:
                 raise InputError(f"{part.path}: {part.name} is {held}, but {CONFIG} implies floats {list(shape)}")
         dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else float32
         tensors[ours] = Lazy(Form(parameter.whole_shape, dtype), partial(_join, rule, parts))
-    return Weights(replace(config, params_dtype=tensors[EMBEDDING].form.dtype), tensors)
+    stated = FLOATS.get(str(settings.record.get("dtype") or settings.record.get("torch_dtype")))
+    return Weights(replace(config, params_dtype=tensors[EMBEDDING].form.dtype if stated is None else stated), tensors)
 
 
-def choose_family(config: ModelConfig) -> tuple[Family, ModelConfig]:
-    """The family that can state these settings, and the settings as it states them."""
-    nearest = []
+def families_for(config: ModelConfig) -> list[tuple[Family, ModelConfig]]:
+    """The families that can state these settings, each with the settings as it states them. The plainest is first."""
+    found, nearest = [], []
     for family in FAMILIES.values():
         try:
             stated = family.read_config(Settings(family.write_config(config), family.model_type))
@@ -88,12 +109,14 @@ def choose_family(config: ModelConfig) -> tuple[Family, ModelConfig]:
         if stated.untie_embeddings_and_output_weights:  # a copy of the embedding will do
             odd.pop("untie_embeddings_and_output_weights", None)
         if not odd:
-            return family, stated
-        if bool(stated.hybrid_layer_pattern) == bool(config.hybrid_layer_pattern):
+            found.append((family, stated))
+        elif bool(stated.hybrid_layer_pattern) == bool(config.hybrid_layer_pattern):
             wrong = ", ".join(f"{name} {theirs} (not {ours})" for name, (ours, theirs) in odd.items())
             nearest.append((len(odd), f": the nearest, {family.model_type}, has {wrong}"))
-    reason = min(nearest, key=lambda pair: pair[0], default=(0, ""))[1]
-    raise InputError(f"no Hugging Face architecture that megac knows computes this model{reason}")
+    if not found:
+        reason = min(nearest, key=lambda pair: pair[0], default=(0, ""))[1]
+        raise InputError(f"no Hugging Face architecture that megac knows computes this model{reason}")
+    return sorted(found, key=lambda pair: len(pair[0].zeros(pair[1])))
 
 
 def _part(tensor: Lazy, rule: Rule, number: int) -> Array:
@@ -108,9 +131,9 @@ def _their_tensors(family: Family, weights: Weights) -> Iterator[tuple[str, Lazy
             yield rule.theirs[number], Lazy(Form(shape, tensor.form.dtype), partial(_part, tensor, rule, number))
 
 
-def _without_infinity(value: Any) -> Any:
+def without_infinity(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_without_infinity(each) for each in value]
+        return [without_infinity(each) for each in value]
     return {"__float__": "Infinity"} if value == math.inf else value
 
 
@@ -122,16 +145,28 @@ def _shard_name(number: int, count: int) -> str:
     return SINGLE if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
 
 
-def write(weights: Weights, folder: Path, token_ids: dict[str, Any]) -> Family:
-    """`token_ids` are the special tokens' keys for config.json."""
-    family, stated = choose_family(weights.config)
+def _record(family: Family, stated: ModelConfig, config: ModelConfig, source: Mapping[str, Any]) -> dict[str, Any]:
+    """The config.json that the model was imported with, for as long as it describes the model."""
+    if source.get("model_type") == family.model_type:
+        was = family.read_config(Settings(source, CONFIG))
+        if family.write_config(was) == family.write_config(stated):
+            return {key: value for key, value in source.items() if key not in _NOT_KEPT}
+    return family.write_config(config)
+
+
+def write(
+    weights: Weights, family: Family, stated: ModelConfig, folder: Path, source: Mapping[str, Any], ids: dict[str, Any]
+) -> None:
+    """`source` is the config.json of an import, and `ids` are the special tokens' keys for the new one."""
     head = {HEAD: weights.tensors[EMBEDDING]} if stated.untie_embeddings_and_output_weights else {}
     tensors = dict(_their_tensors(family, Weights(stated, head | weights.tensors)))
+    dtype = weights.tensors[EMBEDDING].form.dtype
+    for name, shape in family.zeros(stated).items():
+        tensors[name] = Lazy(Form(shape, dtype), partial(np.zeros, shape, dtype))
     index = write_shards(folder, tensors, _shard_name)
     if SINGLE not in index.values():
         size = sum(tensor.form.nbytes for tensor in tensors.values())
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": index})
-    record = {key: _without_infinity(value) for key, value in family.write_config(weights.config).items()}
+    record = {key: without_infinity(value) for key, value in _record(family, stated, weights.config, source).items()}
     kind = {"model_type": family.model_type, "architectures": [family.architecture]}
-    write_json(folder / CONFIG, record | kind | token_ids | {"dtype": weights.config.params_dtype.name})
-    return family
+    write_json(folder / CONFIG, record | kind | ids | {"dtype": weights.config.params_dtype.name})

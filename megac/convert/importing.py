@@ -7,11 +7,13 @@ from pathlib import Path
 from megac.checkpoint import layout
 from megac.checkpoint.description import config_to_json
 from megac.checkpoint.saving import save_tokenizer
-from megac.convert import huggingface, megatron, tokenizer_files
+from megac.convert import huggingface, imported, megatron, tokenizer_files
 from megac.convert.weights import Weights, check_destination, publishing, write_shards
 from megac.errors import InputError
 from megac.model.patterns import MAMBA
 from megac.tokenizer import Tokenizer
+from megac.tokenizer.base import GENERATION
+from megac.tokenizer.folder import FILES
 
 
 def _download(name: str) -> Path:
@@ -21,8 +23,8 @@ def _download(name: str) -> Path:
     import huggingface_hub
 
     try:
-        huggingface.read_config(Path(huggingface_hub.hf_hub_download(name, huggingface.CONFIG)))
-        wanted = [huggingface.CONFIG, huggingface.INDEX, "model*.safetensors", *tokenizer_files.NAMES]
+        huggingface.config_in(huggingface.settings_in(Path(huggingface_hub.hf_hub_download(name, huggingface.CONFIG))))
+        wanted = [huggingface.CONFIG, huggingface.INDEX, huggingface.ADAPTER, GENERATION, "model*.safetensors", *FILES]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
     except InputError:
         raise
@@ -48,7 +50,11 @@ def _with_norm_groups(weights: Weights, groups: int) -> Weights:
 
 
 def import_model(
-    source: str, destination: Path, tokenizer: Tokenizer | None = None, mamba_norm_groups: int | None = None
+    source: str,
+    destination: Path,
+    tokenizer: Tokenizer | None = None,
+    mamba_norm_groups: int | None = None,
+    rope_scaling_factor: float | None = None,
 ) -> Weights:
     """`source` is a folder, or a model's name on the Hugging Face hub. `tokenizer` replaces the source's own."""
     check_destination(destination)
@@ -56,9 +62,16 @@ def import_model(
     if not folder.is_dir():
         raise InputError(f"{folder} is a file: name the model's folder")
     if (folder / huggingface.CONFIG).exists() and not (folder / layout.TRACKER).exists():
-        weights = _with_tokenizer(huggingface.read(folder), tokenizer or tokenizer_files.read(folder))
+        if rope_scaling_factor:
+            raise InputError("--rope-scaling-factor is for Megatron's checkpoints; edit config.json instead")
+        weights, kept = huggingface.read(folder), imported.read(folder)
+        if tokenizer is None and (tokenizer := tokenizer_files.read(folder)):
+            imported.check_ends(kept, tokenizer.vocab_size, weights.config.classes, folder)
     else:
-        weights = _with_tokenizer(megatron.read(folder), tokenizer)
+        weights, kept = megatron.read(folder, rope_scaling_factor), {}
+    weights = _with_tokenizer(weights, tokenizer)
+    if tokenizer:
+        tokenizer.imported = {**tokenizer.imported, **kept}
     if mamba_norm_groups:
         weights = _with_norm_groups(weights, mamba_norm_groups)
     with publishing(destination, layout.TRACKER) as staging:
@@ -70,5 +83,5 @@ def import_model(
             "tokenizer": save_tokenizer(weights.tokenizer, data),
             "tensors": write_shards(data, weights.tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
         }
-        layout.commit(data, None, manifest)
+        layout.commit(data, None, manifest | ({"imported": kept} if kept and not tokenizer else {}))
     return weights

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from megac.convert.family import Family, Rule, Settings, activation_name, module, qkv
+from megac.convert.family import Family, Rule, Settings, Shape, activation_name, module, qkv
 from megac.model import ModelConfig
 
 
 def _rotary(settings: Settings, length: int) -> dict[str, Any]:
     key = "rope_scaling" if settings.record.get("rope_scaling") else "rope_parameters"
     rope = Settings(settings.get(key, dict, {}), f"{settings.where}: {key}")
+    if nested := [name for name, value in rope.record.items() if isinstance(value, dict)]:
+        rope.refuse(f"{nested[0]!r:.80} has settings of its own, and only one set for all layers is supported")
     for each in (settings, rope):
         each.expect("partial_rotary_factor", 1.0)
     found = {"rotary_base": rope.get("rope_theta", float, settings.get("rope_theta", float, 10000.0))}
@@ -18,9 +20,10 @@ def _rotary(settings: Settings, length: int) -> dict[str, Any]:
     low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
     if not low < high:
         rope.refuse(f"high_freq_factor is {high}, expected more than low_freq_factor {low}")
+    original = rope.get("original_max_position_embeddings", int, length)
     return found | {
         "rope_scaling_factor": rope.get("factor", float),
-        "rope_original_length": rope.get("original_max_position_embeddings", int, length),
+        "rope_original_length": settings.get("original_max_position_embeddings", int, original),
         "rope_low_frequency_factor": low,
         "rope_high_frequency_factor": high,
     }
@@ -53,10 +56,11 @@ def _read(settings: Settings, length: int, groups: int | None, head_size: int | 
 
 
 def _read_llama(settings: Settings) -> ModelConfig:
-    bias = settings.get("attention_bias", bool, False)
-    if settings.get("mlp_bias", bool, False) != bias:
-        settings.refuse("attention_bias differs from mlp_bias, and only both or neither is supported")
-    config = _read(settings, 2048, None, None, add_bias_linear=bias)
+    attention, mlp = (settings.get(key, bool, False) for key in ("attention_bias", "mlp_bias"))
+    if mlp and not attention:
+        settings.refuse("mlp_bias without attention_bias is not supported")
+    config = _read(settings, 2048, None, None, add_bias_linear=mlp, add_qkv_bias=attention and not mlp)
+    settings.expect_full_attention(config.max_position_embeddings or 0)
     if config.hidden_size % config.num_attention_heads:
         settings.refuse(f"hidden_size {config.hidden_size} is no multiple of {config.num_attention_heads} heads")
     return config
@@ -111,7 +115,14 @@ def _write(config: ModelConfig) -> dict[str, Any]:
 
 
 def _write_llama(config: ModelConfig) -> dict[str, Any]:
-    return _write(config) | {"attention_bias": config.add_bias_linear, "mlp_bias": config.add_bias_linear}
+    everywhere = config.add_bias_linear
+    return _write(config) | {"attention_bias": everywhere or config.add_qkv_bias, "mlp_bias": everywhere}
+
+
+def _llama_zeros(config: ModelConfig) -> dict[str, Shape]:
+    """Its attention_bias covers the output projection too."""
+    layers = range(config.num_layers if config.add_qkv_bias and not config.add_bias_linear else 0)
+    return {f"model.layers.{number}.self_attn.o_proj.bias": (config.hidden_size,) for number in layers}
 
 
 def _write_qwen(config: ModelConfig) -> dict[str, Any]:
@@ -144,7 +155,7 @@ def _rename(name: str) -> str | None:
 
 
 FAMILIES = (
-    Family("llama", "LlamaForCausalLM", _read_llama, _write_llama, _rules, _rename),
+    Family("llama", "LlamaForCausalLM", _read_llama, _write_llama, _rules, _rename, _llama_zeros),
     Family("qwen2", "Qwen2ForCausalLM", _read_qwen2, _write_qwen, _rules, _rename),
     Family("qwen3", "Qwen3ForCausalLM", _read_qwen3, _write_qwen, _rules, _rename),
 )

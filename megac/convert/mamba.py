@@ -11,8 +11,8 @@ from megac.model.patterns import ATTENTION, MAMBA, MAX_LAYERS, MLP, layer_kinds
 
 _KINDS = {"linear_attention": MAMBA, "mamba": MAMBA, "full_attention": ATTENTION, "attention": ATTENTION}
 _KINDS |= {"mlp": MLP, "moe": "E"}
-# Nemotron-H's older keys, which win over the newer.
-_OLDER_KEYS = {
+_NEMOTRON_ALIASES = {
+    "layer_types": "layers_block_type",
     "mamba_n_groups": "n_groups",
     "mamba_d_conv": "conv_kernel",
     "mamba_conv_bias": "use_conv_bias",
@@ -107,8 +107,8 @@ def _read_pattern(settings: Settings) -> str:
 
 
 def _read_nemotron(settings: Settings) -> ModelConfig:
-    older = {new: settings.record[old] for old, new in _OLDER_KEYS.items() if old in settings.record}
-    settings = Settings({**settings.record, **older}, settings.where)
+    settings = settings.with_aliases(_NEMOTRON_ALIASES)
+    settings.expect("sliding_window", None)
     settings.expect("mamba_hidden_act", "silu", "swish")
     settings.expect("mlp_bias", False)
     return ModelConfig(
@@ -127,7 +127,9 @@ def _read_nemotron(settings: Settings) -> ModelConfig:
 
 
 def _write_nemotron(config: ModelConfig) -> dict[str, Any]:
+    length = config.max_position_embeddings
     return _write_shared(config) | {
+        **({"max_position_embeddings": length} if length else {}),
         "hybrid_override_pattern": layer_kinds(config.hybrid_layer_pattern or ""),
         "num_attention_heads": config.num_attention_heads,
         "num_key_value_heads": config.query_groups,

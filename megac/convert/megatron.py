@@ -143,7 +143,7 @@ def _first_file(folder: Path) -> Path:
     raise InputError(f"{folder} has neither a Hugging Face config.json nor Megatron's mp_rank_00 folders")
 
 
-def read(directory: Path) -> Weights:
+def read(directory: Path, rope_scaling_factor: float | None = None) -> Weights:
     """The iteration that the tracker names, or the one whose folder this is. Reads no tensor yet."""
     is_tracked = (directory / layout.TRACKER).exists()
     folder = layout.folder_of(directory, layout.tracked_iteration(directory)) if is_tracked else directory
@@ -153,7 +153,7 @@ def read(directory: Path) -> Weights:
     if min(sizes) < 1:
         args.refuse(f"the tensor and pipeline sizes are {sizes}, expected positive numbers")
     found, model = _shards(folder, *sizes), content.get("model0", content.get("model", {}))
-    config = config_from_args(args, "language_model" in model, _pattern(list(found)))
+    config = config_from_args(args, "language_model" in model, _pattern(list(found)), rope_scaling_factor)
     parameters = parameters_of(config, len(found), folder)
     if HEAD not in parameters:
         found.pop(HEAD, None)  # the last stage's copy of a tied embedding

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.autograd import no_grad
+from megac.functional import tensor
 from megac.generation.cache import Cache, Place
 from megac.model import LanguageModel
 from megac.parallel.kinds import Crossing
@@ -21,14 +22,28 @@ from megac.parallel.pipeline import Inlet, links
 _ROWS_IN_A_PASS = 16  # MG_FEW_ROWS: up to here, a row of a matrix product does not depend on the others
 _READ_AT_ONCE = 1024  # tokens of several prompts
 _SCORED_AT_ONCE = 256  # rows of logits
+_NEVER = -1e30  # a logit; an infinite one is a fault
 _CHOICE = np.dtype([("token", np.int32), ("logprob", np.float32)])
 
 # The chosen token and then the likeliest, each with its log-probability. The token is -1 if the logits are not finite.
 Choice: TypeAlias = list[tuple[int, float]]
 
 
+class Penalty(NamedTuple):
+    """Changes to the logits before a token is chosen. They are rare, and made on the host."""
+
+    factor: float
+    repeated: Sequence[int]
+    banned: Sequence[int]
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        repeated = logits[list(self.repeated)]
+        logits[list(self.repeated)] = np.where(repeated < 0, repeated * self.factor, repeated / self.factor)
+        logits[[token for token in self.banned if 0 <= token < len(logits)]] = _NEVER
+
+
 class Rule(NamedTuple):
-    """How a token is chosen, as mg_rule says."""
+    """How a token is chosen: as mg_rule says, after the penalty."""
 
     temperature: float = 1.0
     top_k: int = 1
@@ -37,6 +52,7 @@ class Rule(NamedTuple):
     step: int = 0
     forced: int = -1
     banned: int = -1
+    penalty: Penalty | None = None
 
 
 class Context(NamedTuple):
@@ -175,6 +191,16 @@ class Decoder:
             return self._ranks.cross(hidden, Crossing.JOIN, Crossing.TAKE_SLICE, batch.tokens)
         return hidden
 
+    def _penalized(self, logits: Tensor, rules: Sequence[Rule]) -> list[Rule]:
+        """Rules that force what a penalty chooses, so that the log-probabilities stay the model's own."""
+        changed = logits.to(np.float32).numpy().copy()
+        for row, rule in zip(changed.reshape(-1, changed.shape[-1]), rules, strict=False):
+            if rule.penalty:
+                rule.penalty.apply(row)
+        plain, size = tuple(rule[:-1] for rule in rules), vocabulary_of(self.model)
+        chosen = _C.choose(tensor(changed, device=logits.device), plain, self.config.classes, size, 0).numpy()[:, 0, 0]
+        return [Rule(forced=int(token)) if rule.penalty else rule for rule, token in zip(rules, chosen, strict=True)]
+
     def _choose(self, hidden: Tensor, picked: Any, rules: Sequence[Rule], listed: Sequence[int]) -> list[Choice]:
         """For the rows that are `picked`, or all. This is a pass's one wait for the device."""
         config, rows, size = self.config, len(rules), vocabulary_of(self.model)
@@ -184,7 +210,8 @@ class Decoder:
             if config.sequence_parallel:
                 hidden = self._ranks.cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
             logits = self.model.output_layer.logits(hidden, rows, gathered=True)
-            choices = _C.choose(logits, tuple(rules), config.classes, size, most)
+            plain = self._penalized(logits, rules) if any(rule.penalty for rule in rules) else rules
+            choices = _C.choose(logits, tuple(rule[:-1] for rule in plain), config.classes, size, most)
         else:
             choices = _C.full((rows, 1 + most, 2), 0, np.int32, hidden.device)
         if self._stages.size > 1:

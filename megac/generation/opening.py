@@ -7,8 +7,11 @@ from megac.devices import set_device
 from megac.dtypes import bfloat16, float16, float32
 from megac.errors import InputError
 from megac.flags.kinds import scale
+from megac.generation.defaults import token_ids, without_settings
 from megac.model import LanguageModel
 from megac.parallel import world
+from megac.tokenizer import NullTokenizer
+from megac.tokenizer.base import GENERATION
 
 
 def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> None:
@@ -20,6 +23,8 @@ def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> No
     add("--tensor-model-parallel-size", type=int, metavar="N", help="by default, the ranks that the pipeline leaves")
     add("--pipeline-model-parallel-size", type=int, default=1, metavar="N", help="the number of stages")
     add("--distributed-timeout-minutes", type=scale, default=10, metavar="X", help="give up on a silent rank")
+    plain = "of an imported model's generation_config.json, use only the tokens that start and end a text"
+    add("--no-generation-config", action="store_true", help=plain)
     precision = group.add_mutually_exclusive_group()
     for flag, dtype in {"--fp32": float32, "--bf16": bfloat16, "--fp16": float16}.items():
         precision.add_argument(
@@ -44,4 +49,24 @@ def join_ranks(args: Namespace) -> None:
 def open_model(args: Namespace) -> LanguageModel:
     """Every rank must call, and holds a part of the one model."""
     join_ranks(args)
-    return checkpoint.load(args.load, args.ckpt_step, dtype=args.dtype)
+    model = checkpoint.load(args.load, args.ckpt_step, dtype=args.dtype)
+    take_imported(model, checkpoint.find(args.load, args.ckpt_step), args)
+    return model
+
+
+class _Ids(NullTokenizer):
+    """For an imported model without a tokenizer. Only the tokens that it names end a text."""
+
+    @property
+    def end_tokens(self) -> list[int]:
+        named = token_ids(self.imported[GENERATION], "eos_token_id", GENERATION)
+        return [token for token in named if 0 <= token < self.vocab_size]
+
+
+def take_imported(model: LanguageModel, source: checkpoint.Checkpoint, args: Namespace) -> None:
+    """The generation settings go with the tokenizer."""
+    if source.imported.get(GENERATION):
+        model.tokenizer = model.tokenizer or _Ids(model.config.vocab_size)
+        model.tokenizer.imported = source.imported
+        if args.no_generation_config:
+            without_settings(model.tokenizer)

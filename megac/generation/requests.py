@@ -22,6 +22,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "top_p_decay": (Real, 0, 1),
     "top_p_bound": (Real, 0, 1),
     "seed": (Integral, 0, 2**64 - 1),
+    "min_tokens": (Integral, 0, MOST_TOKENS),
+    "repetition_penalty": (Real, 0.01, 100),
     "top_logprobs": (Integral, 0, 128),
     "beam_width": (Integral, 0, 64),
     "length_penalty": (Real, -10, 10),
@@ -57,6 +59,9 @@ class Request:
     top_logprobs: int = 0  # how many of the likeliest tokens to list beside each
     beam_width: int = 0  # 0 is off. Of the settings that choose a token, a beam search reads only stop_tokens
     length_penalty: float = 1.0
+    repetition_penalty: float = 1.0  # divides a positive logit, and multiplies a negative one, of each token so far
+    banned_tokens: Sequence[int] = ()
+    min_tokens: int = 0  # until there are this many, no stop token is chosen
 
     def __post_init__(self) -> None:
         if not isinstance(self.stop_sequences, Iterable):
@@ -66,6 +71,7 @@ class Request:
         plain: dict[str, Any] = {
             "prompt": _ids("the prompt", self.prompt),
             "stop_tokens": _ids("stop_tokens", self.stop_tokens),
+            "banned_tokens": _ids("banned_tokens", self.banned_tokens),
             "stop_sequences": tuple(_ids("a stop sequence", each) for each in self.stop_sequences),
             "banned_after": dict(_ids("an entry of banned_after", pair) for pair in self.banned_after.items()),  # type: ignore[misc]
         }
@@ -80,6 +86,11 @@ class Request:
         vars(self).update(plain)
         if not all(self.stop_sequences):
             raise InputError("a stop sequence is empty")
+        if self.beam_width and (self.repetition_penalty != 1 or self.banned_tokens or self.min_tokens):
+            raise InputError(
+                "a beam search takes no repetition_penalty, banned_tokens or min_tokens; if the model's "
+                "generation_config.json set them, pass --no-generation-config"
+            )
 
     @property
     def is_greedy(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from megac.errors import InputError
 from megac.generation.answers import Answer, Beam, Ending, Token
 from megac.generation.cache import Place
-from megac.generation.decoder import Choice, Context, Decoder, Reading, Rule, Step
+from megac.generation.decoder import Choice, Context, Decoder, Penalty, Reading, Rule, Step
 from megac.glm import GLMTokenizer
 from megac.glm.prompts import next_blank
 
@@ -91,9 +91,24 @@ class Search:
             return Rule()
         banned, step = request.banned_after.get(previous, -1), request.tokens_to_generate - self.left
         if request.is_greedy:
-            return Rule(banned=banned)
+            return Rule(banned=banned, penalty=self._penalty(step))
         temperature = max(request.temperature, 1e-30)
-        return Rule(temperature, request.top_k, request.top_p_at(step), request.seed or 0, step, banned=banned)
+        return Rule(
+            temperature,
+            request.top_k,
+            request.top_p_at(step),
+            request.seed or 0,
+            step,
+            banned=banned,
+            penalty=self._penalty(step),
+        )
+
+    def _penalty(self, step: int) -> Penalty | None:
+        request, factor = self.request, self.request.repetition_penalty
+        banned = (*request.banned_tokens, *(request.stop_tokens if step < request.min_tokens else ()))
+        if factor == 1 and not banned:
+            return None
+        return Penalty(factor, list({*request.prompt, *self.answer.ids}) if factor != 1 else [], banned)
 
     def _draw(self, context: Context, choice: Choice, stops: set[int], silent_stops: Sequence[int]) -> Steps[None]:
         request, place, drawn = self.request, self.places[0], []

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from megac.generation import Answer, Speller, Token
+from megac.generation import Answer, Token
+from megac.generation.text import Continuation
 from megac.serving.desk import Desk
 
 
 class Prompt(NamedTuple):
     ids: list[int]
+    text: str | None = None  # None if it was given as ids, which may end inside a character
     unwritten: int = 0  # the first ids that stand for none of its text, such as one that begins every document
-    is_text: bool = True  # ids may end inside a character, and a text cannot
 
 
 class Style(NamedTuple):
@@ -26,10 +27,13 @@ class Choice:
         self._desk, self.answer, self._prompt, self._style = desk, answer, prompt, style
         self.finish_reason: str | None = None
         self.generated = 0
-        self._speller, self._is_in_prompt = Speller(desk.tokenizer), True
-        self._taken = self._offset = 0
-        self._ready = self._held = ""  # what is held may be the start of a stop string
+        self._text, self._is_in_prompt = Continuation(desk.tokenizer, style.stops), True
+        self._taken, self._ready = 0, ""
         self._scored: list[tuple[Token, int]] = []
+        self._offsets: list[int] = []  # of the tokens of a prompt that is echoed as it was typed
+        if prompt.text is not None and not desk.fills_blanks:
+            self._offsets = [0] * prompt.unwritten + self._text.follow(prompt.text, prompt.ids[prompt.unwritten :])
+            self._put(prompt.text)
 
     def take(self, timeout: float) -> None:
         """Takes the tokens that have arrived, or waits for one."""
@@ -39,37 +43,26 @@ class Choice:
                 self._add(token)
         if ending and not self.finish_reason:
             self.answer.wait()
-            self._put(self._speller.finish())
-            self._release()
+            self._put(self._text.finish(self._is_in_prompt))
             self.finish_reason = self.finish_reason or ending
 
     def _add(self, token: Token) -> None:
-        if token.is_prompt != self._is_in_prompt and self._prompt.is_text:
-            self._put(self._speller.finish())
-            self._release()
-        self._is_in_prompt = token.is_prompt
+        if token.is_prompt != self._is_in_prompt and self._prompt.text is not None:
+            self._put(self._text.finish(self._is_in_prompt))
+        self._is_in_prompt, is_typed = token.is_prompt, self._taken < len(self._offsets)
+        if self._style.is_scored and (self._style.echoes or not token.is_prompt):
+            self._scored.append((token, self._offsets[self._taken] if is_typed else self._text.length))
         self._taken += 1
         self.generated += not token.is_prompt
-        if self._style.is_scored and (self._style.echoes or not token.is_prompt):
-            self._scored.append((token, self._offset))
-        if self._taken > self._prompt.unwritten and (token.is_prompt or token.id not in self._desk.ends):
-            self._put(self._speller.add(token.id))
+        if not is_typed and (token.is_prompt or token.id not in self._desk.ends):
+            self._put(self._text.add(token.id, token.is_prompt))
 
     def _put(self, text: str) -> None:
-        self._offset += len(text)
-        if self._is_in_prompt or self.finish_reason:
-            self._ready += text * (self._style.echoes and not self.finish_reason)
-            return
-        text, stops = self._held + text, self._style.stops
-        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
-            self._ready, self._held, self.finish_reason = self._ready + text[: min(found)], "", "stop"
+        if self._style.echoes or not self._is_in_prompt:
+            self._ready += text
+        if self._text.has_stopped:
+            self.finish_reason = "stop"
             self.answer.close()
-            return
-        safe = next((at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)), len(text))
-        self._ready, self._held = self._ready + text[:safe], text[safe:]
-
-    def _release(self) -> None:
-        self._ready, self._held = self._ready + self._held, ""
 
     def news(self, index: int) -> dict[str, Any] | None:
         """What has been taken since the last call, in OpenAI's form; None if that is nothing."""

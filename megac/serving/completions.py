@@ -37,13 +37,12 @@ def _is_ids(value: Any) -> bool:
 
 def _prompt(given: Any, desk: Desk) -> Prompt:
     if _is_ids(given):
-        return Prompt(given, is_text=False)
+        return Prompt(given)
     if not isinstance(given, str):
         raise InputError("prompt must be a string, a list of token ids, or a list of either")
-    ids, around = desk.tokenize(given), desk.tokenize("")
-    if not (ids or desk.fills_blanks):
-        return Prompt(desk.ends, len(desk.ends))
-    return Prompt(ids, len(around) if ids[: len(around)] == around else 0)
+    if not ((ids := desk.tokenize(given)) or desk.fills_blanks):
+        return Prompt(desk.defaults.start, given, len(desk.defaults.start))
+    return Prompt(ids, given, len(desk.tokenizer.around[0]))
 
 
 def _prompts(fields: Fields, desk: Desk) -> list[Prompt]:
@@ -83,11 +82,14 @@ class Completion:
             raise InputError("stream_options must be an object")
         self._ends_with_usage = options.get("include_usage") is True
         listed, copies = fields.integer("logprobs", None, 0, MOST_LOGPROBS), fields.integer("n", 1, 1, MOST_PROMPTS)
-        style = Style(fields.switch("echo"), listed is not None, _stops(fields))
+        style = Style(fields.switch("echo"), listed is not None, _stops(fields) + desk.defaults.stop_strings)
         count, settings = fields.integer("max_tokens", 16, 0, MOST_TOKENS), _sampling(fields)
         settings |= {"top_logprobs": listed or 0, "prompt_logprobs": style.echoes and style.is_scored}
         self._prompts = _prompts(fields, desk)
-        requests = [Request(prompt.ids, count, stop_tokens=desk.ends, **settings) for prompt in self._prompts]
+        requests = [
+            Request(each.ids, count, stop_tokens=desk.ends, **settings, **desk.defaults.settings(each.ids))
+            for each in self._prompts
+        ]
         self.answers = desk.submit(requests, copies)
         self._choices = [Choice(desk, each, self._prompts[n // copies], style) for n, each in enumerate(self.answers)]
         name, now = f"cmpl-{secrets.token_hex(12)}", int(time.time())

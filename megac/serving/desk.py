@@ -6,6 +6,7 @@ from functools import cached_property
 
 from megac.errors import InputError
 from megac.generation import Answer, Request
+from megac.generation.defaults import Defaults
 from megac.generation.engine import length_of, vocabulary_of
 from megac.generation.service import Service
 from megac.glm import GLMTokenizer
@@ -40,7 +41,8 @@ class Desk:
     def __init__(self, service: Service, name: str) -> None:
         self.service, self.model, self.name = service, service.model, name
         self.tokenizer = self.model.tokenizer or NullTokenizer(self.model.config.vocab_size)
-        self.ends = [self.tokenizer.eod] if self.model.tokenizer else []
+        self.defaults = Defaults(self.model.tokenizer)
+        self.ends = self.defaults.ends
         self.fills_blanks = isinstance(self.tokenizer, GLMTokenizer)
         words = ([token] for token in range(vocabulary_of(self.model)) if self.tokenizer.detokenize([token]).isalnum())
         self._word = next(words, []) if self.model.tokenizer else []

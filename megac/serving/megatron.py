@@ -99,9 +99,11 @@ class Call:
             raise InputError("When doing beam_search, batch size must be 1")
         if width:
             stops = desk.ends if stop is None else [stop]
-            requests = [self._cut(Request(prompts[0], 0, beam_width=width, stop_tokens=stops, length_penalty=penalty))]
+            settings = {"stop_tokens": stops, "length_penalty": penalty} | desk.defaults.settings(prompts[0])
+            requests = [self._cut(Request(prompts[0], 0, beam_width=width, **settings))]
         else:
-            requests = self._levelled([Request(ids, 0, prompt_logprobs=self._is_scored, **settings) for ids in prompts])
+            settings["prompt_logprobs"] = self._is_scored
+            requests = self._levelled([Request(ids, 0, **settings, **desk.defaults.settings(ids)) for ids in prompts])
         self.answers = desk.submit(requests)
 
     def _levelled(self, requests: list[Request]) -> list[Request]:
@@ -124,7 +126,7 @@ class Call:
                 pass
         if beams := (first := self.answers[0]).beams:
             length = len(first.request.prompt) + first.request.tokens_to_generate
-            filler = [] if self._desk.fills_blanks else self._desk.ends
+            filler = [] if self._desk.fills_blanks else self._desk.ends[:1]
             rows = [beam.ids + filler * (length - len(beam.ids)) for beam in beams]
             return self._texts(rows) | {"scores": [beam.score for beam in beams]}
         logprobs = [[token.logprob for token in answer.tokens[1:]] for answer in self.answers]

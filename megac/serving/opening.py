@@ -9,7 +9,7 @@ from megac.context import print_rank_0
 from megac.dtypes import float32
 from megac.errors import InputError
 from megac.flags import parse_args
-from megac.generation.opening import join_ranks
+from megac.generation.opening import join_ranks, take_imported
 from megac.model import LanguageModel
 from megac.random import manual_seed
 
@@ -48,6 +48,7 @@ def model_from_flags(args: Namespace, flags: Sequence[str]) -> LanguageModel:
     model.tokenizer = job.tokenizer or (source.tokenizer() if source else None)
     if source:
         source.load_weights(model, finetune=job.finetune)
+        take_imported(model, source, args)
     else:
         print_rank_0("WARNING: without --load, the weights are random")
     return model.eval()

@@ -72,8 +72,10 @@ def from_sentencepiece(proto: ModelProto, prefixes_every_part: bool = True) -> T
         vocab = {piece.text: number for number, piece in enumerate(proto.pieces)}
         options = {"fuse_unk": True, "byte_fallback": proto.byte_fallback, "ignore_merges": bool(own)}
         engine = Tokenizer(models.BPE(vocab, _merges(proto), unk_token=proto.pieces[unknown].text, **options))
-    steps = [normalizers.Precompiled(proto.precompiled_charsmap)] if proto.precompiled_charsmap else []
-    splits = []
+    steps: list[normalizers.Normalizer] = []
+    splits: list[pre_tokenizers.PreTokenizer] = []
+    if proto.precompiled_charsmap:
+        steps += [normalizers.Precompiled(proto.precompiled_charsmap)]
     if proto.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(rf"\A +|[ {SPACE}]+\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     steps.append(normalizers.Replace(" ", SPACE))

@@ -25,6 +25,7 @@ FILES = (ENGINE, SETTINGS, NAMED, ADDED, VOCAB, MERGES, PIECES, *TEMPLATES)
 GENERIC = "PreTrainedTokenizerFast"
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 MARKS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+UNSUPPORTED = ("fast_tokenizer_files", "fix_mistral_regex", "init_inputs", "sp_model_kwargs", "gguf_file")
 _END = "<|endoftext|>"
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 # The classes that take only the pieces and merges from the files, and their default special tokens.
@@ -79,7 +80,7 @@ class Folder:
         self.named: dict[str, Any] = {}  # each role's token, once the engine is built
         if "added_tokens_decoder" not in self.settings:  # which replaced the two older files
             self.settings |= self._record(NAMED)
-        for key in ("fast_tokenizer_files", "fix_mistral_regex", "init_inputs", "sp_model_kwargs", "gguf_file"):
+        for key in UNSUPPORTED:
             if self.settings.get(key):
                 raise InputError(f"{self.path / SETTINGS}: {key} is not supported")
 
@@ -133,9 +134,15 @@ class Folder:
             put_around(engine, [], [])
         return Tokenizer.from_str(engine.to_str())  # which normalizes the added tokens anew
 
+    def spelled_out(self) -> dict[str, Any]:
+        """tokenizer_config.json, with what it took from config.json or tokenizer.model. After `engine`."""
+        implied = {role: text for role, text in self.named.items() if self._proto and role not in self.settings}
+        return implied | self.stated | {"tokenizer_class": self.stated.get("tokenizer_class") or self.stated_class}
+
     def _asked_for(self, engine: Tokenizer, role: str) -> list[int]:
         text = content_of(self.named.get(f"{role}_token"))
-        return [engine.token_to_id(text)] if text and self.setting(f"add_{role}_token", bool, False) else []
+        token = engine.token_to_id(text) if text and self.setting(f"add_{role}_token", bool, False) else None
+        return [] if token is None else [token]
 
     def _rebuild(self, engine: Tokenizer, name: str) -> None:
         model, is_llama = engine.model, name == "LlamaTokenizer"

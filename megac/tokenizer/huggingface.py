@@ -11,7 +11,7 @@ from typing import Any, Self
 import tokenizers
 
 from megac.errors import InputError
-from megac.textfiles import FilePath, read_json_object, read_text
+from megac.textfiles import FilePath, parse_json, read_text
 from megac.tokenizer import engines
 from megac.tokenizer.base import BYTE_LETTERS, Tokenizer, required
 from megac.tokenizer.folder import ENGINE, NAMED, PIECES, SETTINGS, VOCAB, Folder, content_of, files_in, read_engine
@@ -46,14 +46,16 @@ class _LibraryTokenizer(Tokenizer):
     @cached_property
     def _byte_of(self) -> dict[int, int]:
         """Of SentencePiece's tokens for single bytes, if it has them all."""
-        found = {self.engine.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
-        return {} if None in found else found
+        tokens = (self.engine.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        found = {token: byte for byte, token in enumerate(tokens) if token is not None}
+        return found if len(found) == 256 else {}
 
     def _in_whole_characters(self, ids: list[int]) -> list[int]:
         """For one bad byte, the library would replace every character in a run of byte tokens."""
         if self._byte_of.keys().isdisjoint(ids):
             return ids
-        mended, tokens = [], list(self._byte_of)
+        mended: list[int] = []
+        tokens = list(self._byte_of)
         for is_bytes, run in groupby(ids, self._byte_of.__contains__):
             if is_bytes:
                 text = bytes(map(self._byte_of.__getitem__, run)).decode(errors="replace")
@@ -88,7 +90,7 @@ class GPT2BPETokenizer(_LibraryTokenizer):
     def __init__(self, vocab_file: FilePath, merge_file: FilePath) -> None:
         super().__init__({"vocab_file": "vocab.json", "merge_file": "merges.txt"})
         self._use(engines.from_vocab_and_merges(vocab_file, merge_file, needed="<|endoftext|>"))
-        self.eod = self.engine.token_to_id("<|endoftext|>")
+        self.eod = self.engine.get_vocab()["<|endoftext|>"]
         self.files = {"vocab.json": read_text(vocab_file).encode(), "merges.txt": read_text(merge_file).encode()}
         self._has_every_byte = None not in map(self.engine.token_to_id, BYTE_LETTERS)
 
@@ -101,6 +103,12 @@ class GPT2BPETokenizer(_LibraryTokenizer):
         if not self._has_every_byte and self.detokenize(ids) != text:  # the library drops what it cannot spell
             raise InputError("the text has a byte for which --vocab-file has no entry")
         return ids
+
+
+def _named(files: dict[str, bytes], beside: Path) -> dict[str, Any]:
+    """The special tokens that either file names."""
+    records = (parse_json(files[name].decode(), beside.with_name(name)) for name in (NAMED, SETTINGS) if name in files)
+    return {role: token for record in records for role, token in record.items() if token is not None}
 
 
 class HuggingFaceTokenizer(_LibraryTokenizer):
@@ -120,23 +128,18 @@ class HuggingFaceTokenizer(_LibraryTokenizer):
         path = Path(folder) if Path(folder).is_file() else Path(folder, ENGINE)
         if not any(file.is_file() for file in (path, path.with_name(VOCAB), path.with_name(PIECES))):
             raise InputError(f"{path} does not exist: --tokenizer-model takes a local folder, and downloads nothing")
-        named: dict[str, Any] = {}
-        for file in filter(Path.exists, map(path.with_name, (NAMED, SETTINGS))):
-            named |= {role: token for role, token in read_json_object(file).items() if token is not None}
         files = files_in(path.parent)
         self._source = files[ENGINE] = read_text(path).encode() if path.exists() else b""
         if eod is None:
             source = Folder(path)
             self._use(source.engine())
-            files[ENGINE] = self.engine.to_str().encode()
-            files[SETTINGS] = json.dumps({"tokenizer_class": source.stated_class} | source.stated, indent=2).encode()
+            files |= {ENGINE: self.engine.to_str().encode(), SETTINGS: json.dumps(source.spelled_out()).encode()}
+            eod = self._end(source, _named(files, path))
             split_special_tokens = source.setting("split_special_tokens", bool, False)
-            ends = (self._id(record.get("eos_token")) for record in (source.settings, named))
-            eod = next((token for token in ends if token is not None), None)
-            eod = self._model_eos(source) if eod is None else eod
         else:
             self._use(read_engine(path))
         self.engine.encode_special_tokens = split_special_tokens
+        named = _named(files, path)
         pad, *others = (self._id(named.get(f"{role}_token")) for role in ("pad", "bos", "unk"))
         self.eod, self.pad, self.add_special_tokens = eod, None if pad in (eod, *others) else pad, add_special_tokens
         splitting = {"split_special_tokens": True} if split_special_tokens else {}
@@ -146,15 +149,15 @@ class HuggingFaceTokenizer(_LibraryTokenizer):
     def _id(self, token: Any) -> int | None:
         return self.engine.token_to_id(content) if (content := content_of(token)) else None
 
-    def _model_eos(self, source: Folder) -> int:
+    def _end(self, source: Folder, named: dict[str, Any]) -> int:
         """GPT-2's folders name the token only in the model's configuration, or not at all."""
-        eos = source.model.get("eos_token_id")
-        eos = eos[0] if isinstance(eos, list) and eos else eos
-        if not isinstance(eos, int) or not 0 <= eos < self.vocab_size:
-            eos = self._id(source.named.get("eos_token"))
-        if eos is None:
-            raise InputError(f"{source.path}: no end-of-document token; set eos_token in tokenizer_config.json")
-        return eos
+        of_model = source.model.get("eos_token_id")
+        of_model = of_model[0] if isinstance(of_model, list) and of_model else of_model
+        stated, older, default = (self._id(each.get("eos_token")) for each in (source.settings, named, source.named))
+        for token in (stated, older, of_model, default):
+            if isinstance(token, int) and 0 <= token < self.vocab_size:
+                return token
+        raise InputError(f"{source.path}: no end-of-document token; set eos_token in tokenizer_config.json")
 
     def extends(self, other: Tokenizer | str) -> bool:
         """A checkpoint may hold this very tokenizer.json without its settings folded in."""

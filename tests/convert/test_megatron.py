@@ -15,6 +15,8 @@ from support.jobs import RUN, TOKENIZER, curve, recorded_weights, train, words
 
 import megac
 from megac.convert import torch_file
+from megac.convert.family import Settings
+from megac.convert.megatron_args import config_from_args
 
 DATA = Path(__file__).parents[1] / "data" / "megatron"
 
@@ -129,3 +131,45 @@ def test_a_file_cannot_run_code(source, tmp_path, protocol):
     edit_pickle(shard(source), lambda _: pickle.dumps({"args": MakesFolder(tmp_path / "ran")}, protocol))
     assert_refused(source, r"asks for posix\.mkdir")
     assert not (tmp_path / "ran").exists()
+
+
+def config_of(pattern=None, factor=None, **args):
+    sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "padded_vocab_size": 64}
+    return config_from_args(
+        Settings(sizes | {"position_embedding_type": "rope"} | args, "args"), False, pattern, factor
+    )
+
+
+@pytest.mark.parametrize(
+    "args, name, value",
+    [
+        ({"layernorm_zero_centered_gamma": True}, "apply_layernorm_1p", True),
+        ({"layernorm_zero_centered_gamma": True, "apply_layernorm_1p": False}, "apply_layernorm_1p", True),
+        ({"apply_layernorm_1p": True}, "apply_layernorm_1p", True),
+        ({"layernorm_epsilon": 0.5}, "norm_epsilon", 0.5),
+        ({"bias_gelu_fusion": False, "use_te_activation_func": True}, "activation", "gelu_tanh"),
+        ({"window_size": (-1, 0)}, "window_size", None),
+        ({"use_rope_scaling": True, "rope_scaling_factor": 8.0}, "rope_scaling_factor", 8),
+        ({"use_rope_scaling": True, "rope_scaling_factor": 32.0, "factor": 32}, "rope_scaling_factor", 32),
+        ({"use_rope_scaling": True, "pattern": "*-"}, "rope_scaling_factor", None),
+        ({"spec": ["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"]}, "num_layers", 2),
+    ],
+)
+def test_an_argument_that_changes_the_logits_is_honoured(args, name, value):
+    assert getattr(config_of(**args), name) == value
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"spec": ["my_layers", "mamba_stack_spec"]},
+        {"enable_mhc_connections": True},
+        {"hybrid_layer_pattern": "MG"},
+        {"layernorm_epsilon": 0.5, "norm_epsilon": 0.25},
+        {"rope_scaling_factor": 32.0, "use_rope_scaling": True},
+        {"rotary_interleaved": True, "pattern": "*-"},
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_named(args):
+    with pytest.raises(megac.InputError, match=f"args: {next(iter(args))} "):
+        config_of(**args)

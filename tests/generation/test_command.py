@@ -61,7 +61,7 @@ def test_each_token_is_flushed_before_the_next_is_computed(tmp_path, monkeypatch
     monkeypatch.setattr(megac._C, "choose", lambda *args: passes.append(1) or choose(*args))
     monkeypatch.setattr(sys, "stdout", Screen())
     run("generate", "--load", tmp_path, "--device=cpu", "--prompt", "1 2", "--tokens-to-generate=3")
-    assert shown[2:5] == [(1, 3), (2, 4), (3, 5)]
+    assert shown[1:4] == [(1, 3), (2, 4), (3, 5)]
 
 
 def test_a_glm_checkpoint_fills_the_blanks_of_a_file(tmp_path, printed):

@@ -172,3 +172,17 @@ def test_text_arrives_in_whole_characters():
     pieces = [speller.add(token) for token in tokenizer.tokenize("aé\N{ROCKET}\N{ROCKET}")[:-1]]
     assert pieces == ["a", "", "é", "", "", "", "\N{ROCKET}", "", "", ""]
     assert speller.finish() == "\ufffd"
+
+
+@pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16])
+def test_a_penalty_changes_the_choice_and_not_the_log_probability(device, dtype):
+    model, prompt = small_model("llama", params_dtype=dtype), [1, 2, 3]
+    plain = Request(prompt, 12, top_k=1, top_logprobs=model.config.vocab_size)
+    other = Request(prompt, 12, seed=1)
+    first = complete(model, [plain])[0].ids[3]
+    strict = replace(plain, repetition_penalty=0.01, banned_tokens=[first])
+    answer, beside = complete(model, [strict, other])
+    assert beside.tokens == complete(model, [other])[0].tokens
+    assert first not in answer.ids[3:]
+    assert len(set(answer.ids)) < 8  # a penalty below 1 favours the tokens so far
+    assert all(token.logprob == dict(token.top)[token.id] for token in answer.tokens[3:])

@@ -1,22 +1,16 @@
-"""A published model's whole walk, and tokenizers as transformers reads them. The first downloads 350 MB."""
-
-from pathlib import Path
+"""A published model's whole walk. It downloads 350 MB."""
 
 import numpy as np
-import pytest
 import torch
 from support.checkpoints import run
-from support.models import tiny_gpt, train_step
+from support.models import train_step
 from support.peers import open_peer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import megac
-from megac.tokenizer import ByteTokenizer
-from megac.tokenizer.huggingface import GPT2BPETokenizer
 
 NAME = "distilbert/distilgpt2"
 TEXT = "The café's owner counted 1,024 beans,\n\tone by one \N{SNOWMAN}  and then went home."
-DATA = Path(__file__).parents[1] / "data" / "megatron"
 
 
 def assert_same_continuation(model, peer, tokens):
@@ -54,15 +48,3 @@ def test_the_command_writes_distilgpt2s_text_as_transformers_does(tmp_path, caps
         run("generate", "--load", tmp_path, "--prompt", TEXT, "--tokens-to-generate=16", *flags)
         ids = peer.generate(**tokenizer(TEXT, return_tensors="pt"), max_new_tokens=16, num_beams=beams)[0]
         assert capsys.readouterr().out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
-
-
-@pytest.mark.parametrize("tokenizer", [ByteTokenizer(), GPT2BPETokenizer(DATA / "vocab.json", DATA / "merges.txt")])
-@pytest.mark.parametrize("more", [None, {}, {"add_qkv_bias": True}], ids=["gpt2", "llama", "qwen2"])
-def test_an_exported_tokenizer_gives_the_same_ids(tmp_path, tokenizer, more):
-    llama = {"normalization": "RMSNorm", "gate": "first", "position_embedding_type": "rope", "add_bias_linear": False}
-    model = tiny_gpt(vocab_size=tokenizer.vocab_size, **{} if more is None else llama | more)
-    megac.checkpoint.save(tmp_path / "ours", 1, model, tokenizer=tokenizer)
-    run("export", tmp_path / "ours", tmp_path / "theirs")
-    theirs, text = AutoTokenizer.from_pretrained(tmp_path / "theirs"), TEXT + "".join(map(chr, range(300)))
-    assert (theirs.encode(text), theirs.eos_token_id) == (tokenizer.tokenize(text), tokenizer.eod)
-    assert theirs.decode(theirs.encode(text)) == text

@@ -42,7 +42,12 @@ LIKE_LLAMA = {"byte_fallback": True, "normalization_rule_name": "identity", "rem
 PIECES = {
     "bpe": LIKE_LLAMA | {"model_type": "bpe", "vocab_size": 360, "allow_whitespace_only_pieces": True},
     "bpe trimmed": {"model_type": "bpe", "vocab_size": 100, "normalization_rule_name": "identity"},
-    "bpe nfkc": {"model_type": "bpe", "vocab_size": 360, "byte_fallback": True, "user_defined_symbols": ["<note>"]},
+    "bpe nfkc": {
+        "model_type": "bpe",
+        "vocab_size": 360,
+        "byte_fallback": True,
+        "user_defined_symbols": ["<note>", "<n>"],
+    },
     "unigram": {"model_type": "unigram", "vocab_size": 80, "hard_vocab_limit": False},
 }
 
