@@ -14,7 +14,7 @@ template <class T, int N, bool INTERLEAVED> __global__ void __launch_bounds__(TH
             T *x =
                 static_cast<T *>(a.x.data) + token * a.x.token + head / a.heads * a.x.group + head % a.heads * a.x.head;
             pairs.template load_from<INTERLEAVED>(a, x, pair);
-            pairs.template rotate_into<INTERLEAVED>(a, x, pair, a.inverse ? -1.f : 1.f);
+            pairs.template rotate_into<INTERLEAVED>(a, x, pair);
         }
     }
 }

@@ -24,7 +24,8 @@ template <class T, int N> struct RotaryPairs {
             x[half] = load<T, N>(head, channel<INTERLEAVED>(a, pair, half));
     }
 
-    template <bool INTERLEAVED> DEVICE void rotate_into(const mg_rotary_args &a, T *head, int pair, float sign) const {
+    template <bool INTERLEAVED> DEVICE void rotate_into(const mg_rotary_args &a, T *head, int pair) const {
+        const float sign = a.inverse ? -1.f : 1.f;
         float y[2][N];
 #pragma unroll
         for (int i = 0; i < N; i++) {

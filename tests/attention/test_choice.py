@@ -21,7 +21,7 @@ def launches(work):
 
 PLAIN = {"plain attention": 1, "plain attention's dq": 1, "plain attention's dk and dv": 1}
 MMA = {"attention": 1, "attention's deltas": 1, "attention's dq": 1, "attention's dk and dv": 1}
-HOPPER = {"Hopper attention": 1, "attention's deltas": 1, "Hopper attention's gradients": 1, "attention's dq": 1}
+HOPPER = {"Hopper attention": 1, "attention's deltas": 1, "Hopper attention's gradients": 1}
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,8 @@ class Problem:
     """Random inputs for a mask and heads = (groups, heads in a group, size)."""
 
     def __init__(self, rng, mask, heads, dtype, p=0.0, spread=1.0, legacy_mask=False):
-        self.mask, self.heads, self.dtype, self.p, self.legacy_mask = mask, heads, dtype, p, legacy_mask
+        self.mask, self.heads, self.dtype, self.p = mask, heads, dtype, p
+        self.options = {"legacy_mask": legacy_mask}  # of _C.attention
         (groups, per_group, size), self.tokens = heads, len(mask.cells()[0])
         self.qkv = rounding(dtype)(spread * rng.normal(size=(self.tokens, groups, per_group + 2, size)))
         self.d_out = rounding(dtype)(rng.normal(size=(self.tokens, *heads)))
@@ -130,13 +131,13 @@ class Problem:
         groups, per_group, _ = self.heads
         factors = 1.0
         if self.p:
-            factors = dropout_factors(self.mask, groups * per_group, self.p, self.legacy_mask)
+            factors = dropout_factors(self.mask, groups * per_group, self.p, self.options["legacy_mask"])
             factors = factors.reshape(groups, per_group, self.tokens, -1)
         return dense_attention(*split(self.qkv), self.mask.seen(), self.d_out, factors, dtype)
 
     def run(self):
         qkv = megac.tensor(self.qkv.reshape(self.tokens, -1).astype(self.dtype)).requires_grad_()
-        out = _C.attention(qkv, self.mask.batch(), self.heads, self.p, SITE, FIRST_HEAD, legacy_mask=self.legacy_mask)
+        out = _C.attention(qkv, self.mask.batch(), self.heads, self.p, SITE, FIRST_HEAD, **self.options)
         out.backward(megac.tensor(self.d_out.reshape(self.tokens, -1).astype(self.dtype)))
         dq, dk, dv = split(qkv.grad.numpy().astype(np.float64).reshape(self.qkv.shape))
         return {"out": out.numpy().astype(np.float64).reshape(self.d_out.shape), "dq": dq, "dk": dk, "dv": dv}

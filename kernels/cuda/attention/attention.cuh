@@ -1,14 +1,14 @@
-// What the attention kernels share: their entry points, the addresses of heads, and the order of tiles.
+// What the attention kernels share: their entry points, the addresses of heads, and what is computed for them.
 #pragma once
 #include <algorithm>
 
 #include "kernels/cuda/backend.cuh"
 #include "kernels/cuda/tiles.cuh"
+#include "tile_order.cuh"
 
 namespace attention {
 
 using Args = mg_attention_args;
-#define HOST_DEVICE __host__ __device__ __forceinline__
 
 int plain_forward(const Args &a);
 int plain_backward(const Args &a);
@@ -51,31 +51,6 @@ template <class T> DEVICE Matrix<T> query_head(const Args &a, const mg_heads &x,
 template <class T> DEVICE Matrix<T> key_head(const mg_heads &x, int group) {
     return {static_cast<T *>(x.data) + group * x.group, x.token};
 }
-
-// Numbers the pairs of a head and a tile of tokens in the order in which they start: a section of heads at a time,
-// tile by tile. With a kernel's longest tiles first, a section ends in short ones, and no multiprocessor idles long.
-struct TileOrder {
-    // Tiles in use together: twice a card's multiprocessors, and at most 32 MB for its cache. Not tuned on a card.
-    static constexpr int SECTION_TOKENS = 256 * 128;
-    int heads, tiles, section_heads;
-
-    TileOrder(const Args &a, int heads, int tile) : heads(heads), tiles(int(mg_ceil_div(a.queries, tile))) {
-        int longest = tile;
-        for (int first = 0; first < a.queries; first += tile)
-            longest = std::max(longest, a.host_runs.hi[std::min(first + tile, a.queries) - 1] - a.host_runs.lo[first]);
-        section_heads = int(mg_ceil_div(heads, mg_ceil_div(heads, mg_ceil_div(SECTION_TOKENS, longest))));
-    }
-    HOST_DEVICE int count() const { return heads * tiles; }
-
-    struct Pair {
-        int head, tile;
-    };
-    DEVICE Pair operator[](int number) const {
-        const int first = number / (section_heads * tiles) * section_heads, rest = number - first * tiles;
-        const int width = min(section_heads, heads - first);
-        return {first + rest % width, rest / width};
-    }
-};
 
 // What the backward pass needs of 32 queries of one head. Queries past the last hold zeros.
 struct alignas(16) QueryNotes {

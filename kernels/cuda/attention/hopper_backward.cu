@@ -4,8 +4,12 @@
 // Shares are added to an fp32 buffer in the order of their keys: a counter for each tile of queries says whose turn it
 // is. A tile waits only for earlier keys of its head. Those have smaller tickets, so a running block holds them, and
 // the smallest unfinished ticket never waits. Steps go from the last queries to the first: under a causal mask the
-// tiles then follow each other down the same queries, longest first, and each finds its turn already come.
-#include "hopper.cuh"
+// tiles then follow each other down the same queries, longest first, and TileOrder starts them far enough apart
+// that a turn has usually come. The last turn runs the other way: the sum so far is loaded while the step runs, and the
+// consumers add their share, round it and store dq.
+#include <stdlib.h>
+
+#include "hopper_rotary.cuh"
 
 namespace attention {
 namespace {
@@ -31,16 +35,23 @@ struct Params {
     Share *sums;
 };
 
+struct KeyWork : Work {
+    int early_steps; // these come first; in the others the tile has the last turn
+};
+
 template <class T, int D> struct Shared {
     Tile<T, D, KEYS> k, v;
     Tile<T, D, QUERIES<D>> q[STAGES], d_out[STAGES];
     Tile<T, QUERIES<D>, KEYS> d_scores[2]; // two, so that a step needs only one barrier
-    Share share;
+    Share share;                           // or, for a last turn, the sum of the earlier shares
     QueryNotes notes[STAGES][QUERIES<D> / QueryNotes::QUERIES];
-    Ring<1> key_ring; // also guards `work`
+    KeyDropout dropout[CONSUMERS]; // each thread's own, for want of registers
+    Ring<1> key_ring;              // also guards `work`
     Ring<STAGES> query_ring;
     uint64_t share_full[ADDERS], share_empty;
-    Work work;
+    uint64_t sum_full[ADDERS]; // has a phase for every use, though only last turns wait for it
+    bool has_sum;              // false if the last turn is also the first; guarded by sum_full
+    KeyWork work;
 };
 
 #ifdef MG_HOPPER_CODE
@@ -60,8 +71,9 @@ template <class T, int D> DEVICE void produce(const Params &params, Shared<T, D>
         const TileOrder::Pair pair = params.order[number];
         const int first = pair.tile * KEYS,
                   last_tile = (a.runs.query_hi[min(first + KEYS, a.keys) - 1] - 1) / QUERIES<D>;
-        const Work work = {pair.head, first, last_tile * QUERIES<D>,
-                           last_tile + 1 - a.runs.query_lo[first] / QUERIES<D>};
+        auto steps_down_to = [&](int key) { return last_tile + 1 - a.runs.query_lo[key] / QUERIES<D>; };
+        const KeyWork work = {{pair.head, first, last_tile * QUERIES<D>, steps_down_to(first)},
+                              first + KEYS < a.keys ? steps_down_to(first + KEYS) : 0};
         const int group = work.head / a.heads_per_group, head = work.head % a.heads_per_group;
 #pragma unroll 1
         for (int step = 0; step < work.steps; step++, use++) {
@@ -93,10 +105,25 @@ DEVICE void end_turn(int *counter, int turn) {
     store_release(counter, turn + 1);
 }
 
+// Lends the consumers the sum of the earlier shares, in the buffer of this use's share.
+template <class T, int D> DEVICE void lend_sum(Shared<T, D> &shared, const Share *sum, unsigned use) {
+    static_assert(ADDERS == 2, "this thread must have ended the phase of share_empty before the one that it waits for");
+    wait_for_phase(&shared.share_empty, ~use & 1);
+    shared.has_sum = sum;
+    if (sum) {
+        ptx::mbarrier_arrive_expect_tx(&shared.sum_full[use % ADDERS], sizeof(Share));
+        ptx::bulk_load(&shared.share, sum, sizeof(Share), &shared.sum_full[use % ADDERS]);
+    } else {
+        ptx::mbarrier_arrive(&shared.sum_full[use % ADDERS]);
+    }
+    wait_for_phase(&shared.share_full[use % ADDERS], use / ADDERS & 1);
+    ptx::mbarrier_arrive(&shared.share_empty);
+}
+
 template <class T, int D> DEVICE void add_shares(const Params &params, Shared<T, D> &shared, unsigned adder) {
     for (unsigned item = 0, use = 0;; item++) {
         shared.key_ring.wait_until_full(item);
-        const Work work = shared.work;
+        const KeyWork work = shared.work;
         if (!work.steps)
             return;
         ptx::mbarrier_arrive(shared.key_ring.empty);
@@ -107,6 +134,11 @@ template <class T, int D> DEVICE void add_shares(const Params &params, Shared<T,
             const int query = query_of<D>(work, step), at = work.head * params.query_tiles + query / QUERIES<D>;
             const int turn = work.first_owned / KEYS - params.a.runs.lo[query] / KEYS;
             wait_for_turn(params.turns + at, turn);
+            if (step >= work.early_steps) {
+                lend_sum(shared, turn ? params.sums + at : nullptr, use);
+                continue;
+            }
+            ptx::mbarrier_arrive(&shared.sum_full[adder]);
             wait_for_phase(&shared.share_full[adder], use / ADDERS & 1);
             if (turn == 0) // so the sums need no zeroing
                 ptx::bulk_store(params.sums + at, &shared.share, sizeof(Share));
@@ -142,18 +174,41 @@ template <class T, int D> DEVICE void hand_over(Shared<T, D> &shared, const floa
         ptx::mbarrier_arrive(&shared.share_full[use % ADDERS]);
 }
 
+// The last turn: adds the sum that lend_sum has loaded.
+template <class T, int D> DEVICE void add_sum(Shared<T, D> &shared, float (&dq)[32], unsigned use) {
+    wait_for_phase(&shared.sum_full[use % ADDERS], use / ADDERS & 1);
+    if (shared.has_sum) {
+#pragma unroll
+        for (int i = 0; i < 32; i += 4) {
+            const float4 four = shared.share.values[i / 4][threadIdx.x - WARPGROUP];
+            dq[i] += four.x, dq[i + 1] += four.y, dq[i + 2] += four.z, dq[i + 3] += four.w;
+        }
+    }
+    __syncwarp();
+    if (lane() == 0)
+        ptx::mbarrier_arrive(&shared.share_full[use % ADDERS]);
+}
+
+template <class T, int D>
+DEVICE void store_dq(const Args &a, Matrix<T> to, int query, int warp, const float (&dq)[32]) {
+    const int channel = D > 64 ? warp / 4 * 64 : 0;
+    to.data += channel;
+    store_rows(to, query + 16 * warp % QUERIES<D>, a.queries, a.head_size - channel, dq, a.scale);
+}
+
 template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D> &shared, int warp) {
     constexpr int N = QUERIES<D>;
     const Args &a = params.a;
+    static_assert(Rotation<T, D>::ROWS == N);
     const int consumer = warp / 4;
     for (unsigned item = 0, use = 0;; item++) {
         shared.key_ring.wait_until_full(item);
-        const Work work = shared.work;
+        KeyWork work = shared.work;
         if (!work.steps)
             return;
-        const int first = work.first_owned + 16 * warp;
-        const Visible visible = Visible::of(a.runs.query_lo, a.runs.query_hi, first, a.keys);
-        const KeyDropout dropout = KeyDropout::of(a, first);
+        const Visible visible = Visible::of(a.runs.query_lo, a.runs.query_hi, work.first_owned + 16 * warp, a.keys);
+        KeyDropout &dropout = shared.dropout[threadIdx.x - WARPGROUP];
+        dropout = KeyDropout::of(a, work.first_owned + 16 * warp);
         float dk[D / 2] = {}, dv[D / 2] = {};
 #pragma unroll 1
         for (int step = 0; step < work.steps; step++, use++) {
@@ -182,14 +237,31 @@ template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D>
             ptx::wgmma_commit();
             start_product(dk, operands.d_scores, shared.q[stage]);
             ptx::wgmma_wait<1>(dv, dq);
+            work = shared.work; // reading it again frees its registers for the code above
             if (step + 1 == work.steps)
                 shared.key_ring.release(item);
-            hand_over(shared, dq, use);
+            if (step < work.early_steps) {
+                hand_over(shared, dq, use);
+                ptx::wgmma_wait<0>(dk);
+                shared.query_ring.release(use);
+                continue;
+            }
+            const Rotation<T, D> rotation(a, query_of<D>(work, step), threadIdx.x - WARPGROUP);
+            const Matrix<T> to = query_head<T>(a, a.dq, work.head);
+            add_sum(shared, dq, use);
+            store_dq<T, D>(a, to, query_of<D>(work, step), warp, dq);
             ptx::wgmma_wait<0>(dk);
             shared.query_ring.release(use);
+            rotation.apply(a, to);
         }
+        const int first = work.first_owned + 16 * warp;
         store_rows(query_head<T>(a, params.dk, work.head), first, a.keys, a.head_size, dk, a.scale);
         store_rows(query_head<T>(a, params.dv, work.head), first, a.keys, a.head_size, dv, dropout_scale(a));
+        if (a.heads_per_group == 1) {
+#pragma unroll 1
+            for (int key = work.first_owned; key < work.first_owned + KEYS; key += N)
+                Rotation<T, D>(a, key, threadIdx.x - WARPGROUP).apply(a, key_head<T>(a.dk, work.head));
+        }
     }
 }
 
@@ -202,8 +274,10 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_gradients(const __gr
     if (threadIdx.x == 0) {
         shared.key_ring.init(CONSUMER_WARPS + ADDERS);
         shared.query_ring.init(CONSUMER_WARPS);
-        for (uint64_t &full : shared.share_full)
-            ptx::mbarrier_init(&full, CONSUMER_WARPS);
+        for (int adder = 0; adder < ADDERS; adder++) {
+            ptx::mbarrier_init(&shared.share_full[adder], CONSUMER_WARPS);
+            ptx::mbarrier_init(&shared.sum_full[adder], 1);
+        }
         ptx::mbarrier_init(&shared.share_empty, 1);
         ptx::fence_proxy_async();
     }
@@ -222,42 +296,59 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_gradients(const __gr
 #endif
 }
 
-template <class T, int D> __global__ void __launch_bounds__(CONSUMERS) store_dq(const Args a, const Share *sums) {
-    const int tiles = gridDim.x / head_count(a), warp = threadIdx.x / WARP, channel = D > 64 ? warp / 4 * 64 : 0;
-    float dq[32];
+// Adds up what a group's heads gave to its dk (blockIdx.y = 0) or dv. `parts` is [2, keys, heads, head_size].
+template <class T, int D>
+__global__ void __launch_bounds__(CONSUMERS) sum_over_heads(const __grid_constant__ Args a, const T *parts) {
+    constexpr int LANES = D / PACK, GAP = CONSUMERS / LANES, ROWS = Rotation<T, D>::ROWS;
+    const int group = blockIdx.x % a.groups, first = blockIdx.x / a.groups * ROWS;
+    const int key = first + threadIdx.x / LANES, channel = threadIdx.x % LANES * PACK;
+    const Rotation<T, D> rotation(a, first, threadIdx.x);
+    const int64_t pitch = int64_t(head_count(a)) * a.head_size;
+    parts += (int64_t(blockIdx.y) * a.keys + key) * pitch + int64_t(group) * a.heads_per_group * a.head_size + channel;
+    auto exists = [&](int row) { return key + row < a.keys && channel < a.head_size; };
+    float sums[ROWS / GAP][PACK] = {};
+    for (int head = 0; head < a.heads_per_group; head++) {
 #pragma unroll
-    for (int i = 0; i < 32; i += 4) {
-        const float4 four = sums[blockIdx.x].values[i / 4][threadIdx.x];
-        dq[i] = four.x, dq[i + 1] = four.y, dq[i + 2] = four.z, dq[i + 3] = four.w;
+        for (int row = 0; row < ROWS; row += GAP) {
+            const Pack<T> part = exists(row) ? load<T>(parts, row * pitch + head * a.head_size) : Pack<T>{};
+#pragma unroll
+            for (int i = 0; i < PACK; i++)
+                sums[row / GAP][i] += part[i];
+        }
     }
-    Matrix<T> to = query_head<T>(a, a.dq, blockIdx.x / tiles);
-    to.data += channel;
-    store_rows(to, blockIdx.x % tiles * QUERIES<D> + 16 * warp % QUERIES<D>, a.queries, a.head_size - channel, dq,
-               a.scale);
+    const Matrix<T> to = key_head<T>(blockIdx.y ? a.dv : a.dk, group);
+#pragma unroll
+    for (int row = 0; row < ROWS; row += GAP)
+        if (exists(row))
+            store<T>(to[key + row], channel, sums[row / GAP]);
+    if (blockIdx.y == 0)
+        rotation.apply(a, to);
 }
 
-// Adds up what a group's heads gave to its dk (blockIdx.y = 0) or dv. `parts` is [2, keys, heads, head_size].
-template <class T> __global__ void sum_over_heads(const Args a, const T *parts) {
-    const int packs = a.head_size / PACK, channel = global_thread() % packs * PACK;
-    const int row = global_thread() / packs, key = row / a.groups;
-    if (key >= a.keys)
-        return;
-    const int64_t first = (int64_t(blockIdx.y) * a.keys * a.groups + row) * a.heads_per_group;
-    float sum[PACK] = {};
-#pragma unroll 4
-    for (int head = 0; head < a.heads_per_group; head++) {
-        const Pack<T> part = load<T>(parts, (first + head) * a.head_size + channel);
-#pragma unroll
-        for (int i = 0; i < PACK; i++)
-            sum[i] += part[i];
-    }
-    const Matrix<T> to = blockIdx.y ? key_head<T>(a.dv, row % a.groups) : key_head<T>(a.dk, row % a.groups);
-    store<T>(to[key], channel, sum);
+// MEGAC_CUDA_ATTENTION_ORDER is there to time other orders, which all give the same bits: it is a section's megabytes,
+// or "heads" for the forward pass's order. Returns 0 for that, and -1 on an error.
+int section_megabytes() {
+    const char *text = getenv("MEGAC_CUDA_ATTENTION_ORDER");
+    if (!text || !*text)
+        return TileOrder::SECTION_MEGABYTES;
+    if (!strcmp(text, "heads"))
+        return 0;
+    char *end;
+    const long size = strtol(text, &end, 10);
+    if (*end || size < 1 || size > 1024)
+        return host->fail(MG_EVALUE, "MEGAC_CUDA_ATTENTION_ORDER is '%s', expected heads, or 1 to 1024 megabytes",
+                          text);
+    return int(size);
 }
 
 template <class T, int D> int backward(const Args &a, int blocks) {
     const int tiles = int(mg_ceil_div(a.queries, QUERIES<D>)), shares = head_count(a) * tiles;
-    Params params = {{}, {}, {}, {}, a, a.dk, a.dv, TileOrder(a, head_count(a), KEYS), take_notes(a), tiles};
+    const int megabytes = section_megabytes();
+    if (megabytes < 0)
+        return -1;
+    const TileOrder order = megabytes ? TileOrder::by_sequences(a, head_count(a), KEYS, D, megabytes)
+                                      : TileOrder::by_heads(a, head_count(a), KEYS);
+    Params params = {{}, {}, {}, {}, a, a.dk, a.dv, order, take_notes(a), tiles};
     if (!params.notes.data || !(params.ticket = new_counters(1 + shares)) || !(params.sums = scratch<Share>(shares)))
         return -1;
     params.turns = params.ticket + 1;
@@ -276,18 +367,19 @@ template <class T, int D> int backward(const Args &a, int blocks) {
         launch_hopper("Hopper attention's gradients", hopper_gradients<T, D>, std::min(blocks, params.order.count()),
                       sizeof(Shared<T, D>), params) < 0)
         return REFUSED;
-    if (launch("attention's dq", store_dq<T, D>, shares, CONSUMERS, 0, a, params.sums) < 0)
-        return -1;
-    const dim3 grid(mg_ceil_div(part / a.heads_per_group / PACK, 256), 2);
-    return parts && launch("attention's dk and dv", sum_over_heads<T>, grid, 256, 0, a, parts) < 0
-               ? -1
-               : rotate_gradients(a);
+    const dim3 grid(mg_ceil_div(a.keys, Rotation<T, D>::ROWS) * a.groups, 2);
+    return parts ? launch("attention's dk and dv", sum_over_heads<T, D>, grid, CONSUMERS, 0, a, parts) : 0;
 }
 
 } // namespace
 
 int hopper_backward(const Args &a, int blocks) {
-    return with_hopper_head(a, [&](auto type, auto width) { return backward<decltype(type), width>(a, blocks); });
+    Args fused = a;
+    if (!can_rotate_in_place(a))
+        fused.rotary_axes = 0;
+    const int status =
+        with_hopper_head(a, [&](auto type, auto width) { return backward<decltype(type), width>(fused, blocks); });
+    return status < 0 || fused.rotary_axes ? status : rotate_gradients(a);
 }
 
 } // namespace attention

@@ -1,5 +1,6 @@
-// Before a Hopper kernel's first use, a small problem runs through it and through the mma.sync kernels. The problem
-// has grouped heads, dropout, whole and edge tiles, a ragged end, and enough steps to go round every ring of buffers.
+// Before a Hopper kernel's first use, two small problems run through it and through the mma.sync kernels. They have
+// whole and edge tiles, a ragged end, first, middle and last turns at dq, and enough steps to go round every ring of
+// buffers. Between them they take both sides of the kernels' branches: see Variant.
 #include <stdio.h>
 
 #include <vector>
@@ -9,7 +10,16 @@
 namespace attention {
 namespace {
 
-constexpr int TOKENS = 301, FIRST_DOCUMENT = 280, HEADS = 2, BLOCKS = 4;
+constexpr int TOKENS = 301, FIRST_DOCUMENT = 280, BLOCKS = 4, POSITIONS = 7;
+
+struct Variant {
+    int heads; // of the one group
+    bool dropout;
+    int rotary_axes;
+    bool interleaved;
+};
+constexpr Variant VARIANTS[] = {{2, true, 1, false}, {1, false, 2, true}};
+
 // Of the difference in one token of one head, over its norm. In the simulator the largest is 0.0074, in bf16.
 constexpr float TOLERANCE = 0.05f;
 
@@ -20,20 +30,21 @@ template <class T> T *uploaded(const std::vector<T> &values) {
 
 mg_runs runs_at(const int32_t *runs) { return {runs, runs + TOKENS, runs + 2 * TOKENS, runs + 3 * TOKENS}; }
 
-// A token's heads, from number `first` on, in an array [TOKENS, HEADS + 2, size].
-template <class T> mg_heads heads_from(T *data, int first, int size) {
-    return {data + first * size, (HEADS + 2) * size, 0, size};
+// A token's heads, from number `first` on, in an array [TOKENS, heads + 2, size].
+template <class T> mg_heads heads_from(const Args &a, T *data, int first) {
+    return {data + first * a.head_size, (a.heads_per_group + 2) * a.head_size, 0, a.head_size};
 }
 
-// Fills `results` with the gradients [TOKENS, HEADS + 2, size], and then `out` [TOKENS, HEADS, size].
+// Fills `results` with the gradients [TOKENS, heads + 2, size], and then `out` [TOKENS, heads, size].
 template <class T> int run(Args a, bool hopper, std::vector<T> &results) {
-    results.assign(TOKENS * (2 * HEADS + 2) * a.head_size, T(NAN));
+    const int heads = a.heads_per_group;
+    results.assign(TOKENS * (2 * heads + 2) * a.head_size, T(NAN));
     T *data = uploaded(results);
-    if (!data || !(a.lse = scratch<float>(HEADS * TOKENS)))
+    if (!data || !(a.lse = scratch<float>(heads * TOKENS)))
         return -1;
-    a.dq = heads_from(data, 0, a.head_size);
-    a.dk = heads_from(data, HEADS, a.head_size);
-    a.dv = heads_from(data, HEADS + 1, a.head_size);
+    a.rotary[0].x = a.rotary[1].x = a.dq = heads_from(a, data, 0);
+    a.dk = heads_from(a, data, heads);
+    a.dv = heads_from(a, data, heads + 1);
     a.out = data + TOKENS * a.dq.token;
     int status = hopper ? hopper_forward(a, BLOCKS) : mma_forward(a);
     if (status == 0)
@@ -61,7 +72,40 @@ template <class T> bool agree(const std::vector<T> &got, const std::vector<T> &w
     return true;
 }
 
-template <class T> int compare(mg_dtype dtype, int size) {
+// Gives `a` random angles and positions.
+int add_rotary(Args &a, Variant variant) {
+    const int pairs = a.head_size / (2 * variant.rotary_axes) / PACK * PACK;
+    std::vector<float> table(POSITIONS * 2 * pairs);
+    for (int i = 0; i < POSITIONS * pairs; i++) {
+        table[i / pairs * 2 * pairs + i % pairs] = cosf(6 * mg_uniform(2, i));
+        table[i / pairs * 2 * pairs + i % pairs + pairs] = sinf(6 * mg_uniform(2, i));
+    }
+    std::vector<int32_t> positions(2 * TOKENS);
+    for (size_t i = 0; i < positions.size(); i++)
+        positions[i] = int(mg_fold(3, i) % POSITIONS);
+    const float *device_table = uploaded(table);
+    const int32_t *device_positions = uploaded(positions);
+    if (!device_table || !device_positions)
+        return -1;
+    a.rotary_axes = variant.rotary_axes;
+    for (int axis = 0; axis < a.rotary_axes; axis++)
+        a.rotary[axis] = {a.dtype,
+                          {},
+                          TOKENS,
+                          1,
+                          variant.heads + 1,
+                          2 * pairs * axis,
+                          pairs,
+                          variant.interleaved,
+                          true,
+                          device_positions + axis * TOKENS,
+                          device_table};
+    return 0;
+}
+
+// With the type, the head size and the kind of mask of `like`.
+template <class T> int compare(const Args &like, Variant variant) {
+    const int size = like.head_size, heads = variant.heads;
     std::vector<int32_t> runs(4 * TOKENS);
     std::vector<int64_t> place(TOKENS);
     for (int t = 0; t < TOKENS; t++) {
@@ -70,33 +114,41 @@ template <class T> int compare(mg_dtype dtype, int size) {
         runs[2 * TOKENS + t] = place[t] = t;
         runs[3 * TOKENS + t] = t < FIRST_DOCUMENT ? FIRST_DOCUMENT : TOKENS;
     }
-    std::vector<T> inputs(TOKENS * (2 * HEADS + 2) * size), got, want;
+    std::vector<T> inputs(TOKENS * (2 * heads + 2) * size), got, want;
     for (size_t i = 0; i < inputs.size(); i++)
         inputs[i] = T(mg_normal(1, i));
     T *data = uploaded(inputs);
     const int32_t *device_runs = uploaded(runs);
-    const mg_dropout dropout = {1u << 29, 8 / 7.f, 1, uploaded(place)};
+    const mg_dropout dropout = {variant.dropout ? 1u << 29 : 0, 8 / 7.f, 1, uploaded(place), like.dropout.legacy_mask};
     if (!data || !device_runs || !dropout.place)
         return -1;
-    Args a = {dtype,  TOKENS, TOKENS, 1, HEADS, size, 0, 1 / sqrtf(size), runs_at(device_runs), runs_at(runs.data()),
-              dropout};
-    a.q = heads_from(data, 0, size);
-    a.k = heads_from(data, HEADS, size);
-    a.v = heads_from(data, HEADS + 1, size);
+    Args a = {like.dtype,           TOKENS, TOKENS, 1, heads, size, 0, 1 / sqrtf(size), runs_at(device_runs),
+              runs_at(runs.data()), dropout};
+    a.q = heads_from(a, data, 0);
+    a.k = heads_from(a, data, heads);
+    a.v = heads_from(a, data, heads + 1);
     a.d_out = data + TOKENS * a.q.token;
-    return run(a, false, want) < 0 || run(a, true, got) < 0 ? -1 : agree(got, want, size);
+    return add_rotary(a, variant) < 0 || run(a, false, want) < 0 || run(a, true, got) < 0 ? -1 : agree(got, want, size);
+}
+
+int compare_variants(const Args &like) {
+    for (const Variant variant : VARIANTS)
+        if (const int same = like.dtype == MG_BF16 ? compare<bf16>(like, variant) : compare<fp16>(like, variant);
+            same < 1)
+            return same;
+    return 1;
 }
 
 } // namespace
 
 int hopper_is_sound(const Args &a) {
     enum Verdict : char { UNTRIED, SOUND, UNSOUND };
-    static Verdict verdicts[2][MAX_TILED_HEAD / PACK + 1];
-    Verdict &verdict = verdicts[a.dtype == MG_BF16][a.head_size / PACK];
+    static Verdict verdicts[2][2][MAX_TILED_HEAD / PACK + 1];
+    Verdict &verdict = verdicts[a.dropout.legacy_mask][a.dtype == MG_BF16][a.head_size / PACK];
     if (verdict == UNTRIED) {
         if (cuda_synchronize() < 0) // an earlier kernel's fault
             return -1;
-        const int same = a.dtype == MG_BF16 ? compare<bf16>(a.dtype, a.head_size) : compare<fp16>(a.dtype, a.head_size);
+        const int same = compare_variants(a);
         if (same < 0)
             return -1;
         verdict = same ? SOUND : UNSOUND;

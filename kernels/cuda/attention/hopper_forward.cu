@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_attention(const __gr
 } // namespace
 
 int hopper_forward(const Args &a, int blocks) {
-    Params params = {{}, {}, {}, a, TileOrder(a, head_count(a), QUERIES), new_counters(1)};
+    Params params = {{}, {}, {}, a, TileOrder::by_heads(a, head_count(a), QUERIES), new_counters(1)};
     if (!params.ticket || hash_columns(a, &params.columns) < 0)
         return -1;
     if (map_heads(&params.q, a, a.q, a.heads_per_group, a.queries, QUERIES) < 0 ||

@@ -56,8 +56,10 @@ template <class T, int D> struct KeyShared {
     QueryNotes notes[2][STREAMED<D> / QueryNotes::QUERIES];
 };
 
+// Left alone (0), ptxas gives heads of 64 a few registers too many for three blocks on a multiprocessor.
 template <class T, int D>
-__global__ void __launch_bounds__(THREADS) mma_key_gradients(const Args a, const TileOrder order, const Notes notes) {
+__global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
+    mma_key_gradients(const Args a, const TileOrder order, const Notes notes) {
     constexpr int QUERIES = STREAMED<D>;
     auto &shared = *ptx::dynamic_smem<KeyShared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
@@ -102,7 +104,8 @@ __global__ void __launch_bounds__(THREADS) mma_key_gradients(const Args a, const
 
 int mma_backward(const Args &a) {
     const Notes notes = take_notes(a);
-    const TileOrder queries(a, head_count(a), OWNED), keys(a, a.groups, OWNED);
+    const TileOrder queries = TileOrder::by_heads(a, head_count(a), OWNED);
+    const TileOrder keys = TileOrder::by_heads(a, a.groups, OWNED);
     const ColumnKeys *columns;
     return !notes.data || hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
         using T = decltype(type);

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 int mma_forward(const Args &a) {
-    const TileOrder order(a, head_count(a), QUERIES);
+    const TileOrder order = TileOrder::by_heads(a, head_count(a), QUERIES);
     const ColumnKeys *columns;
     return hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
         using T = decltype(type);
