@@ -13,7 +13,8 @@ class RotaryProblem(Problem):
 
     def __init__(self, rng, mask, heads, dtype, pairs, axes=1, interleaved=False):
         positions = rng.integers(500, size=(mask.samples, axes, mask.columns))
-        super().__init__(rng, Mask(mask.samples, mask.columns, {**mask.arrays, "positions": positions}), heads, dtype)
+        arrays = mask.arrays | {"positions": positions if axes == 2 else positions[:, 0]}
+        super().__init__(rng, Mask(mask.samples, mask.columns, arrays), heads, dtype)
         frequencies, (sample, column) = 0.8 ** np.arange(pairs), mask.cells()
         self.options["rotary"] = _C.Rotary(tuple(frequencies), interleaved, axes)
         self.angles = (positions[sample, :, column][..., None] * frequencies).reshape(self.tokens, 1, 1, -1)

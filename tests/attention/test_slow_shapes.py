@@ -4,13 +4,15 @@ import pytest
 from support.simulator import needs_simulator, run_python
 
 from megac import bfloat16, float32
+from megac.checkpoint.description import model_of
 from megac.model import ModelConfig
+from megac.training.opening import announce_model
 from megac.training.slow_kernels import slow_kernels
 
 
 def config(size, dtype=bfloat16, **settings):
     shape = {"num_layers": 1, "hidden_size": 128, "num_attention_heads": 2, "vocab_size": 8, "kv_channels": size}
-    return ModelConfig(**shape, position_embedding_type="none", params_dtype=dtype, **settings)
+    return ModelConfig(**shape | settings, position_embedding_type="none", params_dtype=dtype)
 
 
 @needs_simulator
@@ -42,3 +44,8 @@ def test_the_cpu_has_no_slow_shapes():
 def test_a_narrow_head_is_not_slow_before_hopper(cuda):
     program = "import megac; megac.set_device('cuda'); print(megac._C.why_slow_attention(megac.bfloat16, 32))"
     assert run_python("-c", program, CUDASIM_MAJOR="8").stdout == "None\n"
+
+
+def test_a_job_says_it_once_before_its_first_step(cuda, capsys):
+    announce_model([model_of(config(36, num_layers=2))])
+    assert capsys.readouterr().out.count("WARNING: attention with a head size of 36 runs without tensor cores") == 1

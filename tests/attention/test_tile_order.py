@@ -80,15 +80,20 @@ def modelled_time(order, length, size, takes_turns=True):
 
 
 @pytest.mark.parametrize(
-    "sequences, length, heads, size",
-    [(64, 1024, 12, 64), (64, 1024, 3, 64), (4, 4096, 16, 64), (4, 4096, 16, 128), (8, 2048, 4, 128)],
+    "sequences, length, heads, size, gain",
+    [
+        (64, 1024, 12, 64, 1.2),
+        (64, 1024, 3, 64, 1.4),
+        (4, 4096, 16, 64, 1.1),
+        (4, 4096, 16, 128, 1),
+        (8, 2048, 4, 128, 1.2),
+    ],
 )
-def test_in_a_model_of_an_h100_taking_turns_costs_little(list_tiles, sequences, length, heads, size):
+def test_in_a_model_of_an_h100_taking_turns_costs_little(list_tiles, sequences, length, heads, size, gain):
     order, by_heads = (list_tiles([length] * sequences, heads, size, by_heads) for by_heads in (False, True))
     time = modelled_time(order, length, size)
-    print(time / modelled_time(order, length, size, takes_turns=False), modelled_time(by_heads, length, size) / time)
     assert time < 1.15 * modelled_time(order, length, size, takes_turns=False)
-    assert time <= modelled_time(by_heads, length, size)
+    assert modelled_time(by_heads, length, size) >= gain * time
 
 
 @pytest.mark.parametrize("kernel", ["hopper"], indirect=True)
