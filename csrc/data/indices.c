@@ -1,5 +1,6 @@
 #include "indices.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,75 +20,93 @@ int64_t mg_find_windows(const int32_t *lengths, int64_t sequences, const int32_t
 }
 
 /* Each draw goes to the member that is owed most: its weight times the draws so far, less what it has had. That is a
- * line in time, so the members play a kinetic tournament, in which a match is played again only when one of its two
+ * line in time, so many members play a kinetic tournament, in which a match is played again only when one of its two
  * was drawn or could have overtaken the other. A draw then costs about log(members) matches instead of `members`. */
 typedef struct {
-    int64_t expires; /* the first draw at which this match, or one below it, may end otherwise */
-    int32_t winner;
+    double weight, taken; /* of the winner */
+    double expires;       /* from this draw on the match, or one below it, may end otherwise */
+    int64_t winner;
 } match;
 
-typedef struct {
-    const double *weights;
-    const int64_t *taken;
-    match *tree; /* node n has the children 2n and 2n + 1; member k is node members + k */
-    int64_t now, end;
-} tournament;
-
-static double owed(const tournament *t, int32_t k) {
+static inline double owed(double weight, double taken, double now) {
     /* Stored, so that no compiler fuses it with the subtraction: that would break ties another way. */
-    const volatile double share = t->weights[k] * (double)(t->now ? t->now : 1);
-    return share - (double)t->taken[k];
+    const volatile double share = weight * (now ? now : 1);
+    return share - taken;
 }
 
-/* For how many further draws a lead is sure to hold, however `owed` rounds. */
-static int64_t safe_draws(const tournament *t, int32_t winner, int32_t loser, double lead) {
-    const double ahead = t->weights[winner], behind = t->weights[loser], horizon = (double)t->end;
-    if (ahead == behind) /* their shares round alike */
-        return t->end;
-    const double error = ((ahead + behind) * horizon + (double)(t->taken[winner] + t->taken[loser])) * 0x1p-49;
-    if (lead <= error)
-        return 0;
-    if (ahead > behind)
-        return t->end;
-    const double draws = (lead - error) / (behind - ahead);
-    return draws < horizon ? (int64_t)draws : t->end;
+static inline double lesser(double a, double b) { return a < b ? a : b; }
+
+/* Node n has the children 2n and 2n + 1. No draw is later than `end`. */
+static inline void play(match *tree, int64_t node, double now, double end) {
+    const match *pair = &tree[2 * node];
+    const double lead = owed(pair[1].weight, pair[1].taken, now) - owed(pair[0].weight, pair[0].taken, now);
+    const int side = (lead > 0) | ((lead == 0) & (pair[1].winner < pair[0].winner));
+    match won = pair[side];
+    const match lost = pair[!side];
+    /* The part of the lead that no rounding in `owed` can undo. Equal weights round alike, and keep any lead. */
+    const double sure = fabs(lead) - ((won.weight + lost.weight) * end + won.taken + lost.taken) * 0x1p-49;
+    const double gain = lost.weight - won.weight;
+    double draws = sure / ((gain + fabs(gain)) / 2 + DBL_MIN);
+    if (gain == 0)
+        draws = INFINITY;
+    else if (sure <= 0)
+        draws = 0;
+    won.expires = lesser(now + draws, lesser(won.expires, lost.expires));
+    tree[node] = won;
 }
 
-static void play(const tournament *t, int64_t node) {
-    const match a = t->tree[2 * node], b = t->tree[2 * node + 1];
-    const double lead = owed(t, a.winner) - owed(t, b.winner);
-    const bool a_wins = lead > 0 || (lead == 0 && a.winner < b.winner);
-    const int32_t winner = a_wins ? a.winner : b.winner, loser = a_wins ? b.winner : a.winner;
-    const int64_t own = t->now + 1 + safe_draws(t, winner, loser, fabs(lead));
-    const int64_t below = a.expires < b.expires ? a.expires : b.expires;
-    t->tree[node] = (match){own < below ? own : below, winner};
+/* NOLINTNEXTLINE(misc-no-recursion): at most 31 deep */
+static void play_expired(match *tree, int64_t node, double now, double end) {
+    for (int64_t child = 2 * node; child <= 2 * node + 1; child++)
+        if (tree[child].expires <= now)
+            play_expired(tree, child, now, end);
+    play(tree, node, now, end);
 }
 
-static void play_expired(const tournament *t, int64_t node) { /* NOLINT(misc-no-recursion): at most 31 deep */
-    if (t->tree[node].expires > t->now)
-        return;
-    play_expired(t, 2 * node);
-    play_expired(t, 2 * node + 1);
-    play(t, node);
+static int32_t most_owed(const double *weights, const int64_t *taken, int64_t members, double now) {
+    int32_t best = 0;
+    double most = -INFINITY;
+    for (int32_t k = 0; k < members; k++) {
+        const double own = owed(weights[k], (double)taken[k], now);
+        if (own > most) {
+            most = own;
+            best = k;
+        }
+    }
+    return best;
 }
+
+enum { MOST_SCANNED = 256 }; /* measured: a scan takes 1 ns a member, and a draw from 300 by tournament 250 ns */
 
 bool mg_blend(const double *weights, int64_t *taken, int64_t members, int32_t *member, int64_t *item, int64_t count) {
-    tournament t = {.weights = weights, .taken = taken, .tree = calloc(2 * (size_t)members, sizeof(match))};
-    if (!t.tree)
+    double first = 0;
+    for (int64_t k = 0; k < members; k++)
+        first += (double)taken[k];
+    if (members <= MOST_SCANNED) {
+        for (int64_t i = 0; i < count; i++) {
+            member[i] = most_owed(weights, taken, members, first + (double)i);
+            item[i] = taken[member[i]]++;
+        }
+        return true;
+    }
+    match *tree = calloc(2 * (size_t)members, sizeof(match));
+    if (!tree)
         return false;
-    for (int32_t k = 0; k < members; k++) {
-        t.tree[members + k] = (match){INT64_MAX, k};
-        t.now += taken[k];
+    for (int64_t k = 0; k < members; k++)
+        tree[members + k] = (match){weights[k], (double)taken[k], INFINITY, k};
+    const double end = first + (double)count;
+    for (int64_t i = 0; i < count; i++) {
+        const double now = first + (double)i;
+        if (tree[1].expires <= now)
+            play_expired(tree, 1, now, end);
+        const int64_t drawn = tree[1].winner;
+        member[i] = (int32_t)drawn;
+        item[i] = taken[drawn]++;
+        tree[members + drawn].taken++;
+        for (int64_t node = (members + drawn) / 2; node; node /= 2)
+            play(tree, node, now, end);
     }
-    t.end = t.now + count;
-    for (int64_t i = 0; i < count; i++, t.now++) {
-        play_expired(&t, 1);
-        member[i] = t.tree[1].winner;
-        item[i] = taken[member[i]]++;
-        for (int64_t node = (members + member[i]) / 2; node; node /= 2)
-            t.tree[node].expires = 0;
-    }
-    free(t.tree);
+    free(tree);
     return true;
 }
 

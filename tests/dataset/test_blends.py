@@ -28,7 +28,7 @@ def by_definition(weights, taken, size):
     return members
 
 
-@pytest.mark.parametrize("members", [1, 2, 3, 37, 300])
+@pytest.mark.parametrize("members", [1, 3, 257, 600])
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_each_draw_goes_to_the_member_that_is_owed_most(kind, members, rng, monkeypatch):
     monkeypatch.setattr(blending, "_DRAWS_AT_ONCE", 700)
