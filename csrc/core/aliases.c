@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 mg_tensor *mg_save(mg_tensor *t, uint64_t *version) {
-    mg_tensor *saved = t && t->storage->is_shared ? mg_copy_as(t, t->dtype) : mg_detach(t);
+    mg_tensor *saved = t && (t->storage->is_shared || mg_is_alias(t)) ? mg_copy_as(t, t->dtype) : mg_detach(t);
     if (!saved)
         return NULL;
     saved->is_saved = true;

@@ -3,7 +3,7 @@
 #pragma once
 #include "copy.h"
 
-/* t's present values for a backward pass, outside the graph. A copy if another library can write to them. */
+/* t's present values for a backward pass, outside the graph. A copy if a write to them could go uncounted. */
 mg_tensor *mg_save(mg_tensor *t, uint64_t *version);
 /* Refuses if a saved tensor no longer has those values. */
 int mg_check_saved(const char *op, mg_tensor *saved, uint64_t version);

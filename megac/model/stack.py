@@ -1,6 +1,7 @@
 """A pipeline stage's run of layers, of any kinds, with recomputation."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from megac import _C, mpu
 from megac._C import Batch, Tensor
@@ -43,6 +44,12 @@ class Stack(Module):
         self.config, self.splits_tokens = config, config.sequence_parallel
         self.layers = ModuleList(map(make_layer, numbers), numbers.start)
         self.final_layernorm = norm_of(config) if post_process else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A slice of the layers is a plain list, in which nothing would find them."""
+        if name == "layers" and isinstance(value, list | tuple):
+            value = ModuleList(value, self.layers.first)
+        super().__setattr__(name, value)
 
     def _recomputed_runs(self) -> list[slice]:
         """They start at the first layer. Selective recomputation needs none: attention never keeps its scores."""

@@ -194,9 +194,24 @@ def under_zero():
     return found
 
 
+def tied_late():
+    """The first layer reads the second's weights while ZeRO-3 is still fetching them."""
+    model = nn.ModuleList([nn.Linear(256, 256, bias=False) for _ in range(2)])
+    expected, optimizer = model[1].weight.numpy().sum(), optim.SGD(model, zero_stage=3)
+    model[0].weight = model[1].weight
+    total = model[0](megac.ones(1, 256)).sum()
+    total.backward()
+    return total.item() / expected, optimizer.step()
+
+
+def on_data_ranks():
+    return under_zero(), tied_late()
+
+
 @needs_mpi
 def test_gradients_on_data_ranks():
     """A recomputed function may return a parameter; the sum leaves a kept gradient alone; a shard is never shown as
     the whole; and a layer that a step leaves out has no gradient from the step before."""
-    for own, found in enumerate(on_ranks(2, under_zero), 11):
+    for own, (found, tied) in enumerate(on_ranks(2, on_data_ranks), 11):
+        assert tied == pytest.approx((1, 512), rel=1e-4)
         assert found == {0: [23, own, 23, 2], 1: [23, own, True, 2], 2: [23, None, True, 2]}

@@ -81,6 +81,13 @@ def test_decoding_refuses_attention_that_runs_twice():
     assert changed_layers([model])[0] == "decoder.layers.1.self_attention.linear_qkv.weight"
 
 
+def test_a_model_cut_to_its_first_layers_still_has_them():
+    model = small_model("gpt")
+    model.decoder.layers = model.decoder.layers[:1]
+    assert "decoder.layers.0.self_attention" in dict(model.named_modules())
+    assert changed_layers([model]) == ["decoder.layers (1 layers, not 2)"]
+
+
 def test_a_models_own_forward_counts_if_it_changes_the_logits():
     class Weighted(GPTModel):
         def forward(self, *args, labels=None):
