@@ -82,11 +82,3 @@ def turns(rank: int, ranks: int, chunks: int, micro_batches: int, with_backward:
         )
         for one, start in starts[rank].items()
     )
-
-
-def sends_in_flight(micro_batches: int, ranks: int, chunks: int) -> int:
-    """A rank waits for a send once this many later ones have started on its link.
-
-    What the last rank sends round to the first is not received until that has finished its round.
-    """
-    return 2 + (max(round_size(micro_batches, ranks) - ranks, 0) if chunks > 1 else 0)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "memory.h"
+#include "streams.h"
 
 struct cublasLtContext {};
 struct cublasLtLayout {
@@ -168,6 +169,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
     if (algorithm.problem != fingerprint(*product, a_layout, b_layout, d_layout) ||
         workspace_bytes < promised.workspace || (c == d && c_layout != d_layout) || a == d || b == d)
         return INVALID;
+    cudasim::load_kernel(algorithm.problem); // at worst, each new shape has a kernel of its own
     cudasim::count("cublasLtMatmul");
     cudasim::launches++;
     cudasim::DeviceAccess access;

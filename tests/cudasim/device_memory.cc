@@ -7,6 +7,7 @@
 #include <map>
 
 #include "memory.h"
+#include "streams.h"
 
 namespace cudasim {
 namespace {
@@ -135,6 +136,7 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
 
 cudaError_t cudaFree(void *pointer) {
     count(__func__);
+    wait_for_transfers();
     DeviceAccess access;
     const auto allocation = device_allocations.extract(static_cast<char *>(pointer));
     if (!allocation)

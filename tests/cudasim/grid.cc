@@ -5,6 +5,7 @@
 
 #include "block.h"
 #include "memory.h"
+#include "streams.h"
 
 namespace cudasim {
 namespace {
@@ -140,6 +141,7 @@ class Grid {
 } // namespace
 
 void run_grid(const Launch &requested) {
+    load_kernel(uintptr_t(requested.kernel));
     DeviceAccess access;
     launch = &requested;
     note_launch(requested);
