@@ -33,7 +33,7 @@ void mg_keep(mg_kept *kept, const mg_tensor *t) {
 mg_tensor *mg_take_kept(mg_kept *kept, mg_device *device) {
     has_run_backward |= device->kernels->memory_bytes != 0;
     mg_tensor *t = kept->tensor;
-    t = t && t->storage->version == kept->version ? mg_scoped(mg_retain(t)) : NULL;
+    t = t && t->storage->version == kept->version && !t->storage->is_shared ? mg_scoped(mg_retain(t)) : NULL;
     mg_drop_kept(kept);
     return t;
 }

@@ -16,6 +16,6 @@ extern bool mg_keeps_activations;
 /* Keeps t if memory allows. */
 void mg_keep(mg_kept *kept, const mg_tensor *t);
 /* For the backward pass: empties `kept`, and returns its tensor. NULL is no error: the tensor was not kept, was
- * dropped, or has been written to since. */
+ * dropped, or may have been written to since. */
 mg_tensor *mg_take_kept(mg_kept *kept, mg_device *device);
 void mg_drop_kept(mg_kept *kept);

@@ -116,7 +116,8 @@ mg_tensor *mg_record_after_norm(mg_tensor *result, mg_op op) {
     const mg_tensor *y = op.saved[KEPT_X], *weight = op.saved[KEPT_WEIGHT];
     const mg_node *norm = y ? y->node : NULL;
     if (!result || !norm || norm->backward != norm_backward || y->slot || norm->spent || y->storage->version ||
-        !weight || !weight->node || weight->storage->keeper != norm->saved[SAVED_WEIGHT]->storage->keeper)
+        y->storage->is_shared || !weight || !weight->node ||
+        weight->storage->keeper != norm->saved[SAVED_WEIGHT]->storage->keeper)
         return mg_record_linear(result, &op, NULL);
     op.saved[KEPT_X] = norm->saved[SAVED_X];
     op.saved[KEPT_GAIN] = norm->saved[SAVED_WEIGHT];
