@@ -25,7 +25,7 @@ _SHORTEST_DEFAULT = 2048  # Llama's max_position_embeddings
 
 
 def _read(checkpoint: Checkpoint) -> Weights:
-    config, stored = checkpoint.model_config(), checkpoint.tensors()
+    config, stored = checkpoint.built_in_config(), checkpoint.tensors()
     parameters = parameters_of(config, len(stored), checkpoint.folder)
     check_names(stored, parameters, checkpoint.folder)
     tensors = {}

@@ -37,7 +37,7 @@ class Cache:
         self._taken: list[Place] = []
         layers = list(model.decoder.modules())
         self._rows = [
-            (layer, _C.full((tokens, layer.groups, 2, layer.head_size), 0, layer.linear_qkv.weight.stored_dtype, None))
+            (layer, _C.full((tokens, layer.groups, 2, layer.head_size), 0, model.config.params_dtype, None))
             for layer in layers
             if isinstance(layer, _C.Attention)
         ]

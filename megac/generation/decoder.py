@@ -209,7 +209,7 @@ class Decoder:
             hidden = hidden if picked is None else hidden[picked]
             if config.sequence_parallel:
                 hidden = self._ranks.cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
-            logits = self.model.output_layer.logits(hidden, rows, gathered=True)
+            logits = self.model.logits(hidden, rows)
             plain = self._penalized(logits, rules) if any(rule.penalty for rule in rules) else rules
             choices = _C.choose(logits, tuple(rule[:-1] for rule in plain), config.classes, size, most)
         else:

@@ -18,6 +18,7 @@ from megac.generation.search import Search, Steps
 from megac.glm import GLMTokenizer
 from megac.glm.prompts import next_blank
 from megac.model import LanguageModel
+from megac.model.decodable import check_decodable
 
 TIME_SLICE = 64  # passes that a request runs before another caller's may take its place
 SWAP_SPACE = 2  # the host memory for preempted requests, as a multiple of the cache
@@ -78,6 +79,7 @@ class Engine:
     """
 
     def __init__(self, model: LanguageModel, sequences: int, tokens: int) -> None:
+        check_decodable(model)
         self._model, self._cache = model, Cache(model, sequences, tokens)
         self._decoder = Decoder(model, self._cache)
         self._tasks: dict[Answer, _Task] = {}

@@ -1,0 +1,25 @@
+"""A checkpoint holds no code, so what builds the built-in model refuses the weights of a changed one."""
+
+import pytest
+from support.decoding import small_model
+from support.overrides import override, subclass
+
+import megac
+from megac import InputError, checkpoint
+from megac.cli import main
+from megac.model import GPTModel
+
+
+def test_loading_and_export_name_the_changed_layer(tmp_path):
+    model = small_model("llama")
+    override(model, "decoder.layers.1.mlp", subclass, lambda y: y.tanh())
+    checkpoint.save(tmp_path / "changed", 1, model)
+    with pytest.raises(InputError, match=r"decoder\.layers\.1\.mlp \(Subclass\)"):
+        megac.load(tmp_path / "changed")
+    with pytest.raises(SystemExit, match=r"decoder\.layers\.1\.mlp \(Subclass\)"):
+        main(["export", str(tmp_path / "changed"), str(tmp_path / "out")])
+    assert not (tmp_path / "out").exists()
+
+    checkpoint.find(tmp_path / "changed").load_weights(plain := GPTModel(model.config))
+    checkpoint.save(tmp_path / "plain", 1, plain)
+    assert megac.load(tmp_path / "plain").config == model.config
