@@ -32,27 +32,36 @@ def _real(prefix: str | Path) -> str:
     return os.path.realpath(f"{prefix}.bin").removesuffix(".bin")
 
 
-def _named_parts(files: Sequence[IndexedDataset]) -> Iterator[tuple[IndexedDataset, IndexedDataset]]:
-    """Each (whole, part) of which the whole's origin says that it was merged from the part."""
-    by_path = {_real(file.path_prefix): file for file in files}
-    for path, whole in by_path.items():
-        for name in whole.origin.merged_from:
-            if (part := by_path.get(os.path.normpath(os.path.join(os.path.dirname(path), name)))) is not None:
-                yield whole, part
+def _starts_with(whole: IndexedDataset, part: IndexedDataset) -> bool:
+    """Given that their first sequences agree."""
+    tail = slice(max(len(part.tokens) - _COMPARED_TOKENS, 0), len(part.tokens))
+    return len(part) < len(whole) and digest(part.tokens[tail]) == digest(whole.tokens[tail])
 
 
-def _leading_parts(files: Sequence[IndexedDataset]) -> Iterator[tuple[IndexedDataset, IndexedDataset]]:
-    """Each (whole, part) of which the whole starts with the part, as a merge does that was moved or has no origin."""
-    by_first = defaultdict(list)
-    for file in files:
+def _repeated(whole: str | Path, part: str | Path) -> InputError:
+    return InputError(
+        f"{whole}.bin already includes {part}.bin, whose documents would be merged twice: "
+        "move one of the two pairs out of the folder"
+    )
+
+
+def _opened(prefixes: Sequence[Path]) -> Iterator[IndexedDataset]:
+    """One at a time, since there may be more than a process can map. Refuses an earlier result beside one of its parts:
+    its origin names the part, or if it was moved or has none, it starts with the part."""
+    by_path, by_start = {_real(prefix): prefix for prefix in prefixes}, defaultdict(list)
+    for prefix in tqdm(prefixes, desc="checking", unit=" files", disable=None, leave=False):
+        file, folder = IndexedDataset(prefix), os.path.dirname(_real(prefix))
+        for name in file.origin.merged_from:
+            if part := by_path.get(os.path.normpath(os.path.join(folder, name))):
+                raise _repeated(prefix, part)
         if len(file):
-            by_first[digest(file.get(0)[:_COMPARED_TOKENS])].append(file)
-    for alike in by_first.values():
-        whole = max(alike, key=len)
-        for part in alike:
-            tail = slice(max(len(part.tokens) - _COMPARED_TOKENS, 0), len(part.tokens))
-            if len(part) < len(whole) and digest(part.tokens[tail]) == digest(whole.tokens[tail]):
-                yield whole, part
+            by_start[digest(file.get(0)[:_COMPARED_TOKENS])].append((len(file), prefix))
+        yield file
+    for alike in by_start.values():
+        *shorter, (_, whole) = sorted(alike)
+        for _, part in shorter:
+            if _starts_with(IndexedDataset(whole), IndexedDataset(part)):
+                raise _repeated(whole, part)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -68,16 +77,12 @@ def main(argv: Sequence[str]) -> None:
         raise InputError(f"--output-prefix {output!r} has no name for the files, as in {os.path.join(output, 'all')}")
     if _real(output) in map(_real, prefixes):
         raise InputError(f"--output-prefix {output} is one of the inputs; choose a place outside their folder")
-    files = [IndexedDataset(prefix) for prefix in prefixes]  # every pair is checked before any is copied
-    for whole, part in (*_named_parts(files), *_leading_parts(files)):
-        raise InputError(
-            f"{whole.path_prefix}.bin already includes {part.path_prefix}.bin, so its documents would be merged twice: "
-            "move one of the two pairs out of the folder"
-        )
     folder = os.path.realpath(os.path.dirname(output))
-    origin = replace(common_origin(files), merged_from=[os.path.relpath(_real(each), folder) for each in prefixes])
-    with exit_on_signals(), IndexedDatasetBuilder(f"{output}.bin", files[0].dtype, overwrite=args.overwrite) as builder:
-        for file in tqdm(files, desc="merging", unit=" files", disable=None):
-            builder.add_index(file.path_prefix)
+    origin = common_origin(_opened(prefixes))  # every pair is checked before any is copied
+    origin = replace(origin, merged_from=[os.path.relpath(_real(prefix), folder) for prefix in prefixes])
+    dtype = IndexedDataset(prefixes[0]).dtype
+    with exit_on_signals(), IndexedDatasetBuilder(f"{output}.bin", dtype, overwrite=args.overwrite) as builder:
+        for prefix in tqdm(prefixes, desc="merging", unit=" files", disable=None):
+            builder.add_index(prefix)
         builder.finalize(f"{output}.idx", origin)
     print(f"{builder.documents:,} documents, {builder.tokens:,} tokens: --data-path {shlex.quote(output)}")

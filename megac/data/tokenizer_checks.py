@@ -1,6 +1,6 @@
 """Refuses token files that another tokenizer made: by their origin, or without one, by what their ids show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -78,7 +78,9 @@ def check_tokenizer(files: Sequence[IndexedDataset], tokenizer: Any, needs_eod: 
     has_text = getattr(base, "_library", "custom") not in ("null", "iceids", "custom")
     extends = cache(lambda fingerprint: base.extends(fingerprint))
     if not has_text:
-        _common_tokenizer(files)
+        known = [file for file in files if file.origin.tokenizer]
+        for file in known[1:]:
+            _check_alike(known[0], file)
     for file in logged(files if tokenizer else (), "checking token files"):
         origin = file.origin
         if has_text and origin.tokenizer and not extends(origin.tokenizer):
@@ -94,32 +96,33 @@ def check_tokenizer(files: Sequence[IndexedDataset], tokenizer: Any, needs_eod: 
         _check_ids(file, tokenizer, has_text and not origin.tokenizer)
 
 
-def _common_tokenizer(files: Sequence[IndexedDataset]) -> Origin:
-    known = [(file, Fingerprint.parse(file.origin.tokenizer)) for file in files if file.origin.tokenizer]
-    for file, its in known[1:]:
-        first, theirs = known[0]
-        if its.pieces != theirs.pieces or (its.library == theirs.library and its.rules != theirs.rules):
-            raise InputError(
-                f"{first.path_prefix}.bin and {file.path_prefix}.bin were made by different tokenizers, "
-                f"{first.origin.tokenizer_name} and {file.origin.tokenizer_name}: preprocess both with one"
-            )
-    return known[0][0].origin if known else Origin()
+def _check_alike(first: IndexedDataset, second: IndexedDataset) -> None:
+    """Both origins must name a tokenizer."""
+    one, other = (Fingerprint.parse(str(file.origin.tokenizer)) for file in (first, second))
+    if one.pieces != other.pieces or (one.library == other.library and one.rules != other.rules):
+        raise InputError(
+            f"{first.path_prefix}.bin and {second.path_prefix}.bin were made by different tokenizers, "
+            f"{first.origin.tokenizer_name} and {second.origin.tokenizer_name}: preprocess both with one"
+        )
 
 
-def common_origin(files: Sequence[IndexedDataset]) -> Origin:
+def common_origin(files: Iterable[IndexedDataset]) -> Origin:
     """What is known of the tokenizer of all these files. Refuses them if they have more than one."""
-    origin = _common_tokenizer(files)
-    ends: dict[int | None, IndexedDataset] = {}
+    dtype, known, eod = None, None, None
+    ends: dict[int, str] = {}
     for file in files:
-        if file.dtype != files[0].dtype:
-            raise InputError(
-                f"{file.path_prefix}.bin holds {file.dtype} ids, but those before it hold {files[0].dtype}"
-            )
-        is_recorded = file.origin.tokenizer or file.origin.eod is not None
-        ends.setdefault(file.origin.eod if is_recorded else _apparent_eod(list(_sample(file).values())), file)
-    ends.pop(None, None)
-    if len(ends) > 1:
-        found = " and ".join(f"those of {file.path_prefix}.bin in id {end}" for end, file in list(ends.items())[:2])
-        raise InputError(f"documents end differently, {found}: preprocess both with one tokenizer")
-    eod = next((file.origin.eod for file in files if file.origin.eod is not None), None)
-    return replace(origin, eod=eod)
+        if file.dtype != (dtype := file.dtype if dtype is None else dtype):
+            raise InputError(f"{file.path_prefix}.bin holds {file.dtype} ids, but those before it hold {dtype}")
+        if file.origin.tokenizer:
+            _check_alike(known := file if known is None else known, file)
+        end = file.origin.eod
+        if end is not None:
+            eod = end
+        elif not file.origin.tokenizer:
+            end = _apparent_eod(list(_sample(file).values()))
+        if end is not None:
+            ends.setdefault(end, f"those of {file.path_prefix}.bin in id {end}")
+        if len(ends) > 1:
+            found = " and ".join(ends.values())
+            raise InputError(f"documents end differently, {found}: preprocess both with one tokenizer")
+    return replace(Origin() if known is None else known.origin, eod=eod)

@@ -6,12 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 from support.datasets import merge, pair, preprocess
 
-from megac.data.indexed_dataset import IndexedDatasetBuilder
+from megac.data.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 RECORDED = Path(__file__).parents[1] / "data" / "megatron"
 OUTPUT = ["out_text_document.bin", "out_text_document.idx", "out_text_document.origin"]
@@ -95,6 +96,21 @@ def test_merging_equals_preprocessing_the_joined_input():
     for path in reversed(inputs):
         preprocess(path, prefix=f"parts/v1.{path.stem}")
     assert pair(merge("parts", "merged")) == pair(preprocess(*inputs))
+
+
+def test_merge_holds_only_a_few_pairs_open(monkeypatch):
+    alive, counts, open_pair = weakref.WeakSet(), [], IndexedDataset.__init__
+    for number in range(10):
+        Path("a.txt").write_text(str(number))
+        preprocess("a.txt", prefix=f"parts/{number}")
+
+    def counting(self, prefix):
+        alive.add(self)
+        counts.append(len(alive))
+        open_pair(self, prefix)
+
+    monkeypatch.setattr(IndexedDataset, "__init__", counting)
+    assert len(IndexedDataset(merge("parts", "all"))) == 10 and max(counts) <= 3
 
 
 def test_merges_of_different_parts_can_be_merged():
