@@ -22,7 +22,7 @@ _FLAGS_OF = {
     "deepnorm_alpha": ("deepnorm",),
     "hybrid_layer_pattern": ("hybrid_override_pattern", "hybrid_attention_ratio", "hybrid_mlp_ratio"),
 }
-_DROPOUT = "hidden_dropout", "attention_dropout"
+KEPT_UNLESS_GIVEN = ("hidden_dropout", "attention_dropout", *POSITION_SETTINGS)
 
 
 def _typed(args: Namespace, field: str) -> bool:
@@ -31,7 +31,7 @@ def _typed(args: Namespace, field: str) -> bool:
 
 def kept_settings(args: Namespace, saved: ModelConfig) -> dict[str, Any]:
     """The settings that a flag's default must not change, since the weights load whatever they are."""
-    kept = {name: getattr(saved, name) for name in (*_DROPOUT, *POSITION_SETTINGS) if not _typed(args, name)}
+    kept = {name: getattr(saved, name) for name in KEPT_UNLESS_GIVEN if not _typed(args, name)}
     if saved.rope_scaling_factor and _typed(args, "rope_scaling_factor"):
         is_given = "rope_scaling_factor" in args.given
         kept["rope_scaling_factor"] = args.rope_scaling_factor if is_given else saved.rope_scaling_factor

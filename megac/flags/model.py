@@ -164,7 +164,10 @@ def _choose_tokenizer(args: Namespace, source: Source | None) -> None:
     is_default = (
         args.tokenizer_type == "IceTokenizer" and not args.tokenizer_model and "tokenizer_type" not in args.given
     )
-    saved = None if args.replace_tokenizer and args.tokenizer else source.checkpoint.tokenizer()
+    try:
+        saved = None if args.replace_tokenizer else source.checkpoint.tokenizer()
+    except InputError as error:
+        raise InputError(f"the checkpoint's tokenizer: {error}; --replace-tokenizer does without it") from None
     if saved and (args.tokenizer is None or is_default):
         is_bare = args.glm and not isinstance(saved, GLMTokenizer)
         base = getattr(saved, "base", saved)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from megac.errors import InputError
-from megac.flags import conditions, data, glm, mamba, model, optimisation, parallel, run, unsupported
+from megac.flags import conditions, data, glm, inherited, mamba, model, optimisation, parallel, run, unsupported
 from megac.flags.source import Source, find_source
 from megac.parallel import world
 
@@ -75,6 +75,7 @@ def parse_args(
     """
     parser = build_parser()
     ours = set(parser._actions)
+    defaults = {name: parser.get_default(name) for name in (*inherited.KEPT_UNLESS_GIVEN, "use_rope_scaling")}
     if extra_args_provider:
         parser = extra_args_provider(parser) or parser
     words = sys.argv[1:] if argv is None else shlex.split(argv) if isinstance(argv, str) else argv
@@ -82,6 +83,8 @@ def parse_args(
     for name, value in (args_defaults or {}).items():
         if getattr(args, name, None) is None:
             setattr(args, name, value)
+    # A script's own default counts as given, so that a checkpoint does not overrule it.
+    args.given |= {name for name, default in defaults.items() if getattr(args, name, default) != default}
     args.world_size, args.rank, args.local_rank = world_size or world.size(), world.rank(), world.local_rank()
 
     parallel.count_data_ranks(args)

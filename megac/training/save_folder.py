@@ -121,7 +121,10 @@ class SaveFolder:
             aside = _on_rank_0(lambda: layout.roll_back(self._path, self._start, self._in_the_way))
             print_rank_0(f"  the checkpoints past iteration {self._start} are now in {aside}")
             self._in_the_way = []
-        self._in_the_way = [iteration for iteration in self._in_the_way if iteration != job.iteration]
+        if job.iteration in self._in_the_way:
+            self._in_the_way.remove(job.iteration)
+            same = layout.folder_of(self._path, job.iteration)
+            _on_rank_0(lambda: same.unlink() if same.is_symlink() else None)  # its target is another folder's
         self._expired += [self._latest] if self._latest and self._may_go(self._latest) else []
         self._latest, self._latest_is_sound, self._has_moved = job.iteration, False, False
         optimizer, state = None if args.no_save_optim else job.optimizer, state | {"expired": self._expired}

@@ -79,6 +79,12 @@ def test_a_default_does_not_overrule_the_checkpoint(base, start, model):
     assert (config.hidden_dropout, config.attention_dropout) == (0.1, 0.2)
 
 
+def test_a_scripts_own_default_does_overrule_it(base):
+    flags = words(BARE, MODEL, ROPE, "--pretrained-checkpoint", base)
+    config = parse_args(flags, lambda parser: parser.set_defaults(rotary_base=7), {"window_size": 3}).model_config
+    assert (config.rotary_base, config.window_size, config.hidden_dropout) == (7, 3, 0)
+
+
 def test_a_fine_tune_can_lengthen_the_context(base, tmp_path):
     with pytest.raises(InputError, match="the checkpoint's 32 positions; --max-position-embeddings raises"):
         tuning(base, "--seq-length 64")

@@ -56,10 +56,12 @@ def test_a_folder_with_another_runs_checkpoints_is_refused(base, run, flags):
 
 @pytest.mark.parametrize("flags", ["", "--async-save"])
 def test_overwriting_leaves_only_the_new_run_and_the_users_files(run, flags):
+    linked = (run / "iter_0000003").rename(run.parent / "linked")
+    (run / "iter_0000003").symlink_to(linked)
     (run / "notes.txt").touch()
     train(flags, "--hidden-size 16 --train-iters 3 --save-interval 2 --overwrite --save", run)
     assert iterations(run) == [2, 3] and (run / "notes.txt").exists()
-    assert megac.load(run, 2).config.hidden_size == 16
+    assert megac.load(run, 2).config.hidden_size == 16 and megac.load(linked).config.hidden_size == 32
 
 
 @pytest.mark.parametrize(
