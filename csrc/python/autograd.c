@@ -137,10 +137,10 @@ static void drop_saved(PyObject *capsule) {
 
 static PyObject *save_tensor(PyObject *Py_UNUSED(module), PyObject *tensor) {
     saved_tensor *saved = mg_calloc(1, sizeof *saved);
-    PyObject *capsule = saved ? PyCapsule_New(saved, SAVED, drop_saved) : mg_py_raise();
+    PyObject *capsule = saved ? PyCapsule_New(saved, SAVED, drop_saved) : NULL;
     if (!capsule) {
         free(saved);
-        return NULL;
+        return mg_py_raise();
     }
     const mg_scope scope = mg_open_scope();
     if (!(saved->tensor = mg_retain(mg_save(mg_py_tensor(tensor), &saved->version))))
