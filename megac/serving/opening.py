@@ -39,9 +39,12 @@ def model_from_flags(args: Namespace, flags: Sequence[str]) -> LanguageModel:
     """`args` has the flags that every command with a model takes. Every rank must call."""
     join_ranks(args)
     source = None if args.load is None else checkpoint.find(args.load, args.ckpt_step)
+    if source:
+        source.built_in_config()  # refuses a model with layers of the user's own
     job = _job(args, flags)
-    if job.ignored_flags:
-        print_rank_0(f"> these flags have no effect in megac: {', '.join(job.ignored_flags)}")
+    idle = [f"--{name}" for name in _IDLE.split() if getattr(job, name.replace("-", "_")) is not None]
+    if ignored := [*job.ignored_flags, *idle]:
+        print_rank_0(f"> these flags have no effect in megac: {', '.join(ignored)}")
     manual_seed(job.seed)
     dtype = args.dtype or (source.model_config().params_dtype if source else float32)
     model = model_of(job.model_config, mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage(), params_dtype=dtype)

@@ -82,9 +82,10 @@ def opened(*flags):
         megac.mpu.destroy_model_parallel()
 
 
-def test_megatrons_flags_load_a_checkpoint_and_must_agree_with_it(saved):
+def test_megatrons_flags_load_a_checkpoint_and_must_agree_with_it(saved, capsys):
     flags = words(json.loads((MEGATRON / "tiny_gpt.json").read_text())["flags"], TOKENIZER, "--load", saved)
     model = opened(flags, "--padded-vocab-in-softmax --top_p 0.9 --out-seq-length 1024")
+    assert "--top_p, --out-seq-length\n" in capsys.readouterr().out
     np.testing.assert_equal(model.state_dict(), megac.load(saved).state_dict())
     with pytest.raises(megac.InputError, match=r"num_layers 2 \(not 3\)"):
         opened(flags, "--num-layers 3")
