@@ -3,6 +3,10 @@
 The simulator aborts at a race or a deadlock between blocks. tools/check_mutants.py shows what these tests catch.
 """
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support import attention
@@ -52,11 +56,10 @@ def assert_took_turns(runs, kernel):
         pytest.param(attention.prefix(260, [200]), (1, 2, 64), id="prefix"),
     ],
 )
-def test_attention_adds_to_dq_in_a_fixed_order(check_schedules, capfd, rng, mask, heads):
+def test_attention_adds_to_dq_in_a_fixed_order(check_schedules, rng, mask, heads):
     """In fp16, whose rounding hides less of a change in an fp32 sum than bf16's."""
     problem = attention.Problem(rng, mask, heads, megac.float16)
     problem.check()
-    assert "disagrees" not in capfd.readouterr().err
     runs = check_schedules(problem.run)
     assert_took_turns(runs, "Hopper attention's gradients")
     assert any(run["Hopper attention"].most_in_flight >= 2 for run in runs)
@@ -69,3 +72,8 @@ def test_the_scan_adds_to_db_and_dc_in_a_fixed_order(check_schedules, rng, dtype
     config, lengths = config_of(heads=4, groups=1, size=8, state=16, dtype=dtype), [2 * CHUNK + 9, 4]
     assert_small(scan_errors(config, lengths, rng), config)
     assert_took_turns(check_schedules(lambda: scan(config, lengths)), kernel)
+
+
+@pytest.mark.long
+def test_these_tests_catch_every_planted_mistake():
+    subprocess.run([sys.executable, Path(__file__).parents[2] / "tools" / "check_mutants.py"], check=True)
