@@ -18,6 +18,11 @@
   X(store_source_reused,     "",           "wrong result")                                \
   X(missing_store_wait,      "",           "store in flight")                             \
   X(missing_proxy_fence,     "",           "no fence_proxy_async")                        \
+  X(sum_read_before_wait,   "",           "wrong result")                                 \
+  X(turn_passed_early,      "",           "in flight: no bulk_wait")                      \
+  X(missing_threadfence,    "",           "acquired no release")                          \
+  X(missing_global_fence,   "",           "no fence_proxy_async_global")                  \
+  X(waits_for_later_block,  "",           "4 that cannot start")                          \
   X(missing_wgmma_fence,     "",           "no wgmma_fence")                              \
   X(accumulator_not_named,   "",           "does not name")                               \
   X(descriptor_varies,       "",           "disagree on the instruction")                 \
@@ -151,6 +156,32 @@ __global__ void pipeline(Mistake m, const __grid_constant__ CUtensorMap ones, co
         bulk_wait_read<0>();
 }
 
+// Blocks of one thread take turns at adding 1 to four floats. Each checks the sum that it leaves.
+__global__ void take_turns(Mistake m, int *ticket, int *turn, int *right, float *sums) {
+    __shared__ __align__(16) float ones[4];
+    for (float &one : ones)
+        one = 1;
+    fence_proxy_async();
+    const int drawn = atomicAdd(ticket, 1), mine = m == waits_for_later_block ? gridDim.x - 1 - drawn : drawn;
+    while (atomicAdd(turn, 0) != mine)
+        __nanosleep(100);
+    __threadfence();
+    if (m != missing_global_fence)
+        fence_proxy_async_global();
+    bulk_reduce_add(sums, ones, sizeof ones);
+    bulk_commit();
+    bulk_wait_read<0>();
+    const volatile float *sum = sums;
+    const float early = m == sum_read_before_wait ? *sum : 0;
+    if (m != turn_passed_early)
+        bulk_wait<0>();
+    fence_proxy_async_global();
+    atomicAdd(right, (m == sum_read_before_wait ? early : *sum) == mine + 1);
+    if (m != missing_threadfence)
+        __threadfence();
+    atomicExch(turn, mine + 1);
+}
+
 int run(Mistake m) {
     const std::vector<float> host_ones(128, 1);
     DeviceArray<float> ones(host_ones);
@@ -169,7 +200,11 @@ int run(Mistake m) {
     LAUNCH(share_registers, 1, 384, 0, 0, m);
     LAUNCH(copy_async, 1, 128, 0, 0, m, ones.data, out);
     LAUNCH(pipeline, 1, 128, 8192, 0, m, b_map, out_map);
+    DeviceArray<int> counters(std::vector<int>(3, 0));
+    DeviceArray<float> sums(std::vector<float>(4, 0));
+    LAUNCH(take_turns, 8, 1, 0, 0, m, counters.data, counters.data + 1, counters.data + 2, sums.data);
     CHECK(cudaDeviceSynchronize());
+    expect(same(counters.read(), {8, 8, 8}), "wrong result");
 
     std::vector<float> got(128);
     CHECK(cudaMemcpy(got.data(), out, 512, cudaMemcpyDeviceToHost));
