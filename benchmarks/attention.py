@@ -116,15 +116,14 @@ def disagreements(ours: Run, theirs: Run) -> list[str]:
     return [f"the results' sums of squares differ by {gap(ours, theirs, 'squares'):.2g}"]
 
 
-def table(device: str, ours: dict[str, Run | None], theirs: Run | None) -> str:
-    """The rate and the ratio are those of the first of `ours`."""
-    first, sides = next(iter(ours.values())), ours | {"cuDNN" if device == "cuda" else "PyTorch": theirs}
+def table(device: str, ours: Run | None, theirs: Run | None) -> str:
+    sides = {"megac": ours, "cuDNN" if device == "cuda" else "PyTorch": theirs}
     rows = []
     for i, case in enumerate(cases(device)):
         times = [f"{1e3 * run['seconds'][i]:.3f}" if run else "unmeasured" for run in sides.values()]
-        rate = f"{first['flops'][i] / first['seconds'][i] / 1e12:.3g}" if first else ""
+        rate = f"{ours['flops'][i] / ours['seconds'][i] / 1e12:.3g}" if ours else ""
         rows.append(
-            [*case, *times, rate, f"{theirs['seconds'][i] / first['seconds'][i]:.2f}x" if first and theirs else ""]
+            [*case, *times, rate, f"{theirs['seconds'][i] / ours['seconds'][i]:.2f}x" if ours and theirs else ""]
         )
     return report.table(["Head size", "Sequence", *(f"{side}, ms" for side in sides), "megac, TFLOP/s", "Speed"], rows)
 
@@ -134,7 +133,7 @@ def compare(device: str) -> None:
     try:
         theirs = run_side(PEER_PYTHON, "attention.py", "--device", device, "--side", "torch")
     finally:
-        print(table(device, {"megac": ours}, theirs))
+        print(table(device, ours, theirs))
     sys.exit("\n".join(disagreements(ours, theirs)) or None)
 
 

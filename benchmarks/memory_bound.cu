@@ -24,7 +24,7 @@ int32_t *indices(int64_t n, int64_t step, int64_t end) {
 
 double measure(const char *name, int64_t bytes, const Work &work) {
     const double seconds = seconds_of(name, {work}, repeats)[0], rate = bytes / seconds;
-    printf("| %-34s | %8.1f | %8.1f | %6.0f | %5.2f |\n", name, bytes / 1e6, seconds * 1e6, rate / 1e9,
+    printf("| %-36s | %8.1f | %8.1f | %6.0f | %5.2f |\n", name, bytes / 1e6, seconds * 1e6, rate / 1e9,
            copy_rate ? rate / copy_rate : 1);
     return rate;
 }
@@ -45,6 +45,8 @@ void norms(int64_t tokens) {
     a.mean = floats(tokens), a.bias = bfloats(HIDDEN), a.d_bias = floats(HIDDEN), a.d_branch = a.y;
     measure("dropout + add + LayerNorm", 8 * n, kernels->add_norm_forward, a);
     measure("the same, backward", 10 * n, kernels->add_norm_backward, a);
+    a.d_branch_sums = floats(HIDDEN);
+    measure("the same, with a bias gradient", 10 * n, kernels->add_norm_backward, a);
 }
 
 void heads(int64_t tokens) {
@@ -90,21 +92,25 @@ void activations(int64_t tokens) {
     a.function = MG_GELU_TANH, a.gate = MG_UNGATED, a.x = bfloats(n);
     measure("GELU", 4 * n, kernels->activation_forward, a);
     measure("GELU, backward", 8 * n, kernels->activation_backward, a);
+    a.skips_value = true, a.dx_sums = floats(FFN);
+    measure("the same, kept, with a bias gradient", 6 * n, kernels->activation_backward, a);
 }
 
 void vocabulary(int64_t tokens) {
     const int64_t n = tokens * HIDDEN;
-    const mg_loss_args a = {MG_BF16,
-                            tokens,
-                            CLASSES,
-                            CLASSES - 47,
-                            bfloats(tokens * CLASSES),
-                            indices(tokens, 7, CLASSES - 47),
-                            floats(tokens),
-                            floats(tokens),
-                            floats(tokens)};
+    mg_loss_args a = {MG_BF16,
+                      tokens,
+                      CLASSES,
+                      CLASSES - 47,
+                      bfloats(tokens * CLASSES),
+                      indices(tokens, 7, CLASSES - 47),
+                      floats(tokens),
+                      floats(tokens),
+                      floats(tokens)};
     measure("loss", 2 * tokens * CLASSES, kernels->loss_forward, a);
     measure("loss, backward", 4 * tokens * CLASSES, kernels->loss_backward, a);
+    a.with_gradient = true;
+    measure("loss with its gradient", 4 * tokens * CLASSES, kernels->loss_forward, a);
     const int32_t *in_order = indices(tokens + 1, 1, tokens + 1), *shuffled = indices(tokens, 1000003, tokens);
     void *rows = bfloats(n);
     measure("embedding", 4 * n, kernels->gather_rows, {tokens, 2 * HIDDEN, bfloats(n), shuffled, rows});
@@ -148,7 +154,7 @@ int main(int count, char **words) {
     open_backend();
     setvbuf(stdout, nullptr, _IOLBF, 0);
     printf("%s; %ld tokens in bf16\n\n", kernels->description, long(tokens));
-    printf("| %-34s | %8s | %8s | %6s | Ratio |\n|---|--:|--:|--:|--:|\n", "Kernel", "MB", "us", "GB/s");
+    printf("| %-36s | %8s | %8s | %6s | Ratio |\n|---|--:|--:|--:|--:|\n", "Kernel", "MB", "us", "GB/s");
     const int64_t n = tokens * HIDDEN;
     void *from = floats(n), *to = floats(n);
     copy_rate =

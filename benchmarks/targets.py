@@ -9,7 +9,7 @@ from typing import Any
 
 import attention
 import report
-from workload import GPU_WORKLOADS, VARIANTS, WORKLOADS, workload_named
+from workload import GPU_WORKLOADS, VARIANTS, WORKLOADS, gap, workload_named
 
 Figures = Mapping[str, dict[str, Any]]  # what each step printed, by its name
 HEADER = "Work", "megac", *(f"PyTorch, {name}" for name in VARIANTS.values()), "Speed", "Peak memory"
@@ -36,6 +36,18 @@ def faults(name: str, figures: Figures) -> list[str]:
     if side == "peer" and workload.has_dropout:  # it draws other masks
         return []
     return list(workload.disagreements(figures.get(f"megac/{work}", found), found))
+
+
+def describe(name: str, figures: Figures) -> str:
+    """A step's figures in one line."""
+    side, work, *_ = name.split("/")
+    found, ours = figures[name], figures.get(f"megac/{work}")
+    if work == "attention":
+        return attention.range_of_rates(found)
+    if side == "megac":
+        return f"{report.speed_and_memory(found)}, last loss {found['losses'][-1]:.4f}"
+    losses = f", losses within {gap(ours, found, 'losses'):.0e} of megac's" if ours else ""
+    return f"{report.speed_and_memory(found)}{losses}, PyTorch {found['version']}"
 
 
 def training_rows(name: str, figures: Figures) -> Iterator[list[str]]:

@@ -76,9 +76,10 @@ class Workload:
     def small(self, length: int) -> "Workload":
         """Shallow and narrow, but with heads of the same size, so that the same kernels run."""
         config, heads = self.shallow().config, self.config["num_attention_heads"]
-        width = 2 * config["hidden_size"] // heads
-        config |= {"hidden_size": width, "ffn_hidden_size": width, "num_attention_heads": 2, "vocab_size": 256}
-        config |= {"num_query_groups": 2 if config.get("num_query_groups", heads) == heads else 1}
+        few = 4 if "hybrid_layer_pattern" in config else 2  # Mamba's wide accesses need a multiple of 8 of its heads
+        width = few * config["hidden_size"] // heads
+        config |= {"hidden_size": width, "ffn_hidden_size": width, "num_attention_heads": few, "vocab_size": 256}
+        config |= {"num_query_groups": few if config.get("num_query_groups", heads) == heads else few // 2}
         config |= {"mamba_num_groups": 2, "max_position_embeddings": length}
         return replace(self, seq_length=length, micro_batch_size=2, global_batch_size=4, config=config)
 

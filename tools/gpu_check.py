@@ -64,11 +64,16 @@ class Check:
     def __init__(self, steps: list[Step], path: Path, card: str, seconds: float, environment: dict[str, str]) -> None:
         self.steps, self.path, self.card, self.environment = steps, path, card, environment
         self.began, self.figures, self.lock, self.stop = time.monotonic(), {}, Lock(), Event()
-        self.deadline = self.began + seconds
+        self.deadline, self.obstacle = self.began + seconds, "out of time"
         path.parent.mkdir(parents=True, exist_ok=True)
         gpu_plan.WORK.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".log").write_text("")
         self.write()
+
+    def give_up(self, reason: str) -> None:
+        if not self.stop.is_set():
+            self.obstacle = reason
+            self.stop.set()
 
     def run(self, stage: list[Step]) -> None:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -76,11 +81,13 @@ class Check:
 
     def run_step(self, step: Step) -> None:
         if self.stop.is_set() or time.monotonic() >= self.deadline:
-            step.result = f"not run: {'interrupted' if self.stop.is_set() else 'out of time'}"
+            step.result = f"not run: {self.obstacle}"
             return
         try:
             status = step.run(self.deadline, self.stop, self.environment, gpu_plan.WORK)
-            step.result = "not run: interrupted" if status is None and self.stop.is_set() else result_of(step, status)
+            step.result = (
+                f"not run: {self.obstacle}" if status is None and self.stop.is_set() else result_of(step, status)
+            )
         except OSError as error:
             step.result, step.ended = f"FAILED: {error}", time.monotonic()
         with self.lock:
@@ -102,21 +109,21 @@ class Check:
         self.figures[step.name], step.output = found, step.output.replace(line[0], "")
         if faults := targets.faults(step.name, self.figures):
             step.result = f"FAILED: {', and '.join(faults)}"
-        step.result += f"; {attention.range_of_rates(found) if 'squares' in found else report.speed_and_memory(found)}"
+        step.result += f"; {targets.describe(step.name, self.figures)}"
 
     def show(self, step: Step) -> None:
         print(f"[{step.ended - self.began:3.0f} s] {step.name}: {step.result}")
         lines = step.output.strip().splitlines()
         if not is_good(step):
             lines = lines[-PRINTED_LINES:]
-        elif step.name.startswith(("megac/", "peer/", "compile/", "tests/", "conformance")):
+        elif step.name.startswith("megac/"):  # its warnings, without its profile
+            lines = [line for line in lines if line and not line.startswith("|")]
+        elif step.name.startswith(("peer/", "compile/", "tests/", "conformance")):
             lines = []
         print("".join(f"    {line}\n" for line in lines[-REPORTED_LINES:]), end="", flush=True)
 
     def tables(self) -> str:
-        sides = {"megac": "megac/attention", "megac, tickets by heads": "megac/attention/by-heads"}
-        ours = {title: self.figures.get(name) for title, name in sides.items()}
-        by_case = attention.table("cuda", ours, self.figures.get("peer/attention"))
+        by_case = attention.table("cuda", *map(self.figures.get, ("megac/attention", "peer/attention")))
         return f"{self.card}\n\n## Targets\n\n{targets.table(self.figures)}\n\n## Attention\n\n{by_case}"
 
     def write(self) -> None:
@@ -164,14 +171,12 @@ def environment_for(card_count: int) -> dict[str, str]:
     inherited = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
     found = {"PEER_PYTHON": sys.executable, **({"MEGAC_CUDA_ARCHS": "native"} if card_count else {}), **os.environ}
     found |= {"PYTHONPATH": os.pathsep.join([str(ROOT), str(gpu_plan.SITE), *inherited]), "PYTHONUNBUFFERED": "1"}
-    found |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+    found |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1", "MEGAC_TEST_GPU": "1"}
     found |= {"TORCHINDUCTOR_CACHE_DIR": str(gpu_plan.WORK / "inductor")}
     if card_count < 2:
         found["MEGAC_CUDA_SHARED"] = "1"
-    if REHEARSAL:
-        return found | {"MEGAC_CUDA": "0", "MEGAC_CUDA_LIBRARY": str(ROOT / "build/sim/cuda.so")}
-    found.pop("MEGAC_CUDA_LIBRARY", None)
-    return found | {"MEGAC_CUDA": "1", "MEGAC_TEST_GPU": "1"}
+    library = "build/sim/cuda.so" if REHEARSAL else "megac/lib/cuda.so"
+    return found | {"MEGAC_CUDA": str(int(not REHEARSAL)), "MEGAC_CUDA_LIBRARY": str(ROOT / library)}
 
 
 def main() -> int:
@@ -202,16 +207,15 @@ def main() -> int:
         step.seconds *= patience
     check = Check(steps, path, card, args.seconds * patience, environment)
     for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, lambda *_: check.stop.set())
+        signal.signal(number, lambda *_: check.give_up("interrupted"))
     for step in builds:
         check.run([step])
-    obstacle = (
-        "the build failed" if not all(map(is_good, builds)) else None if found or REHEARSAL else "there is no GPU"
-    )
+    if any(step.result.startswith("FAILED") for step in builds):
+        check.give_up("the build failed")
+    elif not found and not REHEARSAL:
+        check.give_up("there is no GPU")
     for stage in stages:
-        for step in stage if obstacle else []:
-            step.result = f"not run: {obstacle}"
-        check.run([] if obstacle else stage)
+        check.run(stage)
     check.write()
     print(f"\n{check.summary()}")
     return int(not all(map(is_good, check.steps)))

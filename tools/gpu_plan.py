@@ -18,8 +18,8 @@ FEW_THREADS = {"MEGAC_NUM_THREADS": "2", "OMP_NUM_THREADS": "2", "TORCHINDUCTOR_
 Stage = list[Step]  # its steps run side by side
 
 
-def benchmark(name: str, seconds: float, script: str, *arguments: str, **environment: str) -> Step:
-    return Step(name, [sys.executable, f"benchmarks/{script}", *arguments], seconds, environment)
+def benchmark(name: str, seconds: float, script: str, *arguments: str) -> Step:
+    return Step(name, [sys.executable, f"benchmarks/{script}", *arguments], seconds)
 
 
 def builds() -> list[Step]:
@@ -78,8 +78,7 @@ def stages(peer_python: str) -> list[Stage]:
     afterwards = [
         *peers(likely_faster),
         peer("peer/attention", 40, "attention.py", "--side=torch"),
-        benchmark("megac/attention/by-heads", 30, "attention.py", "--side=megac", MEGAC_CUDA_ATTENTION_ORDER="heads"),
-        benchmark("attention/repeats", 30, "attention_repeats.py"),
+        benchmark("attention/turns", 60, "attention_turns.py"),
         benchmark("gemms", 60, "gemms.py"),
         benchmark("pipeline", 50, "pipeline.py"),
         *peers(other),

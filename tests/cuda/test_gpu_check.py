@@ -31,6 +31,7 @@ BUILD = "build", "true"
 
 def figures(tokens_per_s, peak_bytes=2**30, loss=10.0):
     found = {"tokens_per_s": tokens_per_s, "peak_bytes": peak_bytes, "losses": [loss], "grad_norms": [1.0]}
+    found["version"] = "2.11"
     return f"echo '{json.dumps(found)}'"
 
 
@@ -93,9 +94,8 @@ def test_there_is_no_ratio_where_the_losses_disagree(tmp_path, loss):
 def test_steps_after_a_failed_build_or_the_deadline_are_named_as_not_run(tmp_path):
     done, rows = check(tmp_path, ("build", "false"), ("losses", "true"))
     assert (done.returncode, rows["losses"][0]) == (1, "not run: the build failed")
-    done, rows = check(tmp_path, BUILD, ("gemms", "sleep 600"), ("scan", "true"), options=["--seconds=0"])
-    assert done.returncode == 1
-    assert rows["build"][0] == "not run: out of time"
+    done, rows = check(tmp_path, BUILD, ("gemms", "sleep 600"), options=["--seconds=0"])
+    assert (done.returncode, rows["gemms"][0]) == (1, "not run: out of time")
 
 
 def test_a_file_whose_tests_are_all_skipped_has_not_passed(tmp_path):
