@@ -48,7 +48,7 @@ def measure(gradient: Callable[[], megac.Tensor]) -> tuple[list[float], int]:
         with timed() as spans:
             found = gradient()
         times[order] += [span.seconds for span in spans if span.name == "attention backward"]
-        differing += bool((found != first).any(1).any())
+        differing += float((found - first).abs().sum(0).sum()) != 0
     return [median(seconds[:ROUNDS]) for seconds in times.values()], differing
 
 
