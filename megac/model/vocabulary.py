@@ -93,9 +93,6 @@ class OutputLayer(_C.Head, nn.Module):
         self.recomputes = config.recompute_granularity == "full"
         self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), config.sequence_parallel
 
-    def logits(self, hidden: Tensor, tokens: int, gathered: bool) -> Tensor:
-        return logits_from(self, hidden, tokens, self.size, gathered)
-
 
 def logits_from(head: Any, hidden: Tensor, tokens: int, classes: int, gathered: bool) -> Tensor:
     """Of the whole vocabulary, or of this tensor rank's equal part of it, with -inf for its padding."""
