@@ -46,6 +46,6 @@ def test_a_narrow_head_is_not_slow_before_hopper(cuda):
     assert run_python("-c", program, CUDASIM_MAJOR="8").stdout == "None\n"
 
 
-def test_a_job_says_it_once_before_its_first_step(cuda, capsys):
+def test_a_job_says_it_once_before_its_first_step(cuda, capfd):
     announce_model([model_of(config(36, num_layers=2))])
-    assert capsys.readouterr().out.count("WARNING: attention with a head size of 36 runs without tensor cores") == 1
+    assert capfd.readouterr().out.count("WARNING: attention with a head size of 36 runs without tensor cores") == 1
