@@ -1,10 +1,10 @@
 """Reads users' text files: UTF-8 with or without a byte-order mark, any line ending, compressed or not."""
 
+import io
 import json
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import IO, Any, TypeAlias
 
 from megac.errors import InputError
@@ -22,17 +22,32 @@ def uncompressed_name(name: str) -> str:
     return os.path.splitext(name)[0] if _compression(name) else name
 
 
+class _Archive(io.FileIO):
+    """Python's bz2 and lzma end without an error at a later stream whose start they do not recognise."""
+
+    was_read_whole = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self.was_read_whole = not data
+        return data
+
+
 @contextmanager
 def _opened(path: FilePath, newline: str | None) -> Iterator[IO[str]]:
     """Bad bytes are let through as surrogates, so that `_checked` can say on which line they stand."""
+    options: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "surrogateescape", "newline": newline}
     try:
-        opener: Callable[..., IO[str]] = open
-        if compression := _compression(path):
-            from xopen import xopen
+        if not (compression := _compression(path)):
+            with open(path, **options) as file:
+                yield file
+            return
+        from xopen import xopen
 
-            opener = partial(xopen, format=compression, threads=0)
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline=newline) as file:
-            yield file
+        with _Archive(path) as archive, xopen(archive, "rt", format=compression, threads=0, **options) as text:
+            yield text
+            if compression in ("xz", "bz2") and not archive.was_read_whole:
+                raise InputError(f"cannot read {path}: it has damage or padding between or after its streams")
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each decompressor has errors of its own

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from support.datasets import pair, preprocess
 
-from megac import textfiles
+from megac import InputError, textfiles
 from megac.cli import main
 from megac.data import encoding
 from megac.data.corpus import Record
@@ -250,3 +250,13 @@ def test_a_dead_worker_ends_the_run(monkeypatch):
     with pytest.raises(SystemExit, match="a worker was killed"):
         preprocess(RECORDED / "corpus.jsonl", "--workers", 2)
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz"])
+def test_a_damaged_second_stream_is_not_taken_for_the_end(tmp_path, suffix):
+    first, second = (compressed(line, suffix) for line in (b"one\n", b"two\n"))
+    (path := tmp_path / f"joined.txt{suffix}").write_bytes(first + second)
+    assert list(textfiles.numbered_lines(path)) == [(1, "one"), (2, "two")]
+    path.write_bytes(first + b"?" + second[1:])
+    with pytest.raises(InputError, match="cannot read"):
+        list(textfiles.numbered_lines(path))
