@@ -1,6 +1,5 @@
 """Hybrids from the command line: flags, the job script, training, and what is refused before step 1."""
 
-import gc
 import subprocess
 import sysconfig
 from collections import Counter
@@ -38,11 +37,10 @@ def test_the_job_script_describes_the_8b_hybrid(tmp_path):
 @pytest.mark.parametrize("method", ["uniform", "block"])
 def test_a_recomputed_job_logs_the_same_bits(method):
     """Pitfall 1: with the flags that stop MindSpeed-LLM's hybrids, and with dropout and packing."""
-    flags = f"{HYBRID} --reset-attention-mask --bf16"
+    flags = f"{HYBRID} --reset-attention-mask --bf16 --train-iters 2"
+    flags += " --seq-length 32 --micro-batch-size 32 --global-batch-size 64"  # so activations outweigh kernels' scratch
     recomputed = f"--recompute-method {method} --recompute-granularity full --recompute-num-layers 1"
-    plain = train(flags, family="mamba")[1]
-    gc.collect()  # or the first model counts towards the second's peak
-    again = train(flags, recomputed, family="mamba")[1]
+    plain, again = (train(flags, more, family="mamba")[1] for more in ("", recomputed))
     assert curve(plain) == curve(again)
     assert again[-1]["peak bytes"] < plain[-1]["peak bytes"]
 
