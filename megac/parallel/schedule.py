@@ -38,7 +38,7 @@ class Turns(NamedTuple):
 
 @lru_cache(maxsize=4)
 def _start_times(ranks: int, chunks: int, micro_batches: int, with_backward: bool) -> list[dict[Pass, int]]:
-    """For each rank, when its passes would start if each took one unit of time, and sending none."""
+    """For each rank, when its passes would start if forward took 1, backward 2, and sending no time."""
     left = [passes(rank, ranks, chunks, micro_batches, with_backward)[::-1] for rank in range(ranks)]
     starts: list[dict[Pass, int]] = [{} for _ in range(ranks)]
     clocks, may_go_on = [0] * ranks, set(range(ranks))
@@ -49,11 +49,16 @@ def _start_times(ranks: int, chunks: int, micro_batches: int, with_backward: boo
             if sender := _neighbor(rank, one, -1, ranks, chunks):
                 if (began := starts[sender[0]].get(sender[1])) is None:
                     break
-                clocks[rank] = max(clocks[rank], began + 1)
+                clocks[rank] = max(clocks[rank], began + _duration(one))
             starts[rank][left[rank].pop()] = clocks[rank]
-            clocks[rank] += 1
+            clocks[rank] += _duration(one)
             may_go_on.add((rank + (1 if one.is_forward else -1)) % ranks)
     return starts
+
+
+def _duration(one: Pass) -> int:
+    """Any lengths are safe, but the further from the true ones, the longer an interleaved pipeline holds its sends."""
+    return 1 if one.is_forward else 2
 
 
 def _neighbor(rank: int, one: Pass, steps: int, ranks: int, chunks: int) -> tuple[int, Pass] | None:
@@ -78,7 +83,7 @@ def turns(rank: int, ranks: int, chunks: int, micro_batches: int, with_backward:
         Turns(
             receive=turn(rank, one) if _neighbor(rank, one, -1, ranks, chunks) else None,
             send=turn(*receiver) if (receiver := _neighbor(rank, one, 1, ranks, chunks)) else None,
-            end=2 * (start + 1) * ranks,
+            end=2 * (start + _duration(one)) * ranks,
         )
         for one, start in starts[rank].items()
     )

@@ -42,6 +42,23 @@ def test_1f1b_holds_no_send_back_past_the_next_pass(ranks):
             assert turn.send is None or turn.send < following.end
 
 
+@pytest.mark.parametrize("ranks, chunks, count", [(2, 2, 8), (4, 1, 8), (4, 2, 16), (8, 4, 16)])
+def test_held_sends_do_not_widen_the_bubble_when_backward_takes_twice_as_long(ranks, chunks, count):
+    shapes = [(rank, ranks, chunks, count) for rank in range(ranks)]
+    left = [list(zip(passes(*shape), turns(*shape), strict=True))[::-1] for shape in shapes]
+    clocks, held, sent = [0] * ranks, [set() for _ in range(ranks)], {None: 0}
+    for rank in list(range(ranks)) * (4 * chunks * count):
+        due = {send for send in held[rank] - {None} if not left[rank] or send < left[rank][-1][1].end}
+        sent |= dict.fromkeys(due, clocks[rank])
+        held[rank] -= due
+        if left[rank] and left[rank][-1][1].receive in sent:
+            one, turn = left[rank].pop()
+            clocks[rank] = max(clocks[rank], sent[turn.receive]) + (1 if one.is_forward else 2)
+            held[rank].add(turn.send)
+    assert not any(left)
+    assert max(clocks) == 3 * (chunks * count + ranks - 1)
+
+
 @pytest.mark.parametrize("rank", range(4))
 def test_1f1b_keeps_no_more_micro_batches_than_there_are_ranks_ahead(rank):
     alive = list(itertools.accumulate(1 if one.is_forward else -1 for one in passes(rank, 4, 1, 9)))
