@@ -123,8 +123,7 @@ class SaveFolder:
             self._in_the_way = []
         if job.iteration in self._in_the_way:
             self._in_the_way.remove(job.iteration)
-            same = layout.folder_of(self._path, job.iteration)
-            _on_rank_0(lambda: same.unlink() if same.is_symlink() else None)  # its target is another folder's
+            _on_rank_0(lambda: self._unlink([job.iteration]))
         self._expired += [self._latest] if self._latest and self._may_go(self._latest) else []
         self._latest, self._latest_is_sound, self._has_moved = job.iteration, False, False
         optimizer, state = None if args.no_save_optim else job.optimizer, state | {"expired": self._expired}
@@ -132,6 +131,12 @@ class SaveFolder:
             args.save, job.iteration, job.chunks, optimizer, state, args.tokenizer, in_background=args.async_save
         )
         self._has_saved = True
+
+    def _unlink(self, iterations: list[int | None]) -> None:
+        """Those that are links. What a link points to belongs to another folder, and no save may go through it."""
+        for iteration in iterations:
+            if (folder := layout.folder_of(self._path, iteration)).is_symlink():
+                folder.unlink()
 
     def tidy(self, wait: bool = False) -> None:
         """Completes a save that ran in the background, and deletes what is no longer needed."""
@@ -141,6 +146,8 @@ class SaveFolder:
         gone: list[int | None] = []
         if self._has_saved:
             gone, self._in_the_way = self._in_the_way, []
+        if gone:
+            _on_rank_0(lambda: self._unlink(gone))
         if self._latest_is_sound:
             gone, self._expired = [*gone, *self._expired], []
         for iteration in gone if mpu.get_world_group().rank == 0 else ():

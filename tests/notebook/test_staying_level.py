@@ -72,7 +72,7 @@ def test_20_calls_stay_level(tmp_path):
             train(flags, FAMILIES[family], family=family)
         return levels()
 
-    assert_level(after(6), after(20), 20)
+    assert_level(after(5), after(20), 20)  # both end on one family, whose blocks are still cached
 
 
 def interrupted(call, at):
