@@ -36,6 +36,8 @@ def announce_job(args: Namespace, with_flags: bool) -> None:
     )
     rule = "token" if args.calculate_per_token_loss else "micro-batch (--calculate-per-token-loss weighs tokens)"
     print_rank_0(f"> the loss gives the same weight to each {rule}")
+    if padding := args.padded_vocab_size - args.model_config.classes:
+        print_rank_0(f"> {padding} padding rows stay out of the softmax (Megatron's is --padded-vocab-in-softmax)")
 
 
 def announce_model(chunks: Sequence[Module]) -> None:
