@@ -43,6 +43,18 @@ MUTANTS: dict[str, list[Edit]] = {
     "attention: the first turn adds": [(DQ, "if (@turn == 0@)", "false")],
     "attention: every turn stores": [(DQ, "if (@turn == 0@)", "true")],
     "attention: heads share their counters": [(DQ, "work.head * params.query_tiles", "0")],
+    "attention: tickets ignore runs that cross a span": [
+        ("attention/tile_order.cuh", "is_crossed(a, int64_t(span) * tile)", "span < 2 && tiles > 1")
+    ],
+    "attention: the sum is loaded over a share in use": [
+        (DQ, "@wait_for_phase(&shared.share_empty, ~use & 1);@\n    shared.has_sum", "")
+    ],
+    "attention: consumers do not wait for the sum": [
+        (DQ, "wait_for_phase(&shared.sum_full[use % ADDERS], use / ADDERS & 1);", "")
+    ],
+    "attention: the sum's buffer is freed before it is read": [
+        (DQ, "@wait_for_phase(&shared.share_full[use % ADDERS], use / ADDERS & 1);@\n    ptx::", "")
+    ],
     "attention: a lock in place of a fixed order": [
         (
             DQ,
@@ -126,7 +138,7 @@ def failure(copy: Path, number: int, tests: list[str]) -> str | None:
     if done.returncode == 0:
         return None
     test = re.findall(r"^tests/\S+::(test_\w+(?:\[.*?\])?)", done.stdout, re.MULTILINE)
-    why = re.search(r"cudasim: (.*)", done.stdout) or re.search(r"^E +(\S.*)", done.stdout, re.MULTILINE)
+    why = re.search(r"(?:cudasim|megac): (.*)", done.stdout) or re.search(r"^E +(\S.*)", done.stdout, re.MULTILINE)
     if not test or not why:
         sys.exit(done.stdout)
     return f"{test[-1]}: {why[1]}"

@@ -51,7 +51,7 @@ def assert_took_turns(runs, kernel):
 @pytest.mark.parametrize(
     ("mask", "heads"),
     [
-        pytest.param(attention.causal(1, 520), (1, 1, 64), id="causal"),
+        pytest.param(attention.causal(1, 760), (1, 1, 64), id="causal"),
         pytest.param(attention.documents(70, 270), (1, 2, 128), id="documents"),
         pytest.param(attention.prefix(260, [200]), (1, 2, 64), id="prefix"),
     ],

@@ -153,6 +153,8 @@ void bulk_store(void *global, const void *shared, int bytes, bool add) {
 }
 void bulk_commit() { self->bulk_stores.commit(); }
 void bulk_wait_read(int pending) {
+    if (self->bulk_stores.due(pending))
+        let_others_run_ahead();
     for (auto &[group, store] : self->bulk_stores.in_flight)
         if (group < self->bulk_stores.open_group - pending)
             read_source(store);

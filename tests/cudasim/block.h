@@ -103,7 +103,7 @@ struct Block {
     int size, live, free_registers;
     Barriers barriers;
     BlockClocks clocks;
-    bool has_communicated;
+    bool has_communicated, was_busy; // the second, in its last pass
     Thread threads[kMaxThreads];
 };
 
@@ -122,6 +122,7 @@ void abandon_bulk_stores(Thread &thread);
 void finish_abandoned_stores();
 
 void sleep(const Sleep &sleep);
+void let_others_run_ahead(); // until they stall, so that an asynchronous operation takes as long as it may
 void join(const Collective &collective);
 // Makes an asynchronous load count towards the current phase of an mbarrier.
 void attach_load(uint64_t *bar, std::function<int()> land);

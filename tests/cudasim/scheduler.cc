@@ -108,7 +108,7 @@ bool run_pass(Order &order) {
                !order.preempt()) {
         }
     self = nullptr;
-    return last_busy_pass == pass;
+    return block->was_busy = last_busy_pass == pass;
 }
 
 std::string describe_threads() {
@@ -151,6 +151,16 @@ void yield() {
     const Sleep until_next_pass{[now = pass] { return pass != now; }, [] { return "poll without end"; }};
     self->sleep = &until_next_pass;
     self->fiber.suspend();
+}
+
+void let_others_run_ahead() {
+    constexpr int kMaxPasses = 64; // a thread that polls for this one may look busy
+    last_busy_pass = pass;
+    int passes = 0;
+    do
+        yield();
+    while (block->was_busy && ++passes < kMaxPasses);
+    last_busy_pass = pass;
 }
 
 void join(const Collective &collective) {
