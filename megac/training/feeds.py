@@ -21,6 +21,8 @@ DatasetsProvider: TypeAlias = Callable[[list[int]], Sequence[Any]]
 def wanted_samples(args: Namespace) -> list[int]:
     """What Megatron asks of the training, validation and test sets, and the samples that are passed over."""
     steps, evaluation = args.train_iters or 0, args.eval_iters * args.global_batch_size
+    if args.train_samples:  # Megatron takes no last, smaller batch, and the validation set's order depends on its size
+        steps = max(steps - 1, BatchSchedule.of(args).steps_within(args.train_samples))
     ranges = [
         (first, (last - first + 1) * args.global_batch_size) for first, last in args.skip_train_iteration_range or ()
     ]

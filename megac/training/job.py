@@ -155,11 +155,14 @@ class Job:
                 args.micro_batch_size = math.gcd(before, left // self._least_micro_batches)
         return args.micro_batch_size != before
 
-    def fit_steps_to_samples(self) -> None:
-        """For a run in samples that has changed its batch size. Its last batch is cut to end at those samples."""
+    def fit_steps_to_samples(self, cuts_last_batch: bool = True) -> None:
+        """For a run in samples, whose last batch is cut to end at them.
+
+        A run that began without `cuts_last_batch` keeps its whole batches, unless their size has changed.
+        """
         args, batches = self.args, self.batches
         consumed = args.consumed_train_samples
-        if args.train_samples is None or consumed == batches.samples_after(self.iteration):
+        if args.train_samples is None or not (cuts_last_batch or consumed != batches.samples_after(self.iteration)):
             return
         unit = self._least_micro_batches * (1 if args.dataloader_type == "single" else args.micro_batch_size)
         self.last_sample = consumed + max(args.train_samples - consumed, 0) // unit * unit

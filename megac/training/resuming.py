@@ -29,6 +29,7 @@ def state_of(job: Job, feeds: Feeds) -> dict[str, Any]:
         "schedule": asdict(job.rates),
         "loss_scale": {name: getattr(scale, name) for name in _LOSS_SCALE} if scale.adapts else None,
         "futile_steps": job.futile_steps,
+        "cuts_last_batch": job.last_sample is not None,
         "data_order": feeds.train.order,
         "origin": job.origin,
         "seq_length": args.seq_length,
@@ -67,7 +68,7 @@ def _restore_position(job: Job, source: Checkpoint) -> None:
         args.consumed_valid_samples = 0
         return
     job.rates = _schedule(job, source)
-    job.fit_steps_to_samples()
+    job.fit_steps_to_samples(bool(entry(source.state, "cuts_last_batch", bool | None, source.folder)))
     job.futile_steps = entry(source.state, "futile_steps", int | None, source.folder) or 0
     if job.loss_scale.adapts and (scale := entry(source.state, "loss_scale", dict | None, source.folder)):
         for name, kind in _LOSS_SCALE.items():
@@ -81,8 +82,9 @@ def start(job: Job, start_from: Source | None) -> None:
     args, (source, resumes) = job.args, start_from or (None, False)
     if source and resumes:
         _restore_position(job, source)
-    elif source:
-        job.origin = origin(args, source.folder)
+    else:
+        job.origin = source and origin(args, source.folder)
+        job.fit_steps_to_samples()
     shards_first = args.zero_stage == 3 and not args.skip_train  # or each rank would load the whole model
     if shards_first:
         job.make_optimizer()

@@ -38,6 +38,30 @@ def test_a_run_in_samples_ends_at_those_samples_whatever_the_batch_becomes(tmp_p
     assert train(flags, second).history == []
 
 
+@pytest.mark.parametrize(
+    "batches, sizes",
+    [("--global-batch-size 8", [8, 8, 3]), ("--step-batch-size-schedule '0:4 64:12'", [4, 12, 3])],
+)
+def test_the_last_batch_is_cut_to_the_samples(tmp_path, batches, sizes):
+    base = words(TOKENIZER, DATA, MODEL, "--device cpu --micro-batch-size 2 --lr 1e-2 --log-interval 1 --eval-iters 1")
+    flags = words(batches, "--train-samples 19 --eval-interval 3 --load", tmp_path, "--save", tmp_path)
+    whole = train(batches, "--train-samples 19 --eval-interval 3", base=base).history
+    broken = train(flags, "--exit-interval 2", base=base).history + train(flags, base=base).history
+    assert [record["global batch size"] for record in whole] == sizes
+    assert (whole[-1]["consumed samples"], whole[-1]["learning rate"]) == (19, 0)
+    assert curve(broken) == curve(whole)
+
+
+def test_a_run_that_began_with_whole_batches_keeps_them(tmp_path):
+    flags = words("--train-iters 0 --train-samples 18 --load", tmp_path, "--save", tmp_path)
+    train(flags, "--exit-interval 1")
+    record = json.loads((manifest := tmp_path / "iter_0000001" / "checkpoint.json").read_text())
+    del record["state"]["cuts_last_batch"]
+    manifest.write_text(json.dumps(record))
+    history = train(flags, "--exit-interval 2").history + train(flags).history
+    assert [record["consumed samples"] for record in history] == [8, 12, 16]
+
+
 def test_a_resumed_run_logs_what_the_unbroken_one_does(tmp_path):
     """With a skipped step before the break, and a script that draws from the global generators."""
 

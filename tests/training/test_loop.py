@@ -102,9 +102,9 @@ def test_a_ramp_grows_the_batch_over_one_stream_of_samples():
     flags = "--train-iters 0 --train-samples 24 --global-batch-size 6"
     train(flags, forward_step=forward_step)
     _, history = train(flags, "--rampup-batch-size 2 2 8", forward_step=forward_step)
-    assert [record["global batch size"] for record in history] == [2, 2, 4, 6, 6]
-    assert [count for count, _ in seen[12:]] == [1, 1, 2, 2, 3, 3, 3, 3, 3, 3]
-    assert [tokens for _, tokens in seen[12:]] == [tokens for _, tokens in seen[:10]]
+    assert [record["global batch size"] for record in history] == [2, 2, 4, 6, 6, 4]
+    assert [count for count, _ in seen[12:]] == [1, 1, 2, 2, 3, 3, 3, 3, 3, 3, 2, 2]
+    assert [tokens for _, tokens in seen[12:]] == [tokens for _, tokens in seen[:12]]
 
 
 def test_passing_over_steps_moves_the_data_alone():
