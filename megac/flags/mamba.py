@@ -23,7 +23,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = Section(parser, "Mamba and hybrids")
     symbols = "M for Mamba, * for attention, - for an MLP, | between pipeline stages"
     add.value("--hybrid-layer-pattern", str, None, f"{symbols}; sets --num-layers", metavar="PATTERN")
-    add.value("--hybrid-override-pattern", str, None, "the same, but of exactly --num-layers", metavar="PATTERN")
+    add.value("--hybrid-override-pattern", str, None, "its older name", metavar="PATTERN")
     add.value("--hybrid-attention-ratio", amount, 0.0, "without a pattern, the share of layers that are attention")
     add.value("--hybrid-mlp-ratio", amount, 0.0, "and the share that are MLPs")
     add.value("--spec", str, None, "any of Megatron's names for the hybrid stack", nargs="*", metavar="WORD")
@@ -60,12 +60,12 @@ def resolve(args: Namespace) -> None:
     pattern = args.hybrid_override_pattern if args.hybrid_layer_pattern is None else args.hybrid_layer_pattern
     if pattern is not None:
         layers = len(patterns.layer_kinds(pattern))
-        if args.num_layers not in (None, layers):
-            if args.hybrid_layer_pattern is None:
-                raise InputError(
-                    f"--hybrid-override-pattern {pattern!r} has {layers} layers, but --num-layers is {args.num_layers}"
-                )
-            args.ignored_flags.append(f"--num-layers (--hybrid-layer-pattern has {layers})")
+        is_override = args.hybrid_layer_pattern is None
+        if args.num_layers not in (None, layers) and (is_override or "num_layers" in args.given):
+            raise InputError(
+                f"--hybrid-{'override' if is_override else 'layer'}-pattern {pattern!r} has {layers} layers, but "
+                f"--num-layers is {args.num_layers}; leave out --num-layers"
+            )
         args.num_layers = layers
     if (_asks_for_hybrid(args) or pattern is not None) and args.num_layers is not None:
         ratios = args.hybrid_attention_ratio, args.hybrid_mlp_ratio

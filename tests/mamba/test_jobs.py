@@ -60,7 +60,7 @@ def test_the_flags_that_pack_documents_restart_the_state(flags):
         return script["forward_step"](iter([batch]), model)
 
     eod = parse_args(TINY).tokenizer.eod
-    steady = "--hybrid-layer-pattern M*M --hidden-dropout 0 --attention-dropout 0 --seq-length 32"
+    steady = "--num-layers 3 --hybrid-layer-pattern M*M --hidden-dropout 0 --attention-dropout 0 --seq-length 32"
     train(MIXER, steady, flags, family="mamba", forward_step=forward_step)
     assert len(moved) > 20
     assert any(moved) == (not flags)
@@ -83,7 +83,8 @@ def test_a_hybrid_learns_more_of_real_text_than_the_bytes_frequencies(tmp_path):
     [
         "--num-layers 4 --hybrid-attention-ratio 0.25 --hybrid-mlp-ratio 0.25 --is-hybrid-model",
         "--num-layers 4 --hybrid-override-pattern MM*- --disable-mamba-mem-eff-path",
-        "--hybrid-layer-pattern MM*- --spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec",
+        "--num-layers 4 --hybrid-layer-pattern MM*- "
+        "--spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec",
     ],
 )
 @pytest.mark.parametrize(
@@ -116,6 +117,7 @@ def test_a_spec_alone_asks_for_mamba_layers(spec):
         ("--mamba-num-heads 6 --mamba-num-groups 4", 1, "6 Mamba heads do not divide into --mamba-num-groups 4"),
         ("--mamba-head-dim 7", 1, "width of 64 does not divide into heads of --mamba-head-dim 7"),
         ("--hybrid-override-pattern M*M", 1, r"'M\*M' has 3 layers, but --num-layers is 2"),
+        ("--hybrid-layer-pattern M*M", 1, r"layer-pattern 'M\*M' has 3 layers, but --num-layers is 2"),
         ("--hybrid-layer-pattern MEM", 1, "'E', stands for a mixture of experts"),
         ("--hybrid-layer-pattern ''", 1, "0 layers"),
         ("--hybrid-layer-pattern MM --hybrid-override-pattern MM", 1, "--hybrid-layer-pattern .*--hybrid-override"),
@@ -123,12 +125,16 @@ def test_a_spec_alone_asks_for_mamba_layers(spec):
         ("--mamba-d-ssm 32", 1, "--mamba-d-ssm 32 is not supported: all 64 channels"),
         ("--tensor-model-parallel-size 4", 4, "--mamba-num-groups 2 does not divide by .*-size 4"),
         ("--mamba-norm-groups 1 --tensor-model-parallel-size 2", 2, "--mamba-norm-groups 1 does not divide by"),
-        ("--hybrid-layer-pattern M|M|M --pipeline-model-parallel-size 2", 2, "3 segments, for 2 pipeline stages"),
-        ("--hybrid-layer-pattern MMM --pipeline-model-parallel-size 2", 2, "3 layers do not divide among 2"),
+        ("--hybrid-layer-pattern M||M --pipeline-model-parallel-size 2", 2, "3 segments, for 2 pipeline stages"),
         (
-            "--hybrid-layer-pattern MM|M --pipeline-model-parallel-size 2 --decoder-first-pipeline-num-layers 1",
+            "--num-layers 3 --hybrid-layer-pattern MMM --pipeline-model-parallel-size 2",
             2,
-            r"the pattern MM\|M already says where the stages end",
+            "3 layers do not divide among 2",
+        ),
+        (
+            "--hybrid-layer-pattern M|M --pipeline-model-parallel-size 2 --decoder-first-pipeline-num-layers 1",
+            2,
+            r"the pattern M\|M already says where the stages end",
         ),
     ],
 )

@@ -14,7 +14,10 @@ from megac.testing.layouts import Comparison, compare_layouts
 
 pytestmark = needs_mpi
 
-HYBRID = words(TINY, "--mamba-head-dim 8 --mamba-state-dim 8")
+
+def job_of(pattern):
+    layers = f"--num-layers {len(pattern.replace('|', ''))} --hybrid-layer-pattern={pattern}"
+    return words(TINY, "--mamba-head-dim 8 --mamba-state-dim 8", layers)
 
 
 def worst_errors():
@@ -45,7 +48,7 @@ def test_the_mixer_matches_the_recurrence_on_one_two_and_four_tensor_ranks():
 
 
 def layers_by_chunk(pattern):
-    args = parse_args(words(HYBRID, "--pipeline-model-parallel-size 2 --hybrid-layer-pattern", pattern))
+    args = parse_args(words(job_of(pattern), "--pipeline-model-parallel-size 2"))
     mpu.initialize_model_parallel(1, 2, chunks := args.virtual_pipeline_model_parallel_size)
     found = []
     for chunk in range(chunks):
@@ -63,6 +66,6 @@ def test_stages_may_begin_with_any_kind_or_be_empty():
     """With dropout, packed documents and recomputation, as in one process."""
     patterns = "M*M|-", "-*|M", "|M*", "M*|", "M||*|-M", "M*-M"
     layout = "--pipeline-model-parallel-size 2 --recompute-granularity full --recompute-method uniform"
-    jobs = [words(HYBRID, f"--reset-attention-mask --hybrid-layer-pattern={pattern}") for pattern in patterns]
+    jobs = [words(job_of(pattern), "--reset-attention-mask") for pattern in patterns]
     comparisons = [Comparison(script_of("mamba"), job, f"{layout} --recompute-num-layers 2") for job in jobs]
     assert compare_layouts(comparisons, 2) == [[]] * len(patterns)
