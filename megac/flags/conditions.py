@@ -21,7 +21,8 @@ _MULTITASK = """multitask_ratio greedily_aggregate_multitask unified_multitask_e
     adaptive_multitask_encoding_length multitask_data_transform_steps"""
 _GLM = f"{_SPANS} {_MULTITASK} aggregated_samples_per_sequence glm_special_ids data_shuffle_seed"
 _TENSORBOARD = """tensorboard_log_interval log_timers_to_tensorboard log_memory_to_tensorboard
-    log_validation_ppl_to_tensorboard log_world_size_to_tensorboard log_loss_scale_to_tensorboard"""
+    log_validation_ppl_to_tensorboard log_world_size_to_tensorboard log_loss_scale_to_tensorboard
+    log_learning_rate_to_tensorboard"""
 _RESUMING = "no_load_optim no_load_rng override_opt_param_scheduler use_checkpoint_opt_param_scheduler"
 _SCALING = "initial_loss_scale min_loss_scale loss_scale_window hysteresis"
 _STAGES = """num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank pp_partition_method
@@ -129,6 +130,7 @@ def _harmless(args: Namespace) -> Iterator[Condition]:
     yield Condition("profile_step_start profile_step_end profile_ranks profile_dir", args.profile, "--profile")
     yield Condition("eval_interval", args.eval_iters, "--eval-iters")
     yield Condition("save_interval save_retain_interval async_save no_save_optim no_save_rng", args.save, "--save")
+    yield Condition("log_progress", args.save and not args.skip_train, "--save and training")
     yield Condition("overwrite", args.save or args.metrics_file, "--save or --metrics-file")
     yield Condition("save", not args.skip_train, "training")
     yield Condition(f"{_RESUMING} replace_tokenizer", loads, "--load")

@@ -52,6 +52,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = Section(parser, "Logs")
     add.value("--log-interval", positive, 100, "steps between lines")
     add.value("--metrics-file", path, None, "one line of JSON for each logged step", metavar="FILE")
+    add.switch("--log-progress", "note each job's start and each checkpoint in progress.txt, in the --save folder")
     add.switch("--log-throughput", "TFLOP/s for each rank, and the share of the card's peak")
     add.switch("--log-params-norm", "the norm of all parameters")
     add.switch("--log-num-zeros-in-grad", "the number of gradient entries that are 0")
@@ -64,6 +65,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--log-validation-ppl-to-tensorboard", "also the validation perplexity")
     add.switch("--log-world-size-to-tensorboard", "also the number of ranks")
     add.switch("--no-log-loss-scale-to-tensorboard", "leave out the loss scale", "log_loss_scale_to_tensorboard")
+    add.switch("--no-log-learnig-rate-to-tensorboard", "leave out the rate", "log_learning_rate_to_tensorboard")
 
     add = Section(parser, "Profiling")
     add.switch("--profile", "print a step's time by op, and write a trace for Perfetto")

@@ -36,9 +36,8 @@ IGNORED = {
         ckpt-format= dist-ckpt-format= use-dist-ckpt auto-detect-ckpt-format async-strategy= use-persistent-ckpt-worker
         dist-ckpt-strictness= dist-ckpt-optim-fully-reshardable ckpt-fully-parallel-save no-ckpt-fully-parallel-save
         ckpt-fully-parallel-load ckpt-assume-constant-structure""",
-    "Monitoring (no such output appears)": """
-        log-progress logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing record-memory-history
-        no-log-learnig-rate-to-tensorboard no-one-logger""",
+    "Tuning of logs": """
+        logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing no-one-logger""",
     "Settings of what is refused below": """
         q-lora-rank= kv-lora-rank= qk-head-dim= qk-pos-emb-head-dim= v-head-dim= mscale= mscale-all-dim=
         rotary-scaling-factor= expert-tensor-parallel-size= wandb-exp-name= wandb-entity= wandb-save-dir=""",
@@ -110,6 +109,7 @@ SUCCESSORS = {
     "--tensor-model-parallel-size": "model-parallel-size=",
     "--zero-stage 3": "use-torch-fsdp2 use-megatron-fsdp",
     "--tensorboard-dir": "wandb-project=",
+    "--log-memory-to-tensorboard": "record-memory-history",
 }
 
 

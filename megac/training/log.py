@@ -180,6 +180,8 @@ class Log:
         scalars = {key.removeprefix("global ").replace(" ", "-"): value for key, value in state.items()}
         if not args.log_loss_scale_to_tensorboard:
             del scalars["loss-scale"]
+        if not args.log_learning_rate_to_tensorboard:
+            del scalars["learning-rate"]
         self._plot(
             step.losses | scalars | {"world-size": args.world_size if args.log_world_size_to_tensorboard else None}
         )

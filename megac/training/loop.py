@@ -91,6 +91,7 @@ def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper, profiler: Profiler
     args, generators = job.args, Generators(job.args, job.resumed)
     iterators = feeds.train.iterators(resuming.data_position(args))
     print_datetime("before the start of training step")
+    folder.log_progress("Starting job")
     log.show_progress()
     reason = None
     while not reason and job.iteration < args.train_iters:

@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ class SaveFolder:
         self._latest: int | None = None  # of this run
         self._latest_is_sound = self._has_moved = self._has_saved = False
         self._expired: list[int] = []
+        self._progress: str | None = None  # of the save that has yet to become current
         self.last_sound: int | None = None
         if args.save and not args.skip_train:
             self._look(source)
@@ -94,6 +96,17 @@ class SaveFolder:
             self._latest = resumed.iteration
         left = entry(resumed.state, "expired", list | None, resumed.folder) or []
         self._expired = [n for n in left if type(n) is int and 0 < n < resumed.iteration and self._may_go(n)]
+
+    def log_progress(self, event: str) -> None:
+        """For --log-progress. The line starts as Megatron's do."""
+
+        def append() -> None:
+            job = f"Job ID: {os.environ.get('SLURM_JOB_ID', '')}\t# GPUs: {self._args.world_size}"
+            with (self._path / "progress.txt").open("a") as file:
+                file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}\t{job}\t{event}\n")
+
+        if self._args.log_progress and self._args.save:
+            _on_rank_0(append)
 
     def _may_go(self, iteration: int) -> bool:
         return bool(self._args.save_retain_interval and iteration % self._args.save_retain_interval)
@@ -131,6 +144,7 @@ class SaveFolder:
             args.save, job.iteration, job.chunks, optimizer, state, args.tokenizer, in_background=args.async_save
         )
         self._has_saved = True
+        self._progress = f"Saved checkpoint\tIteration: {job.iteration}\tSamples: {args.consumed_train_samples}"
 
     def _unlink(self, iterations: list[int | None]) -> None:
         """Those that are links. What a link points to belongs to another folder, and no save may go through it."""
@@ -143,6 +157,9 @@ class SaveFolder:
         checkpoint.finish_saving(wait)
         if is_saving():
             return
+        if self._progress:
+            self.log_progress(self._progress)
+            self._progress = None
         gone: list[int | None] = []
         if self._has_saved:
             gone, self._in_the_way = self._in_the_way, []
