@@ -2,7 +2,7 @@
 
 import hashlib
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,11 @@ from megac.parallel.group import Group
 from megac.training.job import Job
 
 _OF_ONE_RANK = "rank", "local_rank", "node_rank", "given", "recipe", "ignored_flags", "data_cache_path", "profile_dir"
-_ON_OR_OFF = "tensorboard_dir", "metrics_file"  # the last rank's path is the one that is used
+_DATA = "data_path", "train_data_path", "valid_data_path", "test_data_path", "per_split_data_args_path"
+_ON_OR_OFF = (
+    *("tensorboard_dir", "metrics_file"),  # the last rank's path is the one that is used
+    *(*_DATA, "multitask_data_path", "vocab_file", "merge_file", "tokenizer_model"),  # compared by what they hold
+)
 
 
 def _is_plain(value: object) -> bool:
@@ -46,6 +50,18 @@ def compare_flags(group: Group, args: Namespace) -> None:
     facts["the curriculum"] = getattr(args, "curriculum_schedule", None)
     if group.size > 1:
         compare(group, facts | {"the tokenizer": args.tokenizer and args.tokenizer.fingerprint})
+
+
+def compare_data(args: Namespace, datasets: Sequence[Any]) -> None:
+    """Nodes may keep the same data under other paths. Only for a dataset with no `fingerprint` must they be equal."""
+    paths = {flag(name): getattr(args, name) for name in (*_DATA, "multitask_data_path")}
+    facts: dict[str, Any] = {}
+    for name, dataset in zip(("training", "validation", "test"), datasets, strict=True):
+        if hasattr(dataset, "fingerprint"):
+            facts[f"the fingerprint of the {name} set"] = dataset.fingerprint
+        elif dataset is not None:
+            facts |= paths
+    compare(mpu.get_world_group(), facts)
 
 
 def compare_weights(job: Job) -> None:

@@ -109,8 +109,7 @@ class Feeds:
         else:
             together(build if mpu.get_tensor_model_parallel_rank() == 0 else lambda: None)
         self.train, self.valid, self.test = (Feed(args, dataset, chunks) for dataset in datasets)
-        fingerprint = getattr(datasets[0], "fingerprint", None)
-        agreement.compare(mpu.get_world_group(), {"the training set's fingerprint": fingerprint} if fingerprint else {})
+        agreement.compare_data(args, datasets)
         if not args.skip_train:
             self._check_training_set(args, last_sample)
         if args.eval_iters and not self.valid.exists and (args.eval_interval or args.skip_train):

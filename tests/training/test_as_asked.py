@@ -62,6 +62,17 @@ def test_a_run_that_began_with_whole_batches_keeps_them(tmp_path):
     assert [record["consumed samples"] for record in history] == [8, 12, 16]
 
 
+def test_the_progress_log_has_each_start_and_checkpoint(tmp_path):
+    flags = words("--log-progress --save-interval 2 --load", tmp_path, "--save", tmp_path)
+    train(flags, "--exit-interval 3 --async-save")
+    train(flags)
+    events = [line.split("\t", 3)[3] for line in (tmp_path / "progress.txt").read_text().splitlines()]
+    saved = [f"Saved checkpoint\tIteration: {step}\tSamples: {4 * step}" for step in (2, 3, 4)]
+    assert events == ["Starting job", *saved[:2], "Starting job", saved[2]]
+    with pytest.raises(InputError, match="--record-memory-history is refused"):
+        train("--record-memory-history")
+
+
 def test_a_resumed_run_logs_what_the_unbroken_one_does(tmp_path):
     """With a skipped step before the break, and a script that draws from the global generators."""
 
@@ -211,6 +222,12 @@ def jobs_on_two_ranks(folder):
 
     for flags, message in DIFFERENCES.items():
         assert message in refusal(flags * is_second)
+    mounted = folder / f"node-{is_second}"
+    mounted.symlink_to(MEGATRON)
+    paths = words("--data-path", mounted / "corpus_text_document", "--vocab-file", mounted / "vocab.json")
+    assert curve(train(paths).history) == curve(train().history)
+    assert "the fingerprint of the training set is" in refusal(DATA[:2], [DATA[1]] * is_second, "--split 1,0,0")
+    assert "--data-path is" in refusal(paths, train_valid_test_datasets_provider=lambda _: ([{}] * 99, None, None))
     check = "--check-weight-hash-across-dp-replicas-interval 2"
     assert "ranks 0 and 1 differ after iteration 4" in refusal(check, "--global-batch-size 4", forward_step=drifting)
     for stage in (0, 3):
