@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from tqdm import tqdm
 from megac.checkpoint import files
 from megac.checkpoint.description import model_of
 from megac.checkpoint.files import Array, Form
+from megac.checkpoint.locking import LOCK, locked
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.nn import Parameter
@@ -52,7 +53,7 @@ def check_names(found: Iterable[str], expected: Iterable[str], where: object) ->
 
 
 def check_destination(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {_STAGING}):
+    if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {_STAGING, LOCK}):
         raise InputError(f"{folder} exists, and is not an empty folder")
 
 
@@ -60,26 +61,24 @@ def check_destination(folder: Path) -> None:
 def publishing(destination: Path, last: str) -> Iterator[Path]:
     """Gives a folder to fill. Its files then move to `destination`, the one that makes them usable `last`."""
     check_destination(destination)
-    is_new, staging = not destination.exists(), destination / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)  # of a run that was killed
-    moved = []
-    try:
-        files.make_folder(staging)
-        yield staging
-        files.sync_tree(staging)
-        for name in sorted(os.listdir(staging), key=lambda name: name == last):
-            os.replace(staging / name, destination / name)
-            moved.append(name)
-        files.sync(destination)
-    except BaseException:
-        for name in reversed(moved):
-            os.replace(destination / name, staging / name)
-        raise
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        if is_new:
-            with suppress(OSError):
-                destination.rmdir()  # only if it is empty
+    with locked(destination):
+        check_destination(destination)  # another run may have finished meanwhile
+        staging, moved = destination / _STAGING, []
+        shutil.rmtree(staging, ignore_errors=True)  # of a run that was killed
+        try:
+            files.make_folder(staging)
+            yield staging
+            files.sync_tree(staging)
+            for name in sorted(os.listdir(staging), key=lambda name: name == last):
+                os.replace(staging / name, destination / name)
+                moved.append(name)
+            files.sync(destination)
+        except BaseException:
+            for name in reversed(moved):
+                os.replace(destination / name, staging / name)
+            raise
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_shards(folder: Path, tensors: Mapping[str, Lazy], file_name: Callable[[int, int], str]) -> dict[str, str]:

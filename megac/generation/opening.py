@@ -7,7 +7,7 @@ from megac.devices import set_device
 from megac.dtypes import bfloat16, float16, float32
 from megac.errors import InputError
 from megac.flags.kinds import scale
-from megac.generation.defaults import token_ids, without_settings
+from megac.generation.defaults import Defaults, token_ids, without_settings
 from megac.model import LanguageModel
 from megac.parallel import world
 from megac.tokenizer import NullTokenizer
@@ -70,3 +70,4 @@ def take_imported(model: LanguageModel, source: checkpoint.Checkpoint, args: Nam
         model.tokenizer.imported = source.imported
         if args.no_generation_config:
             without_settings(model.tokenizer)
+        Defaults(model.tokenizer).settings(())  # so that every rank refuses a setting, and at once

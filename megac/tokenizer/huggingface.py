@@ -38,7 +38,18 @@ class _LibraryTokenizer(Tokenizer):
         self.vocab_size = max(engine.get_vocab().values(), default=-1) + 1
 
     def tokenize(self, text: str) -> list[int]:
-        return self.engine.encode(text, add_special_tokens=self.add_special_tokens).ids
+        try:
+            return self.engine.encode(text, add_special_tokens=self.add_special_tokens).ids
+        except Exception as error:  # the library raises no narrower type, as for a word without an id
+            raise InputError(f"the tokenizer cannot take this text: {error}") from None
+
+    @cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """Found around a stand-in, since there may be no text that the vocabulary is sure to have."""
+        stand_in = self.engine.encode("", add_special_tokens=False)
+        stand_in.pad(1, pad_id=self.vocab_size)
+        ids = self.engine.post_process(stand_in, add_special_tokens=self.add_special_tokens).ids
+        return ids[: ids.index(self.vocab_size)], ids[ids.index(self.vocab_size) + 1 :]
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return self.engine.decode(self._in_whole_characters(list(map(int, ids))), skip_special_tokens=False)
@@ -81,7 +92,7 @@ class _LibraryTokenizer(Tokenizer):
         marks = [(n, token.single_word, token.lstrip, token.rstrip, token.normalized) for n, token in added]
         if self.engine.encode_special_tokens:  # then they are not recognized
             marks = [mark for mark, (_, token) in zip(marks, added, strict=True) if not token.special]
-        return marks, self.engine.encode("a", add_special_tokens=self.add_special_tokens).ids
+        return marks, self.around
 
 
 class GPT2BPETokenizer(_LibraryTokenizer):

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -150,6 +152,16 @@ def test_a_folder_in_use_is_left_alone(llama, tmp_path):
         with pytest.raises(SystemExit, match="not an empty folder"):
             run(*words)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+def test_a_second_run_into_one_folder_is_refused(llama, tmp_path):
+    with weights.publishing(tmp_path / "ours", "last") as staging:
+        (staging / "last").write_text("kept")
+        second = subprocess.run(
+            [sys.executable, "-m", "megac", "import", llama, tmp_path / "ours"], capture_output=True
+        )
+    assert b"another job is saving" in second.stderr
+    assert os.listdir(tmp_path / "ours") == ["last"]
 
 
 @pytest.mark.parametrize("command, number", [("import", 20), ("export", 20), ("export", 28)])

@@ -8,7 +8,7 @@ from support.models import tiny_gpt
 from support.tokenizers import EXPORTED, TOKENIZERS, folder_with, text_of
 
 import megac
-from megac.tokenizer import ByteTokenizer, load_tokenizer
+from megac.tokenizer import ByteTokenizer, NullTokenizer, load_tokenizer
 from megac.tokenizer.huggingface import HuggingFaceTokenizer
 
 pytest.importorskip("waitress", reason="serving needs the [serve] extra")
@@ -42,6 +42,13 @@ def test_an_exported_tokenizer_comes_back_with_the_same_ids(tmp_path, name):
     assert (again.tokenize(TEXT), again.eod, again.vocab_size) == (ours.tokenize(TEXT), ours.eod, ours.vocab_size)
     assert again.extends(ours.fingerprint)
     assert record(tmp_path / "theirs" / "config.json")["model_type"] == ("qwen2" if name == "hf qwen" else "llama")
+
+
+def test_ids_are_exported_as_words(tmp_path):
+    again = imported(export(tmp_path, NullTokenizer(256))).tokenizer()
+    assert (again.tokenize("7 255\n25"), again.eod, again.extends(again.fingerprint)) == ([7, 255, 25], 255, True)
+    with pytest.raises(megac.InputError, match="cannot take this text"):
+        again.tokenize("256")
 
 
 def test_the_settings_beside_a_sentencepiece_model_count(tmp_path):

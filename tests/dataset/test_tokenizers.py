@@ -138,6 +138,13 @@ def test_a_changed_tokenizer_is_told_from_its_original(change):
     assert not build(HUGGING_FACE).extends(original)
 
 
+def test_a_stored_fingerprint_stays_valid():
+    assert [build(flags).fingerprint for flags in ("ByteTokenizer", GPT2)] == [
+        "bytes-257-a53169491af2-74234e98afe7-f820e3338049",
+        "hf-330-6bfac64912a1-17cfc63aefd4-d54c645fdbc2",
+    ]
+
+
 def test_a_tokenizer_knows_one_to_which_it_only_adds_tokens():
     gpt2, plain, nine = build(GPT2), build(PIECES[0]), build("NullTokenizer --vocab-size 9")
     larger = [build(HUGGING_FACE), GLMTokenizer(gpt2), build(PIECES[2]), build("NullTokenizer --vocab-size 999")]
