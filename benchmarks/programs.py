@@ -8,12 +8,16 @@ from pathlib import Path
 
 from workload import REHEARSAL
 
-from megac.devices import LIBRARIES
+from megac.devices import LIBRARIES, cuda_release
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
-NVIDIA = find_spec("nvidia")
-WHEELS = [Path(folder, "cu13") for folder in (NVIDIA and NVIDIA.submodule_search_locations) or []]
+CUBLAS, NVIDIA = f"libcublasLt.so.{cuda_release()}", find_spec("nvidia")
+WHEELS = [
+    library.parents[1]
+    for folder in (NVIDIA and NVIDIA.submodule_search_locations) or []
+    for library in Path(folder).glob(f"*/lib/{CUBLAS}")
+]
 # A toolkit may lack cuBLAS. Where a wheel has it too, the programs take the wheel's, as megac does.
 FOLDERS = [LIBRARIES, *(wheel / "lib" for wheel in WHEELS)]
 ENVIRONMENT = os.environ | {
@@ -30,7 +34,7 @@ def build(name: str) -> Path:
     if not program.exists() or program.stat().st_mtime < max(path.stat().st_mtime for path in inputs):
         program.parent.mkdir(parents=True, exist_ok=True)
         flags = ["-O2", "-std=c++17", f"-I{ROOT}", *(f"-Xcompiler=-idirafter,{wheel}/include" for wheel in WHEELS)]
-        flags += [*(f"-L{folder}" for folder in FOLDERS), "-l:cuda.so", "-l:libcublasLt.so.13"]
+        flags += [*(f"-L{folder}" for folder in FOLDERS), "-l:cuda.so", f"-l:{CUBLAS}"]
         subprocess.run(["nvcc", source, *flags, "-o", program], env=ENVIRONMENT, check=True)
     return program
 

@@ -78,6 +78,7 @@ def figures_of(name: str) -> dict[str, str]:
     found = {f"{part}, ms": f"{1e3 * ours.parts[part]:.0f} / {1e3 * theirs.parts[part]:.0f}" for part in PARTS}
     found["Step, ms"] = f"{1e3 * ours.seconds:,.0f} / {1e3 * theirs.seconds:,.0f}"
     found |= {f"The peer's step with {label}, ms": f"{1e3 * peer.seconds:,.0f}" for label, peer in peers.items()}
+    found["Modelled speed of attention"] = f"{theirs.parts['Attention'] / ours.parts['Attention']:.2f}x"
     found["Peak, GiB"] = f"{ours.peak_bytes / 2**30:.1f} / {theirs.peak_bytes / 2**30:.1f}"
     for label, own in {"Modelled speed and memory": ours, "The same with selective recompute": selective}.items():
         found[label] = f"**{theirs.seconds / own.seconds:.2f}x**, {own.peak_bytes / theirs.peak_bytes:.2f}x"
