@@ -4,15 +4,17 @@
 
 namespace {
 
-template <class T, int N, bool INTERLEAVED> __global__ void __launch_bounds__(THREADS) rotary(mg_rotary_args a) {
+// Left alone (0), ptxas spills the fp32 kernel on sm_120.
+template <class T, int N, bool INTERLEAVED>
+__global__ void __launch_bounds__(THREADS, sizeof(T) == 4 ? 4 : 0) rotary(mg_rotary_args a) {
     const int64_t token = blockIdx.x;
     const int position = a.positions[token];
+    T *heads = static_cast<T *>(a.x.data) + token * a.x.token;
     for (int pair = threadIdx.x * N; pair < a.pairs; pair += blockDim.x * N) {
         RotaryPairs<T, N> pairs;
         pairs.load_angles(a, position, pair);
         for (int head = threadIdx.y; head < a.groups * a.heads; head += blockDim.y) {
-            T *x =
-                static_cast<T *>(a.x.data) + token * a.x.token + head / a.heads * a.x.group + head % a.heads * a.x.head;
+            T *x = heads + (head / a.heads * a.x.group + head % a.heads * a.x.head);
             pairs.template load_from<INTERLEAVED>(a, x, pair);
             pairs.template rotate_into<INTERLEAVED>(a, x, pair);
         }

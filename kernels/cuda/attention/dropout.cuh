@@ -15,19 +15,17 @@ template <class Body> DEVICE void with_mask(const mg_dropout &dropout, Body body
         body([&](uint64_t row, uint32_t column) { return mg_keeps_product(dropout, row, column); });
 }
 
+DEVICE uint64_t row_key(const Args &a, int head, int query) {
+    return a.dropout.threshold ? mg_row_key(a.dropout, min(query, a.queries - 1), a.first_head + head) : 0;
+}
+
 // For accumulators whose rows are queries: the row keys of a lane's two.
 struct QueryDropout {
     uint64_t row_keys[2] = {};
 
     // For a warp's queries from `first` on.
     static DEVICE QueryDropout of(const Args &a, int head, int first) {
-        QueryDropout mine;
-#pragma unroll
-        for (int r = 0; r < 2; r++)
-            if (a.dropout.threshold)
-                mine.row_keys[r] =
-                    mg_row_key(a.dropout, min(first + lane_row() + 8 * r, a.queries - 1), a.first_head + head);
-        return mine;
+        return {{row_key(a, head, first + lane_row()), row_key(a, head, first + lane_row() + 8)}};
     }
 
     // Zeroes the values that dropout takes; the caller scales the rest. `columns` starts at the first column's key.

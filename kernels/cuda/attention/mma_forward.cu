@@ -7,10 +7,25 @@ namespace {
 
 constexpr int THREADS = 128, QUERIES = 128, M = 2;
 
+struct alignas(16) Query {
+    int lo, hi; // its run of keys
+    uint64_t row_key;
+};
+
 template <class T, int D> struct Shared {
     static constexpr int KEYS = D <= 96 ? 64 : 32; // the most whose scores fit in the registers
     Row<T, D> q[QUERIES];
     KeyStages<T, D, KEYS> keys;
+
+    // Wide heads leave no registers for these, nor room for two blocks with more shared memory. They fill q's padding.
+    DEVICE Query &query(int row) { return *reinterpret_cast<Query *>(q[row].channels + D); }
+    DEVICE Visible visible(int first_row) {
+        const Query &upper = query(first_row + lane_row()), &lower = query(first_row + lane_row() + 8);
+        return {{upper.lo, lower.lo}, {upper.hi, lower.hi}};
+    }
+    DEVICE QueryDropout dropout(int first_row) {
+        return {{query(first_row + lane_row()).row_key, query(first_row + lane_row() + 8).row_key}};
+    }
 };
 
 template <class T, int D>
@@ -21,27 +36,26 @@ __global__ void __launch_bounds__(THREADS)
     const TileOrder::Pair pair = order[blockIdx.x];
     const int head = pair.head, first = (order.tiles - 1 - pair.tile) * QUERIES, row = threadIdx.x / WARP * 16 * M;
     copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.head_size);
+    static_assert(THREADS == QUERIES && sizeof(Query) == PACK * sizeof(T));
+    const int query = first + threadIdx.x;
+    shared.query(threadIdx.x) =
+        query < a.queries ? Query{a.runs.lo[query], a.runs.hi[query], row_key(a, head, query)} : Query{};
 
-    Visible visible[M];
-    QueryDropout dropout[M];
     Softmax softmax[M];
     float out[M][D / 2] = {};
-#pragma unroll
-    for (int m = 0; m < M; m++) {
-        visible[m] = Visible::of(a.runs.lo, a.runs.hi, first + row + 16 * m, a.queries);
-        dropout[m] = QueryDropout::of(a, head, first + row + 16 * m);
-    }
     auto attend = [&](int key, const Row<T, D> *k, const Row<T, D> *v, const ColumnKeys *columns) {
-        if (!__any_sync(ALL_LANES, visible[0].meets(key, key + KEYS) || visible[1].meets(key, key + KEYS)))
+        if (!__any_sync(ALL_LANES,
+                        shared.visible(row).meets(key, key + KEYS) || shared.visible(row + 16).meets(key, key + KEYS)))
             return;
         float scores[M][KEYS / 2] = {};
         multiply_transposed(scores, shared.q + row, k);
 #pragma unroll
         for (int m = 0; m < M; m++) {
-            visible[m].mask(scores[m], key);
+            shared.visible(row + 16 * m).mask(scores[m], key);
             softmax[m].update(scores[m], a.scale * LOG2_E);
             scale_rows(out[m], softmax[m].decay);
-            dropout[m].drop(a, scores[m], columns);
+            if (a.dropout.threshold)
+                shared.dropout(row + 16 * m).drop(a, scores[m], columns);
         }
         multiply(out, scores, v);
     };
