@@ -81,7 +81,8 @@ def test_a_micro_batch_launches_one_kernel_for_each_fused_op(observed):
     assert counts["cublasLtMatmul"] == 3 * (4 * layers + 1)
     assert counts["add_norm_backward"] == 2 * layers + 1
     assert counts["add_norm_forward"] == 2 * layers + 1
-    assert counts["activation"] == counts["rotary"] == 2 * layers
+    assert counts["activation"] == 2 * layers
+    assert counts["rotary"] == layers  # attention rotates its own gradients
     assert sum(counts.values()) <= 32 * layers + 25, counts
 
 
