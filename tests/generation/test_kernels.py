@@ -12,7 +12,9 @@ DTYPES = pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.
 
 def choose(logits, rules, listed=0, tokens=None):
     logits = megac.as_tensor(logits)
-    found = _C.choose(logits, tuple(rules), logits.shape[1], tokens or logits.shape[1], listed).numpy()
+    found = _C.choose(
+        logits, tuple(rule[:-1] for rule in rules), logits.shape[1], tokens or logits.shape[1], listed
+    ).numpy()
     return found[..., 0], found[..., 1].view(np.float32)
 
 
