@@ -35,8 +35,9 @@ def kept_settings(args: Namespace, saved: ModelConfig) -> dict[str, Any]:
     if saved.rope_scaling_factor and _typed(args, "rope_scaling_factor"):
         is_given = "rope_scaling_factor" in args.given
         kept["rope_scaling_factor"] = args.rope_scaling_factor if is_given else saved.rope_scaling_factor
-    if saved.padded_vocab_in_softmax and "padded_vocab_size" not in args.given:
-        kept |= {"padded_vocab_size": saved.padded_vocab_size, "padded_vocab_in_softmax": True}
+    has_spare_rows = args.replace_tokenizer and args.tokenizer and args.tokenizer.vocab_size < saved.vocab_size
+    if (has_spare_rows or saved.padded_vocab_in_softmax) and "padded_vocab_size" not in args.given:
+        kept |= {"padded_vocab_size": saved.classes, "padded_vocab_in_softmax": True}
     return kept
 
 

@@ -168,6 +168,16 @@ def test_a_changed_tokenizer_is_refused_unless_it_is_meant(base, tmp_path, start
         assert parse_args([*flags, "--replace-tokenizer"]).tokenizer.vocab_size == 330
 
 
+@pytest.mark.parametrize("model", [["--use-checkpoint-args"], MODEL])
+def test_a_smaller_tokenizer_may_replace_the_checkpoints(tmp_path, model):
+    train("--exit-interval 1 --save", tmp_path / "base")
+    flags = words(model, "--pretrained-checkpoint", tmp_path / "base", "--exit-interval 1 --save", tmp_path / "tuned")
+    for _ in range(2):
+        train(flags, "--tokenizer-type ByteTokenizer --replace-tokenizer --mock-data --seq-length 16", base=RUN)
+    tuned = checkpoint.find(tmp_path / "tuned")
+    assert (tuned.iteration, tuned.config.vocab_size, tuned.config.classes) == (2, 257, 330)
+
+
 def test_added_tokens_train_if_the_embedding_has_rows_for_them(base, tmp_path):
     def with_added(count):
         tokenizer = vocabulary(tmp_path, lambda vocab: {f"<{n}>": 330 + n for n in range(count)})
