@@ -59,7 +59,7 @@ class Checkpoint:
         self.imported: dict[str, Any] = imported or entry(self._tokenizer or {}, "imported", dict | None, where) or {}
         self.has_optimizer = self._optimizer is not None
         self._legacy_mask = dropout_mask.is_legacy(record, where)
-        self._changed_layers = entry(record, "changed_layers", list | None, where) or []
+        self.changed_layers = entry(record, "changed_layers", list | None, where) or []
 
     def tokenizer(self) -> Tokenizer | None:
         """The one that was saved with the weights, or None."""
@@ -74,7 +74,7 @@ class Checkpoint:
 
     def built_in_config(self) -> ModelConfig:
         """The settings, if the built-in model with them computes what the saved model did."""
-        if names := self._changed_layers:
+        if names := self.changed_layers:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise InputError(
                 f"{self.folder} was saved from a model with changes to {', '.join(map(str, names[:3]))}{more}, which "

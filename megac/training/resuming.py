@@ -4,11 +4,12 @@ from argparse import Namespace
 from dataclasses import asdict, fields
 from typing import Any
 
-from megac.checkpoint import Checkpoint
+from megac.checkpoint import Checkpoint, layout
 from megac.checkpoint.files import count_in, entry
 from megac.context import print_rank_0
 from megac.errors import InputError
 from megac.flags.source import Source, origin
+from megac.model.changes import changed_layers
 from megac.schedules import ANNEALS, DECAYS, RateSchedule
 from megac.training.feeds import Feeds
 from megac.training.job import Job
@@ -77,10 +78,21 @@ def _restore_position(job: Job, source: Checkpoint) -> None:
             raise InputError(f"{source.folder}: the loss scale is {job.loss_scale.value}, expected a positive number")
 
 
+def _check_layers(job: Job, source: Checkpoint) -> None:
+    """Changed layers may have the same parameters as the built-in ones, so the weights would load."""
+    if source.changed_layers and not changed_layers(job.chunks):
+        raise InputError(
+            f"{source.folder} was saved from a model with changes to {source.changed_layers[0]}, and this job's model "
+            "is the built-in one: run the script that made it, or pass --finetune. If the changes leave the logits "
+            f"alone, delete changed_layers from its {layout.MANIFEST}"
+        )
+
+
 def start(job: Job, start_from: Source | None) -> None:
     """Gives the job its weights, its optimizer and its place in the run."""
     args, (source, resumes) = job.args, start_from or (None, False)
     if source and resumes:
+        _check_layers(job, source)
         _restore_position(job, source)
     else:
         job.origin = source and origin(args, source.folder)

@@ -2,6 +2,7 @@
 
 import pytest
 from support.decoding import small_model
+from support.jobs import train, words
 from support.overrides import override, subclass
 
 import megac
@@ -23,3 +24,16 @@ def test_loading_and_export_name_the_changed_layer(tmp_path):
     checkpoint.find(tmp_path / "changed").load_weights(plain := GPTModel(model.config))
     checkpoint.save(tmp_path / "plain", 1, plain)
     assert megac.load(tmp_path / "plain").config == model.config
+
+
+def test_the_built_in_model_does_not_resume_a_changed_ones_run(tmp_path):
+    def changed(**ends):
+        override(model := GPTModel(**ends), "decoder.layers.1.mlp", subclass, lambda y: y.tanh())
+        return model
+
+    train("--exit-interval 2 --save", tmp_path, model_provider=changed)
+    for flags in ("", "--skip-train"):
+        with pytest.raises(InputError, match=r"changes to decoder\.layers\.1\.mlp .* is the built-in one"):
+            train(words(flags, "--load", tmp_path))
+    assert len(train("--load", tmp_path, model_provider=changed).history) == 2
+    assert len(train("--finetune --load", tmp_path).history) == 4
