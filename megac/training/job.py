@@ -139,20 +139,13 @@ class Job:
         """Each key's sum and count over one global batch."""
         return self._run(iterators, samples, training=False).totals()
 
-    @property
-    def _least_micro_batches(self) -> int:
-        """In a step, over all data ranks."""
-        args = self.args
-        stages = args.pipeline_model_parallel_size if args.virtual_pipeline_model_parallel_size else 1
-        return args.data_parallel_size * stages
-
     def fit_last_micro_batches(self) -> bool:
         """Lowers the micro-batch size if the last, smaller batch needs that, and says whether it did."""
         args, before = self.args, self.args.micro_batch_size
         if self.last_sample is not None:
             left = self.last_sample - args.consumed_train_samples
             if left < self.batches.size(args.consumed_train_samples):
-                args.micro_batch_size = math.gcd(before, left // self._least_micro_batches)
+                args.micro_batch_size = math.gcd(before, left // args.data_parallel_size)
         return args.micro_batch_size != before
 
     def fit_steps_to_samples(self, cuts_last_batch: bool = True) -> None:
@@ -164,7 +157,7 @@ class Job:
         consumed = args.consumed_train_samples
         if args.train_samples is None or not (cuts_last_batch or consumed != batches.samples_after(self.iteration)):
             return
-        unit = self._least_micro_batches * (1 if args.dataloader_type == "single" else args.micro_batch_size)
+        unit = args.data_parallel_size * (1 if args.dataloader_type == "single" else args.micro_batch_size)
         self.last_sample = consumed + max(args.train_samples - consumed, 0) // unit * unit
         args.train_iters = self.iteration + batches.steps_to_reach(self.last_sample, consumed)
 

@@ -207,6 +207,7 @@ def test_a_model_that_cannot_fit_is_refused_before_any_of_it_is_made():
     assert megac.memory_stats()["driver_calls"] == before
 
 
+IN_SAMPLES = "--train-iters 0 --train-samples 19"  # the last batch has fewer micro-batches than there are stages
 DIFFERENCES = {
     "--lr 1": "--lr is 0.01 on rank 0 and 1.0 on rank 1",
     "--num-layers 3": "--num-layers is 2 on rank 0",
@@ -245,11 +246,11 @@ def jobs_on_two_ranks(folder):
     assert "does not resume" in refusal("--save", folder / "0")
     interleaved = "--pipeline-model-parallel-size 2 --num-layers 4 --num-layers-per-virtual-pipeline-stage 1"
     uneven = "--global-batch-size 6 --microbatch-group-size-per-virtual-pipeline-stage 3"
-    return curve(train(interleaved, uneven).history, ["lm loss"])
+    return curve(train(interleaved, uneven, IN_SAMPLES).history, ["lm loss"])
 
 
 @needs_mpi
 def test_ranks_compare_their_flags_and_on_request_their_weights(tmp_path):
     interleaved, _ = on_ranks(2, jobs_on_two_ranks, tmp_path)
-    plain = curve(train("--num-layers 4 --global-batch-size 6").history, ["lm loss"])
+    plain = curve(train("--num-layers 4 --global-batch-size 6", IN_SAMPLES).history, ["lm loss"])
     np.testing.assert_allclose(interleaved, plain, rtol=1e-5)
