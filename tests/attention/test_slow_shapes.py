@@ -20,7 +20,7 @@ def config(size, dtype=bfloat16, **settings):
     "size, dtype, words",
     [
         (64, float32, ["float32", "without tensor cores", "--bf16"]),
-        (36, bfloat16, ["head size of 36", "without tensor cores", "multiples of 8, up to 128"]),
+        (36, bfloat16, ["head size of 36", "without tensor cores", "multiple of 8, up to 128"]),
         (256, float32, ["head size of 256", "--bf16", "up to 128"]),
         (32, bfloat16, ["head size of 32", "mma.sync", "from 40 to 128"]),
     ],

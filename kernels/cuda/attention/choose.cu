@@ -86,10 +86,11 @@ const char *cuda_why_slow_attention(mg_dtype dtype, int head_size) {
     const char *const SLOW = "without tensor cores, which is many times slower";
     if (!is_tiled_head(head_size))
         snprintf(sentence, sizeof sentence,
-                 "attention with a head size of %d runs %s. They take %shead sizes that are multiples of %d, up to %d",
+                 "attention with a head size of %d runs %s. Tensor cores need %sa head size that is a multiple of %d, "
+                 "up to %d",
                  head_size, SLOW, dtype == MG_F32 ? "--bf16 or --fp16, and " : "", PACK, MAX_TILED_HEAD);
     else if (dtype == MG_F32)
-        snprintf(sentence, sizeof sentence, "attention in float32 runs %s. They take --bf16 or --fp16", SLOW);
+        snprintf(sentence, sizeof sentence, "attention in float32 runs %s. Tensor cores need --bf16 or --fp16", SLOW);
     else if (is_hopper_card() && head_size < MIN_HOPPER_HEAD)
         snprintf(sentence, sizeof sentence,
                  "attention with a head size of %d runs on the slower mma.sync kernels. Hopper's take head sizes from "
