@@ -110,7 +110,7 @@ typedef struct {
     int axes;
     bool interleaved;
 } mg_rotary;
-/* Turns the queries and keys, in place if nothing else holds qkv. */
+/* Rotates the queries and keys, in place if nothing else holds qkv. The result is outside the graph. */
 mg_tensor *mg_rotate(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch);
 
 /* attention.c. Both ops give [tokens, heads * head_size]. */
