@@ -14,6 +14,7 @@ from megac.errors import InputError
 class Source(NamedTuple):
     checkpoint: Checkpoint
     resumes: bool  # else the job takes the weights alone, and starts at step 0
+    is_named: bool = True  # else it is a requeued fine-tune's own, found in --save
 
 
 def is_same_folder(first: str | Path | None, second: str | Path | None) -> bool:
@@ -47,5 +48,5 @@ def find_source(args: Namespace) -> Source | None:
             if is_same_folder(latest.folder, weights):  # a fine-tune that saves beside an imported model
                 weights = layout.folder_of(Path(args.save), None)
             if latest.state.get("origin") == origin(args, weights):
-                return Source(latest, True)
+                return Source(latest, True, is_named=False)
     return source

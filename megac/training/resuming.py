@@ -90,12 +90,17 @@ def _check_layers(job: Job, source: Checkpoint) -> None:
 
 def start(job: Job, start_from: Source | None) -> None:
     """Gives the job its weights, its optimizer and its place in the run."""
-    args, (source, resumes) = job.args, start_from or (None, False)
+    args, (source, resumes, is_named) = job.args, start_from or (None, False, True)
     if source and resumes:
         _check_layers(job, source)
         _restore_position(job, source)
+        if not is_named and job.iteration >= args.train_iters:  # run again on purpose, perhaps with another script
+            raise InputError(
+                f"--save {args.save} holds this fine-tune, which has finished: choose another folder, or pass "
+                "--overwrite to train it again"
+            )
     else:
-        job.origin = source and origin(args, source.folder)
+        job.origin = origin(args, source.folder) if source else None
         job.fit_steps_to_samples()
     shards_first = args.zero_stage == 3 and not args.skip_train  # or each rank would load the whole model
     if shards_first:

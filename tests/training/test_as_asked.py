@@ -120,6 +120,15 @@ def test_a_scripts_own_default_does_overrule_it(base):
     assert (config.rotary_base, config.window_size, config.hidden_dropout) == (7, 3, 0)
 
 
+def test_a_finished_fine_tune_is_not_passed_off_as_a_new_one(base, tmp_path):
+    flags = words(ROPE, "--train-iters 1 --pretrained-checkpoint", base, "--save", tmp_path)
+    first = train(flags).history
+    with pytest.raises(InputError, match="holds this fine-tune, which has finished"):
+        train(flags)
+    assert train(flags, "--load", tmp_path).history == []
+    assert curve(train(flags, "--overwrite").history) == curve(first)
+
+
 def test_a_fine_tune_can_lengthen_the_context(base, tmp_path):
     with pytest.raises(InputError, match="the checkpoint's 32 positions; --max-position-embeddings raises"):
         tuning(base, "--seq-length 64")
