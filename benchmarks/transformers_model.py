@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, Mamba2ForCausalLM, NemotronHForCausalLM
 
-from megac.convert.huggingface import choose_family
+from megac.convert.huggingface import families_for
 from megac.model import ModelConfig
 
 CLASSES = {"mamba2": Mamba2ForCausalLM, "nemotron_h": NemotronHForCausalLM}
@@ -17,7 +17,7 @@ CHUNK = 64  # the fastest of 32, 64, 128 and 256 on `hybrid-cpu`
 class Model(nn.Module):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
-        self.family, self.config = choose_family(config := ModelConfig(**settings))
+        self.family, self.config = families_for(config := ModelConfig(**settings))[0]
         stated = self.family.write_config(config) | {"chunk_size": CHUNK, "time_step_min": 1e-3}  # it takes its log
         theirs = AutoConfig.for_model(self.family.model_type, **stated)
         self.inner, self.dtype = CLASSES[theirs.model_type](theirs), getattr(torch, config.params_dtype.name)

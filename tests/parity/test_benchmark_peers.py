@@ -1,4 +1,4 @@
-"""Each peer of the GPU benchmarks trains the model that megac does. Here they run on the CPU, at a small size."""
+"""Each peer of the training benchmarks trains the model that megac does. Here they run on the CPU, at a small size."""
 
 import sys
 from dataclasses import replace
@@ -13,6 +13,7 @@ import megac_side
 import torch_mamba
 import torch_model
 import torch_side
+import transformers_model
 from workload import GPU_WORKLOADS, VARIANTS, workload_named
 
 WITHOUT_DROPOUT = [name for name in GPU_WORKLOADS if not workload_named(name).has_dropout]
@@ -56,6 +57,15 @@ def test_a_peer_compiles_without_a_graph_break(name, variant):
     workload, _, theirs = sides_of(name, length=32)
     theirs.compile_parts(backend="eager", fullgraph=True)
     assert np.isfinite(torch_side.step_of(workload, theirs, variant)(0)).all()
+
+
+@pytest.mark.parametrize("name", ["hybrid-cpu", "mamba-cpu"])
+def test_transformers_has_the_losses_and_gradient_norms_of_megac(name):
+    workload = workload_named(name, {"seq_length": 80, "micro_batch_size": 1, "global_batch_size": 1})
+    ours, theirs = megac_side.model_of(workload), transformers_model.Model(workload.config)
+    theirs.load_megac_weights(megac_side.weights_of(ours))
+    expected = curve(megac_side.step_of(workload, ours), [0, 1])
+    assert list(workload.disagreements(expected, curve(torch_side.step_of(workload, theirs, "autocast"), [0, 1]))) == []
 
 
 def test_flex_attention_has_the_loss_of_glm():
