@@ -26,6 +26,13 @@ gpu_plan.builds, gpu_plan.stages = lambda: [build], lambda python: [[step] for s
 gpu_plan.WORK, gpu_check.cards = Path(sys.argv[1]).parent / "work", lambda: ["a card"]
 sys.exit(gpu_check.main())
 """
+HIDING_MODULES = """
+import sys
+from importlib.machinery import PathFinder
+if sys.prefix == {prefix!r}:
+    find = PathFinder.find_spec
+    PathFinder.find_spec = lambda name, *rest: None if name in {hidden} else find(name, *rest)
+"""
 BUILD = "build", "true"
 
 
@@ -150,8 +157,7 @@ def test_a_rehearsal_with_few_packages_and_no_network(tmp_path):
     present = "numpy", "ml_dtypes", "safetensors", "sentencepiece", "tokenizers", "tqdm", "setuptools", "pytest"
     hidden = modules_beyond(*present)
     assert {"tensorboardX", "xdist"} <= set(hidden)
-    hider = f"import sys\nif sys.prefix == {sys.prefix!r}:\n    sys.modules.update(dict.fromkeys({hidden}))\n"
-    (tmp_path / "sitecustomize.py").write_text(hider)
+    (tmp_path / "sitecustomize.py").write_text(HIDING_MODULES.format(prefix=sys.prefix, hidden=hidden))
     peer = Path(os.environ.get("PEER_PYTHON", ROOT / ".venv-parity/bin/python")).absolute()
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("MEGAC_", "PYTEST_"))}
     environment |= {"MEGAC_BENCH_REHEARSAL": "1", "PYTHONPATH": str(tmp_path), "TORCH_COMPILE_DISABLE": "1"}

@@ -13,7 +13,11 @@ from pathlib import Path
 
 import pytest
 
-needs_mpi = pytest.mark.skipif(find_spec("mpi4py") is None, reason="several CPU ranks need the [mpi] extra")
+from megac.launch.mpi import find_mpiexec
+
+needs_mpi = pytest.mark.skipif(
+    not (find_spec("mpi4py") and find_mpiexec()), reason="several CPU ranks need the [mpi] extra"
+)
 
 
 def launch_command(ranks):
