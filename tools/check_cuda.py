@@ -59,7 +59,7 @@ TILED = {
 HOPPER_THREADS = 384
 RESIDENT = {
     r"activation<__\w+, 8,": (256, 3),
-    r"activation_with_sums<__\w+, 8>": (256, 3),
+    r"activation_with_sums<__\w+, 8>": (256, 2),
     r"add_norm_backward<\w+, 8>": (512, 1),
     r"add_norm_forward<__\w+, 8>": (512, 2),
     r"attention::hopper_(attention|gradients)<": (HOPPER_THREADS, 1),

@@ -84,7 +84,7 @@ constexpr int SUMMED_ROWS = 128;
 
 // The backward pass, by blocks of SUMMED_ROWS rows and WARP packs. shares [blocks down, x's columns].
 template <class T, int N>
-__global__ void __launch_bounds__(THREADS, sizeof(T) == 2 ? 3 : 2)
+__global__ void __launch_bounds__(THREADS, 2)
     activation_with_sums(mg_activation_args a, unsigned across, float *shares) {
     const int64_t part = blockIdx.x / across, column = (int64_t(blockIdx.x % across) * WARP + threadIdx.x) * N;
     const int64_t end = column < a.cols ? mg_min((part + 1) * SUMMED_ROWS, a.rows) : 0;

@@ -189,10 +189,11 @@ __global__ void __launch_bounds__(MAX_THREADS<N>, 1)
         for (int i = 0; i < lists * N; i++)
             sums_of<N>(sums, cols, i / N, column)[i % N * WARP] = 0;
     });
-    for (int64_t row = blockIdx.x; row < a.rows; row += gridDim.x) {
-        if (a.dy)
+    if (a.dy) {
+        for (unsigned row = blockIdx.x; row < a.rows; row += gridDim.x)
             backward_row<T, N>(a, row, sums);
-        else
+    } else {
+        for (unsigned row = blockIdx.x; row < a.rows; row += gridDim.x)
             add_backward_row<T, N>(a, row, sums);
     }
     for (int list = 0; N == PACK && list < lists; list++) {
