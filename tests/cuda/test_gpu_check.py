@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 
@@ -29,9 +30,9 @@ sys.exit(gpu_check.main())
 HIDING_MODULES = """
 import sys
 from importlib.machinery import PathFinder
-if sys.prefix == {prefix!r}:
-    find = PathFinder.find_spec
-    PathFinder.find_spec = lambda name, *rest: None if name in {hidden} else find(name, *rest)
+def find_spec(name, path=None, target=None, find=PathFinder.find_spec):
+    return find(name, [folder for folder in sys.path if folder != {site!r}] if name in {hidden} else path, target)
+PathFinder.find_spec = staticmethod(find_spec)
 """
 BUILD = "build", "true"
 
@@ -157,7 +158,7 @@ def test_a_rehearsal_with_few_packages_and_no_network(tmp_path):
     present = "numpy", "ml_dtypes", "safetensors", "sentencepiece", "tokenizers", "tqdm", "setuptools", "pytest"
     hidden = modules_beyond(*present)
     assert {"tensorboardX", "xdist"} <= set(hidden)
-    (tmp_path / "sitecustomize.py").write_text(HIDING_MODULES.format(prefix=sys.prefix, hidden=hidden))
+    (tmp_path / "sitecustomize.py").write_text(HIDING_MODULES.format(site=sysconfig.get_path("purelib"), hidden=hidden))
     peer = Path(os.environ.get("PEER_PYTHON", ROOT / ".venv-parity/bin/python")).absolute()
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("MEGAC_", "PYTEST_"))}
     environment |= {"MEGAC_BENCH_REHEARSAL": "1", "PYTHONPATH": str(tmp_path), "TORCH_COMPILE_DISABLE": "1"}
