@@ -30,9 +30,9 @@ sys.exit(gpu_check.main())
 HIDING_MODULES = """
 import sys
 from importlib.machinery import PathFinder
-def find_spec(name, path=None, target=None, find=PathFinder.find_spec):
+def find_spec(cls, name, path=None, target=None, find=PathFinder.find_spec):
     return find(name, [folder for folder in sys.path if folder != {site!r}] if name in {hidden} else path, target)
-PathFinder.find_spec = staticmethod(find_spec)
+PathFinder.find_spec = classmethod(find_spec)
 """
 BUILD = "build", "true"
 
