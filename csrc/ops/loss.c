@@ -157,7 +157,9 @@ static int head_loss_backward(mg_node *n) {
 }
 
 mg_tensor *mg_head_loss(mg_tensor *x, mg_head head, mg_tensor *labels, mg_classes classes) {
-    const bool weighs_later = x && x->dtype == MG_BF16 && !classes.group && mg_kernels_of(x)->fuses;
+    if (!x)
+        return NULL;
+    const bool weighs_later = x->dtype == MG_BF16 && !classes.group && mg_kernels_of(x)->fuses;
     const loss_attrs attrs = {classes, head.weight_grad_scale, weighs_later};
     mg_op op = {"head", head_loss_backward, {x, head.weight}, {[X] = x, [WEIGHT] = head.weight}, MG_ATTRS(attrs)};
     if (!labels || mg_check_projection(op.name, x, (mg_affine){head.weight}) < 0)
