@@ -70,7 +70,7 @@ def main(name: str, *arguments: str) -> None:
         "UBSAN_OPTIONS": f"{options}:print_stacktrace=1",
         "TSAN_OPTIONS": f"{options}:die_after_fork=0",
         "LD_LIBRARY_PATH": str(tree / "build" / "sim"),  # ASan's dlopen does not search its caller's rpath
-        "UCX_TLS": "^cma",  # ASan faults on the process_vm_readv with which MPI_Init tries that transport
+        "UCX_MODULES": "^cma",  # ASan faults on the process_vm_readv with which MPI_Init tries that transport
         "OPENBLAS_NUM_THREADS": "1",  # TSan cannot see how the threads of NumPy's BLAS synchronise
     }
     # TSan's shadow memory needs addresses that are not randomised.
