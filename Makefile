@@ -53,6 +53,7 @@ lint: $(call needs,all lint) build
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(dir $(PYTHON))lint-imports --no-cache
 	clang-format --dry-run -Werror $(C_FILES)
 	$(PYTHON) tools/check_c.py
 

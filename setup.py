@@ -114,7 +114,7 @@ def libraries() -> list[Library]:
         found.append(Library(f"megac.lib.cpu_{level}", files("kernels/cpu", ".c"), compiler, link))
     found.append(Library("megac.lib.dry", files("kernels/dry", ".c"), [*cc, *C_FLAGS, *words("CFLAGS")], link))
     # Preloaded into mpiexec, so it takes none of the user's flags: a sanitizer's runtime would not be there.
-    found.append(Library("megac.lib.loopback", ["megac/launch/loopback.c"], [*cc, *C_FLAGS], [*cc, "-shared"]))
+    found.append(Library("megac.lib.loopback", ["megac/distributed/loopback.c"], [*cc, *C_FLAGS], [*cc, "-shared"]))
     return [*found, cuda_library()] if NVCC else found
 
 

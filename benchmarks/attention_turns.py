@@ -13,7 +13,7 @@ from workload import REHEARSAL
 
 import megac
 from megac import _C
-from megac.profiling.spans import timed
+from megac.training.profiler import timed
 
 # Sequences, their length, and (groups, heads in a group, head size): GPT-2, Llama, the hybrid, and a rank's few heads.
 CASES = [(64, 1024, (12, 1, 64)), (4, 4096, (4, 4, 128)), (4, 4096, (8, 2, 64)), (4, 4096, (4, 1, 128))]

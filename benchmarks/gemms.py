@@ -17,7 +17,7 @@ from megac_side import model_of, step_of
 from workload import GPU_WORKLOADS, Workload, workload_named
 
 import megac
-from megac.profiling.spans import Span, timed
+from megac.training.profiler import Span, timed
 
 KINDS = {"a b^T": "forward", "a b": "dgrad", "a^T b": "wgrad"}
 HEADER = "GEMM", "m x n x k", "Calls", "Algorithm", "TFLOP/s", "Other candidates", "BGRADB, us", "GEMM + sum, us"

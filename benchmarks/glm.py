@@ -15,7 +15,7 @@ from workload import WORKLOADS, Workload
 import megac
 from megac.flags import parse_args
 from megac.glm import build_train_valid_test_datasets
-from megac.training.micro_batches import run_micro_batches
+from megac.training.forward_backward import run_micro_batches
 
 GLM_130B_DATA = """--glm --tokenizer-type IceTokenizer --seq-length 2048 --length-per-sample 2000 --gpt-prob 0.7
     --aggregated-samples-per-sequence 4 --short-seq-prob 0.02 --position-embedding-type rotary --micro-batch-size 1

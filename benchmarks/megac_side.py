@@ -17,9 +17,9 @@ from workload import (
 )
 
 import megac
-from megac.profiling import ceilings, spans
-from megac.profiling import report as profile
-from megac.training.micro_batches import run_micro_batches
+from megac.training import profiler
+from megac.training import profiler as profile
+from megac.training.forward_backward import run_micro_batches
 
 
 def mask_of(workload: Workload) -> megac.AttentionMask | None:
@@ -61,10 +61,10 @@ def step_of(workload: Workload, model: megac.nn.Module) -> Callable[[int], tuple
     return step
 
 
-def profile_table(step: Callable[[int], object], numbers: range, limits: ceilings.Ceilings) -> str:
+def profile_table(step: Callable[[int], object], numbers: range, limits: profiler.Ceilings) -> str:
     steps = []
     for number in numbers:
-        with spans.timed() as found:
+        with profiler.timed() as found:
             step(number)
         steps.append(profile.ProfiledStep(number, 0, found))
     return report.table(profile.HEADER, profile.rows(steps, limits))
@@ -89,7 +89,7 @@ def main() -> None:
     result["peak_bytes"] = megac.memory_stats()["max_allocated"] if on_gpu else peak_resident_bytes() - imported
     print(json.dumps(result), flush=True)
     if args.profile:
-        print(profile_table(step, range(1), ceilings.measure(model.config.params_dtype)))
+        print(profile_table(step, range(1), profiler.measure(model.config.params_dtype)))
 
 
 if __name__ == "__main__":

@@ -19,13 +19,13 @@ def main() -> None:
     from megac_side import model_of, profile_table, step_of
 
     import megac
-    from megac.profiling import ceilings
-    from megac.profiling import report as profile
+    from megac.training import profiler
+    from megac.training import profiler as profile
 
     if workload.device == "cuda":
         report.need_gpu()
     model = model_of(workload)
-    limits, step = ceilings.measure(model.config.params_dtype), step_of(workload, model)
+    limits, step = profiler.measure(model.config.params_dtype), step_of(workload, model)
     for number in range(workload.warm_up_steps):
         step(number)
     print(profile_table(step, range(workload.warm_up_steps, workload.warm_up_steps + STEPS), limits))

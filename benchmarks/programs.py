@@ -8,7 +8,7 @@ from pathlib import Path
 
 from workload import REHEARSAL
 
-from megac.devices import LIBRARIES, cuda_release
+from megac.core.devices import LIBRARIES, cuda_release
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent

@@ -34,7 +34,7 @@ def unmeasured(reason: str) -> NoReturn:
 
 
 def need_gpu() -> None:
-    from megac.devices import why_no_cuda
+    from megac.core.devices import why_no_cuda
 
     if reason := why_no_cuda():
         unmeasured(reason)

@@ -11,7 +11,7 @@ from megac_side import model_of, step_of
 from workload import GPU_WORKLOADS, Workload, workload_named
 
 import megac
-from megac.profiling.spans import Span, timed
+from megac.training.profiler import Span, timed
 
 SIMULATOR = Path(megac.__file__).resolve().parents[1] / "build" / "sim" / "cuda.so"
 

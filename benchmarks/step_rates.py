@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from megac.profiling.spans import Span
+from megac.training.profiler import Span
 
 LAUNCH_SECONDS, STEP_SECONDS = 2.5e-6, 1e-3  # between two kernels; and around the host's one wait in a step
 # A GEMM takes its FLOPs at the first rate plus its bytes at the second, since most of its traffic is overlapped.

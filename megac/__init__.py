@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from megac import autograd, checkpoint, devices, model, mpu, nn, optim, padding, tensor_parallel, zero
+from megac import autograd, checkpoint, model, mpu, nn, optim, padding, tensor_parallel, zero
 from megac._C import (
     Batch,
     DeviceError,
@@ -21,16 +21,15 @@ from megac._C import (
 )
 from megac.autograd import enable_grad, no_grad
 from megac.checkpoint import load
-from megac.context import get_args, get_tensorboard_writer, get_timers, get_tokenizer, print_rank_0, print_rank_last
-from megac.devices import set_device
-from megac.dtypes import bfloat16, float16, float32, int32, int64
-from megac.dtypes import bool_ as bool
-from megac.dtypes import float16 as half
-from megac.dtypes import float32 as float
-from megac.dtypes import int32 as int
-from megac.dtypes import int64 as long
-from megac.errors import InputError
-from megac.functional import (
+from megac.core import devices
+from megac.core.devices import set_device
+from megac.core.dtypes import bfloat16, float16, float32, int32, int64
+from megac.core.dtypes import bool_ as bool
+from megac.core.dtypes import float16 as half
+from megac.core.dtypes import float32 as float
+from megac.core.dtypes import int32 as int
+from megac.core.dtypes import int64 as long
+from megac.core.functional import (
     abs,
     all,
     allclose,
@@ -76,9 +75,12 @@ from megac.functional import (
     zeros,
     zeros_like,
 )
-from megac.generation import generate
-from megac.masks import AttentionMask
-from megac.ops.arithmetic import (
+from megac.core.masks import AttentionMask
+from megac.core.random import initial_seed, manual_seed
+from megac.core.tensor_ops import (
+    chunk,
+    from_dlpack,
+    gather,
     isfinite,
     isinf,
     isnan,
@@ -89,12 +91,15 @@ from megac.ops.arithmetic import (
     relu,
     rsqrt,
     softmax,
+    split,
     square,
+    tril,
+    triu,
     var,
 )
-from megac.ops.dlpack import from_dlpack
-from megac.ops.rearranging import chunk, gather, split, tril, triu
-from megac.random import initial_seed, manual_seed
+from megac.errors import InputError
+from megac.generation import generate
+from megac.global_vars import get_args, get_tensorboard_writer, get_timers, get_tokenizer, print_rank_0, print_rank_last
 
 __version__ = "0.1.0"
 

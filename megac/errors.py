@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from megac import launch_env
 from megac._C import DeviceError
-from megac.parallel import world
 
 
 class InputError(ValueError):
@@ -24,7 +24,7 @@ def reported() -> Iterator[None]:
     try:
         yield
     except (InputError, DeviceError, MemoryError, OSError) as error:
-        for hook in world.on_failure:
+        for hook in launch_env.on_failure:
             hook()
-        where = f"rank {world.rank()}: " if world.size() > 1 else ""
+        where = f"rank {launch_env.rank()}: " if launch_env.size() > 1 else ""
         sys.exit(f"megac: error: {where}{message_of(error)}")

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from megac._C import ParallelState, Tensor
-from megac.parallel import engines
-from megac.parallel.group import Group
+from megac.distributed import backends
+from megac.distributed.comm import Group
 
 _AXES = ("t", "c", "d", "p", "tp")
 
@@ -36,14 +36,14 @@ def initialize_model_parallel(
 ) -> None:
     """Joins the ranks that the launcher started, on the default device's engine. Every rank must call."""
     sizes = tensor_model_parallel_size, pipeline_model_parallel_size, virtual_pipeline_model_parallel_size
-    _arrange(engines.everyone(timeout_minutes * 60), *sizes, use_tp_pp_dp_mapping)
+    _arrange(backends.everyone(timeout_minutes * 60), *sizes, use_tp_pp_dp_mapping)
 
 
 def _arrange(everyone: Group, tensor: int, pipeline: int, virtual: int | None, data_last: bool = False) -> None:
     global _layout
     grids = [ParallelState(rank, everyone.size, tensor, 1, pipeline, data_last) for rank in everyone.ranks]
-    groups = {axes: engines.part_of(everyone, [grid.ranks(axes)[0] for grid in grids], axes) for axes in _AXES}
-    ends = engines.part_of(groups["p"], [*range(groups["p"].size - 1), 0])
+    groups = {axes: backends.part_of(everyone, [grid.ranks(axes)[0] for grid in grids], axes) for axes in _AXES}
+    ends = backends.part_of(groups["p"], [*range(groups["p"].size - 1), 0])
     _layout = _Layout({"world": everyone, "embedding": ends, **groups}, virtual, None if virtual is None else 0)
 
 

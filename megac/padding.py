@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from megac import _C
 from megac._C import Tensor
-from megac.masks import AttentionMask
+from megac.core.masks import AttentionMask
 
 __all__ = ["AttnMaskType", "Repad", "SeqLenInfo", "Unpad"]
 

@@ -8,13 +8,13 @@ from numpy.typing import DTypeLike
 
 from megac import _C, mpu
 from megac._C import Batch, Tensor
-from megac.context import current_args
-from megac.dtypes import float32
+from megac.core.dtypes import float32
+from megac.core.random import manual_seed as model_parallel_cuda_manual_seed
+from megac.distributed.comm import Crossing
+from megac.global_vars import current_args
 from megac.mpu import broadcast_data
 from megac.nn import Module, Parameter, Split, init
-from megac.parallel.kinds import Crossing
-from megac.random import manual_seed as model_parallel_cuda_manual_seed
-from megac.recomputation import recompute
+from megac.nn.recompute import recompute
 
 __all__ = [
     "ColumnParallelLinear",

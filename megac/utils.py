@@ -9,9 +9,9 @@ import numpy as np
 
 from megac import _C, mpu
 from megac._C import Tensor
-from megac.context import print_rank_0
-from megac.functional import as_tensor
-from megac.masks import AttentionMask
+from megac.core.functional import as_tensor
+from megac.core.masks import AttentionMask
+from megac.global_vars import print_rank_0
 
 __all__ = [
     "average_losses_across_data_parallel_group",

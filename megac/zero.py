@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from megac.context import current_args
 from megac.errors import InputError
+from megac.global_vars import current_args
 from megac.mpu import get_data_parallel_group
 from megac.nn import Parameter
-from megac.parallel.sharding import whole_weights
+from megac.optim.param_buffer import whole_weights
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import cublas_kernels
 import sass
 
-from megac.devices import cuda_release, why_no_cuda
+from megac.core.devices import cuda_release, why_no_cuda
 
 OBJECTS = Path("build/objects/megac.lib.cuda")
 WHEEL_TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")  # the dependency group "sass"

@@ -17,7 +17,7 @@ from unittest import mock
 from megac import commands
 from megac.flags import build_parser
 from megac.model import GPTModel
-from megac.training import entry
+from megac.training import pretraining
 
 ROOT = Path(__file__).parents[1]
 LIST = ROOT / "tests" / "data" / "public_names.txt"
@@ -25,7 +25,7 @@ MODULES = """autograd checkpoint data.gpt_dataset data.indexed_dataset data.load
     examples.pretrain_gpt examples.pretrain_mamba generation glm model mpu nn nn.functional nn.init optim padding
     tensor_parallel testing tokenizer training utils zero"""
 # These accept several of Megatron's forms, and hand the arguments on.
-FORWARDED = {entry.pretrain: entry._pretrain, GPTModel: GPTModel._build}
+FORWARDED = {pretraining.pretrain: pretraining._pretrain, GPTModel: GPTModel._build}
 Entries = dict[str, list[str]]
 
 

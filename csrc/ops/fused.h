@@ -2,7 +2,7 @@
 #pragma once
 #include "csrc/core/batch.h"
 #include "csrc/core/keep.h"
-#include "csrc/parallel/group.h"
+#include "csrc/comm/group.h"
 #include "small.h"
 
 /* alpha * residual + dropout(branch); the residual may be NULL. */
@@ -42,7 +42,7 @@ mg_tensor *mg_record_linear(mg_tensor *y, const mg_op *op, const mg_tensor *inpu
  * a linear layer with a bias, *sums is where the kernel is to put grad's column sums, and otherwise NULL. */
 int mg_bias_gradient_sums(const mg_node *node, int input, const mg_tensor *grad, float **sums);
 
-/* ---- borders.c ---- */
+/* ---- tp_mappings.c ---- */
 
 /* How a tensor moves among a group. The last three join or cut its first axis. */
 typedef enum { MG_STAY, MG_ADD_UP, MG_JOIN, MG_TAKE_SLICE, MG_ADD_UP_SLICE } mg_crossing;

@@ -1,5 +1,5 @@
-/* DLPack's capsules, both ways, without a copy where the memory can be shared. megac/ops/dlpack.py speaks the protocol.
- * The other library's stream is unknown, so the GPU is drained whenever memory changes hands. */
+/* DLPack's capsules, both ways, without a copy where the memory can be shared. megac/core/tensor_ops.py speaks the
+ * protocol. The other library's stream is unknown, so the GPU is drained whenever memory changes hands. */
 #include "tensor.h"
 
 /* ---- The binary interface of DLPack 1.0, and of its unversioned predecessor ---- */

@@ -57,7 +57,7 @@ static int view_of(const mg_tensor *t, PyObject *key, mg_view *view) {
 
 static bool is_array_index(PyObject *key) { return !PyTuple_Check(key) && PySequence_Check(key); }
 
-/* Arrays among other indices are left to the methods of megac/ops/rearranging.py. */
+/* Arrays among other indices are left to the methods of megac/core/tensor_ops.py. */
 static bool mixes_arrays(PyObject *key) {
     for (Py_ssize_t i = 0; PyTuple_Check(key) && i < PyTuple_GET_SIZE(key); i++)
         if (PySequence_Check(PyTuple_GET_ITEM(key, i)))

@@ -1,6 +1,6 @@
 /* The Optimizer type. */
 #include "bindings.h"
-#include "csrc/parallel/optimizer.h"
+#include "csrc/optim/optimizer.h"
 
 typedef struct {
     PyObject ob_base;

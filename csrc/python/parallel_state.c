@@ -1,6 +1,6 @@
 /* The ParallelState type: this rank's place in the grid. Axes go by the letters t, c, d and p. */
 #include "bindings.h"
-#include "csrc/parallel/grid.h"
+#include "csrc/comm/parallel_state.h"
 
 typedef struct {
     PyObject ob_base;

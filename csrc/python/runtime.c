@@ -1,7 +1,7 @@
 /* The process's settings: devices, their memory, the grad mode and the random coordinates. */
 #include "bindings.h"
 
-#include "csrc/parallel/deadline.h"
+#include "csrc/comm/deadline.h"
 
 static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args) {
     int is_gpu, index;

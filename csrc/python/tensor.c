@@ -1,7 +1,7 @@
 /* The Tensor type: its life, its attributes, and backward. */
 #include "tensor.h"
 
-#include "csrc/parallel/unit.h"
+#include "csrc/optim/bucket.h"
 
 #define SELF ((mg_py_tensor_object *)self)
 

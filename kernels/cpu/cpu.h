@@ -34,7 +34,7 @@ MG_INLINE void *at(mg_dtype dtype, const void *base, int64_t element) {
     return base ? (char *)base + element * mg_dtype_size(dtype) : NULL;
 }
 
-/* ---- product/ ---- */
+/* ---- gemm/ ---- */
 
 /* c[m, n] = alpha * op(a) op(b) + beta * c on the calling thread. */
 __attribute__((nonnull)) void multiply(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha,

@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields, replace
 from typing import Any, TypeAlias
 
 from megac.checkpoint.files import entry
-from megac.dtypes import FLOATS
+from megac.core.dtypes import FLOATS
 from megac.errors import InputError
 from megac.model import GPTModel, LanguageModel, MambaModel, ModelConfig
 from megac.nn import Module, Parameter

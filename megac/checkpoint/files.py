@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from megac import dtypes
+from megac.core import dtypes
 from megac.errors import InputError
 
 Array: TypeAlias = NDArray[Any]

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from megac.checkpoint import files
+from megac.core.textfiles import read_text
 from megac.errors import InputError
-from megac.textfiles import read_text
 
 FORMAT = 1
 TRACKER = "latest_checkpointed_iteration.txt"

@@ -7,19 +7,19 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from megac import _C, memory, mpu
+from megac import _C, mpu
 from megac._C import Tensor
 from megac.checkpoint import buffers, description, dropout_mask, files, layout
 from megac.checkpoint.description import Chunks
 from megac.checkpoint.files import Stored, count_in, entry
 from megac.checkpoint.together import together
-from megac.context import print_rank_0
-from megac.dtypes import DType, float32
+from megac.core.dtypes import DType, float32
+from megac.core.textfiles import FilePath, read_json_object
 from megac.errors import InputError
+from megac.global_vars import print_rank_0
 from megac.model import LanguageModel, ModelConfig
-from megac.nn import Module, Parameter
+from megac.nn import Module, Parameter, memory
 from megac.optim import Optimizer
-from megac.textfiles import FilePath, read_json_object
 from megac.tokenizer import Tokenizer, load_tokenizer
 
 VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")

@@ -17,13 +17,13 @@ from megac.checkpoint.description import Chunks, config_of, config_to_json, list
 from megac.checkpoint.files import Array, Form
 from megac.checkpoint.locking import locked
 from megac.checkpoint.together import FAULTS, together
-from megac.context import print_rank_0
-from megac.dtypes import float32
+from megac.core.dtypes import float32
+from megac.core.textfiles import FilePath
 from megac.errors import InputError
+from megac.global_vars import print_rank_0
 from megac.model.changes import changed_layers
 from megac.nn import Module, Parameter
 from megac.optim import Optimizer
-from megac.textfiles import FilePath
 from megac.tokenizer import Tokenizer
 
 

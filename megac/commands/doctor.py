@@ -11,8 +11,9 @@ from importlib import metadata
 from pathlib import Path
 
 import megac
-from megac import DeviceError, devices
-from megac.launch.mpi import find_mpiexec
+from megac._C import DeviceError
+from megac.core import devices
+from megac.distributed.mpi_startup import find_mpiexec
 
 _MPI_VERSION = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
 _FIRST_DRIVERS = {12: 525, 13: 580}

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from megac import mpu
+from megac.core.textfiles import read_text
 from megac.errors import InputError
 from megac.generation import stream
-from megac.generation.calls import request_of
+from megac.generation.api import request_of
 from megac.generation.defaults import Defaults
 from megac.generation.engine import positions_of
-from megac.generation.opening import add_model_flags, open_model
+from megac.generation.loading import add_model_flags, open_model
 from megac.generation.text import Continuation
 from megac.glm import GLMTokenizer
 from megac.model import LanguageModel
-from megac.textfiles import read_text
 from megac.tokenizer import NullTokenizer
 
 _SETTINGS = ("temperature", "top_k", "top_p", "beam_width", "length_penalty", "repetition_penalty")

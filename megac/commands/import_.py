@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megac.convert.importing import import_model
-from megac.flags.kinds import scale, size
+from megac.flags.types import scale, size
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from megac.distributed.launcher import Nodes, launch
 from megac.errors import InputError
-from megac.launch.start import Nodes, launch
 
 MOST_RANKS_ON_A_NODE = 1024
 

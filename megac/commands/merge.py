@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from megac.data.files import exit_on_signals
+from megac.core.files import exit_on_signals
 from megac.data.index_cache import digest
 from megac.data.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from megac.data.tokenizer_checks import common_origin

@@ -7,10 +7,9 @@ from dataclasses import asdict
 
 from megac.errors import InputError
 from megac.flags import parse_args
-from megac.flags.kinds import scale, size
-from megac.plan.bubble import layers_by_stage
-from megac.plan.layouts import USABLE, Plan, layouts_that_fit, plan_of
-from megac.plan.rehearsal import AXES, count_parameters
+from megac.flags.types import scale, size
+from megac.training.dry_run import AXES, count_parameters
+from megac.training.plan import USABLE, Plan, layers_by_stage, layouts_that_fit, plan_of
 
 GIB = 2**30
 MOST_RANKS = 65536

@@ -9,14 +9,14 @@ from contextlib import ExitStack, closing
 from tqdm import tqdm
 
 from megac import checkpoint
+from megac.core.files import exit_on_signals
 from megac.data.corpus import FORMATS, find_files, records
 from megac.data.encoding import Encoder, encode
-from megac.data.files import exit_on_signals
 from megac.data.indexed_dataset import IndexedDatasetBuilder, token_dtype
 from megac.data.origin import SUFFIX
 from megac.data.tokenizer_checks import origin_of
 from megac.errors import InputError
-from megac.flags.kinds import at_most_one
+from megac.flags.types import at_most_one
 from megac.glm import GLMTokenizer
 from megac.tokenizer import Tokenizer, add_tokenizer_flags, build_tokenizer
 

@@ -10,14 +10,13 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
-from megac import mpu
+from megac import launch_env, mpu
 from megac.errors import InputError
-from megac.flags.kinds import Section, count, size
-from megac.generation.opening import add_model_flags, open_model
+from megac.flags.types import Section, count, size
+from megac.generation.loading import add_model_flags, open_model
 from megac.generation.service import Service
-from megac.parallel import world
-from megac.serving.desk import Desk
-from megac.serving.opening import model_from_flags
+from megac.server.handler import Desk
+from megac.server.loading import model_from_flags
 
 LONGEST_QUEUE = 4096
 
@@ -53,15 +52,14 @@ def _stop_on_signals(service: Service, stack: ExitStack) -> None:
         service.stop()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        if world.rank() == 0:
+        if launch_env.rank() == 0:
             stack.callback(signal.signal, number, signal.signal(number, stop))
         else:
             signal.signal(number, signal.SIG_IGN)
 
 
 def _open_to_clients(args: argparse.Namespace, listener: socket.socket, service: Service, stack: ExitStack) -> None:
-    from megac.serving.routes import LOG
-    from megac.serving.server import answering
+    from megac.server.app import LOG, answering
 
     LOG.setLevel(logging.INFO)
     LOG.addHandler(handler := logging.StreamHandler(sys.stdout))
@@ -82,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
         raise InputError("serving needs Flask and waitress: pip install 'megac[serve]'")
     with ExitStack() as stack:
         stack.callback(mpu.destroy_model_parallel)
-        listener = stack.enter_context(_listen(args.host, args.port)) if world.rank() == 0 else None
+        listener = stack.enter_context(_listen(args.host, args.port)) if launch_env.rank() == 0 else None
         model = open_model(args) if args.load and not flags else model_from_flags(args, flags)
         service = Service(model, args.inference_max_requests, args.max_tokens_to_oom, args.max_queue)
         _stop_on_signals(service, stack)

@@ -15,7 +15,7 @@ from megac.convert import huggingface, imported, tokenizer_files
 from megac.convert.family import Family
 from megac.convert.tokenizer_files import FORCED_CLASSES, Files
 from megac.convert.weights import Lazy, Weights, check_destination, check_names, parameters_of, publishing
-from megac.dtypes import float32
+from megac.core.dtypes import float32
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from megac.checkpoint.files import Array, entry
-from megac.dtypes import float32
+from megac.core.dtypes import float32
 from megac.errors import InputError
 from megac.model import ModelConfig
 

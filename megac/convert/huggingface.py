@@ -15,10 +15,10 @@ from megac.checkpoint.files import Array, Form, Stored
 from megac.convert import gpt2, llama, mamba
 from megac.convert.family import Family, Rule, Settings
 from megac.convert.weights import EMBEDDING, HEAD, Lazy, Weights, check_names, parameters_of, write_shards
-from megac.dtypes import FLOATS, float32
+from megac.core.dtypes import FLOATS, float32
+from megac.core.textfiles import read_json_object
 from megac.errors import InputError
 from megac.model import ModelConfig
-from megac.textfiles import read_json_object
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from megac.convert.family import Settings
 from megac.convert.huggingface import CONFIG, without_infinity
+from megac.core.textfiles import read_json_object
 from megac.generation.defaults import KEYS, token_ids
-from megac.textfiles import read_json_object
 from megac.tokenizer import Tokenizer
 from megac.tokenizer.base import GENERATION
 

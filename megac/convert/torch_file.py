@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megac.checkpoint.files import Array
-from megac.dtypes import DType, bfloat16, float16, float32
+from megac.core.dtypes import DType, bfloat16, float16, float32
 from megac.errors import InputError
 
 PICKLE_LIMIT = 64 << 20

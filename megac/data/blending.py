@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megac import _C
+from megac.core.textfiles import FilePath, numbered_lines
 from megac.data.index_cache import cached, digest
 from megac.data.progress import logged
 from megac.errors import InputError
-from megac.textfiles import FilePath, numbered_lines
 
 SPLITS = "train", "valid", "test"
 _DRAWS_AT_ONCE = 1 << 20  # between chances to act on Ctrl-C

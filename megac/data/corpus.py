@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from megac.core.textfiles import numbered_lines, parse_json_line, read_text, uncompressed_name
 from megac.errors import InputError
-from megac.textfiles import numbered_lines, parse_json_line, read_text, uncompressed_name
 
 FORMATS = "jsonl", "lines", "whole", "parquet"
 _PARQUET_ROWS = 64

@@ -12,8 +12,8 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from itertools import islice
 
+from megac.core.files import TERMINATING_SIGNALS
 from megac.data.corpus import Record
-from megac.data.files import TERMINATING_SIGNALS
 from megac.errors import InputError
 from megac.tokenizer import Tokenizer
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megac.context import get_tokenizer
+from megac.core.textfiles import FilePath, read_json_object
 from megac.data.blending import SPLITS, get_blend_from_list, read_data_list
 from megac.errors import InputError
-from megac.textfiles import FilePath, read_json_object
+from megac.global_vars import get_tokenizer
 
 DEFAULT_SPLIT = "969, 30, 1"
 _SMALLEST_CACHED = 1 << 20  # entries; fewer are built faster than a file is written and synced

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from megac.context import current_args
 from megac.data.blending import SPLITS, Blend, BlendedDataset, get_blend_from_list, normalize, split_shares
 from megac.data.gpt_config import DEFAULT_SPLIT, GPTDatasetConfig, config_from_args, item_settings
 from megac.data.gpt_samples import GPTDataset, MockGPTDataset, samples_in_an_epoch
@@ -12,6 +11,7 @@ from megac.data.indexed_dataset import IndexedDataset
 from megac.data.progress import logged
 from megac.data.tokenizer_checks import check_tokenizer
 from megac.errors import InputError
+from megac.global_vars import current_args
 
 __all__ = [
     "BlendedMegatronDatasetBuilder",

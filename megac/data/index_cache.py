@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac.data.files import Draft, delete_drafts, exit_on_signals, mapped
+from megac.core.files import Draft, delete_drafts, exit_on_signals, mapped
 
 Layout: TypeAlias = Sequence[tuple[DTypeLike, int]]  # widest type first, which keeps every array aligned
 _WRITTEN_AT_ONCE = 1 << 26  # bytes, between chances to act on Ctrl-C

@@ -15,10 +15,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from megac.data.files import Draft, delete_drafts, locked, mapped
+from megac.core.files import Draft, delete_drafts, locked, mapped
+from megac.core.textfiles import FilePath
 from megac.data.origin import SUFFIX, Origin, read_origin
 from megac.errors import InputError
-from megac.textfiles import FilePath
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1

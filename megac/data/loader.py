@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megac import _C
+from megac.core.masks import AttentionMask
 from megac.errors import InputError
-from megac.masks import AttentionMask
 
 _THREAD_NAME = "megac-loader"
 

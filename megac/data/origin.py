@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from megac.core.textfiles import read_json_object
 from megac.data.index_cache import digest
 from megac.errors import InputError
-from megac.textfiles import read_json_object
 
 SUFFIX = ".origin"
 _BLOCKS, _BLOCK_BYTES = 4, 4096

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import TypeVar
 
-from megac.parallel import world
+from megac import launch_env
 
 T = TypeVar("T")
 _FIRST_SECONDS, _LATER_SECONDS = 2, 10
@@ -17,7 +17,7 @@ class Progress:
         self.task, self.total, self._due = task, total, monotonic() + _FIRST_SECONDS
 
     def report(self, done: int) -> None:
-        if monotonic() >= self._due and world.rank() == 0:
+        if monotonic() >= self._due and launch_env.rank() == 0:
             print(f"> {self.task}: {done / self.total:.0%}", flush=True)
             self._due = monotonic() + _LATER_SECONDS
 

@@ -13,7 +13,7 @@ from megac.data.origin import SUFFIX, Origin
 from megac.data.progress import logged
 from megac.errors import InputError
 from megac.tokenizer import NullTokenizer, Tokenizer
-from megac.tokenizer.fingerprints import Fingerprint
+from megac.tokenizer.base import Fingerprint
 
 _SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 16, 2048  # from each end of a file, and from the end of each
 _FEWEST_DOCUMENTS, _FEWEST_TOKENS = 8, 200  # from which anything is concluded

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from megac.data.blending import read_data_list
 from megac.data.gpt_config import DEFAULT_SPLIT
-from megac.flags.kinds import Section, amount, at_most_one
+from megac.flags.types import Section, amount, at_most_one
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from megac.curriculum import GrowingLength, SteppedLength
+from megac.core.textfiles import parse_json, read_text
 from megac.errors import InputError
-from megac.flags.kinds import amount, count, flag, scale, size
-from megac.textfiles import parse_json, read_text
+from megac.flags.types import amount, count, flag, scale, size
+from megac.optim.schedules import GrowingLength, SteppedLength
 
 # These tune DeepSpeed's speed, memory or logs.
 _WITHOUT_EFFECT = """

@@ -5,7 +5,7 @@ from typing import Any
 
 from megac.errors import InputError
 from megac.flags import deepspeed
-from megac.flags.kinds import Section, amount, at_most_one, count, fraction, require, scale, size
+from megac.flags.types import Section, amount, at_most_one, count, fraction, require, scale, size
 from megac.glm.objective import Objective, SpecialIds
 
 _GLU_ACTIVATIONS = {"geglu": "gelu", "swiglu": "silu", "reglu": "relu", "liglu": "identity"}

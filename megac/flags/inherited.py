@@ -7,8 +7,8 @@ from typing import Any
 
 from megac.checkpoint.description import POSITION_SETTINGS, differences
 from megac.errors import InputError
-from megac.flags.kinds import flag
 from megac.flags.source import Source
+from megac.flags.types import flag
 from megac.model import ModelConfig, patterns
 from megac.tokenizer import Tokenizer
 

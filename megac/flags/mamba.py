@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
 from megac.errors import InputError
-from megac.flags.kinds import Section, amount, at_most_one, scale, size
+from megac.flags.types import Section, amount, at_most_one, scale, size
 from megac.model import patterns
 
 _HYBRID_SPECS = (

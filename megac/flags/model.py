@@ -5,11 +5,11 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields, replace
 from typing import Any
 
-from megac import dtypes
+from megac.core import dtypes
 from megac.errors import InputError
 from megac.flags import inherited
-from megac.flags.kinds import Section, at_most_one, flag, fraction, require, scale, size
 from megac.flags.source import Source
+from megac.flags.types import Section, at_most_one, flag, fraction, require, scale, size
 from megac.glm import GLMTokenizer
 from megac.model import ModelConfig
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer

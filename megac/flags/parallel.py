@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
+from megac.distributed.pipeline import stage_sizes
 from megac.errors import InputError
-from megac.flags.kinds import Section, at_most_one, count, scale, size
+from megac.flags.types import Section, at_most_one, count, scale, size
 from megac.model import ModelConfig
-from megac.parallel.stages import stage_sizes
-from megac.schedules import BatchSchedule
+from megac.optim.schedules import BatchSchedule
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from megac import launch_env
 from megac.errors import InputError
-from megac.flags import conditions, data, glm, inherited, mamba, model, optimisation, parallel, run, unsupported
+from megac.flags import conditions, data, glm, inherited, mamba, model, optimization, parallel, run, unsupported
 from megac.flags.source import Source, find_source
-from megac.parallel import world
 
 _FAMILIES = glm, mamba
 # The flags of these sections may change when a job is requeued.
@@ -26,7 +26,7 @@ class _Parser(ArgumentParser):
 def build_parser() -> ArgumentParser:
     """A flag that is added again replaces the earlier one, so a script may define any name for itself."""
     parser = _Parser(usage="%(prog)s FLAGS", allow_abbrev=False, conflict_handler="resolve")
-    for module in (unsupported, model, optimisation, parallel, data, run, *_FAMILIES):
+    for module in (unsupported, model, optimization, parallel, data, run, *_FAMILIES):
         module.add_flags(parser)
     return parser
 
@@ -85,13 +85,17 @@ def parse_args(
             setattr(args, name, value)
     # A script's own default counts as given, so that a checkpoint does not overrule it.
     args.given |= {name for name, default in defaults.items() if getattr(args, name, default) != default}
-    args.world_size, args.rank, args.local_rank = world_size or world.size(), world.rank(), world.local_rank()
+    args.world_size, args.rank, args.local_rank = (
+        world_size or launch_env.size(),
+        launch_env.rank(),
+        launch_env.local_rank(),
+    )
 
     parallel.count_data_ranks(args)
     model.translate_old_spellings(args)
     run.resolve(args)
     source = _source(args)
-    for module in (*_FAMILIES, data, optimisation):
+    for module in (*_FAMILIES, data, optimization):
         module.resolve(args)
     model.resolve(args, source, {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
     parallel.resolve(args)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from megac.errors import InputError
-from megac.flags.kinds import Section, at_most_one, count, path, positive, require, scale
+from megac.flags.types import Section, at_most_one, count, path, positive, require, scale
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.autograd import no_grad
-from megac.functional import tensor
-from megac.generation.cache import Cache, Place
+from megac.core.functional import tensor
+from megac.distributed.comm import Crossing
+from megac.distributed.pipeline import Inlet, links
+from megac.generation.kv_cache import Cache, Place
 from megac.model import LanguageModel
-from megac.parallel.kinds import Crossing
-from megac.parallel.pipeline import Inlet, links
 
 _ROWS_IN_A_PASS = 16  # MG_FEW_ROWS: up to here, a row of a matrix product does not depend on the others
 _READ_AT_ONCE = 1024  # tokens of several prompts

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from megac import mpu
 from megac.errors import InputError
-from megac.generation.answers import Answer, Ending
-from megac.generation.cache import Cache, Place
 from megac.generation.decoder import Choice, Decoder, Reading, Step, first_pass, vocabulary_of
-from megac.generation.requests import MOST_TOKENS, Request
+from megac.generation.kv_cache import Cache, Place
+from megac.generation.requests import MOST_TOKENS, Answer, Ending, Request
 from megac.generation.search import Search, Steps
 from megac.glm import GLMTokenizer
 from megac.glm.prompts import next_blank

@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from megac.errors import InputError
-from megac.generation.answers import Answer, Beam, Ending, Token
-from megac.generation.cache import Place
 from megac.generation.decoder import Choice, Context, Decoder, Penalty, Reading, Rule, Step
+from megac.generation.kv_cache import Place
+from megac.generation.requests import Answer, Beam, Ending, Token
 from megac.glm import GLMTokenizer
 from megac.glm.prompts import next_blank
 

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from megac import mpu
 from megac.errors import InputError
-from megac.generation.answers import Answer
 from megac.generation.engine import Engine, check, length_of
-from megac.generation.requests import Request, seeded
+from megac.generation.requests import Answer, Request, seeded
 from megac.model import LanguageModel
 
 _IDLE_SECONDS = 0.5  # between signs of life, so that idling never looks like a silent rank

@@ -3,7 +3,7 @@
 from typing import Any
 
 from megac._C import Tensor, where
-from megac.functional import as_tensor
+from megac.core.functional import as_tensor
 from megac.glm.objective import Task
 
 

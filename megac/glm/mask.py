@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from megac import _C
-from megac.masks import AttentionMask
+from megac.core.masks import AttentionMask
 
 
 def build_mask_matrix(separator: Any, batch_size: int, seq_length: int, lengths: Any = None) -> AttentionMask:

@@ -4,13 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megac import _C
 from megac.errors import InputError
+from megac.tokenizer.glm import SpecialIds
 
 Sample: TypeAlias = dict[str, NDArray[np.int64]]
 _RATIOS = ("gpt_prob", "sent_prob", "short_seq_prob", "single_span_prob", "mask_prob", "min_gmask_ratio")
@@ -24,15 +25,6 @@ class Task(IntEnum):
     gpt = 1  # [gMASK]
     multitask = 2
     sentence = 3  # [sMASK]
-
-
-class SpecialIds(NamedTuple):
-    mask: int
-    gmask: int
-    smask: int
-    eod: int  # ends a document, and so a sentence
-    sop: int
-    eop: int
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megac.context import print_rank_0
+from megac.core.textfiles import FilePath, numbered_lines, parse_json_line, uncompressed_name
 from megac.data.progress import logged
 from megac.errors import InputError
-from megac.glm.tokenizer import GLMTokenizer
-from megac.textfiles import FilePath, numbered_lines, parse_json_line, uncompressed_name
+from megac.global_vars import print_rank_0
+from megac.tokenizer.glm import GLMTokenizer
 
 _SUFFIX = re.compile(r"\.(jsonl?|ndjson|jsonlines)$", re.IGNORECASE)
 _VALIDATION = re.compile(r"(^|[-_. ])eval$")

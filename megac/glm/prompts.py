@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from megac.glm.tokenizer import GLMTokenizer
+from megac.tokenizer.glm import GLMTokenizer
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from megac.core.files import mapped
 from megac.data.blending import split_shares
-from megac.data.files import mapped
 from megac.data.index_cache import digest
 from megac.data.indexed_dataset import IndexedDataset
 from megac.errors import InputError

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from megac import _C, mpu
+from megac.core.random import seeded
 from megac.errors import InputError
 from megac.model.gpt import GPTModel
 from megac.model.language_model import LanguageModel
 from megac.model.mamba import MambaModel
 from megac.nn import Module, ModuleList, Parameter
 from megac.nn.module import overridden
-from megac.random import seeded
 
 # Attributes that leave the logits alone.
 _IDLE = frozenset(

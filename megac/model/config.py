@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from megac.dtypes import FLOATS, float32
+from megac.core.dtypes import FLOATS, float32
 from megac.errors import InputError
 from megac.model.patterns import ATTENTION, MAMBA, MAX_LAYERS, layer_kinds
 

@@ -16,17 +16,17 @@ from numpy.typing import NDArray
 from megac import mpu
 from megac._C import Batch, Tensor, cat
 from megac.autograd import no_grad
-from megac.dtypes import float32
+from megac.core.dtypes import float32
+from megac.core.random import seeded
+from megac.distributed.comm import Crossing
 from megac.errors import InputError
+from megac.model.block import Stack
 from megac.model.changes import label
 from megac.model.language_model import LanguageModel
-from megac.model.layers import SelfAttention
-from megac.model.mixer import CausalConv, MambaMixer
-from megac.model.stack import Stack
+from megac.model.mamba_mixer import CausalConv, MambaMixer
+from megac.model.transformer import SelfAttention
 from megac.nn import Module
 from megac.nn.module import BUILT_IN, is_built_in, overridden, runs_as
-from megac.parallel.kinds import Crossing
-from megac.random import seeded
 
 _FEW = 16  # MG_FEW_ROWS: up to here, a row of a GEMM does not depend on the others by a bit
 _MANY = 128

@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from megac import _C
-from megac.context import get_args
 from megac.errors import InputError
+from megac.global_vars import get_args
 from megac.model.config import ModelConfig
 from megac.model.language_model import LanguageModel
-from megac.model.layers import TransformerLayer
+from megac.model.transformer import TransformerLayer
 
 _RENAMED = {
     "max_sequence_length": "max_position_embeddings",

@@ -6,17 +6,17 @@ from typing import Any
 
 from megac import _C, mpu
 from megac._C import Batch, Tensor
-from megac.context import current_args
-from megac.dtypes import DType
-from megac.functional import as_tensor
-from megac.masks import AttentionMask
+from megac.core.dtypes import DType
+from megac.core.functional import as_tensor
+from megac.core.masks import AttentionMask
+from megac.distributed.pipeline import Inlet
+from megac.global_vars import current_args
+from megac.model.block import Stack
 from megac.model.config import ModelConfig
-from megac.model.positions import rotary_of
-from megac.model.stack import Stack
+from megac.model.embedding import InputEmbedding, OutputLayer, gradient_shrink, logits_from, losses_from, table_of
 from megac.model.sublayers import sum_gradients_of
-from megac.model.vocabulary import InputEmbedding, OutputLayer, gradient_shrink, logits_from, losses_from, table_of
+from megac.model.transformer import rotary_of
 from megac.nn import Module
-from megac.parallel.pipeline import Inlet
 from megac.tokenizer import Tokenizer
 
 

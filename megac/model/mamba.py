@@ -7,8 +7,8 @@ from megac.model import patterns
 from megac.model.config import ModelConfig
 from megac.model.gpt import resolve_config
 from megac.model.language_model import LanguageModel
-from megac.model.layers import TransformerLayer
-from megac.model.mixer import MambaLayer
+from megac.model.mamba_mixer import MambaLayer
+from megac.model.transformer import TransformerLayer
 from megac.nn import Module
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from megac import _C
 from megac._C import Batch, Tensor, linear
-from megac.functional import as_tensor
-from megac.ops.arithmetic import log_softmax, relu, softmax
+from megac.core.functional import as_tensor
+from megac.core.tensor_ops import log_softmax, relu, softmax
 
 __all__ = ["cross_entropy", "dropout", "gelu", "linear", "log_softmax", "mse_loss", "relu", "silu", "softmax"]
 

@@ -4,7 +4,7 @@ from numpy.typing import DTypeLike
 
 from megac import _C
 from megac._C import Tensor
-from megac.dtypes import float32
+from megac.core.dtypes import float32
 from megac.nn import functional, init
 from megac.nn.module import Module
 from megac.nn.parameter import Parameter

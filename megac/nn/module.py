@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac import dtypes
 from megac._C import Group, Rotary, Tensor
+from megac.core import dtypes
 from megac.nn.parameter import Parameter
 
 T = TypeVar("T")

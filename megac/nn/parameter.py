@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac import _C, mpu, random
+from megac import _C, mpu
 from megac._C import Tensor
-from megac.dtypes import DType, float32
+from megac.core import random
+from megac.core.dtypes import DType, float32
 from megac.nn.init import Initializer
 from megac.nn.split import Split
 

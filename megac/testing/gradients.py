@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from megac import _C
 from megac._C import Tensor
 from megac.autograd import enable_grad, no_grad
-from megac.dtypes import FLOATS, float32
+from megac.core.dtypes import FLOATS, float32
 from megac.nn import Module
 
 Array: TypeAlias = NDArray[np.float64]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from megac.training.job import Step
+from megac.training.trainer import Step
 
 # One step as one rank saw it: what it gave, the whole gradients, and the whole weights after the update.
 Record: TypeAlias = tuple[Step, dict[str, NDArray[Any]], dict[str, NDArray[Any]]]

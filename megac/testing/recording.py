@@ -11,11 +11,11 @@ from unittest import mock
 
 from numpy.typing import NDArray
 
+from megac import launch_env
 from megac._C import Tensor
 from megac.optim import Optimizer
-from megac.parallel import world
 from megac.testing.layouts import Record
-from megac.training.job import Iterators, Job, Step
+from megac.training.trainer import Iterators, Job, Step
 
 
 class _Enough(Exception):
@@ -52,7 +52,7 @@ def record(script: str, argv: list[str], steps: int) -> list[Record]:
 
 def main(folder: Path) -> None:
     for number, job in enumerate(json.loads((folder / "jobs.json").read_text())):
-        (folder / f"{number}-{world.rank()}").write_bytes(pickle.dumps(record(**job)))
+        (folder / f"{number}-{launch_env.rank()}").write_bytes(pickle.dumps(record(**job)))
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megac.core.textfiles import FilePath
 from megac.errors import InputError
-from megac.textfiles import FilePath
 from megac.tokenizer.base import ByteTokenizer, NullTokenizer, Tokenizer
 
 __all__ = ["ByteTokenizer", "NullTokenizer", "Tokenizer", "add_tokenizer_flags", "build_tokenizer", "load_tokenizer"]
@@ -21,7 +21,7 @@ _MODULES = {
     "GPTSentencePieceTokenizer": "megac.tokenizer.sentencepiece",
     "SentencePieceTokenizer": "megac.tokenizer.sentencepiece",
     "Llama2Tokenizer": "megac.tokenizer.sentencepiece",
-    "IceTokenizer": "megac.glm.ice",
+    "IceTokenizer": "megac.tokenizer.ice",
 }
 
 
@@ -52,7 +52,7 @@ def build_tokenizer(args: Namespace) -> Tokenizer:
 
 def load_tokenizer(folder: FilePath, description: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer whose `save(folder)` returned this description."""
-    from megac.glm import GLMTokenizer
+    from megac.tokenizer.glm import GLMTokenizer
 
     try:
         paths = {argument: Path(folder, Path(name).name) for argument, name in description["paths"].items()}

@@ -1,17 +1,99 @@
-"""What every tokenizer offers, and the two that need no files."""
+"""A short string that tells tokenizers apart. Checkpoints and datasets store it, so its making must not change.
 
+Tokenizing a long text in parts. A library takes up to 200 bytes for each character that it is given at once.
+
+Each part is tokenized with a margin of the text on either side, so that nothing is done to it that is meant for the
+start or the end of a text. A cut is made only where the part before it and the part after it agree on a token boundary
+and on all the tokens of the following margin.
+
+What every tokenizer offers, and the two that need no files.
+"""
+
+import hashlib
+import json
+import re
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import count
+from itertools import chain, count, islice
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
+from megac.core.textfiles import FilePath
 from megac.errors import InputError
-from megac.textfiles import FilePath
-from megac.tokenizer import cutting
-from megac.tokenizer.fingerprints import Fingerprint, digest
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=bytes.hex).encode()).hexdigest()[:12]
+
+
+class Fingerprint(NamedTuple):
+    library: str  # rules can be compared only within one library
+    size: int
+    pieces: str  # a digest of what each id stands for
+    rules: str  # of how plain text is split into pieces
+    special: str  # of the special tokens, and where they are put
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (match := re.fullmatch(r"([a-z]+)-(\d{1,10})-(\w{12})-(\w{12})-(\w{12})", text)):
+            raise InputError(f"{text!r:.80} is not a tokenizer's fingerprint")
+        return cls(match[1], int(match[2]), match[3], match[4], match[5])
+
+
+Encode: TypeAlias = Callable[[str], list[int]]
+
+# In characters. The margin is longer than any token, and divides by the usual lengths of tokens in a repetitive text.
+MARGIN = 960
+PART = 64 * MARGIN
+LONGEST_PART = 2**21
+_TRIES = 16
+# Never inside white space: the end of a run of it can decide how all of it is split.
+_WORD_ENDS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)[^\w\s]"))
+_ANYWHERE = re.compile(r"(?<=\S)\S")
+
+
+def _candidates(text: str, first: int, last: int, inside_words: bool) -> Iterator[int]:
+    patterns = (*_WORD_ENDS, _ANYWHERE) if inside_words else _WORD_ENDS
+    found = (islice(pattern.finditer(text, first, last), _TRIES) for pattern in patterns)
+    return (match.start() for match in chain.from_iterable(found))
+
+
+def _cut(encode: Encode, text: str, start: int, inside_words: bool) -> tuple[int, list[int], int] | None:
+    """The first safe cut after `start`; the ids up to it, from the margin before `start`; and the number of ids in
+    the margin before the cut. None if the rest of the text is one part."""
+    length = PART
+    while (first := start + length) + MARGIN < len(text):
+        last = min(start + 2 * length, start + LONGEST_PART, len(text) - MARGIN)
+        if first > start + LONGEST_PART:
+            break
+        for cut in _candidates(text, first, last, inside_words):
+            before, around = encode(text[cut - MARGIN : cut]), encode(text[cut - MARGIN : cut + MARGIN])
+            if around[: len(before)] == before and (after := around[len(before) :]):
+                ids = encode(text[max(start - MARGIN, 0) : cut + MARGIN])
+                if ids[-len(after) :] == after:
+                    return cut, ids[: -len(after)], len(before)
+        length *= 2
+    if len(text) - start > LONGEST_PART:
+        raise InputError(
+            f"from character {start:,}, the text has no place within {LONGEST_PART:,} characters where it can be cut "
+            "without changing its tokens; split the document"
+        )
+    return None
+
+
+def in_parts(encode: Encode, text: str, inside_words: bool) -> Iterator[list[int]]:
+    """`inside_words` is for BPE, where the end of a long word does not decide how its start is split."""
+    start = skipped = 0
+    while found := _cut(encode, text, start, inside_words):
+        yield found[1][skipped:]
+        start, _, skipped = found
+    yield encode(text[max(start - MARGIN, 0) :])[skipped:]
+
 
 GENERATION = "generation_config.json"
 
@@ -78,11 +160,11 @@ class Tokenizer:
 
     def tokenize_in_parts(self, text: str) -> Iterator[list[int]]:
         """The ids of `tokenize`, some at a time, in memory that does not grow with the text."""
-        if len(text) <= cutting.PART:
+        if len(text) <= PART:
             yield self.tokenize(text)
             return
         yield list(self.around[0])
-        yield from cutting.in_parts(self.tokenize_bare, text, self._is_bpe)
+        yield from in_parts(self.tokenize_bare, text, self._is_bpe)
         yield list(self.around[1])
 
     def detokenize(self, ids: Iterable[int]) -> str:
@@ -151,7 +233,7 @@ class ByteTokenizer(Tokenizer):
         return list(text.encode())
 
     def tokenize_in_parts(self, text: str) -> Iterator[list[int]]:
-        return (self.tokenize(text[start : start + cutting.PART]) for start in range(0, len(text), cutting.PART))
+        return (self.tokenize(text[start : start + PART]) for start in range(0, len(text), PART))
 
     def detokenize(self, ids: Iterable[int]) -> str:
         parts = (b"<|endoftext|>" if token == self.eod else bytes([token]) for token in map(int, ids))

@@ -2,8 +2,8 @@
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from megac.core.textfiles import FilePath, numbered_lines, read_json_object
 from megac.errors import InputError
-from megac.textfiles import FilePath, numbered_lines, read_json_object
 from megac.tokenizer.model_proto import BPE, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED, ModelProto
 
 SPACE = "\u2581"  # as SentencePiece spells it

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from megac.core.textfiles import parse_json, read_json_object, read_text
 from megac.errors import InputError
-from megac.textfiles import parse_json, read_json_object, read_text
 from megac.tokenizer import engines
 from megac.tokenizer.model_proto import BPE, CONTROL, USER_DEFINED, ModelProto
 from megac.tokenizer.sentencepiece import read_model

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import tokenizers
 
+from megac.core.textfiles import FilePath, parse_json, read_text
 from megac.errors import InputError
-from megac.textfiles import FilePath, parse_json, read_text
 from megac.tokenizer import engines
 from megac.tokenizer.base import BYTE_LETTERS, Tokenizer, required
 from megac.tokenizer.folder import ENGINE, NAMED, PIECES, SETTINGS, VOCAB, Folder, content_of, files_in, read_engine

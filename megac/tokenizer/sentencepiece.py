@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from sentencepiece import SentencePieceProcessor
 
+from megac.core.textfiles import FilePath
 from megac.errors import InputError
-from megac.textfiles import FilePath
 from megac.tokenizer.base import Tokenizer, required
 from megac.tokenizer.model_proto import BPE, ModelProto
 

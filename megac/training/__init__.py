@@ -1,6 +1,6 @@
 """The training loop, and what a script reaches while it runs."""
 
-from megac.context import (
+from megac.global_vars import (
     get_args,
     get_current_global_batch_size,
     get_num_microbatches,
@@ -10,9 +10,9 @@ from megac.context import (
     print_rank_0,
     print_rank_last,
 )
-from megac.training.entry import ModelType, Result, pretrain
-from megac.training.history import History
-from megac.training.job import get_model
+from megac.training.pretraining import ModelType, Result, pretrain
+from megac.training.progress import History
+from megac.training.trainer import get_model
 
 __all__ = [
     "History",

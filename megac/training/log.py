@@ -1,21 +1,64 @@
-"""Where a job's numbers go: Megatron's lines, the history, the metrics file, TensorBoard and the progress bar."""
+"""The steps since the last line of the log. A checkpoint keeps their losses, but not their times.
+
+Where a job's numbers go: Megatron's lines, the history, the metrics file, TensorBoard and the progress bar.
+"""
 
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 from megac import _C, mpu
+from megac.checkpoint import Checkpoint
+from megac.checkpoint.files import count_in, entry
 from megac.checkpoint.together import together
-from megac.context import print_rank_0, print_rank_last
-from megac.errors import message_of
-from megac.flops import flops_per_sample, peak_tflops
-from megac.training import metrics_file, progress
-from megac.training.history import History
-from megac.training.interval import Interval
-from megac.training.job import Job, Step
+from megac.errors import InputError, message_of
+from megac.global_vars import print_rank_0, print_rank_last
+from megac.model.flops import flops_per_sample, peak_tflops
+from megac.training import progress, writers
+from megac.training.progress import History
+from megac.training.trainer import Job, Step
+
+
+@dataclass
+class Interval:
+    losses: dict[str, list[float]] = field(default_factory=dict)  # of the steps that were not skipped
+    skipped: int = 0
+    nans: int = 0
+    timed_steps: int = 0
+    seconds: float = 0.0
+    flops: float = 0.0
+
+    def add(self, step: Step, flops: float) -> None:
+        for key, loss in step.losses.items():
+            self.losses.setdefault(key, []).extend([] if step.is_skipped else [loss])
+        self.skipped += step.is_skipped
+        self.nans += step.is_skipped and not step.has_finite_loss
+        self.timed_steps += 1
+        self.seconds += step.seconds
+        self.flops += flops
+
+    def mean_losses(self) -> dict[str, float | None]:
+        return {key: sum(each) / len(each) if each else None for key, each in self.losses.items()}
+
+    def state(self) -> dict[str, Any]:
+        """JSON has no number that is not finite, so those are text."""
+        losses = {key: [x if math.isfinite(x) else str(x) for x in each] for key, each in self.losses.items()}
+        return {"losses": losses, "skipped": self.skipped, "nans": self.nans}
+
+    @staticmethod
+    def saved_in(saved: Checkpoint) -> "Interval":
+        if (state := entry(saved.state, "log", dict | None, saved.folder)) is None:
+            return Interval()
+        counts = count_in(state, "skipped", saved.folder), count_in(state, "nans", saved.folder)
+        try:
+            return Interval({key: list(map(float, each)) for key, each in state["losses"].items()}, *counts)
+        except (KeyError, AttributeError, TypeError, ValueError, OverflowError):
+            raise InputError(f"{saved.folder}: the losses of the log's interval are damaged") from None
+
 
 _TIMERS = ("forward-backward", "forward-compute", "batch-generator", "optimizer")
 # The fields of a line: the record's key, the line's name for it, and its format. None stands for the losses.
@@ -64,9 +107,9 @@ class Log:
     def _open(self) -> None:
         args = self._args
         if args.metrics_file:
-            metrics_file.prepare(Path(args.metrics_file))
+            writers.prepare(Path(args.metrics_file))
         if args.tensorboard_dir:
-            from megac.training.tensorboard import Writer
+            from megac.training.writers import Writer
 
             self.tensorboard = self._stack.enter_context(Writer(args.tensorboard_dir))
 
@@ -147,7 +190,7 @@ class Log:
         """Returns what went wrong, so that the job can save before it stops."""
         try:
             if self._args.metrics_file:
-                metrics_file.append(Path(self._args.metrics_file), record, overwrite=self._overwrites)
+                writers.append(Path(self._args.metrics_file), record, overwrite=self._overwrites)
                 self._overwrites = False
         except OSError as error:
             return message_of(error)

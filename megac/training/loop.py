@@ -1,19 +1,59 @@
-"""The order of things in a run: step, log, evaluate, save, and perhaps stop."""
+"""Whether to save and stop before the end. All ranks come to the same answer.
+
+The order of things in a run: step, log, evaluate, save, and perhaps stop.
+"""
 
 import math
+import signal
+import threading
+import time
+from argparse import Namespace
 from contextlib import nullcontext
+from typing import Any, Self
 
-from megac.context import print_rank_0
+from megac import mpu
 from megac.errors import InputError
-from megac.training import agreement, resuming
-from megac.training.feeds import Feed, Feeds
-from megac.training.generators import Generators
-from megac.training.job import DivergenceError, Iterators, Job, Step
+from megac.global_vars import print_rank_0
+from megac.training import checkpointing, rank_checks
+from megac.training.checkpointing import Generators
+from megac.training.data_iterators import Feed, Feeds
 from megac.training.log import Log
-from megac.training.opening import print_datetime
 from megac.training.profiler import Profiler
 from megac.training.save_folder import SaveFolder
-from megac.training.stopping import Stopper
+from megac.training.startup_log import print_datetime
+from megac.training.trainer import DivergenceError, Iterators, Job, Step
+
+
+class Stopper:
+    def __init__(self, args: Namespace) -> None:
+        self._args, self._start, self._was_signalled = args, time.monotonic(), False
+
+    def __enter__(self) -> Self:
+        if self._args.exit_signal_handler:
+            if threading.current_thread() is not threading.main_thread():
+                raise InputError("--exit-signal-handler works only in the main thread")
+            self._outer_handler = signal.signal(signal.SIGTERM, self._note_signal)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._args.exit_signal_handler:
+            signal.signal(signal.SIGTERM, self._outer_handler or signal.SIG_DFL)
+
+    def _note_signal(self, *signal_and_frame: Any) -> None:
+        self._was_signalled = True
+
+    def reason(self, iteration: int) -> str | None:
+        args = self._args
+        if args.exit_signal_handler or args.exit_duration_in_mins:
+            own = self._was_signalled, (time.monotonic() - self._start) / 60
+            signalled, minutes = map(max, zip(*mpu.get_world_group().gather_objects(own), strict=True))
+            if signalled:
+                return "exiting program after receiving SIGTERM."
+            if args.exit_duration_in_mins and minutes > args.exit_duration_in_mins:
+                return f"exiting program after {minutes} minutes"
+        if args.exit_interval and iteration % args.exit_interval == 0:
+            return f"exiting program at iteration {iteration}"
+        return None
 
 
 def _is_due(iteration: int, interval: int | None) -> bool:
@@ -55,7 +95,7 @@ def _pass_over_data(job: Job, feed: Feed, iterators: Iterators) -> Iterators:
             samples = (last - first + 1) * job.batches.size(args.consumed_train_samples)
             args.skipped_train_samples += samples
             print_rank_0(f"passing over the {samples} samples of iterations {first} to {last}")
-            iterators = feed.iterators(resuming.data_position(args))
+            iterators = feed.iterators(checkpointing.data_position(args))
     return iterators
 
 
@@ -63,7 +103,7 @@ def _are_weights_sound(job: Job, feed: Feed, step: Step) -> bool | None:
     """Whether they give a finite loss on the last batch, or else on the first. None if the data cannot be reread."""
     if job.args.dataloader_type == "external":
         return None
-    for position in (resuming.data_position(job.args) - step.batch_size, 0):
+    for position in (checkpointing.data_position(job.args) - step.batch_size, 0):
         with feed.reading_again(position) as iterators:
             if all(math.isfinite(total) for total, _ in job.evaluate(iterators, step.batch_size).values()):
                 return True
@@ -74,7 +114,7 @@ def _verdict_of_rerun(job: Job, feed: Feed, step: Step) -> str:
     """A step repeats bit for bit, so another result points to the hardware."""
     if job.args.rerun_mode == "disabled" or job.args.dataloader_type == "external" or not step.is_skipped:
         return ""
-    with feed.reading_again(resuming.data_position(job.args) - step.batch_size) as iterators:
+    with feed.reading_again(checkpointing.data_position(job.args) - step.batch_size) as iterators:
         again = job.rerun(iterators, step)
     if repr((again.losses, again.grad_norm)) == repr((step.losses, step.grad_norm)):
         return ". A rerun of the step gave the same"
@@ -89,7 +129,7 @@ def _diverged(message: str, folder: SaveFolder) -> InputError:
 def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper, profiler: Profiler, folder: SaveFolder) -> bool:
     """Returns whether the run reached its end."""
     args, generators = job.args, Generators(job.args, job.resumed)
-    iterators = feeds.train.iterators(resuming.data_position(args))
+    iterators = feeds.train.iterators(checkpointing.data_position(args))
     print_datetime("before the start of training step")
     folder.log_progress("Starting job")
     log.show_progress()
@@ -97,7 +137,7 @@ def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper, profiler: Profiler
     while not reason and job.iteration < args.train_iters:
         iterators = _pass_over_data(job, feeds.train, iterators)
         if job.fit_last_micro_batches():
-            iterators = feeds.train.iterators(resuming.data_position(args))
+            iterators = feeds.train.iterators(checkpointing.data_position(args))
         try:
             with profiler.step(job.iteration + 1):
                 step = job.step(iterators)
@@ -107,7 +147,7 @@ def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper, profiler: Profiler
         folder.note_step(step)
         log.step(step)
         if _is_due(job.iteration, args.check_weight_hash_across_dp_replicas_interval):
-            agreement.compare_weights(job)
+            rank_checks.compare_weights(job)
         if _is_due(job.iteration, args.eval_interval):
             _validate(job, feeds, log)
         reason = log.failure or stopper.reason(job.iteration)
@@ -117,7 +157,7 @@ def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper, profiler: Profiler
             with log.progress.aside():
                 print(profile, flush=True)
         saves = args.save and (is_last or _is_due(job.iteration, args.save_interval))
-        state = resuming.state_of(job, feeds) | {"log": log.state(), "rng": generators.state()} if saves else {}
+        state = checkpointing.state_of(job, feeds) | {"log": log.state(), "rng": generators.state()} if saves else {}
         is_in_doubt = (saves and folder.will_delete) or ((saves or is_end) and not step.has_finite_loss)
         with generators.undisturbed() if is_in_doubt else nullcontext():
             is_sound = _are_weights_sound(job, feeds.train, step) if is_in_doubt else None

@@ -1,19 +1,157 @@
-"""`--profile` in a job."""
+"""The kernels' calls, timed by their device's clock.
+
+What a device can do at best: its rate on one large product, or its maker's figure, and on one large copy.
+
+Profiled steps as a table by op, and as a trace in Chrome's JSON format, which Perfetto opens.
+
+`--profile` in a job.
+"""
 
 import itertools
 import json
 import os
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from megac import _C, mpu
 from megac.checkpoint.together import together
+from megac.core.dtypes import DType
+from megac.core.functional import tensor, zeros
 from megac.errors import InputError
-from megac.profiling import ceilings, report
-from megac.profiling.spans import timed
+from megac.model.flops import peak_tflops
+from megac.nn.functional import linear
+
+
+class Span(NamedTuple):
+    name: str
+    start: float
+    end: float
+    flops: float
+    bytes: float
+    shape: tuple[int, int, int]
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+@contextmanager
+def timed() -> Iterator[list[Span]]:
+    """A list that will hold the whole block's span, and then each call's."""
+    spans: list[Span] = []
+    _C.start_profile()
+    try:
+        yield spans
+    finally:
+        spans += map(Span._make, _C.stop_profile())
+
+
+# A square's side doubles until the work takes this long, or its copy is 256 MiB, which no cache holds.
+LONG_ENOUGH, SIDES, TRIES = 0.05, [2**power for power in range(6, 14)], 8
+
+
+class Ceilings(NamedTuple):
+    flops: float  # both a second
+    bytes: float
+
+    def seconds(self, span: Span) -> tuple[float, float]:
+        """The least time for a call's arithmetic, and for its traffic."""
+        return span.flops / self.flops, span.bytes / self.bytes
+
+
+def _fastest_at_full_size(work_of: Callable[[int], Callable[[], object]]) -> Span:
+    for side in SIDES:
+        work = work_of(side)
+        with timed() as spans:
+            for _ in range(TRIES):
+                work()
+        fastest = min(spans[1:], key=lambda span: span.seconds)
+        if fastest.seconds >= LONG_ENOUGH:
+            break
+    return fastest
+
+
+def measure(dtype: DType) -> Ceilings:
+    """Draws none of the job's random numbers, but does raise the allocator's peak."""
+
+    def product(side: int) -> Callable[[], object]:
+        x = tensor(np.random.default_rng(0).standard_normal((side, side), np.float32), dtype)  # zeros would run faster
+        return lambda: linear(x, x)
+
+    def copy(side: int) -> Callable[[], object]:
+        source, target = zeros(side, side), zeros(side, side)
+        return lambda: target.copy_(source)
+
+    copied = _fastest_at_full_size(copy)
+    if listed := peak_tflops(_C.describe_device(), dtype):
+        return Ceilings(1e12 * listed, copied.bytes / copied.seconds)
+    multiplied = _fastest_at_full_size(product)
+    return Ceilings(multiplied.flops / multiplied.seconds, copied.bytes / copied.seconds)
+
+
+HEADER = "op", "calls", "ms", "of step", "GFLOP/s", "GB/s", "of ceiling", "bound by"
+
+
+class ProfiledStep(NamedTuple):
+    iteration: int
+    began: float  # by the host's clock
+    spans: list[Span]  # its own, and then each call's
+
+
+def _rate(amount: float, seconds: float) -> str:
+    return f"{amount / seconds / 1e9:,.1f}" if amount else ""
+
+
+def rows(steps: Sequence[ProfiledStep], ceilings: Ceilings) -> Iterator[tuple[str, ...]]:
+    """The mean step's ops, longest first."""
+    calls: dict[str, list[Span]] = defaultdict(list)
+    for span in (span for step in steps for span in step.spans[1:]):
+        calls[span.name].append(span)
+    whole = sum(step.spans[0].seconds for step in steps)
+    times = {name: max(sum(span.seconds for span in spans), 1e-9) for name, spans in calls.items()}
+
+    def timing(seconds: float) -> tuple[str, str]:
+        return f"{1e3 * seconds / len(steps):,.2f}", f"{seconds / whole:.1%}"
+
+    for name, seconds in sorted(times.items(), key=lambda item: -item[1]):
+        flops, traffic = sum(span.flops for span in calls[name]), sum(span.bytes for span in calls[name])
+        least = sum(max(ceilings.seconds(span)) for span in calls[name])
+        bound = "FLOPs" if flops / ceilings.flops > traffic / ceilings.bytes else "bytes"
+        rates = _rate(flops, seconds), _rate(traffic, seconds)
+        yield name, f"{len(calls[name]) / len(steps):g}", *timing(seconds), *rates, f"{least / seconds:.0%}", bound
+    yield "between kernels", "", *timing(whole - sum(times.values())), "", "", "", ""
+    flops = sum(span.flops for spans in calls.values() for span in spans)
+    yield "step", "", *timing(whole), _rate(flops, whole), "", f"{flops / ceilings.flops / whole:.0%}", "FLOPs"
+
+
+def describe(ceilings: Ceilings) -> str:
+    return f"the ceilings are {ceilings.flops / 1e9:,.0f} GFLOP/s and {ceilings.bytes / 1e9:,.1f} GB/s"
+
+
+def table(steps: Sequence[ProfiledStep], ceilings: Ceilings) -> str:
+    cells = [HEADER, *rows(steps, ceilings)]
+    first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, others)]).rstrip() for name, *rest in cells)
+
+
+def trace(steps: Sequence[ProfiledStep], rank: int, device: str) -> dict[str, Any]:
+    """Steps have a track of their own, above the kernels'. Times are microseconds from the first step's start."""
+    names = [("process_name", 0, f"rank {rank}: {device}"), ("thread_name", 1, "steps"), ("thread_name", 2, "kernels")]
+    events = [{"ph": "M", "name": kind, "pid": rank, "tid": tid, "args": {"name": name}} for kind, tid, name in names]
+    for iteration, began, (whole, *calls) in steps:
+        for span in whole, *calls:
+            start, end = (round(1e9 * (began - steps[0].began + time)) for time in (span.start, span.end))
+            work = {"flops": span.flops, "bytes": span.bytes, "shape": " x ".join(map(str, filter(None, span.shape)))}
+            place = {"name": f"iteration {iteration}", "tid": 1} if span is whole else {"name": span.name, "args": work}
+            events.append({"ph": "X", "pid": rank, "tid": 2, "ts": start / 1e3, "dur": (end - start) / 1e3} | place)
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
 def _write(path: Path, text: str) -> None:
@@ -30,7 +168,7 @@ class Profiler:
     def __init__(self, args: Namespace) -> None:
         self._args, self._rank = args, mpu.get_world_group().rank
         self._is_on = args.profile and self._rank in (args.profile_ranks or [self._rank])
-        self._steps: list[report.ProfiledStep] = []
+        self._steps: list[ProfiledStep] = []
         if not args.profile:
             return
         if (last := max(args.profile_ranks or [0])) >= args.world_size:
@@ -43,7 +181,7 @@ class Profiler:
 
     def _prepare(self) -> None:
         Path(self._args.profile_dir).mkdir(parents=True, exist_ok=True)
-        self._ceilings = ceilings.measure(self._args.params_dtype)
+        self._ceilings = measure(self._args.params_dtype)
         _C.empty_cache()
         _C.reset_peak_memory()
 
@@ -56,7 +194,7 @@ class Profiler:
         began = time.perf_counter()
         with timed() as spans:
             yield
-        self._steps.append(report.ProfiledStep(iteration, began, spans))
+        self._steps.append(ProfiledStep(iteration, began, spans))
 
     def report_if_due(self, iteration: int, is_last: bool) -> str | None:
         """Writes the trace, and returns what to print."""
@@ -69,10 +207,10 @@ class Profiler:
             return f"> nothing was profiled, as this run had none of {wanted}; see --profile-step-start"
         path = Path(args.profile_dir, f"rank-{self._rank}.json")
         try:
-            _write(path, json.dumps(report.trace(steps, self._rank, _C.describe_device())))
-            trace = f"trace: {path}"
+            _write(path, json.dumps(trace(steps, self._rank, _C.describe_device())))
+            saved = f"trace: {path}"
         except OSError as error:
-            trace = f"WARNING: the trace could not be written to {path}: {error.strerror}"
+            saved = f"WARNING: the trace could not be written to {path}: {error.strerror}"
         title = f"[Rank {self._rank}] a step, over iterations {steps[0].iteration} to {steps[-1].iteration}"
-        lines = f"{title}; {report.describe(self._ceilings)}", report.table(steps, self._ceilings), trace
+        lines = f"{title}; {describe(self._ceilings)}", table(steps, self._ceilings), saved
         return "\n".join(lines)

@@ -14,10 +14,10 @@ from megac.checkpoint.files import entry
 from megac.checkpoint.locking import locked
 from megac.checkpoint.saving import is_saving
 from megac.checkpoint.together import together
-from megac.context import print_rank_0
 from megac.errors import InputError
 from megac.flags.source import Source, is_same_folder
-from megac.training.job import Job, Step
+from megac.global_vars import print_rank_0
+from megac.training.trainer import Job, Step
 
 
 def _on_rank_0(action: Callable[[], Any]) -> Any:

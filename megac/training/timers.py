@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 
 from megac import _C, mpu
-from megac.context import print_rank_last
+from megac.global_vars import print_rank_last
 
 
 class Timer:

@@ -6,8 +6,7 @@ from support.simulator import needs_simulator, run_python
 from megac import bfloat16, float32
 from megac.checkpoint.description import model_of
 from megac.model import ModelConfig
-from megac.training.opening import announce_model
-from megac.training.slow_kernels import slow_kernels
+from megac.training.startup_log import announce_model, slow_kernels
 
 
 def config(size, dtype=bfloat16, **settings):

@@ -104,7 +104,8 @@ def test_killing_a_rank_at_each_change(tmp_path, expected, victim, in_background
         shutil.rmtree(directory)
         if ended.returncode == 0:
             break
-        assert f"rank {victim} was killed" in ended.stderr and "success" not in ended.stdout
+        assert f"rank {victim} was killed" in ended.stderr
+        assert outcomes[-1] == 2 or "success" not in ended.stdout  # the lock file is removed after that line
     assert [outcome for outcome, _ in itertools.groupby(outcomes)] == [1, 2]
     tally(Counter(outcomes[:-1]))
 

@@ -13,7 +13,7 @@ import megac
 from megac import checkpoint, mpu
 from megac.checkpoint.description import model_of
 from megac.model import ModelConfig
-from megac.training.job import get_model
+from megac.training.trainer import get_model
 
 pytestmark = needs_mpi
 
@@ -119,7 +119,7 @@ def growth(action):
 
 
 def memory_of_each_step(folder, config):
-    megac.textfiles.MAX_CHARACTERS = 10**5  # a read reserves that much
+    megac.core.textfiles.MAX_CHARACTERS = 10**5  # a read reserves that much
     chunks, optimizer = built(config, (1, 1, None, 3))
     saving = growth(lambda: checkpoint.save(folder, 1, chunks, optimizer))
     source = checkpoint.find(folder)

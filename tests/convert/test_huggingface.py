@@ -191,7 +191,7 @@ def test_the_tokenizer_travels_with_the_weights(llama, tmp_path):
 
 
 def test_saving_and_converting_hold_a_few_tensors_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(megac.textfiles, "MAX_CHARACTERS", 10**5)  # a read reserves that much
+    monkeypatch.setattr(megac.core.textfiles, "MAX_CHARACTERS", 10**5)  # a read reserves that much
     model = tiny_gpt(num_layers=12, hidden_size=128, **LLAMA)
     size = sum(value.nbytes for value in model.state_dict().values())
     run("import", DATA / "huggingface" / "gpt2", tmp_path / "imports the modules")

@@ -9,7 +9,7 @@ from support.ranks import needs_mpi, on_ranks
 import megac
 from megac import mpu, nn, optim
 from megac.autograd import Function
-from megac.model.layers import TransformerLayer
+from megac.model.transformer import TransformerLayer
 from megac.tensor_parallel import checkpoint
 
 

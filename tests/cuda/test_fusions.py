@@ -10,7 +10,7 @@ from support.steps import GPT, MICRO_BATCHES, SIZES, Run
 import megac
 from megac import _C, nn
 from megac.model import ModelConfig
-from megac.model.vocabulary import OutputLayer
+from megac.model.embedding import OutputLayer
 
 BF16 = {"params_dtype": megac.bfloat16}
 NO_DROPOUT = {"hidden_dropout": 0.0, "attention_dropout": 0.0}

@@ -7,7 +7,7 @@ import pytest
 import megac
 from megac import _C, nn, optim
 from megac.model import ModelConfig
-from megac.model.layers import MLP
+from megac.model.transformer import MLP
 
 DTYPES = pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.float16], ids=["f32", "bf16", "f16"])
 # Of the largest value. The back ends add in different orders, so in 16 bits they may round to different neighbours.

@@ -9,8 +9,9 @@ from support.ranks import needs_mpi, on_ranks
 from support.simulator import needs_gpu_ranks, needs_simulator
 
 import megac
-from megac.parallel import engines, world
-from megac.parallel.kinds import Collective
+from megac import launch_env
+from megac.distributed import backends
+from megac.distributed.comm import Collective
 
 pytestmark = pytest.mark.cuda
 
@@ -19,12 +20,12 @@ TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR
 
 def everyone(timeout=120):
     megac.set_device("cuda")
-    return engines.everyone(timeout)
+    return backends.everyone(timeout)
 
 
 def collectives_as_under(launcher):
     """Leaves only what that launcher would have set, and settings with which NCCL would not start."""
-    rank, port = world.rank(), os.environ["MASTER_PORT"]
+    rank, port = launch_env.rank(), os.environ["MASTER_PORT"]
     os.environ["NCCL_COMM_BLOCKING"] = "0"
     if launcher == "mpiexec":
         import_module("mpi4py.MPI")
@@ -54,7 +55,7 @@ def test_ranks_meet_under_each_launchers_variables(launcher):
 def with_rank_1_asleep(fault):
     """Only rank 0's own exit can end this job before the sleep does."""
     group = None if fault == "start-up" else everyone()
-    if world.rank() == 1:
+    if launch_env.rank() == 1:
         time.sleep(1000)
     if group is None:
         everyone(timeout=1)

@@ -6,7 +6,7 @@ from support.ranks import on_ranks
 from support.simulator import needs_gpu_ranks, needs_simulator
 
 import megac
-from megac.parallel import engines
+from megac.distributed import backends
 
 pytestmark = [pytest.mark.cuda, needs_gpu_ranks]
 
@@ -20,7 +20,7 @@ WAITS = {
 def send_before_receiving(wait):
     """Both ranks send, and would receive after the wait."""
     megac.set_device("cuda")
-    pair = engines.everyone(120)
+    pair = backends.everyone(120)
     x = megac.ones(4)
     megac.ones(1 << 20)  # leaves a segment in the cache
     with pair.waiting_up_to(1):

@@ -15,7 +15,6 @@ import pytest
 
 import megac
 from megac import _C, InputError
-from megac.context import providing
 from megac.data.gpt_dataset import (
     BlendedMegatronDatasetBuilder,
     GPTDataset,
@@ -24,6 +23,7 @@ from megac.data.gpt_dataset import (
 )
 from megac.data.indexed_dataset import IndexedDatasetBuilder
 from megac.data.loader import batches
+from megac.global_vars import providing
 from megac.tokenizer import NullTokenizer
 from megac.utils import average_losses_across_data_parallel_group, get_batch_on_this_tp_rank, see_memory_usage
 
@@ -98,7 +98,7 @@ def test_bad_data_flags_are_refused(flags, message):
 
 
 def test_a_blend_may_have_more_members_than_the_soft_limit_of_open_files(monkeypatch):
-    monkeypatch.setattr("megac.data.files._SMALLEST_MAPPED", 1)
+    monkeypatch.setattr("megac.core.files._SMALLEST_MAPPED", 1)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     spellings = ["./" * count + "ten" for count in range(40)]
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 20, limits[1]))

@@ -7,13 +7,13 @@ from support.checkpoints import run
 from support.tokenizers import RECORDED, TOKENIZERS, text_of
 
 from megac.data.indexed_dataset import IndexedDataset
-from megac.tokenizer import NullTokenizer, cutting
+from megac.tokenizer import NullTokenizer, base
 
 
 @pytest.fixture(autouse=True)
 def _short_parts(monkeypatch):
     for name, value in {"MARGIN": 60, "PART": 240, "LONGEST_PART": 3000}.items():
-        monkeypatch.setattr(cutting, name, value)
+        monkeypatch.setattr(base, name, value)
 
 
 def assert_same_in_parts(tokenizer, text):

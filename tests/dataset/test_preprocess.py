@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 from support.datasets import pair, preprocess
 
-from megac import InputError, textfiles
+from megac import InputError
 from megac.cli import main
+from megac.core import textfiles
 from megac.data import encoding
 from megac.data.corpus import Record
 from megac.data.indexed_dataset import IndexedDataset

@@ -9,7 +9,7 @@ from support.jobs import train
 
 import megac
 from megac.cli import main
-from megac.textfiles import MAX_CHARACTERS
+from megac.core.textfiles import MAX_CHARACTERS
 
 HYBRID = "--hybrid-override-pattern M* --mamba-num-groups 1 --mamba-head-dim 16"
 

@@ -5,8 +5,8 @@ from support.jobs import MEGATRON
 
 from megac import float16, float32
 from megac.flags import parse_args
-from megac.flops import flops_per_sample, peak_tflops
-from megac.schedules import BatchSchedule, RateSchedule
+from megac.model.flops import flops_per_sample, peak_tflops
+from megac.optim.schedules import BatchSchedule, RateSchedule
 
 MODEL = "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --max-position-embeddings 64 --vocab-size 10 "
 SCHEDULES = json.loads((MEGATRON / "schedules.json").read_text())

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from support.glm import recorded
 
-from megac import InputError, context, zero
+from megac import InputError, global_vars, zero
 from megac.flags import parse_args
-from megac.schedules import BatchSchedule
+from megac.optim.schedules import BatchSchedule
 
 MODEL = "--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 512 --position-embedding-type rotary"
 JOB = f"{MODEL} --glm --tokenizer-type ByteTokenizer"
@@ -141,7 +141,7 @@ def test_glms_data_flags_imply_glm():
 
 
 def test_zero_init_checks_the_jobs_stage(configured):
-    with context.providing(args=configured({"zero_optimization": {"stage": 1}})):
+    with global_vars.providing(args=configured({"zero_optimization": {"stage": 1}})):
         with zero.Init(enabled=False, remote_device="cpu"):
             pass
         with pytest.raises(InputError, match="runs ZeRO stage 1"), zero.Init():

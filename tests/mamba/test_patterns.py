@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from megac import InputError
+from megac.distributed.pipeline import stage_sizes
 from megac.model import patterns
-from megac.parallel.stages import stage_sizes
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/megatron/hybrid_patterns.json").read_text())
 

@@ -101,7 +101,7 @@ def test_an_interrupt_anywhere_in_a_job_leaves_nothing_behind():
 
     def state():
         counts = levels()
-        modes = megac.is_grad_enabled(), megac.mpu.model_parallel_is_initialized(), megac.context.current_args()
+        modes = megac.is_grad_enabled(), megac.mpu.model_parallel_is_initialized(), megac.global_vars.current_args()
         return counts["tensors"], counts["threads"], modes, _C.get_random_state(), random.getstate()
 
     first = curve(job().history)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from megac import _C, devices
+from megac import _C
+from megac.core import devices
 
 TESTS = Path(__file__).parents[1]
 LEVELS = ["baseline", "avx2", "avx512"]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from megac.launch.mpi import find_mpiexec
+from megac.distributed.mpi_startup import find_mpiexec
 
 needs_mpi = pytest.mark.skipif(
     not (find_spec("mpi4py") and find_mpiexec()), reason="several CPU ranks need the [mpi] extra"

@@ -17,8 +17,8 @@ from support.models import tiny_gpt
 from support.ranks import launch_command
 
 from megac.generation.service import Service
-from megac.serving.desk import Desk
-from megac.serving.server import answering
+from megac.server.app import answering
+from megac.server.handler import Desk
 from megac.tokenizer import ByteTokenizer
 from megac.tokenizer.huggingface import GPT2BPETokenizer
 

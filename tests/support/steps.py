@@ -7,7 +7,7 @@ import numpy as np
 import megac
 from megac import optim
 from megac.model import GPTModel, MambaModel, ModelConfig
-from megac.training.micro_batches import run_micro_batches
+from megac.training.forward_backward import run_micro_batches
 
 SIZES = {"num_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "vocab_size": 90, "ffn_hidden_size": 96}
 GPT = {"max_position_embeddings": 40}

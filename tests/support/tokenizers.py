@@ -9,9 +9,9 @@ from pathlib import Path
 import sentencepiece
 
 from megac.glm import GLMTokenizer
-from megac.glm.ice import IceTokenizer
 from megac.tokenizer import ByteTokenizer, engines
 from megac.tokenizer.huggingface import GPT2BPETokenizer, HuggingFaceTokenizer
+from megac.tokenizer.ice import IceTokenizer
 from megac.tokenizer.sentencepiece import GPTSentencePieceTokenizer, Llama2Tokenizer, SentencePieceTokenizer
 
 RECORDED = Path(__file__).parents[1] / "data" / "megatron"

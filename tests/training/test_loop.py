@@ -18,7 +18,7 @@ from support.jobs import MEGATRON, MODEL, RUN, TINY, curve, example, train, word
 
 import megac
 from megac import checkpoint, cli, training
-from megac.training.loss_scale import LossScale
+from megac.training.trainer import LossScale
 
 GPT = example()
 

@@ -11,14 +11,14 @@ from support.models import tiny_gpt, train_step
 import megac
 from megac import _C
 from megac.errors import InputError
-from megac.flops import flops_per_sample
-from megac.profiling import ceilings, report
-from megac.profiling.spans import Span, timed
+from megac.model.flops import flops_per_sample
+from megac.training import profiler
+from megac.training.profiler import Span, timed
 
 
 @pytest.fixture(autouse=True)
 def _small_ceilings(monkeypatch, tmp_path):
-    monkeypatch.setattr(ceilings, "SIDES", [32, 64])
+    monkeypatch.setattr(profiler, "SIDES", [32, 64])
     monkeypatch.chdir(tmp_path)
 
 
@@ -73,13 +73,13 @@ def test_the_counted_work_is_the_models(device, rng):
     parameters = sum(parameter.numel() for parameter in model.parameters())
     assert sum(span.bytes for span in spans if span.name == "update") == pytest.approx(28 * parameters, rel=0.05)
     assert 0 < sum(span.seconds for span in spans[1:]) < spans[0].seconds
-    assert min(ceilings.measure(megac.bfloat16)) > 0
+    assert min(profiler.measure(megac.bfloat16)) > 0
 
 
 def test_an_op_is_held_to_the_ceiling_that_binds_it():
     calls = [Span("product", 0, 2, 100e9, 1e9, ()), Span("norm", 2, 3, 0, 8e9, ())]
-    step = report.ProfiledStep(1, 0, [Span("profile", 0, 4, 0, 0, ()), *calls])
-    assert list(report.rows([step, step], ceilings.Ceilings(100e9, 10e9))) == [
+    step = profiler.ProfiledStep(1, 0, [Span("profile", 0, 4, 0, 0, ()), *calls])
+    assert list(profiler.rows([step, step], profiler.Ceilings(100e9, 10e9))) == [
         ("product", "1", "2,000.00", "50.0%", "50.0", "0.5", "50%", "FLOPs"),
         ("norm", "1", "1,000.00", "25.0%", "", "8.0", "80%", "bytes"),
         ("between kernels", "", "1,000.00", "25.0%", "", "", "", ""),

@@ -3,7 +3,7 @@
 #pragma once
 #include <float.h>
 
-#include "kernels/cpu/product/product.h"
+#include "kernels/cpu/gemm/gemm.h"
 
 enum { KEYS = 256, SCORE_STEP = KEYS + LINE_FLOATS }; /* rows of scores, spaced to fall in different cache sets */
 

@@ -1,7 +1,7 @@
 /* What both of the scan's passes do with a chunk. */
 #include "chunk.h"
 
-#include "kernels/cpu/product/product.h"
+#include "kernels/cpu/gemm/gemm.h"
 
 /* A smaller decay counts as 0, which keeps its products clear of subnormal numbers and their slow arithmetic. */
 static const float NEGLIGIBLE = 1e-20f;

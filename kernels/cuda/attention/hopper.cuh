@@ -3,7 +3,7 @@
 #pragma once
 #include "fragments.cuh"
 #include "kernels/cuda/tensor_map.cuh"
-#include "kernels/cuda/turns.cuh"
+#include "kernels/cuda/ordered_reduce.cuh"
 
 // Other architectures get empty kernels, which are never chosen.
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)

@@ -2,7 +2,7 @@
 // docs/kernels.md has the formulas, in these letters.
 #pragma once
 #include "kernels/cuda/tiles.cuh"
-#include "kernels/cuda/turns.cuh"
+#include "kernels/cuda/ordered_reduce.cuh"
 #include "mamba.cuh"
 
 namespace mamba {

@@ -1,0 +1,152 @@
+/* A product in tiles of the result. For each DEPTH of k, a task packs its columns of b, which stay in the second-level
+ * cache, and runs strips of a past them from the first. Rows of a are read where they lie. */
+#include "gemm.h"
+
+enum { MAX_ROWS = 1026, MIN_ROWS = 96, MAX_COLS = MAX_PACKED, MIN_TILE_WORK = 1 << 20 };
+enum { PACKED_STRIPS = 16, PACKED_ROWS = PACKED_STRIPS * STRIP };
+
+typedef struct {
+    const mg_gemm_args *args;
+    operand left, right;
+    int64_t rows, cols, down, across; /* a tile's size, and how many tiles there are each way */
+} tiling;
+
+/* Measured on AMD's Zen 4, where pairs multiply twice as fast as fp32. Intel gives that speed to other instructions. */
+bool multiplies_bf16_pairs(void) {
+#ifdef __AVX512F__
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+    return false;
+#endif
+}
+
+/* Tall tiles share out the cost of packing, but each thread should get a few, and all the same number. */
+static void choose_tiles(tiling *t) {
+    const mg_gemm_args *a = t->args;
+    const int64_t threads = thread_count();
+    int64_t down = mg_ceil_div(a->m, MAX_ROWS), across = mg_ceil_div(a->n, MAX_COLS);
+    while (threads > 1) {
+        const int64_t count = a->batch * down * across, work = a->m / down * (a->n / across) * a->k;
+        if (count >= (count % threads ? 8 : 2) * threads || work < 2 * (int64_t)MIN_TILE_WORK)
+            break;
+        if (a->m / (down + 1) >= MIN_ROWS)
+            down++;
+        else if (count % threads && a->n / across >= 2 * (int64_t)PANEL)
+            across *= 2;
+        else
+            break;
+    }
+    t->rows = mg_round_up(mg_ceil_div(a->m, down), STRIP);
+    t->cols = mg_round_up(mg_ceil_div(a->n, across), PANEL);
+    t->down = mg_ceil_div(a->m, t->rows);
+    t->across = mg_ceil_div(a->n, t->cols);
+}
+
+/* One task. A 16-bit result is summed in `wide`: all of its rows if k takes several passes, else a strip at a time. */
+typedef struct {
+    const mg_gemm_args *args;
+    operand left, right;
+    void *out;
+    const float *bias;
+    float *panels, *strips, *wide;
+} tile;
+
+static int64_t wide_floats(const tiling *t) {
+    return t->args->out_dtype == MG_F32 ? 0 : (word_count(&t->left) > DEPTH ? t->rows : STRIP) * t->cols;
+}
+
+static words read_strip(const tile *t, int64_t row, int64_t first, int64_t depth) {
+    if (t->left.along_k) {
+        const operand strip = part_of(&t->left, row, STRIP, first, depth);
+        return read_lines(&strip, depth, t->strips);
+    }
+    if (row % PACKED_ROWS == 0) {
+        const operand strips = part_of(&t->left, row, PACKED_ROWS, first, depth);
+        pack_strips(&strips, t->strips);
+    }
+    return (words){t->strips + row % PACKED_ROWS / STRIP * STRIP_FLOATS, 1, STRIP_STEP};
+}
+
+/* The strip after the one at `row`, if strips are read where they lie. Fetching it early gains 2 to 4% on Zen 3. */
+static region next_strip(const tile *t, int64_t row, int64_t first) {
+    if (!t->left.along_k || row + STRIP >= t->left.lines)
+        return (region){0};
+    const operand next = part_of(&t->left, row + STRIP, STRIP, first, DEPTH);
+    const int64_t size = mg_dtype_size(next.dtype);
+    return (region){next.data, next.lines, size * next.k, size * next.stride};
+}
+
+/* Says what the first pass over k adds to. */
+static void begin_strip(const tile *t, strip_product *p, const void *out) {
+    const mg_gemm_args *a = t->args;
+    if (!a->accumulate) {
+        p->addend = t->bias;
+        p->ld_addend = 0;
+        return;
+    }
+    if (t->wide)
+        load_tile(a->out_dtype, p->c, out, a->ldc, p->rows, p->cols);
+    for (int64_t i = 0; t->bias && i < p->rows; i++)
+        add_rows(p->c + i * p->ldc, t->bias, 1, 0, p->cols);
+}
+
+static void multiply_pass(const tile *t, int64_t first) {
+    const mg_gemm_args *a = t->args;
+    const operand right = part_of(&t->right, 0, t->right.lines, first, DEPTH);
+    const bool is_last = first + DEPTH >= word_count(&t->right);
+    strip_product p = {right.paired,
+                       .cols = right.lines,
+                       .depth = word_count(&right),
+                       .b = t->panels,
+                       .b_panel = panel_floats(word_count(&right)),
+                       .b_step = PANEL,
+                       .alpha = a->alpha,
+                       .beta = 1,
+                       .ldc = t->wide ? right.lines : a->ldc};
+    pack_panels(&right, t->panels);
+    for (int64_t row = 0; row < t->left.lines; row += STRIP) {
+        void *out = at(a->out_dtype, t->out, row * a->ldc);
+        p.rows = mg_min(STRIP, t->left.lines - row);
+        p.a = read_strip(t, row, first, p.depth);
+        p.ahead = next_strip(t, row, first);
+        p.addend = p.c = t->wide ? t->wide + (is_last && !first ? 0 : row * p.ldc) : out;
+        p.ld_addend = p.ldc;
+        if (!first)
+            begin_strip(t, &p, out);
+        multiply_strip(&p);
+        if (t->wide && is_last)
+            store_tile(a->out_dtype, out, a->ldc, p.c, p.rows, p.cols);
+    }
+}
+
+static void tile_task(const void *context, int64_t task, float *scratch) {
+    const tiling *all = context;
+    const mg_gemm_args *a = all->args;
+    const int64_t batch = task / (all->down * all->across), row = task / all->across % all->down * all->rows,
+                  col = task % all->across * all->cols;
+    tile t = {a,
+              part_of(&all->left, row, all->rows, 0, a->k),
+              part_of(&all->right, col, all->cols, 0, a->k),
+              at(a->out_dtype, a->c, batch * a->batch_c + row * a->ldc + col),
+              .panels = scratch,
+              .strips = scratch + packed_floats(all->cols, DEPTH)};
+    t.left.data = at(a->dtype, t.left.data, batch * a->batch_a);
+    t.right.data = at(a->dtype, t.right.data, batch * a->batch_b);
+    t.wide = wide_floats(all) ? t.strips + (int64_t)PACKED_STRIPS * STRIP_FLOATS : NULL;
+    float bias[MAX_COLS];
+    t.bias = a->bias ? widen(a->dtype, at(a->dtype, a->bias, col), t.right.lines, bias) : NULL;
+    for (int64_t first = 0; first < word_count(&t.left); first += DEPTH)
+        multiply_pass(&t, first);
+}
+
+int cpu_gemm(const mg_gemm_args *a) {
+    const bool paired = a->dtype == MG_BF16 && multiplies_bf16_pairs();
+    tiling t = {a,
+                {a->dtype, paired, !a->trans_a, a->a, a->lda, a->m, a->k},
+                {a->dtype, paired, a->trans_b, a->b, a->ldb, a->n, a->k}};
+    if (mg_has_few_rows(a))
+        return multiply_few_rows(a, &t.left, &t.right);
+    choose_tiles(&t);
+    const int64_t scratch = packed_floats(t.cols, DEPTH) + (int64_t)PACKED_STRIPS * STRIP_FLOATS + wide_floats(&t);
+    return parallel_for(a->batch * t.down * t.across, scratch, tile_task, &t);
+}

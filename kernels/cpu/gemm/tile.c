@@ -1,0 +1,110 @@
+/* The kernel: a tile of the result in registers, one copy of the loop for each size of tile. */
+#include "gemm.h"
+
+MG_INLINE void multiply_tile(const strip_product *p, const float *b, int64_t col, bool paired, int rows, int vectors) {
+    vec sum[STRIP][VECTORS] = {0};
+    const word *a = p->a.data;
+    const int64_t line = p->a.line, step = p->a.step, b_step = p->b_step, ldc = p->ldc, ld_addend = p->ld_addend;
+    float *c = p->c + col;
+    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
+        __builtin_prefetch(c + i * ldc + j, 1);
+#pragma GCC unroll 4
+    for (int64_t k = p->depth; k > 0; k--, a += step, b += b_step) {
+        vec right[VECTORS];
+        UNROLLED for (int64_t j = 0; j < vectors; j++) right[j] = load(b + j * LANES);
+        UNROLLED for (int i = 0; i < rows; i++) {
+            const vec left = splat(a[i * line]);
+            UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = multiply_add(paired, left, right[j], sum[i][j]);
+        }
+    }
+    const float alpha = p->alpha, beta = p->beta, *addend = p->addend;
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int64_t j = 0; j < vectors; j++) {
+            const vec rest = addend ? beta * load(addend + i * ld_addend + col + j * LANES) : (vec){0};
+            store(c + i * ldc + j * LANES, alpha * sum[i][j] + rest);
+        }
+    }
+}
+
+#define SIZE(rows, vectors)                                  \
+    case (rows)*8 + (vectors):                               \
+        if ((vectors) <= VECTORS)                            \
+            multiply_tile(p, b, col, paired, rows, vectors); \
+        break;
+#define SIZES(rows) SIZE(rows, 1) SIZE(rows, 2) SIZE(rows, 3) SIZE(rows, 4)
+
+MG_INLINE void multiply_sized(const strip_product *p, const float *b, int64_t col, bool paired, int64_t vectors) {
+    switch (p->rows * 8 + vectors) { SIZES(1) SIZES(2) SIZES(3) SIZES(4) SIZES(5) SIZES(6) default : break; }
+}
+
+static void multiply_panel(const strip_product *p, const float *b, int64_t col, int64_t vectors) {
+    if (LANES == 16 && p->paired)
+        multiply_sized(p, b, col, true, vectors);
+    else
+        multiply_sized(p, b, col, false, vectors);
+}
+
+/* Columns that end inside a vector go through a buffer. */
+static void multiply_edge(const strip_product *p, const float *b, int64_t col) {
+    float buffer[STRIP * PANEL] = {0};
+    const int64_t cols = p->cols - col;
+    strip_product edge = *p;
+    edge.c = buffer;
+    edge.ldc = edge.ld_addend = PANEL;
+    edge.addend = p->addend ? buffer : NULL;
+    for (int64_t i = 0; p->addend && i < p->rows; i++)
+        memcpy(buffer + i * PANEL, p->addend + i * p->ld_addend + col, (size_t)cols * sizeof(float));
+    multiply_panel(&edge, b, 0, mg_ceil_div(cols, LANES));
+    for (int64_t i = 0; i < p->rows; i++)
+        memcpy(p->c + i * p->ldc + col, buffer + i * PANEL, (size_t)cols * sizeof(float));
+}
+
+void multiply_strip(const strip_product *p) {
+    const float *b = p->b;
+    region ahead = p->ahead;
+    const int64_t pace = ahead.rows ? mg_ceil_div(ahead.rows * mg_ceil_div(ahead.bytes, 64) * PANEL, p->cols) : 0;
+    for (int64_t col = 0, byte = 0; col < p->cols; col += PANEL, b += p->b_panel) {
+        for (int64_t line = 0; line < pace && ahead.rows > 0; line++) {
+            __builtin_prefetch(ahead.data + byte, 0, 2);
+            if ((byte += 64) >= ahead.bytes)
+                byte = 0, ahead.data += ahead.stride, ahead.rows--;
+        }
+        const int64_t cols = mg_min(PANEL, p->cols - col);
+        if (cols % LANES)
+            multiply_edge(p, b, col);
+        else
+            multiply_panel(p, b, col, cols / LANES);
+    }
+}
+
+/* The operands are in the cache already, so only a right one that is transposed, or ends inside a vector, is packed. */
+void multiply(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha, const float *a, int64_t lda,
+              const float *b, int64_t ldb, float beta, float *c, int64_t ldc) {
+    _Alignas(64) float panel[DEPTH * PANEL];
+    const operand right = {MG_F32, false, trans_b, b, ldb, n, k};
+    const words left = {a, trans_a ? 1 : lda, trans_a ? lda : 1};
+    for (int64_t col = 0; col < n; col += PANEL) {
+        for (int64_t first = 0; first < mg_max(k, 1); first += DEPTH) {
+            const operand part = part_of(&right, col, PANEL, first, DEPTH);
+            const bool packs = trans_b || part.lines % LANES;
+            if (packs)
+                pack_panels(&part, panel);
+            strip_product p = {.cols = part.lines,
+                               .depth = part.k,
+                               .a = left,
+                               .b = packs ? panel : part.data,
+                               .b_step = packs ? PANEL : ldb,
+                               .alpha = alpha,
+                               .beta = first ? 1 : beta,
+                               .ld_addend = ldc,
+                               .ldc = ldc};
+            for (int64_t row = 0; row < m; row += STRIP) {
+                p.rows = mg_min(STRIP, m - row);
+                p.a.data = left.data + row * left.line + first * left.step;
+                p.c = c + row * ldc + col;
+                p.addend = p.beta == 0 ? NULL : p.c;
+                multiply_strip(&p);
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+"""Finding and opening the back ends. The CPU's opens on import, and the GPU's when it is first asked for."""
+
+import ctypes
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+from megac import _C, launch_env
+
+LIBRARIES = Path(__file__).parents[1] / "lib"
+
+
+def load_nvidia_wheel(name: str) -> None:
+    """Loads a library from NVIDIA's wheels, if one has it. Whatever needs it later then finds it, with no toolkit."""
+    spec = importlib.util.find_spec("nvidia")
+    for folder in (spec and spec.submodule_search_locations) or []:
+        for path in Path(folder).glob(f"*/lib/{name}"):
+            ctypes.CDLL(str(path))
+            return
+
+
+def _cuda_library() -> Path:
+    return Path(os.environ.get("MEGAC_CUDA_LIBRARY") or LIBRARIES / "cuda.so").absolute()
+
+
+def cuda_release() -> int | None:
+    """The major version of CUDA that the kernels were built with, which is that of the cuBLASLt that they link to."""
+    library = _cuda_library()
+    found = library.exists() and re.search(rb"libcublasLt\.so\.(\d+)", library.read_bytes())
+    return int(found[1]) if found else None
+
+
+def _cpu_level() -> str:
+    """A level that the processor lacks would end the process at its first instruction."""
+    levels = ["baseline", "avx2", "avx512"]
+    usable = levels[: levels.index(_C.vector_level()) + 1]
+    if (level := os.environ.get("MEGAC_CPU_LEVEL") or usable[-1]) not in usable:
+        raise _C.DeviceError(f"MEGAC_CPU_LEVEL is {level!r}, but this processor runs {' or '.join(usable)}")
+    return level
+
+
+def _open(device: str) -> None:
+    if device == "cpu":
+        launch_env.share_the_cores()
+        _C.open_device(False, LIBRARIES / f"cpu_{_cpu_level()}.so", 0)
+        return
+    library = _cuda_library()
+    if not library.exists():
+        raise _C.DeviceError(f"this megac was built without CUDA ({library} is missing); install it with nvcc on PATH")
+    if launch_env.size() > 1:
+        # Streams that share one of the card's queues wait for each other, and a transfer may wait for another rank.
+        # Megatron's job scripts set this to 1.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    load_nvidia_wheel(f"libcublasLt.so.{cuda_release()}")
+    _C.open_device(True, library, launch_env.local_rank())
+
+
+def why_no_cuda() -> str | None:
+    """What keeps the GPU from opening, or None if it opens."""
+    try:
+        _C.describe_device("cuda")
+    except _C.DeviceError as error:
+        return str(error)
+    return None
+
+
+def set_device(device: str) -> None:
+    """Chooses where new floating-point tensors go: 'cpu', 'cuda', or 'auto' for the GPU if one opens."""
+    _C.set_device(("cpu" if why_no_cuda() else "cuda") if device == "auto" else device)
+
+
+_C.set_device_opener(_open)
+_C.set_device("cpu")

@@ -1,1 +1,0 @@
-"""Starting a node's ranks, and ending them all when one fails."""

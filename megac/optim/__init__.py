@@ -1,0 +1,5 @@
+"""Optimizers, the flat buffers that ZeRO shards, and the schedules of the learning rate and the batch size."""
+
+from megac.optim.optimizer import SGD, AdamW, Optimizer
+
+__all__ = ["SGD", "AdamW", "Optimizer"]

@@ -1,1 +1,0 @@
-"""Ranks: their groups, the pipeline's stages, and the data-parallel units."""

@@ -1,1 +1,0 @@
-"""What a job will need, found before it runs: the parts of `megac plan`."""
