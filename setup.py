@@ -97,8 +97,11 @@ class Library(Extension):
 def cuda_library() -> Library:
     """A toolkit may lack cuBLAS and NCCL, so NVIDIA's wheels come after it. They hold only versioned names, in lib."""
     toolkit, release = Path(shutil.which(NVCC[-1]) or NVCC[-1]).resolve().parents[1], release_of(NVCC)
-    homes = [toolkit, *wheel_folders("cu13" if release == 13 else "cublas"), *wheel_folders("nccl")]
-    compiler = [*NVCC, *CUDA_FLAGS, *arch_flags(), *(f"-Xcompiler=-idirafter,{home}/include" for home in homes[1:])]
+    wheels = {"cublasLt.h": "cu13" if release == 13 else "cublas", "nccl.h": "nccl"}
+    lacking = [name for header, name in wheels.items() if not (toolkit / "include" / header).exists()]
+    homes = [toolkit, *(folder for name in lacking for folder in wheel_folders(name))]
+    # -isystem comes before /usr/local/include, which may hold the headers of another release of CUDA.
+    compiler = [*NVCC, *CUDA_FLAGS, *arch_flags(), *(f"-isystem={home}/include" for home in homes[1:])]
     linker = [*NVCC, "-shared", "-ldl", *(f"-L{home}/lib" for home in homes), f"-l:libcublasLt.so.{release}"]
     linker += [f"-Xlinker=-rpath={folder}" for folder in toolkit.glob("lib64")]
     return Library("megac.lib.cuda", files("kernels/cuda", ".cu"), compiler, linker)
