@@ -15,10 +15,10 @@ typedef struct {
     mg_dtype dtype;
     int64_t tokens;
     int groups, head_size;
-    mg_heads from;
+    mg_head_view from;
     const int32_t *end;
     void *cache; /* [slots, groups, 2, head_size] */
-} mg_remember_args;
+} mg_append_kv_args;
 
 /* How one row's token is found. It is `forced`, unless that is negative. Otherwise it is not `banned`, and with a
  * top_k of 1 it is the first of the likeliest. Otherwise each token has a weight, by mg_weight, and these are kept:
@@ -64,6 +64,6 @@ MG_INLINE int64_t mg_part_of(double fraction, int64_t total) {
 }
 
 typedef struct mg_decoding_kernels {
-    int (*remember)(const mg_remember_args *);
+    int (*remember)(const mg_append_kv_args *);
     int (*choose)(const mg_choose_args *);
 } mg_decoding_kernels;

@@ -153,13 +153,13 @@ typedef struct {
 typedef struct {
     void *data;
     int64_t token, group, head;
-} mg_heads;
+} mg_head_view;
 
 /* Turns 2 * pairs channels from `first_channel` of each head, in place. Pair i is channels (i, i + pairs), or
  * (2i, 2i + 1) if interleaved. */
 typedef struct {
     mg_dtype dtype;
-    mg_heads x;
+    mg_head_view x;
     int64_t tokens;
     int groups, heads, first_channel, pairs;
     bool interleaved, inverse;
@@ -171,7 +171,7 @@ typedef struct {
  * None of the four ever decreases. Only the backward pass reads the last two. */
 typedef struct {
     const int32_t *lo, *hi, *query_lo, *query_hi;
-} mg_runs;
+} mg_key_ranges;
 
 /* out = dropout(softmax(scale * q k^T over the run)) v. Query head h of group g is head g * heads_per_group + h of
  * `out`. Its probability for key j is kept if
@@ -181,13 +181,13 @@ typedef struct {
     mg_dtype dtype;
     int queries, keys, groups, heads_per_group, head_size, first_head;
     float scale;
-    mg_runs runs, host_runs;
+    mg_key_ranges ranges, host_ranges;
     mg_dropout dropout;
-    mg_heads q, k, v;
+    mg_head_view q, k, v;
     void *out;  /* [queries, heads, head_size] */
     float *lse; /* [heads, queries]: the natural log of each softmax's denominator */
     const void *d_out;
-    mg_heads dq, dk, dv; /* overwritten */
+    mg_head_view dq, dk, dv; /* overwritten */
     /* The backward pass ends with these calls of the rotary kernel, whose heads are those of dq and then dk. They
      * differ only in their positions and channels, which follow each other from channel 0. */
     int rotary_axes;

@@ -36,8 +36,8 @@ static int link_cells(mg_batch *batch, const int32_t *before) {
 }
 
 /* Turns runs of columns into runs of tokens. A sequence starts wherever no run crosses, whatever the window. */
-static int find_runs(mg_batch *batch, const mg_batch_plan *plan, const int32_t *before) {
-    int32_t *lo = mg_data(batch->host_runs), *hi = lo + batch->tokens, *start = mg_data(batch->host_start);
+static int find_ranges(mg_batch *batch, const mg_batch_plan *plan, const int32_t *before) {
+    int32_t *lo = mg_data(batch->host_ranges), *hi = lo + batch->tokens, *start = mg_data(batch->host_start);
     int32_t last_lo = 0, last_hi = 0;
     for (int64_t cell = 0; cell < plan->samples * plan->columns; cell++) {
         const int32_t t = before[cell];
@@ -102,30 +102,30 @@ int mg_describe_batch(mg_batch *batch, const mg_batch_plan *plan, mg_device *dev
     if (!host_tensor(&batch->place, MG_I64, MG_SHAPE(tokens)) ||
         !host_tensor(&batch->host_positions, MG_I32, MG_SHAPE(plan->axes, tokens)) ||
         !host_tensor(&batch->host_start, MG_I32, MG_SHAPE(tokens)) ||
-        !host_tensor(&batch->host_runs, MG_I32, MG_SHAPE(4, tokens)) || find_runs(batch, plan, before) < 0 ||
+        !host_tensor(&batch->host_ranges, MG_I32, MG_SHAPE(4, tokens)) || find_ranges(batch, plan, before) < 0 ||
         find_places(batch, plan, before) < 0 || (tokens < cells && link_cells(batch, before) < 0))
         return -1;
     mg_random.sample += (uint64_t)plan->samples;
     mg_hold(&batch->place, mg_to_device(batch->place, device));
     mg_hold(&batch->positions, mg_to_device(batch->host_positions, device));
     mg_hold(&batch->start, mg_to_device(batch->host_start, device));
-    mg_hold(&batch->runs, mg_to_device(batch->host_runs, device));
-    return batch->place && batch->positions && batch->start && batch->runs ? 0 : -1;
+    mg_hold(&batch->ranges, mg_to_device(batch->host_ranges, device));
+    return batch->place && batch->positions && batch->start && batch->ranges ? 0 : -1;
 }
 
 void mg_clear_batch(mg_batch *batch) {
     mg_tensor *held[] = {batch->place,         batch->positions,   batch->host_positions, batch->start,
-                         batch->host_start,    batch->runs,        batch->host_runs,      batch->cell_of_token,
-                         batch->token_of_cell, batch->slice_place, batch->cache_runs,     batch->host_cache_runs};
+                         batch->host_start,    batch->ranges,      batch->host_ranges,    batch->cell_of_token,
+                         batch->token_of_cell, batch->slice_place, batch->cache_ranges,   batch->host_cache_ranges};
     for (size_t i = 0; i < sizeof held / sizeof(mg_tensor *); i++)
         mg_release(held[i]);
     *batch = (mg_batch){0};
 }
 
-mg_runs mg_runs_of(const mg_tensor *runs) {
-    const int32_t *lo = mg_data(runs);
-    const int64_t tokens = mg_cols(runs);
-    return (mg_runs){lo, lo + tokens, lo + 2 * tokens, lo + 3 * tokens};
+mg_key_ranges mg_key_ranges_of(const mg_tensor *ranges) {
+    const int32_t *lo = mg_data(ranges);
+    const int64_t tokens = mg_cols(ranges);
+    return (mg_key_ranges){lo, lo + tokens, lo + 2 * tokens, lo + 3 * tokens};
 }
 
 mg_noise mg_batch_noise(const mg_batch *batch, float p, uint64_t site) {

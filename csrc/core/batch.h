@@ -21,11 +21,11 @@ typedef struct {
     mg_tensor *slice_place;                /* the same for this rank's slice of the tokens, if they are split */
     mg_tensor *positions, *host_positions; /* [axes, tokens] */
     mg_tensor *start, *host_start;         /* [tokens]: the first token of each token's sequence */
-    mg_tensor *runs, *host_runs;           /* [4, tokens], in the order of mg_runs */
+    mg_tensor *ranges, *host_ranges;       /* [4, tokens], in the order of mg_key_ranges */
     /* On the host, and NULL without padding: each token's cell in the padded batch, and each cell's token or -1. */
     mg_tensor *cell_of_token, *token_of_cell;
     /* In decoding, [2, tokens]: a run of cache slots for each token, the last of which is its own. */
-    mg_tensor *cache_runs, *host_cache_runs;
+    mg_tensor *cache_ranges, *host_cache_ranges;
     bool resumes; /* the tokens see those runs, rather than each other */
 } mg_batch;
 
@@ -33,7 +33,7 @@ typedef struct {
 int mg_describe_batch(mg_batch *batch, const mg_batch_plan *plan, mg_device *device);
 void mg_clear_batch(mg_batch *batch);
 
-mg_runs mg_runs_of(const mg_tensor *runs);
+mg_key_ranges mg_key_ranges_of(const mg_tensor *ranges);
 /* The dropout mask of one site of the model. `site` is the same on every rank that holds that site. */
 mg_noise mg_batch_noise(const mg_batch *batch, float p, uint64_t site);
 /* x is floating-point [tokens, cols] on the batch's device. */

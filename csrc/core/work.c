@@ -71,7 +71,7 @@ static mg_work attention(const char *name, int products, int count, const mg_att
     const int64_t heads = (int64_t)a->groups * a->heads_per_group;
     double pairs = 0;
     for (int t = 0; t < a->queries; t++)
-        pairs += a->host_runs.hi[t] - a->host_runs.lo[t];
+        pairs += a->host_ranges.hi[t] - a->host_ranges.lo[t];
     return (mg_work){name,
                      2 * products * pairs * (double)(heads * a->head_size),
                      count * bytes_of(a->dtype, 2 * (a->queries * heads + (int64_t)a->keys * a->groups) * a->head_size),

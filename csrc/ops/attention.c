@@ -1,7 +1,7 @@
 /* Attention over the batch's key runs. Saves its input, its output and one number a query and head: never a score. */
 #include "attention.h"
 
-enum { QKV, OUT, LSE, RUNS, HOST_RUNS, PLACE, ROTARY_TABLE, POSITIONS };
+enum { QKV, OUT, LSE, RANGES, HOST_RANGES, PLACE, ROTARY_TABLE, POSITIONS };
 
 typedef struct {
     mg_head_layout heads;
@@ -30,12 +30,12 @@ static mg_attention_args arguments(attention_attrs attrs, mg_tensor *const *t) {
         heads.head_size,
         heads.first_head,
         .scale = (float)(1 / sqrt(heads.head_size)),
-        .runs = mg_runs_of(t[RUNS]),
-        .host_runs = mg_runs_of(t[HOST_RUNS]),
+        .ranges = mg_key_ranges_of(t[RANGES]),
+        .host_ranges = mg_key_ranges_of(t[HOST_RANGES]),
         .dropout = attrs.dropout,
-        .q = mg_heads_from(t[QKV], heads, 0),
-        .k = mg_heads_from(t[QKV], heads, heads.heads_per_group),
-        .v = mg_heads_from(t[QKV], heads, heads.heads_per_group + 1),
+        .q = mg_qkv_view(t[QKV], heads, 0),
+        .k = mg_qkv_view(t[QKV], heads, heads.heads_per_group),
+        .v = mg_qkv_view(t[QKV], heads, heads.heads_per_group + 1),
         .out = mg_data(t[OUT]),
         .lse = mg_data(t[LSE]),
     };
@@ -48,9 +48,9 @@ static int attention_backward(mg_node *n) {
     if (!grad)
         return -1;
     args.d_out = mg_data(n->grad[0]);
-    args.dq = mg_heads_from(grad, attrs.heads, 0);
-    args.dk = mg_heads_from(grad, attrs.heads, attrs.heads.heads_per_group);
-    args.dv = mg_heads_from(grad, attrs.heads, attrs.heads.heads_per_group + 1);
+    args.dq = mg_qkv_view(grad, attrs.heads, 0);
+    args.dk = mg_qkv_view(grad, attrs.heads, attrs.heads.heads_per_group);
+    args.dv = mg_qkv_view(grad, attrs.heads, attrs.heads.heads_per_group + 1);
     args.rotary_axes = attrs.rotary_axes;
     for (int axis = 0; axis < attrs.rotary_axes; axis++) {
         args.rotary[axis] =
@@ -71,7 +71,7 @@ mg_tensor *mg_rotary_attention(mg_tensor *qkv, mg_head_layout heads, mg_rotary *
     if (mg_expect_tokens("attention", qkv, batch, mg_qkv_width(heads)) < 0 ||
         mg_check_noise("attention", noise, qkv) < 0)
         return NULL;
-    mg_tensor *rotated = rotary ? mg_rotate(qkv, heads, rotary, batch) : qkv;
+    mg_tensor *rotated = rotary ? mg_apply_rotary(qkv, heads, rotary, batch) : qkv;
     mg_tensor *lse, *out = rotated ? new_results(qkv, heads, &lse) : NULL;
     if (!out)
         return NULL;
@@ -80,7 +80,7 @@ mg_tensor *mg_rotary_attention(mg_tensor *qkv, mg_head_layout heads, mg_rotary *
     const mg_op op = {"attention",
                       attention_backward,
                       {qkv},
-                      {rotated, out, lse, batch->runs, batch->host_runs, noise.place, rotary ? rotary->table : NULL,
+                      {rotated, out, lse, batch->ranges, batch->host_ranges, noise.place, rotary ? rotary->table : NULL,
                        rotary ? batch->positions : NULL},
                       MG_ATTRS(attrs)};
     const mg_attention_args args = arguments(attrs, op.saved);
@@ -91,7 +91,7 @@ mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *ba
     return mg_rotary_attention(qkv, heads, NULL, batch, noise);
 }
 
-static int check_cache_runs(const mg_tensor *runs, int64_t tokens, int64_t slots) {
+static int check_cache_ranges(const mg_tensor *runs, int64_t tokens, int64_t slots) {
     if (runs->dtype != MG_I32 || mg_device_of(runs) != &mg_cpu || !mg_same_shape(runs->shape, MG_SHAPE(2, tokens)))
         return mg_refuse(MG_EVALUE, "attention: the runs are %s %s, expected int32 %s on the host",
                          mg_dtype_name(runs->dtype), mg_show(runs->shape).text, mg_show(MG_SHAPE(2, tokens)).text);
@@ -113,19 +113,19 @@ int mg_check_cache(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *
     if (mg_expect("attention", "the input", qkv, MG_SHAPE(tokens, mg_qkv_width(heads)), qkv) < 0 ||
         mg_expect("attention", "the cache", cache, MG_SHAPE(slots, heads.groups, 2, size), qkv) < 0)
         return -1;
-    return check_cache_runs(runs, tokens, slots);
+    return check_cache_ranges(runs, tokens, slots);
 }
 
 mg_tensor *mg_attend_cache(mg_tensor *qkv, mg_head_layout heads, mg_tensor *cache, mg_tensor *runs,
-                           mg_tensor *device_runs) {
+                           mg_tensor *device_ranges) {
     const int64_t size = heads.head_size;
     mg_tensor *lse, *out = new_results(qkv, heads, &lse);
-    if (!out || !device_runs)
+    if (!out || !device_ranges)
         return NULL;
     mg_attention_args args =
-        arguments((attention_attrs){heads}, (mg_tensor *[]){qkv, out, lse, device_runs, runs, NULL});
+        arguments((attention_attrs){heads}, (mg_tensor *[]){qkv, out, lse, device_ranges, runs, NULL});
     args.keys = (int)cache->shape.dim[0];
-    args.k = (mg_heads){mg_data(cache), 2 * size * heads.groups, 2 * size, size};
+    args.k = (mg_head_view){mg_data(cache), 2 * size * heads.groups, 2 * size, size};
     args.v = args.k;
     args.v.data = mg_data_at(cache, size);
     return args.queries && mg_kernels_of(qkv)->attention_forward(&args) < 0 ? NULL : out;

@@ -2,7 +2,7 @@
 #pragma once
 #include "fused.h"
 
-/* mg_attention of mg_rotate. `rotary` may be NULL. */
+/* mg_attention of mg_apply_rotary. `rotary` may be NULL. */
 mg_tensor *mg_rotary_attention(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch,
                                mg_noise noise);
 

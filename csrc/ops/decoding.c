@@ -2,26 +2,26 @@
 
 #include <inttypes.h>
 
-mg_tensor *mg_attend_and_remember(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_tensor *cache) {
+mg_tensor *mg_attention_with_kv_cache(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_tensor *cache) {
     if (!cache || mg_expect_tokens("attention", qkv, batch, mg_qkv_width(heads)) < 0)
         return NULL;
     if (mg_needs_grad(&qkv, 1))
         return mg_fail(MG_ESTATE, "attention: no gradient flows through a cache; decode under no_grad");
-    if (!batch->cache_runs)
+    if (!batch->cache_ranges)
         return mg_fail(MG_ESTATE, "attention: the layer has a cache, but the batch has no place in it");
-    if (mg_check_cache(qkv, heads, cache, batch->host_cache_runs) < 0)
+    if (mg_check_cache(qkv, heads, cache, batch->host_cache_ranges) < 0)
         return NULL;
-    const mg_remember_args args = {qkv->dtype,
-                                   batch->tokens,
-                                   heads.groups,
-                                   heads.head_size,
-                                   mg_heads_from(qkv, heads, heads.heads_per_group),
-                                   mg_runs_of(batch->cache_runs).hi,
-                                   mg_data(cache)};
+    const mg_append_kv_args args = {qkv->dtype,
+                                    batch->tokens,
+                                    heads.groups,
+                                    heads.head_size,
+                                    mg_qkv_view(qkv, heads, heads.heads_per_group),
+                                    mg_key_ranges_of(batch->cache_ranges).hi,
+                                    mg_data(cache)};
     if (batch->tokens && mg_kernels_of(qkv)->decoding->remember(&args) < 0)
         return NULL;
     if (batch->resumes)
-        return mg_attend_cache(qkv, heads, cache, batch->host_cache_runs, batch->cache_runs);
+        return mg_attend_cache(qkv, heads, cache, batch->host_cache_ranges, batch->cache_ranges);
     return mg_attention(qkv, heads, batch, mg_batch_noise(batch, 0, 0));
 }
 

@@ -4,8 +4,8 @@
 #include "kernels/decoding.h"
 
 /* Attention that also puts the batch's keys and values in a cache [slots, groups, 2, head_size], where the batch's
- * cache_runs say. A batch that resumes attends to the cache; any other, to itself, as in training. */
-mg_tensor *mg_attend_and_remember(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_tensor *cache);
+ * cache_ranges say. A batch that resumes attends to the cache; any other, to itself, as in training. */
+mg_tensor *mg_attention_with_kv_cache(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_tensor *cache);
 
 /* Room on the host for `count` of mg_rule. */
 mg_tensor *mg_new_rules(int64_t count);

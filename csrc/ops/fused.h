@@ -95,9 +95,9 @@ static inline int64_t mg_qkv_width(mg_head_layout heads) {
     return (int64_t)heads.groups * (heads.heads_per_group + 2) * heads.head_size;
 }
 /* The heads of each group from number `first` on: 0 for the queries, heads_per_group for the key, and so on. */
-static inline mg_heads mg_heads_from(const mg_tensor *qkv, mg_head_layout heads, int first) {
+static inline mg_head_view mg_qkv_view(const mg_tensor *qkv, mg_head_layout heads, int first) {
     const int64_t size = heads.head_size;
-    return (mg_heads){mg_data_at(qkv, first * size), mg_cols(qkv), (heads.heads_per_group + 2) * size, size};
+    return (mg_head_view){mg_data_at(qkv, first * size), mg_cols(qkv), (heads.heads_per_group + 2) * size, size};
 }
 
 /* head_norm.c: norms[0] over each query head, norms[1] over each key head. */
@@ -111,16 +111,16 @@ typedef struct {
     bool interleaved;
 } mg_rotary;
 /* Rotates the queries and keys, in place if nothing else holds qkv. The result is outside the graph. */
-mg_tensor *mg_rotate(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch);
+mg_tensor *mg_apply_rotary(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch);
 
 /* attention.c. Both ops give [tokens, heads * head_size]. */
 int mg_check_heads(mg_head_layout heads);
 mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise);
 /* Outside the graph, query t of qkv attends to the slots [runs[0, t], runs[1, t]) of a cache of keys and values
  * [slots, groups, 2, head_size], whose unused slots must be finite too. `runs` is int32, on the host, and
- * `device_runs` its copy. mg_check_cache must have passed them. */
+ * `device_ranges` its copy. mg_check_cache must have passed them. */
 mg_tensor *mg_attend_cache(mg_tensor *qkv, mg_head_layout heads, mg_tensor *cache, mg_tensor *runs,
-                           mg_tensor *device_runs);
+                           mg_tensor *device_ranges);
 int mg_check_cache(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *cache, const mg_tensor *runs);
 
 /* ---- loss.c: fp32 losses, one a row ---- */

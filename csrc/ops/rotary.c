@@ -30,7 +30,7 @@ mg_rotary_args mg_rotary_args_of(const mg_tensor *qkv, mg_head_layout heads, con
     const int pairs = (int)mg_cols(table);
     return (mg_rotary_args){
         .dtype = qkv->dtype,
-        .x = mg_heads_from(qkv, heads, 0),
+        .x = mg_qkv_view(qkv, heads, 0),
         .tokens = mg_rows(qkv),
         .groups = heads.groups,
         .heads = heads.heads_per_group + 1,
@@ -43,7 +43,7 @@ mg_rotary_args mg_rotary_args_of(const mg_tensor *qkv, mg_head_layout heads, con
 }
 
 /* The result is outside the graph: mg_rotary_attention has the gradient. */
-mg_tensor *mg_rotate(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch) {
+mg_tensor *mg_apply_rotary(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch) {
     if (mg_expect_tokens("rotary", qkv, batch, mg_qkv_width(heads)) < 0)
         return NULL;
     const int64_t channels = 2 * mg_numel(rotary->frequencies) * rotary->axes;

@@ -92,8 +92,8 @@ static mg_tensor *mix_tokens(PyObject *self, mg_tensor *qkv, const mg_batch *bat
     mg_rotary *rotary = mg_has_part(self, ROTARY) ? &((rotary_object *)mg_part(self, ROTARY))->rotary : NULL;
     if (mg_has_part(self, CACHE)) {
         if (rotary && !mg_needs_grad(&qkv, 1)) /* else the next op refuses */
-            qkv = mg_rotate(qkv, heads, rotary, batch);
-        return mg_attend_and_remember(qkv, heads, batch, qkv ? mg_py_tensor(mg_part(self, CACHE)) : NULL);
+            qkv = mg_apply_rotary(qkv, heads, rotary, batch);
+        return mg_attention_with_kv_cache(qkv, heads, batch, qkv ? mg_py_tensor(mg_part(self, CACHE)) : NULL);
     }
     mg_noise noise = mg_batch_noise(batch, layer->base.training ? layer->dropout : 0, layer->site);
     noise.legacy_mask = layer->legacy_mask;

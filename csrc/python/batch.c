@@ -109,18 +109,19 @@ static PyObject *split_among(PyObject *self, PyObject *args) {
 }
 
 /* Each layer checks the runs against its cache. */
-static int keep_cache_runs(mg_batch *batch, PyObject *runs, bool resumes) {
+static int keep_cache_ranges(mg_batch *batch, PyObject *runs, bool resumes) {
     mg_tensor *own = mg_copy_as(mg_py_host_integers("the cache's runs", runs, MG_I32), MG_I32);
-    mg_hold(&batch->host_cache_runs, own);
-    mg_hold(&batch->cache_runs, mg_to_device(own, mg_device_of(batch->runs)));
+    mg_hold(&batch->host_cache_ranges, own);
+    mg_hold(&batch->cache_ranges, mg_to_device(own, mg_device_of(batch->ranges)));
     batch->resumes = resumes;
-    return batch->cache_runs ? 0 : -1;
+    return batch->cache_ranges ? 0 : -1;
 }
 
 static PyObject *place_in_cache(PyObject *self, PyObject *args) {
     PyObject *runs;
     int resumes;
-    return PyArg_ParseTuple(args, "Op", &runs, &resumes) ? MG_NONE_RESULT(keep_cache_runs(BATCH, runs, resumes)) : NULL;
+    return PyArg_ParseTuple(args, "Op", &runs, &resumes) ? MG_NONE_RESULT(keep_cache_ranges(BATCH, runs, resumes))
+                                                         : NULL;
 }
 
 /* A copy, since the kernels trust the batch's own. */
@@ -130,7 +131,7 @@ static PyObject *place_in_cache(PyObject *self, PyObject *args) {
     }
 ARRAY(host_positions)
 ARRAY(host_start)
-ARRAY(host_runs)
+ARRAY(host_ranges)
 
 PyType_Spec mg_batch_spec = {
     "megac.Batch",
@@ -154,7 +155,7 @@ PyType_Spec mg_batch_spec = {
          (PyGetSetDef[]){
              {"positions", host_positions, NULL, "[axes, tokens]."},
              {"starts", host_start, NULL, "[tokens]: the first token of each one's sequence."},
-             {"runs", host_runs, NULL, "[4, tokens]: each query's run of keys, then each key's of queries."},
+             {"ranges", host_ranges, NULL, "[4, tokens]: each query's run of keys, then each key's of queries."},
              {0},
          }},
         {Py_tp_methods,

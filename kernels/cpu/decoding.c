@@ -3,7 +3,7 @@
 #include "kernels/decoding.h"
 #include "cpu.h"
 
-static int remember(const mg_remember_args *a) {
+static int remember(const mg_append_kv_args *a) {
     const int64_t pair = 2 * (int64_t)a->head_size;
     for (int64_t t = 0; t < a->tokens; t++)
         for (int64_t group = 0; group < a->groups; group++)

@@ -125,9 +125,9 @@ template <class T, int N> int backward_with_sums(const mg_activation_args &a) {
     if (!values || launch("activation_with_sums", activation_with_sums<T, N>, parts * across, dim3(WARP, SLICES), 0, a,
                           across, values) < 0)
         return -1;
-    Shares shares = {values, int(parts), 1, width, {a.dx_sums}};
+    Partials shares = {values, int(parts), 1, width, {a.dx_sums}};
     shares.accumulated_lists = 0;
-    return add_shares(shares);
+    return reduce_partials(shares);
 }
 
 template <bool BACKWARD> int run(const mg_activation_args &a) {

@@ -14,7 +14,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     static char description[512];
     static mg_kernels table;
     host = lender;
-    if (open_runtime(index, description, sizeof description) < 0 || open_products() < 0)
+    if (init_runtime(index, description, sizeof description) < 0 || init_cublas() < 0)
         return nullptr;
     const char *uncached = getenv("MEGAC_CUDA_UNCACHED");
     table.description = description;

@@ -4,8 +4,8 @@
 #include "kernels/collectives.h"
 
 // The partial sums that a kernel's blocks left, values [outer, parts, lists, cols], and for each list where its
-// total [outer, cols] goes (NULL: nowhere). add_shares joins the parts in a fixed order.
-struct Shares {
+// total [outer, cols] goes (NULL: nowhere). reduce_partials joins the parts in a fixed order.
+struct Partials {
     const float *values;
     int parts, lists;
     int64_t cols;
@@ -14,10 +14,10 @@ struct Shares {
     mg_dtype dtype = MG_F32;
     int accumulated_lists = 4; // the totals of the later lists are overwritten
 };
-int add_shares(const Shares &shares);
+int reduce_partials(const Partials &partials);
 
-int open_runtime(int index, char *description, size_t size);
-int open_products();
+int init_runtime(int index, char *description, size_t size);
+int init_cublas();
 extern const mg_engine nccl_engine;
 void *cuda_allocate(size_t bytes);
 void cuda_release(void *data, size_t bytes);

@@ -10,11 +10,11 @@ using ptx::fp16;
 
 // ---- The host's side ----
 
-struct Card {
+struct DeviceProperties {
     int multiprocessors, major, minor;
     int shared_bytes; // the most that one block may ask for
 };
-extern Card card;
+extern DeviceProperties gpu;
 extern const mg_host *host;
 extern cudaStream_t stream; // all compute is queued here
 

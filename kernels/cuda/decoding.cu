@@ -8,7 +8,7 @@ namespace {
 
 constexpr int MOST_THREADS = 1024;
 
-template <class T, int N> __global__ void remember_tokens(mg_remember_args a) {
+template <class T, int N> __global__ void append_kv_kernel(mg_append_kv_args a) {
     const int64_t pair = 2 * a.head_size, at = global_thread() * N;
     const int64_t token = at / pair / a.groups, group = at / pair % a.groups, channel = at % pair;
     if (token < a.tokens)
@@ -16,10 +16,10 @@ template <class T, int N> __global__ void remember_tokens(mg_remember_args a) {
               load<T, N>(a.from.data, token * a.from.token + group * a.from.group + channel));
 }
 
-int remember(const mg_remember_args *a) {
+int remember(const mg_append_kv_args *a) {
     const bool packs = 2 * a->head_size % PACK == 0 && (a->from.token | a->from.group) % PACK == 0;
     return with_type_and_width(a->dtype, packs && aligned(a->from.data, a->cache), [&](auto type, auto width) {
-        return launch("remember_tokens", remember_tokens<decltype(type), width>,
+        return launch("append_kv_kernel", append_kv_kernel<decltype(type), width>,
                       blocks_for(a->tokens * a->groups * 2 * a->head_size / width), THREADS, 0, *a);
     });
 }

@@ -136,7 +136,7 @@ int with_separate_bias(mg_gemm_args g) {
 
 } // namespace
 
-int open_products() {
+int init_cublas() {
     if (check(cublasLtCreate(&handle), "starting") < 0)
         return -1;
     return ::check(cudaMalloc(&workspace, WORKSPACE_BYTES), "allocating cuBLASLt's workspace");

@@ -132,14 +132,15 @@ template <bool BACKWARD> int run(const mg_head_norm_args &a) {
         int lanes = 1;
         while (lanes < WARP && lanes * width < a.head_size)
             lanes *= 2;
-        const int blocks = int(mg_min(blocks_for(a.groups * a.heads_per_group * lanes, 4), 8 * card.multiprocessors));
+        const int blocks = int(mg_min(blocks_for(a.groups * a.heads_per_group * lanes, 4), 8 * gpu.multiprocessors));
         float *shares = BACKWARD ? scratch<float>(blocks * 4 * a.head_size) : nullptr;
         if ((BACKWARD && !shares) || launch("head_norm", head_norm<decltype(type), width, BACKWARD>, dim3(blocks, 3),
                                             THREADS, 0, a, lanes, shares) < 0)
             return -1;
         if (!BACKWARD)
             return 0;
-        return add_shares({shares, blocks, 4, a.head_size, {a.d_weight[0], a.d_bias[0], a.d_weight[1], a.d_bias[1]}});
+        return reduce_partials(
+            {shares, blocks, 4, a.head_size, {a.d_weight[0], a.d_bias[0], a.d_weight[1], a.d_bias[1]}});
     });
 }
 

@@ -242,7 +242,7 @@ int cuda_add_norm_forward(const mg_add_norm_args *a) {
 
 int cuda_add_norm_backward(const mg_add_norm_args *a) {
     const int64_t list_bytes = mg_round_up(a->cols, WARP * PACK) * sizeof(float);
-    const auto fit = [&](int lists) { return lists * list_bytes + 1024 <= card.shared_bytes; };
+    const auto fit = [&](int lists) { return lists * list_bytes + 1024 <= gpu.shared_bytes; };
     if (a->d_branch_sums && !fit(3)) // whatever this call's own lists, so that it sums as the fused call would
         return sum_branch_apart(*a);
     const int lists = parameter_lists(*a) + !!a->d_branch_sums;
@@ -252,15 +252,15 @@ int cuda_add_norm_backward(const mg_add_norm_args *a) {
         if (!lists)
             return launch("add_backward", add_backward<T, width>, blocks_for(a->rows * a->cols / width), THREADS, 0,
                           *a);
-        const int resident = card.multiprocessors * (MAX_THREADS<width> / threads);
+        const int resident = gpu.multiprocessors * (MAX_THREADS<width> / threads);
         const int blocks = int(mg_min(mg_ceil_div(a->rows, 8), resident));
         float *values = scratch<float>(blocks * lists * a->cols);
         if (!values || launch("add_norm_backward", add_norm_backward<T, width>, blocks, threads,
                               width == PACK ? lists * list_bytes : 0, *a, lists, values) < 0)
             return -1;
-        Shares shares = {values, blocks, lists, a->cols, {a->d_weight, a->d_bias}};
+        Partials shares = {values, blocks, lists, a->cols, {a->d_weight, a->d_bias}};
         shares.accumulated_lists = parameter_lists(*a);
         shares.totals[shares.accumulated_lists] = a->d_branch_sums;
-        return add_shares(shares);
+        return reduce_partials(shares);
     });
 }

@@ -51,11 +51,11 @@ template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __g
 } // namespace
 
 int cuda_sum_squares(const float *x, int64_t n, float *total) {
-    const int blocks = int(mg_min(blocks_for(n / N, EACH), 4 * card.multiprocessors));
+    const int blocks = int(mg_min(blocks_for(n / N, EACH), 4 * gpu.multiprocessors));
     float *shares = scratch<float>(blocks);
     if (!shares || launch("sum_squares", sum_squares, blocks, THREADS, 0, x, n, shares) < 0)
         return -1;
-    return add_shares({shares, blocks, 1, 1, {total}});
+    return reduce_partials({shares, blocks, 1, 1, {total}});
 }
 
 int cuda_update(const mg_update_args *a) {

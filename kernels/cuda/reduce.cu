@@ -26,7 +26,7 @@ template <class T, int N> __global__ void column_sums(mg_reduce_args a, unsigned
         store<float>(shares, (outer * gridDim.y + blockIdx.y) * a.inner + column, sums);
 }
 
-__global__ void __launch_bounds__(1024) join_shares(const __grid_constant__ Shares s, unsigned tiles) {
+__global__ void __launch_bounds__(1024) join_shares(const __grid_constant__ Partials s, unsigned tiles) {
     const int64_t outer = blockIdx.x / tiles, column = int64_t(blockIdx.x % tiles) * WARP + threadIdx.x;
     const int64_t width = gridDim.y * s.cols, at = outer * s.cols + column;
     void *total = s.totals[blockIdx.y];
@@ -43,13 +43,13 @@ __global__ void __launch_bounds__(1024) join_shares(const __grid_constant__ Shar
 
 int sum_columns(const mg_reduce_args &a) {
     return with_type_and_width(a.dtype, a.inner % PACK == 0 && aligned(a.in), [&](auto type, auto width) {
-        const int64_t tiles = mg_ceil_div(a.inner, WARP * width), wanted = 4 * card.multiprocessors;
+        const int64_t tiles = mg_ceil_div(a.inner, WARP * width), wanted = 4 * gpu.multiprocessors;
         const int parts = int(mg_min(mg_ceil_div(a.n, 8 * SLICES), mg_max(1, wanted / (a.outer * tiles))));
         float *values = scratch<float>(a.outer * parts * a.inner);
         const dim3 grid(a.outer * tiles, parts), block(WARP, mg_min(SLICES, mg_ceil_div(a.n, 4)));
         if (!values || launch("column_sums", column_sums<decltype(type), width>, grid, block, 0, a, tiles, values) < 0)
             return -1;
-        return add_shares({values, parts, 1, a.inner, {a.out}, a.outer, a.out_dtype, a.accumulate});
+        return reduce_partials({values, parts, 1, a.inner, {a.out}, a.outer, a.out_dtype, a.accumulate});
     });
 }
 
@@ -110,7 +110,7 @@ int fold(const mg_reduce_args &a, int parts) {
 
 } // namespace
 
-int add_shares(const Shares &s) {
+int reduce_partials(const Partials &s) {
     const unsigned tiles = mg_ceil_div(s.cols, WARP);
     return launch("join_shares", join_shares, dim3(s.outer * tiles, s.lists),
                   dim3(WARP, mg_min(WARP, mg_ceil_div(s.parts, 4))), 0, s, tiles);
@@ -122,7 +122,7 @@ int cuda_reduce(const mg_reduce_args *a) {
         return sum_columns(*a);
     if (results > INT32_MAX)
         return host->fail(MG_EVALUE, "a reduction on CUDA gives at most 2^31 results, not %lld", (long long)results);
-    const int parts = int(mg_min(a->n / (32 * THREADS), 8 * card.multiprocessors / results));
+    const int parts = int(mg_min(a->n / (32 * THREADS), 8 * gpu.multiprocessors / results));
     if (a->op == MG_ARGMAX || parts < 2)
         return fold(*a, 1);
     mg_reduce_args first = *a, second = *a;

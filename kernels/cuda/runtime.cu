@@ -3,7 +3,7 @@
 
 #include "backend.cuh"
 
-Card card;
+DeviceProperties gpu;
 cudaStream_t stream;
 
 // Uploads pass through a ring of pinned slots, so the caller's memory is free on return and the host runs ahead of
@@ -44,7 +44,7 @@ static int check_code(const cudaDeviceProp &gpu, int driver) {
                       CUDART_VERSION % 1000 / 10, cudaGetErrorString(loaded));
 }
 
-int open_runtime(int index, char *description, size_t size) {
+int init_runtime(int index, char *description, size_t size) {
     int driver = 0, count = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver)
         return host->fail(MG_EDEVICE, "no NVIDIA driver is installed");
@@ -64,7 +64,7 @@ int open_runtime(int index, char *description, size_t size) {
     if (properties.major < 8)
         return host->fail(MG_EDEVICE, "%s has compute capability %d.%d, and megac needs 8.0 or later", properties.name,
                           properties.major, properties.minor);
-    card = {properties.multiProcessorCount, properties.major, properties.minor, int(properties.sharedMemPerBlockOptin)};
+    gpu = {properties.multiProcessorCount, properties.major, properties.minor, int(properties.sharedMemPerBlockOptin)};
     if (check(cudaSetDevice(index), "opening the GPU") < 0 ||
         check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream") < 0 || open_ring() < 0 ||
         check_code(properties, driver) < 0)

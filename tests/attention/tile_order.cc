@@ -6,7 +6,7 @@ using attention::TileOrder;
 extern "C" void list_tiles(const int32_t *runs, int tokens, int heads, int size, bool by_heads, int32_t *pairs) {
     mg_attention_args a = {};
     a.queries = a.keys = tokens;
-    a.host_runs = {runs, runs + tokens};
+    a.host_ranges = {runs, runs + tokens};
     const TileOrder order = by_heads ? TileOrder::by_heads(a, heads, 128)
                                      : TileOrder::by_sequences(a, heads, 128, size, TileOrder::SECTION_MEGABYTES);
     for (int number = 0; number < order.count(); number++) {

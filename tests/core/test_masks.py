@@ -36,7 +36,7 @@ def test_a_dense_mask_survives_compaction_and_description(seed):
     batch = Batch(samples, columns, None, mask.lo, mask.hi, mask.keep)
     sample, column = np.nonzero(keep)
     expected = (sample[:, None] == sample) & seen[sample[:, None], column[:, None], column]
-    lo, hi, query_lo, query_hi = batch.runs.numpy()
+    lo, hi, query_lo, query_hi = batch.ranges.numpy()
     assert_array_equal(as_dense(lo, hi), expected)
     assert_array_equal(as_dense(query_lo, query_hi), expected.T)
     assert_array_equal(batch.starts.numpy(), lo)
@@ -49,7 +49,7 @@ def test_a_dense_mask_survives_compaction_and_description(seed):
 
 def test_a_window_shortens_runs_but_starts_no_sequence():
     batch = Batch(2, 4, window=1)
-    assert batch.runs.tolist()[:2] == [[0, 0, 1, 2, 4, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7, 8]]
+    assert batch.ranges.tolist()[:2] == [[0, 0, 1, 2, 4, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7, 8]]
     assert batch.starts.tolist() == [0, 0, 0, 0, 4, 4, 4, 4]
 
 

@@ -13,28 +13,28 @@ MG_INLINE int head_count(const mg_attention_args *a) { return a->groups * a->hea
 /* The first query head of a head's group: where its key and value are addressed. */
 MG_INLINE int leader(const mg_attention_args *a, int head) { return head - head % a->heads_per_group; }
 
-MG_INLINE mg_heads as_heads(const mg_attention_args *a, const void *out) {
+MG_INLINE mg_head_view as_heads(const mg_attention_args *a, const void *out) {
     const int64_t group = (int64_t)a->heads_per_group * a->head_size;
-    return (mg_heads){(void *)out, a->groups * group, group, a->head_size};
+    return (mg_head_view){(void *)out, a->groups * group, group, a->head_size};
 }
 
-MG_INLINE void *head_at(const mg_attention_args *a, mg_heads x, int64_t token, int head) {
+MG_INLINE void *head_at(const mg_attention_args *a, mg_head_view x, int64_t token, int head) {
     return at(a->dtype, x.data,
               token * x.token + head / a->heads_per_group * x.group + head % a->heads_per_group * x.head);
 }
 
-MG_INLINE void load_head(const mg_attention_args *a, float *to, mg_heads x, int64_t token, int head, int64_t rows) {
+MG_INLINE void load_head(const mg_attention_args *a, float *to, mg_head_view x, int64_t token, int head, int64_t rows) {
     load_tile(a->dtype, to, head_at(a, x, token, head), x.token, rows, a->head_size);
 }
 
-MG_INLINE void store_head(const mg_attention_args *a, mg_heads x, int64_t token, int head, const float *from,
+MG_INLINE void store_head(const mg_attention_args *a, mg_head_view x, int64_t token, int head, const float *from,
                           int64_t rows) {
     store_tile(a->dtype, head_at(a, x, token, head), x.token, from, rows, a->head_size);
 }
 
 /* Whether no run crosses from the query before this one. */
 MG_INLINE bool starts_sequence(const mg_attention_args *a, int64_t query) {
-    return query == 0 || a->runs.lo[query] >= a->runs.hi[query - 1];
+    return query == 0 || a->ranges.lo[query] >= a->ranges.hi[query - 1];
 }
 
 /* ---- block.c ---- */
@@ -47,8 +47,10 @@ typedef struct {
 MG_INLINE int64_t block_floats(int64_t tokens, int64_t head_size) {
     return mg_max(packed_floats(tokens, head_size), packed_floats(head_size, tokens));
 }
-block pack_for_scores(const mg_attention_args *a, mg_heads x, int head, int64_t first, int64_t count, float *panels);
-block pack_for_mixing(const mg_attention_args *a, mg_heads x, int head, int64_t first, int64_t count, float *panels);
+block pack_for_scores(const mg_attention_args *a, mg_head_view x, int head, int64_t first, int64_t count,
+                      float *panels);
+block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int64_t first, int64_t count,
+                      float *panels);
 
 /* Tokens [lo, hi) of a block, counted from its first. */
 typedef struct {

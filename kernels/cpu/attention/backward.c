@@ -24,7 +24,7 @@ typedef struct {
 /* Scores become probabilities after dropout, and their gradients those of the scores. Other columns become 0. */
 static void differentiate_row(const workspace *w, int64_t query, span wide, span tile, float *p, float *ds) {
     const mg_attention_args *a = w->args;
-    const span seen = span_of(&w->keys, a->runs.lo + query, a->runs.hi + query, 1);
+    const span seen = span_of(&w->keys, a->ranges.lo + query, a->ranges.hi + query, 1);
     const float lse = a->lse[(int64_t)w->head * a->queries + query], delta = w->delta[query - w->start];
     float factors[KEYS];
     if (a->dropout.threshold) {
@@ -48,7 +48,7 @@ static void differentiate_row(const workspace *w, int64_t query, span wide, span
 
 static void backward_strip(const workspace *w, int64_t query, int64_t rows, span tile, float *p, float *ds) {
     const mg_attention_args *a = w->args;
-    const span all = span_of(&w->keys, a->runs.lo + query, a->runs.hi + query, rows);
+    const span all = span_of(&w->keys, a->ranges.lo + query, a->ranges.hi + query, rows);
     const int64_t row = (query - w->start) * a->head_size;
     find_scores(&w->keys, all, w->q + row, rows, a->scale, p);
     find_scores(&w->values, all, w->d_out + row, rows, 1, ds);
@@ -60,20 +60,20 @@ static void backward_strip(const workspace *w, int64_t query, int64_t rows, span
 /* gradient[key] += scale * the sum over the tile's queries of weights[query, key] * x[query]. */
 static void mix_queries(const workspace *w, const float *x, int64_t query, int64_t rows, span tile,
                         const float *weights, float scale, float *gradient) {
-    const mg_runs runs = w->args->runs;
+    const mg_key_ranges ranges = w->args->ranges;
     const int64_t d = w->args->head_size;
     const block queries = {query, rows, d, w->panels};
     pack_panels(&(operand){MG_F32, false, false, x + (query - w->start) * d, d, d, rows}, w->panels);
     for (int64_t key = tile.lo; key < tile.hi; key += STRIP) {
         const int64_t keys = mg_min(STRIP, tile.hi - key), token = w->keys.first + key;
-        const span seeing = span_of(&queries, runs.query_lo + token, runs.query_hi + token, keys);
+        const span seeing = span_of(&queries, ranges.query_lo + token, ranges.query_hi + token, keys);
         mix(&queries, seeing, (words){weights + key, 1, SCORE_STEP}, keys, scale, gradient + key * d);
     }
 }
 
 static void backward_tile(const workspace *w, int64_t query, int64_t rows) {
     const mg_attention_args *a = w->args;
-    const span tile = span_of(&w->keys, a->runs.lo + query, a->runs.hi + query, rows);
+    const span tile = span_of(&w->keys, a->ranges.lo + query, a->ranges.hi + query, rows);
     for (int64_t i = 0; i < rows; i += STRIP)
         backward_strip(w, query + i, mg_min(STRIP, rows - i), tile, w->p + i * SCORE_STEP, w->ds + i * SCORE_STEP);
     mix_queries(w, w->d_out, query, rows, tile, w->p, 1, w->dv);
@@ -123,7 +123,7 @@ static void backward_task(const void *context, int64_t task, float *scratch) {
                    .panels = blocks + 5 * size};
     load_queries(&w, end - start);
     for (int64_t first = start; first < end; first += KEYS) {
-        const int64_t count = mg_min(KEYS, end - first), end_query = a->runs.query_hi[first + count - 1];
+        const int64_t count = mg_min(KEYS, end - first), end_query = a->ranges.query_hi[first + count - 1];
         if (job->shares) {
             w.dk = job->shares + (2 * (int64_t)head * a->keys + first) * d;
             w.dv = w.dk + a->keys * d;
@@ -134,7 +134,7 @@ static void backward_task(const void *context, int64_t task, float *scratch) {
         hash_columns(a, &w.keys, w.columns);
         fill(w.dk, 0, count * d, 0);
         fill(w.dv, 0, count * d, 0);
-        for (int64_t query = a->runs.query_lo[first]; query < end_query; query += QUERIES)
+        for (int64_t query = a->ranges.query_lo[first]; query < end_query; query += QUERIES)
             backward_tile(&w, query, mg_min(QUERIES, end_query - query));
         if (!job->shares) {
             store_head(a, a->dk, first, head, w.dk, count);

@@ -1,12 +1,14 @@
 /* The two products of a strip with a packed block of tokens. */
 #include "attention.h"
 
-block pack_for_scores(const mg_attention_args *a, mg_heads x, int head, int64_t first, int64_t count, float *panels) {
+block pack_for_scores(const mg_attention_args *a, mg_head_view x, int head, int64_t first, int64_t count,
+                      float *panels) {
     pack_panels(&(operand){a->dtype, false, true, head_at(a, x, first, head), x.token, count, a->head_size}, panels);
     return (block){first, count, a->head_size, panels};
 }
 
-block pack_for_mixing(const mg_attention_args *a, mg_heads x, int head, int64_t first, int64_t count, float *panels) {
+block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int64_t first, int64_t count,
+                      float *panels) {
     pack_panels(&(operand){a->dtype, false, false, head_at(a, x, first, head), x.token, a->head_size, count}, panels);
     return (block){first, count, a->head_size, panels};
 }

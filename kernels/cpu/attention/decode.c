@@ -37,7 +37,7 @@ void decode(const mg_attention_args *a, int64_t query, int first_head, float *sc
     softmax *softmaxes = (softmax *)(scores + heads * BLOCK);
     const words q = read_lines(
         &(operand){a->dtype, false, true, head_at(a, a->q, query, first_head), a->q.head, heads, d}, width, queries);
-    const int64_t lo = a->runs.lo[query], length = a->runs.hi[query] - lo;
+    const int64_t lo = a->ranges.lo[query], length = a->ranges.hi[query] - lo;
     const operand keys = {a->dtype, false, true, head_at(a, a->k, lo, first_head), a->k.token, length, d};
     const operand values = {a->dtype, false, true, head_at(a, a->v, lo, first_head), a->v.token, length, d};
     fill(out, 0, heads * d, 0);

@@ -13,13 +13,13 @@ typedef struct {
 static void attend_strip(const mg_attention_args *a, const block *keys, const block *values, const uint32_t *columns,
                          int head, int64_t query, int64_t rows, const float *q, softmax *softmaxes, float *out) {
     _Alignas(64) float scores[STRIP * SCORE_STEP], factors[KEYS];
-    const span all = span_of(keys, a->runs.lo + query, a->runs.hi + query, rows), wide = padded(all);
+    const span all = span_of(keys, a->ranges.lo + query, a->ranges.hi + query, rows), wide = padded(all);
     if (all.lo == all.hi)
         return;
     find_scores(keys, all, q, rows, a->scale, scores);
     for (int64_t i = 0; i < rows; i++) {
         float *row = scores + i * SCORE_STEP;
-        const span seen = span_of(keys, a->runs.lo + query + i, a->runs.hi + query + i, 1);
+        const span seen = span_of(keys, a->ranges.lo + query + i, a->ranges.hi + query + i, 1);
         fill(row, wide.lo, seen.lo, -INFINITY);
         fill(row, seen.hi, wide.hi, -INFINITY);
         take_scores(softmaxes + i, row + wide.lo, wide.hi - wide.lo, out + i * a->head_size, a->head_size);
@@ -32,7 +32,7 @@ static void attend_strip(const mg_attention_args *a, const block *keys, const bl
 }
 
 static void attend_tile(const mg_attention_args *a, int head, int64_t query, int64_t rows, float *scratch) {
-    const int64_t d = a->head_size, end = a->runs.hi[query + rows - 1];
+    const int64_t d = a->head_size, end = a->ranges.hi[query + rows - 1];
     float *panels = scratch + block_floats(KEYS, d), *q = panels + block_floats(KEYS, d), *out = q + rows * d;
     softmax softmaxes[QUERIES];
     uint32_t columns[KEYS];
@@ -40,7 +40,7 @@ static void attend_tile(const mg_attention_args *a, int head, int64_t query, int
         softmaxes[i] = EMPTY_SOFTMAX;
     load_head(a, q, a->q, query, head, rows);
     fill(out, 0, rows * d, 0);
-    for (int64_t first = a->runs.lo[query]; first < end; first += KEYS) {
+    for (int64_t first = a->ranges.lo[query]; first < end; first += KEYS) {
         const int64_t count = mg_min(KEYS, end - first);
         const block keys = pack_for_scores(a, a->k, leader(a, head), first, count, scratch);
         const block values = pack_for_mixing(a, a->v, leader(a, head), first, count, panels);

@@ -40,15 +40,15 @@ template <int Width, int... Wider, class Body> int with_head(const Args &a, Body
 HOST_DEVICE int head_count(const Args &a) { return a.groups * a.heads_per_group; }
 
 // An array [tokens, heads, head_size].
-HOST_DEVICE mg_heads dense(const Args &a, const void *data) {
+HOST_DEVICE mg_head_view dense(const Args &a, const void *data) {
     const int64_t group = int64_t(a.heads_per_group) * a.head_size;
     return {const_cast<void *>(data), a.groups * group, group, a.head_size};
 }
 
-template <class T> DEVICE Matrix<T> query_head(const Args &a, const mg_heads &x, int head) {
+template <class T> DEVICE Matrix<T> query_head(const Args &a, const mg_head_view &x, int head) {
     return {static_cast<T *>(x.data) + head / a.heads_per_group * x.group + head % a.heads_per_group * x.head, x.token};
 }
-template <class T> DEVICE Matrix<T> key_head(const mg_heads &x, int group) {
+template <class T> DEVICE Matrix<T> key_head(const mg_head_view &x, int group) {
     return {static_cast<T *>(x.data) + group * x.group, x.token};
 }
 

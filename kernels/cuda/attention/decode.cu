@@ -25,7 +25,7 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
     auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
     const int query = blockIdx.x / splits.count, split = blockIdx.x % splits.count;
     const int group = blockIdx.y, first_head = blockIdx.z * HEADS;
-    const int first = a.runs.lo[query] + split * SPLIT, end = min(first + SPLIT, a.runs.hi[query]);
+    const int first = a.ranges.lo[query] + split * SPLIT, end = min(first + SPLIT, a.ranges.hi[query]);
     if (first >= end)
         return;
     const Matrix<T> heads = {key_head<T>(a.q, group)[query], a.q.head};
@@ -63,7 +63,7 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
 // A warp for each head of each query, and a lane for every four channels.
 template <class T> __global__ void __launch_bounds__(WARP) merge_splits(const Args a, const Splits splits) {
     const int query = blockIdx.x / head_count(a), head = blockIdx.x % head_count(a), channel = 4 * lane();
-    const int count = (a.runs.hi[query] - a.runs.lo[query] + SPLIT - 1) / SPLIT;
+    const int count = (a.ranges.hi[query] - a.ranges.lo[query] + SPLIT - 1) / SPLIT;
     const int64_t first = int64_t(blockIdx.x) * splits.count;
     float top = -INFINITY, total = 0, out[4] = {};
     for (int split = lane(); split < count; split += WARP)
@@ -93,7 +93,7 @@ template <class T> __global__ void __launch_bounds__(WARP) merge_splits(const Ar
 int decode(const Args &a) {
     int longest = 0;
     for (int t = 0; t < a.queries; t++)
-        longest = std::max(longest, a.host_runs.hi[t] - a.host_runs.lo[t]);
+        longest = std::max(longest, a.host_ranges.hi[t] - a.host_ranges.lo[t]);
     const int64_t count = mg_ceil_div(longest, SPLIT), all = count * a.queries * head_count(a);
     const Splits splits = {int(count), scratch<float>(all * a.head_size), scratch<float>(all)};
     const dim3 grid(count * a.queries, a.groups, mg_ceil_div(a.heads_per_group, HEADS));

@@ -22,14 +22,14 @@ Kernel allowed() {
     return FAILED;
 }
 
-bool rows_aligned(const Args &a, const mg_heads &x, int tokens, int heads) {
+bool rows_aligned(const Args &a, const mg_head_view &x, int tokens, int heads) {
     const int64_t strides = (tokens > 1 ? x.token : 0) | (a.groups > 1 ? x.group : 0) | (heads > 1 ? x.head : 0);
     return aligned(x.data) && strides % PACK == 0;
 }
 
 bool is_tiled_head(int size) { return size % PACK == 0 && size <= MAX_TILED_HEAD; }
 // Code for sm_90a runs on that one architecture.
-bool is_hopper_card() { return card.major == 9 && card.minor == 0; }
+bool is_hopper_card() { return gpu.major == 9 && gpu.minor == 0; }
 // A narrower head would be half padding or more.
 constexpr int MIN_HOPPER_HEAD = 40;
 
@@ -47,7 +47,7 @@ bool is_decoding(const Args &a) {
         return false;
     int sequences = 1;
     for (int t = 1; t < a.queries; t++)
-        sequences += a.host_runs.lo[t] >= a.host_runs.hi[t - 1];
+        sequences += a.host_ranges.lo[t] >= a.host_ranges.hi[t - 1];
     return a.queries <= FEW * sequences;
 }
 
@@ -110,7 +110,7 @@ int cuda_attention_forward(const mg_attention_args *a) {
     case MMA:
         return mma_forward(*a);
     case HOPPER:
-        return std::max(hopper_forward(*a, card.multiprocessors), -1);
+        return std::max(hopper_forward(*a, gpu.multiprocessors), -1);
     default:
         return -1;
     }
@@ -123,7 +123,7 @@ int cuda_attention_backward(const mg_attention_args *a) {
     case MMA:
         return mma_backward(*a);
     case HOPPER:
-        return std::max(hopper_backward(*a, card.multiprocessors), -1);
+        return std::max(hopper_backward(*a, gpu.multiprocessors), -1);
     default:
         return -1;
     }

@@ -20,7 +20,7 @@ constexpr int PANEL = 64; // channels in the 128 bytes of a swizzled row
 template <class Body> int with_hopper_head(const Args &a, Body body) { return with_head<64, 128>(a, body); }
 
 // Describes x, with `heads` in each group, for loads of `rows` tokens.
-inline int map_heads(CUtensorMap *map, const Args &a, const mg_heads &x, int heads, int tokens, int rows) {
+inline int map_heads(CUtensorMap *map, const Args &a, const mg_head_view &x, int heads, int tokens, int rows) {
     const uint64_t size = a.head_size;
     // An axis of one entry may have any stride, which the driver would refuse.
     const uint64_t head = heads > 1 ? x.head : size, group = a.groups > 1 ? x.group : head * heads;

@@ -1,8 +1,8 @@
 // Flash attention's backward pass for Hopper, in five products. A tile is 128 keys under one query head, 64 for each
 // consumer, which keeps their dk and dv in registers. A step is a tile of queries, and yields a share of their dq.
 //
-// Shares are added to an fp32 buffer in the order of their keys: a counter for each tile of queries says whose turn it
-// is. A tile waits only for earlier keys of its head. Those have smaller tickets, so a running block holds them, and
+// Partials are added to an fp32 buffer in the order of their keys: a counter for each tile of queries says whose turn
+// it is. A tile waits only for earlier keys of its head. Those have smaller tickets, so a running block holds them, and
 // the smallest unfinished ticket never waits. Steps go from the last queries to the first: under a causal mask the
 // tiles then follow each other down the same queries, longest first, and TileOrder starts them far enough apart
 // that a turn has usually come. The last turn runs the other way: the sum so far is loaded while the step runs, and the
@@ -27,7 +27,7 @@ struct Share {
 struct Params {
     CUtensorMap q, k, v, d_out;
     Args a;
-    mg_heads dk, dv; // for each query head
+    mg_head_view dk, dv; // for each query head
     TileOrder order;
     Notes notes;
     int query_tiles;
@@ -70,8 +70,8 @@ template <class T, int D> DEVICE void produce(const Params &params, Shared<T, D>
         }
         const TileOrder::Pair pair = params.order[number];
         const int first = pair.tile * KEYS,
-                  last_tile = (a.runs.query_hi[min(first + KEYS, a.keys) - 1] - 1) / QUERIES<D>;
-        auto steps_down_to = [&](int key) { return last_tile + 1 - a.runs.query_lo[key] / QUERIES<D>; };
+                  last_tile = (a.ranges.query_hi[min(first + KEYS, a.keys) - 1] - 1) / QUERIES<D>;
+        auto steps_down_to = [&](int key) { return last_tile + 1 - a.ranges.query_lo[key] / QUERIES<D>; };
         const KeyWork work = {{pair.head, first, last_tile * QUERIES<D>, steps_down_to(first)},
                               first + KEYS < a.keys ? steps_down_to(first + KEYS) : 0};
         const int group = work.head / a.heads_per_group, head = work.head % a.heads_per_group;
@@ -120,7 +120,7 @@ template <class T, int D> DEVICE void lend_sum(Shared<T, D> &shared, const Share
     ptx::mbarrier_arrive(&shared.share_empty);
 }
 
-template <class T, int D> DEVICE void add_shares(const Params &params, Shared<T, D> &shared, unsigned adder) {
+template <class T, int D> DEVICE void reduce_partials(const Params &params, Shared<T, D> &shared, unsigned adder) {
     for (unsigned item = 0, use = 0;; item++) {
         shared.key_ring.wait_until_full(item);
         const KeyWork work = shared.work;
@@ -132,7 +132,7 @@ template <class T, int D> DEVICE void add_shares(const Params &params, Shared<T,
             if (use % ADDERS != adder)
                 continue;
             const int query = query_of<D>(work, step), at = work.head * params.query_tiles + query / QUERIES<D>;
-            const int turn = work.first_owned / KEYS - params.a.runs.lo[query] / KEYS;
+            const int turn = work.first_owned / KEYS - params.a.ranges.lo[query] / KEYS;
             wait_for_turn(params.turns + at, turn);
             if (step >= work.early_steps) {
                 lend_sum(shared, turn ? params.sums + at : nullptr, use);
@@ -206,7 +206,7 @@ template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D>
         KeyWork work = shared.work;
         if (!work.steps)
             return;
-        const Visible visible = Visible::of(a.runs.query_lo, a.runs.query_hi, work.first_owned + 16 * warp, a.keys);
+        const Visible visible = Visible::of(a.ranges.query_lo, a.ranges.query_hi, work.first_owned + 16 * warp, a.keys);
         KeyDropout &dropout = shared.dropout[threadIdx.x - WARPGROUP];
         dropout = KeyDropout::of(a, work.first_owned + 16 * warp);
         float dk[D / 2] = {}, dv[D / 2] = {};
@@ -288,7 +288,7 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_gradients(const __gr
         if (warp == 0 && ptx::elect_one())
             produce(params, shared);
         else if (warp >= 1 && warp <= ADDERS && ptx::elect_one())
-            add_shares(params, shared, warp - 1);
+            reduce_partials(params, shared, warp - 1);
     } else {
         ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();
         consume(params, shared, warp - 4);

@@ -28,10 +28,10 @@ template <class T> T *uploaded(const std::vector<T> &values) {
     return copy && cuda_upload(copy, values.data(), values.size() * sizeof(T)) == 0 ? copy : nullptr;
 }
 
-mg_runs runs_at(const int32_t *runs) { return {runs, runs + TOKENS, runs + 2 * TOKENS, runs + 3 * TOKENS}; }
+mg_key_ranges runs_at(const int32_t *runs) { return {runs, runs + TOKENS, runs + 2 * TOKENS, runs + 3 * TOKENS}; }
 
 // A token's heads, from number `first` on, in an array [TOKENS, heads + 2, size].
-template <class T> mg_heads heads_from(const Args &a, T *data, int first) {
+template <class T> mg_head_view heads_from(const Args &a, T *data, int first) {
     return {data + first * a.head_size, (a.heads_per_group + 2) * a.head_size, 0, a.head_size};
 }
 
@@ -118,11 +118,11 @@ template <class T> int compare(const Args &like, Variant variant) {
     for (size_t i = 0; i < inputs.size(); i++)
         inputs[i] = T(mg_normal(1, i));
     T *data = uploaded(inputs);
-    const int32_t *device_runs = uploaded(runs);
+    const int32_t *device_ranges = uploaded(runs);
     const mg_dropout dropout = {variant.dropout ? 1u << 29 : 0, 8 / 7.f, 1, uploaded(place), like.dropout.legacy_mask};
-    if (!data || !device_runs || !dropout.place)
+    if (!data || !device_ranges || !dropout.place)
         return -1;
-    Args a = {like.dtype,           TOKENS, TOKENS, 1, heads, size, 0, 1 / sqrtf(size), runs_at(device_runs),
+    Args a = {like.dtype,           TOKENS, TOKENS, 1, heads, size, 0, 1 / sqrtf(size), runs_at(device_ranges),
               runs_at(runs.data()), dropout};
     a.q = heads_from(a, data, 0);
     a.k = heads_from(a, data, heads);

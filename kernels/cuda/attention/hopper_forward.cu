@@ -40,8 +40,8 @@ template <class T, int D> DEVICE void produce(const Params &params, Shared<T, D>
         }
         const TileOrder::Pair pair = params.order[number];
         const int first = (params.order.tiles - 1 - pair.tile) * QUERIES, group = pair.head / a.heads_per_group;
-        const int first_key = a.runs.lo[first];
-        const int steps = (a.runs.hi[min(first + QUERIES, a.queries) - 1] - first_key + KEYS - 1) / KEYS;
+        const int first_key = a.ranges.lo[first];
+        const int steps = (a.ranges.hi[min(first + QUERIES, a.queries) - 1] - first_key + KEYS - 1) / KEYS;
         auto load_k = [&](int step) {
             const int key = first_key + step * KEYS, column_bytes = params.columns ? sizeof shared.columns[0] : 0;
             shared.k_ring.wait_until_empty(use + step);
@@ -79,7 +79,7 @@ DEVICE void pass_baton(int consumer) { ptx::barrier_arrive(2 - consumer, CONSUME
 template <class T, int D>
 DEVICE void attend(const Args &a, Shared<T, D> &shared, const Work work, int warp, unsigned item, unsigned use) {
     const int consumer = warp / 4, first = work.first_owned + 16 * warp;
-    const Visible visible = Visible::of(a.runs.lo, a.runs.hi, first, a.queries);
+    const Visible visible = Visible::of(a.ranges.lo, a.ranges.hi, first, a.queries);
     const QueryDropout dropout = QueryDropout::of(a, work.head, first);
     Softmax softmax;
     float scores[KEYS / 2], out[D / 2] = {};

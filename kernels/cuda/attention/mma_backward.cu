@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(THREADS)
     copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.head_size);
     copy_tile<THREADS>(shared.d_out, query_head<T>(a, dense(a, a.d_out), head), first, a.queries, a.head_size);
 
-    const Visible visible = Visible::of(a.runs.lo, a.runs.hi, first + row, a.queries);
+    const Visible visible = Visible::of(a.ranges.lo, a.ranges.hi, first + row, a.queries);
     const QueryNotes &mine = *notes.of(head, first + row);
     const int at = row % QueryNotes::QUERIES + lane_row();
     const float lse[2] = {mine.lse[at], mine.lse[at + 8]}, delta[2] = {mine.delta[at], mine.delta[at + 8]};
@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(THREADS)
         }
         multiply(dq, dp, k);
     };
-    shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.runs.lo[first],
-                                           a.runs.hi[min(first + OWNED, a.queries) - 1], add_keys);
+    shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.ranges.lo[first],
+                                           a.ranges.hi[min(first + OWNED, a.queries) - 1], add_keys);
     store_rows(query_head<T>(a, a.dq, head), first + row, a.queries, a.head_size, dq[0], a.scale);
 }
 
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
     copy_tile<THREADS>(shared.v, key_head<T>(a.v, group), first, a.keys, a.head_size);
 
     // The steps go through the tiles of queries once for each head of the group.
-    const int first_tile = a.runs.query_lo[first] / QUERIES, end = a.runs.query_hi[min(first + OWNED, a.keys) - 1];
+    const int first_tile = a.ranges.query_lo[first] / QUERIES, end = a.ranges.query_hi[min(first + OWNED, a.keys) - 1];
     const int tiles = (end + QUERIES - 1) / QUERIES - first_tile;
     auto query_of = [&](int step) { return (first_tile + step % tiles) * QUERIES; };
     auto copy = [&](int step, int stage) {
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
                           reinterpret_cast<const char *>(notes.of(head, query)) + byte);
     };
 
-    const Visible visible = Visible::of(a.runs.query_lo, a.runs.query_hi, first + row, a.keys);
+    const Visible visible = Visible::of(a.ranges.query_lo, a.ranges.query_hi, first + row, a.keys);
     const KeyDropout dropout = KeyDropout::of(a, first + row);
     float dk[1][D / 2] = {}, dv[1][D / 2] = {};
     in_two_stages(tiles * a.heads_per_group, copy, [&](int step, int stage) {

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(THREADS)
     static_assert(THREADS == QUERIES && sizeof(Query) == PACK * sizeof(T));
     const int query = first + threadIdx.x;
     shared.query(threadIdx.x) =
-        query < a.queries ? Query{a.runs.lo[query], a.runs.hi[query], row_key(a, head, query)} : Query{};
+        query < a.queries ? Query{a.ranges.lo[query], a.ranges.hi[query], row_key(a, head, query)} : Query{};
 
     Softmax softmax[M];
     float out[M][D / 2] = {};
@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(THREADS)
         }
         multiply(out, scores, v);
     };
-    shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.runs.lo[first],
-                                           a.runs.hi[min(first + QUERIES, a.queries) - 1], attend);
+    shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.ranges.lo[first],
+                                           a.ranges.hi[min(first + QUERIES, a.queries) - 1], attend);
 #pragma unroll
     for (int m = 0; m < M; m++)
         store_queries<T>(a, out[m], softmax[m], head, first + row + 16 * m);

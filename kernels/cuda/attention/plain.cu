@@ -53,12 +53,12 @@ struct WeightedSum {
 };
 
 template <class T> __global__ void __launch_bounds__(WARP) plain_attention(const Args a) {
-    const int head = blockIdx.x / a.queries, query = blockIdx.x % a.queries, end = a.runs.hi[query];
+    const int head = blockIdx.x / a.queries, query = blockIdx.x % a.queries, end = a.ranges.hi[query];
     const T *q = query_head<T>(a, a.q, head)[query];
     const Matrix<T> k = key_head<T>(a.k, head / a.heads_per_group), v = key_head<T>(a.v, head / a.heads_per_group);
     WeightedSum out(a, 0);
     float top = -INFINITY, total = 0;
-    for (int first = a.runs.lo[query]; first < end; first += CHUNK) {
+    for (int first = a.ranges.lo[query]; first < end; first += CHUNK) {
         const int count = min(CHUNK, end - first);
         const float old_top = top;
         for (int j = threadIdx.x; j < count; j += WARP) {
@@ -96,13 +96,13 @@ template <class T> DEVICE Weights weigh(const Args &a, int query, int head, int 
 
 // Also writes deltas [heads, queries], each a query's out . d_out.
 template <class T> __global__ void __launch_bounds__(WARP) plain_query_gradients(const Args a, float *deltas) {
-    const int head = blockIdx.x / a.queries, query = blockIdx.x % a.queries, end = a.runs.hi[query];
+    const int head = blockIdx.x / a.queries, query = blockIdx.x % a.queries, end = a.ranges.hi[query];
     const float delta = dot(query_head<T>(a, dense(a, a.out), head)[query],
                             query_head<T>(a, dense(a, a.d_out), head)[query], a.head_size);
     if (threadIdx.x == 0)
         deltas[blockIdx.x] = delta;
     WeightedSum dq(a, 0);
-    for (int first = a.runs.lo[query]; first < end; first += CHUNK) {
+    for (int first = a.ranges.lo[query]; first < end; first += CHUNK) {
         const int count = min(CHUNK, end - first);
         for (int j = threadIdx.x; j < count; j += WARP)
             dq.weights[j] = weigh<T>(a, query, head, first + j, delta).d_score;
@@ -112,10 +112,10 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_query_gradients
 }
 
 template <class T> __global__ void __launch_bounds__(WARP) plain_key_gradients(const Args a, const float *deltas) {
-    const int group = blockIdx.x / a.keys, key = blockIdx.x % a.keys, end = a.runs.query_hi[key];
+    const int group = blockIdx.x / a.keys, key = blockIdx.x % a.keys, end = a.ranges.query_hi[key];
     WeightedSum dk(a, 0), dv(a, 1);
     for (int head = group * a.heads_per_group; head < (group + 1) * a.heads_per_group; head++) {
-        for (int first = a.runs.query_lo[key]; first < end; first += CHUNK) {
+        for (int first = a.ranges.query_lo[key]; first < end; first += CHUNK) {
             const int count = min(CHUNK, end - first);
             for (int j = threadIdx.x; j < count; j += WARP) {
                 const Weights weights = weigh<T>(a, first + j, head, key, deltas[head * a.queries + first + j]);

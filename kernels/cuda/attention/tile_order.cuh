@@ -52,7 +52,7 @@ struct TileOrder {
         : heads(heads), tiles(int(mg_ceil_div(a.queries, tile))), span(span) {
         int64_t longest = tile;
         for (int first = 0; first < a.queries; first += tile)
-            longest = mg_max(longest, a.host_runs.hi[mg_min(first + tile, a.queries) - 1] - a.host_runs.lo[first]);
+            longest = mg_max(longest, a.host_ranges.hi[mg_min(first + tile, a.queries) - 1] - a.host_ranges.lo[first]);
         const int rows = count() / span;
         section_rows = int(mg_ceil_div(rows, mg_ceil_div(rows, mg_ceil_div(section_tokens, longest))));
     }
@@ -60,7 +60,7 @@ struct TileOrder {
     // Whether some run crosses a multiple of `tokens`.
     static bool is_crossed(const mg_attention_args &a, int64_t tokens) {
         for (int64_t border = tokens; border < a.queries; border += tokens)
-            if (a.host_runs.lo[border] < border || a.host_runs.hi[border - 1] > border)
+            if (a.host_ranges.lo[border] < border || a.host_ranges.hi[border - 1] > border)
                 return true;
         return false;
     }

@@ -220,9 +220,9 @@ int conv_backward(const mg_conv_args *a) {
         float *weights = biases + parts * a->channels;
         if (launch("convolution's gradients", conv_gradients<decltype(type), width>, grid, threads, 0, *a, weights,
                    biases) < 0 ||
-            add_shares({weights, parts, 1, a->channels * a->taps, {a->d_weight}}) < 0)
+            reduce_partials({weights, parts, 1, a->channels * a->taps, {a->d_weight}}) < 0)
             return -1;
-        return add_shares({biases, parts, 1, a->channels, {a->d_bias}});
+        return reduce_partials({biases, parts, 1, a->channels, {a->d_bias}});
     });
 }
 

@@ -109,7 +109,7 @@ template <bool BACKWARD> int run(const Args &a) {
     const bool packs = a.dtype != MG_F32 && (a.group_size | a.stride) % PACK == 0 &&
                        a.group_size <= MAX_THREADS * PACK && aligned(a.z, a.weight, a.y, a.out, a.dz);
     const int threads = threads_for(mg_ceil_div(a.group_size, packs ? PACK : 4), MAX_THREADS);
-    const int64_t groups = a.channels / a.group_size, resident = card.multiprocessors * (MAX_THREADS / threads);
+    const int64_t groups = a.channels / a.group_size, resident = gpu.multiprocessors * (MAX_THREADS / threads);
     // Backward, every block adds a row of shares, so there are no more than can run at once.
     const int parts = int(mg_min(mg_ceil_div(a.tokens, 4), mg_max(1, (BACKWARD ? 1 : 4) * resident / groups)));
     float *shares = BACKWARD ? scratch<float>(parts * a.channels) : nullptr;
@@ -120,7 +120,7 @@ template <bool BACKWARD> int run(const Args &a) {
             kernel = packs ? gated_norm<T, BACKWARD> : kernel;
         if (launch(packs ? "gated norm" : "plain gated norm", kernel, dim3(groups, parts), threads, 0, a, shares) < 0)
             return -1;
-        return BACKWARD ? add_shares({shares, parts, 1, a.channels, {a.d_weight}}) : 0;
+        return BACKWARD ? reduce_partials({shares, parts, 1, a.channels, {a.d_weight}}) : 0;
     });
 }
 

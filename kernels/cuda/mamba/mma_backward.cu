@@ -345,11 +345,11 @@ int mma_backward(const Args &a, const Sums &sums) {
         using Roomy = Shared<T, width, false>;
         using Compact = Shared<T, width, true>;
         static_assert(Compact::bytes(1) <= LEAST_SHARED_BYTES);
-        const int stages = Compact::bytes(2) <= card.shared_bytes ? 2 : 1;
+        const int stages = Compact::bytes(2) <= gpu.shared_bytes ? 2 : 1;
         const Params params = {a, sums, scratch<T>(chunk_states_size(a)), stages};
         if (!params.states || (a.sequences.longest > Q && mma_chunk_states(a, params.states) < 0))
             return -1;
-        const bool compact = Roomy::bytes(2) > card.shared_bytes;
+        const bool compact = Roomy::bytes(2) > gpu.shared_bytes;
         return launch("scan's gradients",
                       compact ? mma_scan_gradients<T, width, true> : mma_scan_gradients<T, width, false>, walks_of(a),
                       BLOCK<width>, compact ? Compact::bytes(stages) : Roomy::bytes(2), params);
