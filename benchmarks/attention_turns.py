@@ -13,7 +13,7 @@ from workload import REHEARSAL
 
 import megac
 from megac import _C
-from megac.training.profiler import timed
+from megac.training.profiler import record_spans
 
 # Sequences, their length, and (groups, heads in a group, head size): GPT-2, Llama, the hybrid, and a rank's few heads.
 CASES = [(64, 1024, (12, 1, 64)), (4, 4096, (4, 4, 128)), (4, 4096, (8, 2, 64)), (4, 4096, (4, 1, 128))]
@@ -45,7 +45,7 @@ def measure(gradient: Callable[[], megac.Tensor]) -> tuple[list[float], int]:
     first, times, differing = gradient(), {order: [] for order in ORDERS.values()}, 0
     for order in list(times) * ROUNDS + [""] * REPEATS:
         os.environ[VARIABLE] = order
-        with timed() as spans:
+        with record_spans() as spans:
             found = gradient()
         times[order] += [span.seconds for span in spans if span.name == "attention backward"]
         differing += float((found - first).abs().sum(0).sum()) != 0

@@ -17,7 +17,7 @@ from megac_side import model_of, step_of
 from workload import GPU_WORKLOADS, Workload, workload_named
 
 import megac
-from megac.training.profiler import Span, timed
+from megac.training.profiler import Span, record_spans
 
 KINDS = {"a b^T": "forward", "a b": "dgrad", "a^T b": "wgrad"}
 HEADER = "GEMM", "m x n x k", "Calls", "Algorithm", "TFLOP/s", "Other candidates", "BGRADB, us", "GEMM + sum, us"
@@ -46,7 +46,7 @@ def gemm_of(span: Span, workload: Workload) -> Gemm:
 
 def gemms_of(workload: Workload) -> Counter[Gemm]:
     step = step_of(workload, model_of(workload))
-    with timed() as spans:
+    with record_spans() as spans:
         step(0)
     return Counter(gemm_of(span, workload) for span in spans if span.name.endswith(tuple(KINDS)))
 

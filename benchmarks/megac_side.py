@@ -64,7 +64,7 @@ def step_of(workload: Workload, model: megac.nn.Module) -> Callable[[int], tuple
 def profile_table(step: Callable[[int], object], numbers: range, limits: profiler.Ceilings) -> str:
     steps = []
     for number in numbers:
-        with profiler.timed() as found:
+        with profiler.record_spans() as found:
             step(number)
         steps.append(profile.ProfiledStep(number, 0, found))
     return report.table(profile.HEADER, profile.rows(steps, limits))

@@ -11,7 +11,7 @@ from megac_side import model_of, step_of
 from workload import GPU_WORKLOADS, Workload, workload_named
 
 import megac
-from megac.training.profiler import Span, timed
+from megac.training.profiler import Span, record_spans
 
 SIMULATOR = Path(megac.__file__).resolve().parents[1] / "build" / "sim" / "cuda.so"
 
@@ -48,7 +48,7 @@ def count(workload: Workload) -> Counted:
         step(number)
     megac._C.reset_peak_memory()
     take_counts()
-    with timed() as spans:
+    with record_spans() as spans:
         step(workload.warm_up_steps)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     return Counted(workload, spans[1:], take_counts(), megac.memory_stats()["max_allocated"], parameters)

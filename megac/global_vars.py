@@ -12,7 +12,7 @@ _current: dict[str, Any] = {}
 
 
 @contextmanager
-def providing(**values: Any) -> Iterator[None]:
+def temporarily_set(**values: Any) -> Iterator[None]:
     """Sets `args`, `tokenizer`, `timers` and so on for the time being."""
     outside = dict(_current)
     _current.update(values)

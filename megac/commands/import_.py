@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megac.convert.importing import import_model
-from megac.flags.types import scale, size
+from megac.flags.types import pos_float, pos_int
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
 
@@ -15,9 +15,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a folder of either kind, or a model's name on the hub")
     parser.add_argument("destination", metavar="CHECKPOINT_DIR", type=Path, help="a new or empty folder")
     older = "1 for Mamba-2 weights trained with one gated norm over all channels, as in transformers 5.17"
-    parser.add_argument("--mamba-norm-groups", type=size, metavar="N", help=older)
+    parser.add_argument("--mamba-norm-groups", type=pos_int, metavar="N", help=older)
     factor = "the factor that a Megatron model with --use-rope-scaling was trained with, if its arguments do not say 8"
-    parser.add_argument("--rope-scaling-factor", type=scale, metavar="X", help=factor)
+    parser.add_argument("--rope-scaling-factor", type=pos_float, metavar="X", help=factor)
     add_tokenizer_flags(parser)
     args = parser.parse_args(argv)
     has_flags = any((args.tokenizer_type, args.vocab_file, args.merge_file, args.tokenizer_model, args.vocab_size))

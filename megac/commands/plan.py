@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from megac.errors import InputError
 from megac.flags import parse_args
-from megac.flags.types import scale, size
+from megac.flags.types import pos_float, pos_int
 from megac.training.dry_run import AXES, count_parameters
 from megac.training.plan import USABLE, Plan, layers_by_stage, layouts_that_fit, plan_of
 
@@ -25,17 +25,19 @@ def _parser() -> ArgumentParser:
     description = "Takes the job's own flags too. It reads no data, and --vocab-size can stand for a tokenizer."
     parser = ArgumentParser("megac plan", description=description, allow_abbrev=False)
     parser.add_argument("family", choices=_DEFAULTS)
-    parser.add_argument("--world-size", type=size, metavar="N", help="ranks in all; by default tensor x pipeline")
-    parser.add_argument("--card-gib", type=scale, metavar="N", help="also list the layouts that fit such a card")
-    parser.add_argument("--cards-per-node", type=size, default=8, metavar="N", help="the largest tensor group to try")
+    parser.add_argument("--world-size", type=pos_int, metavar="N", help="ranks in all; by default tensor x pipeline")
+    parser.add_argument("--card-gib", type=pos_float, metavar="N", help="also list the layouts that fit such a card")
+    parser.add_argument(
+        "--cards-per-node", type=pos_int, default=8, metavar="N", help="the largest tensor group to try"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     return parser
 
 
 def _least_world(flags: Sequence[str]) -> int:
     parser = ArgumentParser("megac plan", add_help=False, allow_abbrev=False)
-    parser.add_argument("--tensor-model-parallel-size", dest="tensor", type=size, default=1)
-    parser.add_argument("--pipeline-model-parallel-size", dest="pipeline", type=size, default=1)
+    parser.add_argument("--tensor-model-parallel-size", dest="tensor", type=pos_int, default=1)
+    parser.add_argument("--pipeline-model-parallel-size", dest="pipeline", type=pos_int, default=1)
     sizes = parser.parse_known_args(flags)[0]
     return sizes.tensor * sizes.pipeline
 

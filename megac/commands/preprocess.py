@@ -16,7 +16,7 @@ from megac.data.indexed_dataset import IndexedDatasetBuilder, token_dtype
 from megac.data.origin import SUFFIX
 from megac.data.tokenizer_checks import origin_of
 from megac.errors import InputError
-from megac.flags.types import at_most_one
+from megac.flags.types import mutually_exclusive
 from megac.glm import GLMTokenizer
 from megac.tokenizer import Tokenizer, add_tokenizer_flags, build_tokenizer
 
@@ -76,7 +76,7 @@ def _tokenizer(args: argparse.Namespace) -> Tokenizer:
     if args.tokenizer_from is None:
         return build_tokenizer(args)
     for flag in ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"):
-        at_most_one(args, "tokenizer_from", flag)
+        mutually_exclusive(args, "tokenizer_from", flag)
     if (tokenizer := checkpoint.find(args.tokenizer_from).tokenizer()) is None:
         raise InputError(f"--tokenizer-from {args.tokenizer_from} holds no tokenizer")
     return tokenizer.base if isinstance(tokenizer, GLMTokenizer) else tokenizer  # in a corpus, [MASK] is plain text

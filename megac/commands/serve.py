@@ -12,7 +12,7 @@ from pathlib import Path
 
 from megac import launch_env, mpu
 from megac.errors import InputError
-from megac.flags.types import Section, count, size
+from megac.flags.types import FlagGroup, nonneg_int, pos_int
 from megac.generation.loading import add_model_flags, open_model
 from megac.generation.service import Service
 from megac.server.handler import Desk
@@ -25,13 +25,13 @@ def _parser() -> argparse.ArgumentParser:
     others = "Any other flag is read as Megatron's, which `megac pretrain gpt -h` lists."
     parser = argparse.ArgumentParser("megac serve", description=__doc__, epilog=others, allow_abbrev=False)
     add_model_flags(parser, needs_checkpoint=False)
-    add = Section(parser, "server")
+    add = FlagGroup(parser, "server")
     add.value("--host", str, "127.0.0.1", "%(default)s; 0.0.0.0 lets in anyone, with no password", metavar="ADDRESS")
-    add.value("--port", count, 5000, "%(default)s; 0 takes a free one")
-    add.value("--max-tokens-to-oom", size, 12000, "tokens in the cache, and so in one request: %(default)s")
-    add.value("--inference-max-requests", size, 16, "sequences that are decoded together: %(default)s")
-    add.value("--max-queue", size, 256, "prompts that may be unanswered: %(default)s")
-    add.value("--max-body-bytes", size, 2**20, "of one request: %(default)s")
+    add.value("--port", nonneg_int, 5000, "%(default)s; 0 takes a free one")
+    add.value("--max-tokens-to-oom", pos_int, 12000, "tokens in the cache, and so in one request: %(default)s")
+    add.value("--inference-max-requests", pos_int, 16, "sequences that are decoded together: %(default)s")
+    add.value("--max-queue", pos_int, 256, "prompts that may be unanswered: %(default)s")
+    add.value("--max-body-bytes", pos_int, 2**20, "of one request: %(default)s")
     return parser
 
 

@@ -4,11 +4,11 @@ from argparse import ArgumentParser, Namespace
 
 from megac.data.blending import read_data_list
 from megac.data.gpt_config import DEFAULT_SPLIT
-from megac.flags.types import Section, amount, at_most_one
+from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_float
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add = Section(parser, "Data")
+    add = FlagGroup(parser, "Data")
     add.value(
         "--data-path", str, None, "prefixes of .bin/.idx pairs, each after a weight or not", nargs="*", metavar="P"
     )
@@ -17,7 +17,9 @@ def add_flags(parser: ArgumentParser) -> None:
     for split, purpose in (("train", "training"), ("valid", "validation"), ("test", "the test")):
         add.value(f"--{split}-data-path", str, None, f"data used whole for {purpose}", nargs="*", metavar="P")
     add.value("--per-split-data-args-path", str, None, "those three lists in a JSON object", metavar="FILE")
-    add.value("--mid-level-dataset-surplus", amount, 0.005, "the margin by which a blend's members are built longer")
+    add.value(
+        "--mid-level-dataset-surplus", nonneg_float, 0.005, "the margin by which a blend's members are built longer"
+    )
     add.switch("--mock-data", "made-up tokens, with no files")
     add.value("--data-cache-path", str, None, "where to keep the sample indices", metavar="DIR")
     add.value(
@@ -32,8 +34,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def resolve(args: Namespace) -> None:
     for per_split in ("train_data_path", "valid_data_path", "test_data_path", "per_split_data_args_path"):
-        at_most_one(args, "mock_data", "data_path", "data_args_path", per_split)
-        at_most_one(args, "split", per_split)
+        mutually_exclusive(args, "mock_data", "data_path", "data_args_path", per_split)
+        mutually_exclusive(args, "split", per_split)
     if args.data_args_path:
         args.data_path, args.data_args_path = read_data_list(args.data_args_path), None
     if args.data_path or args.mock_data:

@@ -8,7 +8,7 @@ from typing import Any
 
 from megac.core.textfiles import parse_json, read_text
 from megac.errors import InputError
-from megac.flags.types import amount, count, flag, scale, size
+from megac.flags.types import flag_name, nonneg_float, nonneg_int, pos_float, pos_int
 from megac.optim.schedules import GrowingLength, SteppedLength
 
 # These tune DeepSpeed's speed, memory or logs.
@@ -20,7 +20,7 @@ _WITHOUT_EFFECT = """
     zero_optimization.sub_group_size"""
 # A section that says this is left out whole.
 _SWITCHED_OFF = ({"enabled": False}, {"device": "none"})
-_LOSS_SCALING = {"loss_scale_window": scale, "hysteresis": size, "min_loss_scale": scale}
+_LOSS_SCALING = {"loss_scale_window": pos_float, "hysteresis": pos_int, "min_loss_scale": pos_float}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def _one_of(*choices: object) -> Callable[[str], Any]:
 def _sizes(text: str) -> tuple[int, ...]:
     if not isinstance(values := json.loads(text), list):
         raise ArgumentTypeError(f"got {text}, expected a list")
-    return tuple(size(json.dumps(value)) for value in values)
+    return tuple(pos_int(json.dumps(value)) for value in values)
 
 
 class _File:
@@ -89,7 +89,7 @@ class _File:
         if value is None:
             return
         if attribute in self.args.given and (typed := getattr(self.args, attribute)) != value:
-            said = flag(attribute) if typed is True else f"{flag(attribute)} {typed}"
+            said = flag_name(attribute) if typed is True else f"{flag_name(attribute)} {typed}"
             raise InputError(f"{key} gives {json.dumps(value)}, which disagrees with {said}")
         setattr(self.args, attribute, value)
 
@@ -99,9 +99,9 @@ class _File:
 
 def _batches(file: _File, args: Namespace) -> None:
     """Any two of the three sizes give the third."""
-    file.copy("train_micro_batch_size_per_gpu", size, "micro_batch_size")
-    file.copy("train_batch_size", size, "global_batch_size")
-    if (steps := file.take("gradient_accumulation_steps", size)) is None:
+    file.copy("train_micro_batch_size_per_gpu", pos_int, "micro_batch_size")
+    file.copy("train_batch_size", pos_int, "global_batch_size")
+    if (steps := file.take("gradient_accumulation_steps", pos_int)) is None:
         return
     micro_batches = steps * args.data_parallel_size
     args.micro_batch_size = args.micro_batch_size or (args.global_batch_size or 0) // micro_batches or None
@@ -119,9 +119,9 @@ def _precision(file: _File, args: Namespace) -> None:
         file.copy(f"{name}.enabled", _switch, name)
     if args.fp16 and args.bf16:
         raise InputError("fp16 and bf16 are both enabled, here or by the flags")
-    file.copy("fp16.loss_scale", amount, "loss_scale")
+    file.copy("fp16.loss_scale", nonneg_float, "loss_scale")
     args.loss_scale = args.loss_scale or None
-    if (power := file.take("fp16.initial_scale_power", count)) is not None:
+    if (power := file.take("fp16.initial_scale_power", nonneg_int)) is not None:
         if power > 64:
             raise InputError(f"fp16.initial_scale_power is {power}, expected at most 64")
         file.settle("initial_loss_scale", 2.0**power, "fp16.initial_scale_power")
@@ -135,24 +135,27 @@ def _curriculum(file: _File) -> Callable[[int], int]:
 
     need("enabled", _switch)
     need("curriculum_type", _one_of("seqlen"))
-    shortest, longest = need("min_difficulty", size), need("max_difficulty", size)
+    shortest, longest = need("min_difficulty", pos_int), need("max_difficulty", pos_int)
     shape = need("schedule_type", _one_of("fixed_linear", "fixed_root", "fixed_discrete"))
     if shape == "fixed_discrete":
         lengths, ends = need("schedule_config.difficulty", _sizes), need("schedule_config.max_step", _sizes)
         if len(lengths) != len(ends) + 1 or list(ends) != sorted(ends):
             raise InputError("curriculum_learning needs max_step in rising order, and one more difficulty than those")
         return SteppedLength(lengths, ends)
-    steps, unit = need("schedule_config.total_curriculum_step", size), need("schedule_config.difficulty_step", size)
+    steps, unit = (
+        need("schedule_config.total_curriculum_step", pos_int),
+        need("schedule_config.difficulty_step", pos_int),
+    )
     if not unit <= shortest <= longest:
         raise InputError("curriculum_learning needs difficulty_step <= min_difficulty <= max_difficulty")
-    root = need("schedule_config.root_degree", size) if shape == "fixed_root" else 1
+    root = need("schedule_config.root_degree", pos_int) if shape == "fixed_root" else 1
     return GrowingLength(shortest, longest, steps, unit, root)
 
 
 def _apply(file: _File, args: Namespace) -> None:
     _batches(file, args)
     _precision(file, args)
-    file.copy("gradient_clipping", amount, "clip_grad")
+    file.copy("gradient_clipping", nonneg_float, "clip_grad")
     file.copy("zero_optimization.stage", _one_of(0, 1, 2, 3), "zero_stage")
     if any(key.startswith("curriculum_learning.") for key in file.entries):
         schedule = _curriculum(file)

@@ -5,7 +5,16 @@ from typing import Any
 
 from megac.errors import InputError
 from megac.flags import deepspeed
-from megac.flags.types import Section, amount, at_most_one, count, fraction, require, scale, size
+from megac.flags.types import (
+    FlagGroup,
+    fraction,
+    mutually_exclusive,
+    nonneg_float,
+    nonneg_int,
+    pos_float,
+    pos_int,
+    require,
+)
 from megac.glm.objective import Objective, SpecialIds
 
 _GLU_ACTIVATIONS = {"geglu": "gelu", "swiglu": "silu", "reglu": "relu", "liglu": "identity"}
@@ -14,42 +23,46 @@ _STEPS = {"nargs": 2, "metavar": ("START", "LENGTH")}
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add = Section(parser, "GLM: objective")
+    add = FlagGroup(parser, "GLM: objective")
     add.switch("--glm", "blank infilling; implied by pretrain_glm.py, and by GLM's data flags")
-    add.value("--length-per-sample", size, None, "tokens of text that a sample is made from (required)")
-    add.value("--aggregated-samples-per-sequence", size, 1, "slots in a [MASK], [sMASK] or multitask sample")
+    add.value("--length-per-sample", pos_int, None, "tokens of text that a sample is made from (required)")
+    add.value("--aggregated-samples-per-sequence", pos_int, 1, "slots in a [MASK], [sMASK] or multitask sample")
     add.switch("--aggregate-gpt-sample", "slots in a [gMASK] sample too")
-    add.value("--gpt-prob", amount, Objective.gpt_prob, "share of [gMASK] samples, which generate a suffix")
-    add.value("--sent-prob", amount, Objective.sent_prob, "share of [sMASK] samples, which fill in sentences")
-    add.value("--mask-prob", amount, Objective.mask_prob, "share of the text that [MASK] and [sMASK] remove")
-    add.value("--average-block-length", scale, Objective.average_block_length, "Poisson mean of a [MASK] span")
-    add.value("--min-gmask-ratio", amount, Objective.min_gmask_ratio, "the shortest suffix, as a share of the text")
-    add.value("--single-span-prob", amount, Objective.single_span_prob, "chance that a slot has just one blank")
-    add.value("--short-seq-prob", amount, Objective.short_seq_prob, "chance that a slot's text is shortened")
+    add.value("--gpt-prob", nonneg_float, Objective.gpt_prob, "share of [gMASK] samples, which generate a suffix")
+    add.value("--sent-prob", nonneg_float, Objective.sent_prob, "share of [sMASK] samples, which fill in sentences")
+    add.value("--mask-prob", nonneg_float, Objective.mask_prob, "share of the text that [MASK] and [sMASK] remove")
+    add.value("--average-block-length", pos_float, Objective.average_block_length, "Poisson mean of a [MASK] span")
+    add.value(
+        "--min-gmask-ratio", nonneg_float, Objective.min_gmask_ratio, "the shortest suffix, as a share of the text"
+    )
+    add.value("--single-span-prob", nonneg_float, Objective.single_span_prob, "chance that a slot has just one blank")
+    add.value("--short-seq-prob", nonneg_float, Objective.short_seq_prob, "chance that a slot's text is shortened")
     names = tuple(name.upper() for name in SpecialIds._fields)
-    add.value("--glm-special-ids", count, None, "ids to use, rather than added ones", nargs=6, metavar=names)
-    add.value("--sentence-end-ids", count, None, "for [sMASK]; else found from the tokens' text", nargs="+")
-    add.value("--data-shuffle-seed", count, None, "draw the training rows in another order")
+    add.value("--glm-special-ids", nonneg_int, None, "ids to use, rather than added ones", nargs=6, metavar=names)
+    add.value("--sentence-end-ids", nonneg_int, None, "for [sMASK]; else found from the tokens' text", nargs="+")
+    add.value("--data-shuffle-seed", nonneg_int, None, "draw the training rows in another order")
 
-    add = Section(parser, "GLM: multitask data")
+    add = FlagGroup(parser, "GLM: multitask data")
     add.value("--multitask-data-path", str, None, "a folder of JSON Lines; or two, to fade", nargs="+", metavar="DIR")
     add.value("--multitask-ratio", fraction, 0.05, "their share of the samples")
-    add.value("--multitask-data-transform-steps", count, None, "fade from the first folder to the second", **_STEPS)
+    add.value(
+        "--multitask-data-transform-steps", nonneg_int, None, "fade from the first folder to the second", **_STEPS
+    )
     add.switch("--greedily-aggregate-multitask", "pack as many pairs as fit, rather than one in each slot")
     add.switch("--unified-multitask-encoding", "an answer's 1-D positions count on from its mask's")
     add.switch("--adaptive-multitask-encoding", "the same, but a short answer tends to stay at its mask's position")
-    add.value("--adaptive-multitask-encoding-length", scale, 5.0, "Poisson mean of what counts as short")
+    add.value("--adaptive-multitask-encoding-length", pos_float, 5.0, "Poisson mean of what counts as short")
 
-    add = Section(parser, "GLM: model")
+    add = FlagGroup(parser, "GLM: model")
     add.switch("--deepnorm", "post-norm layers with DeepNorm's residual factor and initial weights")
     add.value("--glu-activation", tuple(_GLU_ACTIVATIONS), None, "a gated MLP that activates its second half")
     add.switch("--rotary-embedding-2d", "rotate half of each head by the position in a blank")
-    add.value("--embedding-init-std", scale, None, "--embedding-init-method-std", dest="embedding_init_method_std")
-    add.value("--shrink-embedding-gradient-alpha", amount, 1.0, "factor on the word embedding's gradient")
-    add.value("--shrink-embedding-gradient-steps", count, None, "let that factor rise to 1", **_STEPS)
+    add.value("--embedding-init-std", pos_float, None, "--embedding-init-method-std", dest="embedding_init_method_std")
+    add.value("--shrink-embedding-gradient-alpha", nonneg_float, 1.0, "factor on the word embedding's gradient")
+    add.value("--shrink-embedding-gradient-steps", nonneg_int, None, "let that factor rise to 1", **_STEPS)
     add.switch("--shrink-logit-embedding-gradient", "apply it to the gradient from the logits too")
 
-    add = Section(parser, "DeepSpeed's flags, without DeepSpeed")
+    add = FlagGroup(parser, "DeepSpeed's flags, without DeepSpeed")
     add.switch("--deepspeed", "changes nothing, but scripts read it")
     config = "batch sizes, precision, loss scale, clipping, ZeRO stage and curriculum"
     add.value("--deepspeed_config --deepspeed-config", str, None, config, metavar="FILE")
@@ -75,7 +88,7 @@ def _resolve_deepspeed(args: Namespace) -> None:
     if args.pp_partition_method == _BALANCED and (stages := args.pipeline_model_parallel_size) > 1:
         require(args, "num_layers")
         for end in ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"):
-            at_most_one(args, "pp_partition_method", end)
+            mutually_exclusive(args, "pp_partition_method", end)
         if (args.num_layers + 2) % stages:
             raise InputError(
                 f"--pp-partition-method: {args.num_layers} layers, the embedding and the head do not divide by "
@@ -92,10 +105,10 @@ def _check_data(args: Namespace) -> None:
         require(args, "length_per_sample", by="GLM's --data-path")
         objective.check_length("--length-per-sample", args.length_per_sample)
     for other in ("mock_data", "train_data_path", "valid_data_path", "test_data_path", "window_size"):
-        at_most_one(args, "glm", other)
-    at_most_one(args, "glm", "per_split_data_args_path")
+        mutually_exclusive(args, "glm", other)
+    mutually_exclusive(args, "glm", "per_split_data_args_path")
     for other in ("reset_position_ids", "reset_attention_mask", "dataloader_inter_document_masking", "eod_mask_loss"):
-        at_most_one(args, "glm", other)
+        mutually_exclusive(args, "glm", other)
     if len(args.multitask_data_path or ()) not in ((2,) if args.multitask_data_transform_steps else (0, 1)):
         raise InputError("--multitask-data-path takes one folder, or two with --multitask-data-transform-steps")
 
@@ -104,7 +117,7 @@ def resolve(args: Namespace) -> None:
     args.glm = bool(args.glm or args.length_per_sample or args.multitask_data_path)
     _resolve_deepspeed(args)
     for other in ("swiglu", "squared_relu"):
-        at_most_one(args, "glu_activation", other)
+        mutually_exclusive(args, "glu_activation", other)
     if args.rotary_embedding_2d and not (args.glm and args.position_embedding_type == "rope"):
         raise InputError("--rotary-embedding-2d needs --glm and --position-embedding-type rotary")
     if args.shrink_embedding_gradient_steps:

@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
 from megac.errors import InputError
-from megac.flags.types import Section, amount, at_most_one, scale, size
+from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_float, pos_float, pos_int
 from megac.model import patterns
 
 _HYBRID_SPECS = (
@@ -20,25 +20,27 @@ _SETTINGS = (
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add = Section(parser, "Mamba and hybrids")
+    add = FlagGroup(parser, "Mamba and hybrids")
     symbols = "M for Mamba, * for attention, - for an MLP, | between pipeline stages"
     add.value("--hybrid-layer-pattern", str, None, f"{symbols}; sets --num-layers", metavar="PATTERN")
     add.value("--hybrid-override-pattern", str, None, "its older name", metavar="PATTERN")
-    add.value("--hybrid-attention-ratio", amount, 0.0, "without a pattern, the share of layers that are attention")
-    add.value("--hybrid-mlp-ratio", amount, 0.0, "and the share that are MLPs")
+    add.value(
+        "--hybrid-attention-ratio", nonneg_float, 0.0, "without a pattern, the share of layers that are attention"
+    )
+    add.value("--hybrid-mlp-ratio", nonneg_float, 0.0, "and the share that are MLPs")
     add.value("--spec", str, None, "any of Megatron's names for the hybrid stack", nargs="*", metavar="WORD")
-    add.value("--mamba-state-dim --mamba-d-state", size, 128, "the state's size for each channel")
-    add.value("--mamba-head-dim --mamba-headdim", size, 64, "channels in a head")
-    add.value("--mamba-num-groups --mamba-ngroups", size, 8, "groups of heads, each with one B and one C")
-    add.value("--mamba-num-heads", size, None, "heads; --mamba-expand x hidden / --mamba-head-dim")
-    add.value("--mamba-expand", size, 2, "the mixer's width over the model's")
+    add.value("--mamba-state-dim --mamba-d-state", pos_int, 128, "the state's size for each channel")
+    add.value("--mamba-head-dim --mamba-headdim", pos_int, 64, "channels in a head")
+    add.value("--mamba-num-groups --mamba-ngroups", pos_int, 8, "groups of heads, each with one B and one C")
+    add.value("--mamba-num-heads", pos_int, None, "heads; --mamba-expand x hidden / --mamba-head-dim")
+    add.value("--mamba-expand", pos_int, 2, "the mixer's width over the model's")
     add.value("--mamba-conv-width --mamba-d-conv", (2, 3, 4), 4, "tokens that the convolution reads")
-    add.value("--mamba-norm-groups", size, None, "groups of channels in the gated norm; --mamba-num-groups")
-    add.value("--mamba-norm-epsilon", scale, 1e-5, "that norm's epsilon, whatever --norm-epsilon is")
-    add.value("--mamba-step-min", amount, 0.0, "clamp the scan's step from below; MindSpeed-LLM uses 0.001")
-    add.value("--mamba-step-max", scale, None, "and from above; MindSpeed-LLM uses 0.1")
-    add.value("--mamba-d-ssm", size, None, SUPPRESS)
-    add.value("--mamba-chunk-size", size, None, SUPPRESS)
+    add.value("--mamba-norm-groups", pos_int, None, "groups of channels in the gated norm; --mamba-num-groups")
+    add.value("--mamba-norm-epsilon", pos_float, 1e-5, "that norm's epsilon, whatever --norm-epsilon is")
+    add.value("--mamba-step-min", nonneg_float, 0.0, "clamp the scan's step from below; MindSpeed-LLM uses 0.001")
+    add.value("--mamba-step-max", pos_float, None, "and from above; MindSpeed-LLM uses 0.1")
+    add.value("--mamba-d-ssm", pos_int, None, SUPPRESS)
+    add.value("--mamba-chunk-size", pos_int, None, SUPPRESS)
     add.value("--mamba-training-ssm-states-dtype", ("fp32", "bf16"), None, SUPPRESS)
     add.switch("--disable-mamba-mem-eff-path", SUPPRESS, "use_mamba_mem_eff_path")
 
@@ -56,7 +58,7 @@ def _asks_for_hybrid(args: Namespace) -> bool:
 
 def resolve(args: Namespace) -> None:
     """Leaves the pattern in hybrid_layer_pattern, or None if the model is no hybrid."""
-    at_most_one(args, "hybrid_layer_pattern", "hybrid_override_pattern")
+    mutually_exclusive(args, "hybrid_layer_pattern", "hybrid_override_pattern")
     pattern = args.hybrid_override_pattern if args.hybrid_layer_pattern is None else args.hybrid_layer_pattern
     if pattern is not None:
         layers = len(patterns.layer_kinds(pattern))

@@ -7,9 +7,9 @@ from typing import Any
 
 from megac.core import dtypes
 from megac.errors import InputError
-from megac.flags import inherited
-from megac.flags.source import Source
-from megac.flags.types import Section, at_most_one, flag, fraction, require, scale, size
+from megac.flags import from_checkpoint
+from megac.flags.from_checkpoint import Source
+from megac.flags.types import FlagGroup, flag_name, fraction, mutually_exclusive, pos_float, pos_int, require
 from megac.glm import GLMTokenizer
 from megac.model import ModelConfig
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
@@ -41,19 +41,19 @@ def _window(text: str) -> int:
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add = Section(parser, "Model")
-    add.value("--num-layers --encoder-num-layers", size, None, "layers (required)")
-    add.value("--hidden-size", size, None, "width of the residual stream (required)")
-    add.value("--num-attention-heads", size, None, "query heads (required)")
-    add.value("--seq-length --encoder-seq-length", size, None, "tokens in a sample (required)")
-    add.value("--ffn-hidden-size", size, None, "MLP width; 4 x hidden, or with --swiglu about 8/3 x for each half")
-    add.value("--kv-channels", size, None, "head size; hidden / heads")
+    add = FlagGroup(parser, "Model")
+    add.value("--num-layers --encoder-num-layers", pos_int, None, "layers (required)")
+    add.value("--hidden-size", pos_int, None, "width of the residual stream (required)")
+    add.value("--num-attention-heads", pos_int, None, "query heads (required)")
+    add.value("--seq-length --encoder-seq-length", pos_int, None, "tokens in a sample (required)")
+    add.value("--ffn-hidden-size", pos_int, None, "MLP width; 4 x hidden, or with --swiglu about 8/3 x for each half")
+    add.value("--kv-channels", pos_int, None, "head size; hidden / heads")
     add.switch("--group-query-attention", "share each key and value head among a group of query heads")
-    add.value("--num-query-groups", size, 1, "key and value heads, with --group-query-attention")
+    add.value("--num-query-groups", pos_int, 1, "key and value heads, with --group-query-attention")
     add.value("--window-size", _window, None, "query i sees keys i - L to i", metavar="L,0")
     add.switch("--qk-layernorm", "normalise each query and key head before rotating it")
     add.value("--normalization", ("LayerNorm", "RMSNorm"), "LayerNorm", "the kind of every norm")
-    add.value("--norm-epsilon --layernorm-epsilon", scale, 1e-5, "added to the variance")
+    add.value("--norm-epsilon --layernorm-epsilon", pos_float, 1e-5, "added to the variance")
     add.switch("--apply-layernorm-1p", "store a norm's gain less 1")
     add.switch("--apply-residual-connection-post-layernorm", "the residual is the norm's output, not its input")
     add.switch("--swiglu", "gated SiLU in place of GELU")
@@ -65,36 +65,36 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--untie-embeddings-and-output-weights", "a separate output matrix")
     add.value("--attention-dropout", fraction, 0.1, "on attention probabilities")
     add.value("--hidden-dropout", fraction, 0.1, "on the embedding, and on each branch before the residual sum")
-    add.value("--init-method-std", scale, 0.02, "standard deviation of the initial weights")
-    add.value("--embedding-init-method-std", scale, None, "the same for the word embedding alone")
-    add.value("--make-vocab-size-divisible-by", size, 128, "pad the vocabulary to this times the tensor ranks")
-    add.value("--padded-vocab-size", size, None, "pad it to exactly this")
+    add.value("--init-method-std", pos_float, 0.02, "standard deviation of the initial weights")
+    add.value("--embedding-init-method-std", pos_float, None, "the same for the word embedding alone")
+    add.value("--make-vocab-size-divisible-by", pos_int, 128, "pad the vocabulary to this times the tensor ranks")
+    add.value("--padded-vocab-size", pos_int, None, "pad it to exactly this")
     add.switch("--padded-vocab-in-softmax", "let the padding rows take part in the softmax, as Megatron does")
 
-    add = Section(parser, "Positions")
+    add = FlagGroup(parser, "Positions")
     kinds = ("learned_absolute", "rope", "none", *_POSITIONS)
     add.value("--position-embedding-type", kinds, "learned_absolute", "the last two are older spellings")
-    add.value("--max-position-embeddings", size, None, "the longest sequence; required for learned positions")
+    add.value("--max-position-embeddings", pos_int, None, "the longest sequence; required for learned positions")
     add.switch("--use-rotary-position-embeddings", "the same as --position-embedding-type rope")
     add.switch("--no-position-embedding", "allowed beside rope and none", "add_position_embedding")
-    add.value("--rotary-percent", scale, 1.0, "the share of a head's channels that rotate")
-    add.value("--rotary-base", scale, 10000, "the base of the frequencies")
+    add.value("--rotary-percent", pos_float, 1.0, "the share of a head's channels that rotate")
+    add.value("--rotary-base", pos_float, 10000, "the base of the frequencies")
     add.switch("--rotary-interleaved", "pair neighbouring channels, not the two halves")
-    add.value("--rotary-seq-len-interpolation-factor", scale, None, "divide positions by this")
+    add.value("--rotary-seq-len-interpolation-factor", pos_float, None, "divide positions by this")
     add.switch("--use-rope-scaling", "Llama 3.1's frequencies")
-    add.value("--rope-scaling-factor", scale, 8.0, "their factor")
+    add.value("--rope-scaling-factor", pos_float, 8.0, "their factor")
 
-    add = Section(parser, "Precision and recomputation")
+    add = FlagGroup(parser, "Precision and recomputation")
     add.switch("--bf16", "bfloat16 weights and activations, with fp32 gradients and master weights")
     add.switch("--fp16", "the same in float16, with loss scaling")
     add.value("--recompute-granularity", ("full", "selective"), None, "attention never keeps its scores in any case")
     methods, layers = "--activations-checkpoint-method", "--activations-checkpoint-num-layers --checkpoint-num-layers"
     add.value("--recompute-method", ("uniform", "block"), None, "runs of N layers, or the first N layers one by one")
-    add.value("--recompute-num-layers", size, None, "that N, within each pipeline stage")
+    add.value("--recompute-num-layers", pos_int, None, "that N, within each pipeline stage")
     add.switch("--recompute-activations", "the same as --recompute-granularity selective")
     add.switch("--checkpoint-activations", "the older spelling of full, uniform recomputation")
     add.value(methods, ("uniform", "block"), None, "the older spelling of full recomputation by a method")
-    add.value(layers, size, 1, "the N of the older spellings")
+    add.value(layers, pos_int, 1, "the N of the older spellings")
 
     add_tokenizer_flags(parser)
 
@@ -116,8 +116,8 @@ def translate_old_spellings(args: Namespace) -> None:
 
 
 def _check(args: Namespace) -> None:
-    at_most_one(args, "fp16", "bf16")
-    at_most_one(args, "swiglu", "squared_relu")
+    mutually_exclusive(args, "fp16", "bf16")
+    mutually_exclusive(args, "swiglu", "squared_relu")
     if args.recompute_granularity == "full":
         require(args, "recompute_method", "recompute_num_layers", by="--recompute-granularity full")
     elif args.recompute_granularity and (args.recompute_method or args.recompute_num_layers):
@@ -173,7 +173,7 @@ def _choose_tokenizer(args: Namespace, source: Source | None) -> None:
         base = getattr(saved, "base", saved)
         args.tokenizer = GLMTokenizer(base, args.glm_special_ids) if is_bare or args.glm_special_ids else saved
     if args.tokenizer:
-        inherited.check_tokenizer(args, source, saved)
+        from_checkpoint.check_tokenizer(args, source, saved)
         if source.checkpoint.imported and not args.replace_tokenizer:
             args.tokenizer.imported = source.checkpoint.imported
 
@@ -199,7 +199,7 @@ def _from_flags(args: Namespace, source: Source | None, settings: dict[str, Any]
             "--tokenizer-model), --tokenizer-type ByteTokenizer, or --vocab-size"
         )
     saved = source and source.checkpoint.config
-    config = ModelConfig(**settings | (inherited.kept_settings(args, saved) if saved else {}))
+    config = ModelConfig(**settings | (from_checkpoint.kept_settings(args, saved) if saved else {}))
     if args.padded_vocab_in_softmax:
         rows = config.padded_rows(args.tensor_model_parallel_size)
         return replace(config, padded_vocab_size=rows, padded_vocab_in_softmax=True)
@@ -224,12 +224,12 @@ def resolve(args: Namespace, source: Source | None, settings_of_families: dict[s
     settings = _settings(args) | settings_of_families
     try:
         if source and args.use_checkpoint_args:
-            config = inherited.with_typed_flags(args, source, settings, _OF_THE_RUN)
+            config = from_checkpoint.with_typed_flags(args, source, settings, _OF_THE_RUN)
         else:
             config = _from_flags(args, source, settings)
     except InputError as error:
         names = "|".join(field.name for field in fields(ModelConfig) if "_" in field.name and field.name in args)
-        raise InputError(re.sub(rf"(?<!\S)({names})(?!\S)", lambda name: flag(name[0]), str(error))) from None
+        raise InputError(re.sub(rf"(?<!\S)({names})(?!\S)", lambda name: flag_name(name[0]), str(error))) from None
     _check_length(args, config)
     vars(args).update({name: getattr(config, name) for name in (*_AS_THEY_ARE, "hidden_dropout", "attention_dropout")})
     args.hybrid_layer_pattern = config.hybrid_layer_pattern

@@ -5,30 +5,30 @@ from dataclasses import replace
 
 from megac.distributed.pipeline import stage_sizes
 from megac.errors import InputError
-from megac.flags.types import Section, at_most_one, count, scale, size
+from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_int, pos_float, pos_int
 from megac.model import ModelConfig
 from megac.optim.schedules import BatchSchedule
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add = Section(parser, "Devices and parallelism")
+    add = FlagGroup(parser, "Devices and parallelism")
     add.value("--device", ("auto", "cpu", "cuda"), "auto", "auto is the GPU if one opens")
-    add.value("--tensor-model-parallel-size", size, 1, "ranks that share each matrix")
+    add.value("--tensor-model-parallel-size", pos_int, 1, "ranks that share each matrix")
     add.switch("--sequence-parallel", "split the tokens among the tensor ranks between the matrices")
     add.switch(
         "--distribute-saved-activations --distribute-checkpointed-activations",
         "split the inputs that recomputation keeps among the tensor ranks",
     )
-    add.value("--pipeline-model-parallel-size", size, 1, "ranks that share the layers")
-    add.value("--num-layers-per-virtual-pipeline-stage", size, None, "interleave chunks of this many layers")
-    add.value("--num-virtual-stages-per-pipeline-rank", size, None, "interleave this many chunks on each rank")
-    add.value("--decoder-first-pipeline-num-layers", count, None, "layers on the first stage")
-    add.value("--decoder-last-pipeline-num-layers", count, None, "layers on the last stage")
-    add.value("--context-parallel-size", size, 1, "only 1 is implemented")
+    add.value("--pipeline-model-parallel-size", pos_int, 1, "ranks that share the layers")
+    add.value("--num-layers-per-virtual-pipeline-stage", pos_int, None, "interleave chunks of this many layers")
+    add.value("--num-virtual-stages-per-pipeline-rank", pos_int, None, "interleave this many chunks on each rank")
+    add.value("--decoder-first-pipeline-num-layers", nonneg_int, None, "layers on the first stage")
+    add.value("--decoder-last-pipeline-num-layers", nonneg_int, None, "layers on the last stage")
+    add.value("--context-parallel-size", pos_int, 1, "only 1 is implemented")
     add.value("--zero-stage", (0, 1, 2, 3), None, "split among data ranks: optimizer state, gradients too, weights too")
     add.switch("--use-distributed-optimizer", "at least --zero-stage 1")
     add.switch("--use-tp-pp-dp-mapping", "number the ranks by tensor, then pipeline, then data rank")
-    add.value("--distributed-timeout-minutes", scale, 10, "give up on a rank that is silent for this long")
+    add.value("--distributed-timeout-minutes", pos_float, 10, "give up on a rank that is silent for this long")
 
 
 def count_data_ranks(args: Namespace) -> None:
@@ -57,7 +57,7 @@ def _check_tensor_split(config: ModelConfig, ranks: int) -> None:
 
 
 def _virtual_stages(args: Namespace, config: ModelConfig) -> int:
-    at_most_one(args, "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
+    mutually_exclusive(args, "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
     ranks, each = args.pipeline_model_parallel_size, args.num_layers_per_virtual_pipeline_stage
     if ranks == 1:
         return 1
@@ -78,10 +78,10 @@ def _check_stages(args: Namespace, config: ModelConfig, chunks: int) -> None:
     except InputError as error:
         raise InputError(f"--pipeline-model-parallel-size {ranks}: {error}") from None
     unit = args.micro_batch_size * args.data_parallel_size
-    batches = BatchSchedule.of(args)
+    batches = BatchSchedule.from_args(args)
     # With this flag Megatron takes any number of micro-batches that fills the pipeline. So does our schedule.
     is_free = args.microbatch_group_size_per_virtual_pipeline_stage and min(batches.sizes) >= unit * ranks
-    if chunks > 1 and not is_free and (uneven := batches.size_not_dividing_by(unit * ranks)):
+    if chunks > 1 and not is_free and (uneven := batches.first_size_not_divisible_by(unit * ranks)):
         raise InputError(
             f"interleaving needs a step's micro-batches to divide by --pipeline-model-parallel-size {ranks}, "
             f"but a --global-batch-size of {uneven} has {uneven // unit}"

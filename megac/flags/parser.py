@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from megac import launch_env
 from megac.errors import InputError
-from megac.flags import conditions, data, glm, inherited, mamba, model, optimization, parallel, run, unsupported
-from megac.flags.source import Source, find_source
+from megac.flags import data, dependencies, from_checkpoint, glm, mamba, model, optimization, parallel, run, unsupported
+from megac.flags.from_checkpoint import Source, find_source
 
 _FAMILIES = glm, mamba
 # The flags of these sections may change when a job is requeued.
@@ -75,7 +75,7 @@ def parse_args(
     """
     parser = build_parser()
     ours = set(parser._actions)
-    defaults = {name: parser.get_default(name) for name in (*inherited.KEPT_UNLESS_GIVEN, "use_rope_scaling")}
+    defaults = {name: parser.get_default(name) for name in (*from_checkpoint.KEPT_UNLESS_GIVEN, "use_rope_scaling")}
     if extra_args_provider:
         parser = extra_args_provider(parser) or parser
     words = sys.argv[1:] if argv is None else shlex.split(argv) if isinstance(argv, str) else argv
@@ -99,5 +99,5 @@ def parse_args(
         module.resolve(args)
     model.resolve(args, source, {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
     parallel.resolve(args)
-    conditions.check(args, {action.dest: name for name, action in typed.items() if action in ours})
+    dependencies.check(args, {action.dest: name for name, action in typed.items() if action in ours})
     return args

@@ -3,22 +3,22 @@
 from argparse import ArgumentParser, Namespace
 
 from megac.errors import InputError
-from megac.flags.types import Section, at_most_one, count, path, positive, require, scale
+from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_int, path, pos_float, pos_int64, require
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add = Section(parser, "Evaluation and stopping")
-    add.value("--eval-interval", count, None, "steps between evaluations; else only at the end")
-    add.value("--eval-iters", count, 100, "global batches in an evaluation; 0 for none")
+    add = FlagGroup(parser, "Evaluation and stopping")
+    add.value("--eval-interval", nonneg_int, None, "steps between evaluations; else only at the end")
+    add.value("--eval-iters", nonneg_int, 100, "global batches in an evaluation; 0 for none")
     add.switch("--skip-train", "evaluate only")
-    add.value("--exit-interval", positive, None, "save and stop at a multiple of this many steps")
-    add.value("--exit-duration-in-mins", scale, None, "save and stop after this long")
+    add.value("--exit-interval", pos_int64, None, "save and stop at a multiple of this many steps")
+    add.value("--exit-duration-in-mins", pos_float, None, "save and stop after this long")
     add.switch("--exit-signal-handler", "save and stop when any rank gets SIGTERM")
 
-    add = Section(parser, "Checkpoints")
+    add = FlagGroup(parser, "Checkpoints")
     add.value("--save", path, None, "the folder to save in", metavar="DIR")
-    add.value("--save-interval", positive, None, "steps between saves; else only at the end")
-    add.value("--save-retain-interval", positive, None, "delete older checkpoints, but for multiples of this")
+    add.value("--save-interval", pos_int64, None, "steps between saves; else only at the end")
+    add.value("--save-retain-interval", pos_int64, None, "delete older checkpoints, but for multiples of this")
     add.switch("--async-save", "write the files while training goes on")
     add.switch("--no-save-optim", "save the weights alone")
     add.switch(
@@ -26,7 +26,7 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add.switch("--overwrite", "replace another run's checkpoints in --save, and its lines in --metrics-file")
     add.value("--load", path, None, "the folder to resume from", metavar="DIR")
-    add.value("--ckpt-step", count, None, "load this iteration rather than the latest")
+    add.value("--ckpt-step", nonneg_int, None, "load this iteration rather than the latest")
     add.switch("--finetune", "load the weights alone, and start at step 0")
     add.value("--pretrained-checkpoint", path, None, "fine-tune from here while --load holds nothing", metavar="DIR")
     add.switch("--no-load-optim", "resume with a fresh optimizer")
@@ -43,14 +43,14 @@ def add_flags(parser: ArgumentParser) -> None:
         "where it differs, follow the checkpoint",
     )
 
-    add = Section(parser, "Safety checks")
+    add = FlagGroup(parser, "Safety checks")
     hashes = "steps between checks that the data ranks hold the same weights"
-    add.value("--check-weight-hash-across-dp-replicas-interval", positive, None, hashes)
+    add.value("--check-weight-hash-across-dp-replicas-interval", pos_int64, None, hashes)
     rerun = "rerun a step that diverges, and say whether the hardware is at fault"
     add.value("--rerun-mode", ("validate_results", "disabled"), "validate_results", rerun)
 
-    add = Section(parser, "Logs")
-    add.value("--log-interval", positive, 100, "steps between lines")
+    add = FlagGroup(parser, "Logs")
+    add.value("--log-interval", pos_int64, 100, "steps between lines")
     add.value("--metrics-file", path, None, "one line of JSON for each logged step", metavar="FILE")
     add.switch("--log-progress", "note each job's start and each checkpoint in progress.txt, in the --save folder")
     add.switch("--log-throughput", "TFLOP/s for each rank, and the share of the card's peak")
@@ -59,7 +59,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--timing-log-level", (0, 1, 2), 0, "timers up to this level run; each waits for the device")
     add.value("--timing-log-option", ("max", "minmax", "all"), "minmax", "which ranks' times to print")
     add.value("--tensorboard-dir", path, None, "the folder for TensorBoard's scalars", metavar="DIR")
-    add.value("--tensorboard-log-interval", positive, 1, "steps between scalars")
+    add.value("--tensorboard-log-interval", pos_int64, 1, "steps between scalars")
     add.switch("--log-timers-to-tensorboard", "also step time, throughput and the timers")
     add.switch("--log-memory-to-tensorboard", "also the allocator's bytes")
     add.switch("--log-validation-ppl-to-tensorboard", "also the validation perplexity")
@@ -67,11 +67,11 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--no-log-loss-scale-to-tensorboard", "leave out the loss scale", "log_loss_scale_to_tensorboard")
     add.switch("--no-log-learnig-rate-to-tensorboard", "leave out the rate", "log_learning_rate_to_tensorboard")
 
-    add = Section(parser, "Profiling")
+    add = FlagGroup(parser, "Profiling")
     add.switch("--profile", "print a step's time by op, and write a trace for Perfetto")
-    add.value("--profile-step-start", count, 10, "begin after this many steps")
-    add.value("--profile-step-end", count, 12, "end after this many")
-    add.value("--profile-ranks", count, [], "the ranks that do so; else all", nargs="+")
+    add.value("--profile-step-start", nonneg_int, 10, "begin after this many steps")
+    add.value("--profile-step-end", nonneg_int, 12, "end after this many")
+    add.value("--profile-ranks", nonneg_int, [], "the ranks that do so; else all", nargs="+")
     add.value("--profile-dir", path, "profile", "the folder for the traces", metavar="DIR")
 
 
@@ -80,7 +80,7 @@ def resolve(args: Namespace) -> None:
         raise InputError(
             f"--profile-step-end {args.profile_step_end} is not above --profile-step-start {args.profile_step_start}"
         )
-    at_most_one(args, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
+    mutually_exclusive(args, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
     if args.finetune and not (args.load or args.pretrained_checkpoint):
         raise InputError("--finetune needs --load or --pretrained-checkpoint")
     if args.ckpt_step is not None:

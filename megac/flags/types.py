@@ -20,12 +20,12 @@ def _number(kind: Callable[[str], Any], holds: Callable[[Any], bool], expected: 
     return read
 
 
-size = _number(int, lambda n: 0 < n < 2**31, "a whole number from 1 to 2^31 - 1")
-positive = _number(int, lambda n: 0 < n < 2**63, "a whole number from 1 to 2^63 - 1")
-count = _number(int, lambda n: 0 <= n < 2**63, "a whole number from 0 to 2^63 - 1")
+pos_int = _number(int, lambda n: 0 < n < 2**31, "a whole number from 1 to 2^31 - 1")
+pos_int64 = _number(int, lambda n: 0 < n < 2**63, "a whole number from 1 to 2^63 - 1")
+nonneg_int = _number(int, lambda n: 0 <= n < 2**63, "a whole number from 0 to 2^63 - 1")
 seed = _number(int, lambda n: 0 < n < 2**32, "a whole number from 1 to 2^32 - 1")
-amount = _number(float, lambda x: 0 <= x < math.inf, "a number, 0 or more")
-scale = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
+nonneg_float = _number(float, lambda x: 0 <= x < math.inf, "a number, 0 or more")
+pos_float = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
 fraction = _number(float, lambda x: 0 <= x < 1, "a number from 0 up to, but not, 1")
 
 
@@ -36,7 +36,7 @@ def path(text: str) -> str:
     return text
 
 
-class Section:
+class FlagGroup:
     """A titled group of flags. `names` holds a flag's spellings, between spaces."""
 
     def __init__(self, parser: ArgumentParser, title: str) -> None:
@@ -56,15 +56,15 @@ class Section:
         self._group.add_argument(*names.split(), action=action, help=help, dest=clears)
 
 
-def flag(attribute: str) -> str:
+def flag_name(attribute: str) -> str:
     return "--" + attribute.replace("_", "-")
 
 
 def require(args: Namespace, *attributes: str, by: str = "") -> None:
-    if missing := " and ".join(flag(name) for name in attributes if getattr(args, name) is None):
+    if missing := " and ".join(flag_name(name) for name in attributes if getattr(args, name) is None):
         raise InputError(f"{by} needs {missing}" if by else f"{missing} must be given")
 
 
-def at_most_one(args: Namespace, *attributes: str) -> None:
-    if len(present := [flag(name) for name in attributes if getattr(args, name)]) > 1:
+def mutually_exclusive(args: Namespace, *attributes: str) -> None:
+    if len(present := [flag_name(name) for name in attributes if getattr(args, name)]) > 1:
         raise InputError(f"{' and '.join(present)} exclude each other")

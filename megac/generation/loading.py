@@ -6,7 +6,7 @@ from megac import checkpoint, launch_env, mpu
 from megac.core.devices import set_device
 from megac.core.dtypes import bfloat16, float16, float32
 from megac.errors import InputError
-from megac.flags.types import scale
+from megac.flags.types import pos_float
 from megac.generation.defaults import Defaults, token_ids, without_settings
 from megac.model import LanguageModel
 from megac.tokenizer import NullTokenizer
@@ -21,7 +21,7 @@ def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> No
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes the GPU if one opens")
     add("--tensor-model-parallel-size", type=int, metavar="N", help="by default, the ranks that the pipeline leaves")
     add("--pipeline-model-parallel-size", type=int, default=1, metavar="N", help="the number of stages")
-    add("--distributed-timeout-minutes", type=scale, default=10, metavar="X", help="give up on a silent rank")
+    add("--distributed-timeout-minutes", type=pos_float, default=10, metavar="X", help="give up on a silent rank")
     plain = "of an imported model's generation_config.json, use only the tokens that start and end a text"
     add("--no-generation-config", action="store_true", help=plain)
     precision = group.add_mutually_exclusive_group()

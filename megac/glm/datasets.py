@@ -28,7 +28,7 @@ from megac.tokenizer.glm import GLMTokenizer
 
 def _step_ends(args: Namespace, steps: range, trained: int, skipped: int) -> list[int]:
     """The position in the data after each of the steps."""
-    batches, skips, ends = BatchSchedule.of(args), args.skip_train_iteration_range or (), []
+    batches, skips, ends = BatchSchedule.from_args(args), args.skip_train_iteration_range or (), []
     for step in steps:
         size = batches.size(trained)
         skipped += size * sum(last - first + 1 for first, last in skips if first == step)

@@ -32,7 +32,7 @@ _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 @dataclass(frozen=True)
-class RateSchedule:
+class LRSchedule:
     """Lengths are in samples. Checkpoints store the fields."""
 
     lr: float
@@ -49,13 +49,13 @@ class RateSchedule:
     weight_decay_samples: int  # 0 if it is constant
 
     @staticmethod
-    def of(args: Namespace) -> "RateSchedule":
+    def from_args(args: Namespace) -> "LRSchedule":
         def samples(name: str) -> int:
             return getattr(args, f"{name}_samples") or (getattr(args, f"{name}_iters") or 0) * args.global_batch_size
 
         decay = samples("lr_decay") or samples("train")
         warmup = samples("lr_warmup") if args.lr_warmup_fraction is None else args.lr_warmup_fraction * decay
-        return RateSchedule(
+        return LRSchedule(
             lr=args.lr or 0.0,
             min_lr=args.min_lr,
             lr_warmup_init=args.lr_warmup_init,
@@ -116,7 +116,7 @@ class BatchSchedule:
     may_overshoot: bool = False  # whether the last step may go past the run's samples
 
     @staticmethod
-    def of(args: Namespace) -> "BatchSchedule":
+    def from_args(args: Namespace) -> "BatchSchedule":
         if args.step_batch_size_schedule:
             return _stepped(args.step_batch_size_schedule, args.seq_length)
         if args.rampup_batch_size:
@@ -130,7 +130,7 @@ class BatchSchedule:
     def size(self, consumed: int) -> int:
         return self.sizes[bisect_right(self.starts, consumed) - 1]
 
-    def size_not_dividing_by(self, unit: int) -> int | None:
+    def first_size_not_divisible_by(self, unit: int) -> int | None:
         return next((size for size in self.sizes if size % unit), None)
 
     def samples_after(self, steps: int, consumed: int = 0) -> int:

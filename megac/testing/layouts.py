@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from megac.training.trainer import Step
+from megac.training.trainer import StepResult
 
 # One step as one rank saw it: what it gave, the whole gradients, and the whole weights after the update.
-Record: TypeAlias = tuple[Step, dict[str, NDArray[Any]], dict[str, NDArray[Any]]]
+Record: TypeAlias = tuple[StepResult, dict[str, NDArray[Any]], dict[str, NDArray[Any]]]
 Flags: TypeAlias = str | Sequence[Any]
 
 

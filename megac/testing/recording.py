@@ -15,7 +15,7 @@ from megac import launch_env
 from megac._C import Tensor
 from megac.optim import Optimizer
 from megac.testing.layouts import Record
-from megac.training.trainer import Iterators, Job, Step
+from megac.training.trainer import Iterators, StepResult, Trainer
 
 
 class _Enough(Exception):
@@ -25,14 +25,14 @@ class _Enough(Exception):
 def record(script: str, argv: list[str], steps: int) -> list[Record]:
     records: list[Record] = []
     gradients: dict[str, NDArray[Any]] = {}
-    take_step, update = Job.step, Optimizer.step
+    take_step, update = Trainer.step, Optimizer.step
 
     def recorded_update(optimizer: Optimizer, grad_scale: Tensor | float = 1.0) -> float:
         optimizer.sum_gradients()
         gradients.update({p.name: p.gather(optimizer.read(p, "grad") * grad_scale) for p in optimizer.parameters})
         return update(optimizer, grad_scale)
 
-    def recorded_step(job: Job, iterators: Iterators) -> Step:
+    def recorded_step(job: Trainer, iterators: Iterators) -> StepResult:
         step = take_step(job, iterators)
         records.append((step, dict(gradients), {p.name: p.gather() for p in job.optimizer.parameters}))
         if len(records) == steps:
@@ -40,7 +40,7 @@ def record(script: str, argv: list[str], steps: int) -> list[Record]:
         return step
 
     with (
-        mock.patch.object(Job, "step", recorded_step),
+        mock.patch.object(Trainer, "step", recorded_step),
         mock.patch.object(Optimizer, "step", recorded_update),
         mock.patch.object(sys, "argv", [script, *argv]),
         mock.patch.object(sys, "path", [str(Path(script).parent), *sys.path]),

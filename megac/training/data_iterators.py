@@ -22,7 +22,7 @@ def wanted_samples(args: Namespace) -> list[int]:
     """What Megatron asks of the training, validation and test sets, and the samples that are passed over."""
     steps, evaluation = args.train_iters or 0, args.eval_iters * args.global_batch_size
     if args.train_samples:  # Megatron takes no last, smaller batch, and the validation set's order depends on its size
-        steps = max(steps - 1, BatchSchedule.of(args).steps_within(args.train_samples))
+        steps = max(steps - 1, BatchSchedule.from_args(args).steps_within(args.train_samples))
     ranges = [
         (first, (last - first + 1) * args.global_batch_size) for first, last in args.skip_train_iteration_range or ()
     ]
@@ -32,7 +32,7 @@ def wanted_samples(args: Namespace) -> list[int]:
     return [train, (steps // args.eval_interval + 1 if args.eval_interval else 1) * evaluation, evaluation]
 
 
-class Feed:
+class DataLoader:
     """One dataset. Every rank knows whether it exists and its length, but only those that built it get iterators."""
 
     def __init__(self, args: Namespace, dataset: Any, chunks: int) -> None:
@@ -95,7 +95,7 @@ class Feed:
         return order
 
 
-class Feeds:
+class DataLoaders:
     def __init__(self, args: Namespace, provider: DatasetsProvider, chunks: int, last_sample: int | None) -> None:
         wanted, datasets = wanted_samples(args), [None, None, None]
 
@@ -108,7 +108,7 @@ class Feeds:
             build()
         else:
             together(build if mpu.get_tensor_model_parallel_rank() == 0 else lambda: None)
-        self.train, self.valid, self.test = (Feed(args, dataset, chunks) for dataset in datasets)
+        self.train, self.valid, self.test = (DataLoader(args, dataset, chunks) for dataset in datasets)
         rank_checks.compare_data(args, datasets)
         if not args.skip_train:
             self._check_training_set(args, last_sample)
@@ -128,7 +128,7 @@ class Feeds:
     def _check_training_set(self, args: Namespace, last_sample: int | None) -> None:
         if not self.train.exists:
             raise InputError("there is no training data: give --data-path with a --split that starts above 0")
-        schedule = BatchSchedule.of(args)
+        schedule = BatchSchedule.from_args(args)
         ahead = schedule.samples_after(max(args.train_iters - args.iteration, 0), args.consumed_train_samples)
         needed = (last_sample or ahead) + args.skipped_train_samples
         if self.train.limit is not None and self.train.limit < needed:

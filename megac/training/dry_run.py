@@ -24,7 +24,7 @@ from megac.model import GPTModel, MambaModel
 from megac.nn import Module
 from megac.training.forward_backward import run_micro_batches
 from megac.training.timers import Timers
-from megac.training.trainer import Job, get_model
+from megac.training.trainer import Trainer, get_model
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ def _standing_at(args: Namespace, stage: int) -> Iterator[ImaginedGroup]:
     world = ImaginedGroup.of(stage * args.world_size // pipeline, args.world_size)
     mpu._arrange(world, tensor, pipeline, args.virtual_pipeline_model_parallel_size)
     try:
-        with global_vars.providing(args=args):
+        with global_vars.temporarily_set(args=args):
             yield world
     finally:
         mpu.destroy_model_parallel()
@@ -135,7 +135,7 @@ def _forward_step(args: Namespace, iterator: None, model: Module) -> tuple[Tenso
     return model(tokens, positions, labels=tokens), lambda losses: (losses.mean(), {})
 
 
-def _sent_in_a_step(job: Job, world: ImaginedGroup, count: int) -> Counter[str]:
+def _sent_in_a_step(job: Trainer, world: ImaginedGroup, count: int) -> Counter[str]:
     world.sent.clear()
     step, size = partial(_forward_step, job.args), job.args.micro_batch_size
     run_micro_batches(
@@ -159,7 +159,7 @@ def rehearse(job_args: Namespace, stage: int) -> Needs:
     before = _C.memory_stats()["allocated"]
     _C.reset_peak_memory()
     with _standing_at(args, stage) as world:
-        job = Job(args, _build(args), partial(_forward_step, args), Timers(0, "minmax"))
+        job = Trainer(args, _build(args), partial(_forward_step, args), Timers(0, "minmax"))
         job.make_optimizer()
         state = _C.memory_stats()["allocated"] - before
         sent = _sent_in_a_step(job, world, min(count, 3 * round_))
@@ -173,5 +173,5 @@ def rehearse(job_args: Namespace, stage: int) -> Needs:
 
 def count_parameters(args: Namespace) -> int:
     """Of the whole model, without the vocabulary's padding unless it is trained."""
-    with global_vars.providing(args=args):
+    with global_vars.temporarily_set(args=args):
         return sum(parameter.whole_size for parameter in _build(args)[0].parameters())

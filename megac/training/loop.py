@@ -15,13 +15,11 @@ from megac import mpu
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.training import checkpointing, rank_checks
-from megac.training.checkpointing import Generators
-from megac.training.data_iterators import Feed, Feeds
-from megac.training.log import Log
+from megac.training.checkpointing import Generators, SaveFolder
+from megac.training.data_iterators import DataLoader, DataLoaders
+from megac.training.logging import Log, print_datetime
 from megac.training.profiler import Profiler
-from megac.training.save_folder import SaveFolder
-from megac.training.startup_log import print_datetime
-from megac.training.trainer import DivergenceError, Iterators, Job, Step
+from megac.training.trainer import DivergenceError, Iterators, StepResult, Trainer
 
 
 class Stopper:
@@ -60,7 +58,7 @@ def _is_due(iteration: int, interval: int | None) -> bool:
     return bool(interval and iteration % interval == 0)
 
 
-def evaluate(job: Job, feed: Feed, consumed: int) -> tuple[dict[str, float], int]:
+def evaluate(job: Trainer, feed: DataLoader, consumed: int) -> tuple[dict[str, float], int]:
     """Each key's mean, and the new position. A set that is too short is used whole, and one that is spent anew."""
     size, count = job.args.global_batch_size, job.args.eval_iters
     if feed.limit is not None:
@@ -75,19 +73,19 @@ def evaluate(job: Job, feed: Feed, consumed: int) -> tuple[dict[str, float], int
     return {key: total / counts[key] for key, total in sums.items() if counts[key]}, consumed + count * size
 
 
-def _validate(job: Job, feeds: Feeds, log: Log, is_final: bool = False) -> None:
+def _validate(job: Trainer, feeds: DataLoaders, log: Log, is_final: bool = False) -> None:
     if job.args.eval_iters and feeds.valid.exists:
         losses, job.args.consumed_valid_samples = evaluate(job, feeds.valid, job.args.consumed_valid_samples)
         log.evaluation(losses, "validation", is_final)
 
 
-def evaluate_at_the_end(job: Job, feeds: Feeds, log: Log) -> None:
+def evaluate_at_the_end(job: Trainer, feeds: DataLoaders, log: Log) -> None:
     _validate(job, feeds, log, is_final=True)
     if job.args.eval_iters and feeds.test.exists:
         log.evaluation(evaluate(job, feeds.test, 0)[0], "test", is_final=True)
 
 
-def _pass_over_data(job: Job, feed: Feed, iterators: Iterators) -> Iterators:
+def _pass_over_data(job: Trainer, feed: DataLoader, iterators: Iterators) -> Iterators:
     """Applies --skip-train-iteration-range, which moves the data on and nothing else."""
     args = job.args
     for first, last in args.skip_train_iteration_range or ():
@@ -99,7 +97,7 @@ def _pass_over_data(job: Job, feed: Feed, iterators: Iterators) -> Iterators:
     return iterators
 
 
-def _are_weights_sound(job: Job, feed: Feed, step: Step) -> bool | None:
+def _are_weights_sound(job: Trainer, feed: DataLoader, step: StepResult) -> bool | None:
     """Whether they give a finite loss on the last batch, or else on the first. None if the data cannot be reread."""
     if job.args.dataloader_type == "external":
         return None
@@ -110,7 +108,7 @@ def _are_weights_sound(job: Job, feed: Feed, step: Step) -> bool | None:
     return False
 
 
-def _verdict_of_rerun(job: Job, feed: Feed, step: Step) -> str:
+def _verdict_of_rerun(job: Trainer, feed: DataLoader, step: StepResult) -> str:
     """A step repeats bit for bit, so another result points to the hardware."""
     if job.args.rerun_mode == "disabled" or job.args.dataloader_type == "external" or not step.is_skipped:
         return ""
@@ -126,7 +124,7 @@ def _diverged(message: str, folder: SaveFolder) -> InputError:
     return InputError(message + sound)
 
 
-def train(job: Job, feeds: Feeds, log: Log, stopper: Stopper, profiler: Profiler, folder: SaveFolder) -> bool:
+def train(job: Trainer, feeds: DataLoaders, log: Log, stopper: Stopper, profiler: Profiler, folder: SaveFolder) -> bool:
     """Returns whether the run reached its end."""
     args, generators = job.args, Generators(job.args, job.resumed)
     iterators = feeds.train.iterators(checkpointing.data_position(args))

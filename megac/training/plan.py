@@ -44,7 +44,7 @@ def _durations(args: Namespace) -> tuple[list[float], list[float]]:
     return forward, [2 * once + more for once, more in zip(forward, again, strict=True)]
 
 
-def idle_share(forward: list[float], backward: list[float], ranks: int, micro_batches: int) -> float:
+def bubble_fraction(forward: list[float], backward: list[float], ranks: int, micro_batches: int) -> float:
     """The share of a step for which the average rank waits, if sending takes no time."""
     stages = len(forward)
     queues = [deque(passes(rank, ranks, stages // ranks, micro_batches)) for rank in range(ranks)]
@@ -65,7 +65,7 @@ def idle_share(forward: list[float], backward: list[float], ranks: int, micro_ba
 
 def bubble(args: Namespace, micro_batches: int) -> float:
     ranks = args.pipeline_model_parallel_size
-    return idle_share(*_durations(args), ranks, micro_batches) if ranks > 1 else 0.0
+    return bubble_fraction(*_durations(args), ranks, micro_batches) if ranks > 1 else 0.0
 
 
 USABLE = 0.9  # of a card; the rest is for the driver, NCCL, the kernels' scratch memory and gaps between blocks
@@ -133,7 +133,7 @@ def _changed(args: Namespace, tensor: int, pipeline: int, zero_stage: int, recom
     pattern = config.hybrid_layer_pattern and config.hybrid_layer_pattern.replace("|", "")
     new = Namespace(**vars(args) | chosen | {"model_config": replace(config, hybrid_layer_pattern=pattern, **stored)})
     parallel.count_data_ranks(new)
-    if BatchSchedule.of(new).size_not_dividing_by(new.micro_batch_size * new.data_parallel_size):
+    if BatchSchedule.from_args(new).first_size_not_divisible_by(new.micro_batch_size * new.data_parallel_size):
         raise InputError("the batch does not divide among the data ranks")
     parallel.resolve(new)
     words = [f"--{name.replace('_', '-')} {value}" for name, value in (chosen | stored).items() if value]

@@ -17,17 +17,17 @@ from megac.core.random import seeded
 from megac.distributed import backends
 from megac.errors import InputError, reported
 from megac.flags import parse_args
-from megac.flags.source import find_source
+from megac.flags.from_checkpoint import find_source
 from megac.flags.types import require
-from megac.training import checkpointing, loop, rank_checks, save_folder, startup_log
-from megac.training.data_iterators import DatasetsProvider, Feeds
+from megac.training import checkpointing, logging, loop, rank_checks
+from megac.training.data_iterators import DataLoaders, DatasetsProvider
 from megac.training.forward_backward import ForwardStep
-from megac.training.log import Log
+from megac.training.logging import Log
 from megac.training.loop import Stopper
 from megac.training.profiler import Profiler
 from megac.training.progress import History
 from megac.training.timers import Timers
-from megac.training.trainer import Job, ModelProvider, get_model
+from megac.training.trainer import ModelProvider, Trainer, get_model
 
 
 class ModelType(enum.Enum):
@@ -76,33 +76,33 @@ def _pretrain(
         require(args, "lr")
         if args.train_iters is None:
             raise InputError("--train-iters or --train-samples must be given")
-    save_folder.check_flags(args)
+    checkpointing.check_flags(args)
     timers = Timers(args.timing_log_level, args.timing_log_option)
     with ExitStack() as stack:
         stopper = stack.enter_context(Stopper(args))
         stack.enter_context(_ranks_and_seeds(args))
-        stack.enter_context(global_vars.providing(args=args, tokenizer=args.tokenizer, timers=timers))
-        stack.enter_context(save_folder.claimed(args))
+        stack.enter_context(global_vars.temporarily_set(args=args, tokenizer=args.tokenizer, timers=timers))
+        stack.enter_context(checkpointing.claimed(args))
         source = find_source(args)
         start = source and (source.checkpoint.folder.name, source.checkpoint.state.get("consumed_train_samples"))
         rank_checks.compare(mpu.get_world_group(), {"the checkpoint to load, with its samples,": start})
         if source:
             args.finetune = not source.resumes
-        folder = save_folder.SaveFolder(args, source)
-        startup_log.announce_job(args, with_flags=argv is None)
+        folder = checkpointing.SaveFolder(args, source)
+        logging.print_job_summary(args, with_flags=argv is None)
         profiler = Profiler(args)
 
         chunks = get_model(model_provider)
-        startup_log.announce_model(chunks)
-        job = Job(args, chunks, forward_step_func, timers)
+        logging.print_model_summary(chunks)
+        job = Trainer(args, chunks, forward_step_func, timers)
         job.check_memory()
         checkpointing.start(job, source)
-        feeds = Feeds(args, train_valid_test_dataset_provider, len(chunks), job.last_sample)
+        feeds = DataLoaders(args, train_valid_test_dataset_provider, len(chunks), job.last_sample)
         stack.enter_context(closing(feeds))
         checkpointing.compare_data(job, feeds)
 
         log = stack.enter_context(Log(job))
-        stack.enter_context(global_vars.providing(tensorboard_writer=log.tensorboard))
+        stack.enter_context(global_vars.temporarily_set(tensorboard_writer=log.tensorboard))
         stack.enter_context(_saves_finished())
         if args.skip_train or loop.train(job, feeds, log, stopper, profiler, folder):
             loop.evaluate_at_the_end(job, feeds, log)

@@ -43,7 +43,7 @@ class Span(NamedTuple):
 
 
 @contextmanager
-def timed() -> Iterator[list[Span]]:
+def record_spans() -> Iterator[list[Span]]:
     """A list that will hold the whole block's span, and then each call's."""
     spans: list[Span] = []
     _C.start_profile()
@@ -69,7 +69,7 @@ class Ceilings(NamedTuple):
 def _fastest_at_full_size(work_of: Callable[[int], Callable[[], object]]) -> Span:
     for side in SIDES:
         work = work_of(side)
-        with timed() as spans:
+        with record_spans() as spans:
             for _ in range(TRIES):
                 work()
         fastest = min(spans[1:], key=lambda span: span.seconds)
@@ -192,7 +192,7 @@ class Profiler:
             yield
             return
         began = time.perf_counter()
-        with timed() as spans:
+        with record_spans() as spans:
             yield
         self._steps.append(ProfiledStep(iteration, began, spans))
 

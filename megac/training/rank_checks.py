@@ -10,8 +10,8 @@ import numpy as np
 from megac import _C, mpu
 from megac.distributed.comm import Group
 from megac.errors import InputError
-from megac.flags.types import flag
-from megac.training.trainer import Job
+from megac.flags.types import flag_name
+from megac.training.trainer import Trainer
 
 _OF_ONE_RANK = "rank", "local_rank", "node_rank", "given", "recipe", "ignored_flags", "data_cache_path", "profile_dir"
 _DATA = "data_path", "train_data_path", "valid_data_path", "test_data_path", "per_split_data_args_path"
@@ -45,7 +45,7 @@ def compare(group: Group, facts: Mapping[str, Any]) -> None:
 
 def compare_flags(group: Group, args: Namespace) -> None:
     plain = {name: value for name, value in vars(args).items() if name not in _OF_ONE_RANK and _is_plain(value)}
-    facts = {flag(name): bool(value) if name in _ON_OR_OFF else value for name, value in plain.items()}
+    facts = {flag_name(name): bool(value) if name in _ON_OR_OFF else value for name, value in plain.items()}
     facts |= {"the device": _C.get_device(), "the model": args.model_config}
     facts["the curriculum"] = getattr(args, "curriculum_schedule", None)
     if group.size > 1:
@@ -54,7 +54,7 @@ def compare_flags(group: Group, args: Namespace) -> None:
 
 def compare_data(args: Namespace, datasets: Sequence[Any]) -> None:
     """Nodes may keep the same data under other paths. Only for a dataset with no `fingerprint` must they be equal."""
-    paths = {flag(name): getattr(args, name) for name in (*_DATA, "multitask_data_path")}
+    paths = {flag_name(name): getattr(args, name) for name in (*_DATA, "multitask_data_path")}
     facts: dict[str, Any] = {}
     for name, dataset in zip(("training", "validation", "test"), datasets, strict=True):
         if hasattr(dataset, "fingerprint"):
@@ -64,7 +64,7 @@ def compare_data(args: Namespace, datasets: Sequence[Any]) -> None:
     compare(mpu.get_world_group(), facts)
 
 
-def compare_weights(job: Job) -> None:
+def compare_weights(job: Trainer) -> None:
     """Among the data ranks, whose copies must be equal to the last bit."""
     hashed, data = hashlib.sha256(), mpu.get_data_parallel_group()
     if data.size == 1:

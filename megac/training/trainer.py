@@ -16,7 +16,7 @@ from megac.checkpoint.together import together
 from megac.core.dtypes import float32
 from megac.errors import InputError
 from megac.nn import Module, memory
-from megac.optim.schedules import BatchSchedule, RateSchedule
+from megac.optim.schedules import BatchSchedule, LRSchedule
 from megac.training.forward_backward import ForwardStep, Losses, run_micro_batches
 from megac.training.timers import Timers
 
@@ -63,7 +63,7 @@ def get_model(model_provider: ModelProvider, model_type: Any = None, wrap_with_d
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResult:
     """What one step gave. All but `seconds` is the same on every rank."""
 
     losses: dict[str, float]
@@ -84,19 +84,23 @@ class Step:
 
 
 class DivergenceError(InputError):
-    def __init__(self, message: str, step: Step) -> None:
+    def __init__(self, message: str, step: StepResult) -> None:
         super().__init__(message)
         self.step = step
 
 
-class Job:
+class Trainer:
     """The counters that scripts read live in `args`."""
 
     optimizer: optim.Optimizer
 
     def __init__(self, args: Namespace, chunks: list[Module], forward_step: ForwardStep, timers: Timers) -> None:
         self.args, self.chunks, self.timers, self._forward_step = args, chunks, timers, forward_step
-        self.batches, self.rates, self.loss_scale = BatchSchedule.of(args), RateSchedule.of(args), LossScale(args)
+        self.batches, self.rates, self.loss_scale = (
+            BatchSchedule.from_args(args),
+            LRSchedule.from_args(args),
+            LossScale(args),
+        )
         self.iteration = 0
         self.scheduled_samples = 0  # of the steps that were not skipped
         self.futile_steps = 0  # skipped in a row, at a loss scale that cannot fall
@@ -186,15 +190,15 @@ class Job:
         self.last_sample = consumed + max(args.train_samples - consumed, 0) // unit * unit
         args.train_iters = self.iteration + batches.steps_to_reach(self.last_sample, consumed)
 
-    def rerun(self, iterators: Iterators, skipped: Step) -> Step:
+    def rerun(self, iterators: Iterators, skipped: StepResult) -> StepResult:
         """The last step again, on the same weights and dropout masks. The job must not go on afterwards."""
         self.iteration -= 1
         losses = self._run(iterators, skipped.batch_size, training=True)
         self.iteration += 1
         norm = self.optimizer.step(losses.grad_scale())
-        return Step(losses.report(), norm, skipped.batch_size, 0)
+        return StepResult(losses.report(), norm, skipped.batch_size, 0)
 
-    def step(self, iterators: Iterators) -> Step:
+    def step(self, iterators: Iterators) -> StepResult:
         args, optimizer, start = self.args, self.optimizer, time.perf_counter()
         args.curr_iteration, samples = self.iteration, self.batches.size(args.consumed_train_samples)
         if self.last_sample is not None:
@@ -204,7 +208,7 @@ class Job:
             losses = self._run(iterators, samples, training=True)
         with self.timers("optimizer", 1):
             norm = optimizer.step(losses.grad_scale())
-        step = Step(losses.report(), norm, samples, time.perf_counter() - start)
+        step = StepResult(losses.report(), norm, samples, time.perf_counter() - start)
         self.iteration += 1
         args.consumed_train_samples += samples
         self.scheduled_samples += 0 if step.is_skipped else samples
@@ -212,7 +216,7 @@ class Job:
         self.loss_scale.update(overflowed=step.is_skipped)
         return step
 
-    def _stop_if_diverged(self, step: Step) -> None:
+    def _stop_if_diverged(self, step: StepResult) -> None:
         self.futile_steps = self.futile_steps + 1 if step.is_skipped and not self.loss_scale.can_fall else 0
         is_checked = self.args.check_for_nan_in_loss_and_grad and not self.loss_scale.adapts
         if is_checked and (step.is_skipped or not step.has_finite_loss):

@@ -6,7 +6,7 @@ from support.simulator import needs_simulator, run_python
 from megac import bfloat16, float32
 from megac.checkpoint.description import model_of
 from megac.model import ModelConfig
-from megac.training.startup_log import announce_model, slow_kernels
+from megac.training.logging import print_model_summary, slow_kernels
 
 
 def config(size, dtype=bfloat16, **settings):
@@ -46,5 +46,5 @@ def test_a_narrow_head_is_not_slow_before_hopper(cuda):
 
 
 def test_a_job_says_it_once_before_its_first_step(cuda, capfd):
-    announce_model([model_of(config(36, num_layers=2))])
+    print_model_summary([model_of(config(36, num_layers=2))])
     assert capfd.readouterr().out.count("WARNING: attention with a head size of 36 runs without tensor cores") == 1

@@ -23,7 +23,7 @@ from megac.data.gpt_dataset import (
 )
 from megac.data.indexed_dataset import IndexedDatasetBuilder
 from megac.data.loader import batches
-from megac.global_vars import providing
+from megac.global_vars import temporarily_set
 from megac.tokenizer import NullTokenizer
 from megac.utils import average_losses_across_data_parallel_group, get_batch_on_this_tp_rank, see_memory_usage
 
@@ -55,7 +55,7 @@ def texts(dataset):
 def test_a_bad_id_is_named_by_file_and_position(bad):
     """Pitfall 19: it is never clamped."""
     write("bad", [[1, 2, 3]] * 20 + [[4, bad, 6, 7]] + [[1, 2, 3]] * 20)
-    with providing(args=Namespace(), tokenizer=NullTokenizer(100)):
+    with temporarily_set(args=Namespace(), tokenizer=NullTokenizer(100)):
         train, _, _ = build_train_valid_test_datasets(["bad"], "1", [40, 0, 0], 4, 1)
     with pytest.raises(InputError, match=rf"bad\.bin: token 61 \(sequence 20, position 1\) has id {bad}, outside"):
         list(batches(train, micro_batch_size=1))

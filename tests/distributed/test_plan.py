@@ -9,7 +9,7 @@ from support.jobs import TINY, train, words
 from support.ranks import needs_mpi, on_ranks
 
 from megac import _C
-from megac.training.plan import idle_share
+from megac.training.plan import bubble_fraction
 
 JOB = "--num-layers 8 --hidden-size 192 --bf16 --train-iters 2 --seq-length 64 --max-position-embeddings 64"
 JOB += " --global-batch-size 16"
@@ -56,7 +56,7 @@ def test_each_ranks_parameters_and_peak_are_those_of_a_real_run():
 def test_the_bubble_of_equal_stages_is_the_textbooks(ranks, chunks, micro_batches):
     stages = ranks * chunks
     expected = (ranks - 1) / (chunks * micro_batches + ranks - 1)
-    assert idle_share([1.0] * stages, [2.0] * stages, ranks, micro_batches) == pytest.approx(expected)
+    assert bubble_fraction([1.0] * stages, [2.0] * stages, ranks, micro_batches) == pytest.approx(expected)
 
 
 def test_traffic_is_that_of_rings_and_of_one_send_a_micro_batch():

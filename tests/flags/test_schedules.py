@@ -6,7 +6,7 @@ from support.jobs import MEGATRON
 from megac import float16, float32
 from megac.flags import parse_args
 from megac.model.flops import flops_per_sample, peak_tflops
-from megac.optim.schedules import BatchSchedule, RateSchedule
+from megac.optim.schedules import BatchSchedule, LRSchedule
 
 MODEL = "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --max-position-embeddings 64 --vocab-size 10 "
 SCHEDULES = json.loads((MEGATRON / "schedules.json").read_text())
@@ -16,7 +16,7 @@ FLOPS = [case for case in json.loads((MEGATRON / "flops.json").read_text()) if c
 @pytest.mark.parametrize("case", SCHEDULES, ids=range(len(SCHEDULES)))
 def test_schedules_are_megatrons_to_the_last_bit(case):
     args = parse_args(MODEL + case["flags"])
-    batches, rates = BatchSchedule.of(args), RateSchedule.of(args)
+    batches, rates = BatchSchedule.from_args(args), LRSchedule.from_args(args)
     seen = [batches.samples_after(steps) for steps in range(args.train_iters + 1)]
     assert args.train_iters == case["train_iters"]
     assert [batches.size(samples) for samples in seen[:-1]] == case["global_batch_size"]
@@ -31,7 +31,7 @@ def test_schedules_are_megatrons_to_the_last_bit(case):
 def test_a_ramp_follows_its_formula_step_by_step(first, step, final, ramp, samples):
     flags = f"--rampup-batch-size {first} {step} {ramp} --global-batch-size {final} --train-samples {samples}"
     args = parse_args(f"{MODEL} --seq-length 8 --micro-batch-size 1 {flags}")
-    batches, seen, steps = BatchSchedule.of(args), 0, 0
+    batches, seen, steps = BatchSchedule.from_args(args), 0, 0
     while seen <= ramp:
         size = first + step * int(seen / (ramp / ((final - first) / step)))
         assert batches.size(seen) == size

@@ -79,7 +79,7 @@ def test_the_curriculum_has_the_recorded_lengths(configured, case):
 @pytest.mark.parametrize("case", recorded("schedules")["rampup"], ids=lambda case: case["start"])
 def test_the_batch_ramps_up_as_recorded(case):
     ramp = "--rampup-batch-size {start} {increment} {rampup_samples} --global-batch-size {global_batch_size}"
-    schedule = BatchSchedule.of(parse_args(f"{JOB} --micro-batch-size 1 {ramp.format(**case)}".split()))
+    schedule = BatchSchedule.from_args(parse_args(f"{JOB} --micro-batch-size 1 {ramp.format(**case)}".split()))
     assert [[seen, schedule.size(seen)] for seen, _ in case["consumed_to_batch"]] == case["consumed_to_batch"]
 
 
@@ -141,7 +141,7 @@ def test_glms_data_flags_imply_glm():
 
 
 def test_zero_init_checks_the_jobs_stage(configured):
-    with global_vars.providing(args=configured({"zero_optimization": {"stage": 1}})):
+    with global_vars.temporarily_set(args=configured({"zero_optimization": {"stage": 1}})):
         with zero.Init(enabled=False, remote_device="cpu"):
             pass
         with pytest.raises(InputError, match="runs ZeRO stage 1"), zero.Init():

@@ -116,7 +116,7 @@ def test_the_shrink_factor_follows_the_recorded_schedule():
     args = flags_of(
         f"{SMALL} --hidden-size 8 --shrink-embedding-gradient-alpha 0.1 --shrink-embedding-gradient-steps {steps}"
     )
-    with global_vars.providing(args=args):
+    with global_vars.temporarily_set(args=args):
         for step, alpha in schedule["step_to_alpha"]:
             args.curr_iteration = step - 1
             assert gradient_shrink(args.model_config) == pytest.approx(alpha, abs=1e-12)
@@ -131,7 +131,7 @@ def test_a_curriculum_cuts_both_axes_of_the_mask_and_the_last_of_the_positions(r
         build_mask_matrix([[[2, 4], [6, 2]], [[5, 1], [6, 2]]], 2, 8),
     )
     expected = losses_and_gradients(model, tokens[:, :8], positions[..., :8], clipped, labels[:, :8], 1.0)
-    with global_vars.providing(args=args):
+    with global_vars.temporarily_set(args=args):
         np.testing.assert_equal(losses_and_gradients(model, tokens, positions, mask, labels, 1.0), expected)
         assert model.eval()(tokens, positions, mask, labels).shape == (2, 12)
 

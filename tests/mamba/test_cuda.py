@@ -24,7 +24,7 @@ from support.mixers import (
 from support.simulator import needs_simulator, run_python, take_counts
 
 import megac
-from megac.training.startup_log import slow_kernels
+from megac.training.logging import slow_kernels
 
 TILED = {"heads": 2, "groups": 1, "size": 64, "state": 128, "dtype": "bfloat16"}
 ON_TENSOR_CORES = {"scan": 1, "scan's states": 1, "scan's gradients": 1, "scan's dB and dC": 1}

@@ -13,7 +13,7 @@ from megac import _C
 from megac.errors import InputError
 from megac.model.flops import flops_per_sample
 from megac.training import profiler
-from megac.training.profiler import Span, timed
+from megac.training.profiler import Span, record_spans
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +65,7 @@ def test_impossible_settings_are_refused(flags, message):
 def test_the_counted_work_is_the_models(device, rng):
     model, length = tiny_gpt(num_layers=1, vocab_size=128), 8
     optimizer, tokens = megac.optim.AdamW(model), rng.integers(128, size=(1, length + 1))
-    with timed() as spans:
+    with record_spans() as spans:
         train_step(model, optimizer, tokens)
     flops = {kind: sum(s.flops for s in spans if s.name.startswith(kind)) for kind in ("product", "attention")}
     assert flops["product"] == length * flops_per_sample(model.config, 1) - 6 * length * 32
@@ -88,7 +88,7 @@ def test_an_op_is_held_to_the_ceiling_that_binds_it():
 
 
 def test_a_failing_block_ends_its_profile():
-    with pytest.raises(RuntimeError, match="running already"), timed():
+    with pytest.raises(RuntimeError, match="running already"), record_spans():
         _C.start_profile()
     with pytest.raises(RuntimeError, match="no profile is running"):
         _C.stop_profile()

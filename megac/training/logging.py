@@ -1,10 +1,15 @@
-"""The steps since the last line of the log. A checkpoint keeps their losses, but not their times.
+"""Which of a model's layers miss the GPU's fastest kernels. The back end knows; a job says so before its first step.
+
+What a job says about itself before its first step.
+
+The steps since the last line of the log. A checkpoint keeps their losses, but not their times.
 
 Where a job's numbers go: Megatron's lines, the history, the metrics file, TensorBoard and the progress bar.
 """
 
 import math
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,14 +18,69 @@ from typing import Any, Self
 
 from megac import _C, mpu
 from megac.checkpoint import Checkpoint
+from megac.checkpoint.description import config_of
 from megac.checkpoint.files import count_in, entry
 from megac.checkpoint.together import together
+from megac.core.devices import why_no_cuda
 from megac.errors import InputError, message_of
 from megac.global_vars import print_rank_0, print_rank_last
+from megac.model import ModelConfig
 from megac.model.flops import flops_per_sample, peak_tflops
+from megac.model.patterns import ATTENTION, MAMBA
+from megac.nn import Module
 from megac.training import progress, writers
 from megac.training.progress import History
-from megac.training.trainer import Job, Step
+from megac.training.trainer import StepResult, Trainer
+
+
+def slow_kernels(config: ModelConfig) -> list[str]:
+    """One sentence for each kind of layer that is slow on the default device, with the cause and the cure."""
+    kinds, dtype = config.hybrid_layer_pattern or ATTENTION, config.params_dtype
+    reasons = [
+        ATTENTION in kinds and _C.why_slow_attention(dtype, config.head_size),
+        MAMBA in kinds and _C.why_slow_scan(dtype, config.mamba_head_dim, config.mamba_state_dim),
+    ]
+    return [reason for reason in reasons if reason]
+
+
+_UNSHOWN = "given", "recipe", "model_config", "tokenizer"
+
+
+def print_datetime(phase: str) -> None:
+    print_rank_0(f"[{phase}] datetime: {datetime.now():%Y-%m-%d %H:%M:%S} ")
+
+
+def print_job_summary(args: Namespace, with_flags: bool) -> None:
+    if with_flags:
+        shown = (item for item in sorted(vars(args).items()) if item[0] not in _UNSHOWN)
+        lines = [f"  {name} {'.' * (48 - len(name))} {value}" for name, value in shown if not callable(value)]
+        print_rank_0("\n".join([" arguments ".center(59, "-"), *lines, " end of arguments ".center(59, "-")]))
+    if args.ignored_flags:
+        print_rank_0(f"> these flags have no effect in megac: {', '.join(args.ignored_flags)}")
+    if not (args.save or args.skip_train):
+        print_rank_0("> no checkpoint is saved, as there is no --save")
+    print_rank_0(f"> device: {_C.get_device()} ({_C.describe_device()}), {args.params_dtype.name}")
+    if args.device == "auto" and _C.get_device() == "cpu":
+        print_rank_0(f"> no GPU is used: {why_no_cuda()}")
+    print_rank_0(
+        f"> ranks: {args.world_size} ({args.tensor_model_parallel_size} tensor x {args.pipeline_model_parallel_size} "
+        f"pipeline x {args.data_parallel_size} data), ZeRO stage {args.zero_stage}"
+    )
+    rule = "token" if args.calculate_per_token_loss else "micro-batch (--calculate-per-token-loss weighs tokens)"
+    print_rank_0(f"> the loss gives the same weight to each {rule}")
+    if padding := args.padded_vocab_size - args.model_config.classes:
+        print_rank_0(f"> {padding} padding rows stay out of the softmax (Megatron's is --padded-vocab-in-softmax)")
+
+
+def print_model_summary(chunks: Sequence[Module]) -> None:
+    place = mpu.get_tensor_model_parallel_rank(), mpu.get_pipeline_model_parallel_rank()
+    count = sum(parameter.local_size for chunk in chunks for parameter in chunk.parameters())
+    for place_of_rank, count_of_rank in mpu.get_model_parallel_group().gather_objects((place, count)):
+        print_rank_0(
+            f" > number of parameters on (tensor, pipeline) model parallel rank {place_of_rank}: {count_of_rank}"
+        )
+    for sentence in slow_kernels(config) if (config := config_of(list(chunks))) else ():
+        print_rank_0(f"WARNING: {sentence}")
 
 
 @dataclass
@@ -32,7 +92,7 @@ class Interval:
     seconds: float = 0.0
     flops: float = 0.0
 
-    def add(self, step: Step, flops: float) -> None:
+    def add(self, step: StepResult, flops: float) -> None:
         for key, loss in step.losses.items():
             self.losses.setdefault(key, []).extend([] if step.is_skipped else [loss])
         self.skipped += step.is_skipped
@@ -86,7 +146,7 @@ def _perplexity(loss: float) -> float:
 class Log:
     """Every rank keeps the history, and the last one writes."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Trainer) -> None:
         self._job, self._args, self._stack = job, job.args, ExitStack()
         self._is_writer, self.history = mpu.get_world_group().is_last, History()
         self._interval = Interval.saved_in(job.resumed) if job.resumed else Interval()
@@ -123,7 +183,7 @@ class Log:
             shown = progress.shown(self._job.iteration, self._args.train_iters, self.history)
             self.progress = self._stack.enter_context(shown)
 
-    def step(self, step: Step) -> None:
+    def step(self, step: StepResult) -> None:
         args, iteration = self._args, self._job.iteration
         length = args.curriculum_seqlen if getattr(args, "curriculum_learning", False) else args.seq_length
         self._interval.add(step, step.batch_size * flops_per_sample(args.model_config, length, args.padded_vocab_size))
@@ -145,7 +205,7 @@ class Log:
         if ends_interval:
             self._interval = Interval()
 
-    def _state_after(self, step: Step) -> dict[str, Any]:
+    def _state_after(self, step: StepResult) -> dict[str, Any]:
         args, job = self._args, self._job
         state = {
             "learning rate": job.learning_rate,
@@ -218,7 +278,7 @@ class Log:
                 if by_samples:
                     self.tensorboard.add_scalar(f"{name} vs samples", value, self._args.consumed_train_samples)
 
-    def _plot_step(self, step: Step, state: Mapping[str, Any]) -> None:
+    def _plot_step(self, step: StepResult, state: Mapping[str, Any]) -> None:
         args = self._args
         scalars = {key.removeprefix("global ").replace(" ", "-"): value for key, value in state.items()}
         if not args.log_loss_scale_to_tensorboard:
