@@ -3,13 +3,13 @@
 #include "kernels.h"
 
 typedef enum {
-    MG_ALL_SUM,
-    MG_ALL_MAX,
+    MG_ALL_REDUCE_SUM,
+    MG_ALL_REDUCE_MAX,
     MG_ALL_GATHER,
     MG_REDUCE_SCATTER,
     MG_BROADCAST,
     MG_SEND,
-    MG_RECEIVE,
+    MG_RECV,
 } mg_collective;
 
 /* `count` is positive, and is the size of the smaller buffer; gathering and scattering have one `size` times as large.
@@ -42,7 +42,7 @@ typedef struct mg_communicator {
 
 /* How a back end that has an engine of its own forms the first group, from an id that all ranks have got hold of. */
 enum { MG_WORLD_ID_BYTES = 128 };
-typedef struct mg_engine {
+typedef struct mg_comm_backend {
     int (*new_world_id)(char *id);
     mg_communicator *(*join_world)(const char *id, int rank, int size, double timeout);
-} mg_engine;
+} mg_comm_backend;

@@ -306,7 +306,7 @@ typedef struct {
     int (*update)(const mg_update_args *);
     const struct mg_mamba_kernels *mamba;       /* mamba.h */
     const struct mg_decoding_kernels *decoding; /* decoding.h */
-    const struct mg_engine *engine;             /* collectives.h; the CPU has none */
+    const struct mg_comm_backend *comm_backend; /* collectives.h; the CPU has none */
 } mg_kernels;
 
 /* Opens device number `index`. Returns NULL after naming what is missing. `host` outlives the back end. */

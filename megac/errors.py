@@ -12,7 +12,7 @@ class InputError(ValueError):
     """A flag, a setting or a file is wrong. The message names it, the value found and what was expected."""
 
 
-def message_of(error: Exception) -> str:
+def error_message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
     return str(error) or "out of memory"
@@ -24,7 +24,7 @@ def reported() -> Iterator[None]:
     try:
         yield
     except (InputError, DeviceError, MemoryError, OSError) as error:
-        for hook in launch_env.on_failure:
+        for hook in launch_env.failure_hooks:
             hook()
         where = f"rank {launch_env.rank()}: " if launch_env.size() > 1 else ""
-        sys.exit(f"megac: error: {where}{message_of(error)}")
+        sys.exit(f"megac: error: {where}{error_message(error)}")

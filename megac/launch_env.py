@@ -14,7 +14,7 @@ _LAUNCHERS = {
 }
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
-on_failure: list[Callable[[], None]] = []  # what an engine must do before this rank exits with an error
+failure_hooks: list[Callable[[], None]] = []  # what an engine must do before this rank exits with an error
 
 
 def _is_typed_into_srun_shell() -> bool:
@@ -60,7 +60,7 @@ def is_one_node() -> bool | None:
     return local_size() == size() if is_known else None
 
 
-def share_the_cores() -> None:
+def set_default_num_threads() -> None:
     """Unless told otherwise, a node's ranks divide its launcher's cores. A pinned rank stays within its own."""
     if local_size() > 1 and "OMP_NUM_THREADS" not in os.environ:
         own, shared = (len(os.sched_getaffinity(process)) for process in (0, os.getppid()))

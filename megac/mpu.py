@@ -10,19 +10,19 @@ from numpy.typing import DTypeLike
 
 from megac._C import ParallelState, Tensor
 from megac.distributed import backends
-from megac.distributed.comm import Group
+from megac.distributed.comm import ProcessGroup
 
 _AXES = ("t", "c", "d", "p", "tp")
 
 
 @dataclass
 class _Layout:
-    groups: dict[str, Group]
+    groups: dict[str, ProcessGroup]
     virtual_stages: int | None = None
     virtual_stage: int | None = None
 
 
-_ALONE = _Layout({axes: Group.alone(0) for axes in ("world", "embedding", *_AXES)})
+_ALONE = _Layout({axes: ProcessGroup.alone(0) for axes in ("world", "embedding", *_AXES)})
 _layout = _ALONE
 
 
@@ -36,14 +36,14 @@ def initialize_model_parallel(
 ) -> None:
     """Joins the ranks that the launcher started, on the default device's engine. Every rank must call."""
     sizes = tensor_model_parallel_size, pipeline_model_parallel_size, virtual_pipeline_model_parallel_size
-    _arrange(backends.everyone(timeout_minutes * 60), *sizes, use_tp_pp_dp_mapping)
+    _arrange(backends.init_world(timeout_minutes * 60), *sizes, use_tp_pp_dp_mapping)
 
 
-def _arrange(everyone: Group, tensor: int, pipeline: int, virtual: int | None, data_last: bool = False) -> None:
+def _arrange(everyone: ProcessGroup, tensor: int, pipeline: int, virtual: int | None, data_last: bool = False) -> None:
     global _layout
     grids = [ParallelState(rank, everyone.size, tensor, 1, pipeline, data_last) for rank in everyone.ranks]
-    groups = {axes: backends.part_of(everyone, [grid.ranks(axes)[0] for grid in grids], axes) for axes in _AXES}
-    ends = backends.part_of(groups["p"], [*range(groups["p"].size - 1), 0])
+    groups = {axes: backends.subgroup(everyone, [grid.ranks(axes)[0] for grid in grids], axes) for axes in _AXES}
+    ends = backends.subgroup(groups["p"], [*range(groups["p"].size - 1), 0])
     _layout = _Layout({"world": everyone, "embedding": ends, **groups}, virtual, None if virtual is None else 0)
 
 
@@ -56,31 +56,31 @@ def destroy_model_parallel() -> None:
     _layout = _ALONE
 
 
-def get_world_group() -> Group:
+def get_world_group() -> ProcessGroup:
     return _layout.groups["world"]
 
 
-def get_tensor_model_parallel_group() -> Group:
+def get_tensor_model_parallel_group() -> ProcessGroup:
     return _layout.groups["t"]
 
 
-def get_pipeline_model_parallel_group() -> Group:
+def get_pipeline_model_parallel_group() -> ProcessGroup:
     return _layout.groups["p"]
 
 
-def get_data_parallel_group(with_context_parallel: bool = False) -> Group:
+def get_data_parallel_group(with_context_parallel: bool = False) -> ProcessGroup:
     return _layout.groups["d"]
 
 
-def get_context_parallel_group() -> Group:
+def get_context_parallel_group() -> ProcessGroup:
     return _layout.groups["c"]
 
 
-def get_model_parallel_group() -> Group:
+def get_model_parallel_group() -> ProcessGroup:
     return _layout.groups["tp"]
 
 
-def get_embedding_group() -> Group:
+def get_embedding_group() -> ProcessGroup:
     """A pipeline's first and last rank. Any other is alone in its own."""
     return _layout.groups["embedding"]
 

@@ -10,7 +10,7 @@ from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.core.dtypes import float32
 from megac.core.random import manual_seed as model_parallel_cuda_manual_seed
-from megac.distributed.comm import Crossing
+from megac.distributed.comm import TensorMapping
 from megac.global_vars import current_args
 from megac.mpu import broadcast_data
 from megac.nn import Module, Parameter, Split, init
@@ -40,22 +40,24 @@ def _default_init(config: Any) -> init.Initializer:
     return init.normal(getattr(config or current_args(), "init_method_std", 0.02))
 
 
-def _splits_tokens(config: Any) -> bool:
+def _is_sequence_parallel(config: Any) -> bool:
     return bool(getattr(config or current_args(), "sequence_parallel", False))
 
 
 def copy_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
     """x itself, whose gradient is summed over the tensor ranks."""
-    return mpu.get_tensor_model_parallel_group().cross(x, Crossing.STAY, Crossing.ADD_UP)
+    return mpu.get_tensor_model_parallel_group().apply_mapping(x, TensorMapping.IDENTITY, TensorMapping.ALL_REDUCE)
 
 
 def reduce_from_tensor_model_parallel_region(x: Tensor) -> Tensor:
-    return mpu.get_tensor_model_parallel_group().cross(x, Crossing.ADD_UP, Crossing.STAY)
+    return mpu.get_tensor_model_parallel_group().apply_mapping(x, TensorMapping.ALL_REDUCE, TensorMapping.IDENTITY)
 
 
 def gather_from_tensor_model_parallel_region(x: Tensor) -> Tensor:
     """The ranks' tensors, joined along the last axis."""
-    shares = mpu.get_tensor_model_parallel_group().cross(x.unsqueeze(0), Crossing.JOIN, Crossing.TAKE_SLICE)
+    shares = mpu.get_tensor_model_parallel_group().apply_mapping(
+        x.unsqueeze(0), TensorMapping.ALL_GATHER, TensorMapping.SCATTER
+    )
     return shares.permute(*range(1, x.ndim), 0, x.ndim).flatten(-2)
 
 
@@ -63,7 +65,7 @@ def scatter_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
     """This rank's part of the last axis."""
     group = mpu.get_tensor_model_parallel_group()
     shares = x.view(*x.shape[:-1], group.size, x.shape[-1] // group.size).permute(-2, *range(x.ndim - 1), -1)
-    return group.cross(shares, Crossing.TAKE_SLICE, Crossing.JOIN).squeeze(0)
+    return group.apply_mapping(shares, TensorMapping.SCATTER, TensorMapping.ALL_GATHER).squeeze(0)
 
 
 class ColumnParallelLinear(_C.ColumnLinear, Module):
@@ -89,7 +91,7 @@ class ColumnParallelLinear(_C.ColumnLinear, Module):
         self.weight = Parameter.described((output_size, input_size), fill, dtype, split)
         self.bias = Parameter.described((output_size,), init.zeros_, dtype, split) if bias else None
         self.skip_bias_add, self.gather_output = skip_bias_add, gather_output
-        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _splits_tokens(config)
+        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _is_sequence_parallel(config)
 
     def forward(self, x: Tensor, batch: Batch | None = None, /) -> tuple[Tensor, Tensor | None]:
         y, bias = super().forward(x, batch)
@@ -116,7 +118,7 @@ class RowParallelLinear(_C.RowLinear, Module):
         partial = None if skip_bias_add else False  # the layer's own sum sees every token's gradient
         self.bias = Parameter.described((output_size,), init.zeros_, dtype, partial=partial) if bias else None
         self.skip_bias_add, self.input_is_parallel = skip_bias_add, input_is_parallel
-        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _splits_tokens(config)
+        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _is_sequence_parallel(config)
 
     def forward(self, x: Tensor, batch: Batch | None = None, /) -> tuple[Tensor, Tensor | None]:
         return super().forward(x if self.input_is_parallel else scatter_to_tensor_model_parallel_region(x), batch)

@@ -15,13 +15,14 @@ static int check(const mg_group *group, mg_collective kind, const mg_tensor *out
 }
 
 static mg_dtype travelling_dtype(const mg_communicator *engine, mg_collective kind, mg_dtype dtype) {
-    if (kind != MG_ALL_SUM && kind != MG_ALL_MAX && kind != MG_REDUCE_SCATTER)
+    if (kind != MG_ALL_REDUCE_SUM && kind != MG_ALL_REDUCE_MAX && kind != MG_REDUCE_SCATTER)
         return dtype;
     return dtype == MG_BOOL ? MG_I32 : mg_is_float(dtype) && !engine->sums_16_bits ? MG_F32 : dtype;
 }
 
-int mg_start(mg_request *request, const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in, int peer) {
-    if ((!out && kind != MG_SEND) || (!in && kind != MG_RECEIVE) || check(group, kind, out, in, peer) < 0)
+int mg_comm_start(mg_request *request, const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in,
+                  int peer) {
+    if ((!out && kind != MG_SEND) || (!in && kind != MG_RECV) || check(group, kind, out, in, peer) < 0)
         return -1;
     const mg_tensor *smaller = kind == MG_ALL_GATHER || kind == MG_SEND ? in : out;
     if (!mg_numel(smaller))
@@ -43,7 +44,7 @@ int mg_start(mg_request *request, const mg_group *group, mg_collective kind, mg_
     return handle ? 0 : -1;
 }
 
-int mg_finish(mg_request *request) {
+int mg_comm_wait(mg_request *request) {
     const mg_request ended = *request;
     *request = (mg_request){0};
     if (!ended.handle)
@@ -57,7 +58,7 @@ int mg_finish(mg_request *request) {
     return status;
 }
 
-mg_tensor *mg_transfer_now(const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in, int peer) {
+mg_tensor *mg_comm_run(const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in, int peer) {
     mg_request request = {0};
-    return mg_start(&request, group, kind, out, in, peer) < 0 || mg_finish(&request) < 0 ? NULL : out;
+    return mg_comm_start(&request, group, kind, out, in, peer) < 0 || mg_comm_wait(&request) < 0 ? NULL : out;
 }

@@ -20,10 +20,11 @@ typedef struct {
 } mg_request;
 
 /* As mg_transfer says. Tensors that the engine cannot take as they are go through a copy. */
-int mg_start(mg_request *request, const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in, int peer);
-int mg_finish(mg_request *request);
+int mg_comm_start(mg_request *request, const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in,
+                  int peer);
+int mg_comm_wait(mg_request *request);
 /* Both steps. Returns `out`. */
-mg_tensor *mg_transfer_now(const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in, int peer);
-static inline mg_tensor *mg_sum_in_place(const mg_group *group, mg_tensor *t) {
-    return mg_transfer_now(group, MG_ALL_SUM, t, t, 0);
+mg_tensor *mg_comm_run(const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in, int peer);
+static inline mg_tensor *mg_all_reduce(const mg_group *group, mg_tensor *t) {
+    return mg_comm_run(group, MG_ALL_REDUCE_SUM, t, t, 0);
 }

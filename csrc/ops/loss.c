@@ -40,7 +40,7 @@ static mg_tensor *into_gradient(const mg_node *n, mg_tensor *logits, int64_t fir
 static int combine_ranks(mg_tensor *statistics, const mg_group *group) {
     const int64_t ranks = mg_group_size(group), rows = mg_numel(statistics) / 2;
     mg_tensor *all = mg_empty(mg_device_of(statistics), MG_F32, MG_SHAPE(ranks, 2, rows));
-    all = mg_transfer_now(group, MG_ALL_GATHER, all, statistics, 0);
+    all = mg_comm_run(group, MG_ALL_GATHER, all, statistics, 0);
     mg_tensor *lse = mg_narrow(all, 1, 0, 1), *top = mg_reduce(MG_MAX, lse, 0);
     mg_tensor *sum = mg_reduce(MG_SUM, MG_MAP(MG_EXP, MG_T(MG_MAP(MG_SUB, MG_T(lse), MG_T(top)))), 0);
     mg_tensor *both[] = {MG_MAP(MG_ADD, MG_T(top), MG_T(MG_MAP(MG_LOG, MG_T(sum)))),

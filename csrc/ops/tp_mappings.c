@@ -20,40 +20,40 @@ static mg_tensor *padded_rows(mg_tensor *x, int64_t first, int64_t count) {
 }
 
 /* The result is whole once the request has finished. `rows` is how many a gather yields; negative for all. */
-static mg_tensor *start_move(mg_request *request, const mg_group *group, mg_crossing move, mg_tensor *x, int64_t rows) {
-    if (!x || move == MG_STAY)
+static mg_tensor *start_move(mg_request *request, const mg_group *group, mg_mapping move, mg_tensor *x, int64_t rows) {
+    if (!x || move == MG_MAP_IDENTITY)
         return mg_detach(x);
-    if (move == MG_ADD_UP) {
+    if (move == MG_MAP_ALL_REDUCE) {
         mg_tensor *sum = mg_is_unique(x) ? x : mg_empty_like(x);
-        return mg_start(request, group, MG_ALL_SUM, sum, x, 0) < 0 ? NULL : mg_detach(sum);
+        return mg_comm_start(request, group, MG_ALL_REDUCE_SUM, sum, x, 0) < 0 ? NULL : mg_detach(sum);
     }
     if (!x->shape.ndim)
         return mg_fail(MG_EVALUE, "a tensor without axes has no rows to divide among ranks");
     const int64_t ranks = mg_group_size(group), have = x->shape.dim[0], each = mg_ceil_div(have, ranks);
-    if (move == MG_TAKE_SLICE)
+    if (move == MG_MAP_SCATTER)
         return padded_rows(x, mg_group_rank(group) * each, each);
-    mg_tensor *out = mg_empty(mg_device_of(x), x->dtype, with_rows(x, move == MG_JOIN ? have * ranks : each));
-    if (move == MG_ADD_UP_SLICE) {
+    mg_tensor *out = mg_empty(mg_device_of(x), x->dtype, with_rows(x, move == MG_MAP_ALL_GATHER ? have * ranks : each));
+    if (move == MG_MAP_REDUCE_SCATTER) {
         mg_tensor *in = have % ranks ? padded_rows(x, 0, each * ranks) : x;
-        return mg_start(request, group, MG_REDUCE_SCATTER, out, in, 0) < 0 ? NULL : out;
+        return mg_comm_start(request, group, MG_REDUCE_SCATTER, out, in, 0) < 0 ? NULL : out;
     }
     if (rows >= 0 && mg_ceil_div(rows, ranks) != have)
         return mg_fail(MG_EVALUE, "%" PRId64 " rows are not one of %" PRId64 " slices of %" PRId64 " tokens", have,
                        ranks, rows);
-    if (mg_start(request, group, MG_ALL_GATHER, out, x, 0) < 0)
+    if (mg_comm_start(request, group, MG_ALL_GATHER, out, x, 0) < 0)
         return NULL;
     return mg_window(out, 0, with_rows(x, rows < 0 ? have * ranks : rows));
 }
 
-static mg_tensor *move_now(const mg_group *group, mg_crossing move, mg_tensor *x, int64_t rows) {
+static mg_tensor *move_now(const mg_group *group, mg_mapping move, mg_tensor *x, int64_t rows) {
     mg_request request = {0};
     mg_tensor *out = start_move(&request, group, move, x, rows);
-    return mg_finish(&request) < 0 ? NULL : out;
+    return mg_comm_wait(&request) < 0 ? NULL : out;
 }
 
 typedef struct {
     const mg_group *group;
-    mg_crossing forward, backward;
+    mg_mapping forward, backward;
 } crossing_attrs;
 
 static int cross_backward(mg_node *n) {
@@ -61,24 +61,25 @@ static int cross_backward(mg_node *n) {
     return mg_send(n, 0, move_now(attrs->group, attrs->backward, n->grad[0], n->in[0].shape.dim[0]));
 }
 
-mg_tensor *mg_cross(mg_tensor *x, const mg_group *group, mg_crossing forward, mg_crossing backward, int64_t rows) {
+mg_tensor *mg_apply_mapping(mg_tensor *x, const mg_group *group, mg_mapping forward, mg_mapping backward,
+                            int64_t rows) {
     if (!group || !x)
         return x;
     const crossing_attrs attrs = {group, forward, backward};
     return mg_record(move_now(group, forward, x, rows), &(mg_op){"tensor ranks", cross_backward, {x}, MG_ATTRS(attrs)});
 }
 
-static crossing_attrs way_in(mg_ranks ranks) {
-    return ranks.split_tokens ? (crossing_attrs){ranks.group, MG_JOIN, MG_ADD_UP_SLICE}
-                              : (crossing_attrs){ranks.group, MG_STAY, MG_ADD_UP};
+static crossing_attrs way_in(mg_tensor_parallel tp) {
+    return tp.sequence_parallel ? (crossing_attrs){tp.group, MG_MAP_ALL_GATHER, MG_MAP_REDUCE_SCATTER}
+                                : (crossing_attrs){tp.group, MG_MAP_IDENTITY, MG_MAP_ALL_REDUCE};
 }
 
-mg_tensor *mg_enter_split(mg_tensor *x, mg_ranks ranks, int64_t tokens) {
-    return mg_cross(x, ranks.group, way_in(ranks).forward, way_in(ranks).backward, tokens);
+mg_tensor *mg_enter_tp_region(mg_tensor *x, mg_tensor_parallel tp, int64_t tokens) {
+    return mg_apply_mapping(x, tp.group, way_in(tp).forward, way_in(tp).backward, tokens);
 }
 
-mg_tensor *mg_leave_split(mg_tensor *x, mg_ranks ranks) {
-    return mg_cross(x, ranks.group, way_in(ranks).backward, way_in(ranks).forward, -1);
+mg_tensor *mg_leave_tp_region(mg_tensor *x, mg_tensor_parallel tp) {
+    return mg_apply_mapping(x, tp.group, way_in(tp).backward, way_in(tp).forward, -1);
 }
 
 typedef struct {
@@ -94,17 +95,16 @@ static int column_backward(mg_node *n) {
     mg_tensor *x = start_move(&input, attrs->group, attrs->forward, mg_linear_input(n), dy->shape.dim[0]);
     if (x && mg_wants(n, 0))
         dx = start_move(&gradient, attrs->group, attrs->backward, mg_project_input_gradient(dy, n->saved[1]), -1);
-    if (!x || (mg_wants(n, 0) && !dx) || mg_finish(&input) < 0 || mg_project_parameter_gradients(n, dy, x, 1) < 0 ||
-        mg_finish(&gradient) < 0)
+    if (!x || (mg_wants(n, 0) && !dx) || mg_comm_wait(&input) < 0 || mg_project_parameter_gradients(n, dy, x, 1) < 0 ||
+        mg_comm_wait(&gradient) < 0)
         return -1;
     return dx ? mg_send(n, 0, dx) : 0;
 }
 
-mg_tensor *mg_column_linear(mg_tensor *x, mg_affine affine, mg_ranks ranks, int64_t tokens) {
-    if (!ranks.group)
+mg_tensor *mg_column_linear(mg_tensor *x, mg_affine affine, mg_tensor_parallel tp, int64_t tokens) {
+    if (!tp.group)
         return mg_linear(x, affine);
-    const column_attrs attrs = {.crossing = way_in(ranks)};
+    const column_attrs attrs = {.crossing = way_in(tp)};
     const mg_op op = {"linear", column_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(attrs)};
-    return mg_record_after_norm(mg_project(op.name, move_now(ranks.group, attrs.crossing.forward, x, tokens), affine),
-                                op);
+    return mg_record_after_norm(mg_project(op.name, move_now(tp.group, attrs.crossing.forward, x, tokens), affine), op);
 }

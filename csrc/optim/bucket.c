@@ -166,7 +166,7 @@ mg_tensor *mg_read_slot(const mg_unit *unit, const mg_tensor *kept, int slot) {
         return NULL;
     for (int rank = 0; rank < mg_group_size(unit->data); rank++) {
         mg_tensor *part = part_of(out, span, shard_of(unit, rank));
-        if (!mg_transfer_now(unit->data, MG_BROADCAST, part, part, rank))
+        if (!mg_comm_run(unit->data, MG_BROADCAST, part, part, rank))
             return NULL;
     }
     return out;
@@ -182,7 +182,7 @@ int mg_write_slot(const mg_unit *unit, mg_tensor *kept, int slot, mg_tensor *val
 int mg_start_gathering(mg_unit *unit) {
     if (mg_restore_memory(unit->weights) < 0)
         return -1;
-    return mg_start(&unit->gathering, unit->data, MG_ALL_GATHER, unit->weights, unit->kept_weights, 0);
+    return mg_comm_start(&unit->gathering, unit->data, MG_ALL_GATHER, unit->weights, unit->kept_weights, 0);
 }
 
 static int start_if_absent(mg_unit *unit) {
@@ -190,13 +190,13 @@ static int start_if_absent(mg_unit *unit) {
 }
 
 int mg_fetch_weights(mg_unit *unit, mg_unit *next) {
-    return start_if_absent(unit) < 0 || start_if_absent(next) < 0 ? -1 : mg_finish(&unit->gathering);
+    return start_if_absent(unit) < 0 || start_if_absent(next) < 0 ? -1 : mg_comm_wait(&unit->gathering);
 }
 
 int mg_drop_weights(mg_unit *unit) {
     if (unit->stage < 3 || unit->users)
         return 0;
-    if (mg_finish(&unit->gathering) < 0 || mg_refresh_master(unit) < 0)
+    if (mg_comm_wait(&unit->gathering) < 0 || mg_refresh_master(unit) < 0)
         return -1;
     mg_give_up_memory(unit->weights);
     return 0;

@@ -43,7 +43,7 @@ static int land(void) {
         return 0;
     mg_tensor *sum = mg_scoped(unit->arriving);
     unit->arriving = NULL;
-    if (mg_finish(&unit->reducing) < 0 ||
+    if (mg_comm_wait(&unit->reducing) < 0 ||
         (unit->has_kept_grads ? mg_add_into : mg_copy_into)(unit->kept_grads, sum) < 0)
         return -1;
     unit->has_kept_grads = true;
@@ -74,9 +74,9 @@ static int start_sum(mg_unit *unit) {
         return -1;
     unit->is_reduced = true;
     if (!unit->stage)
-        return mg_start(&unit->reducing, unit->data, MG_ALL_SUM, unit->grads, unit->grads, 0);
+        return mg_comm_start(&unit->reducing, unit->data, MG_ALL_REDUCE_SUM, unit->grads, unit->grads, 0);
     mg_tensor *shard = own_shard(unit);
-    if (land() < 0 || mg_start(&unit->reducing, unit->data, MG_REDUCE_SCATTER, shard, unit->grads, 0) < 0)
+    if (land() < 0 || mg_comm_start(&unit->reducing, unit->data, MG_REDUCE_SCATTER, shard, unit->grads, 0) < 0)
         return -1;
     if (unit->stage == 1)
         return 0;
@@ -89,7 +89,7 @@ static int start_sum(mg_unit *unit) {
  */
 static int undo_sum(mg_unit *unit) {
     unit->is_reduced = false;
-    if (mg_finish(&unit->reducing) < 0 || end_aliases(unit) < 0 ||
+    if (mg_comm_wait(&unit->reducing) < 0 || end_aliases(unit) < 0 ||
         mg_fill(mg_window(unit->grads, 0, MG_SHAPE(unit->shard.first)), 0) < 0)
         return -1;
     return mg_fill(mg_window(unit->grads, unit->shard.end, MG_SHAPE(unit->size - unit->shard.end)), 0);
@@ -203,7 +203,7 @@ int mg_forget_gradients(mg_unit *unit) {
     mg_stop_following(unit);
     unit->is_reduced = unit->is_finished = unit->has_kept_grads = false;
     mark_stale(unit);
-    return mg_finish(&unit->reducing) < 0 || (unit->stage >= 2 && point_leaves(unit, NULL) < 0) ? -1 : 0;
+    return mg_comm_wait(&unit->reducing) < 0 || (unit->stage >= 2 && point_leaves(unit, NULL) < 0) ? -1 : 0;
 }
 
 int mg_expose_gradients(mg_unit *unit, bool clears) {
@@ -212,7 +212,7 @@ int mg_expose_gradients(mg_unit *unit, bool clears) {
                          "under ZeRO-%d a rank has only a shard of this gradient: use the optimizer's "
                          "read(parameter, \"grad\") and zero_grad()",
                          unit->stage);
-    return unit ? mg_finish(&unit->reducing) : 0;
+    return unit ? mg_comm_wait(&unit->reducing) : 0;
 }
 
 int mg_start_summing(mg_unit *unit) {
@@ -222,13 +222,13 @@ int mg_start_summing(mg_unit *unit) {
 }
 
 int mg_finish_summing(mg_unit *unit) {
-    if (mg_finish(&unit->reducing) < 0 ||
+    if (mg_comm_wait(&unit->reducing) < 0 ||
         (unit->stage >= 2 && !unit->has_kept_grads && mg_fill(unit->kept_grads, 0) < 0))
         return -1;
     if (!unit->is_finished && unit->n_summed && end_aliases(unit) < 0)
         return -1;
     for (int i = 0; !unit->is_finished && i < unit->n_summed; i++)
-        if (!mg_sum_in_place(unit->summed[i].group, mg_kept_part(unit, unit->kept_grads, unit->summed[i])))
+        if (!mg_all_reduce(unit->summed[i].group, mg_kept_part(unit, unit->kept_grads, unit->summed[i])))
             return -1;
     unit->is_finished = unit->has_kept_grads = true;
     return 0;

@@ -53,7 +53,7 @@ static mg_tensor *fold_model(const mg_optimizer *optimizer, bool gradients, fold
             mg_close_scope(scope);
         }
     }
-    return mg_sum_in_place(optimizer->world, total);
+    return mg_all_reduce(optimizer->world, total);
 }
 
 static mg_tensor *norm_of(const mg_optimizer *optimizer, bool gradients) {
@@ -85,7 +85,7 @@ static int update_unit(mg_unit *unit, mg_update_args args, float weight_decay) {
 
 static int ready_for_update(mg_unit *unit) { return mg_drop_weights(unit) < 0 ? -1 : mg_refresh_master(unit); }
 
-static int finish_gathering(mg_unit *unit) { return mg_finish(&unit->gathering); }
+static int finish_gathering(mg_unit *unit) { return mg_comm_wait(&unit->gathering); }
 
 mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, double lr, double weight_decay, double clip,
                              mg_tensor *grad_scale) {

@@ -106,10 +106,10 @@ static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch, mg
         return NULL;
     mg_tensor *context = mix_tokens(self, queries_keys_values(self, x, heads, batch), batch);
     mg_affine affine;
-    mg_ranks ranks;
-    if (!context || mg_py_branch_end(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &affine, &ranks) < 0)
+    mg_tensor_parallel tp;
+    if (!context || mg_py_branch_end(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &affine, &tp) < 0)
         return NULL;
-    return mg_leave_split(mg_linear(context, affine), ranks);
+    return mg_leave_tp_region(mg_linear(context, affine), tp);
 }
 
 static PyObject *forward(PyObject *self, PyObject *args) {

@@ -103,7 +103,7 @@ static PyObject *split_among(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&", mg_py_group, &group))
         return NULL;
     const mg_scope scope = mg_open_scope();
-    mg_hold(&BATCH->slice_place, mg_cross(BATCH->place, group, MG_TAKE_SLICE, MG_JOIN, -1));
+    mg_hold(&BATCH->slice_place, mg_apply_mapping(BATCH->place, group, MG_MAP_SCATTER, MG_MAP_ALL_GATHER, -1));
     mg_close_scope(scope);
     return BATCH->slice_place ? PyLong_FromLongLong(mg_numel(BATCH->slice_place)) : mg_py_raise();
 }

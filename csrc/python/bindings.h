@@ -104,7 +104,7 @@ mg_tensor *mg_py_host_integers(const char *what, PyObject *object, mg_dtype dtyp
 
 /* A converter for "O&". None, an unset member and a rank alone all give NULL. */
 int mg_py_group(PyObject *object, void *group);
-/* A new Group of `type` over an engine; for NULL, raises. */
+/* A new ProcessGroup of `type` over an engine; for NULL, raises. */
 
 /* ---- unit.c ---- */
 

@@ -6,7 +6,7 @@
 typedef mg_tensor *mg_branch_fn(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_sum *sum);
 
 /* The parameters and ranks of a branch's last layer. */
-int mg_py_branch_end(PyObject *linear, mg_sum *sum, mg_affine *affine, mg_ranks *ranks);
+int mg_py_branch_end(PyObject *linear, mg_sum *sum, mg_affine *affine, mg_tensor_parallel *tp);
 /* The method add_to. */
 PyObject *mg_py_add_branch(PyObject *self, PyObject *args, mg_branch_fn *run);
 #define MG_ADD_TO_METHOD(function)                                                                                  \

@@ -128,7 +128,7 @@ static PyObject *read_method(PyObject *self, PyObject *args) {
 static int write_state(mg_unit *unit, int slot, int which, mg_tensor *values) {
     const bool sets_weight = which == MASTER || which == WEIGHT;
     mg_tensor *state = state_of(unit, slot, sets_weight ? MASTER : which);
-    if (!state || mg_finish(&unit->gathering) < 0 || mg_write_slot(unit, state, slot, values) < 0)
+    if (!state || mg_comm_wait(&unit->gathering) < 0 || mg_write_slot(unit, state, slot, values) < 0)
         return -1;
     if (!sets_weight)
         return 0;

@@ -1,4 +1,4 @@
-/* The Group type, and the table of collectives filled from a Python object: MPI's engine, or a plan's. */
+/* The ProcessGroup type, and the table of collectives filled from a Python object: MPI's engine, or a plan's. */
 #include "bindings.h"
 
 typedef struct {
@@ -81,13 +81,13 @@ static PyObject *over(PyObject *type, PyObject *args) {
                                                            : NULL;
 }
 
-static const mg_engine *gpu_engine(void) {
-    return mg_cuda.kernels ? mg_cuda.kernels->engine : mg_fail(MG_EDEVICE, "the cuda device is not open");
+static const mg_comm_backend *gpu_engine(void) {
+    return mg_cuda.kernels ? mg_cuda.kernels->comm_backend : mg_fail(MG_EDEVICE, "the cuda device is not open");
 }
 
 static PyObject *new_world_id(PyObject *Py_UNUSED(type), PyObject *Py_UNUSED(arg)) {
     char id[MG_WORLD_ID_BYTES];
-    const mg_engine *engine = gpu_engine();
+    const mg_comm_backend *engine = gpu_engine();
     return engine && engine->new_world_id(id) == 0 ? PyBytes_FromStringAndSize(id, sizeof id) : mg_py_raise();
 }
 
@@ -100,7 +100,7 @@ static PyObject *join_gpus(PyObject *type, PyObject *args) {
         return NULL;
     if (bytes != MG_WORLD_ID_BYTES || rank < 0 || rank >= size)
         return PyErr_Format(PyExc_ValueError, "rank %d of %d cannot join by an id of %zd bytes", rank, size, bytes);
-    const mg_engine *engine = gpu_engine();
+    const mg_comm_backend *engine = gpu_engine();
     return wrap((PyTypeObject *)type, engine ? engine->join_world(id, rank, size, timeout) : NULL, timeout);
 }
 
@@ -127,10 +127,10 @@ static const char REQUEST[] = "megac.request";
 static void free_request(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, REQUEST)); }
 
 static int start_with(mg_request *request, PyObject *self, unsigned kind, PyObject *out, PyObject *in, int peer) {
-    if (kind > MG_RECEIVE)
+    if (kind > MG_RECV)
         return mg_refuse(MG_EVALUE, "there is no collective %u", kind);
-    mg_tensor *to = kind == MG_SEND ? NULL : mg_py_tensor(out), *from = kind == MG_RECEIVE ? NULL : mg_py_tensor(in);
-    return mg_start(request, group_of(self), kind, to, from, peer);
+    mg_tensor *to = kind == MG_SEND ? NULL : mg_py_tensor(out), *from = kind == MG_RECV ? NULL : mg_py_tensor(in);
+    return mg_comm_start(request, group_of(self), kind, to, from, peer);
 }
 
 static PyObject *start(PyObject *self, PyObject *args) {
@@ -153,20 +153,20 @@ static PyObject *start(PyObject *self, PyObject *args) {
 
 static PyObject *finish(PyObject *Py_UNUSED(self), PyObject *capsule) {
     mg_request *request = PyCapsule_GetPointer(capsule, REQUEST);
-    return request ? MG_NONE_RESULT(mg_finish(request)) : NULL;
+    return request ? MG_NONE_RESULT(mg_comm_wait(request)) : NULL;
 }
 
-static PyObject *cross(PyObject *self, PyObject *args) {
+static PyObject *apply_mapping(PyObject *self, PyObject *args) {
     PyObject *x;
     unsigned forward, backward;
     long rows = -1;
     if (!PyArg_ParseTuple(args, "OII|l", &x, &forward, &backward, &rows))
         return NULL;
-    const bool shrinks = forward >= MG_TAKE_SLICE, grows = forward == MG_JOIN;
-    if (mg_max(forward, backward) > MG_ADD_UP_SLICE || shrinks != (backward == MG_JOIN) ||
-        grows != (backward >= MG_TAKE_SLICE))
+    const bool shrinks = forward >= MG_MAP_SCATTER, grows = forward == MG_MAP_ALL_GATHER;
+    if (mg_max(forward, backward) > MG_MAP_REDUCE_SCATTER || shrinks != (backward == MG_MAP_ALL_GATHER) ||
+        grows != (backward >= MG_MAP_SCATTER))
         return PyErr_Format(PyExc_ValueError, "crossing %u cannot be undone by %u", forward, backward);
-    return MG_TENSOR_RESULT(mg_cross(mg_py_tensor(x), group_of(self), forward, backward, rows));
+    return MG_TENSOR_RESULT(mg_apply_mapping(mg_py_tensor(x), group_of(self), forward, backward, rows));
 }
 
 static PyObject *get_rank(PyObject *self, void *Py_UNUSED(closure)) {
@@ -185,19 +185,19 @@ static PyMethodDef methods[] = {
     {"split_for_host", split_for_host, METH_NOARGS, "The same members, moving host tensors without waiting for a GPU."},
     {"split", split, METH_VARARGS, "split(color): the group of the members that pass the same color."},
     {"start", start, METH_VARARGS, "start(kind, out, in, peer=0): begin a collective, and return its request."},
-    {"finish", finish, METH_O, "Wait for a request."},
-    {"cross", cross, METH_VARARGS,
-     "cross(x, forward, backward, rows=-1): move x among the ranks one way, and its gradient another."},
+    {"wait", finish, METH_O, "Wait for a request."},
+    {"apply_mapping", apply_mapping, METH_VARARGS,
+     "apply_mapping(x, forward, backward, rows=-1): move x among the ranks one way, and its gradient another."},
     {0},
 };
 
 PyType_Spec mg_group_spec = {
-    "megac._C.Group",
+    "megac._C.ProcessGroup",
     sizeof(group_object),
     0,
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
-        {Py_tp_doc, "Ranks that communicate. Group() is this rank alone."},
+        {Py_tp_doc, "Ranks that communicate. ProcessGroup() is this rank alone."},
         {Py_tp_new, PyType_GenericNew},
         {Py_tp_methods, methods},
         {Py_tp_members, (PyMemberDef[]){{"timeout", T_DOUBLE, offsetof(group_object, group.timeout)}, {0}}},

@@ -54,10 +54,10 @@ PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type) {
                    part ? Py_TYPE(part)->tp_name : "None");
 }
 
-int mg_py_ranks(PyObject *layer, mg_ranks *ranks) {
-    if (!layer || !mg_py_group(mg_part(layer, MG_GROUP_PART), &ranks->group))
+int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp) {
+    if (!layer || !mg_py_group(mg_part(layer, MG_GROUP_PART), &tp->group))
         return -1;
-    ranks->split_tokens = ((mg_split_layer *)layer)->sequence_parallel;
+    tp->sequence_parallel = ((mg_split_layer *)layer)->sequence_parallel;
     return 0;
 }
 

@@ -41,7 +41,7 @@ PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type);
 int mg_py_affine(PyObject *linear, mg_affine *affine);
 int mg_py_norm(PyObject *layer, mg_norm *norm);
 /* The ranks of a split layer. */
-int mg_py_ranks(PyObject *layer, mg_ranks *ranks);
+int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp);
 
 /* A projection into a layer's own width. After it, every rank has all the batch's tokens. */
 mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch);

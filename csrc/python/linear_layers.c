@@ -14,23 +14,22 @@ int mg_py_affine(PyObject *linear, mg_affine *affine) {
 }
 
 /* A row layer's products are summed over its ranks, so only the first adds the bias. */
-static int parts_of(PyObject *linear, bool skip_bias, mg_affine *affine, mg_ranks *ranks) {
-    if (mg_py_affine(linear, affine) < 0 || mg_py_ranks(linear, ranks) < 0)
+static int parts_of(PyObject *linear, bool skip_bias, mg_affine *affine, mg_tensor_parallel *tp) {
+    if (mg_py_affine(linear, affine) < 0 || mg_py_tensor_parallel(linear, tp) < 0)
         return -1;
     affine->bias = skip_bias ? NULL : affine->bias;
-    affine->bias_elsewhere =
-        PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]) && mg_group_rank(ranks->group);
+    affine->bias_elsewhere = PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]) && mg_group_rank(tp->group);
     return 0;
 }
 
 static mg_tensor *project(PyObject *linear, mg_tensor *x, const mg_batch *batch, bool skip_bias) {
     mg_affine affine;
-    mg_ranks ranks;
-    if (parts_of(linear, skip_bias, &affine, &ranks) < 0)
+    mg_tensor_parallel tp;
+    if (parts_of(linear, skip_bias, &affine, &tp) < 0)
         return NULL;
     if (PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]))
-        return mg_leave_split(mg_linear(x, affine), ranks);
-    return mg_column_linear(x, affine, ranks, batch ? batch->tokens : -1);
+        return mg_leave_tp_region(mg_linear(x, affine), tp);
+    return mg_column_linear(x, affine, tp, batch ? batch->tokens : -1);
 }
 
 mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch) {
@@ -38,10 +37,10 @@ mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *b
 }
 
 /* Tensor ranks hold partial sums, so there the residual is added after the all-reduce. */
-int mg_py_branch_end(PyObject *linear, mg_sum *sum, mg_affine *affine, mg_ranks *ranks) {
-    if (parts_of(linear, false, affine, ranks) < 0)
+int mg_py_branch_end(PyObject *linear, mg_sum *sum, mg_affine *affine, mg_tensor_parallel *tp) {
+    if (parts_of(linear, false, affine, tp) < 0)
         return -1;
-    affine->sum = ranks->group ? NULL : sum;
+    affine->sum = tp->group ? NULL : sum;
     return 0;
 }
 
@@ -101,11 +100,11 @@ static mg_tensor *run_mlp(PyObject *self, mg_tensor *x, const mg_batch *Py_UNUSE
     if (mlp->activation > MG_IDENTITY || mlp->gate > MG_GATE_SECOND)
         return mg_fail(MG_EVALUE, "mlp: there is no activation %u with gate %u", mlp->activation, mlp->gate);
     mg_affine fc2;
-    mg_ranks ranks;
-    if (mg_py_branch_end(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), sum, &fc2, &ranks) < 0)
+    mg_tensor_parallel tp;
+    if (mg_py_branch_end(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), sum, &fc2, &tp) < 0)
         return NULL;
     mg_tensor *inner = mg_py_column_linear(mg_typed_part(self, FC1, MG_COLUMN_LINEAR_TYPE), x, NULL);
-    return mg_leave_split(mg_activation_linear(inner, mlp->activation, mlp->gate, fc2), ranks);
+    return mg_leave_tp_region(mg_activation_linear(inner, mlp->activation, mlp->gate, fc2), tp);
 }
 
 static PyObject *mlp_forward(PyObject *self, PyObject *args) {

@@ -43,13 +43,13 @@ static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_su
     const mixer_layer *layer = (mixer_layer *)self;
     PyObject *out_proj = x && batch ? mg_typed_part(self, OUT_PROJ, MG_ROW_LINEAR_TYPE) : NULL;
     mg_affine affine;
-    mg_ranks ranks;
-    if (mg_py_branch_end(out_proj, sum, &affine, &ranks) < 0)
+    mg_tensor_parallel tp;
+    if (mg_py_branch_end(out_proj, sum, &affine, &tp) < 0)
         return NULL;
     mg_tensor *projected = mg_py_column_linear(mg_typed_part(self, IN_PROJ, MG_COLUMN_LINEAR_TYPE), x, batch);
     mg_tensor *through = NULL, *y = scan(self, projected, batch, &through);
     mg_tensor *gain = y ? parameter_of(self, NORM, "weight") : NULL;
-    return mg_leave_split(mg_gated_norm_linear(y, through, gain, layer->norm_groups, layer->eps, affine), ranks);
+    return mg_leave_tp_region(mg_gated_norm_linear(y, through, gain, layer->norm_groups, layer->eps, affine), tp);
 }
 
 static PyObject *forward(PyObject *self, PyObject *args) {

@@ -70,7 +70,7 @@ static mg_tensor *tensor_of(PyObject *self) {
 mg_tensor *mg_py_value_of(PyObject *self) {
     mg_tensor *t = tensor_of(self);
     mg_unit *unit = t ? t->storage->keeper : NULL;
-    if (unit && unit->stage == 3 && mg_finish(&unit->gathering) < 0) /* it may have been fetched ahead */
+    if (unit && unit->stage == 3 && mg_comm_wait(&unit->gathering) < 0) /* it may have been fetched ahead */
         return (mg_tensor *)mg_py_raise();
     if (!t || mg_has_memory(t))
         return t;

@@ -56,7 +56,7 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.attention_backward = cuda_attention_backward;
     table.why_slow_attention = cuda_why_slow_attention;
     table.why_slow_scan = mamba::why_slow_scan;
-    table.engine = &nccl_engine;
+    table.comm_backend = &nccl_backend;
     table.mamba = &cuda_mamba;
     return &table;
 }

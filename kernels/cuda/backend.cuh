@@ -18,7 +18,7 @@ int reduce_partials(const Partials &partials);
 
 int init_runtime(int index, char *description, size_t size);
 int init_cublas();
-extern const mg_engine nccl_engine;
+extern const mg_comm_backend nccl_backend;
 void *cuda_allocate(size_t bytes);
 void cuda_release(void *data, size_t bytes);
 int cuda_upload(void *to, const void *from, size_t bytes);

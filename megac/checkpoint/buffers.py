@@ -47,12 +47,12 @@ def to_save(chunks: list[Module]) -> dict[str, Array]:
     arrays = {(name, place): value.numpy() for name, place, value in values if value is not None}
     own = {where: hashlib.blake2b(array.tobytes(), digest_size=16).digest() for where, array in arrays.items()}
     digests: dict[str, dict[_Place, bytes]] = {}
-    for share in mpu.get_world_group().gather_objects(own):
+    for share in mpu.get_world_group().all_gather_object(own):
         for (name, place), digest in share.items():
             digests.setdefault(name, {})[place] = digest
     keys = {(name, place): _key(name, place, digests[name]) for name, place in arrays}
     writers: dict[str, tuple[str, _Place]] = {}
-    for theirs in mpu.get_world_group().gather_objects(keys):
+    for theirs in mpu.get_world_group().all_gather_object(keys):
         writers = {key: where for where, key in theirs.items()} | writers
     return {key: arrays[where] for key, where in writers.items() if where in arrays}
 

@@ -20,7 +20,7 @@ def _attention_layers(chunks: list[Module]) -> list[_C.Attention]:
 def for_manifest(chunks: list[Module]) -> dict[str, bool]:
     """Every rank must call: a pipeline stage may have no attention."""
     is_legacy = any(layer.legacy_mask for layer in _attention_layers(chunks))
-    return {KEY: any(mpu.get_pipeline_model_parallel_group().gather_objects(is_legacy))}
+    return {KEY: any(mpu.get_pipeline_model_parallel_group().all_gather_object(is_legacy))}
 
 
 def is_legacy(manifest: Mapping[str, Any], where: object) -> bool:

@@ -12,9 +12,9 @@ from megac._C import Tensor
 from megac.checkpoint import buffers, description, dropout_mask, files, layout
 from megac.checkpoint.description import Chunks
 from megac.checkpoint.files import Stored, count_in, entry
-from megac.checkpoint.together import together
 from megac.core.dtypes import DType, float32
 from megac.core.textfiles import FilePath, read_json_object
+from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model import LanguageModel, ModelConfig
@@ -98,12 +98,12 @@ class Checkpoint:
         chunks = description.listed(chunks)
         parameters = description.named_parameters(chunks)
         self._compare(description.config_of(chunks), finetune)
-        shares = mpu.get_pipeline_model_parallel_group().gather_objects([name for name, _ in parameters])
+        shares = mpu.get_pipeline_model_parallel_group().all_gather_object([name for name, _ in parameters])
         sources = self._fitting(parameters)
         if extra := sorted({key for key in self._index if "/" not in key}.difference(*shares)):
             raise InputError(f"{self.folder} holds {extra[0]}, which the model lacks")
         found: list[tuple[Module, str, Stored]] = []
-        together(lambda: found.extend(buffers.to_load(chunks, self._index, self.tensors)))
+        run_on_all_ranks(lambda: found.extend(buffers.to_load(chunks, self._index, self.tensors)))
         buffers.load(found)
         shards = _shards([(parameter, sources[name], parameter.stored_dtype) for name, parameter in parameters])
         for (_, parameter), shard in zip(parameters, shards, strict=True):
@@ -146,7 +146,7 @@ class Checkpoint:
             size = memory.unmade_bytes(parameter for _, parameter in wanted)
             memory.require(size, f"the weights of {self.folder}", "use 16 bits, or more tensor or pipeline ranks")
 
-        together(check)
+        run_on_all_ranks(check)
         return sources
 
     def _compare(self, wanted: ModelConfig | None, finetune: bool) -> None:

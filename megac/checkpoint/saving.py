@@ -16,9 +16,9 @@ from megac.checkpoint import buffers, dropout_mask, files, layout
 from megac.checkpoint.description import Chunks, config_of, config_to_json, listed, named_parameters
 from megac.checkpoint.files import Array, Form
 from megac.checkpoint.locking import locked
-from megac.checkpoint.together import FAULTS, together
 from megac.core.dtypes import float32
 from megac.core.textfiles import FilePath
+from megac.distributed.comm import PROPAGATED_ERRORS, run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model.changes import changed_layers
@@ -48,7 +48,7 @@ def _items_of_this_stage(chunks: list[Module], optimizer: Optimizer | None) -> d
     """By the kind of file. A tied parameter belongs to the first stage that has it."""
     parameters = dict(reversed(named_parameters(chunks)))
     pipeline = mpu.get_pipeline_model_parallel_group()
-    earlier = set().union(*pipeline.gather_objects(set(parameters))[: pipeline.rank])
+    earlier = set().union(*pipeline.all_gather_object(set(parameters))[: pipeline.rank])
     own = [parameter for name, parameter in reversed(parameters.items()) if name not in earlier]
     trained = {id(parameter) for parameter in optimizer.parameters} if optimizer else set()
     states = [
@@ -117,7 +117,7 @@ class _Save:
     lock: ExitStack = field(default_factory=ExitStack)  # rank 0 holds it until the save has ended
 
     def on_all(self, action: Callable[[], Any]) -> list[Any]:
-        return together(action, f"could not save iteration {self.iteration} to {self.directory}: ")
+        return run_on_all_ranks(action, f"could not save iteration {self.iteration} to {self.directory}: ")
 
     def on_first(self, action: Callable[[], Any]) -> Any:
         return self.on_all(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
@@ -132,7 +132,7 @@ class _Save:
     def or_abandon(self, run: Callable[[Callable[[], Any]], Any], action: Callable[[], Any]) -> Any:
         try:
             return run(action)
-        except FAULTS:
+        except PROPAGATED_ERRORS:
             if mpu.get_world_group().rank == 0:
                 layout.abandon(self.data)
             raise
@@ -215,7 +215,7 @@ def finish_saving(wait: bool = True) -> None:
 
     Without `wait`, does so only if all ranks have written their files.
     """
-    if _pending and (wait or all(mpu.get_world_group().gather_objects(_pending[0][1].done()))):
+    if _pending and (wait or all(mpu.get_world_group().all_gather_object(_pending[0][1].done()))):
         job, written = _pending.pop()
         with job.lock:
             job.finish(written.result)

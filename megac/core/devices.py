@@ -42,7 +42,7 @@ def _cpu_level() -> str:
 
 def _open(device: str) -> None:
     if device == "cpu":
-        launch_env.share_the_cores()
+        launch_env.set_default_num_threads()
         _C.open_device(False, LIBRARIES / f"cpu_{_cpu_level()}.so", 0)
         return
     library = _cuda_library()

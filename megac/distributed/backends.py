@@ -5,13 +5,13 @@ from importlib.util import find_spec
 from megac import _C, launch_env
 from megac._C import DeviceError
 from megac.distributed import nccl, rendezvous
-from megac.distributed.comm import Group
+from megac.distributed.comm import ProcessGroup
 
-_worlds: dict[str, Group] = {}
-_parts: dict[tuple[Group, tuple[int, ...], str], Group] = {}
+_worlds: dict[str, ProcessGroup] = {}
+_parts: dict[tuple[ProcessGroup, tuple[int, ...], str], ProcessGroup] = {}
 
 
-def _join_mpi(timeout: float) -> Group:
+def _join_mpi(timeout: float) -> ProcessGroup:
     """MPI's start-up, which importing mpi4py runs, would wait for ever for a rank that never comes."""
     others = (
         f"some of the other {launch_env.size() - 1} ranks" if launch_env.size() > 2 else f"rank {1 - launch_env.rank()}"
@@ -22,12 +22,12 @@ def _join_mpi(timeout: float) -> Group:
     try:
         from megac.distributed import mpi
 
-        return Group.over(mpi.connect(), timeout)
+        return ProcessGroup.over(mpi.connect(), timeout)
     finally:
         _C.set_deadline(0)
 
 
-def _connect(device: str, timeout: float) -> Group:
+def _connect(device: str, timeout: float) -> ProcessGroup:
     has_mpi = find_spec("mpi4py") is not None
     if device == "cpu":
         if not has_mpi:
@@ -43,10 +43,10 @@ def _connect(device: str, timeout: float) -> Group:
     return nccl.connect(_join_mpi(timeout), timeout)
 
 
-def everyone(timeout: float) -> Group:
+def init_world(timeout: float) -> ProcessGroup:
     """All ranks, on the default device's engine. `timeout`, in seconds, now holds for every group."""
     if launch_env.size() == 1:
-        return Group.alone(0)
+        return ProcessGroup.alone(0)
     device = _C.get_device()
     if device not in _worlds:
         _worlds[device] = _connect(device, timeout)
@@ -56,13 +56,13 @@ def everyone(timeout: float) -> Group:
     return _worlds[device]
 
 
-def part_of(group: Group, colors: list[int], purpose: str = "") -> Group:
+def subgroup(group: ProcessGroup, colors: list[int], purpose: str = "") -> ProcessGroup:
     """The members that have this one's color. Every member passes the same list, which has a color for each.
 
     Groups of the same members but for different purposes do not wait for each other.
     """
     if len(set(colors)) == len(colors):
-        return Group.alone(group.ranks[group.rank])
+        return ProcessGroup.alone(group.ranks[group.rank])
     key = group, tuple(colors), purpose
     if key not in _parts:
         mine = colors[group.rank]

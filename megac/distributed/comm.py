@@ -4,7 +4,7 @@ A group of ranks, and what they can do together.
 """
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -13,9 +13,12 @@ import numpy as np
 
 from megac import _C
 from megac._C import Tensor
+from megac.errors import InputError, error_message
 
-Collective = IntEnum("Collective", "ALL_SUM ALL_MAX ALL_GATHER REDUCE_SCATTER BROADCAST SEND RECEIVE", start=0)
-Crossing = IntEnum("Crossing", "STAY ADD_UP JOIN TAKE_SLICE ADD_UP_SLICE", start=0)
+Collective = IntEnum(
+    "Collective", "ALL_REDUCE_SUM ALL_REDUCE_MAX ALL_GATHER REDUCE_SCATTER BROADCAST SEND RECV", start=0
+)
+TensorMapping = IntEnum("TensorMapping", "IDENTITY ALL_REDUCE ALL_GATHER SCATTER REDUCE_SCATTER", start=0)
 
 
 T = TypeVar("T")
@@ -30,18 +33,18 @@ def _zeros(*shape: int) -> Tensor:
     return _C.full(shape, 0, np.int64, "cpu")
 
 
-class Group(_C.Group):
+class ProcessGroup(_C.ProcessGroup):
     """Every member must make the same calls in the same order. Results are new tensors, outside the graph.
 
     `rank` is this one's place among the members, and `ranks` are their numbers in the world.
     """
 
     ranks: list[int]
-    _host_twin: "Group | None" = None
+    _host_twin: "ProcessGroup | None" = None
 
     @staticmethod
-    def alone(rank: int) -> "Group":
-        group = Group()
+    def alone(rank: int) -> "ProcessGroup":
+        group = ProcessGroup()
         group.ranks = [rank]
         return group
 
@@ -49,18 +52,18 @@ class Group(_C.Group):
     def is_last(self) -> bool:
         return self.rank == self.size - 1
 
-    def divide(self, colors: list[int], purpose: str) -> "Group":
+    def divide(self, colors: list[int], purpose: str) -> "ProcessGroup":
         return self.split(colors[self.rank])
 
     def _run(self, kind: Collective, out: Tensor, source: Tensor | None, peer: int = 0) -> Tensor:
-        self.finish(self.start(kind, out, source, peer))
+        self.wait(self.start(kind, out, source, peer))
         return out
 
     def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
         if op not in ("sum", "max"):
             raise ValueError(f"all_reduce: op is {op!r}, expected 'sum' or 'max'")
         out = x.detach().clone()
-        return self._run(Collective.ALL_SUM if op == "sum" else Collective.ALL_MAX, out, out)
+        return self._run(Collective.ALL_REDUCE_SUM if op == "sum" else Collective.ALL_REDUCE_MAX, out, out)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """The members' tensors, joined along the first axis."""
@@ -72,27 +75,27 @@ class Group(_C.Group):
         out = x.detach().clone()
         return self._run(Collective.BROADCAST, out, out, root)
 
-    def send(self, x: Tensor, peer: int) -> object:
-        """Returns at once, with a request that must be given to `finish`."""
+    def isend(self, x: Tensor, peer: int) -> object:
+        """Returns at once, with a request that must be given to `wait`."""
         return self.start(Collective.SEND, None, x, peer)
 
-    def receive(self, into: Tensor, peer: int) -> Tensor:
-        return self._run(Collective.RECEIVE, into, None, peer)
+    def recv(self, into: Tensor, peer: int) -> Tensor:
+        return self._run(Collective.RECV, into, None, peer)
 
-    def send_object(self, value: object, peer: int) -> list[object]:
+    def isend_object(self, value: object, peer: int) -> list[object]:
         words = _words(value)
-        return [self.send(Tensor(len(words)), peer), self.send(words, peer)]
+        return [self.isend(Tensor(len(words)), peer), self.isend(words, peer)]
 
-    def receive_object(self, peer: int) -> Any:
-        return pickle.loads(self.receive(_zeros(int(self.receive(_zeros(), peer))), peer).numpy().tobytes())
+    def recv_object(self, peer: int) -> Any:
+        return pickle.loads(self.recv(_zeros(int(self.recv(_zeros(), peer))), peer).numpy().tobytes())
 
-    def _on_host(self) -> "Group":
+    def _on_host(self) -> "ProcessGroup":
         """Objects travel apart from the GPU's tensors, so that passing a batch round does not wait for kernels."""
         self._host_twin = self._host_twin or self.split_for_host()
         self._host_twin.timeout = self.timeout
         return self._host_twin
 
-    def gather_objects(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every member's value, on every member."""
         if self.size == 1:
             return [value]
@@ -113,7 +116,7 @@ class Group(_C.Group):
         self.all_reduce(_zeros())
 
     @contextmanager
-    def waiting_up_to(self, seconds: float) -> Iterator[None]:
+    def with_timeout(self, seconds: float) -> Iterator[None]:
         """Changes how long a member waits for the others, as a server must while it is idle."""
         before, self.timeout = self.timeout, seconds
         try:
@@ -122,4 +125,24 @@ class Group(_C.Group):
             self.timeout = before
 
     def __repr__(self) -> str:
-        return f"Group(ranks={self.ranks}, rank={self.rank})"
+        return f"ProcessGroup(ranks={self.ranks}, rank={self.rank})"
+
+
+PROPAGATED_ERRORS = (OSError, InputError, MemoryError)
+
+
+def run_on_all_ranks(action: Callable[[], T], what: str = "") -> list[T]:
+    """Every rank's result of an action that has no collective in it. If it fails on any rank, all raise."""
+    from megac import mpu
+
+    world, result, fault = mpu.get_world_group(), None, None
+    try:
+        result = action()
+    except PROPAGATED_ERRORS as error:
+        fault = (next(kind for kind in PROPAGATED_ERRORS if isinstance(error, kind)), error_message(error))
+    outcomes = world.all_gather_object((result, fault))
+    for rank, (_, fault) in enumerate(outcomes):
+        if fault:
+            kind, message = fault
+            raise kind(what + message + (f" (rank {rank})" if world.size > 1 else ""))
+    return [result for result, _ in outcomes]  # type: ignore[misc]

@@ -79,7 +79,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-class Watch(ExitStack):
+class Monitor(ExitStack):
     """Leaving it hangs up on the keepers, which then kill whatever is left of their ranks. It makes no file."""
 
     def __init__(self, offers_mpi: bool) -> None:
@@ -200,7 +200,7 @@ def _environment(nodes: Nodes) -> dict[str, str]:
 def launch(nodes: Nodes, program: Sequence[str]) -> int:
     """Runs `python PROGRAM...` on this node's ranks. Returns the job's status, after naming the first failure."""
     shared = _environment(nodes)
-    with Watch(offers_mpi=nodes.count == 1 and nodes.ranks_each > 1) as watch:
+    with Monitor(offers_mpi=nodes.count == 1 and nodes.ranks_each > 1) as watch:
         for local in range(nodes.ranks_each):
             rank = nodes.number * nodes.ranks_each + local
             watch.start(rank, program, shared | {"RANK": str(rank), "LOCAL_RANK": str(local)})

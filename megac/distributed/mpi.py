@@ -45,7 +45,7 @@ class Communicator:
         kind, comm, copy = Collective(number), self.comm, None
         if kind is Collective.SEND:
             handle = comm.Isend(source, peer)
-        elif kind is Collective.RECEIVE:
+        elif kind is Collective.RECV:
             handle = comm.Irecv(out, peer)
         elif kind is Collective.BROADCAST:
             handle = comm.Ibcast(out, peer)
@@ -59,7 +59,7 @@ class Communicator:
                 copy = (out, np.empty_like(out)) if in_place else None  # MPI's own in-place form writes at the start
                 handle = comm.Ireduce_scatter_block(source, copy[1] if copy else out)
             else:
-                op = MPI.SUM if kind is Collective.ALL_SUM else MPI.MAX
+                op = MPI.SUM if kind is Collective.ALL_REDUCE_SUM else MPI.MAX
                 handle = comm.Iallreduce(MPI.IN_PLACE if in_place else source, out, op)
         return Request(kind.name.lower().replace("_", "-"), handle, copy)
 
@@ -97,7 +97,7 @@ def connect() -> Communicator:
         _abort_at_exit()
 
     sys.excepthook = report_and_abort
-    launch_env.on_failure.append(_abort_at_exit)
+    launch_env.failure_hooks.append(_abort_at_exit)
     everyone = MPI.COMM_WORLD.Dup()
     everyone.Barrier()
     for path in mpich_files(os.getpid()):  # all ranks have mapped it by now, and no way of ending can leave it behind

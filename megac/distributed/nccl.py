@@ -5,7 +5,7 @@ import os
 from megac import launch_env
 from megac.core.devices import load_nvidia_wheel
 from megac.distributed import rendezvous
-from megac.distributed.comm import Group
+from megac.distributed.comm import ProcessGroup
 
 ID_BYTES = 128
 
@@ -23,15 +23,15 @@ def configure() -> None:
         os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0"}
 
 
-def connect(meeting: rendezvous.Place | Group, timeout: float) -> Group:
+def connect(meeting: rendezvous.Place | ProcessGroup, timeout: float) -> ProcessGroup:
     """Rank 0 makes an id, which the others fetch from the meeting place, or get through a group of MPI's."""
     configure()
     load_nvidia_wheel("libnccl.so.2")
-    world_id = Group.new_world_id() if launch_env.rank() == 0 else b""
-    if isinstance(meeting, Group):
+    world_id = ProcessGroup.new_world_id() if launch_env.rank() == 0 else b""
+    if isinstance(meeting, ProcessGroup):
         world_id = meeting.broadcast_object(world_id)
     elif launch_env.rank() == 0:
         rendezvous.hand_out(world_id, meeting, timeout)
     else:
         world_id = rendezvous.fetch(ID_BYTES, meeting, timeout)
-    return Group.join_gpus(world_id, launch_env.rank(), launch_env.size(), timeout)
+    return ProcessGroup.join_gpus(world_id, launch_env.rank(), launch_env.size(), timeout)

@@ -16,8 +16,8 @@ import numpy as np
 from megac import _C
 from megac._C import Tensor
 from megac.core.dtypes import DType
-from megac.distributed.backends import part_of
-from megac.distributed.comm import Collective, Group
+from megac.distributed.backends import subgroup
+from megac.distributed.comm import Collective, ProcessGroup
 from megac.errors import InputError
 
 
@@ -134,29 +134,29 @@ SENDS_IN_FLIGHT = 2  # a rank waits for a send once this many later ones have st
 class Link:
     """One direction between two stages. It has a group to itself, so nothing can overtake or be mistaken on it."""
 
-    def __init__(self, pair: Group) -> None:
+    def __init__(self, pair: ProcessGroup) -> None:
         self.pair, self.peer = pair, 1 - pair.rank
         self._under_way: deque[list[object]] = deque()
 
     def send(self, x: Tensor, header: object = None) -> None:
         """Does not wait. The other end must know whether a header comes first."""
-        first = [] if header is None else self.pair.send_object(header, self.peer)
-        self._under_way.append([*first, self.pair.send(x, self.peer)])
+        first = [] if header is None else self.pair.isend_object(header, self.peer)
+        self._under_way.append([*first, self.pair.isend(x, self.peer)])
 
     def receive_header(self) -> Any:
-        return self.pair.receive_object(self.peer)
+        return self.pair.recv_object(self.peer)
 
     def receive(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        return self.pair.receive(_C.full(shape, 0, dtype, None), self.peer)
+        return self.pair.recv(_C.full(shape, 0, dtype, None), self.peer)
 
     def flush(self, keep: int = 0) -> None:
         """Waits for all sends but the last `keep`."""
         while len(self._under_way) > keep:
             for request in self._under_way.popleft():
-                self.pair.finish(request)
+                self.pair.wait(request)
 
 
-def links(stages: Group, wraps: bool, backward: bool = False) -> tuple[Link | None, Link | None]:
+def links(stages: ProcessGroup, wraps: bool, backward: bool = False) -> tuple[Link | None, Link | None]:
     """The links to the previous rank and to the next. If the pipeline `wraps`, the first rank follows the last."""
     count, found = stages.size, {}
     edges = range(count - 1)  # edge i joins rank i and the next
@@ -164,7 +164,7 @@ def links(stages: Group, wraps: bool, backward: bool = False) -> tuple[Link | No
         colors = list(range(count))
         for edge in disjoint:
             colors[(edge + 1) % count] = edge
-        pair = part_of(stages, colors, f"link {turn} {backward}")
+        pair = subgroup(stages, colors, f"link {turn} {backward}")
         if pair.size == 2:
             found[colors[stages.rank]] = Link(pair)
     return found.get((stages.rank - 1) % count), found.get(stages.rank)
@@ -173,7 +173,7 @@ def links(stages: Group, wraps: bool, backward: bool = False) -> tuple[Link | No
 class Transfers:
     """A rank's four links during one step. Each send is held back until its turn, which rules out deadlock."""
 
-    def __init__(self, stages: Group, chunks: int, micro_batches: int, with_backward: bool) -> None:
+    def __init__(self, stages: ProcessGroup, chunks: int, micro_batches: int, with_backward: bool) -> None:
         self.inputs, self.outputs = links(stages, chunks > 1)
         self.input_gradients, self.output_gradients = links(stages, chunks > 1, backward=True)
         self._turns = iter(turns(stages.rank, stages.size, chunks, micro_batches, with_backward))
@@ -185,9 +185,9 @@ class Transfers:
 
     def receive(self, link: Link, shape: tuple[int, ...], dtype: DType) -> Tensor:
         into = _C.full(shape, 0, dtype, None)
-        request = link.pair.start(Collective.RECEIVE, into, None, link.peer)
+        request = link.pair.start(Collective.RECV, into, None, link.peer)
         self._start_sends(self._now.end)
-        link.pair.finish(request)
+        link.pair.wait(request)
         return into
 
     def send(self, link: Link, x: Tensor, header: object = None) -> None:

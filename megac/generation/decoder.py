@@ -14,7 +14,7 @@ from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.autograd import no_grad
 from megac.core.functional import tensor
-from megac.distributed.comm import Crossing
+from megac.distributed.comm import TensorMapping
 from megac.distributed.pipeline import Inlet, links
 from megac.generation.kv_cache import Cache, Place
 from megac.model import LanguageModel
@@ -188,7 +188,7 @@ class Decoder:
             self._after.send(hidden)
             self._after.flush()
         elif self.config.sequence_parallel:
-            return self._ranks.cross(hidden, Crossing.JOIN, Crossing.TAKE_SLICE, batch.tokens)
+            return self._ranks.apply_mapping(hidden, TensorMapping.ALL_GATHER, TensorMapping.SCATTER, batch.tokens)
         return hidden
 
     def _penalized(self, logits: Tensor, rules: Sequence[Rule]) -> list[Rule]:
@@ -208,7 +208,7 @@ class Decoder:
         if self._stages.is_last:
             hidden = hidden if picked is None else hidden[picked]
             if config.sequence_parallel:
-                hidden = self._ranks.cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
+                hidden = self._ranks.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
             logits = self.model.logits(hidden, rows)
             plain = self._penalized(logits, rules) if any(rule.penalty for rule in rules) else rules
             choices = _C.choose(logits, tuple(rule[:-1] for rule in plain), config.classes, size, most)

@@ -5,7 +5,7 @@ from typing import Any
 
 from megac import _C, mpu
 from megac._C import Batch, Tensor
-from megac.distributed.comm import Crossing
+from megac.distributed.comm import TensorMapping
 from megac.distributed.pipeline import stage_sizes
 from megac.model.config import ModelConfig
 from megac.model.transformer import norm_and_input, norm_of
@@ -35,13 +35,15 @@ def _run(layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:
 
 def _join_and_run(layers: Sequence[Module], share: Tensor, batch: Batch) -> Tensor:
     ranks = mpu.get_tensor_model_parallel_group()
-    return _run(layers, ranks.cross(share, Crossing.JOIN, Crossing.TAKE_SLICE, batch.tokens), batch)
+    return _run(
+        layers, ranks.apply_mapping(share, TensorMapping.ALL_GATHER, TensorMapping.SCATTER, batch.tokens), batch
+    )
 
 
 class Stack(Module):
     def __init__(self, config: ModelConfig, make_layer: Callable[[int], Module], post_process: bool) -> None:
         numbers = layers_of_this_stage(config)
-        self.config, self.splits_tokens = config, config.sequence_parallel
+        self.config, self.is_sequence_parallel_region = config, config.sequence_parallel
         self.layers = ModuleList(map(make_layer, numbers), numbers.start)
         self.final_layernorm = norm_of(config) if post_process else None
 
@@ -62,9 +64,11 @@ class Stack(Module):
 
     def _recompute(self, layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:
         built_in = all(isinstance(layer, Module) for layer in layers) and all(map(is_built_in, contents(layers)[0]))
-        if self.splits_tokens or not self.config.distribute_saved_activations:
+        if self.is_sequence_parallel_region or not self.config.distribute_saved_activations:
             return recompute(_run, (layers, hidden, batch), built_in)
-        share = mpu.get_tensor_model_parallel_group().cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
+        share = mpu.get_tensor_model_parallel_group().apply_mapping(
+            hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER
+        )
         return recompute(_join_and_run, (layers, share, batch), built_in)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:

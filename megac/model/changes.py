@@ -16,7 +16,15 @@ from megac.nn.module import overridden
 _IDLE = frozenset(
     (
         *("training", "dropout", "site", "number", "legacy_mask", "grad_scale", "recomputes", "sequence_parallel"),
-        *("splits_tokens", "parallel_output", "tokenizer", "cache", "conv_states", "scan_states", "slots"),
+        *(
+            "is_sequence_parallel_region",
+            "parallel_output",
+            "tokenizer",
+            "cache",
+            "conv_states",
+            "scan_states",
+            "slots",
+        ),
     )
 )
 
@@ -72,5 +80,5 @@ def _changes_in(model: Module) -> Iterator[str]:
 def changed_layers(chunks: Iterable[Module]) -> list[str]:
     """The outermost parts that the built-in model would compute otherwise. The whole pipeline group must call."""
     own = [change for chunk in chunks for change in _changes_in(chunk)]
-    stages = mpu.get_pipeline_model_parallel_group().gather_objects(own)
+    stages = mpu.get_pipeline_model_parallel_group().all_gather_object(own)
     return list(dict.fromkeys(change for changes in stages for change in changes))

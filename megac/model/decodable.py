@@ -18,7 +18,7 @@ from megac._C import Batch, Tensor, cat
 from megac.autograd import no_grad
 from megac.core.dtypes import float32
 from megac.core.random import seeded
-from megac.distributed.comm import Crossing
+from megac.distributed.comm import TensorMapping
 from megac.errors import InputError
 from megac.model.block import Stack
 from megac.model.changes import label
@@ -110,7 +110,7 @@ class _Trial:
             hidden = Tensor(tokens.hidden, self.config.params_dtype)
             if self.config.sequence_parallel:
                 batch.split_among(self.ranks)
-                hidden = self.ranks.cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
+                hidden = self.ranks.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
             with _with_attributes(self.model, input_tensor=hidden, inlet=None):
                 return part(_Input(Tensor(tokens.ids.reshape(batch.samples, -1)), hidden, batch)).float().numpy()
 
@@ -118,7 +118,9 @@ class _Trial:
         """For a part whose output is a slice of the tokens under sequence parallelism."""
         if not self.config.sequence_parallel:
             return part
-        return lambda given: self.ranks.cross(part(given), Crossing.JOIN, Crossing.TAKE_SLICE, given.batch.tokens)
+        return lambda given: self.ranks.apply_mapping(
+            part(given), TensorMapping.ALL_GATHER, TensorMapping.SCATTER, given.batch.tokens
+        )
 
     def mixes_tokens(self, part: _Part) -> bool:
         """Among other tokens a token must get the same bits, and alone the same values but for rounding."""
@@ -165,7 +167,7 @@ class _Trial:
             return True
 
     def on_any_rank(self, found: bool) -> bool:
-        return any(self.ranks.gather_objects(found))
+        return any(self.ranks.all_gather_object(found))
 
     def faults(self) -> Iterator[str]:
         model, changed = self.model, overridden(self.model, LanguageModel)
@@ -199,7 +201,7 @@ def check_decodable(model: LanguageModel) -> None:
     elif not _is_plain(model):
         with (trial := _Trial(model)).evaluating():
             fault = next(trial.faults(), None)
-    if fault := next(filter(None, mpu.get_model_parallel_group().gather_objects(fault)), None):
+    if fault := next(filter(None, mpu.get_model_parallel_group().all_gather_object(fault)), None):
         raise InputError(
             f"generation cannot reproduce this model: {fault}. Generate by calling the model on the whole sequence"
         )

@@ -7,7 +7,7 @@ import numpy as np
 from megac import _C, mpu, nn
 from megac._C import Batch, Tensor
 from megac.autograd import Function
-from megac.distributed.comm import Crossing
+from megac.distributed.comm import TensorMapping
 from megac.global_vars import current_args
 from megac.model.config import ModelConfig
 from megac.model.sublayers import project, takes, without_padding
@@ -81,7 +81,7 @@ class InputEmbedding(nn.Module):
                 ids = batch.positions[axis]
                 hidden = hidden + (table(ids, "position id") if runs_as(table, nn.Embedding) else table(ids))
         if self.config.sequence_parallel:
-            hidden = self.group.cross(hidden, Crossing.TAKE_SLICE, Crossing.JOIN)
+            hidden = self.group.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
         return _C.residual_add(None, hidden, self.config.hidden_dropout if self.training else 0, batch, EMBEDDING_SITE)
 
 

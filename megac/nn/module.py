@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac._C import Group, Rotary, Tensor
+from megac._C import ProcessGroup, Rotary, Tensor
 from megac.core import dtypes
 from megac.nn.parameter import Parameter
 
@@ -36,7 +36,7 @@ class Module:
 
     training = True
     is_unit = False  # its parameters share flat buffers, and ZeRO-3 gathers them around its call
-    splits_tokens = False  # inside it each tensor rank sees a slice of the tokens
+    is_sequence_parallel_region = False  # inside it each tensor rank sees a slice of the tokens
     around_call: Callable[..., Any] | None = None  # if set, called with `forward` and its arguments
     _names_in_c: tuple[str, ...] = ()
     _buffers: Mapping[str, bool] = MappingProxyType({})  # whether each is persistent
@@ -218,7 +218,7 @@ class Module:
         """Groups of ranks and rotary tables are shared."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         for name, part in Module._parts(self):
-            setattr(twin, name, part if isinstance(part, Group | Rotary) else copy.deepcopy(part, memo))
+            setattr(twin, name, part if isinstance(part, ProcessGroup | Rotary) else copy.deepcopy(part, memo))
         return twin
 
     def _outline(self) -> str:

@@ -69,7 +69,7 @@ class Optimizer(_C.Optimizer):
         return f"{type(self).__name__}({len(self.parameters)} parameters, {settings})"
 
     def count_zero_gradients(self) -> int:
-        everyone = mpu.get_model_parallel_group().gather_objects({p.name: p.whole_size for p in self.parameters})
+        everyone = mpu.get_model_parallel_group().all_gather_object({p.name: p.whole_size for p in self.parameters})
         sizes = {name: size for share in everyone for name, size in share.items()}
         return sum(sizes.values()) - self.count_nonzero_gradients()
 

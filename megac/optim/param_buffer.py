@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from megac import _C, mpu
-from megac.distributed.backends import part_of
-from megac.distributed.comm import Group
+from megac.distributed.backends import subgroup
+from megac.distributed.comm import ProcessGroup
 from megac.nn import Module, ModuleList, Parameter
 
 ALIGNMENT = 128  # in elements: cuBLASLt assumes 256 bytes
@@ -79,16 +79,18 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
-def _walk(module: Module, layer: Module | None, splits_tokens: bool) -> Iterator[tuple[Member, Module | None]]:
+def _walk(
+    module: Module, layer: Module | None, is_sequence_parallel_region: bool
+) -> Iterator[tuple[Member, Module | None]]:
     """Each use of a parameter, with the outermost layer around it. What a ModuleList holds counts as layers."""
     layer = module if layer is None and module.is_unit else layer
-    splits_tokens |= module.splits_tokens
+    is_sequence_parallel_region |= module.is_sequence_parallel_region
     for parameter in module.parameters(recurse=False):
-        partial = splits_tokens if parameter.partial is None else parameter.partial
+        partial = is_sequence_parallel_region if parameter.partial is None else parameter.partial
         yield Member(parameter, partial and parameter.split is None), layer
     for child in module.children():
         is_layer = isinstance(module, ModuleList) and not isinstance(child, ModuleList)
-        yield from _walk(child, child if layer is None and is_layer else layer, splits_tokens)
+        yield from _walk(child, child if layer is None and is_layer else layer, is_sequence_parallel_region)
 
 
 def plan_units(parts: Sequence[Module | Parameter], tied: Collection[str] = ()) -> list[UnitPlan]:
@@ -118,17 +120,17 @@ def _tied_names(parts: Sequence[Module | Parameter]) -> set[str]:
     """A parameter is tied if both ends of the pipeline have one of its name."""
     ends = mpu.get_embedding_group()
     names = {member.parameter.name for plan in plan_units(parts) for member in plan.members}
-    shared = set.intersection(*ends.gather_objects(names)) if ends.size > 1 else set()
+    shared = set.intersection(*ends.all_gather_object(names)) if ends.size > 1 else set()
     return {name for name in shared if not name.startswith("#")}
 
 
-def _sums(plan: UnitPlan, size: int) -> Iterator[tuple[int, int, Group]]:
+def _sums(plan: UnitPlan, size: int) -> Iterator[tuple[int, int, ProcessGroup]]:
     tensor = mpu.get_tensor_model_parallel_group()
     if tensor.size > 1:
         yield from ((*span, tensor) for span in plan.partial_spans())
     for (parameter, _), (first, _) in plan.slots():
         if (split := parameter.split) and split.shared:
-            sharers = part_of(tensor, [ranges[-1][0] for ranges in split.ranges])
+            sharers = subgroup(tensor, [ranges[-1][0] for ranges in split.ranges])
             end = first + parameter.local_size
             yield end - parameter.local_size // split.width * split.shared, end, sharers
     if plan.is_tied:

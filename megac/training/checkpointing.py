@@ -23,7 +23,7 @@ from megac.checkpoint import Checkpoint, layout
 from megac.checkpoint.files import count_in, entry
 from megac.checkpoint.locking import locked
 from megac.checkpoint.saving import is_saving
-from megac.checkpoint.together import together
+from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.flags.from_checkpoint import Source, is_same_folder, origin
 from megac.global_vars import print_rank_0
@@ -69,9 +69,9 @@ class Generators:
     def state(self) -> list[dict[str, Any]] | None:
         """One for each rank, or one for all if they are equal. Every rank must call."""
         world, own = mpu.get_world_group(), _states()
-        if self._args.no_save_rng or not any(world.gather_objects(own != self._at_start)):
+        if self._args.no_save_rng or not any(world.all_gather_object(own != self._at_start)):
             return None
-        states = world.gather_objects(own)
+        states = world.all_gather_object(own)
         return states[:1] if all(state == own for state in states) else states
 
 
@@ -191,7 +191,7 @@ def compare_data(job: Trainer, feeds: DataLoaders) -> None:
 
 
 def _on_rank_0(action: Callable[[], Any]) -> Any:
-    return together(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
+    return run_on_all_ranks(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
 
 
 def check_flags(args: Namespace) -> None:

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeAlias
 
 from megac import mpu
-from megac.checkpoint.together import together
 from megac.data.loader import batches
+from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.optim.schedules import BatchSchedule
@@ -40,7 +40,7 @@ class DataLoader:
         self._readers: list[Generator[Any, None, None]] = []
         self._is_external = args.dataloader_type == "external"
         own = None if dataset is None else 0 if self._is_external else len(dataset)
-        lengths = [length for length in mpu.get_world_group().gather_objects(own) if length is not None]
+        lengths = [length for length in mpu.get_world_group().all_gather_object(own) if length is not None]
         self.exists = bool(lengths)
         self.limit = min(lengths) if lengths and args.dataloader_type == "single" else None  # None: it never ends
         if self._is_external and dataset is not None:
@@ -107,7 +107,7 @@ class DataLoaders:
         if getattr(provider, "is_distributed", False):
             build()
         else:
-            together(build if mpu.get_tensor_model_parallel_rank() == 0 else lambda: None)
+            run_on_all_ranks(build if mpu.get_tensor_model_parallel_rank() == 0 else lambda: None)
         self.train, self.valid, self.test = (DataLoader(args, dataset, chunks) for dataset in datasets)
         rank_checks.compare_data(args, datasets)
         if not args.skip_train:

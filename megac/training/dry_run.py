@@ -18,7 +18,7 @@ from megac import _C, global_vars, mpu
 from megac._C import Tensor
 from megac.core.devices import LIBRARIES
 from megac.core.dtypes import DType
-from megac.distributed.comm import Collective, Group
+from megac.distributed.comm import Collective, ProcessGroup
 from megac.distributed.pipeline import round_size
 from megac.model import GPTModel, MambaModel
 from megac.nn import Module
@@ -42,43 +42,43 @@ class _Counter:
         kind = Collective(number)
         if kind in (Collective.SEND, Collective.BROADCAST):
             self.sent[self.axis] += len(source)
-        elif kind is not Collective.RECEIVE:
-            rounds = 2 if kind in (Collective.ALL_SUM, Collective.ALL_MAX) else 1
+        elif kind is not Collective.RECV:
+            rounds = 2 if kind in (Collective.ALL_REDUCE_SUM, Collective.ALL_REDUCE_MAX) else 1
             self.sent[self.axis] += rounds * max(len(source), len(out)) * (self.size - 1) // self.size
 
     def wait(self, request: None, timeout: float) -> None:
         pass
 
 
-class ImaginedGroup(Group):
+class FakeProcessGroup(ProcessGroup):
     """`sent` holds this rank's bytes by the axis of the grid along which they go."""
 
     sent: Counter[str]
     axis: str
-    others_say: Any = None  # what the other members give to gather_objects, if not the same as this one
+    others_say: Any = None  # what the other members give to all_gather_object, if not the same as this one
 
     @staticmethod
-    def of(rank: int, size: int, axis: str = "", sent: Counter[str] | None = None) -> "ImaginedGroup":
+    def of(rank: int, size: int, axis: str = "", sent: Counter[str] | None = None) -> "FakeProcessGroup":
         sent = Counter() if sent is None else sent
-        group = ImaginedGroup.over(_Counter(rank, size, axis, sent), 0)
+        group = FakeProcessGroup.over(_Counter(rank, size, axis, sent), 0)
         group.ranks, group.axis, group.sent = list(range(size)), axis, sent
         return group
 
-    def divide(self, colors: list[int], purpose: str) -> Group:
+    def divide(self, colors: list[int], purpose: str) -> ProcessGroup:
         mine = colors[self.rank]
         return self.of(colors[: self.rank].count(mine), colors.count(mine), self.axis or purpose, self.sent)
 
-    def gather_objects(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         others = value if self.others_say is None else self.others_say
         return [value if rank == self.rank else others for rank in range(self.size)]
 
     def broadcast_object(self, value: T, root: int = 0) -> T:
         return value
 
-    def send_object(self, value: object, peer: int) -> list[object]:
+    def isend_object(self, value: object, peer: int) -> list[object]:
         return []
 
-    def receive_object(self, peer: int) -> None:
+    def recv_object(self, peer: int) -> None:
         return None
 
 
@@ -86,7 +86,7 @@ AXES = {"t": "tensor", "p": "pipeline", "d": "data"}
 
 
 @dataclass(frozen=True)
-class Needs:
+class RankEstimate:
     """Of one rank. Sizes are in bytes."""
 
     parameters: int  # its share of the model, before ZeRO-3 divides that among the data ranks
@@ -107,9 +107,9 @@ def _open_dry_device() -> None:
 
 
 @contextmanager
-def _standing_at(args: Namespace, stage: int) -> Iterator[ImaginedGroup]:
+def _standing_at(args: Namespace, stage: int) -> Iterator[FakeProcessGroup]:
     tensor, pipeline = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
-    world = ImaginedGroup.of(stage * args.world_size // pipeline, args.world_size)
+    world = FakeProcessGroup.of(stage * args.world_size // pipeline, args.world_size)
     mpu._arrange(world, tensor, pipeline, args.virtual_pipeline_model_parallel_size)
     try:
         with global_vars.temporarily_set(args=args):
@@ -121,7 +121,7 @@ def _standing_at(args: Namespace, stage: int) -> Iterator[ImaginedGroup]:
 def _build(args: Namespace) -> list[Module]:
     config = args.model_config
     chunks = get_model(partial(MambaModel if config.hybrid_layer_pattern else GPTModel, config=config))
-    if isinstance(ends := mpu.get_embedding_group(), ImaginedGroup):
+    if isinstance(ends := mpu.get_embedding_group(), FakeProcessGroup):
         tied = [] if config.untie_embeddings_and_output_weights else [c for c in chunks if hasattr(c, "embedding")]
         ends.others_say = {chunk.embedding.word_embeddings.weight.name for chunk in tied}
     return chunks
@@ -135,7 +135,7 @@ def _forward_step(args: Namespace, iterator: None, model: Module) -> tuple[Tenso
     return model(tokens, positions, labels=tokens), lambda losses: (losses.mean(), {})
 
 
-def _sent_in_a_step(job: Trainer, world: ImaginedGroup, count: int) -> Counter[str]:
+def _sent_in_a_step(job: Trainer, world: FakeProcessGroup, count: int) -> Counter[str]:
     world.sent.clear()
     step, size = partial(_forward_step, job.args), job.args.micro_batch_size
     run_micro_batches(
@@ -145,7 +145,7 @@ def _sent_in_a_step(job: Trainer, world: ImaginedGroup, count: int) -> Counter[s
     return world.sent.copy()
 
 
-def rehearse(job_args: Namespace, stage: int) -> Needs:
+def dry_run(job_args: Namespace, stage: int) -> RankEstimate:
     """For the first rank of a pipeline stage, at the largest batch.
 
     Three rounds of the pipeline hold as much as any number. Traffic grows by the same amount with each further round.
@@ -168,7 +168,7 @@ def rehearse(job_args: Namespace, stage: int) -> Needs:
             sent += Counter({axis: (n - fewer[axis]) * (count - 3 * round_) // round_ for axis, n in sent.items()})
     parameters = sum({id(p): p.local_size for chunk in job.chunks for p in chunk.parameters()}.values())
     peak = _C.memory_stats()["max_allocated"] - before
-    return Needs(parameters, state, peak, {name: sent[axis] for axis, name in AXES.items()})
+    return RankEstimate(parameters, state, peak, {name: sent[axis] for axis, name in AXES.items()})
 
 
 def count_parameters(args: Namespace) -> int:

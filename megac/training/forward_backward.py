@@ -60,7 +60,7 @@ class Losses:
     def totals(self) -> dict[str, tuple[float, float]]:
         """Each key's (sum, count) over all micro-batches and data ranks, on every rank. Every rank must call."""
         entries = [(key, float(total), float(count)) for key, total, count in self._reported]
-        shares = mpu.get_data_parallel_group().gather_objects(entries)
+        shares = mpu.get_data_parallel_group().all_gather_object(entries)
         pipeline = mpu.get_pipeline_model_parallel_group()
         sums: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
         for share in pipeline.broadcast_object(shares, pipeline.size - 1):
@@ -125,7 +125,7 @@ class _Rank:
 
     def finish(self) -> None:
         self.transfers.finish()
-        if self.headers and not any(self.stages.gather_objects(self.used_header)):
+        if self.headers and not any(self.stages.all_gather_object(self.used_header)):
             vars(self.chunks[0])["_runs_without_headers"] = self.forward_step
 
 

@@ -20,9 +20,9 @@ from megac import _C, mpu
 from megac.checkpoint import Checkpoint
 from megac.checkpoint.description import config_of
 from megac.checkpoint.files import count_in, entry
-from megac.checkpoint.together import together
 from megac.core.devices import why_no_cuda
-from megac.errors import InputError, message_of
+from megac.distributed.comm import run_on_all_ranks
+from megac.errors import InputError, error_message
 from megac.global_vars import print_rank_0, print_rank_last
 from megac.model import ModelConfig
 from megac.model.flops import flops_per_sample, peak_tflops
@@ -75,7 +75,7 @@ def print_job_summary(args: Namespace, with_flags: bool) -> None:
 def print_model_summary(chunks: Sequence[Module]) -> None:
     place = mpu.get_tensor_model_parallel_rank(), mpu.get_pipeline_model_parallel_rank()
     count = sum(parameter.local_size for chunk in chunks for parameter in chunk.parameters())
-    for place_of_rank, count_of_rank in mpu.get_model_parallel_group().gather_objects((place, count)):
+    for place_of_rank, count_of_rank in mpu.get_model_parallel_group().all_gather_object((place, count)):
         print_rank_0(
             f" > number of parameters on (tensor, pipeline) model parallel rank {place_of_rank}: {count_of_rank}"
         )
@@ -157,7 +157,7 @@ class Log:
 
     def __enter__(self) -> Self:
         with self._stack as opened:
-            together(self._open if self._is_writer else lambda: None)
+            run_on_all_ranks(self._open if self._is_writer else lambda: None)
             self._stack = opened.pop_all()
         return self
 
@@ -222,7 +222,7 @@ class Log:
     def _write(self, state: Mapping[str, Any], ends_interval: bool) -> None:
         args, job, interval = self._args, self._job, self._interval
         own = interval.seconds, _C.memory_stats()["max_allocated"]
-        seconds, peak_bytes = map(max, zip(*mpu.get_world_group().gather_objects(own), strict=True))
+        seconds, peak_bytes = map(max, zip(*mpu.get_world_group().all_gather_object(own), strict=True))
         losses, tflops = interval.mean_losses(), interval.flops / (seconds * args.world_size * 1e12)
         record = {"iteration": job.iteration, **losses, **state} | {
             "consumed samples": args.consumed_train_samples,
@@ -244,7 +244,7 @@ class Log:
             speed = {"iteration-time": seconds / interval.timed_steps, "throughput": tflops}
             self._plot(speed | slowest, by_samples=False)
         if args.metrics_file or args.tensorboard_dir:
-            self.failure = mpu.get_world_group().gather_objects(self._store(record) if self._is_writer else None)[-1]
+            self.failure = mpu.get_world_group().all_gather_object(self._store(record) if self._is_writer else None)[-1]
 
     def _store(self, record: Mapping[str, Any]) -> str | None:
         """Returns what went wrong, so that the job can save before it stops."""
@@ -253,11 +253,11 @@ class Log:
                 writers.append(Path(self._args.metrics_file), record, overwrite=self._overwrites)
                 self._overwrites = False
         except OSError as error:
-            return message_of(error)
+            return error_message(error)
         if not self.tensorboard:
             return None
         self.tensorboard.flush()
-        return self.tensorboard.events.error and message_of(self.tensorboard.events.error)
+        return self.tensorboard.events.error and error_message(self.tensorboard.events.error)
 
     def _line(self, record: Mapping[str, Any], loss_keys: list[str]) -> str:
         fields = [each for field in _FIELDS for each in ([field] if field else [(k, k, ".6E") for k in loss_keys])]
@@ -269,7 +269,7 @@ class Log:
         stats, names = _C.memory_stats(), ("allocated", "max_allocated", "reserved", "max_reserved")
         sizes = "".join(f" | {name.replace('_', ' ')}: {stats[name] / 2**20:.2f}" for name in names)
         line = f"[Rank {mpu.get_world_group().rank}] (after {self._job.iteration} iterations) memory (MB){sizes}"
-        print_rank_0("\n".join(mpu.get_model_parallel_group().gather_objects(line)))
+        print_rank_0("\n".join(mpu.get_model_parallel_group().all_gather_object(line)))
 
     def _plot(self, scalars: Mapping[str, float | None], by_samples: bool = True) -> None:
         for name, value in scalars.items() if self.tensorboard else ():

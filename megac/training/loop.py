@@ -44,7 +44,7 @@ class Stopper:
         args = self._args
         if args.exit_signal_handler or args.exit_duration_in_mins:
             own = self._was_signalled, (time.monotonic() - self._start) / 60
-            signalled, minutes = map(max, zip(*mpu.get_world_group().gather_objects(own), strict=True))
+            signalled, minutes = map(max, zip(*mpu.get_world_group().all_gather_object(own), strict=True))
             if signalled:
                 return "exiting program after receiving SIGTERM."
             if args.exit_duration_in_mins and minutes > args.exit_duration_in_mins:

@@ -14,7 +14,7 @@ from megac.errors import InputError
 from megac.flags import parallel
 from megac.model.flops import multiply_adds
 from megac.optim.schedules import BatchSchedule
-from megac.training.dry_run import Needs, micro_batches, rehearse
+from megac.training.dry_run import RankEstimate, dry_run, micro_batches
 
 GPT_LAYER = "*-"
 
@@ -81,7 +81,7 @@ class Plan:
     recompute: bool
     micro_batches: int
     bubble: float
-    stages: dict[int, Needs]  # by pipeline rank
+    stages: dict[int, RankEstimate]  # by pipeline rank
     flags: str = ""  # what a searched layout has in place of the job's own
 
     @property
@@ -89,7 +89,7 @@ class Plan:
         return max(needs.peak for needs in self.stages.values())
 
 
-def _plan(args: Namespace, stages: dict[int, Needs], flags: str = "") -> Plan:
+def _plan(args: Namespace, stages: dict[int, RankEstimate], flags: str = "") -> Plan:
     return Plan(
         args.tensor_model_parallel_size,
         args.pipeline_model_parallel_size,
@@ -105,7 +105,7 @@ def _plan(args: Namespace, stages: dict[int, Needs], flags: str = "") -> Plan:
 
 
 def plan_of(args: Namespace) -> Plan:
-    return _plan(args, {stage: rehearse(args, stage) for stage in range(args.pipeline_model_parallel_size)})
+    return _plan(args, {stage: dry_run(args, stage) for stage in range(args.pipeline_model_parallel_size)})
 
 
 def _changed(args: Namespace, tensor: int, pipeline: int, zero_stage: int, recompute: bool) -> tuple[Namespace, str]:
@@ -145,7 +145,7 @@ def _if_it_fits(args: Namespace, flags: str, room: float) -> Plan | None:
     layers, stages = layers_by_stage(args), {}
     for stage in sorted(range(len(layers)), key=lambda stage: stage not in (0, len(layers) - 1)):
         if stage == len(layers) - 1 or layers[stage] not in layers[:stage]:
-            stages[stage] = rehearse(args, stage)
+            stages[stage] = dry_run(args, stage)
             if stages[stage].peak > room:
                 return None
     return _plan(args, stages, flags)

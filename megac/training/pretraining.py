@@ -118,7 +118,7 @@ def _ranks_and_seeds(args: Namespace) -> Iterator[None]:
     if _C.memory_stats()["allocated"]:
         gc.collect()  # an earlier job's tensors must not count in this one's peak
     _C.reset_peak_memory()
-    rank_checks.compare_flags(backends.everyone(60 * args.distributed_timeout_minutes), args)
+    rank_checks.compare_flags(backends.init_world(60 * args.distributed_timeout_minutes), args)
     mpu.initialize_model_parallel(
         args.tensor_model_parallel_size,
         args.pipeline_model_parallel_size,

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megac import _C, mpu
-from megac.checkpoint.together import together
 from megac.core.dtypes import DType
 from megac.core.functional import tensor, zeros
+from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.model.flops import peak_tflops
 from megac.nn.functional import linear
@@ -177,7 +177,7 @@ class Profiler:
             raise InputError(
                 f"--profile-step-start is {args.profile_step_start}, and the run has no more steps than that"
             )
-        together(self._prepare if self._is_on else lambda: None)
+        run_on_all_ranks(self._prepare if self._is_on else lambda: None)
 
     def _prepare(self) -> None:
         Path(self._args.profile_dir).mkdir(parents=True, exist_ok=True)

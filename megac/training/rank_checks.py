@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from megac import _C, mpu
-from megac.distributed.comm import Group
+from megac.distributed.comm import ProcessGroup
 from megac.errors import InputError
 from megac.flags.types import flag_name
 from megac.training.trainer import Trainer
@@ -27,13 +27,13 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, str | int | float | None)
 
 
-def compare(group: Group, facts: Mapping[str, Any]) -> None:
+def compare(group: ProcessGroup, facts: Mapping[str, Any]) -> None:
     """Raises on every rank, naming what differs first. A rank may leave out a fact that it does not know."""
     texts = {name: repr(value) for name, value in facts.items()}
-    if len(set(group.gather_objects(hashlib.sha256(repr(texts).encode()).digest()))) == 1:
+    if len(set(group.all_gather_object(hashlib.sha256(repr(texts).encode()).digest()))) == 1:
         return
     first: dict[str, tuple[int, str]] = {}
-    for rank, theirs in enumerate(group.gather_objects(texts)):
+    for rank, theirs in enumerate(group.all_gather_object(texts)):
         known = {name: first.setdefault(name, (rank, text)) for name, text in theirs.items()}
         if faults := [
             f"{name} is {text:.200} on rank {other} and {theirs[name]:.200} on rank {rank}"
@@ -43,7 +43,7 @@ def compare(group: Group, facts: Mapping[str, Any]) -> None:
             raise InputError(f"the ranks must run the same job, but {'; '.join(faults[:3])}")
 
 
-def compare_flags(group: Group, args: Namespace) -> None:
+def compare_flags(group: ProcessGroup, args: Namespace) -> None:
     plain = {name: value for name, value in vars(args).items() if name not in _OF_ONE_RANK and _is_plain(value)}
     facts = {flag_name(name): bool(value) if name in _ON_OR_OFF else value for name, value in plain.items()}
     facts |= {"the device": _C.get_device(), "the model": args.model_config}
@@ -72,9 +72,9 @@ def compare_weights(job: Trainer) -> None:
     for chunk in job.chunks:
         for parameter in chunk.parameters():
             hashed.update(parameter._read_shard().detach().numpy().reshape(-1).view(np.uint8).data)
-    hashes = data.gather_objects(hashed.digest())
+    hashes = data.all_gather_object(hashed.digest())
     odd = next(((data.ranks[0], rank) for rank, own in zip(data.ranks, hashes, strict=True) if own != hashes[0]), None)
-    if pair := next(filter(None, mpu.get_world_group().gather_objects(odd)), None):
+    if pair := next(filter(None, mpu.get_world_group().all_gather_object(odd)), None):
         raise InputError(
             f"the weights of ranks {pair[0]} and {pair[1]} differ after iteration {job.iteration}: "
             "the hardware is at fault, or the script changes them on one rank"

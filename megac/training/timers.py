@@ -65,7 +65,7 @@ class Timers:
     def gather(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True) -> dict[str, dict[int, float]]:
         """The seconds of each timer on each rank that ran it. Every rank must call."""
         own = {name: self._timers[name].elapsed(reset) if name in self._timers else 0 for name in names}
-        ranks = list(enumerate(mpu.get_world_group().gather_objects(own)))
+        ranks = list(enumerate(mpu.get_world_group().all_gather_object(own)))
         times = {name: {rank: of[name] / normalizer for rank, of in ranks if of.get(name)} for name in own}
         return {name: seconds for name, seconds in times.items() if seconds}
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 from megac import mpu, optim
 from megac.checkpoint import Checkpoint
-from megac.checkpoint.together import together
 from megac.core.dtypes import float32
+from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.nn import Module, memory
 from megac.optim.schedules import BatchSchedule, LRSchedule
@@ -123,7 +123,7 @@ class Trainer:
             by_stage = enumerate((states, gradients, size), 1)
             size = sum(n // (args.data_parallel_size if args.zero_stage >= stage else 1) for stage, n in by_stage)
             what = "the weights, the gradients and the optimizer's state"
-        together(lambda: memory.require(size, what, "`megac plan --card-gib N` lists the layouts that fit"))
+        run_on_all_ranks(lambda: memory.require(size, what, "`megac plan --card-gib N` lists the layouts that fit"))
 
     def make_optimizer(self) -> None:
         args = self.args

@@ -68,7 +68,7 @@ def fail_in_turn(folder, layout, stride):
                 errors[*case, number] = None
             except OSError as error:
                 errors[*case, number] = str(error)
-            if max(world.gather_objects(fault.count)) < number:
+            if max(world.all_gather_object(fault.count)) < number:
                 del errors[*case, number]
                 break
     return errors

@@ -20,7 +20,7 @@ TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR
 
 def everyone(timeout=120):
     megac.set_device("cuda")
-    return backends.everyone(timeout)
+    return backends.init_world(timeout)
 
 
 def collectives_as_under(launcher):
@@ -42,7 +42,7 @@ def collectives_as_under(launcher):
         x = megac.tensor([rank + 1, 4]).to(dtype).to("cuda")
         results = group.all_reduce(x), group.all_reduce(x, "max"), group.all_gather(x), group.broadcast(x, 1)
         found.append([result.tolist() for result in results])
-    return group.rank, found, group.gather_objects("é" * rank)
+    return group.rank, found, group.all_gather_object("é" * rank)
 
 
 @needs_gpu_ranks
@@ -61,11 +61,11 @@ def with_rank_1_asleep(fault):
         everyone(timeout=1)
     x = megac.ones(4)
     if fault == "raise":
-        group.start(Collective.ALL_SUM, x, x)
+        group.start(Collective.ALL_REDUCE_SUM, x, x)
         raise ZeroDivisionError("with a transfer under way")
     if fault == "remote error":
         os.environ["CUDASIM_NCCL_FAULT"] = "0"
-    with group.waiting_up_to(1 if fault == "timeout" else 1000):
+    with group.with_timeout(1 if fault == "timeout" else 1000):
         group.all_reduce(x).numpy()
 
 

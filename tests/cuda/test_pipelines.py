@@ -20,14 +20,14 @@ WAITS = {
 def send_before_receiving(wait):
     """Both ranks send, and would receive after the wait."""
     megac.set_device("cuda")
-    pair = backends.everyone(120)
+    pair = backends.init_world(120)
     x = megac.ones(4)
     megac.ones(1 << 20)  # leaves a segment in the cache
-    with pair.waiting_up_to(1):
-        request = pair.send(x, 1 - pair.rank)
+    with pair.with_timeout(1):
+        request = pair.isend(x, 1 - pair.rank)
     WAITS[wait]()
-    pair.receive(megac.ones(4), 1 - pair.rank)
-    pair.finish(request)
+    pair.recv(megac.ones(4), 1 - pair.rank)
+    pair.wait(request)
 
 
 @needs_simulator

@@ -55,7 +55,7 @@ def test_each_launchers_variables_are_read(monkeypatch, variables, expected):
 def test_the_ranks_of_a_node_share_its_32_cores(monkeypatch, variables, own_cores, threads):
     monkeypatch.setattr("os.environ", {name: str(value) for name, value in variables.items()})
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(32 if process else own_cores))
-    launch_env.share_the_cores()
+    launch_env.set_default_num_threads()
     assert os.environ.get("MEGAC_NUM_THREADS") == threads
 
 
@@ -86,7 +86,7 @@ def collectives():
         )
         assert all(result.dtype == dtype for result in results)
         found[np.dtype(dtype).name] = [result.tolist() for result in results]
-    found["objects"] = everyone.gather_objects("é" * everyone.rank * 5)
+    found["objects"] = everyone.all_gather_object("é" * everyone.rank * 5)
     data = {"text": np.full((2, 3), everyone.rank)} if groups[0].rank == 0 else None
     found["data"] = mpu.broadcast_data(["text"], data, megac.int64)["text"].tolist()
     with tensor_parallel.get_cuda_rng_tracker().fork():

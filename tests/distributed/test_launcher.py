@@ -25,11 +25,11 @@ if then == "mpi4py alone":
     total = MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank + 1)
 else:
     megac.set_device(device)
-    group = backends.everyone(120)
+    group = backends.init_world(120)
     total = group.all_reduce(megac.tensor(group.rank + 1.0)).item()
 os.write(1, b"%d\\n" % total)
 if then == "rank 1 ends" and group.rank == 0:
-    with group.waiting_up_to(1):
+    with group.with_timeout(1):
         group.barrier()
 if then in ("sleep", "mpi4py alone"):
     time.sleep(1000)

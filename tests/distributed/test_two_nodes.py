@@ -89,7 +89,7 @@ def test_two_nodes_train_as_one_process_does(nodes, tmp_path):
 WITH_REAL_NCCL = """
 import ctypes, json, os, socket, struct, time
 from megac.distributed import nccl, rendezvous
-from megac.distributed.comm import Group
+from megac.distributed.comm import ProcessGroup
 
 def new_world_id():
     made = ctypes.create_string_buffer(128)
@@ -106,7 +106,7 @@ def join_gpus(world_id, rank, *_):
     while not os.path.exists("1.done"):
         time.sleep(0.05)
 
-Group.new_world_id, Group.join_gpus = new_world_id, join_gpus
+ProcessGroup.new_world_id, ProcessGroup.join_gpus = new_world_id, join_gpus
 nccl.connect(rendezvous.meeting_place(), 60)
 """
 

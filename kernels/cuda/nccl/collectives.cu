@@ -62,8 +62,8 @@ ncclResult_t enqueue(const Group &g, const mg_transfer &t) {
     const ncclDataType_t type = TYPES[t.dtype];
     // clang-format off
     switch (t.kind) {
-    case MG_ALL_SUM: return nccl.AllReduce(t.in, t.out, t.count, type, ncclSum, g.comm, g.stream);
-    case MG_ALL_MAX: return nccl.AllReduce(t.in, t.out, t.count, type, ncclMax, g.comm, g.stream);
+    case MG_ALL_REDUCE_SUM: return nccl.AllReduce(t.in, t.out, t.count, type, ncclSum, g.comm, g.stream);
+    case MG_ALL_REDUCE_MAX: return nccl.AllReduce(t.in, t.out, t.count, type, ncclMax, g.comm, g.stream);
     case MG_ALL_GATHER: return nccl.AllGather(t.in, t.out, t.count, type, g.comm, g.stream);
     case MG_REDUCE_SCATTER: return nccl.ReduceScatter(t.in, t.out, t.count, type, ncclSum, g.comm, g.stream);
     case MG_BROADCAST: return nccl.Broadcast(t.in, t.out, t.count, type, t.peer, g.comm, g.stream);
@@ -151,7 +151,7 @@ int introduce(Group &g, double timeout) {
         return 0;
     const int peer = 1 - g.rank;
     const mg_transfer out = {MG_SEND, MG_I32, 1, roll, nullptr, peer},
-                      in = {MG_RECEIVE, MG_I32, 1, nullptr, roll + 1, peer};
+                      in = {MG_RECV, MG_I32, 1, nullptr, roll + 1, peer};
     return wait(&g, start_together(g, {out, in}, timeout), timeout);
 }
 
@@ -227,4 +227,4 @@ mg_communicator *join_world(const char *id, int rank, int size, double timeout) 
 
 } // namespace
 
-const mg_engine nccl_engine = {new_world_id, join_world};
+const mg_comm_backend nccl_backend = {new_world_id, join_world};
