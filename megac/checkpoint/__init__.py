@@ -1,6 +1,6 @@
 """Checkpoints: whole tensors under global names, written by all ranks and read under any layout."""
 
-from megac.checkpoint.reading import Checkpoint, exists, find, load
+from megac.checkpoint.loading import Checkpoint, exists, find, load
 from megac.checkpoint.saving import finish_saving, save
 
 __all__ = ["Checkpoint", "exists", "find", "finish_saving", "load", "save"]

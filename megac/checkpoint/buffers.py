@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from megac import mpu
 from megac._C import Tensor
-from megac.checkpoint.files import Array, Stored
+from megac.checkpoint.files import Array, StoredTensor
 from megac.errors import InputError
 from megac.nn import Module
 
@@ -73,8 +73,8 @@ def _fitting_key(name: str, place: _Place, saved: list[str]) -> str:
 
 
 def to_load(
-    chunks: list[Module], keys: Collection[str], open_all: Callable[[list[str]], dict[str, Stored]]
-) -> list[tuple[Module, str, Stored]]:
+    chunks: list[Module], keys: Collection[str], open_all: Callable[[list[str]], dict[str, StoredTensor]]
+) -> list[tuple[Module, str, StoredTensor]]:
     """Each buffer that the checkpoint has, checked but not yet read. The others keep their values."""
     saved: dict[str, list[str]] = {}
     for key in (key for key in keys if key.startswith(_PREFIX)):
@@ -94,6 +94,6 @@ def to_load(
     return [(module, attribute, sources[key]) for module, attribute, key in wanted]
 
 
-def load(found: list[tuple[Module, str, Stored]]) -> None:
+def load(found: list[tuple[Module, str, StoredTensor]]) -> None:
     for module, attribute, source in found:
         module._set_buffer(attribute, Tensor(source[...]))

@@ -30,7 +30,7 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor, but for its values."""
 
     shape: tuple[int, ...]
@@ -112,7 +112,7 @@ def file_in(folder: Path, name: object, where: object) -> Path:
     return folder / name
 
 
-def write_tensors(path: Path, forms: Mapping[str, Form], arrays: Iterable[Array]) -> None:
+def write_tensors(path: Path, forms: Mapping[str, TensorSpec], arrays: Iterable[Array]) -> None:
     """Writes a safetensors file with one tensor in memory at a time, which the library cannot do."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -133,7 +133,7 @@ def write_tensors(path: Path, forms: Mapping[str, Form], arrays: Iterable[Array]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor in a safetensors file. Indexing reads that part alone, and leaves none of the file mapped."""
 
     path: Path
@@ -152,7 +152,7 @@ class Stored:
         dtype = self.dtype
         if 0 in self.shape:
             return np.empty(self.shape, dtype)[key]
-        skipped, size = self.offset % mmap.ALLOCATIONGRANULARITY, Form(self.shape, dtype).nbytes
+        skipped, size = self.offset % mmap.ALLOCATIONGRANULARITY, TensorSpec(self.shape, dtype).nbytes
         with self.path.open("rb", buffering=0) as file:  # the library would parse the whole header again each time
             try:
                 mapped = mmap.mmap(file.fileno(), skipped + size, prot=mmap.PROT_READ, offset=self.offset - skipped)
@@ -161,7 +161,7 @@ class Stored:
         return np.array(np.frombuffer(mapped, dtype, offset=skipped).reshape(self.shape)[key], order="C")
 
 
-def list_tensors(path: Path) -> dict[str, Stored]:
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """The library checks the header against the file's size, but does not tell where a tensor lies."""
     if not path.is_file():
         raise InputError(f"{path} is missing")
@@ -174,14 +174,14 @@ def list_tensors(path: Path) -> dict[str, Stored]:
         header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
     records = ((name, header[name]) for name in names)
     return {
-        name: Stored(path, name, tuple(record["shape"]), record["dtype"], start + record["data_offsets"][0])
+        name: StoredTensor(path, name, tuple(record["shape"]), record["dtype"], start + record["data_offsets"][0])
         for name, record in records
     }
 
 
-def list_indexed(folder: Path, index: Mapping[str, Any], where: Path) -> dict[str, Stored]:
+def list_indexed(folder: Path, index: Mapping[str, Any], where: Path) -> dict[str, StoredTensor]:
     """The tensors of an index from their names to their files."""
-    files: dict[Path, dict[str, Stored]] = {}
+    files: dict[Path, dict[str, StoredTensor]] = {}
     found = {}
     for name, file in index.items():
         if (path := file_in(folder, file, where)) not in files:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from megac import mpu
 from megac._C import Tensor
-from megac.checkpoint import buffers, dropout_mask, files, layout
-from megac.checkpoint.description import Chunks, config_of, config_to_json, listed, named_parameters
-from megac.checkpoint.files import Array, Form
-from megac.checkpoint.locking import locked
+from megac.checkpoint import buffers, directories, dropout_mask, files
+from megac.checkpoint.directories import lock_directory
+from megac.checkpoint.files import Array, TensorSpec
+from megac.checkpoint.metadata import Chunks, chunk_list, config_to_json, get_model_config, named_parameters
 from megac.core.dtypes import float32
 from megac.core.textfiles import FilePath
 from megac.distributed.comm import PROPAGATED_ERRORS, run_on_all_ranks
@@ -36,8 +36,8 @@ class _Item(NamedTuple):
         return f"{self.state}/{self.parameter.name}" if self.state else self.parameter.name
 
     @property
-    def form(self) -> Form:
-        return Form(self.parameter.whole_shape, float32 if self.state else self.parameter.stored_dtype)
+    def form(self) -> TensorSpec:
+        return TensorSpec(self.parameter.whole_shape, float32 if self.state else self.parameter.stored_dtype)
 
     def shard(self, optimizer: Optimizer | None) -> Tensor:
         """This tensor rank's. The whole data group must call."""
@@ -84,7 +84,7 @@ def _gathered(shares: list[list[_Item]], own: int, optimizer: Optimizer | None) 
         yield from [whole for writer, whole in wholes if writer == own]
 
 
-def _write(parts: list[tuple[Path, dict[str, Form], Iterable[Array]]]) -> dict[str, str]:
+def _write(parts: list[tuple[Path, dict[str, TensorSpec], Iterable[Array]]]) -> dict[str, str]:
     """Returns the file of each tensor."""
     for path, forms, arrays in parts:
         if forms:
@@ -101,7 +101,7 @@ def _check_present(data: Path, names: set[str]) -> None:
 def save_tokenizer(tokenizer: Tokenizer | None, data: Path) -> dict[str, Any] | None:
     if tokenizer is None:
         return None
-    folder = data / layout.TOKENIZER
+    folder = data / directories.TOKENIZER
     folder.mkdir()
     description = tokenizer.save(folder)
     files.sync_tree(folder)
@@ -123,9 +123,9 @@ class _Save:
         return self.on_all(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
 
     def begin(self, tokenizer: Tokenizer | None) -> None:
-        self.on_first(lambda: self.lock.enter_context(locked(self.directory)))
+        self.on_first(lambda: self.lock.enter_context(lock_directory(self.directory)))
         self.data = self.directory / self.on_first(
-            lambda: layout.begin(self.directory, self.iteration).relative_to(self.directory)
+            lambda: directories.begin(self.directory, self.iteration).relative_to(self.directory)
         )
         self.manifest["tokenizer"] = self.or_abandon(self.on_first, lambda: save_tokenizer(tokenizer, self.data))
 
@@ -134,14 +134,14 @@ class _Save:
             return run(action)
         except PROPAGATED_ERRORS:
             if mpu.get_world_group().rank == 0:
-                layout.abandon(self.data)
+                directories.abandon(self.data)
             raise
 
     def finish(self, written: Callable[[], dict[str, str]]) -> None:
         tensors = {key: file for share in self.or_abandon(self.on_all, written) for key, file in share.items()}
         self.or_abandon(self.on_first, lambda: _check_present(self.data, set(tensors.values())))
         manifest = self.manifest | {"tensors": dict(sorted(tensors.items()))}
-        self.on_first(lambda: layout.commit(self.data, self.iteration, manifest, self.retain_interval))
+        self.on_first(lambda: directories.commit(self.data, self.iteration, manifest, self.retain_interval))
         print_rank_0(f"  successfully saved checkpoint from iteration {self.iteration:7d} to {self.directory}")
 
 
@@ -167,8 +167,8 @@ def save(
     if iteration < 0:
         raise ValueError(f"the iteration is {iteration}, expected 0 or more")
     finish_saving()
-    chunks = listed(chunks)
-    config = config_of(chunks)
+    chunks = chunk_list(chunks)
+    config = get_model_config(chunks)
     manifest = {
         "config": config and config_to_json(config),
         "state": json.loads(json.dumps(dict(state or {}))),
@@ -184,7 +184,7 @@ def save(
 
 
 def _write_and_finish(job: _Save, chunks: list[Module], optimizer: Optimizer | None, in_background: bool) -> None:
-    parts: list[tuple[Path, dict[str, Form], Iterable[Array]]] = []
+    parts: list[tuple[Path, dict[str, TensorSpec], Iterable[Array]]] = []
     tensor = mpu.get_tensor_model_parallel_group()
     own = mpu.get_data_parallel_rank() * tensor.size + tensor.rank
     for kind, items in _items_of_this_stage(chunks, optimizer).items():
@@ -192,7 +192,7 @@ def _write_and_finish(job: _Save, chunks: list[Module], optimizer: Optimizer | N
         arrays = _gathered(shares, own, optimizer)
         parts.append((path, {item.key: item.form for item in shares[own]}, list(arrays) if in_background else arrays))
     kept = buffers.to_save(chunks)
-    forms = {key: Form(array.shape, array.dtype) for key, array in kept.items()}
+    forms = {key: TensorSpec(array.shape, array.dtype) for key, array in kept.items()}
     parts.append((job.data / f"buffers-{mpu.get_world_group().rank:05d}.safetensors", forms, list(kept.values())))
     if in_background:
         pool = ThreadPoolExecutor(1, "checkpoint")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from megac.checkpoint import Checkpoint, files
-from megac.checkpoint.files import Array, Form
+from megac.checkpoint.files import Array, TensorSpec
 from megac.convert import huggingface, imported, tokenizer_files
 from megac.convert.family import Family
 from megac.convert.tokenizer_files import FORCED_CLASSES, Files
-from megac.convert.weights import Lazy, Weights, check_destination, check_names, parameters_of, publishing
+from megac.convert.weights import LazyTensor, Weights, check_destination, check_names, parameters_of, publishing
 from megac.core.dtypes import float32
 from megac.errors import InputError
 from megac.model import ModelConfig
@@ -33,7 +33,7 @@ def _read(checkpoint: Checkpoint) -> Weights:
         tensor = stored[name]
         if tensor.shape != parameter.whole_shape:
             raise InputError(f"{tensor.path}: {name} is {list(tensor.shape)}, expected {list(parameter.whole_shape)}")
-        tensors[name] = Lazy(Form(tensor.shape, tensor.dtype), partial(tensor.__getitem__, ...))
+        tensors[name] = LazyTensor(TensorSpec(tensor.shape, tensor.dtype), partial(tensor.__getitem__, ...))
     return Weights(config, tensors, checkpoint.tokenizer())
 
 
@@ -55,7 +55,7 @@ def _in_plain_form(weights: Weights) -> Weights:
         for name in filter(re.compile(pattern).search, weights.tensors):
             form, read = tensors[name]
             form = form._replace(dtype=float32) if to_float32 else form
-            tensors[name] = Lazy(form, partial(lambda read: function(read()), read))
+            tensors[name] = LazyTensor(form, partial(lambda read: function(read()), read))
 
     if config.apply_layernorm_1p:  # 16 bits would round the sum
         change(r"(layernorm|[0-9]\.norm)\.weight$", lambda gain: gain.astype(float32) + 1, to_float32=True)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from megac.checkpoint import description, files
-from megac.checkpoint.files import Array, Form, Stored
+from megac.checkpoint import files, metadata
+from megac.checkpoint.files import Array, StoredTensor, TensorSpec
 from megac.convert import gpt2, llama, mamba
 from megac.convert.family import Family, Rule, Settings
-from megac.convert.weights import EMBEDDING, HEAD, Lazy, Weights, check_names, parameters_of, write_shards
+from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, parameters_of, write_shards
 from megac.core.dtypes import FLOATS, float32
 from megac.core.textfiles import read_json_object
 from megac.errors import InputError
@@ -51,7 +51,7 @@ def settings_in(path: Path) -> Settings:
     return Settings(read_json_object(path), path)
 
 
-def _list_files(folder: Path) -> dict[str, Stored]:
+def _list_files(folder: Path) -> dict[str, StoredTensor]:
     if (folder / SINGLE).exists():
         return files.list_tensors(folder / SINGLE)
     if (index := folder / INDEX).exists():
@@ -60,7 +60,7 @@ def _list_files(folder: Path) -> dict[str, Stored]:
     raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}{pickled}")
 
 
-def _join(rule: Rule, parts: list[Stored]) -> Array:
+def _join(rule: Rule, parts: list[StoredTensor]) -> Array:
     return rule.join([part[...] for part in parts])
 
 
@@ -69,7 +69,7 @@ def read(folder: Path) -> Weights:
     family, config = config_in(settings := settings_in(folder / CONFIG))
     if (folder / ADAPTER).exists():
         raise InputError(f"{folder / ADAPTER} is not supported: merge the adapter into the weights first")
-    found: dict[str, Stored] = {}
+    found: dict[str, StoredTensor] = {}
     for name, tensor in _list_files(folder).items():
         if (renamed := family.rename(name)) and found.setdefault(renamed, tensor) is not tensor:
             raise InputError(f"{folder} has {renamed} under two names")
@@ -92,7 +92,7 @@ def read(folder: Path) -> Weights:
                 held = f"{part.dtype} {list(part.shape)}"
                 raise InputError(f"{part.path}: {part.name} is {held}, but {CONFIG} implies floats {list(shape)}")
         dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else float32
-        tensors[ours] = Lazy(Form(parameter.whole_shape, dtype), partial(_join, rule, parts))
+        tensors[ours] = LazyTensor(TensorSpec(parameter.whole_shape, dtype), partial(_join, rule, parts))
     stated = FLOATS.get(str(settings.record.get("dtype") or settings.record.get("torch_dtype")))
     return Weights(replace(config, params_dtype=tensors[EMBEDDING].form.dtype if stated is None else stated), tensors)
 
@@ -105,7 +105,7 @@ def families_for(config: ModelConfig) -> list[tuple[Family, ModelConfig]]:
             stated = family.read_config(Settings(family.write_config(config), family.model_type))
         except InputError:
             continue
-        odd = description.differences(config, stated)
+        odd = metadata.config_differences(config, stated)
         if stated.untie_embeddings_and_output_weights:  # a copy of the embedding will do
             odd.pop("untie_embeddings_and_output_weights", None)
         if not odd:
@@ -119,16 +119,19 @@ def families_for(config: ModelConfig) -> list[tuple[Family, ModelConfig]]:
     return sorted(found, key=lambda pair: len(pair[0].zeros(pair[1])))
 
 
-def _part(tensor: Lazy, rule: Rule, number: int) -> Array:
+def _part(tensor: LazyTensor, rule: Rule, number: int) -> Array:
     return rule.split(tensor.read())[number]
 
 
-def _their_tensors(family: Family, weights: Weights) -> Iterator[tuple[str, Lazy]]:
+def _their_tensors(family: Family, weights: Weights) -> Iterator[tuple[str, LazyTensor]]:
     rules = {rule.ours: rule for rule in family.rules(weights.config)}
     for ours, tensor in weights.tensors.items():
         rule = rules[ours]
         for number, shape in enumerate(rule.their_shapes(tensor.form.shape)):
-            yield rule.theirs[number], Lazy(Form(shape, tensor.form.dtype), partial(_part, tensor, rule, number))
+            yield (
+                rule.theirs[number],
+                LazyTensor(TensorSpec(shape, tensor.form.dtype), partial(_part, tensor, rule, number)),
+            )
 
 
 def without_infinity(value: Any) -> Any:
@@ -162,7 +165,7 @@ def write(
     tensors = dict(_their_tensors(family, Weights(stated, head | weights.tensors)))
     dtype = weights.tensors[EMBEDDING].form.dtype
     for name, shape in family.zeros(stated).items():
-        tensors[name] = Lazy(Form(shape, dtype), partial(np.zeros, shape, dtype))
+        tensors[name] = LazyTensor(TensorSpec(shape, dtype), partial(np.zeros, shape, dtype))
     index = write_shards(folder, tensors, _shard_name)
     if SINGLE not in index.values():
         size = sum(tensor.form.nbytes for tensor in tensors.values())

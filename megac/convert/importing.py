@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from megac.checkpoint import layout
-from megac.checkpoint.description import config_to_json
+from megac.checkpoint import directories
+from megac.checkpoint.metadata import config_to_json
 from megac.checkpoint.saving import save_tokenizer
 from megac.convert import huggingface, imported, megatron, tokenizer_files
 from megac.convert.weights import Weights, check_destination, publishing, write_shards
@@ -61,7 +61,7 @@ def import_model(
     folder = Path(source) if Path(source).exists() else _download(source)
     if not folder.is_dir():
         raise InputError(f"{folder} is a file: name the model's folder")
-    if (folder / huggingface.CONFIG).exists() and not (folder / layout.TRACKER).exists():
+    if (folder / huggingface.CONFIG).exists() and not (folder / directories.TRACKER).exists():
         if rope_scaling_factor:
             raise InputError("--rope-scaling-factor is for Megatron's checkpoints; edit config.json instead")
         weights, kept = huggingface.read(folder), imported.read(folder)
@@ -74,8 +74,8 @@ def import_model(
         tokenizer.imported = {**tokenizer.imported, **kept}
     if mamba_norm_groups:
         weights = _with_norm_groups(weights, mamba_norm_groups)
-    with publishing(destination, layout.TRACKER) as staging:
-        data = layout.begin(staging, None)
+    with publishing(destination, directories.TRACKER) as staging:
+        data = directories.begin(staging, None)
         manifest = {
             "config": config_to_json(weights.config),
             "state": {},
@@ -83,5 +83,5 @@ def import_model(
             "tokenizer": save_tokenizer(weights.tokenizer, data),
             "tensors": write_shards(data, weights.tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
         }
-        layout.commit(data, None, manifest | ({"imported": kept} if kept and not tokenizer else {}))
+        directories.commit(data, None, manifest | ({"imported": kept} if kept and not tokenizer else {}))
     return weights

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from megac.checkpoint import layout
-from megac.checkpoint.files import Array, Form
+from megac.checkpoint import directories
+from megac.checkpoint.files import Array, TensorSpec
 from megac.convert import torch_file
 from megac.convert.family import Settings
 from megac.convert.megatron_args import config_from_args
 from megac.convert.torch_file import TorchTensor
-from megac.convert.weights import EMBEDDING, HEAD, Lazy, Weights, check_names, parameters_of
+from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, parameters_of
 from megac.errors import InputError
 from megac.nn import Parameter
 
@@ -113,7 +113,7 @@ def _joined(shards: list[TorchTensor], axis: int, parts: list[int]) -> Array:
     return np.concatenate([piece for part in zip(*pieces, strict=True) for piece in part], axis)
 
 
-def _whole(parameter: Parameter, shards: list[TorchTensor]) -> Lazy:
+def _whole(parameter: Parameter, shards: list[TorchTensor]) -> LazyTensor:
     split, shape, ranks = parameter.split, list(parameter.whole_shape), len(shards)
     parts = [end - first for first, end in split.ranges[0]] if split else []
     if any(size % ranks for size in parts):
@@ -125,7 +125,7 @@ def _whole(parameter: Parameter, shards: list[TorchTensor]) -> Lazy:
             held, expected = f"{shard.dtype} {list(shard.shape)}", f"{shards[0].dtype} {shape}"
             raise InputError(f"{shard.storage.path}: {parameter.name} is {held}, but the args imply {expected}")
     read = partial(_joined, shards, split.axis, parts) if split else shards[0].read
-    return Lazy(Form(parameter.whole_shape, shards[0].dtype), read)
+    return LazyTensor(TensorSpec(parameter.whole_shape, shards[0].dtype), read)
 
 
 def _first_file(folder: Path) -> Path:
@@ -133,7 +133,7 @@ def _first_file(folder: Path) -> Path:
         "*.distcp": "Megatron's torch_dist format",
         "metadata.json": "one of Megatron's distributed formats (torch_dist, zarr)",
         "mp_rank_*_model_states.pt": "DeepSpeed's format",
-        layout.MANIFEST: "megac's format already, and needs no import",
+        directories.MANIFEST: "megac's format already, and needs no import",
     }
     if path := min(folder.glob("mp_rank_00*/"), default=None):
         return path / FILE
@@ -145,8 +145,10 @@ def _first_file(folder: Path) -> Path:
 
 def read(directory: Path, rope_scaling_factor: float | None = None) -> Weights:
     """The iteration that the tracker names, or the one whose folder this is. Reads no tensor yet."""
-    is_tracked = (directory / layout.TRACKER).exists()
-    folder = layout.folder_of(directory, layout.tracked_iteration(directory)) if is_tracked else directory
+    is_tracked = (directory / directories.TRACKER).exists()
+    folder = (
+        directories.iteration_folder(directory, directories.tracked_iteration(directory)) if is_tracked else directory
+    )
     content = _load(path := _first_file(folder))
     args = Settings(vars(content["args"]), path)
     sizes = [args.get(f"{axis}_model_parallel_size", int) for axis in ("tensor", "pipeline")]

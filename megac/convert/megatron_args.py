@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megac.checkpoint.description import config_from_json
+from megac.checkpoint.metadata import config_from_json
 from megac.convert.family import Settings
 from megac.model import ModelConfig
 

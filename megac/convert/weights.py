@@ -11,9 +11,9 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from megac.checkpoint import files
-from megac.checkpoint.description import model_of
-from megac.checkpoint.files import Array, Form
-from megac.checkpoint.locking import LOCK, locked
+from megac.checkpoint.directories import LOCK, lock_directory
+from megac.checkpoint.files import Array, TensorSpec
+from megac.checkpoint.metadata import build_model
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.nn import Parameter
@@ -24,17 +24,17 @@ SHARD_BYTES = 5 * 10**9
 _STAGING = ".unfinished"
 
 
-class Lazy(NamedTuple):
+class LazyTensor(NamedTuple):
     """A tensor that has not been read yet."""
 
-    form: Form
+    form: TensorSpec
     read: Callable[[], Array]
 
 
 @dataclass
 class Weights:
     config: ModelConfig
-    tensors: dict[str, Lazy]
+    tensors: dict[str, LazyTensor]
     tokenizer: Tokenizer | None = None
 
 
@@ -42,7 +42,7 @@ def parameters_of(config: ModelConfig, tensor_count: int, where: object) -> dict
     """The descriptions of a model's parameters. `tensor_count`, of the source, bounds the work on a wrong config."""
     if config.num_layers > tensor_count:
         raise InputError(f"{where} has only {tensor_count} tensors for its {config.num_layers} layers")
-    return dict(model_of(config).named_parameters())
+    return dict(build_model(config).named_parameters())
 
 
 def check_names(found: Iterable[str], expected: Iterable[str], where: object) -> None:
@@ -61,7 +61,7 @@ def check_destination(folder: Path) -> None:
 def publishing(destination: Path, last: str) -> Iterator[Path]:
     """Gives a folder to fill. Its files then move to `destination`, the one that makes them usable `last`."""
     check_destination(destination)
-    with locked(destination):
+    with lock_directory(destination):
         check_destination(destination)  # another run may have finished meanwhile
         staging, moved = destination / _STAGING, []
         shutil.rmtree(staging, ignore_errors=True)  # of a run that was killed
@@ -81,9 +81,11 @@ def publishing(destination: Path, last: str) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_shards(folder: Path, tensors: Mapping[str, Lazy], file_name: Callable[[int, int], str]) -> dict[str, str]:
+def write_shards(
+    folder: Path, tensors: Mapping[str, LazyTensor], file_name: Callable[[int, int], str]
+) -> dict[str, str]:
     """`file_name` takes a file's number and their count. Returns the file of each tensor."""
-    shards: list[dict[str, Form]] = []
+    shards: list[dict[str, TensorSpec]] = []
     room = 0
     for name, (form, _) in tensors.items():
         if form.nbytes > room:
@@ -93,7 +95,7 @@ def write_shards(folder: Path, tensors: Mapping[str, Lazy], file_name: Callable[
     total = sum(tensor.form.nbytes for tensor in tensors.values())
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
-        def arrays(forms: dict[str, Form]) -> Iterator[Array]:
+        def arrays(forms: dict[str, TensorSpec]) -> Iterator[Array]:
             for name, form in forms.items():
                 yield tensors[name].read()
                 bar.update(form.nbytes)

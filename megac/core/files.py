@@ -29,7 +29,7 @@ def allow_many_open_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def mapped(path: FilePath) -> NDArray[np.uint8]:
+def map_file(path: FilePath) -> NDArray[np.uint8]:
     """The file's bytes, read-only."""
     if os.path.getsize(path) < _SMALLEST_MAPPED:
         return np.frombuffer(Path(path).read_bytes(), np.uint8)
@@ -53,7 +53,7 @@ def exit_on_signals() -> Iterator[None]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def lock_file(path: Path) -> Iterator[None]:
     """Refuses at once if another writer has `path`. The kernel releases the lock of a writer that was killed."""
     lock = path.with_name(f".{path.name}.lock")
     lock.parent.mkdir(parents=True, exist_ok=True)
@@ -79,14 +79,14 @@ def locked(path: Path) -> Iterator[None]:
             return
 
 
-def delete_drafts(path: Path) -> None:
+def delete_partial_files(path: Path) -> None:
     """Those of `path` that killed writers have left."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 12}.partial"):
         with suppress(OSError):
             draft.unlink()
 
 
-class Draft:
+class AtomicFile:
     """A file that takes its name only once it is whole and on the disk."""
 
     def __init__(self, path: FilePath) -> None:
@@ -95,14 +95,14 @@ class Draft:
         self.temporary = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex[:12]}.partial")
         self.file = self.temporary.open("xb")
 
-    def finish(self) -> None:
+    def sync(self) -> None:
         if not self.file.closed:
             self.file.flush()
             os.fsync(self.file.fileno())
             self.file.close()
 
-    def publish(self) -> None:
-        self.finish()
+    def commit(self) -> None:
+        self.sync()
         self.temporary.replace(self.path)
 
     def close(self) -> None:

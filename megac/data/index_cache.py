@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac.core.files import Draft, delete_drafts, exit_on_signals, mapped
+from megac.core.files import AtomicFile, delete_partial_files, exit_on_signals, map_file
 
 Layout: TypeAlias = Sequence[tuple[DTypeLike, int]]  # widest type first, which keeps every array aligned
 _WRITTEN_AT_ONCE = 1 << 26  # bytes, between chances to act on Ctrl-C
@@ -39,7 +39,7 @@ def cached(folder: Path | None, key: str, layout: Layout, fill: Callable[..., No
     """The arrays that `fill(*arrays)` writes. They stay in memory if there is no folder or it cannot be written."""
     path = folder and folder / f"{digest(key, [(np.dtype(dtype).str, count) for dtype, count in layout])}.index"
     with suppress(OSError):
-        if path and len(content := mapped(path)) == size_of(layout):
+        if path and len(content := map_file(path)) == size_of(layout):
             return _arrays(content, layout)
     try:
         content = np.zeros(size_of(layout), np.uint8)
@@ -52,12 +52,12 @@ def cached(folder: Path | None, key: str, layout: Layout, fill: Callable[..., No
     if path:
         try:
             # Whoever finishes first deletes the other drafts, so that those of a killed job do not stay.
-            with exit_on_signals(), closing(Draft(path)) as draft, suppress(FileNotFoundError):
+            with exit_on_signals(), closing(AtomicFile(path)) as draft, suppress(FileNotFoundError):
                 for first in range(0, len(content), _WRITTEN_AT_ONCE):
                     draft.file.write(content[first:][:_WRITTEN_AT_ONCE].data)
-                draft.publish()
-            delete_drafts(path)
-            content = mapped(path)
+                draft.commit()
+            delete_partial_files(path)
+            content = map_file(path)
         except OSError as error:
             print(f"megac: keeping the sample index in memory; see --data-cache-path ({error})", file=sys.stderr)
     return _arrays(content, layout)

@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from megac.core.files import Draft, delete_drafts, locked, mapped
+from megac.core.files import AtomicFile, delete_partial_files, lock_file, map_file
 from megac.core.textfiles import FilePath
 from megac.data.origin import SUFFIX, Origin, read_origin
 from megac.errors import InputError
@@ -43,8 +43,8 @@ class IndexedDataset:
         for name in (f"{prefix}.idx", f"{prefix}.bin"):
             if not os.path.isfile(name):
                 raise InputError(f"{name} does not exist{_hint(prefix)}")
-        self._read_index(mapped(f"{prefix}.idx"))
-        self._bytes = mapped(f"{prefix}.bin")
+        self._read_index(map_file(f"{prefix}.idx"))
+        self._bytes = map_file(f"{prefix}.bin")
         self._check_tables()
         self.tokens: NDArray[Any] = self._bytes.view(self.dtype)
 
@@ -135,7 +135,7 @@ class IndexedDatasetBuilder:
             raise ValueError(f"token files cannot hold {self.dtype}")
         self.sequences = self.documents = self.tokens = 0
         with ExitStack() as stack:
-            stack.enter_context(locked(path))
+            stack.enter_context(lock_file(path))
             for name in (path, path.with_suffix(".idx"), path.with_suffix(SUFFIX)):
                 if name.is_dir():
                     raise InputError(f"{name} is a folder; choose another prefix")
@@ -143,8 +143,8 @@ class IndexedDatasetBuilder:
                     raise InputError(
                         f"{name} exists: choose another --output-prefix, or give --overwrite to replace it"
                     )
-                delete_drafts(name)
-            self._bin = stack.enter_context(closing(Draft(path)))
+                delete_partial_files(name)
+            self._bin = stack.enter_context(closing(AtomicFile(path)))
             self._tables = [stack.enter_context(tempfile.TemporaryFile(dir=self._bin.path.parent)) for _ in _TABLES]
             self._append((), (), [0])
             self._stack = stack.pop_all()
@@ -205,21 +205,21 @@ class IndexedDatasetBuilder:
     def finalize(self, idx_path: FilePath, origin: Origin | None = None) -> None:
         code = next(code for code, dtype in _TYPES.items() if dtype == self.dtype)
         origin_path = self._bin.path.with_suffix(SUFFIX)
-        with self, closing(Draft(idx_path)) as index, closing(Draft(origin_path)) as record:
+        with self, closing(AtomicFile(idx_path)) as index, closing(AtomicFile(origin_path)) as record:
             index.file.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
             for table in self._tables:
                 table.seek(0)
                 shutil.copyfileobj(table, index.file)
-            index.finish()
-            self._bin.finish()
+            index.sync()
+            self._bin.sync()
             if not self._bin.temporary.exists():
                 raise InputError(f"another job has started to write {self._bin.path}, and deleted this one's draft")
             if origin:
-                record.file.write(origin.to_bytes(mapped(self._bin.temporary)))
-                record.finish()
+                record.file.write(origin.to_bytes(map_file(self._bin.temporary)))
+                record.sync()
             index.path.unlink(missing_ok=True)  # so that an old index never stands beside new tokens
             origin_path.unlink(missing_ok=True)
-            self._bin.publish()
+            self._bin.commit()
             if origin:
-                record.publish()
-            index.publish()
+                record.commit()
+            index.commit()

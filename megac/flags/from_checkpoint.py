@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megac import checkpoint
-from megac.checkpoint import Checkpoint, layout
-from megac.checkpoint.description import POSITION_SETTINGS, differences
+from megac.checkpoint import Checkpoint, directories
+from megac.checkpoint.metadata import POSITION_SETTINGS, config_differences
 from megac.errors import InputError
 from megac.flags.types import flag_name
 from megac.model import ModelConfig, patterns
@@ -55,7 +55,7 @@ def find_source(args: Namespace) -> Source | None:
         with suppress(InputError):
             latest, weights = checkpoint.find(args.save), source.checkpoint.folder
             if is_same_folder(latest.folder, weights):  # a fine-tune that saves beside an imported model
-                weights = layout.folder_of(Path(args.save), None)
+                weights = directories.iteration_folder(Path(args.save), None)
             if latest.state.get("origin") == origin(args, weights):
                 return Source(latest, True, is_named=False)
     return source
@@ -117,7 +117,7 @@ def with_typed_flags(
     if saved.hybrid_layer_pattern and asked.get("num_layers", saved.num_layers) != saved.num_layers:
         raise InputError(f"--num-layers {asked['num_layers']} contradicts {folder}, which has {saved.num_layers}")
     config = replace(saved, **{name: from_flags[name] for name in of_the_run if name in from_flags} | asked)
-    for name, (old, new) in differences(saved, config).items():
+    for name, (old, new) in config_differences(saved, config).items():
         if name in asked and (source.resumes or name not in POSITION_SETTINGS):
             cause = next((flag_name(dest) for dest in _FLAGS_OF.get(name, ()) if dest in args.given), "a flag")
             cure = "--finetune lets it change" if name in POSITION_SETTINGS else "leave the flag out"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megac.core.files import mapped
+from megac.core.files import map_file
 from megac.data.blending import split_shares
 from megac.data.index_cache import digest
 from megac.data.indexed_dataset import IndexedDataset
@@ -37,7 +37,7 @@ class TokenFile:
         return InputError(f"{self.path}: {fault}; {as_raw if self.is_raw else ''}was it made by another tokenizer?")
 
     def _raw_tokens(self) -> NDArray[Any]:
-        if len(content := mapped(self.path)) % 4:
+        if len(content := map_file(self.path)) % 4:
             raise self._wrong(f"its {len(content):,} bytes are no whole number of tokens")
         return content.view(np.int32)
 

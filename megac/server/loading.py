@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from megac import checkpoint, mpu
-from megac.checkpoint.description import model_of
+from megac.checkpoint.metadata import build_model
 from megac.core.dtypes import float32
 from megac.core.random import manual_seed
 from megac.errors import InputError
@@ -47,7 +47,9 @@ def model_from_flags(args: Namespace, flags: Sequence[str]) -> LanguageModel:
         print_rank_0(f"> these flags have no effect in megac: {', '.join(ignored)}")
     manual_seed(job.seed)
     dtype = args.dtype or (source.model_config().params_dtype if source else float32)
-    model = model_of(job.model_config, mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage(), params_dtype=dtype)
+    model = build_model(
+        job.model_config, mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage(), params_dtype=dtype
+    )
     model.tokenizer = job.tokenizer or (source.tokenizer() if source else None)
     if source:
         source.load_weights(model, finetune=job.finetune)

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 
 from megac import checkpoint, mpu
-from megac.checkpoint import Checkpoint, layout
+from megac.checkpoint import Checkpoint, directories
+from megac.checkpoint.directories import lock_directory
 from megac.checkpoint.files import count_in, entry
-from megac.checkpoint.locking import locked
 from megac.checkpoint.saving import is_saving
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
@@ -145,7 +145,7 @@ def _check_layers(job: Trainer, source: Checkpoint) -> None:
         raise InputError(
             f"{source.folder} was saved from a model with changes to {source.changed_layers[0]}, and this job's model "
             "is the built-in one: run the script that made it, or pass --finetune. If the changes leave the logits "
-            f"alone, delete changed_layers from its {layout.MANIFEST}"
+            f"alone, delete changed_layers from its {directories.MANIFEST}"
         )
 
 
@@ -212,7 +212,7 @@ def claimed(args: Namespace) -> Iterator[None]:
         def claim() -> None:
             if Path(args.save).is_dir() and not os.access(args.save, os.W_OK | os.X_OK):
                 raise InputError(f"--save {args.save} is not writable")
-            lock.enter_context(locked(Path(args.save)))
+            lock.enter_context(lock_directory(Path(args.save)))
 
         if args.save and not args.skip_train:
             _on_rank_0(claim)
@@ -239,8 +239,8 @@ class SaveFolder:
 
     def _look(self, source: Source | None) -> None:
         args, path = self._args, self._path
-        is_used, found = _on_rank_0(lambda: (checkpoint.exists(path), layout.whole_iterations(path)))
-        names = {layout.folder_of(path, iteration).name: iteration for iteration in found}
+        is_used, found = _on_rank_0(lambda: (checkpoint.exists(path), directories.complete_iterations(path)))
+        names = {directories.iteration_folder(path, iteration).name: iteration for iteration in found}
         folder = source.checkpoint.folder if source else None
         is_here = folder and folder.name in names and is_same_folder(folder, path / folder.name)
         if source and folder and is_here and (source.resumes or names[folder.name] is None):
@@ -256,7 +256,7 @@ class SaveFolder:
                 f"--save {args.save} holds checkpoints that this job does not resume: to resume them, give it as "
                 f"--load too{base}; or choose another folder, or pass --overwrite to replace them"
             )
-        if _on_rank_0((path / layout.MANIFEST).exists):
+        if _on_rank_0((path / directories.MANIFEST).exists):
             raise InputError(f"--save {args.save} is one iteration's folder: name the directory that holds it")
         self._in_the_way = found
 
@@ -301,7 +301,7 @@ class SaveFolder:
         args = self._args
         self.tidy(wait=True)
         if self._in_the_way and not args.overwrite:
-            aside = _on_rank_0(lambda: layout.roll_back(self._path, self._start, self._in_the_way))
+            aside = _on_rank_0(lambda: directories.roll_back(self._path, self._start, self._in_the_way))
             print_rank_0(f"  the checkpoints past iteration {self._start} are now in {aside}")
             self._in_the_way = []
         if job.iteration in self._in_the_way:
@@ -319,7 +319,7 @@ class SaveFolder:
     def _unlink(self, iterations: list[int | None]) -> None:
         """Those that are links. What a link points to belongs to another folder, and no save may go through it."""
         for iteration in iterations:
-            if (folder := layout.folder_of(self._path, iteration)).is_symlink():
+            if (folder := directories.iteration_folder(self._path, iteration)).is_symlink():
                 folder.unlink()
 
     def tidy(self, wait: bool = False) -> None:
@@ -338,4 +338,4 @@ class SaveFolder:
         if self._latest_is_sound:
             gone, self._expired = [*gone, *self._expired], []
         for iteration in gone if mpu.get_world_group().rank == 0 else ():
-            layout.remove(layout.folder_of(self._path, iteration))
+            directories.remove_checkpoint(directories.iteration_folder(self._path, iteration))

@@ -18,8 +18,8 @@ from typing import Any, Self
 
 from megac import _C, mpu
 from megac.checkpoint import Checkpoint
-from megac.checkpoint.description import config_of
 from megac.checkpoint.files import count_in, entry
+from megac.checkpoint.metadata import get_model_config
 from megac.core.devices import why_no_cuda
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError, error_message
@@ -79,7 +79,7 @@ def print_model_summary(chunks: Sequence[Module]) -> None:
         print_rank_0(
             f" > number of parameters on (tensor, pipeline) model parallel rank {place_of_rank}: {count_of_rank}"
         )
-    for sentence in slow_kernels(config) if (config := config_of(list(chunks))) else ():
+    for sentence in slow_kernels(config) if (config := get_model_config(list(chunks))) else ():
         print_rank_0(f"WARNING: {sentence}")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import megac
 from megac import _C, checkpoint
-from megac.checkpoint.description import model_of
+from megac.checkpoint.metadata import build_model
 
 FIRST_FORMAT = Path(__file__).parents[1] / "data" / "checkpoint_format_1"
 # What logits() gave for that checkpoint in the release that hashed every score.
@@ -22,7 +22,7 @@ def logits(model):
 
 def loaded(folder, finetune=False):
     saved = checkpoint.find(folder)
-    model = model_of(saved.config, params_dtype=megac.float32)
+    model = build_model(saved.config, params_dtype=megac.float32)
     saved.load_weights(model, finetune=finetune)
     return model
 

@@ -4,7 +4,7 @@ import pytest
 from support.simulator import needs_simulator, run_python
 
 from megac import bfloat16, float32
-from megac.checkpoint.description import model_of
+from megac.checkpoint.metadata import build_model
 from megac.model import ModelConfig
 from megac.training.logging import print_model_summary, slow_kernels
 
@@ -46,5 +46,5 @@ def test_a_narrow_head_is_not_slow_before_hopper(cuda):
 
 
 def test_a_job_says_it_once_before_its_first_step(cuda, capfd):
-    print_model_summary([model_of(config(36, num_layers=2))])
+    print_model_summary([build_model(config(36, num_layers=2))])
     assert capfd.readouterr().out.count("WARNING: attention with a head size of 36 runs without tensor cores") == 1

@@ -124,7 +124,7 @@ def test_loading_reads_each_files_header_once(saves, monkeypatch):
 
 
 def test_weights_that_cannot_fit_are_refused_before_any_is_read(saves, monkeypatch):
-    monkeypatch.delattr(checkpoint.files.Stored, "__getitem__")
+    monkeypatch.delattr(checkpoint.files.StoredTensor, "__getitem__")
     megac.set_memory_limit(1)
     try:
         with pytest.raises(MemoryError, match=r"the weights of .*iter_0000020 need"):

@@ -11,7 +11,7 @@ from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac import checkpoint, mpu
-from megac.checkpoint.description import model_of
+from megac.checkpoint.metadata import build_model
 from megac.model import ModelConfig
 from megac.training.trainer import get_model
 
@@ -62,7 +62,7 @@ def random_layout(rng, ranks):
 def built(config, layout, source=None):
     """In the order of a resuming job."""
     mpu.initialize_model_parallel(*layout[:3])
-    chunks = get_model(lambda pre_process, post_process: model_of(config, pre_process, post_process))
+    chunks = get_model(lambda pre_process, post_process: build_model(config, pre_process, post_process))
     if source and layout[3] < 3:
         source.load_weights(chunks)
     optimizer = megac.optim.AdamW(chunks, zero_stage=layout[3])
@@ -74,7 +74,7 @@ def built(config, layout, source=None):
 
 
 def save_noise(config, folder, rng):
-    model = model_of(config)
+    model = build_model(config)
     optimizer = megac.optim.AdamW(model)
     for parameter, state in itertools.product(optimizer.parameters, optimizer.state_names):
         optimizer.write(parameter, state, parameter.shard(rng.normal(size=parameter.whole_shape).astype("f")))

@@ -8,7 +8,7 @@ from support.models import TINY
 from support.peers import CASES, TOKENS, VOCABULARY, assert_agree, open_peer, random_peer
 
 import megac
-from megac.checkpoint.description import model_of
+from megac.checkpoint.metadata import build_model
 from megac.convert import weights
 from megac.model import ModelConfig
 
@@ -86,7 +86,7 @@ def test_steps_of_clipped_adamw_agree(tmp_path, case):
 @pytest.mark.parametrize("case", OURS)
 def test_a_model_of_ours_exports(tmp_path, rng, case):
     model_type, settings = OURS[case]
-    model = model_of(ModelConfig(**TINY | {"vocab_size": VOCABULARY} | settings)).eval()
+    model = build_model(ModelConfig(**TINY | {"vocab_size": VOCABULARY} | settings)).eval()
     for parameter in model.parameters():
         parameter.assign(parameter.gather() + rng.normal(0, 0.2, parameter.whole_shape))
     megac.checkpoint.save(tmp_path / "ours", 1, model)

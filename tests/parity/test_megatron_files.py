@@ -12,7 +12,7 @@ import torch
 from support.checkpoints import assert_same_tensors, run, tensors_in
 
 import megac
-from megac.checkpoint.description import model_of
+from megac.checkpoint.metadata import build_model
 from megac.model import ModelConfig
 
 SIZES = {"num_layers": 8, "hidden_size": 32, "num_attention_heads": 8, "max_position_embeddings": 16}
@@ -72,7 +72,7 @@ def in_one_buffer(tensors):
 def test_any_layout_imports(tmp_path, rng, kind, ranks, stages, chunks):
     alike, ours, theirs = MODELS[kind]
     config = ModelConfig(**SIZES, **alike, **ours, vocab_size=64, padded_vocab_in_softmax=True)
-    model = model_of(config, params_dtype=megac.bfloat16).eval()
+    model = build_model(config, params_dtype=megac.bfloat16).eval()
     for parameter in model.parameters():
         parameter.assign(rng.normal(0, 0.3, parameter.whole_shape).astype(megac.bfloat16))
     weights = {name: torch.tensor(value.astype("f")).bfloat16() for name, value in model.state_dict().items()}

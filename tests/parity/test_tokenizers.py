@@ -10,7 +10,7 @@ from support.tokenizers import EXPORTED, folder_with, text_of
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import megac
-from megac.checkpoint.description import model_of
+from megac.checkpoint.metadata import build_model
 from megac.model import ModelConfig
 from megac.tokenizer import NullTokenizer
 
@@ -29,7 +29,7 @@ TEXTS = ["", " ", "the net", " in 2024.", "".join(map(chr, range(300))), *(text_
 
 
 def exported(folder, family, tokenizer):
-    model = model_of(ModelConfig(**TINY | {"vocab_size": tokenizer.vocab_size} | FAMILIES[family])).eval()
+    model = build_model(ModelConfig(**TINY | {"vocab_size": tokenizer.vocab_size} | FAMILIES[family])).eval()
     megac.checkpoint.save(folder / "ours", 1, model, tokenizer=tokenizer)
     run("export", folder / "ours", folder / "theirs")
     return folder / "theirs"
@@ -63,7 +63,7 @@ def test_an_export_gives_the_training_ids_and_imports_again(tmp_path, name, fami
 
 def test_a_qwen2_that_goes_out_as_a_llama_computes_the_same(tmp_path, rng):
     tokenizer = EXPORTED["gpt2"](tmp_path)
-    model = model_of(ModelConfig(**TINY | {"vocab_size": tokenizer.vocab_size} | FAMILIES["qwen2"])).eval()
+    model = build_model(ModelConfig(**TINY | {"vocab_size": tokenizer.vocab_size} | FAMILIES["qwen2"])).eval()
     for parameter in model.parameters():
         parameter.assign(parameter.gather() + rng.normal(0, 0.2, parameter.whole_shape))
     megac.checkpoint.save(tmp_path / "ours", 1, model, tokenizer=tokenizer)

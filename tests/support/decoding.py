@@ -3,7 +3,7 @@
 import numpy as np
 
 import megac
-from megac.checkpoint.description import model_of
+from megac.checkpoint.metadata import build_model
 from megac.generation import Request, complete
 from megac.glm import GLMTokenizer, build_mask_matrix
 from megac.glm.prompts import next_blank
@@ -34,7 +34,7 @@ def small_model(family, **settings):
     """This rank's part, in training mode and with dropout, which decoding must turn off."""
     megac.manual_seed(1234)
     ends = megac.mpu.is_pipeline_first_stage(), megac.mpu.is_pipeline_last_stage()
-    model = model_of(ModelConfig(**SIZES | FAMILIES[family] | settings), *ends)
+    model = build_model(ModelConfig(**SIZES | FAMILIES[family] | settings), *ends)
     model.tokenizer = TOKENIZER if "glm" in family else None
     return model
 

@@ -87,8 +87,8 @@ def test_rolling_back_moves_the_later_checkpoints_aside(run):
 
 HOLDER = """
 import os, sys, pathlib
-from megac.checkpoint.locking import locked
-with locked(pathlib.Path(sys.argv[1])):
+from megac.checkpoint.directories import lock_directory
+with lock_directory(pathlib.Path(sys.argv[1])):
     if os.fork():
         print(flush=True)
     sys.stdin.read()

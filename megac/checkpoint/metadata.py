@@ -91,17 +91,17 @@ def _meaning(config: ModelConfig) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if not name.startswith(idle)}
 
 
-def differences(saved: ModelConfig, wanted: ModelConfig) -> dict[str, tuple[Any, Any]]:
+def config_differences(saved: ModelConfig, wanted: ModelConfig) -> dict[str, tuple[Any, Any]]:
     """The settings in which two models differ, with both values."""
     first, second = _meaning(saved), _meaning(wanted)
     return {name: (value, second[name]) for name, value in first.items() if second.get(name, value) != value}
 
 
-def listed(chunks: Chunks) -> list[Module]:
+def chunk_list(chunks: Chunks) -> list[Module]:
     return [chunks] if isinstance(chunks, Module) else list(chunks)
 
 
-def config_of(chunks: list[Module]) -> ModelConfig | None:
+def get_model_config(chunks: list[Module]) -> ModelConfig | None:
     """None for a model that is wholly the user's own."""
     found = (getattr(module, "config", None) for chunk in chunks for module in chunk.modules())
     return next((config for config in found if isinstance(config, ModelConfig)), None)
@@ -119,7 +119,9 @@ def named_parameters(chunks: list[Module]) -> list[tuple[str, Parameter]]:
     return found
 
 
-def model_of(config: ModelConfig, pre_process: bool = True, post_process: bool = True, **changes: Any) -> LanguageModel:
+def build_model(
+    config: ModelConfig, pre_process: bool = True, post_process: bool = True, **changes: Any
+) -> LanguageModel:
     """Its parameters are described, but have no storage yet."""
     kind = MambaModel if config.hybrid_layer_pattern else GPTModel
     return kind(config=replace(config, **changes), pre_process=pre_process, post_process=post_process)

@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 
 from megac import _C, mpu
 from megac._C import Tensor
-from megac.checkpoint import buffers, description, dropout_mask, files, layout
-from megac.checkpoint.description import Chunks
-from megac.checkpoint.files import Stored, count_in, entry
+from megac.checkpoint import buffers, directories, dropout_mask, files, metadata
+from megac.checkpoint.files import StoredTensor, count_in, entry
+from megac.checkpoint.metadata import Chunks
 from megac.core.dtypes import DType, float32
 from megac.core.textfiles import FilePath, read_json_object
 from megac.distributed.comm import run_on_all_ranks
@@ -25,7 +25,7 @@ from megac.tokenizer import Tokenizer, load_tokenizer
 VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight")
 
 
-def _shards(wanted: list[tuple[Parameter, Stored, DType]]) -> Iterator[Tensor]:
+def _shards(wanted: list[tuple[Parameter, StoredTensor, DType]]) -> Iterator[Tensor]:
     """This tensor rank's part of each. The data ranks read one each in turn, and share them."""
     data = mpu.get_data_parallel_group()
     for first in range(0, len(wanted), data.size):
@@ -43,14 +43,14 @@ class Checkpoint:
     """One saved iteration. An imported model has iteration 0, an empty state and no optimizer."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._where = folder, folder / layout.MANIFEST
+        self.folder, self._where = folder, folder / directories.MANIFEST
         record, where = read_json_object(self._where), self._where
-        if (version := entry(record, "format", int, where)) != layout.FORMAT:
-            raise InputError(f"{where} is in format {version}, and this megac reads format {layout.FORMAT}")
+        if (version := entry(record, "format", int, where)) != directories.FORMAT:
+            raise InputError(f"{where} is in format {version}, and this megac reads format {directories.FORMAT}")
         self.iteration = count_in(record, "iteration", where)
         self.state: dict[str, Any] = entry(record, "state", dict, where)
         config = entry(record, "config", dict | None, where)
-        self.config = None if config is None else description.config_from_json(config, where)
+        self.config = None if config is None else metadata.config_from_json(config, where)
         self._data = files.file_in(folder, record.get("data"), where)
         self._index: dict[str, Any] = entry(record, "tensors", dict, where)
         self._optimizer = entry(record, "optimizer", dict | None, where)
@@ -65,7 +65,7 @@ class Checkpoint:
         """The one that was saved with the weights, or None."""
         if self._tokenizer is None:
             return None
-        return load_tokenizer(self._data / layout.TOKENIZER, self._tokenizer)
+        return load_tokenizer(self._data / directories.TOKENIZER, self._tokenizer)
 
     def model_config(self) -> ModelConfig:
         if self.config is None:
@@ -83,7 +83,7 @@ class Checkpoint:
             )
         return self.model_config()
 
-    def tensors(self, keys: Iterable[str] | None = None) -> dict[str, Stored]:
+    def tensors(self, keys: Iterable[str] | None = None) -> dict[str, StoredTensor]:
         """The named tensors, by default all the weights, not yet read. `tensor[...]` reads one."""
         keys = [key for key in self._index if "/" not in key] if keys is None else list(keys)
         if missing := [key for key in keys if key not in self._index]:
@@ -95,14 +95,14 @@ class Checkpoint:
 
         The model's settings must be the saved ones, but `finetune` lets those of the positions differ.
         """
-        chunks = description.listed(chunks)
-        parameters = description.named_parameters(chunks)
-        self._compare(description.config_of(chunks), finetune)
+        chunks = metadata.chunk_list(chunks)
+        parameters = metadata.named_parameters(chunks)
+        self._compare(metadata.get_model_config(chunks), finetune)
         shares = mpu.get_pipeline_model_parallel_group().all_gather_object([name for name, _ in parameters])
         sources = self._fitting(parameters)
         if extra := sorted({key for key in self._index if "/" not in key}.difference(*shares)):
             raise InputError(f"{self.folder} holds {extra[0]}, which the model lacks")
-        found: list[tuple[Module, str, Stored]] = []
+        found: list[tuple[Module, str, StoredTensor]] = []
         run_on_all_ranks(lambda: found.extend(buffers.to_load(chunks, self._index, self.tensors)))
         buffers.load(found)
         shards = _shards([(parameter, sources[name], parameter.stored_dtype) for name, parameter in parameters])
@@ -131,8 +131,8 @@ class Checkpoint:
             optimizer.write(parameter, state, shard)
         optimizer.steps = steps
 
-    def _fitting(self, wanted: list[tuple[str, Parameter]]) -> dict[str, Stored]:
-        sources: dict[str, Stored] = {}
+    def _fitting(self, wanted: list[tuple[str, Parameter]]) -> dict[str, StoredTensor]:
+        sources: dict[str, StoredTensor] = {}
 
         def check() -> None:
             sources.update(self.tensors(key for key, _ in wanted))
@@ -153,8 +153,8 @@ class Checkpoint:
         if self.config is None or wanted is None:
             return
         saved, faults = self.config, []
-        for name, (old, new) in description.differences(saved, wanted).items():
-            if finetune and name in description.POSITION_SETTINGS:
+        for name, (old, new) in metadata.config_differences(saved, wanted).items():
+            if finetune and name in metadata.POSITION_SETTINGS:
                 print_rank_0(f"> fine-tuning with {name} {new}, where {self.folder} has {old}")
             else:
                 faults.append(f"{name} {old} (not {new})")
@@ -172,7 +172,11 @@ class Checkpoint:
 def exists(directory: FilePath) -> bool:
     """Whether a save has ever been completed there. `find` may still refuse what it holds."""
     path = Path(directory)
-    return (path / layout.TRACKER).exists() or (path / layout.MANIFEST).exists() or bool(layout.whole_folders(path))
+    return (
+        (path / directories.TRACKER).exists()
+        or (path / directories.MANIFEST).exists()
+        or bool(directories.complete_folders(path))
+    )
 
 
 def find(directory: FilePath, iteration: int | None = None) -> Checkpoint:
@@ -180,16 +184,19 @@ def find(directory: FilePath, iteration: int | None = None) -> Checkpoint:
     path = Path(directory)
     if not path.is_dir():
         raise InputError(f"there is no checkpoint at {path}: no such folder")
-    whole, asked = layout.whole_folders(path), ""
+    whole, asked = directories.complete_folders(path), ""
     if iteration is not None:
-        folder = layout.folder_of(path, iteration)
-    elif (path / layout.MANIFEST).exists():
+        folder = directories.iteration_folder(path, iteration)
+    elif (path / directories.MANIFEST).exists():
         folder = path
-    elif (path / layout.TRACKER).exists():
-        folder, asked = layout.folder_of(path, layout.tracked_iteration(path)), f", which {layout.TRACKER} names"
+    elif (path / directories.TRACKER).exists():
+        folder, asked = (
+            directories.iteration_folder(path, directories.tracked_iteration(path)),
+            f", which {directories.TRACKER} names",
+        )
     else:
         folder = whole[-1] if whole else path  # the first save stopped just short of writing the tracker
-    if (folder / layout.MANIFEST).exists():
+    if (folder / directories.MANIFEST).exists():
         return Checkpoint(folder)
     if any(any(folder.glob(sign)) for sign in ("mp_rank_*", "*.distcp", "config.json")):
         raise InputError(f"{path} is not in megac's format: convert it with `megac import {path} NEW_DIR`")
@@ -204,7 +211,7 @@ def load(directory: FilePath, iteration: int | None = None, *, dtype: DTypeLike 
     if config.num_layers > len(checkpoint._index):
         raise InputError(f"{checkpoint.folder} has too few tensors for its {config.num_layers} layers")
     ends = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()
-    model = description.model_of(config, *ends, params_dtype=config.params_dtype if dtype is None else dtype)
+    model = metadata.build_model(config, *ends, params_dtype=config.params_dtype if dtype is None else dtype)
     model.tokenizer = checkpoint.tokenizer()
     checkpoint.load_weights(model)
     return model.eval()
