@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-int64_t mg_find_windows(const int32_t *lengths, int64_t sequences, const int32_t *order, int64_t places, int64_t stride,
-                        int64_t *place, int32_t *offset, int64_t count) {
+int64_t mg_build_sample_index(const int32_t *lengths, int64_t sequences, const int32_t *order, int64_t places,
+                              int64_t stride, int64_t *place, int32_t *offset, int64_t count) {
     int64_t found = 0, ahead = 0; /* tokens from this sequence's start to the next window's */
     for (int64_t at = 0; at < places && order[at] >= 0 && order[at] < sequences; at++) {
         const int64_t length = lengths[order[at]];
@@ -78,7 +78,8 @@ static int32_t most_owed(const double *weights, const int64_t *taken, int64_t me
 
 enum { MOST_SCANNED = 256 }; /* measured: a scan takes 1 ns a member, and a draw from 300 by tournament 250 ns */
 
-bool mg_blend(const double *weights, int64_t *taken, int64_t members, int32_t *member, int64_t *item, int64_t count) {
+bool mg_build_blending_indices(const double *weights, int64_t *taken, int64_t members, int32_t *member, int64_t *item,
+                               int64_t count) {
     double first = 0;
     for (int64_t k = 0; k < members; k++)
         first += (double)taken[k];
@@ -130,7 +131,7 @@ int64_t mg_shuffle(const uint32_t *words, int64_t count, void *items, int width,
     return last;
 }
 
-void mg_random_order(const uint32_t *words, int64_t *items, int64_t count) {
+void mg_randperm(const uint32_t *words, int64_t *items, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         items[i] = i;
     for (int64_t i = 0; i + 1 < count; i++) {

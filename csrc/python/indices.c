@@ -11,7 +11,7 @@ static PyObject *release(Py_buffer *buffers, int count, bool fits, const char *n
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "%s: the arrays' sizes do not agree", name);
 }
 
-static PyObject *find_windows(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *build_sample_index(PyObject *Py_UNUSED(module), PyObject *args) {
     enum { LENGTHS, ORDER, PLACE, OFFSET, ARRAYS };
     Py_buffer b[ARRAYS];
     int stride;
@@ -19,14 +19,15 @@ static PyObject *find_windows(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     const int64_t count = COUNT(b[PLACE], int64_t);
     PyThreadState *thread = PyEval_SaveThread();
-    const bool fits = stride > 0 && COUNT(b[OFFSET], int32_t) == count &&
-                      mg_find_windows(b[LENGTHS].buf, COUNT(b[LENGTHS], int32_t), b[ORDER].buf,
-                                      COUNT(b[ORDER], int32_t), stride, b[PLACE].buf, b[OFFSET].buf, count) == count;
+    const bool fits =
+        stride > 0 && COUNT(b[OFFSET], int32_t) == count &&
+        mg_build_sample_index(b[LENGTHS].buf, COUNT(b[LENGTHS], int32_t), b[ORDER].buf, COUNT(b[ORDER], int32_t),
+                              stride, b[PLACE].buf, b[OFFSET].buf, count) == count;
     PyEval_RestoreThread(thread);
-    return release(b, ARRAYS, fits, "find_windows");
+    return release(b, ARRAYS, fits, "build_sample_index");
 }
 
-static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *build_blending_indices(PyObject *Py_UNUSED(module), PyObject *args) {
     enum { WEIGHTS, TAKEN, MEMBER, ITEM, ARRAYS };
     Py_buffer b[ARRAYS];
     if (!PyArg_ParseTuple(args, "y*w*w*w*", &b[WEIGHTS], &b[TAKEN], &b[MEMBER], &b[ITEM]))
@@ -34,9 +35,10 @@ static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *args) {
     const int64_t members = COUNT(b[WEIGHTS], double), count = COUNT(b[ITEM], int64_t);
     const bool fits = members > 0 && COUNT(b[TAKEN], int64_t) == members && COUNT(b[MEMBER], int32_t) == count;
     PyThreadState *thread = PyEval_SaveThread();
-    const bool failed = fits && !mg_blend(b[WEIGHTS].buf, b[TAKEN].buf, members, b[MEMBER].buf, b[ITEM].buf, count);
+    const bool failed =
+        fits && !mg_build_blending_indices(b[WEIGHTS].buf, b[TAKEN].buf, members, b[MEMBER].buf, b[ITEM].buf, count);
     PyEval_RestoreThread(thread);
-    PyObject *result = release(b, ARRAYS, fits, "blend");
+    PyObject *result = release(b, ARRAYS, fits, "build_blending_indices");
     if (failed) {
         Py_DECREF(result);
         return PyErr_NoMemory();
@@ -62,7 +64,7 @@ static PyObject *shuffle(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
-static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *randperm(PyObject *Py_UNUSED(module), PyObject *args) {
     enum { WORDS, ITEMS, ARRAYS };
     Py_buffer b[ARRAYS];
     if (!PyArg_ParseTuple(args, "y*w*", &b[WORDS], &b[ITEMS]))
@@ -71,17 +73,18 @@ static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
     const bool fits = COUNT(b[WORDS], uint32_t) == count;
     PyThreadState *thread = PyEval_SaveThread();
     if (fits)
-        mg_random_order(b[WORDS].buf, b[ITEMS].buf, count);
+        mg_randperm(b[WORDS].buf, b[ITEMS].buf, count);
     PyEval_RestoreThread(thread);
-    return release(b, ARRAYS, fits, "permute");
+    return release(b, ARRAYS, fits, "randperm");
 }
 
 PyMethodDef mg_index_functions[] = {
-    {"find_windows", find_windows, METH_VARARGS,
-     "find_windows(lengths, order, stride, place, offset): where samples start."},
-    {"blend", blend, METH_VARARGS, "blend(weights, taken, member, item): interleaves datasets."},
+    {"build_sample_index", build_sample_index, METH_VARARGS,
+     "build_sample_index(lengths, order, stride, place, offset): where samples start."},
+    {"build_blending_indices", build_blending_indices, METH_VARARGS,
+     "build_blending_indices(weights, taken, member, item): interleaves datasets."},
     {"shuffle", shuffle, METH_VARARGS,
      "shuffle(words, items, width): how many of the first items are left to shuffle."},
-    {"permute", permute, METH_VARARGS, "permute(words, items): the cyclic sampler's shuffle."},
+    {"randperm", randperm, METH_VARARGS, "randperm(words, items): the cyclic sampler's shuffle."},
     {0},
 };

@@ -10,10 +10,10 @@ from megac.core.textfiles import read_text
 from megac.errors import InputError
 from megac.generation import stream
 from megac.generation.api import request_of
-from megac.generation.defaults import Defaults
+from megac.generation.detokenizer import Continuation
 from megac.generation.engine import positions_of
+from megac.generation.generation_config import GenerationConfig
 from megac.generation.loading import add_model_flags, open_model
-from megac.generation.text import Continuation
 from megac.glm import GLMTokenizer
 from megac.model import LanguageModel
 from megac.tokenizer import NullTokenizer
@@ -48,7 +48,7 @@ def _prompt(args: argparse.Namespace) -> str:
     return text
 
 
-def _length(args: argparse.Namespace, model: LanguageModel, defaults: Defaults, prompt: list[int]) -> int:
+def _length(args: argparse.Namespace, model: LanguageModel, defaults: GenerationConfig, prompt: list[int]) -> int:
     if args.tokens_to_generate is not None:
         return int(args.tokens_to_generate)
     most = defaults.most_tokens(prompt)
@@ -57,8 +57,12 @@ def _length(args: argparse.Namespace, model: LanguageModel, defaults: Defaults, 
 
 def _texts(model: LanguageModel, typed: str, args: argparse.Namespace) -> Iterator[str]:
     """The prompt and what follows it, as each piece is computed."""
-    tokenizer, defaults = model.tokenizer or NullTokenizer(model.config.vocab_size), Defaults(model.tokenizer)
-    prompt, unwritten, is_glm = tokenizer.tokenize(typed), len(tokenizer.around[0]), isinstance(tokenizer, GLMTokenizer)
+    tokenizer, defaults = model.tokenizer or NullTokenizer(model.config.vocab_size), GenerationConfig(model.tokenizer)
+    prompt, unwritten, is_glm = (
+        tokenizer.tokenize(typed),
+        len(tokenizer.prefix_and_suffix[0]),
+        isinstance(tokenizer, GLMTokenizer),
+    )
     if not (prompt or is_glm):
         if not defaults.start:
             raise InputError(f"{args.load} has no tokenizer, so --prompt must give token ids")

@@ -10,10 +10,8 @@ from tqdm import tqdm
 
 from megac import checkpoint
 from megac.core.files import exit_on_signals
-from megac.data.corpus import FORMATS, find_files, records
-from megac.data.encoding import Encoder, encode
-from megac.data.indexed_dataset import IndexedDatasetBuilder, token_dtype
-from megac.data.origin import SUFFIX
+from megac.data.indexed_dataset import SUFFIX, IndexedDatasetBuilder, token_dtype
+from megac.data.preprocessing import FORMATS, Encoder, encode, find_files, records
 from megac.data.tokenizer_checks import origin_of
 from megac.errors import InputError
 from megac.flags.types import mutually_exclusive

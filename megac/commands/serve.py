@@ -13,10 +13,9 @@ from pathlib import Path
 from megac import launch_env, mpu
 from megac.errors import InputError
 from megac.flags.types import FlagGroup, nonneg_int, pos_int
-from megac.generation.loading import add_model_flags, open_model
-from megac.generation.service import Service
-from megac.server.handler import Desk
-from megac.server.loading import model_from_flags
+from megac.generation.async_engine import AsyncEngine
+from megac.generation.loading import add_model_flags, model_from_flags, open_model
+from megac.server.handler import RequestHandler
 
 LONGEST_QUEUE = 4096
 
@@ -43,7 +42,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on --host {host!r} --port {port}: {error}") from None
 
 
-def _stop_on_signals(service: Service, stack: ExitStack) -> None:
+def _stop_on_signals(service: AsyncEngine, stack: ExitStack) -> None:
     """A second signal ends rank 0 at once. The others stop when it tells them to, which may be before their own
     signal arrives, so they ignore signals for good."""
 
@@ -58,7 +57,7 @@ def _stop_on_signals(service: Service, stack: ExitStack) -> None:
             signal.signal(number, signal.SIG_IGN)
 
 
-def _open_to_clients(args: argparse.Namespace, listener: socket.socket, service: Service, stack: ExitStack) -> None:
+def _open_to_clients(args: argparse.Namespace, listener: socket.socket, service: AsyncEngine, stack: ExitStack) -> None:
     from megac.server.app import LOG, answering
 
     LOG.setLevel(logging.INFO)
@@ -66,7 +65,7 @@ def _open_to_clients(args: argparse.Namespace, listener: socket.socket, service:
     handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%Y-%m-%d %H:%M:%S"))
     stack.callback(LOG.removeHandler, handler)
     name = Path(args.load).resolve().name if args.load else "random"
-    stack.enter_context(answering(listener, Desk(service, name), args.max_body_bytes, args.host))
+    stack.enter_context(answering(listener, RequestHandler(service, name), args.max_body_bytes, args.host))
     host, port = listener.getsockname()[:2]
     print(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
 
@@ -82,7 +81,7 @@ def main(argv: Sequence[str]) -> None:
         stack.callback(mpu.destroy_model_parallel)
         listener = stack.enter_context(_listen(args.host, args.port)) if launch_env.rank() == 0 else None
         model = open_model(args) if args.load and not flags else model_from_flags(args, flags)
-        service = Service(model, args.inference_max_requests, args.max_tokens_to_oom, args.max_queue)
+        service = AsyncEngine(model, args.inference_max_requests, args.max_tokens_to_oom, args.max_queue)
         _stop_on_signals(service, stack)
         if listener:
             _open_to_clients(args, listener, service, stack)

@@ -19,7 +19,7 @@ from megac.core.dtypes import float32
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.tokenizer import Tokenizer
-from megac.tokenizer.base import GENERATION
+from megac.tokenizer.base import GENERATION_CONFIG_FILE
 
 _SHORTEST_DEFAULT = 2048  # Llama's max_position_embeddings
 
@@ -103,7 +103,7 @@ def export_model(checkpoint: Checkpoint, destination: Path, with_tokenizer: bool
     with publishing(destination, huggingface.CONFIG) as staging:
         huggingface.write(weights, family, stated, staging, source, ids)
         if generation:
-            huggingface.write_json(staging / GENERATION, generation)
+            huggingface.write_json(staging / GENERATION_CONFIG_FILE, generation)
         for name, content in texts.items():
             (staging / name).parent.mkdir(exist_ok=True)
             files.write_file(staging / name, [content])

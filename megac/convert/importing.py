@@ -12,7 +12,7 @@ from megac.convert.weights import Weights, check_destination, publishing, write_
 from megac.errors import InputError
 from megac.model.patterns import MAMBA
 from megac.tokenizer import Tokenizer
-from megac.tokenizer.base import GENERATION
+from megac.tokenizer.base import GENERATION_CONFIG_FILE
 from megac.tokenizer.folder import FILES
 
 
@@ -24,7 +24,14 @@ def _download(name: str) -> Path:
 
     try:
         huggingface.config_in(huggingface.settings_in(Path(huggingface_hub.hf_hub_download(name, huggingface.CONFIG))))
-        wanted = [huggingface.CONFIG, huggingface.INDEX, huggingface.ADAPTER, GENERATION, "model*.safetensors", *FILES]
+        wanted = [
+            huggingface.CONFIG,
+            huggingface.INDEX,
+            huggingface.ADAPTER,
+            GENERATION_CONFIG_FILE,
+            "model*.safetensors",
+            *FILES,
+        ]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
     except InputError:
         raise

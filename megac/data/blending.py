@@ -109,7 +109,9 @@ class BlendedDataset:
 
     def _draw(self, taken: NDArray[Any], item: NDArray[Any], member: NDArray[Any]) -> None:
         for first in logged(range(0, len(item), _DRAWS_AT_ONCE), "blending"):
-            _C.blend(self.weights, taken, member[first:][:_DRAWS_AT_ONCE], item[first:][:_DRAWS_AT_ONCE])
+            _C.build_blending_indices(
+                self.weights, taken, member[first:][:_DRAWS_AT_ONCE], item[first:][:_DRAWS_AT_ONCE]
+            )
 
     @property
     def fingerprint(self) -> str:

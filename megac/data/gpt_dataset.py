@@ -1,17 +1,269 @@
-"""Builds the training, validation and test datasets of a GPT run."""
+"""The settings of a GPT dataset, and how flags give them.
+
+Samples for next-token prediction: windows of seq_length + 1 tokens over shuffled, joined sequences.
+
+Builds the training, validation and test datasets of a GPT run.
+"""
 
 import math
+from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
-from megac.data.blending import SPLITS, Blend, BlendedDataset, get_blend_from_list, normalize, split_shares
-from megac.data.gpt_config import DEFAULT_SPLIT, GPTDatasetConfig, config_from_args, item_settings
-from megac.data.gpt_samples import GPTDataset, MockGPTDataset, samples_in_an_epoch
+import numpy as np
+from numpy.typing import NDArray
+
+from megac import _C
+from megac.core.textfiles import FilePath, read_json_object
+from megac.data.blending import (
+    SPLITS,
+    Blend,
+    BlendedDataset,
+    get_blend_from_list,
+    normalize,
+    read_data_list,
+    split_shares,
+)
+from megac.data.index_cache import cached, digest
 from megac.data.indexed_dataset import IndexedDataset
-from megac.data.progress import logged
+from megac.data.progress import Progress, logged
 from megac.data.tokenizer_checks import check_tokenizer
 from megac.errors import InputError
-from megac.global_vars import current_args
+from megac.global_vars import current_args, get_tokenizer
+
+DEFAULT_SPLIT = "969, 30, 1"
+_SMALLEST_CACHED = 1 << 20  # entries; fewer are built faster than a file is written and synced
+
+
+@dataclass
+class GPTDatasetConfig:
+    """`blend`, and each of the three in `blend_per_split`, is the words of --data-path or (prefixes, weights)."""
+
+    random_seed: int
+    sequence_length: int
+    blend: Any = None
+    blend_per_split: Any = None
+    split: str | None = None
+    path_to_cache: FilePath | None = None
+    tokenizer: Any = None
+    reset_position_ids: bool = False
+    reset_attention_mask: bool = False
+    eod_mask_loss: bool = False
+    inter_document_masking: bool = False
+    mid_level_dataset_surplus: float = 0.005
+    mock: bool = False
+    is_built_on_rank: Any = None
+    # Megatron scripts pass these. None changes a sample.
+    mmap_bin_files: bool = True
+    create_attention_mask: bool = True
+    num_dataset_builder_threads: int = 1
+
+    def __post_init__(self) -> None:
+        self.blend = get_blend_from_list(self.blend)
+        per_split = [get_blend_from_list(words) for words in self.blend_per_split or ()]
+        self.blend_per_split = per_split if any(per_split) else None
+        if self.blend_per_split and (self.blend or len(per_split) != len(SPLITS)):
+            raise InputError("give either --data-path, or paths for train, valid and test, but not both")
+        if not 0 < self.sequence_length < 2**31:
+            raise InputError(f"--seq-length is {self.sequence_length}, expected a positive number")
+        if not 0 <= self.random_seed < 2**32:
+            raise InputError(f"--seed is {self.random_seed}, expected a number below 2^32")
+        if self.tokenizer is None and self.needs_eod:
+            raise InputError("resetting or masking at the end of a document needs a tokenizer, for its eod")
+
+    @property
+    def needs_eod(self) -> bool:
+        return self.reset_position_ids or self.reset_attention_mask or self.eod_mask_loss
+
+    def cache_folder(self, prefix: str, entries: int) -> Path | None:
+        if self.path_to_cache is not None:
+            return Path(self.path_to_cache)
+        return Path(prefix, "cache", "GPTDataset_indices") if entries >= _SMALLEST_CACHED else None
+
+
+def item_settings(args: Namespace, tokenizer: Any = None) -> dict[str, Any]:
+    """The fields that leave the choice and order of samples alone."""
+    flags = vars(args)
+    switches = "reset_position_ids", "reset_attention_mask", "eod_mask_loss"
+    return {
+        **{name: flags.get(name, False) for name in switches},
+        "inter_document_masking": flags.get("dataloader_inter_document_masking", False),
+        "path_to_cache": flags.get("data_cache_path"),
+        "tokenizer": tokenizer or get_tokenizer(),
+    }
+
+
+def _read_per_split(path: FilePath) -> list[Any]:
+    lists = read_json_object(path)
+    if set(lists) - set(SPLITS) or not all(isinstance(words, str | list | None) for words in lists.values()):
+        raise InputError(f"{path}: expected the keys train, valid and test, each with the words of --data-path")
+    return [
+        words.split() if isinstance(words, str) else list(map(str, words or ())) for words in map(lists.get, SPLITS)
+    ]
+
+
+def config_from_args(args: Namespace, tokenizer: Any = None) -> GPTDatasetConfig:
+    """Inside `pretrain` the tokenizer is the run's."""
+    flags = vars(args)
+    per_split = [flags.get(f"{split}_data_path") for split in SPLITS]
+    sources = ["mock_data", "data_path", "data_args_path", "per_split_data_args_path"]
+    given = [f"--{name.replace('_', '-')}" for name in sources if flags.get(name)]
+    given += [f"--{split}-data-path" for split, words in zip(SPLITS, per_split, strict=True) if words][:1]
+    if len(given) != 1:
+        found = " and ".join(given) or "none"
+        raise InputError(f"expected one source of data (--data-path, --train-data-path or --mock-data), got {found}")
+    if flags.get("per_split_data_args_path"):
+        per_split = _read_per_split(args.per_split_data_args_path)
+    return GPTDatasetConfig(
+        random_seed=args.seed,
+        sequence_length=args.seq_length,
+        blend=read_data_list(args.data_args_path) if flags.get("data_args_path") else flags.get("data_path"),
+        blend_per_split=per_split,
+        split=flags.get("split"),
+        mid_level_dataset_surplus=flags.get("mid_level_dataset_surplus", GPTDatasetConfig.mid_level_dataset_surplus),
+        mock=bool(flags.get("mock_data")),
+        **item_settings(args, tokenizer),
+    )
+
+
+_SHUFFLED_AT_ONCE = 1 << 20  # between chances to act on Ctrl-C
+
+
+def _shuffle(items: NDArray[Any], random: np.random.RandomState, task: str) -> None:
+    """As `random.shuffle(items)`, which cannot be interrupted."""
+    if len(items) > 2**32:  # NumPy takes wider random words there
+        return random.shuffle(items)
+    left, progress = len(items), Progress(task, len(items))
+    while left > 1:
+        progress.report(len(items) - left)
+        words = random.randint(2**32, size=min(left - 1, _SHUFFLED_AT_ONCE), dtype=np.uint32)
+        left = _C.shuffle(words, items[:left], items.itemsize)
+
+
+def _item(text: NDArray[np.int64], boundaries: Any, config: GPTDatasetConfig) -> dict[str, NDArray[Any]]:
+    """`boundaries` are the columns at which a sequence of the file starts. In place of an [s, s] mask, an item whose
+    attention restarts has `document_starts`: the first column that each token sees."""
+    tokens, labels = text[:-1], text[1:]
+    columns, loss_mask = np.arange(len(tokens)), np.ones(len(tokens), np.float32)
+
+    def starts(at_eod: bool) -> NDArray[np.int64]:
+        is_first = np.zeros(len(text), bool)
+        is_first[1:] = at_eod and tokens == config.tokenizer.eod
+        is_first[boundaries] |= config.inter_document_masking
+        return np.maximum.accumulate(columns * is_first[:-1])
+
+    item: dict[str, NDArray[Any]] = {"text": text, "tokens": tokens, "labels": labels}
+    item |= {"loss_mask": loss_mask, "position_ids": columns}
+    if config.reset_position_ids or config.inter_document_masking:
+        item["position_ids"] = columns - starts(config.reset_position_ids)
+    if config.reset_attention_mask or config.inter_document_masking:
+        item["document_starts"] = starts(config.reset_attention_mask)
+    if config.eod_mask_loss:
+        loss_mask[tokens == config.tokenizer.eod] = 0
+    if (pad := getattr(config.tokenizer, "pad", None)) is not None:
+        loss_mask[labels == pad] = 0
+        item["tokens"], item["labels"] = np.where(tokens == pad, 0, tokens), np.where(labels == pad, 0, labels)
+    return item
+
+
+def samples_in_an_epoch(file: IndexedDataset, sequences: range, sequence_length: int) -> int:
+    return (int(file.sequence_lengths[sequences.start : sequences.stop].sum(dtype=np.int64)) - 1) // sequence_length
+
+
+class GPTDataset:
+    """At least `num_samples` samples from some of a file's sequences, in whole epochs; one epoch for None.
+
+    `fingerprint` changes whenever the order of the samples does.
+    """
+
+    def __init__(
+        self, file: IndexedDataset, sequences: range, num_samples: int | None, config: GPTDatasetConfig
+    ) -> None:
+        self.dataset, self.sequences, self.num_samples, self.config = file, sequences, num_samples, config
+        lengths = file.sequence_lengths[sequences.start : sequences.stop]
+        tokens, stride, wanted = int(lengths.sum(dtype=np.int64)), config.sequence_length, num_samples or 0
+        if tokens == 0:
+            raise InputError(f"{file.path_prefix} has no tokens in sequences {sequences.start} to {sequences.stop}")
+        self.num_epochs = (wanted * stride + tokens) // tokens
+        count, places = (self.num_epochs * tokens - 1) // stride, self.num_epochs * len(sequences)
+        # A last epoch of which training reads less than 80% is shuffled apart, so that the others are read whole.
+        earlier = ((self.num_epochs - 1) * tokens - 1) // stride
+        is_apart = self.num_epochs > 1 and wanted - earlier < int(0.8 * ((tokens - 1) // stride))
+
+        def fill(place: NDArray[Any], shuffle: NDArray[Any], offset: NDArray[Any], order: NDArray[Any]) -> None:
+            random = np.random.RandomState(config.random_seed)
+            order.reshape(self.num_epochs, -1)[:] = np.arange(len(sequences), dtype=np.int32)
+            for first in range(0, count, _SHUFFLED_AT_ONCE):
+                shuffle[first:][:_SHUFFLED_AT_ONCE] = np.arange(first, min(first + _SHUFFLED_AT_ONCE, count))
+            for name, array, cut in (("sequences", order, places - len(sequences)), ("samples", shuffle, earlier)):
+                for part in (array[:cut], array[cut:]) if is_apart else (array,):
+                    _shuffle(part, random, f"shuffling the {name} of {file.path_prefix}")
+            _C.build_sample_index(lengths.copy(), order, stride, place, offset)  # the copy is aligned
+
+        key = digest("gpt", lengths, stride, config.random_seed, self.num_epochs, is_apart)
+        layout = [(np.int64, count + 1), (np.int64, count), (np.int32, count + 1), (np.int32, places)]
+        folder = config.cache_folder(file.path_prefix, count + places)
+        self._place, self.shuffle_index, self._offset, self._order = cached(folder, key, layout, fill)
+        self.fingerprint = digest(key, sequences, file.tokens[:4096], file.tokens[-4096:])
+
+    def keep_first(self, count: int) -> None:
+        """Frees the index of the other samples, if they are most of it and it is in memory. A blend may read only a
+        few samples of each member, though they come from a shuffle of all."""
+        if 4 * count > len(self) or not self._order.flags.writeable:
+            return
+        edges = (self.shuffle_index[:count, None] + [0, 1]).ravel()
+        firsts, lasts = self._place[edges].reshape(-1, 2).T
+        sizes = lasts + 1 - firsts
+        starts = sizes.cumsum() - sizes
+        self._order = self._order[np.arange(sizes.sum()) + np.repeat(firsts - starts, sizes)]
+        self._place, self._offset = np.stack([starts, starts + sizes - 1], 1).ravel(), self._offset[edges]
+        self.shuffle_index = np.arange(0, 2 * count, 2)
+
+    @property
+    def document_index(self) -> NDArray[np.int32]:
+        return self._order + self.sequences.start
+
+    def __len__(self) -> int:
+        return len(self.shuffle_index)
+
+    def __getitem__(self, index: int) -> dict[str, NDArray[Any]]:
+        window, file = self.shuffle_index.item(index), self.dataset
+        members = self._order[self._place[window] : self._place[window + 1] + 1] + self.sequences.start
+        pieces = [file.get(member) for member in members.tolist()]
+        pieces[-1] = pieces[-1][: self._offset.item(window + 1) + 1]
+        pieces[0] = pieces[0][self._offset.item(window) :]
+        text = np.concatenate(pieces).astype(np.int64)
+        vocab_size = self.config.tokenizer.vocab_size if self.config.tokenizer else 2**31
+        if text.min() < 0 or text.max() >= vocab_size:
+            for member in members.tolist():
+                file.check_ids(member, vocab_size)
+        return _item(text, np.cumsum([len(piece) for piece in pieces[:-1]], dtype=np.int64), self.config)
+
+
+class MockGPTDataset:
+    """Needs no files. Its documents count upwards from a random id, so a model can learn them."""
+
+    def __init__(self, split: str, num_samples: int, config: GPTDatasetConfig) -> None:
+        if config.tokenizer is None:
+            raise InputError("--mock-data needs a tokenizer, for the size of the vocabulary")
+        self.num_samples, self.config = num_samples, config
+        self.fingerprint = digest(
+            "mock", split, config.random_seed, config.sequence_length, config.tokenizer.vocab_size
+        )
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __getitem__(self, index: int) -> dict[str, NDArray[Any]]:
+        random = np.random.default_rng([int(self.fingerprint, 16), range(len(self))[index]])
+        tokenizer, length = self.config.tokenizer, self.config.sequence_length
+        text = (random.integers(tokenizer.vocab_size) + np.arange(length + 1)) % tokenizer.vocab_size
+        end = random.integers(length)
+        text[end] = tokenizer.eod
+        return _item(text, [end + 1], self.config)
+
 
 __all__ = [
     "BlendedMegatronDatasetBuilder",

@@ -27,7 +27,7 @@ def _single(total: int, consumed: int, size: int, rank: int, ranks: int) -> Iter
 
 def _permutation(size: int, epoch: int) -> NDArray[np.int64]:
     items = np.empty(size, np.int64)
-    _C.permute(np.random.RandomState(epoch).randint(2**32, size=size, dtype=np.uint32), items)
+    _C.randperm(np.random.RandomState(epoch).randint(2**32, size=size, dtype=np.uint32), items)
     return items
 
 

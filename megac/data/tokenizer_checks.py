@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megac.data.indexed_dataset import IndexedDataset
-from megac.data.origin import SUFFIX, Origin
+from megac.data.indexed_dataset import SUFFIX, IndexedDataset, Origin
 from megac.data.progress import logged
 from megac.errors import InputError
 from megac.tokenizer import NullTokenizer, Tokenizer

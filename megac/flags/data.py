@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from megac.data.blending import read_data_list
-from megac.data.gpt_config import DEFAULT_SPLIT
+from megac.data.gpt_dataset import DEFAULT_SPLIT
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_float
 
 

@@ -100,7 +100,7 @@ def _resolve_deepspeed(args: Namespace) -> None:
 
 def _check_data(args: Namespace) -> None:
     require(args, "seq_length")
-    objective = Objective.of(args, ids=SpecialIds(*range(6)))
+    objective = Objective.from_args(args, ids=SpecialIds(*range(6)))
     if args.data_path or args.data_args_path:
         require(args, "length_per_sample", by="GLM's --data-path")
         objective.check_length("--length-per-sample", args.length_per_sample)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from megac import mpu
 from megac.errors import InputError
-from megac.generation.decoder import Choice, Decoder, Reading, Step, first_pass, vocabulary_of
 from megac.generation.kv_cache import Cache, Place
+from megac.generation.model_runner import Choice, Decode, ModelRunner, Prefill, first_pass, vocabulary_of
 from megac.generation.requests import MOST_TOKENS, Answer, Ending, Request
-from megac.generation.search import Search, Steps
+from megac.generation.search import SequenceGroup, Steps
 from megac.glm import GLMTokenizer
-from megac.glm.prompts import next_blank
+from megac.glm.objective import next_blank
 from megac.model import LanguageModel
 from megac.model.decodable import check_decodable
 
@@ -58,9 +58,9 @@ def check(request: Request, model: Any) -> None:
 class _Task:
     answer: Answer
     caller: int
-    search: Search | None = None  # from its first admission
+    search: SequenceGroup | None = None  # from its first admission
     course: Steps[None] | None = None
-    wanted: Reading | list[Step] | None = None
+    wanted: Prefill | list[Decode] | None = None
     passes: int = 0  # since its latest admission
     swapped: list[NDArray[Any]] | None = None
 
@@ -80,7 +80,7 @@ class Engine:
     def __init__(self, model: LanguageModel, sequences: int, tokens: int) -> None:
         check_decodable(model)
         self._model, self._cache = model, Cache(model, sequences, tokens)
-        self._decoder = Decoder(model, self._cache)
+        self._decoder = ModelRunner(model, self._cache)
         self._tasks: dict[Answer, _Task] = {}
         self._waiting: dict[int, deque[_Task]] = {}  # by caller, longest wait first
         self._running: list[_Task] = []  # oldest first
@@ -109,7 +109,7 @@ class Engine:
         """Reads the next prompts that there is room for, and adds a token to the sequences of every caller that has
         no prompt to be read. Callers take turns at being read."""
         self._admit()
-        unread = {task: task.wanted for task in self._running if isinstance(task.wanted, Reading)}
+        unread = {task: task.wanted for task in self._running if isinstance(task.wanted, Prefill)}
         readers = dict.fromkeys(task.caller for task in unread)
         steps = {task: task.wanted for task in self._running if isinstance(task.wanted, list)}
         steps = {task: wanted for task, wanted in steps.items() if task.caller not in readers}
@@ -152,7 +152,7 @@ class Engine:
             self._running.append(task)
             contents, task.swapped, task.passes = task.swapped, None, 0
             if contents is None:
-                task.search = Search(self._decoder, task.answer, self._cache.reserve(*room))
+                task.search = SequenceGroup(self._decoder, task.answer, self._cache.reserve(*room))
                 task.course = task.search.run()
                 self._resume(task, None)
                 continue

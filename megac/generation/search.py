@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from megac.errors import InputError
-from megac.generation.decoder import Choice, Context, Decoder, Penalty, Reading, Rule, Step
 from megac.generation.kv_cache import Place
+from megac.generation.model_runner import Choice, Context, Decode, ModelRunner, Penalty, Prefill, SamplingParams
 from megac.generation.requests import Answer, Beam, Ending, Token
 from megac.glm import GLMTokenizer
-from megac.glm.prompts import next_blank
+from megac.glm.objective import next_blank
 
 T = TypeVar("T")
-Steps: TypeAlias = Generator[Reading | list[Step], list[Choice], T]
+Steps: TypeAlias = Generator[Prefill | list[Decode], list[Choice], T]
 
 
 class _Path(NamedTuple):
@@ -27,8 +27,8 @@ class _Path(NamedTuple):
     place: Place
 
 
-class Search:
-    def __init__(self, decoder: Decoder, answer: Answer, places: list[Place]) -> None:
+class SequenceGroup:
+    def __init__(self, decoder: ModelRunner, answer: Answer, places: list[Place]) -> None:
         self.decoder, self.answer, self.request, self.places = decoder, answer, answer.request, places
         self.left = self.request.tokens_to_generate
         self.ending: Ending = "length"
@@ -72,7 +72,7 @@ class Search:
         """A silent stop is left out of the answer."""
         request, stops = self.request, {*self.request.stop_tokens, *silent_stops}
         listed = max(request.top_logprobs, request.beam_width and request.beam_width + len(stops))
-        *given, choice = yield Reading(self.places[0], context, self._rule(context.tokens[-1]), listed, scored)
+        *given, choice = yield Prefill(self.places[0], context, self._rule(context.tokens[-1]), listed, scored)
         self.answer.extend([self._token(each)._replace(is_prompt=True) for each in given])
         self.ending = "length"
         if self.left and request.beam_width:
@@ -85,15 +85,15 @@ class Search:
             raise InputError("the model's logits are not finite: its weights have diverged, or overflow their dtype")
         return Token(*choice[place], tuple(choice[1 : 1 + self.request.top_logprobs]))
 
-    def _rule(self, previous: int) -> Rule:
+    def _rule(self, previous: int) -> SamplingParams:
         request = self.request
         if request.beam_width:
-            return Rule()
+            return SamplingParams()
         banned, step = request.banned_after.get(previous, -1), request.tokens_to_generate - self.left
         if request.is_greedy:
-            return Rule(banned=banned, penalty=self._penalty(step))
+            return SamplingParams(banned=banned, penalty=self._penalty(step))
         temperature = max(request.temperature, 1e-30)
-        return Rule(
+        return SamplingParams(
             temperature,
             request.top_k,
             request.top_p_at(step),
@@ -123,7 +123,7 @@ class Search:
             if self.ending == "stop" or not self.left:
                 return
             position = context.positions[..., place.length]
-            (choice,) = yield [Step(place, token.id, position, self._rule(token.id), request.top_logprobs)]
+            (choice,) = yield [Decode(place, token.id, position, self._rule(token.id), request.top_logprobs)]
 
     def _search_beams(self, context: Context, choice: Choice, stops: set[int], listed: int) -> Steps[None]:
         """Megatron's search. A finished beam's score is its summed log-probability over length ** length_penalty."""
@@ -152,7 +152,9 @@ class Search:
                 break
             live = self._fork(live, len(context.tokens) if length > 1 else 0)
             position = context.positions[..., live[0].place.length]
-            choices = yield [Step(path.place, path.tokens[-1].id, position, Rule(), listed) for path in live]
+            choices = yield [
+                Decode(path.place, path.tokens[-1].id, position, SamplingParams(), listed) for path in live
+            ]
         self._paths = sorted(finished, key=lambda path: -path.score)[:width]
         self._paths_start, tokens = len(self.answer.tokens), self._paths[0].tokens
         self.ending = "stop" if len(tokens) < self.left else "length"

@@ -1,4 +1,11 @@
-"""Blank infilling: from a row of text, or from prompts and answers, to a sample.."""
+"""Blank infilling: from a row of text, or from prompts and answers, to a sample..
+
+GLM's attention mask, from each slot's separator.
+
+GLM's loss, and its report by task.
+
+Laying out a prompt for blank filling.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
@@ -10,8 +17,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megac import _C
+from megac._C import Tensor, where
+from megac.core.functional import as_tensor
+from megac.core.masks import AttentionMask
 from megac.errors import InputError
-from megac.tokenizer.glm import SpecialIds
+from megac.tokenizer.glm import GLMTokenizer, SpecialIds
 
 Sample: TypeAlias = dict[str, NDArray[np.int64]]
 _RATIOS = ("gpt_prob", "sent_prob", "short_seq_prob", "single_span_prob", "mask_prob", "min_gmask_ratio")
@@ -49,7 +59,7 @@ class Objective:
     sentence_end_ids: Collection[int] = ()
 
     @classmethod
-    def of(cls, args: Any, **settings: Any) -> "Objective":
+    def from_args(cls, args: Any, **settings: Any) -> "Objective":
         """Takes from the flags whatever `settings` leaves out."""
         flags = {field.name: getattr(args, field.name) for field in fields(cls) if hasattr(args, field.name)}
         return cls(**flags | settings)
@@ -138,3 +148,97 @@ def _with_slots(sample: Sample, most: int) -> Sample:
     table[: len(given), :count] = given
     table[2, :count] = sample["slot_lengths"]
     return sample | {"attention_mask": table[:2], "slot_lengths": table[2]}
+
+
+def build_mask_matrix(separator: Any, batch_size: int, seq_length: int, lengths: Any = None) -> AttentionMask:
+    """Within a slot, column i sees column j if j < separator or j <= i. Slots do not see each other.
+
+    `separator` is [b] for one slot a sample, [b, slots] for slots of equal width, or [b, 2, slots] with the widths
+    below the separators. With `lengths`, one for each separator, the rest of a slot is padding, which is dropped.
+    """
+    table = np.asarray(separator)
+    if not (table.ndim in (1, 2) or table.shape[1:-1] == (2,)) or len(table) != batch_size or not table.size:
+        raise ValueError(
+            f"build_mask_matrix: the separators have shape {list(table.shape)}, "
+            f"expected [{batch_size}], [{batch_size}, slots] or [{batch_size}, 2, slots]"
+        )
+    if table.ndim == 3:
+        separators, widths = table[:, 0], table[:, 1]
+    else:
+        separators = table.reshape(batch_size, -1)
+        if seq_length % separators.shape[1]:
+            raise ValueError(f"build_mask_matrix: {seq_length} columns do not divide into {separators.shape[1]} slots")
+        widths = np.full(separators.shape, seq_length // separators.shape[1])
+    kept = widths if lengths is None else np.asarray(lengths)
+    if kept.shape not in (widths.shape, table.shape[:1] if widths.size == batch_size else None):
+        raise ValueError(f"build_mask_matrix: the lengths have shape {list(kept.shape)}, expected {list(widths.shape)}")
+    lo, hi, keep = _C.glm_mask(np.stack([separators, widths, kept.reshape(widths.shape)], axis=1), seq_length)
+    return AttentionMask(batch_size, seq_length, lo, hi, None if lengths is None else keep)
+
+
+def masked_loss(losses: Tensor, loss_mask: Any, task_type: Any = None) -> tuple[Tensor, dict[str, Any]]:
+    """The mean of the losses [b, s] that the mask selects, or 0 if it selects none; and the (sum, count) pairs to log.
+
+    A task's pair is over its samples' own means. What has no selected token is not counted.
+    """
+    weights = as_tensor(loss_mask).float()
+    sums, tokens = (where(weights != 0, losses.float(), 0) * weights).sum(1), weights.sum(1)
+    loss = sums.sum() / _or_one(tokens.sum())
+    report = {"lm loss": (loss, (tokens.sum() > 0).float())}
+    if task_type is not None:
+        tasks, means = as_tensor(task_type).view(-1), sums.detach() / _or_one(tokens)
+        for task in map(Task, sorted(set(tasks.tolist()))):
+            counted = where(tasks == task.value, (tokens > 0).float(), 0)
+            report[f"{task.name} loss"] = (means * counted).sum(), counted.sum()
+    return loss, report
+
+
+def _or_one(count: Tensor) -> Tensor:
+    return where(count > 0, count, 1)
+
+
+@dataclass(frozen=True)
+class Blank:
+    """One blank to fill. Feed `tokens`, of which the first `separator` see each other, and decode up to a stop id."""
+
+    tokens: list[int]  # the prompt, then sop
+    index: int  # of the blank's mask token
+    stop_ids: tuple[int, int]
+    is_suffix: bool  # [gMASK]
+
+    @property
+    def separator(self) -> int:
+        return len(self.tokens) - 1
+
+    def positions(self, length: int, axes: int = 1) -> NDArray[np.int64]:
+        """Of the first `length` tokens, generated ones included: [length], or with two axes [2, length]."""
+        columns = np.arange(length)
+        held = np.where(columns < self.separator, columns, self.index)
+        if axes == 2:
+            return np.stack([held, np.maximum(columns - self.separator + 1, 0)])
+        return columns if self.is_suffix else held
+
+    def filled(self, generated: Sequence[int]) -> list[int]:
+        """The prompt with these tokens, less any stop id, in the mask's place."""
+        return [*self.tokens[: self.index], *generated, *self.tokens[self.index + 1 : -1]]
+
+
+def next_blank(
+    prompt: Sequence[int], tokenizer: GLMTokenizer, mask_id: int | None = None, start: int = 0
+) -> Blank | None:
+    """The first blank of a new prompt. For the later ones pass `blank.filled(...)` and `blank.tokens[blank.index]`,
+    until there is none; each needs a fresh cache, since Part A has changed. Masks before `start` are passed
+    over, so that one which the model wrote is no new blank.
+
+    A prompt without a mask gets [gMASK], and one that does not end in a mask gets the end-of-text token. One kind
+    of mask is filled: [MASK] if there is any, else [sMASK], else [gMASK].
+    """
+    ids, tokens = tokenizer.ids, list(prompt)
+    if mask_id is None:
+        kinds = ids.mask, ids.smask, ids.gmask
+        mask_id = next((kind for kind in kinds if kind in tokens), ids.gmask)
+        if mask_id not in tokens or tokens[-1] not in kinds:
+            tokens.append(tokenizer.eod if mask_id in tokens else mask_id)
+    if mask_id not in tokens[start:]:
+        return None
+    return Blank([*tokens, ids.sop], tokens.index(mask_id, start), (ids.eop, tokenizer.eod), mask_id == ids.gmask)

@@ -21,14 +21,20 @@ from werkzeug.exceptions import Forbidden, HTTPException, NotFound, RequestEntit
 
 from megac.core.files import allow_many_open_files
 from megac.errors import InputError
-from megac.generation.service import Busy
-from megac.server.handler import Desk, Failed, Fields, Left
+from megac.generation.async_engine import Busy
+from megac.server.handler import ClientDisconnected, Failed, Fields, RequestHandler
 from megac.server.megatron_api import Call
 from megac.server.openai_api import Completion
 
 LOG = logging.getLogger("megac.requests")
 _LOGGED_CHARACTERS = 1000
-_STATUSES: dict[type[Exception], int] = {InputError: 400, RecursionError: 400, Left: 499, Failed: 500, Busy: 503}
+_STATUSES: dict[type[Exception], int] = {
+    InputError: 400,
+    RecursionError: 400,
+    ClientDisconnected: 499,
+    Failed: 500,
+    Busy: 503,
+}
 
 
 def _json(value: Any, status: int = 200) -> Response:
@@ -61,7 +67,7 @@ def _events(chunks: Iterator[dict[str, Any]]) -> Iterator[str]:
         for chunk in chunks:
             yield f"data: {json.dumps(chunk)}\n\n"
         yield "data: [DONE]\n\n"
-    except (Failed, Busy, Left) as error:
+    except (Failed, Busy, ClientDisconnected) as error:
         yield f"data: {json.dumps(_complaint(str(error), 500))}\n\n"
 
 
@@ -86,7 +92,7 @@ def _is_local(header: str, own_name: str) -> bool:
         return name in ("localhost", own_name.lower())
 
 
-def application(desk: Desk, max_body_bytes: int, loopback_name: str | None) -> Flask:
+def application(handler: RequestHandler, max_body_bytes: int, loopback_name: str | None) -> Flask:
     """A server on loopback refuses browsers, through which any page that its user opens could reach it. A page's
     request has an Origin header or, after DNS rebinding, the page's own name for a Host."""
     app, started = Flask(__name__, static_folder=None), int(time.time())
@@ -110,7 +116,7 @@ def application(desk: Desk, max_body_bytes: int, loopback_name: str | None) -> F
 
     def hand_in(kind: Any, fields: Fields) -> Any:
         try:
-            call = kind(fields, desk)
+            call = kind(fields, handler)
         except Busy as error:
             raise TooManyRequests(str(error), retry_after=1) from None
         g.answers = call.answers
@@ -132,7 +138,7 @@ def application(desk: Desk, max_body_bytes: int, loopback_name: str | None) -> F
         headers = {"Cache-Control": "no-cache"}
         return Response(_events(completion.chunks(_has_left())), headers=headers, mimetype="text/event-stream")
 
-    model = {"id": desk.name, "object": "model", "created": started, "owned_by": "megac"}
+    model = {"id": handler.name, "object": "model", "created": started, "owned_by": "megac"}
 
     @app.get("/v1/models")
     def models() -> Response:
@@ -140,8 +146,8 @@ def application(desk: Desk, max_body_bytes: int, loopback_name: str | None) -> F
 
     @app.get("/v1/models/<path:name>")
     def one_model(name: str) -> Response:
-        if name != desk.name:
-            raise NotFound(f"there is no model {name!r:.80}; this server has {desk.name!r}")
+        if name != handler.name:
+            raise NotFound(f"there is no model {name!r:.80}; this server has {handler.name!r}")
         return _json(model)
 
     return app
@@ -185,7 +191,9 @@ def _keep_accepting(server: Any, sockets: dict[int, Any]) -> None:
 
 
 @contextmanager
-def answering(listener: socket.socket, desk: Desk, max_body_bytes: int, host: str = "localhost") -> Iterator[None]:
+def answering(
+    listener: socket.socket, handler: RequestHandler, max_body_bytes: int, host: str = "localhost"
+) -> Iterator[None]:
     """`host` is the name by which the listener was asked for. On leaving, requests in progress have a few seconds to
     send their last words."""
     allow_many_open_files()
@@ -198,11 +206,11 @@ def answering(listener: socket.socket, desk: Desk, max_body_bytes: int, host: st
         sockets.clear()
 
     server: Any = create_server(
-        application(desk, max_body_bytes, host if is_private else None),
+        application(handler, max_body_bytes, host if is_private else None),
         sockets,
         sockets=[listener],
         threads=0,
-        connection_limit=desk.service.max_requests + _SPARE_CONNECTIONS,
+        connection_limit=handler.service.max_requests + _SPARE_CONNECTIONS,
         asyncore_use_poll=True,
         max_request_body_size=_READ_ANYWAY * max_body_bytes,
         channel_request_lookahead=1,  # without it, waitress does not notice a client that leaves

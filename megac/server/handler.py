@@ -11,9 +11,9 @@ from typing import Any
 
 from megac.errors import InputError
 from megac.generation import Answer, Request
-from megac.generation.defaults import Defaults
+from megac.generation.async_engine import AsyncEngine
 from megac.generation.engine import length_of, vocabulary_of
-from megac.generation.service import Service
+from megac.generation.generation_config import GenerationConfig
 from megac.glm import GLMTokenizer
 from megac.tokenizer import NullTokenizer
 
@@ -54,7 +54,7 @@ MOST_PROMPTS = 128
 PATIENCE_SECONDS = 0.1  # between looks at whether the client is still there
 
 
-class Left(Exception):
+class ClientDisconnected(Exception):
     """The client has closed its connection."""
 
 
@@ -66,20 +66,20 @@ class Failed(Exception):
 def decoding(has_left: Callable[[], bool]) -> Iterator[None]:
     """Around a wait for an answer."""
     if has_left():
-        raise Left
+        raise ClientDisconnected
     try:
         yield
     except (InputError, MemoryError) as error:
         raise Failed(str(error) or "out of memory") from None
 
 
-class Desk:
+class RequestHandler:
     """Any thread of rank 0 may use it. Without a tokenizer, texts are ids between spaces, and no id ends one."""
 
-    def __init__(self, service: Service, name: str) -> None:
+    def __init__(self, service: AsyncEngine, name: str) -> None:
         self.service, self.model, self.name = service, service.model, name
         self.tokenizer = self.model.tokenizer or NullTokenizer(self.model.config.vocab_size)
-        self.defaults = Defaults(self.model.tokenizer)
+        self.defaults = GenerationConfig(self.model.tokenizer)
         self.ends = self.defaults.ends
         self.fills_blanks = isinstance(self.tokenizer, GLMTokenizer)
         words = ([token] for token in range(vocabulary_of(self.model)) if self.tokenizer.detokenize([token]).isalnum())

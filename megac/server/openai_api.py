@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from megac.errors import InputError
 from megac.generation import Answer, Request, Token
+from megac.generation.detokenizer import Continuation
 from megac.generation.requests import MOST_TOKENS
-from megac.generation.text import Continuation
-from megac.server.handler import MOST_PROMPTS, PATIENCE_SECONDS, Desk, Fields, decoding
+from megac.server.handler import MOST_PROMPTS, PATIENCE_SECONDS, Fields, RequestHandler, decoding
 
 
 class Prompt(NamedTuple):
@@ -30,15 +30,15 @@ class Style(NamedTuple):
 class Choice:
     """What it gives does not depend on how many tokens had arrived at each `take`."""
 
-    def __init__(self, desk: Desk, answer: Answer, prompt: Prompt, style: Style) -> None:
-        self._desk, self.answer, self._prompt, self._style = desk, answer, prompt, style
+    def __init__(self, handler: RequestHandler, answer: Answer, prompt: Prompt, style: Style) -> None:
+        self._handler, self.answer, self._prompt, self._style = handler, answer, prompt, style
         self.finish_reason: str | None = None
         self.generated = 0
-        self._text, self._is_in_prompt = Continuation(desk.tokenizer, style.stops), True
+        self._text, self._is_in_prompt = Continuation(handler.tokenizer, style.stops), True
         self._taken, self._ready = 0, ""
         self._scored: list[tuple[Token, int]] = []
         self._offsets: list[int] = []  # of the tokens of a prompt that is echoed as it was typed
-        if prompt.text is not None and not desk.fills_blanks:
+        if prompt.text is not None and not handler.fills_blanks:
             self._offsets = [0] * prompt.unwritten + self._text.follow(prompt.text, prompt.ids[prompt.unwritten :])
             self._put(prompt.text)
 
@@ -61,7 +61,7 @@ class Choice:
             self._scored.append((token, self._offsets[self._taken] if is_typed else self._text.length))
         self._taken += 1
         self.generated += not token.is_prompt
-        if not is_typed and (token.is_prompt or token.id not in self._desk.ends):
+        if not is_typed and (token.is_prompt or token.id not in self._handler.ends):
             self._put(self._text.add(token.id, token.is_prompt))
 
     def _put(self, text: str) -> None:
@@ -87,7 +87,7 @@ class Choice:
 
     def _name(self, token: int) -> str:
         """Parts of characters would all be U+FFFD, and so one key."""
-        text = self._desk.segment(token)
+        text = self._handler.segment(token)
         return f"token_id:{token}" if "\ufffd" in text else text
 
     def _likeliest(self, token: Token) -> dict[str, float] | None:
@@ -122,22 +122,22 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(type(each) is int for each in value)
 
 
-def _prompt(given: Any, desk: Desk) -> Prompt:
+def _prompt(given: Any, handler: RequestHandler) -> Prompt:
     if _is_ids(given):
         return Prompt(given)
     if not isinstance(given, str):
         raise InputError("prompt must be a string, a list of token ids, or a list of either")
-    if not ((ids := desk.tokenize(given)) or desk.fills_blanks):
-        return Prompt(desk.defaults.start, given, len(desk.defaults.start))
-    return Prompt(ids, given, len(desk.tokenizer.around[0]))
+    if not ((ids := handler.tokenize(given)) or handler.fills_blanks):
+        return Prompt(handler.defaults.start, given, len(handler.defaults.start))
+    return Prompt(ids, given, len(handler.tokenizer.prefix_and_suffix[0]))
 
 
-def _prompts(fields: Fields, desk: Desk) -> list[Prompt]:
+def _prompts(fields: Fields, handler: RequestHandler) -> list[Prompt]:
     given = fields.given.get("prompt", "")
     several = given if isinstance(given, list) and not _is_ids(given) else [given]
     if len(several) > MOST_PROMPTS:
         raise InputError(f"Maximum number of prompts is {MOST_PROMPTS}")
-    return [_prompt(each, desk) for each in several]
+    return [_prompt(each, handler) for each in several]
 
 
 def _stops(fields: Fields) -> list[str]:
@@ -162,25 +162,27 @@ def _sampling(fields: Fields) -> dict[str, Any]:
 class Completion:
     """Making one checks the request and hands it in."""
 
-    def __init__(self, fields: Fields, desk: Desk) -> None:
+    def __init__(self, fields: Fields, handler: RequestHandler) -> None:
         _refuse_the_rest(fields)
         self.is_streamed, options = fields.switch("stream"), fields.given.get("stream_options", {})
         if not isinstance(options, dict):
             raise InputError("stream_options must be an object")
         self._ends_with_usage = options.get("include_usage") is True
         listed, copies = fields.integer("logprobs", None, 0, MOST_LOGPROBS), fields.integer("n", 1, 1, MOST_PROMPTS)
-        style = Style(fields.switch("echo"), listed is not None, _stops(fields) + desk.defaults.stop_strings)
+        style = Style(fields.switch("echo"), listed is not None, _stops(fields) + handler.defaults.stop_strings)
         count, settings = fields.integer("max_tokens", 16, 0, MOST_TOKENS), _sampling(fields)
         settings |= {"top_logprobs": listed or 0, "prompt_logprobs": style.echoes and style.is_scored}
-        self._prompts = _prompts(fields, desk)
+        self._prompts = _prompts(fields, handler)
         requests = [
-            Request(each.ids, count, stop_tokens=desk.ends, **settings, **desk.defaults.settings(each.ids))
+            Request(each.ids, count, stop_tokens=handler.ends, **settings, **handler.defaults.settings(each.ids))
             for each in self._prompts
         ]
-        self.answers = desk.submit(requests, copies)
-        self._choices = [Choice(desk, each, self._prompts[n // copies], style) for n, each in enumerate(self.answers)]
+        self.answers = handler.submit(requests, copies)
+        self._choices = [
+            Choice(handler, each, self._prompts[n // copies], style) for n, each in enumerate(self.answers)
+        ]
         name, now = f"cmpl-{secrets.token_hex(12)}", int(time.time())
-        self._head: dict[str, Any] = {"id": name, "object": "text_completion", "created": now, "model": desk.name}
+        self._head: dict[str, Any] = {"id": name, "object": "text_completion", "created": now, "model": handler.name}
 
     def _progress(self, has_left: Callable[[], bool]) -> Iterator[int]:
         """Takes tokens until every choice has finished. Yields the index of each that it has looked at."""

@@ -95,7 +95,7 @@ def in_parts(encode: Encode, text: str, inside_words: bool) -> Iterator[list[int
     yield encode(text[max(start - MARGIN, 0) :])[skipped:]
 
 
-GENERATION = "generation_config.json"
+GENERATION_CONFIG_FILE = "generation_config.json"
 
 
 def _byte_letters() -> str:
@@ -104,7 +104,7 @@ def _byte_letters() -> str:
 
 
 # Byte-level BPE spells a visible byte as itself, and the others, in order, from U+0100.
-BYTE_LETTERS = _byte_letters()
+BYTES_TO_UNICODE = _byte_letters()
 
 
 def required(args: Namespace, name: str) -> Any:
@@ -140,12 +140,12 @@ class Tokenizer:
     @property
     def end_tokens(self) -> list[int]:
         """The ids that end a generated text: `eod`, and any others that an imported model names."""
-        named = self.imported.get(GENERATION, {}).get("eos_token_id")
+        named = self.imported.get(GENERATION_CONFIG_FILE, {}).get("eos_token_id")
         ids = [self.eod, *(named if isinstance(named, list) else [named])]
         return list(dict.fromkeys(token for token in ids if type(token) is int and 0 <= token < self.vocab_size))
 
     @cached_property
-    def around(self) -> tuple[list[int], list[int]]:
+    def prefix_and_suffix(self) -> tuple[list[int], list[int]]:
         """The ids that are put before and after every text."""
         if not (both := self.tokenize("")):
             return [], []
@@ -153,19 +153,19 @@ class Tokenizer:
         before = next(count for count in range(len(both), -1, -1) if ids[:count] == both[:count])
         return both[:before], both[before:]
 
-    def tokenize_bare(self, text: str) -> list[int]:
+    def tokenize_without_special_tokens(self, text: str) -> list[int]:
         """Without the ids that are put around every text."""
-        ids, (before, after) = self.tokenize(text), self.around
+        ids, (before, after) = self.tokenize(text), self.prefix_and_suffix
         return ids[len(before) : len(ids) - len(after)]
 
-    def tokenize_in_parts(self, text: str) -> Iterator[list[int]]:
+    def tokenize_in_chunks(self, text: str) -> Iterator[list[int]]:
         """The ids of `tokenize`, some at a time, in memory that does not grow with the text."""
         if len(text) <= PART:
             yield self.tokenize(text)
             return
-        yield list(self.around[0])
-        yield from in_parts(self.tokenize_bare, text, self._is_bpe)
-        yield list(self.around[1])
+        yield list(self.prefix_and_suffix[0])
+        yield from in_parts(self.tokenize_without_special_tokens, text, self._is_bpe)
+        yield list(self.prefix_and_suffix[1])
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """Valid text for any ids of the vocabulary: a broken character becomes U+FFFD."""
@@ -232,7 +232,7 @@ class ByteTokenizer(Tokenizer):
     def tokenize(self, text: str) -> list[int]:
         return list(text.encode())
 
-    def tokenize_in_parts(self, text: str) -> Iterator[list[int]]:
+    def tokenize_in_chunks(self, text: str) -> Iterator[list[int]]:
         return (self.tokenize(text[start : start + PART]) for start in range(0, len(text), PART))
 
     def detokenize(self, ids: Iterable[int]) -> str:
@@ -243,7 +243,7 @@ class ByteTokenizer(Tokenizer):
         return f"<0x{token:02X}>" if 128 <= token < 256 else self.detokenize([token])
 
     def _pieces(self, size: int) -> Any:
-        return [*BYTE_LETTERS, self.piece(self.eod)][:size]  # as its export spells them
+        return [*BYTES_TO_UNICODE, self.piece(self.eod)][:size]  # as its export spells them
 
 
 class NullTokenizer(Tokenizer):

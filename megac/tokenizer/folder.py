@@ -8,23 +8,31 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from megac.core.textfiles import parse_json, read_json_object, read_text
 from megac.errors import InputError
-from megac.tokenizer import engines
-from megac.tokenizer.model_proto import BPE, CONTROL, USER_DEFINED, ModelProto
-from megac.tokenizer.sentencepiece import read_model
+from megac.tokenizer import converters
+from megac.tokenizer.sentencepiece import BPE, CONTROL, USER_DEFINED, ModelProto, read_model
 
-ENGINE, SETTINGS, NAMED, ADDED = (
+TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_MAP_FILE, ADDED_TOKENS_FILE = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
 )
-VOCAB, MERGES, PIECES = "vocab.json", "merges.txt", "tokenizer.model"
-TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
-FILES = (ENGINE, SETTINGS, NAMED, ADDED, VOCAB, MERGES, PIECES, *TEMPLATES)
+VOCAB_FILE, MERGES_FILE, SPM_FILE = "vocab.json", "merges.txt", "tokenizer.model"
+CHAT_TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+FILES = (
+    TOKENIZER_FILE,
+    TOKENIZER_CONFIG_FILE,
+    SPECIAL_TOKENS_MAP_FILE,
+    ADDED_TOKENS_FILE,
+    VOCAB_FILE,
+    MERGES_FILE,
+    SPM_FILE,
+    *CHAT_TEMPLATE_FILES,
+)
 
-GENERIC = "PreTrainedTokenizerFast"
-ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-MARKS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+GENERIC_CLASS = "PreTrainedTokenizerFast"
+SPECIAL_TOKEN_KEYS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 UNSUPPORTED = ("fast_tokenizer_files", "fix_mistral_regex", "init_inputs", "sp_model_kwargs", "gguf_file")
 _END = "<|endoftext|>"
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -52,118 +60,116 @@ def content_of(token: Any) -> str | None:
     return content if isinstance(content, str) and content else None
 
 
-def read_engine(path: Path) -> Tokenizer:
+def read_tokenizer_json(path: Path) -> Tokenizer:
     text = read_text(path)
     try:
-        engine = Tokenizer.from_str(text)
+        fast = Tokenizer.from_str(text)
     except Exception as error:  # the library raises no narrower type
         parse_json(text, path)
         raise InputError(f"{path} is not a tokenizer: {error}") from None
-    engine.no_truncation()
-    engine.no_padding()
-    return engine
+    fast.no_truncation()
+    fast.no_padding()
+    return fast
 
 
-def put_around(engine: Tokenizer, before: list[int], after: list[int]) -> None:
+def set_post_processor(fast: Tokenizer, before: list[int], after: list[int]) -> None:
     def text(name: str) -> list[str]:
         return [*(f"token{token}" for token in before), name, *(f"token{token}" for token in after)]
 
-    named = [{"id": f"token{n}", "ids": [n], "tokens": [engine.id_to_token(n)]} for n in {*before, *after}]
-    engine.post_processor = processors.TemplateProcessing(text("$A"), text("$A") + text("$B"), named)
+    named = [{"id": f"token{n}", "ids": [n], "tokens": [fast.id_to_token(n)]} for n in {*before, *after}]
+    fast.post_processor = processors.TemplateProcessing(text("$A"), text("$A") + text("$B"), named)
 
 
-class Folder:
-    def __init__(self, engine_file: Path) -> None:
-        self.engine_file, self.path = engine_file, engine_file.parent
-        self.model, self.stated = self._record("config.json"), self._record(SETTINGS)
+class TokenizerFolder:
+    def __init__(self, tokenizer_file: Path) -> None:
+        self.tokenizer_file, self.path = tokenizer_file, tokenizer_file.parent
+        self.model, self.stated = self._record("config.json"), self._record(TOKENIZER_CONFIG_FILE)
         self.settings = dict(self.stated)
-        self.named: dict[str, Any] = {}  # each role's token, once the engine is built
+        self.named: dict[str, Any] = {}  # each role's token, once the fast is built
         if "added_tokens_decoder" not in self.settings:  # which replaced the two older files
-            self.settings |= self._record(NAMED)
+            self.settings |= self._record(SPECIAL_TOKENS_MAP_FILE)
         for key in UNSUPPORTED:
             if self.settings.get(key):
-                raise InputError(f"{self.path / SETTINGS}: {key} is not supported")
+                raise InputError(f"{self.path / TOKENIZER_CONFIG_FILE}: {key} is not supported")
 
     def _record(self, name: str) -> dict[str, Any]:
         return read_json_object(self.path / name) if (self.path / name).exists() else {}
 
     def setting(self, key: str, kind: Any, default: Any) -> Any:
         if (value := self.settings.get(key)) is not None and not isinstance(value, kind):
-            raise InputError(f"{self.path / SETTINGS}: {key} is {value!r:.60}, which is of the wrong type")
+            raise InputError(f"{self.path / TOKENIZER_CONFIG_FILE}: {key} is {value!r:.60}, which is of the wrong type")
         return default if value is None else value
 
     @property
     def stated_class(self) -> str:
         name = self.setting("tokenizer_class", str, "") or self.model.get("tokenizer_class")
-        name = str(name or _OF_MODEL.get(str(self.model.get("model_type")), GENERIC)).removesuffix("Fast")
-        return GENERIC if name in ("PreTrainedTokenizer", "TokenizersBackend", "PythonBackend") else name
+        name = str(name or _OF_MODEL.get(str(self.model.get("model_type")), GENERIC_CLASS)).removesuffix("Fast")
+        return GENERIC_CLASS if name in ("PreTrainedTokenizer", "TokenizersBackend", "PythonBackend") else name
 
     @cached_property
     def _proto(self) -> ModelProto | None:
-        if self.engine_file.exists() or (self.path / VOCAB).exists():
+        if self.tokenizer_file.exists() or (self.path / VOCAB_FILE).exists():
             return None
-        return ModelProto.parse(read_model(self.path / PIECES)[1])
+        return ModelProto.parse(read_model(self.path / SPM_FILE)[1])
 
     def _plain(self, name: str) -> Tokenizer:
-        if self.engine_file.exists():
-            return read_engine(self.engine_file)
+        if self.tokenizer_file.exists():
+            return read_tokenizer_json(self.tokenizer_file)
         if not self._proto:
-            return engines.from_vocab_and_merges(self.path / VOCAB, self.path / MERGES)
+            return converters.from_vocab_and_merges(self.path / VOCAB_FILE, self.path / MERGES_FILE)
         if name == "LlamaTokenizer" and self._proto.model_type == BPE:  # it ranks merges by id, not by score
             vocab = {piece.text: number for number, piece in enumerate(self._proto.pieces)}
             splits = ((text[:at], text[at:]) for text in vocab for at in range(1, len(text)))
             return Tokenizer(models.BPE(vocab, [pair for pair in splits if pair[0] in vocab and pair[1] in vocab]))
-        return engines.from_sentencepiece(self._proto, self.setting("legacy", bool, True))
+        return converters.from_sentencepiece(self._proto, self.setting("legacy", bool, True))
 
-    def engine(self, name: str | None = None) -> Tokenizer:
+    def build(self, name: str | None = None) -> Tokenizer:
         """As the named class, by default the stated one, builds it."""
-        engine = self._plain(name := name or self.stated_class)
-        if is_rebuilt := suits(name, engine):
-            self._rebuild(engine, name)
-        if getattr(engine.model, "dropout", None):
-            raise InputError(f"{self.engine_file} has BPE dropout, which gives random ids: set it to null")
+        fast = self._plain(name := name or self.stated_class)
+        if is_rebuilt := class_applies(name, fast):
+            self._rebuild(fast, name)
+        if getattr(fast.model, "dropout", None):
+            raise InputError(f"{self.tokenizer_file} has BPE dropout, which gives random ids: set it to null")
         defaults = CLASSES[name] if is_rebuilt else _LLAMA if self._proto else {}
-        if (self.path / VOCAB).exists() and not self.engine_file.exists():
+        if (self.path / VOCAB_FILE).exists() and not self.tokenizer_file.exists():
             defaults = defaults or CLASSES["GPT2Tokenizer"]
-        self.named = {role: text for role, text in defaults.items() if engine.token_to_id(text) is not None}
+        self.named = {role: text for role, text in defaults.items() if fast.token_to_id(text) is not None}
         self.named |= {key: value for key, value in self.settings.items() if key.endswith("_token")}
-        self._add_tokens(engine)
-        if not self.engine_file.exists():
-            put_around(engine, self._asked_for(engine, "bos"), self._asked_for(engine, "eos"))
+        self._add_tokens(fast)
+        if not self.tokenizer_file.exists():
+            set_post_processor(fast, self._asked_for(fast, "bos"), self._asked_for(fast, "eos"))
         elif is_rebuilt and name == "GPTNeoXTokenizer":
-            put_around(engine, [], [])
-        return Tokenizer.from_str(engine.to_str())  # which normalizes the added tokens anew
+            set_post_processor(fast, [], [])
+        return Tokenizer.from_str(fast.to_str())  # which normalizes the added tokens anew
 
     def spelled_out(self) -> dict[str, Any]:
-        """tokenizer_config.json, with what it took from config.json or tokenizer.model. After `engine`."""
+        """tokenizer_config.json, with what it took from config.json or tokenizer.model. After `fast`."""
         implied = {role: text for role, text in self.named.items() if self._proto and role not in self.settings}
         return implied | self.stated | {"tokenizer_class": self.stated.get("tokenizer_class") or self.stated_class}
 
-    def _asked_for(self, engine: Tokenizer, role: str) -> list[int]:
+    def _asked_for(self, fast: Tokenizer, role: str) -> list[int]:
         text = content_of(self.named.get(f"{role}_token"))
-        token = engine.token_to_id(text) if text and self.setting(f"add_{role}_token", bool, False) else None
+        token = fast.token_to_id(text) if text and self.setting(f"add_{role}_token", bool, False) else None
         return [] if token is None else [token]
 
-    def _rebuild(self, engine: Tokenizer, name: str) -> None:
-        model, is_llama = engine.model, name == "LlamaTokenizer"
+    def _rebuild(self, fast: Tokenizer, name: str) -> None:
+        model, is_llama = fast.model, name == "LlamaTokenizer"
         model.dropout = model.unk_token = model.continuing_subword_prefix = model.end_of_word_suffix = None
         model.fuse_unk, model.byte_fallback, model.ignore_merges = is_llama, is_llama, False
         adds_space = self.setting("add_prefix_space", bool, is_llama)
-        engine.normalizer = normalizers.Sequence([normalizers.NFC()] * (name in ("GPTNeoXTokenizer", "Qwen2Tokenizer")))
-        engine.decoder = engines.space_decoder(adds_space) if is_llama else decoders.ByteLevel()
+        fast.normalizer = normalizers.Sequence([normalizers.NFC()] * (name in ("GPTNeoXTokenizer", "Qwen2Tokenizer")))
+        fast.decoder = converters.space_decoder(adds_space) if is_llama else decoders.ByteLevel()
         if is_llama:
             scheme = "never" if not adds_space else "always" if self.setting("legacy", bool, False) else "first"
-            engine.pre_tokenizer = pre_tokenizers.Metaspace(engines.SPACE, scheme, split=False)
+            fast.pre_tokenizer = pre_tokenizers.Metaspace(converters.SPACE, scheme, split=False)
         elif name == "Qwen2Tokenizer":
             words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
-            engine.pre_tokenizer = pre_tokenizers.Sequence(
-                [words, pre_tokenizers.ByteLevel(adds_space, use_regex=False)]
-            )
+            fast.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(adds_space, use_regex=False)])
         else:
-            engine.pre_tokenizer = pre_tokenizers.ByteLevel(adds_space)
+            fast.pre_tokenizer = pre_tokenizers.ByteLevel(adds_space)
 
     def _token(self, token: Any, **marks: bool) -> AddedToken:
-        given = {mark: token[mark] for mark in MARKS if mark in token} if isinstance(token, dict) else {}
+        given = {mark: token[mark] for mark in ADDED_TOKEN_FLAGS if mark in token} if isinstance(token, dict) else {}
         if not (content := content_of(token)) or not all(isinstance(value, bool) for value in given.values()):
             raise InputError(f"{self.path}: {token!r:.100} is not an added token")
         return AddedToken(content, **given | marks)
@@ -172,55 +178,55 @@ class Folder:
         """In the order in which new ones get their ids."""
         extra = self.setting("extra_special_tokens", list | dict, [])
         extra = extra or self.setting("additional_special_tokens", list, [])
-        named = dict.fromkeys(ROLES) | self.named | (extra if isinstance(extra, dict) else {})
+        named = dict.fromkeys(SPECIAL_TOKEN_KEYS) | self.named | (extra if isinstance(extra, dict) else {})
         return [*filter(content_of, named.values()), *(extra if isinstance(extra, list) else [])]
 
-    def _numbered_tokens(self, engine: Tokenizer, special: set[str | None]) -> dict[int, AddedToken]:
+    def _numbered_tokens(self, fast: Tokenizer, special: set[str | None]) -> dict[int, AddedToken]:
         if "added_tokens_decoder" in self.settings:
             found = [(n, self._token(token)) for n, token in self.setting("added_tokens_decoder", dict, {}).items()]
         else:
-            listed = self._record(ADDED).items()
+            listed = self._record(ADDED_TOKENS_FILE).items()
             found = [
                 (n, self._token(text, special=text in special, normalized=text not in special)) for text, n in listed
             ]
-            found += engine.get_added_tokens_decoder().items()
+            found += fast.get_added_tokens_decoder().items()
         if odd := [number for number, _ in found if not str(number).isdecimal()]:
             raise InputError(f"{self.path}: an added token has the id {odd[0]!r:.40}")
         return {int(number): token for number, token in found}
 
-    def _add_tokens(self, engine: Tokenizer) -> None:
+    def _add_tokens(self, fast: Tokenizer) -> None:
         special = self._special_tokens()
-        numbered = sorted(self._numbered_tokens(engine, set(map(content_of, special))).items())
-        known = {repr(token) for token in engine.get_added_tokens_decoder().values()}
+        numbered = sorted(self._numbered_tokens(fast, set(map(content_of, special))).items())
+        known = {repr(token) for token in fast.get_added_tokens_decoder().values()}
         roles = set(map(content_of, self.named.values()))
         tokens = [token for _, token in numbered if repr(token) not in known]
         for token in tokens:
             token.special |= token.content in roles
-        engine.add_tokens(tokens)
+        fast.add_tokens(tokens)
         for number, token in numbered:
-            if (found := engine.token_to_id(token.content)) != number:
+            if (found := fast.token_to_id(token.content)) != number:
                 raise InputError(f"{self.path} gives {token.content!r:.60} the id {number}, but its place is {found}")
         tokens = [self._token(token, special=True) for token in special]
         if self._proto:
             kinds = (CONTROL, USER_DEFINED) if self.stated_class == "LlamaTokenizer" else (CONTROL,)
             own = (piece for piece in self._proto.pieces if piece.kind in kinds)
             tokens += [AddedToken(piece.text, normalized=False, special=piece.kind == CONTROL) for piece in own]
-        added = {token.content for token in engine.get_added_tokens_decoder().values()}
-        engine.add_tokens([token for token in tokens if token.content not in added])
+        added = {token.content for token in fast.get_added_tokens_decoder().values()}
+        fast.add_tokens([token for token in tokens if token.content not in added])
 
 
-def files_in(folder: Path) -> dict[str, bytes]:
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     """The contents of all the tokenizer's files that are there."""
     paths = [path for pattern in FILES for path in sorted(folder.glob(pattern))]
     return {
-        str(path.relative_to(folder)): path.read_bytes() if path.name == PIECES else read_text(path).encode()
+        str(path.relative_to(folder)): path.read_bytes() if path.name == SPM_FILE else read_text(path).encode()
         for path in paths
     }
 
 
-def suits(name: str, engine: Tokenizer) -> bool:
+def class_applies(name: str, fast: Tokenizer) -> bool:
     """Whether this is one of the classes with rules of their own, and can make sense of these pieces."""
-    if name not in CLASSES or not isinstance(engine.model, models.BPE):
+    if name not in CLASSES or not isinstance(fast.model, models.BPE):
         return False
-    is_byte_level = engine.pre_tokenizer is not None and b'"ByteLevel"' in engine.pre_tokenizer.__getstate__()
+    is_byte_level = fast.pre_tokenizer is not None and b'"ByteLevel"' in fast.pre_tokenizer.__getstate__()
     return is_byte_level != (name == "LlamaTokenizer")

@@ -51,7 +51,7 @@ class GLMTokenizer(Tokenizer):
 
     def tokenize_plain(self, text: str) -> list[int]:
         """Without markers, and without the tokens that the base puts around every text."""
-        return self.base.tokenize_bare(text)
+        return self.base.tokenize_without_special_tokens(text)
 
     def _is_special(self, token: int) -> bool:
         return token in self._names or token >= self.base.vocab_size

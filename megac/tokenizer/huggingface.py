@@ -12,9 +12,19 @@ import tokenizers
 
 from megac.core.textfiles import FilePath, parse_json, read_text
 from megac.errors import InputError
-from megac.tokenizer import engines
-from megac.tokenizer.base import BYTE_LETTERS, Tokenizer, required
-from megac.tokenizer.folder import ENGINE, NAMED, PIECES, SETTINGS, VOCAB, Folder, content_of, files_in, read_engine
+from megac.tokenizer import converters
+from megac.tokenizer.base import BYTES_TO_UNICODE, Tokenizer, required
+from megac.tokenizer.folder import (
+    SPECIAL_TOKENS_MAP_FILE,
+    SPM_FILE,
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+    VOCAB_FILE,
+    TokenizerFolder,
+    content_of,
+    read_tokenizer_files,
+    read_tokenizer_json,
+)
 
 
 def _essentials(part: Any) -> Any:
@@ -33,31 +43,31 @@ class _LibraryTokenizer(Tokenizer):
     _library = "hf"
     add_special_tokens = False
 
-    def _use(self, engine: tokenizers.Tokenizer) -> None:
-        self.engine, self._is_bpe = engine, isinstance(engine.model, tokenizers.models.BPE)
-        self.vocab_size = max(engine.get_vocab().values(), default=-1) + 1
+    def _use(self, fast: tokenizers.Tokenizer) -> None:
+        self.fast, self._is_bpe = fast, isinstance(fast.model, tokenizers.models.BPE)
+        self.vocab_size = max(fast.get_vocab().values(), default=-1) + 1
 
     def tokenize(self, text: str) -> list[int]:
         try:
-            return self.engine.encode(text, add_special_tokens=self.add_special_tokens).ids
+            return self.fast.encode(text, add_special_tokens=self.add_special_tokens).ids
         except Exception as error:  # the library raises no narrower type, as for a word without an id
             raise InputError(f"the tokenizer cannot take this text: {error}") from None
 
     @cached_property
-    def around(self) -> tuple[list[int], list[int]]:
+    def prefix_and_suffix(self) -> tuple[list[int], list[int]]:
         """Found around a stand-in, since there may be no text that the vocabulary is sure to have."""
-        stand_in = self.engine.encode("", add_special_tokens=False)
+        stand_in = self.fast.encode("", add_special_tokens=False)
         stand_in.pad(1, pad_id=self.vocab_size)
-        ids = self.engine.post_process(stand_in, add_special_tokens=self.add_special_tokens).ids
+        ids = self.fast.post_process(stand_in, add_special_tokens=self.add_special_tokens).ids
         return ids[: ids.index(self.vocab_size)], ids[ids.index(self.vocab_size) + 1 :]
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self.engine.decode(self._in_whole_characters(list(map(int, ids))), skip_special_tokens=False)
+        return self.fast.decode(self._in_whole_characters(list(map(int, ids))), skip_special_tokens=False)
 
     @cached_property
     def _byte_of(self) -> dict[int, int]:
         """Of SentencePiece's tokens for single bytes, if it has them all."""
-        tokens = (self.engine.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        tokens = (self.fast.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
         found = {token: byte for byte, token in enumerate(tokens) if token is not None}
         return found if len(found) == 256 else {}
 
@@ -75,10 +85,10 @@ class _LibraryTokenizer(Tokenizer):
         return mended
 
     def piece(self, token: int) -> str:
-        return self.engine.id_to_token(token) or f"<unused{token}>"
+        return self.fast.id_to_token(token) or f"<unused{token}>"
 
     def _rules(self, size: int) -> Any:
-        record = json.loads(self.engine.to_str())
+        record = json.loads(self.fast.to_str())
         model = record["model"]
         vocab, merges = model.pop("vocab"), model.pop("merges", [])
         if isinstance(vocab, list):  # Unigram's pieces, with scores
@@ -88,11 +98,11 @@ class _LibraryTokenizer(Tokenizer):
         return table, _essentials({key: record[key] for key in ("model", "normalizer", "pre_tokenizer")})
 
     def _special(self) -> Any:
-        added = sorted(self.engine.get_added_tokens_decoder().items())
+        added = sorted(self.fast.get_added_tokens_decoder().items())
         marks = [(n, token.single_word, token.lstrip, token.rstrip, token.normalized) for n, token in added]
-        if self.engine.encode_special_tokens:  # then they are not recognized
+        if self.fast.encode_special_tokens:  # then they are not recognized
             marks = [mark for mark, (_, token) in zip(marks, added, strict=True) if not token.special]
-        return marks, self.around
+        return marks, self.prefix_and_suffix
 
 
 class GPT2BPETokenizer(_LibraryTokenizer):
@@ -100,10 +110,10 @@ class GPT2BPETokenizer(_LibraryTokenizer):
 
     def __init__(self, vocab_file: FilePath, merge_file: FilePath) -> None:
         super().__init__({"vocab_file": "vocab.json", "merge_file": "merges.txt"})
-        self._use(engines.from_vocab_and_merges(vocab_file, merge_file, needed="<|endoftext|>"))
-        self.eod = self.engine.get_vocab()["<|endoftext|>"]
+        self._use(converters.from_vocab_and_merges(vocab_file, merge_file, needed="<|endoftext|>"))
+        self.eod = self.fast.get_vocab()["<|endoftext|>"]
         self.files = {"vocab.json": read_text(vocab_file).encode(), "merges.txt": read_text(merge_file).encode()}
-        self._has_every_byte = None not in map(self.engine.token_to_id, BYTE_LETTERS)
+        self._has_every_byte = None not in map(self.fast.token_to_id, BYTES_TO_UNICODE)
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
@@ -118,7 +128,11 @@ class GPT2BPETokenizer(_LibraryTokenizer):
 
 def _named(files: dict[str, bytes], beside: Path) -> dict[str, Any]:
     """The special tokens that either file names."""
-    records = (parse_json(files[name].decode(), beside.with_name(name)) for name in (NAMED, SETTINGS) if name in files)
+    records = (
+        parse_json(files[name].decode(), beside.with_name(name))
+        for name in (SPECIAL_TOKENS_MAP_FILE, TOKENIZER_CONFIG_FILE)
+        if name in files
+    )
     return {role: token for record in records for role, token in record.items() if token is not None}
 
 
@@ -136,20 +150,23 @@ class HuggingFaceTokenizer(_LibraryTokenizer):
         eod: int | None = None,
         split_special_tokens: bool = False,
     ) -> None:
-        path = Path(folder) if Path(folder).is_file() else Path(folder, ENGINE)
-        if not any(file.is_file() for file in (path, path.with_name(VOCAB), path.with_name(PIECES))):
+        path = Path(folder) if Path(folder).is_file() else Path(folder, TOKENIZER_FILE)
+        if not any(file.is_file() for file in (path, path.with_name(VOCAB_FILE), path.with_name(SPM_FILE))):
             raise InputError(f"{path} does not exist: --tokenizer-model takes a local folder, and downloads nothing")
-        files = files_in(path.parent)
-        self._source = files[ENGINE] = read_text(path).encode() if path.exists() else b""
+        files = read_tokenizer_files(path.parent)
+        self._source = files[TOKENIZER_FILE] = read_text(path).encode() if path.exists() else b""
         if eod is None:
-            source = Folder(path)
-            self._use(source.engine())
-            files |= {ENGINE: self.engine.to_str().encode(), SETTINGS: json.dumps(source.spelled_out()).encode()}
+            source = TokenizerFolder(path)
+            self._use(source.build())
+            files |= {
+                TOKENIZER_FILE: self.fast.to_str().encode(),
+                TOKENIZER_CONFIG_FILE: json.dumps(source.spelled_out()).encode(),
+            }
             eod = self._end(source, _named(files, path))
             split_special_tokens = source.setting("split_special_tokens", bool, False)
         else:
-            self._use(read_engine(path))
-        self.engine.encode_special_tokens = split_special_tokens
+            self._use(read_tokenizer_json(path))
+        self.fast.encode_special_tokens = split_special_tokens
         named = _named(files, path)
         pad, *others = (self._id(named.get(f"{role}_token")) for role in ("pad", "bos", "unk"))
         self.eod, self.pad, self.add_special_tokens = eod, None if pad in (eod, *others) else pad, add_special_tokens
@@ -158,9 +175,9 @@ class HuggingFaceTokenizer(_LibraryTokenizer):
         self.files = files
 
     def _id(self, token: Any) -> int | None:
-        return self.engine.token_to_id(content) if (content := content_of(token)) else None
+        return self.fast.token_to_id(content) if (content := content_of(token)) else None
 
-    def _end(self, source: Folder, named: dict[str, Any]) -> int:
+    def _end(self, source: TokenizerFolder, named: dict[str, Any]) -> int:
         """GPT-2's folders name the token only in the model's configuration, or not at all."""
         of_model = source.model.get("eos_token_id")
         of_model = of_model[0] if isinstance(of_model, list) and of_model else of_model
@@ -172,7 +189,9 @@ class HuggingFaceTokenizer(_LibraryTokenizer):
 
     def extends(self, other: Tokenizer | str) -> bool:
         """A checkpoint may hold this very tokenizer.json without its settings folded in."""
-        return (not isinstance(other, str) and other.files.get(ENGINE) == self._source) or super().extends(other)
+        return (not isinstance(other, str) and other.files.get(TOKENIZER_FILE) == self._source) or super().extends(
+            other
+        )
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:

@@ -9,8 +9,7 @@ from megac.core.textfiles import FilePath
 from megac.errors import InputError
 from megac.tokenizer.base import Tokenizer
 from megac.tokenizer.glm import SpecialIds
-from megac.tokenizer.model_proto import ModelProto
-from megac.tokenizer.sentencepiece import read_model
+from megac.tokenizer.sentencepiece import ModelProto, read_model
 
 _FIRST_TEXT, _FIRST_SPECIAL = 20000, 150000
 _SPECIAL = ("[MASK]", "[gMASK]", "[sMASK]", "<eod>", "<sop>", "<eop>", "<ENC>", "<dBLOCK>", "\t")

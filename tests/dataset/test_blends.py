@@ -5,7 +5,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from megac.data import blending, gpt_samples, progress
+from megac.data import blending, gpt_dataset, progress
 from megac.data.gpt_dataset import BlendedMegatronDatasetBuilder, GPTDataset, GPTDatasetConfig
 from megac.data.indexed_dataset import IndexedDatasetBuilder
 
@@ -43,9 +43,9 @@ def test_each_draw_goes_to_the_member_that_is_owed_most(kind, members, rng, monk
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 @pytest.mark.parametrize("size", [0, 1, 2, 64, 65, 5000])
 def test_the_shuffle_is_numpys_and_takes_as_many_random_words(size, dtype, monkeypatch):
-    monkeypatch.setattr(gpt_samples, "_SHUFFLED_AT_ONCE", 100)
+    monkeypatch.setattr(gpt_dataset, "_SHUFFLED_AT_ONCE", 100)
     ours, numpys, items = np.random.RandomState(size), np.random.RandomState(size), np.arange(size, dtype=dtype)
-    gpt_samples._shuffle(items, ours, "shuffling")
+    gpt_dataset._shuffle(items, ours, "shuffling")
     assert (items.tolist(), ours.rand()) == (numpys.permutation(size).tolist(), numpys.rand())
 
 

@@ -17,7 +17,7 @@ def _short_parts(monkeypatch):
 
 
 def assert_same_in_parts(tokenizer, text):
-    parts = list(tokenizer.tokenize_in_parts(text))
+    parts = list(tokenizer.tokenize_in_chunks(text))
     assert list(chain(*parts)) == tokenizer.tokenize(text)
     return parts
 

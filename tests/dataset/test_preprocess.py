@@ -16,9 +16,9 @@ from support.datasets import pair, preprocess
 from megac import InputError
 from megac.cli import main
 from megac.core import textfiles
-from megac.data import encoding
-from megac.data.corpus import Record
+from megac.data import preprocessing
 from megac.data.indexed_dataset import IndexedDataset
+from megac.data.preprocessing import Record
 from megac.tokenizer import ByteTokenizer
 
 RECORDED = Path(__file__).parents[1] / "data" / "megatron"
@@ -37,7 +37,7 @@ SAVED_AS = {
 @pytest.fixture(autouse=True)
 def _small_chunks_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(encoding, "_CHUNK_DOCUMENTS", 2)
+    monkeypatch.setattr(preprocessing, "_CHUNK_DOCUMENTS", 2)
 
 
 def compressed(content, suffix):
@@ -151,11 +151,11 @@ def test_a_line_may_be_as_long_as_the_limit(ending, monkeypatch):
 
 
 def test_the_text_that_waits_for_workers_is_bounded(monkeypatch):
-    monkeypatch.setattr(encoding, "_CHUNK_CHARACTERS", 100)
-    monkeypatch.setattr(encoding, "_PENDING_CHARACTERS", 250)
+    monkeypatch.setattr(preprocessing, "_CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(preprocessing, "_PENDING_CHARACTERS", 250)
     read = []
     records = (read.append(number) or Record("in", "lines", number, "x" * 100) for number in range(12))
-    results = encoding.encode(records, encoding.Encoder(ByteTokenizer(), ["text"], False), workers=3)
+    results = preprocessing.encode(records, preprocessing.Encoder(ByteTokenizer(), ["text"], False), workers=3)
     assert max(len(read) - done for done, _ in enumerate(results, 1)) == 2
 
 
@@ -244,9 +244,9 @@ def test_bad_input_leaves_nothing(flags, message):
 
 
 def test_a_dead_worker_ends_the_run(monkeypatch):
-    parent, call = os.getpid(), encoding.Encoder.__call__
+    parent, call = os.getpid(), preprocessing.Encoder.__call__
     monkeypatch.setattr(
-        encoding.Encoder, "__call__", lambda *args: call(*args) if os.getpid() == parent else os._exit(9)
+        preprocessing.Encoder, "__call__", lambda *args: call(*args) if os.getpid() == parent else os._exit(9)
     )
     with pytest.raises(SystemExit, match="a worker was killed"):
         preprocess(RECORDED / "corpus.jsonl", "--workers", 2)

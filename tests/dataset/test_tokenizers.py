@@ -39,15 +39,13 @@ def models(tmp_path_factory):
     sentencepiece.SentencePieceTrainer.train(
         input=RECORDED / "corpus.jsonl", model_prefix=folder / "pieces", **settings
     )
-    engine = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(f"{folder}/vocab.json", f"{folder}/merges.txt"))
-    engine.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    engine.decoder = tokenizers.decoders.ByteLevel()
-    engine.add_special_tokens(["<|endoftext|>", "<s>", "<pad>"])
-    engine.post_processor = tokenizers.processors.TemplateProcessing(
-        "<s> $A", None, [("<s>", engine.token_to_id("<s>"))]
-    )
-    engine.enable_truncation(3)
-    engine.save(f"{folder}/tokenizer.json")
+    fast = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(f"{folder}/vocab.json", f"{folder}/merges.txt"))
+    fast.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    fast.decoder = tokenizers.decoders.ByteLevel()
+    fast.add_special_tokens(["<|endoftext|>", "<s>", "<pad>"])
+    fast.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", fast.token_to_id("<s>"))])
+    fast.enable_truncation(3)
+    fast.save(f"{folder}/tokenizer.json")
     roles = {"eos_token": {"content": "<|endoftext|>"}, "bos_token": "<s>", "pad_token": "<pad>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(roles))
     return folder

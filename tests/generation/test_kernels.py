@@ -5,7 +5,7 @@ import pytest
 
 import megac
 from megac import _C
-from megac.generation.decoder import Rule
+from megac.generation.model_runner import SamplingParams
 
 DTYPES = pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.float16], ids=str)
 
@@ -30,15 +30,15 @@ def distribution(logits, rule):
 
 
 RULES = {
-    "plain": Rule(top_k=0),
-    "cold": Rule(0.4, 0),
-    "top-k": Rule(2, 5),
-    "top-k with a tie": Rule(top_k=2),
-    "top-k of all": Rule(top_k=1000),
-    "top-p": Rule(1, 0, 0.7),
-    "top-p of one": Rule(1, 0, 1e-6),
-    "both": Rule(1.5, 8, 0.8),
-    "banned": Rule(1, 3, banned=4),
+    "plain": SamplingParams(top_k=0),
+    "cold": SamplingParams(0.4, 0),
+    "top-k": SamplingParams(2, 5),
+    "top-k with a tie": SamplingParams(top_k=2),
+    "top-k of all": SamplingParams(top_k=1000),
+    "top-p": SamplingParams(1, 0, 0.7),
+    "top-p of one": SamplingParams(1, 0, 1e-6),
+    "both": SamplingParams(1.5, 8, 0.8),
+    "banned": SamplingParams(1, 3, banned=4),
 }
 LOGITS = np.float32([0.5, -1, 2, 0, 3, -np.inf, 2, 1.25, -0.5, 1, 0.25, -2, 1.5])
 
@@ -66,12 +66,14 @@ def test_the_card_draws_what_the_cpu_draws(cuda, rng, dtype, size):
 def test_the_likeliest_are_listed_in_order_with_the_models_own_probabilities(device):
     """The last two classes are padding: they count in the softmax, and are never named."""
     logits = np.float32([[1, 7, -0.0, 7, 0, 9, 8]] * 3)
-    tokens, logprobs = choose(logits, [Rule(0.1), Rule(banned=1), Rule(forced=2)], listed=5, tokens=5)
+    tokens, logprobs = choose(
+        logits, [SamplingParams(0.1), SamplingParams(banned=1), SamplingParams(forced=2)], listed=5, tokens=5
+    )
     assert tokens.tolist() == [[first, 1, 3, 0, 2, 4] for first in (1, 3, 2)]
     np.testing.assert_allclose(logprobs, logits[0][tokens] - np.logaddexp.reduce(logits[0]), rtol=1e-6)
 
 
-@pytest.mark.parametrize("rule", [Rule(), Rule(top_k=0), Rule(1, 2, 0.5)])
+@pytest.mark.parametrize("rule", [SamplingParams(), SamplingParams(top_k=0), SamplingParams(1, 2, 0.5)])
 def test_logits_that_give_no_distribution_give_no_token(device, rule):
     logits = np.float32([[1, np.nan, 0], [1, np.inf, 0], [-np.inf] * 3, [np.nan] * 3, [-np.inf, 5, -np.inf]])
     assert choose(logits, [rule] * 5, listed=3)[0][:, 0].tolist() == [-1, -1, -1, -1, 1]

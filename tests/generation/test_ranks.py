@@ -10,7 +10,7 @@ from support.ranks import needs_mpi, on_ranks
 import megac
 from megac import mpu
 from megac.generation import Request, complete, engine, generate
-from megac.generation.service import Service
+from megac.generation.async_engine import AsyncEngine
 
 pytestmark = needs_mpi
 FAMILIES = "gpt", "llama", "window", "hybrid", "glm", "glm 2-D learned"
@@ -23,7 +23,7 @@ def prompts_for(family):
 
 def served(model):
     """The first rank's answer, which takes turns with one that it abandons."""
-    service = Service(model, 3, 200, 4)
+    service = AsyncEngine(model, 3, 200, 4)
     if mpu.get_world_group().rank:
         return service.run()
     (answer,), (leaving,) = service.submit([BEAMS]), service.submit([Request([1], 150)])

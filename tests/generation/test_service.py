@@ -9,7 +9,7 @@ from support.decoding import prompts_of, small_model
 
 import megac
 from megac.generation import Request, complete
-from megac.generation.service import Busy, Service
+from megac.generation.async_engine import AsyncEngine, Busy
 
 
 @contextmanager
@@ -34,12 +34,12 @@ def test_requests_that_overlap_get_the_answers_that_they_get_alone():
         leaving.close()
         return list(answer)
 
-    with running(Service(model, 5, 130, 64)) as service, ThreadPoolExecutor(6) as clients:
+    with running(AsyncEngine(model, 5, 130, 64)) as service, ThreadPoolExecutor(6) as clients:
         assert list(clients.map(ask, requests)) == alone
 
 
 def test_limits_refuse_all_of_a_call_and_a_closed_answer_gives_up_its_room():
-    service = Service(small_model("gpt"), 2, 256, 3)
+    service = AsyncEngine(small_model("gpt"), 2, 256, 3)
     for request, message in (
         (Request([1], 1, beam_width=3), "the cache holds 2 sequences"),
         (Request([1], 200, beam_width=2), "comes to 402 tokens, but the cache holds 256"),
@@ -59,7 +59,7 @@ def test_limits_refuse_all_of_a_call_and_a_closed_answer_gives_up_its_room():
 
 
 def test_stopping_fails_the_answers_that_are_unfinished():
-    service = Service(small_model("gpt"), 2, 256, 3)
+    service = AsyncEngine(small_model("gpt"), 2, 256, 3)
     (answer,) = service.submit([Request([1], 9)])
     service.stop()
     service.run()
@@ -76,7 +76,7 @@ def test_a_request_that_overflows_harms_neither_its_neighbours_nor_its_heirs(dev
     model.embedding.word_embeddings.weight.assign(table)
     good, bad = [Request([n], 3, top_k=1, top_logprobs=2) for n in (1, 2)], Request([0] * 8, 1)
     alone = [complete(model, [request])[0].tokens for request in good]
-    service = Service(model, 3, 13, 3)
+    service = AsyncEngine(model, 3, 13, 3)
     first, failed, second = service.submit([good[0], bad, good[1]])
     with running(service):
         assert [list(first), list(second)] == alone

@@ -6,7 +6,7 @@ import pytest
 from support.tokenizers import TOKENIZERS, text_of
 
 from megac.generation import Speller
-from megac.generation.text import Continuation
+from megac.generation.detokenizer import Continuation
 
 KINDS = [name for name in TOKENIZERS if "GPTSentence" not in name and name not in ("hf split", "hf llama bare")]
 
@@ -28,7 +28,7 @@ def test_the_pieces_add_up_to_the_text_of_any_ids(tmp_path, name):
 @pytest.mark.parametrize("name", ["bytes", "gpt2", "Llama2Tokenizer bpe", "hf llama"])
 def test_a_character_that_is_cut_off_spoils_no_other(tmp_path, name):
     tokenizer = TOKENIZERS[name](tmp_path)
-    text = tokenizer.detokenize(tokenizer.tokenize_bare("a漢字\U0001f600")[:-1])
+    text = tokenizer.detokenize(tokenizer.tokenize_without_special_tokens("a漢字\U0001f600")[:-1])
     assert text.rstrip("\ufffd") == "a漢字" != text
 
 
@@ -44,13 +44,13 @@ def test_broken_bytes_cost_no_more_than_text(tmp_path, monkeypatch):
 @pytest.mark.parametrize("prompt", ["", "the", "the ", "the heron ", "the heron c"])
 def test_the_prompt_as_typed_and_its_continuation_join(tmp_path, name, prompt):
     tokenizer, whole = TOKENIZERS[name](tmp_path), "the heron counts a net"
-    ids = tokenizer.tokenize_bare(prompt)
+    ids = tokenizer.tokenize_without_special_tokens(prompt)
     rest = whole[len(tokenizer.detokenize(ids)) :]
     letters = {
         tokenizer.detokenize([*ids[:1], n])[len(tokenizer.detokenize(ids[:1])) :]: n
         for n in range(tokenizer.vocab_size)
     }
-    following = [letters[letter] for letter in rest] if prompt else tokenizer.tokenize_bare(whole)
+    following = [letters[letter] for letter in rest] if prompt else tokenizer.tokenize_without_special_tokens(whole)
     text = Continuation(tokenizer, ["a n", "zz"])
     text.follow(prompt, ids)
     assert prompt + "".join(map(text.add, following)) + text.finish() == "the heron counts "

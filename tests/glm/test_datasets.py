@@ -12,8 +12,7 @@ from megac.data.indexed_dataset import IndexedDatasetBuilder
 from megac.data.loader import batches
 from megac.flags import parse_args
 from megac.glm import build_train_valid_test_datasets
-from megac.glm.datasets import chance_of_second
-from megac.glm.rows import split_rows
+from megac.glm.datasets import chance_of_second, split_rows
 
 MODEL = "--glm --num-layers 1 --hidden-size 8 --num-attention-heads 1 --micro-batch-size 1"
 IDS_ALONE = f"--tokenizer-type NullTokenizer --vocab-size 96 --glm-special-ids {' '.join(map(str, IDS))}"

@@ -6,8 +6,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from megac import InputError
 from megac.glm import GLMTokenizer
-from megac.glm.objective import Objective
-from megac.glm.prompts import next_blank
+from megac.glm.objective import Objective, next_blank
 from megac.tokenizer import ByteTokenizer, load_tokenizer
 from megac.tokenizer.ice import IceTokenizer
 from megac.tokenizer.sentencepiece import Llama2Tokenizer

@@ -16,7 +16,7 @@ from transformers import cache_utils, masking_utils, modeling_rope_utils, modeli
 import megac
 from megac.convert import huggingface
 from megac.convert.family import Settings
-from megac.generation import defaults
+from megac.generation import generation_config
 from megac.tokenizer import folder
 
 IDLE_IN_CONFIG = {
@@ -120,21 +120,21 @@ def test_every_key_of_a_configuration_is_classified(monkeypatch, family):
 
 def test_every_generation_setting_is_classified():
     theirs = {key for key in vars(transformers.GenerationConfig()) if not key.startswith("_")}
-    assert theirs == {*defaults.KEYS, *words(*IDLE_IN_GENERATION.values())}
+    assert theirs == {*generation_config.KEYS, *words(*IDLE_IN_GENERATION.values())}
 
 
 def test_every_setting_and_file_of_a_tokenizer_is_classified(tmp_path):
-    classes = [getattr(transformers, name) for name in (*folder.CLASSES, folder.GENERIC)]
+    classes = [getattr(transformers, name) for name in (*folder.CLASSES, folder.GENERIC_CLASS)]
     base, backend = transformers.PreTrainedTokenizerBase, transformers.TokenizersBackend
     theirs = {key for kind in classes for key in inspect.signature(kind).parameters} - {"args", "kwargs"}
     readers = base.__init__, base._from_pretrained, backend.__init__, backend.convert_to_native_format
     theirs |= found_in(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', *readers, backend._convert_from_sentencepiece)
-    seen = {*folder.ROLES, *folder.UNSUPPORTED, "split_special_tokens"}
+    seen = {*folder.SPECIAL_TOKEN_KEYS, *folder.UNSUPPORTED, "split_special_tokens"}
     for source in ("bpe", "vocab"):
-        ours = folder.Folder(folder_with(tmp_path / source, source) / folder.ENGINE)
+        ours = folder.TokenizerFolder(folder_with(tmp_path / source, source) / folder.TOKENIZER_FILE)
         ours.settings = Watched(ours.settings, seen)
         for name in (None, *folder.CLASSES):
-            ours.engine(name)
+            ours.build(name)
     assert theirs - seen - words(*IDLE_IN_TOKENIZER.values()) == set()
     names = {name for kind in classes for name in kind.vocab_files_names.values()}
     names |= {value for key, value in vars(inspect.getmodule(base)).items() if key.endswith("_FILE")}
@@ -198,6 +198,6 @@ def test_the_command_generates_under_the_models_settings(tmp_path, capsys, key, 
     capsys.readouterr()
     run("generate", "--load", tmp_path / "ours", "--device=cpu", "--prompt", " ".join(map(str, prompt)))
     peer = open_peer(source)
-    expected, ends = theirs(peer), defaults.token_ids(settings, "eos_token_id", file)
+    expected, ends = theirs(peer), generation_config.token_ids(settings, "eos_token_id", file)
     assert expected != plain
     assert list(map(int, capsys.readouterr().out.split())) == expected[: len(expected) - (expected[-1] in ends)]

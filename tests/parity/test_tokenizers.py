@@ -58,7 +58,7 @@ def test_an_export_gives_the_training_ids_and_imports_again(tmp_path, name, fami
     assert_same_ids(again, theirs, texts)
     assert name == "ids" or (again.extends(ours.fingerprint) and ours.extends(again.fingerprint))
     if theirs.is_fast:
-        assert theirs.decode(ids := ours.tokenize_bare(texts[2 % len(texts)])) == ours.detokenize(ids)
+        assert theirs.decode(ids := ours.tokenize_without_special_tokens(texts[2 % len(texts)])) == ours.detokenize(ids)
 
 
 def test_a_qwen2_that_goes_out_as_a_llama_computes_the_same(tmp_path, rng):

@@ -16,7 +16,7 @@ from support.serving import as_command, until
 
 import megac
 from megac.commands.serve import _parser
-from megac.server.loading import model_from_flags
+from megac.generation.loading import model_from_flags
 
 CASES = json.loads((MEGATRON / "api.json").read_text())
 # Of a report that Megatron's server failed with rotary positions.

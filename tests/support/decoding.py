@@ -6,7 +6,7 @@ import megac
 from megac.checkpoint.metadata import build_model
 from megac.generation import Request, complete
 from megac.glm import GLMTokenizer, build_mask_matrix
-from megac.glm.prompts import next_blank
+from megac.glm.objective import next_blank
 from megac.model import ModelConfig
 from megac.tokenizer import NullTokenizer
 

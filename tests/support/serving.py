@@ -16,9 +16,9 @@ from support.jobs import MEGATRON, recorded_weights, words
 from support.models import tiny_gpt
 from support.ranks import launch_command
 
-from megac.generation.service import Service
+from megac.generation.async_engine import AsyncEngine
 from megac.server.app import answering
-from megac.server.handler import Desk
+from megac.server.handler import RequestHandler
 from megac.tokenizer import ByteTokenizer
 from megac.tokenizer.huggingface import GPT2BPETokenizer
 
@@ -89,9 +89,12 @@ def until(condition):
 @contextmanager
 def in_process(model, max_tokens=12000, max_queue=128, max_body_bytes=2**16, is_running=True):
     """Unless it `is_running`, requests wait for `client.start()`."""
-    service = Service(model, 16, max_tokens, max_queue)
+    service = AsyncEngine(model, 16, max_tokens, max_queue)
     decoder = threading.Thread(target=service.run)
-    with socket.create_server(("127.0.0.1", 0)) as listener, answering(listener, Desk(service, "tiny"), max_body_bytes):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        answering(listener, RequestHandler(service, "tiny"), max_body_bytes),
+    ):
         try:
             is_running and decoder.start()
             yield Client(port=listener.getsockname()[1], service=service, start=decoder.start)

@@ -9,7 +9,7 @@ from pathlib import Path
 import sentencepiece
 
 from megac.glm import GLMTokenizer
-from megac.tokenizer import ByteTokenizer, engines
+from megac.tokenizer import ByteTokenizer, converters
 from megac.tokenizer.huggingface import GPT2BPETokenizer, HuggingFaceTokenizer
 from megac.tokenizer.ice import IceTokenizer
 from megac.tokenizer.sentencepiece import GPTSentencePieceTokenizer, Llama2Tokenizer, SentencePieceTokenizer
@@ -72,14 +72,14 @@ def folder_with(folder, source, files=None, **settings):
         for name in ("vocab.json", "merges.txt"):
             (folder / name).write_bytes((RECORDED / name).read_bytes())
     elif source == "json":
-        engine = engines.from_vocab_and_merges(RECORDED / "vocab.json", RECORDED / "merges.txt")
-        engine.save(str(folder / "tokenizer.json"))
+        fast = converters.from_vocab_and_merges(RECORDED / "vocab.json", RECORDED / "merges.txt")
+        fast.save(str(folder / "tokenizer.json"))
     else:
         (folder / "tokenizer.model").write_bytes(pieces(source.removesuffix(" json")))
         if source.endswith(" json"):
-            engine = engines.from_sentencepiece(Llama2Tokenizer(folder / "tokenizer.model").proto)
-            engine.add_special_tokens(["<unk>", "<s>", "</s>"])
-            engine.save(str(folder / "tokenizer.json"))
+            fast = converters.from_sentencepiece(Llama2Tokenizer(folder / "tokenizer.model").proto)
+            fast.add_special_tokens(["<unk>", "<s>", "</s>"])
+            fast.save(str(folder / "tokenizer.json"))
     for name, content in (({"tokenizer_config.json": settings} if settings else {}) | (files or {})).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))

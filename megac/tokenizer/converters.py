@@ -4,7 +4,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from megac.core.textfiles import FilePath, numbered_lines, read_json_object
 from megac.errors import InputError
-from megac.tokenizer.model_proto import BPE, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED, ModelProto
+from megac.tokenizer.sentencepiece import BPE, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED, ModelProto
 
 SPACE = "\u2581"  # as SentencePiece spells it
 
@@ -31,10 +31,10 @@ def _read_merges(path: FilePath, vocab: dict[str, int]) -> list[tuple[str, str]]
 
 
 def byte_level(vocab: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
-    engine = Tokenizer(models.BPE(vocab, merges))
-    engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    engine.decoder = decoders.ByteLevel()
-    return engine
+    fast = Tokenizer(models.BPE(vocab, merges))
+    fast.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    fast.decoder = decoders.ByteLevel()
+    return fast
 
 
 def from_vocab_and_merges(vocab_file: FilePath, merge_file: FilePath, needed: str | None = None) -> Tokenizer:
@@ -67,11 +67,11 @@ def from_sentencepiece(proto: ModelProto, prefixes_every_part: bool = True) -> T
     unknown = next(number for number, piece in enumerate(proto.pieces) if piece.kind == UNKNOWN)
     own = sorted((piece.text for piece in proto.pieces if piece.kind == USER_DEFINED), key=len, reverse=True)
     if proto.model_type == UNIGRAM:
-        engine = Tokenizer(models.Unigram([piece[:2] for piece in proto.pieces], unknown, proto.byte_fallback))
+        fast = Tokenizer(models.Unigram([piece[:2] for piece in proto.pieces], unknown, proto.byte_fallback))
     else:
         vocab = {piece.text: number for number, piece in enumerate(proto.pieces)}
         options = {"fuse_unk": True, "byte_fallback": proto.byte_fallback, "ignore_merges": bool(own)}
-        engine = Tokenizer(models.BPE(vocab, _merges(proto), unk_token=proto.pieces[unknown].text, **options))
+        fast = Tokenizer(models.BPE(vocab, _merges(proto), unk_token=proto.pieces[unknown].text, **options))
     steps: list[normalizers.Normalizer] = []
     splits: list[pre_tokenizers.PreTokenizer] = []
     if proto.precompiled_charsmap:
@@ -86,6 +86,6 @@ def from_sentencepiece(proto: ModelProto, prefixes_every_part: bool = True) -> T
     if own:
         pattern = "|".join("".join(f"\\x{{{ord(letter):x}}}" for letter in text) for text in own)
         splits.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
-    engine.normalizer, engine.pre_tokenizer = normalizers.Sequence(steps), pre_tokenizers.Sequence(splits)
-    engine.decoder = space_decoder(proto.add_dummy_prefix)
-    return engine
+    fast.normalizer, fast.pre_tokenizer = normalizers.Sequence(steps), pre_tokenizers.Sequence(splits)
+    fast.decoder = space_decoder(proto.add_dummy_prefix)
+    return fast

@@ -42,7 +42,7 @@ class Penalty(NamedTuple):
         logits[[token for token in self.banned if 0 <= token < len(logits)]] = _NEVER
 
 
-class Rule(NamedTuple):
+class SamplingParams(NamedTuple):
     """How a token is chosen: as mg_rule says, after the penalty."""
 
     temperature: float = 1.0
@@ -63,27 +63,27 @@ class Context(NamedTuple):
     separator: int = 0
 
 
-class Reading(NamedTuple):
+class Prefill(NamedTuple):
     """Starts a sequence, and chooses the token that follows. If `scored`, each of its own but the first before that."""
 
     place: Place
     context: Context
-    rule: Rule
+    rule: SamplingParams
     listed: int
     scored: bool
 
 
-class Step(NamedTuple):
+class Decode(NamedTuple):
     """A sequence's newest token, and how to choose the next."""
 
     place: Place
     token: int
     position: Any
-    rule: Rule
+    rule: SamplingParams
     listed: int
 
 
-def first_pass(readings: Sequence[Reading]) -> list[Reading]:
+def first_pass(readings: Sequence[Prefill]) -> list[Prefill]:
     """The first, and those that can share its pass. Only the CPU multiplies many rows alike whatever their number."""
     shared, tokens = [], 0
     for reading in readings:
@@ -99,7 +99,7 @@ def vocabulary_of(model: LanguageModel) -> int:
     return min(model.config.vocab_size, (model.tokenizer or model.config).vocab_size)
 
 
-class Decoder:
+class ModelRunner:
     """Every rank that holds a part of the model makes the same calls, and gets the same results."""
 
     def __init__(self, model: LanguageModel, cache: Cache) -> None:
@@ -122,7 +122,7 @@ class Decoder:
             for module in training:
                 module.training = True
 
-    def read(self, readings: Sequence[Reading]) -> list[list[Choice]]:
+    def read(self, readings: Sequence[Prefill]) -> list[list[Choice]]:
         """In one pass."""
         ordered = sorted(readings, key=lambda reading: reading.place.first)
         places, contexts, rules, listed, _ = zip(*ordered, strict=True)
@@ -152,20 +152,20 @@ class Decoder:
         batch.place_in_cache(np.stack([first, first + seen]), False)
         return batch
 
-    def _score(self, hidden: Tensor, start: int, reading: Reading) -> Iterator[Choice]:
+    def _score(self, hidden: Tensor, start: int, reading: Prefill) -> Iterator[Choice]:
         given = reading.context.tokens[1:] if reading.scored else ()
         for first in range(0, len(given), _SCORED_AT_ONCE):
-            rules = [Rule(forced=token) for token in given[first : first + _SCORED_AT_ONCE]]
+            rules = [SamplingParams(forced=token) for token in given[first : first + _SCORED_AT_ONCE]]
             yield from self._choose(hidden, start + first + np.arange(len(rules)), rules, [reading.listed] * len(rules))
 
-    def advance(self, requests: Sequence[Sequence[Step]]) -> list[list[Choice]]:
+    def advance(self, requests: Sequence[Sequence[Decode]]) -> list[list[Choice]]:
         steps = sorted((step for request in requests for step in request), key=lambda step: step.place.first)
         with self._evaluating():
             parts = (steps[first : first + _ROWS_IN_A_PASS] for first in range(0, len(steps), _ROWS_IN_A_PASS))
             choices = {place: choice for part in parts for place, choice in self._advance(part)}
         return [[choices[step.place] for step in request] for request in requests]
 
-    def _advance(self, steps: Sequence[Step]) -> Iterator[tuple[Place, Choice]]:
+    def _advance(self, steps: Sequence[Decode]) -> Iterator[tuple[Place, Choice]]:
         places, tokens, positions, rules, listed = zip(*steps, strict=True)
         for place in places:
             place.length += 1
@@ -191,7 +191,7 @@ class Decoder:
             return self._ranks.apply_mapping(hidden, TensorMapping.ALL_GATHER, TensorMapping.SCATTER, batch.tokens)
         return hidden
 
-    def _penalized(self, logits: Tensor, rules: Sequence[Rule]) -> list[Rule]:
+    def _penalized(self, logits: Tensor, rules: Sequence[SamplingParams]) -> list[SamplingParams]:
         """Rules that force what a penalty chooses, so that the log-probabilities stay the model's own."""
         changed = logits.to(np.float32).numpy().copy()
         for row, rule in zip(changed.reshape(-1, changed.shape[-1]), rules, strict=False):
@@ -199,9 +199,14 @@ class Decoder:
                 rule.penalty.apply(row)
         plain, size = tuple(rule[:-1] for rule in rules), vocabulary_of(self.model)
         chosen = _C.choose(tensor(changed, device=logits.device), plain, self.config.classes, size, 0).numpy()[:, 0, 0]
-        return [Rule(forced=int(token)) if rule.penalty else rule for rule, token in zip(rules, chosen, strict=True)]
+        return [
+            SamplingParams(forced=int(token)) if rule.penalty else rule
+            for rule, token in zip(rules, chosen, strict=True)
+        ]
 
-    def _choose(self, hidden: Tensor, picked: Any, rules: Sequence[Rule], listed: Sequence[int]) -> list[Choice]:
+    def _choose(
+        self, hidden: Tensor, picked: Any, rules: Sequence[SamplingParams], listed: Sequence[int]
+    ) -> list[Choice]:
         """For the rows that are `picked`, or all. This is a pass's one wait for the device."""
         config, rows, size = self.config, len(rules), vocabulary_of(self.model)
         most = min(max(listed), size)

@@ -19,7 +19,7 @@ class Busy(RuntimeError):
     """Too many requests are waiting, or the service has stopped."""
 
 
-class _News(NamedTuple):
+class _SchedulerUpdate(NamedTuple):
     """What rank 0 tells the others before each step. Requests go by number."""
 
     arrived: dict[int, tuple[Request, int]]  # each with its caller
@@ -27,7 +27,7 @@ class _News(NamedTuple):
     is_last: bool
 
 
-class Service:
+class AsyncEngine:
     """Every rank makes one and calls `run`, on the thread that loaded the model. The cache holds `max_sequences`
     sequences of `max_tokens` in all; further requests wait their turn, until `max_requests` are unanswered."""
 
@@ -82,7 +82,7 @@ class Service:
                 if not answer.ending:
                     answer.end("error", Busy("the service has stopped"))
 
-    def _news(self) -> _News:
+    def _news(self) -> _SchedulerUpdate:
         patience = _IDLE_SECONDS if self._ranks.size == 1 else min(_IDLE_SECONDS, self._ranks.timeout / 4)
         with self._changed:
             self._changed.wait_for(lambda: self._arrived or self._open or self._is_stopping, patience)
@@ -90,9 +90,9 @@ class Service:
             self._open |= arrived
             abandoned = [number for number, answer in self._open.items() if answer.is_abandoned]
             requests = {number: (answer.request, self._callers.pop(number)) for number, answer in arrived.items()}
-            return _News(requests, abandoned, self._is_stopping)
+            return _SchedulerUpdate(requests, abandoned, self._is_stopping)
 
-    def _take(self, news: _News | None) -> bool:
+    def _take(self, news: _SchedulerUpdate | None) -> bool:
         assert news is not None
         for number, (request, caller) in news.arrived.items():
             self._engine.add(self._open.setdefault(number, Answer(request)), caller)

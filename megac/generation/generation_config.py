@@ -6,7 +6,7 @@ from typing import Any
 from megac.checkpoint.files import entry
 from megac.errors import InputError
 from megac.tokenizer import Tokenizer
-from megac.tokenizer.base import GENERATION
+from megac.tokenizer.base import GENERATION_CONFIG_FILE
 
 _HONOURED = (
     *("bos_token_id", "eos_token_id", "stop_strings", "max_length", "max_new_tokens", "min_length", "min_new_tokens"),
@@ -40,31 +40,31 @@ def token_ids(record: Mapping[str, Any], key: str, where: object) -> list[int]:
 
 def without_settings(tokenizer: Tokenizer) -> None:
     """Leaves only the tokens that start and end a text."""
-    record = tokenizer.imported.get(GENERATION, {})
-    tokenizer.imported = {**tokenizer.imported, GENERATION: {key: record.get(key) for key in _HONOURED[:2]}}
+    record = tokenizer.imported.get(GENERATION_CONFIG_FILE, {})
+    tokenizer.imported = {**tokenizer.imported, GENERATION_CONFIG_FILE: {key: record.get(key) for key in _HONOURED[:2]}}
 
 
-class Defaults:
+class GenerationConfig:
     """For any other model, only that a text starts and ends at `eod`. Without a tokenizer, no id ends one."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self._record = record = tokenizer.imported.get(GENERATION, {}) if tokenizer else {}
+        self._record = record = tokenizer.imported.get(GENERATION_CONFIG_FILE, {}) if tokenizer else {}
         for key, idle in _REFUSED.items():
             if record.get(key) not in (None, [], idle):
                 raise InputError(
-                    f"the model's {GENERATION} sets {key}, which megac does not implement; "
+                    f"the model's {GENERATION_CONFIG_FILE} sets {key}, which megac does not implement; "
                     "--no-generation-config generates without that file's settings"
                 )
         size, ends = (tokenizer.vocab_size, tokenizer.end_tokens) if tokenizer else (0, [])
-        starts = [token for token in token_ids(record, "bos_token_id", GENERATION) if 0 <= token < size]
+        starts = [token for token in token_ids(record, "bos_token_id", GENERATION_CONFIG_FILE) if 0 <= token < size]
         self.ends, self.start = ends, (starts or ends)[:1]
         stops = self._get("stop_strings", str | list, [])
         self.stop_strings: list[str] = [stops] if isinstance(stops, str) else stops
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise InputError(f"{GENERATION}: stop_strings is {stops!r:.80}, expected texts")
+            raise InputError(f"{GENERATION_CONFIG_FILE}: stop_strings is {stops!r:.80}, expected texts")
 
     def _get(self, key: str, kind: Any, default: Any) -> Any:
-        return default if self._record.get(key) is None else entry(self._record, key, kind, GENERATION)
+        return default if self._record.get(key) is None else entry(self._record, key, kind, GENERATION_CONFIG_FILE)
 
     def _new_tokens(self, end: str, prompt: Sequence[int]) -> int | None:
         """At the "min" or "max" end. The older key counts the prompt too."""
@@ -79,5 +79,5 @@ class Defaults:
         return {
             "min_tokens": self._new_tokens("min", prompt) or 0,
             "repetition_penalty": self._get("repetition_penalty", float, 1.0),
-            "banned_tokens": token_ids(self._record, "suppress_tokens", GENERATION),
+            "banned_tokens": token_ids(self._record, "suppress_tokens", GENERATION_CONFIG_FILE),
         }
