@@ -135,13 +135,14 @@ void mamba(int64_t tokens) {
 }
 
 void optimizer(int64_t n) {
-    const mg_update_args a = {n,    floats(n), floats(1), floats(n), floats(n), floats(n), bfloats(n), MG_BF16, 1e-4f,
-                              0.1f, 0.9f,      0.95f,     0.1f,      0.05f,     1e-8f,     1,          1};
+    const mg_optimizer_args a = {n,          floats(n), floats(1), floats(n), floats(n), floats(n),
+                                 bfloats(n), MG_BF16,   1e-4f,     0.1f,      0.9f,      0.95f,
+                                 0.1f,       0.05f,     1e-8f,     1,         1};
     float *total = floats(1);
     measure("gradient norm", 4 * n, [&] { return kernels->sum_squares(a.grad, n, total); });
-    measure("clip + AdamW + cast", 30 * n, kernels->update, a);
+    measure("clip + AdamW + cast", 30 * n, kernels->optimizer_step, a);
     measure("cast to bf16", 6 * n, kernels->map,
-            {MG_COPY, false, 1, {n}, dense(a.copy, MG_BF16), {dense(a.master, MG_F32)}});
+            {MG_COPY, false, 1, {n}, dense(a.model_weights, MG_BF16), {dense(a.master, MG_F32)}});
 }
 
 } // namespace

@@ -33,7 +33,7 @@ void *allocate(int64_t bytes) {
 }
 
 // Scratch memory goes round a ring, which holds many times what one kernel asks for.
-void *scratch(const mg_host *, size_t bytes) {
+void *scratch(const mg_core_api *, size_t bytes) {
     constexpr size_t RING_BYTES = 256 << 20;
     static char *const ring = static_cast<char *>(allocate(RING_BYTES));
     static size_t used;
@@ -45,8 +45,8 @@ void *scratch(const mg_host *, size_t bytes) {
 }
 
 void open_backend() {
-    static const mg_host host = {fail, scratch};
-    kernels = mg_open_backend(&host, 0);
+    static const mg_core_api core = {fail, scratch};
+    kernels = mg_open_backend(&core, 0);
 }
 
 // Normal, or uniform from 0.5 to 1.5. A card runs faster on zeros than on real data.

@@ -4,9 +4,9 @@
 
 /* In a linear layer's product of up to this many rows, a row's bits depend neither on the others nor on their number.
  */
-enum { MG_FEW_ROWS = 16 };
-MG_INLINE bool mg_has_few_rows(const mg_gemm_args *a) {
-    return a->m <= MG_FEW_ROWS && a->batch == 1 && !a->trans_a && a->trans_b && !a->accumulate && !a->addend &&
+enum { MG_SKINNY_GEMM_ROWS = 16 };
+MG_INLINE bool mg_is_skinny_gemm(const mg_gemm_args *a) {
+    return a->m <= MG_SKINNY_GEMM_ROWS && a->batch == 1 && !a->trans_a && a->trans_b && !a->accumulate && !a->addend &&
            a->out_dtype == a->dtype;
 }
 
@@ -21,49 +21,51 @@ typedef struct {
 } mg_append_kv_args;
 
 /* How one row's token is found. It is `forced`, unless that is negative. Otherwise it is not `banned`, and with a
- * top_k of 1 it is the first of the likeliest. Otherwise each token has a weight, by mg_weight, and these are kept:
- *   the top_k heaviest, unless that is 0; of those, the fewest that hold more than top_p of their weight, unless that
- *   is 1; and any that tie with the lightest one kept.
- * The token is the kept one in whose share of the weight, counted from id 0, `draw` falls. */
+ * top_k of 1 it is the first of the likeliest. Otherwise each token has a weight, by mg_integer_weight, and these are
+ * kept: the top_k heaviest, unless that is 0; of those, the fewest that hold more than top_p of their weight, unless
+ * that is 1; and any that tie with the lightest one kept. The token is the kept one in whose share of the weight,
+ * counted from id 0, `draw` falls. */
 typedef struct {
     double draw; /* in [0, 1) */
     float inverse_temperature, top_p;
     int32_t top_k, forced, banned, padding;
-} mg_rule;
+} mg_sampling_params;
 
 typedef struct {
     int32_t token; /* -1 if the logits give no distribution */
-    float log_probability;
-} mg_choice;
+    float logprob;
+} mg_token_logprob;
 
 /* The softmax covers the first `classes` logits of a row, but only the first `tokens` are ever chosen or listed.
  * Log-probabilities are those of that softmax, whatever the rule. */
 typedef struct {
     mg_dtype dtype;
     int64_t rows, cols;
-    int classes, tokens, listed;
+    int classes, tokens, top_logprobs;
     const void *logits;
-    const mg_rule *rules;
-    mg_choice *choices; /* [rows, 1 + listed]: the chosen token, then the likeliest in order */
-} mg_choose_args;
+    const mg_sampling_params *params;
+    mg_token_logprob *results; /* [rows, 1 + listed]: the chosen token, then the likeliest in order */
+} mg_sample_args;
 
 /* Weights are integers so that their sums are exact in any order. The likeliest token's is the largest. */
-enum { MG_HEAVIEST = 1 << 30 };
-MG_INLINE int32_t mg_weight(float relative_probability) { return (int32_t)(relative_probability * MG_HEAVIEST); }
+enum { MG_MAX_WEIGHT = 1 << 30 };
+MG_INLINE int32_t mg_integer_weight(float relative_probability) {
+    return (int32_t)(relative_probability * MG_MAX_WEIGHT);
+}
 
 /* A number that orders tokens by their logits, and equal ones by the lower id. It is below INT64_MAX. */
-MG_INLINE int64_t mg_standing(int32_t logit_bits, int token) {
+MG_INLINE int64_t mg_sort_key(int32_t logit_bits, int token) {
     const int32_t sign = logit_bits >> 31, ordered = ((logit_bits & INT32_MAX) ^ sign) - sign;
     return (int64_t)ordered * ((int64_t)1 << 32) + (INT32_MAX - token);
 }
-MG_INLINE int mg_token_of(int64_t standing) { return INT32_MAX - (int)(standing & INT32_MAX); }
+MG_INLINE int mg_token_of(int64_t sort_key) { return INT32_MAX - (int)(sort_key & INT32_MAX); }
 
 /* The whole part of fraction * total, and less than the total. */
-MG_INLINE int64_t mg_part_of(double fraction, int64_t total) {
+MG_INLINE int64_t mg_fraction_of(double fraction, int64_t total) {
     return mg_min((int64_t)(fraction * (double)total), total - 1);
 }
 
 typedef struct mg_decoding_kernels {
-    int (*remember)(const mg_append_kv_args *);
-    int (*choose)(const mg_choose_args *);
+    int (*append_kv)(const mg_append_kv_args *);
+    int (*sample)(const mg_sample_args *);
 } mg_decoding_kernels;

@@ -221,7 +221,7 @@ typedef struct {
     int64_t rows, cols, classes;
     void *logits;
     const int32_t *labels;
-    float *lse, *picked;
+    float *lse, *target_logit;
     const float *weights;
     /* GPU fusion: forward also replaces the row by its gradient at a weight of 1, or by zeros if lse is not finite. */
     bool with_gradient;
@@ -235,35 +235,35 @@ typedef struct {
     const void *in;
     void *out;
     const float *weights, *lse;
-} mg_weigh_args;
+} mg_scale_rows_args;
 
 /* ---- Optimizer ---- */
 
-/* One update of n weights by the formulas of update.h, from gradients times *grad_scale. Does nothing if that factor
+/* One update of n weights by the formulas of optimizer.h, from gradients times *grad_scale. Does nothing if that factor
  * is not finite. n is a multiple of 8 and the pointers are 16-byte aligned. */
 typedef struct {
     int64_t n;
     const float *grad, *grad_scale;
-    float *master, *moment, *second_moment; /* without a second moment: SGD, with beta1 as its momentum */
-    void *copy;                             /* the 16-bit weights, or NULL */
-    mg_dtype copy_dtype;
+    float *master, *exp_avg, *exp_avg_sq; /* without a second moment: SGD, with beta1 as its momentum */
+    void *model_weights;                  /* the 16-bit weights, or NULL */
+    mg_dtype model_dtype;
     float lr, weight_decay, beta1, beta2, one_minus_beta1, one_minus_beta2, eps;
-    float correction1, correction2; /* 1 / (1 - beta^step) */
-} mg_update_args;
+    float bias_correction1, bias_correction2; /* 1 / (1 - beta^step) */
+} mg_optimizer_args;
 
 /* ---- The two tables ---- */
 
 /* What the core lends a back end. */
-typedef struct mg_host {
+typedef struct mg_core_api {
     __attribute__((format(printf, 2, 3))) int (*fail)(mg_error_kind kind, const char *format, ...); /* returns -1 */
     /* Device memory from the caching allocator, valid until the running op ends. NULL with the error set. */
-    void *(*scratch)(const struct mg_host *host, size_t bytes);
-} mg_host;
+    void *(*workspace)(const struct mg_core_api *core, size_t bytes);
+} mg_core_api;
 
 typedef struct {
     const char *description; /* one line for logs: the device, and the libraries in use */
     bool uncached;           /* give each tensor an allocation of its own, so that a checker sees overruns */
-    bool fuses;              /* has all that is marked "GPU fusion", which saves passes over memory */
+    bool has_fusions;        /* has all that is marked "GPU fusion", which saves passes over memory */
     size_t memory_bytes;     /* a GPU's whole memory; else 0 */
 
     /* Memory is aligned to MG_ALIGNMENT. `allocate` returns NULL, and sets no error, when there is none left. */
@@ -274,8 +274,8 @@ typedef struct {
     int (*synchronize)(void);
     /* For profiles. `mark` notes, without waiting, when the work launched so far ends; a number may be used again.
      * After a wait, `read_mark` gives that time from mark 0. */
-    int (*mark)(int64_t number);
-    int (*read_mark)(int64_t number, double *seconds);
+    int (*record_event)(int64_t number);
+    int (*event_time)(int64_t number, double *seconds);
     /* A GPU's alone: its number for CUDA, and a wait for all its streams, other libraries' too. */
     int ordinal;
     int (*synchronize_all)(void);
@@ -301,16 +301,16 @@ typedef struct {
     int (*activation_backward)(const mg_activation_args *);
     int (*loss_forward)(const mg_loss_args *);
     int (*loss_backward)(const mg_loss_args *);
-    int (*weigh_rows)(const mg_weigh_args *);
-    int (*sum_squares)(const float *x, int64_t n, float *total); /* *total += the sum; x as in mg_update_args */
-    int (*update)(const mg_update_args *);
+    int (*scale_rows)(const mg_scale_rows_args *);
+    int (*sum_squares)(const float *x, int64_t n, float *total); /* *total += the sum; x as in mg_optimizer_args */
+    int (*optimizer_step)(const mg_optimizer_args *);
     const struct mg_mamba_kernels *mamba;       /* mamba.h */
     const struct mg_decoding_kernels *decoding; /* decoding.h */
     const struct mg_comm_backend *comm_backend; /* collectives.h; the CPU has none */
 } mg_kernels;
 
 /* Opens device number `index`. Returns NULL after naming what is missing. `host` outlives the back end. */
-__attribute__((visibility("default"))) const mg_kernels *mg_open_backend(const mg_host *host, int index);
+__attribute__((visibility("default"))) const mg_kernels *mg_open_backend(const mg_core_api *core, int index);
 
 #ifdef __cplusplus
 }

@@ -30,10 +30,10 @@ typedef struct {
     void *out; /* [tokens, channels]. In the backward pass it holds its gradient, and is only read */
     void *dv;
     float *d_weight, *d_bias; /* added to */
-    /* conv_resume writes the first taps - 1 rows of each sequence, taking the values of v before it from its window,
+    /* conv_update writes the first taps - 1 rows of each sequence, taking the values of v before it from its window,
      * and then leaves the sequence's last values there. */
     mg_sequences sequences;
-    void *windows; /* [slots, taps - 1, channels], oldest first */
+    void *conv_states; /* [slots, taps - 1, channels], oldest first */
 } mg_conv_args;
 
 /* Head h reads the B and C of group h / (heads / groups). Chunks count from the first token of a sequence, so its
@@ -42,15 +42,15 @@ typedef struct {
     mg_dtype dtype;
     int64_t tokens, stride;
     int heads, head_size, groups, state_size;
-    float step_min, step_max;
+    float dt_min, dt_max;
     mg_sequences sequences;
-    void *xbc;            /* [tokens, mg_scan_width]. The backward pass replaces it by its gradient */
-    const void *raw_step; /* [tokens, heads] */
-    const float *step_bias, *a_log, *skip;
+    void *xbc;          /* [tokens, mg_scan_width]. The backward pass replaces it by its gradient */
+    const void *raw_dt; /* [tokens, heads] */
+    const float *dt_bias, *a_log, *skip;
     void *y;       /* [tokens, heads, head_size]. In the backward pass it holds its gradient, and is only read */
     float *states; /* [slots, heads, head_size, state_size], to start from and to update; or NULL. Forward only */
-    void *d_raw_step;
-    float *d_step_bias, *d_a_log, *d_skip; /* added to */
+    void *d_raw_dt;
+    float *d_dt_bias, *d_a_log, *d_skip; /* added to */
 } mg_scan_args;
 
 MG_INLINE int64_t mg_scan_inner(const mg_scan_args *a) { return (int64_t)a->heads * a->head_size; }
@@ -64,12 +64,12 @@ MG_INLINE int64_t mg_scan_column(const mg_scan_args *a, int head, int which) {
 
 typedef struct {
     float size, slope;
-} mg_step;
+} mg_dt;
 
 /* clamp(softplus(x)), where x is the raw step plus its bias. */
-MG_INLINE mg_step mg_step_of(float x, float least, float most) {
+MG_INLINE mg_dt mg_softplus_dt(float x, float least, float most) {
     const float small = expf(-fabsf(x)), size = (x < 0 ? 0 : x) + log1pf(small);
-    const mg_step unclamped = {size, (x < 0 ? small : 1) / (1 + small)}, clamped = {size < least ? least : most, 0};
+    const mg_dt unclamped = {size, (x < 0 ? small : 1) / (1 + small)}, clamped = {size < least ? least : most, 0};
     return size < least || size > most ? clamped : unclamped;
 }
 
@@ -87,7 +87,7 @@ typedef struct {
 typedef struct mg_mamba_kernels {
     int (*conv_forward)(const mg_conv_args *);
     int (*conv_backward)(const mg_conv_args *);
-    int (*conv_resume)(const mg_conv_args *);
+    int (*conv_update)(const mg_conv_args *);
     int (*scan_forward)(const mg_scan_args *);
     int (*scan_backward)(const mg_scan_args *);
     int (*scan_step)(const mg_scan_args *); /* scan_forward with `states`, where every sequence is one token */

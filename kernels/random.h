@@ -12,7 +12,7 @@
 #endif
 
 /* Derives a key from a key and a coordinate, through SplitMix64's output function. */
-MG_INLINE uint64_t mg_fold(uint64_t key, uint64_t coordinate) {
+MG_INLINE uint64_t mg_fold_in(uint64_t key, uint64_t coordinate) {
     uint64_t x = key + (coordinate + 1) * 0x9e3779b97f4a7c15u;
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
     x = (x ^ x >> 27) * 0x94d049bb133111ebu;
@@ -20,27 +20,27 @@ MG_INLINE uint64_t mg_fold(uint64_t key, uint64_t coordinate) {
 }
 
 /* In [0, 1). */
-MG_INLINE float mg_uniform(uint64_t key, int64_t i) { return (float)(mg_fold(key, (uint64_t)i) >> 40) * 0x1p-24f; }
+MG_INLINE float mg_uniform(uint64_t key, int64_t i) { return (float)(mg_fold_in(key, (uint64_t)i) >> 40) * 0x1p-24f; }
 
 /* Box and Muller's transform of two 24-bit draws. */
 MG_INLINE float mg_normal(uint64_t key, int64_t i) {
-    const uint64_t bits = mg_fold(key, (uint64_t)i);
+    const uint64_t bits = mg_fold_in(key, (uint64_t)i);
     const float radius = (float)((bits >> 40) + 1) * 0x1p-24f, turn = (float)(bits & 0xffffff) * 0x1p-24f;
     return sqrtf(-2.f * logf(radius)) * cosf(6.2831853f * turn);
 }
 
 /* A threshold of 0 means no dropout. */
 typedef struct {
-    uint32_t threshold;   /* p * 2^32 */
-    float scale;          /* 1 / (1 - p) */
-    uint64_t key;         /* of seed, step, layer and site */
-    const int64_t *place; /* each row's global sample << 32 | column; NULL: the row's number */
-    bool legacy_mask;     /* attention hashes every score, as the runs did whose checkpoints name no mask */
+    uint32_t threshold;    /* p * 2^32 */
+    float scale;           /* 1 / (1 - p) */
+    uint64_t key;          /* of seed, step, layer and site */
+    const int64_t *coords; /* each row's global sample << 32 | column; NULL: the row's number */
+    bool legacy_mask;      /* attention hashes every score, as the runs did whose checkpoints name no mask */
 } mg_dropout;
 
 /* The key of one row of one head; hidden dropout is head 0. */
 MG_INLINE uint64_t mg_row_key(mg_dropout dropout, int64_t row, int head) {
-    return mg_fold(mg_fold(dropout.key, (uint64_t)(dropout.place ? dropout.place[row] : row)), (uint64_t)head);
+    return mg_fold_in(mg_fold_in(dropout.key, (uint64_t)(dropout.coords ? dropout.coords[row] : row)), (uint64_t)head);
 }
 
 /* Two 32-bit multiplications, each after taking in half of the key. */
@@ -50,7 +50,7 @@ MG_INLINE uint32_t mg_hash32(uint64_t key, uint32_t coordinate) {
     return (x ^ x >> 15 ^ (uint32_t)(key >> 32)) * 0x735a2d97u;
 }
 
-MG_INLINE bool mg_keeps(mg_dropout dropout, uint64_t row_key, uint32_t channel) {
+MG_INLINE bool mg_dropout_keeps(mg_dropout dropout, uint64_t row_key, uint32_t channel) {
     return mg_hash32(row_key, channel) >= dropout.threshold;
 }
 
@@ -62,11 +62,11 @@ MG_INLINE bool mg_keeps_product(mg_dropout dropout, uint64_t row_key, uint32_t c
 }
 
 MG_INLINE uint32_t mg_column_key(mg_dropout dropout, int64_t token) {
-    const uint32_t column = (uint32_t)dropout.place[token];
+    const uint32_t column = (uint32_t)dropout.coords[token];
     return dropout.legacy_mask ? column : mg_hash32(dropout.key, column);
 }
 
 MG_INLINE bool mg_keeps_score(mg_dropout dropout, uint64_t row_key, uint32_t column_key) {
-    return dropout.legacy_mask ? mg_keeps(dropout, row_key, column_key)
+    return dropout.legacy_mask ? mg_dropout_keeps(dropout, row_key, column_key)
                                : mg_keeps_product(dropout, row_key, column_key);
 }

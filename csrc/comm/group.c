@@ -9,8 +9,8 @@ static int check(const mg_group *group, mg_collective kind, const mg_tensor *out
     if (mg_numel(in) * (kind == MG_ALL_GATHER ? size : 1) != mg_numel(out) * (kind == MG_REDUCE_SCATTER ? size : 1) ||
         in->dtype != out->dtype || (kind == MG_BROADCAST && in != out))
         return mg_refuse(MG_EVALUE, "a collective of %d ranks cannot turn %s %s into %s %s", size,
-                         mg_dtype_name(in->dtype), mg_show(in->shape).text, mg_dtype_name(out->dtype),
-                         mg_show(out->shape).text);
+                         mg_dtype_name(in->dtype), mg_shape_str(in->shape).text, mg_dtype_name(out->dtype),
+                         mg_shape_str(out->shape).text);
     return 0;
 }
 
@@ -28,7 +28,7 @@ int mg_comm_start(mg_request *request, const mg_group *group, mg_collective kind
     if (!mg_numel(smaller))
         return 0;
     if (!group)
-        return mg_data(out) == mg_data(in) ? 0 : mg_copy_into(out, mg_window(in, 0, out->shape));
+        return mg_data(out) == mg_data(in) ? 0 : mg_copy_into(out, mg_flat_view(in, 0, out->shape));
     mg_communicator *engine = group->communicator;
     mg_device *device = engine->on_gpu ? &mg_cuda : &mg_cpu;
     const mg_dtype dtype = travelling_dtype(engine, kind, smaller->dtype);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 mg_tensor *mg_save(mg_tensor *t, uint64_t *version) {
-    mg_tensor *saved = t && (t->storage->is_shared || mg_is_alias(t)) ? mg_copy_as(t, t->dtype) : mg_detach(t);
+    mg_tensor *saved = t && (t->storage->is_exported || mg_is_alias(t)) ? mg_copy_as(t, t->dtype) : mg_detach(t);
     if (!saved)
         return NULL;
     saved->is_saved = true;
@@ -13,25 +13,25 @@ mg_tensor *mg_save(mg_tensor *t, uint64_t *version) {
 }
 
 int mg_check_saved(const char *op, mg_tensor *saved, uint64_t version) {
-    const mg_tensor *copy = saved->storage->before_sharing;
+    const mg_tensor *copy = saved->storage->pre_export_copy;
     if (copy)
-        mg_rehome(saved, &(mg_tensor){.storage = copy->storage, .offset = saved->offset});
+        mg_set_storage(saved, &(mg_tensor){.storage = copy->storage, .offset = saved->offset});
     if (saved->storage->version != version)
         return mg_refuse(MG_ESTATE, "backward: a tensor that %s saved has been changed in place", op);
     return 0;
 }
 
-int mg_share(mg_tensor *t) {
+int mg_mark_exported(mg_tensor *t) {
     if (!t)
         return -1;
     mg_storage *storage = t->storage;
-    if (storage->saves && !storage->is_shared) {
+    if (storage->saves && !storage->is_exported) {
         mg_tensor whole = {.dtype = t->dtype, .shape = MG_SHAPE(storage->elements), .storage = storage};
-        if (!(storage->before_sharing = mg_retain(mg_copy_as(&whole, t->dtype))))
+        if (!(storage->pre_export_copy = mg_retain(mg_copy_as(&whole, t->dtype))))
             return -1;
-        storage->before_sharing->storage->version = storage->version;
+        storage->pre_export_copy->storage->version = storage->version;
     }
-    storage->is_shared = true;
+    storage->is_exported = true;
     return 0;
 }
 
@@ -50,12 +50,12 @@ mg_tensor *mg_new_alias(mg_tensor *t) {
     if (!alias)
         return NULL;
     *alias = (alias_block){{mg_data(t)}, mg_retain(t)};
-    return mg_borrow(mg_device_of(t), t->dtype, t->shape, &alias->block, drop_alias);
+    return mg_from_blob(mg_device_of(t), t->dtype, t->shape, &alias->block, drop_alias);
 }
 
-bool mg_is_alias(const mg_tensor *t) { return t->storage->give_back == drop_alias; }
+bool mg_is_alias(const mg_tensor *t) { return t->storage->deleter == drop_alias; }
 
-int mg_end_alias(mg_tensor **alias) {
+int mg_release_alias(mg_tensor **alias) {
     if (*alias && (*alias)->storage->refs > 1) {
         alias_block *block = (alias_block *)(*alias)->storage->block;
         mg_tensor *copy = mg_copy_as(block->target, block->target->dtype);

@@ -6,7 +6,7 @@
 static _Thread_local bool grad_disabled;
 static _Thread_local mg_node *queue; /* the running pass's nodes that have a gradient: a skew heap, newest on top */
 static uint64_t nodes_made;
-mg_watcher mg_pass_watcher;
+mg_backward_hooks mg_hooks;
 
 bool mg_grad_enabled(void) { return !grad_disabled; }
 
@@ -16,7 +16,7 @@ bool mg_set_grad_enabled(bool enabled) {
     return was_enabled;
 }
 
-bool mg_needs_grad(mg_tensor *const *in, int n_in) {
+bool mg_any_requires_grad(mg_tensor *const *in, int n_in) {
     for (int i = 0; i < n_in && !grad_disabled; i++)
         if (in[i] && in[i]->node)
             return true;
@@ -56,10 +56,10 @@ void mg_attach(mg_tensor *out, mg_node *node, int slot) {
 
 /* Lets go of all that the node holds. It stays as a marker for as long as its outputs live. */
 static void spend(mg_node *node) {
-    if (node->spent)
+    if (node->released)
         return;
-    node->spent = true;
-    mg_hold(&node->shown, NULL);
+    node->released = true;
+    mg_hold(&node->grad_alias, NULL);
     for (int i = 0; i < node->n_out; i++)
         mg_hold(&node->grad[i], NULL);
     for (int i = 0; i < MG_MAX_SAVED; i++)
@@ -92,7 +92,7 @@ void mg_release_node(mg_node *node) {
 }
 
 mg_tensor *mg_record(mg_tensor *out, const mg_op *op) {
-    if (!out || !mg_needs_grad(op->in, MG_MAX_OP_INPUTS))
+    if (!out || !mg_any_requires_grad(op->in, MG_MAX_OP_INPUTS))
         return out;
     mg_node *node = mg_new_node(op->name, op->backward, op->in, MG_MAX_OP_INPUTS, 2, op->attr_bytes);
     if (!node)
@@ -146,7 +146,7 @@ static mg_tensor *ready(mg_tensor **grad, bool *stale, const mg_edge *edge, bool
 
 static mg_tensor *ready_leaf(const mg_edge *edge, bool *fresh) {
     mg_node *leaf = edge->node;
-    return mg_end_alias(&leaf->shown) < 0 ? NULL : ready(&leaf->grad[0], &leaf->stale, edge, fresh);
+    return mg_release_alias(&leaf->grad_alias) < 0 ? NULL : ready(&leaf->grad[0], &leaf->stale, edge, fresh);
 }
 
 mg_tensor *mg_leaf_grad(mg_tensor *t) {
@@ -154,11 +154,11 @@ mg_tensor *mg_leaf_grad(mg_tensor *t) {
     return t->node->grad[0] && !t->node->stale ? t->node->grad[0] : ready_leaf(&edge, NULL);
 }
 
-mg_tensor *mg_show_leaf_grad(mg_tensor *t) {
+mg_tensor *mg_leaf_grad_alias(mg_tensor *t) {
     mg_tensor *grad = mg_leaf_grad(t);
-    if (grad && !t->node->shown)
-        t->node->shown = mg_retain(mg_new_alias(grad));
-    return grad ? mg_detach(t->node->shown) : NULL;
+    if (grad && !t->node->grad_alias)
+        t->node->grad_alias = mg_retain(mg_new_alias(grad));
+    return grad ? mg_detach(t->node->grad_alias) : NULL;
 }
 
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh) {
@@ -195,10 +195,10 @@ static int deliver(const mg_edge *edge, mg_tensor *grad) {
     mg_node *node = edge->node;
     if (!grad || !node)
         return grad ? 0 : -1;
-    if (node->spent || node->running || (node->thread && node->thread != &queue))
+    if (node->released || node->running || (node->thread && node->thread != &queue))
         return mg_refuse(MG_ESTATE, "backward has already run through this %s, which freed it; run forward again",
                          node->name);
-    if (!(grad = mg_to_device(mg_window(grad, 0, edge->shape), edge->device)))
+    if (!(grad = mg_to_device(mg_flat_view(grad, 0, edge->shape), edge->device)))
         return -1;
     mg_tensor **sum = &node->grad[edge->slot];
     if (!node->backward) {
@@ -214,9 +214,9 @@ static int deliver(const mg_edge *edge, mg_tensor *grad) {
     return 0;
 }
 
-int mg_send(mg_node *node, int input, mg_tensor *grad) { return deliver(&node->in[input], grad); }
+int mg_accumulate_grad(mg_node *node, int input, mg_tensor *grad) { return deliver(&node->in[input], grad); }
 
-static int pass_on(mg_node *node) { return mg_send(node, 0, node->grad[0]); }
+static int pass_on(mg_node *node) { return mg_accumulate_grad(node, 0, node->grad[0]); }
 
 /* A unit makes room for its leaves' gradients when a node feeds them, so a leaf cannot be seeded directly. */
 static mg_tensor *behind_a_node(mg_tensor *leaf) {
@@ -226,20 +226,20 @@ static mg_tensor *behind_a_node(mg_tensor *leaf) {
     return t;
 }
 
-int mg_seed(mg_tensor *t, mg_tensor *grad) {
-    if (t && t->node && t->node->keeper)
+int mg_accumulate_tensor_grad(mg_tensor *t, mg_tensor *grad) {
+    if (t && t->node && t->node->bucket)
         t = behind_a_node(t);
     if (!t || !grad)
         return -1;
     if (!mg_same_shape(t->shape, grad->shape))
-        return mg_refuse(MG_EVALUE, "backward: the gradient has shape %s, expected %s", mg_show(grad->shape).text,
-                         mg_show(t->shape).text);
+        return mg_refuse(MG_EVALUE, "backward: the gradient has shape %s, expected %s", mg_shape_str(grad->shape).text,
+                         mg_shape_str(t->shape).text);
     const mg_edge edge = edge_to(t);
     return deliver(&edge, grad);
 }
 
 static int run(mg_node *node) {
-    if (mg_pass_watcher.before_node && mg_pass_watcher.before_node(node) < 0)
+    if (mg_hooks.before_node && mg_hooks.before_node(node) < 0)
         return -1;
     for (int i = 0; i < MG_MAX_SAVED; i++)
         if (node->saved[i] && mg_check_saved(node->name, node->saved[i], node->saved_version[i]) < 0)
@@ -248,7 +248,7 @@ static int run(mg_node *node) {
     int status = node->backward(node);
     for (int i = 0; status == 0 && i < node->n_in; i++)
         if (node->in[i].buffer)
-            status = mg_send(node, i, node->in[i].buffer);
+            status = mg_accumulate_grad(node, i, node->in[i].buffer);
     mg_close_scope(scope);
     return status;
 }
@@ -259,7 +259,7 @@ int mg_backward(mg_tensor *t, mg_tensor *grad, int (*poll)(void)) {
     mg_node *outer_queue = queue; /* a user's Function may run a pass of its own */
     queue = NULL;
     const bool was_enabled = mg_set_grad_enabled(false);
-    int status = mg_seed(t, grad);
+    int status = mg_accumulate_tensor_grad(t, grad);
     while (queue) {
         mg_node *node = queue;
         queue = merged(node->left, node->right);
@@ -269,8 +269,8 @@ int mg_backward(mg_tensor *t, mg_tensor *grad, int (*poll)(void)) {
         spend(node);
         mg_release_node(node);
     }
-    if (mg_pass_watcher.after_pass)
-        status = mg_pass_watcher.after_pass(status);
+    if (mg_hooks.after_backward)
+        status = mg_hooks.after_backward(status);
     mg_set_grad_enabled(was_enabled);
     queue = outer_queue;
     return status;

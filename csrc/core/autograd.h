@@ -27,13 +27,13 @@ struct mg_node {
     void *attrs;
     void (*drop_attrs)(void *attrs); /* optional; called once, when the node has run or dies */
 
-    bool stale;       /* a leaf's gradient counts as zero, and the next one overwrites it */
-    void *keeper;     /* the unit that holds a leaf's gradient */
-    mg_tensor *shown; /* the alias of a leaf's gradient that users get; ended before the gradient changes */
+    bool stale;            /* a leaf's gradient counts as zero, and the next one overwrites it */
+    void *bucket;          /* the unit that holds a leaf's gradient */
+    mg_tensor *grad_alias; /* the alias of a leaf's gradient that users get; ended before the gradient changes */
 
     uint64_t order, saved_version[MG_MAX_SAVED];
     const void *thread; /* in whose queue it is */
-    bool running, spent;
+    bool running, released;
     mg_node *left, *right; /* in the queue */
     mg_node *next;         /* among the dead */
 };
@@ -58,7 +58,7 @@ typedef struct {
 mg_tensor *mg_record(mg_tensor *out, const mg_op *op);
 
 /* The steps of mg_record, for ops with any number of inputs and outputs. */
-bool mg_needs_grad(mg_tensor *const *in, int n_in);
+bool mg_any_requires_grad(mg_tensor *const *in, int n_in);
 mg_node *mg_new_node(const char *name, mg_backward_fn *backward, mg_tensor *const *in, int n_in, int n_out,
                      size_t attr_bytes);
 void mg_attach(mg_tensor *out, mg_node *node, int slot);
@@ -70,25 +70,25 @@ static inline mg_node *mg_leaf_of(const mg_tensor *t) { return t->node && !t->no
 /* A leaf's gradient, zeroed if stale and made if missing. */
 mg_tensor *mg_leaf_grad(mg_tensor *t);
 /* The same for a user, who may write to it until the gradient next changes, and from then on keeps the old values. */
-mg_tensor *mg_show_leaf_grad(mg_tensor *t);
+mg_tensor *mg_leaf_grad_alias(mg_tensor *t);
 
 /* ---- Backward ---- */
 
-static inline bool mg_wants(const mg_node *node, int input) { return node->in[input].node != NULL; }
+static inline bool mg_needs_input_grad(const mg_node *node, int input) { return node->in[input].node != NULL; }
 /* Adds to an input's gradient, if it wants one. `grad` has as many elements as the input. */
-int mg_send(mg_node *node, int input, mg_tensor *grad);
+int mg_accumulate_grad(mg_node *node, int input, mg_tensor *grad);
 /* An fp32 tensor for a kernel to add an input's gradient to: a leaf's own gradient, or else a new one that is sent on
  * when the node ends. A kernel that can overwrite passes `fresh`, and must do so if it comes back true. */
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh);
 /* Adds to the gradient of any tensor, within the running pass. Recomputation grafts its rerun on with this. */
-int mg_seed(mg_tensor *t, mg_tensor *grad);
+int mg_accumulate_tensor_grad(mg_tensor *t, mg_tensor *grad);
 
 /* Data parallelism follows every pass: it is told before each node, and at the end, with the pass's status. */
 typedef struct {
     int (*before_node)(const mg_node *node);
-    int (*after_pass)(int status);
-} mg_watcher;
-extern mg_watcher mg_pass_watcher;
+    int (*after_backward)(int status);
+} mg_backward_hooks;
+extern mg_backward_hooks mg_hooks;
 
 /* Runs the pass from t, whose gradient is `grad`, and frees the graph on the way. `poll` is called between nodes, and
  * ends the pass by returning -1. */

@@ -10,7 +10,7 @@ static mg_tensor *host_tensor(mg_tensor **holder, mg_dtype dtype, mg_shape shape
 }
 
 /* before[cell] = how many tokens lie before that cell, for every cell and for the end. */
-static const int32_t *count_tokens(const mg_batch_plan *plan) {
+static const int32_t *count_tokens(const mg_batch_inputs *plan) {
     const int64_t cells = plan->samples * plan->columns;
     int32_t *before = mg_data(mg_empty(&mg_cpu, MG_I32, MG_SHAPE(cells + 1)));
     if (!before)
@@ -23,20 +23,20 @@ static const int32_t *count_tokens(const mg_batch_plan *plan) {
 
 static int link_cells(mg_batch *batch, const int32_t *before) {
     const int64_t cells = batch->samples * batch->columns;
-    int32_t *cell_of_token = mg_data(host_tensor(&batch->cell_of_token, MG_I32, MG_SHAPE(batch->tokens)));
-    int32_t *token_of_cell = mg_data(host_tensor(&batch->token_of_cell, MG_I32, MG_SHAPE(cells)));
-    if (!cell_of_token || !token_of_cell)
+    int32_t *unpad_index = mg_data(host_tensor(&batch->unpad_index, MG_I32, MG_SHAPE(batch->tokens)));
+    int32_t *pad_index = mg_data(host_tensor(&batch->pad_index, MG_I32, MG_SHAPE(cells)));
+    if (!unpad_index || !pad_index)
         return -1;
     for (int32_t cell = 0; cell < cells; cell++) {
-        token_of_cell[cell] = before[cell + 1] > before[cell] ? before[cell] : -1;
-        if (token_of_cell[cell] >= 0)
-            cell_of_token[before[cell]] = cell;
+        pad_index[cell] = before[cell + 1] > before[cell] ? before[cell] : -1;
+        if (pad_index[cell] >= 0)
+            unpad_index[before[cell]] = cell;
     }
     return 0;
 }
 
 /* Turns runs of columns into runs of tokens. A sequence starts wherever no run crosses, whatever the window. */
-static int find_ranges(mg_batch *batch, const mg_batch_plan *plan, const int32_t *before) {
+static int find_ranges(mg_batch *batch, const mg_batch_inputs *plan, const int32_t *before) {
     int32_t *lo = mg_data(batch->host_ranges), *hi = lo + batch->tokens, *start = mg_data(batch->host_start);
     int32_t last_lo = 0, last_hi = 0;
     for (int64_t cell = 0; cell < plan->samples * plan->columns; cell++) {
@@ -70,14 +70,14 @@ static int find_ranges(mg_batch *batch, const mg_batch_plan *plan, const int32_t
     return 0;
 }
 
-static int find_places(mg_batch *batch, const mg_batch_plan *plan, const int32_t *before) {
-    int64_t *place = mg_data(batch->place);
+static int fill_coords_and_positions(mg_batch *batch, const mg_batch_inputs *plan, const int32_t *before) {
+    int64_t *coords = mg_data(batch->coords);
     int32_t *positions = mg_data(batch->host_positions);
     for (int64_t cell = 0; cell < plan->samples * plan->columns; cell++) {
         const int64_t t = before[cell], sample = cell / plan->columns, column = cell % plan->columns;
         if (before[cell + 1] == t)
             continue;
-        place[t] = (int64_t)((mg_random.sample + (uint64_t)sample) << 32 | (uint64_t)column);
+        coords[t] = (int64_t)((mg_random.sample + (uint64_t)sample) << 32 | (uint64_t)column);
         for (int axis = 0; axis < plan->axes; axis++) {
             const int64_t position =
                 plan->positions ? plan->positions[(sample * plan->axes + axis) * plan->columns + column] : column;
@@ -90,7 +90,7 @@ static int find_places(mg_batch *batch, const mg_batch_plan *plan, const int32_t
     return 0;
 }
 
-int mg_describe_batch(mg_batch *batch, const mg_batch_plan *plan, mg_device *device) {
+int mg_init_batch(mg_batch *batch, const mg_batch_inputs *plan, mg_device *device) {
     if (plan->samples < 1 || plan->columns < 1 || plan->samples > MAX_CELLS / plan->columns)
         return mg_refuse(MG_EVALUE, "a batch of %" PRId64 " x %" PRId64 " tokens must have between 1 and 2^30",
                          plan->samples, plan->columns);
@@ -99,24 +99,24 @@ int mg_describe_batch(mg_batch *batch, const mg_batch_plan *plan, mg_device *dev
         return -1;
     const int64_t cells = plan->samples * plan->columns, tokens = before[cells];
     *batch = (mg_batch){plan->samples, plan->columns, tokens, .axes = plan->axes, .key = mg_step_key()};
-    if (!host_tensor(&batch->place, MG_I64, MG_SHAPE(tokens)) ||
+    if (!host_tensor(&batch->coords, MG_I64, MG_SHAPE(tokens)) ||
         !host_tensor(&batch->host_positions, MG_I32, MG_SHAPE(plan->axes, tokens)) ||
         !host_tensor(&batch->host_start, MG_I32, MG_SHAPE(tokens)) ||
         !host_tensor(&batch->host_ranges, MG_I32, MG_SHAPE(4, tokens)) || find_ranges(batch, plan, before) < 0 ||
-        find_places(batch, plan, before) < 0 || (tokens < cells && link_cells(batch, before) < 0))
+        fill_coords_and_positions(batch, plan, before) < 0 || (tokens < cells && link_cells(batch, before) < 0))
         return -1;
     mg_random.sample += (uint64_t)plan->samples;
-    mg_hold(&batch->place, mg_to_device(batch->place, device));
+    mg_hold(&batch->coords, mg_to_device(batch->coords, device));
     mg_hold(&batch->positions, mg_to_device(batch->host_positions, device));
     mg_hold(&batch->start, mg_to_device(batch->host_start, device));
     mg_hold(&batch->ranges, mg_to_device(batch->host_ranges, device));
-    return batch->place && batch->positions && batch->start && batch->ranges ? 0 : -1;
+    return batch->coords && batch->positions && batch->start && batch->ranges ? 0 : -1;
 }
 
 void mg_clear_batch(mg_batch *batch) {
-    mg_tensor *held[] = {batch->place,         batch->positions,   batch->host_positions, batch->start,
-                         batch->host_start,    batch->ranges,      batch->host_ranges,    batch->cell_of_token,
-                         batch->token_of_cell, batch->slice_place, batch->cache_ranges,   batch->host_cache_ranges};
+    mg_tensor *held[] = {batch->coords,     batch->positions,    batch->host_positions, batch->start,
+                         batch->host_start, batch->ranges,       batch->host_ranges,    batch->unpad_index,
+                         batch->pad_index,  batch->shard_coords, batch->cache_ranges,   batch->host_cache_ranges};
     for (size_t i = 0; i < sizeof held / sizeof(mg_tensor *); i++)
         mg_release(held[i]);
     *batch = (mg_batch){0};
@@ -128,12 +128,12 @@ mg_key_ranges mg_key_ranges_of(const mg_tensor *ranges) {
     return (mg_key_ranges){lo, lo + tokens, lo + 2 * tokens, lo + 3 * tokens};
 }
 
-mg_noise mg_batch_noise(const mg_batch *batch, float p, uint64_t site) {
-    return (mg_noise){p, mg_fold(batch->key, site), batch->place};
+mg_dropout_state mg_batch_dropout(const mg_batch *batch, float p, uint64_t site) {
+    return (mg_dropout_state){p, mg_fold_in(batch->key, site), batch->coords};
 }
 
 int mg_expect_tokens(const char *op, const mg_tensor *x, const mg_batch *batch, int64_t cols) {
     if (mg_expect_float(op, "the input", x) < 0 || mg_expect(op, "the input", x, MG_SHAPE(batch->tokens, cols), x) < 0)
         return -1;
-    return mg_check_noise(op, mg_batch_noise(batch, 0, 0), x);
+    return mg_check_dropout(op, mg_batch_dropout(batch, 0, 0), x);
 }

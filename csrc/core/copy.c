@@ -11,7 +11,7 @@ mg_operand mg_operand_of(const mg_tensor *t, mg_shape shape) {
 }
 
 int mg_launch_map(mg_device *device, mg_map_op op, bool integer, mg_shape shape, mg_operand out, const mg_operand *in) {
-    if (!mg_count(shape))
+    if (!mg_shape_numel(shape))
         return 0;
     mg_map_args args = {.op = op, .integer = integer, .shape = {1}, .out = out};
     for (int i = 0; i < mg_arity(op); i++)
@@ -54,8 +54,8 @@ static int update(mg_map_op op, mg_tensor *to, mg_tensor *from) {
     for (int i = 0; fits && i < from->shape.ndim; i++)
         fits = from->shape.dim[i] == 1 || from->shape.dim[i] == to->shape.dim[extra + i];
     if (!fits)
-        return mg_refuse(MG_EVALUE, "shape %s does not broadcast to %s", mg_show(from->shape).text,
-                         mg_show(to->shape).text);
+        return mg_refuse(MG_EVALUE, "shape %s does not broadcast to %s", mg_shape_str(from->shape).text,
+                         mg_shape_str(to->shape).text);
     const mg_operand in[] = {mg_operand_of(from, to->shape), mg_operand_of(to, to->shape)};
     const bool integer = !mg_is_float(from->dtype) && !mg_is_float(to->dtype);
     return mg_launch_map(mg_device_of(to), op, integer, to->shape, in[1], in);

@@ -4,12 +4,12 @@
 
 #include "tensor.h"
 
-static void *scratch(const mg_host *host, size_t bytes) {
-    return mg_data(mg_empty((mg_device *)host, MG_BOOL, MG_SHAPE((int64_t)bytes)));
+static void *workspace(const mg_core_api *core, size_t bytes) {
+    return mg_data(mg_empty((mg_device *)core, MG_BOOL, MG_SHAPE((int64_t)bytes)));
 }
 
-mg_device mg_cpu = {.host = {mg_set_error, scratch}, .name = "cpu"};
-mg_device mg_cuda = {.host = {mg_set_error, scratch}, .name = "cuda"};
+mg_device mg_cpu = {.core = {mg_set_error, workspace}, .name = "cpu"};
+mg_device mg_cuda = {.core = {mg_set_error, workspace}, .name = "cuda"};
 mg_device *mg_default_device = &mg_cpu;
 
 int mg_open_device(mg_device *device, const char *library, int index) {
@@ -19,7 +19,7 @@ int mg_open_device(mg_device *device, const char *library, int index) {
     void *entry = handle ? dlsym(handle, "mg_open_backend") : NULL;
     if (!entry)
         return mg_refuse(MG_EDEVICE, "cannot load the %s back end: %s", device->name, dlerror());
-    device->kernels = ((const mg_kernels *(*)(const mg_host *, int))entry)(&device->host, index);
+    device->kernels = ((const mg_kernels *(*)(const mg_core_api *, int))entry)(&device->core, index);
     device->allocator = (mg_allocator){.kernels = device->kernels, .device_name = device->name};
     return device->kernels ? 0 : -1;
 }

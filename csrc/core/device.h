@@ -3,7 +3,7 @@
 #include "allocator.h"
 
 typedef struct {
-    mg_host host; /* first, so that a back end's pointer to it finds the device */
+    mg_core_api core; /* first, so that a back end's pointer to it finds the device */
     const char *name;
     const mg_kernels *kernels; /* NULL until opened */
     mg_allocator allocator;

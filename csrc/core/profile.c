@@ -8,26 +8,26 @@ static struct {
     const mg_kernels *own;
     mg_kernels lent;
     mg_mamba_kernels lent_mamba;
-    mg_span *spans;
+    mg_profile_event *spans;
     int64_t count, capacity;
 } profile;
 
-static int open_span(mg_work work) {
+static int open_span(mg_kernel_cost work) {
     if (profile.count == profile.capacity) {
         const int64_t capacity = 2 * profile.capacity + 256;
-        mg_span *grown = realloc(profile.spans, (size_t)capacity * sizeof(mg_span));
+        mg_profile_event *grown = realloc(profile.spans, (size_t)capacity * sizeof(mg_profile_event));
         if (!grown)
             return mg_refuse(MG_EMEMORY, "out of host memory");
         profile.spans = grown;
         profile.capacity = capacity;
     }
-    profile.spans[profile.count] = (mg_span){work};
-    return profile.own->mark(2 * profile.count);
+    profile.spans[profile.count] = (mg_profile_event){work};
+    return profile.own->record_event(2 * profile.count);
 }
 
 /* A call that fails leaves no span. */
 static int close_span(int status) {
-    if (status < 0 || profile.own->mark(2 * profile.count + 1) < 0)
+    if (status < 0 || profile.own->record_event(2 * profile.count + 1) < 0)
         return -1;
     profile.count++;
     return 0;
@@ -43,7 +43,7 @@ MG_STEP_KERNELS(TIMED_IN_STEP)
 MG_MIXER_KERNELS(TIMED_IN_MIXER)
 
 static int timed_sum_squares(const float *x, int64_t n, float *total) {
-    const mg_work work = {"gradient norm", 0, (double)n * sizeof(float), {n}};
+    const mg_kernel_cost work = {"gradient norm", 0, (double)n * sizeof(float), {n}};
     return open_span(work) < 0 ? -1 : close_span(profile.own->sum_squares(x, n, total));
 }
 
@@ -53,11 +53,11 @@ static int timed_sum_squares(const float *x, int64_t n, float *total) {
 int mg_start_profile(mg_device *device) {
     if (profile.device)
         return mg_refuse(MG_ESTATE, "a profile is running already");
-    if (!device->kernels->mark)
+    if (!device->kernels->record_event)
         return mg_refuse(MG_EDEVICE, "the %s back end has no clock to profile with", device->kernels->description);
     profile.own = device->kernels;
     profile.count = 0;
-    if (close_span(open_span((mg_work){"profile"})) < 0)
+    if (close_span(open_span((mg_kernel_cost){"profile"})) < 0)
         return -1;
     profile.lent = *profile.own;
     profile.lent.sum_squares = timed_sum_squares;
@@ -72,18 +72,18 @@ int mg_start_profile(mg_device *device) {
     return 0;
 }
 
-mg_span *mg_stop_profile(int64_t *count) {
+mg_profile_event *mg_stop_profile(int64_t *count) {
     if (!profile.device)
         return mg_fail(MG_ESTATE, "no profile is running");
     const mg_kernels *kernels = profile.device->kernels = profile.own;
-    mg_span *spans = profile.spans;
+    mg_profile_event *spans = profile.spans;
     *count = profile.count;
     profile.device = NULL;
     profile.spans = NULL;
     profile.capacity = 0;
-    int status = kernels->mark(1) < 0 ? -1 : kernels->synchronize();
+    int status = kernels->record_event(1) < 0 ? -1 : kernels->synchronize();
     for (int64_t i = 0; status == 0 && i < *count; i++)
-        status = kernels->read_mark(2 * i, &spans[i].start) < 0 ? -1 : kernels->read_mark(2 * i + 1, &spans[i].end);
+        status = kernels->event_time(2 * i, &spans[i].start) < 0 ? -1 : kernels->event_time(2 * i + 1, &spans[i].end);
     if (status == 0)
         return spans;
     free(spans);

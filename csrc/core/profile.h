@@ -5,10 +5,10 @@
 #include "work.h"
 
 typedef struct {
-    mg_work work;
+    mg_kernel_cost work;
     double start, end; /* in seconds from the start of the profile */
-} mg_span;
+} mg_profile_event;
 
 int mg_start_profile(mg_device *device);
 /* Waits for the device. Returns the spans for the caller to free: the whole profile's, then each call's in order. */
-mg_span *mg_stop_profile(int64_t *count);
+mg_profile_event *mg_stop_profile(int64_t *count);

@@ -18,11 +18,11 @@ uint64_t mg_next_key(void);
 typedef struct {
     float p;
     uint64_t key;
-    mg_tensor *place; /* int64 [rows], as in mg_dropout, or NULL. A node that keeps the mask saves this */
-    bool legacy_mask; /* as in mg_dropout */
-} mg_noise;
-int mg_check_noise(const char *op, mg_noise noise, const mg_tensor *rows);
-mg_dropout mg_dropout_of(mg_noise noise);
+    mg_tensor *coords; /* int64 [rows], as in mg_dropout, or NULL. A node that keeps the mask saves this */
+    bool legacy_mask;  /* as in mg_dropout */
+} mg_dropout_state;
+int mg_check_dropout(const char *op, mg_dropout_state dropout, const mg_tensor *rows);
+mg_dropout mg_dropout_of(mg_dropout_state dropout);
 
 /* Fresh fp32 values: shift + scale * (a standard normal, or a uniform draw from [0, 1)). */
-mg_tensor *mg_draw(mg_device *device, mg_shape shape, bool normal, float shift, float scale);
+mg_tensor *mg_random_tensor(mg_device *device, mg_shape shape, bool normal, float shift, float scale);

@@ -50,8 +50,8 @@ mg_tensor *mg_retain(mg_tensor *t) {
 static void release_storage(mg_storage *storage) {
     if (--storage->refs)
         return;
-    if (storage->give_back)
-        storage->give_back(storage->block);
+    if (storage->deleter)
+        storage->deleter(storage->block);
     else if (storage->block)
         mg_deallocate(&storage->device->allocator, storage->block);
     free(storage);
@@ -59,7 +59,7 @@ static void release_storage(mg_storage *storage) {
 
 static void leave_storage(mg_tensor *t) {
     if (t->is_saved && !--t->storage->saves)
-        mg_hold(&t->storage->before_sharing, NULL);
+        mg_hold(&t->storage->pre_export_copy, NULL);
     t->is_saved = false;
     release_storage(t->storage);
 }
@@ -82,9 +82,10 @@ static int check_size(mg_shape shape) {
     int64_t count = 1;
     for (int i = 0; i < shape.ndim; i++) {
         if (shape.dim[i] < 0)
-            return mg_refuse(MG_EVALUE, "shape %s has a negative size", mg_show(shape).text);
+            return mg_refuse(MG_EVALUE, "shape %s has a negative size", mg_shape_str(shape).text);
         if (__builtin_mul_overflow(count, mg_max(shape.dim[i], 1), &count) || count > MAX_ELEMENTS)
-            return mg_refuse(MG_EMEMORY, "out of memory: shape %s has more than 2^48 elements", mg_show(shape).text);
+            return mg_refuse(MG_EMEMORY, "out of memory: shape %s has more than 2^48 elements",
+                             mg_shape_str(shape).text);
     }
     return 0;
 }
@@ -96,34 +97,34 @@ mg_tensor *mg_empty(mg_device *device, mg_dtype dtype, mg_shape shape) {
         return mg_fail(MG_EDEVICE, "the %s device is not open", device->name);
     mg_tensor *t = mg_calloc(1, sizeof *t);
     mg_storage *storage = mg_calloc(1, sizeof *storage);
-    const size_t bytes = (size_t)(mg_count(shape) * mg_dtype_size(dtype));
+    const size_t bytes = (size_t)(mg_shape_numel(shape) * mg_dtype_size(dtype));
     mg_block *block = t && storage ? mg_allocate(&device->allocator, bytes) : NULL;
     if (!block) {
         free(t);
         free(storage);
         return NULL;
     }
-    *storage = (mg_storage){.refs = 1, .device = device, .block = block, .elements = mg_count(shape)};
+    *storage = (mg_storage){.refs = 1, .device = device, .block = block, .elements = mg_shape_numel(shape)};
     *t = (mg_tensor){.refs = 1, .dtype = dtype, .shape = shape, .storage = storage};
     return mg_scoped(t);
 }
 
-mg_tensor *mg_borrow(mg_device *device, mg_dtype dtype, mg_shape shape, mg_block *block,
-                     void (*give_back)(mg_block *)) {
+mg_tensor *mg_from_blob(mg_device *device, mg_dtype dtype, mg_shape shape, mg_block *block,
+                        void (*deleter)(mg_block *)) {
     mg_storage *storage = mg_calloc(1, sizeof *storage);
     if (!storage) {
-        give_back(block);
+        deleter(block);
         return NULL;
     }
-    *storage = (mg_storage){.refs = 1, .device = device, .block = block, .give_back = give_back};
-    mg_tensor *t = mg_window(&(mg_tensor){.dtype = dtype, .storage = storage}, 0, shape);
+    *storage = (mg_storage){.refs = 1, .device = device, .block = block, .deleter = deleter};
+    mg_tensor *t = mg_flat_view(&(mg_tensor){.dtype = dtype, .storage = storage}, 0, shape);
     release_storage(storage);
     return t;
 }
 
 mg_tensor *mg_empty_like(const mg_tensor *t) { return t ? mg_empty(mg_device_of(t), t->dtype, t->shape) : NULL; }
 
-mg_tensor *mg_window(const mg_tensor *t, int64_t first, mg_shape shape) {
+mg_tensor *mg_flat_view(const mg_tensor *t, int64_t first, mg_shape shape) {
     mg_tensor *window = t && check_size(shape) == 0 ? mg_calloc(1, sizeof *window) : NULL;
     if (!window)
         return NULL;
@@ -133,22 +134,22 @@ mg_tensor *mg_window(const mg_tensor *t, int64_t first, mg_shape shape) {
     return mg_scoped(window);
 }
 
-mg_tensor *mg_detach(const mg_tensor *t) { return t ? mg_window(t, 0, t->shape) : NULL; }
+mg_tensor *mg_detach(const mg_tensor *t) { return t ? mg_flat_view(t, 0, t->shape) : NULL; }
 
-void mg_rehome(mg_tensor *t, const mg_tensor *home) {
+void mg_set_storage(mg_tensor *t, const mg_tensor *home) {
     home->storage->refs++;
     leave_storage(t);
     t->storage = home->storage;
     t->offset = home->offset;
 }
 
-void mg_give_up_memory(mg_tensor *t) {
+void mg_free_storage(mg_tensor *t) {
     if (t->storage->block)
         mg_deallocate(&mg_device_of(t)->allocator, t->storage->block);
     t->storage->block = NULL;
 }
 
-int mg_restore_memory(mg_tensor *t) {
+int mg_alloc_storage(mg_tensor *t) {
     if (!t->storage->block)
         t->storage->block = mg_allocate(&mg_device_of(t)->allocator, mg_bytes(t));
     return t->storage->block ? 0 : -1;
@@ -165,7 +166,7 @@ mg_tensor *mg_to_device(mg_tensor *t, mg_device *device) {
     return status < 0 ? NULL : copy;
 }
 
-int64_t mg_count(mg_shape shape) {
+int64_t mg_shape_numel(mg_shape shape) {
     int64_t count = 1;
     for (int i = 0; i < shape.ndim; i++)
         count *= shape.dim[i];
@@ -191,7 +192,7 @@ bool mg_same_shape(mg_shape a, mg_shape b) {
     return same;
 }
 
-mg_shape_text mg_show(mg_shape shape) {
+mg_shape_text mg_shape_str(mg_shape shape) {
     mg_shape_text shown = {"["};
     size_t at = 1;
     for (int i = 0; i < shape.ndim; i++)
@@ -215,8 +216,8 @@ int mg_expect(const char *op, const char *what, const mg_tensor *t, mg_shape sha
     if (!t || !like)
         return -1;
     if (!mg_same_shape(t->shape, shape))
-        return mg_refuse(MG_EVALUE, "%s: %s has shape %s, expected %s", op, what, mg_show(t->shape).text,
-                         mg_show(shape).text);
+        return mg_refuse(MG_EVALUE, "%s: %s has shape %s, expected %s", op, what, mg_shape_str(t->shape).text,
+                         mg_shape_str(shape).text);
     if (t->dtype != like->dtype)
         return mg_refuse(MG_ETYPE, "%s: %s is %s, expected %s", op, what, mg_dtype_name(t->dtype),
                          mg_dtype_name(like->dtype));

@@ -17,15 +17,15 @@ typedef struct {
     int refs;
     mg_device *device;
     mg_block *block;  /* NULL while ZeRO-3 has given the memory up */
-    void *keeper;     /* the unit whose weights these are */
+    void *bucket;     /* the unit whose weights these are */
     uint64_t version; /* counts writes by users, so that backward can refuse a saved tensor that has changed */
-    void (*give_back)(mg_block *block); /* set if the memory is not the allocator's */
+    void (*deleter)(mg_block *block); /* set if the memory is not the allocator's */
 
     /* See aliases.h. */
     int64_t elements;
-    int saves;                        /* how many of its tensors are saved for a backward pass */
-    bool is_shared;                   /* another library has, or once had, its address */
-    struct mg_tensor *before_sharing; /* the values that were saved by then */
+    int saves;                         /* how many of its tensors are saved for a backward pass */
+    bool is_exported;                  /* another library has, or once had, its address */
+    struct mg_tensor *pre_export_copy; /* the values that were saved by then */
 } mg_storage;
 
 typedef struct mg_node mg_node;
@@ -52,17 +52,18 @@ void mg_release(mg_tensor *t);
 void mg_hold(mg_tensor **holder, mg_tensor *t);
 
 mg_tensor *mg_empty(mg_device *device, mg_dtype dtype, mg_shape shape);
-/* A tensor on another library's memory. `give_back` is called when nothing uses it any more, after a failure too. */
-mg_tensor *mg_borrow(mg_device *device, mg_dtype dtype, mg_shape shape, mg_block *block, void (*give_back)(mg_block *));
+/* A tensor on another library's memory. `deleter` is called when nothing uses it any more, after a failure too. */
+mg_tensor *mg_from_blob(mg_device *device, mg_dtype dtype, mg_shape shape, mg_block *block,
+                        void (*deleter)(mg_block *));
 mg_tensor *mg_empty_like(const mg_tensor *t);
 /* The elements of t from number `first` on, in its storage and outside the graph. */
-mg_tensor *mg_window(const mg_tensor *t, int64_t first, mg_shape shape);
+mg_tensor *mg_flat_view(const mg_tensor *t, int64_t first, mg_shape shape);
 mg_tensor *mg_detach(const mg_tensor *t);
 /* Makes t, with its place in the graph, use the memory of `home` from now on. */
-void mg_rehome(mg_tensor *t, const mg_tensor *home);
+void mg_set_storage(mg_tensor *t, const mg_tensor *home);
 /* Frees, and allocates anew, the memory of a tensor that covers its storage. Its windows follow. */
-void mg_give_up_memory(mg_tensor *t);
-int mg_restore_memory(mg_tensor *t);
+void mg_free_storage(mg_tensor *t);
+int mg_alloc_storage(mg_tensor *t);
 static inline bool mg_has_memory(const mg_tensor *t) { return t->storage->block != NULL; }
 /* t if it is there already, else a copy outside the graph. */
 mg_tensor *mg_to_device(mg_tensor *t, mg_device *device);
@@ -75,25 +76,25 @@ static inline void *mg_data_at(const mg_tensor *t, int64_t element) {
 }
 /* Nothing else can see its memory, so its holder may overwrite it. */
 static inline bool mg_is_unique(const mg_tensor *t) {
-    return t->refs == 1 && t->storage->refs == 1 && !t->storage->give_back && !t->storage->is_shared;
+    return t->refs == 1 && t->storage->refs == 1 && !t->storage->deleter && !t->storage->is_exported;
 }
 
-int64_t mg_count(mg_shape shape);
-static inline int64_t mg_numel(const mg_tensor *t) { return mg_count(t->shape); }
+int64_t mg_shape_numel(mg_shape shape);
+static inline int64_t mg_numel(const mg_tensor *t) { return mg_shape_numel(t->shape); }
 static inline size_t mg_bytes(const mg_tensor *t) { return (size_t)(mg_numel(t) * mg_dtype_size(t->dtype)); }
 /* A tensor as a matrix: its last axis, and all the others. */
 static inline int64_t mg_cols(const mg_tensor *t) { return t->shape.ndim ? t->shape.dim[t->shape.ndim - 1] : 1; }
 mg_shape mg_row_shape(const mg_tensor *t);
-static inline int64_t mg_rows(const mg_tensor *t) { return mg_count(mg_row_shape(t)); }
+static inline int64_t mg_rows(const mg_tensor *t) { return mg_shape_numel(mg_row_shape(t)); }
 /* t's shape with another last axis. */
 mg_shape mg_with_cols(const mg_tensor *t, int64_t cols);
 bool mg_same_shape(mg_shape a, mg_shape b);
 
-/* For messages: mg_show(shape).text lives to the end of the expression. */
+/* For messages: mg_shape_str(shape).text lives to the end of the expression. */
 typedef struct {
     char text[24 * MG_MAX_DIMS];
 } mg_shape_text;
-mg_shape_text mg_show(mg_shape shape);
+mg_shape_text mg_shape_str(mg_shape shape);
 const char *mg_dtype_name(mg_dtype dtype);
 
 /* Checks for ops, whose messages name `op` and `what`. Both return -1 for a NULL tensor. */

@@ -37,6 +37,6 @@ int mg_glm_corrupt(const mg_glm_objective *objective, mg_glm_text row, uint64_t 
 /* Lays out a prompt and its answer, shortened to fit a slot of at least 2 columns. */
 void mg_glm_lay_out_pair(const mg_glm_objective *objective, mg_glm_text prompt, mg_glm_text answer, mg_glm_slot *slot);
 /* The first `count` items that sample `index` draws, with replacement, from at most 2^32. */
-void mg_glm_pick(uint64_t index, uint32_t salt, int64_t items, int64_t *picked, int64_t count);
+void mg_glm_pick(uint64_t index, uint32_t salt, int64_t items, int64_t *target_logit, int64_t count);
 /* One slot's share of an attention mask. The three arrays are a sample's, by column. */
 void mg_glm_mask_slot(const mg_glm_slot *slot, int32_t *lo, int32_t *hi, bool *keep);

@@ -8,7 +8,8 @@ static int activation_backward(mg_node *n) {
     mg_tensor *x = mg_writable(n->saved[0]), *y = mg_writable(n->grad[0]);
     args.x = mg_data(x);
     args.y = mg_data(y);
-    return !x || !y || (mg_numel(y) && mg_kernels_of(x)->activation_backward(&args) < 0) ? -1 : mg_send(n, 0, x);
+    return !x || !y || (mg_numel(y) && mg_kernels_of(x)->activation_backward(&args) < 0) ? -1
+                                                                                         : mg_accumulate_grad(n, 0, x);
 }
 
 mg_tensor *mg_activate(mg_tensor *x, mg_activation function, mg_gate gate) {

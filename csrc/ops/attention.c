@@ -1,7 +1,7 @@
 /* Attention over the batch's key runs. Saves its input, its output and one number a query and head: never a score. */
 #include "attention.h"
 
-enum { QKV, OUT, LSE, RANGES, HOST_RANGES, PLACE, ROTARY_TABLE, POSITIONS };
+enum { QKV, OUT, LSE, RANGES, HOST_RANGES, COORDS, ROTARY_TABLE, POSITIONS };
 
 typedef struct {
     mg_head_layout heads;
@@ -57,7 +57,7 @@ static int attention_backward(mg_node *n) {
             mg_rotary_args_of(grad, attrs.heads, n->saved[ROTARY_TABLE], n->saved[POSITIONS], axis, attrs.interleaved);
         args.rotary[axis].inverse = true;
     }
-    return args.queries && mg_kernels_of(grad)->attention_backward(&args) < 0 ? -1 : mg_send(n, 0, grad);
+    return args.queries && mg_kernels_of(grad)->attention_backward(&args) < 0 ? -1 : mg_accumulate_grad(n, 0, grad);
 }
 
 static mg_tensor *new_results(const mg_tensor *qkv, mg_head_layout heads, mg_tensor **lse) {
@@ -67,34 +67,35 @@ static mg_tensor *new_results(const mg_tensor *qkv, mg_head_layout heads, mg_ten
 }
 
 mg_tensor *mg_rotary_attention(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch,
-                               mg_noise noise) {
+                               mg_dropout_state dropout) {
     if (mg_expect_tokens("attention", qkv, batch, mg_qkv_width(heads)) < 0 ||
-        mg_check_noise("attention", noise, qkv) < 0)
+        mg_check_dropout("attention", dropout, qkv) < 0)
         return NULL;
     mg_tensor *rotated = rotary ? mg_apply_rotary(qkv, heads, rotary, batch) : qkv;
     mg_tensor *lse, *out = rotated ? new_results(qkv, heads, &lse) : NULL;
     if (!out)
         return NULL;
-    const attention_attrs attrs = {heads, mg_dropout_of(noise), rotary ? rotary->axes : 0,
+    const attention_attrs attrs = {heads, mg_dropout_of(dropout), rotary ? rotary->axes : 0,
                                    rotary && rotary->interleaved};
     const mg_op op = {"attention",
                       attention_backward,
                       {qkv},
-                      {rotated, out, lse, batch->ranges, batch->host_ranges, noise.place, rotary ? rotary->table : NULL,
-                       rotary ? batch->positions : NULL},
+                      {rotated, out, lse, batch->ranges, batch->host_ranges, dropout.coords,
+                       rotary ? rotary->table : NULL, rotary ? batch->positions : NULL},
                       MG_ATTRS(attrs)};
     const mg_attention_args args = arguments(attrs, op.saved);
     return args.queries && mg_kernels_of(qkv)->attention_forward(&args) < 0 ? NULL : mg_record(out, &op);
 }
 
-mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise) {
-    return mg_rotary_attention(qkv, heads, NULL, batch, noise);
+mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_dropout_state dropout) {
+    return mg_rotary_attention(qkv, heads, NULL, batch, dropout);
 }
 
 static int check_cache_ranges(const mg_tensor *runs, int64_t tokens, int64_t slots) {
     if (runs->dtype != MG_I32 || mg_device_of(runs) != &mg_cpu || !mg_same_shape(runs->shape, MG_SHAPE(2, tokens)))
         return mg_refuse(MG_EVALUE, "attention: the runs are %s %s, expected int32 %s on the host",
-                         mg_dtype_name(runs->dtype), mg_show(runs->shape).text, mg_show(MG_SHAPE(2, tokens)).text);
+                         mg_dtype_name(runs->dtype), mg_shape_str(runs->shape).text,
+                         mg_shape_str(MG_SHAPE(2, tokens)).text);
     const int32_t *lo = mg_data(runs), *hi = lo + tokens;
     for (int64_t t = 0; t < tokens; t++)
         if (lo[t] < (t ? lo[t - 1] : 0) || hi[t] <= lo[t] || hi[t] > slots || (t && hi[t] < hi[t - 1]))

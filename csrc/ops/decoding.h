@@ -7,7 +7,7 @@
  * cache_ranges say. A batch that resumes attends to the cache; any other, to itself, as in training. */
 mg_tensor *mg_attention_with_kv_cache(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_tensor *cache);
 
-/* Room on the host for `count` of mg_rule. */
-mg_tensor *mg_new_rules(int64_t count);
-/* As mg_choose_args says. The result is int32 [rows, 1 + listed, 2], whose last axis is an mg_choice. */
-mg_tensor *mg_choose(mg_tensor *logits, mg_tensor *rules, int classes, int tokens, int listed);
+/* Room on the host for `count` of mg_sampling_params. */
+mg_tensor *mg_new_sampling_params(int64_t count);
+/* As mg_sample_args says. The result is int32 [rows, 1 + listed, 2], whose last axis is an mg_token_logprob. */
+mg_tensor *mg_sample(mg_tensor *logits, mg_tensor *params, int classes, int tokens, int top_logprobs);

@@ -1,5 +1,5 @@
 /* Elementwise ops and conversions. */
-#include "small.h"
+#include "tensor_ops.h"
 
 typedef struct {
     mg_map_op op;
@@ -84,10 +84,10 @@ static int map_backward(mg_node *n) {
     for (int i = 0; i < 3; i++)
         attrs->in[i].tensor = n->saved[i];
     for (int i = 0; i < 3; i++) {
-        if (!mg_wants(n, i))
+        if (!mg_needs_input_grad(n, i))
             continue;
         mg_tensor *grad = input_gradient(attrs->op, i, attrs->in, n->saved[3], n->grad[0]);
-        if (mg_send(n, i, mg_sum_to(grad, n->in[i].shape)) < 0)
+        if (mg_accumulate_grad(n, i, mg_sum_to(grad, n->in[i].shape)) < 0)
             return -1;
     }
     return 0;
@@ -124,7 +124,8 @@ static int broadcast(mg_shape *shape, mg_shape other) {
         if (result.dim[axis] == 1)
             result.dim[axis] = shorter.dim[i];
         else if (shorter.dim[i] != 1 && shorter.dim[i] != result.dim[axis])
-            return mg_refuse(MG_EVALUE, "shapes %s and %s do not broadcast", mg_show(*shape).text, mg_show(other).text);
+            return mg_refuse(MG_EVALUE, "shapes %s and %s do not broadcast", mg_shape_str(*shape).text,
+                             mg_shape_str(other).text);
     }
     *shape = result;
     return 0;
@@ -179,7 +180,7 @@ mg_tensor *mg_map(mg_map_op op, const mg_value *in) {
     return integer || gives_bool || op == MG_FLOOR_DIV ? out : mg_record(out, &record);
 }
 
-static int pass_on(mg_node *n) { return mg_send(n, 0, n->grad[0]); }
+static int pass_on(mg_node *n) { return mg_accumulate_grad(n, 0, n->grad[0]); }
 
 static mg_tensor *record_copy(mg_tensor *copy, mg_tensor *x) {
     return !copy || copy == x || !mg_is_float(copy->dtype) ? copy

@@ -1,40 +1,41 @@
 /* The coarse ops that the layers are made of. */
 #pragma once
 #include "csrc/core/batch.h"
-#include "csrc/core/keep.h"
+#include "csrc/core/activation_cache.h"
 #include "csrc/comm/group.h"
-#include "small.h"
+#include "tensor_ops.h"
 
 /* alpha * residual + dropout(branch); the residual may be NULL. */
 typedef struct {
     mg_tensor *residual, *branch;
     float alpha;
-    mg_noise noise;
-    bool is_added; /* the branch's GEMM has added the residual: its memory holds the sum, though its node is its own */
-} mg_sum;
+    mg_dropout_state dropout;
+    bool added_by_gemm; /* the branch's GEMM has added the residual: its memory holds the sum, though its node is its
+                           own */
+} mg_residual_sum;
 
 /* ---- linear.c ---- */
 
 typedef struct {
     mg_tensor *weight, *bias; /* [out, in], and [out] or NULL */
-    bool bias_elsewhere;      /* another tensor rank adds the bias; this one still finds its gradient */
-    mg_sum *sum; /* NULL, or one without dropout that the result is the branch of. The GEMM may add it up */
-} mg_affine;
+    bool skips_bias;          /* another tensor rank adds the bias; this one still finds its gradient */
+    mg_residual_sum *sum; /* NULL, or one without dropout that the result is the branch of. The GEMM may add it up */
+} mg_linear_params;
 
 /* x W^T + b. */
-mg_tensor *mg_linear(mg_tensor *x, mg_affine affine);
+mg_tensor *mg_linear(mg_tensor *x, mg_linear_params params);
 /* x W^T, with the weight's gradient scaled. */
-mg_tensor *mg_head_logits(mg_tensor *x, mg_tensor *weight, float weight_grad_scale);
+mg_tensor *mg_lm_head_logits(mg_tensor *x, mg_tensor *weight, float weight_grad_scale);
 /* The halves of mg_linear, for ops that fuse with it. Their node's inputs 1 and 2 are the weight and the bias. */
-int mg_check_projection(const char *op, const mg_tensor *x, mg_affine affine);
-mg_tensor *mg_project(const char *op, mg_tensor *x, mg_affine affine);
-mg_tensor *mg_project_input_gradient(mg_tensor *dy, mg_tensor *weight);
-int mg_project_parameter_gradients(mg_node *node, mg_tensor *dy, mg_tensor *x, float weight_grad_scale);
+int mg_check_linear(const char *op, const mg_tensor *x, mg_linear_params params);
+mg_tensor *mg_linear_forward(const char *op, mg_tensor *x, mg_linear_params params);
+mg_tensor *mg_linear_dgrad(mg_tensor *dy, mg_tensor *weight);
+int mg_linear_wgrad(mg_node *node, mg_tensor *dy, mg_tensor *x, float weight_grad_scale);
 
 /* The attributes of a linear layer's node begin with this, zeroed. */
 typedef struct {
-    mg_kept input;        /* the GEMM's, where the backward pass could also compute it again */
-    mg_tensor *dy, *sums; /* a gradient that was sent to the node, and its column sums */
+    mg_cached_activation input; /* the GEMM's, where the backward pass could also compute it again */
+    mg_tensor *dy, *sums;       /* a gradient that was sent to the node, and its column sums */
 } mg_linear_state;
 /* mg_record for such a node. `input` is the tensor to keep if memory allows, or NULL. */
 mg_tensor *mg_record_linear(mg_tensor *y, const mg_op *op, const mg_tensor *input);
@@ -64,12 +65,12 @@ typedef struct {
 mg_tensor *mg_enter_tp_region(mg_tensor *x, mg_tensor_parallel tp, int64_t tokens);
 mg_tensor *mg_leave_tp_region(mg_tensor *x, mg_tensor_parallel tp);
 /* mg_linear after mg_enter_tp_region, keeping only this rank's slice of x. */
-mg_tensor *mg_column_linear(mg_tensor *x, mg_affine affine, mg_tensor_parallel tp, int64_t tokens);
+mg_tensor *mg_column_linear(mg_tensor *x, mg_linear_params params, mg_tensor_parallel tp, int64_t tokens);
 
 /* ---- mlp.c ---- */
 
 /* linear(activation(x)). Saves x, and keeps the activation's output only if memory allows. */
-mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate gate, mg_affine affine);
+mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate gate, mg_linear_params params);
 
 /* ---- norm.c ---- */
 
@@ -79,11 +80,11 @@ typedef struct {
     float eps, gain_offset;
 } mg_norm;
 
-int mg_check_sum(const mg_sum *sum);
-mg_tensor *mg_add_dropout(const mg_sum *sum);
+int mg_check_residual_sum(const mg_residual_sum *sum);
+mg_tensor *mg_add_dropout(const mg_residual_sum *sum);
 /* The norm of x, or if x is NULL, of `sum`. *through receives that input again: a gradient that reaches it there is
  * added by the norm's backward kernel. */
-mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg_tensor **through);
+mg_tensor *mg_normalize(mg_tensor *x, const mg_residual_sum *sum, const mg_norm *norm, mg_tensor **passthrough);
 /* mg_record_linear for an op that saves {x, weight}. If x comes straight from a norm whose weights are in the same
  * unit, saves what that norm saves anyway instead, and keeps x only if memory allows: it is a sixth of a GPT layer's
  * memory. mg_linear_input gives x either way. */
@@ -121,7 +122,7 @@ mg_tensor *mg_apply_rotary(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rota
 
 /* attention.c. Both ops give [tokens, heads * head_size]. */
 int mg_check_heads(mg_head_layout heads);
-mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_noise noise);
+mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_dropout_state dropout);
 /* Outside the graph, query t of qkv attends to the slots [runs[0, t], runs[1, t]) of a cache of keys and values
  * [slots, groups, 2, head_size], whose unused slots must be finite too. `runs` is int32, on the host, and
  * `device_ranges` its copy. mg_check_cache must have passed them. */
@@ -135,15 +136,15 @@ int mg_check_cache(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *
 typedef struct {
     int64_t count, first;
     const mg_group *group;
-} mg_classes;
+} mg_vocab_range;
 
 /* `labels` come from mg_checked_indices. */
-mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_classes classes);
+mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_vocab_range classes);
 
 typedef struct {
     mg_tensor *weight;
     float weight_grad_scale;
     bool recomputes; /* keeps no logits */
-} mg_head;
+} mg_lm_head;
 /* The same for the logits x W^T, whose one buffer becomes their gradient. */
-mg_tensor *mg_head_loss(mg_tensor *x, mg_head head, mg_tensor *labels, mg_classes classes);
+mg_tensor *mg_lm_head_loss(mg_tensor *x, mg_lm_head head, mg_tensor *labels, mg_vocab_range classes);

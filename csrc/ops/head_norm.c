@@ -15,7 +15,7 @@ static int head_norm_backward(mg_node *n) {
         if (!args.d_weight[i] || (args.bias[i] && !args.d_bias[i]))
             return -1;
     }
-    return !dx || (args.groups && mg_kernels_of(dx)->head_norm_backward(&args) < 0) ? -1 : mg_send(n, 0, dx);
+    return !dx || (args.groups && mg_kernels_of(dx)->head_norm_backward(&args) < 0) ? -1 : mg_accumulate_grad(n, 0, dx);
 }
 
 mg_tensor *mg_head_norm(mg_tensor *qkv, mg_head_layout heads, const mg_norm norms[2]) {

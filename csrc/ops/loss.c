@@ -11,7 +11,7 @@
 enum { LOGITS, LABELS, LSE, X, WEIGHT };
 
 typedef struct {
-    mg_classes classes;
+    mg_vocab_range classes;
     float weight_grad_scale;
     bool weighs_later;
 } loss_attrs;
@@ -51,14 +51,14 @@ static int combine_ranks(mg_tensor *statistics, const mg_group *group) {
 
 /* Checks the labels of x's rows, and completes what `op` saves. Returns room for the statistics [2, rows]. */
 static mg_tensor *begin_losses(mg_op *op, const mg_tensor *x, int64_t cols, mg_tensor *labels) {
-    const mg_classes classes = ((const loss_attrs *)op->attrs)->classes;
+    const mg_vocab_range classes = ((const loss_attrs *)op->attrs)->classes;
     if (mg_expect(op->name, "the tensor of labels", labels, mg_row_shape(x), labels) < 0)
         return NULL;
     if (classes.count < !classes.group || classes.count > cols)
         return mg_fail(MG_EVALUE, "%s: %" PRId64 " classes, but %" PRId64 " logits", op->name, classes.count, cols);
     mg_tensor *statistics = mg_empty(mg_device_of(x), MG_F32, MG_SHAPE(2, mg_numel(labels)));
-    op->saved[LABELS] = mg_to_device(mg_own_indices(labels, classes.first, classes.count), mg_device_of(x));
-    op->saved[LSE] = mg_window(statistics, 0, labels->shape);
+    op->saved[LABELS] = mg_to_device(mg_local_indices(labels, classes.first, classes.count), mg_device_of(x));
+    op->saved[LSE] = mg_flat_view(statistics, 0, labels->shape);
     return op->saved[LABELS] && op->saved[LSE] ? statistics : NULL;
 }
 
@@ -67,24 +67,24 @@ static int measure(mg_tensor *const *saved, const loss_attrs *attrs, const mg_te
     if (!logits)
         return -1;
     mg_loss_args args = arguments(logits, saved, first, attrs);
-    args.picked = args.lse + mg_numel(saved[LSE]);
+    args.target_logit = args.lse + mg_numel(saved[LSE]);
     args.with_gradient = with_gradient;
     return args.rows ? mg_kernels_of(logits)->loss_forward(&args) : 0;
 }
 
 static mg_tensor *end_losses(const mg_op *op, mg_tensor *statistics) {
     const mg_group *group = ((const loss_attrs *)op->attrs)->classes.group;
-    mg_tensor *lse = op->saved[LSE], *picked = mg_window(statistics, mg_numel(lse), lse->shape);
-    if (!picked || (group && combine_ranks(statistics, group) < 0))
+    mg_tensor *lse = op->saved[LSE], *target_logit = mg_flat_view(statistics, mg_numel(lse), lse->shape);
+    if (!target_logit || (group && combine_ranks(statistics, group) < 0))
         return NULL;
-    return mg_record(MG_MAP(MG_SUB, MG_T(lse), MG_T(picked)), op);
+    return mg_record(MG_MAP(MG_SUB, MG_T(lse), MG_T(target_logit)), op);
 }
 
 static int cross_entropy_backward(mg_node *n) {
-    return mg_send(n, 0, into_gradient(n, mg_writable(n->saved[LOGITS]), 0));
+    return mg_accumulate_grad(n, 0, into_gradient(n, mg_writable(n->saved[LOGITS]), 0));
 }
 
-mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_classes classes) {
+mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_vocab_range classes) {
     const loss_attrs attrs = {classes, 1};
     mg_op op = {"cross_entropy", cross_entropy_backward, {logits}, {logits}, MG_ATTRS(attrs)};
     if (!labels || mg_expect_float(op.name, "the logits", logits) < 0)
@@ -102,28 +102,28 @@ static int64_t chunk_rows(const mg_tensor *x) {
 }
 
 static mg_tensor *rows_of(const mg_tensor *t, int64_t first, int64_t most) {
-    return t ? mg_window(t, first * mg_cols(t), MG_SHAPE(mg_min(most, mg_rows(t) - first), mg_cols(t))) : NULL;
+    return t ? mg_flat_view(t, first * mg_cols(t), MG_SHAPE(mg_min(most, mg_rows(t) - first), mg_cols(t))) : NULL;
 }
 
 /* The logits of the chunk x, in their place if all are kept. */
 static mg_tensor *find_logits(mg_tensor *const *saved, mg_tensor *x, int64_t first) {
     if (!x || !saved[LOGITS])
-        return mg_project("head", x, (mg_affine){saved[WEIGHT]});
+        return mg_linear_forward("head", x, (mg_linear_params){saved[WEIGHT]});
     mg_tensor *logits = rows_of(saved[LOGITS], first, mg_rows(x));
-    return mg_multiply(logits, (mg_product){x, saved[WEIGHT], .trans_b = true, .alpha = 1}) < 0 ? NULL : logits;
+    return mg_gemm(logits, (mg_gemm_operands){x, saved[WEIGHT], .trans_b = true, .alpha = 1}) < 0 ? NULL : logits;
 }
 
 static mg_tensor *weigh(const mg_node *n, mg_tensor *out, const mg_tensor *in, int64_t first) {
     if (!out || !mg_numel(out))
         return out;
-    const mg_weigh_args args = {in->dtype,
-                                mg_rows(in),
-                                mg_cols(in),
-                                mg_data(in),
-                                mg_data(out),
-                                mg_data_at(n->grad[0], first),
-                                mg_data_at(n->saved[LSE], first)};
-    return mg_kernels_of(in)->weigh_rows(&args) < 0 ? NULL : out;
+    const mg_scale_rows_args args = {in->dtype,
+                                     mg_rows(in),
+                                     mg_cols(in),
+                                     mg_data(in),
+                                     mg_data(out),
+                                     mg_data_at(n->grad[0], first),
+                                     mg_data_at(n->saved[LSE], first)};
+    return mg_kernels_of(in)->scale_rows(&args) < 0 ? NULL : out;
 }
 
 /* x and dx are the chunk's rows. dx may be NULL, or x itself. */
@@ -135,37 +135,37 @@ static int chunk_backward(mg_node *n, mg_tensor *x, mg_tensor *dx, int64_t first
         grad = into_gradient(n, grad, first);
     else if (!kept && measure(n->saved, attrs, grad, first, true) < 0)
         return -1;
-    if (attrs->weighs_later && mg_wants(n, 1))
+    if (attrs->weighs_later && mg_needs_input_grad(n, 1))
         x = weigh(n, dx ? dx : mg_empty_like(x), x, first);
-    if (!grad || !x || mg_project_parameter_gradients(n, grad, x, attrs->weight_grad_scale) < 0 ||
-        (dx && mg_multiply(dx, (mg_product){grad, n->saved[WEIGHT], .alpha = 1}) < 0))
+    if (!grad || !x || mg_linear_wgrad(n, grad, x, attrs->weight_grad_scale) < 0 ||
+        (dx && mg_gemm(dx, (mg_gemm_operands){grad, n->saved[WEIGHT], .alpha = 1}) < 0))
         return -1;
     return dx && attrs->weighs_later && !weigh(n, dx, dx, first) ? -1 : 0;
 }
 
 /* This is a step's peak of memory, so x's gradient takes x's place if it can. */
 static int head_loss_backward(mg_node *n) {
-    mg_tensor *x = n->saved[X], *dx = !mg_wants(n, 0) ? NULL : mg_is_unique(x) ? x : mg_empty_like(x);
-    int status = mg_wants(n, 0) && !dx ? -1 : 0;
+    mg_tensor *x = n->saved[X], *dx = !mg_needs_input_grad(n, 0) ? NULL : mg_is_unique(x) ? x : mg_empty_like(x);
+    int status = mg_needs_input_grad(n, 0) && !dx ? -1 : 0;
     for (int64_t first = 0, rows = chunk_rows(x); status == 0 && first < mg_max(mg_rows(x), 1); first += rows) {
         const mg_scope scope = mg_open_scope();
         mg_tensor *x_rows = rows_of(x, first, rows), *dx_rows = rows_of(dx, first, rows);
         status = !x_rows || (dx && !dx_rows) ? -1 : chunk_backward(n, x_rows, dx_rows, first);
         mg_close_scope(scope);
     }
-    return status == 0 && dx ? mg_send(n, 0, dx) : status;
+    return status == 0 && dx ? mg_accumulate_grad(n, 0, dx) : status;
 }
 
-mg_tensor *mg_head_loss(mg_tensor *x, mg_head head, mg_tensor *labels, mg_classes classes) {
+mg_tensor *mg_lm_head_loss(mg_tensor *x, mg_lm_head head, mg_tensor *labels, mg_vocab_range classes) {
     if (!x)
         return NULL;
-    const bool weighs_later = x->dtype == MG_BF16 && !classes.group && mg_kernels_of(x)->fuses;
+    const bool weighs_later = x->dtype == MG_BF16 && !classes.group && mg_kernels_of(x)->has_fusions;
     const loss_attrs attrs = {classes, head.weight_grad_scale, weighs_later};
     mg_op op = {"head", head_loss_backward, {x, head.weight}, {[X] = x, [WEIGHT] = head.weight}, MG_ATTRS(attrs)};
-    if (!labels || mg_check_projection(op.name, x, (mg_affine){head.weight}) < 0)
+    if (!labels || mg_check_linear(op.name, x, (mg_linear_params){head.weight}) < 0)
         return NULL;
     mg_tensor *statistics = begin_losses(&op, x, mg_rows(head.weight), labels);
-    if (statistics && !head.recomputes && mg_needs_grad(op.in, 2) &&
+    if (statistics && !head.recomputes && mg_any_requires_grad(op.in, 2) &&
         !(op.saved[LOGITS] = mg_empty(mg_device_of(x), x->dtype, mg_with_cols(x, mg_rows(head.weight)))))
         return NULL;
     int status = statistics ? 0 : -1;

@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-enum { Y, WEIGHT, BIAS, THROUGH, GAIN };
+enum { Y, WEIGHT, BIAS, PASSTHROUGH, GAIN };
 
 typedef struct {
     mg_linear_state state;
@@ -13,9 +13,9 @@ typedef struct {
 
 static int gate_backward(mg_node *n) {
     mg_gated_norm_args args = ((gate_attrs *)n->attrs)->args;
-    mg_tensor *y = mg_writable(n->saved[Y]), *out = mg_project_input_gradient(n->grad[0], n->saved[WEIGHT]);
-    mg_tensor *grad = mg_empty_like(n->saved[THROUGH]); /* the scan's backward pass fills all but z's part */
-    args.z = mg_data(n->saved[THROUGH]);
+    mg_tensor *y = mg_writable(n->saved[Y]), *out = mg_linear_dgrad(n->grad[0], n->saved[WEIGHT]);
+    mg_tensor *grad = mg_empty_like(n->saved[PASSTHROUGH]); /* the scan's backward pass fills all but z's part */
+    args.z = mg_data(n->saved[PASSTHROUGH]);
     args.weight = mg_data(n->saved[GAIN]);
     args.y = mg_data(y);
     args.out = mg_data(out);
@@ -24,13 +24,13 @@ static int gate_backward(mg_node *n) {
     if (!y || !out || !grad || !args.d_weight ||
         (args.tokens && mg_kernels_of(y)->mamba->gated_norm_backward(&args) < 0))
         return -1;
-    if (mg_send(n, Y, y) < 0 || mg_send(n, THROUGH, grad) < 0)
+    if (mg_accumulate_grad(n, Y, y) < 0 || mg_accumulate_grad(n, PASSTHROUGH, grad) < 0)
         return -1;
-    return mg_project_parameter_gradients(n, n->grad[0], out, 1);
+    return mg_linear_wgrad(n, n->grad[0], out, 1);
 }
 
-mg_tensor *mg_gated_norm_linear(mg_tensor *y, mg_tensor *through, mg_tensor *weight, int groups, float eps,
-                                mg_affine affine) {
+mg_tensor *mg_gated_norm_linear(mg_tensor *y, mg_tensor *passthrough, mg_tensor *weight, int groups, float eps,
+                                mg_linear_params params) {
     if (!y || mg_expect("mamba", "the norm's weight", weight, MG_SHAPE(mg_cols(y)), y) < 0)
         return NULL;
     const int64_t channels = mg_cols(y);
@@ -38,15 +38,16 @@ mg_tensor *mg_gated_norm_linear(mg_tensor *y, mg_tensor *through, mg_tensor *wei
         return mg_fail(MG_EVALUE, "mamba: %" PRId64 " channels do not divide into the norm's %d groups", channels,
                        groups);
     mg_tensor *out = mg_empty_like(y);
-    const mg_gated_norm_args args = {y->dtype, mg_rows(y),       channels,        channels / groups, mg_cols(through),
-                                     eps,      mg_data(through), mg_data(weight), mg_data(y),        mg_data(out)};
+    const mg_gated_norm_args args = {
+        y->dtype, mg_rows(y),           channels,        channels / groups, mg_cols(passthrough),
+        eps,      mg_data(passthrough), mg_data(weight), mg_data(y),        mg_data(out)};
     if (!out || (args.tokens && mg_kernels_of(y)->mamba->gated_norm_forward(&args) < 0))
         return NULL;
     const gate_attrs attrs = {.args = args};
     const mg_op op = {"mamba gate",
                       gate_backward,
-                      {y, affine.weight, affine.bias, through, weight},
-                      {y, affine.weight, NULL, through, weight},
+                      {y, params.weight, params.bias, passthrough, weight},
+                      {y, params.weight, NULL, passthrough, weight},
                       MG_ATTRS(attrs)};
-    return mg_record_linear(mg_project("mamba", out, affine), &op, NULL);
+    return mg_record_linear(mg_linear_forward("mamba", out, params), &op, NULL);
 }

@@ -5,13 +5,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { PROJECTED, FILTER, FILTER_BIAS, STEP_BIAS, A_LOG, SKIP, INPUTS, START = INPUTS, SEQUENCES };
+enum { PROJECTED, CONV_WEIGHT, CONV_BIAS, DT_BIAS, A_LOG, SKIP, INPUTS, START = INPUTS, SEQUENCES };
 enum { SEQUENCE_FIELDS = sizeof(mg_sequence) / sizeof(int32_t) };
 
 typedef struct {
     mg_scan_settings settings;
     int longest;
-    mg_kept convolved;
+    mg_cached_activation convolved;
 } scan_attrs;
 
 typedef struct {
@@ -24,11 +24,11 @@ static mixer_args arguments(scan_attrs attrs, mg_tensor *const *t, const mg_tens
     const int64_t tokens = mg_rows(y), inner = mg_cols(y), channels = mg_cols(xbc), stride = mg_cols(t[PROJECTED]);
     const mg_sequences sequences = {(int)mg_rows(t[SEQUENCES]), attrs.longest, mg_data(t[SEQUENCES])};
     return (mixer_args){
-        {y->dtype, tokens, channels, stride, (int)mg_cols(t[FILTER]), mg_data(t[START]),
-         mg_data_at(t[PROJECTED], inner), mg_data(t[FILTER]), mg_data(t[FILTER_BIAS]), mg_data(xbc),
+        {y->dtype, tokens, channels, stride, (int)mg_cols(t[CONV_WEIGHT]), mg_data(t[START]),
+         mg_data_at(t[PROJECTED], inner), mg_data(t[CONV_WEIGHT]), mg_data(t[CONV_BIAS]), mg_data(xbc),
          .sequences = sequences},
-        {y->dtype, tokens, stride, s.heads, s.head_size, s.groups, s.state_size, s.step_min, s.step_max, sequences,
-         mg_data(xbc), mg_data_at(t[PROJECTED], inner + channels), mg_data(t[STEP_BIAS]), mg_data(t[A_LOG]),
+        {y->dtype, tokens, stride, s.heads, s.head_size, s.groups, s.state_size, s.dt_min, s.dt_max, sequences,
+         mg_data(xbc), mg_data_at(t[PROJECTED], inner + channels), mg_data(t[DT_BIAS]), mg_data(t[A_LOG]),
          mg_data(t[SKIP]), mg_data(y)},
     };
 }
@@ -40,30 +40,30 @@ static mg_tensor *new_rows(const mg_tensor *like, int64_t cols) {
 /* What comes back through the second output holds the gate's gradient, and this fills in the rest. */
 static int scan_backward(mg_node *n) {
     const mg_tensor *projected = n->saved[PROJECTED], *dy = n->grad[0];
-    const int64_t channels = mg_rows(n->saved[FILTER]);
+    const int64_t channels = mg_rows(n->saved[CONV_WEIGHT]);
     mg_tensor *grad =
         n->grad[1] ? mg_writable(n->grad[1]) : mg_full(mg_device_of(projected), projected->dtype, projected->shape, 0);
-    mg_tensor *kept = mg_take_kept(&((scan_attrs *)n->attrs)->convolved, mg_device_of(projected));
+    mg_tensor *kept = mg_take_cached(&((scan_attrs *)n->attrs)->convolved, mg_device_of(projected));
     mg_tensor *xbc = !grad ? NULL : kept ? kept : new_rows(grad, channels);
     float *sums[INPUTS] = {0};
-    for (int input = FILTER; xbc && input < INPUTS; input++)
+    for (int input = CONV_WEIGHT; xbc && input < INPUTS; input++)
         if (!(sums[input] = mg_data(mg_grad_buffer(n, input, NULL))))
             return -1;
     if (!xbc)
         return -1;
     mixer_args args = arguments(*(scan_attrs *)n->attrs, n->saved, xbc, dy);
     args.conv.dv = mg_data_at(grad, mg_cols(dy));
-    args.conv.d_weight = sums[FILTER];
-    args.conv.d_bias = sums[FILTER_BIAS];
-    args.scan.d_raw_step = mg_data_at(grad, mg_cols(dy) + channels);
-    args.scan.d_step_bias = sums[STEP_BIAS];
+    args.conv.d_weight = sums[CONV_WEIGHT];
+    args.conv.d_bias = sums[CONV_BIAS];
+    args.scan.d_raw_dt = mg_data_at(grad, mg_cols(dy) + channels);
+    args.scan.d_dt_bias = sums[DT_BIAS];
     args.scan.d_a_log = sums[A_LOG];
     args.scan.d_skip = sums[SKIP];
     const mg_mamba_kernels *kernels = mg_kernels_of(grad)->mamba;
     if (args.scan.tokens && ((!kept && kernels->conv_forward(&args.conv) < 0) ||
                              kernels->scan_backward(&args.scan) < 0 || kernels->conv_backward(&args.conv) < 0))
         return -1;
-    return mg_send(n, PROJECTED, grad);
+    return mg_accumulate_grad(n, PROJECTED, grad);
 }
 
 static int check_inputs(const mg_tensor *projected, mg_scan_settings s, const mg_scan_weights *w,
@@ -75,12 +75,12 @@ static int check_inputs(const mg_tensor *projected, mg_scan_settings s, const mg
                          "heads, a head's size be from 1 to %d, and a state's from 1 to %d",
                          s.heads, s.head_size, s.groups, s.state_size, MG_MAX_HEAD_SIZE, MG_MAX_STATE_SIZE);
     const int64_t inner = (int64_t)s.heads * s.head_size, channels = inner + 2 * (int64_t)s.groups * s.state_size;
-    const int64_t taps = mg_cols(w->filter);
+    const int64_t taps = mg_cols(w->conv_weight);
     if (taps < 2 || taps > MG_MAX_TAPS)
         return mg_refuse(MG_EVALUE, "mamba: the convolution has %" PRId64 " taps, expected 2 to %d", taps, MG_MAX_TAPS);
     if (mg_expect_tokens("mamba", projected, batch, inner + channels + s.heads) < 0 ||
-        mg_expect("mamba", "the convolution's weight", w->filter, MG_SHAPE(channels, 1, taps), projected) < 0 ||
-        mg_expect("mamba", "the convolution's bias", w->filter_bias, MG_SHAPE(channels), projected) < 0)
+        mg_expect("mamba", "the convolution's weight", w->conv_weight, MG_SHAPE(channels, 1, taps), projected) < 0 ||
+        mg_expect("mamba", "the convolution's bias", w->conv_bias, MG_SHAPE(channels), projected) < 0)
         return -1;
     return 0;
 }
@@ -94,15 +94,15 @@ static mg_tensor *per_head(const char *what, mg_tensor *t, int heads, const mg_t
 }
 
 /* The cache's slots as host int32, once all of it is known to fit. */
-static const int32_t *checked_slots(const mg_scan_cache *cache, mg_scan_settings s, const mg_tensor *filter,
+static const int32_t *checked_slots(const mg_ssm_cache *cache, mg_scan_settings s, const mg_tensor *conv_weight,
                                     int64_t sequences) {
     const int64_t slots = cache->states->shape.dim[0];
-    const mg_tensor *fp32 = in_fp32(filter);
-    const mg_shape windows = MG_SHAPE(slots, mg_cols(filter) - 1, mg_rows(filter));
+    const mg_tensor *fp32 = in_fp32(conv_weight);
+    const mg_shape conv_states = MG_SHAPE(slots, mg_cols(conv_weight) - 1, mg_rows(conv_weight));
     if (!fp32 ||
         mg_expect("mamba", "scan_states", cache->states, MG_SHAPE(slots, s.heads, s.head_size, s.state_size), fp32) <
             0 ||
-        mg_expect("mamba", "conv_states", cache->windows, windows, filter) < 0)
+        mg_expect("mamba", "conv_states", cache->conv_states, conv_states, conv_weight) < 0)
         return NULL;
     if (mg_numel(cache->slots) != sequences)
         return mg_fail(MG_EVALUE, "mamba: %" PRId64 " slots were given for the batch's %" PRId64 " sequences",
@@ -142,18 +142,18 @@ static mg_tensor *list_sequences(const mg_batch *batch, int64_t count, const int
     return mg_to_device(table, mg_device_of(batch->start));
 }
 
-static int run_cached(const mg_mamba_kernels *kernels, mixer_args args, const mg_scan_cache *cache) {
+static int run_cached(const mg_mamba_kernels *kernels, mixer_args args, const mg_ssm_cache *cache) {
     const bool one_token_each = args.scan.sequences.longest == 1;
-    args.conv.windows = mg_data(cache->windows);
+    args.conv.conv_states = mg_data(cache->conv_states);
     args.scan.states = mg_data(cache->states);
-    if ((!one_token_each && kernels->conv_forward(&args.conv) < 0) || kernels->conv_resume(&args.conv) < 0)
+    if ((!one_token_each && kernels->conv_forward(&args.conv) < 0) || kernels->conv_update(&args.conv) < 0)
         return -1;
     return (one_token_each ? kernels->scan_step : kernels->scan_forward)(&args.scan);
 }
 
-static void drop_convolved(void *attrs) { mg_drop_kept(&((scan_attrs *)attrs)->convolved); }
+static void drop_convolved(void *attrs) { mg_drop_cached(&((scan_attrs *)attrs)->convolved); }
 
-static int run(const mg_op *op, mg_tensor *xbc, mg_tensor *y, const mg_scan_cache *cache) {
+static int run(const mg_op *op, mg_tensor *xbc, mg_tensor *y, const mg_ssm_cache *cache) {
     if (!mg_numel(y))
         return 0;
     const mg_mamba_kernels *kernels = mg_kernels_of(y)->mamba;
@@ -164,35 +164,35 @@ static int run(const mg_op *op, mg_tensor *xbc, mg_tensor *y, const mg_scan_cach
 }
 
 mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const mg_scan_weights *w,
-                         const mg_batch *batch, const mg_scan_cache *cache, mg_tensor **through) {
+                         const mg_batch *batch, const mg_ssm_cache *cache, mg_tensor **passthrough) {
     if (!projected || check_inputs(projected, settings, w, batch) < 0)
         return NULL;
     scan_attrs attrs = {settings};
     const mg_tensor *fp32 = in_fp32(projected);
     mg_op op = {"mamba scan",
                 scan_backward,
-                {projected, w->filter, w->filter_bias, w->step_bias, w->a_log, w->skip},
-                {projected, w->filter, w->filter_bias, [START] = batch->start},
+                {projected, w->conv_weight, w->conv_bias, w->dt_bias, w->a_log, w->skip},
+                {projected, w->conv_weight, w->conv_bias, [START] = batch->start},
                 mg_detach(projected),
                 MG_ATTRS(attrs)};
-    static const char *const names[INPUTS] = {[STEP_BIAS] = "dt_bias", "A_log", "D"};
-    for (int input = STEP_BIAS; input < INPUTS; input++)
+    static const char *const names[INPUTS] = {[DT_BIAS] = "dt_bias", "A_log", "D"};
+    for (int input = DT_BIAS; input < INPUTS; input++)
         if (!(op.saved[input] = per_head(names[input], op.in[input], settings.heads, fp32)))
             return NULL;
-    if (cache && mg_needs_grad(op.in, INPUTS))
+    if (cache && mg_any_requires_grad(op.in, INPUTS))
         return mg_fail(MG_ESTATE, "mamba: no gradient flows through cached states; decode under no_grad");
     const int64_t count = count_sequences(batch);
-    const int32_t *slots = cache ? checked_slots(cache, settings, w->filter, count) : NULL;
+    const int32_t *slots = cache ? checked_slots(cache, settings, w->conv_weight, count) : NULL;
     if ((cache && !slots) || !(op.saved[SEQUENCES] = list_sequences(batch, count, slots, &attrs.longest)) ||
-        !(*through = op.second_out))
+        !(*passthrough = op.second_out))
         return NULL;
     mg_tensor *y = new_rows(projected, (int64_t)settings.heads * settings.head_size);
     const mg_scope scope = mg_open_scope(); /* frees the convolution's output before the gate needs memory */
-    mg_tensor *xbc = y ? new_rows(y, mg_rows(w->filter)) : NULL;
+    mg_tensor *xbc = y ? new_rows(y, mg_rows(w->conv_weight)) : NULL;
     y = !xbc || run(&op, xbc, y, cache) < 0 ? NULL : mg_record(y, &op);
     if (y && y->node) {
         y->node->drop_attrs = drop_convolved;
-        mg_keep(&((scan_attrs *)y->node->attrs)->convolved, xbc);
+        mg_cache_activation(&((scan_attrs *)y->node->attrs)->convolved, xbc);
     }
     mg_close_scope(scope);
     return y;

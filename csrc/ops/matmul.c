@@ -1,8 +1,8 @@
 /* Matrix products. */
-#include "small.h"
+#include "tensor_ops.h"
 
 /* With `batched`, the three tensors are [batch, rows, cols]. */
-static int launch(mg_tensor *c, mg_product p, bool batched) {
+static int launch(mg_tensor *c, mg_gemm_operands p, bool batched) {
     if (!c || !p.a || !p.b)
         return -1;
     if (!mg_numel(c))
@@ -33,8 +33,8 @@ static int launch(mg_tensor *c, mg_product p, bool batched) {
         .beta = p.beta,
     };
     if (mg_max(mg_max(args.m, args.n), args.k) > INT32_MAX)
-        return mg_refuse(MG_EVALUE, "matmul: a side of %s or %s is above 2^31", mg_show(p.a->shape).text,
-                         mg_show(p.b->shape).text);
+        return mg_refuse(MG_EVALUE, "matmul: a side of %s or %s is above 2^31", mg_shape_str(p.a->shape).text,
+                         mg_shape_str(p.b->shape).text);
     if (args.k)
         return mg_kernels_of(c)->gemm(&args);
     if (!p.accumulate && mg_fill(c, 0) < 0)
@@ -42,14 +42,14 @@ static int launch(mg_tensor *c, mg_product p, bool batched) {
     return p.bias ? mg_add_into(c, mg_detach(p.bias)) : 0;
 }
 
-int mg_multiply(mg_tensor *c, mg_product product) { return launch(c, product, false); }
+int mg_gemm(mg_tensor *c, mg_gemm_operands product) { return launch(c, product, false); }
 
 static int batched_backward(mg_node *n) {
     mg_tensor *a = n->saved[0], *b = n->saved[1], *g = n->grad[0];
-    const mg_product products[] = {{g, b, .trans_b = true, .alpha = 1}, {a, g, .trans_a = true, .alpha = 1}};
+    const mg_gemm_operands products[] = {{g, b, .trans_b = true, .alpha = 1}, {a, g, .trans_a = true, .alpha = 1}};
     for (int i = 0; i < 2; i++) {
-        mg_tensor *grad = mg_wants(n, i) ? mg_empty_like(n->saved[i]) : NULL;
-        if (mg_wants(n, i) && (launch(grad, products[i], true) < 0 || mg_send(n, i, grad) < 0))
+        mg_tensor *grad = mg_needs_input_grad(n, i) ? mg_empty_like(n->saved[i]) : NULL;
+        if (mg_needs_input_grad(n, i) && (launch(grad, products[i], true) < 0 || mg_accumulate_grad(n, i, grad) < 0))
             return -1;
     }
     return 0;
@@ -59,7 +59,7 @@ static mg_tensor *batched(mg_tensor *a, mg_tensor *b) {
     if (!a || !b)
         return NULL;
     mg_tensor *c = mg_empty(mg_device_of(a), a->dtype, mg_with_cols(a, mg_cols(b)));
-    if (launch(c, (mg_product){a, b, .alpha = 1}, true) < 0)
+    if (launch(c, (mg_gemm_operands){a, b, .alpha = 1}, true) < 0)
         return NULL;
     return mg_record(c, &(mg_op){"matmul", batched_backward, .in = {a, b}, .saved = {a, b}});
 }
@@ -68,7 +68,7 @@ static mg_tensor *batched(mg_tensor *a, mg_tensor *b) {
 static mg_tensor *as_batch(mg_tensor *x, mg_shape shape) {
     const int64_t rows = x->shape.dim[x->shape.ndim - 2], cols = mg_cols(x);
     shape.ndim -= 2;
-    const int64_t batch = mg_count(shape);
+    const int64_t batch = mg_shape_numel(shape);
     shape.dim[shape.ndim++] = rows;
     shape.dim[shape.ndim++] = cols;
     return mg_reshape(mg_expand(x, shape), MG_SHAPE(batch, rows, cols));
@@ -80,7 +80,7 @@ mg_tensor *mg_matmul(mg_tensor *a, mg_tensor *b) {
         return NULL;
     if (a->shape.ndim < 2 || b->shape.ndim < 2 || mg_cols(a) != b->shape.dim[b->shape.ndim - 2])
         return mg_fail(MG_EVALUE, "matmul: shapes %s and %s are not [..., m, k] and [..., k, n]",
-                       mg_show(a->shape).text, mg_show(b->shape).text);
+                       mg_shape_str(a->shape).text, mg_shape_str(b->shape).text);
     if (b->shape.ndim == 2) {
         mg_tensor *rows = mg_reshape(a, MG_SHAPE(1, mg_rows(a), mg_cols(a)));
         return mg_reshape(batched(rows, as_batch(b, b->shape)), mg_with_cols(a, mg_cols(b)));

@@ -1,12 +1,12 @@
 /* Residual + dropout + norm, and each half alone. */
 #include "fused.h"
 
-enum { X, RESIDUAL, BRANCH, WEIGHT, BIAS };                                /* a node's inputs */
-enum { SAVED_X, SAVED_WEIGHT, SAVED_STATISTICS, SAVED_PLACE, SAVED_BIAS }; /* and what it saves */
+enum { X, RESIDUAL, BRANCH, WEIGHT, BIAS };                                 /* a node's inputs */
+enum { SAVED_X, SAVED_WEIGHT, SAVED_STATISTICS, SAVED_COORDS, SAVED_BIAS }; /* and what it saves */
 
 /* Where a kernel is to write the gradient of one term of the sum; `dx` itself if that would be a plain copy. */
 static mg_tensor *term_gradient(const mg_node *n, int input, bool is_plain, mg_tensor *dx, void **destination) {
-    mg_tensor *grad = !mg_wants(n, input) || is_plain ? dx : mg_empty_like(dx);
+    mg_tensor *grad = !mg_needs_input_grad(n, input) || is_plain ? dx : mg_empty_like(dx);
     *destination = grad == dx ? NULL : mg_data(grad);
     return grad;
 }
@@ -20,7 +20,9 @@ static int finish_backward(mg_node *n, mg_add_norm_args args, mg_tensor *dx) {
     if (mg_numel(dx) && (args.dy || args.d_residual || args.d_branch || args.d_branch_sums) &&
         mg_kernels_of(dx)->add_norm_backward(&args) < 0)
         return -1;
-    return mg_send(n, X, dx) < 0 || mg_send(n, RESIDUAL, d_residual) < 0 ? -1 : mg_send(n, BRANCH, d_branch);
+    return mg_accumulate_grad(n, X, dx) < 0 || mg_accumulate_grad(n, RESIDUAL, d_residual) < 0
+               ? -1
+               : mg_accumulate_grad(n, BRANCH, d_branch);
 }
 
 static int add_backward(mg_node *n) { return finish_backward(n, *(mg_add_norm_args *)n->attrs, n->grad[0]); }
@@ -35,53 +37,53 @@ static int norm_backward(mg_node *n) {
     args.x = mg_data(n->saved[SAVED_X]);
     args.weight = mg_data(n->saved[SAVED_WEIGHT]);
     args.d_weight = mg_data(mg_grad_buffer(n, WEIGHT, NULL));
-    args.d_bias = mg_wants(n, BIAS) ? mg_data(mg_grad_buffer(n, BIAS, NULL)) : NULL;
+    args.d_bias = mg_needs_input_grad(n, BIAS) ? mg_data(mg_grad_buffer(n, BIAS, NULL)) : NULL;
     mg_tensor *dx = skip && mg_is_unique(skip) ? skip : mg_empty_like(dy);
-    return !dx || !args.d_weight || (mg_wants(n, BIAS) && !args.d_bias) ? -1 : finish_backward(n, args, dx);
+    return !dx || !args.d_weight || (mg_needs_input_grad(n, BIAS) && !args.d_bias) ? -1 : finish_backward(n, args, dx);
 }
 
-int mg_check_sum(const mg_sum *sum) {
+int mg_check_residual_sum(const mg_residual_sum *sum) {
     if (mg_expect_float("residual add", "the branch", sum->branch) < 0 ||
         (sum->residual &&
          mg_expect("residual add", "the residual", sum->residual, sum->branch->shape, sum->branch) < 0))
         return -1;
-    return mg_check_noise("dropout", sum->noise, sum->branch);
+    return mg_check_dropout("dropout", sum->dropout, sum->branch);
 }
 
-static mg_tensor *memory_for(const mg_sum *sum) {
-    return sum->is_added ? mg_detach(sum->branch) : mg_empty_like(sum->branch);
+static mg_tensor *memory_for(const mg_residual_sum *sum) {
+    return sum->added_by_gemm ? mg_detach(sum->branch) : mg_empty_like(sum->branch);
 }
 
-static mg_add_norm_args arguments(mg_tensor *x, const mg_sum *sum) {
+static mg_add_norm_args arguments(mg_tensor *x, const mg_residual_sum *sum) {
     return (mg_add_norm_args){x->dtype,
                               mg_rows(x),
                               mg_cols(x),
-                              sum->is_added ? NULL : mg_data(sum->residual),
-                              sum->is_added ? NULL : mg_data(sum->branch),
+                              sum->added_by_gemm ? NULL : mg_data(sum->residual),
+                              sum->added_by_gemm ? NULL : mg_data(sum->branch),
                               sum->alpha,
-                              mg_dropout_of(sum->noise),
+                              mg_dropout_of(sum->dropout),
                               .x = mg_data(x)};
 }
 
-mg_tensor *mg_add_dropout(const mg_sum *sum) {
-    if (mg_check_sum(sum) < 0)
+mg_tensor *mg_add_dropout(const mg_residual_sum *sum) {
+    if (mg_check_residual_sum(sum) < 0)
         return NULL;
-    if (!sum->residual && sum->noise.p == 0)
+    if (!sum->residual && sum->dropout.p == 0)
         return sum->branch;
     mg_tensor *x = memory_for(sum);
     if (!x)
         return NULL;
     const mg_add_norm_args args = arguments(x, sum);
-    if (mg_numel(x) && !sum->is_added && mg_kernels_of(x)->add_norm_forward(&args) < 0)
+    if (mg_numel(x) && !sum->added_by_gemm && mg_kernels_of(x)->add_norm_forward(&args) < 0)
         return NULL;
     return mg_record(x, &(mg_op){"residual add", add_backward, .in = {NULL, sum->residual, sum->branch},
-                                 .saved[SAVED_PLACE] = sum->noise.place, MG_ATTRS(args)});
+                                 .saved[SAVED_COORDS] = sum->dropout.coords, MG_ATTRS(args)});
 }
 
-mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg_tensor **through) {
-    static const mg_sum no_sum = {.alpha = 1};
+mg_tensor *mg_normalize(mg_tensor *x, const mg_residual_sum *sum, const mg_norm *norm, mg_tensor **passthrough) {
+    static const mg_residual_sum no_sum = {.alpha = 1};
     sum = x ? &no_sum : sum;
-    if (!sum || (!x && mg_check_sum(sum) < 0) || mg_expect_float("norm", "the weight", norm->weight) < 0)
+    if (!sum || (!x && mg_check_residual_sum(sum) < 0) || mg_expect_float("norm", "the weight", norm->weight) < 0)
         return NULL;
     mg_tensor *input = x ? mg_detach(x) : memory_for(sum), *weight = norm->weight;
     const int64_t cols = mg_numel(weight);
@@ -101,11 +103,11 @@ mg_tensor *mg_normalize(mg_tensor *x, const mg_sum *sum, const mg_norm *norm, mg
     args.mean = norm->rms ? NULL : args.rstd + args.rows;
     if (mg_numel(y) && mg_kernels_of(y)->add_norm_forward(&args) < 0)
         return NULL;
-    *through = input;
+    *passthrough = input;
     return mg_record(y, &(mg_op){"norm",
                                  norm_backward,
                                  {x, sum->residual, sum->branch, weight, norm->bias},
-                                 {input, weight, statistics, sum->noise.place, norm->bias},
+                                 {input, weight, statistics, sum->dropout.coords, norm->bias},
                                  input,
                                  MG_ATTRS(args)});
 }
@@ -115,9 +117,9 @@ enum { KEPT_X = 0, KEPT_WEIGHT = 1, KEPT_GAIN, KEPT_BIAS }; /* what a linear lay
 mg_tensor *mg_record_after_norm(mg_tensor *result, mg_op op) {
     const mg_tensor *y = op.saved[KEPT_X], *weight = op.saved[KEPT_WEIGHT];
     const mg_node *norm = y ? y->node : NULL;
-    if (!result || !norm || norm->backward != norm_backward || y->slot || norm->spent || y->storage->version ||
-        y->storage->is_shared || !weight || !weight->node ||
-        weight->storage->keeper != norm->saved[SAVED_WEIGHT]->storage->keeper)
+    if (!result || !norm || norm->backward != norm_backward || y->slot || norm->released || y->storage->version ||
+        y->storage->is_exported || !weight || !weight->node ||
+        weight->storage->bucket != norm->saved[SAVED_WEIGHT]->storage->bucket)
         return mg_record_linear(result, &op, NULL);
     op.saved[KEPT_X] = norm->saved[SAVED_X];
     op.saved[KEPT_GAIN] = norm->saved[SAVED_WEIGHT];
@@ -129,11 +131,11 @@ mg_tensor *mg_linear_input(const mg_node *n) {
     mg_tensor *x = n->saved[KEPT_X];
     if (!n->saved[KEPT_GAIN])
         return x;
-    mg_tensor *kept = mg_take_kept(&((mg_linear_state *)n->attrs)->input, mg_device_of(x));
+    mg_tensor *kept = mg_take_cached(&((mg_linear_state *)n->attrs)->input, mg_device_of(x));
     if (kept)
         return kept;
     const mg_add_norm_args *first = n->in[0].node->attrs;
     const mg_norm norm = {n->saved[KEPT_GAIN], n->saved[KEPT_BIAS], !first->mean, first->eps, first->gain_offset};
-    mg_tensor *through;
-    return mg_normalize(x, NULL, &norm, &through);
+    mg_tensor *passthrough;
+    return mg_normalize(x, NULL, &norm, &passthrough);
 }

@@ -1,12 +1,13 @@
 /* Dropping a batch's padding by a list of the cells to keep, and putting it back. Each is the other's gradient. */
 #include <inttypes.h>
 
-#include "small.h"
+#include "tensor_ops.h"
 
 /* For each cell, its place in `indices` or -1. */
 static mg_tensor *invert(const char *op, const mg_tensor *indices, int64_t cells) {
     if (indices && indices->shape.ndim != 1)
-        return mg_fail(MG_EVALUE, "%s: the indices have shape %s, expected [tokens]", op, mg_show(indices->shape).text);
+        return mg_fail(MG_EVALUE, "%s: the indices have shape %s, expected [tokens]", op,
+                       mg_shape_str(indices->shape).text);
     mg_tensor *inverse = indices ? mg_full(&mg_cpu, MG_I32, MG_SHAPE(cells), -1) : NULL;
     const int32_t *cell = mg_data(indices);
     int32_t *place = mg_data(inverse);
@@ -23,13 +24,13 @@ mg_tensor *mg_unpad(mg_tensor *x, mg_tensor *indices) {
     if (!x)
         return NULL;
     if (x->shape.ndim < 2)
-        return mg_fail(MG_EVALUE, "Unpad: the input has shape %s, expected [b, s, ...]", mg_show(x->shape).text);
+        return mg_fail(MG_EVALUE, "Unpad: the input has shape %s, expected [b, s, ...]", mg_shape_str(x->shape).text);
     mg_shape flat = MG_SHAPE(x->shape.dim[0] * x->shape.dim[1]);
     for (int axis = 2; axis < x->shape.ndim; axis++)
         flat.dim[flat.ndim++] = x->shape.dim[axis];
     indices = mg_checked_indices("Unpad: index", indices, flat.dim[0]);
     mg_tensor *inverse = invert("Unpad", indices, flat.dim[0]);
-    return inverse ? mg_move_rows(mg_reshape(x, flat), indices, inverse) : NULL;
+    return inverse ? mg_permute_rows(mg_reshape(x, flat), indices, inverse) : NULL;
 }
 
 mg_tensor *mg_repad(mg_tensor *x, mg_tensor *indices, int64_t samples, int64_t columns) {
@@ -42,6 +43,6 @@ mg_tensor *mg_repad(mg_tensor *x, mg_tensor *indices, int64_t samples, int64_t c
     mg_tensor *inverse = invert("Repad", indices, samples * columns);
     if (inverse && (!x->shape.ndim || x->shape.dim[0] != mg_numel(indices)))
         return mg_fail(MG_EVALUE, "Repad: the input has shape %s, expected a row for each of the %" PRId64 " indices",
-                       mg_show(x->shape).text, mg_numel(indices));
-    return inverse ? mg_move_rows(x, inverse, indices) : NULL;
+                       mg_shape_str(x->shape).text, mg_numel(indices));
+    return inverse ? mg_permute_rows(x, inverse, indices) : NULL;
 }

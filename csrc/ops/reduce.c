@@ -1,13 +1,13 @@
 /* Sums and extremes along an axis. */
-#include "small.h"
+#include "tensor_ops.h"
 
-static int sum_backward(mg_node *n) { return mg_send(n, 0, mg_expand(n->grad[0], n->in[0].shape)); }
+static int sum_backward(mg_node *n) { return mg_accumulate_grad(n, 0, mg_expand(n->grad[0], n->in[0].shape)); }
 
 /* Elements that tie for the extreme share its gradient. */
 static int extreme_backward(mg_node *n) {
     mg_tensor *is_extreme = MG_MAP(MG_EQ, MG_T(n->saved[0]), MG_T(n->saved[1]));
     mg_tensor *share = MG_MAP(MG_DIV, MG_T(n->grad[0]), MG_T(mg_reduce(MG_SUM, is_extreme, *(int *)n->attrs)));
-    return mg_send(n, 0, MG_MAP(MG_WHERE, MG_T(is_extreme), MG_T(share), MG_F(0)));
+    return mg_accumulate_grad(n, 0, MG_MAP(MG_WHERE, MG_T(is_extreme), MG_T(share), MG_F(0)));
 }
 
 mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis) {
@@ -23,7 +23,7 @@ mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis) {
         shape.dim[i] = folded ? 1 : shape.dim[i];
     }
     if (!args.n && op != MG_SUM)
-        return mg_fail(MG_EVALUE, "a tensor of shape %s has no extreme along that axis", mg_show(x->shape).text);
+        return mg_fail(MG_EVALUE, "a tensor of shape %s has no extreme along that axis", mg_shape_str(x->shape).text);
     mg_tensor *out = mg_empty(mg_device_of(x), args.out_dtype, shape);
     args.out = mg_data(out);
     if (!out || (mg_numel(x) ? mg_kernels_of(x)->reduce(&args) : mg_fill(out, 0)) < 0)

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "small.h"
+#include "tensor_ops.h"
 
 mg_tensor *mg_checked_indices(const char *what, mg_tensor *index, int64_t end) {
     if (index && index->dtype != MG_I64 && index->dtype != MG_I32)
@@ -17,7 +17,7 @@ mg_tensor *mg_checked_indices(const char *what, mg_tensor *index, int64_t end) {
     return mg_copy_as(index, MG_I32);
 }
 
-mg_tensor *mg_own_indices(mg_tensor *index, int64_t first, int64_t count) {
+mg_tensor *mg_local_indices(mg_tensor *index, int64_t first, int64_t count) {
     mg_tensor *own = mg_empty_like(index);
     const int32_t *from = mg_data(index);
     int32_t *to = mg_data(own);
@@ -28,15 +28,15 @@ mg_tensor *mg_own_indices(mg_tensor *index, int64_t first, int64_t count) {
 
 static int64_t row_length(mg_shape table) {
     table.dim[0] = 1;
-    return mg_count(table);
+    return mg_shape_numel(table);
 }
 
 static mg_tensor *gather(mg_tensor *table, mg_tensor *index) {
     if (!table || !index)
         return NULL;
     if (!table->shape.ndim || index->shape.ndim + table->shape.ndim - 1 > MG_MAX_DIMS)
-        return mg_fail(MG_EVALUE, "cannot index shape %s by shape %s", mg_show(table->shape).text,
-                       mg_show(index->shape).text);
+        return mg_fail(MG_EVALUE, "cannot index shape %s by shape %s", mg_shape_str(table->shape).text,
+                       mg_shape_str(index->shape).text);
     mg_shape shape = index->shape;
     for (int axis = 1; axis < table->shape.ndim; axis++)
         shape.dim[shape.ndim++] = table->shape.dim[axis];
@@ -93,9 +93,9 @@ mg_tensor *mg_take_rows(mg_tensor *table, mg_tensor *index, float grad_scale) {
                      &(mg_op){"lookup", take_rows_backward, {table}, {index}, MG_ATTRS(grad_scale)});
 }
 
-static int move_rows_backward(mg_node *n) { return mg_send(n, 0, gather(n->grad[0], n->saved[0])); }
+static int move_rows_backward(mg_node *n) { return mg_accumulate_grad(n, 0, gather(n->grad[0], n->saved[0])); }
 
-mg_tensor *mg_move_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse) {
+mg_tensor *mg_permute_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse) {
     const mg_op op = {"move rows", move_rows_backward, .in = {table}, .saved = {inverse}};
     return inverse ? mg_record(gather(table, index), &op) : NULL;
 }

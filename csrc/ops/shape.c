@@ -1,29 +1,29 @@
 /* Ops that only rearrange elements. */
-#include "small.h"
+#include "tensor_ops.h"
 
-mg_view mg_whole_view(mg_shape shape) {
-    mg_view view = {.shape = shape};
+mg_strided_view mg_contiguous_view(mg_shape shape) {
+    mg_strided_view view = {.shape = shape};
     for (int64_t axis = shape.ndim - 1, stride = 1; axis >= 0; stride *= shape.dim[axis--])
         view.stride[axis] = stride;
     return view;
 }
 
-static bool is_in_order(mg_view view) {
-    const mg_view whole = mg_whole_view(view.shape);
+static bool is_in_order(mg_strided_view view) {
+    const mg_strided_view whole = mg_contiguous_view(view.shape);
     for (int axis = 0; axis < view.shape.ndim; axis++)
         if (view.shape.dim[axis] > 1 && view.stride[axis] != whole.stride[axis])
             return false;
     return true;
 }
 
-static mg_operand view_operand(const mg_tensor *x, mg_view view) {
+static mg_operand view_operand(const mg_tensor *x, mg_strided_view view) {
     mg_operand operand = {.data = mg_data_at(x, view.first), .dtype = x->dtype};
     for (int axis = 0; axis < view.shape.ndim; axis++)
         operand.stride[axis] = view.stride[axis];
     return operand;
 }
 
-int mg_write_view(mg_tensor *x, mg_view view, mg_tensor *value) {
+int mg_write_view(mg_tensor *x, mg_strided_view view, mg_tensor *value) {
     if (!x || !(value = mg_to_device(mg_expand(mg_detach(value), view.shape), mg_device_of(x))))
         return -1;
     if (value->storage == x->storage && !(value = mg_copy_as(value, value->dtype)))
@@ -34,20 +34,20 @@ int mg_write_view(mg_tensor *x, mg_view view, mg_tensor *value) {
 }
 
 static int view_backward(mg_node *n) {
-    const mg_view view = *(mg_view *)n->attrs;
+    const mg_strided_view view = *(mg_strided_view *)n->attrs;
     const mg_edge *x = &n->in[0];
-    const bool covers = mg_count(view.shape) == mg_count(x->shape);
+    const bool covers = mg_shape_numel(view.shape) == mg_shape_numel(x->shape);
     if (covers && is_in_order(view))
-        return mg_send(n, 0, n->grad[0]);
+        return mg_accumulate_grad(n, 0, n->grad[0]);
     mg_tensor *grad = covers ? mg_empty(x->device, x->dtype, x->shape) : mg_full(x->device, x->dtype, x->shape, 0);
-    return mg_write_view(grad, view, n->grad[0]) < 0 ? -1 : mg_send(n, 0, grad);
+    return mg_write_view(grad, view, n->grad[0]) < 0 ? -1 : mg_accumulate_grad(n, 0, grad);
 }
 
-mg_tensor *mg_read_view(mg_tensor *x, mg_view view) {
+mg_tensor *mg_read_view(mg_tensor *x, mg_strided_view view) {
     if (!x)
         return NULL;
     const bool copies = !is_in_order(view);
-    mg_tensor *out = copies ? mg_empty(mg_device_of(x), x->dtype, view.shape) : mg_window(x, view.first, view.shape);
+    mg_tensor *out = copies ? mg_empty(mg_device_of(x), x->dtype, view.shape) : mg_flat_view(x, view.first, view.shape);
     const mg_operand from = view_operand(x, view);
     if (!out || (copies && mg_launch_map(mg_device_of(x), MG_COPY, !mg_is_float(x->dtype), view.shape,
                                          mg_operand_of(out, view.shape), &from) < 0))
@@ -70,16 +70,16 @@ mg_tensor *mg_reshape(mg_tensor *x, mg_shape shape) {
     }
     if (open_axis >= 0 && valid && known)
         result.dim[open_axis] = mg_numel(x) / known;
-    if (!valid || (open_axis >= 0 && !known) || mg_count(result) != mg_numel(x))
-        return mg_fail(MG_EVALUE, "cannot reshape %s to %s", mg_show(x->shape).text, mg_show(shape).text);
-    return mg_read_view(x, mg_whole_view(result));
+    if (!valid || (open_axis >= 0 && !known) || mg_shape_numel(result) != mg_numel(x))
+        return mg_fail(MG_EVALUE, "cannot reshape %s to %s", mg_shape_str(x->shape).text, mg_shape_str(shape).text);
+    return mg_read_view(x, mg_contiguous_view(result));
 }
 
 mg_tensor *mg_permute(mg_tensor *x, const int *axes) {
     if (!x)
         return NULL;
-    const mg_view whole = mg_whole_view(x->shape);
-    mg_view view = whole;
+    const mg_strided_view whole = mg_contiguous_view(x->shape);
+    mg_strided_view view = whole;
     unsigned seen = 0;
     for (int i = 0; i < x->shape.ndim; i++) {
         if (seen >> axes[i] & 1)
@@ -91,8 +91,8 @@ mg_tensor *mg_permute(mg_tensor *x, const int *axes) {
     return mg_read_view(x, view);
 }
 
-static mg_view narrowed(mg_shape shape, int axis, int64_t first, int64_t count) {
-    mg_view view = mg_whole_view(shape);
+static mg_strided_view narrowed(mg_shape shape, int axis, int64_t first, int64_t count) {
+    mg_strided_view view = mg_contiguous_view(shape);
     view.first = first * view.stride[axis];
     view.shape.dim[axis] = count;
     return view;
@@ -102,7 +102,7 @@ mg_tensor *mg_narrow(mg_tensor *x, int axis, int64_t first, int64_t count) {
     return x ? mg_read_view(x, narrowed(x->shape, axis, first, count)) : NULL;
 }
 
-static int expand_backward(mg_node *n) { return mg_send(n, 0, mg_sum_to(n->grad[0], n->in[0].shape)); }
+static int expand_backward(mg_node *n) { return mg_accumulate_grad(n, 0, mg_sum_to(n->grad[0], n->in[0].shape)); }
 
 mg_tensor *mg_expand(mg_tensor *x, mg_shape shape) {
     if (!x || mg_same_shape(x->shape, shape))
@@ -115,7 +115,8 @@ static int concatenate_backward(mg_node *n) {
     const int axis = *(int *)n->attrs;
     int64_t first = 0;
     for (int i = 0; i < n->n_in; first += n->in[i++].shape.dim[axis])
-        if (mg_wants(n, i) && mg_send(n, i, mg_narrow(n->grad[0], axis, first, n->in[i].shape.dim[axis])) < 0)
+        if (mg_needs_input_grad(n, i) &&
+            mg_accumulate_grad(n, i, mg_narrow(n->grad[0], axis, first, n->in[i].shape.dim[axis])) < 0)
             return -1;
     return 0;
 }
@@ -139,7 +140,7 @@ mg_tensor *mg_concatenate(mg_tensor *const *parts, int count, int axis) {
     for (int i = 0; i < count; first += parts[i++]->shape.dim[axis])
         if (mg_write_view(out, narrowed(shape, axis, first, parts[i]->shape.dim[axis]), parts[i]) < 0)
             return NULL;
-    if (!mg_needs_grad(parts, count))
+    if (!mg_any_requires_grad(parts, count))
         return out;
     mg_node *node = mg_new_node("cat", concatenate_backward, parts, count, 1, sizeof axis);
     if (!node)

@@ -12,11 +12,11 @@ static mg_shape with_rows(const mg_tensor *x, int64_t rows) {
 
 /* Rows [first, first + count) of x, in a tensor of their own. */
 static mg_tensor *padded_rows(mg_tensor *x, int64_t first, int64_t count) {
-    const int64_t there = mg_min(mg_max(x->shape.dim[0] - first, 0), count), row = mg_count(with_rows(x, 1));
+    const int64_t there = mg_min(mg_max(x->shape.dim[0] - first, 0), count), row = mg_shape_numel(with_rows(x, 1));
     mg_tensor *out = mg_empty(mg_device_of(x), x->dtype, with_rows(x, count));
-    if (mg_copy_into(mg_window(out, 0, with_rows(x, there)), mg_window(x, first * row, with_rows(x, there))) < 0)
+    if (mg_copy_into(mg_flat_view(out, 0, with_rows(x, there)), mg_flat_view(x, first * row, with_rows(x, there))) < 0)
         return NULL;
-    return mg_fill(mg_window(out, there * row, with_rows(x, count - there)), 0) < 0 ? NULL : out;
+    return mg_fill(mg_flat_view(out, there * row, with_rows(x, count - there)), 0) < 0 ? NULL : out;
 }
 
 /* The result is whole once the request has finished. `rows` is how many a gather yields; negative for all. */
@@ -42,7 +42,7 @@ static mg_tensor *start_move(mg_request *request, const mg_group *group, mg_mapp
                        ranks, rows);
     if (mg_comm_start(request, group, MG_ALL_GATHER, out, x, 0) < 0)
         return NULL;
-    return mg_window(out, 0, with_rows(x, rows < 0 ? have * ranks : rows));
+    return mg_flat_view(out, 0, with_rows(x, rows < 0 ? have * ranks : rows));
 }
 
 static mg_tensor *move_now(const mg_group *group, mg_mapping move, mg_tensor *x, int64_t rows) {
@@ -58,7 +58,7 @@ typedef struct {
 
 static int cross_backward(mg_node *n) {
     const crossing_attrs *attrs = n->attrs;
-    return mg_send(n, 0, move_now(attrs->group, attrs->backward, n->grad[0], n->in[0].shape.dim[0]));
+    return mg_accumulate_grad(n, 0, move_now(attrs->group, attrs->backward, n->grad[0], n->in[0].shape.dim[0]));
 }
 
 mg_tensor *mg_apply_mapping(mg_tensor *x, const mg_group *group, mg_mapping forward, mg_mapping backward,
@@ -93,18 +93,19 @@ static int column_backward(mg_node *n) {
     mg_request input = {0}, gradient = {0};
     mg_tensor *dy = n->grad[0], *dx = NULL;
     mg_tensor *x = start_move(&input, attrs->group, attrs->forward, mg_linear_input(n), dy->shape.dim[0]);
-    if (x && mg_wants(n, 0))
-        dx = start_move(&gradient, attrs->group, attrs->backward, mg_project_input_gradient(dy, n->saved[1]), -1);
-    if (!x || (mg_wants(n, 0) && !dx) || mg_comm_wait(&input) < 0 || mg_project_parameter_gradients(n, dy, x, 1) < 0 ||
+    if (x && mg_needs_input_grad(n, 0))
+        dx = start_move(&gradient, attrs->group, attrs->backward, mg_linear_dgrad(dy, n->saved[1]), -1);
+    if (!x || (mg_needs_input_grad(n, 0) && !dx) || mg_comm_wait(&input) < 0 || mg_linear_wgrad(n, dy, x, 1) < 0 ||
         mg_comm_wait(&gradient) < 0)
         return -1;
-    return dx ? mg_send(n, 0, dx) : 0;
+    return dx ? mg_accumulate_grad(n, 0, dx) : 0;
 }
 
-mg_tensor *mg_column_linear(mg_tensor *x, mg_affine affine, mg_tensor_parallel tp, int64_t tokens) {
+mg_tensor *mg_column_linear(mg_tensor *x, mg_linear_params params, mg_tensor_parallel tp, int64_t tokens) {
     if (!tp.group)
-        return mg_linear(x, affine);
+        return mg_linear(x, params);
     const column_attrs attrs = {.crossing = way_in(tp)};
-    const mg_op op = {"linear", column_backward, {x, affine.weight, affine.bias}, {x, affine.weight}, MG_ATTRS(attrs)};
-    return mg_record_after_norm(mg_project(op.name, move_now(tp.group, attrs.crossing.forward, x, tokens), affine), op);
+    const mg_op op = {"linear", column_backward, {x, params.weight, params.bias}, {x, params.weight}, MG_ATTRS(attrs)};
+    return mg_record_after_norm(
+        mg_linear_forward(op.name, move_now(tp.group, attrs.crossing.forward, x, tokens), params), op);
 }

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "csrc/ops/small.h"
+#include "csrc/ops/tensor_ops.h"
 
 static mg_span overlap(mg_span a, mg_span b) {
     const int64_t first = mg_min(mg_max(a.first, b.first), b.end);
@@ -13,7 +13,7 @@ static mg_span overlap(mg_span a, mg_span b) {
 /* The part of `span` that lies in t, which covers `covered`. */
 static mg_tensor *part_of(const mg_tensor *t, mg_span covered, mg_span span) {
     span = overlap(span, covered);
-    return mg_window(t, span.first - covered.first, MG_SHAPE(span.end - span.first));
+    return mg_flat_view(t, span.first - covered.first, MG_SHAPE(span.end - span.first));
 }
 
 mg_tensor *mg_kept_part(const mg_unit *unit, const mg_tensor *kept, mg_span span) {
@@ -31,7 +31,7 @@ static bool fits(const mg_unit *unit, mg_span span) {
     return span.first >= 0 && span.first % 8 == 0 && span.first <= span.end && span.end <= unit->size;
 }
 
-static bool brings_gradient(const mg_node *leaf) { return !leaf->keeper && leaf->grad[0] && !leaf->stale; }
+static bool brings_gradient(const mg_node *leaf) { return !leaf->bucket && leaf->grad[0] && !leaf->stale; }
 
 static int check_layout(const mg_unit *unit) {
     bool valid = unit->n_slots > 0 && unit->stage >= 0 && unit->stage <= 3 &&
@@ -65,7 +65,7 @@ static int make_buffers(mg_unit *unit, int moments) {
     mg_hold(&unit->weights, zeros(unit, dtype, all));
     for (int i = 0; i < unit->n_slots; i++) {
         mg_tensor *parameter = unit->slots[i].parameter;
-        if (mg_copy_into(mg_window(unit->weights, unit->slots[i].first, parameter->shape), parameter) < 0)
+        if (mg_copy_into(mg_flat_view(unit->weights, unit->slots[i].first, parameter->shape), parameter) < 0)
             return -1;
     }
     mg_tensor *kept = part_of(unit->weights, all, unit->kept);
@@ -89,33 +89,33 @@ int mg_fill_unit(mg_unit *unit, int moments) {
         return -1;
     for (int i = 0; i < unit->n_slots; i++) {
         const mg_slot slot = unit->slots[i];
-        mg_tensor *home = mg_window(unit->weights, slot.first, slot.parameter->shape);
-        mg_tensor *grad = mg_window(unit->grads, slot.first, slot.parameter->shape);
+        mg_tensor *home = mg_flat_view(unit->weights, slot.first, slot.parameter->shape);
+        mg_tensor *grad = mg_flat_view(unit->grads, slot.first, slot.parameter->shape);
         if (!home || (unit->grads && !grad))
             return -1;
         mg_node *leaf = slot.parameter->node;
-        if (mg_end_alias(&leaf->shown) < 0 || (brings_gradient(leaf) && mg_copy_into(grad, leaf->grad[0]) < 0))
+        if (mg_release_alias(&leaf->grad_alias) < 0 || (brings_gradient(leaf) && mg_copy_into(grad, leaf->grad[0]) < 0))
             return -1;
-        mg_rehome(slot.parameter, home);
+        mg_set_storage(slot.parameter, home);
         unit->slots[i].leaf = leaf;
         leaf->stale = !brings_gradient(leaf);
         leaf->refs++;
-        leaf->keeper = unit;
+        leaf->bucket = unit;
         mg_hold(&leaf->grad[0], grad);
     }
     if (unit->data || unit->n_summed)
         mg_follow_backward_passes();
-    unit->weights->storage->keeper = unit;
+    unit->weights->storage->bucket = unit;
     return mg_drop_weights(unit);
 }
 
 void mg_clear_unit(mg_unit *unit) {
     mg_stop_following(unit);
     if (unit->weights)
-        unit->weights->storage->keeper = NULL;
+        unit->weights->storage->bucket = NULL;
     for (const mg_slot *slot = unit->slots; slot < unit->slots + unit->n_slots; slot++) {
-        if (slot->leaf && slot->leaf->keeper == unit)
-            slot->leaf->keeper = NULL;
+        if (slot->leaf && slot->leaf->bucket == unit)
+            slot->leaf->bucket = NULL;
         mg_release_node(slot->leaf);
         mg_release(slot->parameter);
     }
@@ -134,7 +134,7 @@ void mg_clear_unit(mg_unit *unit) {
 }
 
 void mg_unfreeze_in_unit(mg_tensor *t) {
-    const mg_unit *unit = t->storage->keeper;
+    const mg_unit *unit = t->storage->bucket;
     for (int i = 0; unit && !t->node && i < unit->n_slots; i++)
         if (unit->slots[i].parameter == t)
             mg_attach(t, unit->slots[i].leaf, 0);
@@ -160,7 +160,7 @@ mg_tensor *mg_read_slot(const mg_unit *unit, const mg_tensor *kept, int slot) {
     const mg_span span = span_of(&unit->slots[slot]);
     const mg_shape shape = unit->slots[slot].parameter->shape;
     if (!unit->stage)
-        return mg_window(kept, span.first, shape);
+        return mg_flat_view(kept, span.first, shape);
     mg_tensor *out = mg_empty(mg_device_of(kept), kept->dtype, shape);
     if (mg_copy_into(part_of(out, span, unit->kept), mg_kept_part(unit, kept, span)) < 0)
         return NULL;
@@ -180,7 +180,7 @@ int mg_write_slot(const mg_unit *unit, mg_tensor *kept, int slot, mg_tensor *val
 }
 
 int mg_start_gathering(mg_unit *unit) {
-    if (mg_restore_memory(unit->weights) < 0)
+    if (mg_alloc_storage(unit->weights) < 0)
         return -1;
     return mg_comm_start(&unit->gathering, unit->data, MG_ALL_GATHER, unit->weights, unit->kept_weights, 0);
 }
@@ -198,6 +198,6 @@ int mg_drop_weights(mg_unit *unit) {
         return 0;
     if (mg_comm_wait(&unit->gathering) < 0 || mg_refresh_master(unit) < 0)
         return -1;
-    mg_give_up_memory(unit->weights);
+    mg_free_storage(unit->weights);
     return 0;
 }

@@ -13,11 +13,11 @@ bool mg_in_backward(void) { return in_backward; }
 static int settle(mg_unit *unit) {
     for (int i = 0; i < unit->n_slots; i++) {
         mg_tensor *parameter = unit->slots[i].parameter;
-        if (parameter->node != unit->slots[i].leaf || parameter->node->keeper != unit)
+        if (parameter->node != unit->slots[i].leaf || parameter->node->bucket != unit)
             return mg_refuse(MG_ESTATE,
                              "optimizer: a parameter of shape %s was frozen, or given to another optimizer, "
                              "after this one was made; make a new one",
-                             mg_show(parameter->shape).text);
+                             mg_shape_str(parameter->shape).text);
         if (!mg_leaf_grad(parameter))
             return -1;
     }
@@ -27,13 +27,13 @@ static int settle(mg_unit *unit) {
 /* Before the buffer changes, whoever holds one of its gradients gets a copy. */
 static int end_aliases(mg_unit *unit) {
     for (int i = 0; i < unit->n_slots; i++)
-        if (unit->slots[i].leaf->keeper == unit && mg_end_alias(&unit->slots[i].leaf->shown) < 0)
+        if (unit->slots[i].leaf->bucket == unit && mg_release_alias(&unit->slots[i].leaf->grad_alias) < 0)
             return -1;
     return 0;
 }
 
 static mg_tensor *own_shard(const mg_unit *unit) {
-    return mg_window(unit->grads, unit->shard.first, MG_SHAPE(unit->shard.end - unit->shard.first));
+    return mg_flat_view(unit->grads, unit->shard.first, MG_SHAPE(unit->shard.end - unit->shard.first));
 }
 
 static int land(void) {
@@ -55,10 +55,10 @@ static int point_leaves(mg_unit *unit, mg_tensor *grads) {
     mg_hold(&unit->grads, grads);
     for (int i = 0; i < unit->n_slots; i++) {
         const mg_slot slot = unit->slots[i];
-        mg_tensor *window = mg_window(grads, slot.first, slot.parameter->shape);
+        mg_tensor *window = mg_flat_view(grads, slot.first, slot.parameter->shape);
         if (grads && !window)
             return -1;
-        if (slot.leaf->keeper == unit)
+        if (slot.leaf->bucket == unit)
             mg_hold(&slot.leaf->grad[0], window);
     }
     return 0;
@@ -66,7 +66,7 @@ static int point_leaves(mg_unit *unit, mg_tensor *grads) {
 
 static void mark_stale(mg_unit *unit) {
     for (int i = 0; i < unit->n_slots; i++)
-        unit->slots[i].leaf->stale |= unit->slots[i].leaf->keeper == unit;
+        unit->slots[i].leaf->stale |= unit->slots[i].leaf->bucket == unit;
 }
 
 static int start_sum(mg_unit *unit) {
@@ -90,9 +90,9 @@ static int start_sum(mg_unit *unit) {
 static int undo_sum(mg_unit *unit) {
     unit->is_reduced = false;
     if (mg_comm_wait(&unit->reducing) < 0 || end_aliases(unit) < 0 ||
-        mg_fill(mg_window(unit->grads, 0, MG_SHAPE(unit->shard.first)), 0) < 0)
+        mg_fill(mg_flat_view(unit->grads, 0, MG_SHAPE(unit->shard.first)), 0) < 0)
         return -1;
-    return mg_fill(mg_window(unit->grads, unit->shard.end, MG_SHAPE(unit->size - unit->shard.end)), 0);
+    return mg_fill(mg_flat_view(unit->grads, unit->shard.end, MG_SHAPE(unit->size - unit->shard.end)), 0);
 }
 
 /* A new whole buffer, with zeros only between the parameters: their own parts are stale, and get overwritten. */
@@ -106,7 +106,7 @@ static int renew_gradients(mg_unit *unit) {
         for (int next = 0; next < unit->n_slots; next++)
             if (unit->slots[next].first >= gap && mg_numel(unit->slots[next].parameter))
                 end = mg_min(end, unit->slots[next].first);
-        if (mg_fill(mg_window(grads, gap, MG_SHAPE(end - gap)), 0) < 0)
+        if (mg_fill(mg_flat_view(grads, gap, MG_SHAPE(end - gap)), 0) < 0)
             return -1;
     }
     mark_stale(unit);
@@ -146,8 +146,8 @@ static void unlist(mg_unit *unit) {
 /* The unit behind the node's i-th edge or saved tensor, if any. */
 static mg_unit *unit_of(const mg_node *node, int i) {
     if (i < node->n_in)
-        return node->in[i].node ? node->in[i].node->keeper : NULL;
-    return node->saved[i - node->n_in] ? node->saved[i - node->n_in]->storage->keeper : NULL;
+        return node->in[i].node ? node->in[i].node->bucket : NULL;
+    return node->saved[i - node->n_in] ? node->saved[i - node->n_in]->storage->bucket : NULL;
 }
 
 static bool reaches_layer(const mg_node *node, int64_t layer) {
@@ -186,12 +186,12 @@ static int before_node(const mg_node *node) {
     return 0;
 }
 
-static int after_pass(int status) {
+static int after_backward(int status) {
     in_backward = false;
     return status < 0 || close_those_left_by(NULL) < 0 ? -1 : land();
 }
 
-void mg_follow_backward_passes(void) { mg_pass_watcher = (mg_watcher){before_node, after_pass}; }
+void mg_follow_backward_passes(void) { mg_hooks = (mg_backward_hooks){before_node, after_backward}; }
 
 void mg_stop_following(mg_unit *unit) {
     unlist(unit);

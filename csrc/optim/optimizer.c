@@ -1,6 +1,6 @@
 #include "optimizer.h"
 
-#include "csrc/ops/small.h"
+#include "csrc/ops/tensor_ops.h"
 
 int mg_for_each_unit(const mg_optimizer *optimizer, int (*run)(mg_unit *)) {
     for (int i = 0; i < optimizer->n_units; i++) {
@@ -23,10 +23,10 @@ static int add_squares(mg_tensor *total, mg_tensor *values) {
     const int64_t n = mg_numel(values), whole = n / 8 * 8;
     if (whole && mg_kernels_of(total)->sum_squares(mg_data(values), whole, mg_data(total)) < 0)
         return -1;
-    mg_tensor *rest = mg_window(values, whole, MG_SHAPE(n - whole));
+    mg_tensor *rest = mg_flat_view(values, whole, MG_SHAPE(n - whole));
     return n == whole ? 0
                       : mg_add_column_sums(
-                            total, mg_window(MG_MAP(MG_MUL, MG_T(rest), MG_T(rest)), 0, MG_SHAPE(n - whole, 1)));
+                            total, mg_flat_view(MG_MAP(MG_MUL, MG_T(rest), MG_T(rest)), 0, MG_SHAPE(n - whole, 1)));
 }
 
 static int add_nonzero(mg_tensor *total, mg_tensor *values) {
@@ -61,18 +61,18 @@ static mg_tensor *norm_of(const mg_optimizer *optimizer, bool gradients) {
 }
 
 /* `first` and `end` count within what the rank keeps. */
-static int update_range(const mg_unit *unit, mg_update_args args, int64_t first, int64_t end) {
+static int update_range(const mg_unit *unit, mg_optimizer_args args, int64_t first, int64_t end) {
     args.n = end - first;
     args.grad = mg_data_at(unit->kept_grads, first);
     args.master = mg_data_at(unit->master, first);
-    args.moment = mg_data_at(unit->moments[0], first);
-    args.second_moment = unit->moments[1] ? mg_data_at(unit->moments[1], first) : NULL;
-    args.copy = unit->kept_weights == unit->master ? NULL : mg_data_at(unit->kept_weights, first);
-    args.copy_dtype = unit->weights->dtype;
-    return args.n ? mg_kernels_of(unit->master)->update(&args) : 0;
+    args.exp_avg = mg_data_at(unit->moments[0], first);
+    args.exp_avg_sq = unit->moments[1] ? mg_data_at(unit->moments[1], first) : NULL;
+    args.model_weights = unit->kept_weights == unit->master ? NULL : mg_data_at(unit->kept_weights, first);
+    args.model_dtype = unit->weights->dtype;
+    return args.n ? mg_kernels_of(unit->master)->optimizer_step(&args) : 0;
 }
 
-static int update_unit(mg_unit *unit, mg_update_args args, float weight_decay) {
+static int update_unit(mg_unit *unit, mg_optimizer_args args, float weight_decay) {
     const int64_t end = mg_numel(unit->master), border = mg_min(mg_max(unit->decayed - unit->kept.first, 0), end);
     if (update_range(unit, args, border, end) < 0)
         return -1;
@@ -101,7 +101,7 @@ mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, double lr, double weight_d
         factor = MG_MAP(MG_MUL, MG_T(factor), MG_T(MG_MAP(MG_MINIMUM, MG_T(ratio), MG_F(1))));
     }
     const double step = (double)optimizer->steps + 1, beta1 = optimizer->beta1, beta2 = optimizer->beta2;
-    const mg_update_args args = {
+    const mg_optimizer_args args = {
         .grad_scale = mg_data(factor),
         .lr = (float)lr,
         .beta1 = (float)beta1,
@@ -109,8 +109,8 @@ mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, double lr, double weight_d
         .one_minus_beta1 = (float)(1 - beta1),
         .one_minus_beta2 = (float)(1 - beta2),
         .eps = (float)optimizer->eps,
-        .correction1 = (float)(1 / (1 - pow(beta1, step))),
-        .correction2 = (float)(1 / (1 - pow(beta2, step))),
+        .bias_correction1 = (float)(1 / (1 - pow(beta1, step))),
+        .bias_correction2 = (float)(1 / (1 - pow(beta2, step))),
     };
     for (int i = 0; factor && i < optimizer->n_units; i++)
         if (update_unit(optimizer->units[i], args, (float)weight_decay) < 0)

@@ -6,9 +6,9 @@ static mg_tensor *attention_of(PyObject *qkv, PyObject *batch_object, mg_head_la
     const mg_batch *batch = mg_py_batch(batch_object);
     if (!batch || mg_check_heads(heads) < 0)
         return NULL;
-    mg_noise noise = mg_batch_noise(batch, p, site);
-    noise.legacy_mask = legacy_mask;
-    return mg_rotary_attention(mg_py_tensor(qkv), heads, rotary ? &rotary->rotary : NULL, batch, noise);
+    mg_dropout_state dropout = mg_batch_dropout(batch, p, site);
+    dropout.legacy_mask = legacy_mask;
+    return mg_rotary_attention(mg_py_tensor(qkv), heads, rotary ? &rotary->rotary : NULL, batch, dropout);
 }
 
 static PyObject *attention(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {

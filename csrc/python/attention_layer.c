@@ -91,25 +91,25 @@ static mg_tensor *mix_tokens(PyObject *self, mg_tensor *qkv, const mg_batch *bat
         return NULL;
     mg_rotary *rotary = mg_has_part(self, ROTARY) ? &((rotary_object *)mg_part(self, ROTARY))->rotary : NULL;
     if (mg_has_part(self, CACHE)) {
-        if (rotary && !mg_needs_grad(&qkv, 1)) /* else the next op refuses */
+        if (rotary && !mg_any_requires_grad(&qkv, 1)) /* else the next op refuses */
             qkv = mg_apply_rotary(qkv, heads, rotary, batch);
         return mg_attention_with_kv_cache(qkv, heads, batch, qkv ? mg_py_tensor(mg_part(self, CACHE)) : NULL);
     }
-    mg_noise noise = mg_batch_noise(batch, layer->base.training ? layer->dropout : 0, layer->site);
-    noise.legacy_mask = layer->legacy_mask;
-    return mg_rotary_attention(qkv, heads, rotary, batch, noise);
+    mg_dropout_state dropout = mg_batch_dropout(batch, layer->base.training ? layer->dropout : 0, layer->site);
+    dropout.legacy_mask = layer->legacy_mask;
+    return mg_rotary_attention(qkv, heads, rotary, batch, dropout);
 }
 
-static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_sum *sum) {
+static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_residual_sum *sum) {
     const mg_head_layout heads = heads_of(self);
     if (!x || !batch || mg_check_heads(heads) < 0)
         return NULL;
     mg_tensor *context = mix_tokens(self, queries_keys_values(self, x, heads, batch), batch);
-    mg_affine affine;
+    mg_linear_params params;
     mg_tensor_parallel tp;
-    if (!context || mg_py_branch_end(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &affine, &tp) < 0)
+    if (!context || mg_py_branch_end(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &params, &tp) < 0)
         return NULL;
-    return mg_leave_tp_region(mg_linear(context, affine), tp);
+    return mg_leave_tp_region(mg_linear(context, params), tp);
 }
 
 static PyObject *forward(PyObject *self, PyObject *args) {

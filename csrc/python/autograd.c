@@ -84,13 +84,13 @@ static int send_gradients(mg_node *n, PyObject *grads) {
         mg_tensor *grad;
         if (mg_py_optional(PyTuple_GET_ITEM(grads, i), &grad) < 0)
             return -1;
-        if (grad && mg_wants(n, i) && !mg_same_shape(grad->shape, n->in[i].shape))
+        if (grad && mg_needs_input_grad(n, i) && !mg_same_shape(grad->shape, n->in[i].shape))
             return mg_refuse(MG_EVALUE, "a Function's gradient for input %d has shape %s, expected %s", i,
-                             mg_show(grad->shape).text, mg_show(n->in[i].shape).text);
-        if (!grad || !mg_wants(n, i))
+                             mg_shape_str(grad->shape).text, mg_shape_str(n->in[i].shape).text);
+        if (!grad || !mg_needs_input_grad(n, i))
             continue;
         /* It waits for the input's node, and until then the user could write to it. */
-        if (mg_send(n, i, n->in[i].node->backward ? mg_copy_as(grad, n->in[i].dtype) : grad) < 0)
+        if (mg_accumulate_grad(n, i, n->in[i].node->backward ? mg_copy_as(grad, n->in[i].dtype) : grad) < 0)
             return -1;
     }
     return 0;
@@ -212,7 +212,7 @@ static int checkpoint_backward(mg_node *n) {
                            PyTuple_GET_SIZE(outputs), n->n_out);
     for (int i = 0; status == 0 && i < n->n_out; i++)
         if (n->grad[i])
-            status = mg_seed(mg_py_tensor(PyTuple_GET_ITEM(outputs, i)), n->grad[i]);
+            status = mg_accumulate_tensor_grad(mg_py_tensor(PyTuple_GET_ITEM(outputs, i)), n->grad[i]);
     Py_XDECREF(result);
     Py_XDECREF(outputs);
     return status;

@@ -21,7 +21,7 @@ mg_tensor *mg_py_host_integers(const char *what, PyObject *object, mg_dtype dtyp
 }
 
 /* One of the plan's arrays; a single row serves every sample. */
-static int plan_array(const char *what, PyObject *object, mg_dtype dtype, mg_batch_plan *plan, const void **data) {
+static int plan_array(const char *what, PyObject *object, mg_dtype dtype, mg_batch_inputs *plan, const void **data) {
     if (object == Py_None)
         return 0;
     mg_tensor *t = mg_py_host_integers(what, object, dtype);
@@ -32,13 +32,14 @@ static int plan_array(const char *what, PyObject *object, mg_dtype dtype, mg_bat
         has_axes ? MG_SHAPE(plan->samples, 2, plan->columns) : MG_SHAPE(plan->samples, plan->columns);
     if (t->shape.ndim != shape.ndim || mg_cols(t) != plan->columns ||
         (t->shape.dim[0] != plan->samples && t->shape.dim[0] != 1))
-        return mg_refuse(MG_EVALUE, "%s have shape %s, expected %s", what, mg_show(t->shape).text, mg_show(shape).text);
+        return mg_refuse(MG_EVALUE, "%s have shape %s, expected %s", what, mg_shape_str(t->shape).text,
+                         mg_shape_str(shape).text);
     plan->axes += has_axes;
     return (*data = mg_data(mg_expand(t, shape))) ? 0 : -1;
 }
 
 static int describe(PyObject *self, PyObject *args, PyObject *kwargs) {
-    mg_batch_plan plan = {.axes = 1, .window = -1};
+    mg_batch_inputs plan = {.axes = 1, .window = -1};
     PyObject *positions = Py_None, *lo = Py_None, *hi = Py_None, *keep = Py_None;
     const void *arrays[4] = {0};
     if (!MG_PARSE("ll|OOOOl", MG_NAMES("samples", "columns", "positions", "lo", "hi", "keep", "window"), &plan.samples,
@@ -52,7 +53,7 @@ static int describe(PyObject *self, PyObject *args, PyObject *kwargs) {
     plan.lo = arrays[1];
     plan.hi = arrays[2];
     plan.keep = arrays[3];
-    return mg_describe_batch(BATCH, &plan, mg_default_device);
+    return mg_init_batch(BATCH, &plan, mg_default_device);
 }
 
 static PyObject *new_batch(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -77,8 +78,8 @@ static mg_tensor *regroup(mg_tensor *x, mg_shape from, mg_shape to) {
     mg_shape leading = x->shape;
     leading.ndim = (int)mg_min(leading.ndim, from.ndim);
     if (!mg_same_shape(leading, from) || to.ndim + x->shape.ndim - from.ndim > MG_MAX_DIMS)
-        return mg_fail(MG_EVALUE, "shape %s does not start with the batch's %s", mg_show(x->shape).text,
-                       mg_show(from).text);
+        return mg_fail(MG_EVALUE, "shape %s does not start with the batch's %s", mg_shape_str(x->shape).text,
+                       mg_shape_str(from).text);
     for (int axis = from.ndim; axis < x->shape.ndim; axis++)
         to.dim[to.ndim++] = x->shape.dim[axis];
     return mg_reshape(x, to);
@@ -86,12 +87,12 @@ static mg_tensor *regroup(mg_tensor *x, mg_shape from, mg_shape to) {
 
 static mg_tensor *packed(const mg_batch *b, mg_tensor *x) {
     x = regroup(x, MG_SHAPE(b->samples, b->columns), MG_SHAPE(b->samples * b->columns));
-    return b->cell_of_token ? mg_move_rows(x, b->cell_of_token, b->token_of_cell) : x;
+    return b->unpad_index ? mg_permute_rows(x, b->unpad_index, b->pad_index) : x;
 }
 
 static mg_tensor *unpacked(const mg_batch *b, mg_tensor *x) {
     x = regroup(x, MG_SHAPE(b->tokens), MG_SHAPE(b->tokens));
-    x = b->cell_of_token ? mg_move_rows(x, b->token_of_cell, b->cell_of_token) : x;
+    x = b->unpad_index ? mg_permute_rows(x, b->pad_index, b->unpad_index) : x;
     return regroup(x, MG_SHAPE(b->samples * b->columns), MG_SHAPE(b->samples, b->columns));
 }
 
@@ -103,9 +104,9 @@ static PyObject *split_among(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&", mg_py_group, &group))
         return NULL;
     const mg_scope scope = mg_open_scope();
-    mg_hold(&BATCH->slice_place, mg_apply_mapping(BATCH->place, group, MG_MAP_SCATTER, MG_MAP_ALL_GATHER, -1));
+    mg_hold(&BATCH->shard_coords, mg_apply_mapping(BATCH->coords, group, MG_MAP_SCATTER, MG_MAP_ALL_GATHER, -1));
     mg_close_scope(scope);
-    return BATCH->slice_place ? PyLong_FromLongLong(mg_numel(BATCH->slice_place)) : mg_py_raise();
+    return BATCH->shard_coords ? PyLong_FromLongLong(mg_numel(BATCH->shard_coords)) : mg_py_raise();
 }
 
 /* Each layer checks the runs against its cache. */
@@ -113,7 +114,7 @@ static int keep_cache_ranges(mg_batch *batch, PyObject *runs, bool resumes) {
     mg_tensor *own = mg_copy_as(mg_py_host_integers("the cache's runs", runs, MG_I32), MG_I32);
     mg_hold(&batch->host_cache_ranges, own);
     mg_hold(&batch->cache_ranges, mg_to_device(own, mg_device_of(batch->ranges)));
-    batch->resumes = resumes;
+    batch->attends_to_cache = resumes;
     return batch->cache_ranges ? 0 : -1;
 }
 

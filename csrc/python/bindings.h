@@ -75,9 +75,9 @@ mg_tensor *mg_py_as_tensor(PyObject *object);
 typedef struct {
     PyObject ob_base;
     mg_tensor *tensor;
-    mg_sum sum;      /* due while sum.branch is set */
-    bool recorded;   /* the grad mode in which the sum was asked for */
-    uint64_t writes; /* to the sum's terms, by then */
+    mg_residual_sum sum; /* due while sum.branch is set */
+    bool recorded;       /* the grad mode in which the sum was asked for */
+    uint64_t writes;     /* to the sum's terms, by then */
     PyObject *weak_references;
 } mg_py_tensor_object;
 
@@ -86,13 +86,13 @@ static inline bool mg_py_is_tensor(PyObject *object) {
 }
 /* A new Tensor that retains t; for NULL, raises. */
 PyObject *mg_py_wrap(mg_tensor *t);
-PyObject *mg_py_wrap_sum(const mg_sum *sum);
+PyObject *mg_py_wrap_sum(const mg_residual_sum *sum);
 /* A Tensor's value, retained by the open scope. */
 mg_tensor *mg_py_tensor(PyObject *object);
 /* The same where None or an unset member is allowed. Returns -1 on failure. */
 int mg_py_optional(PyObject *object, mg_tensor **t);
 /* mg_normalize of a Tensor, fused with its sum if that is still due. */
-mg_tensor *mg_py_normalize(PyObject *object, const mg_norm *norm, mg_tensor **through);
+mg_tensor *mg_py_normalize(PyObject *object, const mg_norm *norm, mg_tensor **passthrough);
 
 /* ---- batch.c ---- */
 

@@ -101,7 +101,7 @@ static PyObject *holds(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!", mg_py->types[MG_TENSOR_TYPE], &parameter))
         return NULL;
     const mg_tensor *t = ((mg_py_tensor_object *)parameter)->tensor;
-    return PyBool_FromLong(t && t->node && t->node->keeper == UNIT);
+    return PyBool_FromLong(t && t->node && t->node->bucket == UNIT);
 }
 
 enum { MASTER, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, WEIGHT };

@@ -80,7 +80,7 @@ int mg_py_axis(const mg_tensor *t, long axis) {
     if (!t || PyErr_Occurred())
         return -1;
     if (axis < -t->shape.ndim || axis >= t->shape.ndim)
-        return mg_refuse(MG_EINDEX, "shape %s has no axis %ld", mg_show(t->shape).text, axis);
+        return mg_refuse(MG_EINDEX, "shape %s has no axis %ld", mg_shape_str(t->shape).text, axis);
     return (int)(axis < 0 ? axis + t->shape.ndim : axis);
 }
 

@@ -49,7 +49,7 @@ typedef struct {
         dl_versioned versioned;
     };
     mg_tensor *tensor;
-    mg_view view;
+    mg_strided_view view;
 } lent;
 
 /* Any thread may call this, and may do so after the interpreter has ended. */
@@ -71,10 +71,10 @@ static void drop_if_unused(PyObject *capsule) {
 }
 
 static PyObject *lend(mg_tensor *t, bool versioned, bool is_copy) {
-    lent *loan = mg_share(t) == 0 && drain(mg_device_of(t)) == 0 ? mg_calloc(1, sizeof *loan) : NULL;
+    lent *loan = mg_mark_exported(t) == 0 && drain(mg_device_of(t)) == 0 ? mg_calloc(1, sizeof *loan) : NULL;
     if (!loan)
         return mg_py_raise();
-    *loan = (lent){.tensor = mg_retain(t), .view = mg_whole_view(t->shape)};
+    *loan = (lent){.tensor = mg_retain(t), .view = mg_contiguous_view(t->shape)};
     const dl_tensor tensor = {.data = mg_data(t),
                               .device_type = mg_device_of(t) == &mg_cpu ? DL_CPU : DL_CUDA,
                               .device_id = mg_kernels_of(t)->ordinal,
@@ -102,7 +102,7 @@ static PyObject *to_capsule(PyObject *self, PyObject *args) {
     const mg_tensor *t = PyArg_ParseTuple(args, "pO", &versioned, &copy) ? mg_py_value_of(self) : NULL;
     if (!t)
         return NULL;
-    const bool must_copy = t->storage->keeper || mg_is_alias(t);
+    const bool must_copy = t->storage->bucket || mg_is_alias(t);
     if (must_copy && copy == Py_False)
         return PyErr_Format(PyExc_BufferError,
                             "gradients, and the weights that an optimizer holds, are exported only as copies");
@@ -160,15 +160,15 @@ static int dtype_for(const dl_tensor *source, mg_dtype *dtype) {
 }
 
 /* The elements as a view of the memory from the lowest of them on. Returns how many that memory spans. */
-static int64_t view_for(const dl_tensor *source, mg_view *view) {
+static int64_t view_for(const dl_tensor *source, mg_strided_view *view) {
     if (source->ndim < 0 || source->ndim > MG_MAX_DIMS)
         return mg_refuse(MG_EVALUE, "the array has %d axes, and a tensor at most %d", source->ndim, MG_MAX_DIMS);
     mg_shape shape = {source->ndim};
     for (int axis = 0; axis < shape.ndim; axis++)
         shape.dim[axis] = source->shape[axis];
-    *view = mg_whole_view(shape);
-    if (!source->strides || !mg_count(shape))
-        return mg_count(shape);
+    *view = mg_contiguous_view(shape);
+    if (!source->strides || !mg_shape_numel(shape))
+        return mg_shape_numel(shape);
     int64_t span = 1;
     for (int axis = 0; axis < shape.ndim; axis++) {
         const int64_t reach = (shape.dim[axis] - 1) * (view->stride[axis] = source->strides[axis]);
@@ -192,7 +192,7 @@ static mg_tensor *borrow(PyObject *capsule) {
     const dl_tensor *source = header ? &header->tensor : &((dl_unversioned *)managed)->tensor;
     mg_device *device = device_for(source);
     mg_dtype dtype;
-    mg_view view;
+    mg_strided_view view;
     const int64_t span = device && dtype_for(source, &dtype) == 0 && drain(device) == 0 ? view_for(source, &view) : -1;
     if (span <= 0)
         return span < 0 ? NULL : mg_empty(device, dtype, view.shape);
@@ -203,9 +203,9 @@ static mg_tensor *borrow(PyObject *capsule) {
     *loan = (borrowed){{lowest}, device, managed, versioned};
     const bool is_read_only = header && header->flags & DL_READ_ONLY;
     PyCapsule_SetName(capsule, used_names[versioned]);
-    mg_tensor *memory = mg_borrow(device, dtype, MG_SHAPE(span), &loan->block, give_back);
-    mg_tensor *t = mg_share(memory) < 0 ? NULL : mg_read_view(memory, view);
-    return t && is_read_only && t->storage->give_back ? mg_copy_as(t, dtype) : t;
+    mg_tensor *memory = mg_from_blob(device, dtype, MG_SHAPE(span), &loan->block, give_back);
+    mg_tensor *t = mg_mark_exported(memory) < 0 ? NULL : mg_read_view(memory, view);
+    return t && is_read_only && t->storage->deleter ? mg_copy_as(t, dtype) : t;
 }
 
 static PyObject *from_capsule(PyObject *Py_UNUSED(type), PyObject *capsule) {

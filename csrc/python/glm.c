@@ -85,13 +85,13 @@ static PyObject *pick(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long index;
     unsigned salt;
     long items;
-    Py_buffer picked;
-    if (!PyArg_ParseTuple(args, "kIlw*", &index, &salt, &items, &picked))
+    Py_buffer target_logit;
+    if (!PyArg_ParseTuple(args, "kIlw*", &index, &salt, &items, &target_logit))
         return NULL;
     const bool fits = items >= 1 && items <= 1L << 32;
     if (fits)
-        mg_glm_pick(index, salt, items, picked.buf, picked.len / (int)sizeof(int64_t));
-    PyBuffer_Release(&picked);
+        mg_glm_pick(index, salt, items, target_logit.buf, target_logit.len / (int)sizeof(int64_t));
+    PyBuffer_Release(&target_logit);
     return fits ? Py_NewRef(Py_None)
                 : PyErr_Format(PyExc_ValueError, "cannot pick from %ld items, only 1 to 2^32", items);
 }

@@ -1,7 +1,7 @@
 /* Reading and writing tensor[key]. */
 #include "tensor.h"
 
-static int push_axis(mg_view *view, int64_t size, int64_t stride) {
+static int push_axis(mg_strided_view *view, int64_t size, int64_t stride) {
     if (view->shape.ndim == MG_MAX_DIMS)
         return mg_refuse(MG_EINDEX, "the result would have more than %d axes", MG_MAX_DIMS);
     view->stride[view->shape.ndim] = stride;
@@ -9,7 +9,7 @@ static int push_axis(mg_view *view, int64_t size, int64_t stride) {
     return 0;
 }
 
-static int index_axis(mg_view *view, PyObject *item, int64_t size, int64_t stride) {
+static int index_axis(mg_strided_view *view, PyObject *item, int64_t size, int64_t stride) {
     if (PySlice_Check(item)) {
         Py_ssize_t start, stop, step;
         if (PySlice_Unpack(item, &start, &stop, &step) < 0)
@@ -28,7 +28,7 @@ static int index_axis(mg_view *view, PyObject *item, int64_t size, int64_t strid
     return 0;
 }
 
-static int view_of(const mg_tensor *t, PyObject *key, mg_view *view) {
+static int view_of(const mg_tensor *t, PyObject *key, mg_strided_view *view) {
     const bool several = PyTuple_Check(key);
     const Py_ssize_t count = several ? PyTuple_GET_SIZE(key) : 1;
     PyObject **items = several ? PySequence_Fast_ITEMS(key) : &key;
@@ -36,9 +36,9 @@ static int view_of(const mg_tensor *t, PyObject *key, mg_view *view) {
     for (Py_ssize_t i = 0; i < count; i++)
         unnamed -= items[i] != Py_None && items[i] != Py_Ellipsis;
     if (unnamed < 0)
-        return mg_refuse(MG_EINDEX, "too many indices for shape %s", mg_show(t->shape).text);
-    const mg_view whole = mg_whole_view(t->shape);
-    *view = (mg_view){0};
+        return mg_refuse(MG_EINDEX, "too many indices for shape %s", mg_shape_str(t->shape).text);
+    const mg_strided_view whole = mg_contiguous_view(t->shape);
+    *view = (mg_strided_view){0};
     int axis = 0, status = 0;
     for (Py_ssize_t i = 0; i <= count && status == 0; i++) {
         PyObject *item = i < count ? items[i] : Py_Ellipsis;
@@ -70,19 +70,19 @@ static mg_tensor *select_rows(mg_tensor *t, mg_tensor *mask) {
     mg_shape leading = t->shape, rows = MG_SHAPE(mg_numel(mask));
     leading.ndim = (int)mg_min(leading.ndim, mask->shape.ndim);
     if (!mask->shape.ndim || !mg_same_shape(leading, mask->shape))
-        return mg_fail(MG_EINDEX, "a mask of shape %s does not index shape %s", mg_show(mask->shape).text,
-                       mg_show(t->shape).text);
+        return mg_fail(MG_EINDEX, "a mask of shape %s does not index shape %s", mg_shape_str(mask->shape).text,
+                       mg_shape_str(t->shape).text);
     for (int axis = leading.ndim; axis < t->shape.ndim; axis++)
         rows.dim[rows.ndim++] = t->shape.dim[axis];
     const bool *chosen = mg_data(mg_to_device(mask, &mg_cpu));
     mg_tensor *index = chosen && rows.dim[0] <= INT32_MAX ? mg_empty(&mg_cpu, MG_I32, MG_SHAPE(rows.dim[0])) : NULL;
     if (!index)
-        return chosen ? mg_fail(MG_EMEMORY, "a mask of shape %s is too large", mg_show(mask->shape).text) : NULL;
+        return chosen ? mg_fail(MG_EMEMORY, "a mask of shape %s is too large", mg_shape_str(mask->shape).text) : NULL;
     int32_t *entries = mg_data(index), count = 0;
     for (int32_t i = 0; i < rows.dim[0]; i++)
         if (chosen[i])
             entries[count++] = i;
-    return mg_take_rows(mg_reshape(t, rows), mg_window(index, 0, MG_SHAPE(count)), 1);
+    return mg_take_rows(mg_reshape(t, rows), mg_flat_view(index, 0, MG_SHAPE(count)), 1);
 }
 
 /* Those that count from the end are counted anew, and those that are out of range stay as they were given. */
@@ -94,7 +94,7 @@ static mg_tensor *from_the_start(mg_tensor *index, int64_t rows) {
 }
 
 static mg_tensor *get_item(mg_tensor *t, PyObject *key) {
-    mg_view view;
+    mg_strided_view view;
     if (!t || !is_array_index(key))
         return !t || view_of(t, key, &view) < 0 ? NULL : mg_read_view(t, view);
     mg_tensor *index = mg_py_as_tensor(key);
@@ -110,7 +110,7 @@ PyObject *mg_py_get_item(PyObject *self, PyObject *key) {
 }
 
 static int set_item(mg_tensor *t, PyObject *key, PyObject *value) {
-    mg_view view;
+    mg_strided_view view;
     if (!t || !value)
         return t ? mg_refuse(MG_ETYPE, "a tensor's elements cannot be deleted") : -1;
     return view_of(t, key, &view) < 0 ? -1 : mg_py_overwrite(t, view, mg_py_as_tensor(value));

@@ -62,17 +62,17 @@ int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp) {
 }
 
 /* Without a batch, the mask comes from the next key of the random state. */
-static int noise_of(float p, PyObject *batch_object, unsigned long site, mg_noise *noise) {
+static int dropout_state_of(float p, PyObject *batch_object, unsigned long site, mg_dropout_state *dropout) {
     const mg_batch *batch = batch_object == Py_None ? NULL : mg_py_batch(batch_object);
-    *noise = batch ? mg_batch_noise(batch, p, site) : (mg_noise){p, p > 0 ? mg_next_key() : 0};
-    if (batch && batch->slice_place)
-        noise->place = batch->slice_place;
+    *dropout = batch ? mg_batch_dropout(batch, p, site) : (mg_dropout_state){p, p > 0 ? mg_next_key() : 0};
+    if (batch && batch->shard_coords)
+        dropout->coords = batch->shard_coords;
     return batch || batch_object == Py_None ? 0 : -1;
 }
 
 static PyObject *residual_add(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
     PyObject *residual, *branch, *batch = Py_None;
-    mg_sum sum = {.alpha = 1};
+    mg_residual_sum sum = {.alpha = 1};
     float p = 0;
     unsigned long site = 0;
     if (!MG_PARSE("OO|fOkf", MG_NAMES("residual", "branch", "p", "batch", "site", "alpha"), &residual, &branch, &p,
@@ -80,7 +80,7 @@ static PyObject *residual_add(PyObject *Py_UNUSED(module), PyObject *args, PyObj
         return NULL;
     const mg_scope scope = mg_open_scope();
     const bool valid = mg_py_optional(residual, &sum.residual) == 0 && (sum.branch = mg_py_tensor(branch)) &&
-                       noise_of(p, batch, site, &sum.noise) == 0;
+                       dropout_state_of(p, batch, site, &sum.dropout) == 0;
     PyObject *result = valid ? mg_py_wrap_sum(&sum) : mg_py_raise();
     mg_close_scope(scope);
     return result;
@@ -91,7 +91,7 @@ static mg_tensor *cross_entropy_of(mg_tensor *logits, PyObject *labels, const mg
         return NULL;
     const int64_t cols = mg_cols(logits);
     return mg_cross_entropy(logits, mg_checked_indices("label", mg_py_as_tensor(labels), cols * mg_group_size(group)),
-                            (mg_classes){cols, cols * mg_group_rank(group), group});
+                            (mg_vocab_range){cols, cols * mg_group_rank(group), group});
 }
 
 static PyObject *cross_entropy(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -103,8 +103,8 @@ static PyObject *cross_entropy(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static mg_tensor *linear_of(PyObject *x, PyObject *weight, PyObject *bias) {
-    mg_affine affine = {mg_py_tensor(weight)};
-    return mg_py_optional(bias, &affine.bias) < 0 ? NULL : mg_linear(mg_py_tensor(x), affine);
+    mg_linear_params params = {mg_py_tensor(weight)};
+    return mg_py_optional(bias, &params.bias) < 0 ? NULL : mg_linear(mg_py_tensor(x), params);
 }
 
 static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {

@@ -38,7 +38,7 @@ static inline bool mg_has_part(PyObject *layer, int index) {
 PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type);
 
 /* The parameters of a linear layer, and of a norm. A NULL layer fails. */
-int mg_py_affine(PyObject *linear, mg_affine *affine);
+int mg_py_affine(PyObject *linear, mg_linear_params *params);
 int mg_py_norm(PyObject *layer, mg_norm *norm);
 /* The ranks of a split layer. */
 int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp);

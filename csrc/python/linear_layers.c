@@ -8,28 +8,28 @@ typedef struct {
     char skip_bias_add;
 } linear_layer;
 
-int mg_py_affine(PyObject *linear, mg_affine *affine) {
-    *affine = (mg_affine){linear ? mg_py_tensor(mg_part(linear, WEIGHT)) : NULL};
-    return affine->weight ? mg_py_optional(mg_part(linear, BIAS), &affine->bias) : -1;
+int mg_py_affine(PyObject *linear, mg_linear_params *params) {
+    *params = (mg_linear_params){linear ? mg_py_tensor(mg_part(linear, WEIGHT)) : NULL};
+    return params->weight ? mg_py_optional(mg_part(linear, BIAS), &params->bias) : -1;
 }
 
 /* A row layer's products are summed over its ranks, so only the first adds the bias. */
-static int parts_of(PyObject *linear, bool skip_bias, mg_affine *affine, mg_tensor_parallel *tp) {
-    if (mg_py_affine(linear, affine) < 0 || mg_py_tensor_parallel(linear, tp) < 0)
+static int parts_of(PyObject *linear, bool skip_bias, mg_linear_params *params, mg_tensor_parallel *tp) {
+    if (mg_py_affine(linear, params) < 0 || mg_py_tensor_parallel(linear, tp) < 0)
         return -1;
-    affine->bias = skip_bias ? NULL : affine->bias;
-    affine->bias_elsewhere = PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]) && mg_group_rank(tp->group);
+    params->bias = skip_bias ? NULL : params->bias;
+    params->skips_bias = PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]) && mg_group_rank(tp->group);
     return 0;
 }
 
 static mg_tensor *project(PyObject *linear, mg_tensor *x, const mg_batch *batch, bool skip_bias) {
-    mg_affine affine;
+    mg_linear_params params;
     mg_tensor_parallel tp;
-    if (parts_of(linear, skip_bias, &affine, &tp) < 0)
+    if (parts_of(linear, skip_bias, &params, &tp) < 0)
         return NULL;
     if (PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]))
-        return mg_leave_tp_region(mg_linear(x, affine), tp);
-    return mg_column_linear(x, affine, tp, batch ? batch->tokens : -1);
+        return mg_leave_tp_region(mg_linear(x, params), tp);
+    return mg_column_linear(x, params, tp, batch ? batch->tokens : -1);
 }
 
 mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch) {
@@ -37,16 +37,16 @@ mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *b
 }
 
 /* Tensor ranks hold partial sums, so there the residual is added after the all-reduce. */
-int mg_py_branch_end(PyObject *linear, mg_sum *sum, mg_affine *affine, mg_tensor_parallel *tp) {
-    if (parts_of(linear, false, affine, tp) < 0)
+int mg_py_branch_end(PyObject *linear, mg_residual_sum *sum, mg_linear_params *params, mg_tensor_parallel *tp) {
+    if (parts_of(linear, false, params, tp) < 0)
         return -1;
-    affine->sum = tp->group ? NULL : sum;
+    params->sum = tp->group ? NULL : sum;
     return 0;
 }
 
 PyObject *mg_py_add_branch(PyObject *self, PyObject *args, mg_branch_fn *run) {
     PyObject *residual, *x, *described;
-    mg_sum sum = {0};
+    mg_residual_sum sum = {0};
     if (!PyArg_ParseTuple(args, "OfOO", &residual, &sum.alpha, &x, &described))
         return NULL;
     const mg_scope scope = mg_open_scope();
@@ -95,11 +95,11 @@ typedef struct {
     unsigned activation, gate;
 } mlp_layer;
 
-static mg_tensor *run_mlp(PyObject *self, mg_tensor *x, const mg_batch *Py_UNUSED(batch), mg_sum *sum) {
+static mg_tensor *run_mlp(PyObject *self, mg_tensor *x, const mg_batch *Py_UNUSED(batch), mg_residual_sum *sum) {
     const mlp_layer *mlp = (mlp_layer *)self;
     if (mlp->activation > MG_IDENTITY || mlp->gate > MG_GATE_SECOND)
         return mg_fail(MG_EVALUE, "mlp: there is no activation %u with gate %u", mlp->activation, mlp->gate);
-    mg_affine fc2;
+    mg_linear_params fc2;
     mg_tensor_parallel tp;
     if (mg_py_branch_end(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), sum, &fc2, &tp) < 0)
         return NULL;

@@ -20,36 +20,36 @@ static mg_tensor *parameter_of(PyObject *self, int part, const char *name) {
     return t;
 }
 
-static mg_tensor *scan(PyObject *self, mg_tensor *projected, const mg_batch *batch, mg_tensor **through) {
+static mg_tensor *scan(PyObject *self, mg_tensor *projected, const mg_batch *batch, mg_tensor **passthrough) {
     const mixer_layer *layer = (mixer_layer *)self;
     const mg_scan_settings settings = {layer->heads,      layer->head_size, layer->groups,
                                        layer->state_size, layer->step_min,  layer->step_max};
     mg_scan_weights w;
-    if (!projected || !batch || !(w.filter = parameter_of(self, CONV, "weight")) ||
-        !(w.filter_bias = parameter_of(self, CONV, "bias")) || !(w.step_bias = mg_py_tensor(mg_part(self, DT_BIAS))) ||
+    if (!projected || !batch || !(w.conv_weight = parameter_of(self, CONV, "weight")) ||
+        !(w.conv_bias = parameter_of(self, CONV, "bias")) || !(w.dt_bias = mg_py_tensor(mg_part(self, DT_BIAS))) ||
         !(w.a_log = mg_py_tensor(mg_part(self, A_LOG))) || !(w.skip = mg_py_tensor(mg_part(self, SKIP))))
         return NULL;
     if (!mg_has_part(self, SLOTS))
-        return mg_mamba_scan(projected, settings, &w, batch, NULL, through);
-    mg_scan_cache cache;
-    if (!(cache.windows = mg_py_tensor(mg_part(self, CONV_STATES))) ||
+        return mg_mamba_scan(projected, settings, &w, batch, NULL, passthrough);
+    mg_ssm_cache cache;
+    if (!(cache.conv_states = mg_py_tensor(mg_part(self, CONV_STATES))) ||
         !(cache.states = mg_py_tensor(mg_part(self, SCAN_STATES))) ||
         !(cache.slots = mg_py_as_tensor(mg_part(self, SLOTS))))
         return NULL;
-    return mg_mamba_scan(projected, settings, &w, batch, &cache, through);
+    return mg_mamba_scan(projected, settings, &w, batch, &cache, passthrough);
 }
 
-static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_sum *sum) {
+static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_residual_sum *sum) {
     const mixer_layer *layer = (mixer_layer *)self;
     PyObject *out_proj = x && batch ? mg_typed_part(self, OUT_PROJ, MG_ROW_LINEAR_TYPE) : NULL;
-    mg_affine affine;
+    mg_linear_params params;
     mg_tensor_parallel tp;
-    if (mg_py_branch_end(out_proj, sum, &affine, &tp) < 0)
+    if (mg_py_branch_end(out_proj, sum, &params, &tp) < 0)
         return NULL;
     mg_tensor *projected = mg_py_column_linear(mg_typed_part(self, IN_PROJ, MG_COLUMN_LINEAR_TYPE), x, batch);
-    mg_tensor *through = NULL, *y = scan(self, projected, batch, &through);
+    mg_tensor *passthrough = NULL, *y = scan(self, projected, batch, &passthrough);
     mg_tensor *gain = y ? parameter_of(self, NORM, "weight") : NULL;
-    return mg_leave_tp_region(mg_gated_norm_linear(y, through, gain, layer->norm_groups, layer->eps, affine), tp);
+    return mg_leave_tp_region(mg_gated_norm_linear(y, passthrough, gain, layer->norm_groups, layer->eps, params), tp);
 }
 
 static PyObject *forward(PyObject *self, PyObject *args) {
@@ -63,10 +63,10 @@ static PyObject *add_to(PyObject *self, PyObject *args) { return mg_py_add_branc
 
 static PyObject *scan_alone(PyObject *self, PyObject *args) {
     PyObject *projected, *batch;
-    mg_tensor *through;
+    mg_tensor *passthrough;
     if (!PyArg_ParseTuple(args, "OO", &projected, &batch))
         return NULL;
-    return MG_TENSOR_RESULT(scan(self, mg_py_tensor(projected), mg_py_batch(batch), &through));
+    return MG_TENSOR_RESULT(scan(self, mg_py_tensor(projected), mg_py_batch(batch), &passthrough));
 }
 
 static PyMemberDef members[] = {

@@ -19,8 +19,8 @@ int mg_py_norm(PyObject *layer, mg_norm *norm) {
 
 static mg_tensor *normalize(PyObject *self, mg_tensor *x) {
     mg_norm norm;
-    mg_tensor *through;
-    return mg_py_norm(self, &norm) < 0 ? NULL : mg_normalize(x, NULL, &norm, &through);
+    mg_tensor *passthrough;
+    return mg_py_norm(self, &norm) < 0 ? NULL : mg_normalize(x, NULL, &norm, &passthrough);
 }
 
 static PyObject *forward(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(normalize(self, mg_py_tensor(x))); }
@@ -28,9 +28,9 @@ static PyObject *forward(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(
 static PyObject *with_residual(PyObject *self, PyObject *x) {
     const mg_scope scope = mg_open_scope();
     mg_norm norm;
-    mg_tensor *through = NULL;
-    PyObject *y = mg_py_wrap(mg_py_norm(self, &norm) < 0 ? NULL : mg_py_normalize(x, &norm, &through));
-    PyObject *result = y ? Py_BuildValue("NN", y, mg_py_wrap(through)) : NULL;
+    mg_tensor *passthrough = NULL;
+    PyObject *y = mg_py_wrap(mg_py_norm(self, &norm) < 0 ? NULL : mg_py_normalize(x, &norm, &passthrough));
+    PyObject *result = y ? Py_BuildValue("NN", y, mg_py_wrap(passthrough)) : NULL;
     mg_close_scope(scope);
     return result;
 }

@@ -9,10 +9,10 @@ static PyObject *start_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 
 static PyObject *stop_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg)) {
     int64_t count;
-    mg_span *spans = mg_stop_profile(&count);
+    mg_profile_event *spans = mg_stop_profile(&count);
     PyObject *list = spans ? PyList_New(count) : mg_py_raise();
     for (int64_t i = 0; spans && list && i < count; i++) {
-        const mg_work *work = &spans[i].work;
+        const mg_kernel_cost *work = &spans[i].work;
         PyObject *span = Py_BuildValue("sdddd(lll)", work->name, spans[i].start, spans[i].end, work->flops, work->bytes,
                                        work->shape[0], work->shape[1], work->shape[2]);
         if (span)

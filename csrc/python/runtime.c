@@ -101,7 +101,7 @@ static PyObject *can_allocate(PyObject *Py_UNUSED(module), PyObject *arg) {
 }
 
 static PyObject *keep_activations(PyObject *Py_UNUSED(module), PyObject *arg) {
-    mg_keeps_activations = arg == Py_True;
+    mg_activation_cache_enabled = arg == Py_True;
     Py_RETURN_NONE;
 }
 

@@ -22,7 +22,7 @@ static PyObject *expand(PyObject *self, PyObject *args) {
 
 static mg_tensor *permuted(mg_tensor *t, mg_shape named) {
     if (t && named.ndim != t->shape.ndim)
-        return mg_fail(MG_EVALUE, "permute: %d axes are named for shape %s", named.ndim, mg_show(t->shape).text);
+        return mg_fail(MG_EVALUE, "permute: %d axes are named for shape %s", named.ndim, mg_shape_str(t->shape).text);
     int axes[MG_MAX_DIMS];
     for (int i = 0; i < named.ndim; i++)
         if ((axes[i] = mg_py_axis(t, named.dim[i])) < 0)
@@ -80,7 +80,7 @@ static mg_tensor *unsqueezed(mg_tensor *t, long dim) {
         return NULL;
     const long at = dim < 0 ? dim + t->shape.ndim + 1 : dim;
     if (at < 0 || at > t->shape.ndim || t->shape.ndim == MG_MAX_DIMS)
-        return mg_fail(MG_EINDEX, "shape %s cannot gain an axis at %ld", mg_show(t->shape).text, dim);
+        return mg_fail(MG_EINDEX, "shape %s cannot gain an axis at %ld", mg_shape_str(t->shape).text, dim);
     mg_shape shape = {t->shape.ndim + 1};
     for (int axis = 0; axis < shape.ndim; axis++)
         shape.dim[axis] = axis == at ? 1 : t->shape.dim[axis - (axis > at)];
@@ -112,7 +112,7 @@ static mg_tensor *narrowed(mg_tensor *t, long dim, Py_ssize_t start, Py_ssize_t 
     const int axis = mg_py_axis(t, dim);
     if (axis >= 0 && (start < 0 || count < 0 || count > t->shape.dim[axis] - start))
         return mg_fail(MG_EINDEX, "narrow: %zd elements from %zd do not fit axis %d of shape %s", count, start, axis,
-                       mg_show(t->shape).text);
+                       mg_shape_str(t->shape).text);
     return axis < 0 ? NULL : mg_narrow(t, axis, start, count);
 }
 

@@ -16,17 +16,17 @@ PyObject *mg_py_wrap(mg_tensor *t) {
     return self;
 }
 
-static uint64_t writes_to(const mg_sum *sum) {
+static uint64_t writes_to(const mg_residual_sum *sum) {
     return sum->branch->storage->version + (sum->residual ? sum->residual->storage->version : 0);
 }
 
-PyObject *mg_py_wrap_sum(const mg_sum *sum) {
-    PyObject *self = !PyErr_Occurred() && mg_check_sum(sum) == 0 ? new_object() : mg_py_raise();
+PyObject *mg_py_wrap_sum(const mg_residual_sum *sum) {
+    PyObject *self = !PyErr_Occurred() && mg_check_residual_sum(sum) == 0 ? new_object() : mg_py_raise();
     if (self) {
         SELF->sum = *sum;
         mg_retain(sum->residual);
         mg_retain(sum->branch);
-        mg_retain(sum->noise.place);
+        mg_retain(sum->dropout.coords);
         SELF->recorded = mg_grad_enabled();
         SELF->writes = writes_to(sum);
     }
@@ -37,10 +37,10 @@ static void settle(PyObject *self, mg_tensor *value) {
     mg_hold(&SELF->tensor, value);
     mg_hold(&SELF->sum.residual, NULL);
     mg_hold(&SELF->sum.branch, NULL);
-    mg_hold(&SELF->sum.noise.place, NULL);
+    mg_hold(&SELF->sum.dropout.coords, NULL);
 }
 
-static const mg_sum *due_sum(PyObject *self) {
+static const mg_residual_sum *due_sum(PyObject *self) {
     if (writes_to(&SELF->sum) != SELF->writes)
         return mg_fail(MG_ESTATE, "a layer's input was changed in place before its output was read; write to a clone");
     return &SELF->sum;
@@ -69,7 +69,7 @@ static mg_tensor *tensor_of(PyObject *self) {
 
 mg_tensor *mg_py_value_of(PyObject *self) {
     mg_tensor *t = tensor_of(self);
-    mg_unit *unit = t ? t->storage->keeper : NULL;
+    mg_unit *unit = t ? t->storage->bucket : NULL;
     if (unit && unit->stage == 3 && mg_comm_wait(&unit->gathering) < 0) /* it may have been fetched ahead */
         return (mg_tensor *)mg_py_raise();
     if (!t || mg_has_memory(t))
@@ -93,12 +93,12 @@ int mg_py_optional(PyObject *object, mg_tensor **t) {
     return absent || *t ? 0 : -1;
 }
 
-mg_tensor *mg_py_normalize(PyObject *self, const mg_norm *norm, mg_tensor **through) {
+mg_tensor *mg_py_normalize(PyObject *self, const mg_norm *norm, mg_tensor **passthrough) {
     if (!mg_py_is_tensor(self) || !SELF->sum.branch || SELF->recorded != mg_grad_enabled())
-        return mg_normalize(mg_py_tensor(self), NULL, norm, through);
-    mg_tensor *y = mg_normalize(NULL, due_sum(self), norm, through);
+        return mg_normalize(mg_py_tensor(self), NULL, norm, passthrough);
+    mg_tensor *y = mg_normalize(NULL, due_sum(self), norm, passthrough);
     if (y)
-        settle(self, *through);
+        settle(self, *passthrough);
     return y;
 }
 
@@ -158,13 +158,13 @@ ATTRIBUTE(requires_grad, PyBool_FromLong(t->node != NULL))
 ATTRIBUTE(is_leaf, PyBool_FromLong(!t->node || mg_leaf_of(t)))
 ATTRIBUTE(data, MG_TENSOR_RESULT(mg_detach(t)))
 ATTRIBUTE(version, PyLong_FromUnsignedLongLong(t->storage->version))
-ATTRIBUTE(has_optimizer, PyBool_FromLong(t->node && t->node->keeper))
+ATTRIBUTE(has_optimizer, PyBool_FromLong(t->node && t->node->bucket))
 
 static PyObject *gradient_of(mg_tensor *t) {
     const mg_node *leaf = mg_leaf_of(t);
-    if (leaf && mg_py_status(MG_NONE_RESULT(mg_expose_gradients(leaf->keeper, false))) < 0)
+    if (leaf && mg_py_status(MG_NONE_RESULT(mg_expose_gradients(leaf->bucket, false))) < 0)
         return NULL;
-    return leaf && leaf->grad[0] && !leaf->stale ? MG_TENSOR_RESULT(mg_show_leaf_grad(t)) : Py_NewRef(Py_None);
+    return leaf && leaf->grad[0] && !leaf->stale ? MG_TENSOR_RESULT(mg_leaf_grad_alias(t)) : Py_NewRef(Py_None);
 }
 ATTRIBUTE(grad, gradient_of(t))
 
@@ -184,10 +184,10 @@ static int assign_grad(mg_tensor *t, PyObject *value) {
     if (!t || !mg_leaf_of(t))
         return t ? mg_refuse(MG_ESTATE, "only a leaf that requires a gradient has a grad") : -1;
     const bool clears = !value || value == Py_None;
-    if (mg_expose_gradients(t->node->keeper, clears) < 0 || mg_end_alias(&t->node->shown) < 0)
+    if (mg_expose_gradients(t->node->bucket, clears) < 0 || mg_release_alias(&t->node->grad_alias) < 0)
         return -1;
     if (!clears)
-        return mg_write_view(mg_leaf_grad(t), mg_whole_view(t->shape), mg_py_as_tensor(value));
+        return mg_write_view(mg_leaf_grad(t), mg_contiguous_view(t->shape), mg_py_as_tensor(value));
     t->node->stale = true;
     return 0;
 }
@@ -239,7 +239,8 @@ static int let_python_run(void) {
 
 static int run_backward(mg_tensor *t, PyObject *gradient) {
     if (t && gradient == Py_None && mg_numel(t) != 1)
-        return mg_refuse(MG_EVALUE, "backward: a tensor of shape %s needs a gradient argument", mg_show(t->shape).text);
+        return mg_refuse(MG_EVALUE, "backward: a tensor of shape %s needs a gradient argument",
+                         mg_shape_str(t->shape).text);
     if (!t)
         return -1;
     mg_tensor *grad = gradient == Py_None ? mg_full(mg_device_of(t), t->dtype, t->shape, 1) : mg_py_as_tensor(gradient);

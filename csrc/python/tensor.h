@@ -36,4 +36,4 @@ PyObject *mg_py_copy(PyObject *self, PyObject *source);
 /* A Tensor, a number or an array, as an operand. */
 mg_value mg_py_value(PyObject *object);
 /* Writes over a view of the Tensor, outside the graph. */
-int mg_py_overwrite(mg_tensor *t, mg_view view, mg_tensor *value);
+int mg_py_overwrite(mg_tensor *t, mg_strided_view view, mg_tensor *value);

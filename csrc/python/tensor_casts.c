@@ -14,7 +14,7 @@ static PyObject *through_numpy(PyObject *self, const char *method) {
 static PyObject *item(PyObject *self, PyObject *Py_UNUSED(arg)) {
     const mg_tensor *t = mg_py_value_of(self);
     if (t && mg_numel(t) != 1)
-        return PyErr_Format(PyExc_ValueError, "a tensor of shape %s is not one number", mg_show(t->shape).text);
+        return PyErr_Format(PyExc_ValueError, "a tensor of shape %s is not one number", mg_shape_str(t->shape).text);
     return t ? through_numpy(self, "item") : NULL;
 }
 

@@ -1,7 +1,7 @@
 /* Writes over a Tensor, which take no part in the graph. */
 #include "tensor.h"
 
-int mg_py_overwrite(mg_tensor *t, mg_view view, mg_tensor *value) {
+int mg_py_overwrite(mg_tensor *t, mg_strided_view view, mg_tensor *value) {
     if (!t || !value)
         return -1;
     if ((t->node && !mg_leaf_of(t)) || (value->node && mg_grad_enabled() && !t->node))
@@ -14,7 +14,7 @@ static PyObject *self_if(PyObject *self, PyObject *result) { return mg_py_status
 
 PyObject *mg_py_copy(PyObject *self, PyObject *source) {
     mg_tensor *t = mg_py_value_of(self);
-    return t ? self_if(self, MG_NONE_RESULT(mg_py_overwrite(t, mg_whole_view(t->shape), mg_py_as_tensor(source))))
+    return t ? self_if(self, MG_NONE_RESULT(mg_py_overwrite(t, mg_contiguous_view(t->shape), mg_py_as_tensor(source))))
              : NULL;
 }
 
@@ -24,8 +24,9 @@ static PyObject *redraw(PyObject *self, bool normal, float shift, float scale) {
     mg_tensor *t = mg_py_value_of(self);
     if (mg_expect_float("a random fill", "the tensor", t) < 0)
         return mg_py_raise();
-    return self_if(self, MG_NONE_RESULT(mg_py_overwrite(t, mg_whole_view(t->shape),
-                                                        mg_draw(mg_device_of(t), t->shape, normal, shift, scale))));
+    return self_if(self,
+                   MG_NONE_RESULT(mg_py_overwrite(t, mg_contiguous_view(t->shape),
+                                                  mg_random_tensor(mg_device_of(t), t->shape, normal, shift, scale))));
 }
 
 static PyObject *normal_(PyObject *self, PyObject *args, PyObject *kwargs) {

@@ -11,25 +11,26 @@ typedef struct {
 } vocabulary_layer;
 #define SELF ((vocabulary_layer *)self)
 
-static mg_tensor *weight_of(PyObject *self, mg_tensor_parallel *tp, mg_classes *own) {
+static mg_tensor *weight_of(PyObject *self, mg_tensor_parallel *tp, mg_vocab_range *own) {
     mg_tensor *weight = mg_py_tensor_parallel(self, tp) < 0 ? NULL : mg_py_tensor(mg_part(self, WEIGHT));
     if (!weight)
         return NULL;
     const int64_t rows = mg_rows(weight), first = rows * mg_group_rank(tp->group);
     if (weight->shape.ndim != 2 || SELF->size < 1 || SELF->size > rows * mg_group_size(tp->group))
         return mg_fail(MG_EVALUE, "%s: a weight of shape %s cannot hold %ld entries", Py_TYPE(self)->tp_name,
-                       mg_show(weight->shape).text, SELF->size);
-    *own = (mg_classes){mg_min(mg_max(SELF->size - first, 0), rows), first, tp->group};
+                       mg_shape_str(weight->shape).text, SELF->size);
+    *own = (mg_vocab_range){mg_min(mg_max(SELF->size - first, 0), rows), first, tp->group};
     return weight;
 }
 
 static mg_tensor *look_up(PyObject *self, PyObject *ids, const char *what) {
     mg_tensor_parallel tp;
-    mg_classes own;
+    mg_vocab_range own;
     mg_tensor *weight = weight_of(self, &tp, &own);
     if (!weight)
         return NULL;
-    mg_tensor *index = mg_own_indices(mg_checked_indices(what, mg_py_as_tensor(ids), SELF->size), own.first, own.count);
+    mg_tensor *index =
+        mg_local_indices(mg_checked_indices(what, mg_py_as_tensor(ids), SELF->size), own.first, own.count);
     return mg_leave_tp_region(mg_take_rows(weight, index, SELF->grad_scale), tp);
 }
 
@@ -41,14 +42,14 @@ static PyObject *embedding_forward(PyObject *self, PyObject *args) {
 
 static mg_tensor *run_head(PyObject *self, mg_tensor *x, PyObject *labels, int64_t tokens) {
     mg_tensor_parallel tp;
-    mg_classes own;
+    mg_vocab_range own;
     mg_tensor *weight = weight_of(self, &tp, &own);
     if (!weight || !(x = mg_enter_tp_region(x, tp, tokens)))
         return NULL;
     if (labels != Py_None)
-        return mg_head_loss(x, (mg_head){weight, SELF->grad_scale, SELF->recomputes},
-                            mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), own);
-    mg_tensor *logits = mg_head_logits(x, weight, SELF->grad_scale);
+        return mg_lm_head_loss(x, (mg_lm_head){weight, SELF->grad_scale, SELF->recomputes},
+                               mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), own);
+    mg_tensor *logits = mg_lm_head_logits(x, weight, SELF->grad_scale);
     return logits && !tp.group ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : logits;
 }
 

@@ -48,8 +48,8 @@ static void activation_task(const void *context, int64_t task, float *buffer) {
     const int64_t cols = a->cols, width = a->gate ? 2 * cols : cols, rows = rows_per_task(cols);
     for (int64_t row = task * rows; row < mg_min((task + 1) * rows, a->rows); row++) {
         void *stored_x = at(a->dtype, a->x, row * width), *stored_y = at(a->dtype, a->y, row * cols);
-        float *x = (float *)widen(a->dtype, stored_x, width, buffer);
-        float *y = job->backward ? (float *)widen(a->dtype, stored_y, cols, buffer + width)
+        float *x = (float *)to_fp32(a->dtype, stored_x, width, buffer);
+        float *y = job->backward ? (float *)to_fp32(a->dtype, stored_y, cols, buffer + width)
                                  : staging(a->dtype, stored_y, buffer + width);
         float *activated = a->gate == MG_GATE_SECOND ? x + cols : x;
         float *other = a->gate == MG_GATE_FIRST ? x + cols : a->gate ? x : NULL;
@@ -61,9 +61,9 @@ static void activation_task(const void *context, int64_t task, float *buffer) {
             CASE(MG_SQUARED_RELU)
             CASE(MG_IDENTITY)
         }
-        narrow(a->dtype, stored_y, y, cols);
+        from_fp32(a->dtype, stored_y, y, cols);
         if (job->backward)
-            narrow(a->dtype, stored_x, x, width);
+            from_fp32(a->dtype, stored_x, x, width);
     }
 }
 

@@ -15,7 +15,7 @@ enum { HUGE_PAGE = 2 << 20 };
 extern const struct mg_mamba_kernels cpu_mamba;
 extern const struct mg_decoding_kernels cpu_decoding;
 
-const mg_host *host;
+const mg_core_api *core;
 static size_t mapped;
 
 /* The number after `label` in a file, or else the fallback. */
@@ -75,7 +75,7 @@ static int copy(void *to, const void *from, size_t bytes) {
 
 static int synchronize(void) { return 0; }
 
-const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
+const mg_kernels *mg_open_backend(const mg_core_api *api, int index) {
     (void)index;
     static char description[128];
     static const mg_kernels kernels = {
@@ -86,8 +86,8 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
         .upload = copy,
         .download = copy,
         .synchronize = synchronize,
-        .mark = cpu_mark,
-        .read_mark = cpu_read_mark,
+        .record_event = cpu_record_event,
+        .event_time = cpu_event_time,
         .map = cpu_map,
         .reduce = cpu_reduce,
         .gather_rows = cpu_gather_rows,
@@ -106,12 +106,12 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
         .loss_forward = cpu_loss_forward,
         .loss_backward = cpu_loss_backward,
         .sum_squares = cpu_sum_squares,
-        .update = cpu_update,
+        .optimizer_step = cpu_optimizer_step,
         .mamba = &cpu_mamba,
         .decoding = &cpu_decoding,
     };
-    host = lender;
+    core = api;
     snprintf(description, sizeof description, "CPU, %d threads, %s vectors%s", thread_count(), MG_VECTOR_LEVEL,
-             multiplies_bf16_pairs() ? " and bf16 instructions" : "");
+             has_bf16_dot() ? " and bf16 instructions" : "");
     return &kernels;
 }

@@ -27,7 +27,7 @@ MG_INLINE uint16_t to_bfloat16(float x) {
     _Pragma("omp simd") for (int64_t i = 0; i < n; i++) __VA_ARGS__; \
     break
 
-const float *widen(mg_dtype dtype, const void *from, int64_t n, float *buffer) {
+const float *to_fp32(mg_dtype dtype, const void *from, int64_t n, float *buffer) {
     switch (dtype) {
     case MG_F32:
         return from;
@@ -45,7 +45,7 @@ const float *widen(mg_dtype dtype, const void *from, int64_t n, float *buffer) {
     return buffer;
 }
 
-void narrow(mg_dtype dtype, void *to, const float *from, int64_t n) {
+void from_fp32(mg_dtype dtype, void *to, const float *from, int64_t n) {
     switch (dtype) {
     case MG_F32:
         if (to != from)
@@ -66,10 +66,10 @@ void narrow(mg_dtype dtype, void *to, const float *from, int64_t n) {
 
 void load_tile(mg_dtype dtype, float *to, const void *from, int64_t stride, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++, to += cols)
-        narrow(MG_F32, to, widen(dtype, at(dtype, from, row * stride), cols, to), cols);
+        from_fp32(MG_F32, to, to_fp32(dtype, at(dtype, from, row * stride), cols, to), cols);
 }
 
 void store_tile(mg_dtype dtype, void *to, int64_t stride, const float *from, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++)
-        narrow(dtype, at(dtype, to, row * stride), from + row * cols, cols);
+        from_fp32(dtype, at(dtype, to, row * stride), from + row * cols, cols);
 }

@@ -5,14 +5,14 @@
 
 #include "kernels/kernels.h"
 
-extern const mg_host *host;
+extern const mg_core_api *core;
 
 /* ---- pool.c ---- */
 
-typedef void task_fn(const void *context, int64_t task, float *scratch);
-/* Runs tasks 0 to count - 1, each with `scratch_floats` of memory to itself. Kernels cut their work into tasks by
+typedef void task_fn(const void *context, int64_t task, float *workspace);
+/* Runs tasks 0 to count - 1, each with `workspace_floats` of memory to itself. Kernels cut their work into tasks by
  * shape alone, so the number of threads changes no bit. */
-int parallel_for(int64_t count, int64_t scratch_floats, task_fn *run, const void *context);
+int parallel_for(int64_t count, int64_t workspace_floats, task_fn *run, const void *context);
 int thread_count(void);
 
 /* Work of about this many elements makes a task: some 10 microseconds, against 1 to hand it over. */
@@ -22,10 +22,10 @@ MG_INLINE int64_t rows_per_task(int64_t cols) { return mg_ceil_div(TASK_ELEMENTS
 /* ---- convert.c ---- */
 
 /* n values as floats: the source itself if it is fp32, else `buffer`. */
-const float *widen(mg_dtype dtype, const void *from, int64_t n, float *buffer);
-/* Where to compute values bound for `to`: there if it is fp32, else in `buffer`. Then pass them to `narrow`. */
+const float *to_fp32(mg_dtype dtype, const void *from, int64_t n, float *buffer);
+/* Where to compute values bound for `to`: there if it is fp32, else in `buffer`. Then pass them to `from_fp32`. */
 MG_INLINE float *staging(mg_dtype dtype, void *to, float *buffer) { return dtype == MG_F32 ? to : buffer; }
-void narrow(mg_dtype dtype, void *to, const float *from, int64_t n);
+void from_fp32(mg_dtype dtype, void *to, const float *from, int64_t n);
 /* Copies [rows, cols] with a stride to dense floats, and back. */
 void load_tile(mg_dtype dtype, float *to, const void *from, int64_t stride, int64_t rows, int64_t cols);
 void store_tile(mg_dtype dtype, void *to, int64_t stride, const float *from, int64_t rows, int64_t cols);
@@ -37,10 +37,10 @@ MG_INLINE void *at(mg_dtype dtype, const void *base, int64_t element) {
 /* ---- gemm/ ---- */
 
 /* c[m, n] = alpha * op(a) op(b) + beta * c on the calling thread. */
-__attribute__((nonnull)) void multiply(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha,
-                                       const float *a, int64_t lda, const float *b, int64_t ldb, float beta, float *c,
-                                       int64_t ldc);
-bool multiplies_bf16_pairs(void);
+__attribute__((nonnull)) void serial_gemm(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha,
+                                          const float *a, int64_t lda, const float *b, int64_t ldb, float beta,
+                                          float *c, int64_t ldc);
+bool has_bf16_dot(void);
 
 /* ---- reduce.c ---- */
 
@@ -73,7 +73,7 @@ MG_INLINE float mg_exp(float x) {
 
 /* The largest of n floats, or -inf; a NaN may or may not win. With the magnitude bits of the negative ones flipped,
  * floats order as integers do, and an integer maximum vectorises. */
-MG_INLINE float largest(const float *x, int64_t n) {
+MG_INLINE float max_of(const float *x, int64_t n) {
     int32_t top = INT32_MIN + 0x7fffff;
     for (int64_t i = 0; i < n; i++) {
         const int32_t bits = (int32_t)to_bits(x[i]), ordered = bits ^ (bits >> 31 & INT32_MAX);
@@ -86,8 +86,8 @@ MG_INLINE float mg_reciprocal(float x) { return 1.f / x; }
 
 /* ---- The table's entries ---- */
 
-int cpu_mark(int64_t number);
-int cpu_read_mark(int64_t number, double *seconds);
+int cpu_record_event(int64_t number);
+int cpu_event_time(int64_t number, double *seconds);
 int cpu_map(const mg_map_args *a);
 int cpu_reduce(const mg_reduce_args *a);
 int cpu_gather_rows(const mg_gather_args *a);
@@ -106,4 +106,4 @@ int cpu_activation_backward(const mg_activation_args *a);
 int cpu_loss_forward(const mg_loss_args *a);
 int cpu_loss_backward(const mg_loss_args *a);
 int cpu_sum_squares(const float *x, int64_t n, float *total);
-int cpu_update(const mg_update_args *a);
+int cpu_optimizer_step(const mg_optimizer_args *a);

@@ -3,7 +3,7 @@
 #include "kernels/decoding.h"
 #include "cpu.h"
 
-static int remember(const mg_append_kv_args *a) {
+static int append_kv(const mg_append_kv_args *a) {
     const int64_t pair = 2 * (int64_t)a->head_size;
     for (int64_t t = 0; t < a->tokens; t++)
         for (int64_t group = 0; group < a->groups; group++)
@@ -17,7 +17,7 @@ static int remember(const mg_append_kv_args *a) {
 static int64_t best_below(const float *x, int n, int64_t limit, int banned) {
     int64_t best = INT64_MIN;
     for (int i = 0; i < n; i++) {
-        const int64_t own = mg_standing((int32_t)to_bits(x[i]), i);
+        const int64_t own = mg_sort_key((int32_t)to_bits(x[i]), i);
         best = mg_max(best, own < limit && i != banned ? own : INT64_MIN);
     }
     return best;
@@ -36,57 +36,58 @@ static int64_t measure(const int32_t *weights, int n, int32_t least, int32_t cap
 /* The largest `least` at which the measure exceeds `amount`, or 0. */
 static int32_t lightest_kept(const int32_t *weights, int n, int32_t cap, int64_t amount) {
     int32_t least = 0;
-    for (int32_t bit = MG_HEAVIEST; bit; bit /= 2)
+    for (int32_t bit = MG_MAX_WEIGHT; bit; bit /= 2)
         least |= measure(weights, n, least | bit, cap) > amount ? bit : 0;
     return least;
 }
 
-static int draw(const float *x, int n, const mg_rule *rule, float top, int32_t *weights) {
-    const float sharpness = rule->inverse_temperature;
+static int draw(const float *x, int n, const mg_sampling_params *params, float top, int32_t *weights) {
+    const float sharpness = params->inverse_temperature;
 #pragma omp simd
     for (int i = 0; i < n; i++)
-        weights[i] = mg_weight(mg_exp((x[i] < top ? x[i] - top : 0) * sharpness));
-    if (rule->banned >= 0)
-        weights[rule->banned] = 0;
-    int32_t least = rule->top_k ? lightest_kept(weights, n, 1, rule->top_k - 1) : 0;
-    if (rule->top_p < 1)
-        least = lightest_kept(weights, n, INT32_MAX, mg_part_of(rule->top_p, measure(weights, n, least, INT32_MAX)));
+        weights[i] = mg_integer_weight(mg_exp((x[i] < top ? x[i] - top : 0) * sharpness));
+    if (params->banned >= 0)
+        weights[params->banned] = 0;
+    int32_t least = params->top_k ? lightest_kept(weights, n, 1, params->top_k - 1) : 0;
+    if (params->top_p < 1)
+        least =
+            lightest_kept(weights, n, INT32_MAX, mg_fraction_of(params->top_p, measure(weights, n, least, INT32_MAX)));
     int token = -1;
-    for (int64_t rest = mg_part_of(rule->draw, measure(weights, n, least, INT32_MAX)); rest >= 0;) {
+    for (int64_t rest = mg_fraction_of(params->draw, measure(weights, n, least, INT32_MAX)); rest >= 0;) {
         token++;
         rest -= weights[token] >= least ? weights[token] : 0;
     }
     return token;
 }
 
-static int apply(const float *x, int n, const mg_rule *rule, int32_t *weights) {
-    if (rule->forced >= 0)
-        return rule->forced;
-    const int best = mg_token_of(best_below(x, n, INT64_MAX, rule->banned));
+static int apply(const float *x, int n, const mg_sampling_params *params, int32_t *weights) {
+    if (params->forced >= 0)
+        return params->forced;
+    const int best = mg_token_of(best_below(x, n, INT64_MAX, params->banned));
     if (best >= n || !isfinite(x[best]))
         return -1;
-    return rule->top_k == 1 ? best : draw(x, n, rule, x[best], weights);
+    return params->top_k == 1 ? best : draw(x, n, params, x[best], weights);
 }
 
-static void choose_task(const void *context, int64_t row, float *scratch) {
-    const mg_choose_args *a = context;
-    const float *x = widen(a->dtype, at(a->dtype, a->logits, row * a->cols), a->classes, scratch);
-    const float top = largest(x, a->classes);
+static void sample_task(const void *context, int64_t row, float *workspace) {
+    const mg_sample_args *a = context;
+    const float *x = to_fp32(a->dtype, at(a->dtype, a->logits, row * a->cols), a->classes, workspace);
+    const float top = max_of(x, a->classes);
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
     for (int i = 0; i < a->classes; i++)
         sum += mg_exp(x[i] - top);
     const float log_sum = logf(sum);
-    const int token = isfinite(sum) ? apply(x, a->tokens, a->rules + row, (int32_t *)scratch + a->classes) : -1;
-    mg_choice *choices = a->choices + row * (1 + a->listed);
-    choices[0] = (mg_choice){token, token < 0 ? NAN : x[token] - top - log_sum};
-    int64_t standing = INT64_MAX;
-    for (int place = 1; place <= a->listed; place++) {
-        standing = best_below(x, a->tokens, standing, -1);
-        choices[place] = (mg_choice){mg_token_of(standing), x[mg_token_of(standing)] - top - log_sum};
+    const int token = isfinite(sum) ? apply(x, a->tokens, a->params + row, (int32_t *)workspace + a->classes) : -1;
+    mg_token_logprob *results = a->results + row * (1 + a->top_logprobs);
+    results[0] = (mg_token_logprob){token, token < 0 ? NAN : x[token] - top - log_sum};
+    int64_t sort_key = INT64_MAX;
+    for (int place = 1; place <= a->top_logprobs; place++) {
+        sort_key = best_below(x, a->tokens, sort_key, -1);
+        results[place] = (mg_token_logprob){mg_token_of(sort_key), x[mg_token_of(sort_key)] - top - log_sum};
     }
 }
 
-static int choose(const mg_choose_args *a) { return parallel_for(a->rows, 2 * (int64_t)a->classes, choose_task, a); }
+static int sample(const mg_sample_args *a) { return parallel_for(a->rows, 2 * (int64_t)a->classes, sample_task, a); }
 
-const mg_decoding_kernels cpu_decoding = {remember, choose};
+const mg_decoding_kernels cpu_decoding = {append_kv, sample};

@@ -51,7 +51,7 @@ static void compute_floats(const mg_map_args *a, const piece *p, void *out) {
     for (int k = 0; k < 3; k++) {
         const bool used = k < mg_arity(a->op);
         in[k] = !used           ? in[0]
-                : a->in[k].data ? widen(a->in[k].dtype, dense(a, &a->in[k], p, packed[k]), n, buffers[k])
+                : a->in[k].data ? to_fp32(a->in[k].dtype, dense(a, &a->in[k], p, packed[k]), n, buffers[k])
                                 : buffers[k];
         for (int64_t i = 0; used && !a->in[k].data && i < n; i++)
             buffers[k][i] = (float)a->in[k].value;
@@ -70,7 +70,7 @@ static void compute_floats(const mg_map_args *a, const piece *p, void *out) {
         for (int64_t i = 0; i < n; i++)
             result[i] = mg_apply_float(a->op, x[i], y[i], z[i]);
     }
-    narrow(a->out.dtype, out, result, n);
+    from_fp32(a->out.dtype, out, result, n);
 }
 
 static void compute_integers(const mg_map_args *a, const piece *p, void *out) {
@@ -93,8 +93,8 @@ static int64_t piece_count(const mg_map_args *a) {
     return count;
 }
 
-static void map_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void map_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const mg_map_args *a = context;
     const int last = a->ndim - 1;
     const int64_t per_row = mg_ceil_div(a->shape[last], PIECE),
@@ -116,8 +116,8 @@ static void map_task(const void *context, int64_t task, float *scratch) {
 
 int cpu_map(const mg_map_args *a) { return parallel_for(mg_ceil_div(piece_count(a), PIECES_PER_TASK), 0, map_task, a); }
 
-static void random_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void random_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const mg_random_args *a = context;
     for (int64_t i = task * TASK_ELEMENTS; i < mg_min((task + 1) * TASK_ELEMENTS, a->n); i++)
         a->out[i] = a->shift + a->scale * (a->normal ? mg_normal(a->key, i) : mg_uniform(a->key, i));

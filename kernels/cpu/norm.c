@@ -17,14 +17,14 @@ typedef struct {
 
 static int prepare(row_norm *norm, mg_dtype dtype, const void *weight, const void *bias, float gain_offset) {
     const int64_t cols = norm->cols;
-    float *gain = host->scratch(host, 2 * (size_t)cols * sizeof(float));
+    float *gain = core->workspace(core, 2 * (size_t)cols * sizeof(float));
     if (!gain)
         return -1;
-    const float *stored = widen(dtype, weight, cols, gain);
+    const float *stored = to_fp32(dtype, weight, cols, gain);
     for (int64_t i = 0; i < cols; i++)
         gain[i] = stored[i] + gain_offset;
     norm->gain = gain;
-    norm->bias = bias ? widen(dtype, bias, cols, gain + cols) : memset(gain + cols, 0, (size_t)cols * sizeof(float));
+    norm->bias = bias ? to_fp32(dtype, bias, cols, gain + cols) : memset(gain + cols, 0, (size_t)cols * sizeof(float));
     return 0;
 }
 
@@ -49,7 +49,7 @@ static statistics normalize(const row_norm *norm, mg_dtype dtype, void *to, cons
 #pragma omp simd
     for (int64_t i = 0; i < norm->cols; i++)
         y[i] = (x[i] - s.mean) * s.rstd * gain[i] + bias[i];
-    narrow(dtype, to, y, norm->cols);
+    from_fp32(dtype, to, y, norm->cols);
     return s;
 }
 
@@ -83,7 +83,7 @@ typedef struct {
 static int run_job(norm_job *job, int64_t row_floats, task_fn *task) {
     job->parts = mg_min(MAX_PARTS, mg_ceil_div(job->rows, mg_max(16, rows_per_task(row_floats))));
     const size_t bytes = (size_t)(job->parts * job->share_floats) * sizeof(float);
-    if (bytes && !(job->shares = host->scratch(host, bytes)))
+    if (bytes && !(job->shares = core->workspace(core, bytes)))
         return -1;
     if (bytes)
         memset(job->shares, 0, bytes);
@@ -108,16 +108,16 @@ static const float *drop(mg_dropout dropout, int64_t row, const float *x, float 
     const uint64_t key = mg_row_key(dropout, row, 0);
 #pragma omp simd
     for (int i = 0; i < (int)cols; i++)
-        y[i] = mg_keeps(dropout, key, (uint32_t)i) ? x[i] * dropout.scale : 0;
+        y[i] = mg_dropout_keeps(dropout, key, (uint32_t)i) ? x[i] * dropout.scale : 0;
     return y;
 }
 
 static void add_row(const mg_add_norm_args *a, int64_t row, float *buffer) {
     const int64_t cols = a->cols, first = row * cols;
-    const float *branch = widen(a->dtype, at(a->dtype, a->branch, first), cols, buffer);
+    const float *branch = to_fp32(a->dtype, at(a->dtype, a->branch, first), cols, buffer);
     branch = drop(a->dropout, row, branch, buffer, cols);
     if (a->residual) {
-        const float *residual = widen(a->dtype, at(a->dtype, a->residual, first), cols, buffer + cols),
+        const float *residual = to_fp32(a->dtype, at(a->dtype, a->residual, first), cols, buffer + cols),
                     alpha = a->alpha;
         float *sum = staging(a->dtype, at(a->dtype, a->x, first), buffer);
 #pragma omp simd
@@ -125,7 +125,7 @@ static void add_row(const mg_add_norm_args *a, int64_t row, float *buffer) {
             sum[i] = alpha * residual[i] + branch[i];
         branch = sum;
     }
-    narrow(a->dtype, at(a->dtype, a->x, first), branch, cols);
+    from_fp32(a->dtype, at(a->dtype, a->x, first), branch, cols);
 }
 
 static void forward_task(const void *context, int64_t part, float *buffer) {
@@ -136,7 +136,7 @@ static void forward_task(const void *context, int64_t part, float *buffer) {
             add_row(a, row, buffer);
         if (!a->weight)
             continue;
-        const float *x = widen(a->dtype, at(a->dtype, a->x, row * a->cols), a->cols, buffer);
+        const float *x = to_fp32(a->dtype, at(a->dtype, a->x, row * a->cols), a->cols, buffer);
         const statistics s = normalize(job->norm, a->dtype, at(a->dtype, a->y, row * a->cols), x, buffer);
         a->rstd[row] = s.rstd;
         if (a->mean)
@@ -161,23 +161,23 @@ static void backward_task(const void *context, int64_t part, float *buffer) {
         const int64_t first = row * cols;
         if (a->dy) {
             differentiate(job->norm, (statistics){a->mean ? a->mean[row] : 0, a->rstd[row]},
-                          widen(dtype, at(dtype, a->x, first), cols, buffer),
-                          widen(dtype, at(dtype, a->dy, first), cols, buffer + cols), result,
+                          to_fp32(dtype, at(dtype, a->x, first), cols, buffer),
+                          to_fp32(dtype, at(dtype, a->dy, first), cols, buffer + cols), result,
                           job->shares + part * job->share_floats);
             if (a->dx_skip)
-                add_rows(result, widen(dtype, at(dtype, a->dx_skip, first), cols, buffer), 1, 0, cols);
-            narrow(dtype, at(dtype, a->dx, first), result, cols);
+                add_rows(result, to_fp32(dtype, at(dtype, a->dx_skip, first), cols, buffer), 1, 0, cols);
+            from_fp32(dtype, at(dtype, a->dx, first), result, cols);
         }
         if (!a->d_branch && !a->d_residual)
             continue;
-        const float *dx = widen(dtype, at(dtype, a->dx, first), cols, buffer);
+        const float *dx = to_fp32(dtype, at(dtype, a->dx, first), cols, buffer);
         if (a->d_branch)
-            narrow(dtype, at(dtype, a->d_branch, first), drop(a->dropout, row, dx, result, cols), cols);
+            from_fp32(dtype, at(dtype, a->d_branch, first), drop(a->dropout, row, dx, result, cols), cols);
         if (a->d_residual) {
 #pragma omp simd
             for (int64_t i = 0; i < cols; i++)
                 result[i] = a->alpha * dx[i];
-            narrow(dtype, at(dtype, a->d_residual, first), result, cols);
+            from_fp32(dtype, at(dtype, a->d_residual, first), result, cols);
         }
     }
 }
@@ -207,14 +207,15 @@ static void heads_task(const void *context, int64_t part, float *buffer) {
             continue;
         }
         const row_norm *norm = &job->norm[kind];
-        const float *x = widen(a->dtype, at(a->dtype, a->x, head * size), size, buffer);
+        const float *x = to_fp32(a->dtype, at(a->dtype, a->x, head * size), size, buffer);
         if (!backward) {
             normalize(norm, a->dtype, out, x, buffer);
             continue;
         }
-        differentiate(norm, measure(norm, x), x, widen(a->dtype, at(a->dtype, a->dy, head * size), size, buffer + size),
-                      buffer + 2 * size, job->shares + part * job->share_floats + 2 * kind * size);
-        narrow(a->dtype, out, buffer + 2 * size, size);
+        differentiate(norm, measure(norm, x), x,
+                      to_fp32(a->dtype, at(a->dtype, a->dy, head * size), size, buffer + size), buffer + 2 * size,
+                      job->shares + part * job->share_floats + 2 * kind * size);
+        from_fp32(a->dtype, out, buffer + 2 * size, size);
     }
 }
 

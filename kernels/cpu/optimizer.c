@@ -1,6 +1,6 @@
 /* The gradient's norm, and the update. */
 #include "cpu.h"
-#include "kernels/update.h"
+#include "kernels/optimizer.h"
 
 enum { PIECE = 512 }; /* squares added in single precision: few enough to be accurate without vector lanes */
 
@@ -10,8 +10,8 @@ typedef struct {
     float *partial;
 } squares_job;
 
-static void squares_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void squares_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const squares_job *job = context;
     const float *x = job->x + task * TASK_ELEMENTS;
     const int64_t n = mg_min(TASK_ELEMENTS, job->n - task * TASK_ELEMENTS);
@@ -29,7 +29,7 @@ static void squares_task(const void *context, int64_t task, float *scratch) {
 
 int cpu_sum_squares(const float *x, int64_t n, float *total) {
     const int64_t tasks = mg_ceil_div(n, TASK_ELEMENTS);
-    const squares_job job = {x, n, host->scratch(host, (size_t)tasks * sizeof(float))};
+    const squares_job job = {x, n, core->workspace(core, (size_t)tasks * sizeof(float))};
     if (!job.partial || parallel_for(tasks, 0, squares_task, &job) < 0)
         return -1;
     double sum = *total;
@@ -39,24 +39,24 @@ int cpu_sum_squares(const float *x, int64_t n, float *total) {
     return 0;
 }
 
-static void update_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
-    const mg_update_args a = *(const mg_update_args *)context; /* a copy, which no store below can change */
+static void update_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
+    const mg_optimizer_args a = *(const mg_optimizer_args *)context; /* a copy, which no store below can change */
     const int64_t first = task * TASK_ELEMENTS, end = mg_min(first + TASK_ELEMENTS, a.n);
     const float scale = *a.grad_scale;
-    if (a.second_moment) {
+    if (a.exp_avg_sq) {
 #pragma omp simd
         for (int64_t i = first; i < end; i++)
-            a.master[i] = mg_adamw(&a, a.master[i], a.grad[i] * scale, a.moment + i, a.second_moment + i);
+            a.master[i] = mg_adamw(&a, a.master[i], a.grad[i] * scale, a.exp_avg + i, a.exp_avg_sq + i);
     } else {
 #pragma omp simd
         for (int64_t i = first; i < end; i++)
-            a.master[i] = mg_sgd(&a, a.master[i], a.grad[i] * scale, a.moment + i);
+            a.master[i] = mg_sgd(&a, a.master[i], a.grad[i] * scale, a.exp_avg + i);
     }
-    if (a.copy)
-        narrow(a.copy_dtype, at(a.copy_dtype, a.copy, first), a.master + first, end - first);
+    if (a.model_weights)
+        from_fp32(a.model_dtype, at(a.model_dtype, a.model_weights, first), a.master + first, end - first);
 }
 
-int cpu_update(const mg_update_args *a) {
+int cpu_optimizer_step(const mg_optimizer_args *a) {
     return isfinite(*a->grad_scale) ? parallel_for(mg_ceil_div(a->n, TASK_ELEMENTS), 0, update_task, a) : 0;
 }

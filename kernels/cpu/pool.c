@@ -18,8 +18,8 @@ enum { MAX_THREADS = 256, POLLS = 600 };
 static struct {
     task_fn *run;
     const void *context;
-    float *scratch;
-    int64_t count, scratch_floats;
+    float *workspace;
+    int64_t count, workspace_floats;
     _Atomic int64_t untaken, unfinished;
     _Atomic uint32_t jobs, sleepers;
     int workers;
@@ -45,7 +45,8 @@ static void work(int thread) {
     while (left > 0) {
         if (!atomic_compare_exchange_weak(&pool.untaken, &left, left - 1))
             continue;
-        pool.run(pool.context, pool.count - left, pool.scratch ? pool.scratch + thread * pool.scratch_floats : NULL);
+        pool.run(pool.context, pool.count - left,
+                 pool.workspace ? pool.workspace + thread * pool.workspace_floats : NULL);
         atomic_fetch_sub(&pool.unfinished, 1);
         left = atomic_load(&pool.untaken);
     }
@@ -90,24 +91,25 @@ static void start_workers(void) {
     pool.started = true;
 }
 
-int parallel_for(int64_t count, int64_t scratch_floats, task_fn *run, const void *context) {
+int parallel_for(int64_t count, int64_t workspace_floats, task_fn *run, const void *context) {
     if (count > 1 && !pool.started)
         start_workers();
     const int threads = count > 1 ? pool.workers + 1 : 1;
-    scratch_floats = mg_round_up(scratch_floats, 16);
-    float *scratch = scratch_floats ? host->scratch(host, (size_t)(threads * scratch_floats) * sizeof(float)) : NULL;
-    if (scratch_floats && !scratch)
+    workspace_floats = mg_round_up(workspace_floats, 16);
+    float *workspace =
+        workspace_floats ? core->workspace(core, (size_t)(threads * workspace_floats) * sizeof(float)) : NULL;
+    if (workspace_floats && !workspace)
         return -1;
     if (threads == 1) {
         for (int64_t task = 0; task < count; task++)
-            run(context, task, scratch);
+            run(context, task, workspace);
         return 0;
     }
     pool.run = run;
     pool.context = context;
-    pool.scratch = scratch;
+    pool.workspace = workspace;
     pool.count = count;
-    pool.scratch_floats = scratch_floats;
+    pool.workspace_floats = workspace_floats;
     atomic_store(&pool.unfinished, count);
     atomic_store(&pool.untaken, count);
     atomic_fetch_add(&pool.jobs, 1);

@@ -16,7 +16,7 @@ static void finish_sums(const mg_reduce_args *a, int64_t first, const float *sum
     if (a->accumulate)
         add_rows((float *)a->out + first, sums, 1, 0, n);
     else
-        narrow(a->out_dtype, at(a->out_dtype, a->out, first), sums, n);
+        from_fp32(a->out_dtype, at(a->out_dtype, a->out, first), sums, n);
 }
 
 /* ---- Sums along the last axis, in double precision ---- */
@@ -28,7 +28,7 @@ static void row_sums_task(const void *context, int64_t task, float *buffer) {
         double total = 0;
         for (int64_t first = 0; first < a->n; first += PIECE) {
             const int64_t n = mg_min(PIECE, a->n - first);
-            const float *x = widen(a->dtype, at(a->dtype, a->in, row * a->n + first), n, buffer);
+            const float *x = to_fp32(a->dtype, at(a->dtype, a->in, row * a->n + first), n, buffer);
 #pragma omp simd reduction(+ : total)
             for (int64_t i = 0; i < n; i++)
                 total += x[i];
@@ -51,13 +51,13 @@ static void column_sums_task(const void *context, int64_t task, float *buffer) {
     const int64_t outer = task / job->parts, part = task % job->parts;
     float *sums = memset(job->partial + task * a->inner, 0, (size_t)a->inner * sizeof(float));
     for (int64_t row = a->n * part / job->parts; row < a->n * (part + 1) / job->parts; row++)
-        add_rows(sums, widen(a->dtype, at(a->dtype, a->in, (outer * a->n + row) * a->inner), a->inner, buffer), 1, 0,
+        add_rows(sums, to_fp32(a->dtype, at(a->dtype, a->in, (outer * a->n + row) * a->inner), a->inner, buffer), 1, 0,
                  a->inner);
 }
 
 static int column_sums(const mg_reduce_args *a) {
     column_job job = {a, mg_min(MAX_PARTS, mg_ceil_div(a->n, mg_max(64, rows_per_task(a->inner))))};
-    job.partial = host->scratch(host, (size_t)(a->outer * job.parts * a->inner) * sizeof(float));
+    job.partial = core->workspace(core, (size_t)(a->outer * job.parts * a->inner) * sizeof(float));
     if (!job.partial || parallel_for(a->outer * job.parts, a->inner, column_sums_task, &job) < 0)
         return -1;
     for (int64_t outer = 0; outer < a->outer; outer++) {
@@ -75,7 +75,7 @@ static void fold_floats(const mg_reduce_args *a, int64_t result, int64_t first) 
     int64_t best_at = 0;
     for (int64_t done = 0, n = 0; done < a->n; done += n) {
         n = a->inner == 1 ? mg_min(PIECE, a->n - done) : 1;
-        const float *x = widen(a->dtype, at(a->dtype, a->in, first + done * a->inner), n, buffer);
+        const float *x = to_fp32(a->dtype, at(a->dtype, a->in, first + done * a->inner), n, buffer);
         for (int64_t i = 0; i < n; i++) {
             if (done + i == 0 || mg_beats(a->op, x[i], best)) {
                 best = x[i];
@@ -86,7 +86,7 @@ static void fold_floats(const mg_reduce_args *a, int64_t result, int64_t first) 
     if (a->op == MG_ARGMAX)
         ((int64_t *)a->out)[result] = best_at;
     else
-        narrow(a->out_dtype, at(a->out_dtype, a->out, result), &best, 1);
+        from_fp32(a->out_dtype, at(a->out_dtype, a->out, result), &best, 1);
 }
 
 static void fold_integers(const mg_reduce_args *a, int64_t result, int64_t first) {
@@ -99,8 +99,8 @@ static void fold_integers(const mg_reduce_args *a, int64_t result, int64_t first
     mg_store_integer(a->out_dtype, a->out, result, a->op == MG_ARGMAX ? best_at : value);
 }
 
-static void fold_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void fold_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const mg_reduce_args *a = context;
     const int64_t results = rows_per_task(a->n);
     for (int64_t i = task * results; i < mg_min((task + 1) * results, a->outer * a->inner); i++)

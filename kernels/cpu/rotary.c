@@ -25,12 +25,12 @@ static void rotary_task(const void *context, int64_t task, float *buffer) {
             void *stored =
                 at(a->dtype, a->x.data,
                    t * a->x.token + head / a->heads * a->x.group + head % a->heads * a->x.head + a->first_channel);
-            float *x = (float *)widen(a->dtype, stored, 2 * pairs, buffer);
+            float *x = (float *)to_fp32(a->dtype, stored, 2 * pairs, buffer);
             if (a->interleaved)
                 turn(x, 2, 1, table, pairs, sign);
             else
                 turn(x, 1, pairs, table, pairs, sign);
-            narrow(a->dtype, stored, x, 2 * pairs);
+            from_fp32(a->dtype, stored, x, 2 * pairs);
         }
     }
 }

@@ -1,8 +1,8 @@
 /* Gathering rows, and adding rows back into a table. */
 #include "cpu.h"
 
-static void gather_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void gather_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const mg_gather_args *a = context;
     const int64_t rows = 4 * rows_per_task(a->row_bytes);
     for (int64_t row = task * rows; row < mg_min((task + 1) * rows, a->rows); row++) {
@@ -18,13 +18,14 @@ int cpu_gather_rows(const mg_gather_args *a) {
     return parallel_for(mg_ceil_div(a->rows, 4 * rows_per_task(a->row_bytes)), 0, gather_task, a);
 }
 
-static void scatter_task(const void *context, int64_t task, float *scratch) {
+static void scatter_task(const void *context, int64_t task, float *workspace) {
     const mg_scatter_args *a = context;
     const int64_t segments = rows_per_task(a->cols), cols = a->cols;
     for (int64_t s = task * segments; s < mg_min((task + 1) * segments, a->segments); s++) {
-        float *sum = memset(scratch, 0, (size_t)cols * sizeof(float)), *row = a->table + a->target[s] * cols;
+        float *sum = memset(workspace, 0, (size_t)cols * sizeof(float)), *row = a->table + a->target[s] * cols;
         for (int32_t j = a->begin[s]; j < a->begin[s + 1]; j++)
-            add_rows(sum, widen(a->dtype, at(a->dtype, a->in, a->order[j] * cols), cols, scratch + cols), 1, 0, cols);
+            add_rows(sum, to_fp32(a->dtype, at(a->dtype, a->in, a->order[j] * cols), cols, workspace + cols), 1, 0,
+                     cols);
 #pragma omp simd
         for (int64_t i = 0; i < cols; i++)
             row[i] += a->scale * sum[i];

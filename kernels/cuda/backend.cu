@@ -6,27 +6,27 @@
 #include "kernels/decoding.h"
 #include "kernels/mamba.h"
 
-const mg_host *host;
+const mg_core_api *core;
 extern const mg_decoding_kernels cuda_decoding;
 extern const mg_mamba_kernels cuda_mamba;
 
-const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
+const mg_kernels *mg_open_backend(const mg_core_api *api, int index) {
     static char description[512];
     static mg_kernels table;
-    host = lender;
+    core = api;
     if (init_runtime(index, description, sizeof description) < 0 || init_cublas() < 0)
         return nullptr;
     const char *uncached = getenv("MEGAC_CUDA_UNCACHED");
     table.description = description;
     table.uncached = uncached && !strcmp(uncached, "1");
-    table.fuses = true;
+    table.has_fusions = true;
     table.allocate = cuda_allocate;
     table.release = cuda_release;
     table.upload = cuda_upload;
     table.download = cuda_download;
     table.synchronize = cuda_synchronize;
-    table.mark = cuda_mark;
-    table.read_mark = cuda_read_mark;
+    table.record_event = cuda_record_event;
+    table.event_time = cuda_event_time;
     table.synchronize_all = [] { return check(cudaDeviceSynchronize(), "a kernel"); };
     size_t free_bytes;
     if (check(cudaGetDevice(&table.ordinal), "opening the GPU") < 0 ||
@@ -48,9 +48,9 @@ const mg_kernels *mg_open_backend(const mg_host *lender, int index) {
     table.activation_backward = cuda_activation_backward;
     table.loss_forward = cuda_loss_forward;
     table.loss_backward = cuda_loss_backward;
-    table.weigh_rows = cuda_weigh_rows;
+    table.scale_rows = cuda_scale_rows;
     table.sum_squares = cuda_sum_squares;
-    table.update = cuda_update;
+    table.optimizer_step = cuda_optimizer_step;
     table.decoding = &cuda_decoding;
     table.attention_forward = cuda_attention_forward;
     table.attention_backward = cuda_attention_backward;

@@ -15,14 +15,14 @@ struct DeviceProperties {
     int shared_bytes; // the most that one block may ask for
 };
 extern DeviceProperties gpu;
-extern const mg_host *host;
+extern const mg_core_api *core;
 extern cudaStream_t stream; // all compute is queued here
 
 // Returns 0, or -1 after reporting the error.
 int check(cudaError_t status, const char *what);
 
 // Device memory that lasts until the running op ends, or NULL with the error set.
-template <class T> T *scratch(int64_t count) { return static_cast<T *>(host->scratch(host, count * sizeof(T))); }
+template <class T> T *scratch(int64_t count) { return static_cast<T *>(core->workspace(core, count * sizeof(T))); }
 
 template <class... Params, class... Args>
 int launch(const char *name, void (*kernel)(Params...), dim3 grid, dim3 block, int shared_bytes, const Args &...args) {

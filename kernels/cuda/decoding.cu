@@ -16,7 +16,7 @@ template <class T, int N> __global__ void append_kv_kernel(mg_append_kv_args a) 
               load<T, N>(a.from.data, token * a.from.token + group * a.from.group + channel));
 }
 
-int remember(const mg_append_kv_args *a) {
+int append_kv(const mg_append_kv_args *a) {
     const bool packs = 2 * a->head_size % PACK == 0 && (a->from.token | a->from.group) % PACK == 0;
     return with_type_and_width(a->dtype, packs && aligned(a->from.data, a->cache), [&](auto type, auto width) {
         return launch("append_kv_kernel", append_kv_kernel<decltype(type), width>,
@@ -41,7 +41,7 @@ template <class T> struct Row {
         int64_t best = INT64_MIN;
 #pragma unroll 8
         for (int i = threadIdx.x; i < tokens; i += blockDim.x) {
-            const int64_t own = mg_standing(int32_t(__float_as_uint(float(logits[i]))), i);
+            const int64_t own = mg_sort_key(int32_t(__float_as_uint(float(logits[i]))), i);
             best = mg_max(best, own < limit && i != banned ? own : INT64_MIN);
         }
         return block_reduce(best, Larger());
@@ -60,7 +60,7 @@ template <class T> struct Row {
     DEVICE int32_t lightest_kept(int32_t cap, int64_t amount) const {
         int32_t least = 0;
 #pragma unroll 1
-        for (int32_t bit = MG_HEAVIEST; bit; bit /= 2)
+        for (int32_t bit = MG_MAX_WEIGHT; bit; bit /= 2)
             least |= measure(least | bit, cap) > amount ? bit : 0;
         return least;
     }
@@ -71,7 +71,7 @@ template <class T> struct Row {
         int64_t own = 0;
         for (int i = first; i < min(first + each, tokens); i++)
             own += weights[i] >= least ? weights[i] : 0;
-        const int64_t target = mg_part_of(draw, block_reduce(own, Add()));
+        const int64_t target = mg_fraction_of(draw, block_reduce(own, Add()));
         int64_t rest = target;
         unsigned holder = 0;
 #pragma unroll 1
@@ -88,25 +88,27 @@ template <class T> struct Row {
         return int(block_reduce(token, Larger()));
     }
 
-    DEVICE int apply(const mg_rule &rule) const {
-        if (rule.forced >= 0)
-            return rule.forced;
-        const int best = mg_token_of(best_below(INT64_MAX, rule.banned));
+    DEVICE int apply(const mg_sampling_params &params) const {
+        if (params.forced >= 0)
+            return params.forced;
+        const int best = mg_token_of(best_below(INT64_MAX, params.banned));
         const float top = best < tokens ? float(logits[best]) : -INFINITY;
-        if (top == -INFINITY || rule.top_k == 1)
+        if (top == -INFINITY || params.top_k == 1)
             return top == -INFINITY ? -1 : best;
 #pragma unroll 8
         for (int i = threadIdx.x; i < tokens; i += blockDim.x)
-            weights[i] = i == rule.banned ? 0 : mg_weight(mg_exp((float(logits[i]) - top) * rule.inverse_temperature));
+            weights[i] = i == params.banned
+                             ? 0
+                             : mg_integer_weight(mg_exp((float(logits[i]) - top) * params.inverse_temperature));
         __syncthreads();
-        int32_t least = rule.top_k ? lightest_kept(1, rule.top_k - 1) : 0;
-        if (rule.top_p < 1)
-            least = lightest_kept(INT32_MAX, mg_part_of(rule.top_p, measure(least)));
-        return token_at(rule.draw, least);
+        int32_t least = params.top_k ? lightest_kept(1, params.top_k - 1) : 0;
+        if (params.top_p < 1)
+            least = lightest_kept(INT32_MAX, mg_fraction_of(params.top_p, measure(least)));
+        return token_at(params.draw, least);
     }
 };
 
-template <class T> __global__ void __launch_bounds__(MOST_THREADS) choose_tokens(mg_choose_args a, int32_t *weights) {
+template <class T> __global__ void __launch_bounds__(MOST_THREADS) choose_tokens(mg_sample_args a, int32_t *weights) {
     const int64_t number = blockIdx.x;
     const Row<T> row = {static_cast<const T *>(a.logits) + number * a.cols, weights + number * a.tokens, a.tokens};
     float top = -INFINITY, sum = 0;
@@ -118,18 +120,18 @@ template <class T> __global__ void __launch_bounds__(MOST_THREADS) choose_tokens
     for (int i = threadIdx.x; i < a.classes; i += blockDim.x)
         sum += mg_exp(float(row.logits[i]) - top);
     sum = block_reduce(sum, Sum());
-    int token = sum < INFINITY ? row.apply(a.rules[number]) : -1;
-    int64_t standing = INT64_MAX;
-    for (int place = 0; place <= a.listed; place++) {
+    int token = sum < INFINITY ? row.apply(a.params[number]) : -1;
+    int64_t sort_key = INT64_MAX;
+    for (int place = 0; place <= a.top_logprobs; place++) {
         if (place)
-            token = mg_token_of(standing = row.best_below(standing, -1));
+            token = mg_token_of(sort_key = row.best_below(sort_key, -1));
         if (threadIdx.x == 0)
-            a.choices[number * (1 + a.listed) + place] = {token,
-                                                          token < 0 ? NAN : float(row.logits[token]) - top - logf(sum)};
+            a.results[number * (1 + a.top_logprobs) + place] = {
+                token, token < 0 ? NAN : float(row.logits[token]) - top - logf(sum)};
     }
 }
 
-int choose(const mg_choose_args *a) {
+int sample(const mg_sample_args *a) {
     int32_t *weights = scratch<int32_t>(a->rows * a->tokens);
     return !weights ? -1 : with_type(a->dtype, [&](auto type) {
         return launch("choose_tokens", choose_tokens<decltype(type)>, a->rows,
@@ -139,4 +141,4 @@ int choose(const mg_choose_args *a) {
 
 } // namespace
 
-extern const mg_decoding_kernels cuda_decoding = {remember, choose};
+extern const mg_decoding_kernels cuda_decoding = {append_kv, sample};

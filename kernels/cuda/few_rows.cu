@@ -5,10 +5,10 @@
 
 namespace {
 
-constexpr int OUTPUTS = 16, THREADS = OUTPUTS * MG_FEW_ROWS;
+constexpr int OUTPUTS = 16, THREADS = OUTPUTS * MG_SKINNY_GEMM_ROWS;
 
 template <int PARTS> struct Parts {
-    float sums[PARTS][MG_FEW_ROWS * OUTPUTS + 2]; // padded, so that the parts of one sum lie in different banks
+    float sums[PARTS][MG_SKINNY_GEMM_ROWS * OUTPUTS + 2]; // padded, so that the parts of one sum lie in different banks
 
     DEVICE void put(int part, int row, int output, float sum) { sums[part][row * OUTPUTS + output] = sum; }
 
@@ -70,12 +70,12 @@ template <class T, int N> __global__ void __launch_bounds__(THREADS) few_rows_pl
     __shared__ Parts<PARTS> parts;
     const int output = threadIdx.x / PARTS, part = threadIdx.x % PARTS;
     const int64_t line = line_of(g, output);
-    float sums[MG_FEW_ROWS] = {};
+    float sums[MG_SKINNY_GEMM_ROWS] = {};
 #pragma unroll 2
     for (int64_t k = part * N; k < g.k; k += PARTS * N) {
         const auto w = load<T, N>(g.b, line + k);
 #pragma unroll
-        for (int row = 0; row < MG_FEW_ROWS; row++) {
+        for (int row = 0; row < MG_SKINNY_GEMM_ROWS; row++) {
             if (row >= g.m)
                 break;
             const auto x = load<T, N>(g.a, row * g.lda + k);
@@ -85,7 +85,7 @@ template <class T, int N> __global__ void __launch_bounds__(THREADS) few_rows_pl
         }
     }
 #pragma unroll
-    for (int row = 0; row < MG_FEW_ROWS; row++)
+    for (int row = 0; row < MG_SKINNY_GEMM_ROWS; row++)
         parts.put(part, row, output, sums[row]);
     parts.template finish<T>(g);
 }

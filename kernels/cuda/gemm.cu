@@ -20,7 +20,7 @@ void *workspace;
 int check(cublasStatus_t status, const char *what) {
     if (status == CUBLAS_STATUS_SUCCESS)
         return 0;
-    return host->fail(MG_EDEVICE, "cuBLASLt failed in %s: %s", what, cublasLtGetStatusString(status));
+    return core->fail(MG_EDEVICE, "cuBLASLt failed in %s: %s", what, cublasLtGetStatusString(status));
 }
 
 #define TRY(call)                                                            \
@@ -143,7 +143,7 @@ int init_cublas() {
 }
 
 int cuda_gemm(const mg_gemm_args *g) {
-    if (mg_has_few_rows(g))
+    if (mg_is_skinny_gemm(g))
         return multiply_few_rows(*g);
     if (g->bias && !aligned(g->bias))
         return with_separate_bias(*g);
@@ -154,6 +154,6 @@ int cuda_gemm(const mg_gemm_args *g) {
         return check(plan->run(*g), "a product");
     if (g->bias)
         return with_separate_bias(*g);
-    return host->fail(MG_EDEVICE, "cuBLASLt has no algorithm for %lld products of [%lld, %lld] by [%lld, %lld]",
+    return core->fail(MG_EDEVICE, "cuBLASLt has no algorithm for %lld products of [%lld, %lld] by [%lld, %lld]",
                       (long long)g->batch, (long long)g->m, (long long)g->k, (long long)g->k, (long long)g->n);
 }

@@ -56,7 +56,7 @@ template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss
     T *logits = static_cast<T *>(a.logits) + row * a.cols;
     const int classes = int(a.classes), whole = classes / N * N, step = blockDim.x * N, label = a.labels[row];
     const bool picks = threadIdx.x == 0 && label >= 0 && label < classes;
-    const float picked = picks ? float(logits[label]) : 0.f;
+    const float target_logit = picks ? float(logits[label]) : 0.f;
     Exponentials seen;
     for (int first = threadIdx.x * N; first < whole; first += EACH * step) {
         Pack<T, N> x[EACH] = {};
@@ -75,7 +75,7 @@ template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss
     const float lse = top + logf(sum);
     if (threadIdx.x == 0) {
         a.lse[row] = lse;
-        a.picked[row] = picked;
+        a.target_logit[row] = target_logit;
     }
     if (!a.with_gradient)
         return;
@@ -94,7 +94,7 @@ template <class T, int N> __global__ void __launch_bounds__(THREADS) loss_backwa
                          weight == 0 ? 0 : int(a.classes), a.labels[row], a.lse[row], weight);
 }
 
-template <int N> __global__ void __launch_bounds__(THREADS) weigh_rows(mg_weigh_args a) {
+template <int N> __global__ void __launch_bounds__(THREADS) scale_rows(mg_scale_rows_args a) {
     const int64_t at = global_thread() * N, row = at / a.cols;
     if (row >= a.rows)
         return;
@@ -109,7 +109,7 @@ template <int N> __global__ void __launch_bounds__(THREADS) weigh_rows(mg_weigh_
 
 template <class Body> int dispatch(const mg_loss_args &a, int most_threads, Body body) {
     if (mg_max(a.rows, a.cols) > 1 << 30)
-        return host->fail(MG_EVALUE, "cross-entropy on CUDA takes up to 2^30 rows and classes");
+        return core->fail(MG_EVALUE, "cross-entropy on CUDA takes up to 2^30 rows and classes");
     return with_type_and_width(a.dtype, a.cols % PACK == 0 && aligned(a.logits), [&](auto type, auto width) {
         return body(type, width, threads_for(mg_ceil_div(a.cols, EACH * width), most_threads));
     });
@@ -130,8 +130,8 @@ int cuda_loss_backward(const mg_loss_args *a) {
     });
 }
 
-int cuda_weigh_rows(const mg_weigh_args *a) {
+int cuda_scale_rows(const mg_scale_rows_args *a) {
     const int width = a->cols % PACK == 0 && aligned(a->in, a->out) ? PACK : 1;
-    return launch("weigh_rows", width == PACK ? weigh_rows<PACK> : weigh_rows<1>, blocks_for(a->rows * a->cols / width),
+    return launch("scale_rows", width == PACK ? scale_rows<PACK> : scale_rows<1>, blocks_for(a->rows * a->cols / width),
                   THREADS, 0, *a);
 }

@@ -30,7 +30,7 @@ DEVICE void drop(const mg_dropout &dropout, uint64_t key, int column, const Pack
         return;
 #pragma unroll
     for (int i = 0; i < N; i++)
-        y[i] = mg_keeps(dropout, key, column + i) ? y[i] * dropout.scale : 0.f;
+        y[i] = mg_dropout_keeps(dropout, key, column + i) ? y[i] * dropout.scale : 0.f;
 }
 
 template <class T, int N>
@@ -215,7 +215,7 @@ template <class T, int N> __global__ void add_backward(const __grid_constant__ m
 
 template <class Body> int dispatch(const mg_add_norm_args &a, bool packs, Body body) {
     if (a.cols > MAX_COLS<1> || a.rows > INT32_MAX)
-        return host->fail(MG_EVALUE,
+        return core->fail(MG_EVALUE,
                           "norm and dropout on CUDA take up to 2^31 rows of up to %d columns, not %lld of %lld",
                           MAX_COLS<1>, (long long)a.rows, (long long)a.cols);
     packs &= a.cols % PACK == 0 && a.cols <= MAX_COLS<PACK>;

@@ -1,6 +1,6 @@
 // The gradient's norm, and clip + update + cast in one pass: 30 bytes a weight for AdamW with a 16-bit copy.
 #include "elementwise.cuh"
-#include "kernels/update.h"
+#include "kernels/optimizer.h"
 
 namespace {
 
@@ -23,29 +23,29 @@ __global__ void __launch_bounds__(THREADS) sum_squares(const float *x, int64_t n
         shares[blockIdx.x] = sum;
 }
 
-template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __grid_constant__ mg_update_args a) {
+template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __grid_constant__ mg_optimizer_args a) {
     const int64_t at = global_thread() * N;
     if (at >= a.n)
         return;
     const float scale = *a.grad_scale;
     const Pack<float, N> grad = load<float, N>(a.grad, at);
-    float weight[N], moment[N], second_moment[N];
+    float weight[N], exp_avg[N], exp_avg_sq[N];
     unpack(load<float, N>(a.master, at), weight);
-    unpack(load<float, N>(a.moment, at), moment);
+    unpack(load<float, N>(a.exp_avg, at), exp_avg);
     if (ADAM)
-        unpack(load<float, N>(a.second_moment, at), second_moment);
+        unpack(load<float, N>(a.exp_avg_sq, at), exp_avg_sq);
 #pragma unroll
     for (int i = 0; i < N; i++)
-        weight[i] = ADAM ? mg_adamw(&a, weight[i], grad[i] * scale, moment + i, second_moment + i)
-                         : mg_sgd(&a, weight[i], grad[i] * scale, moment + i);
+        weight[i] = ADAM ? mg_adamw(&a, weight[i], grad[i] * scale, exp_avg + i, exp_avg_sq + i)
+                         : mg_sgd(&a, weight[i], grad[i] * scale, exp_avg + i);
     if (!isfinite(scale)) // asked last, so that no load waits for it
         return;
     store<float>(a.master, at, weight);
-    store<float>(a.moment, at, moment);
+    store<float>(a.exp_avg, at, exp_avg);
     if (ADAM)
-        store<float>(a.second_moment, at, second_moment);
-    if (a.copy)
-        store_floats(a.copy_dtype, a.copy, at, weight);
+        store<float>(a.exp_avg_sq, at, exp_avg_sq);
+    if (a.model_weights)
+        store_floats(a.model_dtype, a.model_weights, at, weight);
 }
 
 } // namespace
@@ -58,6 +58,6 @@ int cuda_sum_squares(const float *x, int64_t n, float *total) {
     return reduce_partials({shares, blocks, 1, 1, {total}});
 }
 
-int cuda_update(const mg_update_args *a) {
-    return launch("update", a->second_moment ? update<true> : update<false>, blocks_for(a->n / N), THREADS, 0, *a);
+int cuda_optimizer_step(const mg_optimizer_args *a) {
+    return launch("update", a->exp_avg_sq ? update<true> : update<false>, blocks_for(a->n / N), THREADS, 0, *a);
 }

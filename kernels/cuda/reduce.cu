@@ -121,7 +121,7 @@ int cuda_reduce(const mg_reduce_args *a) {
     if (a->op == MG_SUM && mg_is_float(a->dtype) && a->inner > 1)
         return sum_columns(*a);
     if (results > INT32_MAX)
-        return host->fail(MG_EVALUE, "a reduction on CUDA gives at most 2^31 results, not %lld", (long long)results);
+        return core->fail(MG_EVALUE, "a reduction on CUDA gives at most 2^31 results, not %lld", (long long)results);
     const int parts = int(mg_min(a->n / (32 * THREADS), 8 * gpu.multiprocessors / results));
     if (a->op == MG_ARGMAX || parts < 2)
         return fold(*a, 1);

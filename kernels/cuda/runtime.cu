@@ -19,7 +19,7 @@ int check(cudaError_t status, const char *what) {
     if (status == cudaSuccess)
         return 0;
     cudaGetLastError(); // or the next launch would report it again
-    return host->fail(MG_EDEVICE, "CUDA failed in %s: %s", what, cudaGetErrorString(status));
+    return core->fail(MG_EDEVICE, "CUDA failed in %s: %s", what, cudaGetErrorString(status));
 }
 
 static int open_ring() {
@@ -37,7 +37,7 @@ static int check_code(const cudaDeviceProp &gpu, int driver) {
     if (loaded == cudaSuccess)
         return launch("do_nothing", do_nothing, 1, 1, 0);
     cudaGetLastError();
-    return host->fail(MG_EDEVICE,
+    return core->fail(MG_EDEVICE,
                       "%s (compute capability %d.%d, a driver for CUDA %d.%d) cannot load megac's kernels, built with "
                       "CUDA %d.%d: %s. Build megac for this GPU, with an nvcc no newer than the driver",
                       gpu.name, gpu.major, gpu.minor, driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
@@ -47,22 +47,22 @@ static int check_code(const cudaDeviceProp &gpu, int driver) {
 int init_runtime(int index, char *description, size_t size) {
     int driver = 0, count = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver)
-        return host->fail(MG_EDEVICE, "no NVIDIA driver is installed");
+        return core->fail(MG_EDEVICE, "no NVIDIA driver is installed");
     if (driver / 1000 < CUDART_VERSION / 1000) // within a major version, any driver runs machine code
-        return host->fail(MG_EDEVICE,
+        return core->fail(MG_EDEVICE,
                           "the NVIDIA driver serves CUDA %d.%d, and megac was built for CUDA %d: update the driver%s",
                           driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
                           driver / 1000 == 12 ? ", or build megac with CUDA 12's nvcc and install megac[cuda12]" : "");
     if (check(cudaGetDeviceCount(&count), "looking for a GPU") < 0)
         return -1;
     if (count < 1 || index < 0)
-        return host->fail(MG_EDEVICE, "there is no GPU number %d: %d are visible", index, count);
+        return core->fail(MG_EDEVICE, "there is no GPU number %d: %d are visible", index, count);
     index %= count; // a scheduler may show each rank only its own card
     cudaDeviceProp properties;
     if (check(cudaGetDeviceProperties(&properties, index), "describing the GPU") < 0)
         return -1;
     if (properties.major < 8)
-        return host->fail(MG_EDEVICE, "%s has compute capability %d.%d, and megac needs 8.0 or later", properties.name,
+        return core->fail(MG_EDEVICE, "%s has compute capability %d.%d, and megac needs 8.0 or later", properties.name,
                           properties.major, properties.minor);
     gpu = {properties.multiProcessorCount, properties.major, properties.minor, int(properties.sharedMemPerBlockOptin)};
     if (check(cudaSetDevice(index), "opening the GPU") < 0 ||

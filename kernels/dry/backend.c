@@ -33,8 +33,8 @@ IDLE(rotary)
 IDLE(attention)
 IDLE(activation)
 IDLE(loss)
-IDLE(weigh)
-IDLE(update)
+IDLE(scale_rows)
+IDLE(optimizer)
 IDLE(conv)
 IDLE(scan)
 IDLE(gated_norm)
@@ -50,7 +50,7 @@ static const mg_mamba_kernels mamba = {
 
 static const mg_kernels kernels = {
     .description = "dry",
-    .fuses = true,
+    .has_fusions = true,
     .allocate = allocate,
     .release = release,
     .upload = upload,
@@ -73,10 +73,10 @@ static const mg_kernels kernels = {
     .activation_backward = idle_activation,
     .loss_forward = idle_loss,
     .loss_backward = idle_loss,
-    .weigh_rows = idle_weigh,
+    .scale_rows = idle_scale_rows,
     .sum_squares = sum_squares,
-    .update = idle_update,
+    .optimizer_step = idle_optimizer,
     .mamba = &mamba,
 };
 
-const mg_kernels *mg_open_backend(const mg_host *host, int index) { return (void)host, (void)index, &kernels; }
+const mg_kernels *mg_open_backend(const mg_core_api *core, int index) { return (void)core, (void)index, &kernels; }

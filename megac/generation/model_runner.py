@@ -19,7 +19,7 @@ from megac.distributed.pipeline import Inlet, links
 from megac.generation.kv_cache import Cache, Place
 from megac.model import LanguageModel
 
-_ROWS_IN_A_PASS = 16  # MG_FEW_ROWS: up to here, a row of a matrix product does not depend on the others
+_ROWS_IN_A_PASS = 16  # MG_SKINNY_GEMM_ROWS: up to here, a row of a matrix product does not depend on the others
 _READ_AT_ONCE = 1024  # tokens of several prompts
 _SCORED_AT_ONCE = 256  # rows of logits
 _NEVER = -1e30  # a logit; an infinite one is a fault
@@ -43,7 +43,7 @@ class Penalty(NamedTuple):
 
 
 class SamplingParams(NamedTuple):
-    """How a token is chosen: as mg_rule says, after the penalty."""
+    """How a token is chosen: as mg_sampling_params says, after the penalty."""
 
     temperature: float = 1.0
     top_k: int = 1

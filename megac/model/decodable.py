@@ -28,7 +28,7 @@ from megac.model.transformer import SelfAttention
 from megac.nn import Module
 from megac.nn.module import BUILT_IN, is_built_in, overridden, runs_as
 
-_FEW = 16  # MG_FEW_ROWS: up to here, a row of a GEMM does not depend on the others by a bit
+_FEW = 16  # MG_SKINNY_GEMM_ROWS: up to here, a row of a GEMM does not depend on the others by a bit
 _MANY = 128
 
 

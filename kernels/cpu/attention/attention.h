@@ -100,7 +100,7 @@ typedef struct {
 
 /* Turns n scores into exp(score - top). If the top rises, what `out` has gathered shrinks to match. */
 MG_INLINE void take_scores(softmax *s, float *scores, int64_t n, float *out, int64_t head_size) {
-    const float highest = largest(scores, n);
+    const float highest = max_of(scores, n);
     if (highest > s->top) {
         if (s->total != 0) {
             const float shrink = mg_exp(s->top - highest);

@@ -160,9 +160,9 @@ static void gather_task(const void *context, int64_t task, float *scratch) {
 int cpu_attention_backward(const mg_attention_args *a) {
     const int64_t d = a->head_size;
     const bool grouped = a->heads_per_group > 1;
-    int32_t *bounds = host->scratch(host, ((size_t)a->queries + 1) * sizeof(int32_t));
+    int32_t *bounds = core->workspace(core, ((size_t)a->queries + 1) * sizeof(int32_t));
     const backward_job job = {
-        a, bounds, grouped ? host->scratch(host, (size_t)(2 * d * a->keys * head_count(a)) * sizeof(float)) : NULL};
+        a, bounds, grouped ? core->workspace(core, (size_t)(2 * d * a->keys * head_count(a)) * sizeof(float)) : NULL};
     if (!bounds || (grouped && !job.shares))
         return -1;
     int64_t sequences = 0, longest = 0;

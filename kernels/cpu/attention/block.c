@@ -16,24 +16,24 @@ block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int6
 void find_scores(const block *b, span s, const float *x, int64_t rows, float scale, float *scores) {
     const int64_t d = b->head_size, panel = panel_floats(d);
     s = padded(s);
-    multiply_strip(&(strip_product){false,
-                                    rows,
-                                    s.hi - s.lo,
-                                    d,
-                                    {x, d, 1},
-                                    b->panels + s.lo / PANEL * panel,
-                                    panel,
-                                    PANEL,
-                                    scale,
-                                    .c = scores + s.lo,
-                                    .ldc = SCORE_STEP});
+    strip_gemm(&(strip_gemm_args){false,
+                                  rows,
+                                  s.hi - s.lo,
+                                  d,
+                                  {x, d, 1},
+                                  b->panels + s.lo / PANEL * panel,
+                                  panel,
+                                  PANEL,
+                                  scale,
+                                  .c = scores + s.lo,
+                                  .ldc = SCORE_STEP});
 }
 
 void mix(const block *b, span s, words weights, int64_t rows, float scale, float *out) {
     const int64_t d = b->head_size;
     weights.data += s.lo * weights.step;
-    multiply_strip(&(strip_product){false, rows, d, s.hi - s.lo, weights, b->panels + s.lo * PANEL,
-                                    panel_floats(b->count), PANEL, scale, 1, out, out, d, d});
+    strip_gemm(&(strip_gemm_args){false, rows, d, s.hi - s.lo, weights, b->panels + s.lo * PANEL,
+                                  panel_floats(b->count), PANEL, scale, 1, out, out, d, d});
 }
 
 void hash_columns(const mg_attention_args *a, const block *keys, uint32_t *columns) {
@@ -48,7 +48,7 @@ void draw_factors(const mg_attention_args *a, const uint32_t *columns, span s, i
     if (dropout.legacy_mask) {
 #pragma omp simd
         for (int64_t j = s.lo; j < s.hi; j++)
-            factors[j] = mg_keeps(dropout, key, columns[j]) ? dropout.scale : 0;
+            factors[j] = mg_dropout_keeps(dropout, key, columns[j]) ? dropout.scale : 0;
         return;
     }
 #pragma omp simd

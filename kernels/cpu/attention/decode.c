@@ -55,7 +55,7 @@ void decode(const mg_attention_args *a, int64_t query, int first_head, float *sc
         for (int64_t head = 0; head < heads; head++)
             take_scores(softmaxes + head, scores + head * BLOCK, part.lines, out + head * d, d);
         const words v = read_lines(&part, d, scratch);
-        multiply(false, false, heads, d, part.lines, 1, scores, BLOCK, v.data, v.line, 1, out, d);
+        serial_gemm(false, false, heads, d, part.lines, 1, scores, BLOCK, v.data, v.line, 1, out, d);
     }
     for (int head = 0; head < heads; head++)
         finish_query(a, softmaxes[head], out + head * d, query, first_head + head);

@@ -66,7 +66,7 @@ static void forward_task(const void *context, int64_t task, float *scratch) {
 }
 
 int cpu_attention_forward(const mg_attention_args *a) {
-    int32_t *bounds = host->scratch(host, ((size_t)a->queries + 1) * sizeof(int32_t));
+    int32_t *bounds = core->workspace(core, ((size_t)a->queries + 1) * sizeof(int32_t));
     if (!bounds)
         return -1;
     forward_job job = {a, bounds};

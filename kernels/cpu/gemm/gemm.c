@@ -12,7 +12,7 @@ typedef struct {
 } tiling;
 
 /* Measured on AMD's Zen 4, where pairs multiply twice as fast as fp32. Intel gives that speed to other instructions. */
-bool multiplies_bf16_pairs(void) {
+bool has_bf16_dot(void) {
 #ifdef __AVX512F__
     return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
 #else
@@ -77,7 +77,7 @@ static region next_strip(const tile *t, int64_t row, int64_t first) {
 }
 
 /* Says what the first pass over k adds to. */
-static void begin_strip(const tile *t, strip_product *p, const void *out) {
+static void begin_strip(const tile *t, strip_gemm_args *p, const void *out) {
     const mg_gemm_args *a = t->args;
     if (!a->accumulate) {
         p->addend = t->bias;
@@ -94,15 +94,15 @@ static void multiply_pass(const tile *t, int64_t first) {
     const mg_gemm_args *a = t->args;
     const operand right = part_of(&t->right, 0, t->right.lines, first, DEPTH);
     const bool is_last = first + DEPTH >= word_count(&t->right);
-    strip_product p = {right.paired,
-                       .cols = right.lines,
-                       .depth = word_count(&right),
-                       .b = t->panels,
-                       .b_panel = panel_floats(word_count(&right)),
-                       .b_step = PANEL,
-                       .alpha = a->alpha,
-                       .beta = 1,
-                       .ldc = t->wide ? right.lines : a->ldc};
+    strip_gemm_args p = {right.paired,
+                         .cols = right.lines,
+                         .depth = word_count(&right),
+                         .b = t->panels,
+                         .b_panel = panel_floats(word_count(&right)),
+                         .b_step = PANEL,
+                         .alpha = a->alpha,
+                         .beta = 1,
+                         .ldc = t->wide ? right.lines : a->ldc};
     pack_panels(&right, t->panels);
     for (int64_t row = 0; row < t->left.lines; row += STRIP) {
         void *out = at(a->out_dtype, t->out, row * a->ldc);
@@ -113,13 +113,13 @@ static void multiply_pass(const tile *t, int64_t first) {
         p.ld_addend = p.ldc;
         if (!first)
             begin_strip(t, &p, out);
-        multiply_strip(&p);
+        strip_gemm(&p);
         if (t->wide && is_last)
             store_tile(a->out_dtype, out, a->ldc, p.c, p.rows, p.cols);
     }
 }
 
-static void tile_task(const void *context, int64_t task, float *scratch) {
+static void tile_task(const void *context, int64_t task, float *workspace) {
     const tiling *all = context;
     const mg_gemm_args *a = all->args;
     const int64_t batch = task / (all->down * all->across), row = task / all->across % all->down * all->rows,
@@ -128,25 +128,25 @@ static void tile_task(const void *context, int64_t task, float *scratch) {
               part_of(&all->left, row, all->rows, 0, a->k),
               part_of(&all->right, col, all->cols, 0, a->k),
               at(a->out_dtype, a->c, batch * a->batch_c + row * a->ldc + col),
-              .panels = scratch,
-              .strips = scratch + packed_floats(all->cols, DEPTH)};
+              .panels = workspace,
+              .strips = workspace + packed_floats(all->cols, DEPTH)};
     t.left.data = at(a->dtype, t.left.data, batch * a->batch_a);
     t.right.data = at(a->dtype, t.right.data, batch * a->batch_b);
     t.wide = wide_floats(all) ? t.strips + (int64_t)PACKED_STRIPS * STRIP_FLOATS : NULL;
     float bias[MAX_COLS];
-    t.bias = a->bias ? widen(a->dtype, at(a->dtype, a->bias, col), t.right.lines, bias) : NULL;
+    t.bias = a->bias ? to_fp32(a->dtype, at(a->dtype, a->bias, col), t.right.lines, bias) : NULL;
     for (int64_t first = 0; first < word_count(&t.left); first += DEPTH)
         multiply_pass(&t, first);
 }
 
 int cpu_gemm(const mg_gemm_args *a) {
-    const bool paired = a->dtype == MG_BF16 && multiplies_bf16_pairs();
+    const bool paired = a->dtype == MG_BF16 && has_bf16_dot();
     tiling t = {a,
                 {a->dtype, paired, !a->trans_a, a->a, a->lda, a->m, a->k},
                 {a->dtype, paired, a->trans_b, a->b, a->ldb, a->n, a->k}};
-    if (mg_has_few_rows(a))
-        return multiply_few_rows(a, &t.left, &t.right);
+    if (mg_is_skinny_gemm(a))
+        return skinny_gemm(a, &t.left, &t.right);
     choose_tiles(&t);
-    const int64_t scratch = packed_floats(t.cols, DEPTH) + (int64_t)PACKED_STRIPS * STRIP_FLOATS + wide_floats(&t);
-    return parallel_for(a->batch * t.down * t.across, scratch, tile_task, &t);
+    const int64_t workspace = packed_floats(t.cols, DEPTH) + (int64_t)PACKED_STRIPS * STRIP_FLOATS + wide_floats(&t);
+    return parallel_for(a->batch * t.down * t.across, workspace, tile_task, &t);
 }

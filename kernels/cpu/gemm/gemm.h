@@ -76,10 +76,10 @@ typedef struct {
     float *c;
     int64_t ld_addend, ldc;
     region ahead; /* fetched a little with each panel, so that the arithmetic hides the wait */
-} strip_product;
-void multiply_strip(const strip_product *p);
+} strip_gemm_args;
+void strip_gemm(const strip_gemm_args *p);
 
-/* ---- few_rows.c ---- */
+/* ---- skinny.c ---- */
 
-/* A product of which mg_has_few_rows holds. */
-int multiply_few_rows(const mg_gemm_args *a, const operand *left, const operand *right);
+/* A product of which mg_is_skinny_gemm holds. */
+int skinny_gemm(const mg_gemm_args *a, const operand *left, const operand *right);

@@ -21,7 +21,7 @@ words read_lines(const operand *x, int64_t depth, float *buffer) {
         if (x->paired || x->dtype == MG_F32)
             memcpy(to, from, filled);
         else
-            widen(x->dtype, from, x->k, to);
+            to_fp32(x->dtype, from, x->k, to);
         memset((char *)to + filled, 0, (size_t)depth * sizeof(float) - filled);
     }
     return (words){buffer, depth, 1};
@@ -37,7 +37,7 @@ MG_INLINE const word *read_across(const operand *x, int64_t k, float *buffer) {
             __builtin_prefetch((char *)at(x->dtype, x->data, row * x->stride) + byte);
     if (!x->paired)
         return x->dtype == MG_F32 ? (const float *)x->data + k * x->stride
-                                  : widen(x->dtype, at(x->dtype, x->data, k * x->stride), x->lines, buffer);
+                                  : to_fp32(x->dtype, at(x->dtype, x->data, k * x->stride), x->lines, buffer);
     const bool is_whole = first + 1 < x->k;
     const uint16_t *low = at(x->dtype, x->data, first * x->stride), *high = is_whole ? low + x->stride : low;
     const uint32_t mask = is_whole ? UINT32_MAX : UINT16_MAX;

@@ -1,7 +1,8 @@
 /* The kernel: a tile of the result in registers, one copy of the loop for each size of tile. */
 #include "gemm.h"
 
-MG_INLINE void multiply_tile(const strip_product *p, const float *b, int64_t col, bool paired, int rows, int vectors) {
+MG_INLINE void multiply_tile(const strip_gemm_args *p, const float *b, int64_t col, bool paired, int rows,
+                             int vectors) {
     vec sum[STRIP][VECTORS] = {0};
     const word *a = p->a.data;
     const int64_t line = p->a.line, step = p->a.step, b_step = p->b_step, ldc = p->ldc, ld_addend = p->ld_addend;
@@ -33,11 +34,11 @@ MG_INLINE void multiply_tile(const strip_product *p, const float *b, int64_t col
         break;
 #define SIZES(rows) SIZE(rows, 1) SIZE(rows, 2) SIZE(rows, 3) SIZE(rows, 4)
 
-MG_INLINE void multiply_sized(const strip_product *p, const float *b, int64_t col, bool paired, int64_t vectors) {
+MG_INLINE void multiply_sized(const strip_gemm_args *p, const float *b, int64_t col, bool paired, int64_t vectors) {
     switch (p->rows * 8 + vectors) { SIZES(1) SIZES(2) SIZES(3) SIZES(4) SIZES(5) SIZES(6) default : break; }
 }
 
-static void multiply_panel(const strip_product *p, const float *b, int64_t col, int64_t vectors) {
+static void multiply_panel(const strip_gemm_args *p, const float *b, int64_t col, int64_t vectors) {
     if (LANES == 16 && p->paired)
         multiply_sized(p, b, col, true, vectors);
     else
@@ -45,10 +46,10 @@ static void multiply_panel(const strip_product *p, const float *b, int64_t col, 
 }
 
 /* Columns that end inside a vector go through a buffer. */
-static void multiply_edge(const strip_product *p, const float *b, int64_t col) {
+static void multiply_edge(const strip_gemm_args *p, const float *b, int64_t col) {
     float buffer[STRIP * PANEL] = {0};
     const int64_t cols = p->cols - col;
-    strip_product edge = *p;
+    strip_gemm_args edge = *p;
     edge.c = buffer;
     edge.ldc = edge.ld_addend = PANEL;
     edge.addend = p->addend ? buffer : NULL;
@@ -59,7 +60,7 @@ static void multiply_edge(const strip_product *p, const float *b, int64_t col) {
         memcpy(p->c + i * p->ldc + col, buffer + i * PANEL, (size_t)cols * sizeof(float));
 }
 
-void multiply_strip(const strip_product *p) {
+void strip_gemm(const strip_gemm_args *p) {
     const float *b = p->b;
     region ahead = p->ahead;
     const int64_t pace = ahead.rows ? mg_ceil_div(ahead.rows * mg_ceil_div(ahead.bytes, 64) * PANEL, p->cols) : 0;
@@ -78,8 +79,8 @@ void multiply_strip(const strip_product *p) {
 }
 
 /* The operands are in the cache already, so only a right one that is transposed, or ends inside a vector, is packed. */
-void multiply(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha, const float *a, int64_t lda,
-              const float *b, int64_t ldb, float beta, float *c, int64_t ldc) {
+void serial_gemm(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha, const float *a, int64_t lda,
+                 const float *b, int64_t ldb, float beta, float *c, int64_t ldc) {
     _Alignas(64) float panel[DEPTH * PANEL];
     const operand right = {MG_F32, false, trans_b, b, ldb, n, k};
     const words left = {a, trans_a ? 1 : lda, trans_a ? lda : 1};
@@ -89,21 +90,21 @@ void multiply(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float
             const bool packs = trans_b || part.lines % LANES;
             if (packs)
                 pack_panels(&part, panel);
-            strip_product p = {.cols = part.lines,
-                               .depth = part.k,
-                               .a = left,
-                               .b = packs ? panel : part.data,
-                               .b_step = packs ? PANEL : ldb,
-                               .alpha = alpha,
-                               .beta = first ? 1 : beta,
-                               .ld_addend = ldc,
-                               .ldc = ldc};
+            strip_gemm_args p = {.cols = part.lines,
+                                 .depth = part.k,
+                                 .a = left,
+                                 .b = packs ? panel : part.data,
+                                 .b_step = packs ? PANEL : ldb,
+                                 .alpha = alpha,
+                                 .beta = first ? 1 : beta,
+                                 .ld_addend = ldc,
+                                 .ldc = ldc};
             for (int64_t row = 0; row < m; row += STRIP) {
                 p.rows = mg_min(STRIP, m - row);
                 p.a.data = left.data + row * left.line + first * left.step;
                 p.c = c + row * ldc + col;
                 p.addend = p.beta == 0 ? NULL : p.c;
-                multiply_strip(&p);
+                strip_gemm(&p);
             }
         }
     }

@@ -13,10 +13,10 @@ int run_of_heads(const mg_scan_args *a, int64_t limit) {
     return run;
 }
 
-mg_step step_at(const mg_scan_args *a, int64_t token, int head) {
+mg_dt step_at(const mg_scan_args *a, int64_t token, int head) {
     float buffer;
-    const float raw = *widen(a->dtype, at(a->dtype, a->raw_step, token * a->stride + head), 1, &buffer);
-    return mg_step_of(raw + a->step_bias[head], a->step_min, a->step_max);
+    const float raw = *to_fp32(a->dtype, at(a->dtype, a->raw_dt, token * a->stride + head), 1, &buffer);
+    return mg_softplus_dt(raw + a->dt_bias[head], a->dt_min, a->dt_max);
 }
 
 chunk carve_chunk(const mg_scan_args *a, float *memory) {
@@ -67,7 +67,7 @@ MG_INLINE float faded(float x, float decay) { return x * decay < NEGLIGIBLE ? 0 
 void load_decays(chunk *c, int head) {
     c->A = -expf(c->args->a_log[head]);
     for (int64_t i = 0; i < c->rows; i++) {
-        const mg_step step = step_at(c->args, c->first + i, head);
+        const mg_dt step = step_at(c->args, c->first + i, head);
         c->step[i] = step.size;
         c->slope[i] = step.slope;
         c->decay[i] = faded(1, expf(step.size * c->A));
@@ -110,8 +110,8 @@ void scale_rows(const chunk *c, float *to, const float *factors, const float *fr
 void multiply_to_triangle(const chunk *c, float *out, const float *x, const float *y, int64_t width) {
     enum { COLUMNS = 2 * LANES };
     for (int64_t j = 0; j < c->rows; j += COLUMNS)
-        multiply(false, true, c->rows - j, mg_min(COLUMNS, c->rows - j), width, 1, x + j * width, width, y + j * width,
-                 width, 0, out + j * Q + j, Q);
+        serial_gemm(false, true, c->rows - j, mg_min(COLUMNS, c->rows - j), width, 1, x + j * width, width,
+                    y + j * width, width, 0, out + j * Q + j, Q);
 }
 
 void multiply_by_triangle(const chunk *c, float *out, bool transposed, const float *lower, const float *x,
@@ -119,13 +119,13 @@ void multiply_by_triangle(const chunk *c, float *out, bool transposed, const flo
     enum { ROWS = 2 * STRIP };
     for (int64_t i = 0; i < c->rows; i += ROWS) {
         const int64_t rows = mg_min(ROWS, c->rows - i), first = transposed ? i : 0;
-        multiply(transposed, false, rows, width, transposed ? c->rows - i : i + rows, 1, lower + i * Q + first, Q,
-                 x + first * width, width, beta, out + i * width, width);
+        serial_gemm(transposed, false, rows, width, transposed ? c->rows - i : i + rows, 1, lower + i * Q + first, Q,
+                    x + first * width, width, beta, out + i * width, width);
     }
 }
 
 void advance_state(const chunk *c, float *R, bool is_zero) {
     scale_rows(c, c->scaled, c->f, c->U);
-    multiply(true, false, c->P, c->N, c->rows, 1, c->scaled, c->P, c->B, c->N, is_zero ? 0 : c->e[c->rows - 1], R,
-             c->N);
+    serial_gemm(true, false, c->P, c->N, c->rows, 1, c->scaled, c->P, c->B, c->N, is_zero ? 0 : c->e[c->rows - 1], R,
+                c->N);
 }

@@ -53,7 +53,7 @@ MG_INLINE float dot(const float *x, const float *y, int64_t n) {
 
 /* The most heads, up to `limit`, by which a group divides. */
 int run_of_heads(const mg_scan_args *a, int64_t limit);
-mg_step step_at(const mg_scan_args *a, int64_t token, int head);
+mg_dt step_at(const mg_scan_args *a, int64_t token, int head);
 
 chunk carve_chunk(const mg_scan_args *a, float *memory);
 void move_to_chunk(chunk *c, mg_sequence s, int64_t number);

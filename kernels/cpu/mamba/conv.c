@@ -26,10 +26,10 @@ typedef struct {
 static int prepare(conv_job *job, const mg_conv_args *a) {
     const int64_t channels = a->channels;
     *job = (conv_job){a, mg_ceil_div(channels, WIDTH),
-                      host->scratch(host, (size_t)((FILTER_ROWS + LAGS) * channels) * sizeof(float))};
+                      core->workspace(core, (size_t)((FILTER_ROWS + LAGS) * channels) * sizeof(float))};
     if (!job->filter)
         return -1;
-    const float *weight = widen(a->dtype, a->weight, channels * a->taps, job->filter + FILTER_ROWS * channels);
+    const float *weight = to_fp32(a->dtype, a->weight, channels * a->taps, job->filter + FILTER_ROWS * channels);
     for (int lag = 0; lag < LAGS; lag++)
         for (int64_t c = 0; c < channels; c++)
             job->filter[lag * channels + c] = lag < a->taps ? weight[(c + 1) * a->taps - 1 - lag] : 0;
@@ -53,7 +53,7 @@ static void *output_at(const walk *w, int64_t token) {
 }
 
 static void read_token(walk *w, int64_t token) {
-    w->rows[token % LAGS] = widen(w->args->dtype, input_at(w, w->args->v, token), w->width, w->ring[token % LAGS]);
+    w->rows[token % LAGS] = to_fp32(w->args->dtype, input_at(w, w->args->v, token), w->width, w->ring[token % LAGS]);
 }
 
 /* Reads a token, and gives its row and those before it. */
@@ -80,11 +80,11 @@ static void write_token(const walk *w, int64_t token, const float *const rows[LA
 #pragma omp simd
     for (int64_t c = 0; c < width; c++)
         out[c] = mg_activate(MG_SILU, filter[BIAS * channels + c] + filtered(filter, channels, v, c)).value;
-    narrow(w->args->dtype, output_at(w, token), out, width);
+    from_fp32(w->args->dtype, output_at(w, token), out, width);
 }
 
-static void forward_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void forward_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const conv_job *job = context;
     const int64_t first = task / job->across * ROWS;
     const float *v[LAGS];
@@ -102,15 +102,15 @@ int cpu_conv_forward(const mg_conv_args *a) {
     return prepare(&job, a) < 0 ? -1 : parallel_for(mg_ceil_div(a->tokens, ROWS) * job.across, 0, forward_task, &job);
 }
 
-static void resume_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void resume_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const conv_job *job = context;
     const mg_conv_args *a = job->args;
     const mg_sequence s = a->sequences.list[task / job->across];
     const int64_t kept = a->taps - 1;
     walk w;
     begin_walk(&w, job, task);
-    void *window = at(a->dtype, a->windows, s.slot * kept * a->channels + w.channel);
+    void *window = at(a->dtype, a->conv_states, s.slot * kept * a->channels + w.channel);
     float history[2 * LAGS * WIDTH]; /* the window, then the first tokens */
     load_tile(a->dtype, history, window, a->channels, kept, w.width);
     load_tile(a->dtype, history + kept * w.width, input_at(&w, a->v, s.first), a->stride, mg_min(kept, s.length),
@@ -127,7 +127,7 @@ static void resume_task(const void *context, int64_t task, float *scratch) {
     store_tile(a->dtype, window, a->channels, history + mg_min(kept, s.length) * w.width, kept, w.width);
 }
 
-int cpu_conv_resume(const mg_conv_args *a) {
+int cpu_conv_update(const mg_conv_args *a) {
     conv_job job;
     return prepare(&job, a) < 0 ? -1 : parallel_for(a->sequences.count * job.across, 0, resume_task, &job);
 }
@@ -135,7 +135,7 @@ int cpu_conv_resume(const mg_conv_args *a) {
 /* dr = the gradient before the SiLU. The filter's gradient goes to `share`. */
 static void differentiate(walk *w, int64_t token, float *dr, float share[FILTER_ROWS][WIDTH]) {
     const int64_t channels = w->args->channels, width = w->width;
-    const float *rows[LAGS], *filter = w->filter, *d_out = widen(w->args->dtype, output_at(w, token), width, dr);
+    const float *rows[LAGS], *filter = w->filter, *d_out = to_fp32(w->args->dtype, output_at(w, token), width, dr);
     advance(w, token, rows);
     const float *v[LAGS] = {rows[0], rows[1], rows[2], rows[3]};
 #pragma omp simd
@@ -161,12 +161,12 @@ static void write_gradient(const walk *w, int64_t token, float dr[LAGS][WIDTH]) 
 #pragma omp simd
     for (int64_t c = 0; c < width; c++)
         dv[c] = filtered(filter, channels, later, c);
-    narrow(a->dtype, input_at(w, a->dv, token), dv, width);
+    from_fp32(a->dtype, input_at(w, a->dv, token), dv, width);
 }
 
 /* A token's gradient needs dr of the three after it, so a task runs that far past its end. */
-static void backward_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void backward_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const conv_job *job = context;
     const mg_conv_args *a = job->args;
     const int64_t first = task / job->across * ROWS, end = mg_min(first + ROWS, a->tokens);
@@ -177,7 +177,7 @@ static void backward_task(const void *context, int64_t task, float *scratch) {
     float *shares = job->shares + task / job->across * FILTER_ROWS * a->channels + w.channel;
     for (int64_t token = first; token < end + LAGS - 1; token++) {
         for (int row = 0; token == end && row < FILTER_ROWS; row++)
-            narrow(MG_F32, shares + row * a->channels, share[row], w.width);
+            from_fp32(MG_F32, shares + row * a->channels, share[row], w.width);
         if (token < a->tokens)
             differentiate(&w, token, dr[token % LAGS], share);
         if (token - (LAGS - 1) >= first)
@@ -188,7 +188,7 @@ static void backward_task(const void *context, int64_t task, float *scratch) {
 int cpu_conv_backward(const mg_conv_args *a) {
     const int64_t runs = mg_ceil_div(a->tokens, ROWS), size = FILTER_ROWS * a->channels;
     conv_job job;
-    if (prepare(&job, a) < 0 || !(job.shares = host->scratch(host, (size_t)(runs * size) * sizeof(float))) ||
+    if (prepare(&job, a) < 0 || !(job.shares = core->workspace(core, (size_t)(runs * size) * sizeof(float))) ||
         parallel_for(runs * job.across, 0, backward_task, &job) < 0)
         return -1;
     add_rows(job.shares, job.shares + size, runs - 1, size, size);

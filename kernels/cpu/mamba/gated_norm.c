@@ -15,8 +15,8 @@ typedef struct {
 static void forward_group(const norm_job *job, int64_t token, int64_t channel, float *buffer) {
     const mg_gated_norm_args *a = job->args;
     const int64_t n = a->group_size, first = token * a->channels + channel;
-    const float *y = widen(a->dtype, at(a->dtype, a->y, first), n, buffer), *weight = job->weight + channel;
-    const float *z = widen(a->dtype, at(a->dtype, a->z, token * a->stride + channel), n, buffer + n);
+    const float *y = to_fp32(a->dtype, at(a->dtype, a->y, first), n, buffer), *weight = job->weight + channel;
+    const float *z = to_fp32(a->dtype, at(a->dtype, a->z, token * a->stride + channel), n, buffer + n);
     float *g = staging(a->dtype, at(a->dtype, a->out, first), buffer), squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (int64_t i = 0; i < n; i++) {
@@ -27,16 +27,16 @@ static void forward_group(const norm_job *job, int64_t token, int64_t channel, f
 #pragma omp simd
     for (int64_t i = 0; i < n; i++)
         g[i] = g[i] * rstd * weight[i];
-    narrow(a->dtype, at(a->dtype, a->out, first), g, n);
+    from_fp32(a->dtype, at(a->dtype, a->out, first), g, n);
 }
 
 static void backward_group(const norm_job *job, int64_t token, int64_t channel, float *share, float *buffer) {
     const mg_gated_norm_args *a = job->args;
     const mg_dtype dtype = a->dtype;
     const int64_t n = a->group_size, first = token * a->channels + channel, wide = token * a->stride + channel;
-    float *y = (float *)widen(dtype, at(dtype, a->y, first), n, buffer);
-    float *out = (float *)widen(dtype, at(dtype, a->out, first), n, buffer + n);
-    const float *z = widen(dtype, at(dtype, a->z, wide), n, buffer + 2 * n), *weight = job->weight + channel;
+    float *y = (float *)to_fp32(dtype, at(dtype, a->y, first), n, buffer);
+    float *out = (float *)to_fp32(dtype, at(dtype, a->out, first), n, buffer + n);
+    const float *z = to_fp32(dtype, at(dtype, a->z, wide), n, buffer + 2 * n), *weight = job->weight + channel;
     float *dz = staging(dtype, at(dtype, a->dz, wide), buffer + 3 * n), *gate = buffer + 4 * n, *slope = gate + n;
     float squares = 0, dot = 0;
 #pragma omp simd reduction(+ : squares, dot)
@@ -56,9 +56,9 @@ static void backward_group(const norm_job *job, int64_t token, int64_t channel, 
         dz[i] = dg * y[i] * slope[i];
         y[i] = dg * gate[i];
     }
-    narrow(dtype, at(dtype, a->y, first), y, n);
-    narrow(dtype, at(dtype, a->out, first), out, n);
-    narrow(dtype, at(dtype, a->dz, wide), dz, n);
+    from_fp32(dtype, at(dtype, a->y, first), y, n);
+    from_fp32(dtype, at(dtype, a->out, first), out, n);
+    from_fp32(dtype, at(dtype, a->dz, wide), dz, n);
 }
 
 static void norm_task(const void *context, int64_t part, float *buffer) {
@@ -78,10 +78,10 @@ static void norm_task(const void *context, int64_t part, float *buffer) {
 
 static int run(const mg_gated_norm_args *a, bool backward) {
     const int64_t parts = mg_min(MAX_PARTS, mg_ceil_div(a->tokens, mg_max(16, rows_per_task(a->channels))));
-    float *memory = host->scratch(host, (size_t)((1 + backward * parts) * a->channels) * sizeof(float));
+    float *memory = core->workspace(core, (size_t)((1 + backward * parts) * a->channels) * sizeof(float));
     if (!memory)
         return -1;
-    const norm_job job = {a, widen(a->dtype, a->weight, a->channels, memory), parts,
+    const norm_job job = {a, to_fp32(a->dtype, a->weight, a->channels, memory), parts,
                           backward ? memory + a->channels : NULL};
     if (parallel_for(parts, BUFFERS * a->group_size, norm_task, &job) < 0)
         return -1;

@@ -5,7 +5,7 @@
 
 int cpu_conv_forward(const mg_conv_args *a);
 int cpu_conv_backward(const mg_conv_args *a);
-int cpu_conv_resume(const mg_conv_args *a);
+int cpu_conv_update(const mg_conv_args *a);
 int cpu_scan_forward(const mg_scan_args *a);
 int cpu_scan_backward(const mg_scan_args *a);
 int cpu_scan_step(const mg_scan_args *a);

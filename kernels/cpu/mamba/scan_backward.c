@@ -39,25 +39,25 @@ static void load_output_gradient(const chunk *c, int head) {
 /* Z = e[last] Z + (e dY)^T C. Leaves e dY in `scaled`. */
 static void carry_back(const chunk *c, float *Z, bool is_zero) {
     scale_rows(c, c->scaled, c->e, c->Y);
-    multiply(true, false, c->P, c->N, c->rows, 1, c->scaled, c->P, c->C, c->N, is_zero ? 0 : c->e[c->rows - 1], Z,
-             c->N);
+    serial_gemm(true, false, c->P, c->N, c->rows, 1, c->scaled, c->P, c->C, c->N, is_zero ? 0 : c->e[c->rows - 1], Z,
+                c->N);
 }
 
 /* Through Z. Sets dU. */
 static void from_later_chunks(const chunk *c, const float *Z, decay_gradient *d) {
-    multiply(false, true, c->rows, c->P, c->N, 1, c->B, c->N, Z, c->N, 0, c->dU, c->P);
+    serial_gemm(false, true, c->rows, c->P, c->N, 1, c->B, c->N, Z, c->N, 0, c->dU, c->P);
     scale_rows(c, c->dU, c->f, c->dU);
     for (int64_t j = 0; j < c->rows; j++)
         d->earlier[j] = dot(c->dU + j * c->P, c->U + j * c->P, c->P);
     scale_rows(c, c->scaled, c->f, c->U);
-    multiply(false, false, c->rows, c->N, c->P, 1, c->scaled, c->P, Z, c->N, 1, c->dB, c->N);
+    serial_gemm(false, false, c->rows, c->N, c->P, 1, c->scaled, c->P, Z, c->N, 1, c->dB, c->N);
 }
 
 /* Through R, the state that enters the chunk. Makes Z its gradient. */
 static void to_earlier_chunks(const chunk *c, const float *R, float *Z, bool is_last, decay_gradient *d) {
     d->all = is_last ? 0 : c->e[c->rows - 1] * dot(Z, R, c->P * c->N);
     carry_back(c, Z, is_last);
-    multiply(false, false, c->rows, c->N, c->P, 1, c->scaled, c->P, R, c->N, 0, c->J, c->N);
+    serial_gemm(false, false, c->rows, c->N, c->P, 1, c->scaled, c->P, R, c->N, 0, c->J, c->N);
     for (int64_t i = 0; i < c->rows; i++)
         d->later[i] = dot(c->J + i * c->N, c->C + i * c->N, c->N);
     float *dC = c->dC;
@@ -100,7 +100,7 @@ static void write_head_gradients(const chunk *c, int head, decay_gradient *d, fl
     for (int64_t k = 0; k < c->rows; before += d->earlier[k++]) {
         const float da = d->later[k] + before, step = c->step[k];
         const float d_raw = (dot(dU + k * P, X + k * P, P) + c->A * da) * c->slope[k];
-        narrow(a->dtype, at(a->dtype, a->d_raw_step, (c->first + k) * a->stride + head), &d_raw, 1);
+        from_fp32(a->dtype, at(a->dtype, a->d_raw_dt, (c->first + k) * a->stride + head), &d_raw, 1);
         sums[D_STEP_BIAS] += d_raw;
         sums[D_A_LOG] += c->A * step * da;
 #pragma omp simd
@@ -134,7 +134,7 @@ static float *border_of(const backward_job *job, int64_t piece_number, bool behi
 }
 
 /* Carries one head's R from a sequence's first piece to all the others, or its Z from the last. */
-static void border_task(const void *context, int64_t task, float *scratch) {
+static void border_task(const void *context, int64_t task, float *workspace) {
     const backward_job *job = context;
     const mg_scan_args *a = job->args;
     const bool backwards = task / a->heads % 2;
@@ -143,7 +143,7 @@ static void border_task(const void *context, int64_t task, float *scratch) {
     const int64_t last = chunks_in(p->sequence) - 1, start = backwards ? last : 0, finish = last - start;
     if (start < p->first || start >= p->end)
         return;
-    chunk c = carve_chunk(a, scratch);
+    chunk c = carve_chunk(a, workspace);
     for (int64_t number = start; finish < p->first || finish >= p->end; p += onwards) {
         for (; number >= p->first && number < p->end; number += onwards) {
             move_to_chunk(&c, p->sequence, number);
@@ -157,7 +157,7 @@ static void border_task(const void *context, int64_t task, float *scratch) {
                 advance_state(&c, c.states, number == start);
             }
         }
-        narrow(MG_F32, border_of(job, p + onwards - job->pieces, backwards, head), c.states, state_floats(a));
+        from_fp32(MG_F32, border_of(job, p + onwards - job->pieces, backwards, head), c.states, state_floats(a));
     }
 }
 
@@ -169,25 +169,25 @@ static void rebuild_states(chunk *c, const piece *p, int first_head, int run, fl
         load_shared(c, first_head, 0);
         for (int head = first_head; head < first_head + run; head++, R += size) {
             if (number)
-                narrow(MG_F32, R + run * size, R, size);
+                from_fp32(MG_F32, R + run * size, R, size);
             load_head(c, head);
             advance_state(c, R + run * size, !number);
         }
     }
 }
 
-static void piece_task(const void *context, int64_t task, float *scratch) {
+static void piece_task(const void *context, int64_t task, float *workspace) {
     const backward_job *job = context;
     const mg_scan_args *a = job->args;
     const piece *p = job->pieces + task * job->run / a->heads;
     const int first_head = (int)(task * job->run % a->heads);
     const int64_t last = chunks_in(p->sequence) - 1, size = state_floats(a), run_size = job->run * size;
-    chunk c = carve_chunk(a, scratch);
+    chunk c = carve_chunk(a, workspace);
     float *Z = c.states, *R = Z + run_size;
     if (p->first)
-        narrow(MG_F32, R, border_of(job, p - job->pieces, false, first_head), run_size);
+        from_fp32(MG_F32, R, border_of(job, p - job->pieces, false, first_head), run_size);
     if (p->end <= last)
-        narrow(MG_F32, Z, border_of(job, p - job->pieces, true, first_head), run_size);
+        from_fp32(MG_F32, Z, border_of(job, p - job->pieces, true, first_head), run_size);
     rebuild_states(&c, p, first_head, job->run, R);
     for (int64_t number = p->end - 1; number >= p->first; number--) {
         move_to_chunk(&c, p->sequence, number);
@@ -212,8 +212,8 @@ static void piece_task(const void *context, int64_t task, float *scratch) {
 }
 
 /* Adds up the runs' shares of one group's dB and dC, for Q tokens. */
-static void gather_task(const void *context, int64_t task, float *scratch) {
-    (void)scratch;
+static void gather_task(const void *context, int64_t task, float *workspace) {
+    (void)workspace;
     const backward_job *job = context;
     const mg_scan_args *a = job->args;
     const int head = (int)(task % a->groups) * (a->heads / a->groups);
@@ -222,7 +222,7 @@ static void gather_task(const void *context, int64_t task, float *scratch) {
     float *sum = job->bc_shares + head / job->run * stride + first * 2 * N;
     add_rows(sum, sum + stride, a->heads / a->groups / job->run - 1, stride, rows * 2 * N);
     for (int64_t i = 0; i < 2 * rows; i++)
-        narrow(a->dtype, xbc_at(a, first + i / 2, mg_scan_column(a, head, (int)(i % 2))), sum + i * N, N);
+        from_fp32(a->dtype, xbc_at(a, first + i / 2, mg_scan_column(a, head, (int)(i % 2))), sum + i * N, N);
 }
 
 /* A sequence gets a piece for each thread that its share of the chunks can keep busy. The longest come first, and so
@@ -239,14 +239,14 @@ static void cut_into_pieces(backward_job *job, int64_t chunks) {
     }
 }
 
-static float *floats(int64_t count) { return host->scratch(host, (size_t)count * sizeof(float)); }
+static float *floats(int64_t count) { return core->workspace(core, (size_t)count * sizeof(float)); }
 
 int cpu_scan_backward(const mg_scan_args *a) {
     int64_t chunks = 0;
     for (int i = 0; i < a->sequences.count; i++)
         chunks += chunks_in(a->sequences.list[i]);
     const size_t most_pieces = (size_t)a->sequences.count + (size_t)thread_count();
-    backward_job job = {a, run_of_heads(a, MAX_RUN), host->scratch(host, most_pieces * sizeof(piece))};
+    backward_job job = {a, run_of_heads(a, MAX_RUN), core->workspace(core, most_pieces * sizeof(piece))};
     const int64_t runs = a->heads / job.run, share_floats = (int64_t)HEAD_GRADIENTS * a->heads, size = state_floats(a);
     if (!job.pieces || !(job.head_shares = floats(chunks * share_floats)) ||
         (runs > a->groups && !(job.bc_shares = floats(runs * a->tokens * 2 * a->state_size))))
@@ -257,7 +257,7 @@ int cpu_scan_backward(const mg_scan_args *a) {
         return -1;
     if (parallel_for(job.count * runs, tile_floats(a) + (1 + job.most_chunks) * job.run * size, piece_task, &job) < 0)
         return -1;
-    float *gradients[HEAD_GRADIENTS] = {a->d_step_bias, a->d_a_log, a->d_skip};
+    float *gradients[HEAD_GRADIENTS] = {a->d_dt_bias, a->d_a_log, a->d_skip};
     for (int64_t which = 0; which < HEAD_GRADIENTS; which++)
         add_rows(gradients[which], job.head_shares + which * a->heads, chunks, share_floats, a->heads);
     return job.bc_shares ? parallel_for(mg_ceil_div(a->tokens, Q) * a->groups, 0, gather_task, &job) : 0;

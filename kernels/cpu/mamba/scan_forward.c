@@ -18,7 +18,7 @@ static void write_output(const chunk *c, int head, const float *R) {
     const float skip = c->args->skip[head], *X = c->X;
     float *Y = c->Y;
     if (R)
-        multiply(false, true, c->rows, P, c->N, 1, c->C, c->N, R, c->N, 0, Y, P);
+        serial_gemm(false, true, c->rows, P, c->N, 1, c->C, c->N, R, c->N, 0, Y, P);
     else
         memset(Y, 0, (size_t)(c->rows * P) * sizeof(float));
     for (int64_t i = 0; i < c->rows; i++) {
@@ -32,12 +32,12 @@ static void write_output(const chunk *c, int head, const float *R) {
     store_tile(c->args->dtype, y_at(c->args, c->first, head), mg_scan_inner(c->args), Y, c->rows, P);
 }
 
-static void forward_task(const void *context, int64_t task, float *scratch) {
+static void forward_task(const void *context, int64_t task, float *workspace) {
     const forward_job *job = context;
     const mg_scan_args *a = job->args;
     const mg_sequence s = a->sequences.list[task * job->run / a->heads];
     const int first_head = (int)(task * job->run % a->heads);
-    chunk c = carve_chunk(a, scratch);
+    chunk c = carve_chunk(a, workspace);
     float *states = a->states ? cached_state(a, s, first_head) : c.states;
     for (int64_t number = 0; number < chunks_in(s); number++) {
         const bool is_zero = !number && !a->states;
@@ -61,16 +61,16 @@ int cpu_scan_forward(const mg_scan_args *a) {
                         forward_task, &job);
 }
 
-static void step_task(const void *context, int64_t task, float *scratch) {
+static void step_task(const void *context, int64_t task, float *workspace) {
     const mg_scan_args *a = context;
     const mg_sequence s = a->sequences.list[task / a->heads];
     const int head = (int)(task % a->heads);
     const int64_t P = a->head_size, N = a->state_size;
-    const float *B = widen(a->dtype, xbc_at(a, s.first, mg_scan_column(a, head, 0)), N, scratch);
-    const float *C = widen(a->dtype, xbc_at(a, s.first, mg_scan_column(a, head, 1)), N, scratch + N);
-    const float *x = widen(a->dtype, xbc_at(a, s.first, head * P), P, scratch + 2 * N);
+    const float *B = to_fp32(a->dtype, xbc_at(a, s.first, mg_scan_column(a, head, 0)), N, workspace);
+    const float *C = to_fp32(a->dtype, xbc_at(a, s.first, mg_scan_column(a, head, 1)), N, workspace + N);
+    const float *x = to_fp32(a->dtype, xbc_at(a, s.first, head * P), P, workspace + 2 * N);
     const float step = step_at(a, s.first, head).size, decay = expf(-step * expf(a->a_log[head]));
-    float *y = scratch + 2 * N + P, *S = cached_state(a, s, head);
+    float *y = workspace + 2 * N + P, *S = cached_state(a, s, head);
     for (int64_t p = 0; p < P; p++, S += N) {
         const float u = step * x[p];
 #pragma omp simd
@@ -78,7 +78,7 @@ static void step_task(const void *context, int64_t task, float *scratch) {
             S[n] = decay * S[n] + u * B[n];
         y[p] = dot(S, C, N) + a->skip[head] * x[p];
     }
-    narrow(a->dtype, y_at(a, s.first, head), y, P);
+    from_fp32(a->dtype, y_at(a, s.first, head), y, P);
 }
 
 int cpu_scan_step(const mg_scan_args *a) {

@@ -3,7 +3,7 @@
 const mg_mamba_kernels cpu_mamba = {
     .conv_forward = cpu_conv_forward,
     .conv_backward = cpu_conv_backward,
-    .conv_resume = cpu_conv_resume,
+    .conv_update = cpu_conv_update,
     .scan_forward = cpu_scan_forward,
     .scan_backward = cpu_scan_backward,
     .scan_step = cpu_scan_step,

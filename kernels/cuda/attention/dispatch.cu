@@ -18,7 +18,7 @@ Kernel allowed() {
         return MMA;
     if (!strcmp(name, "plain"))
         return PLAIN;
-    host->fail(MG_EVALUE, "MEGAC_CUDA_ATTENTION is '%s', expected hopper, mma or plain", name);
+    core->fail(MG_EVALUE, "MEGAC_CUDA_ATTENTION is '%s', expected hopper, mma or plain", name);
     return FAILED;
 }
 
@@ -53,7 +53,7 @@ bool is_decoding(const Args &a) {
 
 Kernel choose(const Args &a) {
     if (int64_t(a.queries) * head_count(a) > INT_MAX) {
-        host->fail(MG_EVALUE, "attention: %d tokens of %d heads, expected fewer than 2^31 in all", a.queries,
+        core->fail(MG_EVALUE, "attention: %d tokens of %d heads, expected fewer than 2^31 in all", a.queries,
                    head_count(a));
         return FAILED;
     }

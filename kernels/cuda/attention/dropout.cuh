@@ -10,7 +10,7 @@ DEVICE float dropout_scale(const Args &a) { return a.dropout.threshold ? a.dropo
 // Calls body(keeps), with keeps(row key, column key) for the mask in use. The choice stays outside the body's loops.
 template <class Body> DEVICE void with_mask(const mg_dropout &dropout, Body body) {
     if (dropout.legacy_mask)
-        body([&](uint64_t row, uint32_t column) { return mg_keeps(dropout, row, column); });
+        body([&](uint64_t row, uint32_t column) { return mg_dropout_keeps(dropout, row, column); });
     else
         body([&](uint64_t row, uint32_t column) { return mg_keeps_product(dropout, row, column); });
 }

@@ -29,7 +29,7 @@ inline int map_heads(CUtensorMap *map, const Args &a, const mg_head_view &x, int
         map, static_cast<const uint16_t *>(x.data), {size, uint64_t(heads), uint64_t(a.groups), uint64_t(tokens)},
         {head, group, token}, {PANEL, 1, 1, uint32_t(rows)}, ptx::Swizzle::B128);
     return status == CUDA_SUCCESS ? 0
-                                  : host->fail(MG_EDEVICE, "attention: the driver refused a tensor map (%d)", status);
+                                  : core->fail(MG_EDEVICE, "attention: the driver refused a tensor map (%d)", status);
 }
 
 template <class... Params, class... Values>
@@ -40,7 +40,7 @@ int launch_hopper(const char *name, void (*kernel)(Params...), int blocks, int s
     if (check(cudaFuncGetAttributes(&compiled, kernel), name) < 0)
         return REFUSED;
     if (3 * compiled.numRegs < PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) {
-        host->fail(MG_EDEVICE, "%s was not compiled for sm_90a with all its registers", name);
+        core->fail(MG_EDEVICE, "%s was not compiled for sm_90a with all its registers", name);
         return REFUSED;
     }
 #endif

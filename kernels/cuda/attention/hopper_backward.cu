@@ -336,7 +336,7 @@ int section_megabytes() {
     char *end;
     const long size = strtol(text, &end, 10);
     if (*end || size < 1 || size > 1024)
-        return host->fail(MG_EVALUE, "MEGAC_CUDA_ATTENTION_ORDER is '%s', expected heads, or 1 to 1024 megabytes",
+        return core->fail(MG_EVALUE, "MEGAC_CUDA_ATTENTION_ORDER is '%s', expected heads, or 1 to 1024 megabytes",
                           text);
     return int(size);
 }

@@ -82,7 +82,7 @@ int add_rotary(Args &a, Variant variant) {
     }
     std::vector<int32_t> positions(2 * TOKENS);
     for (size_t i = 0; i < positions.size(); i++)
-        positions[i] = int(mg_fold(3, i) % POSITIONS);
+        positions[i] = int(mg_fold_in(3, i) % POSITIONS);
     const float *device_table = uploaded(table);
     const int32_t *device_positions = uploaded(positions);
     if (!device_table || !device_positions)
@@ -120,7 +120,7 @@ template <class T> int compare(const Args &like, Variant variant) {
     T *data = uploaded(inputs);
     const int32_t *device_ranges = uploaded(runs);
     const mg_dropout dropout = {variant.dropout ? 1u << 29 : 0, 8 / 7.f, 1, uploaded(place), like.dropout.legacy_mask};
-    if (!data || !device_ranges || !dropout.place)
+    if (!data || !device_ranges || !dropout.coords)
         return -1;
     Args a = {like.dtype,           TOKENS, TOKENS, 1, heads, size, 0, 1 / sqrtf(size), runs_at(device_ranges),
               runs_at(runs.data()), dropout};

@@ -106,7 +106,7 @@ template <class T, int N> __global__ void __launch_bounds__(LANES) resume(const 
     Walk<T, N> walk(a, own_channel<N>());
     const int64_t window = int64_t(s.slot) * kept * a.channels + walk.channel;
     for (int i = 0; i < kept; i++)
-        walk.advance(load<T, N>(a.windows, window + i * a.channels));
+        walk.advance(load<T, N>(a.conv_states, window + i * a.channels));
     for (int i = 0; i < min(kept, s.length); i++) {
         walk.advance(walk.input(a, s.first + i));
         walk.write(a, s.first + i, kept);
@@ -116,7 +116,7 @@ template <class T, int N> __global__ void __launch_bounds__(LANES) resume(const 
 #pragma unroll
     for (int lag = 0; lag < LAGS - 1; lag++)
         if (lag < kept)
-            store<T>(a.windows, window + (kept - 1 - lag) * a.channels, walk.v[lag]);
+            store<T>(a.conv_states, window + (kept - 1 - lag) * a.channels, walk.v[lag]);
 }
 
 template <int N> struct Gradients {
@@ -191,8 +191,8 @@ __global__ void __launch_bounds__(LANES)
 
 // Returns body(T(), width, grid, threads), for `walks` down each channel.
 template <class Body> int dispatch(const mg_conv_args &a, int64_t walks, Body body) {
-    const bool packs =
-        a.taps == LAGS && (a.channels | a.stride) % PACK == 0 && aligned(a.v, a.weight, a.bias, a.out, a.dv, a.windows);
+    const bool packs = a.taps == LAGS && (a.channels | a.stride) % PACK == 0 &&
+                       aligned(a.v, a.weight, a.bias, a.out, a.dv, a.conv_states);
     return with_type_and_width(a.dtype, packs, [&](auto type, auto width) {
         const int threads = threads_for(a.channels / width, LANES);
         return body(type, width, dim3(walks, mg_ceil_div(a.channels / width, threads)), threads);
@@ -207,7 +207,7 @@ int conv_forward(const mg_conv_args *a) {
     });
 }
 
-int conv_resume(const mg_conv_args *a) {
+int conv_update(const mg_conv_args *a) {
     return dispatch(*a, a->sequences.count, [&](auto type, auto width, dim3 grid, int threads) {
         return launch("convolution from a cache", resume<decltype(type), width>, grid, threads, 0, *a);
     });

@@ -7,7 +7,7 @@ namespace mamba {
 
 int conv_forward(const mg_conv_args *a);
 int conv_backward(const mg_conv_args *a);
-int conv_resume(const mg_conv_args *a);
+int conv_update(const mg_conv_args *a);
 const char *why_slow_scan(mg_dtype dtype, int head_size, int state_size);
 int scan_forward(const mg_scan_args *a);
 int scan_backward(const mg_scan_args *a);

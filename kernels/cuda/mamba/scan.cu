@@ -71,7 +71,7 @@ int scan_backward(const Args *a) {
     sums.progress = sums.ticket + 1;
     if ((suits_tensor_cores(*a) ? mma_backward(*a, sums) : plain_backward(*a, sums)) < 0 || join(*a, sums) < 0)
         return -1;
-    return reduce_partials({sums.of_heads, a->sequences.count, 3, a->heads, {a->d_step_bias, a->d_a_log, a->d_skip}});
+    return reduce_partials({sums.of_heads, a->sequences.count, 3, a->heads, {a->d_dt_bias, a->d_a_log, a->d_skip}});
 }
 
 } // namespace mamba

@@ -27,7 +27,7 @@ template <class T> struct Head {
                 number / per_group,
                 number % per_group,
                 -expf(a.a_log[number]),
-                a.step_bias[number],
+                a.dt_bias[number],
                 a.skip[number]};
     }
 
@@ -45,10 +45,10 @@ template <class T> struct Head {
     DEVICE int first(int chunk) const { return sequence.first + chunk * Q; }
     DEVICE int end() const { return sequence.first + sequence.length; }
 
-    DEVICE T raw_step(const Args &a, int token) const {
-        return static_cast<const T *>(a.raw_step)[token * a.stride + number];
+    DEVICE T raw_dt(const Args &a, int token) const {
+        return static_cast<const T *>(a.raw_dt)[token * a.stride + number];
     }
-    DEVICE mg_step step(const Args &a, T raw) const { return mg_step_of(float(raw) + bias, a.step_min, a.step_max); }
+    DEVICE mg_dt step(const Args &a, T raw) const { return mg_softplus_dt(float(raw) + bias, a.dt_min, a.dt_max); }
 
     template <class S> DEVICE S *state_in(const Args &a, S *states, int slot) const {
         return states + (int64_t(slot) * a.heads + number) * a.head_size * a.state_size;
@@ -69,7 +69,7 @@ template <class T> struct RawSteps {
     DEVICE RawSteps(const Args &a, const Head<T> &head, int chunk) {
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            values[i] = head.raw_step(a, min(head.first(max(chunk, 0)) + 2 * lane() + i, head.end() - 1));
+            values[i] = head.raw_dt(a, min(head.first(max(chunk, 0)) + 2 * lane() + i, head.end() - 1));
     }
 };
 
@@ -97,11 +97,11 @@ template <class Real> struct alignas(16) Decays {
     // One whole warp calls it.
     template <class T> DEVICE void prepare(const Args &a, const Head<T> &head, int chunk, const RawSteps<T> &raw) {
         const int k = 2 * lane();
-        mg_step steps[2];
+        mg_dt steps[2];
         Real logs[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            steps[i] = head.first(chunk) + k + i < head.end() ? head.step(a, raw.values[i]) : mg_step{0, 0};
+            steps[i] = head.first(chunk) + k + i < head.end() ? head.step(a, raw.values[i]) : mg_dt{0, 0};
             logs[i] = steps[i].size * head.A * LOG2_E;
         }
         const Real before = sum_over_other_lanes(logs[0] + logs[1]);
@@ -141,7 +141,7 @@ struct StepGradients {
             const float da = head.A * (others + terms[1].later + (i ? q : terms[0].later));
             const float d_raw = (terms[i].direct + da) * decays.slope[k + i];
             if (token < head.end()) {
-                static_cast<T *>(a.d_raw_step)[token * a.stride + head.number] = T(d_raw);
+                static_cast<T *>(a.d_raw_dt)[token * a.stride + head.number] = T(d_raw);
                 d_bias += d_raw, d_a_log += decays.step[k + i] * da, d_skip += terms[i].skip;
             }
         }

@@ -39,7 +39,7 @@ int check(ncclResult_t result, const char *what) {
     if (result == ncclSuccess)
         return 0;
     const char *detail = nccl.GetLastError(nullptr);
-    return host->fail(MG_EDEVICE, "NCCL failed in %s: %s%s%s", what, nccl.GetErrorString(result), *detail ? ": " : "",
+    return core->fail(MG_EDEVICE, "NCCL failed in %s: %s%s%s", what, nccl.GetErrorString(result), *detail ? ": " : "",
                       detail);
 }
 using ::check;
@@ -47,13 +47,13 @@ using ::check;
 int load_nccl() {
     void *library = dlopen(NCCL_LIBRARY, RTLD_NOW | RTLD_LOCAL);
     if (!library)
-        return host->fail(MG_EDEVICE, "several GPU ranks need NCCL (%s): pip install 'megac[cuda]'", dlerror());
+        return core->fail(MG_EDEVICE, "several GPU ranks need NCCL (%s): pip install 'megac[cuda]'", dlerror());
     bool whole = true;
 #define FIND(name) whole &= bool(nccl.name = reinterpret_cast<decltype(nccl.name)>(dlsym(library, "nccl" #name)));
     NCCL_FUNCTIONS(FIND)
     int version = 0;
     if (!whole || nccl.GetVersion(&version) != ncclSuccess || version < OLDEST_NCCL)
-        return host->fail(MG_EDEVICE, "%s is older than NCCL 2.18, which megac needs", NCCL_LIBRARY);
+        return core->fail(MG_EDEVICE, "%s is older than NCCL 2.18, which megac needs", NCCL_LIBRARY);
     return 0;
 }
 
@@ -208,7 +208,7 @@ int new_world_id(char *id) {
 
 mg_communicator *join_world(const char *id, int rank, int size, double timeout) {
     if (roll) {
-        host->fail(MG_ESTATE, "this process has already joined its GPU ranks");
+        core->fail(MG_ESTATE, "this process has already joined its GPU ranks");
         return nullptr;
     }
     if (load_nccl() < 0 || check(cudaMalloc(&roll, size * sizeof *roll), "joining the ranks") < 0)

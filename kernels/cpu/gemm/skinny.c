@@ -48,7 +48,7 @@ static void rows_task(const void *context, int64_t task, float *buffer) {
     const rows_job *job = context;
     const mg_gemm_args *a = job->args;
     const int64_t first = task * job->cols, cols = mg_min(job->cols, a->n - first);
-    float sums[MG_FEW_ROWS * MAX_COLS], bias_buffer[MAX_COLS];
+    float sums[MG_SKINNY_GEMM_ROWS * MAX_COLS], bias_buffer[MAX_COLS];
     for (int64_t col = 0; col < cols; col += OUTPUTS) {
         const operand part = part_of(&job->weights, first + col, OUTPUTS, 0, job->depth);
         const words lines = read_lines(&part, job->depth, buffer);
@@ -57,17 +57,17 @@ static void rows_task(const void *context, int64_t task, float *buffer) {
         else
             dot_rows(job, &part, lines, sums + col, false);
     }
-    const float *bias = a->bias ? widen(a->dtype, at(a->dtype, a->bias, first), cols, bias_buffer) : NULL;
+    const float *bias = a->bias ? to_fp32(a->dtype, at(a->dtype, a->bias, first), cols, bias_buffer) : NULL;
     for (int64_t row = 0; row < a->m; row++) {
         for (int64_t col = 0; col < cols; col++)
             sums[row * MAX_COLS + col] = a->alpha * sums[row * MAX_COLS + col] + (bias ? bias[col] : 0);
-        narrow(a->out_dtype, at(a->out_dtype, a->c, row * a->ldc + first), sums + row * MAX_COLS, cols);
+        from_fp32(a->out_dtype, at(a->out_dtype, a->c, row * a->ldc + first), sums + row * MAX_COLS, cols);
     }
 }
 
-int multiply_few_rows(const mg_gemm_args *a, const operand *left, const operand *right) {
+int skinny_gemm(const mg_gemm_args *a, const operand *left, const operand *right) {
     const int64_t depth = mg_round_up(word_count(left), LANES);
-    float *buffer = host->scratch(host, (size_t)(a->m * depth) * sizeof(float));
+    float *buffer = core->workspace(core, (size_t)(a->m * depth) * sizeof(float));
     if (!buffer)
         return -1;
     const int64_t cols = mg_min(MAX_COLS, mg_round_up(mg_ceil_div(TASK_WORDS, depth), LINE_FLOATS));

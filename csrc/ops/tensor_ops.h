@@ -37,11 +37,11 @@ int mg_add_column_sums(mg_tensor *total, const mg_tensor *x);
 typedef struct {
     mg_shape shape;
     int64_t first, stride[MG_MAX_DIMS];
-} mg_view;
-mg_view mg_whole_view(mg_shape shape);
-mg_tensor *mg_read_view(mg_tensor *x, mg_view view);
+} mg_strided_view;
+mg_strided_view mg_contiguous_view(mg_shape shape);
+mg_tensor *mg_read_view(mg_tensor *x, mg_strided_view view);
 /* Outside the graph; `value` broadcasts. */
-int mg_write_view(mg_tensor *x, mg_view view, mg_tensor *value);
+int mg_write_view(mg_tensor *x, mg_strided_view view, mg_tensor *value);
 
 /* One size may be -1. */
 mg_tensor *mg_reshape(mg_tensor *x, mg_shape shape);
@@ -55,11 +55,11 @@ mg_tensor *mg_concatenate(mg_tensor *const *parts, int count, int axis);
 /* `index` as int32 on the host, after checking that every entry lies in [0, end). `what` names an entry. */
 mg_tensor *mg_checked_indices(const char *what, mg_tensor *index, int64_t end);
 /* Checked indices counted from `first`, with -1 for those outside [first, first + count). */
-mg_tensor *mg_own_indices(mg_tensor *index, int64_t first, int64_t count);
+mg_tensor *mg_local_indices(mg_tensor *index, int64_t first, int64_t count);
 /* table[index] along the first axis, for checked indices; -1 gives zeros. The table's gradient is scaled. */
 mg_tensor *mg_take_rows(mg_tensor *table, mg_tensor *index, float grad_scale);
 /* The same where no row is taken twice. `inverse` gives each row's place in `index`, or -1. */
-mg_tensor *mg_move_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse);
+mg_tensor *mg_permute_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse);
 
 /* ---- padding.c ---- */
 
@@ -77,7 +77,7 @@ typedef struct {
     float alpha;
     const mg_tensor *addend; /* see mg_gemm_args; the GEMM then has a k above 0 */
     float beta;
-} mg_product;
-int mg_multiply(mg_tensor *c, mg_product product);
+} mg_gemm_operands;
+int mg_gemm(mg_tensor *c, mg_gemm_operands product);
 /* [..., m, k] by [..., k, n]; the leading axes broadcast. */
 mg_tensor *mg_matmul(mg_tensor *a, mg_tensor *b);
