@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import programs
 import report
-from megac_side import model_of, step_of
+from megac_side import build_model, step_of
 from workload import GPU_WORKLOADS, Workload, workload_named
 
 import megac
@@ -45,7 +45,7 @@ def gemm_of(span: Span, workload: Workload) -> Gemm:
 
 
 def gemms_of(workload: Workload) -> Counter[Gemm]:
-    step = step_of(workload, model_of(workload))
+    step = step_of(workload, build_model(workload))
     with record_spans() as spans:
         step(0)
     return Counter(gemm_of(span, workload) for span in spans if span.name.endswith(tuple(KINDS)))

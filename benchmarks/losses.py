@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import report
-from megac_side import model_of, step_of
+from megac_side import build_model, step_of
 from numpy.typing import NDArray
 from workload import GPU_WORKLOADS, REHEARSAL, Workload, gap, workload_named
 
@@ -23,7 +23,7 @@ class OnText(Workload):
 
 
 def curve(workload: Workload, device: str) -> dict[str, Any]:
-    losses, norms = zip(*map(step_of(workload, model_of(workload, device)), range(STEPS)), strict=True)
+    losses, norms = zip(*map(step_of(workload, build_model(workload, device)), range(STEPS)), strict=True)
     return {"losses": losses, "grad_norms": norms}
 
 

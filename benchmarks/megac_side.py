@@ -34,7 +34,7 @@ def loss_func(losses: megac.Tensor) -> tuple[megac.Tensor, dict[str, megac.Tenso
     return loss, {"loss": loss}
 
 
-def model_of(workload: Workload, device: str | None = None) -> megac.nn.Module:
+def build_model(workload: Workload, device: str | None = None) -> megac.nn.Module:
     megac.set_device(device or workload.device)
     megac.manual_seed(1234)
     return getattr(megac.model, workload.model)(config=megac.model.ModelConfig(**workload.config))
@@ -78,7 +78,7 @@ def main() -> None:
     workload, imported = workload_of(args), peak_resident_bytes()
     if on_gpu := workload.device == "cuda":
         report.need_gpu()
-    model = model_of(workload)
+    model = build_model(workload)
     result = {"device": megac.describe_device()}
     if args.save_weights:
         np.savez(args.save_weights, **weights_of(model))

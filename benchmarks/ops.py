@@ -16,7 +16,7 @@ def main() -> None:
     workload = Workload(**WORKLOADS[parser.parse_args().workload])
     for name in UNSET:  # before megac counts its threads
         os.environ.pop(name, None)
-    from megac_side import model_of, profile_table, step_of
+    from megac_side import build_model, profile_table, step_of
 
     import megac
     from megac.training import profiler
@@ -24,7 +24,7 @@ def main() -> None:
 
     if workload.device == "cuda":
         report.need_gpu()
-    model = model_of(workload)
+    model = build_model(workload)
     limits, step = profiler.measure(model.config.params_dtype), step_of(workload, model)
     for number in range(workload.warm_up_steps):
         step(number)

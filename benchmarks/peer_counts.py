@@ -42,9 +42,9 @@ def branch_of(kind: str, config: ModelConfig) -> Branch:
         qkv, turned = hidden + 2 * keys, (hidden + keys) * (config.position_embedding_type == "rope")
         return Branch(moved + (2 + biased) * qkv + 2 * turned, kept + qkv + turned + hidden, launches + 7)
     if kind == "-":
-        width, first = config.mlp_width, config.mlp_width * (2 if config.gate else 1)
+        width, first = config.intermediate_size, config.intermediate_size * (2 if config.gate else 1)
         return Branch(moved + (3 + biased) * first + 2 * width, kept + first + width, launches + 2)
-    inner = config.mamba_width
+    inner = config.mamba_inner_size
     convolved = inner + 2 * config.mamba_num_groups * config.mamba_state_dim
     return Branch(
         moved + 9 * convolved + 8 * inner, kept + 2 * convolved + 10 * inner, launches + 60, SCAN_PASSES * inner

@@ -78,7 +78,7 @@ def milliseconds(call: Callable[[], object], wait: Callable[[], None], calls: in
 
 def megac_side(device: str, shape: Shape) -> dict[str, Any]:
     import megac
-    from megac.model.mamba_mixer import MambaMixer
+    from megac.model.mamba import MambaMixer
 
     megac.set_device(device)
     setting, (weights, *rows) = SETTINGS[device], inputs_of(shape)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import report
-from megac_side import model_of, step_of
+from megac_side import build_model, step_of
 from workload import GPU_WORKLOADS, Workload, workload_named
 
 import megac
@@ -42,7 +42,7 @@ def take_counts() -> dict[str, int]:
 
 def count(workload: Workload) -> Counted:
     gc.collect()  # an earlier workload's model
-    model = model_of(workload)
+    model = build_model(workload)
     step = step_of(workload, model)
     for number in range(workload.warm_up_steps):
         step(number)

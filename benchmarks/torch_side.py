@@ -122,9 +122,9 @@ def fill_compile_cache(workload: Workload, model: torch.nn.Module, variant: str,
 
 def megac_weights(workload: Workload) -> dict[str, Any]:
     """Initial weights depend only on the seed and their names, so the CPU makes those that megac has on the GPU."""
-    from megac_side import model_of, weights_of
+    from megac_side import build_model, weights_of
 
-    return weights_of(model_of(workload, "cpu"))
+    return weights_of(build_model(workload, "cpu"))
 
 
 def main() -> None:

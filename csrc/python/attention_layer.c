@@ -71,11 +71,11 @@ static mg_head_layout heads_of(PyObject *self) {
 
 /* The fused projection, normed. */
 static mg_tensor *queries_keys_values(PyObject *self, mg_tensor *x, mg_head_layout heads, const mg_batch *batch) {
-    mg_tensor *qkv = mg_py_column_linear(mg_typed_part(self, QKV, MG_COLUMN_LINEAR_TYPE), x, batch);
-    if (qkv && (mg_has_part(self, Q_NORM) || mg_has_part(self, K_NORM))) {
+    mg_tensor *qkv = mg_py_column_linear(mg_typed_member(self, QKV, MG_COLUMN_LINEAR_TYPE), x, batch);
+    if (qkv && (mg_has_member(self, Q_NORM) || mg_has_member(self, K_NORM))) {
         mg_norm norms[2];
         for (int i = 0; i < 2; i++)
-            if (mg_py_norm(mg_typed_part(self, Q_NORM + i, MG_NORM_TYPE), &norms[i]) < 0)
+            if (mg_py_norm(mg_typed_member(self, Q_NORM + i, MG_NORM_TYPE), &norms[i]) < 0)
                 return NULL;
         qkv = mg_head_norm(qkv, heads, norms);
     }
@@ -87,13 +87,13 @@ static mg_tensor *mix_tokens(PyObject *self, mg_tensor *qkv, const mg_batch *bat
     const attention_layer *layer = (attention_layer *)self;
     const mg_head_layout heads = heads_of(self);
     if (!qkv || !batch || mg_check_heads(heads) < 0 ||
-        (mg_has_part(self, ROTARY) && !mg_typed_part(self, ROTARY, MG_ROTARY_TYPE)))
+        (mg_has_member(self, ROTARY) && !mg_typed_member(self, ROTARY, MG_ROTARY_TYPE)))
         return NULL;
-    mg_rotary *rotary = mg_has_part(self, ROTARY) ? &((rotary_object *)mg_part(self, ROTARY))->rotary : NULL;
-    if (mg_has_part(self, CACHE)) {
+    mg_rotary *rotary = mg_has_member(self, ROTARY) ? &((rotary_object *)mg_member(self, ROTARY))->rotary : NULL;
+    if (mg_has_member(self, CACHE)) {
         if (rotary && !mg_any_requires_grad(&qkv, 1)) /* else the next op refuses */
             qkv = mg_apply_rotary(qkv, heads, rotary, batch);
-        return mg_attention_with_kv_cache(qkv, heads, batch, qkv ? mg_py_tensor(mg_part(self, CACHE)) : NULL);
+        return mg_attention_with_kv_cache(qkv, heads, batch, qkv ? mg_py_tensor(mg_member(self, CACHE)) : NULL);
     }
     mg_dropout_state dropout = mg_batch_dropout(batch, layer->base.training ? layer->dropout : 0, layer->site);
     dropout.legacy_mask = layer->legacy_mask;
@@ -107,7 +107,8 @@ static mg_tensor *attend(PyObject *self, mg_tensor *x, const mg_batch *batch, mg
     mg_tensor *context = mix_tokens(self, queries_keys_values(self, x, heads, batch), batch);
     mg_linear_params params;
     mg_tensor_parallel tp;
-    if (!context || mg_py_branch_end(mg_typed_part(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &params, &tp) < 0)
+    if (!context ||
+        mg_py_output_projection(mg_typed_member(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &params, &tp) < 0)
         return NULL;
     return mg_leave_tp_region(mg_linear(context, params), tp);
 }
@@ -119,7 +120,9 @@ static PyObject *forward(PyObject *self, PyObject *args) {
     return MG_TENSOR_RESULT(attend(self, mg_py_tensor(x), mg_py_batch(batch), NULL));
 }
 
-static PyObject *add_to(PyObject *self, PyObject *args) { return mg_py_add_branch(self, args, attend); }
+static PyObject *forward_add_residual(PyObject *self, PyObject *args) {
+    return mg_py_forward_add_residual(self, args, attend);
+}
 
 static PyObject *attend_alone(PyObject *self, PyObject *args) {
     PyObject *qkv, *batch;
@@ -129,24 +132,24 @@ static PyObject *attend_alone(PyObject *self, PyObject *args) {
 }
 
 static PyMemberDef members[] = {
-    MG_PART("linear_qkv", QKV),
-    MG_PART("linear_proj", PROJECTION),
-    MG_PART("q_layernorm", Q_NORM),
-    MG_PART("k_layernorm", K_NORM),
-    MG_PART("rotary", ROTARY),
-    MG_PART("cache", CACHE),
-    MG_SETTING(attention_layer, groups, T_INT),
-    MG_SETTING(attention_layer, heads_per_group, T_INT),
-    MG_SETTING(attention_layer, head_size, T_INT),
-    MG_SETTING(attention_layer, first_head, T_INT),
-    MG_SETTING(attention_layer, dropout, T_FLOAT),
-    MG_SETTING(attention_layer, site, T_ULONG),
-    MG_SETTING(attention_layer, legacy_mask, T_BOOL),
+    MG_OBJECT_MEMBER("linear_qkv", QKV),
+    MG_OBJECT_MEMBER("linear_proj", PROJECTION),
+    MG_OBJECT_MEMBER("q_layernorm", Q_NORM),
+    MG_OBJECT_MEMBER("k_layernorm", K_NORM),
+    MG_OBJECT_MEMBER("rotary", ROTARY),
+    MG_OBJECT_MEMBER("cache", CACHE),
+    MG_VALUE_MEMBER(attention_layer, groups, T_INT),
+    MG_VALUE_MEMBER(attention_layer, heads_per_group, T_INT),
+    MG_VALUE_MEMBER(attention_layer, head_size, T_INT),
+    MG_VALUE_MEMBER(attention_layer, first_head, T_INT),
+    MG_VALUE_MEMBER(attention_layer, dropout, T_FLOAT),
+    MG_VALUE_MEMBER(attention_layer, site, T_ULONG),
+    MG_VALUE_MEMBER(attention_layer, legacy_mask, T_BOOL),
     {0},
 };
 static PyMethodDef methods[] = {
     {"forward", forward, METH_VARARGS, "forward(x, batch), with x [tokens, hidden]."},
-    MG_ADD_TO_METHOD(add_to),
+    MG_FORWARD_ADD_RESIDUAL_METHOD(forward_add_residual),
     {"_attend", attend_alone, METH_VARARGS,
      "_attend(qkv, batch): rotary positions and attention, without norms or projections."},
     {0},

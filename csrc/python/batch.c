@@ -99,7 +99,7 @@ static mg_tensor *unpacked(const mg_batch *b, mg_tensor *x) {
 static PyObject *pack(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(packed(BATCH, mg_py_as_tensor(x))); }
 static PyObject *unpack(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(unpacked(BATCH, mg_py_tensor(x))); }
 
-static PyObject *split_among(PyObject *self, PyObject *args) {
+static PyObject *split_for_sequence_parallel(PyObject *self, PyObject *args) {
     const mg_group *group;
     if (!PyArg_ParseTuple(args, "O&", mg_py_group, &group))
         return NULL;
@@ -118,7 +118,7 @@ static int keep_cache_ranges(mg_batch *batch, PyObject *runs, bool resumes) {
     return batch->cache_ranges ? 0 : -1;
 }
 
-static PyObject *place_in_cache(PyObject *self, PyObject *args) {
+static PyObject *set_kv_cache_ranges(PyObject *self, PyObject *args) {
     PyObject *runs;
     int resumes;
     return PyArg_ParseTuple(args, "Op", &runs, &resumes) ? MG_NONE_RESULT(keep_cache_ranges(BATCH, runs, resumes))
@@ -162,10 +162,11 @@ PyType_Spec mg_batch_spec = {
         {Py_tp_methods,
          (PyMethodDef[]){
              {"pack", pack, METH_O, "[samples, columns, ...] to [tokens, ...], dropping padding."},
-             {"place_in_cache", place_in_cache, METH_VARARGS,
-              "place_in_cache(runs, resumes): an attention layer with a cache keeps token t in slot runs[1, t] - 1. If "
+             {"set_kv_cache_ranges", set_kv_cache_ranges, METH_VARARGS,
+              "set_kv_cache_ranges(runs, resumes): an attention layer with a cache keeps token t in slot runs[1, t] - "
+              "1. If "
               "the batch resumes, that token sees the slots [runs[0, t], runs[1, t])."},
-             {"split_among", split_among, METH_VARARGS,
+             {"split_for_sequence_parallel", split_for_sequence_parallel, METH_VARARGS,
               "Say that between layers each rank of a group holds a slice of the tokens. Returns a slice's rows."},
              {"unpack", unpack, METH_O, "[tokens, ...] to [samples, columns, ...], with zeros for padding."},
              {0},

@@ -6,12 +6,13 @@
 typedef mg_tensor *mg_branch_fn(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_residual_sum *sum);
 
 /* The parameters and ranks of a branch's last layer. */
-int mg_py_branch_end(PyObject *linear, mg_residual_sum *sum, mg_linear_params *params, mg_tensor_parallel *tp);
-/* The method add_to. */
-PyObject *mg_py_add_branch(PyObject *self, PyObject *args, mg_branch_fn *run);
-#define MG_ADD_TO_METHOD(function)                                                                                  \
-    {                                                                                                               \
-        "add_to", function, METH_VARARGS,                                                                           \
-            "add_to(residual, alpha, x, batch): alpha * residual + forward(x, batch). On a GPU the last GEMM adds " \
-            "them."                                                                                                 \
+int mg_py_output_projection(PyObject *linear, mg_residual_sum *sum, mg_linear_params *params, mg_tensor_parallel *tp);
+/* The method forward_add_residual. */
+PyObject *mg_py_forward_add_residual(PyObject *self, PyObject *args, mg_branch_fn *run);
+#define MG_FORWARD_ADD_RESIDUAL_METHOD(function)                                                                   \
+    {                                                                                                              \
+        "forward_add_residual", function, METH_VARARGS,                                                            \
+            "forward_add_residual(residual, alpha, x, batch): alpha * residual + forward(x, batch). On a GPU the " \
+            "last GEMM adds "                                                                                      \
+            "them."                                                                                                \
     }

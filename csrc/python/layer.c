@@ -5,13 +5,13 @@
 
 static int traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
-    for (int i = 0; i < MG_MAX_PARTS; i++)
+    for (int i = 0; i < MG_MAX_MEMBERS; i++)
         Py_VISIT(((mg_layer *)self)->parts[i]);
     return 0;
 }
 
 static int clear(PyObject *self) {
-    for (int i = 0; i < MG_MAX_PARTS; i++)
+    for (int i = 0; i < MG_MAX_MEMBERS; i++)
         Py_CLEAR(((mg_layer *)self)->parts[i]);
     return 0;
 }
@@ -41,13 +41,13 @@ PyType_Spec mg_layer_spec = {
         {Py_tp_traverse, traverse},
         {Py_tp_clear, clear},
         {Py_tp_dealloc, dealloc},
-        {Py_tp_members, (PyMemberDef[]){MG_SETTING(mg_layer, training, T_BOOL), {0}}},
+        {Py_tp_members, (PyMemberDef[]){MG_VALUE_MEMBER(mg_layer, training, T_BOOL), {0}}},
         {0},
     },
 };
 
-PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type) {
-    PyObject *part = mg_part(layer, index);
+PyObject *mg_typed_member(PyObject *layer, int index, mg_type_id type) {
+    PyObject *part = mg_member(layer, index);
     if (part && PyObject_TypeCheck(part, mg_py->types[type]))
         return part;
     return mg_fail(MG_ETYPE, "%s needs a %s, but holds %s", Py_TYPE(layer)->tp_name, mg_py->types[type]->tp_name,
@@ -55,9 +55,9 @@ PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type) {
 }
 
 int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp) {
-    if (!layer || !mg_py_group(mg_part(layer, MG_GROUP_PART), &tp->group))
+    if (!layer || !mg_py_group(mg_member(layer, MG_GROUP_MEMBER), &tp->group))
         return -1;
-    tp->sequence_parallel = ((mg_split_layer *)layer)->sequence_parallel;
+    tp->sequence_parallel = ((mg_tp_layer *)layer)->sequence_parallel;
     return 0;
 }
 

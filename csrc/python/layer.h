@@ -3,11 +3,11 @@
 #pragma once
 #include "bindings.h"
 
-enum { MG_MAX_PARTS = 10 };
+enum { MG_MAX_MEMBERS = 10 };
 
 typedef struct {
     PyObject ob_base;
-    PyObject *parts[MG_MAX_PARTS];
+    PyObject *parts[MG_MAX_MEMBERS];
     char training;
 } mg_layer;
 
@@ -15,13 +15,14 @@ typedef struct {
 typedef struct {
     mg_layer base;
     char sequence_parallel;
-} mg_split_layer;
-enum { MG_GROUP_PART = MG_MAX_PARTS - 1 };
-#define MG_SPLIT_MEMBERS MG_PART("group", MG_GROUP_PART), MG_SETTING(mg_split_layer, sequence_parallel, T_BOOL)
+} mg_tp_layer;
+enum { MG_GROUP_MEMBER = MG_MAX_MEMBERS - 1 };
+#define MG_TP_MEMBERS \
+    MG_OBJECT_MEMBER("group", MG_GROUP_MEMBER), MG_VALUE_MEMBER(mg_tp_layer, sequence_parallel, T_BOOL)
 
-#define MG_PART(name, index) \
+#define MG_OBJECT_MEMBER(name, index) \
     { name, T_OBJECT, offsetof(mg_layer, parts[index]) }
-#define MG_SETTING(type, field, kind) \
+#define MG_VALUE_MEMBER(type, field, kind) \
     { #field, kind, offsetof(type, field) }
 #define MG_LAYER_SPEC(name, type, doc, members, methods)                                \
     {                                                                                   \
@@ -30,12 +31,12 @@ enum { MG_GROUP_PART = MG_MAX_PARTS - 1 };
         }                                                                               \
     }
 
-static inline PyObject *mg_part(PyObject *layer, int index) { return ((mg_layer *)layer)->parts[index]; }
-static inline bool mg_has_part(PyObject *layer, int index) {
-    return mg_part(layer, index) && mg_part(layer, index) != Py_None;
+static inline PyObject *mg_member(PyObject *layer, int index) { return ((mg_layer *)layer)->parts[index]; }
+static inline bool mg_has_member(PyObject *layer, int index) {
+    return mg_member(layer, index) && mg_member(layer, index) != Py_None;
 }
 /* The part, if it has this type; else NULL with the error set. */
-PyObject *mg_typed_part(PyObject *layer, int index, mg_type_id type);
+PyObject *mg_typed_member(PyObject *layer, int index, mg_type_id type);
 
 /* The parameters of a linear layer, and of a norm. A NULL layer fails. */
 int mg_py_affine(PyObject *linear, mg_linear_params *params);

@@ -4,13 +4,13 @@
 enum { WEIGHT, BIAS };
 
 typedef struct {
-    mg_split_layer base;
+    mg_tp_layer base;
     char skip_bias_add;
 } linear_layer;
 
 int mg_py_affine(PyObject *linear, mg_linear_params *params) {
-    *params = (mg_linear_params){linear ? mg_py_tensor(mg_part(linear, WEIGHT)) : NULL};
-    return params->weight ? mg_py_optional(mg_part(linear, BIAS), &params->bias) : -1;
+    *params = (mg_linear_params){linear ? mg_py_tensor(mg_member(linear, WEIGHT)) : NULL};
+    return params->weight ? mg_py_optional(mg_member(linear, BIAS), &params->bias) : -1;
 }
 
 /* A row layer's products are summed over its ranks, so only the first adds the bias. */
@@ -37,14 +37,14 @@ mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *b
 }
 
 /* Tensor ranks hold partial sums, so there the residual is added after the all-reduce. */
-int mg_py_branch_end(PyObject *linear, mg_residual_sum *sum, mg_linear_params *params, mg_tensor_parallel *tp) {
+int mg_py_output_projection(PyObject *linear, mg_residual_sum *sum, mg_linear_params *params, mg_tensor_parallel *tp) {
     if (parts_of(linear, false, params, tp) < 0)
         return -1;
     params->sum = tp->group ? NULL : sum;
     return 0;
 }
 
-PyObject *mg_py_add_branch(PyObject *self, PyObject *args, mg_branch_fn *run) {
+PyObject *mg_py_forward_add_residual(PyObject *self, PyObject *args, mg_branch_fn *run) {
     PyObject *residual, *x, *described;
     mg_residual_sum sum = {0};
     if (!PyArg_ParseTuple(args, "OfOO", &residual, &sum.alpha, &x, &described))
@@ -65,16 +65,16 @@ static PyObject *linear_forward(PyObject *self, PyObject *args) {
     const mg_batch *batch = described == Py_None ? NULL : mg_py_batch(described);
     if (!batch && described != Py_None)
         return mg_py_raise();
-    const bool skips = ((linear_layer *)self)->skip_bias_add && mg_has_part(self, BIAS);
+    const bool skips = ((linear_layer *)self)->skip_bias_add && mg_has_member(self, BIAS);
     PyObject *y = MG_TENSOR_RESULT(project(self, mg_py_tensor(x), batch, skips));
-    return y ? Py_BuildValue("NO", y, skips ? mg_part(self, BIAS) : Py_None) : NULL;
+    return y ? Py_BuildValue("NO", y, skips ? mg_member(self, BIAS) : Py_None) : NULL;
 }
 
 static PyMemberDef linear_members[] = {
-    MG_PART("weight", WEIGHT),
-    MG_PART("bias", BIAS),
-    MG_SPLIT_MEMBERS,
-    MG_SETTING(linear_layer, skip_bias_add, T_BOOL),
+    MG_OBJECT_MEMBER("weight", WEIGHT),
+    MG_OBJECT_MEMBER("bias", BIAS),
+    MG_TP_MEMBERS,
+    MG_VALUE_MEMBER(linear_layer, skip_bias_add, T_BOOL),
     {0},
 };
 static PyMethodDef linear_methods[] = {
@@ -101,9 +101,9 @@ static mg_tensor *run_mlp(PyObject *self, mg_tensor *x, const mg_batch *Py_UNUSE
         return mg_fail(MG_EVALUE, "mlp: there is no activation %u with gate %u", mlp->activation, mlp->gate);
     mg_linear_params fc2;
     mg_tensor_parallel tp;
-    if (mg_py_branch_end(mg_typed_part(self, FC2, MG_ROW_LINEAR_TYPE), sum, &fc2, &tp) < 0)
+    if (mg_py_output_projection(mg_typed_member(self, FC2, MG_ROW_LINEAR_TYPE), sum, &fc2, &tp) < 0)
         return NULL;
-    mg_tensor *inner = mg_py_column_linear(mg_typed_part(self, FC1, MG_COLUMN_LINEAR_TYPE), x, NULL);
+    mg_tensor *inner = mg_py_column_linear(mg_typed_member(self, FC1, MG_COLUMN_LINEAR_TYPE), x, NULL);
     return mg_leave_tp_region(mg_activation_linear(inner, mlp->activation, mlp->gate, fc2), tp);
 }
 
@@ -113,18 +113,20 @@ static PyObject *mlp_forward(PyObject *self, PyObject *args) {
                                                      : NULL;
 }
 
-static PyObject *mlp_add_to(PyObject *self, PyObject *args) { return mg_py_add_branch(self, args, run_mlp); }
+static PyObject *mlp_forward_add_residual(PyObject *self, PyObject *args) {
+    return mg_py_forward_add_residual(self, args, run_mlp);
+}
 
 static PyMemberDef mlp_members[] = {
-    MG_PART("linear_fc1", FC1),
-    MG_PART("linear_fc2", FC2),
-    MG_SETTING(mlp_layer, activation, T_UINT),
-    MG_SETTING(mlp_layer, gate, T_UINT),
+    MG_OBJECT_MEMBER("linear_fc1", FC1),
+    MG_OBJECT_MEMBER("linear_fc2", FC2),
+    MG_VALUE_MEMBER(mlp_layer, activation, T_UINT),
+    MG_VALUE_MEMBER(mlp_layer, gate, T_UINT),
     {0},
 };
 static PyMethodDef mlp_methods[] = {
     {"forward", mlp_forward, METH_VARARGS, "forward(x, batch=None)."},
-    MG_ADD_TO_METHOD(mlp_add_to),
+    MG_FORWARD_ADD_RESIDUAL_METHOD(mlp_forward_add_residual),
     {0},
 };
 

@@ -14,7 +14,7 @@ typedef struct {
 static mg_tensor *parameter_of(PyObject *self, int part, const char *name) {
     if (PyErr_Occurred())
         return NULL;
-    PyObject *object = PyObject_GetAttrString(mg_has_part(self, part) ? mg_part(self, part) : Py_None, name);
+    PyObject *object = PyObject_GetAttrString(mg_has_member(self, part) ? mg_member(self, part) : Py_None, name);
     mg_tensor *t = object ? mg_py_tensor(object) : NULL;
     Py_XDECREF(object);
     return t;
@@ -26,27 +26,27 @@ static mg_tensor *scan(PyObject *self, mg_tensor *projected, const mg_batch *bat
                                        layer->state_size, layer->step_min,  layer->step_max};
     mg_scan_weights w;
     if (!projected || !batch || !(w.conv_weight = parameter_of(self, CONV, "weight")) ||
-        !(w.conv_bias = parameter_of(self, CONV, "bias")) || !(w.dt_bias = mg_py_tensor(mg_part(self, DT_BIAS))) ||
-        !(w.a_log = mg_py_tensor(mg_part(self, A_LOG))) || !(w.skip = mg_py_tensor(mg_part(self, SKIP))))
+        !(w.conv_bias = parameter_of(self, CONV, "bias")) || !(w.dt_bias = mg_py_tensor(mg_member(self, DT_BIAS))) ||
+        !(w.a_log = mg_py_tensor(mg_member(self, A_LOG))) || !(w.skip = mg_py_tensor(mg_member(self, SKIP))))
         return NULL;
-    if (!mg_has_part(self, SLOTS))
+    if (!mg_has_member(self, SLOTS))
         return mg_mamba_scan(projected, settings, &w, batch, NULL, passthrough);
     mg_ssm_cache cache;
-    if (!(cache.conv_states = mg_py_tensor(mg_part(self, CONV_STATES))) ||
-        !(cache.states = mg_py_tensor(mg_part(self, SCAN_STATES))) ||
-        !(cache.slots = mg_py_as_tensor(mg_part(self, SLOTS))))
+    if (!(cache.conv_states = mg_py_tensor(mg_member(self, CONV_STATES))) ||
+        !(cache.states = mg_py_tensor(mg_member(self, SCAN_STATES))) ||
+        !(cache.slots = mg_py_as_tensor(mg_member(self, SLOTS))))
         return NULL;
     return mg_mamba_scan(projected, settings, &w, batch, &cache, passthrough);
 }
 
 static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_residual_sum *sum) {
     const mixer_layer *layer = (mixer_layer *)self;
-    PyObject *out_proj = x && batch ? mg_typed_part(self, OUT_PROJ, MG_ROW_LINEAR_TYPE) : NULL;
+    PyObject *out_proj = x && batch ? mg_typed_member(self, OUT_PROJ, MG_ROW_LINEAR_TYPE) : NULL;
     mg_linear_params params;
     mg_tensor_parallel tp;
-    if (mg_py_branch_end(out_proj, sum, &params, &tp) < 0)
+    if (mg_py_output_projection(out_proj, sum, &params, &tp) < 0)
         return NULL;
-    mg_tensor *projected = mg_py_column_linear(mg_typed_part(self, IN_PROJ, MG_COLUMN_LINEAR_TYPE), x, batch);
+    mg_tensor *projected = mg_py_column_linear(mg_typed_member(self, IN_PROJ, MG_COLUMN_LINEAR_TYPE), x, batch);
     mg_tensor *passthrough = NULL, *y = scan(self, projected, batch, &passthrough);
     mg_tensor *gain = y ? parameter_of(self, NORM, "weight") : NULL;
     return mg_leave_tp_region(mg_gated_norm_linear(y, passthrough, gain, layer->norm_groups, layer->eps, params), tp);
@@ -59,7 +59,9 @@ static PyObject *forward(PyObject *self, PyObject *args) {
     return MG_TENSOR_RESULT(mix(self, mg_py_tensor(x), mg_py_batch(batch), NULL));
 }
 
-static PyObject *add_to(PyObject *self, PyObject *args) { return mg_py_add_branch(self, args, mix); }
+static PyObject *forward_add_residual(PyObject *self, PyObject *args) {
+    return mg_py_forward_add_residual(self, args, mix);
+}
 
 static PyObject *scan_alone(PyObject *self, PyObject *args) {
     PyObject *projected, *batch;
@@ -70,31 +72,31 @@ static PyObject *scan_alone(PyObject *self, PyObject *args) {
 }
 
 static PyMemberDef members[] = {
-    MG_PART("in_proj", IN_PROJ),
-    MG_PART("conv1d", CONV),
-    MG_PART("dt_bias", DT_BIAS),
-    MG_PART("A_log", A_LOG),
-    MG_PART("D", SKIP),
-    MG_PART("norm", NORM),
-    MG_PART("out_proj", OUT_PROJ),
-    MG_PART("conv_states", CONV_STATES),
-    MG_PART("scan_states", SCAN_STATES),
-    MG_PART("slots", SLOTS),
-    MG_SETTING(mixer_layer, heads, T_INT),
-    MG_SETTING(mixer_layer, head_size, T_INT),
-    MG_SETTING(mixer_layer, groups, T_INT),
-    MG_SETTING(mixer_layer, state_size, T_INT),
-    MG_SETTING(mixer_layer, norm_groups, T_INT),
-    MG_SETTING(mixer_layer, step_min, T_FLOAT),
-    MG_SETTING(mixer_layer, step_max, T_FLOAT),
-    MG_SETTING(mixer_layer, eps, T_FLOAT),
+    MG_OBJECT_MEMBER("in_proj", IN_PROJ),
+    MG_OBJECT_MEMBER("conv1d", CONV),
+    MG_OBJECT_MEMBER("dt_bias", DT_BIAS),
+    MG_OBJECT_MEMBER("A_log", A_LOG),
+    MG_OBJECT_MEMBER("D", SKIP),
+    MG_OBJECT_MEMBER("norm", NORM),
+    MG_OBJECT_MEMBER("out_proj", OUT_PROJ),
+    MG_OBJECT_MEMBER("conv_states", CONV_STATES),
+    MG_OBJECT_MEMBER("scan_states", SCAN_STATES),
+    MG_OBJECT_MEMBER("slots", SLOTS),
+    MG_VALUE_MEMBER(mixer_layer, heads, T_INT),
+    MG_VALUE_MEMBER(mixer_layer, head_size, T_INT),
+    MG_VALUE_MEMBER(mixer_layer, groups, T_INT),
+    MG_VALUE_MEMBER(mixer_layer, state_size, T_INT),
+    MG_VALUE_MEMBER(mixer_layer, norm_groups, T_INT),
+    MG_VALUE_MEMBER(mixer_layer, step_min, T_FLOAT),
+    MG_VALUE_MEMBER(mixer_layer, step_max, T_FLOAT),
+    MG_VALUE_MEMBER(mixer_layer, eps, T_FLOAT),
     {0},
 };
 static PyMethodDef methods[] = {
     {"forward", forward, METH_VARARGS,
      "forward(x, batch), with x [tokens, hidden]. While `slots` is set, sequence i of the batch goes on from row "
      "slots[i] of conv_states and scan_states, and updates it."},
-    MG_ADD_TO_METHOD(add_to),
+    MG_FORWARD_ADD_RESIDUAL_METHOD(forward_add_residual),
     {"_scan", scan_alone, METH_VARARGS, "_scan(projected, batch): the convolution and the scan, without the gate."},
     {0},
 };

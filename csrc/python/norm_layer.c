@@ -13,8 +13,8 @@ int mg_py_norm(PyObject *layer, mg_norm *norm) {
     if (!layer)
         return -1;
     const norm_layer *self = (norm_layer *)layer;
-    *norm = (mg_norm){mg_py_tensor(mg_part(layer, WEIGHT)), NULL, self->rms, self->eps, self->gain_offset};
-    return norm->weight ? mg_py_optional(mg_part(layer, BIAS), &norm->bias) : -1;
+    *norm = (mg_norm){mg_py_tensor(mg_member(layer, WEIGHT)), NULL, self->rms, self->eps, self->gain_offset};
+    return norm->weight ? mg_py_optional(mg_member(layer, BIAS), &norm->bias) : -1;
 }
 
 static mg_tensor *normalize(PyObject *self, mg_tensor *x) {
@@ -36,12 +36,9 @@ static PyObject *with_residual(PyObject *self, PyObject *x) {
 }
 
 static PyMemberDef members[] = {
-    MG_PART("weight", WEIGHT),
-    MG_PART("bias", BIAS),
-    MG_SETTING(norm_layer, eps, T_FLOAT),
-    MG_SETTING(norm_layer, gain_offset, T_FLOAT),
-    MG_SETTING(norm_layer, rms, T_BOOL),
-    {0},
+    MG_OBJECT_MEMBER("weight", WEIGHT),        MG_OBJECT_MEMBER("bias", BIAS),
+    MG_VALUE_MEMBER(norm_layer, eps, T_FLOAT), MG_VALUE_MEMBER(norm_layer, gain_offset, T_FLOAT),
+    MG_VALUE_MEMBER(norm_layer, rms, T_BOOL),  {0},
 };
 static PyMethodDef methods[] = {
     {"forward", forward, METH_O, "The norm of each row."},

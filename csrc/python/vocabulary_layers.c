@@ -4,7 +4,7 @@
 enum { WEIGHT };
 
 typedef struct {
-    mg_split_layer base;
+    mg_tp_layer base;
     long size; /* how many of all ranks' rows count; the others are padding */
     float grad_scale;
     bool recomputes;
@@ -12,7 +12,7 @@ typedef struct {
 #define SELF ((vocabulary_layer *)self)
 
 static mg_tensor *weight_of(PyObject *self, mg_tensor_parallel *tp, mg_vocab_range *own) {
-    mg_tensor *weight = mg_py_tensor_parallel(self, tp) < 0 ? NULL : mg_py_tensor(mg_part(self, WEIGHT));
+    mg_tensor *weight = mg_py_tensor_parallel(self, tp) < 0 ? NULL : mg_py_tensor(mg_member(self, WEIGHT));
     if (!weight)
         return NULL;
     const int64_t rows = mg_rows(weight), first = rows * mg_group_rank(tp->group);
@@ -62,11 +62,11 @@ static PyObject *head_forward(PyObject *self, PyObject *args, PyObject *kwargs) 
 }
 
 static PyMemberDef members[] = {
-    MG_PART("weight", WEIGHT),
-    MG_SPLIT_MEMBERS,
-    MG_SETTING(vocabulary_layer, size, T_LONG),
-    MG_SETTING(vocabulary_layer, grad_scale, T_FLOAT),
-    MG_SETTING(vocabulary_layer, recomputes, T_BOOL),
+    MG_OBJECT_MEMBER("weight", WEIGHT),
+    MG_TP_MEMBERS,
+    MG_VALUE_MEMBER(vocabulary_layer, size, T_LONG),
+    MG_VALUE_MEMBER(vocabulary_layer, grad_scale, T_FLOAT),
+    MG_VALUE_MEMBER(vocabulary_layer, recomputes, T_BOOL),
     {0},
 };
 static PyMethodDef embedding_methods[] = {

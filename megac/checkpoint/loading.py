@@ -138,7 +138,11 @@ class Checkpoint:
             sources.update(self.tensors(key for key, _ in wanted))
             for key, parameter in wanted:
                 source, shape = sources[key], parameter.whole_shape
-                if parameter.name in VOCABULARY and self.config and source.shape == (self.config.classes, *shape[1:]):
+                if (
+                    parameter.name in VOCABULARY
+                    and self.config
+                    and source.shape == (self.config.softmax_vocab_size, *shape[1:])
+                ):
                     sources[key] = source = replace(source, shape=min(shape, source.shape))  # without its padding
                 if source.shape != shape or (source.dtype.kind in "ib") != (parameter.stored_dtype.kind in "ib"):
                     found, expected = f"{source.dtype} {list(source.shape)}", f"{parameter.stored_dtype} {list(shape)}"
@@ -158,12 +162,12 @@ class Checkpoint:
                 print_rank_0(f"> fine-tuning with {name} {new}, where {self.folder} has {old}")
             else:
                 faults.append(f"{name} {old} (not {new})")
-        if not saved.vocab_size <= wanted.classes <= saved.classes:
-            keep = f"; to keep its rows, pass --padded-vocab-size {saved.classes} --padded-vocab-in-softmax"
+        if not saved.vocab_size <= wanted.softmax_vocab_size <= saved.softmax_vocab_size:
+            keep = f"; to keep its rows, pass --padded-vocab-size {saved.softmax_vocab_size} --padded-vocab-in-softmax"
             faults.append(
-                f"a vocabulary of {saved.classes} (not {wanted.classes}{keep * (wanted.classes < saved.classes)})"
+                f"a vocabulary of {saved.softmax_vocab_size} (not {wanted.softmax_vocab_size}{keep * (wanted.softmax_vocab_size < saved.softmax_vocab_size)})"
             )
-        elif wanted.classes < saved.classes:
+        elif wanted.softmax_vocab_size < saved.softmax_vocab_size:
             print_rank_0(f"WARNING: without --padded-vocab-in-softmax, the padding rows of {self.folder} are dropped")
         if faults:
             raise InputError(f"the model differs from {self.folder}, which has {', '.join(faults)}")

@@ -67,7 +67,7 @@ def _meaning(config: ModelConfig) -> dict[str, Any]:
     """The settings that bear on what the weights compute, with defaults spelled out."""
     settings = {name: value for name, value in config_to_json(config).items() if name not in _OF_TRAINING}
     settings |= {
-        "ffn_hidden_size": config.mlp_width,
+        "ffn_hidden_size": config.intermediate_size,
         "kv_channels": config.head_size,
         "num_query_groups": config.query_groups,
         "add_qkv_bias": config.add_qkv_bias or config.add_bias_linear,

@@ -21,7 +21,7 @@ from megac.core.textfiles import FilePath
 from megac.distributed.comm import PROPAGATED_ERRORS, run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
-from megac.model.changes import changed_layers
+from megac.model.custom_layers import changed_layers
 from megac.nn import Module, Parameter
 from megac.optim import Optimizer
 from megac.tokenizer import Tokenizer

@@ -63,7 +63,7 @@ def _in_plain_form(weights: Weights) -> Weights:
         change(r"\.(linear_qkv|[qk]_layernorm)\.", partial(_pairs_in_halves, config))
     if config.gate == "second":
         change(r"\.linear_fc1\.", lambda halves: np.roll(halves, len(halves) // 2, 0))
-        config = replace(config, gate="first", ffn_hidden_size=config.mlp_width)
+        config = replace(config, gate="first", ffn_hidden_size=config.intermediate_size)
     return Weights(replace(config, apply_layernorm_1p=False, rotary_interleaved=False), tensors, weights.tokenizer)
 
 
@@ -92,7 +92,11 @@ def _choose(config: ModelConfig, tokenizer: Tokenizer | None, model_type: Any) -
 def export_model(checkpoint: Checkpoint, destination: Path, with_tokenizer: bool = True) -> Family:
     check_destination(destination)
     weights = _with_length(_in_plain_form(_read(checkpoint)), checkpoint)
-    tokenizer, rows, source = weights.tokenizer, weights.config.classes, checkpoint.imported.get(huggingface.CONFIG, {})
+    tokenizer, rows, source = (
+        weights.tokenizer,
+        weights.config.softmax_vocab_size,
+        checkpoint.imported.get(huggingface.CONFIG, {}),
+    )
     if with_tokenizer and tokenizer and tokenizer.vocab_size > rows:
         raise InputError(
             f"the tokenizer has {tokenizer.vocab_size} ids, but the embedding only {rows} rows. "

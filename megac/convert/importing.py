@@ -10,7 +10,7 @@ from megac.checkpoint.saving import save_tokenizer
 from megac.convert import huggingface, imported, megatron, tokenizer_files
 from megac.convert.weights import Weights, check_destination, publishing, write_shards
 from megac.errors import InputError
-from megac.model.patterns import MAMBA
+from megac.model.layer_spec import MAMBA
 from megac.tokenizer import Tokenizer
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
 from megac.tokenizer.folder import FILES
@@ -42,7 +42,7 @@ def _download(name: str) -> Path:
 
 def _with_tokenizer(weights: Weights, tokenizer: Tokenizer | None) -> Weights:
     """Rows beyond the tokenizer's ids are padding, and stay in the softmax as they were at the source."""
-    config, rows = weights.config, weights.config.classes
+    config, rows = weights.config, weights.config.softmax_vocab_size
     if tokenizer and tokenizer.vocab_size > rows:
         raise InputError(f"the tokenizer has {tokenizer.vocab_size} ids, but the embedding only {rows} rows")
     if tokenizer and tokenizer.vocab_size < rows:
@@ -73,7 +73,7 @@ def import_model(
             raise InputError("--rope-scaling-factor is for Megatron's checkpoints; edit config.json instead")
         weights, kept = huggingface.read(folder), imported.read(folder)
         if tokenizer is None and (tokenizer := tokenizer_files.read(folder)):
-            imported.check_ends(kept, tokenizer.vocab_size, weights.config.classes, folder)
+            imported.check_ends(kept, tokenizer.vocab_size, weights.config.softmax_vocab_size, folder)
     else:
         weights, kept = megatron.read(folder, rope_scaling_factor), {}
     weights = _with_tokenizer(weights, tokenizer)

@@ -7,7 +7,7 @@ from typing import Any
 from megac.convert.family import Family, Rule, Settings, activation_name, module, qkv
 from megac.errors import InputError
 from megac.model import ModelConfig
-from megac.model.patterns import ATTENTION, MAMBA, MAX_LAYERS, MLP, layer_kinds
+from megac.model.layer_spec import ATTENTION, MAMBA, MAX_LAYERS, MLP, layer_kinds
 
 _KINDS = {"linear_attention": MAMBA, "mamba": MAMBA, "full_attention": ATTENTION, "attention": ATTENTION}
 _KINDS |= {"mlp": MLP, "moe": "E"}
@@ -52,7 +52,7 @@ def _write_shared(config: ModelConfig) -> dict[str, Any]:
     if not config.hybrid_layer_pattern:
         raise InputError("the model has no pattern of layers")
     return {
-        "vocab_size": config.classes,
+        "vocab_size": config.softmax_vocab_size,
         "hidden_size": config.hidden_size,
         "layer_norm_epsilon": float(config.norm_epsilon),
         "n_groups": config.mamba_num_groups,
@@ -77,8 +77,8 @@ def _read_mamba2(settings: Settings) -> ModelConfig:
         mamba_state_dim=settings.get("state_size", int, 128),
         mamba_expand=settings.get("expand", int, 2),
     )
-    if config.mamba_width != config.mamba_expand * config.hidden_size:
-        settings.refuse(f"num_heads x head_dim is {config.mamba_width}, which is not expand x hidden_size")
+    if config.mamba_inner_size != config.mamba_expand * config.hidden_size:
+        settings.refuse(f"num_heads x head_dim is {config.mamba_inner_size}, which is not expand x hidden_size")
     return config
 
 
@@ -90,7 +90,7 @@ def _write_mamba2(config: ModelConfig) -> dict[str, Any]:
         "num_heads": config.mamba_heads,
         "head_dim": config.mamba_head_dim,
         "state_size": config.mamba_state_dim,
-        "expand": config.mamba_width // config.hidden_size,
+        "expand": config.mamba_inner_size // config.hidden_size,
         "hidden_act": "silu",
         "residual_in_fp32": False,
         "tie_word_embeddings": not config.untie_embeddings_and_output_weights,
@@ -135,7 +135,7 @@ def _write_nemotron(config: ModelConfig) -> dict[str, Any]:
         "num_key_value_heads": config.query_groups,
         "head_dim": config.head_size,
         "attention_dropout": float(config.attention_dropout),
-        "intermediate_size": config.mlp_width,
+        "intermediate_size": config.intermediate_size,
         "mlp_hidden_act": activation_name(config),
         "mlp_bias": False,
         "mamba_num_heads": config.mamba_heads,

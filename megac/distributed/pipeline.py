@@ -21,7 +21,7 @@ from megac.distributed.comm import Collective, ProcessGroup
 from megac.errors import InputError
 
 
-def stage_sizes(
+def layers_per_stage(
     layers: int, stages: int, first: int | None = None, last: int | None = None, pattern: str | None = None
 ) -> list[int]:
     """The layers of each stage: by the `|` in a hybrid's pattern, or else evenly but for the first and the last."""
@@ -49,13 +49,13 @@ class Pass(NamedTuple):
     micro_batch: int
 
 
-def round_size(micro_batches: int, ranks: int) -> int:
+def micro_batch_group_size(micro_batches: int, ranks: int) -> int:
     """How many micro-batches go through one chunk before the next has its turn. Equal rounds cannot deadlock."""
     return next((n for n in range(ranks, micro_batches) if micro_batches % n == 0), micro_batches)
 
 
-def passes(rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True) -> list[Pass]:
-    each = round_size(micro_batches, ranks)
+def schedule(rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True) -> list[Pass]:
+    each = micro_batch_group_size(micro_batches, ranks)
     order = [(chunk, at + i) for at in range(0, micro_batches, each) for chunk in range(chunks) for i in range(each)]
     forward = [Pass(True, chunk, number) for chunk, number in order]
     if not with_backward:
@@ -78,7 +78,7 @@ class Turns(NamedTuple):
 @lru_cache(maxsize=4)
 def _start_times(ranks: int, chunks: int, micro_batches: int, with_backward: bool) -> list[dict[Pass, int]]:
     """For each rank, when its passes would start if forward took 1, backward 2, and sending no time."""
-    left = [passes(rank, ranks, chunks, micro_batches, with_backward)[::-1] for rank in range(ranks)]
+    left = [schedule(rank, ranks, chunks, micro_batches, with_backward)[::-1] for rank in range(ranks)]
     starts: list[dict[Pass, int]] = [{} for _ in range(ranks)]
     clocks, may_go_on = [0] * ranks, set(range(ranks))
     while may_go_on:
@@ -107,7 +107,9 @@ def _neighbor(rank: int, one: Pass, steps: int, ranks: int, chunks: int) -> tupl
 
 
 @lru_cache(maxsize=16)
-def turns(rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True) -> tuple[Turns, ...]:
+def transfer_order(
+    rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True
+) -> tuple[Turns, ...]:
     """For each of the rank's passes. A transfer's turn follows the time at which its receiver would need it.
 
     A transfer that has started then depends only on earlier ones, never on what its own rank does next. So a rank may
@@ -131,7 +133,7 @@ def turns(rank: int, ranks: int, chunks: int, micro_batches: int, with_backward:
 SENDS_IN_FLIGHT = 2  # a rank waits for a send once this many later ones have started on its link
 
 
-class Link:
+class P2PChannel:
     """One direction between two stages. It has a group to itself, so nothing can overtake or be mistaken on it."""
 
     def __init__(self, pair: ProcessGroup) -> None:
@@ -156,7 +158,9 @@ class Link:
                 self.pair.wait(request)
 
 
-def links(stages: ProcessGroup, wraps: bool, backward: bool = False) -> tuple[Link | None, Link | None]:
+def p2p_channels(
+    stages: ProcessGroup, wraps: bool, backward: bool = False
+) -> tuple[P2PChannel | None, P2PChannel | None]:
     """The links to the previous rank and to the next. If the pipeline `wraps`, the first rank follows the last."""
     count, found = stages.size, {}
     edges = range(count - 1)  # edge i joins rank i and the next
@@ -166,31 +170,31 @@ def links(stages: ProcessGroup, wraps: bool, backward: bool = False) -> tuple[Li
             colors[(edge + 1) % count] = edge
         pair = subgroup(stages, colors, f"link {turn} {backward}")
         if pair.size == 2:
-            found[colors[stages.rank]] = Link(pair)
+            found[colors[stages.rank]] = P2PChannel(pair)
     return found.get((stages.rank - 1) % count), found.get(stages.rank)
 
 
-class Transfers:
+class P2PCommunicator:
     """A rank's four links during one step. Each send is held back until its turn, which rules out deadlock."""
 
     def __init__(self, stages: ProcessGroup, chunks: int, micro_batches: int, with_backward: bool) -> None:
-        self.inputs, self.outputs = links(stages, chunks > 1)
-        self.input_gradients, self.output_gradients = links(stages, chunks > 1, backward=True)
-        self._turns = iter(turns(stages.rank, stages.size, chunks, micro_batches, with_backward))
-        self._held: list[tuple[int, Link, Tensor, object]] = []  # a heap, by turn
+        self.inputs, self.outputs = p2p_channels(stages, chunks > 1)
+        self.input_gradients, self.output_gradients = p2p_channels(stages, chunks > 1, backward=True)
+        self._turns = iter(transfer_order(stages.rank, stages.size, chunks, micro_batches, with_backward))
+        self._held: list[tuple[int, P2PChannel, Tensor, object]] = []  # a heap, by turn
 
     def begin_pass(self) -> None:
         self._now = next(self._turns)
         self._start_sends(self._now.end if self._now.receive is None else self._now.receive)
 
-    def receive(self, link: Link, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    def receive(self, link: P2PChannel, shape: tuple[int, ...], dtype: DType) -> Tensor:
         into = _C.full(shape, 0, dtype, None)
         request = link.pair.start(Collective.RECV, into, None, link.peer)
         self._start_sends(self._now.end)
         link.pair.wait(request)
         return into
 
-    def send(self, link: Link, x: Tensor, header: object = None) -> None:
+    def send(self, link: P2PChannel, x: Tensor, header: object = None) -> None:
         assert self._now.send is not None
         heapq.heappush(self._held, (self._now.send, link, x, header))
 
@@ -206,14 +210,14 @@ class Transfers:
             link.flush(SENDS_IN_FLIGHT)
 
 
-class Inlet:
+class StageInput:
     """The input of one stage for one micro-batch. The model takes it once it knows what shape to expect.
 
     A script may give later stages no tokens or no mask. Those stages use the description in the header instead.
     """
 
-    def __init__(self, link: Link | None, has_header: bool, transfers: Transfers | None = None) -> None:
-        self._receive = transfers.receive if transfers else Link.receive
+    def __init__(self, link: P2PChannel | None, has_header: bool, transfers: P2PCommunicator | None = None) -> None:
+        self._receive = transfers.receive if transfers else P2PChannel.receive
         self.link, self.header = link, link.receive_header() if link and has_header else None
         self.description: Any = None
         self.hidden: Tensor | None = None

@@ -16,7 +16,7 @@ from megac.checkpoint import Checkpoint, directories
 from megac.checkpoint.metadata import POSITION_SETTINGS, config_differences
 from megac.errors import InputError
 from megac.flags.types import flag_name
-from megac.model import ModelConfig, patterns
+from megac.model import ModelConfig, layer_spec
 from megac.tokenizer import Tokenizer
 
 
@@ -86,7 +86,7 @@ def kept_settings(args: Namespace, saved: ModelConfig) -> dict[str, Any]:
         kept["rope_scaling_factor"] = args.rope_scaling_factor if is_given else saved.rope_scaling_factor
     has_spare_rows = args.replace_tokenizer and args.tokenizer and args.tokenizer.vocab_size < saved.vocab_size
     if (has_spare_rows or saved.padded_vocab_in_softmax) and "padded_vocab_size" not in args.given:
-        kept |= {"padded_vocab_size": saved.classes, "padded_vocab_in_softmax": True}
+        kept |= {"padded_vocab_size": saved.softmax_vocab_size, "padded_vocab_in_softmax": True}
     return kept
 
 
@@ -99,7 +99,7 @@ def _asked(args: Namespace, saved: ModelConfig, from_flags: dict[str, Any]) -> d
     if "num_query_groups" in args.given or is_ungrouped:
         asked["num_query_groups"] = args.num_query_groups
     if "num_layers" in from_flags and asked.get("hybrid_layer_pattern"):
-        asked["num_layers"] = len(patterns.layer_kinds(asked["hybrid_layer_pattern"]))
+        asked["num_layers"] = len(layer_spec.layer_kinds(asked["hybrid_layer_pattern"]))
     return asked | kept_settings(args, saved)
 
 
@@ -109,8 +109,14 @@ def with_typed_flags(
     """For --use-checkpoint-args. `from_flags` has the settings as they would be without it."""
     saved, folder = source.checkpoint.model_config(), source.checkpoint.folder
     asked = _asked(args, saved, from_flags)
-    if "padded_vocab_size" in args.given and saved.padded_vocab_in_softmax and args.padded_vocab_size != saved.classes:
-        raise InputError(f"--padded-vocab-size {args.padded_vocab_size} contradicts {folder}'s {saved.classes} rows")
+    if (
+        "padded_vocab_size" in args.given
+        and saved.padded_vocab_in_softmax
+        and args.padded_vocab_size != saved.softmax_vocab_size
+    ):
+        raise InputError(
+            f"--padded-vocab-size {args.padded_vocab_size} contradicts {folder}'s {saved.softmax_vocab_size} rows"
+        )
     if args.padded_vocab_in_softmax and not saved.padded_vocab_in_softmax:
         raise InputError(f"--padded-vocab-in-softmax contradicts {folder}, which has no padding rows")
     asked["vocab_size"] = args.tokenizer.vocab_size if args.tokenizer else saved.vocab_size
@@ -144,8 +150,8 @@ def check_tokenizer(args: Namespace, source: Source, saved: Tokenizer | None) ->
             f"the tokenizer {own} is not the one that {found.folder} was trained with, {saved}; leave out the "
             "tokenizer's flags to use that one, or pass --replace-tokenizer"
         )
-    if found.config and own.vocab_size > found.config.classes:
+    if found.config and own.vocab_size > found.config.softmax_vocab_size:
         raise InputError(
             f"the tokenizer has {own.vocab_size} ids, but the embedding of {found.folder} has only "
-            f"{found.config.classes} rows"
+            f"{found.config.softmax_vocab_size} rows"
         )

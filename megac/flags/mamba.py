@@ -5,7 +5,7 @@ from typing import Any
 
 from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_float, pos_float, pos_int
-from megac.model import patterns
+from megac.model import layer_spec
 
 _HYBRID_SPECS = (
     "megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec",
@@ -61,7 +61,7 @@ def resolve(args: Namespace) -> None:
     mutually_exclusive(args, "hybrid_layer_pattern", "hybrid_override_pattern")
     pattern = args.hybrid_override_pattern if args.hybrid_layer_pattern is None else args.hybrid_layer_pattern
     if pattern is not None:
-        layers = len(patterns.layer_kinds(pattern))
+        layers = len(layer_spec.layer_kinds(pattern))
         is_override = args.hybrid_layer_pattern is None
         if args.num_layers not in (None, layers) and (is_override or "num_layers" in args.given):
             raise InputError(
@@ -71,8 +71,8 @@ def resolve(args: Namespace) -> None:
         args.num_layers = layers
     if (_asks_for_hybrid(args) or pattern is not None) and args.num_layers is not None:
         ratios = args.hybrid_attention_ratio, args.hybrid_mlp_ratio
-        args.hybrid_layer_pattern = patterns.choose_pattern(args.num_layers, pattern, *ratios)
-    if patterns.MAMBA in (args.hybrid_layer_pattern or "") and not args.use_checkpoint_args:
+        args.hybrid_layer_pattern = layer_spec.choose_pattern(args.num_layers, pattern, *ratios)
+    if layer_spec.MAMBA in (args.hybrid_layer_pattern or "") and not args.use_checkpoint_args:
         _check_mixer(args)
 
 
@@ -87,7 +87,7 @@ def _check_mixer(args: Namespace) -> None:
     width = (args.mamba_num_heads or 0) * args.mamba_head_dim or args.mamba_expand * (args.hidden_size or 0)
     if width and args.mamba_d_ssm not in (None, width):
         raise InputError(f"--mamba-d-ssm {args.mamba_d_ssm} is not supported: all {width} channels are scanned")
-    if patterns.ATTENTION not in args.hybrid_layer_pattern and args.num_attention_heads is None:
+    if layer_spec.ATTENTION not in args.hybrid_layer_pattern and args.num_attention_heads is None:
         args.num_attention_heads = 1
 
 

@@ -201,7 +201,7 @@ def _from_flags(args: Namespace, source: Source | None, settings: dict[str, Any]
     saved = source and source.checkpoint.config
     config = ModelConfig(**settings | (from_checkpoint.kept_settings(args, saved) if saved else {}))
     if args.padded_vocab_in_softmax:
-        rows = config.padded_rows(args.tensor_model_parallel_size)
+        rows = config.vocab_size_with_padding(args.tensor_model_parallel_size)
         return replace(config, padded_vocab_size=rows, padded_vocab_in_softmax=True)
     return config
 
@@ -234,5 +234,5 @@ def resolve(args: Namespace, source: Source | None, settings_of_families: dict[s
     vars(args).update({name: getattr(config, name) for name in (*_AS_THEY_ARE, "hidden_dropout", "attention_dropout")})
     args.hybrid_layer_pattern = config.hybrid_layer_pattern
     args.model_config, args.encoder_seq_length = config, args.seq_length
-    args.ffn_hidden_size, args.kv_channels = config.mlp_width, config.head_size
-    args.padded_vocab_size = config.padded_rows(args.tensor_model_parallel_size)
+    args.ffn_hidden_size, args.kv_channels = config.intermediate_size, config.head_size
+    args.padded_vocab_size = config.vocab_size_with_padding(args.tensor_model_parallel_size)

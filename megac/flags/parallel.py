@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from megac.distributed.pipeline import stage_sizes
+from megac.distributed.pipeline import layers_per_stage
 from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_int, pos_float, pos_int
 from megac.model import ModelConfig
@@ -44,13 +44,13 @@ def count_data_ranks(args: Namespace) -> None:
 
 
 def _check_tensor_split(config: ModelConfig, ranks: int) -> None:
-    kinds, sizes = config.hybrid_layer_pattern or "*-", {"--padded-vocab-size": config.padded_rows(ranks)}
+    kinds, sizes = config.hybrid_layer_pattern or "*-", {"--padded-vocab-size": config.vocab_size_with_padding(ranks)}
     if "*" in kinds:
         sizes["--num-attention-heads"] = config.num_attention_heads
         if ranks % config.query_groups:
             sizes["--num-query-groups"] = config.query_groups
     if "-" in kinds:
-        sizes["--ffn-hidden-size"] = config.mlp_width
+        sizes["--ffn-hidden-size"] = config.intermediate_size
     for name, value in sizes.items():
         if value % ranks:
             raise InputError(f"{name} {value} does not divide by --tensor-model-parallel-size {ranks}")
@@ -74,7 +74,7 @@ def _check_stages(args: Namespace, config: ModelConfig, chunks: int) -> None:
     ranks = args.pipeline_model_parallel_size
     ends = config.decoder_first_pipeline_num_layers, config.decoder_last_pipeline_num_layers
     try:
-        stage_sizes(config.num_layers, ranks * chunks, *ends, config.hybrid_layer_pattern)
+        layers_per_stage(config.num_layers, ranks * chunks, *ends, config.hybrid_layer_pattern)
     except InputError as error:
         raise InputError(f"--pipeline-model-parallel-size {ranks}: {error}") from None
     unit = args.micro_batch_size * args.data_parallel_size

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from megac import mpu
 from megac.errors import InputError
-from megac.generation.kv_cache import Cache, Place
+from megac.generation.kv_cache import CacheSlot, KVCache
 from megac.generation.model_runner import Choice, Decode, ModelRunner, Prefill, first_pass, vocabulary_of
 from megac.generation.requests import MOST_TOKENS, Answer, Ending, Request
 from megac.generation.search import SequenceGroup, Steps
 from megac.glm import GLMTokenizer
 from megac.glm.objective import next_blank
 from megac.model import LanguageModel
-from megac.model.decodable import check_decodable
+from megac.model.custom_layers import check_decodable
 
 TIME_SLICE = 64  # passes that a request runs before another caller's may take its place
 SWAP_SPACE = 2  # the host memory for preempted requests, as a multiple of the cache
@@ -65,7 +65,7 @@ class _Task:
     swapped: list[NDArray[Any]] | None = None
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[CacheSlot]:
         return self.search.places if self.search else []
 
 
@@ -79,7 +79,7 @@ class Engine:
 
     def __init__(self, model: LanguageModel, sequences: int, tokens: int) -> None:
         check_decodable(model)
-        self._model, self._cache = model, Cache(model, sequences, tokens)
+        self._model, self._cache = model, KVCache(model, sequences, tokens)
         self._decoder = ModelRunner(model, self._cache)
         self._tasks: dict[Answer, _Task] = {}
         self._waiting: dict[int, deque[_Task]] = {}  # by caller, longest wait first
@@ -163,7 +163,7 @@ class Engine:
 
     def _make_room(self, room: tuple[int, int], rivals: list[_Task]) -> bool:
         """Swaps out the oldest rivals that have had their time slice, if that is enough and the host may hold them."""
-        victims, freed = [task for task in rivals if task.passes >= TIME_SLICE], list[Place]()
+        victims, freed = [task for task in rivals if task.passes >= TIME_SLICE], list[CacheSlot]()
         chosen: list[_Task] = []
         while not self._cache.has_room(*room, without=freed):
             if not victims:

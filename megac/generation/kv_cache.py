@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from megac import _C
 from megac.model import LanguageModel
-from megac.model.mamba_mixer import MambaMixer
+from megac.model.mamba import MambaMixer
 
 
 @dataclass(eq=False, slots=True)
-class Place:
+class CacheSlot:
     """A sequence's share: one slot of states, and `size` rows of keys and values from `first`, `length` in use."""
 
     slot: int
@@ -29,12 +29,12 @@ def _take_states(mixer: MambaMixer, sequences: int) -> tuple[_C.Tensor, _C.Tenso
     return cast(tuple[_C.Tensor, _C.Tensor], states)
 
 
-class Cache:
+class KVCache:
     """Its memory is taken once. The layers see it only during a pass, so the model can be put to other uses between."""
 
     def __init__(self, model: LanguageModel, sequences: int, tokens: int) -> None:
         self.sequences, self.tokens = sequences, tokens
-        self._taken: list[Place] = []
+        self._taken: list[CacheSlot] = []
         layers = list(model.decoder.modules())
         self._rows = [
             (layer, _C.full((tokens, layer.groups, 2, layer.head_size), 0, model.config.params_dtype, None))
@@ -43,7 +43,7 @@ class Cache:
         ]
         self._states = [(layer, _take_states(layer, sequences)) for layer in layers if isinstance(layer, MambaMixer)]
 
-    def _gap(self, count: int, size: int, taken: Sequence[Place]) -> int | None:
+    def _gap(self, count: int, size: int, taken: Sequence[CacheSlot]) -> int | None:
         """The first row of the first gap that holds `count` sequences."""
         first = 0
         for place in sorted(taken, key=lambda place: place.first):
@@ -52,15 +52,15 @@ class Cache:
             first = place.first + place.size
         return first if len(taken) + count <= self.sequences and first + count * size <= self.tokens else None
 
-    def has_room(self, count: int, size: int, without: Sequence[Place] = ()) -> bool:
+    def has_room(self, count: int, size: int, without: Sequence[CacheSlot] = ()) -> bool:
         return self._gap(count, size, [place for place in self._taken if place not in without]) is not None
 
-    def reserve(self, count: int, size: int) -> list[Place]:
+    def reserve(self, count: int, size: int) -> list[CacheSlot]:
         """There must be room."""
-        self._settle(places := [Place(0, 0, size) for _ in range(count)])
+        self._settle(places := [CacheSlot(0, 0, size) for _ in range(count)])
         return places
 
-    def _settle(self, places: Sequence[Place]) -> None:
+    def _settle(self, places: Sequence[CacheSlot]) -> None:
         slots = sorted(set(range(self.sequences)).difference(place.slot for place in self._taken))
         first = self._gap(len(places), places[0].size, self._taken)
         assert first is not None
@@ -68,33 +68,33 @@ class Cache:
             place.slot, place.first = slots[number], first + number * place.size
         self._taken += places
 
-    def _parts(self, places: Sequence[Place]) -> Iterator[tuple[_C.Tensor, slice]]:
+    def _parts(self, places: Sequence[CacheSlot]) -> Iterator[tuple[_C.Tensor, slice]]:
         for place in places:
             yield from ((rows, slice(place.first, place.first + place.length)) for _, rows in self._rows)
             yield from ((each, slice(place.slot, place.slot + 1)) for _, states in self._states for each in states)
 
-    def swap_out(self, places: Sequence[Place]) -> list[NDArray[Any]]:
+    def swap_out(self, places: Sequence[CacheSlot]) -> list[NDArray[Any]]:
         """Copies what they hold to the host, and releases them."""
         contents = [tensor[part].numpy() for tensor, part in self._parts(places)]
         self.release(places)
         return contents
 
-    def swap_in(self, places: Sequence[Place], contents: Sequence[NDArray[Any]]) -> None:
+    def swap_in(self, places: Sequence[CacheSlot], contents: Sequence[NDArray[Any]]) -> None:
         """Moves the places to wherever there is room now, which there must be."""
         self._settle(places)
         for (tensor, part), content in zip(self._parts(places), contents, strict=True):
             tensor[part] = content
 
-    def release(self, places: Sequence[Place]) -> None:
+    def release(self, places: Sequence[CacheSlot]) -> None:
         self._taken = [place for place in self._taken if place not in places]
 
-    def clear(self, place: Place) -> None:
+    def clear(self, place: CacheSlot) -> None:
         place.length = 0
         for _, states in self._states:
             for each in states:
                 each[place.slot] = 0
 
-    def copy(self, to: Place, source: Place, shared: int) -> None:
+    def copy(self, to: CacheSlot, source: CacheSlot, shared: int) -> None:
         """Makes `to` the same sequence as `source`. Their first `shared` tokens are the same already."""
         to.length = source.length
         for _, rows in self._rows:
@@ -104,7 +104,7 @@ class Cache:
                 each[to.slot] = each[source.slot]
 
     @contextmanager
-    def lent(self, places: Sequence[Place]) -> Iterator[None]:
+    def attached(self, places: Sequence[CacheSlot]) -> Iterator[None]:
         """For one pass over a batch of these sequences."""
         slots = _C.Tensor(np.array([place.slot for place in places])) if self._states else None
         try:

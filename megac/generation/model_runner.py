@@ -15,8 +15,8 @@ from megac._C import Batch, Tensor
 from megac.autograd import no_grad
 from megac.core.functional import tensor
 from megac.distributed.comm import TensorMapping
-from megac.distributed.pipeline import Inlet, links
-from megac.generation.kv_cache import Cache, Place
+from megac.distributed.pipeline import StageInput, p2p_channels
+from megac.generation.kv_cache import CacheSlot, KVCache
 from megac.model import LanguageModel
 
 _ROWS_IN_A_PASS = 16  # MG_SKINNY_GEMM_ROWS: up to here, a row of a matrix product does not depend on the others
@@ -66,7 +66,7 @@ class Context(NamedTuple):
 class Prefill(NamedTuple):
     """Starts a sequence, and chooses the token that follows. If `scored`, each of its own but the first before that."""
 
-    place: Place
+    place: CacheSlot
     context: Context
     rule: SamplingParams
     listed: int
@@ -76,7 +76,7 @@ class Prefill(NamedTuple):
 class Decode(NamedTuple):
     """A sequence's newest token, and how to choose the next."""
 
-    place: Place
+    place: CacheSlot
     token: int
     position: Any
     rule: SamplingParams
@@ -102,10 +102,10 @@ def vocabulary_of(model: LanguageModel) -> int:
 class ModelRunner:
     """Every rank that holds a part of the model makes the same calls, and gets the same results."""
 
-    def __init__(self, model: LanguageModel, cache: Cache) -> None:
+    def __init__(self, model: LanguageModel, cache: KVCache) -> None:
         self.model, self.config, self.cache = model, model.config, cache
         self._ranks, self._stages = mpu.get_tensor_model_parallel_group(), mpu.get_pipeline_model_parallel_group()
-        self._before, self._after = links(self._stages, wraps=False)
+        self._before, self._after = p2p_channels(self._stages, wraps=False)
         self._modules = list(model.modules())
 
     @contextmanager
@@ -140,7 +140,7 @@ class ModelRunner:
             }
         return [choices[reading.place] for reading in readings]
 
-    def _describe(self, places: Sequence[Place], contexts: Sequence[Context]) -> Batch:
+    def _describe(self, places: Sequence[CacheSlot], contexts: Sequence[Context]) -> Batch:
         """The prompts end to end, as one sample."""
         lengths = np.array([place.length for place in places])
         starts = lengths.cumsum() - lengths, [place.first for place in places], [each.separator for each in contexts]
@@ -149,7 +149,7 @@ class ModelRunner:
         positions = np.concatenate([each.positions[..., : len(each.tokens)] for each in contexts], -1)
         window = -1 if self.config.window_size is None else self.config.window_size
         batch = Batch(1, len(lo), positions[None], lo[None], (lo + np.maximum(seen, separator))[None], window=window)
-        batch.place_in_cache(np.stack([first, first + seen]), False)
+        batch.set_kv_cache_ranges(np.stack([first, first + seen]), False)
         return batch
 
     def _score(self, hidden: Tensor, start: int, reading: Prefill) -> Iterator[Choice]:
@@ -165,22 +165,22 @@ class ModelRunner:
             choices = {place: choice for part in parts for place, choice in self._advance(part)}
         return [[choices[step.place] for step in request] for request in requests]
 
-    def _advance(self, steps: Sequence[Decode]) -> Iterator[tuple[Place, Choice]]:
+    def _advance(self, steps: Sequence[Decode]) -> Iterator[tuple[CacheSlot, Choice]]:
         places, tokens, positions, rules, listed = zip(*steps, strict=True)
         for place in places:
             place.length += 1
         reach = self.cache.tokens if self.config.window_size is None else self.config.window_size + 1
         starts = [place.first + max(place.length - reach, 0) for place in places]
         batch = Batch(len(places), 1, np.array(positions)[..., None])
-        batch.place_in_cache(np.array([starts, [place.first + place.length for place in places]]), True)
+        batch.set_kv_cache_ranges(np.array([starts, [place.first + place.length for place in places]]), True)
         hidden = self._run(np.array(tokens)[:, None], batch, places)
         return zip(places, self._choose(hidden, None, rules, listed), strict=True)
 
-    def _run(self, tokens: NDArray[np.int64], batch: Batch, places: Sequence[Place]) -> Tensor:
+    def _run(self, tokens: NDArray[np.int64], batch: Batch, places: Sequence[CacheSlot]) -> Tensor:
         """On the last stage, the hidden states of all the tokens."""
-        self.model.inlet = Inlet(self._before, has_header=False)
+        self.model.inlet = StageInput(self._before, has_header=False)
         try:
-            with self.cache.lent(places):
+            with self.cache.attached(places):
                 hidden = self.model.hidden_states(tokens, batch)
         finally:
             self.model.inlet = None
@@ -198,7 +198,9 @@ class ModelRunner:
             if rule.penalty:
                 rule.penalty.apply(row)
         plain, size = tuple(rule[:-1] for rule in rules), vocabulary_of(self.model)
-        chosen = _C.choose(tensor(changed, device=logits.device), plain, self.config.classes, size, 0).numpy()[:, 0, 0]
+        chosen = _C.choose(
+            tensor(changed, device=logits.device), plain, self.config.softmax_vocab_size, size, 0
+        ).numpy()[:, 0, 0]
         return [
             SamplingParams(forced=int(token)) if rule.penalty else rule
             for rule, token in zip(rules, chosen, strict=True)
@@ -216,7 +218,7 @@ class ModelRunner:
                 hidden = self._ranks.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
             logits = self.model.logits(hidden, rows)
             plain = self._penalized(logits, rules) if any(rule.penalty for rule in rules) else rules
-            choices = _C.choose(logits, tuple(rule[:-1] for rule in plain), config.classes, size, most)
+            choices = _C.choose(logits, tuple(rule[:-1] for rule in plain), config.softmax_vocab_size, size, most)
         else:
             choices = _C.full((rows, 1 + most, 2), 0, np.int32, hidden.device)
         if self._stages.size > 1:

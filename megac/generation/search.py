@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from megac.errors import InputError
-from megac.generation.kv_cache import Place
+from megac.generation.kv_cache import CacheSlot
 from megac.generation.model_runner import Choice, Context, Decode, ModelRunner, Penalty, Prefill, SamplingParams
 from megac.generation.requests import Answer, Beam, Ending, Token
 from megac.glm import GLMTokenizer
@@ -24,11 +24,11 @@ class _Path(NamedTuple):
 
     score: float
     tokens: tuple[Token, ...]
-    place: Place
+    place: CacheSlot
 
 
 class SequenceGroup:
-    def __init__(self, decoder: ModelRunner, answer: Answer, places: list[Place]) -> None:
+    def __init__(self, decoder: ModelRunner, answer: Answer, places: list[CacheSlot]) -> None:
         self.decoder, self.answer, self.request, self.places = decoder, answer, answer.request, places
         self.left = self.request.tokens_to_generate
         self.ending: Ending = "length"

@@ -6,7 +6,7 @@ from typing import Any
 from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.distributed.comm import TensorMapping
-from megac.distributed.pipeline import stage_sizes
+from megac.distributed.pipeline import layers_per_stage
 from megac.model.config import ModelConfig
 from megac.model.transformer import norm_and_input, norm_of
 from megac.nn import Module, ModuleList
@@ -16,7 +16,7 @@ from megac.nn.recompute import recompute
 
 def layers_of_this_stage(config: ModelConfig) -> range:
     ranks = mpu.get_pipeline_model_parallel_group()
-    sizes = stage_sizes(
+    sizes = layers_per_stage(
         config.num_layers,
         ranks.size * (mpu.get_virtual_pipeline_model_parallel_world_size() or 1),
         config.decoder_first_pipeline_num_layers,
@@ -40,7 +40,7 @@ def _join_and_run(layers: Sequence[Module], share: Tensor, batch: Batch) -> Tens
     )
 
 
-class Stack(Module):
+class TransformerBlock(Module):
     def __init__(self, config: ModelConfig, make_layer: Callable[[int], Module], post_process: bool) -> None:
         numbers = layers_of_this_stage(config)
         self.config, self.is_sequence_parallel_region = config, config.sequence_parallel

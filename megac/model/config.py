@@ -8,7 +8,7 @@ import numpy as np
 
 from megac.core.dtypes import FLOATS, float32
 from megac.errors import InputError
-from megac.model.patterns import ATTENTION, MAMBA, MAX_LAYERS, layer_kinds
+from megac.model.layer_spec import ATTENTION, MAMBA, MAX_LAYERS, layer_kinds
 
 # In the order of the kernels' enums.
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu", "identity")
@@ -174,7 +174,7 @@ class ModelConfig:
         for name, (least, most) in _MIXER_LIMITS.items():
             if not least <= (value := getattr(self, name)) <= most:
                 raise InputError(f"{name} is {value}, expected {least} to {most}")
-        heads, groups, size, width = self.mamba_heads, self.mamba_num_groups, self.mamba_head_dim, self.mamba_width
+        heads, groups, size, width = self.mamba_heads, self.mamba_num_groups, self.mamba_head_dim, self.mamba_inner_size
         if width % size:
             raise InputError(f"Mamba's width of {width} does not divide into heads of mamba_head_dim {size}")
         if heads % groups:
@@ -193,17 +193,17 @@ class ModelConfig:
         return self.num_query_groups or self.num_attention_heads
 
     @property
-    def mlp_width(self) -> int:
+    def intermediate_size(self) -> int:
         is_swiglu = self.gate == "first"
         return self.ffn_hidden_size or (max(self.hidden_size // 24, 1) * 64 if is_swiglu else 4 * self.hidden_size)
 
     @property
-    def mamba_width(self) -> int:
+    def mamba_inner_size(self) -> int:
         return (self.mamba_num_heads or 0) * self.mamba_head_dim or self.mamba_expand * self.hidden_size
 
     @property
     def mamba_heads(self) -> int:
-        return self.mamba_width // self.mamba_head_dim
+        return self.mamba_inner_size // self.mamba_head_dim
 
     @property
     def gated_norm_groups(self) -> int:
@@ -215,10 +215,10 @@ class ModelConfig:
         return int(self.head_size * self.rotary_percent) // (2 * self.position_axes)
 
     @property
-    def classes(self) -> int:
+    def softmax_vocab_size(self) -> int:
         """The rows of the vocabulary that take part in the softmax, and that checkpoints hold."""
         return self.padded_vocab_size if self.padded_vocab_in_softmax and self.padded_vocab_size else self.vocab_size
 
-    def padded_rows(self, tensor_ranks: int) -> int:
+    def vocab_size_with_padding(self, tensor_ranks: int) -> int:
         multiple = self.make_vocab_size_divisible_by * tensor_ranks
         return self.padded_vocab_size or -(-self.vocab_size // multiple) * multiple

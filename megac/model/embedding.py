@@ -10,7 +10,7 @@ from megac.autograd import Function
 from megac.distributed.comm import TensorMapping
 from megac.global_vars import current_args
 from megac.model.config import ModelConfig
-from megac.model.sublayers import project, takes, without_padding
+from megac.model.layers import project, takes, without_padding
 from megac.model.transformer import EMBEDDING_SITE
 from megac.nn.module import runs_as
 from megac.tensor_parallel import (
@@ -22,8 +22,10 @@ from megac.tensor_parallel import (
 
 
 def table_of(config: ModelConfig, std: float) -> nn.Parameter:
-    rows = config.padded_rows(mpu.get_tensor_model_parallel_world_size())
-    return vocabulary_weight(config.classes, rows, config.hidden_size, nn.init.normal(std), config.params_dtype)
+    rows = config.vocab_size_with_padding(mpu.get_tensor_model_parallel_world_size())
+    return vocabulary_weight(
+        config.softmax_vocab_size, rows, config.hidden_size, nn.init.normal(std), config.params_dtype
+    )
 
 
 def gradient_shrink(config: ModelConfig) -> float:
@@ -49,7 +51,7 @@ class _ScaleGradient(Function):
         return grad * ctx.scale, None
 
 
-class InputEmbedding(nn.Module):
+class LanguageModelEmbedding(nn.Module):
     """The last stage of a tied model has one too, without positions, so that its copy has the same name."""
 
     def __init__(self, config: ModelConfig, with_positions: bool) -> None:
@@ -89,7 +91,7 @@ class OutputLayer(_C.Head, nn.Module):
     is_unit = True
 
     def __init__(self, config: ModelConfig, weight: nn.Parameter) -> None:
-        self.weight, self.size, self.grad_scale = weight, config.classes, 1.0
+        self.weight, self.size, self.grad_scale = weight, config.softmax_vocab_size, 1.0
         self.recomputes = config.recompute_granularity == "full"
         self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), config.sequence_parallel
 

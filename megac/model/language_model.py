@@ -9,12 +9,19 @@ from megac._C import Batch, Tensor
 from megac.core.dtypes import DType
 from megac.core.functional import as_tensor
 from megac.core.masks import AttentionMask
-from megac.distributed.pipeline import Inlet
+from megac.distributed.pipeline import StageInput
 from megac.global_vars import current_args
-from megac.model.block import Stack
+from megac.model.block import TransformerBlock
 from megac.model.config import ModelConfig
-from megac.model.embedding import InputEmbedding, OutputLayer, gradient_shrink, logits_from, losses_from, table_of
-from megac.model.sublayers import sum_gradients_of
+from megac.model.embedding import (
+    LanguageModelEmbedding,
+    OutputLayer,
+    gradient_shrink,
+    logits_from,
+    losses_from,
+    table_of,
+)
+from megac.model.layers import sum_gradients_of
 from megac.model.transformer import rotary_of
 from megac.nn import Module
 from megac.tokenizer import Tokenizer
@@ -23,7 +30,7 @@ from megac.tokenizer import Tokenizer
 class LanguageModel(Module):
     """One pipeline stage of a model: with the embedding if `pre_process`, and with the head if `post_process`."""
 
-    inlet: Inlet | None = None  # a pipeline's schedule sets it around each call
+    inlet: StageInput | None = None  # a pipeline's schedule sets it around each call
     input_tensor: Tensor | None = None
 
     def __init__(self, config: ModelConfig, pre_process: bool, post_process: bool, parallel_output: bool) -> None:
@@ -33,8 +40,8 @@ class LanguageModel(Module):
         self.tokenizer: Tokenizer | None = getattr(current_args(), "tokenizer", None)
         tied, self._rotary = not config.untie_embeddings_and_output_weights, rotary_of(config)
         if pre_process or (post_process and tied):
-            self.embedding = InputEmbedding(config, with_positions=pre_process)
-        self.decoder = Stack(config, lambda number: self.make_layer(number, self._rotary), post_process)
+            self.embedding = LanguageModelEmbedding(config, with_positions=pre_process)
+        self.decoder = TransformerBlock(config, lambda number: self.make_layer(number, self._rotary), post_process)
         if post_process:
             weight = self.embedding.word_embeddings.weight if tied else table_of(config, config.init_method_std)
             self.output_layer = OutputLayer(config, weight)
@@ -73,7 +80,7 @@ class LanguageModel(Module):
             raise ValueError(f"an attention mask of shape {list(mask.shape)} does not fit {list(tokens.shape)} tokens")
         return samples, columns, position_ids, mask.lo, mask.hi, mask.keep
 
-    def describe(self, tokens: Tensor | None, position_ids: Any = None, attention_mask: Any = None) -> Batch:
+    def make_batch(self, tokens: Tensor | None, position_ids: Any = None, attention_mask: Any = None) -> Batch:
         """The batch's one description, which every layer reads."""
         arrays = None if tokens is None else self._arrays(tokens, position_ids, attention_mask)
         if self.inlet:
@@ -92,14 +99,14 @@ class LanguageModel(Module):
 
     def logits(self, hidden: Tensor, tokens: int, gathered: bool = True) -> Tensor:
         """[tokens, vocabulary], or unless `gathered`, this tensor rank's part of the vocabulary."""
-        return logits_from(self.output_layer, hidden, tokens, self.config.classes, gathered)
+        return logits_from(self.output_layer, hidden, tokens, self.config.softmax_vocab_size, gathered)
 
     def _output_modules(self) -> Iterable[Module]:
         return self.output_layer.modules() if isinstance(self.output_layer, Module) else ()
 
     def _first_hidden(self, tokens: Any, batch: Batch) -> Tensor:
         splits = self.config.sequence_parallel
-        rows = batch.split_among(mpu.get_tensor_model_parallel_group()) if splits else batch.tokens
+        rows = batch.split_for_sequence_parallel(mpu.get_tensor_model_parallel_group()) if splits else batch.tokens
         if self.pre_process:
             return self.embedding(tokens, batch)
         if self.inlet:
@@ -130,7 +137,7 @@ class LanguageModel(Module):
             tokens, position_ids, labels = (_cut(x, args.curriculum_seqlen) for x in (tokens, position_ids, labels))
             if attention_mask is not None:
                 attention_mask = AttentionMask.of(attention_mask).cut(args.curriculum_seqlen)
-        batch = self.describe(tokens, position_ids, attention_mask)
+        batch = self.make_batch(tokens, position_ids, attention_mask)
         hidden = self.hidden_states(tokens, batch)
         if not self.post_process:
             if self.inlet and hidden.dtype != (expected := self.config.params_dtype):
@@ -141,7 +148,7 @@ class LanguageModel(Module):
                 head.grad_scale = gradient_shrink(self.config)
         if labels is None:
             return batch.unpack(self.logits(hidden, batch.tokens, not self.parallel_output))
-        return batch.unpack(losses_from(self.output_layer, hidden, batch.pack(labels), self.config.classes))
+        return batch.unpack(losses_from(self.output_layer, hidden, batch.pack(labels), self.config.softmax_vocab_size))
 
 
 def _cut(x: Any, columns: int) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.model.config import ACTIVATIONS, GATES, ModelConfig
-from megac.model.sublayers import can_fuse, project, sum_gradients_of, without_padding
+from megac.model.layers import can_fuse, project, sum_gradients_of, without_padding
 from megac.nn import LayerNorm, Module, RMSNorm, Split, init
 from megac.nn.module import built_in_base, runs_as
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -130,7 +130,7 @@ class SelfAttention(_C.Attention, Module):
 
 class MLP(_C.MLP, Module):
     def __init__(self, config: ModelConfig) -> None:
-        hidden, width, bias = config.hidden_size, config.mlp_width, config.add_bias_linear
+        hidden, width, bias = config.hidden_size, config.intermediate_size, config.add_bias_linear
         stds = config.init_method_std, residual_std(config)
         if config.deepnorm_beta:
             stds = (config.deepnorm_beta * math.sqrt(2 / (hidden + width)),) * 2
@@ -171,7 +171,7 @@ class ResidualLayer(Module):
         normed, hidden = norm_and_input(norm, hidden)
         residual, p = normed if self.carries_norm else hidden, self.dropout if self.training else 0.0
         if self.training and not p and _is_fused(branch):
-            return branch.add_to(residual, self.alpha, normed, batch)
+            return branch.forward_add_residual(residual, self.alpha, normed, batch)
         return _C.residual_add(residual, branch(normed, batch), p, batch, self.number * SITES + site, self.alpha)
 
 

@@ -18,7 +18,7 @@ from megac.nn.parameter import Parameter
 T = TypeVar("T")
 
 _PLAIN = frozenset((bool, int, float, type(None)))
-_COMPUTING = ("__call__", "forward", "add_branch", "describe", "hidden_states", "logits")
+_COMPUTING = ("__call__", "forward", "add_branch", "make_batch", "hidden_states", "logits")
 # megac's own classes, each with the methods that decide what it computes, as they were before any patch.
 BUILT_IN: dict[type, dict[str, Any]] = {}
 # Each is given every module that is about to be called.

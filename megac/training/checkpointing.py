@@ -27,7 +27,7 @@ from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.flags.from_checkpoint import Source, is_same_folder, origin
 from megac.global_vars import print_rank_0
-from megac.model.changes import changed_layers
+from megac.model.custom_layers import changed_layers
 from megac.optim.schedules import ANNEALS, DECAYS, LRSchedule
 from megac.training.data_iterators import DataLoaders
 from megac.training.trainer import StepResult, Trainer

@@ -19,7 +19,7 @@ from megac._C import Tensor
 from megac.core.devices import LIBRARIES
 from megac.core.dtypes import DType
 from megac.distributed.comm import Collective, ProcessGroup
-from megac.distributed.pipeline import round_size
+from megac.distributed.pipeline import micro_batch_group_size
 from megac.model import GPTModel, MambaModel
 from megac.nn import Module
 from megac.training.forward_backward import run_micro_batches
@@ -154,7 +154,7 @@ def dry_run(job_args: Namespace, stage: int) -> RankEstimate:
     args = Namespace(**vars(job_args) | {"curriculum_learning": False})
     count, round_ = micro_batches(args), args.pipeline_model_parallel_size
     if args.virtual_pipeline_model_parallel_size:
-        round_ = round_size(count, round_)
+        round_ = micro_batch_group_size(count, round_)
     gc.collect()
     before = _C.memory_stats()["allocated"]
     _C.reset_peak_memory()

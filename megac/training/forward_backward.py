@@ -12,7 +12,7 @@ from megac._C import Tensor
 from megac.autograd import enable_grad, no_grad
 from megac.core.functional import as_tensor
 from megac.distributed import pipeline
-from megac.distributed.pipeline import Inlet, Transfers
+from megac.distributed.pipeline import P2PCommunicator, StageInput
 from megac.model.language_model import LanguageModel
 from megac.nn import Module
 from megac.optim import Optimizer
@@ -22,7 +22,7 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-class Losses:
+class StepLosses:
     """What one step's micro-batches gave. Nothing here waits for the device until `report`."""
 
     def __init__(self, micro_batches: int, loss_scale: float, per_token: bool) -> None:
@@ -79,10 +79,10 @@ ForwardStep: TypeAlias = Callable[[Any, Any], tuple[Any, Callable[[Any], Any]]]
 class _Rank:
     """Runs passes, and keeps each forward pass's two ends until its backward pass."""
 
-    def __init__(self, forward_step: ForwardStep, chunks: Sequence[Module], losses: Losses, trains: bool) -> None:
+    def __init__(self, forward_step: ForwardStep, chunks: Sequence[Module], losses: StepLosses, trains: bool) -> None:
         self.forward_step, self.chunks, self.losses = forward_step, chunks, losses
         self.stages = mpu.get_pipeline_model_parallel_group()
-        self.transfers = Transfers(self.stages, len(chunks), losses.micro_batches, trains)
+        self.transfers = P2PCommunicator(self.stages, len(chunks), losses.micro_batches, trains)
         self.waiting: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
         # Headers travel until a step has shown that no stage needs them.
         self.headers = self.stages.size > 1 and vars(chunks[0]).get("_runs_without_headers") is not forward_step
@@ -92,7 +92,7 @@ class _Rank:
     def forward(self, number: int, micro_batch: int, iterator: Iterator[Any] | None) -> None:
         chunk, models, transfers = self.chunks[number], self.models[number], self.transfers
         transfers.begin_pass()
-        inlet = Inlet(None if mpu.is_pipeline_first_stage() else transfers.inputs, self.headers, transfers)
+        inlet = StageInput(None if mpu.is_pipeline_first_stage() else transfers.inputs, self.headers, transfers)
         if inlet.link and not models:
             chunk.set_input_tensor(inlet.take_as_announced())  # type: ignore[attr-defined]
         for model in models:
@@ -145,15 +145,15 @@ def run_micro_batches(
     optimizer: Optimizer | None = None,
     loss_scale: float = 1.0,
     per_token_loss: bool = False,
-) -> Losses:
+) -> StepLosses:
     """Runs `count` micro-batches of `size` samples through this rank's chunks, each of which has its own iterator.
 
     With an optimizer, leaves it the step's gradients; without one, runs forward only. Dropout is keyed by `seed`,
     `step` and each sample's number within the step.
     """
     data = mpu.get_data_parallel_group()
-    rank = _Rank(forward_step, chunks, Losses(count, loss_scale, per_token_loss), optimizer is not None)
-    order = pipeline.passes(rank.stages.rank, rank.stages.size, len(chunks), count, optimizer is not None)
+    rank = _Rank(forward_step, chunks, StepLosses(count, loss_scale, per_token_loss), optimizer is not None)
+    order = pipeline.schedule(rank.stages.rank, rank.stages.size, len(chunks), count, optimizer is not None)
     if optimizer:
         optimizer.zero_grad()
     with enable_grad() if optimizer else no_grad():

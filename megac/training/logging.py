@@ -26,7 +26,7 @@ from megac.errors import InputError, error_message
 from megac.global_vars import print_rank_0, print_rank_last
 from megac.model import ModelConfig
 from megac.model.flops import flops_per_sample, peak_tflops
-from megac.model.patterns import ATTENTION, MAMBA
+from megac.model.layer_spec import ATTENTION, MAMBA
 from megac.nn import Module
 from megac.training import progress, writers
 from megac.training.progress import History
@@ -68,7 +68,7 @@ def print_job_summary(args: Namespace, with_flags: bool) -> None:
     )
     rule = "token" if args.calculate_per_token_loss else "micro-batch (--calculate-per-token-loss weighs tokens)"
     print_rank_0(f"> the loss gives the same weight to each {rule}")
-    if padding := args.padded_vocab_size - args.model_config.classes:
+    if padding := args.padded_vocab_size - args.model_config.softmax_vocab_size:
         print_rank_0(f"> {padding} padding rows stay out of the softmax (Megatron's is --padded-vocab-in-softmax)")
 
 

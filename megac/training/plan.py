@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from megac.distributed.pipeline import passes, stage_sizes
+from megac.distributed.pipeline import layers_per_stage, schedule
 from megac.errors import InputError
 from megac.flags import parallel
 from megac.model.flops import multiply_adds
@@ -28,7 +28,7 @@ def layers_by_stage(args: Namespace) -> list[list[str]]:
     )
     layers = list(pattern.replace("|", "")) if pattern else [GPT_LAYER] * config.num_layers
     stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
-    sizes = stage_sizes(config.num_layers, stages, *ends, pattern)
+    sizes = layers_per_stage(config.num_layers, stages, *ends, pattern)
     return [layers[first:end] for first, end in pairwise(accumulate(sizes, initial=0))]
 
 
@@ -39,7 +39,7 @@ def _durations(args: Namespace) -> tuple[list[float], list[float]]:
     is_block = config.recompute_method == "block"
     recomputed = 0 if config.recompute_granularity != "full" else config.recompute_num_layers if is_block else None
     forward = [sum(cost[kind] for kind in "".join(layers)) for layers in stages]
-    forward[-1] += config.hidden_size * config.padded_rows(args.tensor_model_parallel_size)
+    forward[-1] += config.hidden_size * config.vocab_size_with_padding(args.tensor_model_parallel_size)
     again = [sum(cost[kind] for kind in "".join(layers[:recomputed])) for layers in stages]
     return forward, [2 * once + more for once, more in zip(forward, again, strict=True)]
 
@@ -47,7 +47,7 @@ def _durations(args: Namespace) -> tuple[list[float], list[float]]:
 def bubble_fraction(forward: list[float], backward: list[float], ranks: int, micro_batches: int) -> float:
     """The share of a step for which the average rank waits, if sending takes no time."""
     stages = len(forward)
-    queues = [deque(passes(rank, ranks, stages // ranks, micro_batches)) for rank in range(ranks)]
+    queues = [deque(schedule(rank, ranks, stages // ranks, micro_batches)) for rank in range(ranks)]
     clocks, ended = [0.0] * ranks, dict.fromkeys(((True, -1, number) for number in range(micro_batches)), 0.0)
     while any(queues):
         for rank, queue in enumerate(queues):

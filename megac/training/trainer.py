@@ -17,7 +17,7 @@ from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.nn import Module, memory
 from megac.optim.schedules import BatchSchedule, LRSchedule
-from megac.training.forward_backward import ForwardStep, Losses, run_micro_batches
+from megac.training.forward_backward import ForwardStep, StepLosses, run_micro_batches
 from megac.training.timers import Timers
 
 
@@ -143,7 +143,7 @@ class Trainer:
         with self.timers("forward-compute", 2):
             return self._forward_step(iterator, model)
 
-    def _run(self, iterators: Iterators, samples: int, training: bool) -> Losses:
+    def _run(self, iterators: Iterators, samples: int, training: bool) -> StepLosses:
         args = self.args
         args.current_global_batch_size = samples
         if getattr(args, "curriculum_learning", False):

@@ -186,7 +186,7 @@ def test_the_tokenizer_travels_with_the_weights(llama, tmp_path):
     first, last = (megac.checkpoint.find(tmp_path / name) for name in ("ours", "again"))
     assert last.tokenizer().tokenize("A café.") == first.tokenizer().tokenize("A café.")
     assert last.tokenizer().eod == first.tokenizer().eod
-    assert (last.config.vocab_size, last.config.classes) == (first.tokenizer().vocab_size, 400)
+    assert (last.config.vocab_size, last.config.softmax_vocab_size) == (first.tokenizer().vocab_size, 400)
     assert_same_tensors(tensors_in(tmp_path / "back"), tensors_in(llama))
 
 

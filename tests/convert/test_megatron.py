@@ -50,7 +50,7 @@ def test_the_shards_join_to_the_recorded_weights(tmp_path, folder):
     assert_same_tensors(tensors_in(tmp_path), recorded_weights("tiny_llama.safetensors"))
     saved = megac.checkpoint.find(tmp_path)
     assert (saved.iteration, saved.has_optimizer) == (0, False)
-    assert saved.config.vocab_size == saved.tokenizer().vocab_size < saved.config.classes == 352
+    assert saved.config.vocab_size == saved.tokenizer().vocab_size < saved.config.softmax_vocab_size == 352
 
 
 def test_fine_tuning_the_import_gives_megatrons_curve(tmp_path, monkeypatch):

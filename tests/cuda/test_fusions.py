@@ -59,7 +59,7 @@ def test_a_warm_step_runs_no_pass_that_a_fusion_replaces(cuda):
 def test_the_gemm_adds_the_residual_only_where_nothing_is_dropped(cuda):
     def summed_by_the_norm(dropout):
         model = Run(cuda, **GPT, hidden_dropout=dropout).model
-        batch = model.describe(megac.zeros(1, 8, dtype=megac.int64))
+        batch = model.make_batch(megac.zeros(1, 8, dtype=megac.int64))
         hidden = megac.randn(8, SIZES["hidden_size"])
         with megac.no_grad():
             due = model.decoder.layers[0](hidden, batch)

@@ -4,14 +4,14 @@ import itertools
 
 import pytest
 
-from megac.distributed.pipeline import passes, turns
+from megac.distributed.pipeline import schedule, transfer_order
 
 
 def program(rank, ranks, chunks, count, with_backward):
     """The rank's transfers in the order in which they start, each as (turn, stage that receives, pass, role)."""
     held = []
     shape = rank, ranks, chunks, count, with_backward
-    for (is_forward, chunk, number), turn in zip(passes(*shape), turns(*shape), strict=True):
+    for (is_forward, chunk, number), turn in zip(schedule(*shape), transfer_order(*shape), strict=True):
         stage, way = chunk * ranks + rank, 1 if is_forward else -1
         due = [transfer for transfer in held if transfer[0] < turn.end]
         held = [transfer for transfer in held if transfer not in due]
@@ -38,14 +38,14 @@ def test_nothing_deadlocks_even_if_every_transfer_blocks_until_its_peer_starts_i
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_1f1b_holds_no_send_back_past_the_next_pass(ranks):
     for rank, count in itertools.product(range(ranks), range(1, 14)):
-        for turn, following in itertools.pairwise(turns(rank, ranks, 1, count)):
+        for turn, following in itertools.pairwise(transfer_order(rank, ranks, 1, count)):
             assert turn.send is None or turn.send < following.end
 
 
 @pytest.mark.parametrize("ranks, chunks, count", [(2, 2, 8), (4, 1, 8), (4, 2, 16), (8, 4, 16)])
 def test_held_sends_do_not_widen_the_bubble_when_backward_takes_twice_as_long(ranks, chunks, count):
     shapes = [(rank, ranks, chunks, count) for rank in range(ranks)]
-    left = [list(zip(passes(*shape), turns(*shape), strict=True))[::-1] for shape in shapes]
+    left = [list(zip(schedule(*shape), transfer_order(*shape), strict=True))[::-1] for shape in shapes]
     clocks, held, sent = [0] * ranks, [set() for _ in range(ranks)], {None: 0}
     for rank in list(range(ranks)) * (4 * chunks * count):
         due = {send for send in held[rank] - {None} if not left[rank] or send < left[rank][-1][1].end}
@@ -61,11 +61,11 @@ def test_held_sends_do_not_widen_the_bubble_when_backward_takes_twice_as_long(ra
 
 @pytest.mark.parametrize("rank", range(4))
 def test_1f1b_keeps_no_more_micro_batches_than_there_are_ranks_ahead(rank):
-    alive = list(itertools.accumulate(1 if one.is_forward else -1 for one in passes(rank, 4, 1, 9)))
+    alive = list(itertools.accumulate(1 if one.is_forward else -1 for one in schedule(rank, 4, 1, 9)))
     assert (max(alive), alive[-1]) == (4 - rank, 0)
 
 
 def test_interleaving_has_megatrons_order():
-    forward = [(one.chunk, one.micro_batch) for one in passes(0, 2, 2, 4) if one.is_forward]
+    forward = [(one.chunk, one.micro_batch) for one in schedule(0, 2, 2, 4) if one.is_forward]
     assert forward == [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (0, 3), (1, 2), (1, 3)]
-    assert [one.is_forward for one in passes(0, 2, 2, 4)].index(False) == 5
+    assert [one.is_forward for one in schedule(0, 2, 2, 4)].index(False) == 5

@@ -55,14 +55,23 @@ def test_the_last_value_wins_and_an_equals_sign_will_do():
 @pytest.mark.parametrize(
     "flags, settings",
     [
-        ("", {"activation": "gelu_tanh", "mlp_width": 192, "query_groups": 4, "head_size": 12, "vocab_size": 100}),
+        (
+            "",
+            {
+                "activation": "gelu_tanh",
+                "intermediate_size": 192,
+                "query_groups": 4,
+                "head_size": 12,
+                "vocab_size": 100,
+            },
+        ),
         ("--no-bias-gelu-fusion", {"activation": "gelu"}),
         (
             "--disable-bias-linear --add-qkv-bias",
             {"activation": "gelu", "add_bias_linear": False, "add_qkv_bias": True},
         ),
         ("--disable-bias-linear --openai-gelu", {"activation": "gelu_tanh"}),
-        ("--swiglu --hidden-size 1024", {"activation": "silu", "gate": "first", "mlp_width": 2688}),
+        ("--swiglu --hidden-size 1024", {"activation": "silu", "gate": "first", "intermediate_size": 2688}),
         ("--squared-relu", {"activation": "squared_relu", "gate": None}),
         ("--num-query-groups 4", {"query_groups": 4}),
         ("--group-query-attention", {"query_groups": 1}),

@@ -70,8 +70,8 @@ def test_callers_take_turns_at_prefill_and_decoding_goes_on_meanwhile():
     indirect=["device"],
 )
 def test_preemption_changes_no_bit_and_its_memory_is_bounded(family, device, monkeypatch):
-    swaps, swap_in = [], engine.Cache.swap_in
-    monkeypatch.setattr(engine.Cache, "swap_in", lambda *args: swaps.append(swap_in(*args)))
+    swaps, swap_in = [], engine.KVCache.swap_in
+    monkeypatch.setattr(engine.KVCache, "swap_in", lambda *args: swaps.append(swap_in(*args)))
     model = small_model(family)
     requests = [
         Request(prompt, 12, seed=number, top_logprobs=2, beam_width=2 * (number % 3 == 0))

@@ -39,7 +39,7 @@ def test_the_job_script_describes_glm_130b(tmp_path):
     config = args.model_config
     assert (args.data_parallel_size, args.zero_stage, args.fp16, args.initial_loss_scale) == (24, 1, True, 2**16)
     assert (args.padded_vocab_size, config.decoder_first_pipeline_num_layers) == (150528, 8)
-    matrices = config.num_layers * (4 * config.hidden_size + 3 * config.mlp_width) + args.padded_vocab_size
+    matrices = config.num_layers * (4 * config.hidden_size + 3 * config.intermediate_size) + args.padded_vocab_size
     assert round(matrices * config.hidden_size / 1e9, 1) == 128.7
 
 

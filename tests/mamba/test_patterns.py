@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from megac import InputError
-from megac.distributed.pipeline import stage_sizes
-from megac.model import patterns
+from megac.distributed.pipeline import layers_per_stage
+from megac.model import layer_spec
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/megatron/hybrid_patterns.json").read_text())
 
@@ -25,7 +25,7 @@ RECORDED = json.loads((Path(__file__).parents[1] / "data/megatron/hybrid_pattern
     ],
 )
 def test_ratios_give_megatrons_pattern(layers, attention, mlp, pattern):
-    assert patterns.pattern_from_ratios(layers, attention, mlp) == pattern
+    assert layer_spec.pattern_from_ratios(layers, attention, mlp) == pattern
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_ratios_give_megatrons_pattern(layers, attention, mlp, pattern):
 )
 def test_a_wrong_pattern_is_refused_with_its_values(arguments, message):
     with pytest.raises(InputError, match=message):
-        patterns.choose_pattern(*arguments)
+        layer_spec.choose_pattern(*arguments)
 
 
 def test_any_text_is_a_pattern_or_is_refused():
@@ -56,12 +56,12 @@ def test_any_text_is_a_pattern_or_is_refused():
         text = "".join(rng.choices(alphabet, k=rng.randrange(12)))
         if not (text.strip("|") and set(text) <= set("M*-|")):
             with pytest.raises(InputError) as refusal:
-                patterns.layer_kinds(text)
+                layer_spec.layer_kinds(text)
             assert str(refusal.value).isprintable()
             continue
-        kinds, segments = patterns.layer_kinds(text), text.split("|")
+        kinds, segments = layer_spec.layer_kinds(text), text.split("|")
         assert kinds == "".join(segments)
-        assert stage_sizes(len(kinds), len(segments), pattern=text) == [len(segment) for segment in segments]
+        assert layers_per_stage(len(kinds), len(segments), pattern=text) == [len(segment) for segment in segments]
         read += 1
     assert 2000 < read < 4500
 
@@ -71,7 +71,7 @@ def test_any_ratios_give_the_counts_that_they_round_to():
     for _ in range(2000):
         layers, attention = rng.randint(1, 100), rng.random()
         mlp = rng.random() * (1 - attention)
-        pattern = patterns.choose_pattern(layers, None, attention, mlp)
+        pattern = layer_spec.choose_pattern(layers, None, attention, mlp)
         assert pattern.count("*") == round(layers * attention)
         assert pattern.count("-") == min(round(layers * mlp), layers - pattern.count("*"))
-        assert patterns.choose_pattern(layers, pattern[::-1], attention, mlp) == pattern[::-1]
+        assert layer_spec.choose_pattern(layers, pattern[::-1], attention, mlp) == pattern[::-1]

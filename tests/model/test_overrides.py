@@ -12,7 +12,7 @@ from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac import nn
-from megac.model.mamba_mixer import MambaMixer
+from megac.model.mamba import MambaMixer
 from megac.model.transformer import MLP, SelfAttention
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megac.testing.layouts import Comparison, compare_layouts

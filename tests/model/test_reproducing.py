@@ -9,8 +9,7 @@ from support.ranks import needs_mpi, on_ranks
 import megac
 from megac import _C, InputError, mpu, nn
 from megac.model import GPTModel
-from megac.model.changes import changed_layers
-from megac.model.decodable import check_decodable
+from megac.model.custom_layers import changed_layers, check_decodable
 
 
 def shifted(x):

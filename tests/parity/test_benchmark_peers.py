@@ -28,7 +28,7 @@ def sides_of(name, length=40, learning_rate=1e-4, **config):
     """Large weights make the loss depend on every layer."""
     small = workload_named(name).small(length)
     workload = replace(small, learning_rate=learning_rate, config=small.config | {"init_method_std": 0.1} | config)
-    ours, theirs = megac_side.model_of(workload, "cpu"), torch_model.Model(workload.config)
+    ours, theirs = megac_side.build_model(workload, "cpu"), torch_model.Model(workload.config)
     theirs.load_megac_weights(megac_side.weights_of(ours))
     return workload, ours, theirs
 
@@ -62,7 +62,7 @@ def test_a_peer_compiles_without_a_graph_break(name, variant):
 @pytest.mark.parametrize("name", ["hybrid-cpu", "mamba-cpu"])
 def test_transformers_has_the_losses_and_gradient_norms_of_megac(name):
     workload = workload_named(name, {"seq_length": 80, "micro_batch_size": 1, "global_batch_size": 1})
-    ours, theirs = megac_side.model_of(workload), transformers_model.Model(workload.config)
+    ours, theirs = megac_side.build_model(workload), transformers_model.Model(workload.config)
     theirs.load_megac_weights(megac_side.weights_of(ours))
     expected = curve(megac_side.step_of(workload, ours), [0, 1])
     assert list(workload.disagreements(expected, curve(torch_side.step_of(workload, theirs, "autocast"), [0, 1]))) == []

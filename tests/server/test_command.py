@@ -94,7 +94,11 @@ def test_megatrons_flags_load_a_checkpoint_and_must_agree_with_it(saved, capsys)
 def test_flags_give_a_tokenizer_to_a_checkpoint_without_one(tmp_path):
     run("import", MEGATRON / "tiny_llama_ckpt", tmp_path)
     model = opened("--load", tmp_path, TOKENIZER, "--bf16")
-    assert (model.tokenizer.vocab_size, model.config.classes, model.config.params_dtype) == (330, 352, megac.bfloat16)
+    assert (model.tokenizer.vocab_size, model.config.softmax_vocab_size, model.config.params_dtype) == (
+        330,
+        352,
+        megac.bfloat16,
+    )
 
 
 @pytest.mark.parametrize(

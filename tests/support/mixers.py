@@ -5,7 +5,7 @@ from support import recurrence
 
 import megac
 from megac.model import MambaModel, ModelConfig
-from megac.model.mamba_mixer import MambaMixer
+from megac.model.mamba import MambaMixer
 
 CHUNK = 64  # of every back end's scan
 # A few roundings of the stored type: 2^-24, 2^-9 and 2^-12 at most each, and sums that partly cancel.

@@ -61,7 +61,7 @@ class ReferenceModel:
             x = self.residual(x, normed) + self.attention(f"{layer}.self_attention", normed, positions, seen)
             normed = self.norm(f"{layer}.pre_mlp_layernorm", x)
             x = self.residual(x, normed) + self.mlp(f"{layer}.mlp", normed)
-        head = self.weights.get("output_layer.weight", table)[: config.classes]
+        head = self.weights.get("output_layer.weight", table)[: config.softmax_vocab_size]
         return self.norm("decoder.final_layernorm", x) @ head.T
 
     def residual(self, x, normed):

@@ -158,7 +158,7 @@ def test_a_flag_that_contradicts_the_checkpoint_is_refused(base, flags):
 
 def test_flags_that_agree_with_the_checkpoint_pass(base):
     flags = words(MODEL, TOKENIZER, ROPE, "--ffn-hidden-size 128 --kv-channels 8 --openai-gelu")
-    assert tuning(base, flags).model_config.mlp_width == 128
+    assert tuning(base, flags).model_config.intermediate_size == 128
 
 
 def vocabulary(folder, change):
@@ -184,7 +184,7 @@ def test_a_smaller_tokenizer_may_replace_the_checkpoints(tmp_path, model):
     for _ in range(2):
         train(flags, "--tokenizer-type ByteTokenizer --replace-tokenizer --mock-data --seq-length 16", base=RUN)
     tuned = checkpoint.find(tmp_path / "tuned")
-    assert (tuned.iteration, tuned.config.vocab_size, tuned.config.classes) == (2, 257, 330)
+    assert (tuned.iteration, tuned.config.vocab_size, tuned.config.softmax_vocab_size) == (2, 257, 330)
 
 
 def test_added_tokens_train_if_the_embedding_has_rows_for_them(base, tmp_path):

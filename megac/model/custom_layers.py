@@ -1,11 +1,13 @@
-"""Whether decoding with a KV cache gives what full passes would.
+"""Where a model differs from the one that its config builds. A checkpoint records that, since it holds no code.
+
+Whether decoding with a KV cache gives what full passes would.
 
 Only built-in attention and the Mamba mixer keep anything of earlier tokens. So with their mixing of tokens taken out,
 a token's output must not depend on the other tokens, nor on its row. A user's layers are tried on a few tokens.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,20 +15,92 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from megac import mpu
+from megac import _C, mpu
 from megac._C import Batch, Tensor, cat
 from megac.autograd import no_grad
 from megac.core.dtypes import float32
 from megac.core.random import seeded
 from megac.distributed.comm import TensorMapping
 from megac.errors import InputError
-from megac.model.block import Stack
-from megac.model.changes import label
+from megac.model.block import TransformerBlock
 from megac.model.language_model import LanguageModel
-from megac.model.mamba_mixer import CausalConv, MambaMixer
+from megac.model.mamba import CausalConv, MambaMixer
+from megac.model.models import GPTModel, MambaModel
 from megac.model.transformer import SelfAttention
-from megac.nn import Module
+from megac.nn import Module, ModuleList, Parameter
 from megac.nn.module import BUILT_IN, is_built_in, overridden, runs_as
+
+# Attributes that leave the logits alone.
+_IDLE = frozenset(
+    (
+        *("training", "dropout", "site", "number", "legacy_mask", "grad_scale", "recomputes", "sequence_parallel"),
+        *(
+            "is_sequence_parallel_region",
+            "parallel_output",
+            "tokenizer",
+            "cache",
+            "conv_states",
+            "scan_states",
+            "slots",
+        ),
+    )
+)
+
+
+def label(path: str, module: object) -> str:
+    """For messages."""
+    return f"{path or 'the model'} ({getattr(module, '__name__', type(module).__name__)})"
+
+
+def _is_same(found: Any, expected: Any, path: str, model: LanguageModel) -> bool:
+    if isinstance(expected, Parameter):
+        if not isinstance(found, Parameter):
+            return False
+        return expected.name == (path if found.name.startswith("#") else found.name)
+    if isinstance(expected, _C.Rotary):
+        return found is model._rotary
+    if expected is None:
+        return found is None
+    return not isinstance(expected, int | float) or (isinstance(found, int | float) and found == expected)
+
+
+def _differences(path: str, module: Any, expected: Module, model: LanguageModel) -> Iterator[str]:
+    kind = LanguageModel if module is model else type(expected)
+    if not isinstance(module, kind) or overridden(module, kind):
+        yield label(path, module)
+        return
+    found, parts = dict(module._parts()), dict(expected._parts())
+    if isinstance(module, ModuleList) and found.keys() != parts.keys():
+        yield f"{path} ({len(found)} layers, not {len(parts)})"
+        return
+    for name, part in parts.items():
+        inner = f"{path}.{name}".lstrip(".")
+        if isinstance(part, Module):
+            yield from _differences(inner, found.get(name), part, model)
+        elif name not in _IDLE and not name.startswith("_") and not _is_same(found.get(name), part, inner, model):
+            yield inner
+
+
+def _changes_in(model: Module) -> Iterator[str]:
+    if not isinstance(model, LanguageModel):
+        yield label("", model)
+        return
+    kind = MambaModel if model.config.hybrid_layer_pattern else GPTModel
+    try:
+        with seeded(0), mpu.virtual_stage(model._virtual_stage):
+            expected = kind(config=model.config, pre_process=model.pre_process, post_process=model.post_process)
+    except InputError:  # only the user's layers fit this layout
+        yield label("", model)
+        return
+    yield from _differences("", model, expected, model)
+
+
+def changed_layers(chunks: Iterable[Module]) -> list[str]:
+    """The outermost parts that the built-in model would compute otherwise. The whole pipeline group must call."""
+    own = [change for chunk in chunks for change in _changes_in(chunk)]
+    stages = mpu.get_pipeline_model_parallel_group().all_gather_object(own)
+    return list(dict.fromkeys(change for changes in stages for change in changes))
+
 
 _FEW = 16  # MG_SKINNY_GEMM_ROWS: up to here, a row of a GEMM does not depend on the others by a bit
 _MANY = 128
@@ -109,7 +183,7 @@ class _Trial:
             batch = tokens.batch(as_sequence)
             hidden = Tensor(tokens.hidden, self.config.params_dtype)
             if self.config.sequence_parallel:
-                batch.split_among(self.ranks)
+                batch.split_for_sequence_parallel(self.ranks)
                 hidden = self.ranks.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
             with _with_attributes(self.model, input_tensor=hidden, inlet=None):
                 return part(_Input(Tensor(tokens.ids.reshape(batch.samples, -1)), hidden, batch)).float().numpy()
@@ -140,7 +214,7 @@ class _Trial:
         model, stack = self.model, self.model.decoder
         if model.pre_process:
             yield _users_parts("embedding", model.embedding), self.joined(lambda x: model.embedding(x.ids, x.batch))
-        if isinstance(stack, Stack):
+        if isinstance(stack, TransformerBlock):
             for number, layer in enumerate(stack.layers, stack.layers.first):
                 part = partial(lambda layer, x: layer(x.hidden, x.batch), layer)
                 yield _users_parts(f"decoder.layers.{number}", layer), self.joined(part)
@@ -150,7 +224,7 @@ class _Trial:
         if model.post_process:
             head = _users_parts("output_layer", model.output_layer) or around
             yield head, lambda x: model.logits(x.hidden, x.batch.tokens)
-        whole = around if isinstance(stack, Stack) and is_built_in(stack) else [label("decoder", stack)]
+        whole = around if isinstance(stack, TransformerBlock) and is_built_in(stack) else [label("decoder", stack)]
         yield whole, self.joined(lambda x: model.hidden_states(x.ids, x.batch))
 
     def _call(self, function: Callable[..., Tensor], given: _Input) -> Tensor:
@@ -181,8 +255,8 @@ class _Trial:
         for names, part in self.parts():
             if names and self.on_any_rank(self.mixes_tokens(part)):
                 yield f"in {' or '.join(names[:4])} a token depends on its row or on other tokens, which no cache holds"
-        if "describe" in changed:
-            yield f"{label('', model)} overrides `describe`, which decoding does not call"
+        if "make_batch" in changed:
+            yield f"{label('', model)} overrides `make_batch`, which decoding does not call"
         if {"forward", "__call__"} & changed and self.on_any_rank(self.changes_logits()):
             yield f"{label('', model)} changes the output in its `forward`, which decoding does not call"
 
