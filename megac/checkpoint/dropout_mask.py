@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megac import _C, mpu
-from megac.checkpoint.files import entry
+from megac.core.typed_json import get_field
 from megac.nn import Module
 
 KEY = "legacy_attention_dropout"
@@ -26,7 +26,7 @@ def for_manifest(chunks: list[Module]) -> dict[str, bool]:
 def is_legacy(manifest: Mapping[str, Any], where: object) -> bool:
     """Imported weights name no mask either, but they have no run to resume."""
     if KEY in manifest:
-        return entry(manifest, KEY, bool, where)
+        return get_field(manifest, KEY, bool, where)
     return any(manifest.get(key) for key in ("iteration", "state", "optimizer"))
 
 

@@ -4,7 +4,6 @@ import json
 import math
 import mmap
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,24 +84,6 @@ def replace_file(path: Path, text: str) -> None:
     write_file(temporary, [text.encode()])
     os.replace(temporary, path)
     sync(path.parent)
-
-
-def entry(record: Mapping[str, Any], key: str, kind: Any, where: object) -> Any:
-    """`record[key]`, which must be of this kind. A missing key counts as null, and an integer will do for a float."""
-    value, kinds = record.get(key), getattr(kind, "__args__", (kind,))
-    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
-        raise InputError(f"{where}: {key} is {value!s:.40}, expected a finite number")
-    if type(value) in kinds or (type(value) is int and float in kinds):
-        return value
-    if key not in record:
-        raise InputError(f"{where} lacks {key}")
-    raise InputError(f"{where}: {key} is {value!r:.80}, expected {getattr(kind, '__name__', kind)}")
-
-
-def count_in(record: Mapping[str, Any], key: str, where: object) -> int:
-    if not 0 <= (value := entry(record, key, int, where)) < 2**63:
-        raise InputError(f"{where}: {key} is {value}, expected a count")
-    return value
 
 
 def file_in(folder: Path, name: object, where: object) -> Path:

@@ -10,10 +10,11 @@ from numpy.typing import DTypeLike
 from megac import _C, mpu
 from megac._C import Tensor
 from megac.checkpoint import buffers, directories, dropout_mask, files, metadata
-from megac.checkpoint.files import StoredTensor, count_in, entry
+from megac.checkpoint.files import StoredTensor
 from megac.checkpoint.metadata import Chunks
 from megac.core.dtypes import DType, float32
 from megac.core.textfiles import FilePath, read_json_object
+from megac.core.typed_json import Count, get_field
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
@@ -45,21 +46,23 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder, self._where = folder, folder / directories.MANIFEST
         record, where = read_json_object(self._where), self._where
-        if (version := entry(record, "format", int, where)) != directories.FORMAT:
+        if (version := get_field(record, "format", int, where)) != directories.FORMAT:
             raise InputError(f"{where} is in format {version}, and this megac reads format {directories.FORMAT}")
-        self.iteration = count_in(record, "iteration", where)
-        self.state: dict[str, Any] = entry(record, "state", dict, where)
-        config = entry(record, "config", dict | None, where)
+        self.iteration = get_field(record, "iteration", Count, where)
+        self.state: dict[str, Any] = get_field(record, "state", dict, where)
+        config = get_field(record, "config", dict | None, where)
         self.config = None if config is None else metadata.config_from_json(config, where)
         self._data = files.file_in(folder, record.get("data"), where)
-        self._index: dict[str, Any] = entry(record, "tensors", dict, where)
-        self._optimizer = entry(record, "optimizer", dict | None, where)
-        self._tokenizer = entry(record, "tokenizer", dict | None, where)
-        imported = entry(record, "imported", dict | None, where)
-        self.imported: dict[str, Any] = imported or entry(self._tokenizer or {}, "imported", dict | None, where) or {}
+        self._index: dict[str, Any] = get_field(record, "tensors", dict, where)
+        self._optimizer = get_field(record, "optimizer", dict | None, where)
+        self._tokenizer = get_field(record, "tokenizer", dict | None, where)
+        imported = get_field(record, "imported", dict | None, where)
+        self.imported: dict[str, Any] = (
+            imported or get_field(self._tokenizer or {}, "imported", dict | None, where) or {}
+        )
         self.has_optimizer = self._optimizer is not None
         self._legacy_mask = dropout_mask.is_legacy(record, where)
-        self.changed_layers = entry(record, "changed_layers", list | None, where) or []
+        self.changed_layers = get_field(record, "changed_layers", list | None, where) or []
 
     def tokenizer(self) -> Tokenizer | None:
         """The one that was saved with the weights, or None."""
@@ -114,8 +117,8 @@ class Checkpoint:
         """Restores the master weights, the moments and the count of steps. Every rank must call."""
         if self._optimizer is None:
             raise InputError(f"{self.folder} holds no optimizer: pass --no-load-optim or --finetune")
-        steps = count_in(self._optimizer, "steps", self._where)
-        states = entry(self._optimizer, "states", list, self._where)
+        steps = get_field(self._optimizer, "steps", Count, self._where)
+        states = get_field(self._optimizer, "states", list, self._where)
         if states != list(optimizer.state_names):
             raise InputError(f"{self.folder} holds another kind of optimizer: pass --no-load-optim or --finetune")
         wanted = []

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields, replace
 from typing import Any, TypeAlias
 
-from megac.checkpoint.files import entry
 from megac.core.dtypes import FLOATS
+from megac.core.typed_json import get_field
 from megac.errors import InputError
 from megac.model import GPTModel, LanguageModel, MambaModel, ModelConfig
 from megac.nn import Module, Parameter
@@ -48,7 +48,7 @@ def config_from_json(record: Mapping[str, Any], where: object) -> ModelConfig:
         if name not in record and field.default is not MISSING:
             continue
         if name == "params_dtype":
-            settings[name] = FLOATS.get(entry(record, name, str, where))
+            settings[name] = FLOATS.get(get_field(record, name, str, where))
             if settings[name] is None:
                 raise InputError(f"{where}: {name} is {record[name]!r}, expected one of {', '.join(FLOATS)}")
         elif "tuple" in str(field.type) and isinstance(pair := record[name], list):
@@ -56,7 +56,7 @@ def config_from_json(record: Mapping[str, Any], where: object) -> ModelConfig:
                 raise InputError(f"{where}: {name} is {pair}, expected two numbers")
             settings[name] = tuple(pair)  # type: ignore[assignment]
         else:
-            settings[name] = entry(record, name, field.type, where)
+            settings[name] = get_field(record, name, field.type, where)
     try:
         return ModelConfig(**settings)  # type: ignore[arg-type]
     except InputError as error:

@@ -7,8 +7,9 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from megac.checkpoint.files import Array, entry
+from megac.checkpoint.files import Array
 from megac.core.dtypes import float32
+from megac.core.typed_json import get_field
 from megac.errors import InputError
 from megac.model import ModelConfig
 
@@ -37,7 +38,7 @@ class Settings:
         """Without a default the key must be there. Null counts as absent."""
         if self.record.get(key) is None and default is not ...:
             return default
-        return entry(self.record, key, kind, self.where)
+        return get_field(self.record, key, kind, self.where)
 
     def expect(self, key: str, *supported: Any) -> Any:
         """The key's value, which must be one of these, and is the first if absent."""

@@ -17,6 +17,7 @@ from megac.convert.family import Family, Rule, Settings
 from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, parameters_of, write_shards
 from megac.core.dtypes import FLOATS, float32
 from megac.core.textfiles import read_json_object
+from megac.core.typed_json import get_field
 from megac.errors import InputError
 from megac.model import ModelConfig
 
@@ -55,7 +56,7 @@ def _list_files(folder: Path) -> dict[str, StoredTensor]:
     if (folder / SINGLE).exists():
         return files.list_tensors(folder / SINGLE)
     if (index := folder / INDEX).exists():
-        return files.list_indexed(folder, files.entry(read_json_object(index), "weight_map", dict, index), index)
+        return files.list_indexed(folder, get_field(read_json_object(index), "weight_map", dict, index), index)
     pickled = "; pytorch_model.bin is not supported" * any(folder.glob("pytorch_model*.bin"))
     raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}{pickled}")
 

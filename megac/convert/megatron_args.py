@@ -41,7 +41,7 @@ def _activation(args: Settings, is_legacy: bool) -> str:
 
 
 def _window(args: Settings) -> Any:
-    window = args.get("window_size", tuple | list, (None, 0))
+    window = args.get("window_size", list, (None, 0))
     if len(window) != 2 or window[1] != 0:
         args.refuse(f"window_size is {window!r:.80}, and only windows that look back are supported")
     return None if window[0] == -1 else window[0]
@@ -59,7 +59,7 @@ def _with_one_name_each(args: Settings) -> Settings:
 
 
 def _check_layers(args: Settings) -> None:
-    spec = args.get("spec", list | tuple, ["local"])
+    spec = args.get("spec", list, ["local"])
     if not spec or spec[-1] not in _SPECS or (len(spec) > 1 and not str(spec[0]).startswith("megatron.core.")):
         args.refuse(f"spec is {spec!r:.120}, and only Megatron's own GPT and hybrid layers are supported")
     for key in ("hybrid_layer_pattern", "hybrid_override_pattern"):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from megac.checkpoint.files import entry
+from megac.core.typed_json import get_field
 from megac.errors import InputError
 from megac.tokenizer import Tokenizer
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
@@ -64,7 +64,7 @@ class GenerationConfig:
             raise InputError(f"{GENERATION_CONFIG_FILE}: stop_strings is {stops!r:.80}, expected texts")
 
     def _get(self, key: str, kind: Any, default: Any) -> Any:
-        return default if self._record.get(key) is None else entry(self._record, key, kind, GENERATION_CONFIG_FILE)
+        return default if self._record.get(key) is None else get_field(self._record, key, kind, GENERATION_CONFIG_FILE)
 
     def _new_tokens(self, end: str, prompt: Sequence[int]) -> int | None:
         """At the "min" or "max" end. The older key counts the prompt too."""

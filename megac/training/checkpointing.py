@@ -21,8 +21,8 @@ import numpy as np
 from megac import checkpoint, mpu
 from megac.checkpoint import Checkpoint, directories
 from megac.checkpoint.directories import lock_directory
-from megac.checkpoint.files import count_in, entry
 from megac.checkpoint.saving import is_saving
+from megac.core.typed_json import Count, get_field
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.flags.from_checkpoint import Source, is_same_folder, origin
@@ -53,7 +53,7 @@ class Generators:
 
     def __init__(self, args: Namespace, resumed: Checkpoint | None) -> None:
         self._args, self._at_start, rank = args, _states(), mpu.get_world_group().rank
-        if resumed and not args.no_load_rng and (saved := entry(resumed.state, "rng", list | None, resumed.folder)):
+        if resumed and not args.no_load_rng and (saved := get_field(resumed.state, "rng", list | None, resumed.folder)):
             try:
                 _restore(saved[rank % len(saved)])
             except (KeyError, IndexError, TypeError, ValueError, OverflowError):
@@ -99,8 +99,8 @@ def state_of(job: Trainer, feeds: DataLoaders) -> dict[str, Any]:
 
 
 def _schedule(job: Trainer, source: Checkpoint) -> LRSchedule:
-    args, record = job.args, entry(source.state, "schedule", dict, source.folder)
-    saved = {field.name: entry(record, field.name, field.type, source.folder) for field in fields(LRSchedule)}
+    args, record = job.args, get_field(source.state, "schedule", dict, source.folder)
+    saved = {field.name: get_field(record, field.name, field.type, source.folder) for field in fields(LRSchedule)}
     if args.use_checkpoint_opt_param_scheduler:
         for name, value in saved.items():
             if value not in _STYLES.get(name, [value]) or (not isinstance(value, str) and value < 0):
@@ -122,19 +122,19 @@ def _schedule(job: Trainer, source: Checkpoint) -> LRSchedule:
 
 def _restore_position(job: Trainer, source: Checkpoint) -> None:
     args = job.args
-    job.resumed, job.origin = source, entry(source.state, "origin", str | None, source.folder)
+    job.resumed, job.origin = source, get_field(source.state, "origin", str | None, source.folder)
     job.iteration = args.iteration = args.curr_iteration = source.iteration
-    vars(args).update({name: count_in(source.state, name, source.folder) for name in _COUNTERS})
-    job.scheduled_samples = count_in(source.state, "scheduled_samples", source.folder)
+    vars(args).update({name: get_field(source.state, name, Count, source.folder) for name in _COUNTERS})
+    job.scheduled_samples = get_field(source.state, "scheduled_samples", Count, source.folder)
     if args.skip_train:
         args.consumed_valid_samples = 0
         return
     job.rates = _schedule(job, source)
-    job.fit_steps_to_samples(bool(entry(source.state, "cuts_last_batch", bool | None, source.folder)))
-    job.futile_steps = entry(source.state, "futile_steps", int | None, source.folder) or 0
-    if job.loss_scale.adapts and (scale := entry(source.state, "loss_scale", dict | None, source.folder)):
+    job.fit_steps_to_samples(bool(get_field(source.state, "cuts_last_batch", bool | None, source.folder)))
+    job.futile_steps = get_field(source.state, "futile_steps", int | None, source.folder) or 0
+    if job.loss_scale.adapts and (scale := get_field(source.state, "loss_scale", dict | None, source.folder)):
         for name, kind in _LOSS_SCALE.items():
-            setattr(job.loss_scale, name, entry(scale, name, kind, source.folder))
+            setattr(job.loss_scale, name, get_field(scale, name, kind, source.folder))
         if job.loss_scale.value <= 0:
             raise InputError(f"{source.folder}: the loss scale is {job.loss_scale.value}, expected a positive number")
 
@@ -264,7 +264,7 @@ class SaveFolder:
         """The checkpoint that a job rolls back to is kept, since the same command may ask for it again."""
         if not is_same_folder(self._args.load, resumed.folder) and self._args.ckpt_step is None:
             self._latest = resumed.iteration
-        left = entry(resumed.state, "expired", list | None, resumed.folder) or []
+        left = get_field(resumed.state, "expired", list | None, resumed.folder) or []
         self._expired = [n for n in left if type(n) is int and 0 < n < resumed.iteration and self._may_go(n)]
 
     def log_progress(self, event: str) -> None:

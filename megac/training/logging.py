@@ -18,9 +18,9 @@ from typing import Any, Self
 
 from megac import _C, mpu
 from megac.checkpoint import Checkpoint
-from megac.checkpoint.files import count_in, entry
 from megac.checkpoint.metadata import get_model_config
 from megac.core.devices import why_no_cuda
+from megac.core.typed_json import Count, get_field
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError, error_message
 from megac.global_vars import print_rank_0, print_rank_last
@@ -111,9 +111,9 @@ class Interval:
 
     @staticmethod
     def saved_in(saved: Checkpoint) -> "Interval":
-        if (state := entry(saved.state, "log", dict | None, saved.folder)) is None:
+        if (state := get_field(saved.state, "log", dict | None, saved.folder)) is None:
             return Interval()
-        counts = count_in(state, "skipped", saved.folder), count_in(state, "nans", saved.folder)
+        counts = get_field(state, "skipped", Count, saved.folder), get_field(state, "nans", Count, saved.folder)
         try:
             return Interval({key: list(map(float, each)) for key, each in state["losses"].items()}, *counts)
         except (KeyError, AttributeError, TypeError, ValueError, OverflowError):

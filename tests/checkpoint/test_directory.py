@@ -90,7 +90,7 @@ def test_the_weights_load_after_the_optimizers_files_are_deleted(saves):
         ({"format": 2}, "in format 2"),
         ({"data": "../iter_0000010/data-1"}, "not a plain file name"),
         ({"config": {"experts": 8}}, "setting experts"),
-        ({"config": {"num_layers": "2"}}, "num_layers is '2', expected int"),
+        ({"config": {"num_layers": "2"}}, "num_layers is '2' \\(Expected `int`"),
     ],
 )
 def test_a_manifest_that_cannot_be_honoured_is_refused(saves, change, message):

@@ -94,7 +94,7 @@ def test_a_tied_head_may_be_stored_but_must_be_the_embedding(tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"num_key_value_heads": 4}, r"k_proj.weight is bfloat16 \[16, 32\].*\[32, 32\]"),
-        ({"hidden_size": "32"}, "hidden_size is '32', expected int"),
+        ({"hidden_size": "32"}, "hidden_size is '32' \\(Expected `int`"),
         ({"vocab_size": 10**30}, "vocab_size is 1000.*limit is 2147483647"),
         ({"rms_norm_eps": 10**400}, "rms_norm_eps is 1000.*finite"),
         ({"num_hidden_layers": 1000}, "only 21 tensors"),
