@@ -132,7 +132,7 @@ def vocabulary_weight(rows: int, padded_rows: int, width: int, fill: init.Initia
 class VocabParallelEmbedding(_C.Embedding, Module):
     """Each rank holds some of the rows."""
 
-    is_unit = True
+    has_own_buckets = True
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from megac.errors import InputError
 from megac.global_vars import current_args
 from megac.mpu import get_data_parallel_group
 from megac.nn import Parameter
-from megac.optim.param_buffer import whole_weights
+from megac.optim.param_buffer import gathered_weights
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def GatheredParameters(params: Parameter | Iterable[Parameter], modifier_rank: i
     """Makes parameters whole on every data rank, all of which must enter. Each rank keeps its shard of what it writes
     to them, or of what the data rank `modifier_rank` wrote."""
     parameters = [params] if isinstance(params, Parameter) else list(params)
-    with whole_weights(parameters):
+    with gathered_weights(parameters):
         yield
         if modifier_rank is not None:
             for parameter in parameters:

@@ -2,10 +2,10 @@
 
 #include "csrc/ops/tensor_ops.h"
 
-int mg_for_each_unit(const mg_optimizer *optimizer, int (*run)(mg_unit *)) {
-    for (int i = 0; i < optimizer->n_units; i++) {
+int mg_for_each_bucket(const mg_optimizer *optimizer, int (*run)(mg_bucket *)) {
+    for (int i = 0; i < optimizer->n_buckets; i++) {
         const mg_scope scope = mg_open_scope();
-        const int status = run(optimizer->units[i]);
+        const int status = run(optimizer->buckets[i]);
         mg_close_scope(scope);
         if (status < 0)
             return -1;
@@ -14,7 +14,7 @@ int mg_for_each_unit(const mg_optimizer *optimizer, int (*run)(mg_unit *)) {
 }
 
 int mg_sum_gradients(const mg_optimizer *optimizer) {
-    return mg_for_each_unit(optimizer, mg_start_summing) < 0 ? -1 : mg_for_each_unit(optimizer, mg_finish_summing);
+    return mg_for_each_bucket(optimizer, mg_start_summing) < 0 ? -1 : mg_for_each_bucket(optimizer, mg_finish_summing);
 }
 
 typedef int fold_fn(mg_tensor *total, mg_tensor *values);
@@ -35,19 +35,19 @@ static int add_nonzero(mg_tensor *total, mg_tensor *values) {
 
 /* Folds each entry of the whole model once, on whichever rank counts it. */
 static mg_tensor *fold_model(const mg_optimizer *optimizer, bool gradients, fold_fn *fold, mg_dtype dtype) {
-    if (!optimizer->n_units && !optimizer->world)
+    if (!optimizer->n_buckets && !optimizer->world)
         return mg_fail(MG_ESTATE, "optimizer: there are no parameters to train");
-    if ((gradients ? mg_sum_gradients(optimizer) : mg_for_each_unit(optimizer, mg_refresh_master)) < 0)
+    if ((gradients ? mg_sum_gradients(optimizer) : mg_for_each_bucket(optimizer, mg_refresh_master)) < 0)
         return NULL;
-    mg_device *device = optimizer->n_units ? mg_device_of(optimizer->units[0]->weights) : mg_default_device;
+    mg_device *device = optimizer->n_buckets ? mg_device_of(optimizer->buckets[0]->weights) : mg_default_device;
     mg_tensor *total = mg_full(device, dtype, MG_SCALAR_SHAPE, 0);
-    for (int u = 0; total && u < optimizer->n_units; u++) {
-        const mg_unit *unit = optimizer->units[u];
-        for (int i = 0; total && i < unit->n_counted; i++) {
-            const mg_span span = {mg_max(unit->counted[i].first, unit->shard.first),
-                                  mg_min(unit->counted[i].end, unit->shard.end)};
+    for (int u = 0; total && u < optimizer->n_buckets; u++) {
+        const mg_bucket *bucket = optimizer->buckets[u];
+        for (int i = 0; total && i < bucket->n_counted; i++) {
+            const mg_span span = {mg_max(bucket->counted[i].first, bucket->shard.first),
+                                  mg_min(bucket->counted[i].end, bucket->shard.end)};
             const mg_scope scope = mg_open_scope();
-            mg_tensor *values = mg_kept_part(unit, gradients ? unit->kept_grads : unit->master, span);
+            mg_tensor *values = mg_kept_part(bucket, gradients ? bucket->kept_grads : bucket->master, span);
             if (!values || (mg_numel(values) && fold(total, values) < 0))
                 total = NULL;
             mg_close_scope(scope);
@@ -61,35 +61,35 @@ static mg_tensor *norm_of(const mg_optimizer *optimizer, bool gradients) {
 }
 
 /* `first` and `end` count within what the rank keeps. */
-static int update_range(const mg_unit *unit, mg_optimizer_args args, int64_t first, int64_t end) {
+static int update_range(const mg_bucket *bucket, mg_optimizer_args args, int64_t first, int64_t end) {
     args.n = end - first;
-    args.grad = mg_data_at(unit->kept_grads, first);
-    args.master = mg_data_at(unit->master, first);
-    args.exp_avg = mg_data_at(unit->moments[0], first);
-    args.exp_avg_sq = unit->moments[1] ? mg_data_at(unit->moments[1], first) : NULL;
-    args.model_weights = unit->kept_weights == unit->master ? NULL : mg_data_at(unit->kept_weights, first);
-    args.model_dtype = unit->weights->dtype;
-    return args.n ? mg_kernels_of(unit->master)->optimizer_step(&args) : 0;
+    args.grad = mg_data_at(bucket->kept_grads, first);
+    args.master = mg_data_at(bucket->master, first);
+    args.exp_avg = mg_data_at(bucket->moments[0], first);
+    args.exp_avg_sq = bucket->moments[1] ? mg_data_at(bucket->moments[1], first) : NULL;
+    args.model_weights = bucket->kept_weights == bucket->master ? NULL : mg_data_at(bucket->kept_weights, first);
+    args.model_dtype = bucket->weights->dtype;
+    return args.n ? mg_kernels_of(bucket->master)->optimizer_step(&args) : 0;
 }
 
-static int update_unit(mg_unit *unit, mg_optimizer_args args, float weight_decay) {
-    const int64_t end = mg_numel(unit->master), border = mg_min(mg_max(unit->decayed - unit->kept.first, 0), end);
-    if (update_range(unit, args, border, end) < 0)
+static int update_bucket(mg_bucket *bucket, mg_optimizer_args args, float weight_decay) {
+    const int64_t end = mg_numel(bucket->master), border = mg_min(mg_max(bucket->decayed - bucket->kept.first, 0), end);
+    if (update_range(bucket, args, border, end) < 0)
         return -1;
     args.weight_decay = weight_decay;
-    unit->version = ++unit->weights->storage->version;
-    if (update_range(unit, args, 0, border) < 0)
+    bucket->version = ++bucket->weights->storage->version;
+    if (update_range(bucket, args, 0, border) < 0)
         return -1;
-    return unit->stage && mg_has_memory(unit->weights) ? mg_start_gathering(unit) : 0;
+    return bucket->stage && mg_has_memory(bucket->weights) ? mg_start_gathering(bucket) : 0;
 }
 
-static int ready_for_update(mg_unit *unit) { return mg_drop_weights(unit) < 0 ? -1 : mg_refresh_master(unit); }
+static int ready_for_update(mg_bucket *bucket) { return mg_drop_weights(bucket) < 0 ? -1 : mg_refresh_master(bucket); }
 
-static int finish_gathering(mg_unit *unit) { return mg_comm_wait(&unit->gathering); }
+static int finish_gathering(mg_bucket *bucket) { return mg_comm_wait(&bucket->all_gather); }
 
 mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, double lr, double weight_decay, double clip,
                              mg_tensor *grad_scale) {
-    mg_tensor *norm = mg_for_each_unit(optimizer, ready_for_update) < 0 ? NULL : norm_of(optimizer, true);
+    mg_tensor *norm = mg_for_each_bucket(optimizer, ready_for_update) < 0 ? NULL : norm_of(optimizer, true);
     if (!norm || !(grad_scale = mg_to_device(mg_as_dtype(mg_reshape(mg_detach(grad_scale), MG_SCALAR_SHAPE), MG_F32),
                                              mg_device_of(norm))))
         return NULL;
@@ -112,10 +112,10 @@ mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, double lr, double weight_d
         .bias_correction1 = (float)(1 / (1 - pow(beta1, step))),
         .bias_correction2 = (float)(1 / (1 - pow(beta2, step))),
     };
-    for (int i = 0; factor && i < optimizer->n_units; i++)
-        if (update_unit(optimizer->units[i], args, (float)weight_decay) < 0)
+    for (int i = 0; factor && i < optimizer->n_buckets; i++)
+        if (update_bucket(optimizer->buckets[i], args, (float)weight_decay) < 0)
             return NULL;
-    return factor && mg_for_each_unit(optimizer, finish_gathering) == 0 ? norm : NULL;
+    return factor && mg_for_each_bucket(optimizer, finish_gathering) == 0 ? norm : NULL;
 }
 
 mg_tensor *mg_parameter_norm(const mg_optimizer *optimizer) { return norm_of(optimizer, false); }

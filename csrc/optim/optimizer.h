@@ -1,16 +1,16 @@
-/* AdamW and SGD over units, with clipping by the global norm. The host never waits inside a step. */
+/* AdamW and SGD over buckets, with clipping by the global norm. The host never waits inside a step. */
 #pragma once
 #include "bucket.h"
 
 typedef struct {
     double beta1, beta2, eps; /* beta1 is SGD's momentum */
     int64_t steps;            /* taken so far: whoever sees a finite norm counts one more */
-    mg_unit **units;
-    int n_units;
+    mg_bucket **buckets;
+    int n_buckets;
     const mg_group *world; /* all its ranks call the functions below together */
 } mg_optimizer;
 
-int mg_for_each_unit(const mg_optimizer *optimizer, int (*run)(mg_unit *));
+int mg_for_each_bucket(const mg_optimizer *optimizer, int (*run)(mg_bucket *));
 /* Completes the sums of the gradients over all ranks, unless that is done. */
 int mg_sum_gradients(const mg_optimizer *optimizer);
 

@@ -10,7 +10,7 @@
 // clang-format off
 typedef enum {
     MG_TENSOR_TYPE, MG_BATCH_TYPE, MG_OPTIMIZER_TYPE, MG_PARALLEL_STATE_TYPE, MG_ROTARY_TYPE,
-    MG_GROUP_TYPE, MG_UNIT_TYPE,
+    MG_GROUP_TYPE, MG_BUCKET_TYPE,
     MG_LAYER_TYPE, /* the base of all that follow */
     MG_EMBEDDING_TYPE, MG_COLUMN_LINEAR_TYPE, MG_ROW_LINEAR_TYPE, MG_NORM_TYPE, MG_ATTENTION_TYPE, MG_MLP_TYPE,
     MG_HEAD_TYPE, MG_MIXER_TYPE,
@@ -106,13 +106,13 @@ mg_tensor *mg_py_host_integers(const char *what, PyObject *object, mg_dtype dtyp
 int mg_py_group(PyObject *object, void *group);
 /* A new ProcessGroup of `type` over an engine; for NULL, raises. */
 
-/* ---- unit.c ---- */
+/* ---- bucket.c ---- */
 
-struct mg_unit *mg_py_unit(PyObject *object);
+struct mg_bucket *mg_py_bucket(PyObject *object);
 
 /* ---- Each file's share of the module ---- */
 
-extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_unit_spec, mg_batch_spec, mg_optimizer_spec,
+extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_batch_spec, mg_optimizer_spec,
     mg_parallel_state_spec, mg_rotary_spec, mg_layer_spec, mg_embedding_spec, mg_column_linear_spec, mg_row_linear_spec,
     mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_head_spec, mg_mixer_spec;
 extern PyMethodDef mg_runtime_functions[], mg_math_functions[], mg_shape_functions[], mg_autograd_functions[],

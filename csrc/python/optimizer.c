@@ -5,23 +5,24 @@
 typedef struct {
     PyObject ob_base;
     mg_optimizer optimizer;
-    PyObject *units; /* a tuple, which keeps them alive */
+    PyObject *buckets; /* a tuple, which keeps them alive */
 } optimizer_object;
 #define OPTIMIZER (&((optimizer_object *)self)->optimizer)
 
 static void clear(PyObject *self) {
-    free(OPTIMIZER->units);
+    free(OPTIMIZER->buckets);
     *OPTIMIZER = (mg_optimizer){0};
-    Py_CLEAR(((optimizer_object *)self)->units);
+    Py_CLEAR(((optimizer_object *)self)->buckets);
 }
 
-static int find_units(mg_optimizer *settings, PyObject *units) {
-    if (!(settings->units = mg_calloc((size_t)PyTuple_GET_SIZE(units), sizeof(mg_unit *))))
+static int find_buckets(mg_optimizer *settings, PyObject *buckets) {
+    if (!(settings->buckets = mg_calloc((size_t)PyTuple_GET_SIZE(buckets), sizeof(mg_bucket *))))
         return -1;
-    for (mg_unit **unit = settings->units; settings->n_units < PyTuple_GET_SIZE(units); settings->n_units++, unit++) {
-        if (!(*unit = mg_py_unit(PyTuple_GET_ITEM(units, settings->n_units))))
+    for (mg_bucket **bucket = settings->buckets; settings->n_buckets < PyTuple_GET_SIZE(buckets);
+         settings->n_buckets++, bucket++) {
+        if (!(*bucket = mg_py_bucket(PyTuple_GET_ITEM(buckets, settings->n_buckets))))
             return -1;
-        if (mg_device_of((*unit)->weights) != mg_device_of(settings->units[0]->weights))
+        if (mg_device_of((*bucket)->weights) != mg_device_of(settings->buckets[0]->weights))
             return mg_refuse(MG_EVALUE, "optimizer: the parameters are on more than one device");
     }
     return 0;
@@ -29,22 +30,22 @@ static int find_units(mg_optimizer *settings, PyObject *units) {
 
 static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
     mg_optimizer settings = {0};
-    PyObject *units;
-    if (!MG_PARSE("O!O&ddd", MG_NAMES("units", "world", "beta1", "beta2", "eps"), &PyTuple_Type, &units, mg_py_group,
-                  &settings.world, &settings.beta1, &settings.beta2, &settings.eps))
+    PyObject *buckets;
+    if (!MG_PARSE("O!O&ddd", MG_NAMES("buckets", "world", "beta1", "beta2", "eps"), &PyTuple_Type, &buckets,
+                  mg_py_group, &settings.world, &settings.beta1, &settings.beta2, &settings.eps))
         return -1;
     if (!(settings.beta1 >= 0 && settings.beta1 < 1 && settings.beta2 >= 0 && settings.beta2 < 1 && settings.eps > 0)) {
         PyErr_SetString(PyExc_ValueError, "optimizer: the betas and the momentum must lie in [0, 1), and eps above 0");
         return -1;
     }
-    if (find_units(&settings, units) < 0) {
-        free(settings.units);
+    if (find_buckets(&settings, buckets) < 0) {
+        free(settings.buckets);
         mg_py_raise();
         return -1;
     }
     clear(self);
     *OPTIMIZER = settings;
-    ((optimizer_object *)self)->units = Py_NewRef(units);
+    ((optimizer_object *)self)->buckets = Py_NewRef(buckets);
     return 0;
 }
 
@@ -56,14 +57,14 @@ static void dealloc(PyObject *self) {
 }
 
 static PyObject *zero_grad(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    return MG_NONE_RESULT(mg_for_each_unit(OPTIMIZER, mg_forget_gradients));
+    return MG_NONE_RESULT(mg_for_each_bucket(OPTIMIZER, mg_forget_gradients));
 }
 
-static PyObject *sum_gradients(PyObject *self, PyObject *Py_UNUSED(arg)) {
+static PyObject *finish_grad_sync(PyObject *self, PyObject *Py_UNUSED(arg)) {
     return MG_NONE_RESULT(mg_sum_gradients(OPTIMIZER));
 }
 
-static PyObject *set_last_backward(PyObject *Py_UNUSED(self), PyObject *is_last) {
+static PyObject *set_is_last_microbatch(PyObject *Py_UNUSED(self), PyObject *is_last) {
     mg_is_last_backward = is_last == Py_True;
     Py_RETURN_NONE;
 }
@@ -95,9 +96,9 @@ static PyObject *count_nonzero_gradients(PyObject *self, PyObject *Py_UNUSED(arg
 }
 
 static PyMethodDef methods[] = {
-    {"set_last_backward", set_last_backward, METH_O,
+    {"set_is_last_microbatch", set_is_last_microbatch, METH_O,
      "Say whether a layer's gradients are complete once the backward pass leaves it, so that their sum may start."},
-    {"sum_gradients", sum_gradients, METH_NOARGS, "Complete the sums over all ranks, as a step does first."},
+    {"finish_grad_sync", finish_grad_sync, METH_NOARGS, "Complete the sums over all ranks, as a step does first."},
     {"zero_grad", zero_grad, METH_NOARGS, "Forget the gradients."},
     {"update", update, METH_VARARGS,
      "update(lr, weight_decay, clip, grad_scale): one step. Returns the gradient's norm, and skips if that is not "
@@ -115,7 +116,7 @@ PyType_Spec mg_optimizer_spec = {
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
         {Py_tp_doc,
-         "Optimizer(units, world, beta1, beta2, eps): clipping, AdamW or SGD, and the cast to 16 bits, in one pass."},
+         "Optimizer(buckets, world, beta1, beta2, eps): clipping, AdamW or SGD, and the cast to 16 bits, in one pass."},
         {Py_tp_new, PyType_GenericNew},
         {Py_tp_init, init},
         {Py_tp_dealloc, dealloc},

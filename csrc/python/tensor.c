@@ -58,7 +58,7 @@ static mg_tensor *tensor_of(PyObject *self) {
         mg_close_scope(scope);
     } else if (!SELF->tensor) {
         if (!Py_IS_TYPE(self, mg_py->types[MG_TENSOR_TYPE]))
-            Py_XDECREF(PyObject_CallMethod(self, "_bind", NULL));
+            Py_XDECREF(PyObject_CallMethod(self, "_materialize", NULL));
         if (!SELF->tensor && !PyErr_Occurred())
             PyErr_SetString(PyExc_RuntimeError, "this Tensor has no value");
     }
@@ -69,8 +69,8 @@ static mg_tensor *tensor_of(PyObject *self) {
 
 mg_tensor *mg_py_value_of(PyObject *self) {
     mg_tensor *t = tensor_of(self);
-    mg_unit *unit = t ? t->storage->bucket : NULL;
-    if (unit && unit->stage == 3 && mg_comm_wait(&unit->gathering) < 0) /* it may have been fetched ahead */
+    mg_bucket *bucket = t ? t->storage->bucket : NULL;
+    if (bucket && bucket->stage == 3 && mg_comm_wait(&bucket->all_gather) < 0) /* it may have been fetched ahead */
         return (mg_tensor *)mg_py_raise();
     if (!t || mg_has_memory(t))
         return t;
@@ -162,13 +162,13 @@ ATTRIBUTE(has_optimizer, PyBool_FromLong(t->node && t->node->bucket))
 
 static PyObject *gradient_of(mg_tensor *t) {
     const mg_node *leaf = mg_leaf_of(t);
-    if (leaf && mg_py_status(MG_NONE_RESULT(mg_expose_gradients(leaf->bucket, false))) < 0)
+    if (leaf && mg_py_status(MG_NONE_RESULT(mg_prepare_grad_access(leaf->bucket, false))) < 0)
         return NULL;
     return leaf && leaf->grad[0] && !leaf->stale ? MG_TENSOR_RESULT(mg_leaf_grad_alias(t)) : Py_NewRef(Py_None);
 }
 ATTRIBUTE(grad, gradient_of(t))
 
-static PyObject *get_is_bound(PyObject *self, void *Py_UNUSED(closure)) {
+static PyObject *get_is_materialized(PyObject *self, void *Py_UNUSED(closure)) {
     return PyBool_FromLong(SELF->tensor || SELF->sum.branch);
 }
 
@@ -176,7 +176,7 @@ static int set_requires_grad(PyObject *self, PyObject *value, void *Py_UNUSED(cl
     const int truth = value ? PyObject_IsTrue(value) : 0;
     mg_tensor *t = truth < 0 ? NULL : mg_py_value_of(self);
     if (t && truth)
-        mg_unfreeze_in_unit(t);
+        mg_unfreeze_in_bucket(t);
     return mg_py_status(MG_NONE_RESULT(t ? mg_set_requires_grad(t, truth) : -1));
 }
 
@@ -184,7 +184,7 @@ static int assign_grad(mg_tensor *t, PyObject *value) {
     if (!t || !mg_leaf_of(t))
         return t ? mg_refuse(MG_ESTATE, "only a leaf that requires a gradient has a grad") : -1;
     const bool clears = !value || value == Py_None;
-    if (mg_expose_gradients(t->node->bucket, clears) < 0 || mg_release_alias(&t->node->grad_alias) < 0)
+    if (mg_prepare_grad_access(t->node->bucket, clears) < 0 || mg_release_alias(&t->node->grad_alias) < 0)
         return -1;
     if (!clears)
         return mg_write_view(mg_leaf_grad(t), mg_contiguous_view(t->shape), mg_py_as_tensor(value));
@@ -264,7 +264,7 @@ static PyGetSetDef attributes[] = {
     {"is_leaf", get_is_leaf},
     {"grad", get_grad, set_grad, "A leaf's gradient in fp32, or None if it has none. One that you keep never changes."},
     {"data", get_data, set_data, "The same memory, outside the graph. Assigning to it overwrites the elements."},
-    {"_is_bound", get_is_bound},
+    {"_is_materialized", get_is_materialized},
     {"_version", get_version, NULL, "Changes with every write to the tensor's storage."},
     {"_has_optimizer", get_has_optimizer},
     {0},

@@ -28,7 +28,7 @@ def _place(chunk: int, chunks: int) -> _Place:
 def _buffers(chunks: list[Module]) -> Iterator[tuple[str, _Place, Module, str]]:
     """Each one's name and place, and the module and attribute that hold it."""
     for number, chunk in enumerate(chunks):
-        for name, module, attribute in chunk._saved_buffers():
+        for name, module, attribute in chunk._persistent_buffers():
             yield name, _place(number, len(chunks)), module, attribute
 
 

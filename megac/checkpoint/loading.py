@@ -150,7 +150,7 @@ class Checkpoint:
                 if source.shape != shape or (source.dtype.kind in "ib") != (parameter.stored_dtype.kind in "ib"):
                     found, expected = f"{source.dtype} {list(source.shape)}", f"{parameter.stored_dtype} {list(shape)}"
                     raise InputError(f"{source.path}: {key} is {found}, but the model's is {expected}")
-            size = memory.unmade_bytes(parameter for _, parameter in wanted)
+            size = memory.unmaterialized_bytes(parameter for _, parameter in wanted)
             memory.require(size, f"the weights of {self.folder}", "use 16 bits, or more tensor or pipeline ranks")
 
         run_on_all_ranks(check)

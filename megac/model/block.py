@@ -10,7 +10,7 @@ from megac.distributed.pipeline import layers_per_stage
 from megac.model.config import ModelConfig
 from megac.model.transformer import norm_and_input, norm_of
 from megac.nn import Module, ModuleList
-from megac.nn.module import contents, is_built_in
+from megac.nn.module import is_built_in, modules_and_parameters
 from megac.nn.recompute import recompute
 
 
@@ -63,7 +63,9 @@ class TransformerBlock(Module):
         return [slice(i, i + count) for i in range(0, len(self.layers), count)]
 
     def _recompute(self, layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:
-        built_in = all(isinstance(layer, Module) for layer in layers) and all(map(is_built_in, contents(layers)[0]))
+        built_in = all(isinstance(layer, Module) for layer in layers) and all(
+            map(is_built_in, modules_and_parameters(layers)[0])
+        )
         if self.is_sequence_parallel_region or not self.config.distribute_saved_activations:
             return recompute(_run, (layers, hidden, batch), built_in)
         share = mpu.get_tensor_model_parallel_group().apply_mapping(

@@ -28,7 +28,7 @@ from megac.model.mamba import CausalConv, MambaMixer
 from megac.model.models import GPTModel, MambaModel
 from megac.model.transformer import SelfAttention
 from megac.nn import Module, ModuleList, Parameter
-from megac.nn.module import BUILT_IN, is_built_in, overridden, runs_as
+from megac.nn.module import BUILT_IN, is_built_in, overridden, uses_forward_of
 
 # Attributes that leave the logits alone.
 _IDLE = frozenset(
@@ -246,7 +246,7 @@ class _Trial:
     def faults(self) -> Iterator[str]:
         model, changed = self.model, overridden(self.model, LanguageModel)
         for path, module in model.named_modules():
-            if isinstance(module, MambaMixer) and not runs_as(module.conv1d, CausalConv):
+            if isinstance(module, MambaMixer) and not uses_forward_of(module.conv1d, CausalConv):
                 yield f"{label(f'{path}.conv1d', module.conv1d)} has no cache of earlier tokens"
         self.run(lambda x: model.hidden_states(x.ids, x.batch), self.draw(2), True)
         yield from [

@@ -12,7 +12,7 @@ from megac.global_vars import current_args
 from megac.model.config import ModelConfig
 from megac.model.layers import project, takes, without_padding
 from megac.model.transformer import EMBEDDING_SITE
-from megac.nn.module import runs_as
+from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import (
     VocabParallelEmbedding,
     gather_from_tensor_model_parallel_region,
@@ -68,7 +68,7 @@ class LanguageModelEmbedding(nn.Module):
 
     def _look_up_words(self, ids: Tensor) -> Tensor:
         table, shrink = self.word_embeddings, gradient_shrink(self.config)
-        if runs_as(table, VocabParallelEmbedding):
+        if uses_forward_of(table, VocabParallelEmbedding):
             table.grad_scale = shrink
             return table(ids)
         for module in table.modules() if isinstance(table, nn.Module) else ():
@@ -81,14 +81,14 @@ class LanguageModelEmbedding(nn.Module):
         for axis, table in enumerate((self.position_embeddings, self.block_position_embeddings)):
             if table is not None:
                 ids = batch.positions[axis]
-                hidden = hidden + (table(ids, "position id") if runs_as(table, nn.Embedding) else table(ids))
+                hidden = hidden + (table(ids, "position id") if uses_forward_of(table, nn.Embedding) else table(ids))
         if self.config.sequence_parallel:
             hidden = self.group.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
         return _C.residual_add(None, hidden, self.config.hidden_dropout if self.training else 0, batch, EMBEDDING_SITE)
 
 
 class OutputLayer(_C.Head, nn.Module):
-    is_unit = True
+    has_own_buckets = True
 
     def __init__(self, config: ModelConfig, weight: nn.Parameter) -> None:
         self.weight, self.size, self.grad_scale = weight, config.softmax_vocab_size, 1.0
@@ -109,7 +109,7 @@ def logits_from(head: Any, hidden: Tensor, tokens: int, classes: int, gathered: 
 
 def finds_losses(head: Any) -> bool:
     """A user's output layer gives logits alone, unless its `forward` asks for the labels."""
-    return runs_as(head, OutputLayer) or takes(head, "labels")
+    return uses_forward_of(head, OutputLayer) or takes(head, "labels")
 
 
 def losses_from(head: Any, hidden: Tensor, labels: Tensor, classes: int) -> Tensor:

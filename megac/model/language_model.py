@@ -60,7 +60,7 @@ class LanguageModel(Module):
         if self.post_process and self.config.sequence_parallel:
             sum_gradients_of(self.output_layer)
 
-    def _converted(self, dtype: DType) -> None:
+    def _on_dtype_change(self, dtype: DType) -> None:
         """The pipeline, the KV cache and checkpoints take the type from the config."""
         old, new = self.config, replace(self.config, params_dtype=dtype)
         for module in self.modules():

@@ -6,15 +6,15 @@ from typing import Any
 
 from megac._C import Batch, Tensor
 from megac.nn import Module
-from megac.nn.module import runs_as
+from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 
 def can_fuse(first: Any, last: Any) -> bool:
     """Whether a fused op computes what calling these two linear layers would."""
     return (
-        runs_as(first, ColumnParallelLinear)
-        and runs_as(last, RowParallelLinear)
+        uses_forward_of(first, ColumnParallelLinear)
+        and uses_forward_of(last, RowParallelLinear)
         and last.input_is_parallel
         and not (first.gather_output or first.skip_bias_add or last.skip_bias_add)
     )

@@ -14,7 +14,7 @@ from megac.model.layers import can_fuse, project, sum_gradients_of, without_padd
 from megac.model.transformer import MIXER_SITE, ResidualLayer, norm_of, residual_std
 from megac.nn import Module, Parameter, Split, init
 from megac.nn.functional import silu
-from megac.nn.module import runs_as
+from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 _FIRST_STEPS = 0.001, 0.1
@@ -101,8 +101,8 @@ class MambaMixer(_C.Mixer, Module):
     def _can_fuse(self) -> bool:
         return (
             can_fuse(self.in_proj, self.out_proj)
-            and runs_as(self.conv1d, CausalConv)
-            and runs_as(self.norm, GatedNorm)
+            and uses_forward_of(self.conv1d, CausalConv)
+            and uses_forward_of(self.norm, GatedNorm)
             and (self.norm.groups, float(np.float32(self.norm.eps))) == (self.norm_groups, self.eps)
         )
 
@@ -124,7 +124,7 @@ class MambaMixer(_C.Mixer, Module):
         if self._can_fuse():
             return super().forward(x, batch)
         projected = without_padding(project(self.in_proj, x, batch), batch.tokens)
-        y = (self._scan if runs_as(self.conv1d, CausalConv) else self._convolve_and_scan)(projected, batch)
+        y = (self._scan if uses_forward_of(self.conv1d, CausalConv) else self._convolve_and_scan)(projected, batch)
         return project(self.out_proj, self.norm(y, projected[:, : y.size(1)]), batch)
 
     def make_states(self, slots: int) -> None:

@@ -11,7 +11,7 @@ from megac._C import Batch, Tensor
 from megac.model.config import ACTIVATIONS, GATES, ModelConfig
 from megac.model.layers import can_fuse, project, sum_gradients_of, without_padding
 from megac.nn import LayerNorm, Module, RMSNorm, Split, init
-from megac.nn.module import built_in_base, runs_as
+from megac.nn.module import built_in_base, uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 
@@ -45,7 +45,7 @@ def norm_of(config: ModelConfig, size: int | None = None) -> LayerNorm:
 
 def norm_and_input(norm: LayerNorm, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """(norm(hidden), hidden). A built-in norm also computes the residual sum that `hidden` may still be."""
-    return norm.with_residual(hidden) if runs_as(norm, LayerNorm) else (norm(hidden), hidden)
+    return norm.with_residual(hidden) if uses_forward_of(norm, LayerNorm) else (norm(hidden), hidden)
 
 
 def residual_std(config: ModelConfig) -> float:
@@ -101,7 +101,7 @@ class SelfAttention(_C.Attention, Module):
         q, k = self.q_layernorm, self.k_layernorm
         if q is None or k is None:
             return q is k
-        if not (runs_as(q, LayerNorm) and runs_as(k, LayerNorm)):
+        if not (uses_forward_of(q, LayerNorm) and uses_forward_of(k, LayerNorm)):
             return False
         return (q.rms, q.eps, q.gain_offset, q.bias is None) == (k.rms, k.eps, k.gain_offset, k.bias is None)
 
@@ -154,13 +154,13 @@ class MLP(_C.MLP, Module):
 
 def _is_fused(branch: Any) -> bool:
     """Whether calling it would run its fused op and nothing else."""
-    return hasattr(branch, "_can_fuse") and runs_as(branch, built_in_base(branch)) and branch._can_fuse()
+    return hasattr(branch, "_can_fuse") and uses_forward_of(branch, built_in_base(branch)) and branch._can_fuse()
 
 
 class ResidualLayer(Module):
     """The base of the layers in a stack. `number` counts through the whole model."""
 
-    is_unit = True
+    has_own_buckets = True
 
     def __init__(self, config: ModelConfig, number: int) -> None:
         self.number, self.dropout, self.alpha = number, config.hidden_dropout, config.deepnorm_alpha or 1.0

@@ -6,10 +6,10 @@ from megac import _C
 from megac.nn import Parameter
 
 
-def unmade_bytes(parameters: Iterable[Parameter]) -> int:
+def unmaterialized_bytes(parameters: Iterable[Parameter]) -> int:
     """Of the weights that have no storage yet."""
     distinct = {id(parameter): parameter for parameter in parameters}.values()
-    return sum(p.local_size * p.stored_dtype.itemsize for p in distinct if not p._is_bound)
+    return sum(p.local_size * p.stored_dtype.itemsize for p in distinct if not p._is_materialized)
 
 
 def require(size: int, what: str, cure: str) -> None:

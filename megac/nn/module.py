@@ -22,7 +22,7 @@ _COMPUTING = ("__call__", "forward", "add_branch", "make_batch", "hidden_states"
 # megac's own classes, each with the methods that decide what it computes, as they were before any patch.
 BUILT_IN: dict[type, dict[str, Any]] = {}
 # Each is given every module that is about to be called.
-call_observers: ContextVar[tuple[Callable[["Module"], None], ...]] = ContextVar("call_observers", default=())
+forward_pre_hooks: ContextVar[tuple[Callable[["Module"], None], ...]] = ContextVar("forward_pre_hooks", default=())
 
 
 def _members_in_c(kind: type) -> tuple[str, ...]:
@@ -35,15 +35,15 @@ class Module:
     the bases, and its parts count as attributes too."""
 
     training = True
-    is_unit = False  # its parameters share flat buffers, and ZeRO-3 gathers them around its call
+    has_own_buckets = False  # its parameters share flat buffers, and ZeRO-3 gathers them around its call
     is_sequence_parallel_region = False  # inside it each tensor rank sees a slice of the tokens
-    around_call: Callable[..., Any] | None = None  # if set, called with `forward` and its arguments
-    _names_in_c: tuple[str, ...] = ()
+    forward_wrapper: Callable[..., Any] | None = None  # if set, called with `forward` and its arguments
+    _c_attribute_names: tuple[str, ...] = ()
     _buffers: Mapping[str, bool] = MappingProxyType({})  # whether each is persistent
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        cls._names_in_c = _members_in_c(cls)
+        cls._c_attribute_names = _members_in_c(cls)
         if cls.__module__.startswith(("megac.nn.", "megac.model.", "megac.tensor_parallel")):
             BUILT_IN[cls] = {name: getattr(cls, name) for name in _COMPUTING if hasattr(cls, name)}
 
@@ -51,23 +51,23 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for observe in call_observers.get():
+        for observe in forward_pre_hooks.get():
             observe(self)
-        if self.around_call is None:
+        if self.forward_wrapper is None:
             return self.forward(*args, **kwargs)
-        return self.around_call(self.forward, *args, **kwargs)
+        return self.forward_wrapper(self.forward, *args, **kwargs)
 
-    def _parts(self) -> Iterable[tuple[str, object]]:
-        return [*self._parts_in_c().items(), *vars(self).items()]
+    def _attributes(self) -> Iterable[tuple[str, object]]:
+        return [*self._c_attributes().items(), *vars(self).items()]
 
-    def _parts_in_c(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._names_in_c}
+    def _c_attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._c_attribute_names}
 
-    def _parts_of(self, kind: type[T]) -> Iterator[tuple[str, T]]:
-        return ((name, part) for name, part in self._parts() if isinstance(part, kind))
+    def _attributes_of_type(self, kind: type[T]) -> Iterator[tuple[str, T]]:
+        return ((name, part) for name, part in self._attributes() if isinstance(part, kind))
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
-        return self._parts_of(Module)
+        return self._attributes_of_type(Module)
 
     def children(self) -> Iterator["Module"]:
         return (child for _, child in self.named_children())
@@ -89,7 +89,7 @@ class Module:
         """A tied parameter comes once, under its first name."""
         seen = set()
         for path, module in self.named_modules(prefix) if recurse else [(prefix, self)]:
-            for name, parameter in module._parts_of(Parameter):
+            for name, parameter in module._attributes_of_type(Parameter):
                 if id(parameter) not in seen:
                     seen.add(id(parameter))
                     yield _join(path, name), parameter
@@ -106,7 +106,7 @@ class Module:
     def _prepare_for_optimizer(self) -> None:
         """Completes the descriptions of parameters that were added after the constructor."""
 
-    def _converted(self, dtype: dtypes.DType) -> None:
+    def _on_dtype_change(self, dtype: dtypes.DType) -> None:
         """Called once the parameters have another type."""
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
@@ -118,7 +118,7 @@ class Module:
         setattr(self, name, tensor)
         self._buffers = {**self._buffers, name: persistent}
 
-    def _saved_buffers(self) -> Iterator[tuple[str, "Module", str]]:
+    def _persistent_buffers(self) -> Iterator[tuple[str, "Module", str]]:
         """Each one's path, and the module and attribute that hold it. Its value may be None."""
         for path, module in self.named_modules():
             for name, persistent in module._buffers.items():
@@ -143,14 +143,14 @@ class Module:
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the whole parameters, without the vocabulary's padding, and the buffers. Every rank must call."""
-        buffers = {path: getattr(module, name) for path, module, name in self._saved_buffers()}
+        buffers = {path: getattr(module, name) for path, module, name in self._persistent_buffers()}
         parameters = {name: parameter.gather() for name, parameter in self.named_parameters()}
         return parameters | {name: buffer.numpy() for name, buffer in buffers.items() if buffer is not None}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Takes whole values. Nothing changes unless all of them fit."""
         parameters = dict(self.named_parameters())
-        buffers = {path: (module, name) for path, module, name in self._saved_buffers()}
+        buffers = {path: (module, name) for path, module, name in self._persistent_buffers()}
         shapes = {name: parameter.whole_shape for name, parameter in parameters.items()}
         shapes |= {path: buffer.shape for path, where in buffers.items() if (buffer := getattr(*where)) is not None}
         if strict and (odd := sorted((shapes.keys() - state.keys()) | (state.keys() - shapes.keys() - buffers.keys()))):
@@ -200,7 +200,7 @@ class Module:
         for parameter in self.parameters():
             if parameter.stored_dtype in dtypes.FLOATS.values():
                 parameter.convert(dtype)
-        return self.apply(lambda module: module._converted(dtype))
+        return self.apply(lambda module: module._on_dtype_change(dtype))
 
     def cuda(self) -> Self:
         return self.to("cuda")
@@ -217,13 +217,13 @@ class Module:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Groups of ranks and rotary tables are shared."""
         twin = memo[id(self)] = type(self).__new__(type(self))
-        for name, part in Module._parts(self):
+        for name, part in Module._attributes(self):
             setattr(twin, name, part if isinstance(part, ProcessGroup | Rotary) else copy.deepcopy(part, memo))
         return twin
 
     def _outline(self) -> str:
         """A run of children that look alike takes one entry."""
-        shapes = ", ".join(f"{name}={list(part.whole_shape)}" for name, part in self._parts_of(Parameter))
+        shapes = ", ".join(f"{name}={list(part.whole_shape)}" for name, part in self._attributes_of_type(Parameter))
         lines = ""
         for text, run in groupby(self.named_children(), lambda child: child[1]._outline()):
             names = [name for name, _ in run]
@@ -238,7 +238,7 @@ class Module:
         return self._outline() + (f" with {count:,} parameters in {types}" if parameters else "")
 
 
-def contents(roots: Iterable[object]) -> tuple[list[Module], list[Parameter]]:
+def modules_and_parameters(roots: Iterable[object]) -> tuple[list[Module], list[Parameter]]:
     """The modules and the parameters at or below the roots. Quicker than walking with names, for use in every step."""
     modules: dict[int, Module] = {}
     parameters = []
@@ -248,7 +248,7 @@ def contents(roots: Iterable[object]) -> tuple[list[Module], list[Parameter]]:
             parameters.append(part)
         elif isinstance(part, Module) and id(part) not in modules:
             modules[id(part)] = part
-            waiting += [value for _, value in part._parts() if type(value) not in _PLAIN]
+            waiting += [value for _, value in part._attributes() if type(value) not in _PLAIN]
     return list(modules.values()), parameters
 
 
@@ -257,7 +257,7 @@ def built_in_base(module: Module) -> type[Module]:
     return next((kind for kind in type(module).__mro__ if kind in BUILT_IN), Module)
 
 
-def runs_as(module: object, kind: type[Module]) -> bool:
+def uses_forward_of(module: object, kind: type[Module]) -> bool:
     """Whether calling `module` runs the `forward` of megac's class `kind`, with no override or patch in between."""
     methods = BUILT_IN[kind]
     return (
@@ -277,8 +277,8 @@ def is_built_in(module: Module) -> bool:
     """Whether the module itself holds none of the user's code. Its children may."""
     if type(module) not in BUILT_IN or overridden(module, type(module)):
         return False
-    functions = [name for name, part in module._parts() if callable(part) and not isinstance(part, Module)]
-    return all(name == "around_call" or name.startswith("_") for name in functions)
+    functions = [name for name, part in module._attributes() if callable(part) and not isinstance(part, Module)]
+    return all(name == "forward_wrapper" or name.startswith("_") for name in functions)
 
 
 def _join(path: str, name: str) -> str:
@@ -291,7 +291,7 @@ class ModuleList(Module):
     def __init__(self, modules: Iterable[Module] = (), first: int = 0) -> None:
         self._modules, self.first = list(modules), first
 
-    def _parts(self) -> Iterable[tuple[str, object]]:
+    def _attributes(self) -> Iterable[tuple[str, object]]:
         return ((str(number), module) for number, module in enumerate(self._modules, self.first))
 
     def __iter__(self) -> Iterator[Any]:

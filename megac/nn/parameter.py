@@ -28,7 +28,7 @@ class Parameter(Tensor):
     split: Split | None = None  # None: every tensor rank holds all of it
     decays: bool
     partial: bool | None = None  # whether tensor ranks each get a part of its gradient; None: if they split the tokens
-    home: tuple[_C.Unit, int] | None = None  # its unit and slot, if ZeRO shards its gradient or more
+    home: tuple[_C.Bucket, int] | None = None  # its unit and slot, if ZeRO shards its gradient or more
     _init: Initializer
     _seed: int
     _device: str
@@ -59,7 +59,7 @@ class Parameter(Tensor):
         self.decays = len(whole_shape) > 1
         self._tensor_rank = mpu.get_tensor_model_parallel_rank()
 
-    def _bind(self) -> None:
+    def _materialize(self) -> None:
         """Called by the core on first use."""
         whole = _C.full(self.whole_shape, 0, float32, self._device)
         with random.keyed_by(self._seed, self.name):
@@ -79,15 +79,15 @@ class Parameter(Tensor):
     def whole_size(self) -> int:
         return math.prod(self.whole_shape)
 
-    def owned_size(self, tensor_rank: int) -> int:
+    def unique_size(self, tensor_rank: int) -> int:
         """How many of that rank's first elements are neither padding nor held by a lower rank."""
         if self.split is None:
             return 0 if tensor_rank else self.local_size
         return self.local_size // self.split.width * self.split.owned(tensor_rank)
 
     @property
-    def is_trained(self) -> bool:
-        return not self._is_bound or self.requires_grad
+    def trainable(self) -> bool:
+        return not self._is_materialized or self.requires_grad
 
     def shard(self, whole: Any) -> Tensor:
         """This rank's part of a whole value: a Tensor, an array, or anything else that can be sliced."""
@@ -131,14 +131,14 @@ class Parameter(Tensor):
     def _write_shard(self, local: Tensor) -> None:
         if self.home:
             self.home[0].write(self.home[1], STATES.index("weight"), local.to(self.dtype))
-        elif self._is_bound:
+        elif self._is_materialized:
             self.copy_(local)
         else:
             Tensor.__init__(self, local, self.stored_dtype, self._device, True)
 
     def convert(self, dtype: DTypeLike) -> None:
         """Changes the stored type. Do so before making an optimizer."""
-        if self._is_bound and self.dtype != np.dtype(dtype):
+        if self._is_materialized and self.dtype != np.dtype(dtype):
             grad = None if self._has_optimizer else self.grad
             Tensor.__init__(self, self.detach(), dtype, self.device, self.requires_grad)
             self.home = None
@@ -154,7 +154,7 @@ class Parameter(Tensor):
     def __repr__(self) -> str:
         """With the values if they are at hand: printing neither initialises nor gathers."""
         head = f"Parameter({self.name!r}, shape={list(self.whole_shape)}, dtype={self.stored_dtype.name})"
-        return f"{head}\n{super().__repr__()}" if self._is_bound and not self.home else head
+        return f"{head}\n{super().__repr__()}" if self._is_materialized and not self.home else head
 
 
 def _rebuilt(values: NDArray[Any], requires_grad: bool, description: dict[str, Any]) -> Parameter:

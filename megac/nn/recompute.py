@@ -12,7 +12,7 @@ from megac import _C
 from megac._C import Tensor
 from megac.autograd import enable_grad
 from megac.core.dtypes import FLOATS
-from megac.nn.module import Module, call_observers, contents
+from megac.nn.module import Module, forward_pre_hooks, modules_and_parameters
 from megac.nn.parameter import Parameter
 
 _TOLERANCE = 1e-5  # megac's ops repeat exactly, but another library's sums may not
@@ -23,7 +23,7 @@ class _Attributes:
 
     def __init__(self, module: Module) -> None:
         self.module, self.in_python = module, dict(vars(module))
-        self.in_c = module._parts_in_c()
+        self.in_c = module._c_attributes()
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         return [item for item in (self.in_c | self.in_python).items() if isinstance(item[1], Tensor)]
@@ -62,13 +62,13 @@ class _Recomputed:
 
     def _note(self, called: Module) -> None:
         """Fused ops read sublayers without calling them, so this takes all that lies below."""
-        for module in () if id(called) in self._before else contents([called])[0]:
+        for module in () if id(called) in self._before else modules_and_parameters([called])[0]:
             for _, tensor in self._before.setdefault(id(module), _Attributes(module)).tensors():
                 if not (isinstance(tensor, Parameter) or tensor.requires_grad or id(tensor) in self._copies):
                     self._copies[id(tensor)] = tensor._version, tensor.clone()
 
     def _run_first(self, args: tuple[Any, ...]) -> Any:
-        token = call_observers.set((*call_observers.get(), self._note))
+        token = forward_pre_hooks.set((*forward_pre_hooks.get(), self._note))
         try:
             if self._built_in:
                 result = self._function(*args)
@@ -79,7 +79,7 @@ class _Recomputed:
                     result = self._function(*args)
                 self._checksums = _checksums(result)
         finally:
-            call_observers.reset(token)
+            forward_pre_hooks.reset(token)
         for attributes in self._before.values():
             self._prepare(attributes)
         self._copies.clear()
@@ -95,7 +95,7 @@ class _Recomputed:
             version, copy = self._copies.get(id(tensor), (None, None))
             if copy is not None and version != tensor._version:
                 (own if name in own else attributes.in_c)[name] = copy
-            elif tensor._is_bound:
+            elif tensor._is_materialized:
                 self._versions.append((module, name, tensor, tensor._version))
 
     @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from megac import _C, mpu
 from megac._C import Tensor
 from megac.nn import Module, Parameter
-from megac.nn.module import contents, is_built_in
+from megac.nn.module import is_built_in, modules_and_parameters
 
 _COPIES_TOLERANCE = 1e-3  # the data groups of two tensor ranks may add in different orders
 
@@ -17,14 +17,14 @@ def named_parameters(parts: Sequence[Module | Parameter]) -> Iterator[tuple[str,
 
 def _in_containers(module: Module) -> Iterator[tuple[str, Parameter]]:
     """The parameters in its lists, tuples and dicts, where `parameters()` does not look."""
-    for name, part in module._parts():
+    for name, part in module._attributes():
         items = part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
         found = [item for item in items if isinstance(item, Module | Parameter)]
         yield from ((name, parameter) for _, parameter in named_parameters(found))
 
 
 class Checks:
-    def __init__(self, parts: Sequence[Module | Parameter], homes: Mapping[int, tuple[_C.Unit, int]]) -> None:
+    def __init__(self, parts: Sequence[Module | Parameter], homes: Mapping[int, tuple[_C.Bucket, int]]) -> None:
         held = {id(p): p for _, p in named_parameters(parts) if id(p) in homes}
         self._parts, self._steps = parts, 0
         self._held = [(p, homes[key][0], p.stored_dtype, (p.decays, p.partial)) for key, p in held.items()]
@@ -37,10 +37,10 @@ class Checks:
 
     def _changes(self) -> Iterator[tuple[Parameter, str]]:
         """Those that the flat buffers cannot follow."""
-        for parameter, unit, dtype, settings in self._held:
+        for parameter, bucket, dtype, settings in self._held:
             if (parameter.decays, parameter.partial) != settings:
                 yield parameter, "got another `decays` or `partial`"
-            elif unit.holds(parameter):
+            elif bucket.holds(parameter):
                 continue
             elif not parameter.requires_grad:
                 yield parameter, "was frozen"
@@ -48,14 +48,14 @@ class Checks:
                 yield parameter, "was given to another optimizer"
             else:
                 yield parameter, f"was converted from {dtype.name}"
-        for parameter in contents(self._parts)[1]:
-            if not parameter._is_bound or (parameter.requires_grad and not parameter._has_optimizer):
+        for parameter in modules_and_parameters(self._parts)[1]:
+            if not parameter._is_materialized or (parameter.requires_grad and not parameter._has_optimizer):
                 yield parameter, "was unfrozen or added"
 
     def _check_containers(self) -> None:
         for path, module in self._modules():
             for name, parameter in _in_containers(module):
-                if parameter._is_bound and not parameter._has_optimizer and parameter.grad is not None:
+                if parameter._is_materialized and not parameter._has_optimizer and parameter.grad is not None:
                     raise RuntimeError(
                         f"optimizer: {f'{path}.{name}'.lstrip('.')} holds a parameter that gets a gradient, but is "
                         "neither trained nor saved; keep it in an nn.ModuleList or as an attribute, or freeze it"

@@ -8,7 +8,7 @@ from megac._C import Tensor
 from megac.nn import Module, Parameter
 from megac.nn.parameter import STATES
 from megac.optim.checks import Checks, named_parameters
-from megac.optim.param_buffer import make_units
+from megac.optim.param_buffer import make_buckets
 
 
 class Optimizer(_C.Optimizer):
@@ -42,9 +42,9 @@ class Optimizer(_C.Optimizer):
             )
         for module in (module for part in parts if isinstance(part, Module) for module in part.modules()):
             module._prepare_for_optimizer()
-        self._homes = make_units(parts, zero_stage, "exp_avg_sq" in self.state_names)
-        units = tuple(dict.fromkeys(unit for unit, _ in self._homes.values()))
-        super().__init__(units, mpu.get_world_group(), *betas, eps)
+        self._homes = make_buckets(parts, zero_stage, "exp_avg_sq" in self.state_names)
+        buckets = tuple(dict.fromkeys(bucket for bucket, _ in self._homes.values()))
+        super().__init__(buckets, mpu.get_world_group(), *betas, eps)
         self.lr, self.weight_decay, self.clip_grad = lr, weight_decay, clip_grad
         self.parameters = list({id(p): p for _, p in named_parameters(parts) if id(p) in self._homes}.values())
         self._checks = Checks(parts, self._homes)
@@ -76,17 +76,17 @@ class Optimizer(_C.Optimizer):
     def read(self, parameter: Parameter, state: str) -> Tensor:
         """One of `state_names`, or "grad", in fp32 and split like the parameter. The whole data group must call.
 
-        For "grad", the sum over all ranks, they must all call, or all have called `sum_gradients` or `step`.
+        For "grad", the sum over all ranks, they must all call, or all have called `finish_grad_sync` or `step`.
         """
         if state == "grad":
-            self.sum_gradients()
-        unit, slot = self._homes[id(parameter)]
-        return unit.read(slot, STATES.index(state))
+            self.finish_grad_sync()
+        bucket, slot = self._homes[id(parameter)]
+        return bucket.read(slot, STATES.index(state))
 
     def write(self, parameter: Parameter, state: str, local: Tensor) -> None:
         """The reverse of `read`, without communication. Writing the master copy sets the weight too."""
-        unit, slot = self._homes[id(parameter)]
-        unit.write(slot, STATES.index(state), local)
+        bucket, slot = self._homes[id(parameter)]
+        bucket.write(slot, STATES.index(state), local)
 
 
 class AdamW(Optimizer):

@@ -1,6 +1,6 @@
 """Which parameters share flat buffers, and where each lies in them. It all follows from their descriptions.
 
-Moving a model's parameters into units: flat buffers that know which ranks sum and keep each part.
+Moving a model's parameters into buckets: flat buffers that know which ranks sum and keep each part.
 """
 
 import itertools
@@ -29,11 +29,11 @@ class Span(NamedTuple):
 
 
 @dataclass
-class UnitPlan:
+class BucketPlan:
     """The parameters of one dtype that belong to one layer, or to none."""
 
     members: list[Member]
-    layer: int  # the units of one module have the same
+    layer: int  # the buckets of one module have the same
     chunk: int
     callers: list[Module] = field(default_factory=list)  # the modules whose calls need these weights
     is_tied: bool = False  # the other end of the pipeline holds a copy
@@ -62,7 +62,7 @@ class UnitPlan:
         """What this rank adds to a norm, so that each entry counts once in the tensor group."""
         spans = []
         for (parameter, _), span in self.slots():
-            owned = parameter.owned_size(tensor_rank)
+            owned = parameter.unique_size(tensor_rank)
             spans.append(span if owned == parameter.local_size else Span(span.first, span.first + owned))
         return _merged(spans)
 
@@ -83,7 +83,7 @@ def _walk(
     module: Module, layer: Module | None, is_sequence_parallel_region: bool
 ) -> Iterator[tuple[Member, Module | None]]:
     """Each use of a parameter, with the outermost layer around it. What a ModuleList holds counts as layers."""
-    layer = module if layer is None and module.is_unit else layer
+    layer = module if layer is None and module.has_own_buckets else layer
     is_sequence_parallel_region |= module.is_sequence_parallel_region
     for parameter in module.parameters(recurse=False):
         partial = is_sequence_parallel_region if parameter.partial is None else parameter.partial
@@ -93,25 +93,25 @@ def _walk(
         yield from _walk(child, child if layer is None and is_layer else layer, is_sequence_parallel_region)
 
 
-def plan_units(parts: Sequence[Module | Parameter], tied: Collection[str] = ()) -> list[UnitPlan]:
-    """In the order of the forward pass. A parameter that several layers use, or that is `tied`, has its own unit."""
+def plan_buckets(parts: Sequence[Module | Parameter], tied: Collection[str] = ()) -> list[BucketPlan]:
+    """In the order of the forward pass. A parameter that several layers use, or that is `tied`, has its own bucket."""
     uses: dict[int, tuple[int, Member, list[Module | None]]] = {}
     for chunk, part in enumerate(parts):
         found = _walk(part, None, False) if isinstance(part, Module) else [(Member(part, bool(part.partial)), None)]
         for member, layer in found:
-            if member.parameter.is_trained:
+            if member.parameter.trainable:
                 layers = uses.setdefault(id(member.parameter), (chunk, member, []))[2]
                 if not any(layer is known for known in layers):
                     layers.append(layer)
     numbers: dict[object, int] = {}
-    plans: dict[object, UnitPlan] = {}
+    plans: dict[object, BucketPlan] = {}
     for chunk, member, layers in uses.values():
         name, callers = (
             member.parameter.name,
             [] if None in layers else [layer for layer in layers if layer is not None],
         )
         key = (tuple(map(id, callers)), name in tied and name)
-        plan = UnitPlan([], numbers.setdefault(key, len(numbers)), chunk, callers, name in tied)
+        plan = BucketPlan([], numbers.setdefault(key, len(numbers)), chunk, callers, name in tied)
         plans.setdefault((key, member.parameter.stored_dtype), plan).members.append(member)
     return sorted(plans.values(), key=lambda plan: plan.layer)
 
@@ -119,12 +119,12 @@ def plan_units(parts: Sequence[Module | Parameter], tied: Collection[str] = ()) 
 def _tied_names(parts: Sequence[Module | Parameter]) -> set[str]:
     """A parameter is tied if both ends of the pipeline have one of its name."""
     ends = mpu.get_embedding_group()
-    names = {member.parameter.name for plan in plan_units(parts) for member in plan.members}
+    names = {member.parameter.name for plan in plan_buckets(parts) for member in plan.members}
     shared = set.intersection(*ends.all_gather_object(names)) if ends.size > 1 else set()
     return {name for name in shared if not name.startswith("#")}
 
 
-def _sums(plan: UnitPlan, size: int) -> Iterator[tuple[int, int, ProcessGroup]]:
+def _sums(plan: BucketPlan, size: int) -> Iterator[tuple[int, int, ProcessGroup]]:
     tensor = mpu.get_tensor_model_parallel_group()
     if tensor.size > 1:
         yield from ((*span, tensor) for span in plan.partial_spans())
@@ -137,14 +137,14 @@ def _sums(plan: UnitPlan, size: int) -> Iterator[tuple[int, int, ProcessGroup]]:
         yield 0, size, mpu.get_embedding_group()
 
 
-def _make_unit(plan: UnitPlan, zero_stage: int, two_moments: bool) -> _C.Unit:
+def _make_bucket(plan: BucketPlan, zero_stage: int, two_moments: bool) -> _C.Bucket:
     data = mpu.get_data_parallel_group()
     size, stage = plan.size(data.size), plan.stage(zero_stage if data.size > 1 else 0)
     slots = tuple((member.parameter, span.first) for member, span in plan.slots())
     is_copy = plan.is_tied and mpu.get_embedding_group().rank > 0
     counted = [] if is_copy else plan.counted_spans(mpu.get_tensor_model_parallel_rank())
-    with whole_weights([parameter for parameter, _ in slots]):
-        unit = _C.Unit(
+    with gathered_weights([parameter for parameter, _ in slots]):
+        bucket = _C.Bucket(
             slots,
             size,
             plan.decayed(),
@@ -157,45 +157,47 @@ def _make_unit(plan: UnitPlan, zero_stage: int, two_moments: bool) -> _C.Unit:
             two_moments,
         )
     for slot, (parameter, _) in enumerate(slots):
-        parameter.home = (unit, slot) if stage >= 2 else None
-    return unit
+        parameter.home = (bucket, slot) if stage >= 2 else None
+    return bucket
 
 
 @contextmanager
-def _acquired(units: Sequence[_C.Unit], ahead: bool) -> Iterator[None]:
+def _acquired(buckets: Sequence[_C.Bucket], ahead: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        for unit in units:
-            unit.acquire(ahead)
-            stack.callback(unit.release)
+        for bucket in buckets:
+            bucket.acquire(ahead)
+            stack.callback(bucket.release)
         yield
 
 
-def whole_weights(parameters: Sequence[Parameter]) -> Any:
+def gathered_weights(parameters: Sequence[Parameter]) -> Any:
     """A context in which ZeRO-3's parameters can be read and written. The whole data group must enter it."""
     return _acquired([parameter.home[0] for parameter in parameters if parameter.home], ahead=False)
 
 
-def _call_with(units: list[_C.Unit], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _acquired(units, ahead=True):
+def _call_with(buckets: list[_C.Bucket], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _acquired(buckets, ahead=True):
         return forward(*args, **kwargs)
 
 
-def make_units(
+def make_buckets(
     parts: Sequence[Module | Parameter], zero_stage: int, two_moments: bool
-) -> dict[int, tuple[_C.Unit, int]]:
-    """Gives each trained parameter's unit and slot, by the parameter's id. Every rank must call.
+) -> dict[int, tuple[_C.Bucket, int]]:
+    """Gives each trained parameter's bucket and slot, by the parameter's id. Every rank must call.
 
     Units are made one at a time, so that under ZeRO-3 no more than one layer is ever whole.
     """
-    plans = plan_units(parts, _tied_names(parts))
-    pairs = [(plan, _make_unit(plan, zero_stage, two_moments)) for plan in plans]
-    gathered = [(plan, unit) for plan, unit in pairs if unit.stage == 3]
-    for (earlier, before), (later, unit) in itertools.pairwise(pair for pair in gathered if len(pair[0].callers) == 1):
+    plans = plan_buckets(parts, _tied_names(parts))
+    pairs = [(plan, _make_bucket(plan, zero_stage, two_moments)) for plan in plans]
+    gathered = [(plan, bucket) for plan, bucket in pairs if bucket.stage == 3]
+    for (earlier, before), (later, bucket) in itertools.pairwise(
+        pair for pair in gathered if len(pair[0].callers) == 1
+    ):
         if earlier.chunk == later.chunk:
-            unit.follow(before)
-    needed: dict[int, list[_C.Unit]] = {}
-    for plan, unit in pairs:
+            bucket.follow(before)
+    needed: dict[int, list[_C.Bucket]] = {}
+    for plan, bucket in pairs:
         for caller in plan.callers:
-            needed.setdefault(id(caller), []).append(unit)
-            caller.around_call = partial(_call_with, needed[id(caller)]) if unit.stage == 3 else None
-    return {id(member.parameter): (unit, i) for plan, unit in pairs for i, (member, _) in enumerate(plan.slots())}
+            needed.setdefault(id(caller), []).append(bucket)
+            caller.forward_wrapper = partial(_call_with, needed[id(caller)]) if bucket.stage == 3 else None
+    return {id(member.parameter): (bucket, i) for plan, bucket in pairs for i, (member, _) in enumerate(plan.slots())}

@@ -28,7 +28,7 @@ def record(script: str, argv: list[str], steps: int) -> list[Record]:
     take_step, update = Trainer.step, Optimizer.step
 
     def recorded_update(optimizer: Optimizer, grad_scale: Tensor | float = 1.0) -> float:
-        optimizer.sum_gradients()
+        optimizer.finish_grad_sync()
         gradients.update({p.name: p.gather(optimizer.read(p, "grad") * grad_scale) for p in optimizer.parameters})
         return update(optimizer, grad_scale)
 

@@ -163,8 +163,8 @@ def run_micro_batches(
                     _C.set_random_state(seed, step, (number * data.size + data.rank) * size)
                     rank.forward(chunk, number, iterators[chunk])
                 elif optimizer:
-                    optimizer.set_last_backward(number == count - 1)
+                    optimizer.set_is_last_microbatch(number == count - 1)
                     rank.backward(chunk, number)
-                    optimizer.set_last_backward(False)
+                    optimizer.set_is_last_microbatch(False)
     rank.finish()
     return rank.losses

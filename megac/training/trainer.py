@@ -114,9 +114,9 @@ class Trainer:
     def check_memory(self) -> None:
         """By a lower bound, which leaves out the activations. Every rank must call."""
         args, parameters = self.args, {id(p): p for chunk in self.chunks for p in chunk.parameters()}.values()
-        size, what = memory.unmade_bytes(parameters), "the weights"
+        size, what = memory.unmaterialized_bytes(parameters), "the weights"
         if not args.skip_train:
-            trained = [parameter for parameter in parameters if parameter.is_trained]
+            trained = [parameter for parameter in parameters if parameter.trainable]
             gradients = 4 * sum(parameter.local_size for parameter in trained)
             masters = 4 * sum(parameter.local_size for parameter in trained if parameter.stored_dtype != float32)
             states = masters + gradients * (1 if args.optimizer == "sgd" else 2)

@@ -83,7 +83,9 @@ def test_untouched_layers_keep_the_fused_path():
     model.decoder.layers[0].mixer.in_proj.__class__ = type("Subclass", (ColumnParallelLinear,), {})
     override(model, "decoder.layers.2.mlp.linear_fc1", patch, lambda y: y)
     for path, module in model.named_modules():
-        module.around_call = lambda forward, *args, path=path, **named: called.append(path) or forward(*args, **named)
+        module.forward_wrapper = lambda forward, *args, path=path, **named: (
+            called.append(path) or forward(*args, **named)
+        )
     loss_of(model)
     parents = {path for path, m in model.named_modules() if isinstance(m, MLP | SelfAttention | MambaMixer)}
     inner = [path for path in called if path.rpartition(".")[0] in parents or path.endswith("norm")]

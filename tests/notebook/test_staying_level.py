@@ -24,7 +24,7 @@ FAMILIES = {
     "mamba": "--hybrid-layer-pattern M --mamba-head-dim 4 --mamba-state-dim 4 --mamba-num-groups 1",
 }
 # A leak of one reference in a step would show on these, which C code hands out all the time.
-SHARED = (None, True, False, (), _C.Tensor, _C.Batch, _C.Unit, megac.float32, megac.int64, megac.bool)
+SHARED = (None, True, False, (), _C.Tensor, _C.Batch, _C.Bucket, megac.float32, megac.int64, megac.bool)
 
 
 def levels():

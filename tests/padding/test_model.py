@@ -46,7 +46,7 @@ def test_a_batch_of_nothing_but_padding_has_no_loss_and_no_gradient(device):
 def test_no_layer_is_given_padding():
     model, keep, rows = small_model(), PADDINGS["holes"], []
     for module in (*model.decoder.layers, model.output_layer):
-        module.around_call = lambda forward, hidden, *rest: rows.append(hidden.size(0)) or forward(hidden, *rest)
+        module.forward_wrapper = lambda forward, hidden, *rest: rows.append(hidden.size(0)) or forward(hidden, *rest)
     model(np.zeros((4, 16), np.int64), None, keep)
     assert rows == [keep.sum()] * 3
 
