@@ -1,6 +1,5 @@
 // Each memory-bound kernel's bytes a second, beside a device copy in the same run: memory_bound [TOKENS].
 // A kernel's bytes are the least it must move: each input read once, and each output written once.
-#include "kernels/mamba.h"
 #include "program.cuh"
 
 namespace {
@@ -126,12 +125,12 @@ void mamba(int64_t tokens) {
     mg_conv_args conv = {MG_BF16, tokens, CHANNELS, stride, MG_MAX_TAPS, indices(tokens, 0, 1), wide};
     conv.weight = bfloats(CHANNELS * MG_MAX_TAPS), conv.bias = bfloats(CHANNELS), conv.out = bfloats(tokens * CHANNELS);
     conv.dv = d_wide, conv.d_weight = floats(CHANNELS * MG_MAX_TAPS), conv.d_bias = floats(CHANNELS);
-    measure("convolution", 4 * tokens * CHANNELS, kernels->mamba->conv_forward, conv);
-    measure("convolution, backward", 6 * tokens * CHANNELS, kernels->mamba->conv_backward, conv);
+    measure("convolution", 4 * tokens * CHANNELS, kernels->conv_forward, conv);
+    measure("convolution, backward", 6 * tokens * CHANNELS, kernels->conv_backward, conv);
     mg_gated_norm_args norm = {MG_BF16, tokens, HIDDEN, HIDDEN / GROUPS, stride, 1e-5f, wide, bfloats(HIDDEN)};
     norm.y = bfloats(n), norm.out = bfloats(n), norm.dz = d_wide, norm.d_weight = floats(HIDDEN);
-    measure("gated norm", 6 * n, kernels->mamba->gated_norm_forward, norm);
-    measure("gated norm, backward", 12 * n, kernels->mamba->gated_norm_backward, norm);
+    measure("gated norm", 6 * n, kernels->gated_norm_forward, norm);
+    measure("gated norm, backward", 12 * n, kernels->gated_norm_backward, norm);
 }
 
 void optimizer(int64_t n) {
@@ -139,7 +138,7 @@ void optimizer(int64_t n) {
                                  bfloats(n), MG_BF16,   1e-4f,     0.1f,      0.9f,      0.95f,
                                  0.1f,       0.05f,     1e-8f,     1,         1};
     float *total = floats(1);
-    measure("gradient norm", 4 * n, [&] { return kernels->sum_squares(a.grad, n, total); });
+    measure("gradient norm", 4 * n, kernels->sum_squares, {a.grad, n, total});
     measure("clip + AdamW + cast", 30 * n, kernels->optimizer_step, a);
     measure("cast to bf16", 6 * n, kernels->map,
             {MG_COPY, false, 1, {n}, dense(a.model_weights, MG_BF16), {dense(a.master, MG_F32)}});

@@ -1,15 +1,7 @@
 /* Random numbers as pure functions of a key and coordinates, shared by every back end. Nothing here has state, so a
  * value does not depend on which thread, rank or rerun asks for it. */
 #pragma once
-#include <math.h>
-#include <stdbool.h>
-#include <stdint.h>
-
-#ifdef __CUDACC__
-#define MG_INLINE static __host__ __device__ __forceinline__
-#else
-#define MG_INLINE static inline __attribute__((always_inline, unused))
-#endif
+#include "common.h"
 
 /* Derives a key from a key and a coordinate, through SplitMix64's output function. */
 MG_INLINE uint64_t mg_fold_in(uint64_t key, uint64_t coordinate) {

@@ -1,14 +1,13 @@
-/* Timing kernels. A profile lends one device a table that notes each call between two marks of the device's own clock,
- * so nothing waits until the end, and nothing is spent while there is no profile. */
+/* The kernel profiler. While it runs, the device's kernel table is replaced by wrappers that record a device event
+ * before and after each call. Nothing blocks until the profile stops, and there is no overhead when none is running. */
 #pragma once
 #include "device.h"
-#include "work.h"
 
 typedef struct {
-    mg_kernel_cost work;
+    mg_kernel_cost cost;
     double start, end; /* in seconds from the start of the profile */
 } mg_profile_event;
 
 int mg_start_profile(mg_device *device);
-/* Waits for the device. Returns the spans for the caller to free: the whole profile's, then each call's in order. */
+/* Waits for the device. Returns an array for the caller to free: the profile as a whole, then each call in order. */
 mg_profile_event *mg_stop_profile(int64_t *count);

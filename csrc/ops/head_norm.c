@@ -1,5 +1,5 @@
 /* QK norm: the model's norm over each query and key head of the fused projection. */
-#include "fused.h"
+#include "attention.h"
 
 /* The node's inputs are qkv, the two weights, then the two biases. */
 static int head_norm_backward(mg_node *n) {

@@ -1,7 +1,6 @@
 /* The two ops of a Mamba-2 mixer that follow its first projection, whose rows are [z | x | B | C | raw step]. */
 #pragma once
 #include "fused.h"
-#include "kernels/mamba.h"
 
 /* Sizes are this rank's. */
 typedef struct {

@@ -21,8 +21,7 @@ static int gate_backward(mg_node *n) {
     args.out = mg_data(out);
     args.dz = mg_data(grad);
     args.d_weight = mg_data(mg_grad_buffer(n, GAIN, NULL));
-    if (!y || !out || !grad || !args.d_weight ||
-        (args.tokens && mg_kernels_of(y)->mamba->gated_norm_backward(&args) < 0))
+    if (!y || !out || !grad || !args.d_weight || (args.tokens && mg_kernels_of(y)->gated_norm_backward(&args) < 0))
         return -1;
     if (mg_accumulate_grad(n, Y, y) < 0 || mg_accumulate_grad(n, PASSTHROUGH, grad) < 0)
         return -1;
@@ -41,7 +40,7 @@ mg_tensor *mg_gated_norm_linear(mg_tensor *y, mg_tensor *passthrough, mg_tensor 
     const mg_gated_norm_args args = {
         y->dtype, mg_rows(y),           channels,        channels / groups, mg_cols(passthrough),
         eps,      mg_data(passthrough), mg_data(weight), mg_data(y),        mg_data(out)};
-    if (!out || (args.tokens && mg_kernels_of(y)->mamba->gated_norm_forward(&args) < 0))
+    if (!out || (args.tokens && mg_kernels_of(y)->gated_norm_forward(&args) < 0))
         return NULL;
     const gate_attrs attrs = {.args = args};
     const mg_op op = {"mamba gate",

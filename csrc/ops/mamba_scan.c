@@ -59,7 +59,7 @@ static int scan_backward(mg_node *n) {
     args.scan.d_dt_bias = sums[DT_BIAS];
     args.scan.d_a_log = sums[A_LOG];
     args.scan.d_skip = sums[SKIP];
-    const mg_mamba_kernels *kernels = mg_kernels_of(grad)->mamba;
+    const mg_kernels *kernels = mg_kernels_of(grad);
     if (args.scan.tokens && ((!kept && kernels->conv_forward(&args.conv) < 0) ||
                              kernels->scan_backward(&args.scan) < 0 || kernels->conv_backward(&args.conv) < 0))
         return -1;
@@ -142,7 +142,7 @@ static mg_tensor *list_sequences(const mg_batch *batch, int64_t count, const int
     return mg_to_device(table, mg_device_of(batch->start));
 }
 
-static int run_cached(const mg_mamba_kernels *kernels, mixer_args args, const mg_ssm_cache *cache) {
+static int run_cached(const mg_kernels *kernels, mixer_args args, const mg_ssm_cache *cache) {
     const bool one_token_each = args.scan.sequences.longest == 1;
     args.conv.conv_states = mg_data(cache->conv_states);
     args.scan.states = mg_data(cache->states);
@@ -156,7 +156,7 @@ static void drop_convolved(void *attrs) { mg_drop_cached(&((scan_attrs *)attrs)-
 static int run(const mg_op *op, mg_tensor *xbc, mg_tensor *y, const mg_ssm_cache *cache) {
     if (!mg_numel(y))
         return 0;
-    const mg_mamba_kernels *kernels = mg_kernels_of(y)->mamba;
+    const mg_kernels *kernels = mg_kernels_of(y);
     const mixer_args args = arguments(*(const scan_attrs *)op->attrs, op->saved, xbc, y);
     if (cache)
         return run_cached(kernels, args, cache);

@@ -2,7 +2,7 @@
  * the way in. A rank's slice of `rows` rows has ceil(rows / ranks), with zeros past the end. */
 #include <inttypes.h>
 
-#include "fused.h"
+#include "tp_mappings.h"
 
 static mg_shape with_rows(const mg_tensor *x, int64_t rows) {
     mg_shape shape = x->shape;

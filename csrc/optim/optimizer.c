@@ -21,7 +21,7 @@ typedef int fold_fn(mg_tensor *total, mg_tensor *values);
 
 static int add_squares(mg_tensor *total, mg_tensor *values) {
     const int64_t n = mg_numel(values), whole = n / 8 * 8;
-    if (whole && mg_kernels_of(total)->sum_squares(mg_data(values), whole, mg_data(total)) < 0)
+    if (whole && mg_kernels_of(total)->sum_squares(&(mg_sum_squares_args){mg_data(values), whole, mg_data(total)}) < 0)
         return -1;
     mg_tensor *rest = mg_flat_view(values, whole, MG_SHAPE(n - whole));
     return n == whole ? 0

@@ -1,7 +1,6 @@
 /* Self-attention with its two projections, and the rotary tables that a model's layers share. */
 #include "branch.h"
 
-#include "csrc/ops/decoding.h"
 #include "rotary.h"
 
 static int fill_rotary(mg_rotary *rotary, PyObject *frequencies) {

@@ -5,7 +5,8 @@
 #include <Python.h>
 #include <structmember.h>
 
-#include "csrc/ops/fused.h"
+#include "csrc/ops/attention.h"
+#include "csrc/ops/tp_mappings.h"
 
 // clang-format off
 typedef enum {

@@ -1,8 +1,6 @@
 /* Choosing tokens from logits. */
 #include "bindings.h"
 
-#include "csrc/ops/decoding.h"
-
 static int read_rule(PyObject *item, mg_sampling_params *rule) {
     float temperature;
     unsigned long long seed, step;

@@ -1,8 +1,6 @@
 /* The layers' base type, and the functions that join layers: the residual sum, dropout and the loss. */
 #include "layer.h"
 
-#include "csrc/ops/activation.h"
-
 static int traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     for (int i = 0; i < MG_MAX_MEMBERS; i++)

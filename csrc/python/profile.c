@@ -12,9 +12,9 @@ static PyObject *stop_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
     mg_profile_event *spans = mg_stop_profile(&count);
     PyObject *list = spans ? PyList_New(count) : mg_py_raise();
     for (int64_t i = 0; spans && list && i < count; i++) {
-        const mg_kernel_cost *work = &spans[i].work;
-        PyObject *span = Py_BuildValue("sdddd(lll)", work->name, spans[i].start, spans[i].end, work->flops, work->bytes,
-                                       work->shape[0], work->shape[1], work->shape[2]);
+        const mg_kernel_cost *cost = &spans[i].cost;
+        PyObject *span = Py_BuildValue("sdddd(lll)", cost->name, spans[i].start, spans[i].end, cost->flops, cost->bytes,
+                                       cost->shape[0], cost->shape[1], cost->shape[2]);
         if (span)
             PyList_SET_ITEM(list, i, span);
         else

@@ -12,9 +12,6 @@ enum { UNCACHED = false };
 #endif
 enum { HUGE_PAGE = 2 << 20 };
 
-extern const struct mg_mamba_kernels cpu_mamba;
-extern const struct mg_decoding_kernels cpu_decoding;
-
 const mg_core_api *core;
 static size_t mapped;
 
@@ -75,41 +72,21 @@ static int copy(void *to, const void *from, size_t bytes) {
 
 static int synchronize(void) { return 0; }
 
+#define ENTRY(name, args) .name = cpu_##name,
+
 const mg_kernels *mg_open_backend(const mg_core_api *api, int index) {
     (void)index;
     static char description[128];
-    static const mg_kernels kernels = {
-        .description = description,
-        .uncached = UNCACHED,
-        .allocate = allocate,
-        .release = release,
-        .upload = copy,
-        .download = copy,
-        .synchronize = synchronize,
-        .record_event = cpu_record_event,
-        .event_time = cpu_event_time,
-        .map = cpu_map,
-        .reduce = cpu_reduce,
-        .gather_rows = cpu_gather_rows,
-        .scatter_add_rows = cpu_scatter_add_rows,
-        .random_fill = cpu_random_fill,
-        .gemm = cpu_gemm,
-        .add_norm_forward = cpu_add_norm_forward,
-        .add_norm_backward = cpu_add_norm_backward,
-        .head_norm_forward = cpu_head_norm_forward,
-        .head_norm_backward = cpu_head_norm_backward,
-        .rotary = cpu_rotary,
-        .attention_forward = cpu_attention_forward,
-        .attention_backward = cpu_attention_backward,
-        .activation_forward = cpu_activation_forward,
-        .activation_backward = cpu_activation_backward,
-        .loss_forward = cpu_loss_forward,
-        .loss_backward = cpu_loss_backward,
-        .sum_squares = cpu_sum_squares,
-        .optimizer_step = cpu_optimizer_step,
-        .mamba = &cpu_mamba,
-        .decoding = &cpu_decoding,
-    };
+    static const mg_kernels kernels = {.description = description,
+                                       .uncached = UNCACHED,
+                                       .allocate = allocate,
+                                       .release = release,
+                                       .upload = copy,
+                                       .download = copy,
+                                       .synchronize = synchronize,
+                                       .record_event = cpu_record_event,
+                                       .event_time = cpu_event_time,
+                                       MG_PORTABLE_KERNELS(ENTRY)};
     core = api;
     snprintf(description, sizeof description, "CPU, %d threads, %s vectors%s", thread_count(), MG_VECTOR_LEVEL,
              has_bf16_dot() ? " and bf16 instructions" : "");

@@ -88,22 +88,6 @@ MG_INLINE float mg_reciprocal(float x) { return 1.f / x; }
 
 int cpu_record_event(int64_t number);
 int cpu_event_time(int64_t number, double *seconds);
-int cpu_map(const mg_map_args *a);
-int cpu_reduce(const mg_reduce_args *a);
-int cpu_gather_rows(const mg_gather_args *a);
-int cpu_scatter_add_rows(const mg_scatter_args *a);
-int cpu_random_fill(const mg_random_args *a);
-int cpu_gemm(const mg_gemm_args *a);
-int cpu_add_norm_forward(const mg_add_norm_args *a);
-int cpu_add_norm_backward(const mg_add_norm_args *a);
-int cpu_head_norm_forward(const mg_head_norm_args *a);
-int cpu_head_norm_backward(const mg_head_norm_args *a);
-int cpu_rotary(const mg_rotary_args *a);
-int cpu_attention_forward(const mg_attention_args *a);
-int cpu_attention_backward(const mg_attention_args *a);
-int cpu_activation_forward(const mg_activation_args *a);
-int cpu_activation_backward(const mg_activation_args *a);
-int cpu_loss_forward(const mg_loss_args *a);
-int cpu_loss_backward(const mg_loss_args *a);
-int cpu_sum_squares(const float *x, int64_t n, float *total);
-int cpu_optimizer_step(const mg_optimizer_args *a);
+
+#define DECLARE_CPU_KERNEL(name, args) MG_DECLARE_KERNEL(cpu_##name, args)
+MG_PORTABLE_KERNELS(DECLARE_CPU_KERNEL)

@@ -27,15 +27,15 @@ static void squares_task(const void *context, int64_t task, float *workspace) {
     job->partial[task] = (float)sum;
 }
 
-int cpu_sum_squares(const float *x, int64_t n, float *total) {
-    const int64_t tasks = mg_ceil_div(n, TASK_ELEMENTS);
-    const squares_job job = {x, n, core->workspace(core, (size_t)tasks * sizeof(float))};
+int cpu_sum_squares(const mg_sum_squares_args *a) {
+    const int64_t tasks = mg_ceil_div(a->n, TASK_ELEMENTS);
+    const squares_job job = {a->x, a->n, core->workspace(core, (size_t)tasks * sizeof(float))};
     if (!job.partial || parallel_for(tasks, 0, squares_task, &job) < 0)
         return -1;
-    double sum = *total;
+    double sum = *a->total;
     for (int64_t task = 0; task < tasks; task++)
         sum += job.partial[task];
-    *total = (float)sum;
+    *a->total = (float)sum;
     return 0;
 }
 

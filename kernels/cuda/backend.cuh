@@ -1,4 +1,4 @@
-// The entries of the CUDA back end's table, and what one of its files offers to the others.
+// The functions in the CUDA backend's table, and those that its files share.
 #pragma once
 #include "common.cuh"
 #include "kernels/collectives.h"
@@ -27,24 +27,11 @@ int cuda_synchronize();
 int cuda_record_event(int64_t number);
 int cuda_event_time(int64_t number, double *seconds);
 
-int cuda_map(const mg_map_args *a);
-int cuda_reduce(const mg_reduce_args *a);
-int cuda_gather_rows(const mg_gather_args *a);
-int cuda_scatter_add_rows(const mg_scatter_args *a);
-int cuda_random_fill(const mg_random_args *a);
-int cuda_gemm(const mg_gemm_args *a);
-int cuda_add_norm_forward(const mg_add_norm_args *a);
-int cuda_add_norm_backward(const mg_add_norm_args *a);
-int cuda_head_norm_forward(const mg_head_norm_args *a);
-int cuda_head_norm_backward(const mg_head_norm_args *a);
-int cuda_rotary(const mg_rotary_args *a);
-int cuda_activation_forward(const mg_activation_args *a);
-int cuda_activation_backward(const mg_activation_args *a);
-int cuda_loss_forward(const mg_loss_args *a);
-int cuda_loss_backward(const mg_loss_args *a);
-int cuda_scale_rows(const mg_scale_rows_args *a);
-int cuda_sum_squares(const float *x, int64_t n, float *total);
-int cuda_optimizer_step(const mg_optimizer_args *a);
-int cuda_attention_forward(const mg_attention_args *a);
-int cuda_attention_backward(const mg_attention_args *a);
 const char *cuda_why_slow_attention(mg_dtype dtype, int head_size);
+namespace mamba {
+const char *why_slow_scan(mg_dtype dtype, int head_size, int state_size);
+}
+
+// The kernels have C linkage, so a file may define one inside its namespace by repeating extern "C".
+#define DECLARE_CUDA_KERNEL(name, args) MG_DECLARE_KERNEL(cuda_##name, args)
+MG_KERNELS(DECLARE_CUDA_KERNEL)

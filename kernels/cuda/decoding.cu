@@ -2,7 +2,6 @@
 // bytes a row. A block takes a row, which stays in its cache. Nothing is sorted: the lightest weight that a filter
 // keeps is found bit by bit, with one pass over the row for each bit.
 #include "elementwise.cuh"
-#include "kernels/decoding.h"
 
 namespace {
 
@@ -14,14 +13,6 @@ template <class T, int N> __global__ void append_kv_kernel(mg_append_kv_args a) 
     if (token < a.tokens)
         store(a.cache, ((a.end[token] - 1) * int64_t(a.groups) + group) * pair + channel,
               load<T, N>(a.from.data, token * a.from.token + group * a.from.group + channel));
-}
-
-int append_kv(const mg_append_kv_args *a) {
-    const bool packs = 2 * a->head_size % PACK == 0 && (a->from.token | a->from.group) % PACK == 0;
-    return with_type_and_width(a->dtype, packs && aligned(a->from.data, a->cache), [&](auto type, auto width) {
-        return launch("append_kv_kernel", append_kv_kernel<decltype(type), width>,
-                      blocks_for(a->tokens * a->groups * 2 * a->head_size / width), THREADS, 0, *a);
-    });
 }
 
 struct Add {
@@ -131,14 +122,20 @@ template <class T> __global__ void __launch_bounds__(MOST_THREADS) choose_tokens
     }
 }
 
-int sample(const mg_sample_args *a) {
+} // namespace
+
+int cuda_append_kv(const mg_append_kv_args *a) {
+    const bool packs = 2 * a->head_size % PACK == 0 && (a->from.token | a->from.group) % PACK == 0;
+    return with_type_and_width(a->dtype, packs && aligned(a->from.data, a->cache), [&](auto type, auto width) {
+        return launch("append_kv_kernel", append_kv_kernel<decltype(type), width>,
+                      blocks_for(a->tokens * a->groups * 2 * a->head_size / width), THREADS, 0, *a);
+    });
+}
+
+int cuda_sample(const mg_sample_args *a) {
     int32_t *weights = scratch<int32_t>(a->rows * a->tokens);
     return !weights ? -1 : with_type(a->dtype, [&](auto type) {
         return launch("choose_tokens", choose_tokens<decltype(type)>, a->rows,
                       threads_for(mg_ceil_div(a->classes, 16), MOST_THREADS), 0, *a, weights);
     });
 }
-
-} // namespace
-
-extern const mg_decoding_kernels cuda_decoding = {append_kv, sample};

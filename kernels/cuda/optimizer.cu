@@ -50,12 +50,12 @@ template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __g
 
 } // namespace
 
-int cuda_sum_squares(const float *x, int64_t n, float *total) {
-    const int blocks = int(mg_min(blocks_for(n / N, EACH), 4 * gpu.multiprocessors));
+int cuda_sum_squares(const mg_sum_squares_args *a) {
+    const int blocks = int(mg_min(blocks_for(a->n / N, EACH), 4 * gpu.multiprocessors));
     float *shares = scratch<float>(blocks);
-    if (!shares || launch("sum_squares", sum_squares, blocks, THREADS, 0, x, n, shares) < 0)
+    if (!shares || launch("sum_squares", sum_squares, blocks, THREADS, 0, a->x, a->n, shares) < 0)
         return -1;
-    return reduce_partials({shares, blocks, 1, 1, {total}});
+    return reduce_partials({shares, blocks, 1, 1, {a->total}});
 }
 
 int cuda_optimizer_step(const mg_optimizer_args *a) {

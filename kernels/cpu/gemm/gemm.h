@@ -5,7 +5,6 @@
  * follow the number of threads, and change no bit. */
 #pragma once
 #include "kernels/cpu/vector.h"
-#include "kernels/decoding.h"
 
 /* The register tile is STRIP rows by PANEL columns: 24 of 32 registers, or 12 of 16. */
 enum { STRIP = 6, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES, DEPTH = 256 };

@@ -4,7 +4,7 @@
  *     Y = M U + e (C R^T) + D X,   R' = e[last] R + (f U)^T B
  * A vector before a matrix scales its rows. A task takes a run of heads of one group, which share C B^T. */
 #pragma once
-#include "mamba.h"
+#include "kernels/cpu/cpu.h"
 
 #include "kernels/cpu/vector.h"
 

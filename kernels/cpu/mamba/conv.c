@@ -1,6 +1,6 @@
 /* The causal convolution with SiLU. A task walks down ROWS tokens of WIDTH channels, with the last few rows in a ring.
  * A filter of fewer than four taps is padded with zeros. */
-#include "mamba.h"
+#include "kernels/cpu/cpu.h"
 
 #include "kernels/activation.h"
 

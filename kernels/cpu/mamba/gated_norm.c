@@ -1,5 +1,5 @@
 /* The gate and the RMS norm of each group of channels. A task sums its rows' share of the weight's gradient apart. */
-#include "mamba.h"
+#include "kernels/cpu/cpu.h"
 
 #include "kernels/activation.h"
 

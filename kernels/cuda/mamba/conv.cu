@@ -1,6 +1,6 @@
 // The causal convolution with SiLU. A thread walks down ROWS tokens of one pack of channels, with the filter and the
 // last few tokens in registers. Memory-bound: in 16 bits, 4 bytes an element forward and 6 backward.
-#include "mamba.cuh"
+#include "kernels/cuda/elementwise.cuh"
 
 #include "kernels/activation.h"
 
@@ -201,19 +201,19 @@ template <class Body> int dispatch(const mg_conv_args &a, int64_t walks, Body bo
 
 } // namespace
 
-int conv_forward(const mg_conv_args *a) {
+extern "C" int cuda_conv_forward(const mg_conv_args *a) {
     return dispatch(*a, mg_ceil_div(a->tokens, ROWS), [&](auto type, auto width, dim3 grid, int threads) {
         return launch("convolution", convolve<decltype(type), width>, grid, threads, 0, *a);
     });
 }
 
-int conv_update(const mg_conv_args *a) {
+extern "C" int cuda_conv_update(const mg_conv_args *a) {
     return dispatch(*a, a->sequences.count, [&](auto type, auto width, dim3 grid, int threads) {
         return launch("convolution from a cache", resume<decltype(type), width>, grid, threads, 0, *a);
     });
 }
 
-int conv_backward(const mg_conv_args *a) {
+extern "C" int cuda_conv_backward(const mg_conv_args *a) {
     const int parts = int(mg_ceil_div(a->tokens, ROWS));
     float *biases = scratch<float>(parts * a->channels * (1 + a->taps));
     return !biases ? -1 : dispatch(*a, parts, [&](auto type, auto width, dim3 grid, int threads) {

@@ -1,7 +1,7 @@
 // The gate and the RMS norm of each group of channels. A block keeps to one group, and takes every gridDim.y-th token.
 // With a pack for each thread, an array passes through memory once: in 16 bits, 6 bytes an element forward and 12
 // backward. Groups that are not whole packs, or are wider than 8,192, are read twice.
-#include "mamba.cuh"
+#include "kernels/cuda/elementwise.cuh"
 
 #include "kernels/activation.h"
 
@@ -126,7 +126,7 @@ template <bool BACKWARD> int run(const Args &a) {
 
 } // namespace
 
-int gated_norm_forward(const Args *a) { return run<false>(*a); }
-int gated_norm_backward(const Args *a) { return run<true>(*a); }
+extern "C" int cuda_gated_norm_forward(const Args *a) { return run<false>(*a); }
+extern "C" int cuda_gated_norm_backward(const Args *a) { return run<true>(*a); }
 
 } // namespace mamba

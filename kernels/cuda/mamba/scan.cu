@@ -61,9 +61,9 @@ const char *why_slow_scan(mg_dtype dtype, int head_size, int state_size) {
     return sentence;
 }
 
-int scan_forward(const Args *a) { return suits_tensor_cores(*a) ? mma_forward(*a) : plain_forward(*a); }
+extern "C" int cuda_scan_forward(const Args *a) { return suits_tensor_cores(*a) ? mma_forward(*a) : plain_forward(*a); }
 
-int scan_backward(const Args *a) {
+extern "C" int cuda_scan_backward(const Args *a) {
     Sums sums = {int(mg_ceil_div(a->heads / a->groups, Sums::RUN)), int(mg_round_up(a->state_size, Sums::SQUARE))};
     if (!(sums.bc = scratch<float>(a->tokens * a->groups * sums.runs * 2 * sums.width)) ||
         !(sums.of_heads = scratch<float>(3 * int64_t(walks_of(*a)))) || !(sums.ticket = new_counters(1 + walks_of(*a))))

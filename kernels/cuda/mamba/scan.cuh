@@ -3,7 +3,7 @@
 #pragma once
 #include "kernels/cuda/tiles.cuh"
 #include "kernels/cuda/ordered_reduce.cuh"
-#include "mamba.cuh"
+#include "kernels/cuda/elementwise.cuh"
 
 namespace mamba {
 

@@ -48,7 +48,7 @@ template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_st
 
 } // namespace
 
-int scan_step(const Args *a) {
+extern "C" int cuda_scan_step(const Args *a) {
     const bool packs = (a->head_size | a->state_size) % 4 == 0 && aligned(a->xbc, a->states, a->y);
     const dim3 grid(a->sequences.count * a->heads, mg_ceil_div(a->head_size, WARPS * ROWS));
     return with_type(a->dtype, [&](auto type) {

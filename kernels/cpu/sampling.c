@@ -1,9 +1,8 @@
 /* Filling the cache of keys and values, and choosing each row's next token. Nothing is sorted: the lightest weight
  * that a filter keeps is found bit by bit, with one pass over the row for each bit. */
-#include "kernels/decoding.h"
 #include "cpu.h"
 
-static int append_kv(const mg_append_kv_args *a) {
+int cpu_append_kv(const mg_append_kv_args *a) {
     const int64_t pair = 2 * (int64_t)a->head_size;
     for (int64_t t = 0; t < a->tokens; t++)
         for (int64_t group = 0; group < a->groups; group++)
@@ -88,6 +87,4 @@ static void sample_task(const void *context, int64_t row, float *workspace) {
     }
 }
 
-static int sample(const mg_sample_args *a) { return parallel_for(a->rows, 2 * (int64_t)a->classes, sample_task, a); }
-
-const mg_decoding_kernels cpu_decoding = {append_kv, sample};
+int cpu_sample(const mg_sample_args *a) { return parallel_for(a->rows, 2 * (int64_t)a->classes, sample_task, a); }

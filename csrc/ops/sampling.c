@@ -1,29 +1,6 @@
-#include "decoding.h"
+#include "fused.h"
 
 #include <inttypes.h>
-
-mg_tensor *mg_attention_with_kv_cache(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_tensor *cache) {
-    if (!cache || mg_expect_tokens("attention", qkv, batch, mg_qkv_width(heads)) < 0)
-        return NULL;
-    if (mg_any_requires_grad(&qkv, 1))
-        return mg_fail(MG_ESTATE, "attention: no gradient flows through a cache; decode under no_grad");
-    if (!batch->cache_ranges)
-        return mg_fail(MG_ESTATE, "attention: the layer has a cache, but the batch has no place in it");
-    if (mg_check_cache(qkv, heads, cache, batch->host_cache_ranges) < 0)
-        return NULL;
-    const mg_append_kv_args args = {qkv->dtype,
-                                    batch->tokens,
-                                    heads.groups,
-                                    heads.head_size,
-                                    mg_qkv_view(qkv, heads, heads.heads_per_group),
-                                    mg_key_ranges_of(batch->cache_ranges).hi,
-                                    mg_data(cache)};
-    if (batch->tokens && mg_kernels_of(qkv)->decoding->append_kv(&args) < 0)
-        return NULL;
-    if (batch->attends_to_cache)
-        return mg_attend_cache(qkv, heads, cache, batch->host_cache_ranges, batch->cache_ranges);
-    return mg_attention(qkv, heads, batch, mg_batch_dropout(batch, 0, 0));
-}
 
 mg_tensor *mg_new_sampling_params(int64_t count) {
     return mg_empty(&mg_cpu, MG_I32, MG_SHAPE(count, sizeof(mg_sampling_params) / sizeof(int32_t)));
@@ -58,5 +35,5 @@ mg_tensor *mg_sample(mg_tensor *logits, mg_tensor *params, int classes, int toke
     const mg_sample_args args = {logits->dtype,   rows,         mg_cols(logits), classes,
                                  tokens,          top_logprobs, mg_data(logits), mg_data(params),
                                  mg_data(results)};
-    return rows && mg_kernels_of(logits)->decoding->sample(&args) < 0 ? NULL : results;
+    return rows && mg_kernels_of(logits)->sample(&args) < 0 ? NULL : results;
 }
