@@ -3,7 +3,6 @@
 import json
 import math
 import mmap
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from megac.core import dtypes
+from megac.core.files import write_file
 from megac.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
@@ -38,52 +38,6 @@ class TensorSpec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-def sync(path: Path) -> None:
-    """Makes a file's bytes, or a folder's list of names, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def sync_tree(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
-        sync(path)
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        if not folder.parent.exists():
-            make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync(folder.parent)
-
-
-def write_file(path: Path, pieces: Iterable[bytes | Array]) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-    try:
-        for piece in pieces:
-            rest = memoryview(piece)  # type: ignore[arg-type]
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
-            del piece, rest  # before the next one is made
-        os.fsync(descriptor)
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
-    finally:
-        os.close(descriptor)
-
-
-def replace_file(path: Path, text: str) -> None:
-    """After a crash the file holds its old text or the new one."""
-    temporary = path.with_name(f".{path.name}.tmp")
-    write_file(temporary, [text.encode()])
-    os.replace(temporary, path)
-    sync(path.parent)
 
 
 def file_in(folder: Path, name: object, where: object) -> Path:

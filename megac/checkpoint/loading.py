@@ -165,12 +165,11 @@ class Checkpoint:
                 print_rank_0(f"> fine-tuning with {name} {new}, where {self.folder} has {old}")
             else:
                 faults.append(f"{name} {old} (not {new})")
-        if not saved.vocab_size <= wanted.softmax_vocab_size <= saved.softmax_vocab_size:
-            keep = f"; to keep its rows, pass --padded-vocab-size {saved.softmax_vocab_size} --padded-vocab-in-softmax"
-            faults.append(
-                f"a vocabulary of {saved.softmax_vocab_size} (not {wanted.softmax_vocab_size}{keep * (wanted.softmax_vocab_size < saved.softmax_vocab_size)})"
-            )
-        elif wanted.softmax_vocab_size < saved.softmax_vocab_size:
+        saved_rows, rows = saved.softmax_vocab_size, wanted.softmax_vocab_size
+        if not saved.vocab_size <= rows <= saved_rows:
+            advice = f"; to keep its rows, pass --padded-vocab-size {saved_rows} --padded-vocab-in-softmax"
+            faults.append(f"a vocabulary of {saved_rows} (not {rows}{advice if rows < saved_rows else ''})")
+        elif rows < saved_rows:
             print_rank_0(f"WARNING: without --padded-vocab-in-softmax, the padding rows of {self.folder} are dropped")
         if faults:
             raise InputError(f"the model differs from {self.folder}, which has {', '.join(faults)}")
@@ -198,7 +197,7 @@ def find(directory: FilePath, iteration: int | None = None) -> Checkpoint:
         folder = path
     elif (path / directories.TRACKER).exists():
         folder, asked = (
-            directories.iteration_folder(path, directories.tracked_iteration(path)),
+            directories.iteration_folder(path, directories.read_tracker(path)),
             f", which {directories.TRACKER} names",
         )
     else:

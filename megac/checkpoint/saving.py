@@ -17,6 +17,7 @@ from megac.checkpoint.directories import lock_directory
 from megac.checkpoint.files import Array, TensorSpec
 from megac.checkpoint.metadata import Chunks, chunk_list, config_to_json, get_model_config, named_parameters
 from megac.core.dtypes import float32
+from megac.core.files import fsync_tree
 from megac.core.textfiles import FilePath
 from megac.distributed.comm import PROPAGATED_ERRORS, run_on_all_ranks
 from megac.errors import InputError
@@ -104,7 +105,7 @@ def save_tokenizer(tokenizer: Tokenizer | None, data: Path) -> dict[str, Any] | 
     folder = data / directories.TOKENIZER
     folder.mkdir()
     description = tokenizer.save(folder)
-    files.sync_tree(folder)
+    fsync_tree(folder)
     return description
 
 
@@ -125,7 +126,7 @@ class _Save:
     def begin(self, tokenizer: Tokenizer | None) -> None:
         self.on_first(lambda: self.lock.enter_context(lock_directory(self.directory)))
         self.data = self.directory / self.on_first(
-            lambda: directories.begin(self.directory, self.iteration).relative_to(self.directory)
+            lambda: directories.make_data_folder(self.directory, self.iteration).relative_to(self.directory)
         )
         self.manifest["tokenizer"] = self.or_abandon(self.on_first, lambda: save_tokenizer(tokenizer, self.data))
 
@@ -134,7 +135,7 @@ class _Save:
             return run(action)
         except PROPAGATED_ERRORS:
             if mpu.get_world_group().rank == 0:
-                directories.abandon(self.data)
+                directories.remove_data_folder(self.data)
             raise
 
     def finish(self, written: Callable[[], dict[str, str]]) -> None:

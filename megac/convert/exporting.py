@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from megac.checkpoint import Checkpoint, files
+from megac.checkpoint import Checkpoint
 from megac.checkpoint.files import Array, TensorSpec
 from megac.convert import huggingface, imported, tokenizer_files
 from megac.convert.family import Family
 from megac.convert.tokenizer_files import FORCED_CLASSES, Files
 from megac.convert.weights import LazyTensor, Weights, check_destination, check_names, parameters_of, publishing
 from megac.core.dtypes import float32
+from megac.core.files import write_file
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.tokenizer import Tokenizer
@@ -110,5 +111,5 @@ def export_model(checkpoint: Checkpoint, destination: Path, with_tokenizer: bool
             huggingface.write_json(staging / GENERATION_CONFIG_FILE, generation)
         for name, content in texts.items():
             (staging / name).parent.mkdir(exist_ok=True)
-            files.write_file(staging / name, [content])
+            write_file(staging / name, [content])
     return family

@@ -16,6 +16,7 @@ from megac.convert import gpt2, llama, mamba
 from megac.convert.family import Family, Rule, Settings
 from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, parameters_of, write_shards
 from megac.core.dtypes import FLOATS, float32
+from megac.core.files import write_file
 from megac.core.textfiles import read_json_object
 from megac.core.typed_json import get_field
 from megac.errors import InputError
@@ -142,7 +143,7 @@ def without_infinity(value: Any) -> Any:
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:
-    files.write_file(path, [(json.dumps(record, indent=2, sort_keys=True) + "\n").encode()])
+    write_file(path, [(json.dumps(record, indent=2, sort_keys=True) + "\n").encode()])
 
 
 def _shard_name(number: int, count: int) -> str:

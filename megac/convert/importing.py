@@ -82,7 +82,7 @@ def import_model(
     if mamba_norm_groups:
         weights = _with_norm_groups(weights, mamba_norm_groups)
     with publishing(destination, directories.TRACKER) as staging:
-        data = directories.begin(staging, None)
+        data = directories.make_data_folder(staging, None)
         manifest = {
             "config": config_to_json(weights.config),
             "state": {},

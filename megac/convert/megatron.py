@@ -146,9 +146,7 @@ def _first_file(folder: Path) -> Path:
 def read(directory: Path, rope_scaling_factor: float | None = None) -> Weights:
     """The iteration that the tracker names, or the one whose folder this is. Reads no tensor yet."""
     is_tracked = (directory / directories.TRACKER).exists()
-    folder = (
-        directories.iteration_folder(directory, directories.tracked_iteration(directory)) if is_tracked else directory
-    )
+    folder = directories.iteration_folder(directory, directories.read_tracker(directory)) if is_tracked else directory
     content = _load(path := _first_file(folder))
     args = Settings(vars(content["args"]), path)
     sizes = [args.get(f"{axis}_model_parallel_size", int) for axis in ("tensor", "pipeline")]

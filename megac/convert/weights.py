@@ -1,7 +1,6 @@
 """A model on its way between formats, and writing it so that a failure leaves nothing behind."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from megac.checkpoint import files
 from megac.checkpoint.directories import LOCK, lock_directory
 from megac.checkpoint.files import Array, TensorSpec
 from megac.checkpoint.metadata import build_model
+from megac.core.files import STAGING_FOLDER, staging_folder
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.nn import Parameter
@@ -21,7 +21,6 @@ from megac.tokenizer import Tokenizer
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 SHARD_BYTES = 5 * 10**9
-_STAGING = ".unfinished"
 
 
 class LazyTensor(NamedTuple):
@@ -53,7 +52,7 @@ def check_names(found: Iterable[str], expected: Iterable[str], where: object) ->
 
 
 def check_destination(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {_STAGING, LOCK}):
+    if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {STAGING_FOLDER, LOCK}):
         raise InputError(f"{folder} exists, and is not an empty folder")
 
 
@@ -63,22 +62,8 @@ def publishing(destination: Path, last: str) -> Iterator[Path]:
     check_destination(destination)
     with lock_directory(destination):
         check_destination(destination)  # another run may have finished meanwhile
-        staging, moved = destination / _STAGING, []
-        shutil.rmtree(staging, ignore_errors=True)  # of a run that was killed
-        try:
-            files.make_folder(staging)
+        with staging_folder(destination, last) as staging:
             yield staging
-            files.sync_tree(staging)
-            for name in sorted(os.listdir(staging), key=lambda name: name == last):
-                os.replace(staging / name, destination / name)
-                moved.append(name)
-            files.sync(destination)
-        except BaseException:
-            for name in reversed(moved):
-                os.replace(destination / name, staging / name)
-            raise
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_shards(

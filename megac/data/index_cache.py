@@ -7,17 +7,16 @@ half written, and any number of ranks or jobs may build it at once, with no lock
 import hashlib
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac.core.files import AtomicFile, delete_partial_files, exit_on_signals, map_file
+from megac.core.files import delete_partial_files, exit_on_signals, map_file, write_atomically
 
 Layout: TypeAlias = Sequence[tuple[DTypeLike, int]]  # widest type first, which keeps every array aligned
-_WRITTEN_AT_ONCE = 1 << 26  # bytes, between chances to act on Ctrl-C
 
 
 def digest(*parts: Any) -> str:
@@ -51,11 +50,9 @@ def cached(folder: Path | None, key: str, layout: Layout, fill: Callable[..., No
     fill(*_arrays(content, layout))
     if path:
         try:
-            # Whoever finishes first deletes the other drafts, so that those of a killed job do not stay.
-            with exit_on_signals(), closing(AtomicFile(path)) as draft, suppress(FileNotFoundError):
-                for first in range(0, len(content), _WRITTEN_AT_ONCE):
-                    draft.file.write(content[first:][:_WRITTEN_AT_ONCE].data)
-                draft.commit()
+            # The first writer to finish deletes all other partial files, so that those of a killed job do not stay.
+            with exit_on_signals(), suppress(FileNotFoundError):
+                write_atomically(path, content)
             delete_partial_files(path)
             content = map_file(path)
         except OSError as error:

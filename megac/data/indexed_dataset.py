@@ -14,8 +14,8 @@ import struct
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +25,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from megac.core.files import AtomicFile, delete_partial_files, lock_file, map_file
 from megac.core.textfiles import FilePath, read_json_object
+from megac.core.typed_json import get_field
 from megac.data.index_cache import digest
 from megac.errors import InputError
 
@@ -54,14 +55,14 @@ def read_origin(prefix: str, content: NDArray[np.uint8]) -> Origin:
     """An empty one if the file is missing, or was written for other tokens."""
     if not os.path.exists(path := prefix + SUFFIX):
         return Origin()
-    fields = read_json_object(path)
-    if fields.get("checksum") != _checksum(content):
+    record = read_json_object(path)
+    if record.get("checksum") != _checksum(content):
         print(f"megac: ignoring {path}, since {prefix}.bin has been replaced by another program", file=sys.stderr)
         return Origin()
-    kinds = {"tokenizer": str | None, "tokenizer_name": str, "eod": int | None, "merged_from": list}
-    if not all(isinstance(fields.get(name), kind) for name, kind in kinds.items()):
-        raise InputError(f"{path} is damaged; the token files open without it")
-    return Origin(**{name: fields[name] for name in kinds})
+    try:
+        return Origin(**{each.name: get_field(record, each.name, each.type, path) for each in fields(Origin)})
+    except InputError as error:
+        raise InputError(f"{error}; the token files open without this damaged file") from None
 
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -179,7 +180,9 @@ class IndexedDatasetBuilder:
             raise ValueError(f"token files cannot hold {self.dtype}")
         self.sequences = self.documents = self.tokens = 0
         with ExitStack() as stack:
-            stack.enter_context(lock_file(path))
+            # On a file system without locks, a later builder deletes this one's partial files, so `finalize` fails.
+            busy_message = f"another job is writing {path}: wait for it, or choose another prefix"
+            stack.enter_context(lock_file(path.with_name(f".{path.name}.lock"), busy_message))
             for name in (path, path.with_suffix(".idx"), path.with_suffix(SUFFIX)):
                 if name.is_dir():
                     raise InputError(f"{name} is a folder; choose another prefix")
@@ -188,7 +191,7 @@ class IndexedDatasetBuilder:
                         f"{name} exists: choose another --output-prefix, or give --overwrite to replace it"
                     )
                 delete_partial_files(name)
-            self._bin = stack.enter_context(closing(AtomicFile(path)))
+            self._bin = stack.enter_context(AtomicFile(path))
             self._tables = [stack.enter_context(tempfile.TemporaryFile(dir=self._bin.path.parent)) for _ in _TABLES]
             self._append((), (), [0])
             self._stack = stack.pop_all()
@@ -249,7 +252,7 @@ class IndexedDatasetBuilder:
     def finalize(self, idx_path: FilePath, origin: Origin | None = None) -> None:
         code = next(code for code, dtype in _TYPES.items() if dtype == self.dtype)
         origin_path = self._bin.path.with_suffix(SUFFIX)
-        with self, closing(AtomicFile(idx_path)) as index, closing(AtomicFile(origin_path)) as record:
+        with self, AtomicFile(idx_path) as index, AtomicFile(origin_path) as record:
             index.file.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
             for table in self._tables:
                 table.seek(0)
@@ -257,7 +260,7 @@ class IndexedDatasetBuilder:
             index.sync()
             self._bin.sync()
             if not self._bin.temporary.exists():
-                raise InputError(f"another job has started to write {self._bin.path}, and deleted this one's draft")
+                raise InputError(f"another job has started to write {self._bin.path}, and deleted our partial file")
             if origin:
                 record.file.write(origin.to_bytes(map_file(self._bin.temporary)))
                 record.sync()

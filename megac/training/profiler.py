@@ -22,6 +22,7 @@ import numpy as np
 
 from megac import _C, mpu
 from megac.core.dtypes import DType
+from megac.core.files import write_atomically
 from megac.core.functional import tensor, zeros
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
@@ -159,7 +160,7 @@ def _write(path: Path, text: str) -> None:
     if os.path.lexists(path):
         names = (path.with_suffix(f".{number}.json") for number in itertools.count(1))
         path.rename(next(name for name in names if not os.path.lexists(name)))
-    path.write_text(text)
+    write_atomically(path, text.encode())
 
 
 class Profiler:

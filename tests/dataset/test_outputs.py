@@ -65,10 +65,11 @@ def test_a_second_writer_is_refused_and_disturbs_nothing():
 
 
 def test_without_locks_the_earlier_writer_fails_and_the_later_ones_files_stay(monkeypatch):
-    def flock(*_):
+    def lockf(*_):
         raise OSError(errno.ENOSYS, "no locks")
 
-    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr("fcntl.lockf", lockf)
+    monkeypatch.setattr("megac.core.files.holds_lock", lambda _: False)  # as for two processes
     with IndexedDatasetBuilder("out_text_document.bin") as first:
         expected = pair(preprocess("a.txt"))
         with pytest.raises(ValueError, match="another job has started"):
