@@ -111,8 +111,8 @@ class AtomicFile:
 
     def __exit__(self, *error: object) -> None:
         if not self._is_committed:
-            with self.file:
-                self.temporary.unlink(missing_ok=True)
+            self.temporary.unlink(missing_ok=True)
+            self.file.close()
 
     def sync(self) -> None:
         """Flushes the file to the disk and closes it, still under its hidden name."""
