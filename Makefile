@@ -5,6 +5,11 @@ PEER_PYTHON ?= .venv-parity/bin/python
 JOBS := $(shell nproc)
 # Compiling the CUDA kernels takes minutes, so these targets do it only where there is a card to run them.
 export MEGAC_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
+# setup.py compiles a library whole when any of its files changes, so ccache saves most of a rebuild.
+ifneq ($(shell command -v ccache),)
+export CC := $(if $(filter default,$(origin CC)),ccache )$(CC)
+export CXX := $(if $(filter default,$(origin CXX)),ccache )$(CXX)
+endif
 export PYTHONPATH := $(CURDIR)
 requirements = $(shell python3 tools/requirements.py $(1))
 # What installs the extras and dependency groups that are named, unless PYTHON is the caller's own.
@@ -14,8 +19,15 @@ KERNEL_LOG := build/kernels-ran.log
 NVCC_GROUP := $(if $(shell command -v nvcc),,nvcc)
 REPORT ?= out/gpu-check.md
 
+.DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build sim demo test test-long test-asan test-tsan install-check lint parity bench cuda-check gpu-check clean
+.PHONY: environment parity-environment build sim demo test test-long test-sanitizers test-asan test-tsan install-check
+.PHONY: lint parity bench cuda-check gpu-check clean
+
+# All that the checks need. After it they install nothing, and can run side by side.
+environment: $(call needs,all lint release sass $(NVCC_GROUP))
+
+parity-environment: $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
 
 build: $(call needs,notebook $(if $(filter 1,$(MEGAC_CUDA)),$(NVCC_GROUP)))
 	$(PYTHON) setup.py -q build_ext --inplace
@@ -32,12 +44,15 @@ demo: build
 
 test: $(call needs,all) build sim
 	: > $(KERNEL_LOG)
-	CUDASIM_KERNEL_LOG="$(CURDIR)/$(KERNEL_LOG)" $(PYTHON) -m pytest -q -n $(JOBS)
+	CUDASIM_KERNEL_LOG="$(CURDIR)/$(KERNEL_LOG)" $(PYTHON) -m pytest -q -n $(JOBS) --durations 10
 	$(PYTHON) tools/check_kernels_ran.py $(KERNEL_LOG)
 
 test-long: $(call needs,all cuda) build sim
 	$(PYTHON) -m pytest -q -m long
 	$(MAKE) test-asan test-tsan
+
+test-sanitizers: $(call needs,all) build
+	$(PYTHON) tools/sanitize.py quick
 
 test-asan: $(call needs,all) build sim
 	$(PYTHON) tools/sanitize.py address -n $(JOBS)
@@ -57,11 +72,11 @@ lint: $(call needs,all lint) build
 	clang-format --dry-run -Werror $(C_FILES)
 	$(PYTHON) tools/check_c.py
 
-parity: build $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
+parity: build parity-environment
 	$(PEER_PYTHON) -m pytest -q tests/parity -o addopts=--import-mode=importlib
 
 # BENCH holds arguments for benchmarks/run.py; BENCH=--write puts the results in docs/performance.md.
-bench: $(call needs,all bench) build sim $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
+bench: $(call needs,all bench) build sim parity-environment
 	PEER_PYTHON=$(PEER_PYTHON) $(PYTHON) benchmarks/run.py $(BENCH)
 
 cuda-check: $(call needs,sass $(NVCC_GROUP))
@@ -80,10 +95,10 @@ $(VENV)/bin/pip:
 	python3 -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml | $(VENV)/bin/pip
-	$(@D)/bin/python -m pip install -q $(call requirements,$*)
+	$(@D)/bin/python -m pip install -q --no-compile $(call requirements,$*)
 	touch $@
 
 .venv-parity/ready: pyproject.toml
 	python3 -m venv .venv-parity
-	$(@D)/bin/python -m pip install -q $(call requirements,parity)
+	$(@D)/bin/python -m pip install -q --no-compile $(call requirements,parity)
 	touch $@

@@ -1,7 +1,7 @@
 """Builds megac._C and the back ends in megac/lib: one for each level of CPU vectors, for CUDA, and for plans.
 
 CUDA is built where there is an nvcc or a driver; MEGAC_CUDA=0 or 1 decides otherwise. Without a toolkit, pip fetches
-NVIDIA's compiler for the build. MEGAC_CUDA_ARCHS, CC, CFLAGS, LDFLAGS, NVCC and CUDA_HOME are honoured.
+NVIDIA's compiler for the build. docs/install.md lists the variables that the build reads.
 """
 
 import importlib.util
@@ -14,11 +14,13 @@ import subprocess
 import sysconfig
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
 C_FLAGS = ["-std=gnu11", "-O3", "-g1", "-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE", "-I."]
 C_FLAGS += ["-Wall", "-Wextra", "-Wno-missing-field-initializers"]
@@ -29,7 +31,14 @@ if platform.machine() == "x86_64":
     VECTOR_LEVELS["avx2"] = ["-mavx2", "-mfma"]
     VECTOR_LEVELS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
     VECTOR_LEVELS["avx512"] += ["-mprefer-vector-width=512"]
-CUDA_FLAGS = ["-std=c++17", "-O3", "-I.", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xptxas=-v"]
+if CHOSEN_LEVELS := os.environ.get("MEGAC_CPU_BUILDS", "").replace(",", " ").split():
+    if not set(CHOSEN_LEVELS) <= set(VECTOR_LEVELS):
+        raise SystemExit(
+            f"MEGAC_CPU_BUILDS gives {', '.join(CHOSEN_LEVELS)}, expected some of {', '.join(VECTOR_LEVELS)}"
+        )
+    VECTOR_LEVELS = {level: VECTOR_LEVELS[level] for level in CHOSEN_LEVELS}
+# tools/check_cuda.py reads the report of -Xptxas=-v, and the list of headers of -MD.
+CUDA_FLAGS = ["-std=c++17", "-O3", "-I.", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xptxas=-v", "-MD"]
 # Code for one card also runs on the later ones of its major version. Only Hopper's uses instructions of its own.
 ARCHS = {"8": "80", "9": "90a", "10": "100", "12": "120"}
 CUDA_RELEASES = 12, 13
@@ -90,7 +99,8 @@ class Library(Extension):
     """A shared library with a compiler of its own. Only megac._C is a Python module; the core loads the others."""
 
     def __init__(self, name: str, sources: list[str], compiler: list[str], linker: list[str]) -> None:
-        super().__init__(name, sources)
+        folders = {"kernels", *(Path(source).parts[0] for source in sources)}
+        super().__init__(name, sources, depends=[path for folder in folders for path in files(folder, ".h", ".cuh")])
         self.compiler, self.linker = compiler, linker
 
 
@@ -130,52 +140,45 @@ def check_tools() -> None:
         raise SystemExit("found no nvcc of CUDA 12 or 13: set NVCC or CUDA_HOME, or MEGAC_CUDA=0 to do without")
 
 
-def is_current(target: Path, command: list[str]) -> bool:
-    """Whether this command made the object, after the last change to every file that the compiler read for it."""
-    try:
-        made, log = target.stat().st_mtime, target.with_suffix(".log").read_text()
-        inputs = shlex.split(target.with_suffix(".d").read_text().replace("\\\n", " ").partition(":")[2])
-        return log.startswith(shlex.join(command) + "\n") and all(Path(name).stat().st_mtime <= made for name in inputs)
-    except FileNotFoundError:
-        return False
-
-
 def compile_source(compiler: list[str], source: str, target: Path) -> None:
-    """Leaves the command and the compiler's report in a .log beside the object."""
-    command = [*compiler, "-MMD", "-MF", str(target.with_suffix(".d")), "-c", source, "-o", str(target)]
-    if is_current(target, command):
-        return
+    """Leaves the compiler's report in a .log beside the object, for tools/check_cuda.py."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    command = [*compiler, "-c", source, "-o", str(target)]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     if done.returncode:
         raise SystemExit(f"{shlex.join(command)}\n{done.stdout}")
     if "warning" in done.stdout:
         print(done.stdout)
-    target.with_suffix(".log").write_text(f"{shlex.join(command)}\n{done.stdout}")
+    target.with_suffix(".log").write_text(done.stdout)
 
 
 class BuildLibraries(build_ext):
+    """A library is built whole when a source, a header or a flag has changed. CC="ccache cc" makes that quick."""
+
     def get_ext_filename(self, fullname: str) -> str:
         is_module = fullname.endswith("_C")
         return super().get_ext_filename(fullname) if is_module else fullname.replace(".", os.sep) + ".so"
 
     def run(self) -> None:
         check_tools()
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            for library in self.extensions:
-                folder = Path("build/objects", library.name)
-                objects = [folder / Path(source).with_suffix(".o") for source in library.sources]
-                list(pool.map(compile_source, [library.compiler] * len(objects), library.sources, objects))
-                self.link(library, objects)
+        for library in self.extensions:
+            self.build_extension(library)
 
-    def link(self, library: Library, objects: list[Path]) -> None:
-        """Replaces the library by a rename, which leaves a running process its old one."""
-        target = Path(self.get_ext_fullpath(library.name))
+    def build_extension(self, library: Library) -> None:
+        target, folder = Path(self.get_ext_fullpath(library.name)), Path("build/objects", library.name)
+        record, recipe = folder / "recipe", shlex.join([*library.compiler, *library.sources, *library.linker])
+        is_same_recipe = record.exists() and record.read_text() == recipe
+        if is_same_recipe and not newer_group(library.sources + library.depends, target):
+            return
+        record.unlink(missing_ok=True)
+        objects = [folder / Path(source).with_suffix(".o") for source in library.sources]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(partial(compile_source, library.compiler), library.sources, objects))
         target.parent.mkdir(parents=True, exist_ok=True)
-        split, fresh = library.linker.index("-shared"), target.with_suffix(".new")
-        command = [*library.linker[:split], *map(str, objects), *library.linker[split:], "-o", str(fresh)]
-        subprocess.run(command, check=True)
-        fresh.replace(target)
+        target.unlink(missing_ok=True)  # a running process keeps the old library
+        split = library.linker.index("-shared")
+        subprocess.run([*library.linker[:split], *objects, *library.linker[split:], "-o", target], check=True)
+        record.write_text(recipe)
 
 
 setup(

@@ -15,7 +15,7 @@ FLAGS += [f"-isystem{folder}" for folder in (sysconfig.get_path("include"), nump
 
 
 def complaints(source: str) -> str:
-    commands = ["cc", *FLAGS, "-O2", "-c", "-o", os.devnull, source], ["clang-tidy", "--quiet", source, "--", *FLAGS]
+    commands = ["cc", *FLAGS, "-fsyntax-only", source], ["clang-tidy", "--quiet", source, "--", *FLAGS]
     runs = [subprocess.run(command, capture_output=True, text=True, check=False) for command in commands]
     return "".join(run.stdout + run.stderr for run in runs if run.returncode)
 

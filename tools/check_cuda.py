@@ -159,7 +159,7 @@ def main() -> str | None:
     targets = [OBJECTS / source.with_suffix(".o") for source in sorted(Path("kernels/cuda").rglob("*.cu"))]
     if not all(target.exists() for target in targets):
         return "the CUDA kernels are not built: is nvcc on PATH?"
-    reports = [target.with_suffix(".log").read_text().partition("\n")[2] for target in targets]
+    reports = [target.with_suffix(".log").read_text() for target in targets]
     code = {name: text for target in targets for name, text in machine_code(target).items()}
     usage = usage_in("".join(reports))
     if "--table" in sys.argv:

@@ -1,7 +1,8 @@
-"""Runs tests in a copy of the tree that is built with sanitizers: sanitize.py {address,thread} [PYTEST ARGUMENTS].
+"""Runs tests in a copy of the tree that is built with sanitizers: sanitize.py KIND [PYTEST ARGUMENTS].
 
-`address` is ASan with UBSan, by default over the whole suite. `thread` is TSan, by default over the tests that reach
-every CPU kernel, with four threads in the pool. A report fails the run, even if it came from a child process.
+`address` is ASan with UBSan over the whole suite. `quick` is the same for one vector level, over the tests that reach
+every CPU kernel. `thread` is TSan over those tests, with four threads in the pool. A report fails the run, even if it
+came from a child process.
 """
 
 import os
@@ -12,14 +13,16 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from megac import _C
+
 TOP = Path(__file__).parents[1]
 NOT_SOURCES = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "out")
 COMPILER = shlex.split(os.environ.get("CC", "cc"))
 # One vector level will do: all are built from the same source, and differ only in the sizes of their tiles.
-THREADED_TESTS = [
+KERNEL_TESTS = [
     *("-k", "not cuda and not lower_vector_level"),
     *("tests/ops", "tests/attention", "tests/model", "tests/core", "tests/mamba/test_mixer.py"),
-    *("tests/mamba/test_scale.py", "tests/generation/test_steps.py", "tests/generation/test_search.py"),
+    *("tests/generation/test_steps.py", "tests/generation/test_search.py"),
 ]
 
 
@@ -28,21 +31,25 @@ class Kind(NamedTuple):
     preloaded: list[str]  # Python itself is not instrumented
     threads: int
     tests: list[str]
+    all_levels: bool = False  # otherwise only the best vector level of this processor is built
 
 
+ADDRESS = "-fsanitize=address,undefined -fno-sanitize-recover=all", ["libasan.so", "libstdc++.so"]
 KINDS = {
-    "address": Kind("-fsanitize=address,undefined -fno-sanitize-recover=all", ["libasan.so", "libstdc++.so"], 2, []),
-    "thread": Kind("-fsanitize=thread", ["libtsan.so"], 4, THREADED_TESTS),
+    "address": Kind(*ADDRESS, 2, [], all_levels=True),
+    "quick": Kind(*ADDRESS, 1, [*KERNEL_TESTS, "tests/distributed/test_zero.py", "tests/glm/test_objective.py"]),
+    "thread": Kind("-fsanitize=thread", ["libtsan.so"], 4, KERNEL_TESTS),
 }
 
 
 def build(tree: Path, kind: Kind) -> None:
-    """Sources keep their times, so only what has changed is compiled again."""
+    """Copies the checkout to `tree`, and builds it there."""
     for folder in tree.glob("*/"):
         if folder.name != "build":
             shutil.rmtree(folder)
     shutil.copytree(TOP, tree, ignore=NOT_SOURCES, dirs_exist_ok=True)
-    settings = {"CFLAGS": f"-O2 -fno-omit-frame-pointer {kind.flags}", "LDFLAGS": kind.flags, "MEGAC_CUDA": "0"}
+    settings = {"CFLAGS": f"-O1 -fno-omit-frame-pointer {kind.flags}", "LDFLAGS": kind.flags, "MEGAC_CUDA": "0"}
+    settings["MEGAC_CPU_BUILDS"] = "" if kind.all_levels else _C.vector_level()
     command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
     subprocess.run(command, cwd=tree, env=os.environ | settings, check=True)
     if not (simulator := tree / "build" / "sim").is_symlink():

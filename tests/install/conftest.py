@@ -71,6 +71,6 @@ def from_wheel(folder, audited):
 
 
 @pytest.fixture(scope="session")
-def from_git(folder, clone):
-    pip(folder / "git-venv", "install", f"megac[all] @ git+file://localhost{clone}", MEGAC_CUDA="0")
-    return folder / "git-venv"
+def with_all_extras(folder, audited):
+    pip(folder / "all-venv", "install", f"{audited}[all]")
+    return folder / "all-venv"

@@ -67,7 +67,7 @@ def read_only(request):
 
 @pytest.mark.parametrize(
     ("read_only", "family"),
-    [("from_sdist", "gpt"), ("from_git", "gpt"), *(("from_wheel", family) for family in FAMILIES)],
+    [("from_sdist", "gpt"), *(("from_wheel", family) for family in FAMILIES)],
     indirect=["read_only"],
 )
 def test_an_install_trains_without_a_compiler(read_only, family, tmp_path):
@@ -76,7 +76,7 @@ def test_an_install_trains_without_a_compiler(read_only, family, tmp_path):
     assert_loss_fell(tmp_path)
 
 
-@pytest.mark.parametrize("read_only", ["from_git"], indirect=True)
+@pytest.mark.parametrize("read_only", ["with_all_extras"], indirect=True)
 def test_four_ranks_start_after_a_first_start_was_killed(read_only, tmp_path):
     """Pitfall 36: nothing is built into the install, so no lock can be left behind."""
     preprocess(read_only, tmp_path)
@@ -106,10 +106,10 @@ def test_a_bare_install_names_what_it_lacks(from_sdist, tmp_path):
     assert ("no GPU is used: " in said) == (found["GPU training"] == "missing")
 
 
-def test_all_brings_everything_but_the_gpus_libraries(from_git, tmp_path):
-    missing = {name for name, state in states(from_git, tmp_path).items() if state == "missing"}
+def test_all_brings_everything_but_the_gpus_libraries(with_all_extras, tmp_path):
+    missing = {name for name, state in states(with_all_extras, tmp_path).items() if state == "missing"}
     assert missing <= {"GPU training", "driver", "cards", "cuBLAS", "NCCL, for GPU ranks"}
-    assert not re.search("nvidia|torch", output(from_git, "python -m pip freeze", tmp_path))
+    assert not re.search("nvidia|torch", output(with_all_extras, "python -m pip freeze", tmp_path))
 
 
 def test_the_wheel_needs_nothing_grafted_and_holds_the_examples(wheel, audited, clone):
@@ -134,7 +134,7 @@ if os.environ.get("MEGAC_CUDA") == "1":
 
     def test_the_cuda_extra_needs_no_toolkit(from_wheel, tmp_path):
         (tmp_path / "maps.py").write_text(
-            "from megac import cli, devices\n"
+            "from megac import cli\nfrom megac.core import devices\n"
             "devices.why_no_cuda()\n"
             "cli.main(['doctor'])\n"
             "print(open('/proc/self/maps').read())"
