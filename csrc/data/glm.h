@@ -1,11 +1,14 @@
 /* GLM's blank infilling. A sample is one or more slots side by side. A slot holds Part A (the text with blanks, read
  * in both directions), Part B (what fills the blanks, read left to right), and padding. */
 #pragma once
-#include <stdbool.h>
-#include <stdint.h>
+#include "kernels/common.h"
 
-typedef enum { MG_GLM_SPANS, MG_GLM_SUFFIX, MG_GLM_PAIRS, MG_GLM_SENTENCES } mg_glm_task;
-typedef enum { MG_GLM_COUNTING, MG_GLM_UNIFIED, MG_GLM_ADAPTIVE } mg_glm_encoding; /* of an answer's 1-D positions */
+#define MG_GLM_TASKS(X) X(MG_GLM_SPANS) X(MG_GLM_SUFFIX) X(MG_GLM_PAIRS) X(MG_GLM_SENTENCES)
+typedef enum { MG_GLM_TASKS(MG_ENUM_MEMBER) } mg_glm_task;
+
+/* How an answer's 1-D positions are numbered. */
+#define MG_GLM_ENCODINGS(X) X(MG_GLM_COUNTING) X(MG_GLM_UNIFIED) X(MG_GLM_ADAPTIVE)
+typedef enum { MG_GLM_ENCODINGS(MG_ENUM_MEMBER) } mg_glm_encoding;
 
 typedef struct {
     int64_t mask, gmask, smask, eod, sop, eop;

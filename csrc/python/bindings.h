@@ -70,6 +70,10 @@ PyObject *mg_py_to_array(mg_tensor *t);
 /* A Tensor as it is; other data on the host if integer, else on the default device. */
 mg_tensor *mg_py_as_tensor(PyObject *object);
 
+/* ---- enums.c ---- */
+
+int mg_py_add_enums(PyObject *module);
+
 /* ---- tensor.c ---- */
 
 /* Its value may be due: a residual sum waits here for the norm that can fuse with it, and a parameter for first use. */

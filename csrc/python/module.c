@@ -52,7 +52,8 @@ static int execute(PyObject *module) {
     mg_py = PyModule_GetState(module);
     mg_py->device_error =
         PyErr_NewExceptionWithDoc("megac.DeviceError", "A device is missing, or has failed.", PyExc_RuntimeError, NULL);
-    if (PyModule_AddObjectRef(module, "DeviceError", mg_py->device_error) < 0 || mg_py_import_numpy() < 0)
+    if (PyModule_AddObjectRef(module, "DeviceError", mg_py->device_error) < 0 || mg_py_import_numpy() < 0 ||
+        mg_py_add_enums(module) < 0)
         return -1;
     for (int id = 0; id < MG_TYPE_COUNT; id++) {
         PyObject *base = id > MG_LAYER_TYPE ? (PyObject *)mg_py->types[MG_LAYER_TYPE] : NULL;

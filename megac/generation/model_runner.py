@@ -19,7 +19,7 @@ from megac.distributed.pipeline import StageInput, p2p_channels
 from megac.generation.kv_cache import CacheSlot, KVCache
 from megac.model import LanguageModel
 
-_ROWS_IN_A_PASS = 16  # MG_SKINNY_GEMM_ROWS: up to here, a row of a matrix product does not depend on the others
+_ROWS_IN_A_PASS = _C.SKINNY_GEMM_ROWS  # up to here, a row of a matrix product does not depend on the others
 _READ_AT_ONCE = 1024  # tokens of several prompts
 _SCORED_AT_ONCE = 256  # rows of logits
 _NEVER = -1e30  # a logit; an infinite one is a fault

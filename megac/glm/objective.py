@@ -31,10 +31,10 @@ _LONGEST_MEAN = 100
 class Task(IntEnum):
     """A sample's `task_type`. The names are those of the logged losses."""
 
-    bert = 0  # [MASK]
-    gpt = 1  # [gMASK]
-    multitask = 2
-    sentence = 3  # [sMASK]
+    bert = _C.GLMTask.SPANS  # [MASK]
+    gpt = _C.GLMTask.SUFFIX  # [gMASK]
+    multitask = _C.GLMTask.PAIRS
+    sentence = _C.GLMTask.SENTENCES  # [sMASK]
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,9 @@ class Objective:
         slots, ends = self.aggregated_samples_per_sequence, np.bincount(np.fromiter(self.sentence_end_ids, int)) > 0
         chances = self.gpt_prob, self.sent_prob, self.short_seq_prob, self.single_span_prob
         sizes = self.mask_prob, self.average_block_length, self.min_gmask_ratio
-        encoding = 2 if self.adaptive_multitask_encoding else int(self.unified_multitask_encoding)
+        encoding = _C.GLMEncoding.UNIFIED if self.unified_multitask_encoding else _C.GLMEncoding.COUNTING
+        if self.adaptive_multitask_encoding:
+            encoding = _C.GLMEncoding.ADAPTIVE
         positions = self.position_axes, encoding, self.adaptive_multitask_encoding_length
         return self.ids, (slots, slots if self.aggregate_gpt_sample else 1), chances + sizes, positions, ends.tobytes()
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from megac import _C
 from megac.core.dtypes import FLOATS, float32
 from megac.errors import InputError
 from megac.model.layer_spec import ATTENTION, MAMBA, MAX_LAYERS, layer_kinds
 
-# In the order of the kernels' enums.
-ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu", "identity")
-GATES = (None, "first", "second")
+ACTIVATIONS = {activation.name.lower(): activation for activation in _C.Activation}
+GATES = {None: _C.Gate.UNGATED, "first": _C.Gate.GATE_FIRST, "second": _C.Gate.GATE_SECOND}
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "normalization": ("LayerNorm", "RMSNorm"),
-    "activation": ACTIVATIONS,
-    "gate": GATES,
+    "activation": tuple(ACTIVATIONS),
+    "gate": tuple(GATES),
     "position_embedding_type": ("learned_absolute", "rope", "none"),
     "position_axes": (1, 2),
     "recompute_granularity": (None, "selective", "full"),
@@ -31,8 +31,11 @@ _POSITIVE = (
     *("mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_max"),
 )
 _LARGEST_SIZE, _LARGEST_FLOAT = 2**31 - 1, 1e38
-_MOST_IN_ATTENTION = 1024  # MG_MAX_HEAD_SIZE
-_MIXER_LIMITS = {"mamba_conv_width": (2, 4), "mamba_state_dim": (1, 1024), "mamba_head_dim": (1, 1024)}
+_MIXER_LIMITS = {
+    "mamba_conv_width": (2, _C.MAX_CONV_WIDTH),
+    "mamba_state_dim": (1, _C.MAX_STATE_SIZE),
+    "mamba_head_dim": (1, _C.MAX_HEAD_SIZE),
+}
 
 
 @dataclass(kw_only=True)
@@ -164,10 +167,10 @@ class ModelConfig:
             raise InputError(f"num_layers is {self.num_layers}, and the limit is {MAX_LAYERS}")
         heads, groups = self.num_attention_heads, self.query_groups
         has_attention = self.hybrid_layer_pattern is None or ATTENTION in self.hybrid_layer_pattern
-        if has_attention and max(groups, heads // groups, self.head_size) > _MOST_IN_ATTENTION:
+        if has_attention and max(groups, heads // groups, self.head_size) > _C.MAX_HEAD_SIZE:
             raise InputError(
                 f"num_attention_heads {heads} gives {groups} query groups of {heads // groups} heads of size "
-                f"{self.head_size}, and the limit of each is {_MOST_IN_ATTENTION}"
+                f"{self.head_size}, and the limit of each is {_C.MAX_HEAD_SIZE}"
             )
 
     def _check_mixer(self) -> None:

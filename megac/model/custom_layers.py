@@ -102,7 +102,7 @@ def changed_layers(chunks: Iterable[Module]) -> list[str]:
     return list(dict.fromkeys(change for changes in stages for change in changes))
 
 
-_FEW = 16  # MG_SKINNY_GEMM_ROWS: up to here, a row of a GEMM does not depend on the others by a bit
+_FEW = _C.SKINNY_GEMM_ROWS  # up to here, a row of a GEMM does not depend on the others by a bit
 _MANY = 128
 
 

@@ -139,7 +139,7 @@ class MLP(_C.MLP, Module):
         first, second = map(init.normal, stds)
         self.linear_fc1 = ColumnParallelLinear(hidden, sum(parts), bias, config=config, init_method=first, split=split)
         self.linear_fc2 = RowParallelLinear(width, hidden, bias, config=config, init_method=second)
-        self.activation, self.gate = ACTIVATIONS.index(config.activation), GATES.index(config.gate)
+        self.activation, self.gate = ACTIVATIONS[config.activation], GATES[config.gate]
 
     def _can_fuse(self) -> bool:
         return can_fuse(self.linear_fc1, self.linear_fc2)

@@ -76,8 +76,8 @@ def mlp(activation, gate, rows=7, hidden=10, width=37):
     def op(x, first, first_bias, second, second_bias):
         fc1 = layer(_C.ColumnLinear, weight=first / 2, bias=first_bias)
         fc2 = layer(_C.RowLinear, weight=second, bias=second_bias)
-        function = ACTIVATIONS.index(activation)
-        return layer(_C.MLP, linear_fc1=fc1, linear_fc2=fc2, activation=function, gate=GATES.index(gate))(x)
+        function = ACTIVATIONS[activation]
+        return layer(_C.MLP, linear_fc1=fc1, linear_fc2=fc2, activation=function, gate=GATES[gate])(x)
 
     def definition(x, first, first_bias, *second):
         return define.linear(define.activate(define.linear(x, first / 2, first_bias), activation, gate), *second)
@@ -212,7 +212,7 @@ def test_the_fused_ops_match_their_definitions_at_random_sizes(device, seed):
         linear(rows, inputs, outputs, bias),
         norm(rows, inputs, rms, bias and not rms),
         add_norm(rows, outputs, rng.choice([0, 0.4]), 1.5, rms),
-        mlp(rng.choice(["gelu", "gelu_tanh", "silu"]), rng.choice(GATES), rows, inputs % 13 + 1, outputs),
+        mlp(rng.choice(["gelu", "gelu_tanh", "silu"]), rng.choice([*GATES]), rows, inputs % 13 + 1, outputs),
         head(rows, inputs % 13 + 1, outputs, outputs + int(rng.integers(9))),
     ):
         check_gradients(case.op, *draw(rng, case), definition=case.definition, directions=1)

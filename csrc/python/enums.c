@@ -1,0 +1,63 @@
+/* The C enums and limits that Python uses, exported so that it never repeats their values. */
+#include "bindings.h"
+
+#include "csrc/data/glm.h"
+
+typedef struct {
+    const char *name, *prefix; /* Python's members are C's without the prefix */
+    const char *const *members;
+} enum_spec;
+
+/* `list` is the macro from which MG_ENUM_MEMBER makes the C enum. */
+#define MEMBER_NAME(member) #member,
+#define ENUM(name, prefix, list)                                       \
+    {                                                                  \
+        name, prefix, (const char *const[]) { list(MEMBER_NAME) NULL } \
+    }
+
+static const enum_spec enums[] = {
+    ENUM("Activation", "MG_", MG_ACTIVATIONS),
+    ENUM("Gate", "MG_", MG_GATES),
+    ENUM("GLMTask", "MG_GLM_", MG_GLM_TASKS),
+    ENUM("GLMEncoding", "MG_GLM_", MG_GLM_ENCODINGS),
+};
+
+static const struct {
+    const char *name;
+    long value;
+} constants[] = {
+    {"MAX_HEAD_SIZE", MG_MAX_HEAD_SIZE},
+    {"MAX_STATE_SIZE", MG_MAX_STATE_SIZE},
+    {"MAX_CONV_WIDTH", MG_MAX_TAPS},
+    {"SKINNY_GEMM_ROWS", MG_SKINNY_GEMM_ROWS},
+};
+
+static int add_enum(PyObject *module, PyObject *enum_module, const enum_spec *spec) {
+    PyObject *members = PyList_New(0);
+    for (int i = 0; members && spec->members[i]; i++) {
+        PyObject *pair = Py_BuildValue("si", spec->members[i] + strlen(spec->prefix), i);
+        if (!pair || PyList_Append(members, pair) < 0)
+            Py_CLEAR(members);
+        Py_XDECREF(pair);
+    }
+    PyObject *type = members ? PyObject_CallMethod(enum_module, "IntEnum", "sO", spec->name, members) : NULL;
+    PyObject *module_name = type ? PyModule_GetNameObject(module) : NULL;
+    const int status = !module_name || PyObject_SetAttrString(type, "__module__", module_name) < 0
+                           ? -1
+                           : PyModule_AddObjectRef(module, spec->name, type);
+    Py_XDECREF(module_name);
+    Py_XDECREF(type);
+    Py_XDECREF(members);
+    return status;
+}
+
+int mg_py_add_enums(PyObject *module) {
+    PyObject *enum_module = PyImport_ImportModule("enum");
+    int status = enum_module ? 0 : -1;
+    for (size_t i = 0; status == 0 && i < sizeof enums / sizeof enums[0]; i++)
+        status = add_enum(module, enum_module, enums + i);
+    for (size_t i = 0; status == 0 && i < sizeof constants / sizeof constants[0]; i++)
+        status = PyModule_AddIntConstant(module, constants[i].name, constants[i].value);
+    Py_XDECREF(enum_module);
+    return status;
+}
