@@ -11,6 +11,8 @@ export CC := $(if $(filter default,$(origin CC)),ccache )$(CC)
 export CXX := $(if $(filter default,$(origin CXX)),ccache )$(CXX)
 endif
 export PYTHONPATH := $(CURDIR)
+# Many container images set this. The tests start Python hundreds of times, and each start would compile every module.
+unexport PYTHONDONTWRITEBYTECODE
 requirements = $(shell python3 tools/requirements.py $(1))
 # What installs the extras and dependency groups that are named, unless PYTHON is the caller's own.
 needs = $(if $(filter $(VENV)/%,$(PYTHON)),$(addprefix $(VENV)/has-,$(1)))

@@ -1,4 +1,4 @@
-"""Switching the recording of gradients, and writing an op's backward pass in Python."""
+"""Grad mode (`no_grad`, `enable_grad`), and `Function`, for ops with a backward pass written in Python."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ def enable_grad() -> Any:
 
 
 class FunctionContext:
-    """Carries whatever `forward` sets on it over to `backward`. A tensor among that must not be written to between."""
+    """Carries whatever `forward` sets on it over to `backward`. Such tensors must not be modified in between."""
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
@@ -37,7 +37,7 @@ class FunctionContext:
         self.saved_tensors = tensors
 
 
-class _Guard:
+class _SavedTensors:
     """Keeps the tensors of a context as they were when `forward` returned."""
 
     def __init__(self, ctx: FunctionContext) -> None:
@@ -70,12 +70,12 @@ class Function:
         if not any(ctx.needs_input_grad):
             return result
         outputs = result if isinstance(result, tuple | list) else (result,)
-        forms = [(out.shape, 0, out.dtype, out.device) if isinstance(out, Tensor) else None for out in outputs]
-        guard = _Guard(ctx)
+        specs = [(out.shape, 0, out.dtype, out.device) if isinstance(out, Tensor) else None for out in outputs]
+        saved = _SavedTensors(ctx)
 
         def backward(*grads: Tensor | None) -> Any:
-            guard.restore(ctx, cls.__name__)
-            pairs = zip(grads, forms, strict=True)
-            return cls.backward(ctx, *(_C.full(*form) if grad is None and form else grad for grad, form in pairs))
+            saved.restore(ctx, cls.__name__)
+            pairs = zip(grads, specs, strict=True)
+            return cls.backward(ctx, *(_C.full(*spec) if grad is None and spec else grad for grad, spec in pairs))
 
         return _C.record_function(backward, args, result)

@@ -1,18 +1,18 @@
-/* Nodes whose backward pass is Python's: a user's Function, and recomputation. */
+/* Autograd nodes whose backward pass calls Python: a user's Function, and activation recomputation (checkpoint). */
 #include "bindings.h"
 
 typedef struct {
     PyObject *function, *args;
     mg_random_state random;
-    int64_t writes; /* to the tensors among the arguments, before the first run */
+    int64_t versions; /* the sum of the tensor arguments' version counters before the first run */
 } python_attrs;
 
-static void drop_python(void *attrs) {
+static void release_python_attrs(void *attrs) {
     Py_CLEAR(((python_attrs *)attrs)->function);
     Py_CLEAR(((python_attrs *)attrs)->args);
 }
 
-/* A result, which is a tuple, a list or one object, as a tuple. */
+/* Converts a function's result (a tuple, a list or a single object) to a tuple. */
 static PyObject *as_tuple(PyObject *result) {
     if (!result)
         return NULL;
@@ -23,7 +23,7 @@ static int tensor_or_null(PyObject *object, mg_tensor **t) {
     return mg_py_optional(mg_py_is_tensor(object) ? object : NULL, t);
 }
 
-/* `result` in its own form, with each floating-point Tensor in it replaced by an output of the node. */
+/* Returns `result` with the same structure, and each floating-point Tensor replaced by an output of the node. */
 static PyObject *attach_outputs(mg_node *node, PyObject *result, PyObject *outputs) {
     PyObject *attached = PyTuple_New(node->n_out);
     for (int i = 0; attached && i < node->n_out; i++) {
@@ -64,7 +64,7 @@ static PyObject *record(const char *name, mg_backward_fn *backward, python_attrs
     Py_INCREF(attrs.function);
     Py_XINCREF(attrs.args);
     *(python_attrs *)node->attrs = attrs;
-    node->drop_attrs = drop_python;
+    node->drop_attrs = release_python_attrs;
     attached = attach_outputs(node, result, outputs);
 done:
     free(in);
@@ -76,7 +76,7 @@ done:
 
 /* ---- Function ---- */
 
-static int send_gradients(mg_node *n, PyObject *grads) {
+static int accumulate_input_grads(mg_node *n, PyObject *grads) {
     if (PyTuple_GET_SIZE(grads) != n->n_in)
         return mg_refuse(MG_EVALUE, "a Function's backward returned %zd gradients for %d inputs",
                          PyTuple_GET_SIZE(grads), n->n_in);
@@ -89,7 +89,7 @@ static int send_gradients(mg_node *n, PyObject *grads) {
                              mg_shape_str(grad->shape).text, mg_shape_str(n->in[i].shape).text);
         if (!grad || !mg_needs_input_grad(n, i))
             continue;
-        /* It waits for the input's node, and until then the user could write to it. */
+        /* The gradient is read only when the input's node runs. Copy it, or the user could change it before then. */
         if (mg_accumulate_grad(n, i, n->in[i].node->backward ? mg_copy_as(grad, n->in[i].dtype) : grad) < 0)
             return -1;
     }
@@ -108,7 +108,7 @@ static int function_backward(mg_node *n) {
     }
     PyObject *result = incoming ? PyObject_CallObject(((python_attrs *)n->attrs)->function, incoming) : NULL;
     PyObject *grads = as_tuple(result);
-    const int status = grads ? send_gradients(n, grads) : -1;
+    const int status = grads ? accumulate_input_grads(n, grads) : -1;
     Py_XDECREF(incoming);
     Py_XDECREF(result);
     Py_XDECREF(grads);
@@ -129,7 +129,7 @@ typedef struct {
     uint64_t version;
 } saved_tensor;
 
-static void drop_saved(PyObject *capsule) {
+static void release_saved(PyObject *capsule) {
     saved_tensor *saved = PyCapsule_GetPointer(capsule, SAVED);
     mg_release(saved->tensor);
     free(saved);
@@ -137,7 +137,7 @@ static void drop_saved(PyObject *capsule) {
 
 static PyObject *save_tensor(PyObject *Py_UNUSED(module), PyObject *tensor) {
     saved_tensor *saved = mg_calloc(1, sizeof *saved);
-    PyObject *capsule = saved ? PyCapsule_New(saved, SAVED, drop_saved) : NULL;
+    PyObject *capsule = saved ? PyCapsule_New(saved, SAVED, release_saved) : NULL;
     if (!capsule) {
         free(saved);
         return mg_py_raise();
@@ -164,8 +164,8 @@ static PyObject *restore_tensor(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* ---- Recomputation ---- */
 
-/* Both runs draw from a random state of their own, which no other thread can move. */
-static PyObject *run_alone(const python_attrs *attrs, bool grad_enabled, mg_random_state *random) {
+/* The first run and the recomputation use a private RNG state, so that other threads cannot change their dropout. */
+static PyObject *call_with_rng(const python_attrs *attrs, bool grad_enabled, mg_random_state *random) {
     const bool was_enabled = mg_set_grad_enabled(grad_enabled);
     mg_random_state *outer = mg_thread_random;
     mg_thread_random = random;
@@ -177,35 +177,35 @@ static PyObject *run_alone(const python_attrs *attrs, bool grad_enabled, mg_rand
 
 static PyObject *run_first(const python_attrs *attrs) {
     mg_random_state after = attrs->random;
-    PyObject *result = run_alone(attrs, false, &after);
-    after.sample += mg_random.sample - attrs->random.sample; /* what other threads took meanwhile */
+    PyObject *result = call_with_rng(attrs, false, &after);
+    after.sample += mg_random.sample - attrs->random.sample; /* add what other threads consumed meanwhile */
     after.draws += mg_random.draws - attrs->random.draws;
     mg_random = after;
     return result;
 }
 
-/* Also computes any input whose value is due, which must happen outside the function that runs twice. */
-static int count_writes(PyObject *inputs, int64_t *writes) {
+/* Also materializes lazy inputs, which must not happen inside the function that runs twice. */
+static int sum_versions(PyObject *inputs, int64_t *versions) {
     mg_tensor *t;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(inputs); i++) {
         if (tensor_or_null(PyTuple_GET_ITEM(inputs, i), &t) < 0)
             return -1;
-        *writes += t ? (int64_t)t->storage->version : 0;
+        *versions += t ? (int64_t)t->storage->version : 0;
     }
     return 0;
 }
 
-/* The rerun takes the very inputs of the first run, so its nodes join the running pass where those would have stood,
- * and every gradient adds up in the order that it has without recomputation. */
+/* The recomputation takes the original inputs, not detached copies, so its nodes join the running backward pass.
+ * Gradients therefore accumulate in the same order as without recomputation, and have the same bits. */
 static int checkpoint_backward(mg_node *n) {
     const python_attrs *attrs = n->attrs;
-    int64_t writes = 0;
-    if (count_writes(attrs->args, &writes) < 0)
+    int64_t versions = 0;
+    if (sum_versions(attrs->args, &versions) < 0)
         return -1;
-    if (writes != attrs->writes)
+    if (versions != attrs->versions)
         return mg_refuse(MG_ESTATE, "backward: an argument of checkpoint has been changed in place");
     mg_random_state random = attrs->random;
-    PyObject *result = run_alone(attrs, true, &random), *outputs = as_tuple(result);
+    PyObject *result = call_with_rng(attrs, true, &random), *outputs = as_tuple(result);
     int status = outputs ? 0 : -1;
     if (outputs && PyTuple_GET_SIZE(outputs) != n->n_out)
         status = mg_refuse(MG_ESTATE, "checkpoint: the rerun gave %zd results, and the first run %d",
@@ -224,7 +224,7 @@ static PyObject *checkpoint(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     if (!mg_grad_enabled())
         return PyObject_CallObject(attrs.function, attrs.args);
-    PyObject *result = MG_NONE_RESULT(count_writes(attrs.args, &attrs.writes));
+    PyObject *result = MG_NONE_RESULT(sum_versions(attrs.args, &attrs.versions));
     if (result)
         Py_SETREF(result, run_first(&attrs));
     if (result)
@@ -235,7 +235,7 @@ static PyObject *checkpoint(PyObject *Py_UNUSED(module), PyObject *args) {
 PyMethodDef mg_autograd_functions[] = {
     {"record_function", record_function, METH_VARARGS,
      "record_function(backward, inputs, result): the result, joined to the graph through a Python backward."},
-    {"save_tensor", save_tensor, METH_O, "Note a tensor's present values, for restore_tensor."},
+    {"save_tensor", save_tensor, METH_O, "Save a tensor for the backward pass; see restore_tensor."},
     {"restore_tensor", restore_tensor, METH_VARARGS,
      "restore_tensor(saved, tensor, op): the tensor with the values that it had then, or an error that names `op`."},
     {"checkpoint", checkpoint, METH_VARARGS,

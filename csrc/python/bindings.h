@@ -76,13 +76,14 @@ int mg_py_add_enums(PyObject *module);
 
 /* ---- tensor.c ---- */
 
-/* Its value may be due: a residual sum waits here for the norm that can fuse with it, and a parameter for first use. */
+/* A Tensor's value may be lazy. A residual add is deferred so that the next norm can fuse it, and a parameter is
+ * initialized on first use. */
 typedef struct {
     PyObject ob_base;
     mg_tensor *tensor;
-    mg_residual_sum sum; /* due while sum.branch is set */
-    bool recorded;       /* the grad mode in which the sum was asked for */
-    uint64_t writes;     /* to the sum's terms, by then */
+    mg_residual_sum sum; /* pending while sum.branch is set */
+    bool grad_enabled;   /* the grad mode when the add was deferred */
+    uint64_t version;    /* of the add's operands at that time */
     PyObject *weak_references;
 } mg_py_tensor_object;
 
@@ -96,7 +97,7 @@ PyObject *mg_py_wrap_sum(const mg_residual_sum *sum);
 mg_tensor *mg_py_tensor(PyObject *object);
 /* The same where None or an unset member is allowed. Returns -1 on failure. */
 int mg_py_optional(PyObject *object, mg_tensor **t);
-/* mg_normalize of a Tensor, fused with its sum if that is still due. */
+/* mg_normalize of a Tensor, fused with its residual add if that is still pending. */
 mg_tensor *mg_py_normalize(PyObject *object, const mg_norm *norm, mg_tensor **passthrough);
 
 /* ---- batch.c ---- */
@@ -115,7 +116,7 @@ int mg_py_group(PyObject *object, void *group);
 
 struct mg_bucket *mg_py_bucket(PyObject *object);
 
-/* ---- Each file's share of the module ---- */
+/* ---- The types and functions that each file adds to the module ---- */
 
 extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_batch_spec, mg_optimizer_spec,
     mg_parallel_state_spec, mg_rotary_spec, mg_layer_spec, mg_embedding_spec, mg_column_linear_spec, mg_row_linear_spec,

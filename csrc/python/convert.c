@@ -1,4 +1,4 @@
-/* Errors, dtypes, devices, shapes and NumPy arrays, between Python and the core. */
+/* Converts errors, dtypes, devices, shapes and NumPy arrays between Python and the core. */
 #include "bindings.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION

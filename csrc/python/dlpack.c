@@ -1,5 +1,5 @@
-/* DLPack's capsules, both ways, without a copy where the memory can be shared. megac/core/tensor_ops.py speaks the
- * protocol. The other library's stream is unknown, so the GPU is drained whenever memory changes hands. */
+/* Exports and imports DLPack capsules, without a copy where possible. The Python protocol is in
+ * megac/core/tensor_ops.py. The other library's stream is unknown, so each handover synchronizes the whole GPU. */
 #include "tensor.h"
 
 /* ---- The binary interface of DLPack 1.0, and of its unversioned predecessor ---- */
@@ -39,9 +39,9 @@ static void call_deleter(void *managed, bool versioned) {
         deleter(managed);
 }
 
-static int drain(const mg_device *device) { return device == &mg_cpu ? 0 : device->kernels->synchronize_all(); }
+static int synchronize(const mg_device *device) { return device == &mg_cpu ? 0 : device->kernels->synchronize_all(); }
 
-/* ---- Lending ---- */
+/* ---- Export ---- */
 
 typedef struct {
     union {
@@ -50,31 +50,32 @@ typedef struct {
     };
     mg_tensor *tensor;
     mg_strided_view view;
-} lent;
+} exported_tensor;
 
 /* Any thread may call this, and may do so after the interpreter has ended. */
-static void take_back(void *managed) {
-    lent *loan = managed;
+static void release_export(void *managed) {
+    exported_tensor *owner = managed;
     if (Py_IsInitialized()) {
         const PyGILState_STATE state = PyGILState_Ensure();
-        drain(mg_device_of(loan->tensor)); /* a fault of the device shows again in its next use */
-        mg_release(loan->tensor);
+        synchronize(mg_device_of(owner->tensor)); /* a device error is reported again by the next call */
+        mg_release(owner->tensor);
         PyGILState_Release(state);
     }
-    free(loan);
+    free(owner);
 }
 
-static void drop_if_unused(PyObject *capsule) {
+static void release_if_unconsumed(PyObject *capsule) {
     for (int versioned = 0; versioned < 2; versioned++)
         if (PyCapsule_IsValid(capsule, names[versioned]))
-            take_back(PyCapsule_GetPointer(capsule, names[versioned]));
+            release_export(PyCapsule_GetPointer(capsule, names[versioned]));
 }
 
-static PyObject *lend(mg_tensor *t, bool versioned, bool is_copy) {
-    lent *loan = mg_mark_exported(t) == 0 && drain(mg_device_of(t)) == 0 ? mg_calloc(1, sizeof *loan) : NULL;
-    if (!loan)
+static PyObject *export_tensor(mg_tensor *t, bool versioned, bool is_copy) {
+    exported_tensor *owner =
+        mg_mark_exported(t) == 0 && synchronize(mg_device_of(t)) == 0 ? mg_calloc(1, sizeof *owner) : NULL;
+    if (!owner)
         return mg_py_raise();
-    *loan = (lent){.tensor = mg_retain(t), .view = mg_contiguous_view(t->shape)};
+    *owner = (exported_tensor){.tensor = mg_retain(t), .view = mg_contiguous_view(t->shape)};
     const dl_tensor tensor = {.data = mg_data(t),
                               .device_type = mg_device_of(t) == &mg_cpu ? DL_CPU : DL_CUDA,
                               .device_id = mg_kernels_of(t)->ordinal,
@@ -82,20 +83,20 @@ static PyObject *lend(mg_tensor *t, bool versioned, bool is_copy) {
                               .code = type_codes[t->dtype],
                               .bits = (uint8_t)(8 * mg_dtype_size(t->dtype)),
                               .lanes = 1,
-                              .shape = loan->view.shape.dim,
-                              .strides = loan->view.stride};
+                              .shape = owner->view.shape.dim,
+                              .strides = owner->view.stride};
     if (versioned)
-        loan->versioned = (dl_versioned){1, 0, loan, take_back, is_copy ? DL_IS_COPIED : 0, tensor};
+        owner->versioned = (dl_versioned){1, 0, owner, release_export, is_copy ? DL_IS_COPIED : 0, tensor};
     else
-        loan->unversioned = (dl_unversioned){tensor, loan, take_back};
-    PyObject *capsule = PyCapsule_New(loan, names[versioned], drop_if_unused);
+        owner->unversioned = (dl_unversioned){tensor, owner, release_export};
+    PyObject *capsule = PyCapsule_New(owner, names[versioned], release_if_unconsumed);
     if (!capsule)
-        take_back(loan);
+        release_export(owner);
     return capsule;
 }
 
-/* An optimizer's weights go out as copies: it would miss a write to them, and under ZeRO-3 it frees their memory.
- * So do gradients, whose memory the next step reuses. */
+/* Weights in an optimizer's bucket are exported as copies: the optimizer would miss a write to them, and ZeRO-3 frees
+ * their memory. Gradients are copied too, because the next step reuses their memory. */
 static PyObject *to_capsule(PyObject *self, PyObject *args) {
     int versioned;
     PyObject *copy;
@@ -108,7 +109,7 @@ static PyObject *to_capsule(PyObject *self, PyObject *args) {
                             "gradients, and the weights that an optimizer holds, are exported only as copies");
     const bool copies = must_copy || copy == Py_True;
     const mg_scope scope = mg_open_scope();
-    PyObject *capsule = lend(copies ? mg_copy_as(mg_detach(t), t->dtype) : mg_detach(t), versioned, copies);
+    PyObject *capsule = export_tensor(copies ? mg_copy_as(mg_detach(t), t->dtype) : mg_detach(t), versioned, copies);
     mg_close_scope(scope);
     return capsule;
 }
@@ -118,23 +119,23 @@ static PyObject *device_of(PyObject *self, PyObject *Py_UNUSED(arg)) {
     return t ? Py_BuildValue("ii", mg_device_of(t) == &mg_cpu ? DL_CPU : DL_CUDA, mg_kernels_of(t)->ordinal) : NULL;
 }
 
-/* ---- Borrowing ---- */
+/* ---- Import ---- */
 
 typedef struct {
-    mg_block block; /* first, so that the storage's pointer to it finds the rest */
+    mg_block block; /* must be first: the deleter casts its address to this struct */
     mg_device *device;
     void *managed;
     bool versioned;
-} borrowed;
+} imported_tensor;
 
-static void give_back(mg_block *block) {
-    borrowed *loan = (borrowed *)block;
+static void release_import(mg_block *block) {
+    imported_tensor *owner = (imported_tensor *)block;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback); /* the deleter may run Python */
-    drain(loan->device);
-    call_deleter(loan->managed, loan->versioned);
+    synchronize(owner->device);
+    call_deleter(owner->managed, owner->versioned);
     PyErr_Restore(type, value, traceback);
-    free(loan);
+    free(owner);
 }
 
 static mg_device *device_for(const dl_tensor *source) {
@@ -159,7 +160,7 @@ static int dtype_for(const dl_tensor *source, mg_dtype *dtype) {
                      source->bits);
 }
 
-/* The elements as a view of the memory from the lowest of them on. Returns how many that memory spans. */
+/* Describes the source as a strided view from its lowest address. Returns the number of elements that it spans. */
 static int64_t view_for(const dl_tensor *source, mg_strided_view *view) {
     if (source->ndim < 0 || source->ndim > MG_MAX_DIMS)
         return mg_refuse(MG_EVALUE, "the array has %d axes, and a tensor at most %d", source->ndim, MG_MAX_DIMS);
@@ -178,8 +179,8 @@ static int64_t view_for(const dl_tensor *source, mg_strided_view *view) {
     return span;
 }
 
-/* Until the capsule is renamed, a failure leaves the memory to it. */
-static mg_tensor *borrow(PyObject *capsule) {
+/* The capsule owns the memory until it is renamed, so an earlier failure frees nothing. */
+static mg_tensor *import_tensor(PyObject *capsule) {
     const bool versioned = PyCapsule_IsValid(capsule, names[1]);
     if (!versioned && !PyCapsule_IsValid(capsule, names[0]))
         return mg_fail(MG_ETYPE, "from_dlpack: got %s, expected an unused DLPack capsule", Py_TYPE(capsule)->tp_name);
@@ -193,23 +194,24 @@ static mg_tensor *borrow(PyObject *capsule) {
     mg_device *device = device_for(source);
     mg_dtype dtype;
     mg_strided_view view;
-    const int64_t span = device && dtype_for(source, &dtype) == 0 && drain(device) == 0 ? view_for(source, &view) : -1;
+    const int64_t span =
+        device && dtype_for(source, &dtype) == 0 && synchronize(device) == 0 ? view_for(source, &view) : -1;
     if (span <= 0)
         return span < 0 ? NULL : mg_empty(device, dtype, view.shape);
-    borrowed *loan = mg_calloc(1, sizeof *loan);
-    if (!loan)
+    imported_tensor *owner = mg_calloc(1, sizeof *owner);
+    if (!owner)
         return NULL;
     char *lowest = source->data + source->byte_offset - view.first * mg_dtype_size(dtype);
-    *loan = (borrowed){{lowest}, device, managed, versioned};
+    *owner = (imported_tensor){{lowest}, device, managed, versioned};
     const bool is_read_only = header && header->flags & DL_READ_ONLY;
     PyCapsule_SetName(capsule, used_names[versioned]);
-    mg_tensor *memory = mg_from_blob(device, dtype, MG_SHAPE(span), &loan->block, give_back);
+    mg_tensor *memory = mg_from_blob(device, dtype, MG_SHAPE(span), &owner->block, release_import);
     mg_tensor *t = mg_mark_exported(memory) < 0 ? NULL : mg_read_view(memory, view);
     return t && is_read_only && t->storage->deleter ? mg_copy_as(t, dtype) : t;
 }
 
 static PyObject *from_capsule(PyObject *Py_UNUSED(type), PyObject *capsule) {
-    return MG_TENSOR_RESULT(borrow(capsule));
+    return MG_TENSOR_RESULT(import_tensor(capsule));
 }
 
 PyMethodDef mg_dlpack_methods[] = {

@@ -29,26 +29,26 @@ static int index_axis(mg_strided_view *view, PyObject *item, int64_t size, int64
 }
 
 static int view_of(const mg_tensor *t, PyObject *key, mg_strided_view *view) {
-    const bool several = PyTuple_Check(key);
-    const Py_ssize_t count = several ? PyTuple_GET_SIZE(key) : 1;
-    PyObject **items = several ? PySequence_Fast_ITEMS(key) : &key;
-    Py_ssize_t unnamed = t->shape.ndim;
+    const bool is_tuple = PyTuple_Check(key);
+    const Py_ssize_t count = is_tuple ? PyTuple_GET_SIZE(key) : 1;
+    PyObject **items = is_tuple ? PySequence_Fast_ITEMS(key) : &key;
+    Py_ssize_t unindexed_axes = t->shape.ndim;
     for (Py_ssize_t i = 0; i < count; i++)
-        unnamed -= items[i] != Py_None && items[i] != Py_Ellipsis;
-    if (unnamed < 0)
+        unindexed_axes -= items[i] != Py_None && items[i] != Py_Ellipsis;
+    if (unindexed_axes < 0)
         return mg_refuse(MG_EINDEX, "too many indices for shape %s", mg_shape_str(t->shape).text);
-    const mg_strided_view whole = mg_contiguous_view(t->shape);
+    const mg_strided_view contiguous = mg_contiguous_view(t->shape);
     *view = (mg_strided_view){0};
     int axis = 0, status = 0;
     for (Py_ssize_t i = 0; i <= count && status == 0; i++) {
         PyObject *item = i < count ? items[i] : Py_Ellipsis;
         if (item == Py_Ellipsis) {
-            for (; unnamed && status == 0; unnamed--, axis++)
-                status = push_axis(view, t->shape.dim[axis], whole.stride[axis]);
+            for (; unindexed_axes && status == 0; unindexed_axes--, axis++)
+                status = push_axis(view, t->shape.dim[axis], contiguous.stride[axis]);
         } else if (item == Py_None) {
             status = push_axis(view, 1, 0);
         } else {
-            status = index_axis(view, item, t->shape.dim[axis], whole.stride[axis]);
+            status = index_axis(view, item, t->shape.dim[axis], contiguous.stride[axis]);
             axis++;
         }
     }
@@ -57,16 +57,16 @@ static int view_of(const mg_tensor *t, PyObject *key, mg_strided_view *view) {
 
 static bool is_array_index(PyObject *key) { return !PyTuple_Check(key) && PySequence_Check(key); }
 
-/* Arrays among other indices are left to the methods of megac/core/tensor_ops.py. */
-static bool mixes_arrays(PyObject *key) {
+/* Advanced indexing with an array inside a tuple is implemented in megac/core/tensor_ops.py. */
+static bool has_array_in_tuple(PyObject *key) {
     for (Py_ssize_t i = 0; PyTuple_Check(key) && i < PyTuple_GET_SIZE(key); i++)
         if (PySequence_Check(PyTuple_GET_ITEM(key, i)))
             return true;
     return false;
 }
 
-/* The rows of t, with the mask's axes taken as one, at which the mask is true. */
-static mg_tensor *select_rows(mg_tensor *t, mg_tensor *mask) {
+/* t[mask]: flattens the axes that the mask covers, and selects the rows where it is true. */
+static mg_tensor *masked_select(mg_tensor *t, mg_tensor *mask) {
     mg_shape leading = t->shape, rows = MG_SHAPE(mg_numel(mask));
     leading.ndim = (int)mg_min(leading.ndim, mask->shape.ndim);
     if (!mask->shape.ndim || !mg_same_shape(leading, mask->shape))
@@ -85,8 +85,8 @@ static mg_tensor *select_rows(mg_tensor *t, mg_tensor *mask) {
     return mg_take_rows(mg_reshape(t, rows), mg_flat_view(index, 0, MG_SHAPE(count)), 1);
 }
 
-/* Those that count from the end are counted anew, and those that are out of range stay as they were given. */
-static mg_tensor *from_the_start(mg_tensor *index, int64_t rows) {
+/* Adds `rows` to negative indices. Those out of range are left unchanged, so that the error shows what was given. */
+static mg_tensor *wrap_negative(mg_tensor *index, int64_t rows) {
     const mg_value given = MG_T(index), length = {MG_IS_INT, NULL, (double)rows};
     mg_tensor *moved = MG_MAP(MG_ADD, given, length);
     mg_tensor *applies = MG_MAP(MG_AND, MG_T(MG_MAP(MG_LT, given, MG_F(0))), MG_T(MG_MAP(MG_LE, MG_F(0), MG_T(moved))));
@@ -99,14 +99,14 @@ static mg_tensor *get_item(mg_tensor *t, PyObject *key) {
         return !t || view_of(t, key, &view) < 0 ? NULL : mg_read_view(t, view);
     mg_tensor *index = mg_py_as_tensor(key);
     if (index && index->dtype == MG_BOOL)
-        return select_rows(t, index);
+        return masked_select(t, index);
     const int64_t rows = t->shape.ndim ? t->shape.dim[0] : 0;
-    return mg_take_rows(t, mg_checked_indices("index", from_the_start(index, rows), rows), 1);
+    return mg_take_rows(t, mg_checked_indices("index", wrap_negative(index, rows), rows), 1);
 }
 
 PyObject *mg_py_get_item(PyObject *self, PyObject *key) {
-    return mixes_arrays(key) ? PyObject_CallMethod(self, "_pick", "(O)", key)
-                             : MG_TENSOR_RESULT(get_item(mg_py_tensor(self), key));
+    return has_array_in_tuple(key) ? PyObject_CallMethod(self, "_index", "(O)", key)
+                                   : MG_TENSOR_RESULT(get_item(mg_py_tensor(self), key));
 }
 
 static int set_item(mg_tensor *t, PyObject *key, PyObject *value) {
@@ -117,7 +117,7 @@ static int set_item(mg_tensor *t, PyObject *key, PyObject *value) {
 }
 
 int mg_py_set_item(PyObject *self, PyObject *key, PyObject *value) {
-    if (value && (is_array_index(key) || mixes_arrays(key)))
-        return mg_py_status(PyObject_CallMethod(self, "_put", "OO", key, value));
+    if (value && (is_array_index(key) || has_array_in_tuple(key)))
+        return mg_py_status(PyObject_CallMethod(self, "_index_put", "OO", key, value));
     return mg_py_status(MG_NONE_RESULT(set_item(mg_py_tensor(self), key, value)));
 }

@@ -15,7 +15,7 @@ static PyObject *binary(mg_map_op op, PyObject *a, PyObject *b) {
     return MG_TENSOR_RESULT(MG_MAP(op, mg_py_value(a), mg_py_value(b)));
 }
 
-/* What is neither a number nor an array gets its own turn, as with `tensor == None`. */
+/* Returns NotImplemented for an operand that is neither a number nor an array, as in `tensor == None`. */
 static PyObject *operator(mg_map_op op, PyObject *a, PyObject *b) {
     PyObject *other = mg_py_is_tensor(a) ? b : a;
     if (!PyNumber_Check(other) && !PyList_Check(other) && !PyTuple_Check(other))
@@ -81,34 +81,34 @@ static PyObject *clamp(PyObject *self, PyObject *args, PyObject *kwargs) {
     return MG_TENSOR_RESULT(bounded(MG_MINIMUM, bounded(MG_MAXIMUM, mg_py_tensor(self), low), high));
 }
 
-static PyObject *choose(PyObject *condition, PyObject *a, PyObject *b) {
+static PyObject *select_where(PyObject *condition, PyObject *a, PyObject *b) {
     return MG_TENSOR_RESULT(MG_MAP(MG_WHERE, mg_py_value(condition), mg_py_value(a), mg_py_value(b)));
 }
 
 static PyObject *where(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *condition, *a, *b;
-    return PyArg_ParseTuple(args, "OOO", &condition, &a, &b) ? choose(condition, a, b) : NULL;
+    return PyArg_ParseTuple(args, "OOO", &condition, &a, &b) ? select_where(condition, a, b) : NULL;
 }
 
 static PyObject *masked_fill(PyObject *self, PyObject *args) {
     PyObject *mask, *value;
-    return PyArg_ParseTuple(args, "OO", &mask, &value) ? choose(mask, value, self) : NULL;
+    return PyArg_ParseTuple(args, "OO", &mask, &value) ? select_where(mask, value, self) : NULL;
 }
 
 /* ---- Reductions ---- */
 
-/* The axes that `dim` names, as bits: None for all, a number, or several. Negative on failure. */
+/* Converts `dim` (None for all axes, an integer, or a sequence) to a bit mask of axes. Negative on failure. */
 static int axes_of(const mg_tensor *t, PyObject *dim) {
     if (!t || dim == Py_None)
         return t ? (1 << t->shape.ndim) - 1 : -1;
-    mg_shape named = {1};
+    mg_shape dims = {1};
     if (PyIndex_Check(dim))
-        named.dim[0] = PyLong_AsLong(dim);
-    else if (!mg_py_shape(dim, &named))
+        dims.dim[0] = PyLong_AsLong(dim);
+    else if (!mg_py_shape(dim, &dims))
         return -1;
     int axes = 0;
-    for (int i = 0; i < named.ndim; i++) {
-        const int axis = mg_py_axis(t, named.dim[i]);
+    for (int i = 0; i < dims.ndim; i++) {
+        const int axis = mg_py_axis(t, dims.dim[i]);
         if (axis < 0)
             return -1;
         axes |= 1 << axis;
@@ -118,37 +118,39 @@ static int axes_of(const mg_tensor *t, PyObject *dim) {
 
 typedef enum { PLAIN, MEAN, ANY, ALL } reduction_form;
 
-static mg_tensor *fold(mg_reduce_op op, reduction_form form, mg_tensor *x, PyObject *dim, bool keepdim) {
+static mg_tensor *reduce(mg_reduce_op op, reduction_form form, mg_tensor *x, PyObject *dim, bool keepdim) {
     const int axes = axes_of(x, dim);
     if (axes < 0)
         return NULL;
-    const bool whole = axes == (1 << x->shape.ndim) - 1;
-    if (op == MG_ARGMAX && !whole && __builtin_popcount((unsigned)axes) != 1)
+    const bool reduces_all = axes == (1 << x->shape.ndim) - 1;
+    if (op == MG_ARGMAX && !reduces_all && __builtin_popcount((unsigned)axes) != 1)
         return mg_fail(MG_EVALUE, "argmax takes one axis, or none");
-    const bool is_test = form == ANY || form == ALL, widens = op == MG_SUM && mg_is_float(x->dtype) && !is_test;
-    mg_tensor *y = is_test ? MG_MAP(form == ANY ? MG_NE : MG_EQ, MG_T(x), MG_F(0)) : widens ? mg_cast(x, MG_F32) : x;
-    mg_shape kept = {0};
+    const bool is_test = form == ANY || form == ALL, sums_in_fp32 = op == MG_SUM && mg_is_float(x->dtype) && !is_test;
+    mg_tensor *y = is_test        ? MG_MAP(form == ANY ? MG_NE : MG_EQ, MG_T(x), MG_F(0))
+                   : sums_in_fp32 ? mg_cast(x, MG_F32)
+                                  : x;
+    mg_shape out_shape = {0};
     double count = 1;
     for (int axis = 0; axis < x->shape.ndim; axis++) {
-        const bool folded = axes >> axis & 1;
-        y = folded && !whole ? mg_reduce(op, y, axis) : y;
-        count *= folded ? (double)x->shape.dim[axis] : 1;
-        if (!folded || keepdim)
-            kept.dim[kept.ndim++] = folded ? 1 : x->shape.dim[axis];
+        const bool is_reduced = axes >> axis & 1;
+        y = is_reduced && !reduces_all ? mg_reduce(op, y, axis) : y;
+        count *= is_reduced ? (double)x->shape.dim[axis] : 1;
+        if (!is_reduced || keepdim)
+            out_shape.dim[out_shape.ndim++] = is_reduced ? 1 : x->shape.dim[axis];
     }
-    y = mg_reshape(whole ? mg_reduce(op, y, -1) : y, kept);
+    y = mg_reshape(reduces_all ? mg_reduce(op, y, -1) : y, out_shape);
     if (form != PLAIN)
         y = MG_MAP(form == MEAN ? MG_DIV : form == ANY ? MG_NE : MG_EQ, MG_T(y), MG_F(form == MEAN ? count : 0));
-    return widens ? mg_cast(y, x->dtype) : y;
+    return sums_in_fp32 ? mg_cast(y, x->dtype) : y;
 }
 
-#define REDUCTION(name, op, form)                                                  \
-    static PyObject *name(PyObject *self, PyObject *args, PyObject *kwargs) {      \
-        PyObject *dim = Py_None;                                                   \
-        int keepdim = 0;                                                           \
-        if (!MG_PARSE("|Op", MG_NAMES("dim", "keepdim"), &dim, &keepdim))          \
-            return NULL;                                                           \
-        return MG_TENSOR_RESULT(fold(op, form, mg_py_tensor(self), dim, keepdim)); \
+#define REDUCTION(name, op, form)                                                    \
+    static PyObject *name(PyObject *self, PyObject *args, PyObject *kwargs) {        \
+        PyObject *dim = Py_None;                                                     \
+        int keepdim = 0;                                                             \
+        if (!MG_PARSE("|Op", MG_NAMES("dim", "keepdim"), &dim, &keepdim))            \
+            return NULL;                                                             \
+        return MG_TENSOR_RESULT(reduce(op, form, mg_py_tensor(self), dim, keepdim)); \
     }
 REDUCTION(sum, MG_SUM, PLAIN)
 REDUCTION(mean, MG_SUM, MEAN)

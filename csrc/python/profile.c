@@ -1,4 +1,4 @@
-/* Profiles of the default device. */
+/* Starts and stops the kernel profiler on the default device. */
 #include "csrc/core/profile.h"
 
 #include "bindings.h"
@@ -9,18 +9,18 @@ static PyObject *start_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 
 static PyObject *stop_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg)) {
     int64_t count;
-    mg_profile_event *spans = mg_stop_profile(&count);
-    PyObject *list = spans ? PyList_New(count) : mg_py_raise();
-    for (int64_t i = 0; spans && list && i < count; i++) {
-        const mg_kernel_cost *cost = &spans[i].cost;
-        PyObject *span = Py_BuildValue("sdddd(lll)", cost->name, spans[i].start, spans[i].end, cost->flops, cost->bytes,
-                                       cost->shape[0], cost->shape[1], cost->shape[2]);
-        if (span)
-            PyList_SET_ITEM(list, i, span);
+    mg_profile_event *events = mg_stop_profile(&count);
+    PyObject *list = events ? PyList_New(count) : mg_py_raise();
+    for (int64_t i = 0; events && list && i < count; i++) {
+        const mg_kernel_cost *cost = &events[i].cost;
+        PyObject *event = Py_BuildValue("sdddd(lll)", cost->name, events[i].start, events[i].end, cost->flops,
+                                        cost->bytes, cost->shape[0], cost->shape[1], cost->shape[2]);
+        if (event)
+            PyList_SET_ITEM(list, i, event);
         else
             Py_CLEAR(list);
     }
-    free(spans);
+    free(events);
     return list;
 }
 

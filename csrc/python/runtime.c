@@ -1,4 +1,4 @@
-/* The process's settings: devices, their memory, the grad mode and the random coordinates. */
+/* The process's settings: devices, their memory, the grad mode and the RNG state. */
 #include "bindings.h"
 
 #include "csrc/comm/deadline.h"
@@ -133,10 +133,10 @@ static PyObject *set_random_state(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef mg_runtime_functions[] = {
-    {"open_device", open_device, METH_VARARGS, "Load the CPU's or the GPU's back end from a library."},
+    {"open_device", open_device, METH_VARARGS, "Load the CPU's or the GPU's backend from a library."},
     {"set_device_opener", set_device_opener, METH_O,
      "Name the function that opens a device when it is first asked for."},
-    {"vector_level", vector_level, METH_NOARGS, "The best CPU back end that this processor can run."},
+    {"vector_level", vector_level, METH_NOARGS, "The best CPU backend that this processor can run."},
     {"get_device", get_device, METH_NOARGS, "Where new floating-point tensors go."},
     {"set_device", set_device, METH_O, "Choose where new floating-point tensors go."},
     {"describe_device", describe_device, METH_VARARGS, "One line on a device and the libraries that serve it."},

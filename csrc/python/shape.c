@@ -1,7 +1,7 @@
-/* Tensor's rearranging, and the functions that make tensors. */
+/* Tensor's shape ops, and the functions that create tensors. */
 #include "tensor.h"
 
-/* ---- Rearranging ---- */
+/* ---- Shape ops ---- */
 
 static PyObject *reshape(PyObject *self, PyObject *args) {
     mg_shape shape;
@@ -20,19 +20,19 @@ static PyObject *expand(PyObject *self, PyObject *args) {
     return mg_py_shape(args, &shape) ? MG_TENSOR_RESULT(expanded(mg_py_tensor(self), shape)) : NULL;
 }
 
-static mg_tensor *permuted(mg_tensor *t, mg_shape named) {
-    if (t && named.ndim != t->shape.ndim)
-        return mg_fail(MG_EVALUE, "permute: %d axes are named for shape %s", named.ndim, mg_shape_str(t->shape).text);
+static mg_tensor *permuted(mg_tensor *t, mg_shape dims) {
+    if (t && dims.ndim != t->shape.ndim)
+        return mg_fail(MG_EVALUE, "permute: %d axes are named for shape %s", dims.ndim, mg_shape_str(t->shape).text);
     int axes[MG_MAX_DIMS];
-    for (int i = 0; i < named.ndim; i++)
-        if ((axes[i] = mg_py_axis(t, named.dim[i])) < 0)
+    for (int i = 0; i < dims.ndim; i++)
+        if ((axes[i] = mg_py_axis(t, dims.dim[i])) < 0)
             return NULL;
     return mg_permute(t, axes);
 }
 
 static PyObject *permute(PyObject *self, PyObject *args) {
-    mg_shape named;
-    return mg_py_shape(args, &named) ? MG_TENSOR_RESULT(permuted(mg_py_tensor(self), named)) : NULL;
+    mg_shape dims;
+    return mg_py_shape(args, &dims) ? MG_TENSOR_RESULT(permuted(mg_py_tensor(self), dims)) : NULL;
 }
 
 static mg_tensor *transposed(mg_tensor *t, long first, long second) {
@@ -138,9 +138,9 @@ PyMethodDef mg_shape_methods[] = {
     {0},
 };
 
-/* ---- Making tensors ---- */
+/* ---- Creating tensors ---- */
 
-static mg_tensor *joined(PyObject *parts, long dim) {
+static mg_tensor *concatenated(PyObject *parts, long dim) {
     const int count = (int)mg_min(PyTuple_GET_SIZE(parts), INT32_MAX);
     if (!count)
         return mg_fail(MG_EVALUE, "cat needs at least one tensor");
@@ -157,7 +157,7 @@ static PyObject *cat(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwar
     PyObject *tensors;
     long dim = 0;
     PyObject *parts = MG_PARSE("O|l", MG_NAMES("tensors", "dim"), &tensors, &dim) ? PySequence_Tuple(tensors) : NULL;
-    PyObject *result = parts ? MG_TENSOR_RESULT(joined(parts, dim)) : NULL;
+    PyObject *result = parts ? MG_TENSOR_RESULT(concatenated(parts, dim)) : NULL;
     Py_XDECREF(parts);
     return result;
 }

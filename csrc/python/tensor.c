@@ -1,11 +1,11 @@
-/* The Tensor type: its life, its attributes, and backward. */
+/* The Tensor type: construction, lazy values, attributes and backward(). */
 #include "tensor.h"
 
 #include "csrc/optim/bucket.h"
 
 #define SELF ((mg_py_tensor_object *)self)
 
-/* ---- Wrapping, and values that are due ---- */
+/* ---- Wrapping, and lazy values ---- */
 
 static PyObject *new_object(void) { return PyType_GenericAlloc(mg_py->types[MG_TENSOR_TYPE], 0); }
 
@@ -16,7 +16,7 @@ PyObject *mg_py_wrap(mg_tensor *t) {
     return self;
 }
 
-static uint64_t writes_to(const mg_residual_sum *sum) {
+static uint64_t version_of(const mg_residual_sum *sum) {
     return sum->branch->storage->version + (sum->residual ? sum->residual->storage->version : 0);
 }
 
@@ -27,34 +27,34 @@ PyObject *mg_py_wrap_sum(const mg_residual_sum *sum) {
         mg_retain(sum->residual);
         mg_retain(sum->branch);
         mg_retain(sum->dropout.coords);
-        SELF->recorded = mg_grad_enabled();
-        SELF->writes = writes_to(sum);
+        SELF->grad_enabled = mg_grad_enabled();
+        SELF->version = version_of(sum);
     }
     return self;
 }
 
-static void settle(PyObject *self, mg_tensor *value) {
+static void set_value(PyObject *self, mg_tensor *value) {
     mg_hold(&SELF->tensor, value);
     mg_hold(&SELF->sum.residual, NULL);
     mg_hold(&SELF->sum.branch, NULL);
     mg_hold(&SELF->sum.dropout.coords, NULL);
 }
 
-static const mg_residual_sum *due_sum(PyObject *self) {
-    if (writes_to(&SELF->sum) != SELF->writes)
+static const mg_residual_sum *pending_sum(PyObject *self) {
+    if (version_of(&SELF->sum) != SELF->version)
         return mg_fail(MG_ESTATE, "a layer's input was changed in place before its output was read; write to a clone");
     return &SELF->sum;
 }
 
-/* The tensor, borrowed from the object. It may have no memory. */
+/* Materializes the object's tensor and returns a borrowed reference. Under ZeRO-3 its storage may be freed. */
 static mg_tensor *tensor_of(PyObject *self) {
     if (SELF->sum.branch) {
         const mg_scope scope = mg_open_scope();
-        const bool was_enabled = mg_set_grad_enabled(SELF->recorded);
-        mg_tensor *value = due_sum(self) ? mg_add_dropout(&SELF->sum) : NULL;
+        const bool was_enabled = mg_set_grad_enabled(SELF->grad_enabled);
+        mg_tensor *value = pending_sum(self) ? mg_add_dropout(&SELF->sum) : NULL;
         mg_set_grad_enabled(was_enabled);
         if (value)
-            settle(self, value);
+            set_value(self, value);
         mg_close_scope(scope);
     } else if (!SELF->tensor) {
         if (!Py_IS_TYPE(self, mg_py->types[MG_TENSOR_TYPE]))
@@ -70,12 +70,13 @@ static mg_tensor *tensor_of(PyObject *self) {
 mg_tensor *mg_py_value_of(PyObject *self) {
     mg_tensor *t = tensor_of(self);
     mg_bucket *bucket = t ? t->storage->bucket : NULL;
-    if (bucket && bucket->stage == 3 && mg_comm_wait(&bucket->all_gather) < 0) /* it may have been fetched ahead */
+    if (bucket && bucket->stage == 3 && mg_comm_wait(&bucket->all_gather) < 0) /* wait for a prefetch */
         return (mg_tensor *)mg_py_raise();
     if (!t || mg_has_memory(t))
         return t;
-    PyErr_SetString(PyExc_RuntimeError, "under ZeRO-3 this parameter is whole only during its layer's call; elsewhere "
-                                        "use its gather and assign, or megac.zero.GatheredParameters");
+    PyErr_SetString(PyExc_RuntimeError,
+                    "under ZeRO-3 this parameter is gathered only during its layer's call; elsewhere "
+                    "use its gather and assign, or megac.zero.GatheredParameters");
     return NULL;
 }
 
@@ -94,11 +95,11 @@ int mg_py_optional(PyObject *object, mg_tensor **t) {
 }
 
 mg_tensor *mg_py_normalize(PyObject *self, const mg_norm *norm, mg_tensor **passthrough) {
-    if (!mg_py_is_tensor(self) || !SELF->sum.branch || SELF->recorded != mg_grad_enabled())
+    if (!mg_py_is_tensor(self) || !SELF->sum.branch || SELF->grad_enabled != mg_grad_enabled())
         return mg_normalize(mg_py_tensor(self), NULL, norm, passthrough);
-    mg_tensor *y = mg_normalize(NULL, due_sum(self), norm, passthrough);
+    mg_tensor *y = mg_normalize(NULL, pending_sum(self), norm, passthrough);
     if (y)
-        settle(self, *passthrough);
+        set_value(self, *passthrough);
     return y;
 }
 
@@ -127,7 +128,7 @@ static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
     if (t && SELF->tensor) /* new values in an old object count as a write */
         t->storage->version = SELF->tensor->storage->version + 1;
     if (t)
-        settle(self, t);
+        set_value(self, t);
     else
         mg_py_raise();
     mg_close_scope(scope);
@@ -138,7 +139,7 @@ static void dealloc(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     if (SELF->weak_references)
         PyObject_ClearWeakRefs(self);
-    settle(self, NULL);
+    set_value(self, NULL);
     type->tp_free(self);
     Py_DECREF(type);
 }
@@ -231,7 +232,8 @@ static PyObject *requires_grad_(PyObject *self, PyObject *args) {
     return !PyArg_ParseTuple(args, "|O", &value) || set_requires_grad(self, value, NULL) < 0 ? NULL : Py_NewRef(self);
 }
 
-/* Between two nodes the core is at rest, so other threads may run, and an interrupt may end the pass. */
+/* Called between two autograd nodes, when the core's state is consistent: lets other threads run, and checks for
+ * Ctrl-C. */
 static int let_python_run(void) {
     PyEval_RestoreThread(PyEval_SaveThread());
     return PyErr_CheckSignals();

@@ -1,4 +1,4 @@
-/* What the files that make up Tensor share: first its slots. */
+/* Declarations shared by the files that implement Tensor. The first are its type slots. */
 #pragma once
 #include "bindings.h"
 
@@ -27,7 +27,7 @@ int mg_py_as_bool(PyObject *self);
 
 /* A Tensor's value, borrowed from it; or NULL with the exception set. */
 mg_tensor *mg_py_value_of(PyObject *self);
-/* Takes a call's result, and gives its status. */
+/* Releases a call's result, and returns 0 if there was one, else -1. */
 static inline int mg_py_status(PyObject *result) {
     Py_XDECREF(result);
     return result ? 0 : -1;
@@ -35,5 +35,5 @@ static inline int mg_py_status(PyObject *result) {
 PyObject *mg_py_copy(PyObject *self, PyObject *source);
 /* A Tensor, a number or an array, as an operand. */
 mg_value mg_py_value(PyObject *object);
-/* Writes over a view of the Tensor, outside the graph. */
+/* Writes `value` into a view of the Tensor, without autograd. */
 int mg_py_overwrite(mg_tensor *t, mg_strided_view view, mg_tensor *value);

@@ -1,4 +1,4 @@
-/* A Tensor as an array, as a number, in another dtype or on another device. */
+/* Converts a Tensor to an array, a number, another dtype or another device. */
 #include "tensor.h"
 
 /* ---- To Python ---- */
@@ -103,7 +103,7 @@ PyMethodDef mg_cast_methods[] = {
     {"int", to_int, METH_NOARGS},
     {"bool", to_bool, METH_NOARGS},
     {"cpu", to_cpu, METH_NOARGS},
-    {"cuda", MG_KEYWORDS(to_training_device), "The tensor where training wants it, which for integers is the host."},
+    {"cuda", MG_KEYWORDS(to_training_device), "Move floats to the default device. Integers stay on the host."},
     {"contiguous", contiguous, METH_NOARGS, "The tensor itself: every tensor is contiguous."},
     {"clone", clone_tensor, METH_NOARGS},
     {0},

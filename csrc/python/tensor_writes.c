@@ -1,4 +1,4 @@
-/* Writes over a Tensor, which take no part in the graph. */
+/* Tensor's in-place ops. Autograd does not record them. */
 #include "tensor.h"
 
 int mg_py_overwrite(mg_tensor *t, mg_strided_view view, mg_tensor *value) {
@@ -20,7 +20,7 @@ PyObject *mg_py_copy(PyObject *self, PyObject *source) {
 
 static PyObject *zero_(PyObject *self, PyObject *Py_UNUSED(arg)) { return mg_py_copy(self, Py_False); }
 
-static PyObject *redraw(PyObject *self, bool normal, float shift, float scale) {
+static PyObject *random_fill(PyObject *self, bool normal, float shift, float scale) {
     mg_tensor *t = mg_py_value_of(self);
     if (mg_expect_float("a random fill", "the tensor", t) < 0)
         return mg_py_raise();
@@ -31,12 +31,12 @@ static PyObject *redraw(PyObject *self, bool normal, float shift, float scale) {
 
 static PyObject *normal_(PyObject *self, PyObject *args, PyObject *kwargs) {
     float mean = 0, std = 1;
-    return MG_PARSE("|ff", MG_NAMES("mean", "std"), &mean, &std) ? redraw(self, true, mean, std) : NULL;
+    return MG_PARSE("|ff", MG_NAMES("mean", "std"), &mean, &std) ? random_fill(self, true, mean, std) : NULL;
 }
 
 static PyObject *uniform_(PyObject *self, PyObject *args, PyObject *kwargs) {
     float low = 0, high = 1;
-    return MG_PARSE("|ff", MG_NAMES("a", "b"), &low, &high) ? redraw(self, false, low, high - low) : NULL;
+    return MG_PARSE("|ff", MG_NAMES("a", "b"), &low, &high) ? random_fill(self, false, low, high - low) : NULL;
 }
 
 PyMethodDef mg_write_methods[] = {

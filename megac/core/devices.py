@@ -1,4 +1,4 @@
-"""Finding and opening the back ends. The CPU's opens on import, and the GPU's when it is first asked for."""
+"""Finds and loads the backends: the CPU backend on import, and the CUDA backend on first use."""
 
 import ctypes
 import importlib.util
@@ -32,7 +32,7 @@ def cuda_release() -> int | None:
 
 
 def _cpu_level() -> str:
-    """A level that the processor lacks would end the process at its first instruction."""
+    """The instruction set to use. One that the processor lacks is refused, because it would crash the process."""
     levels = ["baseline", "avx2", "avx512"]
     usable = levels[: levels.index(_C.vector_level()) + 1]
     if (level := os.environ.get("MEGAC_CPU_LEVEL") or usable[-1]) not in usable:
@@ -49,15 +49,15 @@ def _open(device: str) -> None:
     if not library.exists():
         raise _C.DeviceError(f"this megac was built without CUDA ({library} is missing); install it with nvcc on PATH")
     if launch_env.size() > 1:
-        # Streams that share one of the card's queues wait for each other, and a transfer may wait for another rank.
-        # Megatron's job scripts set this to 1.
+        # Streams that share a hardware queue block each other, which can deadlock when a transfer waits for another
+        # rank. Megatron's job scripts set this to 1, so it is overridden.
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     load_nvidia_wheel(f"libcublasLt.so.{cuda_release()}")
     _C.open_device(True, library, launch_env.local_rank())
 
 
 def why_no_cuda() -> str | None:
-    """What keeps the GPU from opening, or None if it opens."""
+    """Why the GPU cannot be used, or None if it can."""
     try:
         _C.describe_device("cuda")
     except _C.DeviceError as error:

@@ -1,4 +1,4 @@
-"""Attention masks in compact form: for each token, the run of columns that it sees."""
+"""Attention masks in compact form: for each token, the range of key positions that it attends to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from megac.core.functional import as_tensor
 
 @dataclass(frozen=True, eq=False)
 class AttentionMask:
-    """Column i of sample b sees the columns lo[b, i] <= j < hi[b, i] that are kept. Without `lo` a run starts at 0;
+    """Column i of sample b sees the columns lo[b, i] <= j < hi[b, i] that are kept. Without `lo` a range starts at 0;
     without `hi` it ends after i; without `keep` nothing is padding. Each is an integer or bool [samples, columns].
 
     It stands in for a bool tensor [samples, 1, columns, columns] in which True means hidden.
@@ -27,7 +27,7 @@ class AttentionMask:
 
     @staticmethod
     def of(mask: Any) -> "AttentionMask":
-        """A compact mask as it is; [b, s] as a padding mask, non-zero for tokens; [b, 1, s, s] with True hidden."""
+        """Accepts an AttentionMask, a [b, s] padding mask (non-zero for tokens), or [b, 1, s, s] (True is hidden)."""
         if isinstance(mask, AttentionMask):
             return mask
         mask = as_tensor(mask)
@@ -92,7 +92,7 @@ class AttentionMask:
 
 
 def _compact(seen: NDArray[np.bool_]) -> AttentionMask:
-    """A token that does not see itself is padding."""
+    """Converts a dense mask to ranges. A token that does not attend to itself is taken for padding."""
     samples, columns = seen.shape[:2]
     keep = np.diagonal(seen, axis1=1, axis2=2)
     lo, hi = seen.argmax(axis=2), columns - seen[:, :, ::-1].argmax(axis=2)
@@ -100,7 +100,7 @@ def _compact(seen: NDArray[np.bool_]) -> AttentionMask:
     wrong = np.argwhere((mask.numpy()[:, 0] == seen).any(axis=2) & keep)
     if len(wrong):
         raise ValueError(
-            f"attention mask: column {wrong[0, 1]} of sample {wrong[0, 0]} does not see one unbroken run of tokens "
+            f"attention mask: column {wrong[0, 1]} of sample {wrong[0, 0]} does not see one contiguous range of tokens "
             "(in a dense mask, True means hidden)"
         )
     if not keep.any() and seen.any():

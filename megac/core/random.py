@@ -1,4 +1,4 @@
-"""Seeding. Every random number is a function of the seed and of where it is used; no generator has a position."""
+"""Seeding. The RNG is counter-based: a random number depends only on the seed and on where it is used."""
 
 import hashlib
 import itertools
@@ -19,7 +19,7 @@ def manual_seed(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """`manual_seed` for the time being."""
+    """Applies `manual_seed` inside the block, and restores the RNG state after it."""
     global _unnamed
     outside = _unnamed, _C.get_random_state()
     try:
@@ -35,13 +35,13 @@ def initial_seed() -> int:
 
 
 def next_label() -> str:
-    """A stand-in for a name, by the order in which things were made since the last seeding."""
+    """A placeholder name for a parameter that has none yet: its creation index since the last `manual_seed`."""
     return f"#{next(_unnamed)}"
 
 
 @contextmanager
 def keyed_by(seed: int, name: str) -> Iterator[None]:
-    """Draws inside depend on the seed and the name alone, and leave no mark on draws outside."""
+    """Random numbers drawn inside the block depend only on the seed and the name, and do not affect later ones."""
     outside = _C.get_random_state()
     _C.set_random_state(seed, int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little"))
     try:

@@ -19,7 +19,7 @@ from megac.core.dtypes import FLOATS
 
 
 def split(x: Tensor, sizes: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    """Into parts of these sizes, or of one size, of which the last may fall short."""
+    """Splits into parts of the given sizes, or of one size, where the last part may be smaller."""
     length = x.size(dim)
     if not isinstance(sizes, Sequence) and sizes > 0:
         sizes = [builtins.min(sizes, length - first) for first in range(0, length, sizes)] or [0]
@@ -51,16 +51,16 @@ def _host_key(key: Any) -> tuple[Any, ...]:
     return tuple(part.numpy() if isinstance(part, Tensor) else part for part in parts)
 
 
-def pick(x: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """x[key] for a key with arrays among its parts, by NumPy's rules. The host's work grows with the result alone."""
-    key, places = _host_key(key), np.int64(0)
+def _index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """x[key] by NumPy's advanced indexing. The work on the host is proportional to the size of the result."""
+    key, offsets = _host_key(key), np.int64(0)
     for grid, size in zip(np.indices(x.shape, sparse=True), x.shape, strict=True):
-        places = places * size + np.broadcast_to(grid, x.shape)[key]
-    return x.flatten()[Tensor(places)]
+        offsets = offsets * size + np.broadcast_to(grid, x.shape)[key]
+    return x.flatten()[Tensor(offsets)]
 
 
-def put(x: Tensor, key: Any, value: Any) -> None:
-    """x[key] = value, for a key that is or holds an array. Of several values for one element, the last stays."""
+def _index_put(x: Tensor, key: Any, value: Any) -> None:
+    """x[key] = value, for a key that is or holds an array. If an element is indexed twice, the last value wins."""
     value = (value if isinstance(value, Tensor) else Tensor(value)).to(x.dtype).to(x.device)
     if isinstance(key, Tensor) and key.dtype == bool and key.shape == x.shape and not value.ndim:
         x.copy_(where(key, value, x))
@@ -82,18 +82,18 @@ def gather(x: Tensor, dim: int, index: Any) -> Tensor:
     if (wrong := index[(index < 0) | (index >= length)]).size:
         raise IndexError(f"gather: index {wrong[0]} is outside [0, {length})")
     grids = np.indices(index.shape, sparse=True)
-    return pick(x, (*grids[:axis], index, *grids[axis + 1 :]))
+    return _index(x, (*grids[:axis], index, *grids[axis + 1 :]))
 
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-class Picked(NamedTuple):
+class ValuesAndIndices(NamedTuple):
     values: Tensor
     indices: Tensor
 
 
-def _narrowed(wide: Tensor, like: Tensor) -> Tensor:
+def _cast_back(wide: Tensor, like: Tensor) -> Tensor:
     return wide.to(like.dtype) if like.dtype in FLOATS.values() else wide
 
 
@@ -125,29 +125,29 @@ def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     wide = x.float()
     top = wide.detach().amax(dim, keepdim=True)
     top = where(isfinite(top), top, 0)
-    total = _narrowed((wide - top).exp().sum(dim, keepdim=True).log() + top, x)
+    total = _cast_back((wide - top).exp().sum(dim, keepdim=True).log() + top, x)
     return total if keepdim else total.squeeze(dim)
 
 
 def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
     wide = x.float()
     shifted = wide - wide.detach().amax(dim, keepdim=True)
-    return _narrowed(shifted - shifted.exp().sum(dim, keepdim=True).log(), x)
+    return _cast_back(shifted - shifted.exp().sum(dim, keepdim=True).log(), x)
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
-    return _narrowed(log_softmax(x.float(), dim).exp(), x)
+    return _cast_back(log_softmax(x.float(), dim).exp(), x)
 
 
 def var(x: Tensor, dim: Axes = None, unbiased: bool = True, keepdim: bool = False) -> Tensor:
     wide = x.float()
     total = square(wide - wide.mean(dim, keepdim=True)).sum(dim, keepdim)
-    return _narrowed(total / (x.numel() // (total.numel() or 1) - unbiased), x)
+    return _cast_back(total / (x.numel() // (total.numel() or 1) - unbiased), x)
 
 
-def _extreme(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> Picked:
+def _extreme(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
     values = gather(x, dim, indices)
-    return Picked(values, indices) if keepdim else Picked(values.squeeze(dim), indices.squeeze(dim))
+    return ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(dim), indices.squeeze(dim))
 
 
 def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
@@ -177,8 +177,8 @@ _HOST, _CUDA = (1, 0), 2
 
 
 def from_dlpack(source: Any) -> Tensor:
-    """A tensor on the memory of another library's array, outside the graph. One that is read-only, or whose elements
-    do not lie in order, is copied."""
+    """A tensor on the memory of another library's array, outside the graph. One that is read-only, or not
+    contiguous, is copied."""
     if isinstance(source, Tensor):
         return source.detach()
     if not hasattr(source, "__dlpack__"):
@@ -208,19 +208,19 @@ def _export(
     return x._to_capsule(max_version is not None and max_version[0] >= 1, None if copy is None else bool(copy))
 
 
-def _with_few_elements(x: Tensor, edge: int) -> Tensor:
-    """Keeps what an abridged print shows, and one element for each of its gaps, so that little leaves the device."""
+def _edge_items(x: Tensor, edge: int) -> Tensor:
+    """Keeps only the elements that an abridged repr shows, plus one for each `...`, so that little is downloaded."""
     for axis, length in enumerate(x.shape):
         if length > 2 * edge:
             x = cat([x.narrow(axis, 0, edge + 1), x.narrow(axis, length - edge, edge)], axis)
     return x
 
 
-def _show(x: Tensor) -> str:
-    """By NumPy's print options, with four digits."""
+def _repr(x: Tensor) -> str:
+    """Follows NumPy's print options, with four digits."""
     options = np.get_printoptions()
     is_long = x.numel() > options["threshold"]
-    shown = _with_few_elements(x.detach(), options["edgeitems"]) if is_long else x
+    shown = _edge_items(x.detach(), options["edgeitems"]) if is_long else x
     array = shown.numpy().astype(np.float32) if x.dtype in FLOATS.values() else shown.numpy()
     text = np.array2string(array, precision=4, separator=", ", prefix="tensor(", threshold=0 if is_long else None)
     notes = {
@@ -246,10 +246,10 @@ _METHODS: dict[str, Any] = {
     "view_as": lambda x, other: x.view(other.shape),
     "expand_as": lambda x, other: x.expand(other.shape),
     "type_as": lambda x, other: x.to(other.dtype),
-    "_pick": pick,  # the core's indexing hands these two the keys that it does not read itself
-    "_put": put,
+    "_index": _index,  # csrc/python/indexing.c calls these two for advanced indexing
+    "_index_put": _index_put,
     "__dlpack__": _export,
-    "__repr__": _show,
+    "__repr__": _repr,
     "__reduce__": _reduce,
 }
 for _name, _method in _METHODS.items():

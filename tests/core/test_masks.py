@@ -61,7 +61,7 @@ def test_a_document_starts_after_each_eod():
     "mask, message",
     [
         (np.tri(3, dtype=bool)[None, None], "no token sees itself"),
-        (np.array([[[[0, 1, 1], [1, 0, 1], [0, 1, 0]]]]), "column 2 of sample 0 does not see one unbroken run"),
+        (np.array([[[[0, 1, 1], [1, 0, 1], [0, 1, 0]]]]), "column 2 of sample 0 does not see one contiguous range"),
         (np.zeros((1, 2, 3, 3), bool), r"expected \[b, s\] or \[b, 1, s, s\]"),
     ],
 )
