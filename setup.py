@@ -1,4 +1,4 @@
-"""Builds megac._C and the back ends in megac/lib: one for each level of CPU vectors, for CUDA, and for plans.
+"""Builds megac._C and the backends in megac/lib: one for each level of CPU vectors, for CUDA, and for plans.
 
 CUDA is built where there is an nvcc or a driver; MEGAC_CUDA=0 or 1 decides otherwise. Without a toolkit, pip fetches
 NVIDIA's compiler for the build. docs/install.md lists the variables that the build reads.

@@ -65,7 +65,7 @@ SIDES = {"megac": open_megac, "transformers": open_transformers}
 
 
 def measure(generate: Generate, device: str) -> dict[int, Any]:
-    """Whole calls, with the reading of the prompts."""
+    """Whole calls, prefill included."""
     found = {}
     for size in TARGETS[device]:
         prompts = np.random.default_rng(0).integers(GPT2["vocab_size"], size=(size, PROMPT_TOKENS)).tolist()
@@ -97,16 +97,16 @@ def compare(device: str, rounds: int) -> str:
             print(f"{side}: {', '.join(rates)}", file=sys.stderr)
             return found
 
-        turns = [
+        rounds = [
             [run(sys.executable, "megac", {}), *(run(PEER_PYTHON, "transformers", each) for each in peers.values())]
             for _ in range(rounds)
         ]
     rows = []
     for size, target in TARGETS[device].items():
-        ours, *others = turns[0]
+        ours, *others = rounds[0]
         for theirs in others:
             check_agreement(ours[str(size)]["ids"], theirs[str(size)]["ids"], device)
-        rates = np.array([[side[str(size)]["rate"] for side in turn] for turn in turns])
+        rates = np.array([[side[str(size)]["rate"] for side in round_] for round_ in rounds])
         ratio = median(rates[:, 0] / rates[:, 1:].max(1))
         rows.append([size, *(f"{rate:,.0f}" for rate in np.median(rates, 0)), f"**{ratio:.2f}x**", f"{target}x"])
     return report.table(["Batch", "megac, tokens a second", *peers, "Over the faster peer", "Target"], rows)

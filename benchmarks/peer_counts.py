@@ -1,4 +1,4 @@
-"""What compiled PyTorch moves and keeps in a step, reckoned from the model's shapes and not counted from a run.
+"""What compiled PyTorch moves and keeps in a step, estimated from the model's shapes and not counted from a run.
 
 It assumes that the compiler fuses all that lies between two GEMMs within a block. So it errs in the peer's favour.
 """

@@ -1,4 +1,4 @@
-// What the CUDA benchmark programs share: megac's back end, random arrays on the card, and a clock.
+// What the CUDA benchmark programs share: megac's backend, random arrays on the card, and a clock.
 #pragma once
 #include <cuda_runtime.h>
 #include <stdarg.h>
@@ -32,7 +32,7 @@ void *allocate(int64_t bytes) {
     return data;
 }
 
-// Scratch memory goes round a ring, which holds many times what one kernel asks for.
+// Workspace comes from a ring buffer, which holds many times what one kernel asks for.
 void *scratch(const mg_core_api *, size_t bytes) {
     constexpr size_t RING_BYTES = 256 << 20;
     static char *const ring = static_cast<char *>(allocate(RING_BYTES));
@@ -70,7 +70,7 @@ void *bfloats(int64_t n) {
 
 using Work = std::function<int()>; // returns 0 if it was launched
 
-// Each one's median seconds, after a round that warms up. They take turns, because a card slows down as it heats.
+// Each one's median seconds, after a round that warms up. They alternate, because a card slows down as it heats.
 std::vector<double> seconds_of(const char *name, const std::vector<Work> &works, int repeats) {
     const int rounds = repeats > 1 ? 6 : 2;
     std::vector<std::vector<double>> times(works.size());

@@ -1,4 +1,4 @@
-"""Builds the benchmarks that are CUDA programs, against megac's back end: those named, or all."""
+"""Builds the benchmarks that are CUDA programs, against megac's backend: those named, or all."""
 
 import os
 import subprocess

@@ -26,7 +26,7 @@ def megac(*arguments: object) -> str:
 
 
 def train(ranks: int, zero_stage: int) -> tuple[float, int]:
-    """Tokens a second, and the peak of the fullest rank."""
+    """Tokens a second, and the peak of the rank that uses most."""
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")
         flags = [*JOB.split(), "--zero-stage", zero_stage, "--metrics-file", metrics]

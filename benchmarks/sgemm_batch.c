@@ -1,5 +1,5 @@
-/* Preloaded before OpenBLAS in the tuned peer. OpenBLAS 0.3.34's own batched product crashes on small matrices, and
- * torch.bmm calls it. Inside an OpenMP loop, each product runs on one thread. */
+/* Preloaded before OpenBLAS in the tuned peer. OpenBLAS 0.3.34's own batched GEMM crashes on small matrices, and
+ * torch.bmm calls it. Inside an OpenMP loop, each GEMM runs on one thread. */
 
 void cblas_sgemm(int layout, int trans_a, int trans_b, int m, int n, int k, float alpha, const float *a, int lda,
                  const float *b, int ldb, float beta, float *c, int ldc);

@@ -17,7 +17,7 @@ UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_NUM_THREADS", "MEGAC_NUM_
 
 
 class SideFailed(SystemExit):
-    """Ends the section with the side's last words."""
+    """Ends the section with the end of the failed side's output."""
 
 
 @cache

@@ -1,7 +1,7 @@
 """A model, not a measurement, of each GPU workload's step on an H100, for megac and for both variants of its peer.
 
 megac's kernels are counted in the simulator, so the model follows the code. The peer has the same GEMMs and attention,
-and the other work that peer_counts.py reckons. step_rates.py turns both into time.
+and the other work that peer_counts.py estimates. step_rates.py turns both into time.
 """
 
 import math

@@ -14,7 +14,7 @@ from workload import GPU_WORKLOADS, VARIANTS, WORKLOADS, gap, workload_named
 Figures = Mapping[str, dict[str, Any]]  # what each step printed, by its name
 HEADER = "Work", "megac", *(f"PyTorch, {name}" for name in VARIANTS.values()), "Speed", "Peak memory"
 UNMEASURED = "unmeasured"
-# megac by default, and when it rebuilds the outputs of norms and activations: the suffixes of a step and of a row.
+# megac by default, and when it recomputes the outputs of norms and activations: the suffixes of a step and of a row.
 MODES = {"": "", "/selective": ", selective recompute"}
 
 

@@ -27,7 +27,7 @@ class Comparison:
 
     def ratio(self, side: str, key: str) -> float:
         """megac's figure over a peer's: the median of the rounds, since a machine's speed drifts."""
-        return median(self.runs["megac"][turn][key] / theirs[key] for turn, theirs in enumerate(self.runs[side]))
+        return median(self.runs["megac"][round_][key] / theirs[key] for round_, theirs in enumerate(self.runs[side]))
 
     def disagreements(self) -> Iterator[str]:
         """With dropout there are none to find: each side draws its own masks."""
@@ -82,7 +82,7 @@ def peers_of(workload: str, modes: list[str]) -> dict[str, tuple[list[str], dict
 
 
 def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Comparison:
-    """Runs the sides in turns. The first compiled run starts with an empty cache, and leaves it to the others.
+    """Alternates the sides. The first compiled run starts with an empty cache, and leaves it to the others.
 
     Only the first mode runs in every round. The others, which no target names, run in the first.
     """
@@ -92,10 +92,10 @@ def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Compari
         if WORKLOADS[workload]["device"] == "cpu":
             weights = ["--weights", f"{folder}/weights.npz"]
             run_megac(workload, "--save-weights", weights[1])
-        for turn in range(rounds):
+        for round_ in range(rounds):
             found.runs["megac"].append(ours := run_megac(workload, "--steps", steps))
-            print(f"{workload}, round {turn + 1} of {rounds}: megac {report.speed_and_memory(ours)}", file=sys.stderr)
-            for side, (flags, environment) in peers_of(workload, modes[:1] if turn else modes).items():
+            print(f"{workload}, round {round_ + 1} of {rounds}: megac {report.speed_and_memory(ours)}", file=sys.stderr)
+            for side, (flags, environment) in peers_of(workload, modes[:1] if round_ else modes).items():
                 try:
                     theirs = run_torch(workload, "--steps", steps, *weights, *flags, **environment | cache)
                     found.runs.setdefault(side, []).append(theirs)
@@ -105,7 +105,7 @@ def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Compari
 
 
 def need_bf16_instructions() -> None:
-    """Without them PyTorch's bf16 products take several seconds a step, which is no comparison."""
+    """Without them PyTorch's bf16 GEMMs take several seconds a step, which is no comparison."""
     if "bf16" not in Path("/proc/cpuinfo").read_text():
         report.unmeasured("this processor has no bf16 instructions")
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 WEIGHT_DECAY, CLIP = 0.01, 1.0
 WARM_UP_STEPS = 2
 VARIANTS = {"masters": "bf16 weights", "autocast": "autocast"}  # of the peer on a GPU, and their names in tables
-SELECTIVE = {"config": {"recompute_granularity": "selective"}}  # megac then keeps no output that it can rebuild
+SELECTIVE = {"config": {"recompute_granularity": "selective"}}  # megac then keeps no output that it can recompute
 # How far, relatively, the sides may differ in any step's loss and gradient norm.
 TOLERANCES = {"float32": {"losses": 1e-5, "grad_norms": 1e-3}, "bfloat16": {"losses": 2e-3, "grad_norms": 5e-2}}
 # To rehearse gpu_check.py in the simulator: the GPU benchmarks take small shapes, and their peers run on the CPU.

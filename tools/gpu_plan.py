@@ -78,7 +78,7 @@ def stages(peer_python: str) -> list[Stage]:
     afterwards = [
         *peers(likely_faster),
         peer("peer/attention", 40, "attention.py", "--side=torch"),
-        benchmark("attention/turns", 60, "attention_turns.py"),
+        benchmark("attention/order", 60, "attention_order.py"),
         benchmark("gemms", 60, "gemms.py"),
         benchmark("pipeline", 50, "pipeline.py"),
         *peers(other),

@@ -1,4 +1,4 @@
-# Builds the CUDA back end for the simulator, as build/sim/cuda.so. `make sim` runs this from the top folder.
+# Builds the CUDA backend for the simulator, as build/sim/cuda.so. `make sim` runs this from the top folder.
 SIM := tests/cudasim
 FLAGS := -std=c++17 -g1 -fPIC -fvisibility=hidden -fno-strict-aliasing -MMD -MP -I. -I$(SIM)/include
 FLAGS += -Wall -Wextra -Wno-unknown-pragmas -Wno-psabi -Wno-missing-field-initializers $(CXXFLAGS)

@@ -85,7 +85,7 @@ struct NamedBarrier {
 struct MBarrier {
     uint32_t address;
     int arrivals_per_phase, arrivals_missing, bytes_missing, parity;
-    std::vector<std::function<int()>> loads; // each lands its data and returns the byte count
+    std::vector<std::function<int()>> loads; // each delivers its data and returns the byte count
 };
 
 constexpr int kMaxThreads = 1024;

@@ -1,4 +1,4 @@
-// A stand-in for cuBLASLt: a plain column-major product that refuses what NVIDIA's header and manual forbid. It takes
+// A stand-in for cuBLASLt: a plain column-major GEMM that refuses what NVIDIA's header and manual forbid. It takes
 // every liberty that the caller leaves it: all the alignment and workspace promised, and 16-bit partial sums if
 // allowed.
 #include <cublasLt.h>
@@ -17,7 +17,7 @@ struct cublasLtLayout {
     int64_t rows, cols, ld, stride = 0;
     int32_t batch = 1;
 };
-struct cublasLtProduct {
+struct cublasLtMatmulDesc {
     int32_t transposed[2] = {CUBLAS_OP_N, CUBLAS_OP_N};
     uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
     const void *bias = nullptr;
@@ -70,7 +70,7 @@ std::vector<float> widen(const void *x, Layout layout, bool transposed, int64_t 
 
 int64_t rows(Layout x, bool transposed) { return transposed ? x->cols : x->rows; }
 
-cublasStatus_t validate(const cublasLtProduct &p, Layout a, Layout b, Layout c, Layout d) {
+cublasStatus_t validate(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout c, Layout d) {
     for (Layout x : {a, b, c, d})
         if (x->rows < 1 || x->cols < 1 || x->ld < x->rows || x->batch < 1 || x->batch != d->batch)
             return INVALID;
@@ -84,7 +84,7 @@ cublasStatus_t validate(const cublasLtProduct &p, Layout a, Layout b, Layout c, 
     return typed && (p.epilogue == CUBLASLT_EPILOGUE_DEFAULT || d->rows % 2 == 0) ? OK : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
-uint64_t fingerprint(const cublasLtProduct &p, Layout a, Layout b, Layout d) {
+uint64_t fingerprint(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout d) {
     uint64_t hash = p.epilogue * 4 + p.transposed[0] * 2 + p.transposed[1];
     for (Layout x : {a, b, d})
         for (int64_t field : {int64_t(x->type), x->rows, x->cols, x->ld, x->stride, int64_t(x->batch)})
@@ -114,17 +114,17 @@ cublasStatus_t cublasLtMatrixLayoutSetAttribute(Layout layout, cublasLtMatrixLay
 }
 cublasStatus_t cublasLtMatrixLayoutDestroy(Layout layout) { return delete layout, OK; }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *product, cublasComputeType_t, cudaDataType scale_type) {
-    return scale_type == CUDA_R_32F ? (*product = new cublasLtProduct, OK) : INVALID;
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *desc, cublasComputeType_t, cudaDataType scale_type) {
+    return scale_type == CUDA_R_32F ? (*desc = new cublasLtMatmulDesc, OK) : INVALID;
 }
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t name,
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t desc, cublasLtMatmulDescAttributes_t name,
                                               const void *value, size_t bytes) {
-    return name == CUBLASLT_MATMUL_DESC_EPILOGUE ? assign(product->epilogue, value, bytes)
+    return name == CUBLASLT_MATMUL_DESC_EPILOGUE ? assign(desc->epilogue, value, bytes)
            : name == CUBLASLT_MATMUL_DESC_BIAS_POINTER
-               ? assign(product->bias, value, bytes)
-               : assign(product->transposed[name - CUBLASLT_MATMUL_DESC_TRANSA], value, bytes);
+               ? assign(desc->bias, value, bytes)
+               : assign(desc->transposed[name - CUBLASLT_MATMUL_DESC_TRANSA], value, bytes);
 }
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) { return delete product, OK; }
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t desc) { return delete desc, OK; }
 
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *preference) {
     return *preference = new cublasLtPreference, OK;
@@ -139,12 +139,12 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
 }
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) { return delete preference, OK; }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, Layout a, Layout b,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc, Layout a, Layout b,
                                               Layout c, Layout d, cublasLtMatmulPreference_t preference, int requested,
                                               cublasLtMatmulHeuristicResult_t *results, int *found) {
-    if (const cublasStatus_t status = !handle || requested < 1 ? INVALID : validate(*product, a, b, c, d))
+    if (const cublasStatus_t status = !handle || requested < 1 ? INVALID : validate(*desc, a, b, c, d))
         return status;
-    const Algorithm algorithm = {*preference, fingerprint(*product, a, b, d)};
+    const Algorithm algorithm = {*preference, fingerprint(*desc, a, b, d)};
     *results = {{}, preference->workspace, OK};
     memcpy(&results->algo, &algorithm, sizeof algorithm);
     cudasim::count("cublasLtMatmulAlgoGetHeuristic");
@@ -156,46 +156,46 @@ cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *
     return value && bytes == 4 ? (memset(value, 0, bytes), *written = bytes, OK) : INVALID;
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, const void *alpha, const void *a,
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc, const void *alpha, const void *a,
                               Layout a_layout, const void *b, Layout b_layout, const void *beta, const void *c,
                               Layout c_layout, void *d, Layout d_layout, const cublasLtMatmulAlgo_t *algo,
                               void *workspace, size_t workspace_bytes, cudaStream_t) {
-    if (const cublasStatus_t status = !handle ? INVALID : validate(*product, a_layout, b_layout, c_layout, d_layout))
+    if (const cublasStatus_t status = !handle ? INVALID : validate(*desc, a_layout, b_layout, c_layout, d_layout))
         return status;
     Algorithm algorithm;
     memcpy(static_cast<void *>(&algorithm), algo, sizeof algorithm);
     const cublasLtPreference &promised = algorithm.promised;
-    const bool biased = product->epilogue == CUBLASLT_EPILOGUE_BIAS;
-    if (algorithm.problem != fingerprint(*product, a_layout, b_layout, d_layout) ||
-        workspace_bytes < promised.workspace || (c == d && c_layout != d_layout) || a == d || b == d)
+    const bool biased = desc->epilogue == CUBLASLT_EPILOGUE_BIAS;
+    if (algorithm.problem != fingerprint(*desc, a_layout, b_layout, d_layout) || workspace_bytes < promised.workspace ||
+        (c == d && c_layout != d_layout) || a == d || b == d)
         return INVALID;
     cudasim::load_kernel(algorithm.problem); // at worst, each new shape has a kernel of its own
     cudasim::count("cublasLtMatmul");
     cudasim::launches++;
     cudasim::DeviceAccess access;
     const cudaDataType out = d_layout->type;
-    const int64_t m = d_layout->rows, n = d_layout->cols, k = rows(b_layout, product->transposed[1]);
+    const int64_t m = d_layout->rows, n = d_layout->cols, k = rows(b_layout, desc->transposed[1]);
     check_matrix(a, a_layout, promised.alignment[0]);
     check_matrix(b, b_layout, promised.alignment[1]);
     check_matrix(c, c_layout, promised.alignment[2]);
     check_matrix(d, d_layout, promised.alignment[3]);
     cudasim::check_global("cublasLtMatmul's workspace", workspace, workspace_bytes, 256);
     if (biased)
-        cudasim::check_global("cublasLtMatmul's bias", product->bias, m * size_of(out), 16);
-    const bool summing = product->epilogue == CUBLASLT_EPILOGUE_BGRADB;
+        cudasim::check_global("cublasLtMatmul's bias", desc->bias, m * size_of(out), 16);
+    const bool summing = desc->epilogue == CUBLASLT_EPILOGUE_BGRADB;
     if (summing)
-        cudasim::check_global("cublasLtMatmul's bias gradient", product->bias, n * size_of(out), 16);
+        cudasim::check_global("cublasLtMatmul's bias gradient", desc->bias, n * size_of(out), 16);
     if (cudasim::is_idle())
         return OK;
 
     const float scale = *static_cast<const float *>(alpha), kept = *static_cast<const float *>(beta);
     const bool narrow_sums = promised.schemes & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
     for (int64_t batch = 0; batch < d_layout->batch; batch++) {
-        const auto left = widen(a, a_layout, product->transposed[0], batch);
-        const auto right = widen(b, b_layout, product->transposed[1], batch);
+        const auto left = widen(a, a_layout, desc->transposed[0], batch);
+        const auto right = widen(b, b_layout, desc->transposed[1], batch);
         for (int64_t col = 0; col < n; col++) {
             if (summing) // overwrites, whatever beta is
-                write(out, const_cast<void *>(product->bias), col, std::reduce(&right[col * k], &right[col * k] + k));
+                write(out, const_cast<void *>(desc->bias), col, std::reduce(&right[col * k], &right[col * k] + k));
             std::vector<float> sums(m);
             for (int64_t i = 0; i < k; i++) {
                 const float factor = right[col * k + i], *column = &left[i * m];
@@ -210,7 +210,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
                 const float before =
                     kept ? kept * read(out, c, batch * c_layout->stride + col * c_layout->ld + row) : 0;
                 write(out, d, batch * d_layout->stride + col * d_layout->ld + row,
-                      scale * sums[row] + before + (biased ? read(out, product->bias, row) : 0));
+                      scale * sums[row] + before + (biased ? read(out, desc->bias, row) : 0));
             }
         }
     }

@@ -19,7 +19,7 @@ inline void check_aligned(const char *what, uintptr_t address, size_t alignment)
 // TMA and wgmma XOR address bits 7-9 into bits 4-6, as far as the swizzle is wide (16 bytes: not at all).
 inline uint32_t swizzle_address(uint32_t address, int width) { return address ^ (address >> 3 & (width - 16)); }
 // With CUDASIM_IDLE set, calls are checked and counted, but nothing runs and device memory is never touched: so models
-// of any size can be rehearsed. Every byte that is downloaded is kIdleByte, which makes small floats of every type.
+// of any size can be dry-run. Every byte that is downloaded is kIdleByte, which makes small floats of every type.
 inline bool is_idle() {
     static const bool idle = getenv("CUDASIM_IDLE");
     return idle;

@@ -11,9 +11,9 @@ namespace {
 thread_local cudaError_t last_error;
 std::mutex attribute_mutex;
 std::map<const void *, size_t> dynamic_shared_limits;
-// The environment may have it play another card, or another driver.
+// The environment can make it report another card, or another driver.
 int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-constexpr int kNewestMajor = 12; // for later cards, it plays a driver that cannot compile the PTX
+constexpr int kNewestMajor = 12; // for later cards, it acts as a driver that cannot compile the PTX
 const size_t shared_bytes = setting("CUDASIM_SHARED_KB", kMaxSharedBytes >> 10) << 10;
 const cudaDeviceProp kH100{"NVIDIA H100 (cudasim)",
                            setting("CUDASIM_MAJOR", 9),

@@ -58,11 +58,11 @@ bool complete_collectives(Thread *warp, int lanes) {
 
 // Gives each lane that can run one turn. Returns whether anything happened.
 bool step_warp(Thread *warp, int lanes, Order &order) {
-    int turns[32];
-    order.arrange(turns, lanes);
+    int schedule[32];
+    order.arrange(schedule, lanes);
     bool ran = false;
     for (int i = 0; i < lanes; ++i) {
-        self = &warp[turns[i]];
+        self = &warp[schedule[i]];
         if (self->exited || self->collective || (self->sleep && !self->sleep->over()))
             continue;
         self->sleep = nullptr;
@@ -101,10 +101,10 @@ bool run_pass(Order &order) {
         ++barriers.sync_generation;
     }
     const int warps = (block->size + 31) / 32;
-    int turns[kMaxThreads / 32];
-    order.arrange(turns, warps);
+    int schedule[kMaxThreads / 32];
+    order.arrange(schedule, warps);
     for (int i = 0; i < warps; ++i)
-        while (step_warp(block->threads + 32 * turns[i], std::min(32, block->size - 32 * turns[i]), order) &&
+        while (step_warp(block->threads + 32 * schedule[i], std::min(32, block->size - 32 * schedule[i]), order) &&
                !order.preempt()) {
         }
     self = nullptr;

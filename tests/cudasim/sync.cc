@@ -30,7 +30,7 @@ void end_phase_if_complete(MBarrier &bar) {
     bar.parity ^= 1;
 }
 
-// Loads land only here: when a thread waits for their phase and nothing else holds that phase up.
+// Loads complete only here: when a thread waits for their phase and nothing else holds that phase up.
 bool phase_has_ended(MBarrier &bar, int parity) {
     if (bar.parity == parity && !bar.arrivals_missing) {
         for (auto &land : bar.loads)

@@ -43,12 +43,12 @@ void move_matrices(const char *name, const uint32_t *registers, int count, bool 
     join({name, ~0u, apply, &mine});
 }
 
-// One warp's product. Both operands are stored [k][m or n] as floats; K spans 32 bytes in every format.
-class WarpProduct {
+// One warp's MMA. Both operands are stored [k][m or n] as floats; K spans 32 bytes in every format.
+class WarpMma {
   public:
     float a[32][16], b[32][256];
 
-    explicit WarpProduct(Format format) : size_(format == Format::e4m3 ? 1 : 2) {
+    explicit WarpMma(Format format) : size_(format == Format::e4m3 ? 1 : 2) {
         static const std::vector<float> tables[] = {all_values<__nv_bfloat16, uint16_t>(),
                                                     all_values<__half, uint16_t>(),
                                                     all_values<__nv_fp8_e4m3, uint8_t>()};
@@ -137,7 +137,7 @@ auto fields(const Wgmma &w) {
 // Runs the oldest wgmma of the current warp.
 void retire_wgmma(Thread *warp) {
     const Wgmma w = warp->wgmmas.in_flight.front().second.instruction;
-    WarpProduct product(w.format);
+    WarpMma mma(w.format);
     float *d[32];
     for (int lane = 0; lane < 32; ++lane) {
         auto &queue = warp[lane].wgmmas;
@@ -146,12 +146,12 @@ void retire_wgmma(Thread *warp) {
         const LaneWgmma mine = queue.pop();
         d[lane] = mine.d;
         if (w.a_in_registers)
-            product.load_a(lane, mine.a);
+            mma.load_a(lane, mine.a);
     }
     if (!w.a_in_registers)
-        product.load_shared(product.a, w.a_descriptor, w.a_mn_major, warp->id % 128 / 2, 16);
-    product.load_shared(product.b, w.b_descriptor, w.b_mn_major, 0, w.n);
-    product.multiply(w.n, d, w.accumulate);
+        mma.load_shared(mma.a, w.a_descriptor, w.a_mn_major, warp->id % 128 / 2, 16);
+    mma.load_shared(mma.b, w.b_descriptor, w.b_mn_major, 0, w.n);
+    mma.multiply(w.n, d, w.accumulate);
 }
 
 } // namespace
@@ -171,15 +171,15 @@ void mma(Format format, float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
         uint32_t b[2];
     } mine{format, d, a, {b0, b1}};
     auto apply = [](void *const *lanes) {
-        WarpProduct product(operand<Fragments>(lanes, 0).format);
+        WarpMma mma(operand<Fragments>(lanes, 0).format);
         float *accumulators[32];
         for (int lane = 0; lane < 32; ++lane) {
             const Fragments &fragments = operand<Fragments>(lanes, lane);
-            product.load_a(lane, fragments.a);
-            product.load_b(lane, fragments.b);
+            mma.load_a(lane, fragments.a);
+            mma.load_b(lane, fragments.b);
             accumulators[lane] = fragments.d;
         }
-        product.multiply(8, accumulators, true);
+        mma.multiply(8, accumulators, true);
     };
     join({"mma", ~0u, apply, &mine});
 }

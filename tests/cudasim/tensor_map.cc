@@ -15,7 +15,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
     auto reject = [](const char *rule) {
         return fprintf(stderr, "cudasim: cuTensorMapEncodeTiled: %s\n", rule), CUDA_ERROR_INVALID_VALUE;
     };
-    // CUDASIM_FAULT plays a card that breaks these rules, for the tests of what falls back.
+    // CUDASIM_FAULT simulates a card that breaks these rules, for the tests of what falls back.
     static const std::string fault = getenv("CUDASIM_FAULT") ? getenv("CUDASIM_FAULT") : "";
     if (fault == "tensor-map")
         return reject("CUDASIM_FAULT refuses every map");

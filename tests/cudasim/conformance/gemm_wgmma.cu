@@ -1,5 +1,5 @@
 // C[M][N] = A * B as a persistent, warp-specialised TMA + wgmma pipeline, for every pair of operand majors.
-// With a size as its argument, it times the square product of that size.
+// With a size as its argument, it times the square GEMM of that size.
 #include <algorithm>
 
 #include "harness.cuh"
@@ -45,16 +45,17 @@ __global__ void __launch_bounds__(384, 1)
     }
     __syncthreads();
 
-    unsigned turn = 0; // counts K steps across tiles: the stage is turn % kStages, its use turn / kStages
+    unsigned iteration =
+        0; // counts K steps across tiles: the stage is iteration % kStages, its use iteration / kStages
     if (warpgroup == 2) {
         setmaxnreg_dec<40>();
         if (thread >= 32 || !elect_one())
             return;
         for (int tile = blockIdx.x; tile < tiles_m * tiles_n; tile += gridDim.x) {
             const int2 origin = tile_origin(tile, tiles_m, tiles_n);
-            for (int step = 0; step < steps; ++step, ++turn) {
-                const int stage = turn % kStages;
-                mbarrier_wait(&smem.empty[stage], ~(turn / kStages) & 1);
+            for (int step = 0; step < steps; ++step, ++iteration) {
+                const int stage = iteration % kStages;
+                mbarrier_wait(&smem.empty[stage], ~(iteration / kStages) & 1);
                 mbarrier_arrive_expect_tx(&smem.full[stage], sizeof smem.a[0] + sizeof smem.b[0]);
                 load_operand<A, kTileM>(smem.a[stage][0], a, origin.x, step * kTileK, &smem.full[stage]);
                 load_operand<B, kTileN>(smem.b[stage][0], b, origin.y, step * kTileK, &smem.full[stage]);
@@ -65,12 +66,12 @@ __global__ void __launch_bounds__(384, 1)
         float sums[kTileN / 2];
         auto release_previous_stage = [&] {
             if (thread % 32 == 0)
-                mbarrier_arrive(&smem.empty[(turn - 1) % kStages]);
+                mbarrier_arrive(&smem.empty[(iteration - 1) % kStages]);
         };
         for (int tile = blockIdx.x; tile < tiles_m * tiles_n; tile += gridDim.x) {
-            for (int step = 0; step < steps; ++step, ++turn) {
-                const int stage = turn % kStages;
-                mbarrier_wait(&smem.full[stage], turn / kStages & 1);
+            for (int step = 0; step < steps; ++step, ++iteration) {
+                const int stage = iteration % kStages;
+                mbarrier_wait(&smem.full[stage], iteration / kStages & 1);
                 wgmma_fence(sums);
 #pragma unroll
                 for (int k = 0; k < kTileK; k += 16)

@@ -37,7 +37,7 @@ enum cublasLtMatmulAlgoConfigAttributes_t {
 
 using cublasLtHandle_t = struct cublasLtContext *;
 using cublasLtMatrixLayout_t = struct cublasLtLayout *;
-using cublasLtMatmulDesc_t = struct cublasLtProduct *;
+using cublasLtMatmulDesc_t = struct cublasLtMatmulDesc *;
 using cublasLtMatmulPreference_t = struct cublasLtPreference *;
 struct cublasLtMatmulAlgo_t {
     uint64_t data[8];

@@ -1,4 +1,4 @@
-"""megac's matrix products on the CPU beside OpenBLAS's, in fp32 on one thread, at each vector level."""
+"""megac's GEMMs on the CPU beside OpenBLAS's, in fp32 on one thread, at each vector level."""
 
 import ctypes
 import json
@@ -46,8 +46,8 @@ def seconds_of(function: Callable[..., object], *arguments: object) -> float:
     return time.thread_time() - started
 
 
-def race(flops: int, ours: Callable[[], float], theirs: Callable[[], float]) -> list[float]:
-    """Each side's GFLOP/s and their ratio, as medians of rounds in turns."""
+def compare_rates(flops: int, ours: Callable[[], float], theirs: Callable[[], float]) -> list[float]:
+    """Each side's GFLOP/s and their ratio, as medians of alternating rounds."""
     rates = flops / 1e9 / np.array([(ours(), theirs()) for _ in range(1 + ROUNDS)][1:])
     return [*np.median(rates, axis=0), median(rates[:, 0] / rates[:, 1])]
 
@@ -64,14 +64,14 @@ def training(rows: int, inputs: int, outputs: int) -> dict[str, list[float]]:
     arrays = normal(rows, inputs), normal(outputs, inputs), normal(rows, outputs)
     (x, w, dy), (x_, w_, dy_) = arrays, map(megac.tensor, arrays)
     y, dx, dw, leaf = np.empty_like(dy), np.empty_like(x), np.empty_like(w), megac.tensor(w, requires_grad=True)
-    products = {
+    gemms = {
         "x W^T": (lambda: seconds_of(linear, x_, w_), (x, w, y, (PLAIN, TRANSPOSED))),
         "dy W": (lambda: seconds_of(megac.matmul, dy_, w_), (dy, w, dx, (PLAIN, PLAIN))),
         "dy^T x": (lambda: seconds_of(linear(x_, leaf).backward, dy_), (dy, x, dw, (TRANSPOSED, PLAIN))),
     }
     found = {
-        name: race(2 * rows * inputs * outputs, ours, lambda call=call: seconds_of(by_openblas, *call))
-        for name, (ours, call) in products.items()
+        name: compare_rates(2 * rows * inputs * outputs, ours, lambda call=call: seconds_of(by_openblas, *call))
+        for name, (ours, call) in gemms.items()
     }
     for ours, theirs in (linear(x_, w_), y), (dy_ @ w_, dx), (leaf.grad / (1 + ROUNDS), dw):
         check(ours, theirs)
@@ -83,7 +83,7 @@ def decoding(rows: int, inputs: int, outputs: int) -> dict[str, list[float]]:
     x, w, y = normal(rows, inputs), normal(outputs, inputs), np.empty((rows, outputs), np.float32)
     weights = np.stack([w] * (UNCACHED_BYTES // w.nbytes))
     x_, weights_ = megac.tensor(x), [megac.tensor(w) for w in weights]
-    found = race(
+    found = compare_rates(
         2 * rows * weights.size,
         lambda: sum(seconds_of(linear, x_, w) for w in weights_),
         lambda: sum(seconds_of(by_openblas, x, w, y, (PLAIN, TRANSPOSED)) for w in weights),
@@ -94,7 +94,7 @@ def decoding(rows: int, inputs: int, outputs: int) -> dict[str, list[float]]:
 
 def measure(level: str) -> str:
     environment = {"MEGAC_CPU_LEVEL": level, "OPENBLAS_CORETYPE": LEVELS[level], "OMP_NUM_THREADS": "1"}
-    found = run_side(sys.executable, "products.py", "--one-level", **environment)
+    found = run_side(sys.executable, "cpu_gemms.py", "--one-level", **environment)
     names = list(found["layers"][0])
     rows = [
         [

@@ -1,4 +1,4 @@
-"""Attention's backward pass, whose blocks take turns at adding to dQ: its time under each order of tiles.
+"""Attention's backward pass, whose blocks add to dQ in a fixed order: its time under each tile schedule.
 
 Fails unless every order, and each of many repeats, gives the same gradient.
 """
