@@ -1,4 +1,4 @@
-"""Checkpoints: whole tensors under global names, written by all ranks and read under any layout."""
+"""Checkpoints: unsharded tensors under global names, written by all ranks and loadable under any parallel layout."""
 
 from megac.checkpoint.loading import Checkpoint, exists, find, load
 from megac.checkpoint.saving import finish_saving, save

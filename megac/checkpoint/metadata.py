@@ -1,37 +1,80 @@
-"""What a checkpoint says about its model: the configuration, and the names of the parameters."""
+"""What a checkpoint records about its model: the manifest, the model's config, and the names of its parameters."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import msgspec
+
+from megac import _C, mpu
+from megac.checkpoint.directories import FORMAT
 from megac.core.dtypes import FLOATS
-from megac.core.typed_json import get_field
+from megac.core.textfiles import read_json_object
+from megac.core.typed_json import Count, convert, get_field
 from megac.errors import InputError
 from megac.model import GPTModel, LanguageModel, MambaModel, ModelConfig
 from megac.nn import Module, Parameter
 
 Chunks: TypeAlias = Module | Iterable[Module]
 
-# These belong to a job, and are not stored.
-_OF_THE_JOB = (
+# These settings say how a job runs the model, and are not saved.
+_NOT_SAVED = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "distribute_saved_activations"),
     *("sequence_parallel", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
 )
-# These do not bear on what the weights mean. The vocabulary is compared by its rows.
-_OF_TRAINING = (
+# These do not change what the weights compute. Loading compares the vocabulary separately, by the embedding's rows.
+_NOT_COMPARED = (
     *("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std", "deepnorm_beta"),
     *("shrink_embedding_gradient_alpha", "shrink_embedding_gradient_steps", "shrink_logit_embedding_gradient"),
     *("params_dtype", "vocab_size", "make_vocab_size_divisible_by", "padded_vocab_size", "padded_vocab_in_softmax"),
 )
-# Fine-tuning changes these on purpose, to lengthen the context.
+# Fine-tuning may change these, to lengthen the context.
 POSITION_SETTINGS = (
     *("rotary_base", "rotary_seq_len_interpolation_factor", "rope_scaling_factor", "rope_original_length"),
     *("rope_low_frequency_factor", "rope_high_frequency_factor", "window_size"),
 )
+# How these are stored, where that is not their type in ModelConfig.
+_JSON_TYPES: dict[str, Any] = {
+    "params_dtype": str,
+    "shrink_embedding_gradient_steps": tuple[int | float, int | float] | None,
+}
+
+
+class Manifest(msgspec.Struct):
+    """checkpoint.json, which docs/checkpoints.md describes. Unknown keys are ignored.
+
+    Each nested object is checked by the code that uses it.
+    """
+
+    iteration: Count
+    data: str
+    state: dict[str, Any]
+    tensors: dict[str, str]
+    config: dict[str, Any] | None = None
+    optimizer: dict[str, Any] | None = None
+    tokenizer: dict[str, Any] | None = None
+    imported: dict[str, dict[str, Any]] | None = None
+    changed_layers: list[str] | None = None
+    legacy_attention_dropout: bool | None = None
+
+    @property
+    def has_legacy_dropout_mask(self) -> bool:
+        """A run without that key used the legacy mask. Imported weights lack it too, but have no run to resume."""
+        if self.legacy_attention_dropout is None:
+            return bool(self.iteration or self.state or self.optimizer)
+        return self.legacy_attention_dropout
+
+
+def read_manifest(path: Path) -> Manifest:
+    record = read_json_object(path)
+    if (version := get_field(record, "format", int, path)) != FORMAT:
+        raise InputError(f"{path} is in format {version}, and this megac reads format {FORMAT}")
+    return convert(record, Manifest, path)
 
 
 def config_to_json(config: ModelConfig) -> dict[str, Any]:
-    record = {field.name: getattr(config, field.name) for field in fields(config) if field.name not in _OF_THE_JOB}
+    record = {field.name: getattr(config, field.name) for field in fields(config) if field.name not in _NOT_SAVED}
     return record | {
         "params_dtype": config.params_dtype.name,
         "padded_vocab_size": config.padded_vocab_size if config.padded_vocab_in_softmax else None,
@@ -40,32 +83,25 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
 
 
 def config_from_json(record: Mapping[str, Any], where: object) -> ModelConfig:
-    """A setting that is absent has its default, so that older checkpoints outlive new settings."""
-    known, settings = {field.name: field for field in fields(ModelConfig)}, {}
-    if unknown := sorted(record.keys() - known.keys()):
+    """An absent setting takes its default, so that old checkpoints still load after a setting is added."""
+    if unknown := sorted(record.keys() - {field.name for field in fields(ModelConfig)}):
         raise InputError(f"{where} has the setting {unknown[0]}, which this megac does not know; try a newer one")
-    for name, field in known.items():
-        if name not in record and field.default is not MISSING:
-            continue
-        if name == "params_dtype":
-            settings[name] = FLOATS.get(get_field(record, name, str, where))
-            if settings[name] is None:
-                raise InputError(f"{where}: {name} is {record[name]!r}, expected one of {', '.join(FLOATS)}")
-        elif "tuple" in str(field.type) and isinstance(pair := record[name], list):
-            if len(pair) != 2 or not all(type(value) in (int, float) for value in pair):
-                raise InputError(f"{where}: {name} is {pair}, expected two numbers")
-            settings[name] = tuple(pair)  # type: ignore[assignment]
-        else:
-            settings[name] = get_field(record, name, field.type, where)
+    settings = {
+        field.name: get_field(record, field.name, _JSON_TYPES.get(field.name, field.type), where)
+        for field in fields(ModelConfig)
+        if field.name in record or field.default is MISSING
+    }
+    if (dtype := settings.pop("params_dtype", "float32")) not in FLOATS:
+        raise InputError(f"{where}: params_dtype is {dtype!r:.80}, expected one of {', '.join(FLOATS)}")
     try:
-        return ModelConfig(**settings)  # type: ignore[arg-type]
+        return ModelConfig(**settings, params_dtype=FLOATS[dtype])
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
 
 
-def _meaning(config: ModelConfig) -> dict[str, Any]:
-    """The settings that bear on what the weights compute, with defaults spelled out."""
-    settings = {name: value for name, value in config_to_json(config).items() if name not in _OF_TRAINING}
+def _effective_settings(config: ModelConfig) -> dict[str, Any]:
+    """Returns the settings that change what the weights compute, with their defaults resolved."""
+    settings = {name: value for name, value in config_to_json(config).items() if name not in _NOT_COMPARED}
     settings |= {
         "ffn_hidden_size": config.intermediate_size,
         "kv_channels": config.head_size,
@@ -87,13 +123,13 @@ def _meaning(config: ModelConfig) -> dict[str, Any]:
         ("rotary_", "rope_"): positions == "rope",
         ("max_position_embeddings",): positions == "learned_absolute",
     }
-    idle = tuple(prefix for prefixes, is_used in used.items() if not is_used for prefix in prefixes)
-    return {name: value for name, value in settings.items() if not name.startswith(idle)}
+    unused = tuple(prefix for prefixes, is_used in used.items() if not is_used for prefix in prefixes)
+    return {name: value for name, value in settings.items() if not name.startswith(unused)}
 
 
 def config_differences(saved: ModelConfig, wanted: ModelConfig) -> dict[str, tuple[Any, Any]]:
-    """The settings in which two models differ, with both values."""
-    first, second = _meaning(saved), _meaning(wanted)
+    """Returns the settings that make two models compute differently, each with both values."""
+    first, second = _effective_settings(saved), _effective_settings(wanted)
     return {name: (value, second[name]) for name, value in first.items() if second.get(name, value) != value}
 
 
@@ -102,13 +138,13 @@ def chunk_list(chunks: Chunks) -> list[Module]:
 
 
 def get_model_config(chunks: list[Module]) -> ModelConfig | None:
-    """None for a model that is wholly the user's own."""
+    """Returns None for a custom model that contains no module with a ModelConfig."""
     found = (getattr(module, "config", None) for chunk in chunks for module in chunk.modules())
     return next((config for config in found if isinstance(config, ModelConfig)), None)
 
 
 def named_parameters(chunks: list[Module]) -> list[tuple[str, Parameter]]:
-    """Under their global names, which two chunks share if they are tied. One that has no name takes its path."""
+    """Returns the parameters under their global names. Tied ones share a name, and an unnamed one gets its path."""
     found = []
     for chunk in chunks:
         paths = dict(chunk.named_parameters())
@@ -122,6 +158,25 @@ def named_parameters(chunks: list[Module]) -> list[tuple[str, Parameter]]:
 def build_model(
     config: ModelConfig, pre_process: bool = True, post_process: bool = True, **changes: Any
 ) -> LanguageModel:
-    """Its parameters are described, but have no storage yet."""
-    kind = MambaModel if config.hybrid_layer_pattern else GPTModel
-    return kind(config=replace(config, **changes), pre_process=pre_process, post_process=post_process)
+    """Builds the built-in model for `config`. Its parameters get storage only on first use."""
+    model_class = MambaModel if config.hybrid_layer_pattern else GPTModel
+    return model_class(config=replace(config, **changes), pre_process=pre_process, post_process=post_process)
+
+
+def _attention_layers(chunks: list[Module]) -> list[_C.Attention]:
+    return [module for chunk in chunks for module in chunk.modules() if isinstance(module, _C.Attention)]
+
+
+def uses_legacy_dropout_mask(chunks: list[Module]) -> bool:
+    """Every rank must call this, since a pipeline stage may have no attention layer."""
+    is_legacy = any(layer.legacy_mask for layer in _attention_layers(chunks))
+    return any(mpu.get_pipeline_model_parallel_group().all_gather_object(is_legacy))
+
+
+def set_legacy_dropout_mask(chunks: list[Module], legacy: bool) -> None:
+    """The legacy attention dropout mask hashes every score, which is slower (see kernels/random.h).
+
+    A resumed run keeps the mask that it was trained with, so that its losses stay the same.
+    """
+    for layer in _attention_layers(chunks):
+        layer.legacy_mask = legacy

@@ -1,4 +1,4 @@
-"""Saving from every rank. Each tensor is gathered whole, and one rank of its pipeline stage writes it."""
+"""Saves a checkpoint from all ranks. Each tensor is gathered from its shards, and one rank of its stage writes it."""
 
 import json
 from collections import deque
@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from megac import mpu
 from megac._C import Tensor
-from megac.checkpoint import buffers, directories, dropout_mask, files
-from megac.checkpoint.directories import lock_directory
-from megac.checkpoint.files import Array, TensorSpec
-from megac.checkpoint.metadata import Chunks, chunk_list, config_to_json, get_model_config, named_parameters
+from megac.checkpoint import directories, metadata, tensor_files
+from megac.checkpoint.buffers import buffers_to_save
+from megac.checkpoint.metadata import Chunks
+from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.core.dtypes import float32
 from megac.core.files import fsync_tree
 from megac.core.textfiles import FilePath
@@ -28,73 +28,109 @@ from megac.optim import Optimizer
 from megac.tokenizer import Tokenizer
 
 
-class _Item(NamedTuple):
+class _Entry(NamedTuple):
+    """One tensor to save: a weight, or one of its optimizer states."""
+
     parameter: Parameter
-    state: str | None  # of the optimizer; None for the weight itself
+    state: str | None  # None for the weight
 
     @property
     def key(self) -> str:
         return f"{self.state}/{self.parameter.name}" if self.state else self.parameter.name
 
     @property
-    def form(self) -> TensorSpec:
+    def spec(self) -> TensorSpec:
         return TensorSpec(self.parameter.whole_shape, float32 if self.state else self.parameter.stored_dtype)
 
     def shard(self, optimizer: Optimizer | None) -> Tensor:
-        """This tensor rank's. The whole data group must call."""
+        """Returns this rank's tensor-parallel shard. The entire data-parallel group must call this."""
         return optimizer.read(self.parameter, self.state) if optimizer and self.state else self.parameter._read_shard()
 
 
-def _items_of_this_stage(chunks: list[Module], optimizer: Optimizer | None) -> dict[str, list[_Item]]:
-    """By the kind of file. A tied parameter belongs to the first stage that has it."""
-    parameters = dict(reversed(named_parameters(chunks)))
+class _File(NamedTuple):
+    path: Path
+    specs: dict[str, TensorSpec]
+    arrays: Iterable[Array]  # if this is a generator, advancing it runs collectives
+
+
+def _entries_of_this_stage(chunks: list[Module], optimizer: Optimizer | None) -> dict[str, list[_Entry]]:
+    """Returns the entries by the prefix of their files. The first stage that has a tied parameter saves it."""
+    parameters = dict(reversed(metadata.named_parameters(chunks)))
     pipeline = mpu.get_pipeline_model_parallel_group()
     earlier = set().union(*pipeline.all_gather_object(set(parameters))[: pipeline.rank])
     own = [parameter for name, parameter in reversed(parameters.items()) if name not in earlier]
     trained = {id(parameter) for parameter in optimizer.parameters} if optimizer else set()
     states = [
-        _Item(parameter, state)
+        _Entry(parameter, state)
         for parameter in own
         for state in (optimizer.state_names if optimizer and id(parameter) in trained else ())
         if state != "master" or parameter.stored_dtype != float32
     ]
-    return {"weights": [_Item(parameter, None) for parameter in own], "optimizer": states}
+    return {"weights": [_Entry(parameter, None) for parameter in own], "optimizer": states}
 
 
-def _shares(items: list[_Item]) -> list[list[_Item]]:
-    """What each rank of the stage writes. Each tensor, largest first, goes to the rank that has least so far."""
+def _assign_writers(entries: list[_Entry]) -> list[list[_Entry]]:
+    """Returns the entries for each rank of the stage. Each, largest first, goes to the rank with the fewest bytes."""
     ranks = mpu.get_tensor_model_parallel_world_size() * mpu.get_data_parallel_world_size()
-    loads, shares = [0] * ranks, [list[_Item]() for _ in range(ranks)]
-    for item in sorted(items, key=lambda item: -item.form.nbytes):
+    loads, by_writer = [0] * ranks, [list[_Entry]() for _ in range(ranks)]
+    for entry in sorted(entries, key=lambda entry: -entry.spec.nbytes):
         writer = loads.index(min(loads))
-        shares[writer].append(item)
-        loads[writer] += item.form.nbytes
-    return shares
+        by_writer[writer].append(entry)
+        loads[writer] += entry.spec.nbytes
+    return by_writer
 
 
-def _gathered(shares: list[list[_Item]], own: int, optimizer: Optimizer | None) -> Iterator[Array]:
-    """The tensors of one share. Every rank must run this to its end, however short its share.
+def _gather_own_tensors(by_writer: list[list[_Entry]], own: int, optimizer: Optimizer | None) -> Iterator[Array]:
+    """Yields the unsharded tensors that rank `own` of the stage writes.
 
-    In a round each rank gets one tensor, so that all write at the same time.
+    Each round gives every rank one tensor, so that all write at the same time. The rounds are collectives, so every
+    rank must exhaust the generator, even if it writes nothing.
     """
-    width = mpu.get_tensor_model_parallel_world_size()
-    for turn in zip_longest(*shares):
-        shards = ((writer, item.parameter, item.shard(optimizer)) for writer, item in enumerate(turn) if item)
-        of_this_replica = [shard for shard in shards if shard[0] // width == own // width]
-        wholes = ((writer, parameter.gather(shard)) for writer, parameter, shard in of_this_replica)
-        yield from [whole for writer, whole in wholes if writer == own]
+    tensor_size = mpu.get_tensor_model_parallel_world_size()
+    for round_ in zip_longest(*by_writer):
+        shards = ((writer, entry.parameter, entry.shard(optimizer)) for writer, entry in enumerate(round_) if entry)
+        in_own_group = [shard for shard in shards if shard[0] // tensor_size == own // tensor_size]
+        gathered = ((writer, parameter.gather(shard)) for writer, parameter, shard in in_own_group)
+        yield from [array for writer, array in gathered if writer == own]
 
 
-def _write(parts: list[tuple[Path, dict[str, TensorSpec], Iterable[Array]]]) -> dict[str, str]:
-    """Returns the file of each tensor."""
-    for path, forms, arrays in parts:
-        if forms:
-            files.write_tensors(path, forms, arrays)
-        deque(arrays, 0)
-    return {key: path.name for path, forms, _ in parts for key in forms}
+def _files_of_this_rank(data: Path, chunks: list[Module], optimizer: Optimizer | None, eager: bool) -> list[_File]:
+    """With `eager`, all tensors are gathered now. Otherwise each is gathered when its turn to be written comes."""
+    tensor_group, suffix = mpu.get_tensor_model_parallel_group(), f"{mpu.get_world_group().rank:05d}.safetensors"
+    own = mpu.get_data_parallel_rank() * tensor_group.size + tensor_group.rank
+    files = []
+    for prefix, entries in _entries_of_this_stage(chunks, optimizer).items():
+        by_writer = _assign_writers(entries)
+        specs = {entry.key: entry.spec for entry in by_writer[own]}
+        arrays = _gather_own_tensors(by_writer, own, optimizer)
+        files.append(_File(data / f"{prefix}-{suffix}", specs, list(arrays) if eager else arrays))
+    buffers = buffers_to_save(chunks)
+    specs = {key: TensorSpec(array.shape, array.dtype) for key, array in buffers.items()}
+    return [*files, _File(data / f"buffers-{suffix}", specs, list(buffers.values()))]
 
 
-def _check_present(data: Path, names: set[str]) -> None:
+def _write_files(files: list[_File]) -> dict[str, str]:
+    """Returns the file name of each tensor."""
+    for file in files:
+        if file.specs:
+            tensor_files.write_tensors(*file)
+        deque(file.arrays, 0)  # exhausts the generator
+    return {key: file.path.name for file in files for key in file.specs}
+
+
+def _write_files_now(files: list[_File]) -> Future[dict[str, str]]:
+    """Keeps an OSError for later, since the other ranks still wait for this one in the remaining collectives."""
+    written: Future[dict[str, str]] = Future()
+    try:
+        written.set_result(_write_files(files))
+    except OSError as error:
+        written.set_exception(error)
+        for file in files:
+            deque(file.arrays, 0)
+    return written
+
+
+def _check_visible(data: Path, names: set[str]) -> None:
     if unseen := sorted(name for name in names if not (data / name).exists()):
         raise InputError(f"rank 0 cannot see {data / unseen[0]}: all ranks must save to one shared file system")
 
@@ -111,26 +147,28 @@ def save_tokenizer(tokenizer: Tokenizer | None, data: Path) -> dict[str, Any] | 
 
 @dataclass
 class _Save:
+    """One save in progress. Every rank runs each step, so that an error on one rank is raised on all."""
+
     directory: Path
     iteration: int
     manifest: dict[str, Any]
     retain_interval: int | None
     lock: ExitStack = field(default_factory=ExitStack)  # rank 0 holds it until the save has ended
 
-    def on_all(self, action: Callable[[], Any]) -> list[Any]:
+    def on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:
         return run_on_all_ranks(action, f"could not save iteration {self.iteration} to {self.directory}: ")
 
-    def on_first(self, action: Callable[[], Any]) -> Any:
-        return self.on_all(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
+    def on_rank_0(self, action: Callable[[], Any]) -> Any:
+        return self.on_all_ranks(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
 
     def begin(self, tokenizer: Tokenizer | None) -> None:
-        self.on_first(lambda: self.lock.enter_context(lock_directory(self.directory)))
-        self.data = self.directory / self.on_first(
+        self.on_rank_0(lambda: self.lock.enter_context(directories.lock_directory(self.directory)))
+        self.data = self.directory / self.on_rank_0(
             lambda: directories.make_data_folder(self.directory, self.iteration).relative_to(self.directory)
         )
-        self.manifest["tokenizer"] = self.or_abandon(self.on_first, lambda: save_tokenizer(tokenizer, self.data))
+        self.manifest["tokenizer"] = self.remove_on_error(self.on_rank_0, lambda: save_tokenizer(tokenizer, self.data))
 
-    def or_abandon(self, run: Callable[[Callable[[], Any]], Any], action: Callable[[], Any]) -> Any:
+    def remove_on_error(self, run: Callable[[Callable[[], Any]], Any], action: Callable[[], Any]) -> Any:
         try:
             return run(action)
         except PROPAGATED_ERRORS:
@@ -139,10 +177,12 @@ class _Save:
             raise
 
     def finish(self, written: Callable[[], dict[str, str]]) -> None:
-        tensors = {key: file for share in self.or_abandon(self.on_all, written) for key, file in share.items()}
-        self.or_abandon(self.on_first, lambda: _check_present(self.data, set(tensors.values())))
+        tensors = {
+            key: file for index in self.remove_on_error(self.on_all_ranks, written) for key, file in index.items()
+        }
+        self.remove_on_error(self.on_rank_0, lambda: _check_visible(self.data, set(tensors.values())))
         manifest = self.manifest | {"tensors": dict(sorted(tensors.items()))}
-        self.on_first(lambda: directories.commit(self.data, self.iteration, manifest, self.retain_interval))
+        self.on_rank_0(lambda: directories.commit(self.data, self.iteration, manifest, self.retain_interval))
         print_rank_0(f"  successfully saved checkpoint from iteration {self.iteration:7d} to {self.directory}")
 
 
@@ -160,68 +200,48 @@ def save(
     retain_interval: int | None = None,
     in_background: bool = False,
 ) -> None:
-    """Saves a model, or this rank's chunks of one. `state` is anything that JSON can hold. Every rank must call.
+    """Saves a model, or this rank's chunks of one. `state` is anything that JSON can hold. Every rank must call this.
 
-    `retain_interval` deletes the previous checkpoint unless its iteration is a multiple. With `in_background`, each
-    rank copies its share to host memory for a thread to write, and `finish_saving` makes the checkpoint current.
+    With `retain_interval`, the previous checkpoint is deleted unless its iteration is a multiple of that. With
+    `in_background`, each rank copies its tensors to host memory for a thread to write, and `finish_saving` commits.
     """
     if iteration < 0:
         raise ValueError(f"the iteration is {iteration}, expected 0 or more")
     finish_saving()
-    chunks = chunk_list(chunks)
-    config = get_model_config(chunks)
+    chunks = metadata.chunk_list(chunks)
+    config = metadata.get_model_config(chunks)
     manifest = {
-        "config": config and config_to_json(config),
-        "state": json.loads(json.dumps(dict(state or {}))),
+        "config": config and metadata.config_to_json(config),
+        "state": json.loads(json.dumps(dict(state or {}))),  # a deep copy, which fails early on what is not JSON
         "optimizer": optimizer and {"states": list(optimizer.state_names), "steps": optimizer.steps},
-        **dropout_mask.for_manifest(chunks),
+        "legacy_attention_dropout": metadata.uses_legacy_dropout_mask(chunks),
         "changed_layers": changed_layers(chunks) if config else [],
     }
     print_rank_0(f"saving checkpoint at iteration {iteration:7d} to {directory} in megac format")
-    job = _Save(Path(directory), int(iteration), manifest, retain_interval)
-    with job.lock:
-        job.begin(tokenizer)
-        _write_and_finish(job, chunks, optimizer, in_background)
-
-
-def _write_and_finish(job: _Save, chunks: list[Module], optimizer: Optimizer | None, in_background: bool) -> None:
-    parts: list[tuple[Path, dict[str, TensorSpec], Iterable[Array]]] = []
-    tensor = mpu.get_tensor_model_parallel_group()
-    own = mpu.get_data_parallel_rank() * tensor.size + tensor.rank
-    for kind, items in _items_of_this_stage(chunks, optimizer).items():
-        path, shares = job.data / f"{kind}-{mpu.get_world_group().rank:05d}.safetensors", _shares(items)
-        arrays = _gathered(shares, own, optimizer)
-        parts.append((path, {item.key: item.form for item in shares[own]}, list(arrays) if in_background else arrays))
-    kept = buffers.to_save(chunks)
-    forms = {key: TensorSpec(array.shape, array.dtype) for key, array in kept.items()}
-    parts.append((job.data / f"buffers-{mpu.get_world_group().rank:05d}.safetensors", forms, list(kept.values())))
-    if in_background:
-        pool = ThreadPoolExecutor(1, "checkpoint")
-        _pending.append((job, pool.submit(_write, parts)))
-        pool.shutdown(wait=False)
-        job.lock = job.lock.pop_all()
-        return
-    written: Future[dict[str, str]] = Future()
-    try:
-        written.set_result(_write(parts))
-    except OSError as error:
-        written.set_exception(error)
-        for _, _, rest in parts:  # the other ranks still wait in these collectives
-            deque(rest, 0)
-    job.finish(written.result)
+    saving = _Save(Path(directory), int(iteration), manifest, retain_interval)
+    with saving.lock:
+        saving.begin(tokenizer)
+        files = _files_of_this_rank(saving.data, chunks, optimizer, eager=in_background)
+        if in_background:
+            pool = ThreadPoolExecutor(1, "checkpoint")
+            _pending.append((saving, pool.submit(_write_files, files)))
+            pool.shutdown(wait=False)
+            saving.lock = saving.lock.pop_all()  # keeps the lock past this block
+        else:
+            saving.finish(_write_files_now(files).result)
 
 
 def finish_saving(wait: bool = True) -> None:
-    """Completes the save that runs in the background, if any, and raises its error. Every rank must call.
+    """Commits the background save, if there is one, or raises its error. Every rank must call this.
 
-    Without `wait`, does so only if all ranks have written their files.
+    With `wait=False`, does nothing unless all ranks have written their files.
     """
     if _pending and (wait or all(mpu.get_world_group().all_gather_object(_pending[0][1].done()))):
-        job, written = _pending.pop()
-        with job.lock:
-            job.finish(written.result)
+        saving, written = _pending.pop()
+        with saving.lock:
+            saving.finish(written.result)
 
 
 def is_saving() -> bool:
-    """Whether a save in the background has yet to become current."""
+    """Whether a background save has yet to be committed."""
     return bool(_pending)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from megac.checkpoint import Checkpoint
-from megac.checkpoint.files import Array, TensorSpec
+from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.convert import huggingface, imported, tokenizer_files
 from megac.convert.family import Family
 from megac.convert.tokenizer_files import FORCED_CLASSES, Files

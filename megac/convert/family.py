@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from megac.checkpoint.files import Array
+from megac.checkpoint.tensor_files import Array
 from megac.core.dtypes import float32
 from megac.core.typed_json import get_field
 from megac.errors import InputError

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from megac.checkpoint import files, metadata
-from megac.checkpoint.files import Array, StoredTensor, TensorSpec
+from megac.checkpoint import metadata, tensor_files
+from megac.checkpoint.tensor_files import Array, StoredTensor, TensorSpec
 from megac.convert import gpt2, llama, mamba
 from megac.convert.family import Family, Rule, Settings
 from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, parameters_of, write_shards
@@ -55,9 +55,11 @@ def settings_in(path: Path) -> Settings:
 
 def _list_files(folder: Path) -> dict[str, StoredTensor]:
     if (folder / SINGLE).exists():
-        return files.list_tensors(folder / SINGLE)
+        return tensor_files.list_tensors(folder / SINGLE)
     if (index := folder / INDEX).exists():
-        return files.list_indexed(folder, get_field(read_json_object(index), "weight_map", dict, index), index)
+        return tensor_files.list_indexed_tensors(
+            folder, get_field(read_json_object(index), "weight_map", dict[str, str], index), index
+        )
     pickled = "; pytorch_model.bin is not supported" * any(folder.glob("pytorch_model*.bin"))
     raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}{pickled}")
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from megac.checkpoint import directories
-from megac.checkpoint.files import Array, TensorSpec
+from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.convert import torch_file
 from megac.convert.family import Settings
 from megac.convert.megatron_args import config_from_args

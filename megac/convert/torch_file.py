@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megac.checkpoint.files import Array
+from megac.checkpoint.tensor_files import Array
 from megac.core.dtypes import DType, bfloat16, float16, float32
 from megac.errors import InputError
 
@@ -86,7 +86,7 @@ class TorchTensor:
     def read(self) -> Array:
         (path, member, dtype), item = self.storage, self.dtype.itemsize
         size = item * (1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)))
-        damaged = InputError(f"{path} is cut short or damaged, in {member.filename}")
+        damaged = InputError(f"{path} is truncated or damaged, in {member.filename}")
         if self.offset * item + size > member.file_size or math.prod(self.shape) * item > size:
             raise damaged
         if not 0 <= member.header_offset <= path.stat().st_size - member.file_size - 30:
@@ -162,4 +162,4 @@ def load(path: Path) -> object:
         except InputError:
             raise
         except Exception as error:  # a damaged pickle may raise anything
-            raise InputError(f"{path} is cut short or damaged: {type(error).__name__}: {error!s:.200}") from None
+            raise InputError(f"{path} is truncated or damaged: {type(error).__name__}: {error!s:.200}") from None

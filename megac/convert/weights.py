@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from megac.checkpoint import files
+from megac.checkpoint import tensor_files
 from megac.checkpoint.directories import LOCK, lock_directory
-from megac.checkpoint.files import Array, TensorSpec
 from megac.checkpoint.metadata import build_model
+from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.core.files import STAGING_FOLDER, staging_folder
 from megac.errors import InputError
 from megac.model import ModelConfig
@@ -86,5 +86,5 @@ def write_shards(
                 bar.update(form.nbytes)
 
         for number, forms in enumerate(shards):
-            files.write_tensors(folder / file_name(number, len(shards)), forms, arrays(forms))
+            tensor_files.write_tensors(folder / file_name(number, len(shards)), forms, arrays(forms))
     return {name: file_name(number, len(shards)) for number, forms in enumerate(shards) for name in forms}

@@ -58,5 +58,5 @@ def test_imported_weights_take_the_current_mask(tmp_path):
 def test_a_damaged_record_of_the_mask_is_refused(tmp_path):
     checkpoint.save(tmp_path, 1, loaded(FIRST_FORMAT))
     edit_manifest(tmp_path, lambda record: record.update(legacy_attention_dropout="no"))
-    with pytest.raises(megac.InputError, match="legacy_attention_dropout is 'no' \\(Expected `bool`"):
+    with pytest.raises(megac.InputError, match=r"Expected `bool.*legacy_attention_dropout"):
         checkpoint.find(tmp_path)

@@ -60,7 +60,7 @@ def across_layouts(folder):
             checkpoint.find(folder / name).load_weights(model := model_with(same=0, own=0))
             found.append(tuple(values(model).values()))
         except InputError as error:
-            found.append("0.own was saved with other values on each rank" in str(error))
+            found.append("0.own was saved with different values on different ranks" in str(error))
         mpu.destroy_model_parallel()
     return found
 

@@ -117,14 +117,16 @@ def test_retaining_keeps_the_multiples_the_latest_and_the_users_files(tmp_path):
 
 def test_loading_reads_each_files_header_once(saves, monkeypatch):
     """A header grows with the tensors, so reading it for each would make loading quadratic."""
-    opened, library = [], checkpoint.files.safe_open
-    monkeypatch.setattr(checkpoint.files, "safe_open", lambda path, kind: opened.append(path) or library(path, kind))
+    opened, library = [], checkpoint.tensor_files.safe_open
+    monkeypatch.setattr(
+        checkpoint.tensor_files, "safe_open", lambda path, kind: opened.append(path) or library(path, kind)
+    )
     megac.load(saves)
     assert len(opened) == 1
 
 
 def test_weights_that_cannot_fit_are_refused_before_any_is_read(saves, monkeypatch):
-    monkeypatch.delattr(checkpoint.files.StoredTensor, "__getitem__")
+    monkeypatch.delattr(checkpoint.tensor_files.StoredTensor, "__getitem__")
     megac.set_memory_limit(1)
     try:
         with pytest.raises(MemoryError, match=r"the weights of .*iter_0000020 need"):

@@ -10,7 +10,7 @@ from support.models import tiny_gpt, train_step
 
 import megac
 from megac import InputError, checkpoint, nn
-from megac.checkpoint import files
+from megac.checkpoint import tensor_files
 from megac.tokenizer import ByteTokenizer
 
 ROPE = {"position_embedding_type": "rope"}
@@ -147,14 +147,14 @@ def test_a_users_own_model_is_saved_by_its_paths_and_loads_whole_or_not_at_all(t
     del other.gain
     with pytest.raises(InputError, match="holds gain, which the model lacks"):
         saved.load_weights(other)
-    with pytest.raises(InputError, match="user's own"):
+    with pytest.raises(InputError, match="custom model"):
         megac.load(tmp_path)
 
 
 def test_a_background_save_holds_the_step_at_which_it_began(tmp_path, monkeypatch):
     model, optimizer = trained(1)
-    expected, go, write = everything(model, optimizer), threading.Event(), files.write_tensors
-    monkeypatch.setattr(files, "write_tensors", lambda *args: go.wait(10) and write(*args))
+    expected, go, write = everything(model, optimizer), threading.Event(), tensor_files.write_tensors
+    monkeypatch.setattr(tensor_files, "write_tensors", lambda *args: go.wait(10) and write(*args))
     checkpoint.save(tmp_path, 1, model, optimizer, in_background=True)
     train_step(model, optimizer, TOKENS[1], 1)
     checkpoint.finish_saving(wait=False)

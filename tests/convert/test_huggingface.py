@@ -121,7 +121,7 @@ def test_a_tensor_is_refused_by_name(llama, change, message):
 
 def test_cut_absent_and_foreign_files_are_refused(llama):
     os.truncate(path := llama / "model.safetensors", path.stat().st_size - 1)
-    assert_refused("import", llama, "model.safetensors is cut short")
+    assert_refused("import", llama, "model.safetensors is truncated")
     path.rename(llama / "pytorch_model.bin")
     assert_refused("import", llama, "pytorch_model.bin is not supported")
     for file, message in (("../model.safetensors", "not a plain file name"), ("part.safetensors", "is missing")):

@@ -90,9 +90,9 @@ def test_a_missing_cut_or_changed_shard_is_named(source):
     data = shard(source).read_bytes()
     start = data.index(torch_file.load(shard(source))["model"]["language_model"]["output_layer"]["weight"].read().data)
     shard(source).write_bytes(data[:start] + bytes(4) + data[start + 4 :])
-    assert_refused(source, "mp_rank_01_001.* is cut short or damaged, in")
+    assert_refused(source, "mp_rank_01_001.* is truncated or damaged, in")
     os.truncate(shard(source), len(data) - 100)
-    assert_refused(source, "mp_rank_01_001.* is cut short")
+    assert_refused(source, "mp_rank_01_001.* is truncated")
     shard(source).unlink()
     assert_refused(source, "mp_rank_01_001.* is missing")
 

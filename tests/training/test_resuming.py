@@ -110,7 +110,7 @@ def faults(saved, tmp_path):
         "token": (["--vocab-file", tmp_path / "v", "--merge-file", tmp_path / "m"], "corpus_text_document"),
         "data": (["--data-path", tmp_path / "cut"], "cut.bin"),
         "load": (["--load", tmp_path / "typo"], "typo: no such folder"),
-        "weights": (["--lr-decay-iters", 8, "--load", tmp_path / "damaged"], "cut short"),
+        "weights": (["--lr-decay-iters", 8, "--load", tmp_path / "damaged"], "truncated"),
         "model": (["--finetune", "--hidden-size", 64, "--load", saved[0]], "hidden_size 32 (not 64)"),
         "save": (["--save", tmp_path / "cut.bin" / "below"], "below"),
         "empty": (["--save", ""], "--save: the path is empty"),

@@ -1,4 +1,4 @@
-"""Files that survive a crash, and the JSON and safetensors that checkpoints are made of."""
+"""Writes and reads safetensors files, one tensor or one slice of a tensor at a time."""
 
 import json
 import math
@@ -30,7 +30,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 class TensorSpec(NamedTuple):
-    """A tensor, but for its values."""
+    """A tensor's shape and dtype."""
 
     shape: tuple[int, ...]
     dtype: dtypes.DType
@@ -40,41 +40,41 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def file_in(folder: Path, name: object, where: object) -> Path:
-    """An index may name only what lies in its own folder."""
-    if not isinstance(name, str) or not name.isprintable() or name in ("", ".", "..") or "/" in name:
+def file_in(folder: Path, name: str, where: object) -> Path:
+    """Returns `folder / name`. The name comes from an index file, which must not reach outside its folder."""
+    if not name.isprintable() or name in ("", ".", "..") or "/" in name:
         raise InputError(f"{where}: {name!r:.80} is not a plain file name")
     return folder / name
 
 
-def write_tensors(path: Path, forms: Mapping[str, TensorSpec], arrays: Iterable[Array]) -> None:
+def write_tensors(path: Path, specs: Mapping[str, TensorSpec], arrays: Iterable[Array]) -> None:
     """Writes a safetensors file with one tensor in memory at a time, which the library cannot do."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, form in forms.items():
-        header[name] = {"dtype": _CODES[form.dtype], "shape": form.shape, "data_offsets": (end, end + form.nbytes)}
-        end += form.nbytes
+    for name, spec in specs.items():
+        header[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": (end, end + spec.nbytes)}
+        end += spec.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
 
-    def pieces() -> Iterator[bytes | Array]:
+    def chunks() -> Iterator[bytes | Array]:
         yield len(text).to_bytes(8, "little") + text
-        for (name, form), array in zip(forms.items(), arrays, strict=True):
-            if (array.shape, array.dtype) != form:
-                raise ValueError(f"{name} is {array.dtype} {array.shape}, expected {form.dtype} {form.shape}")
+        for (name, spec), array in zip(specs.items(), arrays, strict=True):
+            if (array.shape, array.dtype) != spec:
+                raise ValueError(f"{name} is {array.dtype} {array.shape}, expected {spec.dtype} {spec.shape}")
             yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
-    write_file(path, pieces())
+    write_file(path, chunks())
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor in a safetensors file. Indexing reads that part alone, and leaves none of the file mapped."""
+    """A tensor in a safetensors file. Indexing reads only that slice, and leaves no mapping of the file behind."""
 
     path: Path
     name: str
     shape: tuple[int, ...]
-    code: str
+    code: str  # safetensors' name for the dtype
     offset: int  # of its first byte in the file
 
     @property
@@ -87,24 +87,26 @@ class StoredTensor:
         dtype = self.dtype
         if 0 in self.shape:
             return np.empty(self.shape, dtype)[key]
-        skipped, size = self.offset % mmap.ALLOCATIONGRANULARITY, TensorSpec(self.shape, dtype).nbytes
+        page_offset, size = self.offset % mmap.ALLOCATIONGRANULARITY, TensorSpec(self.shape, dtype).nbytes
         with self.path.open("rb", buffering=0) as file:  # the library would parse the whole header again each time
             try:
-                mapped = mmap.mmap(file.fileno(), skipped + size, prot=mmap.PROT_READ, offset=self.offset - skipped)
+                mapped = mmap.mmap(
+                    file.fileno(), page_offset + size, prot=mmap.PROT_READ, offset=self.offset - page_offset
+                )
             except ValueError:
-                raise InputError(f"{self.path} was cut short while it was being read") from None
-        return np.array(np.frombuffer(mapped, dtype, offset=skipped).reshape(self.shape)[key], order="C")
+                raise InputError(f"{self.path} was truncated while it was being read") from None
+        return np.array(np.frombuffer(mapped, dtype, offset=page_offset).reshape(self.shape)[key], order="C")
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    """The library checks the header against the file's size, but does not tell where a tensor lies."""
+    """Reads the header. The library validates it, but does not give the tensors' offsets, so it is parsed again."""
     if not path.is_file():
         raise InputError(f"{path} is missing")
     try:
         with safe_open(path, "np") as checked:  # type: ignore[no-untyped-call, unused-ignore]
             names = checked.keys()
     except SafetensorError as error:
-        raise InputError(f"{path} is cut short or damaged: {error}") from None
+        raise InputError(f"{path} is truncated or damaged: {error}") from None
     with path.open("rb") as file:
         header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
     records = ((name, header[name]) for name in names)
@@ -114,8 +116,8 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     }
 
 
-def list_indexed(folder: Path, index: Mapping[str, Any], where: Path) -> dict[str, StoredTensor]:
-    """The tensors of an index from their names to their files."""
+def list_indexed_tensors(folder: Path, index: Mapping[str, str], where: Path) -> dict[str, StoredTensor]:
+    """`index` maps tensor names to file names, and comes from the file `where`. Each header is read once."""
     files: dict[Path, dict[str, StoredTensor]] = {}
     found = {}
     for name, file in index.items():
