@@ -1,5 +1,5 @@
-/* The activations and their slopes, shared by every back end. The including file first defines its own fast
- * mg_exp(x) and mg_reciprocal(x). */
+/* The activation functions and their derivatives, shared by every backend. The including file first defines its own
+ * fast mg_exp(x) and mg_reciprocal(x). */
 #pragma once
 #include "kernels.h"
 
@@ -10,7 +10,7 @@
 #endif
 
 typedef struct {
-    float value, slope;
+    float value, slope; /* f(x) and f'(x) */
 } mg_activated;
 
 MG_FORMULA float mg_sigmoid(float x) { return mg_reciprocal(1.f + mg_exp(-x)); }
@@ -19,7 +19,7 @@ MG_FORMULA mg_activated mg_activate(mg_activation function, float x) {
     mg_activated y = {x, 1.f};
     if (function == MG_GELU) {
         /* The normal tail by Abramowitz and Stegun 26.2.17 (error under 7.5e-8): it shares its exponential with the
-         * slope, and vectorises, which erff does not. */
+         * slope, and vectorizes, which erff does not. */
         const float density = 0.39894228f * mg_exp(-0.5f * x * x), t = mg_reciprocal(1.f + 0.2316419f * fabsf(x));
         const float tail =
             density * t *

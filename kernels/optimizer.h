@@ -1,4 +1,4 @@
-/* The optimizers' formulas for one weight, shared by every back end. `grad` is already scaled and clipped. */
+/* The optimizers' formulas for one weight, shared by every backend. `grad` is already scaled and clipped. */
 #pragma once
 #include "kernels.h"
 

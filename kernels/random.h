@@ -1,5 +1,5 @@
-/* Random numbers as pure functions of a key and coordinates, shared by every back end. Nothing here has state, so a
- * value does not depend on which thread, rank or rerun asks for it. */
+/* Counter-based random numbers, shared by every backend. Each is a pure function of a key and coordinates, so it does
+ * not depend on which thread or rank computes it, and recomputation gets the same value. */
 #pragma once
 #include "common.h"
 
@@ -11,14 +11,14 @@ MG_INLINE uint64_t mg_fold_in(uint64_t key, uint64_t coordinate) {
     return x ^ x >> 31;
 }
 
-/* In [0, 1). */
+/* Uniform in [0, 1). */
 MG_INLINE float mg_uniform(uint64_t key, int64_t i) { return (float)(mg_fold_in(key, (uint64_t)i) >> 40) * 0x1p-24f; }
 
-/* Box and Muller's transform of two 24-bit draws. */
+/* Standard normal, by the Box-Muller transform of two 24-bit draws. */
 MG_INLINE float mg_normal(uint64_t key, int64_t i) {
     const uint64_t bits = mg_fold_in(key, (uint64_t)i);
-    const float radius = (float)((bits >> 40) + 1) * 0x1p-24f, turn = (float)(bits & 0xffffff) * 0x1p-24f;
-    return sqrtf(-2.f * logf(radius)) * cosf(6.2831853f * turn);
+    const float radius = (float)((bits >> 40) + 1) * 0x1p-24f, angle = (float)(bits & 0xffffff) * 0x1p-24f;
+    return sqrtf(-2.f * logf(radius)) * cosf(6.2831853f * angle);
 }
 
 /* A threshold of 0 means no dropout. */
@@ -27,7 +27,7 @@ typedef struct {
     float scale;           /* 1 / (1 - p) */
     uint64_t key;          /* of seed, step, layer and site */
     const int64_t *coords; /* each row's global sample << 32 | column; NULL: the row's number */
-    bool legacy_mask;      /* attention hashes every score, as the runs did whose checkpoints name no mask */
+    bool legacy_mask;      /* attention hashes every score; for checkpoints that do not record their mask */
 } mg_dropout;
 
 /* The key of one row of one head; hidden dropout is head 0. */
@@ -35,7 +35,7 @@ MG_INLINE uint64_t mg_row_key(mg_dropout dropout, int64_t row, int head) {
     return mg_fold_in(mg_fold_in(dropout.key, (uint64_t)(dropout.coords ? dropout.coords[row] : row)), (uint64_t)head);
 }
 
-/* Two 32-bit multiplications, each after taking in half of the key. */
+/* Two rounds of 32-bit multiplication, each of which mixes in half of the key. */
 MG_INLINE uint32_t mg_hash32(uint64_t key, uint32_t coordinate) {
     uint32_t x = (uint32_t)key + coordinate * 0x9e3779b9u;
     x = (x ^ x >> 16) * 0x21f0aaadu;
@@ -46,9 +46,9 @@ MG_INLINE bool mg_dropout_keeps(mg_dropout dropout, uint64_t row_key, uint32_t c
     return mg_hash32(row_key, channel) >= dropout.threshold;
 }
 
-/* Attention has too many scores to hash each. It hashes each query to 64 bits (a, c) and each key's column to 32 bits
- * b, and draws a * b + c. As c is uniform, so is every draw, to all 32 bits. Queries are independent of each other,
- * and the draws of one query are as independent as the hashes b. */
+/* Hashing every attention score would be too slow. Attention dropout hashes each query to 64 bits (a, c) and each key's
+ * column to 32 bits b, and draws a * b + c. As c is uniform, so is every draw, to all 32 bits. Queries are independent
+ * of each other, and the draws of one query are as independent as the hashes b. */
 MG_INLINE bool mg_keeps_product(mg_dropout dropout, uint64_t row_key, uint32_t column_key) {
     return (uint32_t)row_key * column_key + (uint32_t)(row_key >> 32) >= dropout.threshold;
 }

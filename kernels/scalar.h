@@ -1,4 +1,4 @@
-/* The formulas behind mg_map_args and mg_reduce_args, shared by every back end. */
+/* The formulas behind mg_map_args and mg_reduce_args, shared by every backend. */
 #pragma once
 #include "kernels.h"
 

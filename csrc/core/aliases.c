@@ -26,8 +26,8 @@ int mg_mark_exported(mg_tensor *t) {
         return -1;
     mg_storage *storage = t->storage;
     if (storage->saves && !storage->is_exported) {
-        mg_tensor whole = {.dtype = t->dtype, .shape = MG_SHAPE(storage->elements), .storage = storage};
-        if (!(storage->pre_export_copy = mg_retain(mg_copy_as(&whole, t->dtype))))
+        mg_tensor all = {.dtype = t->dtype, .shape = MG_SHAPE(storage->elements), .storage = storage};
+        if (!(storage->pre_export_copy = mg_retain(mg_copy_as(&all, t->dtype))))
             return -1;
         storage->pre_export_copy->storage->version = storage->version;
     }
@@ -36,7 +36,7 @@ int mg_mark_exported(mg_tensor *t) {
 }
 
 typedef struct {
-    mg_block block; /* first, so that the storage's pointer to it finds the rest */
+    mg_block block; /* first, so that the storage's pointer to it is a pointer to this struct */
     mg_tensor *target;
 } alias_block;
 

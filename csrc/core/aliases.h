@@ -1,17 +1,19 @@
-/* Keeping values safe where two parties can reach one piece of memory: what a backward pass has saved, from users and
- * other libraries, and a gradient that a user holds, from later passes. */
+/* Protects values in memory that has two users: tensors saved for backward, from in-place writes by users and other
+ * libraries; and a `.grad` that a user holds, from later backward passes. */
 #pragma once
 #include "copy.h"
 
-/* t's present values for a backward pass, outside the graph. A copy if a write to them could go uncounted. */
+/* Saves t for a backward pass: a detached view, or a copy if a write to t might not increase its version. */
 mg_tensor *mg_save(mg_tensor *t, uint64_t *version);
-/* Refuses if a saved tensor no longer has those values. */
+/* Fails if a saved tensor has been changed in place since mg_save. */
 int mg_check_saved(const char *op, mg_tensor *saved, uint64_t version);
-/* Call before another library gets t's address. Its writes cannot be counted, so what is saved moves to a copy. */
+/* Call this before another library gets t's address. That library's writes do not increase the version, so tensors
+ * already saved are moved to a copy. */
 int mg_mark_exported(mg_tensor *t);
 
-/* A tensor on the memory of t, but with a storage of its own, so that it and its windows can be moved away. */
+/* Returns a tensor that shares t's memory but has its own storage, so that it and its views can later be pointed at a
+ * copy. */
 mg_tensor *mg_new_alias(mg_tensor *t);
 bool mg_is_alias(const mg_tensor *t);
-/* Lets go of *alias, if there is one. Whoever else holds it is left with a copy. */
+/* Releases *alias, if there is one. Anyone who still holds it keeps a copy of the current values. */
 int mg_release_alias(mg_tensor **alias);

@@ -5,7 +5,7 @@
 /* Small blocks have segments of their own, so that a long-lived scalar never pins a large one. */
 enum { SMALL_BYTES = 256 << 10, SEGMENT_BYTES = 2 << 20 };
 
-static void list_as_free(mg_allocator *allocator, mg_block *block) {
+static void add_to_free_list(mg_allocator *allocator, mg_block *block) {
     block->is_free = true;
     block->previous = NULL;
     block->next_free = allocator->free_blocks;
@@ -14,7 +14,7 @@ static void list_as_free(mg_allocator *allocator, mg_block *block) {
     allocator->free_blocks = block;
 }
 
-static void unlist(mg_allocator *allocator, mg_block *block) {
+static void remove_from_free_list(mg_allocator *allocator, mg_block *block) {
     block->is_free = false;
     if (block->previous)
         block->previous->next_free = block->next_free;
@@ -30,11 +30,11 @@ static mg_block *take_best_fit(mg_allocator *allocator, size_t bytes, bool is_sm
         if (block->is_small == is_small && block->bytes >= bytes && (!best || block->bytes < best->bytes))
             best = block;
     if (best)
-        unlist(allocator, best);
+        remove_from_free_list(allocator, best);
     return best;
 }
 
-static void *ask_driver(mg_allocator *allocator, size_t bytes) {
+static void *driver_allocate(mg_allocator *allocator, size_t bytes) {
     if (allocator->limit && allocator->reserved + bytes > allocator->limit)
         return NULL;
     allocator->driver_calls++;
@@ -45,10 +45,10 @@ static mg_block *new_segment(mg_allocator *allocator, size_t bytes, bool is_smal
     mg_block *block = mg_calloc(1, sizeof *block);
     if (!block)
         return NULL;
-    void *data = ask_driver(allocator, bytes);
+    void *data = driver_allocate(allocator, bytes);
     if (!data) {
         mg_empty_cache(allocator);
-        data = ask_driver(allocator, bytes);
+        data = driver_allocate(allocator, bytes);
     }
     if (!data) {
         free(block);
@@ -62,8 +62,9 @@ static mg_block *new_segment(mg_allocator *allocator, size_t bytes, bool is_smal
     return block;
 }
 
-/* Frees what lies past `bytes`. If no header can be had for it, the block just stays larger. */
-static void trim(mg_allocator *allocator, mg_block *block, size_t bytes) {
+/* Frees the part of the block past `bytes`. If there is no host memory for that part's header, the block stays
+ * larger. */
+static void split_block(mg_allocator *allocator, mg_block *block, size_t bytes) {
     mg_block *rest = block->bytes > bytes ? malloc(sizeof *rest) : NULL;
     if (!rest)
         return;
@@ -76,11 +77,11 @@ static void trim(mg_allocator *allocator, mg_block *block, size_t bytes) {
         rest->after->before = rest;
     block->after = rest;
     block->bytes = bytes;
-    list_as_free(allocator, rest);
+    add_to_free_list(allocator, rest);
 }
 
-/* A segment is at most 3% larger than a large block, and whole pages of 64 KiB. Whole steps of SEGMENT_BYTES lost a
- * tenth of gpt-cpu's memory, whose parameters come in blocks of just over 3 MiB. */
+/* A large block's segment is at most 3% larger than the block, and a multiple of 64 KiB. Rounding up to SEGMENT_BYTES
+ * would waste a tenth of the memory of a model whose buffers are just over 3 MiB. */
 static size_t segment_bytes(size_t bytes) {
     size_t step = SEGMENT_BYTES;
     while (bytes > SEGMENT_BYTES && step > bytes / 32)
@@ -94,23 +95,23 @@ mg_block *mg_allocate(mg_allocator *allocator, size_t bytes) {
     mg_block *block = take_best_fit(allocator, bytes, is_small);
     if (!block)
         block = new_segment(allocator, cached ? segment_bytes(bytes) : bytes, is_small);
-    if (!block && allocator->optional) {
-        allocator->drop_optional();
+    if (!block && allocator->evictable) {
+        allocator->evict();
         return mg_allocate(allocator, bytes);
     }
     if (!block)
         return NULL;
-    trim(allocator, block, bytes);
+    split_block(allocator, block, bytes);
     allocator->blocks++;
     allocator->live += block->bytes;
-    if (allocator->live > allocator->peak_needed + allocator->optional)
-        allocator->peak_needed = allocator->live - allocator->optional;
+    if (allocator->live > allocator->peak_needed + allocator->evictable)
+        allocator->peak_needed = allocator->live - allocator->evictable;
     if (allocator->live > allocator->peak)
         allocator->peak = allocator->live;
     return block;
 }
 
-static void absorb_next(mg_block *block) {
+static void coalesce_with_next(mg_block *block) {
     mg_block *next = block->after;
     block->bytes += next->bytes;
     block->after = next->after;
@@ -123,13 +124,13 @@ void mg_deallocate(mg_allocator *allocator, mg_block *block) {
     allocator->blocks--;
     allocator->live -= block->bytes;
     if (block->after && block->after->is_free) {
-        unlist(allocator, block->after);
-        absorb_next(block);
+        remove_from_free_list(allocator, block->after);
+        coalesce_with_next(block);
     }
     if (block->before && block->before->is_free)
-        absorb_next(block->before);
+        coalesce_with_next(block->before);
     else
-        list_as_free(allocator, block);
+        add_to_free_list(allocator, block);
     if (allocator->kernels->uncached)
         mg_empty_cache(allocator);
 }
@@ -139,7 +140,7 @@ void mg_empty_cache(mg_allocator *allocator) {
         next = block->next_free;
         if (block->before || block->after)
             continue;
-        unlist(allocator, block);
+        remove_from_free_list(allocator, block);
         allocator->kernels->release(block->data, block->bytes);
         allocator->reserved -= block->bytes;
         free(block);

@@ -54,8 +54,9 @@ void mg_attach(mg_tensor *out, mg_node *node, int slot) {
     out->slot = slot;
 }
 
-/* Lets go of all that the node holds. It stays as a marker for as long as its outputs live. */
-static void spend(mg_node *node) {
+/* Releases everything that the node holds. The node itself stays while its outputs live, so that a second backward pass
+ * through it is an error. */
+static void release_contents(mg_node *node) {
     if (node->released)
         return;
     node->released = true;
@@ -73,19 +74,19 @@ static void spend(mg_node *node) {
     }
 }
 
-/* Dead nodes wait in a list, so that freeing a long chain does not recurse. */
+/* Nodes to free wait in a list, so that freeing a long chain does not recurse. */
 void mg_release_node(mg_node *node) {
-    static _Thread_local mg_node *dead;
+    static _Thread_local mg_node *to_free;
     static _Thread_local bool draining;
     if (!node || --node->refs)
         return;
-    node->next = dead;
-    dead = node;
+    node->next = to_free;
+    to_free = node;
     if (draining)
         return;
-    for (draining = true; (node = dead);) {
-        dead = node->next;
-        spend(node);
+    for (draining = true; (node = to_free);) {
+        to_free = node->next;
+        release_contents(node);
         free(node);
     }
     draining = false;
@@ -130,8 +131,8 @@ int mg_set_requires_grad(mg_tensor *t, bool requires_grad) {
     return t->node ? 0 : -1;
 }
 
-/* Makes *grad ready to be added to, or with `fresh`, to be overwritten if it holds nothing yet. */
-static mg_tensor *ready(mg_tensor **grad, bool *stale, const mg_edge *edge, bool *fresh) {
+/* Prepares *grad to be accumulated into, or with `fresh`, to be overwritten if it holds nothing yet. */
+static mg_tensor *prepare_grad(mg_tensor **grad, bool *stale, const mg_edge *edge, bool *fresh) {
     if (!*grad) {
         *grad = mg_retain(mg_empty(edge->device, MG_F32, edge->shape));
         *stale = true;
@@ -144,14 +145,14 @@ static mg_tensor *ready(mg_tensor **grad, bool *stale, const mg_edge *edge, bool
     return *grad;
 }
 
-static mg_tensor *ready_leaf(const mg_edge *edge, bool *fresh) {
+static mg_tensor *prepare_leaf_grad(const mg_edge *edge, bool *fresh) {
     mg_node *leaf = edge->node;
-    return mg_release_alias(&leaf->grad_alias) < 0 ? NULL : ready(&leaf->grad[0], &leaf->stale, edge, fresh);
+    return mg_release_alias(&leaf->grad_alias) < 0 ? NULL : prepare_grad(&leaf->grad[0], &leaf->stale, edge, fresh);
 }
 
 mg_tensor *mg_leaf_grad(mg_tensor *t) {
     const mg_edge edge = edge_to(t);
-    return t->node->grad[0] && !t->node->stale ? t->node->grad[0] : ready_leaf(&edge, NULL);
+    return t->node->grad[0] && !t->node->stale ? t->node->grad[0] : prepare_leaf_grad(&edge, NULL);
 }
 
 mg_tensor *mg_leaf_grad_alias(mg_tensor *t) {
@@ -164,12 +165,12 @@ mg_tensor *mg_leaf_grad_alias(mg_tensor *t) {
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh) {
     mg_edge *edge = &node->in[input];
     if (edge->node && !edge->node->backward)
-        return ready_leaf(edge, fresh);
+        return prepare_leaf_grad(edge, fresh);
     bool stale = false;
-    return ready(&edge->buffer, &stale, edge, fresh);
+    return prepare_grad(&edge->buffer, &stale, edge, fresh);
 }
 
-static mg_node *merged(mg_node *a, mg_node *b) {
+static mg_node *merge_heaps(mg_node *a, mg_node *b) {
     mg_node *top = NULL, **link = &top;
     while (a && b) {
         mg_node *newer = a->order > b->order ? a : b;
@@ -188,10 +189,10 @@ static void enqueue(mg_node *node) {
         return;
     node->thread = &queue;
     node->refs++;
-    queue = merged(queue, node);
+    queue = merge_heaps(queue, node);
 }
 
-static int deliver(const mg_edge *edge, mg_tensor *grad) {
+static int accumulate_into_edge(const mg_edge *edge, mg_tensor *grad) {
     mg_node *node = edge->node;
     if (!grad || !node)
         return grad ? 0 : -1;
@@ -203,8 +204,8 @@ static int deliver(const mg_edge *edge, mg_tensor *grad) {
     mg_tensor **sum = &node->grad[edge->slot];
     if (!node->backward) {
         bool fresh = false;
-        mg_tensor *own = ready_leaf(edge, &fresh);
-        return fresh ? mg_copy_into(own, grad) : mg_add_into(own, grad);
+        mg_tensor *leaf_grad = prepare_leaf_grad(edge, &fresh);
+        return fresh ? mg_copy_into(leaf_grad, grad) : mg_add_into(leaf_grad, grad);
     }
     mg_tensor *total = *sum ? mg_writable(*sum) : mg_as_dtype(grad, edge->dtype);
     if (!total || (*sum && mg_add_into(total, grad) < 0))
@@ -214,31 +215,34 @@ static int deliver(const mg_edge *edge, mg_tensor *grad) {
     return 0;
 }
 
-int mg_accumulate_grad(mg_node *node, int input, mg_tensor *grad) { return deliver(&node->in[input], grad); }
+int mg_accumulate_grad(mg_node *node, int input, mg_tensor *grad) {
+    return accumulate_into_edge(&node->in[input], grad);
+}
 
-static int pass_on(mg_node *node) { return mg_accumulate_grad(node, 0, node->grad[0]); }
+static int identity_backward(mg_node *node) { return mg_accumulate_grad(node, 0, node->grad[0]); }
 
-/* A unit makes room for its leaves' gradients when a node feeds them, so a leaf cannot be seeded directly. */
-static mg_tensor *behind_a_node(mg_tensor *leaf) {
+/* A bucket allocates its gradient buffer in the hook before a node that has one of its leaves as an input. So a
+ * gradient for such a leaf must pass through a node. */
+static mg_tensor *identity_of(mg_tensor *leaf) {
     const bool was_enabled = mg_set_grad_enabled(true);
-    mg_tensor *t = mg_record(mg_detach(leaf), &(mg_op){"parameter", pass_on, {leaf}});
+    mg_tensor *t = mg_record(mg_detach(leaf), &(mg_op){"parameter", identity_backward, {leaf}});
     mg_set_grad_enabled(was_enabled);
     return t;
 }
 
 int mg_accumulate_tensor_grad(mg_tensor *t, mg_tensor *grad) {
     if (t && t->node && t->node->bucket)
-        t = behind_a_node(t);
+        t = identity_of(t);
     if (!t || !grad)
         return -1;
     if (!mg_same_shape(t->shape, grad->shape))
         return mg_refuse(MG_EVALUE, "backward: the gradient has shape %s, expected %s", mg_shape_str(grad->shape).text,
                          mg_shape_str(t->shape).text);
     const mg_edge edge = edge_to(t);
-    return deliver(&edge, grad);
+    return accumulate_into_edge(&edge, grad);
 }
 
-static int run(mg_node *node) {
+static int run_node(mg_node *node) {
     if (mg_hooks.before_node && mg_hooks.before_node(node) < 0)
         return -1;
     for (int i = 0; i < MG_MAX_SAVED; i++)
@@ -262,11 +266,11 @@ int mg_backward(mg_tensor *t, mg_tensor *grad, int (*poll)(void)) {
     int status = mg_accumulate_tensor_grad(t, grad);
     while (queue) {
         mg_node *node = queue;
-        queue = merged(node->left, node->right);
+        queue = merge_heaps(node->left, node->right);
         node->running = true;
         if (status == 0)
-            status = run(node) < 0 ? -1 : poll();
-        spend(node);
+            status = run_node(node) < 0 ? -1 : poll();
+        release_contents(node);
         mg_release_node(node);
     }
     if (mg_hooks.after_backward)

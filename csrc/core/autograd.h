@@ -1,5 +1,5 @@
-/* Reverse-mode differentiation. Nodes run newest first, so gradients always add up in one order.
- * A node holds its inputs' nodes but not their values; what its backward pass reads, it saves. */
+/* Reverse-mode autograd. Nodes run newest first, so gradients are always summed in the same order. A node holds its
+ * inputs' nodes but not their values, so an op saves the tensors that its backward pass reads. */
 #pragma once
 #include "aliases.h"
 
@@ -22,23 +22,23 @@ struct mg_node {
     mg_backward_fn *backward; /* NULL for a leaf */
     int n_in, n_out;
     mg_edge *in;
-    mg_tensor **grad; /* of each output, NULL where none has come. A leaf's stays, in fp32 */
+    mg_tensor **grad; /* one for each output, NULL until a gradient arrives. A leaf keeps its own, in fp32 */
     mg_tensor *saved[MG_MAX_SAVED];
     void *attrs;
-    void (*drop_attrs)(void *attrs); /* optional; called once, when the node has run or dies */
+    void (*drop_attrs)(void *attrs); /* optional; called once, when the node has run or is freed */
 
     bool stale;            /* a leaf's gradient counts as zero, and the next one overwrites it */
-    void *bucket;          /* the unit that holds a leaf's gradient */
-    mg_tensor *grad_alias; /* the alias of a leaf's gradient that users get; ended before the gradient changes */
+    void *bucket;          /* the optimizer's bucket that holds a leaf's gradient */
+    mg_tensor *grad_alias; /* what users get as `.grad`; released before the gradient changes */
 
     uint64_t order, saved_version[MG_MAX_SAVED];
-    const void *thread; /* in whose queue it is */
+    const void *thread; /* identifies the thread whose backward pass has queued the node */
     bool running, released;
-    mg_node *left, *right; /* in the queue */
-    mg_node *next;         /* among the dead */
+    mg_node *left, *right; /* children in the queue's heap */
+    mg_node *next;         /* in the list of nodes to free */
 };
 
-/* Whether this thread records. The setter returns the previous mode. */
+/* This thread's grad mode. The setter returns the previous mode. */
 bool mg_grad_enabled(void);
 bool mg_set_grad_enabled(bool enabled);
 
@@ -54,7 +54,7 @@ typedef struct {
 } mg_op;
 #define MG_ATTRS(value) .attrs = &(value), .attr_bytes = sizeof(value)
 
-/* Joins a fresh tensor to the graph, if any input needs a gradient. Returns `out`. */
+/* Adds the op that made `out` to the autograd graph, if any input requires a gradient. Returns `out`. */
 mg_tensor *mg_record(mg_tensor *out, const mg_op *op);
 
 /* The steps of mg_record, for ops with any number of inputs and outputs. */
@@ -64,32 +64,36 @@ mg_node *mg_new_node(const char *name, mg_backward_fn *backward, mg_tensor *cons
 void mg_attach(mg_tensor *out, mg_node *node, int slot);
 void mg_release_node(mg_node *node);
 
-/* Makes t a leaf, or takes it out of the graph. */
+/* Makes t a leaf, or takes a leaf out of the graph. */
 int mg_set_requires_grad(mg_tensor *t, bool requires_grad);
 static inline mg_node *mg_leaf_of(const mg_tensor *t) { return t->node && !t->node->backward ? t->node : NULL; }
-/* A leaf's gradient, zeroed if stale and made if missing. */
+/* Returns a leaf's gradient, after zeroing it if it is stale or missing. */
 mg_tensor *mg_leaf_grad(mg_tensor *t);
-/* The same for a user, who may write to it until the gradient next changes, and from then on keeps the old values. */
+/* The same for `.grad`. Users' writes reach the gradient until it next changes; after that the alias is a copy of the
+ * old values. */
 mg_tensor *mg_leaf_grad_alias(mg_tensor *t);
 
 /* ---- Backward ---- */
 
 static inline bool mg_needs_input_grad(const mg_node *node, int input) { return node->in[input].node != NULL; }
-/* Adds to an input's gradient, if it wants one. `grad` has as many elements as the input. */
+/* Adds to an input's gradient, if the input needs one. `grad` has as many elements as the input. */
 int mg_accumulate_grad(mg_node *node, int input, mg_tensor *grad);
-/* An fp32 tensor for a kernel to add an input's gradient to: a leaf's own gradient, or else a new one that is sent on
- * when the node ends. A kernel that can overwrite passes `fresh`, and must do so if it comes back true. */
+/* Returns an fp32 tensor into which a kernel accumulates an input's gradient: a leaf's own gradient, or else a new
+ * buffer that is passed to mg_accumulate_grad when the node has run. A kernel that can also overwrite passes `fresh`,
+ * and must overwrite if that is set to true. */
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh);
-/* Adds to the gradient of any tensor, within the running pass. Recomputation grafts its rerun on with this. */
+/* Adds to the gradient of any tensor, within the running backward pass. Activation recomputation uses this to continue
+ * the pass through the graph that it has rebuilt. */
 int mg_accumulate_tensor_grad(mg_tensor *t, mg_tensor *grad);
 
-/* Data parallelism follows every pass: it is told before each node, and at the end, with the pass's status. */
+/* The hooks by which data parallelism overlaps its collectives with every backward pass. The second gets the pass's
+ * status, and returns the final one. */
 typedef struct {
     int (*before_node)(const mg_node *node);
     int (*after_backward)(int status);
 } mg_backward_hooks;
 extern mg_backward_hooks mg_hooks;
 
-/* Runs the pass from t, whose gradient is `grad`, and frees the graph on the way. `poll` is called between nodes, and
- * ends the pass by returning -1. */
+/* Runs the backward pass from t, whose gradient is `grad`, and frees the graph as it goes. `poll` is called between
+ * nodes, and aborts the pass by returning -1. */
 int mg_backward(mg_tensor *t, mg_tensor *grad, int (*poll)(void));

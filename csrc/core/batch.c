@@ -2,61 +2,62 @@
 
 #include <inttypes.h>
 
-enum { MAX_CELLS = 1 << 30, MAX_POSITION = 1 << 24 };
+enum { MAX_PADDED_TOKENS = 1 << 30, MAX_POSITION = 1 << 24 };
 
 static mg_tensor *host_tensor(mg_tensor **holder, mg_dtype dtype, mg_shape shape) {
     mg_hold(holder, mg_empty(&mg_cpu, dtype, shape));
     return *holder;
 }
 
-/* before[cell] = how many tokens lie before that cell, for every cell and for the end. */
-static const int32_t *count_tokens(const mg_batch_inputs *plan) {
-    const int64_t cells = plan->samples * plan->columns;
-    int32_t *before = mg_data(mg_empty(&mg_cpu, MG_I32, MG_SHAPE(cells + 1)));
+/* before[i] = the number of tokens before index i of the flattened padded batch, for every index and for the end. */
+static const int32_t *count_tokens(const mg_batch_inputs *inputs) {
+    const int64_t padded = inputs->samples * inputs->columns;
+    int32_t *before = mg_data(mg_empty(&mg_cpu, MG_I32, MG_SHAPE(padded + 1)));
     if (!before)
         return NULL;
     before[0] = 0;
-    for (int64_t cell = 0; cell < cells; cell++)
-        before[cell + 1] = before[cell] + (!plan->keep || plan->keep[cell]);
+    for (int64_t index = 0; index < padded; index++)
+        before[index + 1] = before[index] + (!inputs->keep || inputs->keep[index]);
     return before;
 }
 
-static int link_cells(mg_batch *batch, const int32_t *before) {
-    const int64_t cells = batch->samples * batch->columns;
+static int fill_padding_indices(mg_batch *batch, const int32_t *before) {
+    const int64_t padded = batch->samples * batch->columns;
     int32_t *unpad_index = mg_data(host_tensor(&batch->unpad_index, MG_I32, MG_SHAPE(batch->tokens)));
-    int32_t *pad_index = mg_data(host_tensor(&batch->pad_index, MG_I32, MG_SHAPE(cells)));
+    int32_t *pad_index = mg_data(host_tensor(&batch->pad_index, MG_I32, MG_SHAPE(padded)));
     if (!unpad_index || !pad_index)
         return -1;
-    for (int32_t cell = 0; cell < cells; cell++) {
-        pad_index[cell] = before[cell + 1] > before[cell] ? before[cell] : -1;
-        if (pad_index[cell] >= 0)
-            unpad_index[before[cell]] = cell;
+    for (int32_t index = 0; index < padded; index++) {
+        pad_index[index] = before[index + 1] > before[index] ? before[index] : -1;
+        if (pad_index[index] >= 0)
+            unpad_index[before[index]] = index;
     }
     return 0;
 }
 
-/* Turns runs of columns into runs of tokens. A sequence starts wherever no run crosses, whatever the window. */
-static int find_ranges(mg_batch *batch, const mg_batch_inputs *plan, const int32_t *before) {
+/* Turns ranges of columns into ranges of tokens. A sequence starts at each token that no range crosses, judged before
+ * the sliding window is applied. */
+static int fill_key_ranges(mg_batch *batch, const mg_batch_inputs *inputs, const int32_t *before) {
     int32_t *lo = mg_data(batch->host_ranges), *hi = lo + batch->tokens, *start = mg_data(batch->host_start);
     int32_t last_lo = 0, last_hi = 0;
-    for (int64_t cell = 0; cell < plan->samples * plan->columns; cell++) {
-        const int32_t t = before[cell];
-        if (before[cell + 1] == t)
+    for (int64_t index = 0; index < inputs->samples * inputs->columns; index++) {
+        const int32_t t = before[index];
+        if (before[index + 1] == t)
             continue;
-        const int64_t column = cell % plan->columns;
-        const int64_t first = plan->lo ? plan->lo[cell] : 0, end = plan->hi ? plan->hi[cell] : column + 1;
-        const int32_t *row = before + (cell - column);
-        if (first < 0 || first > column || end <= column || end > plan->columns || row[first] < last_lo ||
+        const int64_t column = index % inputs->columns;
+        const int64_t first = inputs->lo ? inputs->lo[index] : 0, end = inputs->hi ? inputs->hi[index] : column + 1;
+        const int32_t *row = before + (index - column);
+        if (first < 0 || first > column || end <= column || end > inputs->columns || row[first] < last_lo ||
             row[end] < last_hi)
             return mg_refuse(MG_EVALUE,
                              "attention mask: column %" PRId64 " of sample %" PRId64 " sees columns [%" PRId64
-                             ", %" PRId64 "); a token must see itself, and neither end of its run may move back",
-                             column, cell / plan->columns, first, end);
+                             ", %" PRId64 "); a token must see itself, and neither end of its range may move back",
+                             column, index / inputs->columns, first, end);
         start[t] = row[first] == t && last_hi <= t ? t : start[t - 1];
         last_lo = row[first];
         last_hi = row[end];
-        lo[t] = plan->window < 0 ? last_lo : row[mg_max(first, column - plan->window)];
-        hi[t] = plan->window < 0 ? last_hi : t + 1;
+        lo[t] = inputs->window < 0 ? last_lo : row[mg_max(first, column - inputs->window)];
+        hi[t] = inputs->window < 0 ? last_hi : t + 1;
     }
     int32_t *query_lo = hi + batch->tokens, *query_hi = query_lo + batch->tokens;
     for (int32_t key = 0, first = 0, end = 0; key < batch->tokens; key++) {
@@ -70,17 +71,18 @@ static int find_ranges(mg_batch *batch, const mg_batch_inputs *plan, const int32
     return 0;
 }
 
-static int fill_coords_and_positions(mg_batch *batch, const mg_batch_inputs *plan, const int32_t *before) {
+static int fill_coords_and_positions(mg_batch *batch, const mg_batch_inputs *inputs, const int32_t *before) {
     int64_t *coords = mg_data(batch->coords);
     int32_t *positions = mg_data(batch->host_positions);
-    for (int64_t cell = 0; cell < plan->samples * plan->columns; cell++) {
-        const int64_t t = before[cell], sample = cell / plan->columns, column = cell % plan->columns;
-        if (before[cell + 1] == t)
+    for (int64_t index = 0; index < inputs->samples * inputs->columns; index++) {
+        const int64_t t = before[index], sample = index / inputs->columns, column = index % inputs->columns;
+        if (before[index + 1] == t)
             continue;
         coords[t] = (int64_t)((mg_random.sample + (uint64_t)sample) << 32 | (uint64_t)column);
-        for (int axis = 0; axis < plan->axes; axis++) {
-            const int64_t position =
-                plan->positions ? plan->positions[(sample * plan->axes + axis) * plan->columns + column] : column;
+        for (int axis = 0; axis < inputs->axes; axis++) {
+            const int64_t position = inputs->positions
+                                         ? inputs->positions[(sample * inputs->axes + axis) * inputs->columns + column]
+                                         : column;
             if (position < 0 || position >= MAX_POSITION)
                 return mg_refuse(MG_EINDEX, "position id %" PRId64 " is outside [0, %d)", position, MAX_POSITION);
             positions[axis * batch->tokens + t] = (int32_t)position;
@@ -90,22 +92,23 @@ static int fill_coords_and_positions(mg_batch *batch, const mg_batch_inputs *pla
     return 0;
 }
 
-int mg_init_batch(mg_batch *batch, const mg_batch_inputs *plan, mg_device *device) {
-    if (plan->samples < 1 || plan->columns < 1 || plan->samples > MAX_CELLS / plan->columns)
+int mg_init_batch(mg_batch *batch, const mg_batch_inputs *inputs, mg_device *device) {
+    if (inputs->samples < 1 || inputs->columns < 1 || inputs->samples > MAX_PADDED_TOKENS / inputs->columns)
         return mg_refuse(MG_EVALUE, "a batch of %" PRId64 " x %" PRId64 " tokens must have between 1 and 2^30",
-                         plan->samples, plan->columns);
-    const int32_t *before = count_tokens(plan);
+                         inputs->samples, inputs->columns);
+    const int32_t *before = count_tokens(inputs);
     if (!before)
         return -1;
-    const int64_t cells = plan->samples * plan->columns, tokens = before[cells];
-    *batch = (mg_batch){plan->samples, plan->columns, tokens, .axes = plan->axes, .key = mg_step_key()};
+    const int64_t padded = inputs->samples * inputs->columns, tokens = before[padded];
+    *batch = (mg_batch){inputs->samples, inputs->columns, tokens, .axes = inputs->axes, .key = mg_step_key()};
     if (!host_tensor(&batch->coords, MG_I64, MG_SHAPE(tokens)) ||
-        !host_tensor(&batch->host_positions, MG_I32, MG_SHAPE(plan->axes, tokens)) ||
+        !host_tensor(&batch->host_positions, MG_I32, MG_SHAPE(inputs->axes, tokens)) ||
         !host_tensor(&batch->host_start, MG_I32, MG_SHAPE(tokens)) ||
-        !host_tensor(&batch->host_ranges, MG_I32, MG_SHAPE(4, tokens)) || find_ranges(batch, plan, before) < 0 ||
-        fill_coords_and_positions(batch, plan, before) < 0 || (tokens < cells && link_cells(batch, before) < 0))
+        !host_tensor(&batch->host_ranges, MG_I32, MG_SHAPE(4, tokens)) || fill_key_ranges(batch, inputs, before) < 0 ||
+        fill_coords_and_positions(batch, inputs, before) < 0 ||
+        (tokens < padded && fill_padding_indices(batch, before) < 0))
         return -1;
-    mg_random.sample += (uint64_t)plan->samples;
+    mg_random.sample += (uint64_t)inputs->samples;
     mg_hold(&batch->coords, mg_to_device(batch->coords, device));
     mg_hold(&batch->positions, mg_to_device(batch->host_positions, device));
     mg_hold(&batch->start, mg_to_device(batch->host_start, device));

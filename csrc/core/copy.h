@@ -1,8 +1,9 @@
-/* Elementwise work on tensors outside the graph: what autograd itself needs, and the launcher under the small ops. */
+/* Copies, fills and additions outside the autograd graph, which autograd itself needs, and the launcher of all
+ * elementwise ops. */
 #pragma once
 #include "tensor.h"
 
-/* t as an operand of this shape, to which it must broadcast. */
+/* Describes t as a kernel operand of this shape, to which it must broadcast. */
 mg_operand mg_operand_of(const mg_tensor *t, mg_shape shape);
 /* Merges the axes that can be merged, and runs the kernel unless there is nothing to do. */
 int mg_launch_map(mg_device *device, mg_map_op op, bool integer, mg_shape shape, mg_operand out, const mg_operand *in);
@@ -13,6 +14,6 @@ mg_tensor *mg_full(mg_device *device, mg_dtype dtype, mg_shape shape, double val
 int mg_copy_into(mg_tensor *to, mg_tensor *from);
 int mg_add_into(mg_tensor *to, mg_tensor *from);
 mg_tensor *mg_copy_as(mg_tensor *t, mg_dtype dtype);
-/* t itself if that will do, else a copy. */
+/* These return t itself if it already has the dtype, or may be overwritten; else a copy. */
 mg_tensor *mg_as_dtype(mg_tensor *t, mg_dtype dtype);
 mg_tensor *mg_writable(mg_tensor *t);

@@ -18,7 +18,7 @@ int mg_open_device(mg_device *device, const char *library, int index) {
     void *handle = dlopen(library, RTLD_NOW | RTLD_LOCAL); /* never closed: tensors may outlive the interpreter */
     void *entry = handle ? dlsym(handle, "mg_open_backend") : NULL;
     if (!entry)
-        return mg_refuse(MG_EDEVICE, "cannot load the %s back end: %s", device->name, dlerror());
+        return mg_refuse(MG_EDEVICE, "cannot load the %s backend: %s", device->name, dlerror());
     device->kernels = ((const mg_kernels *(*)(const mg_core_api *, int))entry)(&device->core, index);
     device->allocator = (mg_allocator){.kernels = device->kernels, .device_name = device->name};
     return device->kernels ? 0 : -1;

@@ -1,8 +1,9 @@
-/* One pending error a thread. A function that fails sets it and returns NULL or -1. */
+/* Each thread has one pending error. A function that fails sets it, and returns NULL or -1. */
 #pragma once
 #include "kernels/kernels.h"
 
-/* Returns -1, which is for the back ends. The macros show the static analyser what a failing function returns. */
+/* Sets the error and returns -1. Backends call this function. The core uses the macros, which evaluate to -1 and to
+ * NULL in a way that the static analyzer can see. */
 __attribute__((format(printf, 2, 3))) int mg_set_error(mg_error_kind kind, const char *format, ...);
 #define mg_refuse(...) (mg_set_error(__VA_ARGS__), -1)
 #define mg_fail(...) (mg_set_error(__VA_ARGS__), NULL)

@@ -6,7 +6,7 @@
 
 #include "autograd.h"
 
-static const int64_t MAX_ELEMENTS = (int64_t)1 << 48; /* past any memory, and far from overflow in bytes */
+static const int64_t MAX_ELEMENTS = (int64_t)1 << 48; /* more than any memory, and its size in bytes cannot overflow */
 
 static _Thread_local struct {
     mg_tensor **tensors;
@@ -18,7 +18,7 @@ mg_scope mg_open_scope(void) { return scoped.count; }
 void mg_close_scope(mg_scope scope) {
     while (scoped.count > scope)
         mg_release(scoped.tensors[--scoped.count]);
-    if (!scoped.count) { /* leave nothing behind in a thread that ends */
+    if (!scoped.count) { /* so that a thread that exits leaks nothing */
         free(scoped.tensors);
         scoped.tensors = NULL;
         scoped.capacity = 0;
@@ -57,7 +57,7 @@ static void release_storage(mg_storage *storage) {
     free(storage);
 }
 
-static void leave_storage(mg_tensor *t) {
+static void unlink_storage(mg_tensor *t) {
     if (t->is_saved && !--t->storage->saves)
         mg_hold(&t->storage->pre_export_copy, NULL);
     t->is_saved = false;
@@ -67,7 +67,7 @@ static void leave_storage(mg_tensor *t) {
 void mg_release(mg_tensor *t) {
     if (!t || --t->refs)
         return;
-    leave_storage(t);
+    unlink_storage(t);
     mg_release_node(t->node);
     free(t);
 }
@@ -125,22 +125,22 @@ mg_tensor *mg_from_blob(mg_device *device, mg_dtype dtype, mg_shape shape, mg_bl
 mg_tensor *mg_empty_like(const mg_tensor *t) { return t ? mg_empty(mg_device_of(t), t->dtype, t->shape) : NULL; }
 
 mg_tensor *mg_flat_view(const mg_tensor *t, int64_t first, mg_shape shape) {
-    mg_tensor *window = t && check_size(shape) == 0 ? mg_calloc(1, sizeof *window) : NULL;
-    if (!window)
+    mg_tensor *view = t && check_size(shape) == 0 ? mg_calloc(1, sizeof *view) : NULL;
+    if (!view)
         return NULL;
     const int64_t offset = t->offset + first * mg_dtype_size(t->dtype);
-    *window = (mg_tensor){.refs = 1, .dtype = t->dtype, .shape = shape, .storage = t->storage, .offset = offset};
+    *view = (mg_tensor){.refs = 1, .dtype = t->dtype, .shape = shape, .storage = t->storage, .offset = offset};
     t->storage->refs++;
-    return mg_scoped(window);
+    return mg_scoped(view);
 }
 
 mg_tensor *mg_detach(const mg_tensor *t) { return t ? mg_flat_view(t, 0, t->shape) : NULL; }
 
-void mg_set_storage(mg_tensor *t, const mg_tensor *home) {
-    home->storage->refs++;
-    leave_storage(t);
-    t->storage = home->storage;
-    t->offset = home->offset;
+void mg_set_storage(mg_tensor *t, const mg_tensor *source) {
+    source->storage->refs++;
+    unlink_storage(t);
+    t->storage = source->storage;
+    t->offset = source->offset;
 }
 
 void mg_free_storage(mg_tensor *t) {
@@ -193,12 +193,12 @@ bool mg_same_shape(mg_shape a, mg_shape b) {
 }
 
 mg_shape_text mg_shape_str(mg_shape shape) {
-    mg_shape_text shown = {"["};
+    mg_shape_text str = {"["};
     size_t at = 1;
     for (int i = 0; i < shape.ndim; i++)
-        at += (size_t)snprintf(shown.text + at, sizeof shown.text - at, "%s%" PRId64, i ? ", " : "", shape.dim[i]);
-    shown.text[at] = ']';
-    return shown;
+        at += (size_t)snprintf(str.text + at, sizeof str.text - at, "%s%" PRId64, i ? ", " : "", shape.dim[i]);
+    str.text[at] = ']';
+    return str;
 }
 
 const char *mg_dtype_name(mg_dtype dtype) {

@@ -1,8 +1,9 @@
-/* Tensors: contiguous, reference-counted windows on a storage.
+/* Tensors: contiguous, reference-counted views of a storage.
  *
- * Every function that returns a tensor leaves it in the thread's open scope, which releases it on closing; whoever
- * wants it longer retains it. Functions pass a NULL tensor on, with the error that caused it. So an op can chain
- * calls, test once, and needs no clean-up. The core is not thread-safe: the bindings call it under the GIL. */
+ * Every function that returns a tensor leaves it in the thread's open scope, which releases it on closing; a caller
+ * that needs it longer retains it. A function that is given a NULL tensor returns NULL and leaves the error as it is.
+ * So an op can chain calls, check once, and needs no cleanup. The core is not thread-safe: the bindings call it under
+ * the GIL. */
 #pragma once
 #include "device.h"
 
@@ -16,16 +17,16 @@ typedef struct {
 typedef struct {
     int refs;
     mg_device *device;
-    mg_block *block;  /* NULL while ZeRO-3 has given the memory up */
-    void *bucket;     /* the unit whose weights these are */
-    uint64_t version; /* counts writes by users, so that backward can refuse a saved tensor that has changed */
-    void (*deleter)(mg_block *block); /* set if the memory is not the allocator's */
+    mg_block *block;  /* NULL while ZeRO-3 has freed the memory */
+    void *bucket;     /* the optimizer's bucket, if this storage holds its weights */
+    uint64_t version; /* counts users' in-place writes, so that backward can detect a changed saved tensor */
+    void (*deleter)(mg_block *block); /* set if the memory does not come from the allocator */
 
     /* See aliases.h. */
     int64_t elements;
     int saves;                         /* how many of its tensors are saved for a backward pass */
-    bool is_exported;                  /* another library has, or once had, its address */
-    struct mg_tensor *pre_export_copy; /* the values that were saved by then */
+    bool is_exported;                  /* another library has, or once had, its address (DLPack) */
+    struct mg_tensor *pre_export_copy; /* the values at the time of export, for the saved tensors */
 } mg_storage;
 
 typedef struct mg_node mg_node;
@@ -35,7 +36,7 @@ typedef struct mg_tensor {
     mg_shape shape;
     mg_storage *storage;
     int64_t offset; /* in bytes */
-    mg_node *node;  /* what made it, or its leaf; NULL if it needs no gradient */
+    mg_node *node;  /* the op that made it, or its leaf node; NULL if it needs no gradient */
     int slot;       /* which of the node's outputs it is */
     bool is_saved;  /* it counts among its storage's `saves` */
 } mg_tensor;
@@ -43,29 +44,29 @@ typedef struct mg_tensor {
 typedef size_t mg_scope;
 mg_scope mg_open_scope(void);
 void mg_close_scope(mg_scope scope);
-/* Hands one reference over to the open scope. */
+/* Transfers one reference to the open scope. */
 mg_tensor *mg_scoped(mg_tensor *t);
 /* Both accept NULL. */
 mg_tensor *mg_retain(mg_tensor *t);
 void mg_release(mg_tensor *t);
-/* Retains t in *holder, and releases what was there. */
+/* Retains t in *holder, and releases the tensor that was there. */
 void mg_hold(mg_tensor **holder, mg_tensor *t);
 
 mg_tensor *mg_empty(mg_device *device, mg_dtype dtype, mg_shape shape);
-/* A tensor on another library's memory. `deleter` is called when nothing uses it any more, after a failure too. */
+/* Wraps another library's memory. `deleter` is called when nothing uses it any more, and also if this call fails. */
 mg_tensor *mg_from_blob(mg_device *device, mg_dtype dtype, mg_shape shape, mg_block *block,
                         void (*deleter)(mg_block *));
 mg_tensor *mg_empty_like(const mg_tensor *t);
-/* The elements of t from number `first` on, in its storage and outside the graph. */
+/* A view of t's elements from number `first` on. It shares t's storage, and is outside the autograd graph. */
 mg_tensor *mg_flat_view(const mg_tensor *t, int64_t first, mg_shape shape);
 mg_tensor *mg_detach(const mg_tensor *t);
-/* Makes t, with its place in the graph, use the memory of `home` from now on. */
-void mg_set_storage(mg_tensor *t, const mg_tensor *home);
-/* Frees, and allocates anew, the memory of a tensor that covers its storage. Its windows follow. */
+/* Makes t use the memory of `source` from now on. t keeps its autograd node. */
+void mg_set_storage(mg_tensor *t, const mg_tensor *source);
+/* Free and reallocate the memory of a tensor that covers its storage. Its views get the new memory too. */
 void mg_free_storage(mg_tensor *t);
 int mg_alloc_storage(mg_tensor *t);
 static inline bool mg_has_memory(const mg_tensor *t) { return t->storage->block != NULL; }
-/* t if it is there already, else a copy outside the graph. */
+/* Returns t if it is on the device already, else a copy outside the autograd graph. */
 mg_tensor *mg_to_device(mg_tensor *t, mg_device *device);
 
 static inline mg_device *mg_device_of(const mg_tensor *t) { return t->storage->device; }
@@ -74,7 +75,7 @@ static inline void *mg_data(const mg_tensor *t) { return t ? t->storage->block->
 static inline void *mg_data_at(const mg_tensor *t, int64_t element) {
     return (char *)mg_data(t) + element * mg_dtype_size(t->dtype);
 }
-/* Nothing else can see its memory, so its holder may overwrite it. */
+/* Whether t is the only reference to its memory, so that the caller may overwrite it. */
 static inline bool mg_is_unique(const mg_tensor *t) {
     return t->refs == 1 && t->storage->refs == 1 && !t->storage->deleter && !t->storage->is_exported;
 }
@@ -82,15 +83,15 @@ static inline bool mg_is_unique(const mg_tensor *t) {
 int64_t mg_shape_numel(mg_shape shape);
 static inline int64_t mg_numel(const mg_tensor *t) { return mg_shape_numel(t->shape); }
 static inline size_t mg_bytes(const mg_tensor *t) { return (size_t)(mg_numel(t) * mg_dtype_size(t->dtype)); }
-/* A tensor as a matrix: its last axis, and all the others. */
+/* A tensor seen as a matrix: the columns are its last axis, and the rows all the others. */
 static inline int64_t mg_cols(const mg_tensor *t) { return t->shape.ndim ? t->shape.dim[t->shape.ndim - 1] : 1; }
 mg_shape mg_row_shape(const mg_tensor *t);
 static inline int64_t mg_rows(const mg_tensor *t) { return mg_shape_numel(mg_row_shape(t)); }
-/* t's shape with another last axis. */
+/* Returns t's shape with the last axis replaced. */
 mg_shape mg_with_cols(const mg_tensor *t, int64_t cols);
 bool mg_same_shape(mg_shape a, mg_shape b);
 
-/* For messages: mg_shape_str(shape).text lives to the end of the expression. */
+/* For messages: mg_shape_str(shape).text is valid to the end of the expression. */
 typedef struct {
     char text[24 * MG_MAX_DIMS];
 } mg_shape_text;
@@ -99,5 +100,5 @@ const char *mg_dtype_name(mg_dtype dtype);
 
 /* Checks for ops, whose messages name `op` and `what`. Both return -1 for a NULL tensor. */
 int mg_expect_float(const char *op, const char *what, const mg_tensor *t);
-/* t has this shape, and the dtype and device of `like`. */
+/* Checks that t has this shape, and the dtype and device of `like`. */
 int mg_expect(const char *op, const char *what, const mg_tensor *t, mg_shape shape, const mg_tensor *like);

@@ -1,4 +1,5 @@
-/* An MLP's activation on its own, for when the linear layer that reads it is a user's. */
+/* An MLP's activation function, gated or not: fused with the linear layer that follows, or alone if that layer is a
+ * user's. */
 #include "fused.h"
 
 #include <inttypes.h>
@@ -36,14 +37,14 @@ static int activation_linear_backward(mg_node *n) {
     mlp_attrs *attrs = n->attrs;
     mg_activation_args args = attrs->args;
     mg_tensor *x = mg_writable(n->saved[0]), *y = mg_linear_dgrad(n->grad[0], n->saved[1]);
-    mg_tensor *kept = mg_take_cached(&attrs->state.input, n->in[0].device);
-    args.skips_value = kept != NULL;
+    mg_tensor *cached = mg_take_cached(&attrs->state.input, n->in[0].device);
+    args.skips_value = cached != NULL;
     args.x = mg_data(x);
     args.y = mg_data(y);
     if (!x || !y || mg_bias_gradient_sums(n, 0, x, &args.dx_sums) < 0 ||
         (mg_numel(y) && mg_kernels_of(x)->activation_backward(&args) < 0))
         return -1;
-    return mg_accumulate_grad(n, 0, x) < 0 ? -1 : mg_linear_wgrad(n, n->grad[0], kept ? kept : y, 1);
+    return mg_accumulate_grad(n, 0, x) < 0 ? -1 : mg_linear_wgrad(n, n->grad[0], cached ? cached : y, 1);
 }
 
 mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate gate, mg_linear_params params) {

@@ -97,7 +97,8 @@ static int kind_of(mg_dtype dtype) {
     return mg_is_float(dtype) ? MG_IS_FLOAT : dtype == MG_BOOL ? MG_IS_BOOL : MG_IS_INT;
 }
 
-/* The highest kind wins; within it, tensors with axes rank above those without, and those above plain numbers. */
+/* Floats rank above integers, and those above bools. Within a kind, tensors with axes rank above 0-d tensors, and those
+ * above Python numbers. */
 static mg_dtype promote(const mg_value *in, int count) {
     mg_dtype result = MG_BOOL;
     int best = 0;
@@ -180,11 +181,12 @@ mg_tensor *mg_map(mg_map_op op, const mg_value *in) {
     return integer || gives_bool || op == MG_FLOOR_DIV ? out : mg_record(out, &record);
 }
 
-static int pass_on(mg_node *n) { return mg_accumulate_grad(n, 0, n->grad[0]); }
+static int identity_backward(mg_node *n) { return mg_accumulate_grad(n, 0, n->grad[0]); }
 
 static mg_tensor *record_copy(mg_tensor *copy, mg_tensor *x) {
-    return !copy || copy == x || !mg_is_float(copy->dtype) ? copy
-                                                           : mg_record(copy, &(mg_op){"copy", pass_on, .in = {x}});
+    return !copy || copy == x || !mg_is_float(copy->dtype)
+               ? copy
+               : mg_record(copy, &(mg_op){"copy", identity_backward, .in = {x}});
 }
 
 mg_tensor *mg_cast(mg_tensor *x, mg_dtype dtype) {

@@ -1,4 +1,4 @@
-/* y = x W^T + b. The weight's gradient goes straight from the product into its fp32 buffer. */
+/* The linear layer y = x W^T + b. The wgrad GEMM accumulates directly into the weight's fp32 gradient. */
 #include "fused.h"
 
 int mg_check_linear(const char *op, const mg_tensor *x, mg_linear_params params) {
@@ -12,7 +12,7 @@ int mg_check_linear(const char *op, const mg_tensor *x, mg_linear_params params)
     return params.bias ? mg_expect(op, "the bias", params.bias, MG_SHAPE(out), weight) : 0;
 }
 
-static bool can_add(const mg_tensor *residual, const mg_tensor *x, const mg_tensor *y) {
+static bool can_fuse_residual(const mg_tensor *residual, const mg_tensor *x, const mg_tensor *y) {
     return mg_kernels_of(y)->has_fusions && mg_numel(x) && mg_device_of(residual) == mg_device_of(y) &&
            residual->dtype == y->dtype && mg_same_shape(residual->shape, y->shape);
 }
@@ -22,12 +22,12 @@ mg_tensor *mg_linear_forward(const char *op, mg_tensor *x, mg_linear_params para
         return NULL;
     mg_tensor *weight = params.weight, *y = mg_empty(mg_device_of(x), x->dtype, mg_with_cols(x, mg_rows(weight)));
     const mg_tensor *bias = params.skips_bias ? NULL : params.bias;
-    mg_gemm_operands product = {x, weight, bias, .trans_b = true, .alpha = 1};
-    if (y && params.sum && (params.sum->added_by_gemm = can_add(params.sum->residual, x, y))) {
-        product.addend = params.sum->residual;
-        product.beta = params.sum->alpha;
+    mg_gemm_operands operands = {x, weight, bias, .trans_b = true, .alpha = 1};
+    if (y && params.sum && (params.sum->added_by_gemm = can_fuse_residual(params.sum->residual, x, y))) {
+        operands.addend = params.sum->residual;
+        operands.beta = params.sum->alpha;
     }
-    return mg_gemm(y, product) < 0 ? NULL : y;
+    return mg_gemm(y, operands) < 0 ? NULL : y;
 }
 
 static void drop_state(void *attrs) {
@@ -59,7 +59,8 @@ int mg_bias_gradient_sums(const mg_node *node, int input, const mg_tensor *grad,
     return state->dy && state->sums ? 0 : -1;
 }
 
-/* The node's hold on the gradient that was summed makes autograd add any other gradient to a copy of it. */
+/* The fused column sums are valid only if dy is the gradient that they were taken from. The node holds a reference to
+ * that gradient, so autograd adds any further gradient to a copy, which has another storage. */
 static int add_bias_gradient(mg_node *n, mg_tensor *dy) {
     const mg_linear_state *state = n->attrs;
     mg_tensor *d_bias = mg_grad_buffer(n, 2, NULL);
@@ -78,8 +79,8 @@ int mg_linear_wgrad(mg_node *n, mg_tensor *dy, mg_tensor *x, float weight_grad_s
     if (mg_needs_input_grad(n, 1)) {
         bool fresh = false;
         mg_tensor *d_weight = mg_grad_buffer(n, 1, &fresh);
-        const mg_gemm_operands product = {dy, x, .trans_a = true, .accumulate = !fresh, .alpha = weight_grad_scale};
-        if (mg_gemm(d_weight, product) < 0)
+        const mg_gemm_operands operands = {dy, x, .trans_a = true, .accumulate = !fresh, .alpha = weight_grad_scale};
+        if (mg_gemm(d_weight, operands) < 0)
             return -1;
     }
     return mg_needs_input_grad(n, 2) ? add_bias_gradient(n, dy) : 0;

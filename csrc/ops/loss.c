@@ -1,9 +1,12 @@
-/* Cross-entropy, alone and fused with the output projection. The gradient overwrites the logits in the backward pass,
- * when each token's weight is known: so fp16 is scaled before it rounds, and a weight of 0 selects. A GPU's head that
- * has all the classes, in bf16, overwrites them at once instead, and later weighs the much smaller x and dx.
+/* Vocabulary-parallel cross-entropy, alone and fused with the LM head.
  *
- * The head works through the tokens in chunks that the shapes fix. It keeps all the logits, or else has one chunk's at
- * a time and finds them again in the backward pass, which changes no bit. */
+ * The gradient overwrites the logits in the backward pass, when each token's loss weight is known. So an fp16 gradient
+ * includes the loss scale before it is rounded, and a weight of 0 gives exact zeros. On a GPU, in bf16 and without
+ * tensor parallelism, the forward pass writes the unweighted gradient instead, and the backward pass applies the
+ * weights to x and dx, which are much smaller.
+ *
+ * The LM head works through the tokens in chunks that depend only on the shapes. It either saves all the logits, or
+ * holds one chunk's at a time and recomputes them in the backward pass, to the same bits. */
 #include <inttypes.h>
 
 #include "fused.h"
@@ -11,24 +14,24 @@
 enum { LOGITS, LABELS, LSE, X, WEIGHT };
 
 typedef struct {
-    mg_vocab_range classes;
+    mg_vocab_range vocab;
     float weight_grad_scale;
-    bool weighs_later;
+    bool defers_weights;
 } loss_attrs;
 
-/* For logits that are those of the rows from `first` on. */
+/* `logits` are those of the rows from `first` on. */
 static mg_loss_args arguments(const mg_tensor *logits, mg_tensor *const *saved, int64_t first,
                               const loss_attrs *attrs) {
     return (mg_loss_args){logits->dtype,
                           mg_rows(logits),
                           mg_cols(logits),
-                          attrs->classes.count,
+                          attrs->vocab.count,
                           mg_data(logits),
                           mg_data_at(saved[LABELS], first),
                           .lse = mg_data_at(saved[LSE], first)};
 }
 
-static mg_tensor *into_gradient(const mg_node *n, mg_tensor *logits, int64_t first) {
+static mg_tensor *logits_to_gradient(const mg_node *n, mg_tensor *logits, int64_t first) {
     if (!logits)
         return NULL;
     mg_loss_args args = arguments(logits, n->saved, first, n->attrs);
@@ -36,8 +39,8 @@ static mg_tensor *into_gradient(const mg_node *n, mg_tensor *logits, int64_t fir
     return args.rows && mg_kernels_of(logits)->loss_backward(&args) < 0 ? NULL : logits;
 }
 
-/* Replaces this rank's [2, rows] of log-sum-exps and labels' logits by those of all classes. */
-static int combine_ranks(mg_tensor *statistics, const mg_group *group) {
+/* Replaces this rank's log-sum-exps and target logits, [2, rows], by those of the full vocabulary. */
+static int combine_vocab_shards(mg_tensor *statistics, const mg_group *group) {
     const int64_t ranks = mg_group_size(group), rows = mg_numel(statistics) / 2;
     mg_tensor *all = mg_empty(mg_device_of(statistics), MG_F32, MG_SHAPE(ranks, 2, rows));
     all = mg_comm_run(group, MG_ALL_GATHER, all, statistics, 0);
@@ -49,21 +52,22 @@ static int combine_ranks(mg_tensor *statistics, const mg_group *group) {
                               : -1;
 }
 
-/* Checks the labels of x's rows, and completes what `op` saves. Returns room for the statistics [2, rows]. */
+/* Checks the labels of x's rows, and adds the labels and the log-sum-exps to what `op` saves. Returns an uninitialized
+ * [2, rows] for the log-sum-exps and the target logits. */
 static mg_tensor *begin_losses(mg_op *op, const mg_tensor *x, int64_t cols, mg_tensor *labels) {
-    const mg_vocab_range classes = ((const loss_attrs *)op->attrs)->classes;
+    const mg_vocab_range vocab = ((const loss_attrs *)op->attrs)->vocab;
     if (mg_expect(op->name, "the tensor of labels", labels, mg_row_shape(x), labels) < 0)
         return NULL;
-    if (classes.count < !classes.group || classes.count > cols)
-        return mg_fail(MG_EVALUE, "%s: %" PRId64 " classes, but %" PRId64 " logits", op->name, classes.count, cols);
+    if (vocab.count < !vocab.group || vocab.count > cols)
+        return mg_fail(MG_EVALUE, "%s: %" PRId64 " classes, but %" PRId64 " logits", op->name, vocab.count, cols);
     mg_tensor *statistics = mg_empty(mg_device_of(x), MG_F32, MG_SHAPE(2, mg_numel(labels)));
-    op->saved[LABELS] = mg_to_device(mg_local_indices(labels, classes.first, classes.count), mg_device_of(x));
+    op->saved[LABELS] = mg_to_device(mg_local_indices(labels, vocab.first, vocab.count), mg_device_of(x));
     op->saved[LSE] = mg_flat_view(statistics, 0, labels->shape);
     return op->saved[LABELS] && op->saved[LSE] ? statistics : NULL;
 }
 
-static int measure(mg_tensor *const *saved, const loss_attrs *attrs, const mg_tensor *logits, int64_t first,
-                   bool with_gradient) {
+static int run_loss_forward(mg_tensor *const *saved, const loss_attrs *attrs, const mg_tensor *logits, int64_t first,
+                            bool with_gradient) {
     if (!logits)
         return -1;
     mg_loss_args args = arguments(logits, saved, first, attrs);
@@ -73,47 +77,47 @@ static int measure(mg_tensor *const *saved, const loss_attrs *attrs, const mg_te
 }
 
 static mg_tensor *end_losses(const mg_op *op, mg_tensor *statistics) {
-    const mg_group *group = ((const loss_attrs *)op->attrs)->classes.group;
+    const mg_group *group = ((const loss_attrs *)op->attrs)->vocab.group;
     mg_tensor *lse = op->saved[LSE], *target_logit = mg_flat_view(statistics, mg_numel(lse), lse->shape);
-    if (!target_logit || (group && combine_ranks(statistics, group) < 0))
+    if (!target_logit || (group && combine_vocab_shards(statistics, group) < 0))
         return NULL;
     return mg_record(MG_MAP(MG_SUB, MG_T(lse), MG_T(target_logit)), op);
 }
 
 static int cross_entropy_backward(mg_node *n) {
-    return mg_accumulate_grad(n, 0, into_gradient(n, mg_writable(n->saved[LOGITS]), 0));
+    return mg_accumulate_grad(n, 0, logits_to_gradient(n, mg_writable(n->saved[LOGITS]), 0));
 }
 
-mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_vocab_range classes) {
-    const loss_attrs attrs = {classes, 1};
+mg_tensor *mg_cross_entropy(mg_tensor *logits, mg_tensor *labels, mg_vocab_range vocab) {
+    const loss_attrs attrs = {vocab, 1};
     mg_op op = {"cross_entropy", cross_entropy_backward, {logits}, {logits}, MG_ATTRS(attrs)};
     if (!labels || mg_expect_float(op.name, "the logits", logits) < 0)
         return NULL;
     mg_tensor *statistics = begin_losses(&op, logits, mg_cols(logits), labels);
-    return !statistics || measure(op.saved, &attrs, logits, 0, false) < 0 ? NULL : end_losses(&op, statistics);
+    return !statistics || run_loss_forward(op.saved, &attrs, logits, 0, false) < 0 ? NULL : end_losses(&op, statistics);
 }
 
-/* Each chunk reads and writes the weight's whole gradient, so one that is smaller than that would save little and cost
- * much. A chunk is whole tiles of any device's product. */
+/* Each chunk reads and writes the weight's full gradient, so a chunk smaller than that would save little memory and
+ * cost much time. A chunk is a multiple of every device's GEMM tile. */
 static int64_t chunk_rows(const mg_tensor *x) {
     enum { MAX_CHUNKS = 8, MIN_ROWS = 512, TILE = 256 };
     const int64_t rows = mg_rows(x), chunks = mg_min(rows / mg_max(2 * mg_cols(x), MIN_ROWS), MAX_CHUNKS);
     return chunks > 1 ? mg_round_up(mg_ceil_div(rows, chunks), TILE) : mg_max(rows, 1);
 }
 
-static mg_tensor *rows_of(const mg_tensor *t, int64_t first, int64_t most) {
-    return t ? mg_flat_view(t, first * mg_cols(t), MG_SHAPE(mg_min(most, mg_rows(t) - first), mg_cols(t))) : NULL;
+static mg_tensor *rows_of(const mg_tensor *t, int64_t first, int64_t max_rows) {
+    return t ? mg_flat_view(t, first * mg_cols(t), MG_SHAPE(mg_min(max_rows, mg_rows(t) - first), mg_cols(t))) : NULL;
 }
 
-/* The logits of the chunk x, in their place if all are kept. */
-static mg_tensor *find_logits(mg_tensor *const *saved, mg_tensor *x, int64_t first) {
+/* Computes the logits of the chunk x, into the saved logits if there are any. */
+static mg_tensor *compute_logits(mg_tensor *const *saved, mg_tensor *x, int64_t first) {
     if (!x || !saved[LOGITS])
         return mg_linear_forward("head", x, (mg_linear_params){saved[WEIGHT]});
     mg_tensor *logits = rows_of(saved[LOGITS], first, mg_rows(x));
     return mg_gemm(logits, (mg_gemm_operands){x, saved[WEIGHT], .trans_b = true, .alpha = 1}) < 0 ? NULL : logits;
 }
 
-static mg_tensor *weigh(const mg_node *n, mg_tensor *out, const mg_tensor *in, int64_t first) {
+static mg_tensor *apply_loss_weights(const mg_node *n, mg_tensor *out, const mg_tensor *in, int64_t first) {
     if (!out || !mg_numel(out))
         return out;
     const mg_scale_rows_args args = {in->dtype,
@@ -129,21 +133,21 @@ static mg_tensor *weigh(const mg_node *n, mg_tensor *out, const mg_tensor *in, i
 /* x and dx are the chunk's rows. dx may be NULL, or x itself. */
 static int chunk_backward(mg_node *n, mg_tensor *x, mg_tensor *dx, int64_t first) {
     const loss_attrs *attrs = n->attrs;
-    mg_tensor *kept = n->saved[LOGITS];
-    mg_tensor *grad = kept ? rows_of(kept, first, mg_rows(x)) : find_logits(n->saved, x, first);
-    if (!attrs->weighs_later)
-        grad = into_gradient(n, grad, first);
-    else if (!kept && measure(n->saved, attrs, grad, first, true) < 0)
+    mg_tensor *saved_logits = n->saved[LOGITS];
+    mg_tensor *grad = saved_logits ? rows_of(saved_logits, first, mg_rows(x)) : compute_logits(n->saved, x, first);
+    if (!attrs->defers_weights)
+        grad = logits_to_gradient(n, grad, first);
+    else if (!saved_logits && run_loss_forward(n->saved, attrs, grad, first, true) < 0)
         return -1;
-    if (attrs->weighs_later && mg_needs_input_grad(n, 1))
-        x = weigh(n, dx ? dx : mg_empty_like(x), x, first);
+    if (attrs->defers_weights && mg_needs_input_grad(n, 1))
+        x = apply_loss_weights(n, dx ? dx : mg_empty_like(x), x, first);
     if (!grad || !x || mg_linear_wgrad(n, grad, x, attrs->weight_grad_scale) < 0 ||
         (dx && mg_gemm(dx, (mg_gemm_operands){grad, n->saved[WEIGHT], .alpha = 1}) < 0))
         return -1;
-    return dx && attrs->weighs_later && !weigh(n, dx, dx, first) ? -1 : 0;
+    return dx && attrs->defers_weights && !apply_loss_weights(n, dx, dx, first) ? -1 : 0;
 }
 
-/* This is a step's peak of memory, so x's gradient takes x's place if it can. */
+/* A step's memory peaks here, so x's gradient overwrites x if it can. */
 static int head_loss_backward(mg_node *n) {
     mg_tensor *x = n->saved[X], *dx = !mg_needs_input_grad(n, 0) ? NULL : mg_is_unique(x) ? x : mg_empty_like(x);
     int status = mg_needs_input_grad(n, 0) && !dx ? -1 : 0;
@@ -156,11 +160,11 @@ static int head_loss_backward(mg_node *n) {
     return status == 0 && dx ? mg_accumulate_grad(n, 0, dx) : status;
 }
 
-mg_tensor *mg_lm_head_loss(mg_tensor *x, mg_lm_head head, mg_tensor *labels, mg_vocab_range classes) {
+mg_tensor *mg_lm_head_loss(mg_tensor *x, mg_lm_head head, mg_tensor *labels, mg_vocab_range vocab) {
     if (!x)
         return NULL;
-    const bool weighs_later = x->dtype == MG_BF16 && !classes.group && mg_kernels_of(x)->has_fusions;
-    const loss_attrs attrs = {classes, head.weight_grad_scale, weighs_later};
+    const bool defers_weights = x->dtype == MG_BF16 && !vocab.group && mg_kernels_of(x)->has_fusions;
+    const loss_attrs attrs = {vocab, head.weight_grad_scale, defers_weights};
     mg_op op = {"head", head_loss_backward, {x, head.weight}, {[X] = x, [WEIGHT] = head.weight}, MG_ATTRS(attrs)};
     if (!labels || mg_check_linear(op.name, x, (mg_linear_params){head.weight}) < 0)
         return NULL;
@@ -171,8 +175,8 @@ mg_tensor *mg_lm_head_loss(mg_tensor *x, mg_lm_head head, mg_tensor *labels, mg_
     int status = statistics ? 0 : -1;
     for (int64_t first = 0, rows = chunk_rows(x); status == 0 && first < mg_max(mg_rows(x), 1); first += rows) {
         const mg_scope scope = mg_open_scope();
-        status = measure(op.saved, &attrs, find_logits(op.saved, rows_of(x, first, rows), first), first,
-                         attrs.weighs_later && op.saved[LOGITS]);
+        status = run_loss_forward(op.saved, &attrs, compute_logits(op.saved, rows_of(x, first, rows), first), first,
+                                  attrs.defers_weights && op.saved[LOGITS]);
         mg_close_scope(scope);
     }
     return status < 0 ? NULL : end_losses(&op, statistics);

@@ -1,8 +1,8 @@
-/* The two ops of a Mamba-2 mixer that follow its first projection, whose rows are [z | x | B | C | raw step]. */
+/* The two ops of a Mamba-2 mixer that follow in_proj, whose output rows are [z | x | B | C | raw dt]. */
 #pragma once
 #include "fused.h"
 
-/* Sizes are this rank's. */
+/* The sizes are those of this tensor-parallel rank. */
 typedef struct {
     int heads, head_size, groups, state_size;
     float dt_min, dt_max;
@@ -13,18 +13,18 @@ typedef struct {
     mg_tensor *dt_bias, *a_log, *skip;  /* [heads], of any float type */
 } mg_scan_weights;
 
-/* For decoding. Sequence i of the batch goes on from the states in slots[i], and leaves its own there. */
+/* For generation. Sequence i of the batch starts from the states in slots[i], and stores its final states there. */
 typedef struct {
     mg_tensor *conv_states; /* [slots, taps - 1, channels], of the activations' type */
     mg_tensor *states;      /* fp32 [slots, heads, head_size, state_size] */
     mg_tensor *slots;       /* integers */
 } mg_ssm_cache;
 
-/* mamba_scan.c: the convolution and the scan, [tokens, heads * head_size]. The cache may be NULL. *through receives
- * `projected` again, for mg_gated_norm_linear: the two ops then fill one buffer with its gradient. */
+/* The convolution and the scan, giving [tokens, heads * head_size]. The cache may be NULL. *passthrough is a second
+ * output that equals `projected`, for mg_gated_norm_linear: the two ops then fill one buffer with its gradient. */
 mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const mg_scan_weights *weights,
                          const mg_batch *batch, const mg_ssm_cache *cache, mg_tensor **passthrough);
 
-/* mamba_gate.c: linear(norm(y * silu(z))), with an RMS norm for each of `groups` runs of channels. */
+/* linear(norm(y * silu(z))), with an RMSNorm over each of `groups` groups of adjacent channels. */
 mg_tensor *mg_gated_norm_linear(mg_tensor *y, mg_tensor *passthrough, mg_tensor *weight, int groups, float eps,
                                 mg_linear_params params);

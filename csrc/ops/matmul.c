@@ -1,4 +1,4 @@
-/* Matrix products. */
+/* GEMMs on tensors, and the differentiable matmul. */
 #include "tensor_ops.h"
 
 /* With `batched`, the three tensors are [batch, rows, cols]. */
@@ -42,14 +42,14 @@ static int launch(mg_tensor *c, mg_gemm_operands p, bool batched) {
     return p.bias ? mg_add_into(c, mg_detach(p.bias)) : 0;
 }
 
-int mg_gemm(mg_tensor *c, mg_gemm_operands product) { return launch(c, product, false); }
+int mg_gemm(mg_tensor *c, mg_gemm_operands operands) { return launch(c, operands, false); }
 
 static int batched_backward(mg_node *n) {
     mg_tensor *a = n->saved[0], *b = n->saved[1], *g = n->grad[0];
-    const mg_gemm_operands products[] = {{g, b, .trans_b = true, .alpha = 1}, {a, g, .trans_a = true, .alpha = 1}};
+    const mg_gemm_operands gemms[] = {{g, b, .trans_b = true, .alpha = 1}, {a, g, .trans_a = true, .alpha = 1}};
     for (int i = 0; i < 2; i++) {
         mg_tensor *grad = mg_needs_input_grad(n, i) ? mg_empty_like(n->saved[i]) : NULL;
-        if (mg_needs_input_grad(n, i) && (launch(grad, products[i], true) < 0 || mg_accumulate_grad(n, i, grad) < 0))
+        if (mg_needs_input_grad(n, i) && (launch(grad, gemms[i], true) < 0 || mg_accumulate_grad(n, i, grad) < 0))
             return -1;
     }
     return 0;

@@ -1,12 +1,13 @@
-/* Residual + dropout + norm, and each half alone. */
+/* Residual add, dropout and LayerNorm or RMSNorm: fused, and each alone. */
 #include "fused.h"
 
 enum { X, RESIDUAL, BRANCH, WEIGHT, BIAS };                                 /* a node's inputs */
 enum { SAVED_X, SAVED_WEIGHT, SAVED_STATISTICS, SAVED_COORDS, SAVED_BIAS }; /* and what it saves */
 
-/* Where a kernel is to write the gradient of one term of the sum; `dx` itself if that would be a plain copy. */
-static mg_tensor *term_gradient(const mg_node *n, int input, bool is_plain, mg_tensor *dx, void **destination) {
-    mg_tensor *grad = !mg_needs_input_grad(n, input) || is_plain ? dx : mg_empty_like(dx);
+/* Returns the tensor for the gradient of one term of the residual add. That is `dx` itself if the two are equal, and
+ * *destination, where the kernel writes it, is then NULL. */
+static mg_tensor *term_gradient(const mg_node *n, int input, bool equals_dx, mg_tensor *dx, void **destination) {
+    mg_tensor *grad = !mg_needs_input_grad(n, input) || equals_dx ? dx : mg_empty_like(dx);
     *destination = grad == dx ? NULL : mg_data(grad);
     return grad;
 }
@@ -50,7 +51,7 @@ int mg_check_residual_sum(const mg_residual_sum *sum) {
     return mg_check_dropout("dropout", sum->dropout, sum->branch);
 }
 
-static mg_tensor *memory_for(const mg_residual_sum *sum) {
+static mg_tensor *output_for(const mg_residual_sum *sum) {
     return sum->added_by_gemm ? mg_detach(sum->branch) : mg_empty_like(sum->branch);
 }
 
@@ -70,7 +71,7 @@ mg_tensor *mg_add_dropout(const mg_residual_sum *sum) {
         return NULL;
     if (!sum->residual && sum->dropout.p == 0)
         return sum->branch;
-    mg_tensor *x = memory_for(sum);
+    mg_tensor *x = output_for(sum);
     if (!x)
         return NULL;
     const mg_add_norm_args args = arguments(x, sum);
@@ -85,7 +86,7 @@ mg_tensor *mg_normalize(mg_tensor *x, const mg_residual_sum *sum, const mg_norm 
     sum = x ? &no_sum : sum;
     if (!sum || (!x && mg_check_residual_sum(sum) < 0) || mg_expect_float("norm", "the weight", norm->weight) < 0)
         return NULL;
-    mg_tensor *input = x ? mg_detach(x) : memory_for(sum), *weight = norm->weight;
+    mg_tensor *input = x ? mg_detach(x) : output_for(sum), *weight = norm->weight;
     const int64_t cols = mg_numel(weight);
     if (!input || mg_expect("norm", "the input", input, mg_with_cols(input, cols), weight) < 0 ||
         (norm->bias && mg_expect("norm", "the bias", norm->bias, weight->shape, weight) < 0))
@@ -112,30 +113,31 @@ mg_tensor *mg_normalize(mg_tensor *x, const mg_residual_sum *sum, const mg_norm 
                                  MG_ATTRS(args)});
 }
 
-enum { KEPT_X = 0, KEPT_WEIGHT = 1, KEPT_GAIN, KEPT_BIAS }; /* what a linear layer saves */
+enum { LINEAR_X = 0, LINEAR_WEIGHT = 1, LINEAR_NORM_WEIGHT, LINEAR_NORM_BIAS }; /* what a linear layer saves */
 
 mg_tensor *mg_record_after_norm(mg_tensor *result, mg_op op) {
-    const mg_tensor *y = op.saved[KEPT_X], *weight = op.saved[KEPT_WEIGHT];
+    const mg_tensor *y = op.saved[LINEAR_X], *weight = op.saved[LINEAR_WEIGHT];
     const mg_node *norm = y ? y->node : NULL;
     if (!result || !norm || norm->backward != norm_backward || y->slot || norm->released || y->storage->version ||
         y->storage->is_exported || !weight || !weight->node ||
         weight->storage->bucket != norm->saved[SAVED_WEIGHT]->storage->bucket)
         return mg_record_linear(result, &op, NULL);
-    op.saved[KEPT_X] = norm->saved[SAVED_X];
-    op.saved[KEPT_GAIN] = norm->saved[SAVED_WEIGHT];
-    op.saved[KEPT_BIAS] = norm->saved[SAVED_BIAS];
+    op.saved[LINEAR_X] = norm->saved[SAVED_X];
+    op.saved[LINEAR_NORM_WEIGHT] = norm->saved[SAVED_WEIGHT];
+    op.saved[LINEAR_NORM_BIAS] = norm->saved[SAVED_BIAS];
     return mg_record_linear(result, &op, y);
 }
 
 mg_tensor *mg_linear_input(const mg_node *n) {
-    mg_tensor *x = n->saved[KEPT_X];
-    if (!n->saved[KEPT_GAIN])
+    mg_tensor *x = n->saved[LINEAR_X];
+    if (!n->saved[LINEAR_NORM_WEIGHT])
         return x;
-    mg_tensor *kept = mg_take_cached(&((mg_linear_state *)n->attrs)->input, mg_device_of(x));
-    if (kept)
-        return kept;
-    const mg_add_norm_args *first = n->in[0].node->attrs;
-    const mg_norm norm = {n->saved[KEPT_GAIN], n->saved[KEPT_BIAS], !first->mean, first->eps, first->gain_offset};
+    mg_tensor *cached = mg_take_cached(&((mg_linear_state *)n->attrs)->input, mg_device_of(x));
+    if (cached)
+        return cached;
+    const mg_add_norm_args *original = n->in[0].node->attrs;
+    const mg_norm norm = {n->saved[LINEAR_NORM_WEIGHT], n->saved[LINEAR_NORM_BIAS], !original->mean, original->eps,
+                          original->gain_offset};
     mg_tensor *passthrough;
     return mg_normalize(x, NULL, &norm, &passthrough);
 }

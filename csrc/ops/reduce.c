@@ -1,4 +1,4 @@
-/* Sums and extremes along an axis. */
+/* Sums, maxima and minima along an axis. */
 #include "tensor_ops.h"
 
 static int sum_backward(mg_node *n) { return mg_accumulate_grad(n, 0, mg_expand(n->grad[0], n->in[0].shape)); }
@@ -6,8 +6,8 @@ static int sum_backward(mg_node *n) { return mg_accumulate_grad(n, 0, mg_expand(
 /* Elements that tie for the extreme share its gradient. */
 static int extreme_backward(mg_node *n) {
     mg_tensor *is_extreme = MG_MAP(MG_EQ, MG_T(n->saved[0]), MG_T(n->saved[1]));
-    mg_tensor *share = MG_MAP(MG_DIV, MG_T(n->grad[0]), MG_T(mg_reduce(MG_SUM, is_extreme, *(int *)n->attrs)));
-    return mg_accumulate_grad(n, 0, MG_MAP(MG_WHERE, MG_T(is_extreme), MG_T(share), MG_F(0)));
+    mg_tensor *tie_grad = MG_MAP(MG_DIV, MG_T(n->grad[0]), MG_T(mg_reduce(MG_SUM, is_extreme, *(int *)n->attrs)));
+    return mg_accumulate_grad(n, 0, MG_MAP(MG_WHERE, MG_T(is_extreme), MG_T(tie_grad), MG_F(0)));
 }
 
 mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis) {
@@ -18,9 +18,9 @@ mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis) {
         args.out_dtype = MG_I64;
     mg_shape shape = x->shape;
     for (int i = 0; i < shape.ndim; i++) {
-        const bool folded = axis < 0 || i == axis;
-        *(folded ? &args.n : i < axis ? &args.outer : &args.inner) *= shape.dim[i];
-        shape.dim[i] = folded ? 1 : shape.dim[i];
+        const bool reduced = axis < 0 || i == axis;
+        *(reduced ? &args.n : i < axis ? &args.outer : &args.inner) *= shape.dim[i];
+        shape.dim[i] = reduced ? 1 : shape.dim[i];
     }
     if (!args.n && op != MG_SUM)
         return mg_fail(MG_EVALUE, "a tensor of shape %s has no extreme along that axis", mg_shape_str(x->shape).text);
@@ -35,8 +35,8 @@ mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis) {
 
 mg_tensor *mg_sum_to(mg_tensor *x, mg_shape shape) {
     for (int axis = 0; x && axis < x->shape.ndim; axis++) {
-        const int own = axis - (x->shape.ndim - shape.ndim);
-        if (x->shape.dim[axis] != 1 && (own < 0 || shape.dim[own] == 1))
+        const int target_axis = axis - (x->shape.ndim - shape.ndim);
+        if (x->shape.dim[axis] != 1 && (target_axis < 0 || shape.dim[target_axis] == 1))
             x = mg_reduce(MG_SUM, x, axis);
     }
     return mg_reshape(x, shape);

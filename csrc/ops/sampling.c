@@ -1,3 +1,4 @@
+/* Sampling each row's next token from its logits. No gradient flows through it. */
 #include "fused.h"
 
 #include <inttypes.h>
@@ -8,23 +9,26 @@ mg_tensor *mg_new_sampling_params(int64_t count) {
 
 static int check_params(const mg_sampling_params *params, int tokens) {
     if (mg_max(params->forced, params->banned) >= tokens)
-        return mg_refuse(MG_EINDEX, "choose: a rule names token %d of %d", (int)mg_max(params->forced, params->banned),
-                         tokens);
+        return mg_refuse(MG_EINDEX, "sample: the forced or banned token %d is outside [0, %d)",
+                         (int)mg_max(params->forced, params->banned), tokens);
     if (!(params->inverse_temperature > 0 && isfinite(params->inverse_temperature) && params->top_p >= 0 &&
           params->top_k >= 0))
         return mg_refuse(MG_EVALUE,
-                         "choose: temperature %g, top_k %d and top_p %g; expected a positive one, and 0 or more",
+                         "sample: got temperature %g, top_k %d and top_p %g; expected a temperature above 0, and the "
+                         "others at least 0",
                          1 / params->inverse_temperature, params->top_k, params->top_p);
     return 0;
 }
 
 mg_tensor *mg_sample(mg_tensor *logits, mg_tensor *params, int classes, int tokens, int top_logprobs) {
-    if (!params || mg_expect_float("choose", "the logits", logits) < 0)
+    if (!params || mg_expect_float("sample", "the logits", logits) < 0)
         return NULL;
     const int64_t rows = mg_rows(logits);
     if (mg_rows(params) != rows || classes > mg_min(mg_cols(logits), 1 << 30) || tokens < 1 || tokens > classes ||
         top_logprobs < 0 || top_logprobs > tokens)
-        return mg_fail(MG_EVALUE, "choose: logits %s do not fit %" PRId64 " rules, %d classes, %d tokens and %d listed",
+        return mg_fail(MG_EVALUE,
+                       "sample: logits %s do not fit %" PRId64
+                       " sampling parameters, %d classes, %d tokens and %d top logprobs",
                        mg_shape_str(logits->shape).text, mg_rows(params), classes, tokens, top_logprobs);
     for (int64_t row = 0; row < rows; row++)
         if (check_params((const mg_sampling_params *)mg_data(params) + row, tokens) < 0)

@@ -8,10 +8,10 @@ mg_strided_view mg_contiguous_view(mg_shape shape) {
     return view;
 }
 
-static bool is_in_order(mg_strided_view view) {
-    const mg_strided_view whole = mg_contiguous_view(view.shape);
+static bool is_contiguous(mg_strided_view view) {
+    const mg_strided_view contiguous = mg_contiguous_view(view.shape);
     for (int axis = 0; axis < view.shape.ndim; axis++)
-        if (view.shape.dim[axis] > 1 && view.stride[axis] != whole.stride[axis])
+        if (view.shape.dim[axis] > 1 && view.stride[axis] != contiguous.stride[axis])
             return false;
     return true;
 }
@@ -37,7 +37,7 @@ static int view_backward(mg_node *n) {
     const mg_strided_view view = *(mg_strided_view *)n->attrs;
     const mg_edge *x = &n->in[0];
     const bool covers = mg_shape_numel(view.shape) == mg_shape_numel(x->shape);
-    if (covers && is_in_order(view))
+    if (covers && is_contiguous(view))
         return mg_accumulate_grad(n, 0, n->grad[0]);
     mg_tensor *grad = covers ? mg_empty(x->device, x->dtype, x->shape) : mg_full(x->device, x->dtype, x->shape, 0);
     return mg_write_view(grad, view, n->grad[0]) < 0 ? -1 : mg_accumulate_grad(n, 0, grad);
@@ -46,7 +46,7 @@ static int view_backward(mg_node *n) {
 mg_tensor *mg_read_view(mg_tensor *x, mg_strided_view view) {
     if (!x)
         return NULL;
-    const bool copies = !is_in_order(view);
+    const bool copies = !is_contiguous(view);
     mg_tensor *out = copies ? mg_empty(mg_device_of(x), x->dtype, view.shape) : mg_flat_view(x, view.first, view.shape);
     const mg_operand from = view_operand(x, view);
     if (!out || (copies && mg_launch_map(mg_device_of(x), MG_COPY, !mg_is_float(x->dtype), view.shape,
@@ -60,17 +60,17 @@ mg_tensor *mg_reshape(mg_tensor *x, mg_shape shape) {
         return NULL;
     mg_shape result = shape;
     int64_t known = 1;
-    int open_axis = -1;
+    int inferred_axis = -1;
     bool valid = true;
     for (int axis = 0; axis < shape.ndim; axis++) {
-        if (shape.dim[axis] == -1 && open_axis < 0)
-            open_axis = axis;
+        if (shape.dim[axis] == -1 && inferred_axis < 0)
+            inferred_axis = axis;
         else if (shape.dim[axis] < 0 || __builtin_mul_overflow(known, shape.dim[axis], &known))
             valid = false;
     }
-    if (open_axis >= 0 && valid && known)
-        result.dim[open_axis] = mg_numel(x) / known;
-    if (!valid || (open_axis >= 0 && !known) || mg_shape_numel(result) != mg_numel(x))
+    if (inferred_axis >= 0 && valid && known)
+        result.dim[inferred_axis] = mg_numel(x) / known;
+    if (!valid || (inferred_axis >= 0 && !known) || mg_shape_numel(result) != mg_numel(x))
         return mg_fail(MG_EVALUE, "cannot reshape %s to %s", mg_shape_str(x->shape).text, mg_shape_str(shape).text);
     return mg_read_view(x, mg_contiguous_view(result));
 }
@@ -78,15 +78,15 @@ mg_tensor *mg_reshape(mg_tensor *x, mg_shape shape) {
 mg_tensor *mg_permute(mg_tensor *x, const int *axes) {
     if (!x)
         return NULL;
-    const mg_strided_view whole = mg_contiguous_view(x->shape);
-    mg_strided_view view = whole;
+    const mg_strided_view contiguous = mg_contiguous_view(x->shape);
+    mg_strided_view view = contiguous;
     unsigned seen = 0;
     for (int i = 0; i < x->shape.ndim; i++) {
         if (seen >> axes[i] & 1)
             return mg_fail(MG_EVALUE, "permute: axis %d is named twice", axes[i]);
         seen |= 1u << axes[i];
         view.shape.dim[i] = x->shape.dim[axes[i]];
-        view.stride[i] = whole.stride[axes[i]];
+        view.stride[i] = contiguous.stride[axes[i]];
     }
     return mg_read_view(x, view);
 }

@@ -1,5 +1,5 @@
-/* The ordinary tensor ops, for users' losses and layers. All are differentiable. Results are always contiguous, so a
- * slice or a transpose is a copy unless its elements already lie in order. */
+/* The general tensor ops, for users' losses and layers. All are differentiable. Results are always contiguous, so a
+ * slice or a transpose is a copy unless its elements are contiguous already. */
 #pragma once
 #include "csrc/core/autograd.h"
 
@@ -14,7 +14,8 @@ typedef struct {
 #define MG_T(t) ((mg_value){MG_IS_TENSOR, (t), 0})
 #define MG_F(x) ((mg_value){MG_IS_FLOAT, NULL, (x)})
 
-/* Broadcasts and promotes as PyTorch does. Integer tensors on the host join floating-point ones on any device. */
+/* Broadcasts and promotes types as PyTorch does. Integer tensors on the host may be combined with floating-point ones
+ * on any device. */
 mg_tensor *mg_map(mg_map_op op, const mg_value *in);
 #define MG_MAP(op, ...) mg_map(op, (mg_value[3]){__VA_ARGS__})
 /* An integer tensor on the host becomes a floating-point one on the default device. */
@@ -24,23 +25,23 @@ mg_tensor *mg_clone(mg_tensor *x);
 
 /* ---- reduce.c ---- */
 
-/* Folds one axis, or every axis if it is negative. The axis stays, with size 1. */
+/* Reduces one axis, or every axis if it is negative. A reduced axis stays, with size 1. */
 mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis);
-/* Undoes a broadcast from `shape`. */
+/* Sums x over the axes along which a tensor of `shape` was broadcast. */
 mg_tensor *mg_sum_to(mg_tensor *x, mg_shape shape);
 /* total [cols] += the sum of x's rows, in fp32. */
 int mg_add_column_sums(mg_tensor *total, const mg_tensor *x);
 
 /* ---- shape.c ---- */
 
-/* Some elements of a tensor, each at most once. */
+/* A strided selection of a tensor's elements, none of them twice. */
 typedef struct {
     mg_shape shape;
     int64_t first, stride[MG_MAX_DIMS];
 } mg_strided_view;
 mg_strided_view mg_contiguous_view(mg_shape shape);
 mg_tensor *mg_read_view(mg_tensor *x, mg_strided_view view);
-/* Outside the graph; `value` broadcasts. */
+/* x[view] = value, outside the autograd graph; `value` broadcasts. */
 int mg_write_view(mg_tensor *x, mg_strided_view view, mg_tensor *value);
 
 /* One size may be -1. */
@@ -50,34 +51,34 @@ mg_tensor *mg_narrow(mg_tensor *x, int axis, int64_t first, int64_t count);
 mg_tensor *mg_expand(mg_tensor *x, mg_shape shape);
 mg_tensor *mg_concatenate(mg_tensor *const *parts, int count, int axis);
 
-/* ---- rows.c ---- */
+/* ---- indexing.c ---- */
 
-/* `index` as int32 on the host, after checking that every entry lies in [0, end). `what` names an entry. */
+/* Returns `index` as int32 on the host, after checking that every entry is in [0, end). `what` names an entry in
+ * messages. */
 mg_tensor *mg_checked_indices(const char *what, mg_tensor *index, int64_t end);
-/* Checked indices counted from `first`, with -1 for those outside [first, first + count). */
+/* Maps checked indices to a shard [first, first + count): subtracts `first`, and gives -1 for those outside. */
 mg_tensor *mg_local_indices(mg_tensor *index, int64_t first, int64_t count);
 /* table[index] along the first axis, for checked indices; -1 gives zeros. The table's gradient is scaled. */
 mg_tensor *mg_take_rows(mg_tensor *table, mg_tensor *index, float grad_scale);
-/* The same where no row is taken twice. `inverse` gives each row's place in `index`, or -1. */
+/* The same where no row is taken twice. `inverse` gives each row's position in `index`, or -1. */
 mg_tensor *mg_permute_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse);
 
-/* ---- padding.c ---- */
-
-/* The cells `indices` of [b, s, ...], as [tokens, ...]. The indices are checked to be distinct and in range. */
+/* Selects the entries `indices` of a flattened [b, s, ...], as [tokens, ...]. They must be distinct and in range. */
 mg_tensor *mg_unpad(mg_tensor *x, mg_tensor *indices);
-/* [tokens, ...] in those cells of a zero [samples * columns, ...]. */
+/* The inverse: scatters [tokens, ...] to those entries of a zero [samples * columns, ...]. */
 mg_tensor *mg_repad(mg_tensor *x, mg_tensor *indices, int64_t samples, int64_t columns);
 
 /* ---- matmul.c ---- */
 
-/* c = alpha * op(a) op(b) + bias + (accumulate ? c : 0), outside the graph, with each tensor taken as a matrix. */
+/* c = alpha * op(a) op(b) + bias + (accumulate ? c : 0), outside the autograd graph. Each tensor is seen as a
+ * matrix. */
 typedef struct {
     const mg_tensor *a, *b, *bias;
     bool trans_a, trans_b, accumulate;
     float alpha;
-    const mg_tensor *addend; /* see mg_gemm_args; the GEMM then has a k above 0 */
+    const mg_tensor *addend; /* see mg_gemm_args; needs k > 0 */
     float beta;
 } mg_gemm_operands;
-int mg_gemm(mg_tensor *c, mg_gemm_operands product);
+int mg_gemm(mg_tensor *c, mg_gemm_operands operands);
 /* [..., m, k] by [..., k, n]; the leading axes broadcast. */
 mg_tensor *mg_matmul(mg_tensor *a, mg_tensor *b);

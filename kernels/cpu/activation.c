@@ -1,4 +1,5 @@
-/* Activations, gated or not. Each function gets loops of its own, since only a constant choice vectorises. */
+/* Activation functions, gated or not. Each gets its own loops, since a loop vectorizes only if the function is a
+ * compile-time constant. */
 #include "cpu.h"
 
 #include "kernels/activation.h"

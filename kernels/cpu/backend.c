@@ -1,7 +1,8 @@
-/* The CPU's table, and its memory. */
+/* The CPU backend's table, its memory allocation and its clock. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 
 #include "cpu.h"
 
@@ -32,7 +33,7 @@ static size_t read_number(const char *path, const char *label, size_t fallback) 
     return fallback;
 }
 
-/* Linux grants memory that it does not have, and kills the process that then uses it. Refusing gives a message. */
+/* Linux overcommits memory, and kills the process that then uses it. Checking first gives an error message instead. */
 static bool fits(size_t bytes) {
     const size_t available_kib =
         read_number("/proc/meminfo", "MemAvailable:", SIZE_MAX >> 12) + read_number("/proc/meminfo", "SwapFree:", 0);
@@ -72,6 +73,28 @@ static int copy(void *to, const void *from, size_t bytes) {
 
 static int synchronize(void) { return 0; }
 
+/* The profiler's events. A CPU kernel has finished when it returns, so an event is just the current time. */
+static struct timespec *events;
+static int64_t event_capacity;
+
+static int record_event(int64_t number) {
+    if (number >= event_capacity) {
+        struct timespec *grown = realloc(events, (size_t)(2 * number + 1) * sizeof *events);
+        if (!grown)
+            return core->fail(MG_EMEMORY, "out of host memory");
+        events = grown;
+        event_capacity = 2 * number + 1;
+    }
+    clock_gettime(CLOCK_MONOTONIC, events + number);
+    return 0;
+}
+
+static int event_time(int64_t number, double *seconds) {
+    *seconds =
+        (double)(events[number].tv_sec - events->tv_sec) + 1e-9 * (double)(events[number].tv_nsec - events->tv_nsec);
+    return 0;
+}
+
 #define ENTRY(name, args) .name = cpu_##name,
 
 const mg_kernels *mg_open_backend(const mg_core_api *api, int index) {
@@ -84,8 +107,8 @@ const mg_kernels *mg_open_backend(const mg_core_api *api, int index) {
                                        .upload = copy,
                                        .download = copy,
                                        .synchronize = synchronize,
-                                       .record_event = cpu_record_event,
-                                       .event_time = cpu_event_time,
+                                       .record_event = record_event,
+                                       .event_time = event_time,
                                        MG_PORTABLE_KERNELS(ENTRY)};
     core = api;
     snprintf(description, sizeof description, "CPU, %d threads, %s vectors%s", thread_count(), MG_VECTOR_LEVEL,

@@ -14,8 +14,8 @@ MG_INLINE uint16_t to_half(float x) {
     const uint32_t magnitude = to_bits(x) & 0x7fffffff, sign = to_bits(x) >> 16 & 0x8000;
     const uint32_t subnormal = to_bits(from_bits(magnitude) + 0.5f) - to_bits(0.5f); /* the sum does the rounding */
     const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
-    return (uint16_t)(sign | (magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : beyond));
+    const uint32_t inf_or_nan = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+    return (uint16_t)(sign | (magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : inf_or_nan));
 }
 
 MG_INLINE uint16_t to_bfloat16(float x) {

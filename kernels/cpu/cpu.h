@@ -1,5 +1,5 @@
-/* The CPU back end. These sources are compiled once for each level of vector instructions, into a library each.
- * Kernels are plain loops over fp32 rows for the compiler to vectorise; 16-bit rows are widened on the way in. */
+/* The CPU backend. These sources are compiled once for each SIMD level, into a library each. Kernels are plain loops
+ * over fp32 rows for the compiler to vectorize; 16-bit rows are converted as they are read. */
 #pragma once
 #include <string.h>
 
@@ -10,23 +10,23 @@ extern const mg_core_api *core;
 /* ---- pool.c ---- */
 
 typedef void task_fn(const void *context, int64_t task, float *workspace);
-/* Runs tasks 0 to count - 1, each with `workspace_floats` of memory to itself. Kernels cut their work into tasks by
- * shape alone, so the number of threads changes no bit. */
+/* Runs tasks 0 to count - 1 on the thread pool, each with a private workspace of `workspace_floats`. Kernels order
+ * their sums by shape alone, so results do not depend on the number of threads. */
 int parallel_for(int64_t count, int64_t workspace_floats, task_fn *run, const void *context);
 int thread_count(void);
 
-/* Work of about this many elements makes a task: some 10 microseconds, against 1 to hand it over. */
+/* A task has about this many elements: some 10 microseconds of work, against 1 to dispatch it. */
 enum { TASK_ELEMENTS = 1 << 14 };
 MG_INLINE int64_t rows_per_task(int64_t cols) { return mg_ceil_div(TASK_ELEMENTS, cols); }
 
 /* ---- convert.c ---- */
 
-/* n values as floats: the source itself if it is fp32, else `buffer`. */
+/* Returns n values as fp32: the source itself if it is fp32, else `buffer`. */
 const float *to_fp32(mg_dtype dtype, const void *from, int64_t n, float *buffer);
-/* Where to compute values bound for `to`: there if it is fp32, else in `buffer`. Then pass them to `from_fp32`. */
+/* Returns where to compute fp32 values for `to`: `to` itself if it is fp32, else `buffer`. Then call from_fp32. */
 MG_INLINE float *staging(mg_dtype dtype, void *to, float *buffer) { return dtype == MG_F32 ? to : buffer; }
 void from_fp32(mg_dtype dtype, void *to, const float *from, int64_t n);
-/* Copies [rows, cols] with a stride to dense floats, and back. */
+/* These convert a strided [rows, cols] to contiguous fp32, and back. */
 void load_tile(mg_dtype dtype, float *to, const void *from, int64_t stride, int64_t rows, int64_t cols);
 void store_tile(mg_dtype dtype, void *to, int64_t stride, const float *from, int64_t rows, int64_t cols);
 
@@ -44,10 +44,10 @@ bool has_bf16_dot(void);
 
 /* ---- reduce.c ---- */
 
-/* total[cols] += each of `count` rows that lie `stride` apart, in order. */
+/* total[cols] += each of `count` rows that are `stride` apart, in order. */
 void add_rows(float *total, const float *rows, int64_t count, int64_t stride, int64_t cols);
 
-/* ---- Scalar functions that vectorise ---- */
+/* ---- Scalar functions that vectorize ---- */
 
 MG_INLINE float from_bits(uint32_t bits) {
     float x;
@@ -72,7 +72,7 @@ MG_INLINE float mg_exp(float x) {
 }
 
 /* The largest of n floats, or -inf; a NaN may or may not win. With the magnitude bits of the negative ones flipped,
- * floats order as integers do, and an integer maximum vectorises. */
+ * floats order as integers do, and an integer maximum vectorizes. */
 MG_INLINE float max_of(const float *x, int64_t n) {
     int32_t top = INT32_MIN + 0x7fffff;
     for (int64_t i = 0; i < n; i++) {
@@ -84,10 +84,7 @@ MG_INLINE float max_of(const float *x, int64_t n) {
 
 MG_INLINE float mg_reciprocal(float x) { return 1.f / x; }
 
-/* ---- The table's entries ---- */
-
-int cpu_record_event(int64_t number);
-int cpu_event_time(int64_t number, double *seconds);
+/* ---- The kernels ---- */
 
 #define DECLARE_CPU_KERNEL(name, args) MG_DECLARE_KERNEL(cpu_##name, args)
 MG_PORTABLE_KERNELS(DECLARE_CPU_KERNEL)

@@ -1,14 +1,14 @@
-/* Elementwise ops over strided operands, a piece of the last axis at a time; and random fills. */
+/* Elementwise ops over strided operands, one chunk of the last axis at a time; and random fills. */
 #include "cpu.h"
 #include "kernels/scalar.h"
 
-enum { PIECE = 512, PIECES_PER_TASK = TASK_ELEMENTS / PIECE };
+enum { CHUNK = 512, CHUNKS_PER_TASK = TASK_ELEMENTS / CHUNK };
 
 typedef struct {
     int64_t index[MG_MAX_DIMS], length;
-} piece;
+} chunk;
 
-static char *start_of(const mg_map_args *a, const mg_operand *operand, const piece *p) {
+static char *start_of(const mg_map_args *a, const mg_operand *operand, const chunk *p) {
     int64_t offset = 0;
     for (int axis = 0; axis < a->ndim; axis++)
         offset += p->index[axis] * operand->stride[axis];
@@ -29,8 +29,8 @@ static void copy_strided(char *to, int64_t to_stride, const char *from, int64_t 
         COPY(1);
 }
 
-/* The piece's elements side by side, in their own dtype. */
-static const void *dense(const mg_map_args *a, const mg_operand *in, const piece *p, void *buffer) {
+/* Returns the chunk's elements contiguously, in their own dtype. */
+static const void *contiguous(const mg_map_args *a, const mg_operand *in, const chunk *p, void *buffer) {
     const int64_t stride = in->stride[a->ndim - 1];
     if (stride == 1)
         return start_of(a, in, p);
@@ -43,22 +43,22 @@ static const void *dense(const mg_map_args *a, const mg_operand *in, const piece
         _Pragma("omp simd") for (int64_t i = 0; i < n; i++) result[i] = mg_apply_float(op, x[i], y[i], z[i]); \
         break;
 
-static void compute_floats(const mg_map_args *a, const piece *p, void *out) {
-    float buffers[4][PIECE];
-    int64_t packed[3][PIECE];
+static void compute_floats(const mg_map_args *a, const chunk *p, void *out) {
+    float buffers[4][CHUNK];
+    int64_t packed[3][CHUNK];
     const float *in[3];
     const int64_t n = p->length;
     for (int k = 0; k < 3; k++) {
         const bool used = k < mg_arity(a->op);
         in[k] = !used           ? in[0]
-                : a->in[k].data ? to_fp32(a->in[k].dtype, dense(a, &a->in[k], p, packed[k]), n, buffers[k])
+                : a->in[k].data ? to_fp32(a->in[k].dtype, contiguous(a, &a->in[k], p, packed[k]), n, buffers[k])
                                 : buffers[k];
         for (int64_t i = 0; used && !a->in[k].data && i < n; i++)
             buffers[k][i] = (float)a->in[k].value;
     }
     const float *x = in[0], *y = in[1], *z = in[2];
     float *result = staging(a->out.dtype, out, buffers[3]);
-    switch (a->op) { /* the cheap ops get a vectorised loop each */
+    switch (a->op) { /* the cheap ops get a vectorized loop each */
         CASE(MG_COPY)
         CASE(MG_ADD)
         CASE(MG_SUB)
@@ -73,11 +73,11 @@ static void compute_floats(const mg_map_args *a, const piece *p, void *out) {
     from_fp32(a->out.dtype, out, result, n);
 }
 
-static void compute_integers(const mg_map_args *a, const piece *p, void *out) {
-    int64_t in[3][PIECE], packed[PIECE];
+static void compute_integers(const mg_map_args *a, const chunk *p, void *out) {
+    int64_t in[3][CHUNK], packed[CHUNK];
     const int arity = mg_arity(a->op);
     for (int k = 0; k < arity; k++) {
-        const void *from = a->in[k].data ? dense(a, &a->in[k], p, packed) : NULL;
+        const void *from = a->in[k].data ? contiguous(a, &a->in[k], p, packed) : NULL;
         for (int64_t i = 0; i < p->length; i++)
             in[k][i] = from ? mg_load_integer(a->in[k].dtype, from, i) : mg_to_integer(a->in[k].value);
     }
@@ -86,8 +86,8 @@ static void compute_integers(const mg_map_args *a, const piece *p, void *out) {
                          mg_apply_integer(a->op, in[0][i], arity > 1 ? in[1][i] : 0, arity > 2 ? in[2][i] : 0));
 }
 
-static int64_t piece_count(const mg_map_args *a) {
-    int64_t count = mg_ceil_div(a->shape[a->ndim - 1], PIECE);
+static int64_t chunk_count(const mg_map_args *a) {
+    int64_t count = mg_ceil_div(a->shape[a->ndim - 1], CHUNK);
     for (int axis = 0; axis < a->ndim - 1; axis++)
         count *= a->shape[axis];
     return count;
@@ -97,15 +97,15 @@ static void map_task(const void *context, int64_t task, float *workspace) {
     (void)workspace;
     const mg_map_args *a = context;
     const int last = a->ndim - 1;
-    const int64_t per_row = mg_ceil_div(a->shape[last], PIECE),
-                  end = mg_min((task + 1) * PIECES_PER_TASK, piece_count(a));
-    for (int64_t number = task * PIECES_PER_TASK; number < end; number++) {
-        piece p = {0};
-        p.index[last] = number % per_row * PIECE;
-        p.length = mg_min(PIECE, a->shape[last] - p.index[last]);
+    const int64_t per_row = mg_ceil_div(a->shape[last], CHUNK),
+                  end = mg_min((task + 1) * CHUNKS_PER_TASK, chunk_count(a));
+    for (int64_t number = task * CHUNKS_PER_TASK; number < end; number++) {
+        chunk p = {0};
+        p.index[last] = number % per_row * CHUNK;
+        p.length = mg_min(CHUNK, a->shape[last] - p.index[last]);
         for (int64_t axis = last - 1, row = number / per_row; axis >= 0; row /= a->shape[axis--])
             p.index[axis] = row % a->shape[axis];
-        int64_t packed[PIECE];
+        int64_t packed[CHUNK];
         char *out = start_of(a, &a->out, &p);
         const int64_t stride = a->out.stride[last];
         (a->integer ? compute_integers : compute_floats)(a, &p, stride == 1 ? out : (char *)packed);
@@ -114,7 +114,7 @@ static void map_task(const void *context, int64_t task, float *workspace) {
     }
 }
 
-int cpu_map(const mg_map_args *a) { return parallel_for(mg_ceil_div(piece_count(a), PIECES_PER_TASK), 0, map_task, a); }
+int cpu_map(const mg_map_args *a) { return parallel_for(mg_ceil_div(chunk_count(a), CHUNKS_PER_TASK), 0, map_task, a); }
 
 static void random_task(const void *context, int64_t task, float *workspace) {
     (void)workspace;

@@ -1,5 +1,5 @@
-/* Residual + dropout + norm over rows, and the norm over attention heads. A task sums its rows' share of the weight
- * gradients apart, and the shares are added in order. */
+/* Residual add, dropout and norm over rows, and QK norm over attention heads. Each task computes a partial sum of the
+ * weight gradients over its rows, and the partial sums are added in order. */
 #include "cpu.h"
 
 enum { MAX_PARTS = 128 };
@@ -28,7 +28,7 @@ static int prepare(row_norm *norm, mg_dtype dtype, const void *weight, const voi
     return 0;
 }
 
-static statistics measure(const row_norm *norm, const float *x) {
+static statistics row_statistics(const row_norm *norm, const float *x) {
     float sum = 0, squares = 0;
     if (!norm->rms) {
 #pragma omp simd reduction(+ : sum)
@@ -43,7 +43,7 @@ static statistics measure(const row_norm *norm, const float *x) {
 }
 
 static statistics normalize(const row_norm *norm, mg_dtype dtype, void *to, const float *x, float *buffer) {
-    const statistics s = measure(norm, x);
+    const statistics s = row_statistics(norm, x);
     const float *gain = norm->gain, *bias = norm->bias;
     float *y = staging(dtype, to, buffer);
 #pragma omp simd
@@ -53,9 +53,9 @@ static statistics normalize(const row_norm *norm, mg_dtype dtype, void *to, cons
     return s;
 }
 
-/* dx = the norm's gradient. `shares` is the weight's share, then the bias's. */
-static void differentiate(const row_norm *norm, statistics s, const float *x, const float *dy, float *dx,
-                          float *shares) {
+/* dx = the norm's gradient. Adds to `partials`: the weight's gradient, then the bias's. */
+static void normalize_backward(const row_norm *norm, statistics s, const float *x, const float *dy, float *dx,
+                               float *partials) {
     const int64_t cols = norm->cols;
     const float *gain = norm->gain;
     float sum = 0, dot = 0;
@@ -64,8 +64,8 @@ static void differentiate(const row_norm *norm, statistics s, const float *x, co
         const float normed = (x[i] - s.mean) * s.rstd;
         sum += dy[i] * gain[i];
         dot += dy[i] * gain[i] * normed;
-        shares[i] += dy[i] * normed;
-        shares[cols + i] += dy[i];
+        partials[i] += dy[i] * normed;
+        partials[cols + i] += dy[i];
     }
     const float shift = norm->rms ? 0 : sum / (float)cols, slope = dot / (float)cols * s.rstd;
 #pragma omp simd
@@ -76,33 +76,33 @@ static void differentiate(const row_norm *norm, statistics s, const float *x, co
 typedef struct {
     const void *args;
     row_norm norm[2];
-    int64_t rows, parts, share_floats;
-    float *shares; /* [parts, share_floats] */
+    int64_t rows, parts, partial_floats;
+    float *partials; /* [parts, partial_floats] */
 } norm_job;
 
 static int run_job(norm_job *job, int64_t row_floats, task_fn *task) {
     job->parts = mg_min(MAX_PARTS, mg_ceil_div(job->rows, mg_max(16, rows_per_task(row_floats))));
-    const size_t bytes = (size_t)(job->parts * job->share_floats) * sizeof(float);
-    if (bytes && !(job->shares = core->workspace(core, bytes)))
+    const size_t bytes = (size_t)(job->parts * job->partial_floats) * sizeof(float);
+    if (bytes && !(job->partials = core->workspace(core, bytes)))
         return -1;
     if (bytes)
-        memset(job->shares, 0, bytes);
+        memset(job->partials, 0, bytes);
     return parallel_for(job->parts, 3 * job->norm[0].cols, task, job);
 }
 
 static int64_t first_row(const norm_job *job, int64_t part) { return job->rows * part / job->parts; }
 
-static void add_shares(const norm_job *job, int64_t offset, float *d_weight, float *d_bias) {
+static void reduce_partials(const norm_job *job, int64_t offset, float *d_weight, float *d_bias) {
     const int64_t cols = job->norm[0].cols;
-    add_rows(d_weight, job->shares + offset, job->parts, job->share_floats, cols);
+    add_rows(d_weight, job->partials + offset, job->parts, job->partial_floats, cols);
     if (d_bias)
-        add_rows(d_bias, job->shares + offset + cols, job->parts, job->share_floats, cols);
+        add_rows(d_bias, job->partials + offset + cols, job->parts, job->partial_floats, cols);
 }
 
-/* ---- Rows ---- */
+/* ---- Residual add + dropout + norm ---- */
 
 /* y = dropout(x) for one row; returns x itself if there is no dropout. */
-static const float *drop(mg_dropout dropout, int64_t row, const float *x, float *y, int64_t cols) {
+static const float *apply_dropout(mg_dropout dropout, int64_t row, const float *x, float *y, int64_t cols) {
     if (!dropout.threshold)
         return x;
     const uint64_t key = mg_row_key(dropout, row, 0);
@@ -115,7 +115,7 @@ static const float *drop(mg_dropout dropout, int64_t row, const float *x, float 
 static void add_row(const mg_add_norm_args *a, int64_t row, float *buffer) {
     const int64_t cols = a->cols, first = row * cols;
     const float *branch = to_fp32(a->dtype, at(a->dtype, a->branch, first), cols, buffer);
-    branch = drop(a->dropout, row, branch, buffer, cols);
+    branch = apply_dropout(a->dropout, row, branch, buffer, cols);
     if (a->residual) {
         const float *residual = to_fp32(a->dtype, at(a->dtype, a->residual, first), cols, buffer + cols),
                     alpha = a->alpha;
@@ -160,10 +160,10 @@ static void backward_task(const void *context, int64_t part, float *buffer) {
     for (int64_t row = first_row(job, part); row < first_row(job, part + 1); row++) {
         const int64_t first = row * cols;
         if (a->dy) {
-            differentiate(job->norm, (statistics){a->mean ? a->mean[row] : 0, a->rstd[row]},
-                          to_fp32(dtype, at(dtype, a->x, first), cols, buffer),
-                          to_fp32(dtype, at(dtype, a->dy, first), cols, buffer + cols), result,
-                          job->shares + part * job->share_floats);
+            normalize_backward(job->norm, (statistics){a->mean ? a->mean[row] : 0, a->rstd[row]},
+                               to_fp32(dtype, at(dtype, a->x, first), cols, buffer),
+                               to_fp32(dtype, at(dtype, a->dy, first), cols, buffer + cols), result,
+                               job->partials + part * job->partial_floats);
             if (a->dx_skip)
                 add_rows(result, to_fp32(dtype, at(dtype, a->dx_skip, first), cols, buffer), 1, 0, cols);
             from_fp32(dtype, at(dtype, a->dx, first), result, cols);
@@ -172,7 +172,7 @@ static void backward_task(const void *context, int64_t part, float *buffer) {
             continue;
         const float *dx = to_fp32(dtype, at(dtype, a->dx, first), cols, buffer);
         if (a->d_branch)
-            from_fp32(dtype, at(dtype, a->d_branch, first), drop(a->dropout, row, dx, result, cols), cols);
+            from_fp32(dtype, at(dtype, a->d_branch, first), apply_dropout(a->dropout, row, dx, result, cols), cols);
         if (a->d_residual) {
 #pragma omp simd
             for (int64_t i = 0; i < cols; i++)
@@ -183,22 +183,22 @@ static void backward_task(const void *context, int64_t part, float *buffer) {
 }
 
 int cpu_add_norm_backward(const mg_add_norm_args *a) {
-    norm_job job = {a, {{a->cols, !a->mean, a->eps}}, a->rows, .share_floats = a->dy ? 2 * a->cols : 0};
+    norm_job job = {a, {{a->cols, !a->mean, a->eps}}, a->rows, .partial_floats = a->dy ? 2 * a->cols : 0};
     if ((a->dy && prepare(job.norm, a->dtype, a->weight, NULL, a->gain_offset) < 0) ||
         run_job(&job, a->cols, backward_task) < 0)
         return -1;
     if (a->dy)
-        add_shares(&job, 0, a->d_weight, a->d_bias);
+        reduce_partials(&job, 0, a->d_weight, a->d_bias);
     return 0;
 }
 
-/* ---- Heads ---- */
+/* ---- QK norm ---- */
 
 static void heads_task(const void *context, int64_t part, float *buffer) {
     const norm_job *job = context;
     const mg_head_norm_args *a = job->args;
     const int64_t size = a->head_size, per_group = a->heads_per_group + 2;
-    const bool backward = job->shares != NULL;
+    const bool backward = job->partials != NULL;
     for (int64_t head = first_row(job, part) * per_group; head < first_row(job, part + 1) * per_group; head++) {
         const int64_t kind = mg_max(head % per_group - a->heads_per_group + 1, 0); /* query, key or value */
         void *out = at(a->dtype, backward ? a->dx : a->y, head * size);
@@ -212,16 +212,16 @@ static void heads_task(const void *context, int64_t part, float *buffer) {
             normalize(norm, a->dtype, out, x, buffer);
             continue;
         }
-        differentiate(norm, measure(norm, x), x,
-                      to_fp32(a->dtype, at(a->dtype, a->dy, head * size), size, buffer + size), buffer + 2 * size,
-                      job->shares + part * job->share_floats + 2 * kind * size);
+        normalize_backward(norm, row_statistics(norm, x), x,
+                           to_fp32(a->dtype, at(a->dtype, a->dy, head * size), size, buffer + size), buffer + 2 * size,
+                           job->partials + part * job->partial_floats + 2 * kind * size);
         from_fp32(a->dtype, out, buffer + 2 * size, size);
     }
 }
 
 static int run_heads(const mg_head_norm_args *a, bool backward) {
     const int64_t size = a->head_size;
-    norm_job job = {a, .rows = a->groups, .share_floats = backward ? 4 * size : 0};
+    norm_job job = {a, .rows = a->groups, .partial_floats = backward ? 4 * size : 0};
     for (int i = 0; i < 2; i++) {
         job.norm[i] = (row_norm){size, a->rms, a->eps};
         if (prepare(&job.norm[i], a->dtype, a->weight[i], backward ? NULL : a->bias[i], a->gain_offset) < 0)
@@ -230,7 +230,7 @@ static int run_heads(const mg_head_norm_args *a, bool backward) {
     if (run_job(&job, size * (a->heads_per_group + 2), heads_task) < 0)
         return -1;
     for (int64_t i = 0; backward && i < 2; i++)
-        add_shares(&job, 2 * i * size, a->d_weight[i], a->d_bias[i]);
+        reduce_partials(&job, 2 * i * size, a->d_weight[i], a->d_bias[i]);
     return 0;
 }
 

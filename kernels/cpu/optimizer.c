@@ -1,8 +1,8 @@
-/* The gradient's norm, and the update. */
+/* The sum of squares for the gradient norm, and the optimizer step. */
 #include "cpu.h"
 #include "kernels/optimizer.h"
 
-enum { PIECE = 512 }; /* squares added in single precision: few enough to be accurate without vector lanes */
+enum { CHUNK = 512 }; /* this many squares are summed in fp32: few enough to be accurate even without SIMD lanes */
 
 typedef struct {
     const float *x;
@@ -16,13 +16,13 @@ static void squares_task(const void *context, int64_t task, float *workspace) {
     const float *x = job->x + task * TASK_ELEMENTS;
     const int64_t n = mg_min(TASK_ELEMENTS, job->n - task * TASK_ELEMENTS);
     double sum = 0;
-    for (int64_t first = 0; first < n; first += PIECE) {
-        const int64_t end = mg_min(first + PIECE, n);
-        float piece = 0;
-#pragma omp simd reduction(+ : piece)
+    for (int64_t first = 0; first < n; first += CHUNK) {
+        const int64_t end = mg_min(first + CHUNK, n);
+        float chunk_sum = 0;
+#pragma omp simd reduction(+ : chunk_sum)
         for (int64_t i = first; i < end; i++)
-            piece += x[i] * x[i];
-        sum += piece;
+            chunk_sum += x[i] * x[i];
+        sum += chunk_sum;
     }
     job->partial[task] = (float)sum;
 }

@@ -1,5 +1,5 @@
-/* The thread pool. The caller works too, and waits only for tasks that a worker has taken, so a busy machine slows a
- * kernel but never stalls it. Workers start at the first job, and again in a forked child. */
+/* The thread pool. The calling thread runs tasks too, and waits only for those that a worker has claimed, so a busy
+ * machine slows a kernel but never stalls it. Workers start at the first job, and again in a forked child. */
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -12,7 +12,7 @@
 
 #include "cpu.h"
 
-/* A worker polls this often, about 0.2 ms, before it sleeps: longer than Python takes between two ops. */
+/* An idle worker polls this many times, about 0.2 ms, before it sleeps: longer than Python takes between two ops. */
 enum { MAX_THREADS = 256, POLLS = 600 };
 
 static struct {
@@ -20,7 +20,7 @@ static struct {
     const void *context;
     float *workspace;
     int64_t count, workspace_floats;
-    _Atomic int64_t untaken, unfinished;
+    _Atomic int64_t unclaimed, unfinished;
     _Atomic uint32_t jobs, sleepers;
     int workers;
     bool started;
@@ -39,23 +39,23 @@ int thread_count(void) {
     return count;
 }
 
-/* A job's fields change only while `untaken` is 0, so whoever has taken a task may read them. */
-static void work(int thread) {
-    int64_t left = atomic_load(&pool.untaken);
+/* A job's fields change only while `unclaimed` is 0, so a thread that has claimed a task may read them. */
+static void run_tasks(int thread) {
+    int64_t left = atomic_load(&pool.unclaimed);
     while (left > 0) {
-        if (!atomic_compare_exchange_weak(&pool.untaken, &left, left - 1))
+        if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - 1))
             continue;
         pool.run(pool.context, pool.count - left,
                  pool.workspace ? pool.workspace + thread * pool.workspace_floats : NULL);
         atomic_fetch_sub(&pool.unfinished, 1);
-        left = atomic_load(&pool.untaken);
+        left = atomic_load(&pool.unclaimed);
     }
 }
 
 static void *worker(void *number) {
     for (;;) {
         const uint32_t seen = atomic_load(&pool.jobs);
-        work(*(int *)number);
+        run_tasks(*(int *)number);
         for (int poll = 0; poll < POLLS && atomic_load(&pool.jobs) == seen; poll++)
             sched_yield();
         if (atomic_load(&pool.jobs) != seen)
@@ -67,17 +67,17 @@ static void *worker(void *number) {
     return NULL;
 }
 
-static void forget_workers(void) {
+static void reset_after_fork(void) {
     pool.started = false;
     pool.workers = 0;
     atomic_store(&pool.sleepers, 0);
 }
 
-/* Signals stay with Python's threads. If the system gives fewer workers than were asked for, fewer will do. */
+/* Workers block all signals, so that Python's threads get them. If some fail to start, the pool runs with fewer. */
 static void start_workers(void) {
     static int numbers[MAX_THREADS];
-    static bool watches_forks;
-    watches_forks = watches_forks || pthread_atfork(NULL, NULL, forget_workers) == 0;
+    static bool has_fork_handler;
+    has_fork_handler = has_fork_handler || pthread_atfork(NULL, NULL, reset_after_fork) == 0;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -111,11 +111,11 @@ int parallel_for(int64_t count, int64_t workspace_floats, task_fn *run, const vo
     pool.count = count;
     pool.workspace_floats = workspace_floats;
     atomic_store(&pool.unfinished, count);
-    atomic_store(&pool.untaken, count);
+    atomic_store(&pool.unclaimed, count);
     atomic_fetch_add(&pool.jobs, 1);
     if (atomic_load(&pool.sleepers))
         syscall(SYS_futex, &pool.jobs, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
-    work(0);
+    run_tasks(0);
     while (atomic_load(&pool.unfinished))
         sched_yield();
     return 0;

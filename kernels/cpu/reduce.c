@@ -1,8 +1,8 @@
-/* Sums and extremes along an axis. */
+/* Sums, maxima and minima along an axis. */
 #include "cpu.h"
 #include "kernels/scalar.h"
 
-enum { PIECE = 1024, MAX_PARTS = 64 };
+enum { CHUNK = 1024, MAX_PARTS = 64 };
 
 void add_rows(float *total, const float *rows, int64_t count, int64_t stride, int64_t cols) {
     for (int64_t row = 0; row < count; row++) {
@@ -26,8 +26,8 @@ static void row_sums_task(const void *context, int64_t task, float *buffer) {
     const int64_t rows = rows_per_task(a->n);
     for (int64_t row = task * rows; row < mg_min((task + 1) * rows, a->outer); row++) {
         double total = 0;
-        for (int64_t first = 0; first < a->n; first += PIECE) {
-            const int64_t n = mg_min(PIECE, a->n - first);
+        for (int64_t first = 0; first < a->n; first += CHUNK) {
+            const int64_t n = mg_min(CHUNK, a->n - first);
             const float *x = to_fp32(a->dtype, at(a->dtype, a->in, row * a->n + first), n, buffer);
 #pragma omp simd reduction(+ : total)
             for (int64_t i = 0; i < n; i++)
@@ -68,13 +68,13 @@ static int column_sums(const mg_reduce_args *a) {
     return 0;
 }
 
-/* ---- Extremes, and anything on integers ---- */
+/* ---- Maxima and minima, and every reduction of integers ---- */
 
-static void fold_floats(const mg_reduce_args *a, int64_t result, int64_t first) {
-    float best = 0, buffer[PIECE];
+static void reduce_floats(const mg_reduce_args *a, int64_t result, int64_t first) {
+    float best = 0, buffer[CHUNK];
     int64_t best_at = 0;
     for (int64_t done = 0, n = 0; done < a->n; done += n) {
-        n = a->inner == 1 ? mg_min(PIECE, a->n - done) : 1;
+        n = a->inner == 1 ? mg_min(CHUNK, a->n - done) : 1;
         const float *x = to_fp32(a->dtype, at(a->dtype, a->in, first + done * a->inner), n, buffer);
         for (int64_t i = 0; i < n; i++) {
             if (done + i == 0 || mg_beats(a->op, x[i], best)) {
@@ -89,7 +89,7 @@ static void fold_floats(const mg_reduce_args *a, int64_t result, int64_t first) 
         from_fp32(a->out_dtype, at(a->out_dtype, a->out, result), &best, 1);
 }
 
-static void fold_integers(const mg_reduce_args *a, int64_t result, int64_t first) {
+static void reduce_integers(const mg_reduce_args *a, int64_t result, int64_t first) {
     int64_t value = mg_load_integer(a->dtype, a->in, first), best_at = 0;
     for (int64_t i = 1; i < a->n; i++) {
         const int64_t x = mg_load_integer(a->dtype, a->in, first + i * a->inner);
@@ -99,17 +99,17 @@ static void fold_integers(const mg_reduce_args *a, int64_t result, int64_t first
     mg_store_integer(a->out_dtype, a->out, result, a->op == MG_ARGMAX ? best_at : value);
 }
 
-static void fold_task(const void *context, int64_t task, float *workspace) {
+static void general_task(const void *context, int64_t task, float *workspace) {
     (void)workspace;
     const mg_reduce_args *a = context;
     const int64_t results = rows_per_task(a->n);
     for (int64_t i = task * results; i < mg_min((task + 1) * results, a->outer * a->inner); i++)
-        (mg_is_float(a->dtype) ? fold_floats : fold_integers)(a, i, i / a->inner * a->n * a->inner + i % a->inner);
+        (mg_is_float(a->dtype) ? reduce_floats : reduce_integers)(a, i, i / a->inner * a->n * a->inner + i % a->inner);
 }
 
 int cpu_reduce(const mg_reduce_args *a) {
     const int64_t tasks = mg_ceil_div(a->outer * a->inner, rows_per_task(a->n));
     if (a->op != MG_SUM || !mg_is_float(a->dtype))
-        return parallel_for(tasks, 0, fold_task, a);
-    return a->inner == 1 ? parallel_for(tasks, PIECE, row_sums_task, a) : column_sums(a);
+        return parallel_for(tasks, 0, general_task, a);
+    return a->inner == 1 ? parallel_for(tasks, CHUNK, row_sums_task, a) : column_sums(a);
 }

@@ -1,4 +1,4 @@
-/* Gathering rows, and adding rows back into a table. */
+/* The embedding lookup, which gathers rows, and its gradient, which adds rows back into a table. */
 #include "cpu.h"
 
 static void gather_task(const void *context, int64_t task, float *workspace) {

@@ -1,5 +1,5 @@
-/* Filling the cache of keys and values, and choosing each row's next token. Nothing is sorted: the lightest weight
- * that a filter keeps is found bit by bit, with one pass over the row for each bit. */
+/* Writing to the KV cache, and sampling. Top-k and top-p sort nothing: the threshold on the weights is found by binary
+ * search, with one pass over the row for each bit. */
 #include "cpu.h"
 
 int cpu_append_kv(const mg_append_kv_args *a) {
@@ -12,54 +12,54 @@ int cpu_append_kv(const mg_append_kv_args *a) {
     return 0;
 }
 
-/* The highest standing below `limit`, or INT64_MIN. */
+/* The largest sort key below `limit`, or INT64_MIN. */
 static int64_t best_below(const float *x, int n, int64_t limit, int banned) {
     int64_t best = INT64_MIN;
     for (int i = 0; i < n; i++) {
-        const int64_t own = mg_sort_key((int32_t)to_bits(x[i]), i);
-        best = mg_max(best, own < limit && i != banned ? own : INT64_MIN);
+        const int64_t key = mg_sort_key((int32_t)to_bits(x[i]), i);
+        best = mg_max(best, key < limit && i != banned ? key : INT64_MIN);
     }
     return best;
 }
 
-/* The sum of the weights of at least `least`, each counting for no more than `cap`. */
-static int64_t measure(const int32_t *weights, int n, int32_t least, int32_t cap) {
+/* The sum of the weights of at least `threshold`, each clamped to `cap`. A cap of 1 counts them. */
+static int64_t capped_sum(const int32_t *weights, int n, int32_t threshold, int32_t cap) {
     int64_t sum = 0;
     for (int i = 0; i < n; i++) {
         const int32_t capped = weights[i] < cap ? weights[i] : cap;
-        sum += weights[i] >= least ? capped : 0;
+        sum += weights[i] >= threshold ? capped : 0;
     }
     return sum;
 }
 
-/* The largest `least` at which the measure exceeds `amount`, or 0. */
-static int32_t lightest_kept(const int32_t *weights, int n, int32_t cap, int64_t amount) {
-    int32_t least = 0;
+/* The largest threshold at which capped_sum exceeds `amount`, or 0. */
+static int32_t find_threshold(const int32_t *weights, int n, int32_t cap, int64_t amount) {
+    int32_t threshold = 0;
     for (int32_t bit = MG_MAX_WEIGHT; bit; bit /= 2)
-        least |= measure(weights, n, least | bit, cap) > amount ? bit : 0;
-    return least;
+        threshold |= capped_sum(weights, n, threshold | bit, cap) > amount ? bit : 0;
+    return threshold;
 }
 
 static int draw(const float *x, int n, const mg_sampling_params *params, float top, int32_t *weights) {
-    const float sharpness = params->inverse_temperature;
+    const float inverse_temperature = params->inverse_temperature;
 #pragma omp simd
     for (int i = 0; i < n; i++)
-        weights[i] = mg_integer_weight(mg_exp((x[i] < top ? x[i] - top : 0) * sharpness));
+        weights[i] = mg_integer_weight(mg_exp((x[i] < top ? x[i] - top : 0) * inverse_temperature));
     if (params->banned >= 0)
         weights[params->banned] = 0;
-    int32_t least = params->top_k ? lightest_kept(weights, n, 1, params->top_k - 1) : 0;
+    int32_t threshold = params->top_k ? find_threshold(weights, n, 1, params->top_k - 1) : 0;
     if (params->top_p < 1)
-        least =
-            lightest_kept(weights, n, INT32_MAX, mg_fraction_of(params->top_p, measure(weights, n, least, INT32_MAX)));
+        threshold = find_threshold(weights, n, INT32_MAX,
+                                   mg_fraction_of(params->top_p, capped_sum(weights, n, threshold, INT32_MAX)));
     int token = -1;
-    for (int64_t rest = mg_fraction_of(params->draw, measure(weights, n, least, INT32_MAX)); rest >= 0;) {
+    for (int64_t rest = mg_fraction_of(params->draw, capped_sum(weights, n, threshold, INT32_MAX)); rest >= 0;) {
         token++;
-        rest -= weights[token] >= least ? weights[token] : 0;
+        rest -= weights[token] >= threshold ? weights[token] : 0;
     }
     return token;
 }
 
-static int apply(const float *x, int n, const mg_sampling_params *params, int32_t *weights) {
+static int sample_row(const float *x, int n, const mg_sampling_params *params, int32_t *weights) {
     if (params->forced >= 0)
         return params->forced;
     const int best = mg_token_of(best_below(x, n, INT64_MAX, params->banned));
@@ -77,13 +77,13 @@ static void sample_task(const void *context, int64_t row, float *workspace) {
     for (int i = 0; i < a->classes; i++)
         sum += mg_exp(x[i] - top);
     const float log_sum = logf(sum);
-    const int token = isfinite(sum) ? apply(x, a->tokens, a->params + row, (int32_t *)workspace + a->classes) : -1;
+    const int token = isfinite(sum) ? sample_row(x, a->tokens, a->params + row, (int32_t *)workspace + a->classes) : -1;
     mg_token_logprob *results = a->results + row * (1 + a->top_logprobs);
     results[0] = (mg_token_logprob){token, token < 0 ? NAN : x[token] - top - log_sum};
     int64_t sort_key = INT64_MAX;
-    for (int place = 1; place <= a->top_logprobs; place++) {
+    for (int rank = 1; rank <= a->top_logprobs; rank++) {
         sort_key = best_below(x, a->tokens, sort_key, -1);
-        results[place] = (mg_token_logprob){mg_token_of(sort_key), x[mg_token_of(sort_key)] - top - log_sum};
+        results[rank] = (mg_token_logprob){mg_token_of(sort_key), x[mg_token_of(sort_key)] - top - log_sum};
     }
 }
 

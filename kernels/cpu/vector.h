@@ -1,4 +1,4 @@
-/* Vectors of this build's width, for the few loops whose registers have to be planned by hand. */
+/* SIMD vectors of this build's width, for the few loops whose registers have to be planned by hand. */
 #pragma once
 #include "cpu.h"
 
@@ -18,7 +18,7 @@ enum { REGISTERS = 32 };
 #else
 enum { REGISTERS = 16 };
 #endif
-enum { LINE_FLOATS = 16 }; /* of a cache line */
+enum { LINE_FLOATS = 16 }; /* the floats in a cache line */
 
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -33,7 +33,7 @@ MG_INLINE vec load(const void *from) {
 MG_INLINE void store(void *to, vec x) { memcpy(to, &x, sizeof x); }
 MG_INLINE vec splat(float x) { return x - (vec){0}; }
 
-/* Lanes of a and b by turns, from lane `first` of each. */
+/* Interleaves the lanes of a and b, from lane `first` of each. */
 #define BOTH(lane) (lane), (lane) + LANES
 #ifdef __clang__
 #define ZIP(a, b, first) __builtin_shufflevector(a, b, EACH_PAIR(BOTH, first))
@@ -58,7 +58,7 @@ MG_INLINE void sum_lanes(const vec x[4], float sums[4]) {
     const vec even = ZIP(x[0], x[2], 0) + ZIP(x[0], x[2], LANES / 2),
               odd = ZIP(x[1], x[3], 0) + ZIP(x[1], x[3], LANES / 2);
     union {
-        vec whole;
+        vec all;
         float __attribute__((vector_size(16))) quarters[LANES / 4];
     } mixed = {ZIP(even, odd, 0) + ZIP(even, odd, LANES / 2)};
     UNROLLED for (int i = 1; i < LANES / 4; i++) mixed.quarters[0] += mixed.quarters[i];

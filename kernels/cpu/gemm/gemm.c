@@ -1,5 +1,5 @@
-/* A product in tiles of the result. For each DEPTH of k, a task packs its columns of b, which stay in the second-level
- * cache, and runs strips of a past them from the first. Rows of a are read where they lie. */
+/* The tiled GEMM. A task computes one tile of the result. For each DEPTH of k it packs its columns of b, which stay in
+ * the L2 cache, and multiplies them by one strip of a at a time, which stays in L1. Rows of a are read in place. */
 #include "gemm.h"
 
 enum { MAX_ROWS = 1026, MIN_ROWS = 96, MAX_COLS = MAX_PACKED, MIN_TILE_WORK = 1 << 20 };
@@ -11,7 +11,8 @@ typedef struct {
     int64_t rows, cols, down, across; /* a tile's size, and how many tiles there are each way */
 } tiling;
 
-/* Measured on AMD's Zen 4, where pairs multiply twice as fast as fp32. Intel gives that speed to other instructions. */
+/* On AMD's Zen 4 the bf16 dot instruction was measured at twice the speed of fp32. Intel's fast bf16 is in other
+ * instructions. */
 bool has_bf16_dot(void) {
 #ifdef __AVX512F__
     return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
@@ -20,7 +21,7 @@ bool has_bf16_dot(void) {
 #endif
 }
 
-/* Tall tiles share out the cost of packing, but each thread should get a few, and all the same number. */
+/* Tall tiles amortize the packing of b, but each thread should get a few tiles, and all the same number. */
 static void choose_tiles(tiling *t) {
     const mg_gemm_args *a = t->args;
     const int64_t threads = thread_count();
@@ -42,16 +43,17 @@ static void choose_tiles(tiling *t) {
     t->across = mg_ceil_div(a->n, t->cols);
 }
 
-/* One task. A 16-bit result is summed in `wide`: all of its rows if k takes several passes, else a strip at a time. */
+/* One task. A 16-bit result is summed in the fp32 `accumulator`, which holds all of the tile's rows if k takes several
+ * passes, and else one strip. */
 typedef struct {
     const mg_gemm_args *args;
     operand left, right;
     void *out;
     const float *bias;
-    float *panels, *strips, *wide;
+    float *panels, *strips, *accumulator;
 } tile;
 
-static int64_t wide_floats(const tiling *t) {
+static int64_t accumulator_floats(const tiling *t) {
     return t->args->out_dtype == MG_F32 ? 0 : (word_count(&t->left) > DEPTH ? t->rows : STRIP) * t->cols;
 }
 
@@ -67,7 +69,7 @@ static words read_strip(const tile *t, int64_t row, int64_t first, int64_t depth
     return (words){t->strips + row % PACKED_ROWS / STRIP * STRIP_FLOATS, 1, STRIP_STEP};
 }
 
-/* The strip after the one at `row`, if strips are read where they lie. Fetching it early gains 2 to 4% on Zen 3. */
+/* The strip after the one at `row`, if strips are read in place. Prefetching it gains 2 to 4% on Zen 3. */
 static region next_strip(const tile *t, int64_t row, int64_t first) {
     if (!t->left.along_k || row + STRIP >= t->left.lines)
         return (region){0};
@@ -76,7 +78,7 @@ static region next_strip(const tile *t, int64_t row, int64_t first) {
     return (region){next.data, next.lines, size * next.k, size * next.stride};
 }
 
-/* Says what the first pass over k adds to. */
+/* Sets the addend of the first pass over k: the bias, and the old result if the GEMM accumulates. */
 static void begin_strip(const tile *t, strip_gemm_args *p, const void *out) {
     const mg_gemm_args *a = t->args;
     if (!a->accumulate) {
@@ -84,7 +86,7 @@ static void begin_strip(const tile *t, strip_gemm_args *p, const void *out) {
         p->ld_addend = 0;
         return;
     }
-    if (t->wide)
+    if (t->accumulator)
         load_tile(a->out_dtype, p->c, out, a->ldc, p->rows, p->cols);
     for (int64_t i = 0; t->bias && i < p->rows; i++)
         add_rows(p->c + i * p->ldc, t->bias, 1, 0, p->cols);
@@ -102,19 +104,19 @@ static void multiply_pass(const tile *t, int64_t first) {
                          .b_step = PANEL,
                          .alpha = a->alpha,
                          .beta = 1,
-                         .ldc = t->wide ? right.lines : a->ldc};
+                         .ldc = t->accumulator ? right.lines : a->ldc};
     pack_panels(&right, t->panels);
     for (int64_t row = 0; row < t->left.lines; row += STRIP) {
         void *out = at(a->out_dtype, t->out, row * a->ldc);
         p.rows = mg_min(STRIP, t->left.lines - row);
         p.a = read_strip(t, row, first, p.depth);
         p.ahead = next_strip(t, row, first);
-        p.addend = p.c = t->wide ? t->wide + (is_last && !first ? 0 : row * p.ldc) : out;
+        p.addend = p.c = t->accumulator ? t->accumulator + (is_last && !first ? 0 : row * p.ldc) : out;
         p.ld_addend = p.ldc;
         if (!first)
             begin_strip(t, &p, out);
         strip_gemm(&p);
-        if (t->wide && is_last)
+        if (t->accumulator && is_last)
             store_tile(a->out_dtype, out, a->ldc, p.c, p.rows, p.cols);
     }
 }
@@ -132,7 +134,7 @@ static void tile_task(const void *context, int64_t task, float *workspace) {
               .strips = workspace + packed_floats(all->cols, DEPTH)};
     t.left.data = at(a->dtype, t.left.data, batch * a->batch_a);
     t.right.data = at(a->dtype, t.right.data, batch * a->batch_b);
-    t.wide = wide_floats(all) ? t.strips + (int64_t)PACKED_STRIPS * STRIP_FLOATS : NULL;
+    t.accumulator = accumulator_floats(all) ? t.strips + (int64_t)PACKED_STRIPS * STRIP_FLOATS : NULL;
     float bias[MAX_COLS];
     t.bias = a->bias ? to_fp32(a->dtype, at(a->dtype, a->bias, col), t.right.lines, bias) : NULL;
     for (int64_t first = 0; first < word_count(&t.left); first += DEPTH)
@@ -147,6 +149,7 @@ int cpu_gemm(const mg_gemm_args *a) {
     if (mg_is_skinny_gemm(a))
         return skinny_gemm(a, &t.left, &t.right);
     choose_tiles(&t);
-    const int64_t workspace = packed_floats(t.cols, DEPTH) + (int64_t)PACKED_STRIPS * STRIP_FLOATS + wide_floats(&t);
+    const int64_t workspace =
+        packed_floats(t.cols, DEPTH) + (int64_t)PACKED_STRIPS * STRIP_FLOATS + accumulator_floats(&t);
     return parallel_for(a->batch * t.down * t.across, workspace, tile_task, &t);
 }

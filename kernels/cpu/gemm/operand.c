@@ -1,4 +1,4 @@
-/* Reading the factors of a product as words, and packing them in the order in which the kernel wants them. */
+/* Reading a GEMM's operands as words, and packing them in the order in which the microkernel reads them. */
 #include "gemm.h"
 
 operand part_of(const operand *x, int64_t line, int64_t lines, int64_t first, int64_t depth) {
@@ -27,8 +27,8 @@ words read_lines(const operand *x, int64_t depth, float *buffer) {
     return (words){buffer, depth, 1};
 }
 
-/* Word k of every line of an operand that lies across k. Its rows are far apart, which hides the next ones from the
- * processor's own prefetching. */
+/* Returns word k of every line of an operand that is strided along k. Its rows are too far apart for the hardware
+ * prefetcher. */
 MG_INLINE const word *read_across(const operand *x, int64_t k, float *buffer) {
     enum { AHEAD = 8 };
     const int64_t first = x->paired ? 2 * k : k, bytes = x->lines * mg_dtype_size(x->dtype);
@@ -38,9 +38,9 @@ MG_INLINE const word *read_across(const operand *x, int64_t k, float *buffer) {
     if (!x->paired)
         return x->dtype == MG_F32 ? (const float *)x->data + k * x->stride
                                   : to_fp32(x->dtype, at(x->dtype, x->data, k * x->stride), x->lines, buffer);
-    const bool is_whole = first + 1 < x->k;
-    const uint16_t *low = at(x->dtype, x->data, first * x->stride), *high = is_whole ? low + x->stride : low;
-    const uint32_t mask = is_whole ? UINT32_MAX : UINT16_MAX;
+    const bool is_full_pair = first + 1 < x->k;
+    const uint16_t *low = at(x->dtype, x->data, first * x->stride), *high = is_full_pair ? low + x->stride : low;
+    const uint32_t mask = is_full_pair ? UINT32_MAX : UINT16_MAX;
 #pragma omp simd
     for (int64_t i = 0; i < x->lines; i++)
         buffer[i] = from_bits(((uint32_t)high[i] << 16 | low[i]) & mask);
@@ -66,10 +66,10 @@ static void copy_into_panels(const operand *x, float *to) {
     for (int64_t k = 0; k < word_count(x); k++, to += PANEL) {
         const word *row = read_across(x, k, buffer);
         for (size_t i = 0; i < lines; i += LANES) {
-            float *place = to + i / PANEL * panel + i % PANEL;
-            store(place, i + LANES <= lines ? load(row + i) : (vec){0});
+            float *out = to + i / PANEL * panel + i % PANEL;
+            store(out, i + LANES <= lines ? load(row + i) : (vec){0});
             if (i + LANES > lines)
-                memcpy(place, row + i, (lines - i) * sizeof(float));
+                memcpy(out, row + i, (lines - i) * sizeof(float));
         }
     }
 }
@@ -79,8 +79,8 @@ void pack_panels(const operand *x, float *to) {
     for (int64_t i = 0; i < x->lines; i += lines) {
         for (int64_t first = 0; first < depth; first += step) {
             const operand part = part_of(x, i, lines, first, step);
-            float *place = to + i / PANEL * panel_floats(depth) + first * PANEL + i % PANEL;
-            (x->along_k ? transpose_into_panel : copy_into_panels)(&part, place);
+            float *out = to + i / PANEL * panel_floats(depth) + first * PANEL + i % PANEL;
+            (x->along_k ? transpose_into_panel : copy_into_panels)(&part, out);
         }
     }
 }
@@ -89,11 +89,11 @@ void pack_strips(const operand *x, float *to) {
     float buffer[MAX_PACKED];
     for (int64_t k = 0; k < word_count(x); k++) {
         const word *row = read_across(x, k, buffer);
-        float *place = to + k * STRIP_STEP;
+        float *out = to + k * STRIP_STEP;
         int64_t i = 0;
-        for (; i + STRIP_STEP <= x->lines; i += STRIP, place += STRIP_FLOATS)
-            memcpy(place, row + i, STRIP_STEP * sizeof(float));
+        for (; i + STRIP_STEP <= x->lines; i += STRIP, out += STRIP_FLOATS)
+            memcpy(out, row + i, STRIP_STEP * sizeof(float));
         for (int64_t j = 0; i + j < x->lines; j++)
-            place[j / STRIP * STRIP_FLOATS + j % STRIP] = row[i + j];
+            out[j / STRIP * STRIP_FLOATS + j % STRIP] = row[i + j];
     }
 }

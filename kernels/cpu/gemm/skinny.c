@@ -1,5 +1,5 @@
-/* A linear layer on a few rows, as in decoding. Its time is that of reading the weights, so they are read once, in
- * order and unpacked, into dot products. A row's bits do not depend on the rows beside it. */
+/* The skinny GEMM: a linear layer on a few rows, as in decoding. It is bound by reading the weights, so they are read
+ * once, in order and unpacked, into dot products. It is batch-invariant. */
 #include "gemm.h"
 
 enum { OUTPUTS = 4, ROWS = REGISTERS == 32 ? 4 : 3, MAX_COLS = 256, TASK_WORDS = 1 << 16 };
@@ -8,16 +8,16 @@ typedef struct {
     const mg_gemm_args *args;
     operand weights;
     words x;
-    int64_t depth, cols; /* words in a line, padded to whole vectors; and outputs in a task */
+    int64_t depth, cols; /* the words in a line, padded to full vectors; and the outputs in a task */
 } rows_job;
 
-/* sums[i * MAX_COLS + j] = x[i] . weights[j]. Meanwhile fetches `ahead`, `pace` bytes for each step. */
+/* sums[i * MAX_COLS + j] = x[i] . weights[j]. Meanwhile prefetches from `ahead` on. */
 MG_INLINE void dot_tile(const rows_job *job, const word *x, const word *const weights[OUTPUTS], const char *ahead,
-                        int64_t pace, float *sums, bool paired, int rows) {
+                        int64_t bytes_per_step, float *sums, bool paired, int rows) {
     vec sum[ROWS][OUTPUTS] = {0};
     const int64_t line = job->x.line;
-    for (int64_t k = 0; k < job->depth; k += LANES, ahead += pace) {
-        for (int64_t byte = 0; byte < pace; byte += 64)
+    for (int64_t k = 0; k < job->depth; k += LANES, ahead += bytes_per_step) {
+        for (int64_t byte = 0; byte < bytes_per_step; byte += 64)
             __builtin_prefetch(ahead + byte, 0, 2);
         UNROLLED for (int j = 0; j < OUTPUTS; j++) {
             const vec weight = load(weights[j] + k);
@@ -33,13 +33,14 @@ MG_INLINE void dot_rows(const rows_job *job, const operand *part, words lines, f
     for (int j = 0; j < OUTPUTS; j++)
         weights[j] = lines.data + mg_min(j, part->lines - 1) * lines.line;
     const int64_t m = job->args->m, bytes = OUTPUTS * part->stride * mg_dtype_size(part->dtype);
-    const int64_t share = bytes / mg_ceil_div(m, ROWS), pace = mg_ceil_div(share, job->depth / LANES);
+    const int64_t bytes_per_tile = bytes / mg_ceil_div(m, ROWS),
+                  bytes_per_step = mg_ceil_div(bytes_per_tile, job->depth / LANES);
     const char *ahead = (const char *)part->data + bytes;
-    for (int64_t row = 0; row < m; row += ROWS, ahead += share) {
+    for (int64_t row = 0; row < m; row += ROWS, ahead += bytes_per_tile) {
         const word *x = job->x.data + row * job->x.line;
         UNROLLED for (int rows = 1; rows <= ROWS; rows++) {
             if (rows == mg_min(ROWS, m - row))
-                dot_tile(job, x, weights, ahead, pace, sums + row * MAX_COLS, paired, rows);
+                dot_tile(job, x, weights, ahead, bytes_per_step, sums + row * MAX_COLS, paired, rows);
         }
     }
 }

@@ -1,4 +1,4 @@
-/* The kernel: a tile of the result in registers, one copy of the loop for each size of tile. */
+/* The microkernel, which holds a tile of the result in registers. It is instantiated for each tile size. */
 #include "gemm.h"
 
 MG_INLINE void multiply_tile(const strip_gemm_args *p, const float *b, int64_t col, bool paired, int rows,
@@ -45,7 +45,7 @@ static void multiply_panel(const strip_gemm_args *p, const float *b, int64_t col
         multiply_sized(p, b, col, false, vectors);
 }
 
-/* Columns that end inside a vector go through a buffer. */
+/* Columns that do not fill their last vector go through a buffer. */
 static void multiply_edge(const strip_gemm_args *p, const float *b, int64_t col) {
     float buffer[STRIP * PANEL] = {0};
     const int64_t cols = p->cols - col;
@@ -63,9 +63,10 @@ static void multiply_edge(const strip_gemm_args *p, const float *b, int64_t col)
 void strip_gemm(const strip_gemm_args *p) {
     const float *b = p->b;
     region ahead = p->ahead;
-    const int64_t pace = ahead.rows ? mg_ceil_div(ahead.rows * mg_ceil_div(ahead.bytes, 64) * PANEL, p->cols) : 0;
+    const int64_t lines_per_panel =
+        ahead.rows ? mg_ceil_div(ahead.rows * mg_ceil_div(ahead.bytes, 64) * PANEL, p->cols) : 0;
     for (int64_t col = 0, byte = 0; col < p->cols; col += PANEL, b += p->b_panel) {
-        for (int64_t line = 0; line < pace && ahead.rows > 0; line++) {
+        for (int64_t line = 0; line < lines_per_panel && ahead.rows > 0; line++) {
             __builtin_prefetch(ahead.data + byte, 0, 2);
             if ((byte += 64) >= ahead.bytes)
                 byte = 0, ahead.data += ahead.stride, ahead.rows--;
@@ -78,7 +79,8 @@ void strip_gemm(const strip_gemm_args *p) {
     }
 }
 
-/* The operands are in the cache already, so only a right one that is transposed, or ends inside a vector, is packed. */
+/* The callers' operands are in the cache already, so b is packed only if it is transposed or does not fill its last
+ * vector. */
 void serial_gemm(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha, const float *a, int64_t lda,
                  const float *b, int64_t ldb, float beta, float *c, int64_t ldc) {
     _Alignas(64) float panel[DEPTH * PANEL];

@@ -1,4 +1,4 @@
-/* What both of the scan's passes do with a chunk. */
+/* The operations on a chunk that the scan's forward and backward passes share. */
 #include "chunk.h"
 
 #include "kernels/cpu/gemm/gemm.h"
@@ -6,20 +6,20 @@
 /* A smaller decay counts as 0, which keeps its products clear of subnormal numbers and their slow arithmetic. */
 static const float NEGLIGIBLE = 1e-20f;
 
-int run_of_heads(const mg_scan_args *a, int64_t limit) {
-    int run = (int)mg_max(limit, 1);
-    while (a->heads / a->groups % run)
-        run--;
-    return run;
+int heads_per_task(const mg_scan_args *a, int64_t limit) {
+    int heads = (int)mg_max(limit, 1);
+    while (a->heads / a->groups % heads)
+        heads--;
+    return heads;
 }
 
-mg_dt step_at(const mg_scan_args *a, int64_t token, int head) {
+mg_dt dt_at(const mg_scan_args *a, int64_t token, int head) {
     float buffer;
     const float raw = *to_fp32(a->dtype, at(a->dtype, a->raw_dt, token * a->stride + head), 1, &buffer);
     return mg_softplus_dt(raw + a->dt_bias[head], a->dt_min, a->dt_max);
 }
 
-chunk carve_chunk(const mg_scan_args *a, float *memory) {
+chunk init_chunk(const mg_scan_args *a, float *memory) {
     chunk c = {a, a->head_size, a->state_size};
     float **tiles[3][5] = {{&c.B, &c.C, &c.dB, &c.dC, &c.J},
                            {&c.X, &c.U, &c.Y, &c.dU, &c.scaled},
@@ -38,7 +38,7 @@ void move_to_chunk(chunk *c, mg_sequence s, int64_t number) {
     c->rows = mg_min(Q, s.length - number * Q);
 }
 
-/* The rows are short and far apart, which hides them from the processor's own prefetching. */
+/* The rows are too short and far apart for the hardware prefetcher. */
 void load_rows(const chunk *c, float *to, const void *from, int64_t stride, int64_t width) {
     enum { AHEAD = 8 };
     const mg_dtype dtype = c->args->dtype;
@@ -50,47 +50,47 @@ void load_rows(const chunk *c, float *to, const void *from, int64_t stride, int6
     }
 }
 
-void load_shared(const chunk *c, int head, int which) {
+void load_b_or_c(const chunk *c, int head, int which) {
     const mg_scan_args *a = c->args;
     load_rows(c, which ? c->C : c->B, xbc_at(a, c->first, mg_scan_column(a, head, which)), mg_scan_width(a), c->N);
 }
 
 void load_group(const chunk *c, int head) {
-    load_shared(c, head, 0);
-    load_shared(c, head, 1);
+    load_b_or_c(c, head, 0);
+    load_b_or_c(c, head, 1);
     multiply_to_triangle(c, c->gram, c->C, c->B, c->N);
 }
 
-MG_INLINE float faded(float x, float decay) { return x * decay < NEGLIGIBLE ? 0 : x * decay; }
+MG_INLINE float decayed(float x, float decay) { return x * decay < NEGLIGIBLE ? 0 : x * decay; }
 
 /* Decays are running products, not exponentials of running sums: no difference of large numbers is ever taken. */
 void load_decays(chunk *c, int head) {
     c->A = -expf(c->args->a_log[head]);
     for (int64_t i = 0; i < c->rows; i++) {
-        const mg_dt step = step_at(c->args, c->first + i, head);
-        c->step[i] = step.size;
-        c->slope[i] = step.slope;
-        c->decay[i] = faded(1, expf(step.size * c->A));
-        c->e[i] = faded(i ? c->e[i - 1] : 1, c->decay[i]);
+        const mg_dt dt = dt_at(c->args, c->first + i, head);
+        c->dt[i] = dt.size;
+        c->dt_slope[i] = dt.slope;
+        c->decay[i] = decayed(1, expf(dt.size * c->A));
+        c->e[i] = decayed(i ? c->e[i - 1] : 1, c->decay[i]);
     }
     for (int64_t j = c->rows - 1; j >= 0; j--)
-        c->f[j] = j == c->rows - 1 ? 1 : faded(c->f[j + 1], c->decay[j + 1]);
+        c->f[j] = j == c->rows - 1 ? 1 : decayed(c->f[j + 1], c->decay[j + 1]);
 }
 
 void load_head(chunk *c, int head) {
     load_decays(c, head);
     load_rows(c, c->X, xbc_at(c->args, c->first, head * c->P), mg_scan_width(c->args), c->P);
-    scale_rows(c, c->U, c->step, c->X);
+    scale_rows(c, c->U, c->dt, c->X);
 }
 
-void build_mixing(const chunk *c) {
+void compute_l_and_m(const chunk *c) {
     static const float zeros[Q];
     for (int i = 0; i < c->rows; i++) {
         float *L = c->L + (int64_t)i * Q, *M = c->M + (int64_t)i * Q;
         const float decay = c->decay[i], *above = i ? L - Q : zeros, *gram = c->gram + (int64_t)i * Q;
 #pragma omp simd
         for (int j = 0; j < Q; j++) {
-            L[j] = j == i ? 1 : faded(above[j], decay);
+            L[j] = j == i ? 1 : decayed(above[j], decay);
             M[j] = L[j] * gram[j];
         }
     }
@@ -106,7 +106,7 @@ void scale_rows(const chunk *c, float *to, const float *factors, const float *fr
     }
 }
 
-/* Two vectors of columns are the fewest that keep the multipliers busy. */
+/* Two vectors of columns are the fewest that keep the FMA units busy. */
 void multiply_to_triangle(const chunk *c, float *out, const float *x, const float *y, int64_t width) {
     enum { COLUMNS = 2 * LANES };
     for (int64_t j = 0; j < c->rows; j += COLUMNS)

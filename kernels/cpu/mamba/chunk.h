@@ -1,8 +1,9 @@
-/* The scan works on Q tokens at a time, as matrix products. For one head, with R the state that enters the chunk:
+/* The scan (Mamba-2's SSD) works on chunks of Q tokens, as GEMMs. For one head, with R the state that enters the chunk:
  *     L[i][j] = decay[j + 1] ... decay[i] for j <= i,   e[i] = decay[0] ... decay[i],   f[j] = L[last][j]
- *     U = step X,   M = L * (C B^T), element by element
+ *     U = dt X,   M = L * (C B^T), element by element
  *     Y = M U + e (C R^T) + D X,   R' = e[last] R + (f U)^T B
- * A vector before a matrix scales its rows. A task takes a run of heads of one group, which share C B^T. */
+ * P is the head size and N the state size. A vector before a matrix scales its rows. A task takes several heads of
+ * one group, which share C B^T. */
 #pragma once
 #include "kernels/cpu/cpu.h"
 
@@ -17,8 +18,8 @@ typedef struct {
     float *X, *U, *Y, *dU, *scaled;        /* [Q, P]; Y holds dY in the backward pass */
     float *gram, *d_gram, *L, *M, *d_head; /* [Q, Q]; d_head is one head's part of d_gram */
     float *states;                         /* the rest of the task's memory */
-    /* Of the head at hand. `decay` is a token's own, and A its head's. */
-    float A, step[Q], slope[Q], decay[Q], e[Q], f[Q];
+    /* These belong to the current head. The arrays have an entry for each token. */
+    float A, dt[Q], dt_slope[Q], decay[Q], e[Q], f[Q];
 } chunk;
 
 MG_INLINE int64_t tile_floats(const mg_scan_args *a) { return 5 * (int64_t)Q * (a->state_size + a->head_size + Q); }
@@ -33,7 +34,7 @@ MG_INLINE void *y_at(const mg_scan_args *a, int64_t token, int head) {
     return at(a->dtype, a->y, (token * a->heads + head) * a->head_size);
 }
 
-/* By hand, with four sums: as an `omp simd reduction` it took a sixth of the backward pass. */
+/* Vectorized by hand, with four accumulators: an `omp simd reduction` costs a sixth of the backward pass. */
 MG_INLINE float dot(const float *x, const float *y, int64_t n) {
     enum { STEP = 4 * LANES };
     vec sums[4] = {0};
@@ -51,31 +52,31 @@ MG_INLINE float dot(const float *x, const float *y, int64_t n) {
     return sum;
 }
 
-/* The most heads, up to `limit`, by which a group divides. */
-int run_of_heads(const mg_scan_args *a, int64_t limit);
-mg_dt step_at(const mg_scan_args *a, int64_t token, int head);
+/* The largest divisor of a group's number of heads that is at most `limit`. */
+int heads_per_task(const mg_scan_args *a, int64_t limit);
+mg_dt dt_at(const mg_scan_args *a, int64_t token, int head);
 
-chunk carve_chunk(const mg_scan_args *a, float *memory);
+chunk init_chunk(const mg_scan_args *a, float *memory);
 void move_to_chunk(chunk *c, mg_sequence s, int64_t number);
-/* The chunk's rows of a tensor, from the first one at `from`. */
+/* Loads the chunk's rows of a tensor as fp32. `from` points to the first. */
 void load_rows(const chunk *c, float *to, const void *from, int64_t stride, int64_t width);
 /* Loads the B of a head's group, or with `which` 1, its C. */
-void load_shared(const chunk *c, int head, int which);
-/* Loads both, and finds C B^T. */
+void load_b_or_c(const chunk *c, int head, int which);
+/* Loads both, and computes C B^T. */
 void load_group(const chunk *c, int head);
-/* Sets A, step, slope, decay, e and f. */
+/* Sets A, dt, dt_slope, decay, e and f. */
 void load_decays(chunk *c, int head);
-/* Those, X and U. */
+/* Sets those, X and U. */
 void load_head(chunk *c, int head);
 /* Sets L and M. */
-void build_mixing(const chunk *c);
+void compute_l_and_m(const chunk *c);
 
-/* Of [rows, P] tiles. */
+/* to = factors * from, row by row, for [rows, P] tiles. */
 void scale_rows(const chunk *c, float *to, const float *factors, const float *from);
-/* out = x y^T on and below the diagonal; what lies above it is finite, and means nothing. */
+/* out = x y^T on and below the diagonal. Above it, out is finite but unspecified. */
 void multiply_to_triangle(const chunk *c, float *out, const float *x, const float *y, int64_t width);
 /* out = lower x + beta out, or with the transpose of `lower`, which holds zeros above its diagonal. */
 void multiply_by_triangle(const chunk *c, float *out, bool transposed, const float *lower, const float *x,
                           int64_t width, float beta);
-/* Makes R the state that leaves the chunk. If `is_zero`, it holds nothing yet. Needs B and U. */
+/* Advances R to the state at the chunk's end. If `is_zero`, R is uninitialized and counts as zero. Needs B and U. */
 void advance_state(const chunk *c, float *R, bool is_zero);

@@ -1,4 +1,5 @@
-/* The gate and the RMS norm of each group of channels. A task sums its rows' share of the weight's gradient apart. */
+/* The gated RMSNorm over each group of channels. Each task computes a partial sum of the weight's gradient over its
+ * rows. */
 #include "kernels/cpu/cpu.h"
 
 #include "kernels/activation.h"
@@ -9,7 +10,7 @@ typedef struct {
     const mg_gated_norm_args *args;
     const float *weight;
     int64_t parts;
-    float *shares; /* [parts, channels]; NULL in the forward pass */
+    float *partials; /* [parts, channels]; NULL in the forward pass */
 } norm_job;
 
 static void forward_group(const norm_job *job, int64_t token, int64_t channel, float *buffer) {
@@ -30,14 +31,14 @@ static void forward_group(const norm_job *job, int64_t token, int64_t channel, f
     from_fp32(a->dtype, at(a->dtype, a->out, first), g, n);
 }
 
-static void backward_group(const norm_job *job, int64_t token, int64_t channel, float *share, float *buffer) {
+static void backward_group(const norm_job *job, int64_t token, int64_t channel, float *partial, float *buffer) {
     const mg_gated_norm_args *a = job->args;
     const mg_dtype dtype = a->dtype;
-    const int64_t n = a->group_size, first = token * a->channels + channel, wide = token * a->stride + channel;
+    const int64_t n = a->group_size, first = token * a->channels + channel, strided = token * a->stride + channel;
     float *y = (float *)to_fp32(dtype, at(dtype, a->y, first), n, buffer);
     float *out = (float *)to_fp32(dtype, at(dtype, a->out, first), n, buffer + n);
-    const float *z = to_fp32(dtype, at(dtype, a->z, wide), n, buffer + 2 * n), *weight = job->weight + channel;
-    float *dz = staging(dtype, at(dtype, a->dz, wide), buffer + 3 * n), *gate = buffer + 4 * n, *slope = gate + n;
+    const float *z = to_fp32(dtype, at(dtype, a->z, strided), n, buffer + 2 * n), *weight = job->weight + channel;
+    float *dz = staging(dtype, at(dtype, a->dz, strided), buffer + 3 * n), *gate = buffer + 4 * n, *slope = gate + n;
     float squares = 0, dot = 0;
 #pragma omp simd reduction(+ : squares, dot)
     for (int64_t i = 0; i < n; i++) {
@@ -51,25 +52,25 @@ static void backward_group(const norm_job *job, int64_t token, int64_t channel, 
 #pragma omp simd
     for (int64_t i = 0; i < n; i++) {
         const float normed = y[i] * gate[i] * rstd, dg = rstd * (out[i] * weight[i] - normed * mean);
-        share[i] += out[i] * normed;
+        partial[i] += out[i] * normed;
         out[i] = normed * weight[i];
         dz[i] = dg * y[i] * slope[i];
         y[i] = dg * gate[i];
     }
     from_fp32(dtype, at(dtype, a->y, first), y, n);
     from_fp32(dtype, at(dtype, a->out, first), out, n);
-    from_fp32(dtype, at(dtype, a->dz, wide), dz, n);
+    from_fp32(dtype, at(dtype, a->dz, strided), dz, n);
 }
 
 static void norm_task(const void *context, int64_t part, float *buffer) {
     const norm_job *job = context;
     const mg_gated_norm_args *a = job->args;
-    float *share =
-        job->shares ? memset(job->shares + part * a->channels, 0, (size_t)a->channels * sizeof(float)) : NULL;
+    float *partial =
+        job->partials ? memset(job->partials + part * a->channels, 0, (size_t)a->channels * sizeof(float)) : NULL;
     for (int64_t token = a->tokens * part / job->parts; token < a->tokens * (part + 1) / job->parts; token++) {
         for (int64_t channel = 0; channel < a->channels; channel += a->group_size) {
-            if (share)
-                backward_group(job, token, channel, share + channel, buffer);
+            if (partial)
+                backward_group(job, token, channel, partial + channel, buffer);
             else
                 forward_group(job, token, channel, buffer);
         }
@@ -86,7 +87,7 @@ static int run(const mg_gated_norm_args *a, bool backward) {
     if (parallel_for(parts, BUFFERS * a->group_size, norm_task, &job) < 0)
         return -1;
     if (backward)
-        add_rows(a->d_weight, job.shares, parts, a->channels, a->channels);
+        add_rows(a->d_weight, job.partials, parts, a->channels, a->channels);
     return 0;
 }
 

@@ -1,5 +1,7 @@
-/* Mamba's convolution and scan. Saves its input, and keeps the convolution's output if memory allows. The backward
- * pass rebuilds the states. */
+/* The ops of a Mamba-2 mixer.
+ *
+ * The first is the convolution and the scan. It saves its input, and caches the convolution's output if memory allows;
+ * its backward pass recomputes the SSM states. */
 #include "mamba.h"
 
 #include <inttypes.h>
@@ -11,7 +13,7 @@ enum { SEQUENCE_FIELDS = sizeof(mg_sequence) / sizeof(int32_t) };
 typedef struct {
     mg_scan_settings settings;
     int longest;
-    mg_cached_activation convolved;
+    mg_cached_activation conv_output;
 } scan_attrs;
 
 typedef struct {
@@ -37,30 +39,30 @@ static mg_tensor *new_rows(const mg_tensor *like, int64_t cols) {
     return mg_empty(mg_device_of(like), like->dtype, mg_with_cols(like, cols));
 }
 
-/* What comes back through the second output holds the gate's gradient, and this fills in the rest. */
+/* The second output's gradient arrives with z's part filled in by the gated norm, and this fills in the rest. */
 static int scan_backward(mg_node *n) {
     const mg_tensor *projected = n->saved[PROJECTED], *dy = n->grad[0];
     const int64_t channels = mg_rows(n->saved[CONV_WEIGHT]);
     mg_tensor *grad =
         n->grad[1] ? mg_writable(n->grad[1]) : mg_full(mg_device_of(projected), projected->dtype, projected->shape, 0);
-    mg_tensor *kept = mg_take_cached(&((scan_attrs *)n->attrs)->convolved, mg_device_of(projected));
-    mg_tensor *xbc = !grad ? NULL : kept ? kept : new_rows(grad, channels);
-    float *sums[INPUTS] = {0};
+    mg_tensor *cached = mg_take_cached(&((scan_attrs *)n->attrs)->conv_output, mg_device_of(projected));
+    mg_tensor *xbc = !grad ? NULL : cached ? cached : new_rows(grad, channels);
+    float *grads[INPUTS] = {0};
     for (int input = CONV_WEIGHT; xbc && input < INPUTS; input++)
-        if (!(sums[input] = mg_data(mg_grad_buffer(n, input, NULL))))
+        if (!(grads[input] = mg_data(mg_grad_buffer(n, input, NULL))))
             return -1;
     if (!xbc)
         return -1;
     mixer_args args = arguments(*(scan_attrs *)n->attrs, n->saved, xbc, dy);
     args.conv.dv = mg_data_at(grad, mg_cols(dy));
-    args.conv.d_weight = sums[CONV_WEIGHT];
-    args.conv.d_bias = sums[CONV_BIAS];
+    args.conv.d_weight = grads[CONV_WEIGHT];
+    args.conv.d_bias = grads[CONV_BIAS];
     args.scan.d_raw_dt = mg_data_at(grad, mg_cols(dy) + channels);
-    args.scan.d_dt_bias = sums[DT_BIAS];
-    args.scan.d_a_log = sums[A_LOG];
-    args.scan.d_skip = sums[SKIP];
+    args.scan.d_dt_bias = grads[DT_BIAS];
+    args.scan.d_a_log = grads[A_LOG];
+    args.scan.d_skip = grads[SKIP];
     const mg_kernels *kernels = mg_kernels_of(grad);
-    if (args.scan.tokens && ((!kept && kernels->conv_forward(&args.conv) < 0) ||
+    if (args.scan.tokens && ((!cached && kernels->conv_forward(&args.conv) < 0) ||
                              kernels->scan_backward(&args.scan) < 0 || kernels->conv_backward(&args.conv) < 0))
         return -1;
     return mg_accumulate_grad(n, PROJECTED, grad);
@@ -77,7 +79,8 @@ static int check_inputs(const mg_tensor *projected, mg_scan_settings s, const mg
     const int64_t inner = (int64_t)s.heads * s.head_size, channels = inner + 2 * (int64_t)s.groups * s.state_size;
     const int64_t taps = mg_cols(w->conv_weight);
     if (taps < 2 || taps > MG_MAX_TAPS)
-        return mg_refuse(MG_EVALUE, "mamba: the convolution has %" PRId64 " taps, expected 2 to %d", taps, MG_MAX_TAPS);
+        return mg_refuse(MG_EVALUE, "mamba: the convolution has a width of %" PRId64 ", expected 2 to %d", taps,
+                         MG_MAX_TAPS);
     if (mg_expect_tokens("mamba", projected, batch, inner + channels + s.heads) < 0 ||
         mg_expect("mamba", "the convolution's weight", w->conv_weight, MG_SHAPE(channels, 1, taps), projected) < 0 ||
         mg_expect("mamba", "the convolution's bias", w->conv_bias, MG_SHAPE(channels), projected) < 0)
@@ -85,19 +88,19 @@ static int check_inputs(const mg_tensor *projected, mg_scan_settings s, const mg
     return 0;
 }
 
-/* An fp32 tensor like this one, with one element, to check others against. */
-static mg_tensor *in_fp32(const mg_tensor *t) { return mg_empty(mg_device_of(t), MG_F32, MG_SHAPE(1)); }
+/* A one-element fp32 tensor on t's device, as the `like` of mg_expect. */
+static mg_tensor *fp32_like(const mg_tensor *t) { return mg_empty(mg_device_of(t), MG_F32, MG_SHAPE(1)); }
 
-static mg_tensor *per_head(const char *what, mg_tensor *t, int heads, const mg_tensor *like) {
+static mg_tensor *checked_per_head(const char *what, mg_tensor *t, int heads, const mg_tensor *like) {
     t = mg_expect_float("mamba", what, t) < 0 ? NULL : mg_as_dtype(t, MG_F32);
     return !like || mg_expect("mamba", what, t, MG_SHAPE(heads), like) < 0 ? NULL : t;
 }
 
-/* The cache's slots as host int32, once all of it is known to fit. */
+/* Checks the cache's shapes and slots, and returns the slots as int32 on the host. */
 static const int32_t *checked_slots(const mg_ssm_cache *cache, mg_scan_settings s, const mg_tensor *conv_weight,
                                     int64_t sequences) {
     const int64_t slots = cache->states->shape.dim[0];
-    const mg_tensor *fp32 = in_fp32(conv_weight);
+    const mg_tensor *fp32 = fp32_like(conv_weight);
     const mg_shape conv_states = MG_SHAPE(slots, mg_cols(conv_weight) - 1, mg_rows(conv_weight));
     if (!fp32 ||
         mg_expect("mamba", "scan_states", cache->states, MG_SHAPE(slots, s.heads, s.head_size, s.state_size), fp32) <
@@ -128,7 +131,7 @@ static int64_t count_sequences(const mg_batch *batch) {
     return count;
 }
 
-/* An mg_sequence in each row. */
+/* Returns a tensor on the batch's device with an mg_sequence in each row. */
 static mg_tensor *list_sequences(const mg_batch *batch, int64_t count, const int32_t *slots, int *longest) {
     mg_tensor *table = mg_empty(&mg_cpu, MG_I32, MG_SHAPE(count, SEQUENCE_FIELDS));
     if (!table)
@@ -151,7 +154,7 @@ static int run_cached(const mg_kernels *kernels, mixer_args args, const mg_ssm_c
     return (one_token_each ? kernels->scan_step : kernels->scan_forward)(&args.scan);
 }
 
-static void drop_convolved(void *attrs) { mg_drop_cached(&((scan_attrs *)attrs)->convolved); }
+static void drop_conv_output(void *attrs) { mg_drop_cached(&((scan_attrs *)attrs)->conv_output); }
 
 static int run(const mg_op *op, mg_tensor *xbc, mg_tensor *y, const mg_ssm_cache *cache) {
     if (!mg_numel(y))
@@ -168,7 +171,7 @@ mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const 
     if (!projected || check_inputs(projected, settings, w, batch) < 0)
         return NULL;
     scan_attrs attrs = {settings};
-    const mg_tensor *fp32 = in_fp32(projected);
+    const mg_tensor *fp32 = fp32_like(projected);
     mg_op op = {"mamba scan",
                 scan_backward,
                 {projected, w->conv_weight, w->conv_bias, w->dt_bias, w->a_log, w->skip},
@@ -177,7 +180,7 @@ mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const 
                 MG_ATTRS(attrs)};
     static const char *const names[INPUTS] = {[DT_BIAS] = "dt_bias", "A_log", "D"};
     for (int input = DT_BIAS; input < INPUTS; input++)
-        if (!(op.saved[input] = per_head(names[input], op.in[input], settings.heads, fp32)))
+        if (!(op.saved[input] = checked_per_head(names[input], op.in[input], settings.heads, fp32)))
             return NULL;
     if (cache && mg_any_requires_grad(op.in, INPUTS))
         return mg_fail(MG_ESTATE, "mamba: no gradient flows through cached states; decode under no_grad");
@@ -191,9 +194,58 @@ mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const 
     mg_tensor *xbc = y ? new_rows(y, mg_rows(w->conv_weight)) : NULL;
     y = !xbc || run(&op, xbc, y, cache) < 0 ? NULL : mg_record(y, &op);
     if (y && y->node) {
-        y->node->drop_attrs = drop_convolved;
-        mg_cache_activation(&((scan_attrs *)y->node->attrs)->convolved, xbc);
+        y->node->drop_attrs = drop_conv_output;
+        mg_cache_activation(&((scan_attrs *)y->node->attrs)->conv_output, xbc);
     }
     mg_close_scope(scope);
     return y;
+}
+
+/* ---- The gated norm and out_proj. It saves only y and z, and recomputes the norm's output in backward. ---- */
+
+enum { Y, WEIGHT, BIAS, PASSTHROUGH, GAIN };
+
+typedef struct {
+    mg_linear_state state;
+    mg_gated_norm_args args;
+} gate_attrs;
+
+static int gate_backward(mg_node *n) {
+    mg_gated_norm_args args = ((gate_attrs *)n->attrs)->args;
+    mg_tensor *y = mg_writable(n->saved[Y]), *out = mg_linear_dgrad(n->grad[0], n->saved[WEIGHT]);
+    mg_tensor *grad = mg_empty_like(n->saved[PASSTHROUGH]); /* the scan's backward pass fills all but z's part */
+    args.z = mg_data(n->saved[PASSTHROUGH]);
+    args.weight = mg_data(n->saved[GAIN]);
+    args.y = mg_data(y);
+    args.out = mg_data(out);
+    args.dz = mg_data(grad);
+    args.d_weight = mg_data(mg_grad_buffer(n, GAIN, NULL));
+    if (!y || !out || !grad || !args.d_weight || (args.tokens && mg_kernels_of(y)->gated_norm_backward(&args) < 0))
+        return -1;
+    if (mg_accumulate_grad(n, Y, y) < 0 || mg_accumulate_grad(n, PASSTHROUGH, grad) < 0)
+        return -1;
+    return mg_linear_wgrad(n, n->grad[0], out, 1);
+}
+
+mg_tensor *mg_gated_norm_linear(mg_tensor *y, mg_tensor *passthrough, mg_tensor *weight, int groups, float eps,
+                                mg_linear_params params) {
+    if (!y || mg_expect("mamba", "the norm's weight", weight, MG_SHAPE(mg_cols(y)), y) < 0)
+        return NULL;
+    const int64_t channels = mg_cols(y);
+    if (groups < 1 || channels % groups)
+        return mg_fail(MG_EVALUE, "mamba: %" PRId64 " channels do not divide into the norm's %d groups", channels,
+                       groups);
+    mg_tensor *out = mg_empty_like(y);
+    const mg_gated_norm_args args = {
+        y->dtype, mg_rows(y),           channels,        channels / groups, mg_cols(passthrough),
+        eps,      mg_data(passthrough), mg_data(weight), mg_data(y),        mg_data(out)};
+    if (!out || (args.tokens && mg_kernels_of(y)->gated_norm_forward(&args) < 0))
+        return NULL;
+    const gate_attrs attrs = {.args = args};
+    const mg_op op = {"mamba gate",
+                      gate_backward,
+                      {y, params.weight, params.bias, passthrough, weight},
+                      {y, params.weight, NULL, passthrough, weight},
+                      MG_ATTRS(attrs)};
+    return mg_record_linear(mg_linear_forward("mamba", out, params), &op, NULL);
 }

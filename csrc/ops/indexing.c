@@ -1,4 +1,4 @@
-/* Taking rows by index: embeddings, indexing, and dropping or restoring padding. */
+/* Selecting rows by index: embeddings, tensor indexing, and removing or restoring padding. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -18,12 +18,12 @@ mg_tensor *mg_checked_indices(const char *what, mg_tensor *index, int64_t end) {
 }
 
 mg_tensor *mg_local_indices(mg_tensor *index, int64_t first, int64_t count) {
-    mg_tensor *own = mg_empty_like(index);
+    mg_tensor *local = mg_empty_like(index);
     const int32_t *from = mg_data(index);
-    int32_t *to = mg_data(own);
-    for (int64_t i = 0, end = own ? mg_numel(own) : 0; i < end; i++)
+    int32_t *to = mg_data(local);
+    for (int64_t i = 0, end = local ? mg_numel(local) : 0; i < end; i++)
         to[i] = from[i] >= first && from[i] < first + count ? (int32_t)(from[i] - first) : -1;
-    return own;
+    return local;
 }
 
 static int64_t row_length(mg_shape table) {
@@ -51,23 +51,23 @@ static int compare_keys(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-/* Fills the three lists of mg_scatter_args, `count + 1` apart, and returns the number of segments. Sorting on the
- * host is what gives each row of the table one writer and a fixed order of sums. */
+/* Fills the three lists of mg_scatter_args, `count + 1` apart, and returns the number of segments. Sorting on the host
+ * gives each row of the table one writer and a fixed order of summation. */
 static int64_t group_by_row(int32_t *lists, int64_t *keys, const int32_t *index, int64_t count) {
-    int32_t *target = lists, *begin = target + count + 1, *order = begin + count + 1, taken = 0;
+    int32_t *target = lists, *begin = target + count + 1, *order = begin + count + 1, valid = 0;
     for (int64_t i = 0; i < count; i++)
         if (index[i] >= 0)
-            keys[taken++] = (int64_t)index[i] << 32 | i;
-    qsort(keys, (size_t)taken, sizeof *keys, compare_keys);
+            keys[valid++] = (int64_t)index[i] << 32 | i;
+    qsort(keys, (size_t)valid, sizeof *keys, compare_keys);
     int64_t segments = 0;
-    for (int32_t i = 0; i < taken; i++) {
+    for (int32_t i = 0; i < valid; i++) {
         order[i] = (int32_t)(keys[i] & INT32_MAX);
         if (!i || keys[i] >> 32 != target[segments - 1]) {
             target[segments] = (int32_t)(keys[i] >> 32);
             begin[segments++] = i;
         }
     }
-    begin[segments] = taken;
+    begin[segments] = valid;
     return segments;
 }
 
@@ -98,4 +98,50 @@ static int move_rows_backward(mg_node *n) { return mg_accumulate_grad(n, 0, gath
 mg_tensor *mg_permute_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse) {
     const mg_op op = {"move rows", move_rows_backward, .in = {table}, .saved = {inverse}};
     return inverse ? mg_record(gather(table, index), &op) : NULL;
+}
+
+/* ---- Unpad and Repad. Each is the other's gradient. ---- */
+
+/* For each entry of the flattened padded batch, its position in `indices` or -1. */
+static mg_tensor *invert(const char *op, const mg_tensor *indices, int64_t padded) {
+    if (indices && indices->shape.ndim != 1)
+        return mg_fail(MG_EVALUE, "%s: the indices have shape %s, expected [tokens]", op,
+                       mg_shape_str(indices->shape).text);
+    mg_tensor *inverse = indices ? mg_full(&mg_cpu, MG_I32, MG_SHAPE(padded), -1) : NULL;
+    const int32_t *index = mg_data(indices);
+    int32_t *position = mg_data(inverse);
+    for (int32_t i = 0; inverse && i < mg_numel(indices); i++) {
+        if (position[index[i]] >= 0)
+            return mg_fail(MG_EVALUE, "%s: index %d is repeated, at positions %d and %d", op, index[i],
+                           position[index[i]], i);
+        position[index[i]] = i;
+    }
+    return inverse;
+}
+
+mg_tensor *mg_unpad(mg_tensor *x, mg_tensor *indices) {
+    if (!x)
+        return NULL;
+    if (x->shape.ndim < 2)
+        return mg_fail(MG_EVALUE, "Unpad: the input has shape %s, expected [b, s, ...]", mg_shape_str(x->shape).text);
+    mg_shape flat = MG_SHAPE(x->shape.dim[0] * x->shape.dim[1]);
+    for (int axis = 2; axis < x->shape.ndim; axis++)
+        flat.dim[flat.ndim++] = x->shape.dim[axis];
+    indices = mg_checked_indices("Unpad: index", indices, flat.dim[0]);
+    mg_tensor *inverse = invert("Unpad", indices, flat.dim[0]);
+    return inverse ? mg_permute_rows(mg_reshape(x, flat), indices, inverse) : NULL;
+}
+
+mg_tensor *mg_repad(mg_tensor *x, mg_tensor *indices, int64_t samples, int64_t columns) {
+    if (!x)
+        return NULL;
+    if (samples < 0 || columns < 0 || samples > INT32_MAX / mg_max(columns, 1))
+        return mg_fail(MG_EVALUE, "Repad: a batch of %" PRId64 " x %" PRId64 " tokens must have between 0 and 2^31 - 1",
+                       samples, columns);
+    indices = mg_checked_indices("Repad: index", indices, samples * columns);
+    mg_tensor *inverse = invert("Repad", indices, samples * columns);
+    if (inverse && (!x->shape.ndim || x->shape.dim[0] != mg_numel(indices)))
+        return mg_fail(MG_EVALUE, "Repad: the input has shape %s, expected a row for each of the %" PRId64 " indices",
+                       mg_shape_str(x->shape).text, mg_numel(indices));
+    return inverse ? mg_permute_rows(x, inverse, indices) : NULL;
 }
