@@ -10,7 +10,7 @@ from typing import IO, Any, TypeAlias
 from megac.errors import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
-MAX_CHARACTERS = 64 << 20  # of a line, or of a file that is read whole
+MAX_CHARACTERS = 64 << 20  # of a line, or of a file that is read at once
 _COMPRESSIONS: dict[str, Any] = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".xz": "xz", ".bz2": "bz2"}
 
 
@@ -22,20 +22,20 @@ def uncompressed_name(name: str) -> str:
     return os.path.splitext(name)[0] if _compression(name) else name
 
 
-class _Archive(io.FileIO):
-    """Python's bz2 and lzma end without an error at a later stream whose start they do not recognise."""
+class _CompressedFile(io.FileIO):
+    """Records whether it was read to its end, since bz2 and lzma stop silently at a later stream that is damaged."""
 
-    was_read_whole = False
+    is_at_end = False
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        self.was_read_whole = not data
+        self.is_at_end = not data
         return data
 
 
 @contextmanager
-def _opened(path: FilePath, newline: str | None) -> Iterator[IO[str]]:
-    """Bad bytes are let through as surrogates, so that `_checked` can say on which line they stand."""
+def _open_text(path: FilePath, newline: str | None) -> Iterator[IO[str]]:
+    """Decodes invalid bytes as surrogates, so that `_checked` can report their line."""
     options: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "surrogateescape", "newline": newline}
     try:
         if not (compression := _compression(path)):
@@ -44,9 +44,9 @@ def _opened(path: FilePath, newline: str | None) -> Iterator[IO[str]]:
             return
         from xopen import xopen
 
-        with _Archive(path) as archive, xopen(archive, "rt", format=compression, threads=0, **options) as text:
+        with _CompressedFile(path) as archive, xopen(archive, "rt", format=compression, threads=0, **options) as text:
             yield text
-            if compression in ("xz", "bz2") and not archive.was_read_whole:
+            if compression in ("xz", "bz2") and not archive.is_at_end:
                 raise InputError(f"cannot read {path}: it has damage or padding between or after its streams")
     except (InputError, MemoryError):
         raise
@@ -61,23 +61,25 @@ def _checked(text: str, path: FilePath, line: int) -> str:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         line += text.count("\n", 0, error.start)
-        cure = f"; if it is compressed or an archive, unpack it or end its name in one of {', '.join(_COMPRESSIONS)}"
+        advice = f"; if it is compressed or an archive, unpack it or end its name in one of {', '.join(_COMPRESSIONS)}"
         raise InputError(
-            f"{path}, line {line}: the bytes are not UTF-8; save text as UTF-8{cure * (line == 1)}"
+            f"{path}, line {line}: the bytes are not UTF-8; save text as UTF-8{advice * (line == 1)}"
         ) from None
     return text
 
 
 def read_text(path: FilePath, newline: str | None = None) -> str:
     """`newline` is as for `open`: with "", line endings stay as they are."""
-    with _opened(path, newline) as file:
+    with _open_text(path, newline) as file:
         return _checked(file.read(MAX_CHARACTERS + 1), path, 1)
 
 
 def numbered_lines(path: FilePath, keeps_cr: bool = False) -> Generator[tuple[int, str], None, None]:
-    """Streams the lines that are not blank, without their endings. U+2028 and its kin do not end a line; nor, if it
-    `keeps_cr`, does a carriage return without a line feed."""
-    with _opened(path, "\n" if keeps_cr else None) as file:
+    """Yields the lines that are not blank, with their numbers and without their endings.
+
+    Unicode separators such as U+2028 do not end a line. With `keeps_cr`, neither does a lone carriage return.
+    """
+    with _open_text(path, "\n" if keeps_cr else None) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 2), ""), 1):
             if line.endswith("\n"):
                 line = line[: -2 if line.endswith("\r\n") else -1]
@@ -91,13 +93,13 @@ def numbered_lines(path: FilePath, keeps_cr: bool = False) -> Generator[tuple[in
 
 
 def parse_json(text: str, path: FilePath, line: int = 1, expected: str = "one object") -> dict[str, Any]:
-    """The object in `text`, which starts on that line of that file."""
+    """Parses a JSON object. `path` and `line` say where `text` starts, for the error message."""
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        place = f"line {line + error.lineno - 1}, column {error.colno}"
+        position = f"line {line + error.lineno - 1}, column {error.colno}"
         cause = f"{error.msg.removesuffix(' at')} near {text[max(error.pos - 20, 0) : error.pos + 20]!r}"
-        raise InputError(f"{path}, {place}: not valid JSON ({cause}); expected {expected}") from None
+        raise InputError(f"{path}, {position}: not valid JSON ({cause}); expected {expected}") from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path}, line {line}: not valid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -106,7 +108,7 @@ def parse_json(text: str, path: FilePath, line: int = 1, expected: str = "one ob
 
 
 def parse_json_line(text: str, path: FilePath, line: int, advice: str = "") -> dict[str, Any]:
-    """Files that were joined with `cat` have a byte-order mark wherever one of them began."""
+    """Parses a line of JSON Lines. Any line may start with a byte-order mark, if files were joined with `cat`."""
     return parse_json(text.removeprefix("\ufeff"), path, line, f"one object on each line{advice}")
 
 
