@@ -23,7 +23,8 @@ mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis) {
         shape.dim[i] = reduced ? 1 : shape.dim[i];
     }
     if (!args.n && op != MG_SUM)
-        return mg_fail(MG_EVALUE, "a tensor of shape %s has no extreme along that axis", mg_shape_str(x->shape).text);
+        return mg_fail(MG_EVALUE, "a tensor of shape %s has no maximum or minimum along an empty axis",
+                       mg_shape_str(x->shape).text);
     mg_tensor *out = mg_empty(mg_device_of(x), args.out_dtype, shape);
     args.out = mg_data(out);
     if (!out || (mg_numel(x) ? mg_kernels_of(x)->reduce(&args) : mg_fill(out, 0)) < 0)

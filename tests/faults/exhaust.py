@@ -33,8 +33,8 @@ calls, first_failure, last_failure, failed_blocks, live = (
 )
 
 
-def held():
-    """What the process holds between runs."""
+def resources():
+    """Counts the memory blocks, threads and files that the process holds between runs."""
     gc.collect()
     megac.empty_cache()
     blocks = megac.memory_stats()["allocations"]
@@ -53,16 +53,16 @@ def exhaust(work):
             last_failure.value = 0
 
     run()
-    held()
-    expected, total, before = run(), calls.value, held()
+    resources()
+    expected, total, before = run(), calls.value, resources()
     gc.freeze()
     counts, failed_blocks.value = Counter(allocations=total), 0
     for number in range(1, total + 1):
-        os.write(2, b"\r%d" % number)  # for whoever reads of a crash
-        # An odd failure passes, so the work may go on. An even one lasts, so the cleaning up must do without memory.
+        os.write(2, b"\r%d" % number)  # shows which allocation a crash followed
+        # At an odd number only that allocation fails. At an even one all later ones do, so cleanup gets no memory.
         found = run(number, number if number % 2 else 2**62)
         assert found in (None, expected), f"allocation {number} failed silently"
-        assert held() == before, f"allocation {number}: {held()} are held, and {before} were"
+        assert resources() == before, f"allocation {number}: {resources()} are held, and {before} were"
         if (SAVED / "latest_checkpointed_iteration.txt").exists():
             megac.load(SAVED)
         counts["refused" if found is None else "survived"] += 1
@@ -71,7 +71,7 @@ def exhaust(work):
 
 
 def ops():
-    """Each op of the table, forwards and backwards."""
+    """Each case of test_definitions.py, forward and backward."""
 
     def work(case, arrays):
         return [array.tobytes() for array in results(case.op, arrays, megac.float32)]

@@ -26,9 +26,9 @@ JOBS = {
 
 
 @pytest.fixture(scope="module")
-def rigged(tmp_path_factory):
-    """A folder with a copy of the package, whose core is linked again from the build's objects."""
-    folder = tmp_path_factory.mktemp("rigged")
+def instrumented(tmp_path_factory):
+    """A folder with a copy of the package, whose _C is relinked with failing_allocations.c."""
+    folder = tmp_path_factory.mktemp("instrumented")
     shutil.copytree(TOP / "megac", folder / "megac")
     shutil.copytree(TOP / "examples", folder / "examples")
     objects = [
@@ -43,10 +43,10 @@ def rigged(tmp_path_factory):
 
 @pytest.mark.long
 @pytest.mark.parametrize("work", ["ops", "generation", *JOBS])
-def test_a_failed_allocation_neither_crashes_nor_leaks(rigged, tmp_path, work, tally):
+def test_a_failed_allocation_neither_crashes_nor_leaks(instrumented, tmp_path, work, tally):
     flags = words(JOB, JOBS[work], "--data-path", MEGATRON / "corpus_text_document") if work in JOBS else []
     command = [sys.executable, "-X", "faulthandler", HERE / "exhaust.py", work, *flags]
-    environment = os.environ | {"PYTHONPATH": f"{rigged}{os.pathsep}{TOP / 'tests'}"}
+    environment = os.environ | {"PYTHONPATH": f"{instrumented}{os.pathsep}{TOP / 'tests'}"}
     ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
     assert ended.returncode == 0, ended.stderr[-4000:]
     counts = json.loads(ended.stdout)

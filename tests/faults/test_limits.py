@@ -38,7 +38,7 @@ def test_a_job_past_a_limit_allocates_nothing(family, flags, message):
     assert megac.memory_stats("cpu") == before
 
 
-def test_an_order_of_samples_too_large_for_memory_names_its_flags():
+def test_a_sample_index_too_large_for_memory_names_its_flags():
     with pytest.raises((MemoryError, OSError), match=r"order of samples takes .* GiB.*--train-iters"):
         train(f"--train-iters {2**50}")
 

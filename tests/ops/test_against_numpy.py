@@ -17,7 +17,7 @@ def random_shape(rng):
 
 
 def random_pair(rng, shape, dtype, device):
-    """Small whole numbers, other than 0, on which every type's arithmetic is exact."""
+    """An array and a tensor of the same small nonzero integers, on which every dtype's arithmetic is exact."""
     array = np.asarray(rng.integers(1, 9, shape) * rng.choice([-1, 1], shape), np.float64)
     return array, megac.tensor(array, dtype, device)
 
@@ -58,14 +58,14 @@ def test_indexing_reads_and_writes(device, rng):
         assert_same(tensor, array)
 
 
-def test_arrays_among_the_indices_write_as_in_numpy(device, rng):
+def test_assignment_by_array_indices_matches_numpy(device, rng):
     array, tensor = random_pair(rng, (4, 5), megac.float32, device)
     for key, value in [(array > 2, 0.5), ([3, -4], np.arange(5.0)), ((slice(1, 3), [4, 0]), [[7.0], [8.0]])]:
         tensor[megac.tensor(key) if isinstance(key, np.ndarray) else key], array[key] = value, value
         assert_same(tensor, array)
 
 
-def test_an_augmented_assignment_changes_a_trained_tensor_only_under_no_grad():
+def test_an_augmented_assignment_changes_a_leaf_in_place_only_under_no_grad():
     weight = alias = megac.ones(2, requires_grad=True)
     with megac.no_grad():
         alias -= 3
@@ -119,7 +119,7 @@ def test_types_promote_as_in_pytorch(result, dtype):
     assert result().dtype == dtype
 
 
-def test_extremes_pass_nan_on_and_long_sums_stay_accurate(device):
+def test_max_and_min_propagate_nan_and_long_sums_stay_accurate(device):
     x = megac.tensor(np.where(np.arange(3000) == 1234, np.nan, 1))
     assert np.isnan([x.max().item(), x.min().item(), x.maximum(0).sum().item()]).all()
     assert x.argmax().item() == 1234

@@ -1,4 +1,4 @@
-"""The head and its loss on enough tokens to be cut into chunks."""
+"""The LM head fused with cross-entropy, on enough tokens that it works in chunks."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def run_head(x, weight, labels, weights, dtype, recomputes):
     return [each.numpy() for each in (losses, x.grad, head.weight.grad)]
 
 
-def run_apart(x, weight, labels, weights, dtype):
+def run_unfused(x, weight, labels, weights, dtype):
     x, weight = (megac.tensor(each, dtype, requires_grad=True) for each in (x, weight))
     losses = functional.cross_entropy(functional.linear(x, weight), labels, reduction="none")
     losses.backward(megac.tensor(weights, megac.float32))
@@ -36,22 +36,22 @@ def case(rng, rows, classes=24):
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_chunks_match_the_definition(rng, rows, recomputes):
     x, weight, labels, weights = case(rng, rows)
-    shares, picked = np.exp(x @ weight.T), np.eye(len(weight))[labels]
-    shares /= shares.sum(1, keepdims=True)
-    grad = weights[:, None] * (shares - picked)
-    expected = -np.log((shares * picked).sum(1)), grad @ weight, grad.T @ x
+    probabilities, one_hot = np.exp(x @ weight.T), np.eye(len(weight))[labels]
+    probabilities /= probabilities.sum(1, keepdims=True)
+    grad = weights[:, None] * (probabilities - one_hot)
+    expected = -np.log((probabilities * one_hot).sum(1)), grad @ weight, grad.T @ x
     for found, value in zip(run_head(x, weight, labels, weights, megac.float32, recomputes), expected, strict=True):
         np.testing.assert_allclose(found, value, rtol=1e-5, atol=1e-5 * np.abs(value).max(initial=0))
 
 
-def test_finding_the_logits_again_changes_no_bit(device, rng):
+def test_recomputing_the_logits_gives_the_same_bits(device, rng):
     inputs = case(rng, 1025)
-    kept, recomputed = (run_head(*inputs, megac.bfloat16, recomputes) for recomputes in (False, True))
-    assert [each.tobytes() for each in kept] == [each.tobytes() for each in recomputed]
+    saved, recomputed = (run_head(*inputs, megac.bfloat16, recomputes) for recomputes in (False, True))
+    assert [each.tobytes() for each in saved] == [each.tobytes() for each in recomputed]
 
 
 def test_evaluation_and_full_recomputation_hold_one_chunk_of_logits(rng):
-    def share_of_the_logits(function):
+    def peak_in_logit_sizes(function):
         function()
         megac.reset_peak_memory()
         function()
@@ -61,26 +61,26 @@ def test_evaluation_and_full_recomputation_hold_one_chunk_of_logits(rng):
     def training(**settings):
         model = tiny_gpt(num_layers=1, vocab_size=4096, **settings)
         optimizer = megac.optim.AdamW(model)
-        return share_of_the_logits(lambda: train_step(model, optimizer, tokens))
+        return peak_in_logit_sizes(lambda: train_step(model, optimizer, tokens))
 
     tokens, model = rng.integers(4096, size=(64, 65)), tiny_gpt(num_layers=1, vocab_size=4096)
     assert 1 < training() < 1.25
     assert training(**FULL) < 0.25
     with megac.no_grad():
-        assert share_of_the_logits(lambda: model(tokens[:, :-1], labels=tokens[:, 1:])) < 0.25
+        assert peak_in_logit_sizes(lambda: model(tokens[:, :-1], labels=tokens[:, 1:])) < 0.25
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_the_last_rows_of_more_than_2_to_the_31_logits_are_right(rng, is_fused):
-    """Pitfall 14: 48 x 1024 x 50304 logits. Only the last rows count, so they alone make the weight's gradient too."""
+    """Pitfall 14: 48 x 1024 x 50304 logits. Only the last rows have loss weights, so they alone give the gradient."""
     x, weight, labels, weights = case(rng, 48 * 1024, 50304)
     last = slice(-256, None)
     weights[: last.start] = 0
 
     def run(rows):
         inputs = x[rows], weight, labels[rows], weights[rows], megac.bfloat16
-        losses, dx, d_weight = run_head(*inputs, False) if is_fused else run_apart(*inputs)
+        losses, dx, d_weight = run_head(*inputs, False) if is_fused else run_unfused(*inputs)
         return losses[last].tobytes(), dx[last].tobytes(), d_weight.tobytes()
 
     assert run(slice(None)) == run(last)

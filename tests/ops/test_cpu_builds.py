@@ -1,4 +1,4 @@
-"""The CPU back end under other numbers of threads and at other vector levels, which a process chooses once."""
+"""The CPU backend with other thread counts and SIMD levels. A process fixes both, so each runs in a subprocess."""
 
 import os
 import subprocess
@@ -35,7 +35,7 @@ def python(*arguments, **environment):
     return done.stdout
 
 
-def test_the_number_of_threads_changes_no_bit():
+def test_results_do_not_depend_on_the_number_of_threads():
     one, five = (python("-c", DIGEST, MEGAC_NUM_THREADS=count) for count in "15")
     assert "5 threads" in five
     assert five.split()[-1] == one.split()[-1]
@@ -43,7 +43,7 @@ def test_the_number_of_threads_changes_no_bit():
 
 @pytest.mark.parametrize("level", LEVELS[: LEVELS.index(_C.vector_level())])
 def test_the_kernels_are_right_at_each_lower_vector_level(level):
-    files = [TESTS / "ops" / f"test_{name}.py" for name in ("definitions", "against_numpy", "cpu_products")]
+    files = [TESTS / "ops" / f"test_{name}.py" for name in ("definitions", "against_numpy", "cpu_gemm")]
     python("-m", "pytest", "-q", *files, TESTS / "attention", "-k", "cpu and not cuda", MEGAC_CPU_LEVEL=level)
 
 

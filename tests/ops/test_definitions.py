@@ -1,4 +1,4 @@
-"""Every op against its definition, from one table of cases."""
+"""Every op against a float64 reference, in values and gradients, from one table of cases."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Case(NamedTuple):
 
 
 def both(formula, *shapes):
-    """One formula that reads the same on tensors and on arrays."""
+    """A case whose one formula works both on tensors and on NumPy arrays."""
     return Case(formula, formula, list(shapes))
 
 
@@ -37,7 +37,7 @@ def positive(x):
 
 
 def layer(kind, **parts):
-    """One of the core's layers, whose weights are plain tensors."""
+    """One of the layer types of _C, with plain tensors as its weights."""
     made = type(kind.__name__, (kind, nn.Module), {})()
     for name, part in parts.items():
         setattr(made, name, part)
@@ -90,7 +90,7 @@ def labels_for(rows, classes):
     return np.arange(rows) * 7919 % classes
 
 
-def head(rows, hidden, classes, padded):
+def lm_head(rows, hidden, classes, padded):
     labels = labels_for(rows, classes)
     return Case(
         lambda x, weight: layer(_C.Head, weight=weight, size=classes, grad_scale=1.0)(x, labels),
@@ -138,7 +138,7 @@ SMALL = {
     **{f"sum over {axes}": both(lambda x, axes=axes: x.sum(axes), (70, 3, 33)) for axes in (None, 0, 1, -1, (0, 2))},
     "sum of long rows": both(lambda x: x.sum(1), (2, 20001)),
     "mean": both(lambda x: (x.mean(), x.mean(1), x.mean((0, 1))), (5, 1, 7)),
-    "extremes": both(lambda x: (x.max(), x.min(), *(define.library(x).amax(x, i) for i in range(3))), (5, 3, 1030)),
+    "max and min": both(lambda x: (x.max(), x.min(), *(define.library(x).amax(x, i) for i in range(3))), (5, 3, 1030)),
     "amin": Case(lambda x: x.amin(0, keepdim=True) * x, lambda x: x.min(0) * x, [(5, 7)]),
     "reshape": both(lambda x: x.reshape(4, -1)[1:3].flatten(), (2, 6)),
     "permute": Case(lambda x: x.permute(2, 0, 1), lambda x: x.transpose(2, 0, 1), [(3, 35, 5)]),
@@ -156,7 +156,7 @@ SMALL = {
     ),
     "triangles": both(lambda x: (define.library(x).tril(x, -1), define.library(x).triu(x, 1)), (2, 4, 5)),
     "variance": Case(lambda x: (x.var(), x.var(1, False)), lambda x: (x.var(ddof=1), x.var(1)), [(4, 9)]),
-    "extremes along an axis": Case(lambda x: (x.max(1)[0], x.min(0)[0]), lambda x: (x.max(1), x.min(0)), [(4, 9)]),
+    "max and min along an axis": Case(lambda x: (x.max(1)[0], x.min(0)[0]), lambda x: (x.max(1), x.min(0)), [(4, 9)]),
     "rows by index": both(lambda x: x[IDS], (11, 3, 2)),
     **{
         f"matmul {a} {b}": both(lambda a, b: a @ b, a, b)
@@ -177,14 +177,14 @@ FUSED = {
     },
     **{f"layer norm {shape}": norm(*shape, False, True) for shape in [(1, 8), (3, 7), (33, 1000), (2, 8200)]},
     **{f"rms norm {shape}": norm(*shape, True, False) for shape in [(5, 3), (130, 264)]},
-    "norm without bias, centred at 0": norm(9, 40, False, False, 1.0),
+    "norm without bias, zero-centered gain": norm(9, 40, False, False, 1.0),
     "add + norm": add_norm(19, 72, 0.0, 1.0, False),
     "add + dropout + norm": add_norm(19, 77, 0.25, 1.0, True),
     "DeepNorm's add + dropout + norm": add_norm(70, 264, 0.5, 1.5, False),
     **{f"mlp {name}, gate {gate}": mlp(name, gate) for name in ACTIVATIONS for gate in GATES},
     "mlp, aligned": mlp("silu", "first", 70, 16, 264),
     **{f"cross-entropy {shape}": loss(*shape) for shape in [(3, 2), (9, 1001), (2, 20008)]},
-    **{f"head {sizes}": head(*sizes) for sizes in [(1, 5, 3, 3), (37, 12, 100, 128), (530, 8, 257, 264)]},
+    **{f"LM head {sizes}": lm_head(*sizes) for sizes in [(1, 5, 3, 3), (37, 12, 100, 128), (530, 8, 257, 264)]},
     "embedding": Case(
         lambda table: layer(_C.Embedding, weight=table, size=11, grad_scale=1.0)(IDS),
         lambda table: table[IDS],
@@ -213,13 +213,13 @@ def test_the_fused_ops_match_their_definitions_at_random_sizes(device, seed):
         norm(rows, inputs, rms, bias and not rms),
         add_norm(rows, outputs, rng.choice([0, 0.4]), 1.5, rms),
         mlp(rng.choice(["gelu", "gelu_tanh", "silu"]), rng.choice([*GATES]), rows, inputs % 13 + 1, outputs),
-        head(rows, inputs % 13 + 1, outputs, outputs + int(rng.integers(9))),
+        lm_head(rows, inputs % 13 + 1, outputs, outputs + int(rng.integers(9))),
     ):
         check_gradients(case.op, *draw(rng, case), definition=case.definition, directions=1)
 
 
 def results(function, arrays, dtype):
-    """The value, and the gradient of each input, for weights that both 16-bit types hold exactly."""
+    """The output and each input's gradient, for an output gradient that both 16-bit types hold exactly."""
     inputs = [megac.tensor(array, dtype, requires_grad=True) for array in arrays]
     outputs = function(*inputs)
     output = megac.cat([part.float().flatten() for part in (outputs if isinstance(outputs, tuple) else [outputs])])
@@ -229,10 +229,10 @@ def results(function, arrays, dtype):
 
 @pytest.mark.parametrize("dtype", [megac.bfloat16, megac.float16], ids=str)
 @pytest.mark.parametrize("name", [name for name, case in FUSED.items() if math.prod(case.shapes[0]) > 50])
-def test_a_16_bit_op_errs_at_most_twice_as_much_as_the_plain_version(device, rng, name, dtype):
+def test_a_16_bit_op_has_at_most_twice_the_error_of_the_unfused_version(device, rng, name, dtype):
     case = FUSED[name]
     arrays = [array.astype(dtype) for array in draw(rng, case)]
     exact, fused = results(case.op, arrays, megac.float32), results(case.op, arrays, dtype)
     megac.set_device("cpu")
-    for truth, ours, plain in zip(exact, fused, results(case.definition, arrays, dtype), strict=True):
-        assert np.linalg.norm(ours - truth) <= 2 * np.linalg.norm(plain - truth) + 1e-6 * np.linalg.norm(truth)
+    for truth, ours, unfused in zip(exact, fused, results(case.definition, arrays, dtype), strict=True):
+        assert np.linalg.norm(ours - truth) <= 2 * np.linalg.norm(unfused - truth) + 1e-6 * np.linalg.norm(truth)

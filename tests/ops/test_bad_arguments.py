@@ -29,7 +29,7 @@ CASES = [
     (lambda: ones(2, 3)[np.array([2])], IndexError, r"outside \[0, 2\)"),
     (lambda: megac.gather(ones(2, 3), 1, IDS * 3), IndexError, r"gather: index 3 is outside \[0, 3\)"),
     (lambda: megac.split(ones(2, 3), [1, 1], 1), ValueError, "do not make up axis 1"),
-    (lambda: ones(0).max(), ValueError, "no extreme"),
+    (lambda: ones(0).max(), ValueError, "no maximum or minimum"),
     (lambda: ones(2).item(), ValueError, "not one number"),
     (lambda: ones(-1), ValueError, "negative size"),
     (lambda: ones(*[1] * 7), ValueError, "more than 6 axes"),

@@ -1,4 +1,4 @@
-"""The CPU's matrix products, at every edge of their tiles."""
+"""The CPU's GEMM, at sizes on both sides of each tile boundary."""
 
 import numpy as np
 import pytest
@@ -9,15 +9,17 @@ from megac.nn import functional
 SIDES = [1, 2, 3, 4, 5, 6, 7, 11, 15, 16, 17, 31, 48, 64, 65, 97, 130, 257]
 
 
-def whole_numbers(rng, dtype, *shape):
-    """So small that every sum of their products is exact in fp32."""
+def small_integers(rng, dtype, *shape):
+    """An array and a tensor of integers so small that every sum of their products is exact in fp32."""
     array = rng.integers(-4, 5, shape).astype(np.float64)
     return array, megac.tensor(array, dtype, requires_grad=True)
 
 
 def check_linear(rng, dtype, m, n, k):
-    """A linear layer and its two gradients are the three layouts of a product; the second pass accumulates."""
-    (x, x_), (w, w_), (b, b_), (g, g_) = (whole_numbers(rng, dtype, *shape) for shape in [(m, k), (n, k), (n,), (m, n)])
+    """A linear layer and its two gradients are the three layouts of a GEMM. The second pass accumulates."""
+    (x, x_), (w, w_), (b, b_), (g, g_) = (
+        small_integers(rng, dtype, *shape) for shape in [(m, k), (n, k), (n,), (m, n)]
+    )
     for _ in range(2):
         y = functional.linear(x_, w_, b_)
         y.backward(g_.detach())
@@ -27,7 +29,7 @@ def check_linear(rng, dtype, m, n, k):
 
 
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.float16], ids=str)
-def test_products_of_whole_numbers_are_exact(rng, dtype):
+def test_gemms_of_small_integers_are_exact(rng, dtype):
     for sides in rng.choice(SIDES, (80, 3)):
         check_linear(rng, dtype, *sides)
     for sides in [(1031, 70, 9), (9, 1031, 70), (70, 9, 1031), (520, 520, 520), (3, 70, 1040)]:
@@ -35,7 +37,7 @@ def test_products_of_whole_numbers_are_exact(rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16], ids=str)
-def test_in_decoding_a_row_does_not_depend_on_the_batch(rng, dtype):
+def test_the_skinny_gemm_is_batch_invariant(rng, dtype):
     x, weight = megac.tensor(rng.normal(size=(16, 200)), dtype), megac.tensor(rng.normal(size=(50, 200)), dtype)
     together = functional.linear(x, weight)
     for first in range(16):
