@@ -21,6 +21,7 @@ from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model import LanguageModel, ModelConfig
+from megac.model.models import build_model
 from megac.nn import Module, Parameter, memory
 from megac.optim import Optimizer
 from megac.tokenizer import Tokenizer, load_tokenizer
@@ -220,7 +221,7 @@ def load(directory: FilePath, iteration: int | None = None, *, dtype: DTypeLike 
         raise InputError(f"{checkpoint.folder} has too few tensors for its {config.num_layers} layers")
     pre_process, post_process = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()
     dtype = config.params_dtype if dtype is None else dtype
-    model = metadata.build_model(config, pre_process, post_process, params_dtype=dtype)
+    model = build_model(config, pre_process, post_process, params_dtype=dtype)
     model.tokenizer = checkpoint.tokenizer()
     checkpoint.load_weights(model)
     return model.eval()

@@ -1,7 +1,7 @@
 """What a checkpoint records about its model: the manifest, the model's config, and the names of its parameters."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ from megac.core.dtypes import FLOATS
 from megac.core.textfiles import read_json_object
 from megac.core.typed_json import Count, convert, get_field
 from megac.errors import InputError
-from megac.model import GPTModel, LanguageModel, MambaModel, ModelConfig
+from megac.model import ModelConfig, layer_spec
 from megac.nn import Module, Parameter
 
 Chunks: TypeAlias = Module | Iterable[Module]
@@ -101,30 +101,18 @@ def config_from_json(record: Mapping[str, Any], where: object) -> ModelConfig:
 
 def _effective_settings(config: ModelConfig) -> dict[str, Any]:
     """Returns the settings that change what the weights compute, with their defaults resolved."""
-    settings = {name: value for name, value in config_to_json(config).items() if name not in _NOT_COMPARED}
-    settings |= {
-        "ffn_hidden_size": config.intermediate_size,
-        "kv_channels": config.head_size,
-        "num_query_groups": config.query_groups,
-        "add_qkv_bias": config.add_qkv_bias or config.add_bias_linear,
-        "mamba_num_heads": config.mamba_heads,
-        "mamba_expand": None,
-        "mamba_norm_groups": config.gated_norm_groups,
-    }
-    layers, positions = config.hybrid_layer_pattern or "*-", config.position_embedding_type
-    if positions == "rope" and "*" not in layers:
+    pattern, positions = config.hybrid_layer_pattern, config.position_embedding_type
+    settings = config_to_json(config)
+    for spec in layer_spec.specs_in(pattern):
+        settings |= spec.resolved_settings(config)
+    if positions == "rope" and not layer_spec.uses_rope(pattern):
         positions = settings["position_embedding_type"] = "none"
-    used = {
-        ("mamba_",): "M" in layers,
-        ("num_attention_heads", "kv_channels", "num_query_groups", "window_size", "add_qkv_bias"): "*" in layers,
-        ("qk_layernorm",): "*" in layers,
-        ("add_bias_linear",): "*" in layers or "-" in layers,
-        ("ffn_hidden_size", "activation", "gate"): "-" in layers,
-        ("rotary_", "rope_"): positions == "rope",
-        ("max_position_embeddings",): positions == "learned_absolute",
-    }
-    unused = tuple(prefix for prefixes, is_used in used.items() if not is_used for prefix in prefixes)
-    return {name: value for name, value in settings.items() if not name.startswith(unused)}
+    ignored = {*_NOT_COMPARED, *layer_spec.unused_settings(pattern)}
+    if positions != "rope":
+        ignored |= {name for name in settings if name.startswith(("rotary_", "rope_"))}
+    if positions != "learned_absolute":
+        ignored.add("max_position_embeddings")
+    return {name: value for name, value in settings.items() if name not in ignored}
 
 
 def config_differences(saved: ModelConfig, wanted: ModelConfig) -> dict[str, tuple[Any, Any]]:
@@ -153,14 +141,6 @@ def named_parameters(chunks: list[Module]) -> list[tuple[str, Parameter]]:
             parameter.name = name
             found.append((name, parameter))
     return found
-
-
-def build_model(
-    config: ModelConfig, pre_process: bool = True, post_process: bool = True, **changes: Any
-) -> LanguageModel:
-    """Builds the built-in model for `config`. Its parameters get storage only on first use."""
-    model_class = MambaModel if config.hybrid_layer_pattern else GPTModel
-    return model_class(config=replace(config, **changes), pre_process=pre_process, post_process=post_process)
 
 
 def _attention_layers(chunks: list[Module]) -> list[_C.Attention]:

@@ -83,7 +83,7 @@ def _read_mamba2(settings: Settings) -> ModelConfig:
 
 
 def _write_mamba2(config: ModelConfig) -> dict[str, Any]:
-    if set(config.hybrid_layer_pattern or "") & {ATTENTION, MLP}:
+    if set(layer_kinds(config.hybrid_layer_pattern or "")) != {MAMBA}:
         raise InputError("the model has layers other than Mamba's")
     return _write_shared(config) | {
         "num_hidden_layers": config.num_layers,
@@ -127,6 +127,8 @@ def _read_nemotron(settings: Settings) -> ModelConfig:
 
 
 def _write_nemotron(config: ModelConfig) -> dict[str, Any]:
+    if others := set(layer_kinds(config.hybrid_layer_pattern or "")) - {MAMBA, ATTENTION, MLP}:
+        raise InputError(f"the model has layers of the kind {min(others)}")
     length = config.max_position_embeddings
     return _write_shared(config) | {
         **({"max_position_embeddings": length} if length else {}),

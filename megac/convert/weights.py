@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 from megac.checkpoint import tensor_files
 from megac.checkpoint.directories import LOCK, lock_directory
-from megac.checkpoint.metadata import build_model
 from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.core.files import STAGING_FOLDER, staging_folder
 from megac.errors import InputError
 from megac.model import ModelConfig
+from megac.model.models import build_model
 from megac.nn import Parameter
 from megac.tokenizer import Tokenizer
 

@@ -7,8 +7,11 @@ import re
 from pathlib import Path
 
 from megac import _C, launch_env
+from megac.core.dtypes import DType, float32
 
 LIBRARIES = Path(__file__).parents[1] / "lib"
+# Dense 16-bit tensor-core TFLOP/s. The first name that is found in the card's description counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
 
 def load_nvidia_wheel(name: str) -> None:
@@ -72,3 +75,8 @@ def set_device(device: str) -> None:
 
 _C.set_device_opener(_open)
 _C.set_device("cpu")
+
+
+def peak_tflops(description: str, dtype: DType) -> float | None:
+    """Returns None for a device that is not listed, and for fp32, which does not run on the tensor cores."""
+    return None if dtype == float32 else next((peak for name, peak in _PEAKS.items() if name in description), None)

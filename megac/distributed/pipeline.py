@@ -1,8 +1,7 @@
-"""Which layers each pipeline stage holds. Chunk j of rank r is stage j * ranks + r.
+"""Pipeline parallelism: the layers of each stage, the 1F1B and interleaved schedules, and p2p communication.
 
-The order of a pipeline rank's passes, 1F1B or interleaved when it holds several chunks, and of its transfers.
-
-What passes between pipeline stages: hidden states forward, their gradients backward, and the batch's description.
+With virtual stages, model chunk j of rank r is stage j * ranks + r. Hidden states travel forward between stages, and
+their gradients backward. All ranks start these transfers in one global order, which rules out deadlock.
 """
 
 import heapq
@@ -20,11 +19,13 @@ from megac.distributed.backends import subgroup
 from megac.distributed.comm import Collective, ProcessGroup
 from megac.errors import InputError
 
+_MAX_SENDS_IN_FLIGHT = 2  # a rank waits for a send once this many later ones have started on the same channel
+
 
 def layers_per_stage(
     layers: int, stages: int, first: int | None = None, last: int | None = None, pattern: str | None = None
 ) -> list[int]:
-    """The layers of each stage: by the `|` in a hybrid's pattern, or else evenly but for the first and the last."""
+    """Splits at the `|` in a hybrid's pattern, or else evenly, apart from a given size of the first or last stage."""
     if stages == 1:
         return [layers]
     if pattern and "|" in pattern:
@@ -44,106 +45,106 @@ def layers_per_stage(
 
 
 class Pass(NamedTuple):
+    """The forward or backward pass of one micro-batch through one model chunk."""
+
     is_forward: bool
     chunk: int
     micro_batch: int
 
 
 def micro_batch_group_size(micro_batches: int, ranks: int) -> int:
-    """How many micro-batches go through one chunk before the next has its turn. Equal rounds cannot deadlock."""
+    """Returns how many micro-batches in a row go through one chunk. Groups of unequal size could deadlock."""
     return next((n for n in range(ranks, micro_batches) if micro_batches % n == 0), micro_batches)
 
 
 def schedule(rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True) -> list[Pass]:
-    each = micro_batch_group_size(micro_batches, ranks)
-    order = [(chunk, at + i) for at in range(0, micro_batches, each) for chunk in range(chunks) for i in range(each)]
+    """Returns a rank's passes in order: warmup, steady 1F1B and cooldown. Several chunks are interleaved."""
+    group = micro_batch_group_size(micro_batches, ranks)
+    order = [(chunk, at + i) for at in range(0, micro_batches, group) for chunk in range(chunks) for i in range(group)]
     forward = [Pass(True, chunk, number) for chunk, number in order]
     if not with_backward:
         return forward
     backward = [Pass(False, chunks - 1 - chunk, number) for chunk, number in order]
     later_ranks = ranks - rank - 1
-    warm_up = min(later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * each, len(order))
-    steady = [one for pair in zip(forward[warm_up:], backward, strict=False) for one in pair]
-    return forward[:warm_up] + steady + backward[len(order) - warm_up :]
+    warmup = min(later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * group, len(order))
+    steady = [each for pair in zip(forward[warmup:], backward, strict=False) for each in pair]
+    return forward[:warmup] + steady + backward[len(order) - warmup :]
 
 
-class Turns(NamedTuple):
-    """Of one pass, in the one order in which all ranks start their transfers. None where it has no such transfer."""
+class TransferKeys(NamedTuple):
+    """The sort keys of one pass's transfers in the global order. A key is None if the pass has no such transfer."""
 
     receive: int | None
     send: int | None
-    end: int  # this rank's sends with earlier turns start before the pass computes
-
-
-@lru_cache(maxsize=4)
-def _start_times(ranks: int, chunks: int, micro_batches: int, with_backward: bool) -> list[dict[Pass, int]]:
-    """For each rank, when its passes would start if forward took 1, backward 2, and sending no time."""
-    left = [schedule(rank, ranks, chunks, micro_batches, with_backward)[::-1] for rank in range(ranks)]
-    starts: list[dict[Pass, int]] = [{} for _ in range(ranks)]
-    clocks, may_go_on = [0] * ranks, set(range(ranks))
-    while may_go_on:
-        rank = may_go_on.pop()
-        while left[rank]:
-            one = left[rank][-1]
-            if sender := _neighbor(rank, one, -1, ranks, chunks):
-                if (began := starts[sender[0]].get(sender[1])) is None:
-                    break
-                clocks[rank] = max(clocks[rank], began + _duration(one))
-            starts[rank][left[rank].pop()] = clocks[rank]
-            clocks[rank] += _duration(one)
-            may_go_on.add((rank + (1 if one.is_forward else -1)) % ranks)
-    return starts
-
-
-def _duration(one: Pass) -> int:
-    """Any lengths are safe, but the further from the true ones, the longer an interleaved pipeline holds its sends."""
-    return 1 if one.is_forward else 2
-
-
-def _neighbor(rank: int, one: Pass, steps: int, ranks: int, chunks: int) -> tuple[int, Pass] | None:
-    """The rank and the pass that take this one's result, or with `steps` -1, that give its input."""
-    chunk, other = divmod(one.chunk * ranks + rank + (steps if one.is_forward else -steps), ranks)
-    return (other, Pass(one.is_forward, chunk, one.micro_batch)) if 0 <= chunk < chunks else None
+    end: int  # this rank's queued sends with smaller keys start before the pass computes
 
 
 @lru_cache(maxsize=16)
 def transfer_order(
     rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True
-) -> tuple[Turns, ...]:
-    """For each of the rank's passes. A transfer's turn follows the time at which its receiver would need it.
+) -> tuple[TransferKeys, ...]:
+    """Returns the keys for each of a rank's passes. Transfers are sorted by the time at which the receiver needs them.
 
     A transfer that has started then depends only on earlier ones, never on what its own rank does next. So a rank may
     wait for it at any moment, as cudaFree and a kernel's first launch do, and transfers may run one at a time.
     """
-    starts = _start_times(ranks, chunks, micro_batches, with_backward)
+    starts = _simulated_start_times(ranks, chunks, micro_batches, with_backward)
 
-    def turn(receiver: int, one: Pass) -> int:
-        return (2 * starts[receiver][one] + one.is_forward) * ranks + receiver
+    def key(receiver: int, receiving: Pass) -> int:
+        return (2 * starts[receiver][receiving] + receiving.is_forward) * ranks + receiver
 
     return tuple(
-        Turns(
-            receive=turn(rank, one) if _neighbor(rank, one, -1, ranks, chunks) else None,
-            send=turn(*receiver) if (receiver := _neighbor(rank, one, 1, ranks, chunks)) else None,
-            end=2 * (start + _duration(one)) * ranks,
+        TransferKeys(
+            receive=key(rank, each) if _neighbor(rank, each, -1, ranks, chunks) else None,
+            send=key(*receiver) if (receiver := _neighbor(rank, each, 1, ranks, chunks)) else None,
+            end=2 * (start + _duration(each)) * ranks,
         )
-        for one, start in starts[rank].items()
+        for each, start in starts[rank].items()
     )
 
 
-SENDS_IN_FLIGHT = 2  # a rank waits for a send once this many later ones have started on its link
+@lru_cache(maxsize=4)
+def _simulated_start_times(ranks: int, chunks: int, micro_batches: int, with_backward: bool) -> list[dict[Pass, int]]:
+    """Returns when each rank's passes would start, if they took `_duration` and transfers took no time."""
+    remaining = [schedule(rank, ranks, chunks, micro_batches, with_backward)[::-1] for rank in range(ranks)]
+    starts: list[dict[Pass, int]] = [{} for _ in range(ranks)]
+    clocks, runnable = [0] * ranks, set(range(ranks))
+    while runnable:
+        rank = runnable.pop()
+        while remaining[rank]:
+            current = remaining[rank][-1]
+            if sender := _neighbor(rank, current, -1, ranks, chunks):
+                if (sender_start := starts[sender[0]].get(sender[1])) is None:
+                    break
+                clocks[rank] = max(clocks[rank], sender_start + _duration(current))
+            starts[rank][remaining[rank].pop()] = clocks[rank]
+            clocks[rank] += _duration(current)
+            runnable.add((rank + (1 if current.is_forward else -1)) % ranks)
+    return starts
+
+
+def _duration(current: Pass) -> int:
+    """Any durations are safe. The further they are from the true ones, the longer interleaving delays its sends."""
+    return 1 if current.is_forward else 2
+
+
+def _neighbor(rank: int, current: Pass, offset: int, ranks: int, chunks: int) -> tuple[int, Pass] | None:
+    """Returns the rank and the pass that receive this pass's output (offset 1), or that send its input (offset -1)."""
+    chunk, other = divmod(current.chunk * ranks + rank + (offset if current.is_forward else -offset), ranks)
+    return (other, Pass(current.is_forward, chunk, current.micro_batch)) if 0 <= chunk < chunks else None
 
 
 class P2PChannel:
-    """One direction between two stages. It has a group to itself, so nothing can overtake or be mistaken on it."""
+    """One direction between two stages. It has its own process group, so its messages cannot mix with any others."""
 
     def __init__(self, pair: ProcessGroup) -> None:
         self.pair, self.peer = pair, 1 - pair.rank
-        self._under_way: deque[list[object]] = deque()
+        self._in_flight: deque[list[object]] = deque()
 
     def send(self, x: Tensor, header: object = None) -> None:
-        """Does not wait. The other end must know whether a header comes first."""
-        first = [] if header is None else self.pair.isend_object(header, self.peer)
-        self._under_way.append([*first, self.pair.isend(x, self.peer)])
+        """Starts the send and returns at once. The receiver must know whether a header comes first."""
+        header_requests = [] if header is None else self.pair.isend_object(header, self.peer)
+        self._in_flight.append([*header_requests, self.pair.isend(x, self.peer)])
 
     def receive_header(self) -> Any:
         return self.pair.recv_object(self.peer)
@@ -153,98 +154,100 @@ class P2PChannel:
 
     def flush(self, keep: int = 0) -> None:
         """Waits for all sends but the last `keep`."""
-        while len(self._under_way) > keep:
-            for request in self._under_way.popleft():
+        while len(self._in_flight) > keep:
+            for request in self._in_flight.popleft():
                 self.pair.wait(request)
 
 
 def p2p_channels(
     stages: ProcessGroup, wraps: bool, backward: bool = False
 ) -> tuple[P2PChannel | None, P2PChannel | None]:
-    """The links to the previous rank and to the next. If the pipeline `wraps`, the first rank follows the last."""
-    count, found = stages.size, {}
+    """Returns the channels to the previous rank and to the next. If `wraps`, the first rank follows the last."""
+    count, channels = stages.size, {}
     edges = range(count - 1)  # edge i joins rank i and the next
-    for turn, disjoint in enumerate((edges[::2], edges[1::2], [count - 1] if wraps else [])):
+    for number, disjoint_edges in enumerate((edges[::2], edges[1::2], [count - 1] if wraps else [])):
         colors = list(range(count))
-        for edge in disjoint:
+        for edge in disjoint_edges:
             colors[(edge + 1) % count] = edge
-        pair = subgroup(stages, colors, f"link {turn} {backward}")
+        pair = subgroup(stages, colors, f"link {number} {backward}")
         if pair.size == 2:
-            found[colors[stages.rank]] = P2PChannel(pair)
-    return found.get((stages.rank - 1) % count), found.get(stages.rank)
+            channels[colors[stages.rank]] = P2PChannel(pair)
+    return channels.get((stages.rank - 1) % count), channels.get(stages.rank)
 
 
 class P2PCommunicator:
-    """A rank's four links during one step. Each send is held back until its turn, which rules out deadlock."""
+    """Runs a rank's transfers during one step. It queues each send until the global order reaches it."""
 
     def __init__(self, stages: ProcessGroup, chunks: int, micro_batches: int, with_backward: bool) -> None:
         self.inputs, self.outputs = p2p_channels(stages, chunks > 1)
         self.input_gradients, self.output_gradients = p2p_channels(stages, chunks > 1, backward=True)
-        self._turns = iter(transfer_order(stages.rank, stages.size, chunks, micro_batches, with_backward))
-        self._held: list[tuple[int, P2PChannel, Tensor, object]] = []  # a heap, by turn
+        self._order = iter(transfer_order(stages.rank, stages.size, chunks, micro_batches, with_backward))
+        self._queued_sends: list[tuple[int, P2PChannel, Tensor, object]] = []  # a heap, by key
 
     def begin_pass(self) -> None:
-        self._now = next(self._turns)
-        self._start_sends(self._now.end if self._now.receive is None else self._now.receive)
+        self._keys = next(self._order)
+        self._start_sends(self._keys.end if self._keys.receive is None else self._keys.receive)
 
-    def receive(self, link: P2PChannel, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        into = _C.full(shape, 0, dtype, None)
-        request = link.pair.start(Collective.RECV, into, None, link.peer)
-        self._start_sends(self._now.end)
-        link.pair.wait(request)
-        return into
+    def receive(self, channel: P2PChannel, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        buffer = _C.full(shape, 0, dtype, None)
+        request = channel.pair.start(Collective.RECV, buffer, None, channel.peer)
+        self._start_sends(self._keys.end)
+        channel.pair.wait(request)
+        return buffer
 
-    def send(self, link: P2PChannel, x: Tensor, header: object = None) -> None:
-        assert self._now.send is not None
-        heapq.heappush(self._held, (self._now.send, link, x, header))
+    def send(self, channel: P2PChannel, x: Tensor, header: object = None) -> None:
+        assert self._keys.send is not None
+        heapq.heappush(self._queued_sends, (self._keys.send, channel, x, header))
 
     def finish(self) -> None:
         self._start_sends(math.inf)
-        for link in filter(None, (self.outputs, self.input_gradients)):
-            link.flush()
+        for channel in filter(None, (self.outputs, self.input_gradients)):
+            channel.flush()
 
     def _start_sends(self, before: float) -> None:
-        while self._held and self._held[0][0] < before:
-            _, link, x, header = heapq.heappop(self._held)
-            link.send(x, header)
-            link.flush(SENDS_IN_FLIGHT)
+        while self._queued_sends and self._queued_sends[0][0] < before:
+            _, channel, x, header = heapq.heappop(self._queued_sends)
+            channel.send(x, header)
+            channel.flush(_MAX_SENDS_IN_FLIGHT)
 
 
 class StageInput:
-    """The input of one stage for one micro-batch. The model takes it once it knows what shape to expect.
+    """The input of one stage for one micro-batch. Without padding its size varies, so the model asks for it by shape.
 
-    A script may give later stages no tokens or no mask. Those stages use the description in the header instead.
+    A script may give the later stages no tokens or no mask, and a user's own model does not say what shape it expects.
+    Such stages rely on a header, which has the shape and the first stage's batch inputs.
     """
 
-    def __init__(self, link: P2PChannel | None, has_header: bool, transfers: P2PCommunicator | None = None) -> None:
-        self._receive = transfers.receive if transfers else P2PChannel.receive
-        self.link, self.header = link, link.receive_header() if link and has_header else None
-        self.description: Any = None
+    def __init__(self, channel: P2PChannel | None, has_header: bool, p2p: P2PCommunicator | None = None) -> None:
+        self._receive = p2p.receive if p2p else P2PChannel.receive
+        self.channel, self._header = channel, channel.receive_header() if channel and has_header else None
+        self._batch_inputs: Any = None
         self.hidden: Tensor | None = None
         self.used_header = False
 
-    def agree_on(self, description: Any) -> Any:
-        """The first stage's description of the batch, given this stage's own or None."""
-        if self.header and not _same(description, self.header["description"]):
-            description, self.used_header = self.header["description"], True
-        self.description = description
-        return description
+    def resolve_batch_inputs(self, local: Any) -> Any:
+        """Returns the arguments that the first stage built its Batch from, given this stage's own or None."""
+        self._batch_inputs = local
+        if self._header and not _same_arrays(local, self._header["batch_inputs"]):
+            self._batch_inputs, self.used_header = self._header["batch_inputs"], True
+        return self._batch_inputs
 
-    def take(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        if self.link is None or self.hidden is not None:
+    def receive(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        if self.channel is None or self.hidden is not None:
             raise RuntimeError("in a pipeline, forward_step must call the model once, built with this stage's flags")
-        self.hidden = self._receive(self.link, shape, dtype).requires_grad_(_C.is_grad_enabled())
+        self.hidden = self._receive(self.channel, shape, dtype).requires_grad_(_C.is_grad_enabled())
         return self.hidden
 
-    def take_as_announced(self) -> Tensor:
-        assert self.header is not None
+    def receive_by_header(self) -> Tensor:
+        assert self._header is not None
         self.used_header = True
-        return self.take(self.header["shape"], self.header["dtype"])
+        return self.receive(self._header["shape"], self._header["dtype"])
 
     def header_for(self, output: Tensor) -> dict[str, Any]:
-        description = self.description and [x.numpy() if isinstance(x, Tensor) else x for x in self.description]
-        return {"description": description, "shape": output.shape, "dtype": output.dtype}
+        """Returns the header that goes with this stage's output."""
+        inputs = self._batch_inputs and [x.numpy() if isinstance(x, Tensor) else x for x in self._batch_inputs]
+        return {"batch_inputs": inputs, "shape": output.shape, "dtype": output.dtype}
 
 
-def _same(one: Any, other: Any) -> bool:
-    return one is other or (one and other and all(map(np.array_equal, one, other)))
+def _same_arrays(first: Any, second: Any) -> bool:
+    return first is second or (first and second and all(map(np.array_equal, first, second)))

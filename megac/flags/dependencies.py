@@ -8,13 +8,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from megac.errors import InputError
+from megac.model.layer_spec import GPT_LAYER, LAYER_SPECS, settings_in, uses_rope
 
 _ROTARY = """rotary_percent rotary_base rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
     rope_scaling_factor"""
-_MIXER = """mamba_state_dim mamba_head_dim mamba_num_groups mamba_num_heads mamba_expand mamba_conv_width
-    mamba_norm_groups mamba_norm_epsilon mamba_step_min mamba_step_max"""
-_ATTENTION = f"""num_attention_heads kv_channels group_query_attention num_query_groups window_size qk_layernorm
-    add_qkv_bias attention_dropout {_ROTARY}"""
 _SPANS = """length_per_sample aggregate_gpt_sample gpt_prob sent_prob mask_prob average_block_length min_gmask_ratio
     single_span_prob short_seq_prob sentence_end_ids"""
 _MULTITASK = """multitask_ratio greedily_aggregate_multitask unified_multitask_encoding adaptive_multitask_encoding
@@ -53,6 +50,19 @@ def _of_the_tokenizer(args: Namespace) -> Iterator[Condition]:
     yield Condition("vocab_size", fits, f"to agree with the vocabulary's {least} ids; --padded-vocab-size adds rows")
 
 
+def _of_layer_kinds(pattern: str | None, are_gpt_flags: bool) -> Iterator[Condition]:
+    """Each flag of a kind of layer needs such a layer. Hybrids' scripts often carry GPT's flags along unused."""
+    readers: dict[str, list[str]] = {}
+    for symbol, spec in LAYER_SPECS.items():
+        for attribute in (*spec.settings, *spec.flags):
+            readers.setdefault(attribute, []).append(symbol)
+    for attribute, symbols in readers.items():
+        if any(symbol in GPT_LAYER for symbol in symbols) == are_gpt_flags:
+            layers = " or ".join(LAYER_SPECS[symbol].name for symbol in symbols) + " layers"
+            is_used = any(symbol in (pattern or GPT_LAYER) for symbol in symbols)
+            yield Condition(attribute, is_used, layers if are_gpt_flags else f"a model with {layers}")
+
+
 def _required(args: Namespace) -> Iterator[Condition]:
     config, given = args.model_config, args.given
     is_rotary = config.position_embedding_type == "rope"
@@ -61,7 +71,7 @@ def _required(args: Namespace) -> Iterator[Condition]:
     yield Condition("num_query_groups", config.query_groups == args.num_query_groups, "--group-query-attention")
     is_gelu = not (args.swiglu or args.squared_relu or args.glu_activation)
     yield Condition("openai_gelu", is_gelu, "GELU, without --swiglu, --squared-relu or --glu-activation")
-    yield Condition(_MIXER, "M" in (config.hybrid_layer_pattern or ""), "a model with Mamba layers")
+    yield from _of_layer_kinds(config.hybrid_layer_pattern, are_gpt_flags=False)
     yield Condition(_GLM, args.glm, "GLM's objective: megac pretrain glm")
     yield Condition("multitask_ratio", args.multitask_data_path or not args.multitask_ratio, "--multitask-data-path")
     yield Condition("sgd_momentum", args.optimizer == "sgd" or "optimizer" in given, "--optimizer sgd")
@@ -81,15 +91,14 @@ def _required(args: Namespace) -> Iterator[Condition]:
 
 def _harmless(args: Namespace) -> Iterator[Condition]:
     config, given = args.model_config, args.given
-    layers, loads = config.hybrid_layer_pattern or "*-", args.load or args.pretrained_checkpoint
-    yield Condition(_ATTENTION, "*" in layers, "attention layers")
-    is_used = "*" in layers or config.position_embedding_type != "rope"
+    pattern, loads = config.hybrid_layer_pattern, args.load or args.pretrained_checkpoint
+    yield from _of_layer_kinds(pattern, are_gpt_flags=True)
+    is_used = uses_rope(pattern) or config.position_embedding_type != "rope"
     yield Condition("position_embedding_type use_rotary_position_embeddings", is_used, "attention layers")
-    yield Condition("add_bias_linear", "*" in layers or "-" in layers, "attention or MLP layers")
     yield Condition("add_qkv_bias", not config.add_bias_linear, "--disable-bias-linear")
     yield Condition("apply_residual_connection_post_layernorm", not args.deepnorm, "pre-norm layers")
-    yield Condition("ffn_hidden_size swiglu squared_relu glu_activation openai_gelu", "-" in layers, "MLP layers")
-    yield Condition("bias_gelu_fusion", "-" in layers and config.activation == "gelu" and not config.gate, "GELU")
+    has_gelu = "activation" in settings_in(pattern) and config.activation == "gelu" and not config.gate
+    yield Condition("bias_gelu_fusion", has_gelu, "GELU")
     is_null = args.tokenizer is None or args.tokenizer_type == "NullTokenizer"
     yield Condition("vocab_size", is_null, "NullTokenizer")
     yield Condition("make_vocab_size_divisible_by", not config.padded_vocab_size, "padding of megac's choice")

@@ -92,7 +92,7 @@ def kept_settings(args: Namespace, saved: ModelConfig) -> dict[str, Any]:
 
 def _asked(args: Namespace, saved: ModelConfig, from_flags: dict[str, Any]) -> dict[str, Any]:
     asked = {name: value for name, value in from_flags.items() if _typed(args, name)}
-    asked |= {name: getattr(args, name) for name in args.given if name.startswith("mamba_") and hasattr(saved, name)}
+    asked |= {name: getattr(args, name) for name in layer_spec.unused_settings(layer_spec.GPT_LAYER) & args.given}
     if not args.bias_gelu_fusion and saved.activation == "gelu_tanh" and not (saved.gate or args.openai_gelu):
         asked["activation"] = "gelu"
     is_ungrouped = args.group_query_attention and saved.query_groups == saved.num_attention_heads

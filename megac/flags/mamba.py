@@ -12,33 +12,26 @@ _HYBRID_SPECS = (
     "megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec",
     "mindspeed_llm.tasks.models.spec.mamba_spec layer_spec",
 )
-_SETTINGS = (
-    *("hybrid_layer_pattern", "mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"),
-    *("mamba_expand", "mamba_conv_width", "mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_min"),
-    "mamba_step_max",
-)
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "Mamba and hybrids")
     symbols = "M for Mamba, * for attention, - for an MLP, | between pipeline stages"
     add.value("--hybrid-layer-pattern", str, None, f"{symbols}; sets --num-layers", metavar="PATTERN")
-    add.value("--hybrid-override-pattern", str, None, "its older name", metavar="PATTERN")
-    add.value(
-        "--hybrid-attention-ratio", nonneg_float, 0.0, "without a pattern, the share of layers that are attention"
-    )
-    add.value("--hybrid-mlp-ratio", nonneg_float, 0.0, "and the share that are MLPs")
+    add.value("--hybrid-override-pattern", str, None, "the older name of --hybrid-layer-pattern", metavar="PATTERN")
+    add.value("--hybrid-attention-ratio", nonneg_float, 0.0, "without a pattern, the fraction of attention layers")
+    add.value("--hybrid-mlp-ratio", nonneg_float, 0.0, "without a pattern, the fraction of MLP layers")
     add.value("--spec", str, None, "any of Megatron's names for the hybrid stack", nargs="*", metavar="WORD")
-    add.value("--mamba-state-dim --mamba-d-state", pos_int, 128, "the state's size for each channel")
+    add.value("--mamba-state-dim --mamba-d-state", pos_int, 128, "the SSM state's size for each channel (d_state)")
     add.value("--mamba-head-dim --mamba-headdim", pos_int, 64, "channels in a head")
     add.value("--mamba-num-groups --mamba-ngroups", pos_int, 8, "groups of heads, each with one B and one C")
     add.value("--mamba-num-heads", pos_int, None, "heads; --mamba-expand x hidden / --mamba-head-dim")
-    add.value("--mamba-expand", pos_int, 2, "the mixer's width over the model's")
+    add.value("--mamba-expand", pos_int, 2, "the mixer's inner size over the hidden size")
     add.value("--mamba-conv-width --mamba-d-conv", (2, 3, 4), 4, "tokens that the convolution reads")
     add.value("--mamba-norm-groups", pos_int, None, "groups of channels in the gated norm; --mamba-num-groups")
-    add.value("--mamba-norm-epsilon", pos_float, 1e-5, "that norm's epsilon, whatever --norm-epsilon is")
-    add.value("--mamba-step-min", nonneg_float, 0.0, "clamp the scan's step from below; MindSpeed-LLM uses 0.001")
-    add.value("--mamba-step-max", pos_float, None, "and from above; MindSpeed-LLM uses 0.1")
+    add.value("--mamba-norm-epsilon", pos_float, 1e-5, "the gated norm's epsilon, whatever --norm-epsilon is")
+    add.value("--mamba-step-min", nonneg_float, 0.0, "clamp dt from below; MindSpeed-LLM uses 0.001")
+    add.value("--mamba-step-max", pos_float, None, "clamp dt from above; MindSpeed-LLM uses 0.1")
     add.value("--mamba-d-ssm", pos_int, None, SUPPRESS)
     add.value("--mamba-chunk-size", pos_int, None, SUPPRESS)
     add.value("--mamba-training-ssm-states-dtype", ("fp32", "bf16"), None, SUPPRESS)
@@ -46,7 +39,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def _asks_for_hybrid(args: Namespace) -> bool:
-    """A script says so with args_defaults={"hybrid_stack": True}."""
+    """Besides these flags, a script can ask for a hybrid with args_defaults={"hybrid_stack": True}."""
     spec = " ".join(args.spec or ())
     if spec == "local":  # Megatron's GPT layers without Transformer Engine
         args.ignored_flags.append("--spec local")
@@ -57,7 +50,7 @@ def _asks_for_hybrid(args: Namespace) -> bool:
 
 
 def resolve(args: Namespace) -> None:
-    """Leaves the pattern in hybrid_layer_pattern, or None if the model is no hybrid."""
+    """Sets args.hybrid_layer_pattern, which stays None unless the model is a hybrid."""
     mutually_exclusive(args, "hybrid_layer_pattern", "hybrid_override_pattern")
     pattern = args.hybrid_override_pattern if args.hybrid_layer_pattern is None else args.hybrid_layer_pattern
     if pattern is not None:
@@ -72,24 +65,21 @@ def resolve(args: Namespace) -> None:
     if (_asks_for_hybrid(args) or pattern is not None) and args.num_layers is not None:
         ratios = args.hybrid_attention_ratio, args.hybrid_mlp_ratio
         args.hybrid_layer_pattern = layer_spec.choose_pattern(args.num_layers, pattern, *ratios)
-    if layer_spec.MAMBA in (args.hybrid_layer_pattern or "") and not args.use_checkpoint_args:
-        _check_mixer(args)
+    if args.hybrid_layer_pattern and not args.use_checkpoint_args:
+        used = layer_spec.settings_in(args.hybrid_layer_pattern)
+        if "num_attention_heads" not in used and args.num_attention_heads is None:
+            args.num_attention_heads = 1  # ModelConfig requires one
+        if "mamba_expand" in used:
+            _check_d_ssm(args)
 
 
-def _check_mixer(args: Namespace) -> None:
-    ranks = args.tensor_model_parallel_size
-    for flag, groups in (
-        ("--mamba-num-groups", args.mamba_num_groups),
-        ("--mamba-norm-groups", args.mamba_norm_groups),
-    ):
-        if groups and groups % ranks:
-            raise InputError(f"{flag} {groups} does not divide by --tensor-model-parallel-size {ranks}")
+def _check_d_ssm(args: Namespace) -> None:
     width = (args.mamba_num_heads or 0) * args.mamba_head_dim or args.mamba_expand * (args.hidden_size or 0)
     if width and args.mamba_d_ssm not in (None, width):
         raise InputError(f"--mamba-d-ssm {args.mamba_d_ssm} is not supported: all {width} channels are scanned")
-    if layer_spec.ATTENTION not in args.hybrid_layer_pattern and args.num_attention_heads is None:
-        args.num_attention_heads = 1
 
 
 def model_settings(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _SETTINGS} if args.hybrid_layer_pattern else {}
+    """Returns a hybrid's pattern, and the settings of the kinds of layer that a GPT does not have."""
+    names = {"hybrid_layer_pattern", *layer_spec.unused_settings(layer_spec.GPT_LAYER)}
+    return {name: value for name, value in vars(args).items() if name in names} if args.hybrid_layer_pattern else {}

@@ -7,6 +7,7 @@ from megac.distributed.pipeline import layers_per_stage
 from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_int, pos_float, pos_int
 from megac.model import ModelConfig
+from megac.model.layer_spec import specs_in
 from megac.optim.schedules import BatchSchedule
 
 
@@ -44,13 +45,9 @@ def count_data_ranks(args: Namespace) -> None:
 
 
 def _check_tensor_split(config: ModelConfig, ranks: int) -> None:
-    kinds, sizes = config.hybrid_layer_pattern or "*-", {"--padded-vocab-size": config.vocab_size_with_padding(ranks)}
-    if "*" in kinds:
-        sizes["--num-attention-heads"] = config.num_attention_heads
-        if ranks % config.query_groups:
-            sizes["--num-query-groups"] = config.query_groups
-    if "-" in kinds:
-        sizes["--ffn-hidden-size"] = config.intermediate_size
+    sizes = {"--padded-vocab-size": config.vocab_size_with_padding(ranks)}
+    for spec in specs_in(config.hybrid_layer_pattern):
+        sizes |= spec.tensor_parallel_sizes(config, ranks)
     for name, value in sizes.items():
         if value % ranks:
             raise InputError(f"{name} {value} does not divide by --tensor-model-parallel-size {ranks}")

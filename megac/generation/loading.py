@@ -7,7 +7,6 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from megac import checkpoint, launch_env, mpu
-from megac.checkpoint.metadata import build_model
 from megac.core.devices import set_device
 from megac.core.dtypes import bfloat16, float16, float32
 from megac.core.random import manual_seed
@@ -17,6 +16,7 @@ from megac.flags.types import pos_float
 from megac.generation.generation_config import GenerationConfig, token_ids, without_settings
 from megac.global_vars import print_rank_0
 from megac.model import LanguageModel
+from megac.model.models import build_model
 from megac.tokenizer import NullTokenizer
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
 

@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megac import _C, mpu
-from megac._C import Batch, Tensor
+from megac._C import Tensor
 from megac.autograd import no_grad
 from megac.core.functional import tensor
 from megac.distributed.comm import TensorMapping
 from megac.distributed.pipeline import StageInput, p2p_channels
 from megac.generation.kv_cache import CacheSlot, KVCache
 from megac.model import LanguageModel
+from megac.model.forward_context import ForwardContext, set_forward_context
+from megac.nn.batch import Batch
 
 _ROWS_IN_A_PASS = _C.SKINNY_GEMM_ROWS  # up to here, a row of a matrix product does not depend on the others
 _READ_AT_ONCE = 1024  # tokens of several prompts
@@ -178,12 +180,9 @@ class ModelRunner:
 
     def _run(self, tokens: NDArray[np.int64], batch: Batch, places: Sequence[CacheSlot]) -> Tensor:
         """On the last stage, the hidden states of all the tokens."""
-        self.model.inlet = StageInput(self._before, has_header=False)
-        try:
-            with self.cache.attached(places):
-                hidden = self.model.hidden_states(tokens, batch)
-        finally:
-            self.model.inlet = None
+        context = ForwardContext(stage_input=StageInput(self._before, has_header=False), stage_models=[self.model])
+        with set_forward_context(context), self.cache.attached(places):
+            hidden = self.model.hidden_states(tokens, batch)
         if self._after:
             self._after.send(hidden)
             self._after.flush()

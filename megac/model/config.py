@@ -9,7 +9,7 @@ import numpy as np
 from megac import _C
 from megac.core.dtypes import FLOATS, float32
 from megac.errors import InputError
-from megac.model.layer_spec import ATTENTION, MAMBA, MAX_LAYERS, layer_kinds
+from megac.model.layer_spec import MAX_LAYERS, layer_kinds, specs_in
 
 ACTIVATIONS = {activation.name.lower(): activation for activation in _C.Activation}
 GATES = {None: _C.Gate.UNGATED, "first": _C.Gate.GATE_FIRST, "second": _C.Gate.GATE_SECOND}
@@ -31,11 +31,6 @@ _POSITIVE = (
     *("mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_max"),
 )
 _LARGEST_SIZE, _LARGEST_FLOAT = 2**31 - 1, 1e38
-_MIXER_LIMITS = {
-    "mamba_conv_width": (2, _C.MAX_CONV_WIDTH),
-    "mamba_state_dim": (1, _C.MAX_STATE_SIZE),
-    "mamba_head_dim": (1, _C.MAX_HEAD_SIZE),
-}
 
 
 @dataclass(kw_only=True)
@@ -46,7 +41,7 @@ class ModelConfig:
     hidden_size: int
     num_attention_heads: int
     vocab_size: int  # the tokenizer's, without padding
-    ffn_hidden_size: int | None = None  # of each half, if gated
+    ffn_hidden_size: int | None = None  # of each half, in a GLU
     kv_channels: int | None = None
     num_query_groups: int | None = None
     window_size: int | None = None  # query i sees keys i - window_size to i
@@ -56,13 +51,13 @@ class ModelConfig:
     norm_epsilon: float = 1e-5
     apply_layernorm_1p: bool = False
     activation: str = "gelu_tanh"
-    gate: str | None = None  # which half of the first matrix is activated: "first" for SwiGLU, "second" for GLM's GLUs
+    gate: str | None = None  # the half of linear_fc1 that is activated: "first" for SwiGLU, "second" for GLM's GLUs
     add_bias_linear: bool = True
     add_qkv_bias: bool = False
     untie_embeddings_and_output_weights: bool = False
     apply_residual_connection_post_layernorm: bool = False
     deepnorm_alpha: float | None = None  # DeepNorm: the residual is the norm's output, times this
-    deepnorm_beta: float | None = None  # and these layers start smaller by this gain
+    deepnorm_beta: float | None = None  # DeepNorm: the init gain of the value, output and MLP projections
 
     position_embedding_type: str = "learned_absolute"
     max_position_embeddings: int | None = None
@@ -89,7 +84,7 @@ class ModelConfig:
     mamba_conv_width: int = 4
     mamba_norm_groups: int | None = None  # of the gated norm
     mamba_norm_epsilon: float = 1e-5
-    mamba_step_min: float = 0.0  # the scan's step is clamped to these two
+    mamba_step_min: float = 0.0  # dt is clamped between these two
     mamba_step_max: float | None = None
 
     hidden_dropout: float = 0.1
@@ -100,7 +95,7 @@ class ModelConfig:
     shrink_embedding_gradient_steps: tuple[int, int] | None = None
     shrink_logit_embedding_gradient: bool = False
 
-    # How it runs. Of these only the dtype changes the result.
+    # These say how the model runs. Of them, only the dtype changes the result.
     params_dtype: Any = float32
     recompute_granularity: str | None = None
     recompute_method: str | None = None
@@ -113,13 +108,16 @@ class ModelConfig:
     def __post_init__(self) -> None:
         self.params_dtype = np.dtype(self.params_dtype)
         self._check_fields()
-        self._check_together()
-        self._check_limits()
-        if self.hybrid_layer_pattern is not None and MAMBA in layer_kinds(self.hybrid_layer_pattern, self.num_layers):
-            self._check_mixer()
+        self._check_combinations()
+        if self.num_layers > MAX_LAYERS:
+            raise InputError(f"num_layers is {self.num_layers}, and the limit is {MAX_LAYERS}")
+        if self.hybrid_layer_pattern is not None:
+            layer_kinds(self.hybrid_layer_pattern, self.num_layers)
+        for spec in specs_in(self.hybrid_layer_pattern):
+            spec.check_config(self)
 
     def __repr__(self) -> str:
-        """The settings that differ from the defaults."""
+        """Shows the settings that differ from the defaults."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         changed = {field.name for field in fields(self) if values[field.name] != field.default}
         values["params_dtype"] = self.params_dtype.name
@@ -140,7 +138,7 @@ class ModelConfig:
             if not 0 <= (value := getattr(self, name)) < 1:
                 raise InputError(f"{name} is {value}, expected a probability below 1")
 
-    def _check_together(self) -> None:
+    def _check_combinations(self) -> None:
         heads = self.num_attention_heads
         if self.kv_channels is None and self.hidden_size % heads:
             raise InputError(f"hidden_size {self.hidden_size} does not divide into {heads} attention heads")
@@ -161,32 +159,6 @@ class ModelConfig:
         if self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers):
             raise InputError("full recompute needs recompute_method and recompute_num_layers")
 
-    def _check_limits(self) -> None:
-        """Before anything is built. The attention op would refuse these too, but only in the first step."""
-        if self.num_layers > MAX_LAYERS:
-            raise InputError(f"num_layers is {self.num_layers}, and the limit is {MAX_LAYERS}")
-        heads, groups = self.num_attention_heads, self.query_groups
-        has_attention = self.hybrid_layer_pattern is None or ATTENTION in self.hybrid_layer_pattern
-        if has_attention and max(groups, heads // groups, self.head_size) > _C.MAX_HEAD_SIZE:
-            raise InputError(
-                f"num_attention_heads {heads} gives {groups} query groups of {heads // groups} heads of size "
-                f"{self.head_size}, and the limit of each is {_C.MAX_HEAD_SIZE}"
-            )
-
-    def _check_mixer(self) -> None:
-        for name, (least, most) in _MIXER_LIMITS.items():
-            if not least <= (value := getattr(self, name)) <= most:
-                raise InputError(f"{name} is {value}, expected {least} to {most}")
-        heads, groups, size, width = self.mamba_heads, self.mamba_num_groups, self.mamba_head_dim, self.mamba_inner_size
-        if width % size:
-            raise InputError(f"Mamba's width of {width} does not divide into heads of mamba_head_dim {size}")
-        if heads % groups:
-            raise InputError(f"{heads} Mamba heads do not divide into mamba_num_groups {groups}")
-        if width % self.gated_norm_groups:
-            raise InputError(f"Mamba's {width} channels do not divide into mamba_norm_groups {self.gated_norm_groups}")
-        if not 0 <= self.mamba_step_min <= (most_step := self.mamba_step_max or math.inf):
-            raise InputError(f"mamba_step_min is {self.mamba_step_min}, expected 0 to {most_step}")
-
     @property
     def head_size(self) -> int:
         return self.kv_channels or self.hidden_size // self.num_attention_heads
@@ -197,6 +169,7 @@ class ModelConfig:
 
     @property
     def intermediate_size(self) -> int:
+        """The MLP's inner size. SwiGLU's default is 8/3 of hidden_size, rounded down to a multiple of 64."""
         is_swiglu = self.gate == "first"
         return self.ffn_hidden_size or (max(self.hidden_size // 24, 1) * 64 if is_swiglu else 4 * self.hidden_size)
 
@@ -214,14 +187,14 @@ class ModelConfig:
 
     @property
     def rotary_pairs(self) -> int:
-        """How many pairs of a head's channels each axis of positions turns."""
+        """The pairs of a head's channels that RoPE rotates for each axis of positions."""
         return int(self.head_size * self.rotary_percent) // (2 * self.position_axes)
 
     @property
     def softmax_vocab_size(self) -> int:
-        """The rows of the vocabulary that take part in the softmax, and that checkpoints hold."""
+        """The rows of the embedding that take part in the softmax, and that checkpoints hold."""
         return self.padded_vocab_size if self.padded_vocab_in_softmax and self.padded_vocab_size else self.vocab_size
 
-    def vocab_size_with_padding(self, tensor_ranks: int) -> int:
-        multiple = self.make_vocab_size_divisible_by * tensor_ranks
+    def vocab_size_with_padding(self, tensor_parallel_size: int) -> int:
+        multiple = self.make_vocab_size_divisible_by * tensor_parallel_size
         return self.padded_vocab_size or -(-self.vocab_size // multiple) * multiple

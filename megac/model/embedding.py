@@ -1,17 +1,17 @@
-"""The two ends of a model: from ids to hidden states, and from hidden states to logits or losses."""
+"""The embedding, from token ids to hidden states, and the output layer, from hidden states to logits or losses."""
 
 from typing import Any
 
 import numpy as np
 
 from megac import _C, mpu, nn
-from megac._C import Batch, Tensor
+from megac._C import Tensor
 from megac.autograd import Function
 from megac.distributed.comm import TensorMapping
-from megac.global_vars import current_args
 from megac.model.config import ModelConfig
-from megac.model.layers import project, takes, without_padding
-from megac.model.transformer import EMBEDDING_SITE
+from megac.model.forward_context import get_forward_context
+from megac.model.layers import EMBEDDING_SITE, accepts_argument, call_linear, drop_padding_rows
+from megac.nn.batch import Batch
 from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import (
     VocabParallelEmbedding,
@@ -21,23 +21,23 @@ from megac.tensor_parallel import (
 )
 
 
-def table_of(config: ModelConfig, std: float) -> nn.Parameter:
+def build_vocabulary_weight(config: ModelConfig, std: float) -> nn.Parameter:
+    """Returns a [vocabulary, hidden] weight, padded and sharded by rows over the tensor-parallel ranks."""
     rows = config.vocab_size_with_padding(mpu.get_tensor_model_parallel_world_size())
-    return vocabulary_weight(
-        config.softmax_vocab_size, rows, config.hidden_size, nn.init.normal(std), config.params_dtype
-    )
+    init_method = nn.init.normal(std)
+    return vocabulary_weight(config.softmax_vocab_size, rows, config.hidden_size, init_method, config.params_dtype)
 
 
 def gradient_shrink(config: ModelConfig) -> float:
-    """GLM's factor on the word embedding's gradient, in the step that is running."""
+    """Returns the running step's factor for GLM's embedding gradient shrink: alpha at first, then rising to 1."""
     alpha = config.shrink_embedding_gradient_alpha
     if config.shrink_embedding_gradient_steps is None:
         return alpha
-    held, fading = config.shrink_embedding_gradient_steps
-    step = getattr(current_args(), "curr_iteration", 0) + 1
-    if step <= held:
+    constant, rising = config.shrink_embedding_gradient_steps
+    step = get_forward_context().iteration + 1
+    if step <= constant:
         return alpha
-    return 1.0 if step >= held + fading else alpha + (1 - alpha) * (step - 1 - held) / fading
+    return 1.0 if step >= constant + rising else alpha + (1 - alpha) * (step - 1 - constant) / rising
 
 
 class _ScaleGradient(Function):
@@ -52,12 +52,12 @@ class _ScaleGradient(Function):
 
 
 class LanguageModelEmbedding(nn.Module):
-    """The last stage of a tied model has one too, without positions, so that its copy has the same name."""
+    """With tied weights the last stage has one too, without positions, so that its copy has the same name."""
 
     def __init__(self, config: ModelConfig, with_positions: bool) -> None:
         self.config, self.group = config, mpu.get_tensor_model_parallel_group()
-        table = table_of(config, config.embedding_init_method_std or config.init_method_std)
-        self.word_embeddings = VocabParallelEmbedding(config.vocab_size, config.hidden_size, weight=table)
+        weight = build_vocabulary_weight(config, config.embedding_init_method_std or config.init_method_std)
+        self.word_embeddings = VocabParallelEmbedding(config.vocab_size, config.hidden_size, weight=weight)
         learned = with_positions and config.position_embedding_type == "learned_absolute"
         self.position_embeddings = self._position_table() if learned else None
         self.block_position_embeddings = self._position_table() if learned and config.position_axes == 2 else None
@@ -65,16 +65,6 @@ class LanguageModelEmbedding(nn.Module):
     def _position_table(self) -> nn.Embedding:
         config, rows = self.config, self.config.max_position_embeddings or 0
         return nn.Embedding(rows, config.hidden_size, config.params_dtype, config.init_method_std)
-
-    def _look_up_words(self, ids: Tensor) -> Tensor:
-        table, shrink = self.word_embeddings, gradient_shrink(self.config)
-        if uses_forward_of(table, VocabParallelEmbedding):
-            table.grad_scale = shrink
-            return table(ids)
-        for module in table.modules() if isinstance(table, nn.Module) else ():
-            if isinstance(module, _C.Embedding):
-                module.grad_scale = 1.0
-        return table(ids) if shrink == 1 else _ScaleGradient.apply(table(ids), shrink)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         hidden = self._look_up_words(batch.pack(tokens))
@@ -86,8 +76,21 @@ class LanguageModelEmbedding(nn.Module):
             hidden = self.group.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
         return _C.residual_add(None, hidden, self.config.hidden_dropout if self.training else 0, batch, EMBEDDING_SITE)
 
+    def _look_up_words(self, ids: Tensor) -> Tensor:
+        """The built-in table shrinks its gradient in its own kernel. Any other gets a separate op for that."""
+        table, shrink = self.word_embeddings, gradient_shrink(self.config)
+        if uses_forward_of(table, VocabParallelEmbedding):
+            table.grad_scale = shrink
+            return table(ids)
+        for module in table.modules() if isinstance(table, nn.Module) else ():
+            if isinstance(module, _C.Embedding):
+                module.grad_scale = 1.0
+        return table(ids) if shrink == 1 else _ScaleGradient.apply(table(ids), shrink)
+
 
 class OutputLayer(_C.Head, nn.Module):
+    """The LM head. Given labels, it computes the cross-entropy too."""
+
     has_own_buckets = True
 
     def __init__(self, config: ModelConfig, weight: nn.Parameter) -> None:
@@ -96,26 +99,29 @@ class OutputLayer(_C.Head, nn.Module):
         self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), config.sequence_parallel
 
 
-def logits_from(head: Any, hidden: Tensor, tokens: int, classes: int, gathered: bool) -> Tensor:
-    """Of the whole vocabulary, or of this tensor rank's equal part of it, with -inf for its padding."""
-    group = mpu.get_tensor_model_parallel_group()
-    own = head(hidden, None, tokens) if finds_losses(head) else without_padding(project(head, hidden), tokens)
-    if group.size == 1:
-        return own
+def compute_logits(output_layer: Any, hidden: Tensor, tokens: int, vocab_size: int, gathered: bool) -> Tensor:
+    """Returns all logits, or else this tensor-parallel rank's shard of them, with -inf for the vocabulary padding."""
+    tp = mpu.get_tensor_model_parallel_group()
+    if _accepts_labels(output_layer):
+        shard = output_layer(hidden, None, tokens)
+    else:
+        shard = drop_padding_rows(call_linear(output_layer, hidden), tokens)
+    if tp.size == 1:
+        return shard
     if gathered:
-        return gather_from_tensor_model_parallel_region(own)[..., :classes]
-    return own.masked_fill(np.arange(own.shape[-1]) + own.shape[-1] * group.rank >= classes, -np.inf)
+        return gather_from_tensor_model_parallel_region(shard)[..., :vocab_size]
+    return shard.masked_fill(np.arange(shard.shape[-1]) + shard.shape[-1] * tp.rank >= vocab_size, -np.inf)
 
 
-def finds_losses(head: Any) -> bool:
-    """A user's output layer gives logits alone, unless its `forward` asks for the labels."""
-    return uses_forward_of(head, OutputLayer) or takes(head, "labels")
+def compute_losses(output_layer: Any, hidden: Tensor, labels: Tensor, vocab_size: int) -> Tensor:
+    """Returns each token's cross-entropy."""
+    if _accepts_labels(output_layer):
+        return output_layer(hidden, labels, len(labels))
+    if (wrong := labels[(labels < 0) | (labels >= vocab_size)]).numel():
+        raise IndexError(f"label {wrong[0].item()} is outside [0, {vocab_size})")
+    logits = compute_logits(output_layer, hidden, len(labels), vocab_size, gathered=False)
+    return vocab_parallel_cross_entropy(logits, labels)
 
 
-def losses_from(head: Any, hidden: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """One for each token."""
-    if finds_losses(head):
-        return head(hidden, labels, len(labels))
-    if (wrong := labels[(labels < 0) | (labels >= classes)]).numel():
-        raise IndexError(f"label {wrong[0].item()} is outside [0, {classes})")
-    return vocab_parallel_cross_entropy(logits_from(head, hidden, len(labels), classes, gathered=False), labels)
+def _accepts_labels(output_layer: Any) -> bool:
+    return uses_forward_of(output_layer, OutputLayer) or accepts_argument(output_layer, "labels")

@@ -1,11 +1,26 @@
-"""A hybrid's pattern of layers: `M` is Mamba, `*` attention alone, `-` an MLP alone, and `|` ends a pipeline stage."""
+"""The kinds of layer, and the patterns that stack them.
 
+A kind is a LayerSpec, defined beside its layer and registered under one symbol: `M` is Mamba, `*` is attention and `-`
+is an MLP. The flags, checkpoints, FLOP counts and `megac plan` ask the specs, and do not know the kinds themselves.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from megac._C import Rotary
 from megac.errors import InputError
+from megac.nn import Module
 
-MAMBA, ATTENTION, MLP, SEPARATOR = "M*-|"
+if TYPE_CHECKING:
+    from megac.model.config import ModelConfig
+
+MAMBA, ATTENTION, MLP, STAGE_SEPARATOR = "M*-|"
+GPT_LAYER = ATTENTION + MLP
 MAX_LAYERS = 10_000
 
-_UNSUPPORTED = {
+# Megatron's other symbols, for the message that refuses them.
+_NOT_IMPLEMENTED = {
     "E": "a mixture of experts",
     "G": "a gated delta net",
     "D": "sparse attention",
@@ -14,27 +29,126 @@ _UNSUPPORTED = {
 }
 
 
+class LayerSpec(ABC):
+    """Describes one kind of layer. If the layer has a decoding cache, it also derives from CachedLayer."""
+
+    symbol: str  # its letter in a layer pattern
+    name: str  # for messages, as in "attention layers"
+    settings: tuple[str, ...] = ()  # the fields of ModelConfig that matter only if the model has such a layer
+    flags: tuple[str, ...] = ()  # the same for attributes of `args` that are not named after a field
+
+    @abstractmethod
+    def build(self, config: "ModelConfig", number: int, rotary: Rotary | None) -> Module:
+        """Returns a module that maps (hidden, batch) to hidden. `number` counts through the whole model."""
+
+    @abstractmethod
+    def multiply_adds(self, config: "ModelConfig", seq_length: int) -> float:
+        """Returns the multiply-adds of one token's forward pass through one layer."""
+
+    def check_config(self, config: "ModelConfig") -> None:  # noqa: B027
+        """Raises InputError for settings that the layer cannot run with."""
+
+    def resolved_settings(self, config: "ModelConfig") -> dict[str, Any]:
+        """Returns the effective value of each setting that has several spellings, for comparing with a checkpoint."""
+        return {}
+
+    def tensor_parallel_sizes(self, config: "ModelConfig", ranks: int) -> dict[str, int]:
+        """Returns the sizes that must divide by the number of tensor-parallel ranks, each under its flag."""
+        return {}
+
+    def slow_kernel_warning(self, config: "ModelConfig") -> str | None:
+        """Returns a sentence for the startup log if the layer misses the default device's fastest kernels."""
+        return None
+
+
+LAYER_SPECS: dict[str, LayerSpec] = {}
+
+
+def register_layer_spec(spec: type[LayerSpec]) -> type[LayerSpec]:
+    """A class decorator, which makes the spec's symbol available in layer patterns."""
+    if len(spec.symbol) != 1 or spec.symbol == STAGE_SEPARATOR:
+        raise ValueError(f"{spec.__name__}.symbol is {spec.symbol!r}, expected one character other than |")
+    # A notebook cell that runs again registers a new class of the same name.
+    if (taken := LAYER_SPECS.get(spec.symbol)) and type(taken).__name__ != spec.__name__:
+        raise ValueError(f"{spec.__name__} cannot have the symbol {spec.symbol}, which stands for {taken.name} layers")
+    LAYER_SPECS[spec.symbol] = spec()
+    return spec
+
+
+def specs_in(pattern: str | None) -> list[LayerSpec]:
+    """Returns each kind of layer in a pattern once. A model without a pattern is a GPT."""
+    return [spec for symbol, spec in LAYER_SPECS.items() if symbol in (pattern or GPT_LAYER)]
+
+
+def settings_in(pattern: str | None) -> set[str]:
+    """Returns the settings that the layers of a pattern read."""
+    return {name for spec in specs_in(pattern) for name in spec.settings}
+
+
+def unused_settings(pattern: str | None) -> set[str]:
+    """Returns the settings that only kinds outside the pattern read."""
+    return {name for spec in LAYER_SPECS.values() for name in spec.settings} - settings_in(pattern)
+
+
+def uses_rope(pattern: str | None) -> bool:
+    """Says whether any layer of a pattern applies RoPE when the model has it."""
+    return "rotary_base" in settings_in(pattern)
+
+
+def symbols_by_layer(config: "ModelConfig") -> list[str]:
+    """Returns each layer's symbol, or for a GPT, each layer's two symbols."""
+    pattern = config.hybrid_layer_pattern
+    return list(pattern.replace(STAGE_SEPARATOR, "")) if pattern else [GPT_LAYER] * config.num_layers
+
+
+def multiply_adds(config: "ModelConfig", seq_length: int, layers: list[str]) -> float:
+    """Returns the multiply-adds of one token's forward pass through layers with these symbols."""
+    counts = Counter("".join(layers))
+    return sum(count * LAYER_SPECS[symbol].multiply_adds(config, seq_length) for symbol, count in counts.items())
+
+
+def flops_per_sample(config: "ModelConfig", seq_length: int, padded_vocab_size: int | None = None) -> float:
+    """Counts the forward and backward passes, without recomputation, by Megatron's 2026 formula."""
+    output_layer = config.hidden_size * (padded_vocab_size or config.vocab_size_with_padding(1))
+    return 6 * seq_length * (multiply_adds(config, seq_length, symbols_by_layer(config)) + output_layer)
+
+
 def layer_kinds(pattern: str, num_layers: int | None = None) -> str:
-    """One symbol for each layer. Refuses what is not a pattern, or not one of `num_layers` layers."""
+    """Checks a pattern, and that it has `num_layers` layers if that is given. Returns one symbol for each layer."""
     if len(pattern) > 2 * MAX_LAYERS:
         raise InputError(f"the layer pattern has {len(pattern)} symbols, and a model at most {MAX_LAYERS} layers")
-    for place, symbol in enumerate(pattern, 1):
-        if symbol not in (MAMBA, ATTENTION, MLP, SEPARATOR):
-            reason = f"stands for {_UNSUPPORTED[symbol]}, which is" if symbol in _UNSUPPORTED else "is"
+    for position, symbol in enumerate(pattern, 1):
+        if symbol not in LAYER_SPECS and symbol != STAGE_SEPARATOR:
+            reason = f"stands for {_NOT_IMPLEMENTED[symbol]}, which is" if symbol in _NOT_IMPLEMENTED else "is"
+            known = ", ".join(f"{spec.symbol} ({spec.name})" for spec in LAYER_SPECS.values())
             raise InputError(
-                f"symbol {place} of the layer pattern {pattern!r}, {symbol!r}, {reason} not supported; "
-                "use M (Mamba), * (attention), - (MLP) and | (the end of a pipeline stage)"
+                f"symbol {position} of the layer pattern {pattern!r}, {symbol!r}, {reason} not supported; "
+                f"use {known} and | (the end of a pipeline stage)"
             )
-    kinds = pattern.replace(SEPARATOR, "")
-    _check_count(len(kinds))
+    kinds = pattern.replace(STAGE_SEPARATOR, "")
+    _check_layer_count(len(kinds))
     if num_layers is not None and len(kinds) != num_layers:
         raise InputError(f"the layer pattern {pattern!r} has {len(kinds)} layers, but num_layers is {num_layers}")
     return kinds
 
 
+def choose_pattern(num_layers: int, pattern: str | None, attention_ratio: float, mlp_ratio: float) -> str:
+    """Returns the given pattern, or else the one that the ratios give. With both, their layer counts must agree."""
+    from_ratios = pattern_from_ratios(num_layers, attention_ratio, mlp_ratio)
+    if pattern is None:
+        return from_ratios
+    kinds = layer_kinds(pattern, num_layers)
+    if (attention_ratio or mlp_ratio) and sorted(kinds) != sorted(from_ratios):
+        raise InputError(
+            f"the layer pattern {pattern!r} has other counts of each kind than {from_ratios!r}, which the attention "
+            f"ratio {attention_ratio} and the MLP ratio {mlp_ratio} give"
+        )
+    return pattern
+
+
 def pattern_from_ratios(num_layers: int, attention_ratio: float, mlp_ratio: float) -> str:
-    """Megatron's placement: attention spread evenly between Mamba layers, then MLPs evenly among the rest."""
-    _check_count(num_layers)
+    """Places layers as Megatron does: attention evenly between Mamba layers, then MLPs evenly among the rest."""
+    _check_layer_count(num_layers)
     if not (attention_ratio >= 0 and mlp_ratio >= 0 and attention_ratio + mlp_ratio <= 1):
         raise InputError(
             f"the hybrid attention ratio {attention_ratio} and MLP ratio {mlp_ratio} must each be at least 0, "
@@ -48,31 +162,17 @@ def pattern_from_ratios(num_layers: int, attention_ratio: float, mlp_ratio: floa
     return "".join(kinds)
 
 
-def choose_pattern(num_layers: int, pattern: str | None, attention_ratio: float, mlp_ratio: float) -> str:
-    """The pattern if there is one, which must then agree with any ratio in its counts; else that of the ratios."""
-    from_ratios = pattern_from_ratios(num_layers, attention_ratio, mlp_ratio)
-    if pattern is None:
-        return from_ratios
-    kinds = layer_kinds(pattern, num_layers)
-    if (attention_ratio or mlp_ratio) and sorted(kinds) != sorted(from_ratios):
-        raise InputError(
-            f"the layer pattern {pattern!r} has other counts of each kind than {from_ratios!r}, which the attention "
-            f"ratio {attention_ratio} and the MLP ratio {mlp_ratio} give"
-        )
-    return pattern
-
-
-def _check_count(layers: int) -> None:
+def _check_layer_count(layers: int) -> None:
     if not 1 <= layers <= MAX_LAYERS:
         raise InputError(f"a layer pattern of {layers} layers must have from 1 to {MAX_LAYERS}")
 
 
 def _spread(kinds: list[str], gap: float, symbol: str) -> None:
-    """Turns a Mamba layer into `symbol` after every `gap` of them."""
-    left = gap
-    for place in [place for place, kind in enumerate(kinds) if kind == MAMBA]:
-        if left < 0.5:
-            kinds[place] = symbol
-            left += gap
+    """Replaces one Mamba layer by `symbol` after every `gap` Mamba layers."""
+    remaining = gap
+    for index in [index for index, kind in enumerate(kinds) if kind == MAMBA]:
+        if remaining < 0.5:
+            kinds[index] = symbol
+            remaining += gap
         else:
-            left -= 1
+            remaining -= 1

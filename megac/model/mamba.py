@@ -1,56 +1,76 @@
-"""The Mamba-2 mixer, and the layer around it. Each tensor rank holds some of the heads, with their groups."""
+"""The Mamba-2 mixer and its layer. Each tensor-parallel rank holds some of the heads, with their groups of B and C."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from megac import _C, mpu
-from megac._C import Batch, Tensor
-from megac.core.dtypes import float32
+from megac._C import Tensor
+from megac.core.dtypes import DType, float32
 from megac.errors import InputError
 from megac.model.config import ModelConfig
-from megac.model.layers import can_fuse, project, sum_gradients_of, without_padding
-from megac.model.transformer import MIXER_SITE, ResidualLayer, norm_of, residual_std
+from megac.model.layer_spec import MAMBA, LayerSpec, register_layer_spec
+from megac.model.layers import (
+    MIXER_SITE,
+    CachedLayer,
+    CacheSpec,
+    ResidualLayer,
+    build_norm,
+    call_linear,
+    can_fuse_linears,
+    drop_padding_rows,
+    mark_gradients_partial,
+    output_init_std,
+)
 from megac.nn import Module, Parameter, Split, init
+from megac.nn.batch import Batch
 from megac.nn.functional import silu
 from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-_FIRST_STEPS = 0.001, 0.1
-_FIRST_RATES = 1, 16
-_SCAN_SETTINGS = "heads", "head_size", "groups", "state_size", "step_min", "step_max", "dt_bias", "A_log", "D"
+_DT_INIT_RANGE = 0.001, 0.1
+_A_INIT_RANGE = 1, 16
+_LIMITS = {
+    "mamba_conv_width": (2, _C.MAX_CONV_WIDTH),
+    "mamba_state_dim": (1, _C.MAX_STATE_SIZE),
+    "mamba_head_dim": (1, _C.MAX_HEAD_SIZE),
+}
+_SCAN_ATTRIBUTES = "heads", "head_size", "groups", "state_size", "step_min", "step_max", "dt_bias", "A_log", "D"
 
 
-def _fill_step_bias(bias: Tensor) -> None:
-    """The inverse softplus of log-uniform steps, log(exp(step) - 1), by a series that is exact to fp32 below 0.1."""
-    log_step = bias.uniform_(*map(math.log, _FIRST_STEPS))
-    step = log_step.exp()
-    bias.copy_(log_step + step / 2 + step * step / 24)
+def _init_dt_bias(bias: Tensor) -> None:
+    """Draws dt log-uniformly and inverts the softplus, log(exp(dt) - 1), by a series that is exact in fp32 to 0.1."""
+    log_dt = bias.uniform_(*map(math.log, _DT_INIT_RANGE))
+    dt = log_dt.exp()
+    bias.copy_(log_dt + dt / 2 + dt * dt / 24)
 
 
-def _fill_log_rate(log_rate: Tensor) -> None:
-    log_rate.copy_(log_rate.uniform_(*_FIRST_RATES).log())
+def _init_a_log(a_log: Tensor) -> None:
+    a_log.copy_(a_log.uniform_(*_A_INIT_RANGE).log())
 
 
 class CausalConv(Module):
-    """Each channel's filter over the latest tokens of a sequence. The SiLU that follows belongs to the scan."""
+    """A depthwise causal conv1d, which restarts at each sequence. The scan applies the SiLU that follows it."""
 
     def __init__(self, weight: Parameter, bias: Parameter) -> None:
         self.weight, self.bias = weight, bias
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        rows, starts, taps = np.arange(batch.tokens), batch.starts.numpy(), self.weight.size(2)
-        wide, y = x.float(), self.bias.float()
-        for tap in range(taps):
-            source = rows - (taps - 1 - tap)
-            earlier = wide[source.clip(0)].masked_fill((source < starts)[:, None], 0)
-            y = y + earlier * self.weight[:, 0, tap].float()
+        rows, starts, width = np.arange(batch.tokens), batch.starts.numpy(), self.weight.size(2)
+        x_fp32, y = x.float(), self.bias.float()
+        for tap in range(width):
+            source = rows - (width - 1 - tap)
+            shifted = x_fp32[source.clip(0)].masked_fill((source < starts)[:, None], 0)
+            y = y + shifted * self.weight[:, 0, tap].float()
         return y.to(x.dtype)
 
 
 class GatedNorm(Module):
-    """The RMS norm of y * silu(z), over each of `groups` runs of channels."""
+    """The RMSNorm of y * silu(z), over each of `groups` groups of channels."""
 
     def __init__(self, weight: Parameter, groups: int, eps: float) -> None:
         self.weight, self.groups, self.eps = weight, groups, eps
@@ -61,85 +81,130 @@ class GatedNorm(Module):
         return (normed.view(y.shape) * self.weight.float()).to(y.dtype)
 
 
-class MambaMixer(_C.Mixer, Module):
+class MambaMixer(_C.Mixer, CachedLayer):
     def __init__(self, config: ModelConfig) -> None:
         ranks, dtype = mpu.get_tensor_model_parallel_world_size(), config.params_dtype
-        heads, groups, taps = config.mamba_heads, config.mamba_num_groups, config.mamba_conv_width
+        heads, groups, conv_width = config.mamba_heads, config.mamba_num_groups, config.mamba_conv_width
         norm_groups = config.gated_norm_groups
         for count, what in ((groups, "groups"), (norm_groups, "groups in the gated norm")):
             if count % ranks:
                 raise InputError(f"Mamba's {count} {what} do not divide among {ranks} tensor-parallel ranks")
-        inner, shared = config.mamba_inner_size, groups * config.mamba_state_dim
-        convolved = inner, shared, shared
-        projected = inner, *convolved, heads
+        inner, bc_size = config.mamba_inner_size, groups * config.mamba_state_dim
+        xbc_sizes = inner, bc_size, bc_size
+        in_proj_sizes = inner, *xbc_sizes, heads  # z, x, B, C, dt
 
-        split = Split.evenly(0, projected, ranks)
-        self.in_proj = ColumnParallelLinear(config.hidden_size, sum(projected), False, config=config, split=split)
-        split, fill = Split.evenly(0, convolved, ranks), init.uniform(taps**-0.5)
+        split = Split.evenly(0, in_proj_sizes, ranks)
+        self.in_proj = ColumnParallelLinear(config.hidden_size, sum(in_proj_sizes), False, config=config, split=split)
+        split, conv_init = Split.evenly(0, xbc_sizes, ranks), init.uniform(conv_width**-0.5)
         self.conv1d = CausalConv(
-            Parameter.described((sum(convolved), 1, taps), fill, dtype, split),
-            Parameter.described((sum(convolved),), fill, dtype, split),
+            Parameter.described((sum(xbc_sizes), 1, conv_width), conv_init, dtype, split),
+            Parameter.described((sum(xbc_sizes),), conv_init, dtype, split),
         )
-        # These three stay in fp32: near a typical dt_bias, bf16 could move the step only by 3% at a time.
+        # These three stay in fp32: near a typical dt_bias, bf16 could move dt only by 3% at a time.
         self.dt_bias, self.A_log, self.D = (
-            Parameter.described((heads,), each, float32, Split.evenly(0, (heads,), ranks))
-            for each in (_fill_step_bias, _fill_log_rate, init.ones_)
+            Parameter.described((heads,), init_method, float32, Split.evenly(0, (heads,), ranks))
+            for init_method in (_init_dt_bias, _init_a_log, init.ones_)
         )
-        gain = Parameter.described((inner,), init.ones_, dtype, Split.evenly(0, (inner,), ranks))
-        self.norm = GatedNorm(gain, norm_groups // ranks, config.mamba_norm_epsilon)
-        fill = init.normal(residual_std(config))
-        self.out_proj = RowParallelLinear(inner, config.hidden_size, False, config=config, init_method=fill)
+        norm_weight = Parameter.described((inner,), init.ones_, dtype, Split.evenly(0, (inner,), ranks))
+        self.norm = GatedNorm(norm_weight, norm_groups // ranks, config.mamba_norm_epsilon)
+        output_init = init.normal(output_init_std(config))
+        self.out_proj = RowParallelLinear(inner, config.hidden_size, False, config=config, init_method=output_init)
 
         self.heads, self.groups, self.norm_groups = heads // ranks, groups // ranks, norm_groups // ranks
         self.head_size, self.state_size = config.mamba_head_dim, config.mamba_state_dim
         self.step_min, self.step_max = config.mamba_step_min, config.mamba_step_max or math.inf
         self.eps = config.mamba_norm_epsilon
 
-    def _prepare_for_optimizer(self) -> None:
-        sum_gradients_of(self.conv1d, self.norm)
+    def forward(self, x: Tensor, batch: _C.Batch, /) -> Tensor:
+        if self._can_fuse():
+            return super().forward(x, batch)
+        projected = drop_padding_rows(call_linear(self.in_proj, x, batch), batch.tokens)
+        scan = self._scan if uses_forward_of(self.conv1d, CausalConv) else self._call_conv_and_scan
+        y = scan(projected, batch)
+        return call_linear(self.out_proj, self.norm(y, projected[:, : y.size(1)]), batch)
 
     def _can_fuse(self) -> bool:
         return (
-            can_fuse(self.in_proj, self.out_proj)
+            can_fuse_linears(self.in_proj, self.out_proj)
             and uses_forward_of(self.conv1d, CausalConv)
             and uses_forward_of(self.norm, GatedNorm)
             and (self.norm.groups, float(np.float32(self.norm.eps))) == (self.norm_groups, self.eps)
         )
 
-    def _convolve_and_scan(self, projected: Tensor, batch: Batch) -> Tensor:
-        """Calls the convolution. The scan's op has one built in, which gets a filter that passes its input on."""
+    def _call_conv_and_scan(self, projected: Tensor, batch: _C.Batch) -> Tensor:
+        """Calls an overridden conv1d. The scan op always convolves too, so it is given an identity filter."""
         if self.slots is not None:
             raise InputError("a Mamba mixer cannot decode with a conv1d whose forward is overridden")
         inner = self.heads * self.head_size
         channels, end = projected.size(1) - inner - self.heads, projected.size(1) - self.heads
         convolved = self.conv1d(projected[:, inner:end], batch)
-        core = _C.Mixer()
-        for name in _SCAN_SETTINGS:
-            setattr(core, name, getattr(self, name))
+        mixer = _C.Mixer()
+        for name in _SCAN_ATTRIBUTES:
+            setattr(mixer, name, getattr(self, name))
         identity = Tensor(np.tile([0.0, 1.0], (channels, 1, 1)), projected.dtype, projected.device)
-        core.conv1d = SimpleNamespace(weight=identity, bias=identity[:, 0, 0])
-        return core._scan(_C.cat([projected[:, :inner], convolved, projected[:, end:]], 1), batch)
+        mixer.conv1d = SimpleNamespace(weight=identity, bias=identity[:, 0, 0])
+        return mixer._scan(_C.cat([projected[:, :inner], convolved, projected[:, end:]], 1), batch)
 
-    def forward(self, x: Tensor, batch: Batch, /) -> Tensor:
-        if self._can_fuse():
-            return super().forward(x, batch)
-        projected = without_padding(project(self.in_proj, x, batch), batch.tokens)
-        y = (self._scan if uses_forward_of(self.conv1d, CausalConv) else self._convolve_and_scan)(projected, batch)
-        return project(self.out_proj, self.norm(y, projected[:, : y.size(1)]), batch)
+    def cache_specs(self, dtype: DType) -> dict[str, CacheSpec]:
+        channels, _, conv_width = self.conv1d.weight.local_shape
+        return {
+            "conv_states": CacheSpec((conv_width - 1, channels), self.conv1d.weight.stored_dtype),
+            "scan_states": CacheSpec((self.heads, self.head_size, self.state_size), float32),
+        }
 
-    def make_states(self, slots: int) -> None:
-        """Makes room for decoding that many sequences. A sequence starts from a slot that holds zeros."""
-        channels, _, taps = self.conv1d.weight.local_shape
-        self.conv_states, self.scan_states = (  # both or, if memory runs out, neither
-            _C.full((slots, taps - 1, channels), 0, self.conv1d.weight.stored_dtype, None),
-            _C.full((slots, self.heads, self.head_size, self.state_size), 0, float32, None),
-        )
+    def _replace_token_mixing(self, stand_in: Callable[..., Tensor]) -> dict[str, Any]:
+        return {"_can_fuse": lambda: False, "_scan": partial(stand_in, self.heads * self.head_size)}
+
+    def _prepare_for_optimizer(self) -> None:
+        mark_gradients_partial(self.conv1d, self.norm)
 
 
 class MambaLayer(ResidualLayer):
     def __init__(self, config: ModelConfig, number: int) -> None:
         super().__init__(config, number)
-        self.norm, self.mixer = norm_of(config), MambaMixer(config)
+        self.norm, self.mixer = build_norm(config), MambaMixer(config)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self.add_branch(self.norm, self.mixer, MIXER_SITE, hidden, batch)
+
+
+@register_layer_spec
+class MambaSpec(LayerSpec):
+    symbol, name = MAMBA, "Mamba"
+    settings = (
+        *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads", "mamba_expand"),
+        *("mamba_conv_width", "mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_min", "mamba_step_max"),
+    )
+
+    def build(self, config: ModelConfig, number: int, rotary: _C.Rotary | None) -> Module:
+        return MambaLayer(config, number)
+
+    def multiply_adds(self, config: ModelConfig, seq_length: int) -> float:
+        inner, state = config.mamba_inner_size, config.mamba_state_dim
+        projections = 3 * inner + 2 * config.mamba_num_groups * state + config.mamba_heads
+        return config.hidden_size * projections + 3.5 * inner * state
+
+    def check_config(self, config: ModelConfig) -> None:
+        for name, (least, most) in _LIMITS.items():
+            if not least <= (value := getattr(config, name)) <= most:
+                raise InputError(f"{name} is {value}, expected {least} to {most}")
+        inner, head_size = config.mamba_inner_size, config.mamba_head_dim
+        if inner % head_size:
+            raise InputError(f"Mamba's width of {inner} does not divide into heads of mamba_head_dim {head_size}")
+        if (heads := config.mamba_heads) % (groups := config.mamba_num_groups):
+            raise InputError(f"{heads} Mamba heads do not divide into mamba_num_groups {groups}")
+        if inner % (norm_groups := config.gated_norm_groups):
+            raise InputError(f"Mamba's {inner} channels do not divide into mamba_norm_groups {norm_groups}")
+        if not 0 <= config.mamba_step_min <= (step_max := config.mamba_step_max or math.inf):
+            raise InputError(f"mamba_step_min is {config.mamba_step_min}, expected 0 to {step_max}")
+
+    def resolved_settings(self, config: ModelConfig) -> dict[str, Any]:
+        """The number of heads stands for mamba_expand too."""
+        heads, norm_groups = config.mamba_heads, config.gated_norm_groups
+        return {"mamba_num_heads": heads, "mamba_expand": None, "mamba_norm_groups": norm_groups}
+
+    def tensor_parallel_sizes(self, config: ModelConfig, ranks: int) -> dict[str, int]:
+        return {"--mamba-num-groups": config.mamba_num_groups, "--mamba-norm-groups": config.gated_norm_groups}
+
+    def slow_kernel_warning(self, config: ModelConfig) -> str | None:
+        return _C.why_slow_scan(config.params_dtype, config.mamba_head_dim, config.mamba_state_dim)

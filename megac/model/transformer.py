@@ -1,103 +1,107 @@
-"""The frequencies of rotary positions.
-
-Attention, the MLP and the layer made of the two. Each maps (hidden [tokens, h], batch) to hidden states.
-"""
+"""Self-attention with RoPE, the MLP, and the transformer layer that is made of the two."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from megac import _C, mpu
-from megac._C import Batch, Tensor
+from megac._C import Tensor
+from megac.core.dtypes import DType
+from megac.errors import InputError
+from megac.model import layer_spec
 from megac.model.config import ACTIVATIONS, GATES, ModelConfig
-from megac.model.layers import can_fuse, project, sum_gradients_of, without_padding
-from megac.nn import LayerNorm, Module, RMSNorm, Split, init
-from megac.nn.module import built_in_base, uses_forward_of
+from megac.model.layer_spec import LayerSpec, register_layer_spec
+from megac.model.layers import (
+    ATTENTION_SITE,
+    MLP_SITE,
+    PROBABILITIES_SITE,
+    SITES_PER_LAYER,
+    CachedLayer,
+    CacheSpec,
+    ResidualLayer,
+    build_norm,
+    call_linear,
+    can_fuse_linears,
+    drop_padding_rows,
+    mark_gradients_partial,
+    output_init_std,
+)
+from megac.nn import LayerNorm, Module, Split, init
+from megac.nn.batch import Batch
+from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 
-def _llama3_scaled(frequency: float, factor: float, config: ModelConfig) -> float:
-    low, high = config.rope_low_frequency_factor, config.rope_high_frequency_factor
-    turns = config.rope_original_length * frequency / (2 * math.pi)
-    kept = min(max((turns - low) / (high - low), 0), 1)
-    return frequency * (kept + (1 - kept) / factor)
-
-
-def rotary_of(config: ModelConfig) -> _C.Rotary | None:
+def build_rotary(config: ModelConfig) -> _C.Rotary | None:
+    """Returns the RoPE frequencies that all of a model's attention layers share, or None without RoPE."""
     if config.position_embedding_type != "rope":
         return None
     frequencies = [config.rotary_base ** (-pair / config.rotary_pairs) for pair in range(config.rotary_pairs)]
     if config.rope_scaling_factor:
         frequencies = [_llama3_scaled(frequency, config.rope_scaling_factor, config) for frequency in frequencies]
-    stretch = config.rotary_seq_len_interpolation_factor or 1
-    return _C.Rotary(tuple(each / stretch for each in frequencies), config.rotary_interleaved, config.position_axes)
+    factor = config.rotary_seq_len_interpolation_factor or 1
+    return _C.Rotary(tuple(each / factor for each in frequencies), config.rotary_interleaved, config.position_axes)
 
 
-# A dropout's mask is keyed by its site: one of these, plus SITES times the layer's global number.
-EMBEDDING_SITE, PROBABILITIES_SITE, ATTENTION_SITE, MLP_SITE, MIXER_SITE = range(5)
-SITES = 8
+def _llama3_scaled(frequency: float, factor: float, config: ModelConfig) -> float:
+    low, high = config.rope_low_frequency_factor, config.rope_high_frequency_factor
+    rotations = config.rope_original_length * frequency / (2 * math.pi)
+    smooth = min(max((rotations - low) / (high - low), 0), 1)
+    return frequency * (smooth + (1 - smooth) / factor)
 
 
-def norm_of(config: ModelConfig, size: int | None = None) -> LayerNorm:
-    kind = RMSNorm if config.normalization == "RMSNorm" else LayerNorm
-    size = size or config.hidden_size
-    return kind(size, config.norm_epsilon, dtype=config.params_dtype, zero_centered=config.apply_layernorm_1p)
+def _deepnorm_qkv_init(config: ModelConfig, beta: float) -> init.Initializer:
+    """DeepNorm scales the value projection by beta, but not the queries and keys."""
 
-
-def norm_and_input(norm: LayerNorm, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """(norm(hidden), hidden). A built-in norm also computes the residual sum that `hidden` may still be."""
-    return norm.with_residual(hidden) if uses_forward_of(norm, LayerNorm) else (norm(hidden), hidden)
-
-
-def residual_std(config: ModelConfig) -> float:
-    """For the matrices that write into the residual stream."""
-    writers = config.num_layers * (1 if config.hybrid_layer_pattern else 2)
-    return config.init_method_std / math.sqrt(writers)
-
-
-def _deepnorm_qkv(config: ModelConfig, beta: float) -> init.Initializer:
     def fill(weight: Tensor) -> None:
-        heads = weight.normal_(0, config.hidden_size**-0.5).view(
-            config.query_groups, -1, config.head_size, weight.size(1)
-        )
+        weight.normal_(0, config.hidden_size**-0.5)
+        heads = weight.view(config.query_groups, -1, config.head_size, weight.size(1))
         heads[:, -1] = heads[:, -1] * beta
 
     return fill
 
 
-class SelfAttention(_C.Attention, Module):
+class SelfAttention(_C.Attention, CachedLayer):
+    """Multi-head attention or GQA. Each query group's rows of linear_qkv are its queries, its key and its value."""
+
     def __init__(self, config: ModelConfig, number: int, rotary: _C.Rotary | None) -> None:
-        hidden, heads, groups, size = (
-            config.hidden_size,
-            config.num_attention_heads,
-            config.query_groups,
-            config.head_size,
-        )
-        ranks, beta = mpu.get_tensor_model_parallel_group(), config.deepnorm_beta
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        groups, size = config.query_groups, config.head_size
+        tp, beta = mpu.get_tensor_model_parallel_group(), config.deepnorm_beta
         self.linear_qkv = ColumnParallelLinear(
             hidden,
             (heads + 2 * groups) * size,
             config.add_bias_linear or config.add_qkv_bias,
             config=config,
-            init_method=_deepnorm_qkv(config, beta) if beta else None,
-            split=Split.by_heads(heads, groups, size, ranks.size),
+            init_method=_deepnorm_qkv_init(config, beta) if beta else None,
+            split=Split.by_heads(heads, groups, size, tp.size),
         )
-        fill = init.normal(beta / math.sqrt(hidden) if beta else residual_std(config))
+        output_init = init.normal(beta / math.sqrt(hidden) if beta else output_init_std(config))
         self.linear_proj = RowParallelLinear(
-            heads * size, hidden, config.add_bias_linear, config=config, init_method=fill
+            heads * size, hidden, config.add_bias_linear, config=config, init_method=output_init
         )
         if config.qk_layernorm:
-            self.q_layernorm, self.k_layernorm = norm_of(config, size), norm_of(config, size)
-            sum_gradients_of(self.q_layernorm, self.k_layernorm)
-        self.groups = max(groups // ranks.size, 1)
-        self.heads_per_group = heads // ranks.size // self.groups
-        self.head_size, self.first_head, self.rotary = size, ranks.rank * heads // ranks.size, rotary
-        self.dropout, self.site = config.attention_dropout, number * SITES + PROBABILITIES_SITE
+            self.q_layernorm, self.k_layernorm = build_norm(config, size), build_norm(config, size)
+            mark_gradients_partial(self.q_layernorm, self.k_layernorm)
+        self.groups = max(groups // tp.size, 1)
+        self.heads_per_group = heads // tp.size // self.groups
+        self.head_size, self.first_head, self.rotary = size, tp.rank * heads // tp.size, rotary
+        self.dropout, self.site = config.attention_dropout, number * SITES_PER_LAYER + PROBABILITIES_SITE
 
-    def _prepare_for_optimizer(self) -> None:
-        sum_gradients_of(self.q_layernorm, self.k_layernorm)
+    def forward(self, x: Tensor, batch: _C.Batch, /) -> Tensor:
+        if self._can_fuse():
+            return super().forward(x, batch)
+        qkv = drop_padding_rows(call_linear(self.linear_qkv, x, batch), batch.tokens)
+        if self.q_layernorm is not None or self.k_layernorm is not None:
+            qkv = self._apply_qk_norm(qkv)
+        return call_linear(self.linear_proj, self._attend(qkv, batch), batch)
 
-    def _can_fuse_norms(self) -> bool:
-        """One kernel serves both, so they must be alike."""
+    def _can_fuse(self) -> bool:
+        return can_fuse_linears(self.linear_qkv, self.linear_proj) and self._can_fuse_qk_norm()
+
+    def _can_fuse_qk_norm(self) -> bool:
+        """One kernel runs both norms, so they must have the same settings."""
         q, k = self.q_layernorm, self.k_layernorm
         if q is None or k is None:
             return q is k
@@ -105,8 +109,8 @@ class SelfAttention(_C.Attention, Module):
             return False
         return (q.rms, q.eps, q.gain_offset, q.bias is None) == (k.rms, k.eps, k.gain_offset, k.bias is None)
 
-    def _norm_heads(self, qkv: Tensor) -> Tensor:
-        """Each norm gets [tokens, heads, head_size]."""
+    def _apply_qk_norm(self, qkv: Tensor) -> Tensor:
+        """Calls each norm on [tokens, heads, head_size]."""
         tokens, groups, size = len(qkv), self.groups, self.head_size
         heads = qkv.view(tokens, groups, self.heads_per_group + 2, size)
         parts = [heads[:, :, :-2], heads[:, :, -2:-1], heads[:, :, -1:]]
@@ -116,22 +120,21 @@ class SelfAttention(_C.Attention, Module):
                 parts[i] = norm(parts[i].view(tokens, groups * parts[i].size(2), size)).view(parts[i].shape)
         return _C.cat(parts, 2).view(qkv.shape)
 
-    def _can_fuse(self) -> bool:
-        return can_fuse(self.linear_qkv, self.linear_proj) and self._can_fuse_norms()
+    def cache_specs(self, dtype: DType) -> dict[str, CacheSpec]:
+        return {"cache": CacheSpec((self.groups, 2, self.head_size), dtype, per_token=True)}
 
-    def forward(self, x: Tensor, batch: Batch, /) -> Tensor:
-        if self._can_fuse():
-            return super().forward(x, batch)
-        qkv = without_padding(project(self.linear_qkv, x, batch), batch.tokens)
-        if self.q_layernorm is not None or self.k_layernorm is not None:
-            qkv = self._norm_heads(qkv)
-        return project(self.linear_proj, self._attend(qkv, batch), batch)
+    def _replace_token_mixing(self, stand_in: Callable[..., Tensor]) -> dict[str, Any]:
+        width = self.groups * self.heads_per_group * self.head_size
+        return {"_can_fuse": lambda: False, "_attend": partial(stand_in, width)}
+
+    def _prepare_for_optimizer(self) -> None:
+        mark_gradients_partial(self.q_layernorm, self.k_layernorm)
 
 
 class MLP(_C.MLP, Module):
     def __init__(self, config: ModelConfig) -> None:
         hidden, width, bias = config.hidden_size, config.intermediate_size, config.add_bias_linear
-        stds = config.init_method_std, residual_std(config)
+        stds = config.init_method_std, output_init_std(config)
         if config.deepnorm_beta:
             stds = (config.deepnorm_beta * math.sqrt(2 / (hidden + width)),) * 2
         parts = (width, width) if config.gate else (width,)
@@ -141,42 +144,19 @@ class MLP(_C.MLP, Module):
         self.linear_fc2 = RowParallelLinear(width, hidden, bias, config=config, init_method=second)
         self.activation, self.gate = ACTIVATIONS[config.activation], GATES[config.gate]
 
-    def _can_fuse(self) -> bool:
-        return can_fuse(self.linear_fc1, self.linear_fc2)
-
-    def forward(self, x: Tensor, batch: Batch | None = None, /) -> Tensor:
+    def forward(self, x: Tensor, batch: _C.Batch | None = None, /) -> Tensor:
         if self._can_fuse():
             return super().forward(x, batch)
-        inner = project(self.linear_fc1, x, batch)
-        inner = inner if batch is None else without_padding(inner, batch.tokens)
-        return project(self.linear_fc2, _C.activate(inner, self.activation, self.gate), batch)
+        inner = call_linear(self.linear_fc1, x, batch)
+        inner = inner if batch is None else drop_padding_rows(inner, batch.tokens)
+        return call_linear(self.linear_fc2, _C.activate(inner, self.activation, self.gate), batch)
 
-
-def _is_fused(branch: Any) -> bool:
-    """Whether calling it would run its fused op and nothing else."""
-    return hasattr(branch, "_can_fuse") and uses_forward_of(branch, built_in_base(branch)) and branch._can_fuse()
-
-
-class ResidualLayer(Module):
-    """The base of the layers in a stack. `number` counts through the whole model."""
-
-    has_own_buckets = True
-
-    def __init__(self, config: ModelConfig, number: int) -> None:
-        self.number, self.dropout, self.alpha = number, config.hidden_dropout, config.deepnorm_alpha or 1.0
-        self.carries_norm = bool(config.deepnorm_alpha) or config.apply_residual_connection_post_layernorm
-
-    def add_branch(self, norm: LayerNorm, branch: Any, site: int, hidden: Tensor, batch: Batch) -> Tensor:
-        """hidden + dropout(branch(norm(hidden))). The sum is left for the next norm's kernel to compute."""
-        normed, hidden = norm_and_input(norm, hidden)
-        residual, p = normed if self.carries_norm else hidden, self.dropout if self.training else 0.0
-        if self.training and not p and _is_fused(branch):
-            return branch.forward_add_residual(residual, self.alpha, normed, batch)
-        return _C.residual_add(residual, branch(normed, batch), p, batch, self.number * SITES + site, self.alpha)
+    def _can_fuse(self) -> bool:
+        return can_fuse_linears(self.linear_fc1, self.linear_fc2)
 
 
 class TransformerLayer(ResidualLayer):
-    """A hybrid stack has layers with one half alone."""
+    """Attention and then an MLP. In a hybrid, a layer has only one of the two."""
 
     def __init__(
         self, config: ModelConfig, number: int, rotary: _C.Rotary | None, attention: bool = True, mlp: bool = True
@@ -184,9 +164,9 @@ class TransformerLayer(ResidualLayer):
         super().__init__(config, number)
         self.self_attention = self.mlp = None
         if attention:
-            self.input_layernorm, self.self_attention = norm_of(config), SelfAttention(config, number, rotary)
+            self.input_layernorm, self.self_attention = build_norm(config), SelfAttention(config, number, rotary)
         if mlp:
-            self.pre_mlp_layernorm, self.mlp = norm_of(config), MLP(config)
+            self.pre_mlp_layernorm, self.mlp = build_norm(config), MLP(config)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         if self.self_attention is not None:
@@ -194,3 +174,65 @@ class TransformerLayer(ResidualLayer):
         if self.mlp is not None:
             hidden = self.add_branch(self.pre_mlp_layernorm, self.mlp, MLP_SITE, hidden, batch)
         return hidden
+
+
+@register_layer_spec
+class AttentionSpec(LayerSpec):
+    symbol, name = layer_spec.ATTENTION, "attention"
+    settings = (
+        *("num_attention_heads", "kv_channels", "num_query_groups", "window_size", "qk_layernorm", "add_bias_linear"),
+        *("add_qkv_bias", "attention_dropout", "rotary_percent", "rotary_base", "rotary_interleaved"),
+        *("rotary_seq_len_interpolation_factor", "rope_scaling_factor"),
+    )
+    flags = ("group_query_attention", "use_rope_scaling")
+
+    def build(self, config: ModelConfig, number: int, rotary: _C.Rotary | None) -> Module:
+        return TransformerLayer(config, number, rotary, mlp=False)
+
+    def multiply_adds(self, config: ModelConfig, seq_length: int) -> float:
+        """The causal mask halves the two GEMMs of attention itself."""
+        queries, keys = config.num_attention_heads * config.head_size, config.query_groups * config.head_size
+        return 2 * config.hidden_size * (queries + keys) + seq_length * queries
+
+    def check_config(self, config: ModelConfig) -> None:
+        """The attention op refuses these sizes too, but only in the first step."""
+        heads, groups = config.num_attention_heads, config.query_groups
+        if max(groups, heads // groups, config.head_size) > _C.MAX_HEAD_SIZE:
+            raise InputError(
+                f"num_attention_heads {heads} gives {groups} query groups of {heads // groups} heads of size "
+                f"{config.head_size}, and the limit of each is {_C.MAX_HEAD_SIZE}"
+            )
+
+    def resolved_settings(self, config: ModelConfig) -> dict[str, Any]:
+        return {
+            "kv_channels": config.head_size,
+            "num_query_groups": config.query_groups,
+            "add_qkv_bias": config.add_qkv_bias or config.add_bias_linear,
+        }
+
+    def tensor_parallel_sizes(self, config: ModelConfig, ranks: int) -> dict[str, int]:
+        """Several ranks may also share one query group."""
+        groups = {"--num-query-groups": config.query_groups} if ranks % config.query_groups else {}
+        return {"--num-attention-heads": config.num_attention_heads} | groups
+
+    def slow_kernel_warning(self, config: ModelConfig) -> str | None:
+        return _C.why_slow_attention(config.params_dtype, config.head_size)
+
+
+@register_layer_spec
+class MLPSpec(LayerSpec):
+    symbol, name = layer_spec.MLP, "MLP"
+    settings = ("ffn_hidden_size", "activation", "gate", "add_bias_linear")
+    flags = ("swiglu", "squared_relu", "glu_activation", "openai_gelu")
+
+    def build(self, config: ModelConfig, number: int, rotary: _C.Rotary | None) -> Module:
+        return TransformerLayer(config, number, rotary, attention=False)
+
+    def multiply_adds(self, config: ModelConfig, seq_length: int) -> float:
+        return (3 if config.gate else 2) * config.hidden_size * config.intermediate_size
+
+    def resolved_settings(self, config: ModelConfig) -> dict[str, Any]:
+        return {"ffn_hidden_size": config.intermediate_size}
+
+    def tensor_parallel_sizes(self, config: ModelConfig, ranks: int) -> dict[str, int]:
+        return {"--ffn-hidden-size": config.intermediate_size}

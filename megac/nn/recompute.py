@@ -12,6 +12,7 @@ from megac import _C
 from megac._C import Tensor
 from megac.autograd import enable_grad
 from megac.core.dtypes import FLOATS
+from megac.nn.batch import AuxLossesAsOutputs
 from megac.nn.module import Module, forward_pre_hooks, modules_and_parameters
 from megac.nn.parameter import Parameter
 
@@ -126,4 +127,7 @@ class _Recomputed:
 
 def recompute(function: Callable[..., Any], args: tuple[Any, ...], built_in: bool = False) -> Any:
     """`function(*args)`. `built_in` says that only megac's own layers run, which read nothing but their attributes."""
-    return _C.checkpoint(_Recomputed(function, built_in), args) if _C.is_grad_enabled() else function(*args)
+    if not _C.is_grad_enabled():
+        return function(*args)
+    wrapped = AuxLossesAsOutputs(function)
+    return wrapped.unwrap(_C.checkpoint(_Recomputed(wrapped, built_in), args))

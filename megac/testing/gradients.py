@@ -11,6 +11,7 @@ from megac._C import Tensor
 from megac.autograd import enable_grad, no_grad
 from megac.core.dtypes import FLOATS, float32
 from megac.nn import Module
+from megac.nn.batch import collect_aux_losses
 
 Array: TypeAlias = NDArray[np.float64]
 Values: TypeAlias = dict[str, Array]
@@ -111,9 +112,10 @@ class _Subject:
             for name, value in values.items()
         }
         _C.set_random_state(*self.random_state)
-        with mode():
+        with mode(), collect_aux_losses() as aux_losses:
             result = self.function(*(leaves.get(name, value) for name, value in self.inputs.items()))
-            return _C.cat([part.float().reshape(part.numel()) for part in _parts(result)]), leaves
+            parts = [*_parts(result), *aux_losses.by_name().values()]
+            return _C.cat([part.float().reshape(part.numel()) for part in parts]), leaves
 
     def evaluate(self, values: Values) -> Array:
         if self.definition is None:

@@ -20,7 +20,7 @@ from megac.core.devices import LIBRARIES
 from megac.core.dtypes import DType
 from megac.distributed.comm import Collective, ProcessGroup
 from megac.distributed.pipeline import micro_batch_group_size
-from megac.model import GPTModel, MambaModel
+from megac.model.models import build_model
 from megac.nn import Module
 from megac.training.forward_backward import run_micro_batches
 from megac.training.timers import Timers
@@ -120,7 +120,7 @@ def _standing_at(args: Namespace, stage: int) -> Iterator[FakeProcessGroup]:
 
 def _build(args: Namespace) -> list[Module]:
     config = args.model_config
-    chunks = get_model(partial(MambaModel if config.hybrid_layer_pattern else GPTModel, config=config))
+    chunks = get_model(partial(build_model, config))
     if isinstance(ends := mpu.get_embedding_group(), FakeProcessGroup):
         tied = [] if config.untie_embeddings_and_output_weights else [c for c in chunks if hasattr(c, "embedding")]
         ends.others_say = {chunk.embedding.word_embeddings.weight.name for chunk in tied}
@@ -139,7 +139,15 @@ def _sent_in_a_step(job: Trainer, world: FakeProcessGroup, count: int) -> Counte
     world.sent.clear()
     step, size = partial(_forward_step, job.args), job.args.micro_batch_size
     run_micro_batches(
-        step, job.chunks, [None] * len(job.chunks), count=count, size=size, seed=1, step=0, optimizer=job.optimizer
+        step,
+        job.chunks,
+        [None] * len(job.chunks),
+        count=count,
+        size=size,
+        seed=1,
+        step=0,
+        optimizer=job.optimizer,
+        pipeline_state=job.pipeline_state,
     )
     job.optimizer.step()
     return world.sent.copy()
@@ -151,7 +159,7 @@ def dry_run(job_args: Namespace, stage: int) -> RankEstimate:
     Three rounds of the pipeline hold as much as any number. Traffic grows by the same amount with each further round.
     """
     _open_dry_device()
-    args = Namespace(**vars(job_args) | {"curriculum_learning": False})
+    args = Namespace(**vars(job_args))
     count, round_ = micro_batches(args), args.pipeline_model_parallel_size
     if args.virtual_pipeline_model_parallel_size:
         round_ = micro_batch_group_size(count, round_)

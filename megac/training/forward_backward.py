@@ -1,44 +1,43 @@
-"""Megatron's two contracts for `loss_func`, and adding up what it reports.
-
-The forward and backward passes of one step, on one rank of a pipeline.
-"""
+"""The forward and backward passes of one step on one pipeline rank, and the losses that they give."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from megac import _C, mpu
 from megac._C import Tensor
 from megac.autograd import enable_grad, no_grad
+from megac.core.dtypes import float32
 from megac.core.functional import as_tensor
 from megac.distributed import pipeline
 from megac.distributed.pipeline import P2PCommunicator, StageInput
+from megac.model.forward_context import ForwardContext, get_forward_context, set_forward_context
 from megac.model.language_model import LanguageModel
 from megac.nn import Module
+from megac.nn.batch import AuxLosses, attach_loss, collect_aux_losses
 from megac.optim import Optimizer
 
-
-def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
+ForwardStep: TypeAlias = Callable[[Any, Any], tuple[Any, Callable[[Any], Any]]]
 
 
 class StepLosses:
-    """What one step's micro-batches gave. Nothing here waits for the device until `report`."""
+    """Scales each micro-batch's losses, and sums them for the log. Only `totals` and `report` wait for the device."""
 
     def __init__(self, micro_batches: int, loss_scale: float, per_token: bool) -> None:
         self.micro_batches, self.loss_scale, self.per_token = micro_batches, loss_scale, per_token
         self._tokens: Any = 0.0
-        self._reported: list[tuple[str, Any, Any]] = []
+        self._reported: list[tuple[str, Any, Any]] = []  # key, sum and count
+        self._aux_sums: dict[str, Any] = defaultdict(float)
 
     def add(self, result: Any) -> Tensor:
-        """Takes what `loss_func` returned, and gives the loss to run backward from."""
+        """Takes the result of `loss_func`, in either of Megatron's forms. Returns the loss to run backward from."""
         if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[-1], Mapping):
             raise TypeError("loss_func must return (mean loss, report) or (summed loss, token count, report)")
         for key, value in result[-1].items():
             is_pair = isinstance(value, tuple | list) or (isinstance(value, Tensor) and value.numel() == 2)
-            self._reported.append(
-                (key, *((_detached(value[0]), _detached(value[1])) if is_pair else (_detached(value), 1)))
-            )
+            total, count = (value[0], value[1]) if is_pair else (value, 1)
+            self._reported.append((key, _detached(total), _detached(count)))
         loss = result[0].float()
         if len(result) == 2:
             if self.per_token:
@@ -50,87 +49,56 @@ class StepLosses:
             return loss * self.loss_scale
         return loss / count.clamp(min=1) * (self.loss_scale / self.micro_batches)
 
+    def add_aux(self, output: Tensor, losses: AuxLosses) -> Tensor:
+        """Takes the losses that a chunk's layers added. Returns its output, whose backward pass now includes them.
+
+        With a per-token loss, each counts once for every token of its micro-batch, as in Megatron. Only the last stage
+        knows how many of those the loss mask keeps.
+        """
+        scaled: Tensor | float = 0.0
+        for name, value, tokens in losses:
+            self._aux_sums[name] = self._aux_sums[name] + value.detach()
+            scaled = scaled + value * (self.loss_scale * (tokens if self.per_token else 1 / self.micro_batches))
+        return attach_loss(output, scaled, lambda grad: _C.full((), 1, float32, grad.device))
+
     def grad_scale(self) -> Tensor | float:
-        """The factor for `Optimizer.step`, on gradients summed over the data ranks. Every rank must call."""
+        """Returns the factor for `Optimizer.step`, which undoes the loss scale and averages. Every rank must call."""
         if not self.per_token:
             return 1 / (self.loss_scale * mpu.get_data_parallel_world_size())
         tokens = mpu.get_data_parallel_group().all_reduce(as_tensor(self._tokens).view(()))
         return 1 / (mpu.get_pipeline_model_parallel_group().all_reduce(tokens).clamp(min=1) * self.loss_scale)
 
     def totals(self) -> dict[str, tuple[float, float]]:
-        """Each key's (sum, count) over all micro-batches and data ranks, on every rank. Every rank must call."""
-        entries = [(key, float(total), float(count)) for key, total, count in self._reported]
-        shares = mpu.get_data_parallel_group().all_gather_object(entries)
-        pipeline = mpu.get_pipeline_model_parallel_group()
+        """Returns each key's (sum, count) over all micro-batches and data-parallel ranks. Every rank must call."""
+        reported = [(key, float(total), float(count)) for key, total, count in self._reported]
+        aux = {name: float(total) for name, total in self._aux_sums.items()}
+        replicas = mpu.get_data_parallel_group().all_gather_object((reported, aux))
         sums: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
-        for share in pipeline.broadcast_object(shares, pipeline.size - 1):
-            for key, total, count in share:
-                sums[key] = (sums[key][0] + total, sums[key][1] + count)
-        return dict(sums)
+        aux_sums: dict[str, float] = defaultdict(float)
+        for stage in mpu.get_pipeline_model_parallel_group().all_gather_object(replicas):
+            for rank_reported, rank_aux in stage:
+                for key, total, count in rank_reported:
+                    sums[key] = (sums[key][0] + total, sums[key][1] + count)
+                for name, total in rank_aux.items():
+                    aux_sums[name] += total
+        if clashes := sorted(sums.keys() & aux_sums.keys()):
+            raise ValueError(f"a layer adds a loss named {clashes[0]!r}, which loss_func reports too; rename one")
+        return {**sums, **{name: (aux_sums[name], self.micro_batches * len(replicas)) for name in sorted(aux_sums)}}
 
     def report(self) -> dict[str, float]:
-        """Each key's mean, leaving out those that counted nothing."""
+        """Returns each key's mean, leaving out the keys whose count is 0. Every rank must call."""
         return {key: total / count for key, (total, count) in self.totals().items() if count}
 
 
-ForwardStep: TypeAlias = Callable[[Any, Any], tuple[Any, Callable[[Any], Any]]]
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
-class _Rank:
-    """Runs passes, and keeps each forward pass's two ends until its backward pass."""
+@dataclass
+class PipelineState:
+    """What a pipeline keeps from one step to the next."""
 
-    def __init__(self, forward_step: ForwardStep, chunks: Sequence[Module], losses: StepLosses, trains: bool) -> None:
-        self.forward_step, self.chunks, self.losses = forward_step, chunks, losses
-        self.stages = mpu.get_pipeline_model_parallel_group()
-        self.transfers = P2PCommunicator(self.stages, len(chunks), losses.micro_batches, trains)
-        self.waiting: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
-        # Headers travel until a step has shown that no stage needs them.
-        self.headers = self.stages.size > 1 and vars(chunks[0]).get("_runs_without_headers") is not forward_step
-        self.used_header = False
-        self.models = [_language_models(chunk) if self.stages.size > 1 else [] for chunk in chunks]
-
-    def forward(self, number: int, micro_batch: int, iterator: Iterator[Any] | None) -> None:
-        chunk, models, transfers = self.chunks[number], self.models[number], self.transfers
-        transfers.begin_pass()
-        inlet = StageInput(None if mpu.is_pipeline_first_stage() else transfers.inputs, self.headers, transfers)
-        if inlet.link and not models:
-            chunk.set_input_tensor(inlet.take_as_announced())  # type: ignore[attr-defined]
-        for model in models:
-            model.inlet = inlet
-        try:
-            output, loss_func = self.forward_step(iterator, chunk)
-        finally:
-            for model in models:
-                model.inlet = None
-        self.used_header |= inlet.used_header
-        if transfers.outputs is None or mpu.is_pipeline_last_stage():
-            output = self.losses.add(loss_func(output))
-        else:
-            transfers.send(transfers.outputs, output, inlet.header_for(output) if self.headers else None)
-        if _C.is_grad_enabled():
-            self.waiting[number, micro_batch] = inlet.hidden, output
-
-    def backward(self, number: int, micro_batch: int) -> None:
-        hidden, output = self.waiting.pop((number, micro_batch))
-        transfers = self.transfers
-        transfers.begin_pass()
-        if transfers.output_gradients is None or mpu.is_pipeline_last_stage():
-            output.backward()
-        else:
-            gradient = transfers.receive(transfers.output_gradients, output.shape, output.dtype)
-            if output.requires_grad:
-                output.backward(gradient)
-        if hidden is not None and transfers.input_gradients:
-            transfers.send(transfers.input_gradients, hidden.grad.to(hidden.dtype))
-
-    def finish(self) -> None:
-        self.transfers.finish()
-        if self.headers and not any(self.stages.all_gather_object(self.used_header)):
-            vars(self.chunks[0])["_runs_without_headers"] = self.forward_step
-
-
-def _language_models(chunk: Module) -> list[LanguageModel]:
-    return [module for module in chunk.modules() if isinstance(module, LanguageModel)]
+    sends_headers: bool = True  # until a step has shown that no stage needs them; see StageInput
 
 
 def run_micro_batches(
@@ -145,26 +113,88 @@ def run_micro_batches(
     optimizer: Optimizer | None = None,
     loss_scale: float = 1.0,
     per_token_loss: bool = False,
+    curriculum_seqlen: int | None = None,
+    pipeline_state: PipelineState | None = None,
 ) -> StepLosses:
     """Runs `count` micro-batches of `size` samples through this rank's chunks, each of which has its own iterator.
 
-    With an optimizer, leaves it the step's gradients; without one, runs forward only. Dropout is keyed by `seed`,
-    `step` and each sample's number within the step.
+    With an optimizer, the step's gradients are left in it. Without one, only forward passes run. Dropout is keyed by
+    `seed`, `step` and each sample's number within the step.
     """
-    data = mpu.get_data_parallel_group()
-    rank = _Rank(forward_step, chunks, StepLosses(count, loss_scale, per_token_loss), optimizer is not None)
-    order = pipeline.schedule(rank.stages.rank, rank.stages.size, len(chunks), count, optimizer is not None)
+    dp, pp = mpu.get_data_parallel_group(), mpu.get_pipeline_model_parallel_group()
+    losses, trains = StepLosses(count, loss_scale, per_token_loss), optimizer is not None
+    runner = _PassRunner(forward_step, chunks, losses, trains, pipeline_state or PipelineState())
     if optimizer:
         optimizer.zero_grad()
-    with enable_grad() if optimizer else no_grad():
-        for is_forward, chunk, number in order:
+    # Backward passes need the context too, since a script may recompute the whole model.
+    with enable_grad() if trains else no_grad(), set_forward_context(ForwardContext(step, curriculum_seqlen)):
+        for is_forward, chunk, number in pipeline.schedule(pp.rank, pp.size, len(chunks), count, trains):
             with mpu.virtual_stage(chunk):
                 if is_forward:
-                    _C.set_random_state(seed, step, (number * data.size + data.rank) * size)
-                    rank.forward(chunk, number, iterators[chunk])
+                    _C.set_random_state(seed, step, (number * dp.size + dp.rank) * size)
+                    runner.forward(chunk, number, iterators[chunk])
                 elif optimizer:
                     optimizer.set_is_last_microbatch(number == count - 1)
-                    rank.backward(chunk, number)
+                    runner.backward(chunk, number)
                     optimizer.set_is_last_microbatch(False)
-    rank.finish()
-    return rank.losses
+    runner.finish()
+    return losses
+
+
+class _PassRunner:
+    """Runs single passes with their transfers. It keeps a forward pass's input and output for its backward pass."""
+
+    def __init__(
+        self,
+        forward_step: ForwardStep,
+        chunks: Sequence[Module],
+        losses: StepLosses,
+        trains: bool,
+        state: PipelineState,
+    ) -> None:
+        self.forward_step, self.chunks, self.losses, self.state = forward_step, chunks, losses, state
+        self.pp = mpu.get_pipeline_model_parallel_group()
+        self.p2p = P2PCommunicator(self.pp, len(chunks), losses.micro_batches, trains)
+        self.inputs_and_outputs: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
+        self.sends_headers, self.used_header = self.pp.size > 1 and state.sends_headers, False
+        self.language_models = [_language_models(chunk) if self.pp.size > 1 else [] for chunk in chunks]
+
+    def forward(self, chunk_number: int, micro_batch: int, iterator: Iterator[Any] | None) -> None:
+        chunk, models, p2p = self.chunks[chunk_number], self.language_models[chunk_number], self.p2p
+        p2p.begin_pass()
+        stage_input = StageInput(None if mpu.is_pipeline_first_stage() else p2p.inputs, self.sends_headers, p2p)
+        if stage_input.channel and not models:  # a user's own model; a LanguageModel receives its input itself
+            chunk.set_input_tensor(stage_input.receive_by_header())  # type: ignore[attr-defined]
+        context = get_forward_context()._replace(stage_input=stage_input, stage_models=models)
+        with collect_aux_losses() as aux_losses:
+            with set_forward_context(context):
+                output, loss_func = self.forward_step(iterator, chunk)
+            if p2p.outputs is None or mpu.is_pipeline_last_stage():
+                output = self.losses.add(loss_func(output))
+            else:
+                p2p.send(p2p.outputs, output, stage_input.header_for(output) if self.sends_headers else None)
+        self.used_header |= stage_input.used_header
+        output = self.losses.add_aux(output, aux_losses)
+        if _C.is_grad_enabled():
+            self.inputs_and_outputs[chunk_number, micro_batch] = stage_input.hidden, output
+
+    def backward(self, chunk_number: int, micro_batch: int) -> None:
+        (hidden, output), p2p = self.inputs_and_outputs.pop((chunk_number, micro_batch)), self.p2p
+        p2p.begin_pass()
+        if p2p.output_gradients is None or mpu.is_pipeline_last_stage():
+            output.backward()
+        else:
+            gradient = p2p.receive(p2p.output_gradients, output.shape, output.dtype)
+            if output.requires_grad:
+                output.backward(gradient)
+        if hidden is not None and p2p.input_gradients:
+            p2p.send(p2p.input_gradients, hidden.grad.to(hidden.dtype))
+
+    def finish(self) -> None:
+        self.p2p.finish()
+        if self.sends_headers:
+            self.state.sends_headers = any(self.pp.all_gather_object(self.used_header))
+
+
+def _language_models(chunk: Module) -> list[LanguageModel]:
+    return [module for module in chunk.modules() if isinstance(module, LanguageModel)]

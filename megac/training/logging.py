@@ -19,14 +19,13 @@ from typing import Any, Self
 from megac import _C, mpu
 from megac.checkpoint import Checkpoint
 from megac.checkpoint.metadata import get_model_config
-from megac.core.devices import why_no_cuda
+from megac.core.devices import peak_tflops, why_no_cuda
 from megac.core.typed_json import Count, get_field
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError, error_message
 from megac.global_vars import print_rank_0, print_rank_last
 from megac.model import ModelConfig
-from megac.model.flops import flops_per_sample, peak_tflops
-from megac.model.layer_spec import ATTENTION, MAMBA
+from megac.model.layer_spec import flops_per_sample, specs_in
 from megac.nn import Module
 from megac.training import progress, writers
 from megac.training.progress import History
@@ -35,12 +34,8 @@ from megac.training.trainer import StepResult, Trainer
 
 def slow_kernels(config: ModelConfig) -> list[str]:
     """One sentence for each kind of layer that is slow on the default device, with the cause and the cure."""
-    kinds, dtype = config.hybrid_layer_pattern or ATTENTION, config.params_dtype
-    reasons = [
-        ATTENTION in kinds and _C.why_slow_attention(dtype, config.head_size),
-        MAMBA in kinds and _C.why_slow_scan(dtype, config.mamba_head_dim, config.mamba_state_dim),
-    ]
-    return [reason for reason in reasons if reason]
+    warnings = (spec.slow_kernel_warning(config) for spec in specs_in(config.hybrid_layer_pattern))
+    return [warning for warning in warnings if warning]
 
 
 _UNSHOWN = "given", "recipe", "model_config", "tokenizer"

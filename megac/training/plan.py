@@ -12,35 +12,29 @@ from itertools import accumulate, pairwise
 from megac.distributed.pipeline import layers_per_stage, schedule
 from megac.errors import InputError
 from megac.flags import parallel
-from megac.model.flops import multiply_adds
+from megac.model.layer_spec import multiply_adds, symbols_by_layer
 from megac.optim.schedules import BatchSchedule
 from megac.training.dry_run import RankEstimate, dry_run, micro_batches
 
-GPT_LAYER = "*-"
-
 
 def layers_by_stage(args: Namespace) -> list[list[str]]:
-    """The kinds of each stage's layers, virtual stages included."""
+    """Returns the symbols of each stage's layers, virtual stages included."""
     config = args.model_config
-    pattern, ends = (
-        config.hybrid_layer_pattern,
-        (config.decoder_first_pipeline_num_layers, config.decoder_last_pipeline_num_layers),
-    )
-    layers = list(pattern.replace("|", "")) if pattern else [GPT_LAYER] * config.num_layers
+    ends = config.decoder_first_pipeline_num_layers, config.decoder_last_pipeline_num_layers
     stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
-    sizes = layers_per_stage(config.num_layers, stages, *ends, pattern)
+    sizes = layers_per_stage(config.num_layers, stages, *ends, config.hybrid_layer_pattern)
+    layers = symbols_by_layer(config)
     return [layers[first:end] for first, end in pairwise(accumulate(sizes, initial=0))]
 
 
 def _durations(args: Namespace) -> tuple[list[float], list[float]]:
     """Of each stage's forward pass and backward pass."""
     config, stages = args.model_config, layers_by_stage(args)
-    cost = multiply_adds(config, args.seq_length)
     is_block = config.recompute_method == "block"
     recomputed = 0 if config.recompute_granularity != "full" else config.recompute_num_layers if is_block else None
-    forward = [sum(cost[kind] for kind in "".join(layers)) for layers in stages]
+    forward = [multiply_adds(config, args.seq_length, layers) for layers in stages]
     forward[-1] += config.hidden_size * config.vocab_size_with_padding(args.tensor_model_parallel_size)
-    again = [sum(cost[kind] for kind in "".join(layers[:recomputed])) for layers in stages]
+    again = [multiply_adds(config, args.seq_length, layers[:recomputed]) for layers in stages]
     return forward, [2 * once + more for once, more in zip(forward, again, strict=True)]
 
 

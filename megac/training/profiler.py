@@ -21,12 +21,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megac import _C, mpu
+from megac.core.devices import peak_tflops
 from megac.core.dtypes import DType
 from megac.core.files import write_atomically
 from megac.core.functional import tensor, zeros
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
-from megac.model.flops import peak_tflops
 from megac.nn.functional import linear
 
 

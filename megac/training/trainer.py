@@ -17,7 +17,7 @@ from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.nn import Module, memory
 from megac.optim.schedules import BatchSchedule, LRSchedule
-from megac.training.forward_backward import ForwardStep, StepLosses, run_micro_batches
+from megac.training.forward_backward import ForwardStep, PipelineState, StepLosses, run_micro_batches
 from megac.training.timers import Timers
 
 
@@ -101,6 +101,7 @@ class Trainer:
             LRSchedule.from_args(args),
             LossScale(args),
         )
+        self.pipeline_state = PipelineState()
         self.iteration = 0
         self.scheduled_samples = 0  # of the steps that were not skipped
         self.futile_steps = 0  # skipped in a row, at a loss scale that cannot fall
@@ -162,6 +163,8 @@ class Trainer:
             optimizer=self.optimizer if training else None,
             loss_scale=self.loss_scale.value if training else 1.0,
             per_token_loss=args.calculate_per_token_loss,
+            curriculum_seqlen=args.curriculum_seqlen if getattr(args, "curriculum_learning", False) else None,
+            pipeline_state=self.pipeline_state,
         )
 
     def evaluate(self, iterators: Iterators, samples: int) -> dict[str, tuple[float, float]]:

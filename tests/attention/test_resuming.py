@@ -8,7 +8,7 @@ import pytest
 
 import megac
 from megac import _C, checkpoint
-from megac.checkpoint.metadata import build_model
+from megac.model.models import build_model
 
 FIRST_FORMAT = Path(__file__).parents[1] / "data" / "checkpoint_format_1"
 # What logits() gave for that checkpoint in the release that hashed every score.

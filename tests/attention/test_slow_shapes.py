@@ -4,8 +4,8 @@ import pytest
 from support.simulator import needs_simulator, run_python
 
 from megac import bfloat16, float32
-from megac.checkpoint.metadata import build_model
 from megac.model import ModelConfig
+from megac.model.models import build_model
 from megac.training.logging import print_model_summary, slow_kernels
 
 

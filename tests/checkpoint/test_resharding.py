@@ -11,8 +11,8 @@ from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac import checkpoint, mpu
-from megac.checkpoint.metadata import build_model
 from megac.model import ModelConfig
+from megac.model.models import build_model
 from megac.training.trainer import get_model
 
 pytestmark = needs_mpi

@@ -4,8 +4,9 @@ import pytest
 from support.jobs import MEGATRON
 
 from megac import float16, float32
+from megac.core.devices import peak_tflops
 from megac.flags import parse_args
-from megac.model.flops import flops_per_sample, peak_tflops
+from megac.model.layer_spec import flops_per_sample
 from megac.optim.schedules import BatchSchedule, LRSchedule
 
 MODEL = "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --max-position-embeddings 64 --vocab-size 10 "

@@ -5,11 +5,11 @@ import pytest
 from support.glm import GLM, assert_close, by_name, losses_and_gradients, recorded, small_model
 
 import megac
-from megac import global_vars
 from megac.flags import parse_args
 from megac.glm import build_mask_matrix, masked_loss
 from megac.model import GPTModel
 from megac.model.embedding import gradient_shrink
+from megac.model.forward_context import ForwardContext, set_forward_context
 
 RENAMED = {
     "layers": "decoder.layers",
@@ -116,22 +116,20 @@ def test_the_shrink_factor_follows_the_recorded_schedule():
     args = flags_of(
         f"{SMALL} --hidden-size 8 --shrink-embedding-gradient-alpha 0.1 --shrink-embedding-gradient-steps {steps}"
     )
-    with global_vars.temporarily_set(args=args):
-        for step, alpha in schedule["step_to_alpha"]:
-            args.curr_iteration = step - 1
+    for step, alpha in schedule["step_to_alpha"]:
+        with set_forward_context(ForwardContext(iteration=step - 1)):
             assert gradient_shrink(args.model_config) == pytest.approx(alpha, abs=1e-12)
 
 
 def test_a_curriculum_cuts_both_axes_of_the_mask_and_the_last_of_the_positions(rng):
-    model, args = small_model(**GLM, position_axes=2), flags_of(f"{SMALL} --hidden-size 8")
-    args.curriculum_learning, args.curriculum_seqlen = True, 8
+    model = small_model(**GLM, position_axes=2)
     (tokens, labels), positions = rng.integers(90, size=(2, 2, 12)), rng.integers(12, size=(2, 2, 12))
     mask, clipped = (
         build_mask_matrix([[2, 4], [5, 1]], 2, 12),
         build_mask_matrix([[[2, 4], [6, 2]], [[5, 1], [6, 2]]], 2, 8),
     )
     expected = losses_and_gradients(model, tokens[:, :8], positions[..., :8], clipped, labels[:, :8], 1.0)
-    with global_vars.temporarily_set(args=args):
+    with set_forward_context(ForwardContext(curriculum_seqlen=8)):
         np.testing.assert_equal(losses_and_gradients(model, tokens, positions, mask, labels, 1.0), expected)
         assert model.eval()(tokens, positions, mask, labels).shape == (2, 12)
 

@@ -130,6 +130,11 @@ def test_a_document_gives_the_same_bits_packed_or_alone(device, rng, shape):
     np.testing.assert_array_equal(run(projected, lengths), np.vstack(alone))
 
 
+def allocate_states(mixer, sequences):
+    for name, spec in mixer.cache_specs(mixer.in_proj.weight.dtype).items():
+        setattr(mixer, name, megac.zeros(sequences, *spec.row_shape, dtype=spec.dtype))
+
+
 @pytest.mark.parametrize("pieces", [[1, 1, 1, 1, 1], [2, 1, 3, 1], [CHUNK + 1, 1, 1, CHUNK + 3, 1]], ids=str)
 @pytest.mark.parametrize("shape", [*SHAPES, "two taps"])
 def test_cached_states_continue_a_sequence(device, rng, shape, pieces):
@@ -138,7 +143,7 @@ def test_cached_states_continue_a_sequence(device, rng, shape, pieces):
     mixer, weights = mixer_of(config, rng)
     cuts = pieces, pieces[::-1]
     inputs = stored(rng.normal(size=(2, sum(pieces), 16)), config)
-    mixer.make_states(4)
+    allocate_states(mixer, 4)
     mixer.slots, outputs = [3, 1], [[], []]
     with megac.no_grad():
         for parts in zip(*(np.split(u, np.cumsum(cut[:-1])) for u, cut in zip(inputs, cuts, strict=True)), strict=True):
@@ -162,7 +167,7 @@ def test_cached_states_continue_a_sequence(device, rng, shape, pieces):
 )
 def test_wrong_slots_are_refused_and_change_no_state(rng, slots, message):
     mixer = mixer_of(config_of(), rng)[0]
-    mixer.make_states(2)
+    allocate_states(mixer, 2)
     mixer.slots = slots
     with megac.no_grad(), pytest.raises((ValueError, IndexError), match=message):
         mixer(megac.ones(4, 16), packed([1, 3]))
@@ -172,7 +177,7 @@ def test_wrong_slots_are_refused_and_change_no_state(rng, slots, message):
 
 def test_training_through_cached_states_is_refused(rng):
     mixer = mixer_of(config_of(), rng)[0]
-    mixer.make_states(1)
+    allocate_states(mixer, 1)
     mixer.slots = [0]
     with pytest.raises(RuntimeError, match="decode under no_grad"):
         mixer(megac.ones(4, 16), packed([4]))

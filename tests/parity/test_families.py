@@ -8,9 +8,9 @@ from support.models import TINY
 from support.peers import CASES, TOKENS, VOCABULARY, assert_agree, open_peer, random_peer
 
 import megac
-from megac.checkpoint.metadata import build_model
 from megac.convert import weights
 from megac.model import ModelConfig
+from megac.model.models import build_model
 
 LLAMA = {"normalization": "RMSNorm", "activation": "silu", "gate": "first", "position_embedding_type": "rope"}
 LLAMA |= {"add_bias_linear": False, "num_query_groups": 2, "rotary_base": 700}

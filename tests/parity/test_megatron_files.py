@@ -12,8 +12,8 @@ import torch
 from support.checkpoints import assert_same_tensors, run, tensors_in
 
 import megac
-from megac.checkpoint.metadata import build_model
 from megac.model import ModelConfig
+from megac.model.models import build_model
 
 SIZES = {"num_layers": 8, "hidden_size": 32, "num_attention_heads": 8, "max_position_embeddings": 16}
 SIZES |= {"ffn_hidden_size": 48, "padded_vocab_size": 64}

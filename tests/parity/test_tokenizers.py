@@ -10,8 +10,8 @@ from support.tokenizers import EXPORTED, folder_with, text_of
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import megac
-from megac.checkpoint.metadata import build_model
 from megac.model import ModelConfig
+from megac.model.models import build_model
 from megac.tokenizer import NullTokenizer
 
 LLAMA = {"normalization": "RMSNorm", "gate": "first", "position_embedding_type": "rope", "add_bias_linear": False}

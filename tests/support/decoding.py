@@ -3,11 +3,11 @@
 import numpy as np
 
 import megac
-from megac.checkpoint.metadata import build_model
 from megac.generation import Request, complete
 from megac.glm import GLMTokenizer, build_mask_matrix
 from megac.glm.objective import next_blank
 from megac.model import ModelConfig
+from megac.model.models import build_model
 from megac.tokenizer import NullTokenizer
 
 VOCABULARY = 50

@@ -11,7 +11,7 @@ from support.models import tiny_gpt, train_step
 import megac
 from megac import _C
 from megac.errors import InputError
-from megac.model.flops import flops_per_sample
+from megac.model.layer_spec import flops_per_sample
 from megac.training import profiler
 from megac.training.profiler import Span, record_spans
 
