@@ -80,7 +80,7 @@ def test_the_last_value_wins_and_an_equals_sign_will_do():
         ("--position-embedding-type rope --use-rope-scaling", {"rope_scaling_factor": 8.0}),
         ("--window-size 7,0 --layernorm-epsilon 1e-6", {"window_size": 7, "norm_epsilon": 1e-6}),
         ("--bf16 --hidden-dropout 0", {"params_dtype": megac.bfloat16, "hidden_dropout": 0, "attention_dropout": 0.1}),
-        ("--padded-vocab-in-softmax", {"classes": 128}),
+        ("--padded-vocab-in-softmax", {"softmax_vocab_size": 128}),
         (
             "--checkpoint-activations --checkpoint-num-layers 2",
             {"recompute_method": "uniform", "recompute_num_layers": 2},
