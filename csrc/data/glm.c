@@ -1,4 +1,4 @@
-/* The order of the draws is part of the format: it makes a row's sample the one that GLM-130B trained on. */
+/* The order of the random draws must not change: it makes a row's sample the one that GLM-130B trained on. */
 #include "glm.h"
 
 #include <math.h>
@@ -7,55 +7,56 @@
 #include "csrc/core/error.h"
 #include "twister.h"
 
-enum { LONGEST_SPAN = 39, SHORTEST_TEXT = 32 };
+enum { MAX_SPAN = 39, MIN_TEXT = 32 };
 
 typedef struct {
     int64_t first, count;
 } span;
 
-/* The work on one row. `spans` and `places` have room for one entry a token, and one more. */
+/* The state for sampling one row. `spans` and `scratch` have one entry for each token, and one more. */
 typedef struct {
     const mg_glm_objective *objective;
     mg_twister random;
-    double running_mass[LONGEST_SPAN]; /* of the lengths 1, 2, ... */
+    double cdf[MAX_SPAN]; /* of the lengths 1, 2, ... */
     span *spans;
-    int64_t *places;
+    int64_t *scratch;
 } sampler;
 
+/* As random.Random(random.Random(seed).randrange(2**32)). */
 static void seed_twice(mg_twister *g, uint64_t seed) {
     mg_twister_from_seed(g, seed);
     mg_twister_from_seed(g, mg_twister_word(g));
 }
 
-static bool happens(sampler *s, double probability) { return mg_twister_uniform(&s->random) < probability; }
+static bool bernoulli(sampler *s, double probability) { return mg_twister_uniform(&s->random) < probability; }
 
 static void shuffle_spans(sampler *s, int64_t count) {
     for (int64_t i = count - 1; i > 0; i--) {
         const int64_t other = mg_twister_below(&s->random, i + 1);
-        const span kept = s->spans[i];
+        const span saved = s->spans[i];
         s->spans[i] = s->spans[other];
-        s->spans[other] = kept;
+        s->spans[other] = saved;
     }
 }
 
-/* The Poisson distribution's running sum over 1, 2, ... LONGEST_SPAN. */
-static void sum_poisson(double mean, double *running_mass) {
+/* The cumulative sum of the Poisson probabilities of 1, 2, ... MAX_SPAN. It is not normalized. */
+static void poisson_cdf(double mean, double *cdf) {
     double mass = exp(-mean), total = 0;
-    for (int length = 1; length <= LONGEST_SPAN; length++) {
+    for (int length = 1; length <= MAX_SPAN; length++) {
         mass *= mean / length;
-        running_mass[length - 1] = total += mass;
+        cdf[length - 1] = total += mass;
     }
 }
 
 static int64_t draw_length(sampler *s) {
-    const double point = mg_twister_uniform(&s->random) * s->running_mass[LONGEST_SPAN - 1];
+    const double uniform = mg_twister_uniform(&s->random) * s->cdf[MAX_SPAN - 1];
     int length = 1;
-    while (length < LONGEST_SPAN && s->running_mass[length - 1] <= point)
+    while (length < MAX_SPAN && s->cdf[length - 1] <= uniform)
         length++;
     return length;
 }
 
-static int compare_numbers(const void *a, const void *b) {
+static int compare_int64(const void *a, const void *b) {
     const int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
     return (x > y) - (x < y);
 }
@@ -63,7 +64,7 @@ static int compare_numbers(const void *a, const void *b) {
 /* ---- Choosing the blanks. Each leaves them in s->spans, and returns how many there are. ---- */
 
 static int64_t choose_spans(sampler *s, int64_t tokens) {
-    const bool single = happens(s, s->objective->single_span_prob);
+    const bool single = bernoulli(s, s->objective->single_span_prob);
     const int64_t wanted = single ? 1 : (int64_t)(s->objective->mask_prob * (double)tokens);
     int64_t count = 0, masked = 0;
     while (masked < wanted)
@@ -74,15 +75,15 @@ static int64_t choose_spans(sampler *s, int64_t tokens) {
         masked = s->spans[0].count = tokens;
     shuffle_spans(s, count);
     for (int64_t i = 0; i < count; i++)
-        s->places[i] = mg_twister_below(&s->random, tokens - masked - count + 2);
-    qsort(s->places, (size_t)count, sizeof *s->places, compare_numbers);
+        s->scratch[i] = mg_twister_below(&s->random, tokens - masked - count + 2);
+    qsort(s->scratch, (size_t)count, sizeof *s->scratch, compare_int64);
     for (int64_t i = 0, before = 0; i < count; before += s->spans[i++].count + 1)
-        s->spans[i].first = s->places[i] + before;
+        s->spans[i].first = s->scratch[i] + before;
     return count;
 }
 
 static bool ends_sentence(const mg_glm_objective *objective, int32_t id) {
-    return id >= 0 && id < objective->flagged_ids && objective->ends_sentence[id];
+    return id >= 0 && id < objective->num_sentence_flags && objective->ends_sentence[id];
 }
 
 static int64_t choose_sentences(sampler *s, mg_glm_text text) {
@@ -94,7 +95,7 @@ static int64_t choose_sentences(sampler *s, mg_glm_text text) {
         if (ends || text.ids[i] == s->objective->eod)
             first = i + 1;
     }
-    if (happens(s, s->objective->single_span_prob) && count) {
+    if (bernoulli(s, s->objective->single_span_prob) && count) {
         s->spans[0] = s->spans[mg_twister_below(&s->random, count)];
         return 1;
     }
@@ -123,7 +124,7 @@ static void append(mg_glm_slot *slot, int64_t id, int64_t target, int64_t positi
 
 static void append_to_part_a(mg_glm_slot *slot, int64_t id) { append(slot, id, id, slot->separator++, 0); }
 
-/* Reads `sop` and all but the last of the targets, which are the text and then `eop` if it is closed. */
+/* The targets are the text, and then `eop` if `closed`. The inputs are `sop` and all but the last target. */
 static void append_to_part_b(mg_glm_slot *slot, const mg_glm_objective *objective, mg_glm_text text, int64_t position,
                              bool closed) {
     for (int64_t i = 0; i < text.count + closed; i++)
@@ -139,25 +140,25 @@ static void renumber(mg_glm_slot *slot, int64_t first, int64_t end, int64_t posi
 
 static void fill_with_blanks(sampler *s, mg_glm_task task, mg_glm_text text, mg_glm_slot *slot) {
     const mg_glm_objective *objective = s->objective;
-    if (happens(s, objective->short_seq_prob) && text.count > SHORTEST_TEXT)
-        text.count = SHORTEST_TEXT + mg_twister_below(&s->random, text.count - SHORTEST_TEXT);
+    if (bernoulli(s, objective->short_seq_prob) && text.count > MIN_TEXT)
+        text.count = MIN_TEXT + mg_twister_below(&s->random, text.count - MIN_TEXT);
     const int64_t count = task == MG_GLM_SPANS ? choose_spans(s, text.count) : choose_sentences(s, text);
     shuffle_spans(s, count);
 
-    /* For a blank's first token, `places` holds the blank's length, and then its mask's position. */
+    /* For a blank's first token, `scratch` holds the blank's length, and then its mask's position. */
     for (int64_t i = 0; i < text.count; i++)
-        s->places[i] = 0;
+        s->scratch[i] = 0;
     for (int64_t i = 0; i < count; i++)
-        s->places[s->spans[i].first] = s->spans[i].count;
+        s->scratch[s->spans[i].first] = s->spans[i].count;
     for (int64_t i = 0; i < text.count;) {
-        const int64_t blank = s->places[i];
-        s->places[i] = slot->separator;
+        const int64_t blank = s->scratch[i];
+        s->scratch[i] = slot->separator;
         append_to_part_a(slot, !blank ? text.ids[i] : task == MG_GLM_SPANS ? objective->mask : objective->smask);
         i += blank ? blank : 1;
     }
     for (const span *blank = s->spans; blank < s->spans + count; blank++)
-        append_to_part_b(slot, objective, (mg_glm_text){text.ids + blank->first, blank->count}, s->places[blank->first],
-                         true);
+        append_to_part_b(slot, objective, (mg_glm_text){text.ids + blank->first, blank->count},
+                         s->scratch[blank->first], true);
 }
 
 static void fill_with_suffix(sampler *s, mg_glm_text text, mg_glm_slot *slot) {
@@ -174,54 +175,55 @@ static void fill_with_suffix(sampler *s, mg_glm_text text, mg_glm_slot *slot) {
 
 static mg_glm_task choose_task(sampler *s, mg_glm_text row) {
     const mg_glm_objective *objective = s->objective;
-    const double point = mg_twister_uniform(&s->random);
-    for (int64_t i = 0; point < objective->sent_prob && i < row.count; i++)
+    const double uniform = mg_twister_uniform(&s->random);
+    for (int64_t i = 0; uniform < objective->sent_prob && i < row.count; i++)
         if (ends_sentence(objective, row.ids[i]))
             return MG_GLM_SENTENCES;
-    return point < 1 - objective->gpt_prob - objective->sent_prob + objective->sent_prob ? MG_GLM_SPANS : MG_GLM_SUFFIX;
+    return uniform < 1 - objective->gpt_prob - objective->sent_prob + objective->sent_prob ? MG_GLM_SPANS
+                                                                                           : MG_GLM_SUFFIX;
 }
 
 int mg_glm_corrupt(const mg_glm_objective *objective, mg_glm_text row, uint64_t number, mg_glm_slot *slots) {
     sampler s = {objective, .spans = mg_calloc((size_t)row.count + 1, sizeof(span) + sizeof(int64_t))};
     if (!s.spans)
         return -1;
-    s.places = (int64_t *)(s.spans + row.count + 1);
-    sum_poisson(objective->mean_span, s.running_mass);
+    s.scratch = (int64_t *)(s.spans + row.count + 1);
+    poisson_cdf(objective->mean_span, s.cdf);
     seed_twice(&s.random, number);
     const mg_glm_task task = choose_task(&s, row);
     const int64_t count = task == MG_GLM_SUFFIX ? objective->suffix_slots : objective->slots;
     const int64_t tokens = row.count / count, width = slots->columns / count;
     for (int64_t i = 0; i < count; i++) {
-        const mg_glm_text piece = {row.ids + i * tokens, tokens};
+        const mg_glm_text text = {row.ids + i * tokens, tokens};
         slots[i] = (mg_glm_slot){slots->rows, slots->columns, i * width, width};
         if (task == MG_GLM_SUFFIX)
-            fill_with_suffix(&s, piece, &slots[i]);
+            fill_with_suffix(&s, text, &slots[i]);
         else
-            fill_with_blanks(&s, task, piece, &slots[i]);
+            fill_with_blanks(&s, task, text, &slots[i]);
     }
     free(s.spans);
     return (int)task;
 }
 
-/* Adaptive encoding treats a short answer as a span, by a draw that the slot's own ids seed. */
-static bool passes_for_a_span(const mg_glm_objective *objective, const mg_glm_slot *slot, int64_t answer) {
-    if (answer >= LONGEST_SPAN)
+/* Adaptive encoding treats a short answer as a span, at random, with the sum of the slot's ids as the seed. */
+static bool is_treated_as_span(const mg_glm_objective *objective, const mg_glm_slot *slot, int64_t answer) {
+    if (answer >= MAX_SPAN)
         return false;
     uint64_t seed = 0;
     for (int64_t i = 0; i < slot->length; i++)
         seed += (uint64_t)(row_of(slot, MG_GLM_TEXT)[i] + row_of(slot, MG_GLM_TARGET)[i]);
     mg_twister random;
     seed_twice(&random, seed);
-    double running_mass[LONGEST_SPAN];
-    sum_poisson(objective->mean_answer, running_mass);
-    return mg_twister_uniform(&random) < 1 - exp(-objective->mean_answer) - running_mass[answer];
+    double cdf[MAX_SPAN];
+    poisson_cdf(objective->mean_answer, cdf);
+    return mg_twister_uniform(&random) < 1 - exp(-objective->mean_answer) - cdf[answer];
 }
 
 void mg_glm_lay_out_pair(const mg_glm_objective *objective, mg_glm_text prompt, mg_glm_text answer, mg_glm_slot *slot) {
-    const int64_t room = slot->width - 2;
-    if (prompt.count + answer.count > room)
-        prompt.count = mg_min(prompt.count, mg_max(slot->width / 4, room - answer.count));
-    answer.count = mg_min(answer.count, room - prompt.count);
+    const int64_t capacity = slot->width - 2;
+    if (prompt.count + answer.count > capacity)
+        prompt.count = mg_min(prompt.count, mg_max(slot->width / 4, capacity - answer.count));
+    answer.count = mg_min(answer.count, capacity - prompt.count);
     int64_t blank = 0;
     while (blank < prompt.count && prompt.ids[blank] != objective->mask)
         blank++;
@@ -235,7 +237,7 @@ void mg_glm_lay_out_pair(const mg_glm_objective *objective, mg_glm_text prompt, 
         return;
     if (objective->encoding == MG_GLM_COUNTING)
         renumber(slot, 0, slot->width, 0, 1);
-    else if (objective->encoding == MG_GLM_ADAPTIVE && passes_for_a_span(objective, slot, answer.count))
+    else if (objective->encoding == MG_GLM_ADAPTIVE && is_treated_as_span(objective, slot, answer.count))
         renumber(slot, blank, slot->width, blank, 0);
     else
         renumber(slot, slot->separator, slot->length, blank, 1);

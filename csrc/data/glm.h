@@ -1,5 +1,5 @@
-/* GLM's blank infilling. A sample is one or more slots side by side. A slot holds Part A (the text with blanks, read
- * in both directions), Part B (what fills the blanks, read left to right), and padding. */
+/* GLM's blank infilling. A sample is one or more slots side by side. A slot holds Part A (the text with blanks,
+ * which attends in both directions), Part B (the removed spans, which is causal), and padding. */
 #pragma once
 #include "kernels/common.h"
 
@@ -12,13 +12,13 @@ typedef enum { MG_GLM_ENCODINGS(MG_ENUM_MEMBER) } mg_glm_encoding;
 
 typedef struct {
     int64_t mask, gmask, smask, eod, sop, eop;
-    int64_t slots, suffix_slots; /* of a [MASK] or [sMASK] sample, and of a [gMASK] one */
+    int64_t slots, suffix_slots; /* slots in a [MASK] or [sMASK] sample, and in a [gMASK] one */
     double gpt_prob, sent_prob, short_seq_prob, single_span_prob, mask_prob, mean_span, min_gmask_ratio;
-    int axes; /* of positions: 1 or 2 */
+    int axes; /* position axes: 1 or 2 */
     int encoding;
     double mean_answer;
-    const bool *ends_sentence; /* by id; ids past `flagged_ids` end none */
-    int64_t flagged_ids;
+    const bool *ends_sentence; /* by id; larger ids end no sentence */
+    int64_t num_sentence_flags;
 } mg_glm_objective;
 
 enum { MG_GLM_TEXT, MG_GLM_TARGET, MG_GLM_LOSS_MASK, MG_GLM_POSITION, MG_GLM_BLOCK_POSITION, MG_GLM_ROWS };
@@ -34,12 +34,12 @@ typedef struct {
     int64_t count;
 } mg_glm_text;
 
-/* Corrupts the row that has this number in its file into `slots`, of which the first gives `rows` and `columns`.
- * The objective's counts of slots divide both lengths. Returns the task, or -1. */
+/* Makes a sample from a row of ids, with the row's number in its file as the seed. On entry slots[0] gives `rows` and
+ * `columns`. The objective's slot counts must divide both lengths. Returns the task, or -1. */
 int mg_glm_corrupt(const mg_glm_objective *objective, mg_glm_text row, uint64_t number, mg_glm_slot *slots);
 /* Lays out a prompt and its answer, shortened to fit a slot of at least 2 columns. */
 void mg_glm_lay_out_pair(const mg_glm_objective *objective, mg_glm_text prompt, mg_glm_text answer, mg_glm_slot *slot);
-/* The first `count` items that sample `index` draws, with replacement, from at most 2^32. */
+/* Draws `count` numbers below `items`, which is at most 2^32, with the sample's index and the salt as the seed. */
 void mg_glm_pick(uint64_t index, uint32_t salt, int64_t items, int64_t *target_logit, int64_t count);
-/* One slot's share of an attention mask. The three arrays are a sample's, by column. */
+/* Writes one slot's columns of a sample's attention mask: each column's key range, and whether it holds a token. */
 void mg_glm_mask_slot(const mg_glm_slot *slot, int32_t *lo, int32_t *hi, bool *keep);

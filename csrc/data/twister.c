@@ -1,11 +1,11 @@
 #include "twister.h"
 
-enum { WORDS = MG_TWISTER_WORDS, REACH = 397 };
+enum { WORDS = MG_TWISTER_WORDS, MIDDLE_OFFSET = 397 };
 
-static uint32_t spread(uint32_t word) { return word ^ word >> 30; }
+static uint32_t mix(uint32_t word) { return word ^ word >> 30; }
 
-/* The next place to stir. Word 0 is not stirred: it follows the last. */
-static int advance(uint32_t *state, int i) {
+/* Steps through the state during seeding. Word 0 is skipped, and becomes a copy of the last word. */
+static int next_index(uint32_t *state, int i) {
     if (i + 1 < WORDS)
         return i + 1;
     state[0] = state[WORDS - 1];
@@ -16,12 +16,12 @@ void mg_twister_from_key(mg_twister *g, const uint32_t *key, int words) {
     uint32_t *state = g->state;
     state[0] = 19650218;
     for (uint32_t i = 1; i < WORDS; i++)
-        state[i] = 1812433253U * spread(state[i - 1]) + i;
+        state[i] = 1812433253U * mix(state[i - 1]) + i;
     int i = 1;
-    for (int round = 0; round < WORDS; round++, i = advance(state, i))
-        state[i] = (state[i] ^ spread(state[i - 1]) * 1664525U) + key[round % words] + (uint32_t)(round % words);
-    for (int round = 1; round < WORDS; round++, i = advance(state, i))
-        state[i] = (state[i] ^ spread(state[i - 1]) * 1566083941U) - (uint32_t)i;
+    for (int round = 0; round < WORDS; round++, i = next_index(state, i))
+        state[i] = (state[i] ^ mix(state[i - 1]) * 1664525U) + key[round % words] + (uint32_t)(round % words);
+    for (int round = 1; round < WORDS; round++, i = next_index(state, i))
+        state[i] = (state[i] ^ mix(state[i - 1]) * 1566083941U) - (uint32_t)i;
     state[0] = 0x80000000U;
     g->used = 0;
 }
@@ -35,7 +35,7 @@ static uint32_t next(mg_twister *g) {
     const int i = g->used;
     g->used = (i + 1) % WORDS;
     const uint32_t joined = (g->state[i] & 0x80000000U) | (g->state[g->used] & 0x7fffffffU);
-    uint32_t y = g->state[i] = g->state[(i + REACH) % WORDS] ^ joined >> 1 ^ (joined & 1 ? 0x9908b0dfU : 0);
+    uint32_t y = g->state[i] = g->state[(i + MIDDLE_OFFSET) % WORDS] ^ joined >> 1 ^ (joined & 1 ? 0x9908b0dfU : 0);
     y ^= y >> 11;
     y ^= y << 7 & 0x9d2c5680U;
     y ^= y << 15 & 0xefc60000U;

@@ -1,4 +1,5 @@
-/* MT19937, drawing as CPython's `random` and NumPy's RandomState do, so that samples equal GLM-130B's bit for bit. */
+/* The Mersenne Twister MT19937, with the draws of CPython's `random` and NumPy's RandomState, so that samples equal
+ * GLM-130B's bit for bit. */
 #pragma once
 #include <stdint.h>
 

@@ -1,21 +1,21 @@
-/* GLM's samples and masks. Arrays are the caller's, in buffers, so sampling takes nothing from the allocator. */
+/* GLM's samples and masks. The caller passes the arrays as buffers, so sampling takes nothing from the allocator. */
 #include "csrc/data/glm.h"
 
 #include "bindings.h"
 
-/* Takes the tuple of megac.glm.objective, whose values are checked there. It must outlive the objective. */
+/* Unpacks Objective._settings, whose values Python has checked. That tuple must outlive the objective. */
 static int as_objective(PyObject *settings, void *destination) {
     mg_glm_objective *o = destination;
     if (!PyArg_Parse(settings, "((llllll)(ll)(ddddddd)(iid)y#)", &o->mask, &o->gmask, &o->smask, &o->eod, &o->sop,
                      &o->eop, &o->slots, &o->suffix_slots, &o->gpt_prob, &o->sent_prob, &o->short_seq_prob,
                      &o->single_span_prob, &o->mask_prob, &o->mean_span, &o->min_gmask_ratio, &o->axes, &o->encoding,
-                     &o->mean_answer, &o->ends_sentence, &o->flagged_ids))
+                     &o->mean_answer, &o->ends_sentence, &o->num_sentence_flags))
         return 0;
-    const bool is_sound = o->suffix_slots >= 1 && o->slots >= o->suffix_slots && o->mask_prob <= 1 &&
+    const bool is_valid = o->suffix_slots >= 1 && o->slots >= o->suffix_slots && o->mask_prob <= 1 &&
                           o->min_gmask_ratio >= 0 && o->min_gmask_ratio <= 1;
-    if (!is_sound)
+    if (!is_valid)
         PyErr_SetString(PyExc_ValueError, "GLM's objective needs at least one slot, and ratios within [0, 1]");
-    return is_sound;
+    return is_valid;
 }
 
 static mg_glm_text text_in(const Py_buffer *ids) { return (mg_glm_text){ids->buf, ids->len / (int)sizeof(int32_t)}; }

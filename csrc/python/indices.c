@@ -1,4 +1,5 @@
-/* Sample indices. The caller owns every array, contiguous and of the type that the core's function takes. */
+/* The bindings of csrc/data/indices.h. The caller owns every array, contiguous and of the type that the core's function
+ * takes. */
 #include "bindings.h"
 
 #include "csrc/data/indices.h"
@@ -12,31 +13,32 @@ static PyObject *release(Py_buffer *buffers, int count, bool fits, const char *n
 }
 
 static PyObject *build_sample_index(PyObject *Py_UNUSED(module), PyObject *args) {
-    enum { LENGTHS, ORDER, PLACE, OFFSET, ARRAYS };
+    enum { LENGTHS, DOCUMENT_INDEX, STARTS, OFFSETS, ARRAYS };
     Py_buffer b[ARRAYS];
-    int stride;
-    if (!PyArg_ParseTuple(args, "y*y*iw*w*", &b[LENGTHS], &b[ORDER], &stride, &b[PLACE], &b[OFFSET]))
+    int seq_length;
+    if (!PyArg_ParseTuple(args, "y*y*iw*w*", &b[LENGTHS], &b[DOCUMENT_INDEX], &seq_length, &b[STARTS], &b[OFFSETS]))
         return NULL;
-    const int64_t count = COUNT(b[PLACE], int64_t);
+    const int64_t count = COUNT(b[STARTS], int64_t);
     PyThreadState *thread = PyEval_SaveThread();
-    const bool fits =
-        stride > 0 && COUNT(b[OFFSET], int32_t) == count &&
-        mg_build_sample_index(b[LENGTHS].buf, COUNT(b[LENGTHS], int32_t), b[ORDER].buf, COUNT(b[ORDER], int32_t),
-                              stride, b[PLACE].buf, b[OFFSET].buf, count) == count;
+    const bool fits = seq_length > 0 && COUNT(b[OFFSETS], int32_t) == count &&
+                      mg_build_sample_index(b[LENGTHS].buf, COUNT(b[LENGTHS], int32_t), b[DOCUMENT_INDEX].buf,
+                                            COUNT(b[DOCUMENT_INDEX], int32_t), seq_length, b[STARTS].buf,
+                                            b[OFFSETS].buf, count) == count;
     PyEval_RestoreThread(thread);
     return release(b, ARRAYS, fits, "build_sample_index");
 }
 
 static PyObject *build_blending_indices(PyObject *Py_UNUSED(module), PyObject *args) {
-    enum { WEIGHTS, TAKEN, MEMBER, ITEM, ARRAYS };
+    enum { WEIGHTS, COUNTS, DATASET_INDEX, SAMPLE_INDEX, ARRAYS };
     Py_buffer b[ARRAYS];
-    if (!PyArg_ParseTuple(args, "y*w*w*w*", &b[WEIGHTS], &b[TAKEN], &b[MEMBER], &b[ITEM]))
+    if (!PyArg_ParseTuple(args, "y*w*w*w*", &b[WEIGHTS], &b[COUNTS], &b[DATASET_INDEX], &b[SAMPLE_INDEX]))
         return NULL;
-    const int64_t members = COUNT(b[WEIGHTS], double), count = COUNT(b[ITEM], int64_t);
-    const bool fits = members > 0 && COUNT(b[TAKEN], int64_t) == members && COUNT(b[MEMBER], int32_t) == count;
+    const int64_t datasets = COUNT(b[WEIGHTS], double), count = COUNT(b[SAMPLE_INDEX], int64_t);
+    const bool fits =
+        datasets > 0 && COUNT(b[COUNTS], int64_t) == datasets && COUNT(b[DATASET_INDEX], int32_t) == count;
     PyThreadState *thread = PyEval_SaveThread();
-    const bool failed =
-        fits && !mg_build_blending_indices(b[WEIGHTS].buf, b[TAKEN].buf, members, b[MEMBER].buf, b[ITEM].buf, count);
+    const bool failed = fits && !mg_build_blending_indices(b[WEIGHTS].buf, b[COUNTS].buf, datasets,
+                                                           b[DATASET_INDEX].buf, b[SAMPLE_INDEX].buf, count);
     PyEval_RestoreThread(thread);
     PyObject *result = release(b, ARRAYS, fits, "build_blending_indices");
     if (failed) {
@@ -80,11 +82,11 @@ static PyObject *randperm(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef mg_index_functions[] = {
     {"build_sample_index", build_sample_index, METH_VARARGS,
-     "build_sample_index(lengths, order, stride, place, offset): where samples start."},
+     "build_sample_index(lengths, document_index, seq_length, starts, offsets): finds where each sample starts."},
     {"build_blending_indices", build_blending_indices, METH_VARARGS,
-     "build_blending_indices(weights, taken, member, item): interleaves datasets."},
+     "build_blending_indices(weights, counts, dataset_index, dataset_sample_index): interleaves datasets."},
     {"shuffle", shuffle, METH_VARARGS,
-     "shuffle(words, items, width): how many of the first items are left to shuffle."},
-    {"randperm", randperm, METH_VARARGS, "randperm(words, items): the cyclic sampler's shuffle."},
+     "shuffle(words, items, width): returns how many of the first items are left to shuffle."},
+    {"randperm", randperm, METH_VARARGS, "randperm(words, items): the cyclic sampler's permutation."},
     {0},
 };

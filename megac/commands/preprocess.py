@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from megac import checkpoint
 from megac.core.files import exit_on_signals
-from megac.data.indexed_dataset import SUFFIX, IndexedDatasetBuilder, token_dtype
-from megac.data.preprocessing import FORMATS, Encoder, encode, find_files, records
+from megac.data.indexed_dataset import ORIGIN_SUFFIX, IndexedDatasetBuilder, token_dtype
+from megac.data.preprocessing import FORMATS, Encoder, encode, find_files, read_records
 from megac.data.tokenizer_checks import origin_of
 from megac.errors import InputError
 from megac.flags.types import mutually_exclusive
@@ -56,7 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--lang", default="english", help="the language of --split-sentences (default: english)")
     add("--keep-newlines", action="store_true", help="keep the white space after each sentence")
     add(
-        "--workers", type=int, default=len(os.sched_getaffinity(0)), metavar="N", help="processes (default: one a core)"
+        "--workers",
+        type=int,
+        default=len(os.sched_getaffinity(0)),
+        metavar="N",
+        help="processes (default: one per core)",
     )
     add("--tokenizer-from", metavar="DIR", help="a checkpoint whose tokenizer to use, in place of the flags below")
     add_tokenizer_flags(parser)
@@ -92,8 +96,8 @@ def _sentence_splitter(language: str, keep_newlines: bool) -> Callable[[str], li
         ) from None
 
     def with_white_space(text: str) -> list[str]:
-        cuts = [start for start, _ in punkt.span_tokenize(text)][1:]
-        return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+        starts = [start for start, _ in punkt.span_tokenize(text)][1:]
+        return [text[start:stop] for start, stop in zip([0, *starts], [*starts, None], strict=True)]
 
     return with_white_space if keep_newlines else punkt.tokenize
 
@@ -109,16 +113,18 @@ def main(argv: Sequence[str]) -> None:
     dtype = token_dtype(encoder.tokenizer.vocab_size)
     if args.partitions > 1 and not args.keep_sequential_samples:
         print("--partitions has no effect: documents stay in the input's order")
-    outputs = {os.path.realpath(prefix + suffix) for prefix in prefixes for suffix in (".bin", ".idx", SUFFIX)}
-    if own := [path for path in paths if os.path.realpath(path) in outputs]:
-        raise InputError(f"--input includes {own[0]}, which is an output; choose an --output-prefix elsewhere")
+    outputs = {os.path.realpath(prefix + suffix) for prefix in prefixes for suffix in (".bin", ".idx", ORIGIN_SUFFIX)}
+    if overlap := [path for path in paths if os.path.realpath(path) in outputs]:
+        raise InputError(f"--input includes {overlap[0]}, which is an output; choose an --output-prefix elsewhere")
     origin, empty = origin_of(encoder.tokenizer, args.append_eod), [0] * len(keys)
     with exit_on_signals(), ExitStack() as stack:
         builders = [
             stack.enter_context(IndexedDatasetBuilder(f"{prefix}.bin", dtype, overwrite=args.overwrite))
             for prefix in prefixes
         ]
-        chunks = stack.enter_context(closing(encode(records(paths, keys, args.input_format), encoder, args.workers)))
+        chunks = stack.enter_context(
+            closing(encode(read_records(paths, keys, args.input_format), encoder, args.workers))
+        )
         with tqdm(desc="tokenizing", unit=" documents", unit_scale=True, disable=None) as bar:
             for results in chunks:
                 for number, result in enumerate(results):

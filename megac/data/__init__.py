@@ -1,1 +1,1 @@
-"""Token files, the datasets over them, and the order in which training reads those."""
+"""Megatron's indexed datasets, the GPT datasets over them, and the data loader."""

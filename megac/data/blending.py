@@ -1,4 +1,4 @@
-"""Which files feed a run, which part of each belongs to which split, and how several are interleaved."""
+"""Blends and splits: which datasets a run reads, which part of each goes to each split, and how they are mixed."""
 
 import math
 import os
@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from megac import _C
 from megac.core.textfiles import FilePath, numbered_lines
-from megac.data.index_cache import cached, digest
-from megac.data.progress import logged
+from megac.data.index_cache import digest, load_or_build
+from megac.data.progress import with_progress
 from megac.errors import InputError
 
 SPLITS = "train", "valid", "test"
-_DRAWS_AT_ONCE = 1 << 20  # between chances to act on Ctrl-C
+DEFAULT_SPLIT = "969, 30, 1"
+_SAMPLES_PER_CALL = 1 << 20  # into C, where Ctrl-C has to wait
 
 
 class Blend(NamedTuple):
@@ -31,7 +32,7 @@ def _is_dataset(word: Any) -> bool:
 
 
 def get_blend_from_list(words: Any) -> Blend | None:
-    """Reads the words of --data-path: prefixes, or a weight before each. A (prefixes, weights) pair passes through."""
+    """Parses the values of --data-path: prefixes, or a weight before each. It takes a (prefixes, weights) pair too."""
     if not words:
         return None
     if isinstance(words, str | os.PathLike):
@@ -58,7 +59,7 @@ def _is_number(word: str) -> bool:
 
 
 def read_data_list(path: FilePath) -> list[str]:
-    """The words of --data-path, from a file. As in a script, it may have comments and continued lines."""
+    """Reads the values of --data-path from a file. Like a shell script, it may have comments and continued lines."""
     found = [
         (number, word)
         for number, line in numbered_lines(path)
@@ -67,20 +68,20 @@ def read_data_list(path: FilePath) -> list[str]:
     if not found:
         raise InputError(f"{path} names no data")
     has_weights = _is_number(found[0][1]) and not _is_dataset(found[0][1])
-    for place, (number, word) in enumerate(found):
+    for index, (number, word) in enumerate(found):
         if _is_dataset(word):
-            if has_weights and place % 2 == 0 and not _is_number(word):
+            if has_weights and index % 2 == 0 and not _is_number(word):
                 raise InputError(f"{path}, line {number}: {word} has no weight before it, but the first prefix has")
         elif not _is_number(word):
             if re.fullmatch(r"[\d.,%;:]+", word):
                 raise InputError(f"{path}, line {number}: the weight {word!r} is not a plain number such as 0.7 or 70")
-        elif not has_weights or place % 2 or place == len(found) - 1:
+        elif not has_weights or index % 2 or index == len(found) - 1:
             raise InputError(f"{path}, line {number}: {word} is out of place; give one weight before every prefix")
     return [word for _, word in found]
 
 
-def split_shares(split: str) -> list[tuple[float, float] | None]:
-    """Each split's part of [0, 1], or None where its weight is 0."""
+def parse_split(split: str) -> list[tuple[float, float] | None]:
+    """Returns each split's interval of [0, 1], or None where its weight is 0: Megatron's split matrix."""
     try:
         weights = [float(word) for word in re.findall(r"[.0-9]+", split)]
     except ValueError:
@@ -92,26 +93,28 @@ def split_shares(split: str) -> list[tuple[float, float] | None]:
 
 
 def normalize(weights: Sequence[float]) -> list[float]:
-    """NumPy's order of summing decides ties in a blend."""
+    """Sums with NumPy, as Megatron does: the rounding decides ties in a blend."""
     array = np.array(weights, np.float64)
     return (array / array.sum()).tolist()
 
 
 class BlendedDataset:
-    """Draws from each member in turn, so that the counts follow the weights at every point."""
+    """Interleaves datasets so that, at every point, the samples taken from each follow the weights.
+
+    Sample i is sample `dataset_sample_index[i]` of dataset `dataset_index[i]`.
+    """
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float], size: int, cache: Path | None = None) -> None:
         self.datasets, self.weights = list(datasets), np.array(normalize(weights))
         layout = [(np.int64, len(weights)), (np.int64, size), (np.int32, size)]
-        self.taken, self.dataset_sample_index, self.dataset_index = cached(
-            cache, digest("blend", self.weights), layout, self._draw
+        self.sample_counts, self.dataset_sample_index, self.dataset_index = load_or_build(
+            cache, digest("blend", self.weights), layout, self._build_indices
         )
 
-    def _draw(self, taken: NDArray[Any], item: NDArray[Any], member: NDArray[Any]) -> None:
-        for first in logged(range(0, len(item), _DRAWS_AT_ONCE), "blending"):
-            _C.build_blending_indices(
-                self.weights, taken, member[first:][:_DRAWS_AT_ONCE], item[first:][:_DRAWS_AT_ONCE]
-            )
+    def _build_indices(self, counts: NDArray[Any], sample_index: NDArray[Any], dataset_index: NDArray[Any]) -> None:
+        for first in with_progress(range(0, len(dataset_index), _SAMPLES_PER_CALL), "blending"):
+            block = slice(first, first + _SAMPLES_PER_CALL)
+            _C.build_blending_indices(self.weights, counts, dataset_index[block], sample_index[block])
 
     @property
     def fingerprint(self) -> str:
@@ -121,5 +124,5 @@ class BlendedDataset:
         return len(self.dataset_index)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        member = self.dataset_index.item(index)
-        return {"dataset_id": member, **self.datasets[member][self.dataset_sample_index.item(index)]}
+        dataset_id = self.dataset_index.item(index)
+        return {"dataset_id": dataset_id, **self.datasets[dataset_id][self.dataset_sample_index.item(index)]}

@@ -1,8 +1,8 @@
-"""The settings of a GPT dataset, and how flags give them.
+"""GPT's datasets, with Megatron's samples in Megatron's order: their config, the dataset, and the builder of blends.
 
-Samples for next-token prediction: windows of seq_length + 1 tokens over shuffled, joined sequences.
-
-Builds the training, validation and test datasets of a GPT run.
+A sample is seq_length + 1 consecutive tokens of a split's sequences, shuffled and concatenated. Three indices define
+it: the document index is the order of the sequences, the sample index says where in that order each sample starts, and
+the shuffle index is the order of the samples.
 """
 
 import math
@@ -18,28 +18,41 @@ from numpy.typing import NDArray
 from megac import _C
 from megac.core.textfiles import FilePath, read_json_object
 from megac.data.blending import (
+    DEFAULT_SPLIT,
     SPLITS,
     Blend,
     BlendedDataset,
     get_blend_from_list,
     normalize,
+    parse_split,
     read_data_list,
-    split_shares,
 )
-from megac.data.index_cache import cached, digest
+from megac.data.index_cache import digest, load_or_build
 from megac.data.indexed_dataset import IndexedDataset
-from megac.data.progress import Progress, logged
+from megac.data.progress import Progress, with_progress
 from megac.data.tokenizer_checks import check_tokenizer
 from megac.errors import InputError
 from megac.global_vars import current_args, get_tokenizer
 
-DEFAULT_SPLIT = "969, 30, 1"
-_SMALLEST_CACHED = 1 << 20  # entries; fewer are built faster than a file is written and synced
+__all__ = [
+    "BlendedMegatronDatasetBuilder",
+    "GPTDataset",
+    "GPTDatasetConfig",
+    "MockGPTDataset",
+    "build_train_valid_test_datasets",
+    "config_from_args",
+    "get_blend_from_list",
+]
+
+_MIN_CACHED_ENTRIES = 1 << 20  # a smaller index is built faster than a file is written and synced
+_ITEMS_PER_CALL = 1 << 20  # into C, where Ctrl-C has to wait
+
+_SplitPart: TypeAlias = tuple[IndexedDataset, range]  # a file, and those of its sequences that belong to a split
 
 
 @dataclass
 class GPTDatasetConfig:
-    """`blend`, and each of the three in `blend_per_split`, is the words of --data-path or (prefixes, weights)."""
+    """`blend`, and each of the three in `blend_per_split`, is the values of --data-path or (prefixes, weights)."""
 
     random_seed: int
     sequence_length: int
@@ -80,15 +93,15 @@ class GPTDatasetConfig:
     def cache_folder(self, prefix: str, entries: int) -> Path | None:
         if self.path_to_cache is not None:
             return Path(self.path_to_cache)
-        return Path(prefix, "cache", "GPTDataset_indices") if entries >= _SMALLEST_CACHED else None
+        return Path(prefix, "cache", "GPTDataset_indices") if entries >= _MIN_CACHED_ENTRIES else None
 
 
-def item_settings(args: Namespace, tokenizer: Any = None) -> dict[str, Any]:
-    """The fields that leave the choice and order of samples alone."""
+def _sample_settings(args: Namespace, tokenizer: Any = None) -> dict[str, Any]:
+    """The config's fields that do not change which samples there are, or their order."""
     flags = vars(args)
-    switches = "reset_position_ids", "reset_attention_mask", "eod_mask_loss"
+    names = "reset_position_ids", "reset_attention_mask", "eod_mask_loss"
     return {
-        **{name: flags.get(name, False) for name in switches},
+        **{name: flags.get(name, False) for name in names},
         "inter_document_masking": flags.get("dataloader_inter_document_masking", False),
         "path_to_cache": flags.get("data_cache_path"),
         "tokenizer": tokenizer or get_tokenizer(),
@@ -105,7 +118,7 @@ def _read_per_split(path: FilePath) -> list[Any]:
 
 
 def config_from_args(args: Namespace, tokenizer: Any = None) -> GPTDatasetConfig:
-    """Inside `pretrain` the tokenizer is the run's."""
+    """Inside `pretrain`, `tokenizer` defaults to the run's."""
     flags = vars(args)
     per_split = [flags.get(f"{split}_data_path") for split in SPLITS]
     sources = ["mock_data", "data_path", "data_args_path", "per_split_data_args_path"]
@@ -124,27 +137,24 @@ def config_from_args(args: Namespace, tokenizer: Any = None) -> GPTDatasetConfig
         split=flags.get("split"),
         mid_level_dataset_surplus=flags.get("mid_level_dataset_surplus", GPTDatasetConfig.mid_level_dataset_surplus),
         mock=bool(flags.get("mock_data")),
-        **item_settings(args, tokenizer),
+        **_sample_settings(args, tokenizer),
     )
 
 
-_SHUFFLED_AT_ONCE = 1 << 20  # between chances to act on Ctrl-C
-
-
 def _shuffle(items: NDArray[Any], random: np.random.RandomState, task: str) -> None:
-    """As `random.shuffle(items)`, which cannot be interrupted."""
+    """Gives the result of `random.shuffle(items)`, but reports progress and can be interrupted."""
     if len(items) > 2**32:  # NumPy takes wider random words there
         return random.shuffle(items)
-    left, progress = len(items), Progress(task, len(items))
-    while left > 1:
-        progress.report(len(items) - left)
-        words = random.randint(2**32, size=min(left - 1, _SHUFFLED_AT_ONCE), dtype=np.uint32)
-        left = _C.shuffle(words, items[:left], items.itemsize)
+    remaining, progress = len(items), Progress(task, len(items))
+    while remaining > 1:
+        progress.report(len(items) - remaining)
+        words = random.randint(2**32, size=min(remaining - 1, _ITEMS_PER_CALL), dtype=np.uint32)
+        remaining = _C.shuffle(words, items[:remaining], items.itemsize)
 
 
-def _item(text: NDArray[np.int64], boundaries: Any, config: GPTDatasetConfig) -> dict[str, NDArray[Any]]:
-    """`boundaries` are the columns at which a sequence of the file starts. In place of an [s, s] mask, an item whose
-    attention restarts has `document_starts`: the first column that each token sees."""
+def _make_sample(text: NDArray[np.int64], boundaries: Any, config: GPTDatasetConfig) -> dict[str, NDArray[Any]]:
+    """`boundaries` are the columns at which a sequence of the file starts. If attention is reset at documents, the
+    sample has `document_starts` in place of an [s, s] mask: the first column that each token attends to."""
     tokens, labels = text[:-1], text[1:]
     columns, loss_mask = np.arange(len(tokens)), np.ones(len(tokens), np.float32)
 
@@ -168,12 +178,12 @@ def _item(text: NDArray[np.int64], boundaries: Any, config: GPTDatasetConfig) ->
     return item
 
 
-def samples_in_an_epoch(file: IndexedDataset, sequences: range, sequence_length: int) -> int:
+def _samples_per_epoch(file: IndexedDataset, sequences: range, sequence_length: int) -> int:
     return (int(file.sequence_lengths[sequences.start : sequences.stop].sum(dtype=np.int64)) - 1) // sequence_length
 
 
 class GPTDataset:
-    """At least `num_samples` samples from some of a file's sequences, in whole epochs; one epoch for None.
+    """At least `num_samples` samples from some of a file's sequences, in whole epochs. None is one epoch.
 
     `fingerprint` changes whenever the order of the samples does.
     """
@@ -183,42 +193,45 @@ class GPTDataset:
     ) -> None:
         self.dataset, self.sequences, self.num_samples, self.config = file, sequences, num_samples, config
         lengths = file.sequence_lengths[sequences.start : sequences.stop]
-        tokens, stride, wanted = int(lengths.sum(dtype=np.int64)), config.sequence_length, num_samples or 0
+        tokens, seq_length, wanted = int(lengths.sum(dtype=np.int64)), config.sequence_length, num_samples or 0
         if tokens == 0:
             raise InputError(f"{file.path_prefix} has no tokens in sequences {sequences.start} to {sequences.stop}")
-        self.num_epochs = (wanted * stride + tokens) // tokens
-        count, places = (self.num_epochs * tokens - 1) // stride, self.num_epochs * len(sequences)
-        # A last epoch of which training reads less than 80% is shuffled apart, so that the others are read whole.
-        earlier = ((self.num_epochs - 1) * tokens - 1) // stride
-        is_apart = self.num_epochs > 1 and wanted - earlier < int(0.8 * ((tokens - 1) // stride))
+        self.num_epochs = (wanted * seq_length + tokens) // tokens
+        samples, documents = (self.num_epochs * tokens - 1) // seq_length, self.num_epochs * len(sequences)
+        # A last epoch that training reads less than 80% of is shuffled separately, so that the others are read whole.
+        earlier_samples = ((self.num_epochs - 1) * tokens - 1) // seq_length
+        separate_last_epoch = self.num_epochs > 1 and wanted - earlier_samples < int(0.8 * ((tokens - 1) // seq_length))
 
-        def fill(place: NDArray[Any], shuffle: NDArray[Any], offset: NDArray[Any], order: NDArray[Any]) -> None:
+        def build(starts: NDArray[Any], shuffle: NDArray[Any], offsets: NDArray[Any], order: NDArray[Any]) -> None:
             random = np.random.RandomState(config.random_seed)
             order.reshape(self.num_epochs, -1)[:] = np.arange(len(sequences), dtype=np.int32)
-            for first in range(0, count, _SHUFFLED_AT_ONCE):
-                shuffle[first:][:_SHUFFLED_AT_ONCE] = np.arange(first, min(first + _SHUFFLED_AT_ONCE, count))
-            for name, array, cut in (("sequences", order, places - len(sequences)), ("samples", shuffle, earlier)):
-                for part in (array[:cut], array[cut:]) if is_apart else (array,):
+            for first in range(0, samples, _ITEMS_PER_CALL):
+                shuffle[first:][:_ITEMS_PER_CALL] = np.arange(first, min(first + _ITEMS_PER_CALL, samples))
+            indices = ("sequences", order, documents - len(sequences)), ("samples", shuffle, earlier_samples)
+            for name, index, last_epoch in indices:
+                for part in (index[:last_epoch], index[last_epoch:]) if separate_last_epoch else (index,):
                     _shuffle(part, random, f"shuffling the {name} of {file.path_prefix}")
-            _C.build_sample_index(lengths.copy(), order, stride, place, offset)  # the copy is aligned
+            _C.build_sample_index(lengths.copy(), order, seq_length, starts, offsets)  # the copy is aligned
 
-        key = digest("gpt", lengths, stride, config.random_seed, self.num_epochs, is_apart)
-        layout = [(np.int64, count + 1), (np.int64, count), (np.int32, count + 1), (np.int32, places)]
-        folder = config.cache_folder(file.path_prefix, count + places)
-        self._place, self.shuffle_index, self._offset, self._order = cached(folder, key, layout, fill)
+        key = digest("gpt", lengths, seq_length, config.random_seed, self.num_epochs, separate_last_epoch)
+        layout = [(np.int64, samples + 1), (np.int64, samples), (np.int32, samples + 1), (np.int32, documents)]
+        folder = config.cache_folder(file.path_prefix, samples + documents)
+        # `_order` is the document index, counted from `sequences.start`. `_starts` and `_offsets` are the two columns
+        # of the sample index: sample i begins at token _offsets[i] of the sequence _order[_starts[i]].
+        self._starts, self.shuffle_index, self._offsets, self._order = load_or_build(folder, key, layout, build)
         self.fingerprint = digest(key, sequences, file.tokens[:4096], file.tokens[-4096:])
 
     def keep_first(self, count: int) -> None:
-        """Frees the index of the other samples, if they are most of it and it is in memory. A blend may read only a
-        few samples of each member, though they come from a shuffle of all."""
+        """Frees the indices of all but the first `count` samples, if those are few and the indices are in memory. A
+        blend may read only a few samples of a dataset, although they come from a shuffle of all."""
         if 4 * count > len(self) or not self._order.flags.writeable:
             return
         edges = (self.shuffle_index[:count, None] + [0, 1]).ravel()
-        firsts, lasts = self._place[edges].reshape(-1, 2).T
+        firsts, lasts = self._starts[edges].reshape(-1, 2).T
         sizes = lasts + 1 - firsts
         starts = sizes.cumsum() - sizes
         self._order = self._order[np.arange(sizes.sum()) + np.repeat(firsts - starts, sizes)]
-        self._place, self._offset = np.stack([starts, starts + sizes - 1], 1).ravel(), self._offset[edges]
+        self._starts, self._offsets = np.stack([starts, starts + sizes - 1], 1).ravel(), self._offsets[edges]
         self.shuffle_index = np.arange(0, 2 * count, 2)
 
     @property
@@ -229,21 +242,21 @@ class GPTDataset:
         return len(self.shuffle_index)
 
     def __getitem__(self, index: int) -> dict[str, NDArray[Any]]:
-        window, file = self.shuffle_index.item(index), self.dataset
-        members = self._order[self._place[window] : self._place[window + 1] + 1] + self.sequences.start
-        pieces = [file.get(member) for member in members.tolist()]
-        pieces[-1] = pieces[-1][: self._offset.item(window + 1) + 1]
-        pieces[0] = pieces[0][self._offset.item(window) :]
-        text = np.concatenate(pieces).astype(np.int64)
+        sample, file = self.shuffle_index.item(index), self.dataset
+        sequences = (self._order[self._starts[sample] : self._starts[sample + 1] + 1] + self.sequences.start).tolist()
+        parts = [file.get(sequence) for sequence in sequences]
+        parts[-1] = parts[-1][: self._offsets.item(sample + 1) + 1]
+        parts[0] = parts[0][self._offsets.item(sample) :]
+        text = np.concatenate(parts).astype(np.int64)
         vocab_size = self.config.tokenizer.vocab_size if self.config.tokenizer else 2**31
         if text.min() < 0 or text.max() >= vocab_size:
-            for member in members.tolist():
-                file.check_ids(member, vocab_size)
-        return _item(text, np.cumsum([len(piece) for piece in pieces[:-1]], dtype=np.int64), self.config)
+            for sequence in sequences:
+                file.check_ids(sequence, vocab_size)
+        return _make_sample(text, np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64), self.config)
 
 
 class MockGPTDataset:
-    """Needs no files. Its documents count upwards from a random id, so a model can learn them."""
+    """A dataset without files. Its documents count upwards from a random id, so a model can learn them."""
 
     def __init__(self, split: str, num_samples: int, config: GPTDatasetConfig) -> None:
         if config.tokenizer is None:
@@ -262,20 +275,7 @@ class MockGPTDataset:
         text = (random.integers(tokenizer.vocab_size) + np.arange(length + 1)) % tokenizer.vocab_size
         end = random.integers(length)
         text[end] = tokenizer.eod
-        return _item(text, [end + 1], self.config)
-
-
-__all__ = [
-    "BlendedMegatronDatasetBuilder",
-    "GPTDataset",
-    "GPTDatasetConfig",
-    "MockGPTDataset",
-    "build_train_valid_test_datasets",
-    "config_from_args",
-    "get_blend_from_list",
-]
-
-_Part: TypeAlias = tuple[IndexedDataset, range]
+        return _make_sample(text, [end + 1], self.config)
 
 
 class BlendedMegatronDatasetBuilder:
@@ -289,7 +289,7 @@ class BlendedMegatronDatasetBuilder:
         self.is_built_on_rank = is_built_on_rank or config.is_built_on_rank
 
     def build(self) -> list[Any]:
-        """Three datasets, with None for a split that has no data."""
+        """Returns the train, valid and test datasets, with None for a split that has no data."""
         config = self.config
         if self.is_built_on_rank and not self.is_built_on_rank():
             return [None] * len(SPLITS)
@@ -301,21 +301,23 @@ class BlendedMegatronDatasetBuilder:
         if config.blend is None and config.blend_per_split is None:
             raise InputError("there is no data: give --data-path, --train-data-path or --mock-data")
         blends = config.blend_per_split or [config.blend] * len(SPLITS)
-        shares = split_shares(config.split or DEFAULT_SPLIT) if config.blend else [(0.0, 1.0)] * len(SPLITS)
+        intervals = parse_split(config.split or DEFAULT_SPLIT) if config.blend else [(0.0, 1.0)] * len(SPLITS)
         prefixes = list(dict.fromkeys(prefix for blend in blends if blend for prefix in blend.prefixes))
-        files = {prefix: IndexedDataset(prefix) for prefix in logged(prefixes, "opening token files")}
+        files = {prefix: IndexedDataset(prefix) for prefix in with_progress(prefixes, "opening token files")}
         check_tokenizer(list(files.values()), config.tokenizer, config.needs_eod)
         # Every split is checked before any is built, which can take minutes.
         parts = [
-            self._parts([files[prefix] for prefix in blend.prefixes], share, split, size) if blend and share else []
-            for blend, share, split, size in zip(blends, shares, SPLITS, self.sizes, strict=True)
+            self._split_parts([files[prefix] for prefix in blend.prefixes], interval, split, size)
+            if blend and interval
+            else []
+            for blend, interval, split, size in zip(blends, intervals, SPLITS, self.sizes, strict=True)
         ]
-        return list(map(self._dataset, parts, blends, self.sizes))
+        return list(map(self._build_split, parts, blends, self.sizes))
 
-    def _parts(
-        self, files: list[IndexedDataset], share: tuple[float, float], split: str, size: int | None
-    ) -> list[_Part]:
-        parts = [(file, range(round(share[0] * len(file)), round(share[1] * len(file)))) for file in files]
+    def _split_parts(
+        self, files: list[IndexedDataset], interval: tuple[float, float], split: str, size: int | None
+    ) -> list[_SplitPart]:
+        parts = [(file, range(round(interval[0] * len(file)), round(interval[1] * len(file)))) for file in files]
         for file, sequences in parts:
             if not file.sequence_lengths[sequences.start : sequences.stop].any():
                 if size == 0:
@@ -327,7 +329,7 @@ class BlendedMegatronDatasetBuilder:
                 )
         return parts
 
-    def _dataset(self, parts: list[_Part], blend: Blend, size: int | None) -> Any:
+    def _build_split(self, parts: list[_SplitPart], blend: Blend, size: int | None) -> Any:
         config = self.config
         if len(parts) == 1 and (blend.weights is None or config.blend_per_split):
             return self.cls(*parts[0], size, config)
@@ -344,25 +346,25 @@ class BlendedMegatronDatasetBuilder:
             raise InputError("a blend with weights needs a number of samples for each split")
         else:
             weights = normalize(blend.weights)
-            counts, margin = [math.ceil(size * weight) for weight in weights], 1 + config.mid_level_dataset_surplus
-            wanted, size = [math.ceil(count * margin) for count in counts], sum(counts)
+            counts, surplus = [math.ceil(size * weight) for weight in weights], 1 + config.mid_level_dataset_surplus
+            wanted, size = [math.ceil(count * surplus) for count in counts], sum(counts)
         blended = BlendedDataset([], weights, size, config.cache_folder(blend.prefixes[0], size))
-        building = logged(parts, "building the sample indices of the blend's members")
-        blended.datasets += map(self._member, building, wanted, blended.taken.tolist())
+        building = with_progress(parts, "building the sample indices of the blend's datasets")
+        blended.datasets += map(self._build_for_blend, building, wanted, blended.sample_counts.tolist())
         return blended
 
-    def _epoch_length(self, part: _Part) -> int:
+    def _epoch_length(self, part: _SplitPart) -> int:
         if self.cls is GPTDataset:
-            return samples_in_an_epoch(*part, self.config.sequence_length)
+            return _samples_per_epoch(*part, self.config.sequence_length)
         return len(self.cls(*part, None, self.config))
 
-    def _member(self, part: _Part, wanted: int | None, taken: int) -> Any:
-        member = self.cls(*part, wanted, self.config)
-        if taken > len(member):  # rounding up every member's count can outgrow the margin
-            member = self.cls(*part, taken, self.config)
+    def _build_for_blend(self, part: _SplitPart, wanted: int | None, needed: int) -> Any:
+        dataset = self.cls(*part, wanted, self.config)
+        if needed > len(dataset):  # every count is rounded up, which can add up to more than the surplus
+            dataset = self.cls(*part, needed, self.config)
         if self.cls is GPTDataset:
-            member.keep_first(taken)
-        return member
+            dataset.keep_first(needed)
+        return dataset
 
 
 def build_train_valid_test_datasets(
@@ -375,10 +377,10 @@ def build_train_valid_test_datasets(
     data_impl: str = "mmap",
     skip_warmup: bool = True,
 ) -> tuple[Any, Any, Any]:
-    """`data_prefix` is the words of --data-path. Inside `pretrain`, the run's tokenizer, cache and mask flags apply."""
+    """`data_prefix` is as --data-path. Inside `pretrain`, the run's tokenizer, cache and mask flags apply."""
     if data_impl not in ("mmap", "infer"):
         raise InputError(f"--data-impl {data_impl} is another file format, expected mmap")
-    settings = item_settings(args) if (args := current_args()) else {}
+    settings = _sample_settings(args) if (args := current_args()) else {}
     config = GPTDatasetConfig(seed, seq_length, blend=data_prefix, split=splits_string, **settings)
     train, valid, test = BlendedMegatronDatasetBuilder(GPTDataset, train_valid_test_num_samples, config).build()
     return train, valid, test

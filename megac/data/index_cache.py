@@ -1,7 +1,7 @@
-"""Keeps sample indices on disk, so that runs build them once and a machine's ranks share their memory.
+"""The index cache: sample indices on disk, so that they are built once and the ranks of a node share their memory.
 
-A file is named by a hash of all that its arrays are computed from, and appears by a rename. So it is never stale or
-half written, and any number of ranks or jobs may build it at once, with no lock and no barrier.
+A file is named by a hash of everything that its arrays are computed from, and is written atomically. So it is never
+stale or incomplete, and any number of ranks or jobs may build it at once, with no lock and no barrier.
 """
 
 import hashlib
@@ -16,38 +16,39 @@ from numpy.typing import DTypeLike, NDArray
 
 from megac.core.files import delete_partial_files, exit_on_signals, map_file, write_atomically
 
-Layout: TypeAlias = Sequence[tuple[DTypeLike, int]]  # widest type first, which keeps every array aligned
+Layout: TypeAlias = Sequence[tuple[DTypeLike, int]]  # each array's dtype and length; widest first, for alignment
 
 
 def digest(*parts: Any) -> str:
+    """Hashes arrays by their bytes, and other values by their repr. Checkpoints store such digests."""
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(hashlib.sha256(part.data if isinstance(part, np.ndarray) else repr(part).encode()).digest())
     return hashed.hexdigest()[:32]
 
 
-def size_of(layout: Layout) -> int:
+def _size_of(layout: Layout) -> int:
     return sum(np.dtype(dtype).itemsize * count for dtype, count in layout)
 
 
 def _arrays(content: NDArray[np.uint8], layout: Layout) -> list[NDArray[Any]]:
-    return [content[size_of(layout[:i]) : size_of(layout[: i + 1])].view(layout[i][0]) for i in range(len(layout))]
+    return [content[_size_of(layout[:i]) : _size_of(layout[: i + 1])].view(layout[i][0]) for i in range(len(layout))]
 
 
-def cached(folder: Path | None, key: str, layout: Layout, fill: Callable[..., None]) -> list[NDArray[Any]]:
-    """The arrays that `fill(*arrays)` writes. They stay in memory if there is no folder or it cannot be written."""
+def load_or_build(folder: Path | None, key: str, layout: Layout, build: Callable[..., None]) -> list[NDArray[Any]]:
+    """Returns the arrays that `build(*arrays)` fills: mapped from the cache, or in memory without a writable folder."""
     path = folder and folder / f"{digest(key, [(np.dtype(dtype).str, count) for dtype, count in layout])}.index"
     with suppress(OSError):
-        if path and len(content := map_file(path)) == size_of(layout):
+        if path and len(content := map_file(path)) == _size_of(layout):
             return _arrays(content, layout)
     try:
-        content = np.zeros(size_of(layout), np.uint8)
+        content = np.zeros(_size_of(layout), np.uint8)
     except (MemoryError, ValueError):
         raise MemoryError(
-            f"out of memory: the order of samples takes {size_of(layout) / 2**30:,.0f} GiB; it grows with "
+            f"out of memory: the order of samples takes {_size_of(layout) / 2**30:,.0f} GiB; it grows with "
             "--global-batch-size times --train-iters or --eval-iters"
         ) from None
-    fill(*_arrays(content, layout))
+    build(*_arrays(content, layout))
     if path:
         try:
             # The first writer to finish deletes all other partial files, so that those of a killed job do not stay.

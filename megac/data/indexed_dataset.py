@@ -1,9 +1,10 @@
-"""PREFIX.origin, a small JSON file that says how a pair of token files was made. Megatron's format has no room for it.
+"""Megatron's indexed dataset: reading and writing its token files.
 
-It holds a checksum of PREFIX.bin, so it is never believed of other tokens that have taken that name.
+PREFIX.bin holds the sequences back to back. PREFIX.idx holds a header, each sequence's length in tokens, each
+sequence's offset in bytes, and each document's first sequence followed by the number of sequences.
 
-Megatron's token files. PREFIX.bin holds the sequences back to back; PREFIX.idx holds a header, then each sequence's
-length in tokens, each one's offset in bytes, and each document's first sequence followed by the number of sequences.
+PREFIX.origin is megac's addition: a small JSON file that says which tokenizer made the pair. It holds a checksum of
+PREFIX.bin, so it is ignored if another program replaces the tokens.
 """
 
 import json
@@ -29,8 +30,14 @@ from megac.core.typed_json import get_field
 from megac.data.index_cache import digest
 from megac.errors import InputError
 
-SUFFIX = ".origin"
-_BLOCKS, _BLOCK_BYTES = 4, 4096
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
+_DTYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2")), 1))
+_TABLE_DTYPES = "<i4", "<i8", "<i8"
+_BLOCK = 1 << 20  # table entries processed at once, which bounds the memory
+
+ORIGIN_SUFFIX = ".origin"
+_CHECKSUM_BLOCKS, _CHECKSUM_BYTES = 4, 4096
 
 
 @dataclass(frozen=True)
@@ -41,19 +48,22 @@ class Origin:
     merged_from: list[str] = field(default_factory=list)  # prefixes, relative to this file's folder
 
     def to_bytes(self, content: NDArray[np.uint8]) -> bytes:
-        """`content` is that of the .bin."""
+        """`content` is the bytes of the .bin."""
         return json.dumps({"checksum": _checksum(content), **asdict(self)}, indent=1).encode() + b"\n"
 
 
 def _checksum(content: NDArray[np.uint8]) -> str:
-    """Of the size and a few blocks, since opening must not read terabytes. Another tokenizer changes them all."""
-    last = max(len(content) - _BLOCK_BYTES, 0)
-    return digest(len(content), *(content[last * k // (_BLOCKS - 1) :][:_BLOCK_BYTES] for k in range(_BLOCKS)))
+    """Hashes the size and a few blocks, since opening must not read terabytes. Another tokenizer changes them all."""
+    last = max(len(content) - _CHECKSUM_BYTES, 0)
+    return digest(
+        len(content),
+        *(content[last * k // (_CHECKSUM_BLOCKS - 1) :][:_CHECKSUM_BYTES] for k in range(_CHECKSUM_BLOCKS)),
+    )
 
 
-def read_origin(prefix: str, content: NDArray[np.uint8]) -> Origin:
-    """An empty one if the file is missing, or was written for other tokens."""
-    if not os.path.exists(path := prefix + SUFFIX):
+def _read_origin(prefix: str, content: NDArray[np.uint8]) -> Origin:
+    """Returns an empty Origin if the file is missing, or was written for other tokens."""
+    if not os.path.exists(path := prefix + ORIGIN_SUFFIX):
         return Origin()
     record = read_json_object(path)
     if record.get("checksum") != _checksum(content):
@@ -63,13 +73,6 @@ def read_origin(prefix: str, content: NDArray[np.uint8]) -> Origin:
         return Origin(**{each.name: get_field(record, each.name, each.type, path) for each in fields(Origin)})
     except InputError as error:
         raise InputError(f"{error}; the token files open without this damaged file") from None
-
-
-_MAGIC = b"MMIDIDX\0\0"
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
-_TYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2")), 1))
-_TABLES = "<i4", "<i8", "<i8"
-_BLOCK = 1 << 20  # entries handled at once, which bounds the memory
 
 
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -87,7 +90,7 @@ class IndexedDataset:
         self.path_prefix = prefix = os.fspath(path_prefix)
         for name in (f"{prefix}.idx", f"{prefix}.bin"):
             if not os.path.isfile(name):
-                raise InputError(f"{name} does not exist{_hint(prefix)}")
+                raise InputError(f"{name} does not exist{_prefix_hint(prefix)}")
         self._read_index(map_file(f"{prefix}.idx"))
         self._bytes = map_file(f"{prefix}.bin")
         self._check_tables()
@@ -95,23 +98,25 @@ class IndexedDataset:
 
     @cached_property
     def origin(self) -> Origin:
-        return read_origin(self.path_prefix, self._bytes)
+        return _read_origin(self.path_prefix, self._bytes)
 
-    def _damaged(self, fault: str) -> InputError:
-        return InputError(f"{self.path_prefix}.idx {fault}")
+    def _damaged(self, problem: str) -> InputError:
+        return InputError(f"{self.path_prefix}.idx {problem}")
 
     def _read_index(self, index: NDArray[np.uint8]) -> None:
         if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
             raise self._damaged("is not an index in the mmap format, or is cut short")
         _, version, code, sequences, documents = _HEADER.unpack_from(index.data)
-        if version != 1 or code not in _TYPES:
+        if version != 1 or code not in _DTYPES:
             raise self._damaged(f"has version {version} and token type {code}, expected version 1 and a type of 1 to 8")
         size = _HEADER.size + 12 * sequences + 8 * documents
         if len(index) not in (size, size + sequences):  # a multimodal index ends with a byte for each sequence
             raise self._damaged(f"has {len(index):,} bytes, but its header describes {size:,}: it is cut or damaged")
-        self.dtype = _TYPES[code]
+        self.dtype = _DTYPES[code]
         tables = np.split(index[_HEADER.size : size], [4 * sequences, 12 * sequences])
-        self.sequence_lengths, self.sequence_pointers, self.document_indices = map(np.ndarray.view, tables, _TABLES)
+        self.sequence_lengths, self.sequence_pointers, self.document_indices = map(
+            np.ndarray.view, tables, _TABLE_DTYPES
+        )
 
     def _check_tables(self) -> None:
         width, end = self.dtype.itemsize, 0
@@ -128,8 +133,8 @@ class IndexedDataset:
                 "it is cut, or the two are not a pair"
             )
         firsts = self.document_indices
-        rises = all((firsts[:-1][block] <= firsts[1:][block]).all() for block in _blocks(len(firsts)))
-        if not (len(firsts) and rises and firsts[0] == 0 and firsts[-1] <= len(self)):
+        is_sorted = all((firsts[:-1][block] <= firsts[1:][block]).all() for block in _blocks(len(firsts)))
+        if not (len(firsts) and is_sorted and firsts[0] == 0 and firsts[-1] <= len(self)):
             raise self._damaged(f"is damaged: its documents do not run from sequence 0 to {len(self)}")
 
     def __len__(self) -> int:
@@ -143,15 +148,15 @@ class IndexedDataset:
         return self.sequence_pointers.item(index) // self.dtype.itemsize
 
     def get(self, index: int, offset: int = 0, length: int | None = None) -> NDArray[Any]:
-        whole = self.sequence_lengths.item(index)
-        stop = whole if length is None else offset + length
-        if not 0 <= offset <= stop <= whole:
-            raise IndexError(f"tokens {offset} to {stop} are not within sequence {index}, which has {whole}")
+        size = self.sequence_lengths.item(index)
+        stop = size if length is None else offset + length
+        if not 0 <= offset <= stop <= size:
+            raise IndexError(f"tokens {offset} to {stop} are not within sequence {index}, which has {size}")
         start = self.start(index)
         return self.tokens[start + offset : start + stop]
 
     def check_ids(self, index: int, vocab_size: int) -> None:
-        """Refuses a sequence that has an id outside the vocabulary, by file and position."""
+        """Raises InputError, with the file and position, if the sequence has an id outside the vocabulary."""
         ids = self.get(index)
         if len(wrong := np.flatnonzero(~((ids >= 0) & (ids < np.int64(vocab_size))))):
             raise InputError(
@@ -160,7 +165,7 @@ class IndexedDataset:
             )
 
 
-def _hint(prefix: str) -> str:
+def _prefix_hint(prefix: str) -> str:
     stem, suffix = os.path.splitext(prefix)
     for meant in (stem if suffix in (".bin", ".idx") else prefix, f"{prefix}_text_document"):
         if meant != prefix and os.path.isfile(f"{meant}.idx"):
@@ -171,28 +176,30 @@ def _hint(prefix: str) -> str:
 
 
 class IndexedDatasetBuilder:
-    """Writes a pair of files in constant memory. They take their names in `finalize`; `close` discards them.
-    Until then, a second builder of that name is refused."""
+    """Writes a pair of files in constant memory. `finalize` renames them into place, and `close` discards them.
+    Until then, a second builder with that prefix is refused."""
 
     def __init__(self, bin_path: FilePath, dtype: DTypeLike = np.int32, *, overwrite: bool = True) -> None:
         self.dtype, path = np.dtype(dtype), Path(bin_path)
-        if self.dtype not in _TYPES.values():
+        if self.dtype not in _DTYPES.values():
             raise ValueError(f"token files cannot hold {self.dtype}")
         self.sequences = self.documents = self.tokens = 0
         with ExitStack() as stack:
             # On a file system without locks, a later builder deletes this one's partial files, so `finalize` fails.
             busy_message = f"another job is writing {path}: wait for it, or choose another prefix"
             stack.enter_context(lock_file(path.with_name(f".{path.name}.lock"), busy_message))
-            for name in (path, path.with_suffix(".idx"), path.with_suffix(SUFFIX)):
+            for name in (path, path.with_suffix(".idx"), path.with_suffix(ORIGIN_SUFFIX)):
                 if name.is_dir():
                     raise InputError(f"{name} is a folder; choose another prefix")
-                if not overwrite and name.suffix != SUFFIX and os.path.lexists(name):
+                if not overwrite and name.suffix != ORIGIN_SUFFIX and os.path.lexists(name):
                     raise InputError(
                         f"{name} exists: choose another --output-prefix, or give --overwrite to replace it"
                     )
                 delete_partial_files(name)
             self._bin = stack.enter_context(AtomicFile(path))
-            self._tables = [stack.enter_context(tempfile.TemporaryFile(dir=self._bin.path.parent)) for _ in _TABLES]
+            self._tables = [
+                stack.enter_context(tempfile.TemporaryFile(dir=self._bin.path.parent)) for _ in _TABLE_DTYPES
+            ]
             self._append((), (), [0])
             self._stack = stack.pop_all()
 
@@ -206,11 +213,11 @@ class IndexedDatasetBuilder:
         self._stack.close()
 
     def _append(self, *entries: ArrayLike) -> None:
-        for table, dtype, values in zip(self._tables, _TABLES, entries, strict=True):
+        for table, dtype, values in zip(self._tables, _TABLE_DTYPES, entries, strict=True):
             table.write(np.asarray(values, dtype).tobytes())
 
     def add_many(self, tokens: ArrayLike, lengths: ArrayLike, document_sizes: ArrayLike) -> None:
-        """Sequences of these lengths, given back to back, that make documents of so many sequences each."""
+        """Appends sequences of these lengths, given back to back. `document_sizes` counts each document's sequences."""
         given, lengths = np.asarray(tokens).ravel(), np.asarray(lengths, np.int64)
         stored, ends = given.astype(self.dtype, copy=False), np.cumsum(np.asarray(document_sizes, np.int64))
         if stored is not given and (stored != given).any():
@@ -250,8 +257,8 @@ class IndexedDatasetBuilder:
         self.documents += len(ends)
 
     def finalize(self, idx_path: FilePath, origin: Origin | None = None) -> None:
-        code = next(code for code, dtype in _TYPES.items() if dtype == self.dtype)
-        origin_path = self._bin.path.with_suffix(SUFFIX)
+        code = next(code for code, dtype in _DTYPES.items() if dtype == self.dtype)
+        origin_path = self._bin.path.with_suffix(ORIGIN_SUFFIX)
         with self, AtomicFile(idx_path) as index, AtomicFile(origin_path) as record:
             index.file.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
             for table in self._tables:
@@ -264,7 +271,7 @@ class IndexedDatasetBuilder:
             if origin:
                 record.file.write(origin.to_bytes(map_file(self._bin.temporary)))
                 record.sync()
-            index.path.unlink(missing_ok=True)  # so that an old index never stands beside new tokens
+            index.path.unlink(missing_ok=True)  # so that an old index is never paired with new tokens
             origin_path.unlink(missing_ok=True)
             self._bin.commit()
             if origin:

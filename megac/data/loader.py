@@ -1,4 +1,4 @@
-"""Turns a dataset into one data rank's micro-batches."""
+"""The data loader: Megatron's two samplers, and a thread that prefetches a data-parallel rank's micro-batches."""
 
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -13,10 +13,10 @@ from megac import _C
 from megac.core.masks import AttentionMask
 from megac.errors import InputError
 
-_THREAD_NAME = "megac-loader"
+_thread_state = threading.local()  # `is_prefetcher` is set on the prefetching threads
 
 
-def _single(total: int, consumed: int, size: int, rank: int, ranks: int) -> Iterator[Sequence[int]]:
+def _sequential_sampler(total: int, consumed: int, size: int, rank: int, ranks: int) -> Iterator[Sequence[int]]:
     for start in range(consumed, total - size * ranks + 1, size * ranks):
         yield range(start + rank * size, start + (rank + 1) * size)
     raise InputError(
@@ -25,23 +25,28 @@ def _single(total: int, consumed: int, size: int, rank: int, ranks: int) -> Iter
     )
 
 
-def _permutation(size: int, epoch: int) -> NDArray[np.int64]:
+def _randperm(size: int, epoch: int) -> NDArray[np.int64]:
+    """The permutation that torch.randperm gives with the epoch as its seed."""
     items = np.empty(size, np.int64)
     _C.randperm(np.random.RandomState(epoch).randint(2**32, size=size, dtype=np.uint32), items)
     return items
 
 
-def _cyclic(total: int, consumed: int, size: int, rank: int, ranks: int, sharding: bool) -> Iterator[Sequence[int]]:
-    used = total - total % (size * ranks)
-    if used == 0:
-        raise InputError(f"the dataset has {total} samples, fewer than a micro-batch of {size} on {ranks} data ranks")
-    first_epoch, done = divmod(consumed, used)
+def _cyclic_sampler(
+    total: int, consumed: int, size: int, rank: int, ranks: int, sharding: bool
+) -> Iterator[Sequence[int]]:
+    usable = total - total % (size * ranks)
+    if usable == 0:
+        raise InputError(
+            f"the dataset has {total} samples, fewer than a micro-batch of {size} on {ranks} data-parallel ranks"
+        )
+    first_epoch, done = divmod(consumed, usable)
     for epoch in count(first_epoch):
         if sharding:
-            items = _permutation(used // ranks, epoch)[done // ranks :] + rank * (used // ranks)
+            items = _randperm(usable // ranks, epoch)[done // ranks :] + rank * (usable // ranks)
         else:
-            items = _permutation(total - total % size, epoch)[done:used][rank::ranks]
-        for start in range(0, (used - done) // (size * ranks) * size, size):
+            items = _randperm(total - total % size, epoch)[done:usable][rank::ranks]
+        for start in range(0, (usable - done) // (size * ranks) * size, size):
             yield items[start : start + size].tolist()
         done = 0
 
@@ -68,27 +73,29 @@ def batches(
     data_size: int = 1,
     sharding: bool = True,
 ) -> Generator[Any, None, None]:
-    """Micro-batches of NumPy arrays. "single" reads in order, and running out is an error; "cyclic" reshuffles each
-    epoch, for ever. A thread reads one batch ahead, and ends when the iterator is closed or dropped.
+    """Yields micro-batches of NumPy arrays. "single" reads in order, and running out is an error; "cyclic" reshuffles
+    each epoch, and never ends. A thread prefetches one batch, and ends when the iterator is closed or dropped.
 
-    A dataset whose items do not stack gives its own `collate(items)`.
+    A dataset whose items do not stack defines its own `collate(items)`.
     """
     if kind not in ("single", "cyclic"):
         raise InputError(f"--dataloader-type is {kind}, expected single or cyclic")
-    place = len(dataset), consumed_samples, micro_batch_size, data_rank, data_size
-    return _read_ahead(dataset, _single(*place) if kind == "single" else _cyclic(*place, sharding))
+    sampler_args = len(dataset), consumed_samples, micro_batch_size, data_rank, data_size
+    return _prefetch(
+        dataset, _sequential_sampler(*sampler_args) if kind == "single" else _cyclic_sampler(*sampler_args, sharding)
+    )
 
 
-def _read_ahead(dataset: Any, sampler: Iterator[Sequence[int]]) -> Generator[Any, None, None]:
+def _prefetch(dataset: Any, sampler: Iterator[Sequence[int]]) -> Generator[Any, None, None]:
     def read() -> Any:
         return getattr(dataset, "collate", collate)([dataset[index] for index in next(sampler)])
 
-    reader = ThreadPoolExecutor(1, _THREAD_NAME)
+    prefetcher = ThreadPoolExecutor(1, initializer=setattr, initargs=(_thread_state, "is_prefetcher", True))
     try:
-        coming = reader.submit(read)
+        next_batch = prefetcher.submit(read)
         while True:
-            batch, coming = coming.result(), reader.submit(read)
+            batch, next_batch = next_batch.result(), prefetcher.submit(read)
             yield batch
     finally:
-        # The garbage collector may close this generator from a reader, which cannot wait for itself.
-        reader.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
+        # The garbage collector may close this generator on a prefetching thread, which cannot wait for itself.
+        prefetcher.shutdown(wait=not hasattr(_thread_state, "is_prefetcher"), cancel_futures=True)

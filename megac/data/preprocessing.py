@@ -1,7 +1,4 @@
-"""Reads the documents of a corpus as a stream.
-
-Tokenizes a stream of documents on many processes, in order and in bounded memory.
-"""
+"""The work of `megac preprocess`: streams a corpus's documents, and tokenizes them in order on many processes."""
 
 import glob
 import multiprocessing
@@ -28,6 +25,8 @@ _OTHER_FORMATS = (
     ". For plain text give --input-format lines (a document a line) or whole (a document a file); "
     "convert a CSV or TSV table to JSON Lines or Parquet"
 )
+_CHUNK_CHARACTERS, _CHUNK_DOCUMENTS = 1 << 17, 2048
+_PENDING_CHARACTERS = 1 << 27  # in flight over all workers, so that long documents do not multiply the memory
 
 
 class Record(NamedTuple):
@@ -39,7 +38,7 @@ class Record(NamedTuple):
     content: Any
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.path}, {'row' if self.format == 'parquet' else 'line'} {self.number}"
 
     @property
@@ -50,7 +49,7 @@ class Record(NamedTuple):
         return sum(len(text) for texts in values for text in texts if isinstance(text, str))
 
     def texts(self, keys: Sequence[str]) -> list[list[str]]:
-        """For each key, the document's sequences. A null holds none."""
+        """Returns the document's sequences for each key. A null has none."""
         if self.format in ("lines", "whole"):
             return [[self.content] for _ in keys]
         fields = self.content
@@ -60,16 +59,16 @@ class Record(NamedTuple):
 
     def _strings(self, fields: dict[str, Any], key: str) -> list[str]:
         if key not in fields:
-            raise InputError(f"{self.place}: there is no key {key!r} among {list(fields)[:20]}; see --json-keys")
+            raise InputError(f"{self.location}: there is no key {key!r} among {list(fields)[:20]}; see --json-keys")
         values = fields[key] if isinstance(fields[key], list) else [fields[key]]
         texts = [value for value in values if value is not None]
         for text in texts:
             if not isinstance(text, str):
-                raise InputError(f"{self.place}: {key!r} holds {text!r:.40}, expected a string or a list of strings")
+                raise InputError(f"{self.location}: {key!r} holds {text!r:.40}, expected a string or a list of strings")
             try:
                 text.isascii() or text.encode()
             except UnicodeEncodeError as error:
-                raise InputError(f"{self.place}: {key!r} has half a surrogate pair, {text[error.start]!a}") from None
+                raise InputError(f"{self.location}: {key!r} has half a surrogate pair, {text[error.start]!a}") from None
         return texts
 
 
@@ -112,8 +111,8 @@ def _parquet_rows(path: str, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
 
 
-def records(paths: Sequence[str], keys: Sequence[str], input_format: str | None = None) -> Iterator[Record]:
-    """Without a format, each file's name tells."""
+def read_records(paths: Sequence[str], keys: Sequence[str], input_format: str | None = None) -> Iterator[Record]:
+    """Without `input_format`, each file's suffix decides its format."""
     for path in paths:
         kind = input_format or _format_of(path)
         numbered: Any
@@ -124,10 +123,6 @@ def records(paths: Sequence[str], keys: Sequence[str], input_format: str | None 
         else:
             numbered = numbered_lines(path, keeps_cr=kind == "lines")
         yield from (Record(path, kind, number, content) for number, content in numbered)
-
-
-_CHUNK_CHARACTERS, _CHUNK_DOCUMENTS = 1 << 17, 2048
-_PENDING_CHARACTERS = 1 << 27  # with all the workers together, so that long documents do not multiply the memory
 
 
 @dataclass
@@ -169,7 +164,7 @@ class Encoder:
                 try:
                     self._add_document(texts, result)
                 except InputError as error:
-                    raise InputError(f"{record.place}: {error}") from None
+                    raise InputError(f"{record.location}: {error}") from None
         return results
 
 
@@ -189,7 +184,7 @@ _worker_encoder: Encoder
 
 
 def _start_worker(encoder: Encoder) -> None:
-    def follow_parent() -> None:
+    def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
@@ -200,11 +195,11 @@ def _start_worker(encoder: Encoder) -> None:
     for number in TERMINATING_SIGNALS:
         if callable(signal.getsignal(number)):  # the parent's handler
             signal.signal(number, signal.SIG_DFL)
-    threading.Thread(target=follow_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def _encode_in_worker(chunk: list[Record]) -> list[Encoded]:
-    """Ctrl-C ends a long document. Between chunks it is ignored, since it could cut a message to the parent."""
+    """Ctrl-C interrupts a chunk. Between chunks it is ignored, since it could truncate a message to the parent."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         return _worker_encoder(chunk)
@@ -213,7 +208,7 @@ def _encode_in_worker(chunk: list[Record]) -> list[Encoded]:
 
 
 def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generator[list[Encoded], None, None]:
-    """For each chunk of the input, one result a key."""
+    """Yields, for each chunk of the input, one result for each key."""
     chunks = _chunks(records)
     # The first chunk runs here: a small corpus starts no process, and a wrong key or format is refused at once.
     yield from map(encoder, chunks if workers == 1 else islice(chunks, 1))
@@ -233,6 +228,6 @@ def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generat
         while pending:
             yield pending.popleft().result()
     except BrokenProcessPool:
-        raise MemoryError("a worker was killed, perhaps for want of memory; try fewer --workers") from None
+        raise MemoryError("a worker was killed, perhaps for lack of memory; try fewer --workers") from None
     finally:
         pool.shutdown(cancel_futures=True)

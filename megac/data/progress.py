@@ -1,4 +1,4 @@
-"""Progress of the work before the first step, as lines of the job's log."""
+"""Logs the progress of slow work before the first step, such as building sample indices."""
 
 from collections.abc import Iterator, Sequence
 from time import monotonic
@@ -11,7 +11,7 @@ _FIRST_SECONDS, _LATER_SECONDS = 2, 10
 
 
 class Progress:
-    """Work that is soon done prints nothing."""
+    """Prints a percentage after 2 seconds and then every 10, so quick work prints nothing."""
 
     def __init__(self, task: str, total: int) -> None:
         self.task, self.total, self._due = task, total, monotonic() + _FIRST_SECONDS
@@ -22,7 +22,7 @@ class Progress:
             self._due = monotonic() + _LATER_SECONDS
 
 
-def logged(items: Sequence[T], task: str) -> Iterator[T]:
+def with_progress(items: Sequence[T], task: str) -> Iterator[T]:
     progress = Progress(task, len(items))
     for done, item in enumerate(items):
         progress.report(done)

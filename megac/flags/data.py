@@ -2,8 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from megac.data.blending import read_data_list
-from megac.data.gpt_dataset import DEFAULT_SPLIT
+from megac.data.blending import DEFAULT_SPLIT, read_data_list
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_float
 
 

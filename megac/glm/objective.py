@@ -1,10 +1,7 @@
-"""Blank infilling: from a row of text, or from prompts and answers, to a sample..
+"""GLM's blank infilling: training samples, their attention mask and loss, and prompts laid out the same way.
 
-GLM's attention mask, from each slot's separator.
-
-GLM's loss, and its report by task.
-
-Laying out a prompt for blank filling.
+A sample is one or more slots side by side. A slot holds Part A, the text with blanks, which attends in both directions;
+then Part B, the removed spans, which is causal; then padding. Its separator is the length of Part A.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,7 +22,8 @@ from megac.tokenizer.glm import GLMTokenizer, SpecialIds
 
 Sample: TypeAlias = dict[str, NDArray[np.int64]]
 _RATIOS = ("gpt_prob", "sent_prob", "short_seq_prob", "single_span_prob", "mask_prob", "min_gmask_ratio")
-_LONGEST_MEAN = 100
+_MAX_MEAN_LENGTH = 100
+MIN_EPOCHS = 200  # as in GLM-130B, a dataset of n items has a length of at least this many times n
 
 
 class Task(IntEnum):
@@ -39,7 +37,8 @@ class Task(IntEnum):
 
 @dataclass(frozen=True)
 class Objective:
-    """Fields from `seq_length` on are named after their flags."""
+    """Fields from `seq_length` on are named after their flags. A dataset's fingerprint hashes this class's repr, so
+    renaming a field would make old checkpoints look as if their data had changed."""
 
     ids: SpecialIds
     seq_length: int
@@ -71,9 +70,9 @@ class Objective:
         if self.gpt_prob + self.sent_prob > 1 + 1e-9:
             raise InputError(f"--gpt-prob {self.gpt_prob} and --sent-prob {self.sent_prob} add up to more than 1")
         for name in ("average_block_length", "adaptive_multitask_encoding_length"):
-            if not 0 < (value := getattr(self, name)) <= _LONGEST_MEAN:
+            if not 0 < (value := getattr(self, name)) <= _MAX_MEAN_LENGTH:
                 raise InputError(
-                    f"--{name.replace('_', '-')} is {value}, expected a positive number up to {_LONGEST_MEAN}"
+                    f"--{name.replace('_', '-')} is {value}, expected a positive number up to {_MAX_MEAN_LENGTH}"
                 )
         self.check_length("--seq-length", self.seq_length, shortest=2)
 
@@ -87,24 +86,31 @@ class Objective:
 
     @cached_property
     def _settings(self) -> tuple[object, ...]:
+        """The fields of mg_glm_objective, as csrc/python/glm.c unpacks them."""
         slots, ends = self.aggregated_samples_per_sequence, np.bincount(np.fromiter(self.sentence_end_ids, int)) > 0
-        chances = self.gpt_prob, self.sent_prob, self.short_seq_prob, self.single_span_prob
+        probabilities = self.gpt_prob, self.sent_prob, self.short_seq_prob, self.single_span_prob
         sizes = self.mask_prob, self.average_block_length, self.min_gmask_ratio
         encoding = _C.GLMEncoding.UNIFIED if self.unified_multitask_encoding else _C.GLMEncoding.COUNTING
         if self.adaptive_multitask_encoding:
             encoding = _C.GLMEncoding.ADAPTIVE
         positions = self.position_axes, encoding, self.adaptive_multitask_encoding_length
-        return self.ids, (slots, slots if self.aggregate_gpt_sample else 1), chances + sizes, positions, ends.tobytes()
+        return (
+            self.ids,
+            (slots, slots if self.aggregate_gpt_sample else 1),
+            probabilities + sizes,
+            positions,
+            ends.tobytes(),
+        )
 
     def corrupt(self, row: ArrayLike, number: int) -> Sample:
-        """The sample made of a row of ids. Its number within its file decides every draw."""
+        """Makes a sample from a row of ids. The row's number within its file seeds every random choice."""
         ids, rows = _int32(row), self._empty_rows()
         self.check_length("--length-per-sample", len(ids))
         task, slots = _C.glm_corrupt(self._settings, ids, number, rows)
         return self._sample(rows, task, slots)
 
     def lay_out_pairs(self, pairs: Sequence[tuple[ArrayLike, ArrayLike]], greedy: bool = False) -> Sample:
-        """One (prompt, answer) a slot. Slots are of equal width, or if `greedy`, all but the last are tight."""
+        """Puts each (prompt, answer) in a slot. Slots have equal widths, or if `greedy`, only the last has padding."""
         rows, first, slots = self._empty_rows(), 0, []
         for number, (prompt, answer) in enumerate(pairs, 1):
             width = np.size(prompt) + np.size(answer) + 2 if greedy else self.seq_length // len(pairs)
@@ -135,16 +141,23 @@ def _int32(ids: ArrayLike) -> NDArray[np.int32]:
     return np.ascontiguousarray(ids, np.int32)
 
 
+def draw_items(index: int, items: int, count: int = 1, salt: int = 0) -> NDArray[np.int64]:
+    """Returns `count` random numbers below `items`, as GLM-130B draws them for the sample with this index."""
+    drawn = np.empty(count, np.int64)
+    _C.glm_pick(index, salt, items, drawn)
+    return drawn
+
+
 def collate(samples: Sequence[Sample]) -> Sample:
-    """Stacks samples. If their slots differ, `attention_mask` becomes [b, 2, slots], filled up with empty slots."""
+    """Stacks samples. If their slots differ, `attention_mask` becomes [b, 2, slots], padded with empty slots."""
     if len({sample["attention_mask"].shape for sample in samples}) > 1:
-        most = max(len(sample["slot_lengths"]) for sample in samples)
-        samples = [_with_slots(sample, most) for sample in samples]
+        num_slots = max(len(sample["slot_lengths"]) for sample in samples)
+        samples = [_with_slots(sample, num_slots) for sample in samples]
     return {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
 
 
-def _with_slots(sample: Sample, most: int) -> Sample:
-    table, count = np.zeros((3, most), np.int64), len(sample["slot_lengths"])
+def _with_slots(sample: Sample, num_slots: int) -> Sample:
+    table, count = np.zeros((3, num_slots), np.int64), len(sample["slot_lengths"])
     given = np.atleast_2d(sample["attention_mask"])
     table[1, :count] = len(sample["text"]) // count
     table[: len(given), :count] = given
@@ -153,7 +166,7 @@ def _with_slots(sample: Sample, most: int) -> Sample:
 
 
 def build_mask_matrix(separator: Any, batch_size: int, seq_length: int, lengths: Any = None) -> AttentionMask:
-    """Within a slot, column i sees column j if j < separator or j <= i. Slots do not see each other.
+    """Within a slot, column i attends to column j if j < separator or j <= i, and to no other slot.
 
     `separator` is [b] for one slot a sample, [b, slots] for slots of equal width, or [b, 2, slots] with the widths
     below the separators. With `lengths`, one for each separator, the rest of a slot is padding, which is dropped.
@@ -179,29 +192,29 @@ def build_mask_matrix(separator: Any, batch_size: int, seq_length: int, lengths:
 
 
 def masked_loss(losses: Tensor, loss_mask: Any, task_type: Any = None) -> tuple[Tensor, dict[str, Any]]:
-    """The mean of the losses [b, s] that the mask selects, or 0 if it selects none; and the (sum, count) pairs to log.
+    """Returns the mean of the losses [b, s] that the mask selects, or 0 for none, and the (sum, count) pairs to log.
 
-    A task's pair is over its samples' own means. What has no selected token is not counted.
+    A task's pair sums the means of its samples. A sample or micro-batch with no selected token is not counted.
     """
     weights = as_tensor(loss_mask).float()
     sums, tokens = (where(weights != 0, losses.float(), 0) * weights).sum(1), weights.sum(1)
-    loss = sums.sum() / _or_one(tokens.sum())
+    loss = sums.sum() / _one_if_zero(tokens.sum())
     report = {"lm loss": (loss, (tokens.sum() > 0).float())}
     if task_type is not None:
-        tasks, means = as_tensor(task_type).view(-1), sums.detach() / _or_one(tokens)
+        tasks, means = as_tensor(task_type).view(-1), sums.detach() / _one_if_zero(tokens)
         for task in map(Task, sorted(set(tasks.tolist()))):
             counted = where(tasks == task.value, (tokens > 0).float(), 0)
             report[f"{task.name} loss"] = (means * counted).sum(), counted.sum()
     return loss, report
 
 
-def _or_one(count: Tensor) -> Tensor:
+def _one_if_zero(count: Tensor) -> Tensor:
     return where(count > 0, count, 1)
 
 
 @dataclass(frozen=True)
 class Blank:
-    """One blank to fill. Feed `tokens`, of which the first `separator` see each other, and decode up to a stop id."""
+    """One blank to fill: prefill `tokens`, whose first `separator` are Part A, and decode up to a stop id."""
 
     tokens: list[int]  # the prompt, then sop
     index: int  # of the blank's mask token
@@ -213,33 +226,33 @@ class Blank:
         return len(self.tokens) - 1
 
     def positions(self, length: int, axes: int = 1) -> NDArray[np.int64]:
-        """Of the first `length` tokens, generated ones included: [length], or with two axes [2, length]."""
+        """Position ids of the first `length` tokens, generated ones included: [length], or [2, length] for 2-D."""
         columns = np.arange(length)
-        held = np.where(columns < self.separator, columns, self.index)
+        repeated = np.where(columns < self.separator, columns, self.index)
         if axes == 2:
-            return np.stack([held, np.maximum(columns - self.separator + 1, 0)])
-        return columns if self.is_suffix else held
+            return np.stack([repeated, np.maximum(columns - self.separator + 1, 0)])
+        return columns if self.is_suffix else repeated
 
     def filled(self, generated: Sequence[int]) -> list[int]:
-        """The prompt with these tokens, less any stop id, in the mask's place."""
+        """The prompt with these tokens, which hold no stop id, in place of the mask."""
         return [*self.tokens[: self.index], *generated, *self.tokens[self.index + 1 : -1]]
 
 
 def next_blank(
     prompt: Sequence[int], tokenizer: GLMTokenizer, mask_id: int | None = None, start: int = 0
 ) -> Blank | None:
-    """The first blank of a new prompt. For the later ones pass `blank.filled(...)` and `blank.tokens[blank.index]`,
-    until there is none; each needs a fresh cache, since Part A has changed. Masks before `start` are passed
-    over, so that one which the model wrote is no new blank.
+    """Returns the first blank of a new prompt, or None. For the later blanks, pass `blank.filled(...)` and
+    `blank.tokens[blank.index]`; each needs a new prefill, since Part A has changed. Masks before `start` are skipped,
+    so that a mask which the model generated is not filled in turn.
 
     A prompt without a mask gets [gMASK], and one that does not end in a mask gets the end-of-text token. One kind
     of mask is filled: [MASK] if there is any, else [sMASK], else [gMASK].
     """
     ids, tokens = tokenizer.ids, list(prompt)
     if mask_id is None:
-        kinds = ids.mask, ids.smask, ids.gmask
-        mask_id = next((kind for kind in kinds if kind in tokens), ids.gmask)
-        if mask_id not in tokens or tokens[-1] not in kinds:
+        mask_ids = ids.mask, ids.smask, ids.gmask
+        mask_id = next((each for each in mask_ids if each in tokens), ids.gmask)
+        if mask_id not in tokens or tokens[-1] not in mask_ids:
             tokens.append(tokenizer.eod if mask_id in tokens else mask_id)
     if mask_id not in tokens[start:]:
         return None

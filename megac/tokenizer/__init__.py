@@ -1,12 +1,14 @@
-"""Tokenizers: chosen by flags, and saved with a checkpoint."""
+"""Tokenizers, which flags select and checkpoints store."""
 
 import importlib
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megac.core.textfiles import FilePath
+from megac.core.typed_json import convert
 from megac.errors import InputError
 from megac.tokenizer.base import ByteTokenizer, NullTokenizer, Tokenizer
 
@@ -40,24 +42,37 @@ def add_tokenizer_flags(parser: ArgumentParser) -> None:
     )
 
 
-def _class(name: Any) -> Any:
+def _tokenizer_class(name: Any) -> Any:
     if not isinstance(name, str) or name not in _MODULES:
         raise InputError(f"--tokenizer-type is {name or 'missing'}, expected one of {', '.join(_MODULES)}")
     return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def build_tokenizer(args: Namespace) -> Tokenizer:
-    return _class(args.tokenizer_type).from_args(args)
+    return _tokenizer_class(args.tokenizer_type).from_args(args)
+
+
+@dataclass
+class _Description:
+    """What `Tokenizer.save` returns, and a checkpoint stores."""
+
+    type: str
+    paths: dict[str, str]
+    settings: dict[str, Any]
+    imported: dict[str, dict[str, Any]] = field(default_factory=dict)
+    glm_ids: tuple[int, int, int, int, int, int] | None = None
 
 
 def load_tokenizer(folder: FilePath, description: Mapping[str, Any]) -> Tokenizer:
-    """The tokenizer whose `save(folder)` returned this description."""
+    """Loads the tokenizer whose `save(folder)` returned this description."""
     from megac.tokenizer.glm import GLMTokenizer
 
+    damaged = f"{folder}: the tokenizer's description is damaged"
+    saved = convert(description, _Description, damaged)
+    paths = {argument: Path(folder, Path(name).name) for argument, name in saved.paths.items()}
     try:
-        paths = {argument: Path(folder, Path(name).name) for argument, name in description["paths"].items()}
-        tokenizer = _class(description["type"])(**paths, **description["settings"])
-        tokenizer.imported = {name: dict(record) for name, record in description.get("imported", {}).items()}
-        return GLMTokenizer(tokenizer, description["glm_ids"]) if "glm_ids" in description else tokenizer
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{folder}: the tokenizer's description is damaged ({error!r})") from None
+        tokenizer = _tokenizer_class(saved.type)(**paths, **saved.settings)
+    except (TypeError, AttributeError) as error:  # the settings do not fit that class's arguments
+        raise InputError(f"{damaged}: {error}") from None
+    tokenizer.imported = saved.imported
+    return GLMTokenizer(tokenizer, saved.glm_ids) if saved.glm_ids else tokenizer

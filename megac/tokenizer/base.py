@@ -1,13 +1,4 @@
-"""A short string that tells tokenizers apart. Checkpoints and datasets store it, so its making must not change.
-
-Tokenizing a long text in parts. A library takes up to 200 bytes for each character that it is given at once.
-
-Each part is tokenized with a margin of the text on either side, so that nothing is done to it that is meant for the
-start or the end of a text. A cut is made only where the part before it and the part after it agree on a token boundary
-and on all the tokens of the following margin.
-
-What every tokenizer offers, and the two that need no files.
-"""
+"""The Tokenizer interface and its fingerprint, the two tokenizers without files, and chunking of long texts."""
 
 import hashlib
 import json
@@ -23,17 +14,41 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from megac.core.textfiles import FilePath
 from megac.errors import InputError
 
+GENERATION_CONFIG_FILE = "generation_config.json"
 
-def digest(value: Any) -> str:
+# In characters. The margin is longer than any token, and divides by the usual lengths of tokens in a repetitive text.
+CHUNK_MARGIN = 960
+CHUNK_LENGTH = 64 * CHUNK_MARGIN
+MAX_CHUNK_LENGTH = 2**21
+_MAX_CUTS_TRIED = 16  # for each pattern
+# A cut is never inside white space, because the end of a run of it can decide how all of it is tokenized.
+_WORD_ENDS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)[^\w\s]"))
+_INSIDE_WORDS = re.compile(r"(?<=\S)\S")
+
+_Encode: TypeAlias = Callable[[str], list[int]]
+
+
+def _bytes_to_unicode() -> str:
+    others = map(chr, count(256))
+    return "".join(chr(byte) if byte != 32 and chr(byte).isprintable() else next(others) for byte in range(256))
+
+
+# Byte-level BPE writes a printable byte as itself, and the others, in order, as characters from U+0100.
+BYTES_TO_UNICODE = _bytes_to_unicode()
+
+
+def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=bytes.hex).encode()).hexdigest()[:12]
 
 
 class Fingerprint(NamedTuple):
+    """Tells tokenizers apart. Checkpoints and datasets store it as a string, so its computation must not change."""
+
     library: str  # rules can be compared only within one library
     size: int
-    pieces: str  # a digest of what each id stands for
-    rules: str  # of how plain text is split into pieces
-    special: str  # of the special tokens, and where they are put
+    vocab: str  # a digest of what each id stands for
+    rules: str  # a digest of how plain text is split into pieces
+    special: str  # a digest of the special tokens, and where they are put
 
     def __str__(self) -> str:
         return "-".join(map(str, self))
@@ -45,85 +60,24 @@ class Fingerprint(NamedTuple):
         return cls(match[1], int(match[2]), match[3], match[4], match[5])
 
 
-Encode: TypeAlias = Callable[[str], list[int]]
-
-# In characters. The margin is longer than any token, and divides by the usual lengths of tokens in a repetitive text.
-MARGIN = 960
-PART = 64 * MARGIN
-LONGEST_PART = 2**21
-_TRIES = 16
-# Never inside white space: the end of a run of it can decide how all of it is split.
-_WORD_ENDS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)[^\w\s]"))
-_ANYWHERE = re.compile(r"(?<=\S)\S")
-
-
-def _candidates(text: str, first: int, last: int, inside_words: bool) -> Iterator[int]:
-    patterns = (*_WORD_ENDS, _ANYWHERE) if inside_words else _WORD_ENDS
-    found = (islice(pattern.finditer(text, first, last), _TRIES) for pattern in patterns)
-    return (match.start() for match in chain.from_iterable(found))
-
-
-def _cut(encode: Encode, text: str, start: int, inside_words: bool) -> tuple[int, list[int], int] | None:
-    """The first safe cut after `start`; the ids up to it, from the margin before `start`; and the number of ids in
-    the margin before the cut. None if the rest of the text is one part."""
-    length = PART
-    while (first := start + length) + MARGIN < len(text):
-        last = min(start + 2 * length, start + LONGEST_PART, len(text) - MARGIN)
-        if first > start + LONGEST_PART:
-            break
-        for cut in _candidates(text, first, last, inside_words):
-            before, around = encode(text[cut - MARGIN : cut]), encode(text[cut - MARGIN : cut + MARGIN])
-            if around[: len(before)] == before and (after := around[len(before) :]):
-                ids = encode(text[max(start - MARGIN, 0) : cut + MARGIN])
-                if ids[-len(after) :] == after:
-                    return cut, ids[: -len(after)], len(before)
-        length *= 2
-    if len(text) - start > LONGEST_PART:
-        raise InputError(
-            f"from character {start:,}, the text has no place within {LONGEST_PART:,} characters where it can be cut "
-            "without changing its tokens; split the document"
-        )
-    return None
-
-
-def in_parts(encode: Encode, text: str, inside_words: bool) -> Iterator[list[int]]:
-    """`inside_words` is for BPE, where the end of a long word does not decide how its start is split."""
-    start = skipped = 0
-    while found := _cut(encode, text, start, inside_words):
-        yield found[1][skipped:]
-        start, _, skipped = found
-    yield encode(text[max(start - MARGIN, 0) :])[skipped:]
-
-
-GENERATION_CONFIG_FILE = "generation_config.json"
-
-
-def _byte_letters() -> str:
-    others = map(chr, count(256))
-    return "".join(chr(byte) if byte != 32 and chr(byte).isprintable() else next(others) for byte in range(256))
-
-
-# Byte-level BPE spells a visible byte as itself, and the others, in order, from U+0100.
-BYTES_TO_UNICODE = _byte_letters()
-
-
-def required(args: Namespace, name: str) -> Any:
+def required_flag(args: Namespace, name: str) -> Any:
     if (value := getattr(args, name, None)) is None:
         raise InputError(f"--tokenizer-type {args.tokenizer_type} needs --{name.replace('_', '-')}")
     return value
 
 
 class Tokenizer:
-    """A subclass hands this constructor what its own takes: `settings` as they are, and for each argument in `paths`
-    a name relative to the saved folder. It keeps its files' contents in `files`, so a save needs no original."""
+    """A subclass passes its own arguments to this constructor, so that `load_tokenizer` can call it again: `settings`
+    as they are, and for each path in `paths` a name within the saved folder. It keeps the contents of its files in
+    `files`, so saving does not need the originals."""
 
     vocab_size: int  # the largest id + 1
     eod: int
-    pad: int | None = None  # only if it is no other special token
+    pad: int | None = None  # None if the pad token is also another special token
     # The settings of an imported model that are not its architecture, by the name of their file. They are kept here
     # because the tokenizer passes from each checkpoint to the next, and so to generation and to an export.
     imported: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
-    _library = "custom"
+    _library = "custom"  # the first part of the fingerprint
     _is_bpe = False
 
     def __init__(self, paths: dict[str, str] | None = None, **settings: Any) -> None:
@@ -138,6 +92,11 @@ class Tokenizer:
         raise NotImplementedError
 
     @property
+    def has_text(self) -> bool:
+        """Whether the ids are known to stand for text."""
+        return self._library not in ("custom", "null", "iceids")
+
+    @property
     def end_tokens(self) -> list[int]:
         """The ids that end a generated text: `eod`, and any others that an imported model names."""
         named = self.imported.get(GENERATION_CONFIG_FILE, {}).get("eos_token_id")
@@ -146,7 +105,7 @@ class Tokenizer:
 
     @cached_property
     def prefix_and_suffix(self) -> tuple[list[int], list[int]]:
-        """The ids that are put before and after every text."""
+        """The special tokens that `tokenize` adds before and after every text, such as BOS."""
         if not (both := self.tokenize("")):
             return [], []
         ids = self.tokenize("0")
@@ -154,21 +113,20 @@ class Tokenizer:
         return both[:before], both[before:]
 
     def tokenize_without_special_tokens(self, text: str) -> list[int]:
-        """Without the ids that are put around every text."""
         ids, (before, after) = self.tokenize(text), self.prefix_and_suffix
         return ids[len(before) : len(ids) - len(after)]
 
     def tokenize_in_chunks(self, text: str) -> Iterator[list[int]]:
-        """The ids of `tokenize`, some at a time, in memory that does not grow with the text."""
-        if len(text) <= PART:
+        """Yields the ids of `tokenize` chunk by chunk, in memory that does not grow with the text."""
+        if len(text) <= CHUNK_LENGTH:
             yield self.tokenize(text)
             return
         yield list(self.prefix_and_suffix[0])
-        yield from in_parts(self.tokenize_without_special_tokens, text, self._is_bpe)
+        yield from _encode_in_chunks(self.tokenize_without_special_tokens, text, self._is_bpe)
         yield list(self.prefix_and_suffix[1])
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        """Valid text for any ids of the vocabulary: a broken character becomes U+FFFD."""
+        """Returns valid text for any ids of the vocabulary: a broken character becomes U+FFFD."""
         raise NotImplementedError
 
     def piece(self, token: int) -> str:
@@ -189,16 +147,16 @@ class Tokenizer:
         file's hash: layout, comments, a chat template and the decoder make no difference."""
         size = self.vocab_size
         parts = self._pieces(size), self._rules(size), [self.eod, self._special()]
-        return str(Fingerprint(self._library, size, *map(digest, parts)))
+        return str(Fingerprint(self._library, size, *map(_digest, parts)))
 
     def extends(self, other: "Tokenizer | str") -> bool:
         """Whether this is `other`, a tokenizer or its fingerprint, with at most tokens added: each of its ids stands
         for the same piece here, and plain text is split by the same rules. Special tokens may be used differently.
         Between a SentencePiece model and a tokenizer.json, only the pieces can be compared."""
         theirs = Fingerprint.parse(other if isinstance(other, str) else other.fingerprint)
-        if theirs.size > self.vocab_size or theirs.pieces != digest(self._pieces(theirs.size)):
+        if theirs.size > self.vocab_size or theirs.vocab != _digest(self._pieces(theirs.size)):
             return False
-        return theirs.library != self._library or theirs.rules == digest(self._rules(theirs.size))
+        return theirs.library != self._library or theirs.rules == _digest(self._rules(theirs.size))
 
     def _pieces(self, size: int) -> Any:
         return [self.piece(token) for token in range(size)]
@@ -208,7 +166,7 @@ class Tokenizer:
         return None
 
     def _special(self) -> Any:
-        """The tokens that are put around a text, and those that are recognized in it."""
+        """The special tokens that are added to a text, and those that are recognized in it."""
         return None
 
     def save(self, folder: FilePath) -> dict[str, Any]:
@@ -233,7 +191,7 @@ class ByteTokenizer(Tokenizer):
         return list(text.encode())
 
     def tokenize_in_chunks(self, text: str) -> Iterator[list[int]]:
-        return (self.tokenize(text[start : start + PART]) for start in range(0, len(text), PART))
+        return (self.tokenize(text[start : start + CHUNK_LENGTH]) for start in range(0, len(text), CHUNK_LENGTH))
 
     def detokenize(self, ids: Iterable[int]) -> str:
         parts = (b"<|endoftext|>" if token == self.eod else bytes([token]) for token in map(int, ids))
@@ -243,7 +201,7 @@ class ByteTokenizer(Tokenizer):
         return f"<0x{token:02X}>" if 128 <= token < 256 else self.detokenize([token])
 
     def _pieces(self, size: int) -> Any:
-        return [*BYTES_TO_UNICODE, self.piece(self.eod)][:size]  # as its export spells them
+        return [*BYTES_TO_UNICODE, self.piece(self.eod)][:size]  # as an export writes them
 
 
 class NullTokenizer(Tokenizer):
@@ -261,7 +219,7 @@ class NullTokenizer(Tokenizer):
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
-        return cls(required(args, "vocab_size"), getattr(args, "null_tokenizer_eod_id", None))
+        return cls(required_flag(args, "vocab_size"), getattr(args, "null_tokenizer_eod_id", None))
 
     def tokenize(self, text: str) -> list[int]:
         try:
@@ -281,3 +239,50 @@ class NullTokenizer(Tokenizer):
 
     def _pieces(self, size: int) -> Any:
         return None
+
+
+def _encode_in_chunks(encode: _Encode, text: str, inside_words: bool) -> Iterator[list[int]]:
+    """Tokenizer libraries take up to 200 bytes for each character that they get at once, so a long text is cut up.
+
+    Each chunk is encoded with a margin of the text on either side, so that it is not treated as the start or the end
+    of a text. `inside_words` allows cuts within a word, which is safe for BPE.
+    """
+    start = margin_ids = 0
+    while found := _next_cut(encode, text, start, inside_words):
+        cut, ids, next_margin_ids = found
+        yield ids[margin_ids:]
+        start, margin_ids = cut, next_margin_ids
+    yield encode(text[max(start - CHUNK_MARGIN, 0) :])[margin_ids:]
+
+
+def _next_cut(encode: _Encode, text: str, start: int, inside_words: bool) -> tuple[int, list[int], int] | None:
+    """Returns the first safe cut after `start`, the ids from the margin before `start` up to the cut, and the number
+    of ids in the margin before the cut. Returns None if the rest of the text is one chunk.
+
+    A cut is safe if the chunks before and after it agree on a token boundary there, and on the following margin's ids.
+    """
+    length = CHUNK_LENGTH
+    while (first := start + length) + CHUNK_MARGIN < len(text):
+        last = min(start + 2 * length, start + MAX_CHUNK_LENGTH, len(text) - CHUNK_MARGIN)
+        if first > start + MAX_CHUNK_LENGTH:
+            break
+        for cut in _candidate_cuts(text, first, last, inside_words):
+            before = encode(text[cut - CHUNK_MARGIN : cut])
+            around = encode(text[cut - CHUNK_MARGIN : cut + CHUNK_MARGIN])
+            if around[: len(before)] == before and (after := around[len(before) :]):
+                ids = encode(text[max(start - CHUNK_MARGIN, 0) : cut + CHUNK_MARGIN])
+                if ids[-len(after) :] == after:
+                    return cut, ids[: -len(after)], len(before)
+        length *= 2
+    if len(text) - start > MAX_CHUNK_LENGTH:
+        raise InputError(
+            f"from character {start:,}, the text has no place within {MAX_CHUNK_LENGTH:,} characters where it can be "
+            "cut without changing its tokens; split the document"
+        )
+    return None
+
+
+def _candidate_cuts(text: str, first: int, last: int, inside_words: bool) -> Iterator[int]:
+    patterns = (*_WORD_ENDS, _INSIDE_WORDS) if inside_words else _WORD_ENDS
+    found = (islice(pattern.finditer(text, first, last), _MAX_CUTS_TRIED) for pattern in patterns)
+    return (match.start() for match in chain.from_iterable(found))

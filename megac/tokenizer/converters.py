@@ -1,4 +1,4 @@
-"""Making a tokenizer of the `tokenizers` library from files in other formats."""
+"""Converts other formats to a fast tokenizer, which is Hugging Face's name for a `tokenizers.Tokenizer`."""
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -6,7 +6,7 @@ from megac.core.textfiles import FilePath, numbered_lines, read_json_object
 from megac.errors import InputError
 from megac.tokenizer.sentencepiece import BPE, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED, ModelProto
 
-SPACE = "\u2581"  # as SentencePiece spells it
+SPACE = "\u2581"  # SentencePiece's symbol for a space
 
 
 def _read_merges(path: FilePath, vocab: dict[str, int]) -> list[tuple[str, str]]:
@@ -18,10 +18,15 @@ def _read_merges(path: FilePath, vocab: dict[str, int]) -> list[tuple[str, str]]
         if len(pair) != 2 or not all(piece in vocab for piece in (*pair, "".join(pair))):
             raise InputError(f"{path}, line {number}: {line[:80]!r} is not two pieces that the vocabulary can merge")
         merges.append((pair[0], pair[1]))
-    # A cut file would still tokenize, differently. Added tokens have no merge either, but are seldom two pieces joined.
-    made = {piece for piece in vocab if len(piece) == 1} | set(map("".join, merges))
-    unmade = [piece for piece in vocab if piece not in made and len(piece) <= 256]
-    lost = [piece for piece in unmade if any(piece[:i] in made and piece[i:] in made for i in range(len(piece)))]
+    # A truncated file would still tokenize, to other ids. Added tokens have no merge either, but they are seldom the
+    # concatenation of two pieces.
+    reachable = {piece for piece in vocab if len(piece) == 1} | set(map("".join, merges))
+    unreachable = [piece for piece in vocab if piece not in reachable and len(piece) <= 256]
+    lost = [
+        piece
+        for piece in unreachable
+        if any(piece[:i] in reachable and piece[i:] in reachable for i in range(len(piece)))
+    ]
     if len(lost) > len(vocab) // 100:
         raise InputError(
             f"{path} has no merge for {len(lost)} pieces of the vocabulary, such as {lost[0]!r}: "
@@ -37,13 +42,13 @@ def byte_level(vocab: dict[str, int], merges: list[tuple[str, str]]) -> Tokenize
     return fast
 
 
-def from_vocab_and_merges(vocab_file: FilePath, merge_file: FilePath, needed: str | None = None) -> Tokenizer:
+def from_vocab_and_merges(vocab_file: FilePath, merge_file: FilePath, required_token: str | None = None) -> Tokenizer:
     vocab = read_json_object(vocab_file)
     for piece, token in vocab.items():
         if type(token) is not int or not 0 <= token < 2**31:
             raise InputError(f"{vocab_file} is not a vocabulary: {piece!r:.40} has {token!r:.40}, expected an id")
-    if needed and needed not in vocab:
-        raise InputError(f"{vocab_file} has no entry for {needed}")
+    if required_token and required_token not in vocab:
+        raise InputError(f"{vocab_file} has no entry for {required_token}")
     return byte_level(vocab, _read_merges(merge_file, vocab))
 
 
@@ -53,24 +58,24 @@ def space_decoder(has_dummy_prefix: bool) -> decoders.Decoder:
 
 
 def _merges(proto: ModelProto) -> list[tuple[str, str]]:
-    """SentencePiece makes the piece with the best score first. Among equals it lets the leftmost one grow."""
+    """SentencePiece merges into the piece with the best score first. Among equal scores it extends the leftmost."""
     scores = {piece.text: piece.score for piece in proto.pieces if piece.kind == NORMAL}
     ranked = sorted(scores, key=lambda text: (-scores[text], -len(text)))
     splits = ((text[:at], text[at:]) for text in ranked for at in range(len(text) - 1, 0, -1))
     return [(left, right) for left, right in splits if left in scores and right in scores]
 
 
-def from_sentencepiece(proto: ModelProto, prefixes_every_part: bool = True) -> Tokenizer:
-    """Without special tokens. The dummy prefix goes after each of them too, if `prefixes_every_part`."""
+def from_sentencepiece(proto: ModelProto, legacy: bool = True) -> Tokenizer:
+    """Adds no special tokens. `legacy`, as in transformers, puts the dummy prefix after a special token too."""
     if proto.model_type not in (BPE, UNIGRAM) or proto.treat_whitespace_as_suffix or not proto.escape_whitespaces:
         raise InputError("only a BPE or Unigram model that marks the start of a word has a tokenizer.json")
     unknown = next(number for number, piece in enumerate(proto.pieces) if piece.kind == UNKNOWN)
-    own = sorted((piece.text for piece in proto.pieces if piece.kind == USER_DEFINED), key=len, reverse=True)
+    user_defined = sorted((piece.text for piece in proto.pieces if piece.kind == USER_DEFINED), key=len, reverse=True)
     if proto.model_type == UNIGRAM:
         fast = Tokenizer(models.Unigram([piece[:2] for piece in proto.pieces], unknown, proto.byte_fallback))
     else:
         vocab = {piece.text: number for number, piece in enumerate(proto.pieces)}
-        options = {"fuse_unk": True, "byte_fallback": proto.byte_fallback, "ignore_merges": bool(own)}
+        options = {"fuse_unk": True, "byte_fallback": proto.byte_fallback, "ignore_merges": bool(user_defined)}
         fast = Tokenizer(models.BPE(vocab, _merges(proto), unk_token=proto.pieces[unknown].text, **options))
     steps: list[normalizers.Normalizer] = []
     splits: list[pre_tokenizers.PreTokenizer] = []
@@ -79,12 +84,12 @@ def from_sentencepiece(proto: ModelProto, prefixes_every_part: bool = True) -> T
     if proto.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(rf"\A +|[ {SPACE}]+\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     steps.append(normalizers.Replace(" ", SPACE))
-    if proto.add_dummy_prefix and prefixes_every_part:
+    if proto.add_dummy_prefix and legacy:
         steps.append(normalizers.Prepend(SPACE))
     elif proto.add_dummy_prefix:
         splits.append(pre_tokenizers.Metaspace(SPACE, "first", split=False))
-    if own:
-        pattern = "|".join("".join(f"\\x{{{ord(letter):x}}}" for letter in text) for text in own)
+    if user_defined:
+        pattern = "|".join("".join(f"\\x{{{ord(character):x}}}" for character in text) for text in user_defined)
         splits.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     fast.normalizer, fast.pre_tokenizer = normalizers.Sequence(steps), pre_tokenizers.Sequence(splits)
     fast.decoder = space_decoder(proto.add_dummy_prefix)

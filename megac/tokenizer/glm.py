@@ -9,7 +9,7 @@ from megac.core.textfiles import FilePath
 from megac.errors import InputError
 from megac.tokenizer.base import Tokenizer
 
-_MARKER = re.compile(r"(\[[gs]?MASK\])")
+_MASK_PATTERN = re.compile(r"(\[[gs]?MASK\])")
 _SENTENCE_END = re.compile("[.?!;:。？！；…\n]")
 
 
@@ -38,27 +38,29 @@ class GLMTokenizer(Tokenizer):
             raise InputError(f"--glm-special-ids are {list(self.ids)}, expected six different ids below 2^31 - 1")
         self.vocab_size, self.eod, self.pad = max(base.vocab_size, max(self.ids) + 1), base.eod, base.pad
         self._library, self._is_bpe = base._library, base._is_bpe
-        self._markers = {"[MASK]": self.ids.mask, "[gMASK]": self.ids.gmask, "[sMASK]": self.ids.smask}
-        self._names = {token: name for name, token in self._markers.items()}
+        self._mask_ids = {"[MASK]": self.ids.mask, "[gMASK]": self.ids.gmask, "[sMASK]": self.ids.smask}
+        self._names = {token: name for name, token in self._mask_ids.items()}
         self._names |= {self.ids.sop: "<sop>", self.ids.eop: "<eop>"}
 
     def tokenize(self, text: str) -> list[int]:
         """[MASK], [gMASK] and [sMASK] in the text become their ids."""
         ids: list[int] = []
-        for number, part in enumerate(_MARKER.split(text)):
-            ids += [self._markers[part]] if number % 2 else self.tokenize_plain(part)
+        for number, part in enumerate(_MASK_PATTERN.split(text)):
+            ids += [self._mask_ids[part]] if number % 2 else self.tokenize_plain(part)
         return ids
 
     def tokenize_plain(self, text: str) -> list[int]:
-        """Without markers, and without the tokens that the base puts around every text."""
+        """Treats [MASK] as plain text, and adds none of the base's special tokens."""
         return self.base.tokenize_without_special_tokens(text)
 
     def _is_special(self, token: int) -> bool:
         return token in self._names or token >= self.base.vocab_size
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        runs = groupby(map(int, ids), self._is_special)
-        return "".join("".join(map(self.piece, run)) if special else self.base.detokenize(run) for special, run in runs)
+        groups = groupby(map(int, ids), self._is_special)
+        return "".join(
+            "".join(map(self.piece, group)) if special else self.base.detokenize(group) for special, group in groups
+        )
 
     def piece(self, token: int) -> str:
         return self._names.get(token, f"<{token}>") if self._is_special(token) else self.base.piece(token)

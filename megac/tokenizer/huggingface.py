@@ -1,4 +1,4 @@
-"""Tokenizers that the `tokenizers` library runs."""
+"""GPT2BPETokenizer and HuggingFaceTokenizer, which run on Hugging Face's `tokenizers` library."""
 
 import json
 from argparse import Namespace
@@ -13,7 +13,7 @@ import tokenizers
 from megac.core.textfiles import FilePath, parse_json, read_text
 from megac.errors import InputError
 from megac.tokenizer import converters
-from megac.tokenizer.base import BYTES_TO_UNICODE, Tokenizer, required
+from megac.tokenizer.base import BYTES_TO_UNICODE, Tokenizer, required_flag
 from megac.tokenizer.folder import (
     SPECIAL_TOKENS_MAP_FILE,
     SPM_FILE,
@@ -27,23 +27,23 @@ from megac.tokenizer.folder import (
 )
 
 
-def _essentials(part: Any) -> Any:
-    """A part of tokenizer.json without what is switched off, which files of different ages spell differently."""
+def _canonical(part: Any) -> Any:
+    """Drops the options that are off from a part of tokenizer.json. Library versions write those differently."""
     if isinstance(part, list):
-        return [_essentials(each) for each in part]
+        return [_canonical(each) for each in part]
     if not isinstance(part, dict):
         return part
     if part.get("type") == "Sequence":
-        steps = _essentials(next(value for key, value in part.items() if key != "type"))
+        steps = _canonical(next(value for key, value in part.items() if key != "type"))
         return steps[0] if len(steps) == 1 else steps
-    return {key: kept for key, value in part.items() if key != "trim_offsets" and (kept := _essentials(value))}
+    return {key: kept for key, value in part.items() if key != "trim_offsets" and (kept := _canonical(value))}
 
 
-class _LibraryTokenizer(Tokenizer):
+class _FastTokenizer(Tokenizer):
     _library = "hf"
     add_special_tokens = False
 
-    def _use(self, fast: tokenizers.Tokenizer) -> None:
+    def _set_fast(self, fast: tokenizers.Tokenizer) -> None:
         self.fast, self._is_bpe = fast, isinstance(fast.model, tokenizers.models.BPE)
         self.vocab_size = max(fast.get_vocab().values(), default=-1) + 1
 
@@ -55,34 +55,34 @@ class _LibraryTokenizer(Tokenizer):
 
     @cached_property
     def prefix_and_suffix(self) -> tuple[list[int], list[int]]:
-        """Found around a stand-in, since there may be no text that the vocabulary is sure to have."""
-        stand_in = self.fast.encode("", add_special_tokens=False)
-        stand_in.pad(1, pad_id=self.vocab_size)
-        ids = self.fast.post_process(stand_in, add_special_tokens=self.add_special_tokens).ids
+        """Post-processes a placeholder id, since there is no text that every vocabulary can encode."""
+        placeholder = self.fast.encode("", add_special_tokens=False)
+        placeholder.pad(1, pad_id=self.vocab_size)
+        ids = self.fast.post_process(placeholder, add_special_tokens=self.add_special_tokens).ids
         return ids[: ids.index(self.vocab_size)], ids[ids.index(self.vocab_size) + 1 :]
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self.fast.decode(self._in_whole_characters(list(map(int, ids))), skip_special_tokens=False)
+        return self.fast.decode(self._replace_invalid_bytes(list(map(int, ids))), skip_special_tokens=False)
 
     @cached_property
-    def _byte_of(self) -> dict[int, int]:
-        """Of SentencePiece's tokens for single bytes, if it has them all."""
+    def _byte_tokens(self) -> dict[int, int]:
+        """The byte of each of SentencePiece's byte-fallback tokens, if the vocabulary has all 256."""
         tokens = (self.fast.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
         found = {token: byte for byte, token in enumerate(tokens) if token is not None}
         return found if len(found) == 256 else {}
 
-    def _in_whole_characters(self, ids: list[int]) -> list[int]:
-        """For one bad byte, the library would replace every character in a run of byte tokens."""
-        if self._byte_of.keys().isdisjoint(ids):
+    def _replace_invalid_bytes(self, ids: list[int]) -> list[int]:
+        """Replaces only the invalid bytes with U+FFFD. The library would replace a whole run of byte tokens."""
+        if self._byte_tokens.keys().isdisjoint(ids):
             return ids
-        mended: list[int] = []
-        tokens = list(self._byte_of)
-        for is_bytes, run in groupby(ids, self._byte_of.__contains__):
+        valid: list[int] = []
+        tokens = list(self._byte_tokens)
+        for is_bytes, run in groupby(ids, self._byte_tokens.__contains__):
             if is_bytes:
-                text = bytes(map(self._byte_of.__getitem__, run)).decode(errors="replace")
+                text = bytes(map(self._byte_tokens.__getitem__, run)).decode(errors="replace")
                 run = map(tokens.__getitem__, text.encode())
-            mended += run
-        return mended
+            valid += run
+        return valid
 
     def piece(self, token: int) -> str:
         return self.fast.id_to_token(token) or f"<unused{token}>"
@@ -95,39 +95,39 @@ class _LibraryTokenizer(Tokenizer):
             table = [round(score, 6) for _, score in vocab[:size]]
         else:
             table = [pair for pair in merges if vocab.get("".join(pair), 0) < size]
-        return table, _essentials({key: record[key] for key in ("model", "normalizer", "pre_tokenizer")})
+        return table, _canonical({key: record[key] for key in ("model", "normalizer", "pre_tokenizer")})
 
     def _special(self) -> Any:
         added = sorted(self.fast.get_added_tokens_decoder().items())
-        marks = [(n, token.single_word, token.lstrip, token.rstrip, token.normalized) for n, token in added]
+        flags = [(n, token.single_word, token.lstrip, token.rstrip, token.normalized) for n, token in added]
         if self.fast.encode_special_tokens:  # then they are not recognized
-            marks = [mark for mark, (_, token) in zip(marks, added, strict=True) if not token.special]
-        return marks, self.prefix_and_suffix
+            flags = [each for each, (_, token) in zip(flags, added, strict=True) if not token.special]
+        return flags, self.prefix_and_suffix
 
 
-class GPT2BPETokenizer(_LibraryTokenizer):
+class GPT2BPETokenizer(_FastTokenizer):
     """Byte-level BPE. In a text, `<|endoftext|>` is ordinary characters."""
 
     def __init__(self, vocab_file: FilePath, merge_file: FilePath) -> None:
         super().__init__({"vocab_file": "vocab.json", "merge_file": "merges.txt"})
-        self._use(converters.from_vocab_and_merges(vocab_file, merge_file, needed="<|endoftext|>"))
+        self._set_fast(converters.from_vocab_and_merges(vocab_file, merge_file, required_token="<|endoftext|>"))
         self.eod = self.fast.get_vocab()["<|endoftext|>"]
         self.files = {"vocab.json": read_text(vocab_file).encode(), "merges.txt": read_text(merge_file).encode()}
         self._has_every_byte = None not in map(self.fast.token_to_id, BYTES_TO_UNICODE)
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
-        return cls(required(args, "vocab_file"), required(args, "merge_file"))
+        return cls(required_flag(args, "vocab_file"), required_flag(args, "merge_file"))
 
     def tokenize(self, text: str) -> list[int]:
         ids = super().tokenize(text)
-        if not self._has_every_byte and self.detokenize(ids) != text:  # the library drops what it cannot spell
+        if not self._has_every_byte and self.detokenize(ids) != text:  # the library drops unknown bytes
             raise InputError("the text has a byte for which --vocab-file has no entry")
         return ids
 
 
-def _named(files: dict[str, bytes], beside: Path) -> dict[str, Any]:
-    """The special tokens that either file names."""
+def _read_special_tokens(files: dict[str, bytes], beside: Path) -> dict[str, Any]:
+    """The special tokens that special_tokens_map.json or tokenizer_config.json names."""
     records = (
         parse_json(files[name].decode(), beside.with_name(name))
         for name in (SPECIAL_TOKENS_MAP_FILE, TOKENIZER_CONFIG_FILE)
@@ -136,7 +136,7 @@ def _named(files: dict[str, bytes], beside: Path) -> dict[str, Any]:
     return {role: token for record in records for role, token in record.items() if token is not None}
 
 
-class HuggingFaceTokenizer(_LibraryTokenizer):
+class HuggingFaceTokenizer(_FastTokenizer):
     """A folder's tokenizer, with the ids that transformers gives.
 
     `save` folds all settings into tokenizer.json, and a checkpoint then passes the last two arguments. Given `eod`,
@@ -157,31 +157,33 @@ class HuggingFaceTokenizer(_LibraryTokenizer):
         self._source = files[TOKENIZER_FILE] = read_text(path).encode() if path.exists() else b""
         if eod is None:
             source = TokenizerFolder(path)
-            self._use(source.build())
+            self._set_fast(source.build())
             files |= {
                 TOKENIZER_FILE: self.fast.to_str().encode(),
-                TOKENIZER_CONFIG_FILE: json.dumps(source.spelled_out()).encode(),
+                TOKENIZER_CONFIG_FILE: json.dumps(source.explicit_config()).encode(),
             }
-            eod = self._end(source, _named(files, path))
+            eod = self._find_eod(source, _read_special_tokens(files, path))
             split_special_tokens = source.setting("split_special_tokens", bool, False)
         else:
-            self._use(read_tokenizer_json(path))
+            self._set_fast(read_tokenizer_json(path))
         self.fast.encode_special_tokens = split_special_tokens
-        named = _named(files, path)
-        pad, *others = (self._id(named.get(f"{role}_token")) for role in ("pad", "bos", "unk"))
+        named = _read_special_tokens(files, path)
+        pad, *others = (self._token_id(named.get(f"{role}_token")) for role in ("pad", "bos", "unk"))
         self.eod, self.pad, self.add_special_tokens = eod, None if pad in (eod, *others) else pad, add_special_tokens
         splitting = {"split_special_tokens": True} if split_special_tokens else {}
         super().__init__({"folder": "."}, add_special_tokens=add_special_tokens, eod=eod, **splitting)
         self.files = files
 
-    def _id(self, token: Any) -> int | None:
+    def _token_id(self, token: Any) -> int | None:
         return self.fast.token_to_id(content) if (content := content_of(token)) else None
 
-    def _end(self, source: TokenizerFolder, named: dict[str, Any]) -> int:
+    def _find_eod(self, source: TokenizerFolder, named: dict[str, Any]) -> int:
         """GPT-2's folders name the token only in the model's configuration, or not at all."""
         of_model = source.model.get("eos_token_id")
         of_model = of_model[0] if isinstance(of_model, list) and of_model else of_model
-        stated, older, default = (self._id(each.get("eos_token")) for each in (source.settings, named, source.named))
+        stated, older, default = (
+            self._token_id(each.get("eos_token")) for each in (source.settings, named, source.special_tokens)
+        )
         for token in (stated, older, of_model, default):
             if isinstance(token, int) and 0 <= token < self.vocab_size:
                 return token
@@ -195,5 +197,5 @@ class HuggingFaceTokenizer(_LibraryTokenizer):
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
-        is_bare = getattr(args, "tokenizer_hf_no_include_special_tokens", False)
-        return cls(required(args, "tokenizer_model"), add_special_tokens=not is_bare)
+        omits_special_tokens = getattr(args, "tokenizer_hf_no_include_special_tokens", False)
+        return cls(required_flag(args, "tokenizer_model"), add_special_tokens=not omits_special_tokens)

@@ -17,7 +17,7 @@ _SPECIAL_TEXT = dict(enumerate((*_SPECIAL, *(" " * count for count in range(2, 8
 
 
 class IceTokenizer(Tokenizer):
-    """Without its model file it serves for training on ids, but not for text."""
+    """Without its model file it can train on ids, but cannot handle text."""
 
     vocab_size, eod = 150089, 20002
     glm_ids = SpecialIds(*range(_FIRST_SPECIAL, _FIRST_SPECIAL + 6))
@@ -53,8 +53,8 @@ class IceTokenizer(Tokenizer):
         return self.model.decode([token - _FIRST_TEXT for token in ids]).replace("<n>", "\n")
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        runs = groupby(map(int, ids), self._is_text)
-        return "".join(self._decode(run) if is_text else "".join(map(self.piece, run)) for is_text, run in runs)
+        groups = groupby(map(int, ids), self._is_text)
+        return "".join(self._decode(group) if is_text else "".join(map(self.piece, group)) for is_text, group in groups)
 
     def piece(self, token: int) -> str:
         if self._is_text(token):

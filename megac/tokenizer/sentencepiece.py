@@ -1,6 +1,6 @@
-"""What a SentencePiece model says and its library does not show. The numbers are sentencepiece_model.proto's.
+"""The tokenizers over a SentencePiece model, and a reader of the model's settings that its library does not expose.
 
-Tokenizers over a SentencePiece model.
+The field numbers and enums are those of sentencepiece_model.proto.
 """
 
 import re
@@ -17,7 +17,7 @@ from sentencepiece import SentencePieceProcessor
 
 from megac.core.textfiles import FilePath
 from megac.errors import InputError
-from megac.tokenizer.base import Tokenizer, required
+from megac.tokenizer.base import Tokenizer, required_flag
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 UNIGRAM, BPE, WORD, CHAR = range(1, 5)
@@ -31,7 +31,7 @@ def _varint(message: bytes, at: int) -> tuple[int, int]:
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, and its value as an integer or as bytes."""
+    """Yields each protobuf field's number, and its value as an integer or as bytes."""
     at = 0
     while at < len(message):
         key, at = _varint(message, at)
@@ -51,6 +51,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelProto:
+    """Fingerprints hash these fields by name, so they must not be renamed."""
+
     pieces: list[Piece]
     model_type: int
     byte_fallback: bool
@@ -62,7 +64,7 @@ class ModelProto:
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
-        """Of a file that the library has loaded."""
+        """`content` must be a file that the library has loaded, and so checked."""
         fields = list(_fields(content))
         entries = (dict(_fields(value)) for number, value in fields if number == 1)
         trainer, normalizer = (dict(_fields(b"".join(v for n, v in fields if n == number))) for number in (2, 3))
@@ -83,7 +85,7 @@ class ModelProto:
 
 
 def read_model(path: FilePath) -> tuple[SentencePieceProcessor, bytes]:
-    """The model, and the file's contents."""
+    """Returns the model, and the file's contents."""
     try:
         content, model = Path(path).read_bytes(), SentencePieceProcessor()
         model.LoadFromSerializedProto(content)
@@ -113,7 +115,7 @@ class GPTSentencePieceTokenizer(Tokenizer):
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
-        return cls(required(args, "tokenizer_model"))
+        return cls(required_flag(args, "tokenizer_model"))
 
     def tokenize(self, text: str) -> list[int]:
         return self.model.encode(text)

@@ -1,4 +1,4 @@
-"""Large blends: the order of their definition, in steps that report progress, with memory for what is read."""
+"""Large blends: their order, their progress log, and the memory of their indices."""
 
 from itertools import count
 
@@ -20,30 +20,30 @@ WEIGHTS = {
 }
 
 
-def by_definition(weights, taken, size):
-    first, members = int(taken.sum()), []
+def by_definition(weights, counts, size):
+    first, datasets = int(counts.sum()), []
     for draw in range(first, first + size):
-        members.append(member := int(np.argmax(weights * max(draw, 1) - taken)))
-        taken[member] += 1
-    return members
+        datasets.append(dataset := int(np.argmax(weights * max(draw, 1) - counts)))
+        counts[dataset] += 1
+    return datasets
 
 
-@pytest.mark.parametrize("members", [1, 3, 257, 600])
+@pytest.mark.parametrize("datasets", [1, 3, 257, 600])
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_each_draw_goes_to_the_member_that_is_owed_most(kind, members, rng, monkeypatch):
-    monkeypatch.setattr(blending, "_DRAWS_AT_ONCE", 700)
-    blend = blending.BlendedDataset([], WEIGHTS[kind](rng, members), 2000)
-    assert blend.dataset_index.tolist() == by_definition(blend.weights, np.zeros(members, np.int64), 2000)
+def test_each_sample_comes_from_the_dataset_with_the_largest_deficit(kind, datasets, rng, monkeypatch):
+    monkeypatch.setattr(blending, "_SAMPLES_PER_CALL", 700)
+    blend = blending.BlendedDataset([], WEIGHTS[kind](rng, datasets), 2000)
+    assert blend.dataset_index.tolist() == by_definition(blend.weights, np.zeros(datasets, np.int64), 2000)
     late = (blend.weights * 1e11).astype(np.int64)  # where rounding is coarser
     expected, drawn = by_definition(blend.weights, late.copy(), 1000), np.empty(1000, np.int32)
-    blend._draw(late, np.empty(1000, np.int64), drawn)
+    blend._build_indices(late, np.empty(1000, np.int64), drawn)
     assert drawn.tolist() == expected
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 @pytest.mark.parametrize("size", [0, 1, 2, 64, 65, 5000])
 def test_the_shuffle_is_numpys_and_takes_as_many_random_words(size, dtype, monkeypatch):
-    monkeypatch.setattr(gpt_dataset, "_SHUFFLED_AT_ONCE", 100)
+    monkeypatch.setattr(gpt_dataset, "_ITEMS_PER_CALL", 100)
     ours, numpys, items = np.random.RandomState(size), np.random.RandomState(size), np.arange(size, dtype=dtype)
     gpt_dataset._shuffle(items, ours, "shuffling")
     assert (items.tolist(), ours.rand()) == (numpys.permutation(size).tolist(), numpys.rand())
@@ -63,14 +63,14 @@ def blended(words, cls=GPTDataset):
 
 
 @pytest.mark.parametrize("words", ["{0} {0}", "1 {0} 2 {0} 0.00001 {0}"])
-def test_a_member_keeps_the_index_of_only_the_samples_that_are_read(prefix, words):
-    class Whole(GPTDataset):
+def test_a_blended_dataset_keeps_the_indices_of_only_the_samples_that_are_read(prefix, words):
+    class Untrimmed(GPTDataset):
         pass
 
-    ours, whole = (blended(words.format(prefix).split(), cls) for cls in (GPTDataset, Whole))
-    assert list(map(len, ours.datasets)) == ours.taken.tolist() and len(whole.datasets[0]) > 500
-    assert ours.fingerprint == whole.fingerprint
-    np.testing.assert_equal(list(ours), list(whole))
+    ours, untrimmed = (blended(words.format(prefix).split(), cls) for cls in (GPTDataset, Untrimmed))
+    assert list(map(len, ours.datasets)) == ours.sample_counts.tolist() and len(untrimmed.datasets[0]) > 500
+    assert ours.fingerprint == untrimmed.fingerprint
+    np.testing.assert_equal(list(ours), list(untrimmed))
 
 
 def test_only_slow_work_reports_progress(prefix, capsys, monkeypatch):
@@ -79,4 +79,4 @@ def test_only_slow_work_reports_progress(prefix, capsys, monkeypatch):
     monkeypatch.setattr(progress, "monotonic", count(step=10).__next__)
     blended([prefix] * 4)
     log = capsys.readouterr().out
-    assert "> blending: 0%" in log and "members: 75%" in log and f"> shuffling the samples of {prefix}" in log
+    assert "> blending: 0%" in log and "datasets: 75%" in log and f"> shuffling the samples of {prefix}" in log

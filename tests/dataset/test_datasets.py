@@ -70,8 +70,8 @@ def test_an_empty_split_is_refused_unless_nothing_reads_it():
 
 
 @pytest.mark.parametrize("weights", [[0.001, 0.999], [0.9] + [0.0001] * 60], ids=["lopsided", "many small"])
-def test_a_blend_follows_its_weights_within_its_members(weights):
-    """Pitfall 20. With many small members, their rounded counts add up to more than the large one's margin."""
+def test_a_blend_follows_its_weights_and_reads_past_the_end_of_no_dataset(weights):
+    """Pitfall 20. With many small datasets, their rounded counts add up to more than the large one's surplus."""
     train = build((1000, 0, 0), data_path=[word for weight in weights for word in (str(weight), "ten")])[0]
     counts = np.bincount([item["dataset_id"] for item in train], minlength=len(weights))
     assert counts.sum() == len(train) >= 1000
@@ -97,7 +97,7 @@ def test_bad_data_flags_are_refused(flags, message):
         build(**flags)
 
 
-def test_a_blend_may_have_more_members_than_the_soft_limit_of_open_files(monkeypatch):
+def test_a_blend_may_have_more_datasets_than_the_soft_limit_of_open_files(monkeypatch):
     monkeypatch.setattr("megac.core.files._SMALLEST_MAPPED", 1)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     spellings = ["./" * count + "ten" for count in range(40)]
@@ -142,11 +142,11 @@ def test_a_dataset_named_by_a_number_is_never_taken_for_a_weight():
         assert np.unique(texts(build(data_path=words.split())[0])).tolist() == ids
 
 
-def test_the_cache_is_used_but_never_stale_or_cut(monkeypatch):
-    """Pitfall 21: files rewritten under the same name, and an index that was cut."""
+def test_the_index_cache_is_used_but_never_stale_or_truncated(monkeypatch):
+    """Pitfall 21: files rewritten under the same name, and a truncated index."""
     first = build(data_cache_path="cache")[0]
     with monkeypatch.context() as patch:
-        patch.delattr(_C, "find_windows")
+        patch.delattr(_C, "build_sample_index")
         assert texts(build(data_cache_path="cache")[0]) == texts(first)
     os.truncate(next(Path("cache").iterdir()), 40)
     assert texts(build(data_cache_path="cache")[0]) == texts(first)
@@ -163,7 +163,7 @@ def test_racing_builders_all_get_a_whole_index():
     assert len(os.listdir("node0")) == len(os.listdir("node1")) == 1
 
 
-def test_the_draft_of_a_killed_job_leaves_the_cache():
+def test_a_killed_jobs_partial_file_is_deleted_from_the_index_cache():
     build(data_cache_path="cache")
     (index,) = Path("cache").iterdir()
     index.rename(index.with_name(f".{index.name}.0123456789ab.partial"))
@@ -171,12 +171,12 @@ def test_the_draft_of_a_killed_job_leaves_the_cache():
     assert list(Path("cache").iterdir()) == [index]
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(capsys):
+def test_an_unwritable_index_cache_falls_back_to_memory(capsys):
     assert texts(build(data_cache_path="ten.bin/cache")[0]) == texts(build()[0])
     assert "--data-cache-path" in capsys.readouterr().err
 
 
-def test_the_fingerprint_changes_with_the_order_alone():
+def test_the_fingerprint_changes_only_with_the_order_of_samples():
     """Pitfall 27: what a resumed run compares."""
     same = [build(), build((21, 0, 0)), build(data_cache_path="cache")]
     others = [build((200, 0, 0)), build(seq_length=5), build(seed=2)]
@@ -194,7 +194,7 @@ def test_attention_and_positions_restart_at_each_sequence_without_an_eod():
     assert ((~batch["attention_mask"].numpy()[:, 0]).sum(axis=2) == positions + 1).all()
 
 
-def test_pad_labels_are_not_scored():
+def test_pad_labels_are_masked_from_the_loss():
     tokenizer = NullTokenizer(100)
     tokenizer.pad = 5
     write("padded", [[1, 2, 5, 5, 3]])
@@ -214,7 +214,7 @@ def test_mock_data_repeats_and_stays_in_the_vocabulary():
 
 @pytest.mark.parametrize("sharding", [True, False])
 def test_cyclic_ranks_stay_in_step_over_epochs(sharding):
-    """Eleven items: without sharding, the shuffle covers more than the ranks can share out."""
+    """Eleven items: without sharding, the shuffle covers more than divide among the ranks."""
     for rank in range(2):
         settings = {"kind": "cyclic", "micro_batch_size": 2, "data_rank": rank, "data_size": 2, "sharding": sharding}
         whole = [batch.tolist() for batch in islice(batches(range(11), **settings), 9)]
@@ -224,7 +224,7 @@ def test_cyclic_ranks_stay_in_step_over_epochs(sharding):
         next(batches(range(3), **settings))
 
 
-def test_the_loader_reads_ahead_and_leaves_no_thread():
+def test_the_loader_prefetches_and_leaves_no_thread():
     class Watched(list):
         second_was_read = threading.Event()
 
@@ -239,6 +239,22 @@ def test_the_loader_reads_ahead_and_leaves_no_thread():
     assert Watched.second_was_read.wait(30)
     del stream
     assert set(threading.enumerate()) <= before
+
+
+def test_a_loader_may_be_closed_on_its_own_prefetching_thread():
+    class Closing(list):
+        may_close, was_closed = threading.Event(), threading.Event()
+
+        def __getitem__(self, index):
+            if index == 1 and self.may_close.wait(30):
+                stream.close()  # as the garbage collector may
+                self.was_closed.set()
+            return index
+
+    stream = batches(Closing([0] * 5), micro_batch_size=1)
+    next(stream)
+    Closing.may_close.set()
+    assert Closing.was_closed.wait(30)
 
 
 def test_losses_are_averaged_outside_the_graph():

@@ -1,4 +1,4 @@
-"""A long text is tokenized in parts, to the same ids."""
+"""A long text is tokenized in chunks, to the same ids."""
 
 from itertools import chain
 
@@ -11,32 +11,32 @@ from megac.tokenizer import NullTokenizer, base
 
 
 @pytest.fixture(autouse=True)
-def _short_parts(monkeypatch):
-    for name, value in {"MARGIN": 60, "PART": 240, "LONGEST_PART": 3000}.items():
+def _short_chunks(monkeypatch):
+    for name, value in {"CHUNK_MARGIN": 60, "CHUNK_LENGTH": 240, "MAX_CHUNK_LENGTH": 3000}.items():
         monkeypatch.setattr(base, name, value)
 
 
-def assert_same_in_parts(tokenizer, text):
-    parts = list(tokenizer.tokenize_in_chunks(text))
-    assert list(chain(*parts)) == tokenizer.tokenize(text)
-    return parts
+def assert_same_in_chunks(tokenizer, text):
+    chunks = list(tokenizer.tokenize_in_chunks(text))
+    assert list(chain(*chunks)) == tokenizer.tokenize(text)
+    return chunks
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-def test_the_parts_join_to_the_ids_of_the_whole(tmp_path, name):
+def test_the_chunks_join_to_the_ids_of_the_whole_text(tmp_path, name):
     tokenizer = TOKENIZERS[name](tmp_path)
-    assert len(assert_same_in_parts(tokenizer, text_of(0, 2000))) > 20
-    for run_of in ("a", "0", " ", " \n", ".", "the", "漢", "<|endoftext|>", "e\u0301"):
-        assert_same_in_parts(tokenizer, text_of(1, 50) + run_of * (701 // len(run_of)) + text_of(2, 100))
+    assert len(assert_same_in_chunks(tokenizer, text_of(0, 2000))) > 20
+    for repeated in ("a", "0", " ", " \n", ".", "the", "漢", "<|endoftext|>", "e\u0301"):
+        assert_same_in_chunks(tokenizer, text_of(1, 50) + repeated * (701 // len(repeated)) + text_of(2, 100))
 
 
 def test_ids_are_cut_between_numbers():
-    assert len(assert_same_in_parts(NullTokenizer(10**6), " ".join(str(n * 997) for n in range(1000)))) > 20
+    assert len(assert_same_in_chunks(NullTokenizer(10**6), " ".join(str(n * 997) for n in range(1000)))) > 20
 
 
 @pytest.mark.parametrize("name", ["gpt2", "hf llama", "Llama2Tokenizer bpe"])
 def test_bpe_is_cut_inside_an_endless_word(tmp_path, name):
-    assert len(assert_same_in_parts(TOKENIZERS[name](tmp_path), "the " + "a" * 4001)) > 10
+    assert len(assert_same_in_chunks(TOKENIZERS[name](tmp_path), "the " + "a" * 4001)) > 10
 
 
 def test_preprocess_stores_the_same_ids_or_names_the_text_that_cannot_be_cut(tmp_path):

@@ -85,7 +85,7 @@ def test_another_eod_is_refused_where_a_flag_looks_for_it():
         ("bpe", "bytes", "outside the vocabulary of 257"),
     ],
 )
-def test_without_an_origin_the_ids_tell(maker, reader, message):
+def test_without_an_origin_the_ids_reveal_another_tokenizer(maker, reader, message):
     prefix = made_by(maker, has_origin=False)
     own, other = (ByteTokenizer() if name == "bytes" else bpe(name) for name in (maker, reader))
     assert samples(own, prefix) >= 4
@@ -101,7 +101,7 @@ def test_merge_compares_how_documents_end(has_origin):
         merge("parts", "mixed")
 
 
-def test_an_origin_is_never_believed_of_other_tokens(capsys):
+def test_an_origin_is_ignored_once_the_tokens_are_replaced(capsys):
     ours, theirs = made_by("bpe"), made_by("swapped")
     assert os.path.getsize(f"{ours}.bin") == os.path.getsize(f"{theirs}.bin")
     shutil.copy(f"{ours}.bin", f"{theirs}.bin")

@@ -47,7 +47,7 @@ def test_a_file_is_replaced_only_on_request(command, suffix):
     assert pair(run("--overwrite")) == pair(preprocess("?.txt", prefix="expected"))
 
 
-def test_an_output_is_no_input():
+def test_an_input_that_is_also_an_output_is_refused():
     preprocess("a.txt")
     with pytest.raises(SystemExit, match=r"includes out_text_document\.bin, which is an output"):
         preprocess("*", "--input-format", "whole", "--overwrite")
@@ -78,7 +78,7 @@ def test_without_locks_the_earlier_writer_fails_and_the_later_ones_files_stay(mo
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_signalled_run_leaves_no_worker_and_in_the_end_no_file(number):
+def test_a_killed_run_leaves_no_worker_and_the_next_run_deletes_its_files(number):
     flags = "--input /dev/stdin --input-format lines --output-prefix out --tokenizer-type ByteTokenizer --workers 2"
     command = [sys.executable, "-m", "megac", "preprocess", *flags.split()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
@@ -123,7 +123,7 @@ def test_merges_of_different_parts_can_be_merged():
 
 
 @pytest.mark.parametrize("since", ["nothing", "new parts", "no origin", "moved in"])
-def test_merge_never_takes_in_its_earlier_result(since):
+def test_merge_refuses_its_earlier_result_as_an_input(since):
     parts()
     merge("parts", "all" if since == "moved in" else "parts/all")
     if since == "new parts":

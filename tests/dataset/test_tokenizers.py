@@ -58,7 +58,7 @@ def _models_in_a_scratch_folder(models, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", ["ByteTokenizer", "NullTokenizer --vocab-size 9", GPT2, HUGGING_FACE, *PIECES])
-def test_a_tokenizer_round_trips_and_outlives_its_files(flags):
+def test_a_tokenizer_round_trips_and_saves_without_its_original_files(flags):
     tokenizer, text = build(flags), "8 0 3" if "Null" in flags else TEXT
     ids = tokenizer.tokenize(text)
     assert tokenizer.detokenize(ids).removeprefix("<s>") == text
@@ -74,7 +74,7 @@ def test_a_tokenizer_round_trips_and_outlives_its_files(flags):
 
 
 @pytest.mark.parametrize("flags", ["ByteTokenizer", GPT2])
-def test_bytes_decode_to_valid_text_and_the_end_mark_is_not_special(flags):
+def test_bytes_decode_to_valid_text_and_endoftext_in_a_text_is_not_special(flags):
     tokenizer = build(flags)
     assert tokenizer.detokenize(tokenizer.tokenize("a\U0001f600")[:-1]) == "a\ufffd"
     assert tokenizer.eod not in tokenizer.tokenize("<|endoftext|>")
@@ -110,13 +110,13 @@ def edit(path, change):
 def test_a_fingerprint_follows_the_ids_and_not_the_files():
     bare = f"{HUGGING_FACE} --tokenizer-hf-no-include-special-tokens"
     kinds = ["ByteTokenizer", "NullTokenizer --vocab-size 257", "IceTokenizer", GPT2, HUGGING_FACE, bare, *PIECES]
-    prints = [build(flags).fingerprint for flags in kinds]
-    assert len({*prints, GLMTokenizer(build(GPT2)).fingerprint}) == len(kinds) + 1
+    fingerprints = [build(flags).fingerprint for flags in kinds]
+    assert len({*fingerprints, GLMTokenizer(build(GPT2)).fingerprint}) == len(kinds) + 1
     edit("in/vocab.json", len)
     edit("in/tokenizer.json", lambda record: record.update(truncation=None, decoder=None))
     edit("in/tokenizer.json", lambda record: record["pre_tokenizer"].update(trim_offsets=False))
     Path("in/chat_template.jinja").write_text("{{ messages }}")
-    assert [load_tokenizer("saved", build(flags).save("saved")).fingerprint for flags in kinds] == prints
+    assert [load_tokenizer("saved", build(flags).save("saved")).fingerprint for flags in kinds] == fingerprints
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_fingerprint_follows_the_ids_and_not_the_files():
         lambda record: record.update(normalizer={"type": "Lowercase"}),
     ],
 )
-def test_a_changed_tokenizer_is_told_from_its_original(change):
+def test_a_changed_tokenizer_has_another_fingerprint(change):
     original = build(HUGGING_FACE)
     edit("in/tokenizer.json", change)
     assert build(HUGGING_FACE).fingerprint != original.fingerprint
@@ -143,13 +143,27 @@ def test_a_stored_fingerprint_stays_valid():
     ]
 
 
-def test_a_tokenizer_knows_one_to_which_it_only_adds_tokens():
+def test_a_tokenizer_extends_one_to_which_it_only_adds_tokens():
     gpt2, plain, nine = build(GPT2), build(PIECES[0]), build("NullTokenizer --vocab-size 9")
     larger = [build(HUGGING_FACE), GLMTokenizer(gpt2), build(PIECES[2]), build("NullTokenizer --vocab-size 999")]
     for big, small in zip(larger, [gpt2, gpt2, plain, nine], strict=True):
         assert [other for other in (gpt2, plain, nine) if big.extends(other.fingerprint)] == [small]
         assert big.extends(big)
         assert not small.extends(big)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"paths": []}, "got `array` - at `\\$.paths`"),
+        ({"glm_ids": [1, 2]}, "length 6"),
+        ({"settings": {"size": 9}}, "unexpected keyword argument 'size'"),
+    ],
+)
+def test_a_damaged_description_is_named(change, message):
+    description = build("NullTokenizer --vocab-size 9").save("saved")
+    with pytest.raises(InputError, match=f"saved: the tokenizer's description is damaged: .*{message}"):
+        load_tokenizer("saved", description | change)
 
 
 def test_the_stored_width_covers_the_largest_id():

@@ -12,7 +12,8 @@ from megac.data.indexed_dataset import IndexedDatasetBuilder
 from megac.data.loader import batches
 from megac.flags import parse_args
 from megac.glm import build_train_valid_test_datasets
-from megac.glm.datasets import chance_of_second, split_rows
+from megac.glm.datasets import split_rows
+from megac.glm.multitask import fade_schedule
 
 MODEL = "--glm --num-layers 1 --hidden-size 8 --num-attention-heads 1 --micro-batch-size 1"
 IDS_ALONE = f"--tokenizer-type NullTokenizer --vocab-size 96 --glm-special-ids {' '.join(map(str, IDS))}"
@@ -63,14 +64,14 @@ def test_lengths_and_samples_are_the_recorded_ones(tmp_path, case):
             assert_sample_is(dataset[index], expected)
 
 
-def test_splits_deal_out_the_recorded_permutation():
+def test_splits_divide_the_recorded_permutation():
     order = recorded("split_permutation")["permutation"]
     for split, ends in {"949,50,1": (9490, 9990), "1,1,1": (3333, 6666), "1000000,1,1": (9998, 9999)}.items():
         expected = [sorted(part) for part in np.split(order, ends)]
-        assert [rows.places.tolist() for rows in split_rows([], split)] == expected
+        assert [rows.offsets.tolist() for rows in split_rows([], split)] == expected
 
 
-def test_a_zero_share_is_no_split_and_an_empty_one_is_reported(raw):
+def test_a_weight_of_0_gives_no_split_and_an_empty_split_is_refused(raw):
     train, valid, test = datasets(f"--data-path {raw} --split 9,0,1")
     assert valid is None
     assert len(train.text) + len(test.text) == 400
@@ -215,7 +216,7 @@ def test_training_fades_from_one_folder_to_the_other_and_validation_uses_the_sec
 def test_the_fade_follows_the_true_step_through_ramp_up_skips_and_a_resumption():
     fade = "--multitask-data-path a b --multitask-data-transform-steps 0 10 --skip-train-iteration-range 3-4"
     args = flags_of(fade, "--rampup-batch-size 1 1 2 --global-batch-size 2 --train-samples 100")
-    chance = chance_of_second(args)
-    assert [round(10 * chance(index)) for index in (0, 1, 6, 7, 8, 9, 10)] == [1, 2, 3, 3, 4, 4, 5]
+    probability = fade_schedule(args)
+    assert [round(10 * probability(index)) for index in (0, 1, 6, 7, 8, 9, 10)] == [1, 2, 3, 3, 4, 4, 5]
     args.iteration, args.consumed_train_samples, args.skipped_train_samples = 5, 500, 7
-    assert [round(10 * chance_of_second(args)(index)) for index in (507, 508, 509)] == [6, 6, 7]
+    assert [round(10 * fade_schedule(args)(index)) for index in (507, 508, 509)] == [6, 6, 7]

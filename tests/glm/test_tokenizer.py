@@ -32,7 +32,7 @@ def test_special_tokens_are_added_after_the_vocabulary():
     assert bytes(BYTES.sentence_end_ids()) == b"\n!.:;?"
 
 
-def test_parts_of_a_prompt_get_no_token_of_beginning(model_file):
+def test_the_texts_between_masks_get_no_bos(model_file):
     tokenizer = GLMTokenizer(Llama2Tokenizer(model_file))
     cat = SentencePieceProcessor(str(model_file)).encode("cat")
     assert tokenizer.tokenize("cat[MASK]cat") == [*cat, tokenizer.ids.mask, *cat]
@@ -72,7 +72,7 @@ def test_a_saved_tokenizer_keeps_its_special_ids(tmp_path, model_file, kind):
         ("[gMASK]a[MASK]", [GMASK, 97, MASK], 2),
     ],
 )
-def test_a_prompt_gets_its_mask_and_its_end(text, tokens, index):
+def test_a_prompt_gets_a_gmask_or_an_eod_where_it_needs_one(text, tokens, index):
     blank = next_blank(BYTES.tokenize(text), BYTES)
     assert (blank.tokens, blank.separator, blank.index, blank.stop_ids) == (
         [*tokens, SOP],
