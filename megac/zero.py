@@ -6,8 +6,8 @@ from typing import Any
 
 from megac.errors import InputError
 from megac.global_vars import current_args
-from megac.mpu import get_data_parallel_group
 from megac.nn import Parameter
+from megac.nn._groups import get_group
 from megac.optim.param_buffer import gathered_weights
 
 
@@ -20,10 +20,10 @@ def Init(
     enabled: bool = True,
     mpu: Any = None,
 ) -> Iterator[None]:
-    """Checks that the job does what the script asks for.
+    """Only checks that the job runs ZeRO-3, as the script expects.
 
     There is nothing to shard yet: a constructor only describes its parameters, and at stage 3 the optimizer gives
-    each rank its share of them.
+    each rank its shard of them.
     """
     args = current_args()
     if enabled and remote_device not in (None, "none"):
@@ -35,11 +35,13 @@ def Init(
 
 @contextmanager
 def GatheredParameters(params: Parameter | Iterable[Parameter], modifier_rank: int | None = None) -> Iterator[None]:
-    """Makes parameters whole on every data rank, all of which must enter. Each rank keeps its shard of what it writes
-    to them, or of what the data rank `modifier_rank` wrote."""
+    """All-gathers parameters on the ranks of their replica groups, all of which must enter.
+
+    On leaving, each rank keeps its shard of what it wrote to them, or of what `modifier_rank` of that group wrote.
+    """
     parameters = [params] if isinstance(params, Parameter) else list(params)
     with gathered_weights(parameters):
         yield
         if modifier_rank is not None:
             for parameter in parameters:
-                parameter.copy_(get_data_parallel_group().broadcast(parameter, modifier_rank))
+                parameter.copy_(get_group(parameter.replica_group).broadcast(parameter, modifier_rank))

@@ -1,85 +1,117 @@
-/* A bucket holds one layer's parameters of one dtype in flat buffers of one layout, with zeros between parameters. Each
- * data rank has an equal shard of that layout, and ZeRO's stage says what it keeps of the shard alone:
- *   1  the fp32 master weights and the moments
- *   2  also the gradients, which are whole only while the backward pass is in this layer
- *   3  also the weights, which are whole only while the layer runs */
+/* A bucket holds those parameters of one layer that have the same dtype and replica group, in flat buffers of weights,
+ * fp32 gradients and optimizer state. All buffers have one layout, with zeros as padding between parameters. Each rank
+ * of the replica group has an equal shard of the layout, and the ZeRO stage says of what it stores only that shard:
+ *   1  the fp32 master weights and the optimizer state
+ *   2  also the gradients, which have their full size only while the backward pass is in this layer
+ *   3  also the weights, which are all-gathered only while the layer runs
+ * A bucket of frozen parameters holds weights alone. */
 #pragma once
-#include "csrc/core/autograd.h"
 #include "csrc/comm/group.h"
+#include "csrc/core/autograd.h"
+
+/* The elements [start, end) of a bucket. */
+typedef struct {
+    int64_t start, end;
+} mg_range;
 
 typedef struct {
     mg_tensor *parameter;
-    mg_node *leaf; /* its `keeper` is the bucket, until another takes the parameter over */
-    int64_t first;
+    mg_node *leaf; /* NULL if frozen. Its `bucket` is this one, until another optimizer takes the parameter over */
+    int64_t offset;
 } mg_slot;
 
+/* Adjacent parameters that one launch of the optimizer's kernel updates. */
 typedef struct {
-    int64_t first, end;
-    const mg_group *group; /* of a span that is summed */
-} mg_span;
+    mg_range range;
+    int param_group, decays;
+} mg_segment;
+
+/* Gradients that are all-reduced over another group too: under sequence parallelism, or for tied embeddings. */
+typedef struct {
+    mg_range range;
+    const mg_group *group;
+} mg_extra_reduction;
+
+typedef struct {
+    const char *name; /* owned by whoever made the bucket */
+    mg_tensor *values;
+} mg_optimizer_state;
 
 typedef struct mg_bucket {
-    /* The layout, which the maker fills. Slots and shards start at multiples of 8 elements. */
-    int stage, n_slots, n_counted, n_summed;
+    /* The layout, which the caller of mg_init_bucket fills in. Slots and shards start at multiples of 8 elements. */
+    int64_t size;
+    int zero_stage, n_slots, n_segments, n_norm_ranges, n_extra_reductions, n_states;
     mg_slot *slots;
-    int64_t size, decayed; /* the elements before `decayed` decay */
-    mg_span *counted;      /* what this rank of the model's ranks counts in a norm */
-    mg_span *summed;       /* gradients to be summed over tensor or pipeline ranks too */
-    const mg_group *data;
-    int64_t layer;                    /* the backward pass has left a bucket when it comes to another layer's */
-    bool is_scattered;                /* used all over the model, so its gradient is not whole until the pass ends */
-    struct mg_bucket *before, *after; /* the neighbouring layers, whose weights are fetched ahead */
+    mg_segment *segments;
+    mg_range *norm_ranges; /* what this replica group adds to a norm; other ranks count the rest */
+    mg_extra_reduction *extra_reductions;
+    mg_optimizer_state *states;
+    const mg_group *replica_group;
+    int64_t layer;                     /* the layer's index, which all its buckets share */
+    bool spans_layers;                 /* used outside one layer, so its gradient is complete only when backward ends */
+    bool trainable;                    /* if false, it has no gradients, master weights or states */
+    struct mg_bucket *previous, *next; /* the buckets that ZeRO-3 prefetches in the backward and the forward pass */
 
-    mg_span shard, kept;        /* kept is the shard, or at stage 0 everything */
-    mg_tensor *weights, *grads; /* whole. From stage 2 `grads` may be NULL, and at 3 `weights` without memory */
-    mg_tensor *kept_weights, *kept_grads, *master, *moments[2]; /* in fp32, master is kept_weights */
-    uint64_t version;                                           /* of the weights, when the master last had them */
+    mg_range shard, local;      /* `local` is the shard, or at stage 0 the full range */
+    mg_tensor *weights, *grads; /* full size. From stage 2 `grads` may be NULL, and at 3 `weights` may have no memory */
+    mg_tensor *local_weights, *local_grads, *master; /* cover `local`, as the states do. In fp32, master is the first */
+    uint64_t version;                                /* of `weights`, when the master weights last matched them */
 
-    int users; /* calls that need the whole weights */
-    mg_request all_gather, reducing;
-    mg_tensor *arriving; /* the part of `reducing` that is to be added to kept_grads */
-    bool is_open, is_reduced, is_finished, has_kept_grads;
+    int acquired; /* how many running calls need the gathered weights */
+    mg_request all_gather, grad_reduce;
+    mg_tensor *reduced_shard; /* the output of `grad_reduce`, which has yet to be added to local_grads */
+    bool is_open, reduce_started, grads_synced, has_local_grads;
     struct mg_bucket *next_open;
 } mg_bucket;
 
 /* ---- bucket.c ---- */
 
-/* Moves the parameters, which must be leaves, into the bucket. They keep their values, and their gradients unless
- * those are another bucket's. */
-int mg_fill_bucket(mg_bucket *bucket, int moments);
-/* Also frees the three arrays of the layout. */
-void mg_clear_bucket(mg_bucket *bucket);
+/* Allocates the buffers and moves the parameters into them. Parameters keep their values, and their gradients unless
+ * those are in another bucket. */
+int mg_init_bucket(mg_bucket *bucket);
+/* Also frees the arrays of the layout. */
+void mg_destroy_bucket(mg_bucket *bucket);
 
-/* Makes a frozen parameter the leaf again that its bucket knows. Does nothing to any other tensor. */
+/* Gives a parameter that was frozen for a while its bucket's leaf back. Does nothing to any other tensor. */
 void mg_unfreeze_in_bucket(mg_tensor *t);
 
-/* What this rank keeps of a span, as a window on a tensor that covers `kept`. It may be empty. */
-mg_tensor *mg_kept_part(const mg_bucket *bucket, const mg_tensor *kept, mg_span span);
-/* Carries over to the master copy what users have written to the weights. */
-int mg_refresh_master(mg_bucket *bucket);
-/* A slot's values in a tensor that covers `kept`, from all data ranks; and the reverse, without them. */
-mg_tensor *mg_read_slot(const mg_bucket *bucket, const mg_tensor *kept, int slot);
-int mg_write_slot(const mg_bucket *bucket, mg_tensor *kept, int slot, mg_tensor *values);
+/* The optimizer state of that name, or the buffer "master", "grad" or "weight". It covers `local`. NULL if missing. */
+mg_tensor *mg_local_buffer(const mg_bucket *bucket, const char *name);
+/* A view of the part of `range` that lies in a local buffer. It may be empty. */
+mg_tensor *mg_local_view(const mg_bucket *bucket, const mg_tensor *buffer, mg_range range);
+/* Copies what users have written to the weights into the local weights and the master weights. */
+int mg_sync_master_weights(mg_bucket *bucket);
+/* A copy of one parameter's values in the named buffer. All ranks of the replica group must call. */
+mg_tensor *mg_read_buffer(mg_bucket *bucket, const mg_tensor *parameter, const char *name);
+/* The reverse, without communication. Writing "master" or "weight" sets both. */
+int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values);
 
-/* Stages 1 to 3: sends the kept weights to every data rank, making room for them if need be. */
-int mg_start_gathering(mg_bucket *bucket);
-/* Stage 3: makes the weights whole, and starts on those of `next`; lets them go unless a call needs them. */
-int mg_fetch_weights(mg_bucket *bucket, mg_bucket *next);
-int mg_drop_weights(mg_bucket *bucket);
+/* Stages 1 to 3: starts the all-gather of the weights, and allocates their memory if it was freed. */
+int mg_start_all_gather(mg_bucket *bucket);
+/* Stage 3: all-gathers the weights unless they are in memory, and starts on those of `prefetch`, which may be NULL. */
+int mg_gather_weights(mg_bucket *bucket, mg_bucket *prefetch);
+/* Stage 3: frees the gathered weights, unless a running call has acquired them. */
+int mg_reshard_weights(mg_bucket *bucket);
 
-/* ---- gradients.c: follows the backward pass, and sums each bucket's gradients over the data ranks as it leaves ----
- */
+/* ---- grad_sync.c ---- */
 
-/* Below stage 2, only a backward pass that is said to be the step's last starts the sums. */
-extern bool mg_is_last_backward;
-bool mg_in_backward(void);
-void mg_follow_backward_passes(void);
-void mg_stop_following(mg_bucket *bucket);
+/* Below stage 2, gradients accumulate locally, and only the last micro-batch's backward pass starts their reduction. */
+extern bool mg_is_last_microbatch;
+void mg_register_backward_hooks(void);
+/* Makes the hooks forget the bucket, and any reduction of it that is under way. */
+void mg_untrack_bucket(mg_bucket *bucket);
 
-/* Gradients are not cleared here: the next backward pass overwrites them, and summing clears those that it did not. */
-int mg_forget_gradients(mg_bucket *bucket);
-/* Call before a user reads or writes a leaf's gradient, or with `clears`, drops it. The bucket may be NULL. */
+/* A layer's call lies between these two, which keep its weights gathered. Calls may nest. */
+int mg_acquire_weights(mg_bucket *bucket, bool prefetch);
+int mg_release_weights(mg_bucket *bucket);
+/* Call before user code reads a weight, or accesses a gradient (`clears`: sets it to None). The bucket may be NULL. */
+int mg_prepare_weight_access(mg_bucket *bucket);
 int mg_prepare_grad_access(mg_bucket *bucket, bool clears);
-/* After these two, kept_grads holds the whole sums. Every rank calls them for its buckets in one order. */
-int mg_start_summing(mg_bucket *bucket);
-int mg_finish_summing(mg_bucket *bucket);
+
+/* Only marks the gradients stale: the next backward pass overwrites them, and the reduction zeroes any that it missed.
+ */
+int mg_zero_grads(mg_bucket *bucket);
+/* After these two, local_grads holds the fully reduced gradients. All ranks call them for their buckets in one order.
+ */
+int mg_start_grad_sync(mg_bucket *bucket);
+int mg_finish_grad_sync(mg_bucket *bucket);

@@ -1,10 +1,11 @@
-/* The Bucket type. Python works out the layout; the buffers, and all that happens to them, are the core's. */
+/* The Bucket type. megac/optim/param_buffer.py plans the layout, and csrc/optim manages the buffers. */
 #include "bindings.h"
 #include "csrc/optim/bucket.h"
 
 typedef struct {
     PyObject ob_base;
     mg_bucket bucket;
+    PyObject *state_names; /* a tuple, which owns the strings that the bucket's states point to */
 } bucket_object;
 #define BUCKET (&((bucket_object *)self)->bucket)
 
@@ -14,45 +15,61 @@ mg_bucket *mg_py_bucket(PyObject *self) {
     return BUCKET;
 }
 
-static int read_spans(PyObject *tuple, mg_span **spans, int *count) {
-    if (!(*spans = mg_calloc((size_t)PyTuple_GET_SIZE(tuple), sizeof **spans)))
-        return -1;
-    for (mg_span *span = *spans; *count < PyTuple_GET_SIZE(tuple); ++*count, span++)
-        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, *count), "(llO&)", &span->first, &span->end, mg_py_group,
-                         &span->group))
-            return -1;
-    return 0;
+/* ---- The layout. Each parser reads one item of a tuple, and returns 0 on failure, as PyArg_Parse does. ---- */
+
+static int parse_slot(PyObject *item, mg_slot *slot) {
+    PyObject *parameter;
+    return PyArg_Parse(item, "(Ol)", &parameter, &slot->offset) &&
+           (slot->parameter = mg_retain(mg_py_tensor(parameter)));
 }
 
-static int read_slots(PyObject *tuple, mg_bucket *bucket) {
-    if (!(bucket->slots = mg_calloc((size_t)PyTuple_GET_SIZE(tuple), sizeof *bucket->slots)))
-        return -1;
-    for (mg_slot *slot = bucket->slots; bucket->n_slots < PyTuple_GET_SIZE(tuple); bucket->n_slots++, slot++) {
-        PyObject *parameter;
-        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, bucket->n_slots), "(Ol)", &parameter, &slot->first) ||
-            !(slot->parameter = mg_retain(mg_py_tensor(parameter))))
-            return -1;
-    }
-    return 0;
+static int parse_segment(PyObject *item, mg_segment *out) {
+    return PyArg_Parse(item, "((ll)ip)", &out->range.start, &out->range.end, &out->param_group, &out->decays);
 }
 
-static int fill(mg_bucket *bucket, PyObject *args, PyObject *kwargs) {
-    PyObject *slots, *counted, *summed;
-    int is_scattered, two_moments;
-    if (!MG_PARSE("O!llO!O!O&ilpp",
-                  MG_NAMES("slots", "size", "decayed", "counted", "summed", "data", "stage", "layer", "is_scattered",
-                           "two_moments"),
-                  &PyTuple_Type, &slots, &bucket->size, &bucket->decayed, &PyTuple_Type, &counted, &PyTuple_Type,
-                  &summed, mg_py_group, &bucket->data, &bucket->stage, &bucket->layer, &is_scattered, &two_moments) ||
-        read_slots(slots, bucket) < 0 || read_spans(counted, &bucket->counted, &bucket->n_counted) < 0 ||
-        read_spans(summed, &bucket->summed, &bucket->n_summed) < 0)
+static int parse_range(PyObject *item, mg_range *out) { return PyArg_Parse(item, "(ll)", &out->start, &out->end); }
+
+static int parse_reduction(PyObject *item, mg_extra_reduction *out) {
+    return PyArg_Parse(item, "((ll)O&)", &out->range.start, &out->range.end, mg_py_group, &out->group);
+}
+
+static int parse_state(PyObject *item, mg_optimizer_state *state) { return PyArg_Parse(item, "s", &state->name); }
+
+/* Fills the bucket's array `field`, and its count, from a tuple or NULL. Evaluates to whether that succeeded. */
+#define PARSE_ARRAY(field, tuple, parse)                                                                             \
+    __extension__({                                                                                                  \
+        const Py_ssize_t size_ = (tuple) ? PyTuple_GET_SIZE(tuple) : 0;                                              \
+        bucket->field = mg_calloc((size_t)size_, sizeof *bucket->field);                                             \
+        int *count_ = &bucket->n_##field;                                                                            \
+        while (bucket->field && *count_ < size_ && parse(PyTuple_GET_ITEM(tuple, *count_), bucket->field + *count_)) \
+            ++*count_;                                                                                               \
+        (bucket->field != NULL) && (*count_ == size_);                                                               \
+    })
+
+static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
+    mg_bucket *bucket = BUCKET;
+    PyTypeObject *const tuple = &PyTuple_Type;
+    PyObject *slots, *segments = NULL, *norm_ranges = NULL, *extra_reductions = NULL, *state_names = NULL;
+    int trainable = 0, spans_layers = 0;
+    if (!MG_PARSE("O!l|$O&ilppO!O!O!O!",
+                  MG_NAMES("slots", "size", "replica_group", "zero_stage", "layer", "spans_layers", "trainable",
+                           "state_names", "segments", "norm_ranges", "extra_reductions"),
+                  tuple, &slots, &bucket->size, mg_py_group, &bucket->replica_group, &bucket->zero_stage,
+                  &bucket->layer, &spans_layers, &trainable, tuple, &state_names, tuple, &segments, tuple, &norm_ranges,
+                  tuple, &extra_reductions))
         return -1;
-    bucket->is_scattered = is_scattered;
-    return mg_fill_bucket(bucket, 1 + two_moments);
+    ((bucket_object *)self)->state_names = Py_XNewRef(state_names);
+    bucket->spans_layers = spans_layers;
+    bucket->trainable = trainable;
+    const bool parsed = PARSE_ARRAY(slots, slots, parse_slot) && PARSE_ARRAY(states, state_names, parse_state) &&
+                        PARSE_ARRAY(segments, segments, parse_segment) &&
+                        PARSE_ARRAY(norm_ranges, norm_ranges, parse_range) &&
+                        PARSE_ARRAY(extra_reductions, extra_reductions, parse_reduction);
+    return parsed ? mg_init_bucket(bucket) : -1;
 }
 
 static PyObject *new_bucket(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *self = type->tp_alloc(type, 0), *done = self ? MG_NONE_RESULT(fill(BUCKET, args, kwargs)) : NULL;
+    PyObject *self = type->tp_alloc(type, 0), *done = self ? MG_NONE_RESULT(init(self, args, kwargs)) : NULL;
     if (!done)
         Py_CLEAR(self);
     Py_XDECREF(done);
@@ -61,102 +78,86 @@ static PyObject *new_bucket(PyTypeObject *type, PyObject *args, PyObject *kwargs
 
 static void dealloc(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
-    mg_clear_bucket(BUCKET);
+    mg_destroy_bucket(BUCKET);
+    Py_CLEAR(((bucket_object *)self)->state_names);
     type->tp_free(self);
     Py_DECREF(type);
 }
 
-static PyObject *follow(PyObject *self, PyObject *other) {
-    mg_bucket *before = mg_py_bucket(other);
-    if (before && (before->after || BUCKET->before))
-        return PyErr_Format(PyExc_ValueError, "a bucket has at most one neighbour on each side");
-    if (!before)
+/* ---- Methods ---- */
+
+static PyObject *set_previous(PyObject *self, PyObject *other) {
+    mg_bucket *previous = mg_py_bucket(other);
+    if (!previous)
         return mg_py_raise();
-    BUCKET->before = before;
-    before->after = BUCKET;
+    if (previous->next || BUCKET->previous)
+        return PyErr_Format(PyExc_ValueError, "a bucket has at most one neighbor on each side");
+    BUCKET->previous = previous;
+    previous->next = BUCKET;
     Py_RETURN_NONE;
 }
 
 static PyObject *acquire(PyObject *self, PyObject *args) {
-    int ahead = 0;
-    PyObject *done = PyArg_ParseTuple(args, "|p", &ahead)
-                         ? MG_NONE_RESULT(mg_fetch_weights(BUCKET, ahead && !mg_in_backward() ? BUCKET->after : NULL))
-                         : NULL;
-    BUCKET->users += done != NULL;
-    return done;
+    int prefetch = 0;
+    return PyArg_ParseTuple(args, "|p", &prefetch) ? MG_NONE_RESULT(mg_acquire_weights(BUCKET, prefetch)) : NULL;
 }
 
-/* After a recomputation the backward pass comes here next, and lets the weights go when it leaves. */
 static PyObject *release(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    BUCKET->users -= BUCKET->users > 0;
-    return MG_NONE_RESULT(mg_in_backward() ? 0 : mg_drop_weights(BUCKET));
+    return MG_NONE_RESULT(mg_release_weights(BUCKET));
 }
 
-static PyObject *zero_grad(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    return MG_NONE_RESULT(mg_forget_gradients(BUCKET));
+static PyObject *zero_grad(PyObject *self, PyObject *Py_UNUSED(arg)) { return MG_NONE_RESULT(mg_zero_grads(BUCKET)); }
+
+/* A converter for "O&". Unlike mg_py_tensor, it accepts a parameter whose memory ZeRO-3 has freed. */
+static int parse_parameter(PyObject *object, void *tensor) {
+    if (!mg_py_is_tensor(object)) {
+        PyErr_Format(PyExc_TypeError, "expected a parameter, got %s", Py_TYPE(object)->tp_name);
+        return 0;
+    }
+    *(mg_tensor **)tensor = ((mg_py_tensor_object *)object)->tensor;
+    return 1;
 }
 
-static PyObject *holds(PyObject *self, PyObject *args) {
-    PyObject *parameter;
-    if (!PyArg_ParseTuple(args, "O!", mg_py->types[MG_TENSOR_TYPE], &parameter))
-        return NULL;
-    const mg_tensor *t = ((mg_py_tensor_object *)parameter)->tensor;
-    return PyBool_FromLong(t && t->node && t->node->bucket == BUCKET);
-}
-
-enum { MASTER, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, WEIGHT };
-
-static mg_tensor *state_of(mg_bucket *bucket, int slot, int which) {
-    mg_tensor *const states[] = {bucket->master, bucket->moments[0], bucket->moments[1], bucket->kept_grads,
-                                 bucket->kept_weights};
-    if (slot < 0 || slot >= bucket->n_slots || which < MASTER || which > WEIGHT || !states[which])
-        return mg_fail(MG_EVALUE, "optimizer: there is no state %d for parameter %d of this bucket", which, slot);
-    return mg_refresh_master(bucket) < 0 ? NULL : states[which];
-}
-
-static mg_tensor *read_state(mg_bucket *bucket, int slot, int which) {
-    const mg_tensor *state = state_of(bucket, slot, which);
-    mg_tensor *values = state ? mg_read_slot(bucket, state, slot) : NULL;
-    return values && !bucket->stage ? mg_copy_as(values, values->dtype) : values; /* the next step changes the state */
+static PyObject *trains(PyObject *self, PyObject *parameter) {
+    mg_tensor *t;
+    return parse_parameter(parameter, (void *)&t) ? PyBool_FromLong(t && t->node && t->node->bucket == BUCKET) : NULL;
 }
 
 static PyObject *read_method(PyObject *self, PyObject *args) {
-    int slot, which;
-    return PyArg_ParseTuple(args, "ii", &slot, &which) ? MG_TENSOR_RESULT(read_state(BUCKET, slot, which)) : NULL;
-}
-
-static int write_state(mg_bucket *bucket, int slot, int which, mg_tensor *values) {
-    const bool sets_weight = which == MASTER || which == WEIGHT;
-    mg_tensor *state = state_of(bucket, slot, sets_weight ? MASTER : which);
-    if (!state || mg_comm_wait(&bucket->all_gather) < 0 || mg_write_slot(bucket, state, slot, values) < 0)
-        return -1;
-    if (!sets_weight)
-        return 0;
-    bucket->version = ++bucket->weights->storage->version;
-    if (bucket->stage == 3 && mg_write_slot(bucket, bucket->kept_weights, slot, values) < 0)
-        return -1;
-    return mg_has_memory(bucket->weights) ? mg_copy_into(bucket->slots[slot].parameter, values) : 0;
+    mg_tensor *parameter;
+    const char *name;
+    return PyArg_ParseTuple(args, "O&s", parse_parameter, &parameter, &name)
+               ? MG_TENSOR_RESULT(mg_read_buffer(BUCKET, parameter, name))
+               : NULL;
 }
 
 static PyObject *write_method(PyObject *self, PyObject *args) {
-    int slot, which;
+    mg_tensor *parameter;
+    const char *name;
     PyObject *values;
-    return PyArg_ParseTuple(args, "iiO", &slot, &which, &values)
-               ? MG_NONE_RESULT(write_state(BUCKET, slot, which, mg_py_tensor(values)))
+    return PyArg_ParseTuple(args, "O&sO", parse_parameter, &parameter, &name, &values)
+               ? MG_NONE_RESULT(mg_write_buffer(BUCKET, parameter, name, mg_py_tensor(values)))
                : NULL;
 }
 
 static PyMethodDef methods[] = {
-    {"follow", follow, METH_O, "Say which bucket runs just before this one."},
+    {"set_previous", set_previous, METH_O, "Name the bucket that runs just before this one, for ZeRO-3's prefetching."},
     {"acquire", acquire, METH_VARARGS,
-     "acquire(ahead=False): make the weights whole until release, and start on the next bucket's."},
+     "acquire(prefetch=False): all-gather the weights and keep them until release. With `prefetch`, start on the next "
+     "bucket's."},
     {"release", release, METH_NOARGS, "Undo one acquire."},
-    {"zero_grad", zero_grad, METH_NOARGS, "Forget the gradients."},
-    {"holds", holds, METH_VARARGS, "Whether a parameter's gradient still comes here."},
+    {"zero_grad", zero_grad, METH_NOARGS, "Discard the gradients."},
+    {"trains", trains, METH_O, "Whether a parameter's gradient still goes to this bucket."},
     {"read", read_method, METH_VARARGS,
-     "read(slot, which): the master copy (0), a moment (1, 2), the gradient (3) or the weight (4), from all data "
-     "ranks."},
-    {"write", write_method, METH_VARARGS, "write(slot, which, values): the reverse, without communication."},
+     "read(parameter, name): a copy of its optimizer state of that name, or of its 'master', 'grad' or 'weight'. All "
+     "ranks of the replica group must call."},
+    {"write", write_method, METH_VARARGS, "write(parameter, name, values): the reverse, without communication."},
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"zero_stage", T_INT, offsetof(bucket_object, bucket.zero_stage), READONLY},
+    {"trainable", T_BOOL, offsetof(bucket_object, bucket.trainable), READONLY},
     {0},
 };
 
@@ -166,11 +167,11 @@ PyType_Spec mg_bucket_spec = {
     0,
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
-        {Py_tp_doc, "One layer's parameters of one dtype, with their gradients and optimizer state, in flat buffers."},
+        {Py_tp_doc, "Flat buffers that hold some of one layer's parameters, their gradients and optimizer state."},
         {Py_tp_new, new_bucket},
         {Py_tp_dealloc, dealloc},
         {Py_tp_methods, methods},
-        {Py_tp_members, (PyMemberDef[]){{"stage", T_INT, offsetof(bucket_object, bucket.stage), READONLY}, {0}}},
+        {Py_tp_members, members},
         {0},
     },
 };

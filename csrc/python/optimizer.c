@@ -31,13 +31,15 @@ static int find_buckets(mg_optimizer *settings, PyObject *buckets) {
 static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
     mg_optimizer settings = {0};
     PyObject *buckets;
-    if (!MG_PARSE("O!O&ddd", MG_NAMES("buckets", "world", "beta1", "beta2", "eps"), &PyTuple_Type, &buckets,
-                  mg_py_group, &settings.world, &settings.beta1, &settings.beta2, &settings.eps))
+    const char *rule;
+    if (!MG_PARSE("O!O&s", MG_NAMES("buckets", "world", "rule"), &PyTuple_Type, &buckets, mg_py_group, &settings.world,
+                  &rule))
         return -1;
-    if (!(settings.beta1 >= 0 && settings.beta1 < 1 && settings.beta2 >= 0 && settings.beta2 < 1 && settings.eps > 0)) {
-        PyErr_SetString(PyExc_ValueError, "optimizer: the betas and the momentum must lie in [0, 1), and eps above 0");
+    if (strcmp(rule, "adamw") != 0 && strcmp(rule, "sgd") != 0) {
+        PyErr_Format(PyExc_ValueError, "optimizer: the update rule is '%s', expected 'adamw' or 'sgd'", rule);
         return -1;
     }
+    settings.rule = strcmp(rule, "sgd") == 0 ? MG_SGD : MG_ADAMW;
     if (find_buckets(&settings, buckets) < 0) {
         free(settings.buckets);
         mg_py_raise();
@@ -57,53 +59,65 @@ static void dealloc(PyObject *self) {
 }
 
 static PyObject *zero_grad(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    return MG_NONE_RESULT(mg_for_each_bucket(OPTIMIZER, mg_forget_gradients));
+    return MG_NONE_RESULT(mg_for_each_bucket(OPTIMIZER, mg_zero_grads));
 }
 
 static PyObject *finish_grad_sync(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    return MG_NONE_RESULT(mg_sum_gradients(OPTIMIZER));
+    return MG_NONE_RESULT(mg_sync_grads(OPTIMIZER));
 }
 
 static PyObject *set_is_last_microbatch(PyObject *Py_UNUSED(self), PyObject *is_last) {
-    mg_is_last_backward = is_last == Py_True;
+    mg_is_last_microbatch = is_last == Py_True;
     Py_RETURN_NONE;
 }
 
-/* Waits for a tensor of one element. */
-static PyObject *number_of(PyObject *tensor) {
+/* The value of a tensor of one element, whose reference this takes. Waits for the device. */
+static PyObject *item_of(PyObject *tensor) {
     PyObject *number = tensor ? PyObject_CallMethod(tensor, "item", NULL) : NULL;
     Py_XDECREF(tensor);
     return number;
 }
 
+static mg_tensor *step(mg_optimizer *optimizer, PyObject *settings, double clip, PyObject *grad_scale) {
+    const int n_groups = (int)PyTuple_GET_SIZE(settings);
+    mg_param_group *groups = mg_calloc((size_t)n_groups, sizeof *groups);
+    bool parsed = groups != NULL;
+    for (int i = 0; parsed && i < n_groups; i++)
+        parsed = PyArg_Parse(PyTuple_GET_ITEM(settings, i), "(ddddd)", &groups[i].lr, &groups[i].weight_decay,
+                             &groups[i].beta1, &groups[i].beta2, &groups[i].eps);
+    mg_tensor *norm = parsed ? mg_optimizer_step(optimizer, groups, n_groups, clip, mg_py_as_tensor(grad_scale)) : NULL;
+    free(groups);
+    return norm;
+}
+
 static PyObject *update(PyObject *self, PyObject *args) {
-    double lr, weight_decay, clip;
-    PyObject *grad_scale;
-    if (!PyArg_ParseTuple(args, "dddO", &lr, &weight_decay, &clip, &grad_scale))
+    double clip;
+    PyObject *groups, *grad_scale;
+    if (!PyArg_ParseTuple(args, "O!dO", &PyTuple_Type, &groups, &clip, &grad_scale))
         return NULL;
-    PyObject *norm =
-        number_of(MG_TENSOR_RESULT(mg_optimizer_step(OPTIMIZER, lr, weight_decay, clip, mg_py_as_tensor(grad_scale))));
+    PyObject *norm = item_of(MG_TENSOR_RESULT(step(OPTIMIZER, groups, clip, grad_scale)));
     OPTIMIZER->steps += norm && isfinite(PyFloat_AsDouble(norm));
     return norm;
 }
 
 static PyObject *parameter_norm(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    return number_of(MG_TENSOR_RESULT(mg_parameter_norm(OPTIMIZER)));
+    return item_of(MG_TENSOR_RESULT(mg_parameter_norm(OPTIMIZER)));
 }
 
 static PyObject *count_nonzero_gradients(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    return number_of(MG_TENSOR_RESULT(mg_count_nonzero_gradients(OPTIMIZER)));
+    return item_of(MG_TENSOR_RESULT(mg_count_nonzero_gradients(OPTIMIZER)));
 }
 
 static PyMethodDef methods[] = {
     {"set_is_last_microbatch", set_is_last_microbatch, METH_O,
-     "Say whether a layer's gradients are complete once the backward pass leaves it, so that their sum may start."},
-    {"finish_grad_sync", finish_grad_sync, METH_NOARGS, "Complete the sums over all ranks, as a step does first."},
-    {"zero_grad", zero_grad, METH_NOARGS, "Forget the gradients."},
+     "Say whether the next backward pass is the step's last, so that it may start reducing each layer's gradients."},
+    {"finish_grad_sync", finish_grad_sync, METH_NOARGS,
+     "Complete the reduction of all gradients, as a step does first."},
+    {"zero_grad", zero_grad, METH_NOARGS, "Discard the gradients."},
     {"update", update, METH_VARARGS,
-     "update(lr, weight_decay, clip, grad_scale): one step. Returns the gradient's norm, and skips if that is not "
-     "finite."},
-    {"parameter_norm", parameter_norm, METH_NOARGS, "The L2 norm of all parameters."},
+     "update(groups, clip, grad_scale): one step, with (lr, weight_decay, beta1, beta2, eps) for each parameter group. "
+     "Returns the gradient norm, and changes nothing if that is not finite."},
+    {"parameter_norm", parameter_norm, METH_NOARGS, "The L2 norm of all trained parameters."},
     {"count_nonzero_gradients", count_nonzero_gradients, METH_NOARGS,
      "How many entries of the gradients are not zero."},
     {0},
@@ -115,8 +129,7 @@ PyType_Spec mg_optimizer_spec = {
     0,
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
-        {Py_tp_doc,
-         "Optimizer(buckets, world, beta1, beta2, eps): clipping, AdamW or SGD, and the cast to 16 bits, in one pass."},
+        {Py_tp_doc, "Optimizer(buckets, world, rule): clipping, AdamW or SGD, and the cast to 16 bits, in one pass."},
         {Py_tp_new, PyType_GenericNew},
         {Py_tp_init, init},
         {Py_tp_dealloc, dealloc},

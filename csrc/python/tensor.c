@@ -69,8 +69,7 @@ static mg_tensor *tensor_of(PyObject *self) {
 
 mg_tensor *mg_py_value_of(PyObject *self) {
     mg_tensor *t = tensor_of(self);
-    mg_bucket *bucket = t ? t->storage->bucket : NULL;
-    if (bucket && bucket->stage == 3 && mg_comm_wait(&bucket->all_gather) < 0) /* wait for a prefetch */
+    if (t && mg_prepare_weight_access(t->storage->bucket) < 0)
         return (mg_tensor *)mg_py_raise();
     if (!t || mg_has_memory(t))
         return t;
@@ -175,7 +174,7 @@ static PyObject *get_is_materialized(PyObject *self, void *Py_UNUSED(closure)) {
 
 static int set_requires_grad(PyObject *self, PyObject *value, void *Py_UNUSED(closure)) {
     const int truth = value ? PyObject_IsTrue(value) : 0;
-    mg_tensor *t = truth < 0 ? NULL : mg_py_value_of(self);
+    mg_tensor *t = truth < 0 ? NULL : tensor_of(self);
     if (t && truth)
         mg_unfreeze_in_bucket(t);
     return mg_py_status(MG_NONE_RESULT(t ? mg_set_requires_grad(t, truth) : -1));

@@ -13,6 +13,7 @@ from megac.checkpoint import directories, metadata, tensor_files
 from megac.checkpoint.buffers import buffers_to_load, load_buffers
 from megac.checkpoint.directories import MANIFEST, TRACKER
 from megac.checkpoint.metadata import Chunks
+from megac.checkpoint.optimizer_state import saved_options, stored_name
 from megac.checkpoint.tensor_files import StoredTensor
 from megac.core.dtypes import DType, float32
 from megac.core.textfiles import FilePath
@@ -23,24 +24,27 @@ from megac.global_vars import print_rank_0
 from megac.model import LanguageModel, ModelConfig
 from megac.model.models import build_model
 from megac.nn import Module, Parameter, memory
+from megac.nn._groups import get_group
 from megac.optim import Optimizer
 from megac.tokenizer import Tokenizer, load_tokenizer
 
 _VOCAB_WEIGHTS = ("embedding.word_embeddings.weight", "output_layer.weight")
 
 
-def _read_shards(wanted: list[tuple[Parameter, StoredTensor, DType]]) -> Iterator[Tensor]:
-    """Yields this rank's tensor-parallel shards. Each is read by one data-parallel rank and broadcast to the rest."""
-    data = mpu.get_data_parallel_group()
-    for first in range(0, len(wanted), data.size):
-        batch = wanted[first : first + data.size]
-        own = [parameter.shard(source).to(dtype) for parameter, source, dtype in batch[data.rank :][:1]]
-        if data.size == 1:
-            yield own[0]
-            continue
-        for reader, (parameter, _, dtype) in enumerate(batch):
-            shard = _C.full(parameter.local_shape, 0, dtype, None)
-            yield data.broadcast(shard.copy_(own[0]) if reader == data.rank else shard, reader)
+def _read_shards(wanted: list[tuple[Parameter, StoredTensor, DType]]) -> Iterator[tuple[int, Tensor]]:
+    """Yields this rank's shards, each with its index in `wanted`. One rank of a replica group reads for all."""
+    for name in sorted({parameter.replica_group for parameter, *_ in wanted}):
+        replicas = get_group(name)
+        items = [(index, *item) for index, item in enumerate(wanted) if item[0].replica_group == name]
+        for first in range(0, len(items), replicas.size):
+            batch = items[first : first + replicas.size]
+            own = [parameter.shard(source).to(dtype) for _, parameter, source, dtype in batch[replicas.rank :][:1]]
+            if replicas.size == 1:
+                yield batch[0][0], own[0]
+                continue
+            for reader, (index, parameter, _, dtype) in enumerate(batch):
+                shard = _C.full(parameter.local_shape, 0, dtype, None)
+                yield index, replicas.broadcast(shard.copy_(own[0]) if reader == replicas.rank else shard, reader)
 
 
 class Checkpoint:
@@ -99,42 +103,43 @@ class Checkpoint:
         chunks = metadata.chunk_list(chunks)
         parameters = metadata.named_parameters(chunks)
         self._check_config(metadata.get_model_config(chunks), finetune)
-        names_by_stage = mpu.get_pipeline_model_parallel_group().all_gather_object([name for name, _ in parameters])
+        names_by_rank = mpu.get_world_group().all_gather_object([name for name, _ in parameters])
         sources = self._checked_tensors(parameters)
-        if extra := sorted(set(self._weight_names()).difference(*names_by_stage)):
+        if extra := sorted(set(self._weight_names()).difference(*names_by_rank)):
             raise InputError(f"{self.folder} holds {extra[0]}, which the model lacks")
         found: list[tuple[Module, str, StoredTensor]] = []
         run_on_all_ranks(lambda: found.extend(buffers_to_load(chunks, self._manifest.tensors, self.tensors)))
         load_buffers(found)
         shards = _read_shards([(parameter, sources[name], parameter.stored_dtype) for name, parameter in parameters])
-        for (_, parameter), shard in zip(parameters, shards, strict=True):
-            parameter._write_shard(shard)
+        for index, shard in shards:
+            parameters[index][1]._write_shard(shard)
         metadata.set_legacy_dropout_mask(chunks, self._manifest.has_legacy_dropout_mask and not finetune)
 
     def load_optimizer(self, optimizer: Optimizer) -> None:
-        """Restores the master weights, the optimizer states and the step count. Every rank must call this."""
-        if self._manifest.optimizer is None:
+        """Restores the master weights, the optimizer states and the step count. Every rank must call this.
+
+        If the saved optimizer was given parameter groups, their options are restored too.
+        """
+        record, path = self._manifest.optimizer, self._manifest_path
+        if record is None:
             raise InputError(f"{self.folder} holds no optimizer: pass --no-load-optim or --finetune")
-        steps = get_field(self._manifest.optimizer, "steps", Count, self._manifest_path)
-        states = get_field(self._manifest.optimizer, "states", list[str], self._manifest_path)
-        if states != list(optimizer.state_names):
+        steps = get_field(record, "steps", Count, path)
+        if get_field(record, "states", list[str], path) != list(map(stored_name, optimizer.state_names)):
             raise InputError(f"{self.folder} holds another kind of optimizer: pass --no-load-optim or --finetune")
+        options: list[dict[str, Any]] = []
+        run_on_all_ranks(lambda: options.extend(saved_options(optimizer, record, path)))
         wanted = []
         for parameter in optimizer.parameters:
-            for state in states:
-                key = f"{state}/{parameter.name}"  # an fp32 weight is its own master copy
-                wanted.append(
-                    (
-                        parameter.name if state == "master" and key not in self._manifest.tensors else key,
-                        parameter,
-                        state,
-                    )
-                )
+            for state in optimizer.state_names:
+                key = f"{stored_name(state)}/{parameter.name}"
+                is_weight = state == "master" and key not in self._manifest.tensors  # an fp32 weight is its own master
+                wanted.append((parameter.name if is_weight else key, parameter, state))
         sources = self._checked_tensors([(key, parameter) for key, parameter, _ in wanted])
-        shards = _read_shards([(parameter, sources[key], float32) for key, parameter, _ in wanted])
-        for (_, parameter, state), shard in zip(wanted, shards, strict=True):
-            optimizer.write(parameter, state, shard)
+        for index, shard in _read_shards([(parameter, sources[key], float32) for key, parameter, _ in wanted]):
+            optimizer.write(*wanted[index][1:], shard)
         optimizer.steps = steps
+        for group, saved in zip(optimizer.param_groups, options, strict=True):
+            group.update(saved)
 
     def _weight_names(self) -> list[str]:
         """The keys of optimizer states and buffers have a prefix that ends in a slash."""

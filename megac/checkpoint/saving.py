@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from megac._C import Tensor
 from megac.checkpoint import directories, metadata, tensor_files
 from megac.checkpoint.buffers import buffers_to_save
 from megac.checkpoint.metadata import Chunks
+from megac.checkpoint.optimizer_state import optimizer_to_json, stored_name
 from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.core.dtypes import float32
 from megac.core.files import fsync_tree
@@ -24,6 +25,7 @@ from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model.custom_layers import changed_layers
 from megac.nn import Module, Parameter
+from megac.nn._groups import GroupName, get_group
 from megac.optim import Optimizer
 from megac.tokenizer import Tokenizer
 
@@ -36,14 +38,14 @@ class _Entry(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.state}/{self.parameter.name}" if self.state else self.parameter.name
+        return f"{stored_name(self.state)}/{self.parameter.name}" if self.state else self.parameter.name
 
     @property
     def spec(self) -> TensorSpec:
         return TensorSpec(self.parameter.whole_shape, float32 if self.state else self.parameter.stored_dtype)
 
     def shard(self, optimizer: Optimizer | None) -> Tensor:
-        """Returns this rank's tensor-parallel shard. The entire data-parallel group must call this."""
+        """Returns this rank's shard. The parameter's entire replica group must call this."""
         return optimizer.read(self.parameter, self.state) if optimizer and self.state else self.parameter._read_shard()
 
 
@@ -69,9 +71,8 @@ def _entries_of_this_stage(chunks: list[Module], optimizer: Optimizer | None) ->
     return {"weights": [_Entry(parameter, None) for parameter in own], "optimizer": states}
 
 
-def _assign_writers(entries: list[_Entry]) -> list[list[_Entry]]:
-    """Returns the entries for each rank of the stage. Each, largest first, goes to the rank with the fewest bytes."""
-    ranks = mpu.get_tensor_model_parallel_world_size() * mpu.get_data_parallel_world_size()
+def _assign_writers(entries: list[_Entry], ranks: int) -> list[list[_Entry]]:
+    """Returns the entries for each rank that holds them. Each, largest first, goes to the one with the fewest bytes."""
     loads, by_writer = [0] * ranks, [list[_Entry]() for _ in range(ranks)]
     for entry in sorted(entries, key=lambda entry: -entry.spec.nbytes):
         writer = loads.index(min(loads))
@@ -80,29 +81,43 @@ def _assign_writers(entries: list[_Entry]) -> list[list[_Entry]]:
     return by_writer
 
 
-def _gather_own_tensors(by_writer: list[list[_Entry]], own: int, optimizer: Optimizer | None) -> Iterator[Array]:
-    """Yields the unsharded tensors that rank `own` of the stage writes.
+def _gather_own_tensors(
+    by_writer: list[list[_Entry]], own: int, shard_ranks: int, optimizer: Optimizer | None
+) -> Iterator[Array]:
+    """Yields the unsharded tensors that writer `own` writes. Each `shard_ranks` adjacent writers are one shard group.
 
     Each round gives every rank one tensor, so that all write at the same time. The rounds are collectives, so every
     rank must exhaust the generator, even if it writes nothing.
     """
-    tensor_size = mpu.get_tensor_model_parallel_world_size()
     for round_ in zip_longest(*by_writer):
         shards = ((writer, entry.parameter, entry.shard(optimizer)) for writer, entry in enumerate(round_) if entry)
-        in_own_group = [shard for shard in shards if shard[0] // tensor_size == own // tensor_size]
+        in_own_group = [shard for shard in shards if shard[0] // shard_ranks == own // shard_ranks]
         gathered = ((writer, parameter.gather(shard)) for writer, parameter, shard in in_own_group)
         yield from [array for writer, array in gathered if writer == own]
 
 
+def _own_tensors(entries: list[_Entry], optimizer: Optimizer | None) -> tuple[dict[str, TensorSpec], Iterator[Array]]:
+    """Divides the entries among the ranks of their shard and replica groups, and returns those that this one writes."""
+    by_groups: dict[tuple[GroupName, GroupName], list[_Entry]] = {}
+    for entry in entries:
+        by_groups.setdefault((entry.parameter.shard_group, entry.parameter.replica_group), []).append(entry)
+    specs: dict[str, TensorSpec] = {}
+    arrays = []
+    for names in sorted(by_groups):
+        shards, replicas = map(get_group, names)
+        by_writer = _assign_writers(by_groups[names], shards.size * replicas.size)
+        own = replicas.rank * shards.size + shards.rank
+        specs |= {entry.key: entry.spec for entry in by_writer[own]}
+        arrays.append(_gather_own_tensors(by_writer, own, shards.size, optimizer))
+    return specs, chain(*arrays)
+
+
 def _files_of_this_rank(data: Path, chunks: list[Module], optimizer: Optimizer | None, eager: bool) -> list[_File]:
     """With `eager`, all tensors are gathered now. Otherwise each is gathered when its turn to be written comes."""
-    tensor_group, suffix = mpu.get_tensor_model_parallel_group(), f"{mpu.get_world_group().rank:05d}.safetensors"
-    own = mpu.get_data_parallel_rank() * tensor_group.size + tensor_group.rank
+    suffix = f"{mpu.get_world_group().rank:05d}.safetensors"
     files = []
     for prefix, entries in _entries_of_this_stage(chunks, optimizer).items():
-        by_writer = _assign_writers(entries)
-        specs = {entry.key: entry.spec for entry in by_writer[own]}
-        arrays = _gather_own_tensors(by_writer, own, optimizer)
+        specs, arrays = _own_tensors(entries, optimizer)
         files.append(_File(data / f"{prefix}-{suffix}", specs, list(arrays) if eager else arrays))
     buffers = buffers_to_save(chunks)
     specs = {key: TensorSpec(array.shape, array.dtype) for key, array in buffers.items()}
@@ -213,7 +228,7 @@ def save(
     manifest = {
         "config": config and metadata.config_to_json(config),
         "state": json.loads(json.dumps(dict(state or {}))),  # a deep copy, which fails early on what is not JSON
-        "optimizer": optimizer and {"states": list(optimizer.state_names), "steps": optimizer.steps},
+        "optimizer": optimizer and optimizer_to_json(optimizer),
         "legacy_attention_dropout": metadata.uses_legacy_dropout_mask(chunks),
         "changed_layers": changed_layers(chunks) if config else [],
     }

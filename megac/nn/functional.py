@@ -10,7 +10,7 @@ from megac.core.tensor_ops import log_softmax, relu, softmax
 
 __all__ = ["cross_entropy", "dropout", "gelu", "linear", "log_softmax", "mse_loss", "relu", "silu", "softmax"]
 
-_USERS_SITES = 1 << 32  # past those of the built-in layers
+_FIRST_USER_SITE = 1 << 32  # above the dropout sites of the built-in layers
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -30,7 +30,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, batch: Batch | 
     on `site`, which should differ for each dropout of the model."""
     if not training:
         return x
-    return _C.residual_add(None, x, p, batch, _USERS_SITES + site).contiguous()  # now, before x can change
+    return _C.residual_add(None, x, p, batch, _FIRST_USER_SITE + site).contiguous()  # computed before x can change
 
 
 def _reduced(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
@@ -41,9 +41,9 @@ def _reduced(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
 
 def cross_entropy(logits: Tensor, target: Any, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
     """The classes are the last axis. The mean is over the targets that are not ignored, and 0 if there are none."""
-    counted = as_tensor(target) != ignore_index
-    losses = _C.where(counted, _C.cross_entropy(logits, _C.where(counted, target, 0)), 0)
-    return _reduced(losses, reduction, counted.sum().clamp(min=1))
+    is_target = as_tensor(target) != ignore_index
+    losses = _C.where(is_target, _C.cross_entropy(logits, _C.where(is_target, target, 0)), 0)
+    return _reduced(losses, reduction, is_target.sum().clamp(min=1))
 
 
 def mse_loss(x: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:

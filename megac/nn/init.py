@@ -1,4 +1,4 @@
-"""Initialisers: functions that fill a whole fp32 tensor in place."""
+"""Initializers: functions that fill a full, unsharded fp32 tensor in place."""
 
 import math
 from collections.abc import Callable

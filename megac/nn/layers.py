@@ -1,4 +1,4 @@
-"""Plain layers. Every tensor rank holds the whole of each; tensor_parallel has the ones that split."""
+"""Layers that are not sharded: every tensor-parallel rank holds a copy. tensor_parallel has the sharded ones."""
 
 from numpy.typing import DTypeLike
 

@@ -1,4 +1,4 @@
-"""Refusing a model that cannot fit, before any of it is made."""
+"""Checks that a model fits in memory before any of it is allocated."""
 
 from collections.abc import Iterable
 
@@ -7,14 +7,14 @@ from megac.nn import Parameter
 
 
 def unmaterialized_bytes(parameters: Iterable[Parameter]) -> int:
-    """Of the weights that have no storage yet."""
+    """The size of the weights that have no storage yet."""
     distinct = {id(parameter): parameter for parameter in parameters}.values()
     return sum(p.local_size * p.stored_dtype.itemsize for p in distinct if not p._is_materialized)
 
 
-def require(size: int, what: str, cure: str) -> None:
-    """Asks the device for that many bytes, and touches none of them."""
+def require(size: int, what: str, advice: str) -> None:
+    """Raises MemoryError unless the device can allocate `size` bytes. The test touches none of them."""
     if size and (size >= 2**62 or not _C.can_allocate(size)):
         raise MemoryError(
-            f"out of memory on {_C.get_device()}: {what} need {size / 2**30:,.2f} GiB, more than is free; {cure}"
+            f"out of memory on {_C.get_device()}: {what} need {size / 2**30:,.2f} GiB, more than is free; {advice}"
         )

@@ -2,11 +2,12 @@
 
 import copy
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from itertools import groupby
 from types import MappingProxyType, MemberDescriptorType
 from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -17,42 +18,45 @@ from megac.nn.parameter import Parameter
 
 T = TypeVar("T")
 
-_PLAIN = frozenset((bool, int, float, type(None)))
-_COMPUTING = ("__call__", "forward", "add_branch", "make_batch", "hidden_states", "logits")
-# megac's own classes, each with the methods that decide what it computes, as they were before any patch.
+_SCALAR_TYPES = frozenset((bool, int, float, type(None)))
+_COMPUTE_METHODS = ("__call__", "forward", "add_branch", "make_batch", "hidden_states", "logits")
+# megac's own module classes, each with its unpatched versions of those methods.
 BUILT_IN: dict[type, dict[str, Any]] = {}
-# Each is given every module that is about to be called.
+# Each hook is called with every module, just before that module's forward.
 forward_pre_hooks: ContextVar[tuple[Callable[["Module"], None], ...]] = ContextVar("forward_pre_hooks", default=())
+# Every live ModuleList, and every model that has named its parameters, by id. See `models_containing`.
+_containers: "WeakValueDictionary[int, Module]" = WeakValueDictionary()
 
 
-def _members_in_c(kind: type) -> tuple[str, ...]:
+def _c_member_names(kind: type) -> tuple[str, ...]:
     found = (item for base in kind.__mro__ for item in vars(base).items())
     return tuple(name for name, member in found if isinstance(member, MemberDescriptorType))
 
 
 class Module:
-    """Set parameters and other modules as attributes, and define `forward`. A layer type of the core goes first among
-    the bases, and its parts count as attributes too."""
+    """Set parameters and other modules as attributes, and define `forward`. A layer type from `megac._C` goes first
+    among the bases, and its members count as attributes too."""
 
     training = True
-    has_own_buckets = False  # its parameters share flat buffers, and ZeRO-3 gathers them around its call
-    is_sequence_parallel_region = False  # inside it each tensor rank sees a slice of the tokens
-    forward_wrapper: Callable[..., Any] | None = None  # if set, called with `forward` and its arguments
+    has_own_buckets = False  # its parameters are bucketed as one layer, as those of a ModuleList's items are
+    is_sequence_parallel_region = False  # inside it, each tensor-parallel rank has a shard of the tokens
+    # A hook that is called in place of `forward`, with it and its arguments. ZeRO-3 all-gathers a layer's weights here.
+    forward_wrapper: Callable[..., Any] | None = None
     _c_attribute_names: tuple[str, ...] = ()
     _buffers: Mapping[str, bool] = MappingProxyType({})  # whether each is persistent
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        cls._c_attribute_names = _members_in_c(cls)
+        cls._c_attribute_names = _c_member_names(cls)
         if cls.__module__.startswith(("megac.nn.", "megac.model.", "megac.tensor_parallel")):
-            BUILT_IN[cls] = {name: getattr(cls, name) for name in _COMPUTING if hasattr(cls, name)}
+            BUILT_IN[cls] = {name: getattr(cls, name) for name in _COMPUTE_METHODS if hasattr(cls, name)}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for observe in forward_pre_hooks.get():
-            observe(self)
+        for hook in forward_pre_hooks.get():
+            hook(self)
         if self.forward_wrapper is None:
             return self.forward(*args, **kwargs)
         return self.forward_wrapper(self.forward, *args, **kwargs)
@@ -74,13 +78,13 @@ class Module:
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
         """This module and all below it, each once, parents first."""
-        seen, waiting = set(), [(prefix, self)]
-        while waiting:
-            path, module = waiting.pop()
+        seen, pending = set(), [(prefix, self)]
+        while pending:
+            path, module = pending.pop()
             if id(module) not in seen:
                 seen.add(id(module))
                 yield path, module
-                waiting += reversed([(_join(path, name), child) for name, child in module.named_children()])
+                pending += reversed([(_join(path, name), child) for name, child in module.named_children()])
 
     def modules(self) -> Iterator["Module"]:
         return (module for _, module in self.named_modules())
@@ -102,12 +106,13 @@ class Module:
         for name, parameter in self.named_parameters():
             parameter.name = name
             parameter.decays &= not name.endswith(".bias")
+        _containers[id(self)] = self
 
     def _prepare_for_optimizer(self) -> None:
         """Completes the descriptions of parameters that were added after the constructor."""
 
     def _on_dtype_change(self, dtype: dtypes.DType) -> None:
-        """Called once the parameters have another type."""
+        """Called after `to` has converted the parameters."""
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Sets an attribute that is not trained. If `persistent`, checkpoints and `state_dict` hold its value."""
@@ -119,7 +124,7 @@ class Module:
         self._buffers = {**self._buffers, name: persistent}
 
     def _persistent_buffers(self) -> Iterator[tuple[str, "Module", str]]:
-        """Each one's path, and the module and attribute that hold it. Its value may be None."""
+        """Each persistent buffer's path, and the module and attribute that hold it. Its value may be None."""
         for path, module in self.named_modules():
             for name, persistent in module._buffers.items():
                 if persistent and hasattr(module, name) and not isinstance(getattr(module, name), Parameter):
@@ -132,7 +137,7 @@ class Module:
             buffer.detach().copy_(value)
 
     def named_buffers(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-        """The persistent ones and the others."""
+        """All buffers, whether or not they are persistent."""
         for path, module in self.named_modules(prefix):
             for name in module._buffers:
                 if (buffer := getattr(module, name, None)) is not None:
@@ -142,19 +147,21 @@ class Module:
         return (buffer for _, buffer in self.named_buffers())
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """Copies of the whole parameters, without the vocabulary's padding, and the buffers. Every rank must call."""
+        """Copies of the full parameters, without vocabulary padding, and the buffers. Every rank must call."""
         buffers = {path: getattr(module, name) for path, module, name in self._persistent_buffers()}
         parameters = {name: parameter.gather() for name, parameter in self.named_parameters()}
         return parameters | {name: buffer.numpy() for name, buffer in buffers.items() if buffer is not None}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Takes whole values. Nothing changes unless all of them fit."""
+        """Takes full, unsharded values. Nothing changes unless all of them fit."""
         parameters = dict(self.named_parameters())
         buffers = {path: (module, name) for path, module, name in self._persistent_buffers()}
         shapes = {name: parameter.whole_shape for name, parameter in parameters.items()}
         shapes |= {path: buffer.shape for path, where in buffers.items() if (buffer := getattr(*where)) is not None}
-        if strict and (odd := sorted((shapes.keys() - state.keys()) | (state.keys() - shapes.keys() - buffers.keys()))):
-            raise ValueError(f"{odd[0]} is {'missing from the state' if odd[0] in shapes else 'not in the model'}")
+        missing, unexpected = shapes.keys() - state.keys(), state.keys() - shapes.keys() - buffers.keys()
+        if strict and (missing or unexpected):
+            name = min(missing | unexpected)
+            raise ValueError(f"{name} is {'missing from the state' if name in missing else 'not in the model'}")
         for name in (name for name in shapes if name in state):
             if (shape := tuple(state[name].shape)) != shapes[name]:
                 raise ValueError(f"{name} has shape {list(shapes[name])}, but was given {list(shape)}")
@@ -179,9 +186,9 @@ class Module:
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():
-            if parameter.home:
-                parameter.home[0].zero_grad()
-            elif parameter.requires_grad:
+            if bucket := parameter.zero_bucket:
+                bucket.zero_grad()
+            if parameter._is_materialized and parameter.requires_grad and not (bucket and bucket.trainable):
                 parameter.grad = None
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -190,7 +197,7 @@ class Module:
         return self
 
     def to(self, target: DTypeLike) -> Self:
-        """To another dtype. A device's name is only checked: a module stays where it was built."""
+        """Converts to another dtype. A device name is only checked, because a module stays where it was built."""
         if isinstance(target, str) and target in ("cpu", "cuda"):
             if any(parameter._device != target for parameter in self.parameters()):
                 raise ValueError(f"a module cannot move: call megac.set_device({target!r}) before building it")
@@ -215,18 +222,20 @@ class Module:
         return self.to(dtypes.float16)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Groups of ranks and rotary tables are shared."""
-        twin = memo[id(self)] = type(self).__new__(type(self))
+        """The copy shares process groups and RoPE tables with the original."""
+        clone = memo[id(self)] = type(self).__new__(type(self))
         for name, part in Module._attributes(self):
-            setattr(twin, name, part if isinstance(part, ProcessGroup | Rotary) else copy.deepcopy(part, memo))
-        return twin
+            setattr(clone, name, part if isinstance(part, ProcessGroup | Rotary) else copy.deepcopy(part, memo))
+        if id(self) in _containers:
+            _containers[id(clone)] = clone
+        return clone
 
     def _outline(self) -> str:
-        """A run of children that look alike takes one entry."""
+        """The module tree as text. Consecutive children that print the same share one entry."""
         shapes = ", ".join(f"{name}={list(part.whole_shape)}" for name, part in self._attributes_of_type(Parameter))
         lines = ""
-        for text, run in groupby(self.named_children(), lambda child: child[1]._outline()):
-            names = [name for name, _ in run]
+        for text, children in groupby(self.named_children(), lambda child: child[1]._outline()):
+            names = [name for name, _ in children]
             label = f"{names[0]}-{names[-1]}" if len(names) > 1 and names[0].isdigit() else ", ".join(names)
             lines += f"({label}): {text}\n"
         return f"{type(self).__name__}({shapes}{lines and chr(10)}{textwrap.indent(lines, '  ')})"
@@ -239,17 +248,37 @@ class Module:
 
 
 def modules_and_parameters(roots: Iterable[object]) -> tuple[list[Module], list[Parameter]]:
-    """The modules and the parameters at or below the roots. Quicker than walking with names, for use in every step."""
+    """The modules and the parameters at or below the roots. Builds no names, so it is cheap enough for each step."""
     modules: dict[int, Module] = {}
     parameters = []
-    waiting = list(roots)
-    for part in waiting:
+    pending = list(roots)
+    for part in pending:
         if isinstance(part, Parameter):
             parameters.append(part)
         elif isinstance(part, Module) and id(part) not in modules:
             modules[id(part)] = part
-            waiting += [value for _, value in part._attributes() if type(value) not in _PLAIN]
+            pending += [value for _, value in part._attributes() if type(value) not in _SCALAR_TYPES]
     return list(modules.values()), parameters
+
+
+def models_containing(parts: Sequence[Module | Parameter]) -> list[Module]:
+    """The outermost known modules around the parts' parameters, oldest first.
+
+    An optimizer that is given only parameters finds here which layers and sequence-parallel regions they lie in.
+    """
+    wanted = set(map(id, modules_and_parameters(parts)[1]))
+    candidates = [*_containers.values(), *(part for part in parts if isinstance(part, Module))]
+    found = {}
+    for module in candidates:
+        below, parameters = modules_and_parameters([module])
+        if not wanted.isdisjoint(map(id, parameters)):
+            found[id(module)] = module, below
+    covered: set[int] = set()
+    for module, below in sorted(found.values(), key=lambda item: -len(item[1])):
+        if id(module) in covered:
+            del found[id(module)]
+        covered.update(map(id, below))
+    return [module for module, _ in found.values()]
 
 
 def built_in_base(module: Module) -> type[Module]:
@@ -290,6 +319,7 @@ class ModuleList(Module):
 
     def __init__(self, modules: Iterable[Module] = (), first: int = 0) -> None:
         self._modules, self.first = list(modules), first
+        _containers[id(self)] = self
 
     def _attributes(self) -> Iterable[tuple[str, object]]:
         return ((str(number), module) for number, module in enumerate(self._modules, self.first))

@@ -1,37 +1,54 @@
-"""A parameter and its one description, from which initialisation, gradient sums and checkpoints derive."""
+"""A parameter and its description, from which initialization, gradient reduction, ZeRO and checkpoints all derive."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac import _C, mpu
+from megac import _C
 from megac._C import Tensor
 from megac.core import random
 from megac.core.dtypes import DType, float32
+from megac.nn._groups import GroupName, get_group
 from megac.nn.init import Initializer
 from megac.nn.split import Split
 
-STATES = ("master", "exp_avg", "exp_avg_sq", "grad", "weight")  # as a unit numbers them
+
+def _from_description(name: str, read: Callable[["Parameter"], Any]) -> Any:
+    """A property of Tensor that `read` answers until the parameter is materialized."""
+    in_tensor = getattr(Tensor, name)
+    return property(lambda self: in_tensor.__get__(self) if self._is_materialized else read(self))
 
 
 class Parameter(Tensor):
-    """A tensor that is trained. `Parameter(data)` holds its values at once; `Parameter.described` only on first use.
+    """A tensor that is trained. `Parameter(data)` has its values at once; `Parameter.described` on first use.
 
-    As a Tensor it is this rank's shard. The description can be read without making the storage.
+    As a Tensor it is this rank's shard. The description, `requires_grad`, and the shard's shape, dtype and device can
+    be used without materializing it. That matters in a constructor: initial values depend on the name, which the
+    parameter gets only when the model is complete.
     """
 
-    name: str  # global: the same on every layout
+    name: str  # global: the same under every parallel layout
     whole_shape: tuple[int, ...]
     stored_dtype: DType
-    split: Split | None = None  # None: every tensor rank holds all of it
-    decays: bool
-    partial: bool | None = None  # whether tensor ranks each get a part of its gradient; None: if they split the tokens
-    home: tuple[_C.Bucket, int] | None = None  # its unit and slot, if ZeRO shards its gradient or more
-    _init: Initializer
-    _seed: int
+    decays: bool  # whether weight decay applies to it
+    # The ranks among which `split` shards it. Without a split, each of them holds a copy.
+    shard_group: GroupName = GroupName.TENSOR
+    split: Split | None = None
+    # Whether the gradients of those copies are partial sums, to be all-reduced. None: only under sequence parallelism.
+    partial: bool | None = None
+    # The ranks that hold the same shard and run other tokens. Their gradients are summed, and ZeRO shards among them.
+    replica_group: GroupName = GroupName.DATA_WITH_CONTEXT
+    # The bucket that holds it, if that shards gradients or weights (ZeRO-2 or 3). The optimizer sets this.
+    zero_bucket: _C.Bucket | None = None
+
+    _shard_rank: int  # this rank's index in the shard group, which the model may outlive
     _device: str
+    _init: Initializer  # this and the next two are used to materialize it
+    _seed: int
+    _trainable: bool
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(data, requires_grad=requires_grad)
@@ -46,25 +63,61 @@ class Parameter(Tensor):
         dtype: DTypeLike = float32,
         split: Split | None = None,
         partial: bool | None = None,
+        *,
+        requires_grad: bool = True,
+        shard_group: GroupName = GroupName.TENSOR,
+        replica_group: GroupName = GroupName.DATA_WITH_CONTEXT,
     ) -> "Parameter":
-        """`init` fills the whole tensor, with draws that depend on the seed and the name but not on the layout."""
+        """`init` fills the full tensor. Its random numbers depend on the seed and the name, but not on the layout."""
         self = cls.__new__(cls)
+        self.split, self.partial, self.shard_group, self.replica_group = split, partial, shard_group, replica_group
+        if split and len(split.ranges) != (ranks := get_group(shard_group).size):
+            raise ValueError(f"the split has {len(split.ranges)} shards, but {shard_group.name} has {ranks} ranks")
         self._describe(whole_shape, np.dtype(dtype))
         self._init, self._seed, self._device = init, random.initial_seed(), _C.get_device()
-        self.split, self.partial = split, partial
+        self._trainable = requires_grad
         return self
 
     def _describe(self, whole_shape: tuple[int, ...], dtype: DType) -> None:
         self.name, self.whole_shape, self.stored_dtype = random.next_label(), whole_shape, dtype
         self.decays = len(whole_shape) > 1
-        self._tensor_rank = mpu.get_tensor_model_parallel_rank()
+        self._shard_rank = get_group(self.shard_group).rank
 
     def _materialize(self) -> None:
-        """Called by the core on first use."""
-        whole = _C.full(self.whole_shape, 0, float32, self._device)
+        """Called from C on first use."""
+        full = _C.full(self.whole_shape, 0, float32, self._device)
         with random.keyed_by(self._seed, self.name):
-            self._init(whole)
-        self.assign(whole)
+            self._init(full)
+        self.assign(full)
+
+    shape = _from_description("shape", lambda self: self.local_shape)
+    ndim = _from_description("ndim", lambda self: len(self.whole_shape))
+    dtype = _from_description("dtype", lambda self: self.stored_dtype)
+    device = _from_description("device", lambda self: self._device)
+
+    def dim(self) -> int:
+        return int(self.ndim)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def size(self, dim: int | None = None, /) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it trains. A frozen parameter has no gradient and no optimizer state."""
+        return super().requires_grad if self._is_materialized else self._trainable
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def requires_grad_(self, requires_grad: bool = True, /) -> Self:
+        if self._is_materialized:
+            return super().requires_grad_(requires_grad)
+        self._trainable = bool(requires_grad)
+        return self
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -79,86 +132,92 @@ class Parameter(Tensor):
     def whole_size(self) -> int:
         return math.prod(self.whole_shape)
 
-    def unique_size(self, tensor_rank: int) -> int:
-        """How many of that rank's first elements are neither padding nor held by a lower rank."""
-        if self.split is None:
-            return 0 if tensor_rank else self.local_size
-        return self.local_size // self.split.width * self.split.owned(tensor_rank)
-
     @property
-    def trainable(self) -> bool:
-        return not self._is_materialized or self.requires_grad
+    def unique_size(self) -> int:
+        """How many of the shard's leading elements are neither padding nor held by a lower rank of the shard group."""
+        if self.split is None:
+            return 0 if get_group(self.shard_group).rank else self.local_size
+        return self.local_size // self.split.width * self.split.unique_width(self._shard_rank)
 
     def shard(self, whole: Any) -> Tensor:
-        """This rank's part of a whole value: a Tensor, an array, or anything else that can be sliced."""
+        """This rank's shard of a full value: a Tensor, an array, or anything else that can be sliced."""
         if self.split is None:
             return whole if isinstance(whole, Tensor) else Tensor(whole[...], device="cpu")
-        axis, ranges = self.split.axis, self.split.ranges[self._tensor_rank]
-        slices = (whole[(*[slice(None)] * axis, slice(first, end))] for first, end in ranges if end > first)
-        pieces = [piece if isinstance(piece, Tensor) else Tensor(piece, device="cpu") for piece in slices]
-        if padding := self.split.width - self.split.held(self._tensor_rank):
+        axis, ranges = self.split.axis, self.split.ranges[self._shard_rank]
+        slices = (whole[(*[slice(None)] * axis, slice(start, end))] for start, end in ranges if end > start)
+        tensors = [part if isinstance(part, Tensor) else Tensor(part, device="cpu") for part in slices]
+        if padding := self.split.width - self.split.unpadded_width(self._shard_rank):
             shape = (*self.whole_shape[:axis], padding, *self.whole_shape[axis + 1 :])
-            dtype, device = (pieces[0].dtype, pieces[0].device) if pieces else (float32, "cpu")
-            pieces.append(_C.full(shape, 0, dtype, device))
-        return _C.cat(pieces, axis) if len(pieces) > 1 else pieces[0]
+            dtype, device = (tensors[0].dtype, tensors[0].device) if tensors else (float32, "cpu")
+            tensors.append(_C.full(shape, 0, dtype, device))
+        return _C.cat(tensors, axis) if len(tensors) > 1 else tensors[0]
 
     def gather(self, local: Tensor | None = None) -> NDArray[Any]:
-        """The whole value of this parameter, or of something sharded like it.
+        """The full value of this parameter, or of a tensor that is sharded like it.
 
-        The whole tensor group must call, and under ZeRO-3 the data group too.
+        All ranks of the shard group must call, and from ZeRO-2 on those of the replica group too.
         """
         local = (self._read_shard() if local is None else local).detach()
         if self.split is None:
             return local.numpy()
-        shards = mpu.get_tensor_model_parallel_group().all_gather(local.unsqueeze(0)).numpy()
-        whole = np.empty(self.whole_shape, shards.dtype)
+        shards = get_group(self.shard_group).all_gather(local.unsqueeze(0)).numpy()
+        full = np.empty(self.whole_shape, shards.dtype)
         for shard, ranges in zip(shards, self.split.ranges, strict=True):
-            places = np.concatenate([np.arange(first, end) for first, end in ranges])
-            np.moveaxis(whole, self.split.axis, 0)[places] = np.moveaxis(shard, self.split.axis, 0)[: len(places)]
-        return whole
+            indices = np.concatenate([np.arange(start, end) for start, end in ranges])
+            np.moveaxis(full, self.split.axis, 0)[indices] = np.moveaxis(shard, self.split.axis, 0)[: len(indices)]
+        return full
 
     def assign(self, whole: Any) -> None:
-        """Takes this rank's part of a whole value, without initialising first."""
+        """Takes this rank's shard of a full value, without running the initializer."""
         shape = tuple(getattr(whole, "shape", self.whole_shape))
         if shape != self.whole_shape:
             raise ValueError(f"{self.name} has shape {list(self.whole_shape)}, but was given {list(shape)}")
         self._write_shard(self.shard(whole))
 
     def _read_shard(self) -> Tensor:
-        """From ZeRO-2 on, the whole data group must call."""
-        return self.home[0].read(self.home[1], STATES.index("weight")) if self.home else self
+        """From ZeRO-2 on, all ranks of the replica group must call."""
+        return self.zero_bucket.read(self, "weight") if self.zero_bucket else self
 
     def _write_shard(self, local: Tensor) -> None:
-        if self.home:
-            self.home[0].write(self.home[1], STATES.index("weight"), local.to(self.dtype))
+        if self.zero_bucket:
+            self.zero_bucket.write(self, "weight", local.to(self.dtype))
         elif self._is_materialized:
             self.copy_(local)
         else:
-            Tensor.__init__(self, local, self.stored_dtype, self._device, True)
+            Tensor.__init__(self, local, self.stored_dtype, self._device, self._trainable)
 
     def convert(self, dtype: DTypeLike) -> None:
-        """Changes the stored type. Do so before making an optimizer."""
+        """Changes the dtype. Do so before making an optimizer."""
         if self._is_materialized and self.dtype != np.dtype(dtype):
             grad = None if self._has_optimizer else self.grad
             Tensor.__init__(self, self.detach(), dtype, self.device, self.requires_grad)
-            self.home = None
+            self.zero_bucket = None
             if grad is not None:
                 self.grad = grad
         self.stored_dtype = np.dtype(dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has this rank's values and the description, but no gradient and no optimizer."""
-        description = {name: value for name, value in vars(self).items() if name not in ("_init", "home")}
+        description = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
+        description["_tensor_rank"] = description.pop("_shard_rank")
+        description |= {key: description[key].name for key in _GROUPS if key in description}
         return _rebuilt, (self.numpy(), self.requires_grad, description)
 
     def __repr__(self) -> str:
-        """With the values if they are at hand: printing neither initialises nor gathers."""
+        """Shows the values only if that needs neither initialization nor an all-gather."""
         head = f"Parameter({self.name!r}, shape={list(self.whole_shape)}, dtype={self.stored_dtype.name})"
-        return f"{head}\n{super().__repr__()}" if self._is_materialized and not self.home else head
+        return f"{head}\n{super().__repr__()}" if self._is_materialized and not self.zero_bucket else head
+
+
+_NOT_PICKLED = ("_init", "_trainable", "zero_bucket")
+_GROUPS = ("shard_group", "replica_group")
 
 
 def _rebuilt(values: NDArray[Any], requires_grad: bool, description: dict[str, Any]) -> Parameter:
+    """Stored pickles name this function and the description's keys, so neither can change."""
     parameter = Parameter.__new__(Parameter)
     Tensor.__init__(parameter, values, None, description["_device"], requires_grad)
-    vars(parameter).update(description)
+    attributes = vars(parameter)
+    attributes.update(description | {key: GroupName[description[key]] for key in _GROUPS if key in description})
+    parameter._shard_rank = attributes.pop("_tensor_rank")
     return parameter

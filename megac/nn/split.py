@@ -1,4 +1,4 @@
-"""How a parameter is divided among the ranks of a tensor group."""
+"""How a parameter is sharded among the ranks of its shard group, which by default are the tensor-parallel ranks."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,9 +11,10 @@ Ranges: TypeAlias = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Split:
-    """Along `axis`, rank r holds the ranges `ranges[r]` of the whole tensor, end to end, then zeros up to `width`.
+    """Along `axis`, rank r's shard is the ranges `ranges[r]` of the full tensor, concatenated and padded to `width`.
 
-    Ranks may share their last `shared` entries with others. Those gradients are summed among the ranks that share.
+    Several ranks may hold the same last `shared` entries, as they do a KV head under GQA with fewer groups than ranks.
+    The gradients of those entries are all-reduced among them.
     """
 
     axis: int
@@ -23,23 +24,23 @@ class Split:
 
     @staticmethod
     def evenly(axis: int, parts: tuple[int, ...], ranks: int) -> "Split":
-        """The axis is made of fused parts, and each rank takes its slice of every one."""
+        """For an axis made of fused parts of the given sizes. Each rank gets an equal slice of every part."""
         for size in parts:
             if size % ranks:
                 raise InputError(f"a width of {size} does not divide among {ranks} tensor-parallel ranks")
         starts = list(zip(accumulate(parts, initial=0), (size // ranks for size in parts), strict=False))
-        ranges = tuple(tuple((at + r * each, at + (r + 1) * each) for at, each in starts) for r in range(ranks))
+        ranges = tuple(tuple((at + r * step, at + (r + 1) * step) for at, step in starts) for r in range(ranks))
         return Split(axis, ranges, sum(parts) // ranks)
 
     @staticmethod
     def padded(rows: int, padded_rows: int, ranks: int) -> "Split":
-        """Rows that are first padded, as a vocabulary's are."""
-        each = -(-padded_rows // ranks)
-        return Split(0, tuple(((min(r * each, rows), min((r + 1) * each, rows)),) for r in range(ranks)), each)
+        """For rows that are padded before they are sharded, as the vocabulary is."""
+        width = -(-padded_rows // ranks)
+        return Split(0, tuple(((min(r * width, rows), min((r + 1) * width, rows)),) for r in range(ranks)), width)
 
     @staticmethod
     def by_heads(heads: int, groups: int, head_size: int, ranks: int) -> "Split":
-        """A fused QKV projection, whose rows are each group's queries, key and value."""
+        """For a fused QKV projection, whose rows are each query group's queries, key and value."""
         group_rows = (heads // groups + 2) * head_size
         if groups % ranks == 0:
             return Split.evenly(0, (groups * group_rows,), ranks)
@@ -48,16 +49,15 @@ class Split:
         queries, shared = heads // ranks * head_size, 2 * head_size
         ranges = []
         for rank in range(ranks):
-            group, turn = divmod(rank, ranks // groups)
-            first, end = group * group_rows + turn * queries, (group + 1) * group_rows
-            ranges.append(((first, first + queries), (end - shared, end)))
+            group, rank_in_group = divmod(rank, ranks // groups)
+            start, end = group * group_rows + rank_in_group * queries, (group + 1) * group_rows
+            ranges.append(((start, start + queries), (end - shared, end)))
         return Split(0, tuple(ranges), queries + shared, shared)
 
-    def held(self, rank: int) -> int:
-        """How many of the rank's entries are not padding."""
-        return sum(end - first for first, end in self.ranges[rank])
+    def unpadded_width(self, rank: int) -> int:
+        return sum(end - start for start, end in self.ranges[rank])
 
-    def owned(self, rank: int) -> int:
-        """How many of the rank's first entries no lower rank holds."""
-        repeats = self.shared and rank and self.ranges[rank][-1] == self.ranges[rank - 1][-1]
-        return self.held(rank) - (self.shared if repeats else 0)
+    def unique_width(self, rank: int) -> int:
+        """How many of the rank's leading entries are neither padding nor held by a lower rank too."""
+        is_duplicate = self.shared and rank and self.ranges[rank][-1] == self.ranges[rank - 1][-1]
+        return self.unpadded_width(rank) - (self.shared if is_duplicate else 0)

@@ -1,4 +1,4 @@
-"""Optimizers, the flat buffers that ZeRO shards, and the schedules of the learning rate and the batch size."""
+"""Optimizers, the buckets that ZeRO shards, and the schedules of the learning rate and the batch size."""
 
 from megac.optim.optimizer import SGD, AdamW, Optimizer
 

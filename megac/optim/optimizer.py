@@ -1,29 +1,68 @@
-"""AdamW and SGD, with clipping and fp32 master weights."""
+"""AdamW and SGD, with parameter groups, gradient clipping and fp32 master weights."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from megac import _C, mpu
 from megac._C import Tensor
 from megac.nn import Module, Parameter
-from megac.nn.parameter import STATES
-from megac.optim.checks import Checks, named_parameters
+from megac.nn.module import models_containing, modules_and_parameters
+from megac.optim.checks import StepChecks, check_process_groups, named_parameters
 from megac.optim.param_buffer import make_buckets
+
+Params: TypeAlias = Module | Iterable[Module] | Iterable[Parameter] | Iterable[Mapping[str, Any]]
+
+_UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "nesterov", "dampening")  # PyTorch's, which change the update
+
+
+def _as_list(params: Any) -> list[Module | Parameter]:
+    if isinstance(params, set | frozenset):
+        raise TypeError("the optimizer got a set, whose order differs between runs and ranks; pass a list")
+    parts = [params] if isinstance(params, Module | Tensor) else list(params)
+    if wrong := [type(part).__name__ for part in parts if not isinstance(part, Module | Parameter)]:
+        raise TypeError(f"the optimizer got a {wrong[0]}, expected modules or megac.nn.Parameters")
+    return parts  # type: ignore[return-value]
+
+
+def _in_all_groups(option: str) -> Any:
+    """A property for an option that all parameter groups have in common."""
+
+    def read(self: "Optimizer") -> float:
+        values = [group[option] for group in self.param_groups]
+        if any(value != values[0] for value in values[1:]):
+            raise ValueError(f"the parameter groups differ in {option}: use optimizer.param_groups[i][{option!r}]")
+        return values[0]  # type: ignore[no-any-return]
+
+    def write(self: "Optimizer", value: float) -> None:
+        for group in self.param_groups:
+            group[option] = value
+
+    return property(read, write)
 
 
 class Optimizer(_C.Optimizer):
-    """Takes a model, this rank's chunks of one, or parameters. Set `lr` and `weight_decay` freely between steps.
+    """Takes a model, this rank's model chunks, parameters, or PyTorch's list of parameter groups.
 
-    Only parameters that say so decay: by default those of two or more axes. `steps` counts the updates made.
-    Gradients are summed over the data ranks, among which `zero_stage` shards the optimizer's state (1), the gradients
-    too (2), and the weights too (3). On several ranks, all must make the same calls.
+    The options in `param_groups` may change between steps. Setting `lr` or `weight_decay` sets it in every group.
+    Weight decay applies only to parameters whose `decays` is True, which by default are those of two or more axes.
+    `steps` counts the updates made.
+
+    Each gradient is summed over the parameter's replica group, by default the data-parallel ranks. Among them
+    `zero_stage` shards the optimizer state (1), the gradients too (2), and the weights too (3). All ranks must make the
+    same calls.
     """
 
-    state_names: tuple[str, ...] = STATES[:3]
+    # The fp32 tensors that are kept, sharded and saved for each parameter. A subclass may add its own.
+    state_names: tuple[str, ...] = ("master", "exp_avg", "exp_avg_sq")
+    _rule = "adamw"
+
+    lr = _in_all_groups("lr")
+    weight_decay = _in_all_groups("weight_decay")
 
     def __init__(
         self,
-        model: Module | Iterable[Module] | Iterable[Parameter],
+        model: Params,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -32,73 +71,133 @@ class Optimizer(_C.Optimizer):
         clip_grad: float = 0.0,
         zero_stage: int = 0,
     ) -> None:
+        self._set_up(model, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}, clip_grad, zero_stage)
+
+    def _set_up(self, model: Params, defaults: dict[str, Any], clip_grad: float, zero_stage: int) -> None:
         if zero_stage not in range(4):
             raise ValueError(f"zero_stage is {zero_stage}, expected 0, 1, 2 or 3")
-        parts: list[Module | Parameter] = [model] if isinstance(model, Module) else list(model)
-        if odd := [type(part).__name__ for part in parts if not isinstance(part, Module | Parameter)]:
-            raise TypeError(
-                f"the optimizer got a {odd[0]}, expected modules or megac.nn.Parameters. It has no groups: "
-                "to exempt a parameter from weight decay, set its `decays` to False"
-            )
-        for module in (module for part in parts if isinstance(part, Module) for module in part.modules()):
+        self.defaults, self.clip_grad = defaults, clip_grad
+        given = self._make_param_groups(model)
+        for group in self.param_groups:
+            self._kernel_options(group)
+        group_of = self._index_param_groups()
+        parts, models = given, [part for part in given if isinstance(part, Module)]
+        if self.has_explicit_groups or len(models) < len(given):
+            models = models_containing(given)
+        if self.has_explicit_groups:  # buckets follow the model's layers, whatever the groups are
+            inside = {id(part) for found in modules_and_parameters(models) for part in found}
+            parts = [*models, *(part for part in given if id(part) not in inside)]
+        for module in modules_and_parameters(models)[0]:
             module._prepare_for_optimizer()
-        self._homes = make_buckets(parts, zero_stage, "exp_avg_sq" in self.state_names)
-        buckets = tuple(dict.fromkeys(bucket for bucket, _ in self._homes.values()))
-        super().__init__(buckets, mpu.get_world_group(), *betas, eps)
-        self.lr, self.weight_decay, self.clip_grad = lr, weight_decay, clip_grad
-        self.parameters = list({id(p): p for _, p in named_parameters(parts) if id(p) in self._homes}.values())
-        self._checks = Checks(parts, self._homes)
+        self.parameters = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+        check_process_groups(self.parameters)
+        states = tuple(name for name in self.state_names if name != "master")  # every bucket has master weights
+        buckets = make_buckets(parts, models, {id(p): group_of[id(p)] for p in self.parameters}, zero_stage, states)
+        super().__init__(tuple(dict.fromkeys(buckets.values())), mpu.get_world_group(), self._rule)
+        self._buckets = {id(p): buckets[id(p)] for p in self.parameters}
+        self._group_members = self._members()
+        self._checks = StepChecks(given, models, self._buckets)
+
+    def _make_param_groups(self, model: Params) -> list[Module | Parameter]:
+        """Returns the modules and parameters that the caller listed."""
+        items: Any = model if isinstance(model, Module | Tensor | set | frozenset) else list(model)
+        self.has_explicit_groups = isinstance(items, list) and any(isinstance(item, Mapping) for item in items)
+        self.param_groups: list[dict[str, Any]] = []
+        given = []
+        for number, group in enumerate(items if self.has_explicit_groups else [{"params": items}]):
+            if not isinstance(group, Mapping) or "params" not in group:
+                raise TypeError(f"parameter group {number} must be a dict with the key 'params'")
+            parts = _as_list(group["params"])
+            parameters = list({id(p): p for _, p in named_parameters(parts)}.values())
+            self.param_groups.append({**self.defaults, **group, "params": parameters})
+            given += parts
+        return given
+
+    def _index_param_groups(self) -> dict[int, int]:
+        """Each parameter's group, by the parameter's id."""
+        group_of: dict[int, int] = {}
+        for number, group in enumerate(self.param_groups):
+            for parameter in group["params"]:
+                if (first := group_of.setdefault(id(parameter), number)) != number:
+                    raise ValueError(f"the parameter {parameter.name} is in parameter groups {first} and {number}")
+        return group_of
+
+    def _members(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self.param_groups]
+
+    def _betas_and_eps(self, group: Mapping[str, Any]) -> Sequence[float]:
+        return (*group["betas"], group["eps"])
+
+    def _kernel_options(self, group: Mapping[str, Any]) -> tuple[float, float, float, float, float]:
+        beta1, beta2, eps = self._betas_and_eps(group)
+        if not (0 <= beta1 < 1 and 0 <= beta2 < 1 and eps > 0):
+            raise ValueError("optimizer: the betas and the momentum must lie in [0, 1), and eps above 0")
+        if unsupported := [option for option in _UNSUPPORTED_OPTIONS if group.get(option)]:
+            raise ValueError(f"a parameter group sets {unsupported[0]}, which megac's optimizers do not have")
+        return group["lr"], group["weight_decay"], beta1, beta2, eps
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """The next gradient overwrites the last. Until then a `grad` is None, or else zeros."""
+        """The next backward pass overwrites the gradients. Until then each `grad` is None, or else zeros."""
         super().zero_grad()
         for parameter in () if set_to_none else self.parameters:
-            if not parameter.home:
+            if not parameter.zero_bucket:
                 parameter.grad = 0
 
     def step(self, grad_scale: Tensor | float = 1.0) -> float:
         """Updates by the gradients times `grad_scale`. Returns their norm, and changes nothing unless it is finite."""
-        for name in ("lr", "weight_decay", "clip_grad"):
-            if not 0 <= (value := getattr(self, name)) < math.inf:
+        if self._members() != self._group_members:
+            raise RuntimeError("optimizer: only the options of param_groups can change, not the parameters in them")
+        options = [(name, group[name]) for group in self.param_groups for name in ("lr", "weight_decay")]
+        for name, value in (*options, ("clip_grad", self.clip_grad)):
+            if not 0 <= value < math.inf:
                 raise ValueError(f"the optimizer's {name} is {value}, expected a number, 0 or more")
+        groups = tuple(map(self._kernel_options, self.param_groups))
         self._checks.before_step(lambda parameter: self.read(parameter, "grad"))
-        return self.update(self.lr, self.weight_decay, self.clip_grad, grad_scale)
-
-    def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={getattr(self, name)}" for name in ("lr", "weight_decay", "clip_grad", "steps"))
-        return f"{type(self).__name__}({len(self.parameters)} parameters, {settings})"
+        return self.update(groups, self.clip_grad, grad_scale)
 
     def count_zero_gradients(self) -> int:
-        everyone = mpu.get_model_parallel_group().all_gather_object({p.name: p.whole_size for p in self.parameters})
-        sizes = {name: size for share in everyone for name, size in share.items()}
+        of_each_rank = mpu.get_world_group().all_gather_object({p.name: p.whole_size for p in self.parameters})
+        sizes = {name: size for of_rank in of_each_rank for name, size in of_rank.items()}
         return sum(sizes.values()) - self.count_nonzero_gradients()
 
-    def read(self, parameter: Parameter, state: str) -> Tensor:
-        """One of `state_names`, or "grad", in fp32 and split like the parameter. The whole data group must call.
+    def _bucket_of(self, parameter: Parameter) -> _C.Bucket:
+        if id(parameter) not in self._buckets:
+            raise KeyError(f"this optimizer does not train the parameter {parameter.name}")
+        return self._buckets[id(parameter)]
 
-        For "grad", the sum over all ranks, they must all call, or all have called `finish_grad_sync` or `step`.
+    def read(self, parameter: Parameter, state: str) -> Tensor:
+        """One of `state_names`, or "grad", in fp32 and sharded like the parameter. Its replica group must all call.
+
+        "grad" is the reduced gradient, so every rank must call, unless all have called `finish_grad_sync` or `step`.
         """
         if state == "grad":
             self.finish_grad_sync()
-        bucket, slot = self._homes[id(parameter)]
-        return bucket.read(slot, STATES.index(state))
+        return self._bucket_of(parameter).read(parameter, state)
 
     def write(self, parameter: Parameter, state: str, local: Tensor) -> None:
-        """The reverse of `read`, without communication. Writing the master copy sets the weight too."""
-        bucket, slot = self._homes[id(parameter)]
-        bucket.write(slot, STATES.index(state), local)
+        """The reverse of `read`, without communication. Writing "master" sets the weight too."""
+        self._bucket_of(parameter).write(parameter, state, local)
+
+    def __repr__(self) -> str:
+        lr, decay = ([group[name] for group in self.param_groups] for name in ("lr", "weight_decay"))
+        options = f"lr={lr}, weight_decay={decay}" if len(lr) > 1 else f"lr={lr[0]}, weight_decay={decay[0]}"
+        counts = f"{len(self.parameters)} parameters"
+        return f"{type(self).__name__}({counts}, {options}, clip_grad={self.clip_grad}, steps={self.steps})"
 
 
 class AdamW(Optimizer):
-    pass
+    """Adam with decoupled weight decay. A parameter group's options are lr, betas, eps and weight_decay."""
 
 
 class SGD(Optimizer):
-    state_names = STATES[:2]
+    """SGD with momentum. A parameter group's options are lr, momentum and weight_decay."""
+
+    state_names = ("master", "momentum_buffer")
+    _rule = "sgd"
 
     def __init__(
         self,
-        model: Module | Iterable[Module] | Iterable[Parameter],
+        model: Params,
         lr: float = 1e-3,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
@@ -106,5 +205,7 @@ class SGD(Optimizer):
         clip_grad: float = 0.0,
         zero_stage: int = 0,
     ) -> None:
-        betas = (momentum, 0.0)
-        super().__init__(model, lr, betas, 1.0, weight_decay, clip_grad=clip_grad, zero_stage=zero_stage)
+        self._set_up(model, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}, clip_grad, zero_stage)
+
+    def _betas_and_eps(self, group: Mapping[str, Any]) -> Sequence[float]:
+        return group["momentum"], 0.0, 1.0

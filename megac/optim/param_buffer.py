@@ -1,203 +1,261 @@
-"""Which parameters share flat buffers, and where each lies in them. It all follows from their descriptions.
+"""Assigns parameters to buckets and lays each bucket out, all from the parameters' descriptions.
 
-Moving a model's parameters into buckets: flat buffers that know which ranks sum and keep each part.
+A bucket is the flat buffers of one layer: Megatron's gradient bucket and FSDP's unit in one. csrc/optim manages it.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 from megac import _C, mpu
 from megac.distributed.backends import subgroup
 from megac.distributed.comm import ProcessGroup
 from megac.nn import Module, ModuleList, Parameter
+from megac.nn._groups import GroupName, get_group
 
 ALIGNMENT = 128  # in elements: cuBLASLt assumes 256 bytes
 
 
-class Member(NamedTuple):
-    parameter: Parameter
-    partial: bool  # every tensor rank holds it, and finds a part of its gradient
-
-
-class Span(NamedTuple):
-    first: int
+class Range(NamedTuple):
+    start: int
     end: int
 
 
-@dataclass
-class BucketPlan:
-    """The parameters of one dtype that belong to one layer, or to none."""
+class Entry(NamedTuple):
+    parameter: Parameter
+    partial: bool  # each rank of the shard group holds a copy, whose gradient is a partial sum
+    param_group: int | None  # None if it is frozen
 
-    members: list[Member]
-    layer: int  # the buckets of one module have the same
-    chunk: int
-    callers: list[Module] = field(default_factory=list)  # the modules whose calls need these weights
-    is_tied: bool = False  # the other end of the pipeline holds a copy
 
-    def stage(self, zero_stage: int) -> int:
-        """What lies outside every layer may be read anywhere, so its weights and gradients stay whole."""
-        return zero_stage if self.callers else min(zero_stage, 1)
+class Use(NamedTuple):
+    """One place in a model that holds a parameter."""
 
-    def slots(self) -> Iterator[tuple[Member, Span]]:
-        """Those that decay come first, and the partial ones meet in the middle, so that one sum serves them all."""
-        at = 0
-        for member in sorted(self.members, key=lambda m: (not m.parameter.decays, m.partial == m.parameter.decays)):
-            yield member, Span(at, at + _round_up(member.parameter.local_size, ALIGNMENT))
-            at += _round_up(member.parameter.local_size, ALIGNMENT)
-
-    def size(self, data_ranks: int) -> int:
-        return _round_up(max(span.end for _, span in self.slots()), ALIGNMENT * data_ranks)
-
-    def decayed(self) -> int:
-        return max((span.end for member, span in self.slots() if member.parameter.decays), default=0)
-
-    def partial_spans(self) -> list[Span]:
-        return _merged(span for member, span in self.slots() if member.partial)
-
-    def counted_spans(self, tensor_rank: int) -> list[Span]:
-        """What this rank adds to a norm, so that each entry counts once in the tensor group."""
-        spans = []
-        for (parameter, _), span in self.slots():
-            owned = parameter.unique_size(tensor_rank)
-            spans.append(span if owned == parameter.local_size else Span(span.first, span.first + owned))
-        return _merged(spans)
+    parameter: Parameter
+    partial: bool
+    layer: Module | None  # the outermost layer around that place
 
 
 def _round_up(n: int, step: int) -> int:
     return -(-n // step) * step
 
 
-def _merged(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for first, end in spans:
-        if end > first:
-            merged.append(Span(merged.pop().first if merged and merged[-1].end == first else first, end))
+def _merged(ranges: Iterable[Range]) -> list[Range]:
+    """Joins adjacent ranges, and drops empty ones."""
+    merged: list[Range] = []
+    for start, end in ranges:
+        if end > start:
+            merged.append(Range(merged.pop().start if merged and merged[-1].end == start else start, end))
     return merged
 
 
-def _walk(
-    module: Module, layer: Module | None, is_sequence_parallel_region: bool
-) -> Iterator[tuple[Member, Module | None]]:
-    """Each use of a parameter, with the outermost layer around it. What a ModuleList holds counts as layers."""
-    layer = module if layer is None and module.has_own_buckets else layer
-    is_sequence_parallel_region |= module.is_sequence_parallel_region
-    for parameter in module.parameters(recurse=False):
-        partial = is_sequence_parallel_region if parameter.partial is None else parameter.partial
-        yield Member(parameter, partial and parameter.split is None), layer
-    for child in module.children():
-        is_layer = isinstance(module, ModuleList) and not isinstance(child, ModuleList)
-        yield from _walk(child, child if layer is None and is_layer else layer, is_sequence_parallel_region)
+@dataclass
+class BucketPlan:
+    """Parameters that the same layers use, and that have one dtype and replica group. All train, or none does."""
+
+    layer_index: int  # shared by the buckets of one layer
+    chunk: int  # which of this rank's model chunks
+    layers: list[Module]  # whose calls need these weights. Empty if they are used outside every layer
+    is_tied: bool  # the other end of the pipeline holds a copy
+    trainable: bool
+    replica_group: GroupName
+    entries: list[Entry] = field(default_factory=list)
+
+    def zero_stage(self, requested: int) -> int:
+        """Parameters outside every layer may be read anywhere, so their weights and gradients are never sharded."""
+        stage = 0 if get_group(self.replica_group).size == 1 else requested if self.layers else min(requested, 1)
+        return stage if self.trainable or stage == 3 else 0
+
+    def slots(self) -> Iterator[tuple[Entry, Range]]:
+        """Sorted by parameter group and then by decay, so that each combination takes one kernel launch.
+
+        A group's partial gradients lie on both sides of the boundary between the two, so they take one all-reduce.
+        """
+
+        def order(entry: Entry) -> tuple[int, bool, bool]:
+            return entry.param_group or 0, not entry.parameter.decays, entry.partial == entry.parameter.decays
+
+        end = 0
+        for entry in sorted(self.entries, key=order):
+            start, end = end, end + _round_up(entry.parameter.local_size, ALIGNMENT)
+            yield entry, Range(start, end)
+
+    def size(self) -> int:
+        return _round_up(max(slot.end for _, slot in self.slots()), ALIGNMENT * get_group(self.replica_group).size)
+
+    def segments(self) -> Iterator[tuple[Range, int, bool]]:
+        """The range of each combination of parameter group and decay."""
+        runs = itertools.groupby(self.slots(), lambda slot: (slot[0].param_group or 0, slot[0].parameter.decays))
+        for (param_group, decays), slots in runs:
+            yield from ((segment, param_group, decays) for segment in _merged(slot for _, slot in slots))
+
+    def norm_ranges(self) -> list[Range]:
+        """What this rank's replica group adds to a norm, so that the shard group counts each element once."""
+        if self.is_tied and mpu.get_embedding_group().rank > 0:
+            return []
+        ranges = []
+        for (parameter, *_), slot in self.slots():
+            unique = parameter.unique_size
+            ranges.append(slot if unique == parameter.local_size else Range(slot.start, slot.start + unique))
+        return _merged(ranges)
+
+    def extra_reductions(self) -> Iterator[tuple[Range, ProcessGroup]]:
+        """The all-reduces that follow the replica group's: of partial gradients, shared KV heads and tied weights."""
+        for name in sorted({entry.parameter.shard_group for entry in self.entries}):
+            if (group := get_group(name)).size > 1:
+                slots = (slot for entry, slot in self.slots() if entry.partial and entry.parameter.shard_group == name)
+                yield from ((slot, group) for slot in _merged(slots))
+        for (parameter, *_), slot in self.slots():
+            if (split := parameter.split) and split.shared:
+                holders = subgroup(get_group(parameter.shard_group), [ranges[-1][0] for ranges in split.ranges])
+                end = slot.start + parameter.local_size
+                yield Range(end - parameter.local_size // split.width * split.shared, end), holders
+        if self.is_tied:
+            yield Range(0, self.size()), mpu.get_embedding_group()
+
+    def build(self, zero_stage: int, state_names: tuple[str, ...]) -> _C.Bucket:
+        """Moves the parameters into a new bucket."""
+        parameters, stage = [entry.parameter for entry, _ in self.slots()], self.zero_stage(zero_stage)
+        with gathered_weights(parameters):  # an earlier optimizer may have sharded them
+            bucket = _C.Bucket(
+                slots=tuple((entry.parameter, slot.start) for entry, slot in self.slots()),
+                size=self.size(),
+                replica_group=get_group(self.replica_group),
+                zero_stage=stage,
+                layer=self.layer_index,
+                spans_layers=stage < 2 and len(self.layers) != 1,
+                trainable=self.trainable,
+                state_names=state_names if self.trainable else (),
+                segments=tuple(self.segments() if self.trainable else ()),
+                norm_ranges=tuple(self.norm_ranges() if self.trainable else ()),
+                extra_reductions=tuple(self.extra_reductions() if self.trainable else ()),
+            )
+        for parameter in parameters:
+            parameter.zero_bucket = bucket if stage >= 2 else None
+        return bucket
 
 
-def plan_buckets(parts: Sequence[Module | Parameter], tied: Collection[str] = ()) -> list[BucketPlan]:
-    """In the order of the forward pass. A parameter that several layers use, or that is `tied`, has its own bucket."""
-    uses: dict[int, tuple[int, Member, list[Module | None]]] = {}
-    for chunk, part in enumerate(parts):
-        found = _walk(part, None, False) if isinstance(part, Module) else [(Member(part, bool(part.partial)), None)]
-        for member, layer in found:
-            if member.parameter.trainable:
-                layers = uses.setdefault(id(member.parameter), (chunk, member, []))[2]
-                if not any(layer is known for known in layers):
-                    layers.append(layer)
-    numbers: dict[object, int] = {}
-    plans: dict[object, BucketPlan] = {}
-    for chunk, member, layers in uses.values():
-        name, callers = (
-            member.parameter.name,
-            [] if None in layers else [layer for layer in layers if layer is not None],
-        )
-        key = (tuple(map(id, callers)), name in tied and name)
-        plan = BucketPlan([], numbers.setdefault(key, len(numbers)), chunk, callers, name in tied)
-        plans.setdefault((key, member.parameter.stored_dtype), plan).members.append(member)
-    return sorted(plans.values(), key=lambda plan: plan.layer)
+def _uses(part: Module | Parameter, layer: Module | None = None, sequence_parallel: bool = False) -> Iterator[Use]:
+    """In the order of the forward pass. Each module in a ModuleList counts as a layer."""
+    if isinstance(part, Parameter):
+        partial = sequence_parallel if part.partial is None else part.partial
+        yield Use(part, partial and part.split is None, layer)
+        return
+    layer = part if layer is None and part.has_own_buckets else layer
+    sequence_parallel |= part.is_sequence_parallel_region
+    for parameter in part.parameters(recurse=False):
+        yield from _uses(parameter, layer, sequence_parallel)
+    for child in part.children():
+        is_layer = isinstance(part, ModuleList) and not isinstance(child, ModuleList)
+        yield from _uses(child, child if layer is None and is_layer else layer, sequence_parallel)
 
 
-def _tied_names(parts: Sequence[Module | Parameter]) -> set[str]:
-    """A parameter is tied if both ends of the pipeline have one of its name."""
+def _tied_names(entries: Iterable[Entry]) -> set[str]:
+    """A parameter is tied if both ends of the pipeline train one of its name."""
     ends = mpu.get_embedding_group()
-    names = {member.parameter.name for plan in plan_buckets(parts) for member in plan.members}
+    names = {entry.parameter.name for entry in entries if entry.param_group is not None}
     shared = set.intersection(*ends.all_gather_object(names)) if ends.size > 1 else set()
     return {name for name in shared if not name.startswith("#")}
 
 
-def _sums(plan: BucketPlan, size: int) -> Iterator[tuple[int, int, ProcessGroup]]:
-    tensor = mpu.get_tensor_model_parallel_group()
-    if tensor.size > 1:
-        yield from ((*span, tensor) for span in plan.partial_spans())
-    for (parameter, _), (first, _) in plan.slots():
-        if (split := parameter.split) and split.shared:
-            sharers = subgroup(tensor, [ranges[-1][0] for ranges in split.ranges])
-            end = first + parameter.local_size
-            yield end - parameter.local_size // split.width * split.shared, end, sharers
-    if plan.is_tied:
-        yield 0, size, mpu.get_embedding_group()
+def _plan_buckets(parts: Sequence[Module | Parameter], entries: Mapping[int, Entry]) -> list[BucketPlan]:
+    """The trainable buckets and then the frozen ones, each in the order of the forward pass.
 
-
-def _make_bucket(plan: BucketPlan, zero_stage: int, two_moments: bool) -> _C.Bucket:
-    data = mpu.get_data_parallel_group()
-    size, stage = plan.size(data.size), plan.stage(zero_stage if data.size > 1 else 0)
-    slots = tuple((member.parameter, span.first) for member, span in plan.slots())
-    is_copy = plan.is_tied and mpu.get_embedding_group().rank > 0
-    counted = [] if is_copy else plan.counted_spans(mpu.get_tensor_model_parallel_rank())
-    with gathered_weights([parameter for parameter, _ in slots]):
-        bucket = _C.Bucket(
-            slots,
-            size,
-            plan.decayed(),
-            tuple((*span, None) for span in counted),
-            tuple(_sums(plan, size)),
-            data,
-            stage,
-            plan.layer,
-            stage < 2 and len(plan.callers) != 1,
-            two_moments,
-        )
-    for slot, (parameter, _) in enumerate(slots):
-        parameter.home = (bucket, slot) if stage >= 2 else None
-    return bucket
+    Parameters that several layers share get buckets of their own, and so does each tied one.
+    """
+    tied = _tied_names(entries.values())
+    places: dict[int, tuple[int, dict[int, Module | None]]] = {}  # by parameter: its first chunk, and all its layers
+    for chunk, part in enumerate(parts):
+        for parameter, _, layer in _uses(part):
+            if id(parameter) in entries:
+                places.setdefault(id(parameter), (chunk, {}))[1][id(layer)] = layer
+    layer_indices: dict[object, int] = {}
+    plans: dict[object, BucketPlan] = {}
+    for key, (chunk, found) in sorted(places.items(), key=lambda item: entries[item[0]].param_group is None):
+        entry, name = entries[key], entries[key].parameter.name
+        layers = [] if id(None) in found else [layer for layer in found.values() if layer is not None]
+        index = layer_indices.setdefault((*map(id, layers), name in tied and name), len(layer_indices))
+        trainable, replica_group = entry.param_group is not None, entry.parameter.replica_group
+        plan = BucketPlan(index, chunk, layers, name in tied, trainable, replica_group)
+        plans.setdefault((index, entry.parameter.stored_dtype, trainable, replica_group), plan).entries.append(entry)
+    trained = sorted((plan for plan in plans.values() if plan.trainable), key=lambda plan: plan.layer_index)
+    return [*trained, *(plan for plan in plans.values() if not plan.trainable)]
 
 
 @contextmanager
-def _acquired(buckets: Sequence[_C.Bucket], ahead: bool) -> Iterator[None]:
+def _acquired(buckets: Iterable[_C.Bucket], prefetch: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for bucket in buckets:
-            bucket.acquire(ahead)
+            bucket.acquire(prefetch)
             stack.callback(bucket.release)
         yield
 
 
-def gathered_weights(parameters: Sequence[Parameter]) -> Any:
-    """A context in which ZeRO-3's parameters can be read and written. The whole data group must enter it."""
-    return _acquired([parameter.home[0] for parameter in parameters if parameter.home], ahead=False)
+def _zero3_buckets(parameters: Iterable[Parameter]) -> list[_C.Bucket]:
+    return list(dict.fromkeys(p.zero_bucket for p in parameters if p.zero_bucket and p.zero_bucket.zero_stage == 3))
 
 
-def _call_with(buckets: list[_C.Bucket], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _acquired(buckets, ahead=True):
-        return forward(*args, **kwargs)
+def gathered_weights(parameters: Iterable[Parameter]) -> AbstractContextManager[None]:
+    """A context in which parameters that ZeRO-3 shards can be read and written. Their replica groups must all enter."""
+    return _acquired(_zero3_buckets(parameters), prefetch=False)
+
+
+@dataclass
+class _GatherAroundForward:
+    """A layer's `forward_wrapper` under ZeRO-3."""
+
+    buckets: list[_C.Bucket]
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with _acquired(self.buckets, prefetch=True):
+            return forward(*args, **kwargs)
+
+
+def _set_forward_wrappers(layers: Iterable[Module]) -> None:
+    """A layer's buckets may belong to several optimizers."""
+    for layer in layers:
+        if buckets := _zero3_buckets(layer.parameters()):
+            layer.forward_wrapper = _GatherAroundForward(buckets)
+        elif isinstance(layer.forward_wrapper, _GatherAroundForward):
+            layer.forward_wrapper = None
+
+
+def _link_for_prefetching(built: Iterable[tuple[BucketPlan, _C.Bucket]]) -> None:
+    """Frozen weights and each replica group get a chain of their own, so that all of the next layer is prefetched."""
+    last: dict[object, _C.Bucket] = {}
+    for plan, bucket in built:
+        if bucket.zero_stage == 3 and len(plan.layers) == 1:
+            chain = plan.chunk, plan.trainable, plan.replica_group
+            if chain in last:
+                bucket.set_previous(last[chain])
+            last[chain] = bucket
 
 
 def make_buckets(
-    parts: Sequence[Module | Parameter], zero_stage: int, two_moments: bool
-) -> dict[int, tuple[_C.Bucket, int]]:
-    """Gives each trained parameter's bucket and slot, by the parameter's id. Every rank must call.
+    parts: Sequence[Module | Parameter],
+    models: Collection[Module],
+    param_groups: Mapping[int, int],
+    zero_stage: int,
+    state_names: tuple[str, ...],
+) -> dict[int, _C.Bucket]:
+    """Moves the parameters of `parts` into buckets, and returns each one's bucket by its id. Every rank must call.
 
-    Units are made one at a time, so that under ZeRO-3 no more than one layer is ever whole.
+    `param_groups` has the group of each parameter to train, by its id. `models` contain the parts, and say which lie in
+    a sequence-parallel region. Buckets are built one at a time, so ZeRO-3 never holds more than one layer in full.
     """
-    plans = plan_buckets(parts, _tied_names(parts))
-    pairs = [(plan, _make_bucket(plan, zero_stage, two_moments)) for plan in plans]
-    gathered = [(plan, bucket) for plan, bucket in pairs if bucket.stage == 3]
-    for (earlier, before), (later, bucket) in itertools.pairwise(
-        pair for pair in gathered if len(pair[0].callers) == 1
-    ):
-        if earlier.chunk == later.chunk:
-            bucket.follow(before)
-    needed: dict[int, list[_C.Bucket]] = {}
-    for plan, bucket in pairs:
-        for caller in plan.callers:
-            needed.setdefault(id(caller), []).append(bucket)
-            caller.forward_wrapper = partial(_call_with, needed[id(caller)]) if bucket.stage == 3 else None
-    return {id(member.parameter): (bucket, i) for plan, bucket in pairs for i, (member, _) in enumerate(plan.slots())}
+    uses = [use for part in (*models, *parts) for use in _uses(part)]
+    entries: dict[int, Entry] = {}
+    for parameter, partial, _ in uses:
+        if id(parameter) in param_groups or (not parameter.requires_grad and parameter.stored_dtype.kind not in "ib"):
+            entries.setdefault(id(parameter), Entry(parameter, partial, param_groups.get(id(parameter))))
+    # Frozen weights need a bucket only to be sharded, or to leave the one in which an earlier optimizer has them.
+    plans = [
+        plan
+        for plan in _plan_buckets(parts, entries)
+        if plan.trainable or plan.zero_stage(zero_stage) or any(entry.parameter.zero_bucket for entry in plan.entries)
+    ]
+    built = [(plan, plan.build(zero_stage, state_names)) for plan in plans]
+    _link_for_prefetching(built)
+    _set_forward_wrappers({id(use.layer): use.layer for use in uses if use.layer is not None}.values())
+    return {id(entry.parameter): bucket for plan, bucket in built for entry in plan.entries}

@@ -117,7 +117,7 @@ class Trainer:
         args, parameters = self.args, {id(p): p for chunk in self.chunks for p in chunk.parameters()}.values()
         size, what = memory.unmaterialized_bytes(parameters), "the weights"
         if not args.skip_train:
-            trained = [parameter for parameter in parameters if parameter.trainable]
+            trained = [parameter for parameter in parameters if parameter.requires_grad]
             gradients = 4 * sum(parameter.local_size for parameter in trained)
             masters = 4 * sum(parameter.local_size for parameter in trained if parameter.stored_dtype != float32)
             states = masters + gradients * (1 if args.optimizer == "sgd" else 2)

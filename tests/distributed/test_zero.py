@@ -52,7 +52,7 @@ def by_hand_at_each_stage():
     results = [by_hand(stage, TOKENS[mpu.get_data_parallel_rank()]) for stage in range(4)]
     weight = results[3][0].decoder.layers[0].mlp.linear_fc1.weight
     assert weight.shape == (128, 32)
-    with pytest.raises(RuntimeError, match="under ZeRO-3 this parameter is whole only"):
+    with pytest.raises(RuntimeError, match="under ZeRO-3 this parameter is gathered only"):
         weight.numpy()
     return [result[1:] for result in results]
 

@@ -61,7 +61,7 @@ def test_a_module_changes_its_type_and_takes_its_own_devices_name():
     "call, error, message",
     [
         (lambda: tiny_gpt().cuda(), ValueError, r"set_device\('cuda'\) before building"),
-        (lambda: optim.AdamW([{"params": []}]), TypeError, "got a dict.*no groups"),
+        (lambda: optim.AdamW([{"lr": 1}]), TypeError, "group 0 must be a dict with the key 'params'"),
         (lambda: optim.AdamW([megac.ones(2, requires_grad=True)]), TypeError, "got a Tensor.*nn.Parameter"),
         (lambda: optim.AdamW(tiny_gpt(), lr=-1).step(), ValueError, "lr is -1"),
         (lambda: megac.trainer, AttributeError, "no attribute 'trainer'"),
