@@ -46,7 +46,7 @@ def megac_side(device: str) -> tuple[Callable[[Array, Array, int], Step], Callab
 
         def step() -> tuple[Any, ...]:
             qkv.grad = None
-            out = _C.attention(qkv, batch, (heads, 1, size))
+            out = _C.fused_qkv_attention(qkv, batch, (heads, 1, size))
             out.backward(d_out)
             return out.detach(), qkv.grad
 

@@ -34,7 +34,7 @@ def gradient_of(sequences: int, length: int, heads: tuple[int, int, int]) -> Cal
 
     def gradient() -> megac.Tensor:
         qkv.grad = None
-        _C.attention(qkv, batch, heads).backward(d_out)
+        _C.fused_qkv_attention(qkv, batch, heads).backward(d_out)
         return qkv.grad
 
     return gradient

@@ -41,7 +41,7 @@ typedef struct {
     int (*synchronize_all)(void);
     /* Optional. If layers of this shape cannot use the device's fastest kernels, returns a sentence with the cause and
      * the shapes that can, valid until the next call. Otherwise returns NULL. */
-    const char *(*why_slow_attention)(mg_dtype dtype, int head_size);
+    const char *(*why_slow_attention)(mg_dtype dtype, int qk_size, int v_size);
     const char *(*why_slow_scan)(mg_dtype dtype, int head_size, int state_size);
     const struct mg_comm_backend *comm_backend; /* collectives.h; NULL on the CPU */
 

@@ -273,6 +273,30 @@ def residual_add(
     residual: Tensor | None, branch: Tensor, p: float = 0, batch: Batch | None = None, site: int = 0, alpha: float = 1
 ) -> Tensor: ...
 def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    scale: float | None = None,
+    p: float = 0,
+    site: int = 0,
+    first_head: int = 0,
+) -> Tensor: ...
+def attention_with_kv_cache(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, k_cache: Tensor, v_cache: Tensor, scale: float | None = None
+) -> Tensor: ...
+def head_norm(
+    qkv: Tensor,
+    heads: tuple[int, int, int],
+    q_weight: Tensor,
+    k_weight: Tensor,
+    q_bias: Tensor | None = None,
+    k_bias: Tensor | None = None,
+    *,
+    rms: bool = False,
+    eps: float = 1e-5,
+) -> Tensor: ...
+def fused_qkv_attention(
     qkv: Tensor,
     batch: Batch,
     heads: tuple[int, int, int],
@@ -283,9 +307,8 @@ def attention(
     rotary: Rotary = ...,
     legacy_mask: bool = False,
 ) -> Tensor: ...
-def why_slow_attention(dtype: Any, head_size: int, /) -> str | None: ...
+def why_slow_attention(dtype: Any, qk_size: int, v_size: int = ..., /) -> str | None: ...
 def why_slow_scan(dtype: Any, head_size: int, state_size: int, /) -> str | None: ...
-def attend_cache(qkv: Tensor, cache: Tensor, runs: Tensor, heads: tuple[int, int, int], /) -> Tensor: ...
 def choose(
     logits: Tensor,
     rules: tuple[tuple[float, int, float, int, int, int, int], ...],

@@ -1,54 +1,76 @@
-/* Attention with rotary positions: one op, so that its backward kernel can rotate the gradients as it writes them. */
+/* Attention, the KV cache, RoPE and QK norm. */
 #pragma once
 #include "fused.h"
 
-/* ---- Attention: a row of qkv is [groups, heads_per_group + 2, head_size], each group's queries, key and value ---- */
+/* ---- Attention over separate queries, keys and values (attention.c) ---- */
+
+/* Heads inside a tensor whose first axis counts tokens: an mg_head_view that starts `offset` elements into it. */
+typedef struct {
+    mg_tensor *tensor;
+    int64_t offset, token, group, head;
+} mg_tensor_heads;
+
+/* Each GQA group has heads_per_group query heads, one key head and one value head. A view with an offset lies in the
+ * same tensor as the view before it, as in a fused projection. Such views must cover their tensor without overlap,
+ * because the backward kernel writes its gradient through them. */
+enum { MG_Q, MG_K, MG_V };
+typedef struct {
+    mg_tensor_heads qkv[3];
+    int groups, heads_per_group, qk_size, v_size;
+    int first_head; /* the global number of this rank's first query head, which selects its dropout mask */
+    float scale;    /* of the scores, before the softmax */
+} mg_attention_inputs;
+
+/* The keys and values of earlier tokens, with a slot in place of each token. Unused slots must be finite too. */
+typedef struct {
+    mg_tensor_heads k, v;
+} mg_kv_cache;
+
+/* Checks q [tokens, heads, qk_size], k [tokens, groups, qk_size] and v [tokens, groups, v_size], and describes them,
+ * with a scale of 1 / sqrt(qk_size). */
+int mg_separate_qkv(mg_attention_inputs *inputs, mg_tensor *q, mg_tensor *k, mg_tensor *v, const mg_batch *batch);
+/* The same for a cache of k [slots, groups, qk_size] and v [slots, groups, v_size]. */
+int mg_separate_kv_cache(mg_kv_cache *cache, mg_tensor *k, mg_tensor *v, const mg_attention_inputs *inputs);
+
+/* dropout(softmax(scale * q k^T)) v under the batch's mask, as [tokens, heads * v_size]. */
+mg_tensor *mg_attention(const mg_attention_inputs *inputs, const mg_batch *batch, mg_dropout_state dropout);
+/* The same without dropout or a gradient, after writing the keys and values to the slots that the batch's cache_ranges
+ * name. A batch that attends_to_cache then sees those ranges of slots; any other sees itself, as in training. */
+mg_tensor *mg_attention_with_kv_cache(const mg_attention_inputs *inputs, const mg_batch *batch, mg_kv_cache cache);
+
+/* ---- The fused QKV projection. A row of qkv is [groups, heads_per_group + 2, head_size]: each group's query heads,
+ * then its key head and its value head. ---- */
 
 typedef struct {
     int groups, heads_per_group, head_size;
-    int first_head; /* the global number of this rank's first query head */
+    int first_head; /* as in mg_attention_inputs */
 } mg_head_layout;
 
 static inline int64_t mg_qkv_width(mg_head_layout heads) {
     return (int64_t)heads.groups * (heads.heads_per_group + 2) * heads.head_size;
 }
-/* The heads of each group from number `first` on: 0 for the queries, heads_per_group for the key, and so on. */
-static inline mg_head_view mg_qkv_view(const mg_tensor *qkv, mg_head_layout heads, int first) {
-    const int64_t size = heads.head_size;
-    return (mg_head_view){mg_data_at(qkv, first * size), mg_cols(qkv), (heads.heads_per_group + 2) * size, size};
-}
+int mg_check_heads(mg_head_layout heads);
 
-/* rotary.c. Each of the batch's first `axes` rows of positions turns its own 2 * pairs channels. */
+/* head_norm.c: QK norm, with norms[0] over each query head and norms[1] over each key head. */
+mg_tensor *mg_head_norm(mg_tensor *qkv, mg_head_layout heads, const mg_norm norms[2]);
+
+/* rotary.c: RoPE. Each of the batch's first `axes` rows of position ids rotates its own 2 * pairs channels. */
 typedef struct {
-    mg_tensor *frequencies; /* on the host: `pairs` doubles, kept as int64 */
+    mg_tensor *frequencies; /* on the host: `pairs` doubles, stored in an int64 tensor */
     mg_tensor *table;       /* as in mg_rotary_args; grows with the positions seen */
     int axes;
     bool interleaved;
 } mg_rotary;
-/* Rotates the queries and keys, in place if nothing else holds qkv. The result is outside the graph. */
+/* Rotates the queries and keys, in place if nothing else holds qkv. The result is outside the autograd graph. */
 mg_tensor *mg_apply_rotary(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch);
-
-/* attention.c. Both ops give [tokens, heads * head_size]. */
-int mg_check_heads(mg_head_layout heads);
-mg_tensor *mg_attention(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_dropout_state dropout);
-/* Outside the graph, query t of qkv attends to the slots [runs[0, t], runs[1, t]) of a cache of keys and values
- * [slots, groups, 2, head_size], whose unused slots must be finite too. `runs` is int32, on the host, and
- * `device_ranges` its copy. mg_check_cache must have passed them. */
-mg_tensor *mg_attend_cache(mg_tensor *qkv, mg_head_layout heads, mg_tensor *cache, mg_tensor *runs,
-                           mg_tensor *device_ranges);
-int mg_check_cache(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *cache, const mg_tensor *runs);
-
-/* head_norm.c: norms[0] over each query head, norms[1] over each key head. */
-mg_tensor *mg_head_norm(mg_tensor *qkv, mg_head_layout heads, const mg_norm norms[2]);
-
-/* Attention that also puts the batch's keys and values in a cache [slots, groups, 2, head_size], where the batch's
- * cache_ranges say. A batch that resumes attends to the cache; any other, to itself, as in training. */
-mg_tensor *mg_attention_with_kv_cache(mg_tensor *qkv, mg_head_layout heads, const mg_batch *batch, mg_tensor *cache);
-
-/* mg_attention of mg_apply_rotary. `rotary` may be NULL. */
-mg_tensor *mg_rotary_attention(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch,
-                               mg_dropout_state dropout);
-
 /* The kernel call that rotates the queries and keys of qkv by one row of `positions`. */
 mg_rotary_args mg_rotary_args_of(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *table,
                                  const mg_tensor *positions, int axis, bool interleaved);
+
+/* attention.c: RoPE, unless `rotary` is NULL, and then mg_attention on views of qkv. They form one op, so that the
+ * backward kernel can rotate the gradients as it writes them. */
+mg_tensor *mg_fused_qkv_attention(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch,
+                                  mg_dropout_state dropout);
+/* The same with mg_attention_with_kv_cache, whose keys and values share one tensor [slots, groups, 2, head_size]. */
+mg_tensor *mg_fused_qkv_attention_with_kv_cache(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary,
+                                                const mg_batch *batch, mg_tensor *cache);

@@ -1,4 +1,4 @@
-/* Rotary positions. Angles are formed in double precision on the host, once for each position. */
+/* RoPE (rotary position embedding). The angles are computed on the host in double precision, once for each position. */
 #include <inttypes.h>
 #include <string.h>
 
@@ -28,12 +28,13 @@ static mg_tensor *table_for(mg_rotary *rotary, const mg_batch *batch, mg_device 
 mg_rotary_args mg_rotary_args_of(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *table,
                                  const mg_tensor *positions, int axis, bool interleaved) {
     const int pairs = (int)mg_cols(table);
+    const int64_t size = heads.head_size;
     return (mg_rotary_args){
         .dtype = qkv->dtype,
-        .x = mg_qkv_view(qkv, heads, 0),
+        .x = {mg_data(qkv), mg_cols(qkv), (heads.heads_per_group + 2) * size, size},
         .tokens = mg_rows(qkv),
         .groups = heads.groups,
-        .heads = heads.heads_per_group + 1,
+        .heads = heads.heads_per_group + 1, /* the queries and the key */
         .first_channel = 2 * pairs * axis,
         .pairs = pairs,
         .interleaved = interleaved,
@@ -42,15 +43,15 @@ mg_rotary_args mg_rotary_args_of(const mg_tensor *qkv, mg_head_layout heads, con
     };
 }
 
-/* The result is outside the graph: mg_rotary_attention has the gradient. */
 mg_tensor *mg_apply_rotary(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch) {
     if (mg_expect_tokens("rotary", qkv, batch, mg_qkv_width(heads)) < 0)
         return NULL;
     const int64_t channels = 2 * mg_numel(rotary->frequencies) * rotary->axes;
     if (channels > heads.head_size)
-        return mg_fail(MG_EVALUE, "rotary: %" PRId64 " channels turn, but a head has %d", channels, heads.head_size);
+        return mg_fail(MG_EVALUE, "rotary: %" PRId64 " channels are to be rotated, but a head has %d", channels,
+                       heads.head_size);
     if (rotary->axes > batch->axes)
-        return mg_fail(MG_EVALUE, "rotary: the model turns by %d rows of position ids, but got %d", rotary->axes,
+        return mg_fail(MG_EVALUE, "rotary: the model needs %d rows of position ids, but got %d", rotary->axes,
                        batch->axes);
     mg_tensor *table = table_for(rotary, batch, mg_device_of(qkv)), *out = mg_detach(mg_writable(qkv));
     if (!table || !out)

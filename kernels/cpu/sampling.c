@@ -2,16 +2,6 @@
  * search, with one pass over the row for each bit. */
 #include "cpu.h"
 
-int cpu_append_kv(const mg_append_kv_args *a) {
-    const int64_t pair = 2 * (int64_t)a->head_size;
-    for (int64_t t = 0; t < a->tokens; t++)
-        for (int64_t group = 0; group < a->groups; group++)
-            memcpy(at(a->dtype, a->cache, ((a->end[t] - 1) * (int64_t)a->groups + group) * pair),
-                   at(a->dtype, a->from.data, t * a->from.token + group * a->from.group),
-                   (size_t)(pair * mg_dtype_size(a->dtype)));
-    return 0;
-}
-
 /* The largest sort key below `limit`, or INT64_MIN. */
 static int64_t best_below(const float *x, int n, int64_t limit, int banned) {
     int64_t best = INT64_MIN;

@@ -27,7 +27,7 @@ int cuda_synchronize();
 int cuda_record_event(int64_t number);
 int cuda_event_time(int64_t number, double *seconds);
 
-const char *cuda_why_slow_attention(mg_dtype dtype, int head_size);
+const char *cuda_why_slow_attention(mg_dtype dtype, int qk_size, int v_size);
 namespace mamba {
 const char *why_slow_scan(mg_dtype dtype, int head_size, int state_size);
 }

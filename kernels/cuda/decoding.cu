@@ -7,14 +7,6 @@ namespace {
 
 constexpr int MOST_THREADS = 1024;
 
-template <class T, int N> __global__ void append_kv_kernel(mg_append_kv_args a) {
-    const int64_t pair = 2 * a.head_size, at = global_thread() * N;
-    const int64_t token = at / pair / a.groups, group = at / pair % a.groups, channel = at % pair;
-    if (token < a.tokens)
-        store(a.cache, ((a.end[token] - 1) * int64_t(a.groups) + group) * pair + channel,
-              load<T, N>(a.from.data, token * a.from.token + group * a.from.group + channel));
-}
-
 struct Add {
     DEVICE int64_t operator()(int64_t a, int64_t b) const { return a + b; }
 };
@@ -123,14 +115,6 @@ template <class T> __global__ void __launch_bounds__(MOST_THREADS) choose_tokens
 }
 
 } // namespace
-
-int cuda_append_kv(const mg_append_kv_args *a) {
-    const bool packs = 2 * a->head_size % PACK == 0 && (a->from.token | a->from.group) % PACK == 0;
-    return with_type_and_width(a->dtype, packs && aligned(a->from.data, a->cache), [&](auto type, auto width) {
-        return launch("append_kv_kernel", append_kv_kernel<decltype(type), width>,
-                      blocks_for(a->tokens * a->groups * 2 * a->head_size / width), THREADS, 0, *a);
-    });
-}
 
 int cuda_sample(const mg_sample_args *a) {
     int32_t *weights = scratch<int32_t>(a->rows * a->tokens);

@@ -71,7 +71,7 @@ template <class T, int D> struct alignas(16) Row { T channels[D + PACK]; };
 // Starts copying the rows from `first` on. Rows from `end` on, and channels from `width` on, become zeros.
 template <int THREADS, class T, int D, int ROWS>
 DEVICE void copy_tile(Row<T, D> (&tile)[ROWS], Matrix<T> from, int first, int end, int width) {
-    constexpr int LANES = D <= 32 ? 4 : D <= 64 ? 8 : 16, STEP = THREADS / LANES;
+    constexpr int LANES = D <= 32 ? 4 : D <= 64 ? 8 : D <= 128 ? 16 : 32, STEP = THREADS / LANES;
     static_assert(ROWS % STEP == 0);
     const int row = threadIdx.x / LANES, channel = threadIdx.x % LANES * PACK;
     if (channel >= D)

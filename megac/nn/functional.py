@@ -8,7 +8,18 @@ from megac._C import Batch, Tensor, linear
 from megac.core.functional import as_tensor
 from megac.core.tensor_ops import log_softmax, relu, softmax
 
-__all__ = ["cross_entropy", "dropout", "gelu", "linear", "log_softmax", "mse_loss", "relu", "silu", "softmax"]
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "dropout",
+    "gelu",
+    "linear",
+    "log_softmax",
+    "mse_loss",
+    "relu",
+    "silu",
+    "softmax",
+]
 
 _FIRST_USER_SITE = 1 << 32  # above the dropout sites of the built-in layers
 
@@ -31,6 +42,28 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, batch: Batch | 
     if not training:
         return x
     return _C.residual_add(None, x, p, batch, _FIRST_USER_SITE + site).contiguous()  # computed before x can change
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    *,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    site: int = 0,
+    first_head: int = 0,
+) -> Tensor:
+    """Flash attention under the batch's mask: dropout(softmax(scale * q k^T)) v.
+
+    q is [tokens, heads, qk_size], k [tokens, kv_heads, qk_size], v [tokens, kv_heads, v_size], and the result
+    [tokens, heads, v_size]. With fewer kv_heads (GQA), consecutive query heads share one. The scale defaults to
+    1 / sqrt(qk_size). The dropout mask depends on `site`, as in `dropout`, and on each head's global number: where
+    ranks shard the heads, `first_head` is the number of this rank's first.
+    """
+    out = _C.attention(q, k, v, batch, scale, dropout_p, _FIRST_USER_SITE + site, first_head)
+    return out.view(q.size(0), q.size(1), v.size(2))
 
 
 def _reduced(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:

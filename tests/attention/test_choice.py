@@ -47,9 +47,10 @@ def test_the_most_specialised_kernel_allowed_is_used(kernel, dtype, size, expect
     "queries, expected", [(4, {"attention over a cache": 1, "attention's merge": 1}), (5, {"Hopper attention": 1})]
 )
 def test_a_few_queries_split_their_cache(cuda, queries, expected):
-    qkv, cache = megac.zeros(queries, 3 * 64, dtype=bfloat16), megac.zeros(200, 1, 2, 64, dtype=bfloat16)
-    runs = megac.tensor(np.array([[0] * queries, [200] * queries], np.int32), device="cpu")
-    assert launches(lambda: _C.attend_cache(qkv, cache, runs, (1, 1, 64))) == expected
+    q, cache = megac.zeros(queries, 1, 64, dtype=bfloat16), megac.zeros(200, 1, 64, dtype=bfloat16)
+    batch, caches = megac.Batch(1, queries), (cache, cache.clone())
+    batch.set_kv_cache_ranges(np.array([[0] * queries, 190 + np.arange(queries)]), True)
+    assert launches(lambda: _C.attention_with_kv_cache(q, q, q, batch, *caches)) == expected
 
 
 TWO_PROBLEMS = """

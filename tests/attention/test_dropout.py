@@ -48,7 +48,7 @@ def test_each_kernel_drops_exactly_the_scores_of_the_definition(kernel, legacy_m
     tokens = len(mask.cells()[0])
     ones = np.eye(size)[np.arange(tokens) % size]
     qkv = megac.tensor(np.hstack([0 * ones, 0 * ones, ones]).astype(bfloat16)).requires_grad_()
-    out = _C.attention(qkv, mask.batch(), (1, 1, size), 0.5, SITE, FIRST_HEAD, legacy_mask=legacy_mask)
+    out = _C.fused_qkv_attention(qkv, mask.batch(), (1, 1, size), 0.5, SITE, FIRST_HEAD, legacy_mask=legacy_mask)
     out.backward(megac.tensor(ones.astype(bfloat16)))
     seen = mask.seen()
     weights = seen / seen.sum(1, keepdims=True) * dropout_factors(mask, 1, 0.5, legacy_mask)[0]

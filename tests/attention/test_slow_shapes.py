@@ -3,7 +3,7 @@
 import pytest
 from support.simulator import needs_simulator, run_python
 
-from megac import bfloat16, float32
+from megac import _C, bfloat16, float32
 from megac.model import ModelConfig
 from megac.model.models import build_model
 from megac.training.logging import print_model_summary, slow_kernels
@@ -28,6 +28,12 @@ def config(size, dtype=bfloat16, **settings):
 def test_the_cause_and_the_cure_are_named(cuda, size, dtype, words):
     (sentence,) = slow_kernels(config(size, dtype))
     assert [word for word in words if word not in sentence] == []
+
+
+def test_the_message_names_both_sizes_where_they_differ(cuda):
+    latent, too_wide = (_C.why_slow_attention(bfloat16, *sizes) for sizes in [(192, 128), (128, 192)])
+    assert "query and key heads of 192 and value heads of 128 runs on the slower mma.sync kernels" in latent
+    assert "query and key heads of 128 and value heads of 192 runs without tensor cores" in too_wide
 
 
 def test_fast_shapes_and_models_without_attention_hear_nothing(cuda):

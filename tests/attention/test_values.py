@@ -123,7 +123,7 @@ def test_a_rerun_gives_the_same_bits(kernel, dtype, rng):
 
 def test_a_batch_of_padding_alone_gives_nothing(device):
     qkv = megac.zeros(0, 3 * 64, dtype=bfloat16).requires_grad_()
-    out = _C.attention(qkv, padded(4, [0, 0]).batch(), (1, 1, 64))
+    out = _C.fused_qkv_attention(qkv, padded(4, [0, 0]).batch(), (1, 1, 64))
     out.backward(out.detach())
     assert (out.shape, qkv.grad.shape) == ((0, 64), qkv.shape)
 

@@ -77,10 +77,10 @@ def hash32(key, coordinate):
     return (x ^ x >> 15 ^ (key >> U64(32)).astype(np.uint32)) * np.uint32(0x735A2D97)
 
 
-def dropout_factors(mask, heads, p, legacy_mask=False):
+def dropout_factors(mask, heads, p, legacy_mask=False, site=SITE):
     """[heads, queries, keys], as kernels/random.h defines them."""
     sample, column = mask.cells()
-    key = fold(fold(fold(0, SEED), STEP), SITE)
+    key = fold(fold(fold(0, SEED), STEP), site)
     rows = fold(fold(key, (FIRST_SAMPLE + sample) << 32 | column), FIRST_HEAD + np.arange(heads)[:, None])[..., None]
     if legacy_mask:
         draws = hash32(rows, column)
@@ -93,10 +93,10 @@ def rounding(dtype):
     return lambda x: x.astype(dtype).astype(np.float64)
 
 
-def dense_attention(q, k, v, seen, d_out=None, factors=1.0, dtype=np.float64):
+def dense_attention(q, k, v, seen, d_out=None, factors=1.0, dtype=np.float64, scale=None):
     """All are [tokens, groups, heads in a group or 1, size]. In a 16-bit dtype this is the plain version, which
     rounds whatever a program of separate ops would store."""
-    stored, scale = rounding(dtype), q.shape[-1] ** -0.5
+    stored, scale = rounding(dtype), q.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = (x.transpose(1, 2, 0, 3) for x in (q, k, v))
     scores = np.where(seen, stored(scale * q @ k.swapaxes(2, 3)), -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -122,7 +122,7 @@ class Problem:
 
     def __init__(self, rng, mask, heads, dtype, p=0.0, spread=1.0, legacy_mask=False):
         self.mask, self.heads, self.dtype, self.p = mask, heads, dtype, p
-        self.options = {"legacy_mask": legacy_mask}  # of _C.attention
+        self.options = {"legacy_mask": legacy_mask}  # of _C.fused_qkv_attention
         (groups, per_group, size), self.tokens = heads, len(mask.cells()[0])
         self.qkv = rounding(dtype)(spread * rng.normal(size=(self.tokens, groups, per_group + 2, size)))
         self.d_out = rounding(dtype)(rng.normal(size=(self.tokens, *heads)))
@@ -137,7 +137,7 @@ class Problem:
 
     def run(self):
         qkv = megac.tensor(self.qkv.reshape(self.tokens, -1).astype(self.dtype)).requires_grad_()
-        out = _C.attention(qkv, self.mask.batch(), self.heads, self.p, SITE, FIRST_HEAD, **self.options)
+        out = _C.fused_qkv_attention(qkv, self.mask.batch(), self.heads, self.p, SITE, FIRST_HEAD, **self.options)
         out.backward(megac.tensor(self.d_out.reshape(self.tokens, -1).astype(self.dtype)))
         dq, dk, dv = split(qkv.grad.numpy().astype(np.float64).reshape(self.qkv.shape))
         return {"out": out.numpy().astype(np.float64).reshape(self.d_out.shape), "dq": dq, "dk": dk, "dv": dv}

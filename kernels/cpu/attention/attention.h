@@ -13,9 +13,10 @@ MG_INLINE int head_count(const mg_attention_args *a) { return a->groups * a->hea
 /* The first query head of a head's group: where its key and value are addressed. */
 MG_INLINE int leader(const mg_attention_args *a, int head) { return head - head % a->heads_per_group; }
 
-MG_INLINE mg_head_view as_heads(const mg_attention_args *a, const void *out) {
-    const int64_t group = (int64_t)a->heads_per_group * a->head_size;
-    return (mg_head_view){(void *)out, a->groups * group, group, a->head_size};
+/* The view of the output, or of its gradient: [queries, heads, v_size]. */
+MG_INLINE mg_head_view output_view(const mg_attention_args *a, const void *out) {
+    const int64_t group = (int64_t)a->heads_per_group * a->v_size;
+    return (mg_head_view){(void *)out, a->groups * group, group, a->v_size};
 }
 
 MG_INLINE void *head_at(const mg_attention_args *a, mg_head_view x, int64_t token, int head) {
@@ -23,13 +24,15 @@ MG_INLINE void *head_at(const mg_attention_args *a, mg_head_view x, int64_t toke
               token * x.token + head / a->heads_per_group * x.group + head % a->heads_per_group * x.head);
 }
 
-MG_INLINE void load_head(const mg_attention_args *a, float *to, mg_head_view x, int64_t token, int head, int64_t rows) {
-    load_tile(a->dtype, to, head_at(a, x, token, head), x.token, rows, a->head_size);
+/* Copy `rows` tokens of one head, each of `size` channels, to and from dense fp32. */
+MG_INLINE void load_head(const mg_attention_args *a, float *to, mg_head_view x, int64_t token, int head, int64_t rows,
+                         int64_t size) {
+    load_tile(a->dtype, to, head_at(a, x, token, head), x.token, rows, size);
 }
 
 MG_INLINE void store_head(const mg_attention_args *a, mg_head_view x, int64_t token, int head, const float *from,
-                          int64_t rows) {
-    store_tile(a->dtype, head_at(a, x, token, head), x.token, from, rows, a->head_size);
+                          int64_t rows, int64_t size) {
+    store_tile(a->dtype, head_at(a, x, token, head), x.token, from, rows, size);
 }
 
 /* Whether no run crosses from the query before this one. */
@@ -47,9 +50,9 @@ typedef struct {
 MG_INLINE int64_t block_floats(int64_t tokens, int64_t head_size) {
     return mg_max(packed_floats(tokens, head_size), packed_floats(head_size, tokens));
 }
-block pack_for_scores(const mg_attention_args *a, mg_head_view x, int head, int64_t first, int64_t count,
+block pack_for_scores(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
                       float *panels);
-block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int64_t first, int64_t count,
+block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
                       float *panels);
 
 /* Tokens [lo, hi) of a block, counted from its first. */
@@ -120,13 +123,7 @@ MG_INLINE void take_scores(softmax *s, float *scores, int64_t n, float *out, int
 }
 
 MG_INLINE void finish_query(const mg_attention_args *a, softmax s, float *out, int64_t query, int head) {
-    scale_row(out, 1 / s.total, a->head_size);
-    store_head(a, as_heads(a, a->out), query, head, out, 1);
+    scale_row(out, 1 / s.total, a->v_size);
+    store_head(a, output_view(a, a->out), query, head, out, 1, a->v_size);
     a->lse[(int64_t)head * a->queries + query] = s.top + logf(s.total);
 }
-
-/* ---- decode.c ---- */
-
-int64_t decode_floats(const mg_attention_args *a);
-/* One query without dropout, for all the heads of a group. */
-void decode(const mg_attention_args *a, int64_t query, int first_head, float *scratch);

@@ -7,7 +7,7 @@ enum { QUERIES = 96, SCORES = QUERIES * SCORE_STEP };
 typedef struct {
     const mg_attention_args *args;
     const int32_t *bounds; /* of the sequences */
-    float *shares;         /* with grouped heads, each query head's dk and dv: [heads, 2, tokens, head_size] */
+    float *shares;         /* with GQA, each query head's dk [keys, qk_size], then its dv [keys, v_size] */
 } backward_job;
 
 typedef struct {
@@ -49,19 +49,18 @@ static void differentiate_row(const workspace *w, int64_t query, span wide, span
 static void backward_strip(const workspace *w, int64_t query, int64_t rows, span tile, float *p, float *ds) {
     const mg_attention_args *a = w->args;
     const span all = span_of(&w->keys, a->ranges.lo + query, a->ranges.hi + query, rows);
-    const int64_t row = (query - w->start) * a->head_size;
-    find_scores(&w->keys, all, w->q + row, rows, a->scale, p);
-    find_scores(&w->values, all, w->d_out + row, rows, 1, ds);
+    const int64_t row = query - w->start;
+    find_scores(&w->keys, all, w->q + row * a->qk_size, rows, a->scale, p);
+    find_scores(&w->values, all, w->d_out + row * a->v_size, rows, 1, ds);
     for (int64_t i = 0; i < rows; i++)
         differentiate_row(w, query + i, padded(all), tile, p + i * SCORE_STEP, ds + i * SCORE_STEP);
-    mix(&w->keys_to_mix, all, (words){ds, SCORE_STEP, 1}, rows, a->scale, w->dq + row);
+    mix(&w->keys_to_mix, all, (words){ds, SCORE_STEP, 1}, rows, a->scale, w->dq + row * a->qk_size);
 }
 
 /* gradient[key] += scale * the sum over the tile's queries of weights[query, key] * x[query]. */
-static void mix_queries(const workspace *w, const float *x, int64_t query, int64_t rows, span tile,
+static void mix_queries(const workspace *w, const float *x, int64_t d, int64_t query, int64_t rows, span tile,
                         const float *weights, float scale, float *gradient) {
     const mg_key_ranges ranges = w->args->ranges;
-    const int64_t d = w->args->head_size;
     const block queries = {query, rows, d, w->panels};
     pack_panels(&(operand){MG_F32, false, false, x + (query - w->start) * d, d, d, rows}, w->panels);
     for (int64_t key = tile.lo; key < tile.hi; key += STRIP) {
@@ -76,27 +75,29 @@ static void backward_tile(const workspace *w, int64_t query, int64_t rows) {
     const span tile = span_of(&w->keys, a->ranges.lo + query, a->ranges.hi + query, rows);
     for (int64_t i = 0; i < rows; i += STRIP)
         backward_strip(w, query + i, mg_min(STRIP, rows - i), tile, w->p + i * SCORE_STEP, w->ds + i * SCORE_STEP);
-    mix_queries(w, w->d_out, query, rows, tile, w->p, 1, w->dv);
-    mix_queries(w, w->q, query, rows, tile, w->ds, a->scale, w->dk);
+    mix_queries(w, w->d_out, a->v_size, query, rows, tile, w->p, 1, w->dv);
+    mix_queries(w, w->q, a->qk_size, query, rows, tile, w->ds, a->scale, w->dk);
 }
 
 /* delta = each query's out . d_out, which is the sum of p * dp over its keys. */
 static void load_queries(const workspace *w, int64_t length) {
     const mg_attention_args *a = w->args;
-    const int64_t d = a->head_size;
-    load_head(a, w->q, a->q, w->start, w->head, length);
-    load_head(a, w->d_out, as_heads(a, a->d_out), w->start, w->head, length);
-    load_head(a, w->dq, as_heads(a, a->out), w->start, w->head, length);
+    const int64_t d = a->v_size;
+    float *out = w->dq; /* borrowed until it is zeroed */
+    load_head(a, w->q, a->q, w->start, w->head, length, a->qk_size);
+    load_head(a, w->d_out, output_view(a, a->d_out), w->start, w->head, length, d);
+    load_head(a, out, output_view(a, a->out), w->start, w->head, length, d);
     for (int64_t i = 0; i < length; i++) {
         float dot = 0;
 #pragma omp simd reduction(+ : dot)
         for (int64_t c = i * d; c < (i + 1) * d; c++)
-            dot += w->dq[c] * w->d_out[c];
+            dot += out[c] * w->d_out[c];
         w->delta[i] = dot;
     }
-    fill(w->dq, 0, length * d, 0);
+    fill(w->dq, 0, length * a->qk_size, 0);
 }
 
+/* Every array has room for the larger of the two head sizes, d. */
 static int64_t workspace_floats(int64_t length, int64_t d) {
     return 2 * (int64_t)SCORES + 6 * block_floats(KEYS, d) + length * (3 * d + 1);
 }
@@ -105,9 +106,9 @@ static void backward_task(const void *context, int64_t task, float *scratch) {
     const backward_job *job = context;
     const mg_attention_args *a = job->args;
     const int head = (int)(task % head_count(a));
-    const int64_t d = a->head_size, start = job->bounds[task / head_count(a)],
-                  end = job->bounds[task / head_count(a) + 1];
-    const int64_t size = block_floats(KEYS, d), whole = (end - start) * d;
+    const int64_t d = a->qk_size, d_v = a->v_size;
+    const int64_t start = job->bounds[task / head_count(a)], end = job->bounds[task / head_count(a) + 1];
+    const int64_t size = block_floats(KEYS, mg_max(d, d_v)), whole = (end - start) * mg_max(d, d_v);
     float *blocks = scratch + 2 * (int64_t)SCORES, *queries = blocks + 6 * size;
     workspace w = {a,
                    head,
@@ -125,23 +126,24 @@ static void backward_task(const void *context, int64_t task, float *scratch) {
     for (int64_t first = start; first < end; first += KEYS) {
         const int64_t count = mg_min(KEYS, end - first), end_query = a->ranges.query_hi[first + count - 1];
         if (job->shares) {
-            w.dk = job->shares + (2 * (int64_t)head * a->keys + first) * d;
-            w.dv = w.dk + a->keys * d;
+            float *own = job->shares + (d + d_v) * a->keys * head;
+            w.dk = own + first * d;
+            w.dv = own + a->keys * d + first * d_v;
         }
-        w.keys = pack_for_scores(a, a->k, leader(a, head), first, count, blocks);
-        w.values = pack_for_scores(a, a->v, leader(a, head), first, count, blocks + size);
-        w.keys_to_mix = pack_for_mixing(a, a->k, leader(a, head), first, count, blocks + 2 * size);
+        w.keys = pack_for_scores(a, a->k, leader(a, head), d, first, count, blocks);
+        w.values = pack_for_scores(a, a->v, leader(a, head), d_v, first, count, blocks + size);
+        w.keys_to_mix = pack_for_mixing(a, a->k, leader(a, head), d, first, count, blocks + 2 * size);
         hash_columns(a, &w.keys, w.columns);
         fill(w.dk, 0, count * d, 0);
-        fill(w.dv, 0, count * d, 0);
+        fill(w.dv, 0, count * d_v, 0);
         for (int64_t query = a->ranges.query_lo[first]; query < end_query; query += QUERIES)
             backward_tile(&w, query, mg_min(QUERIES, end_query - query));
         if (!job->shares) {
-            store_head(a, a->dk, first, head, w.dk, count);
-            store_head(a, a->dv, first, head, w.dv, count);
+            store_head(a, a->dk, first, head, w.dk, count, d);
+            store_head(a, a->dv, first, head, w.dv, count, d_v);
         }
     }
-    store_head(a, a->dq, start, head, w.dq, end - start);
+    store_head(a, a->dq, start, head, w.dq, end - start, d);
 }
 
 /* Adds up one group's shares of dk or of dv, for a block of keys. */
@@ -150,19 +152,20 @@ static void gather_task(const void *context, int64_t task, float *scratch) {
     const backward_job *job = context;
     const mg_attention_args *a = job->args;
     const int head = (int)(task / 2 % a->groups) * a->heads_per_group;
-    const int64_t d = a->head_size, first = task / 2 / a->groups * KEYS, count = mg_min(KEYS, a->keys - first);
-    const int64_t stride = 2 * d * a->keys;
-    float *sum = job->shares + head * stride + (task % 2 * a->keys + first) * d;
+    const bool is_dv = task % 2;
+    const int64_t first = task / 2 / a->groups * KEYS, count = mg_min(KEYS, a->keys - first);
+    const int64_t d = is_dv ? a->v_size : a->qk_size, stride = (int64_t)a->keys * (a->qk_size + a->v_size);
+    float *sum = job->shares + head * stride + (is_dv ? (int64_t)a->keys * a->qk_size : 0) + first * d;
     add_rows(sum, sum + stride, a->heads_per_group - 1, stride, count * d);
-    store_head(a, task % 2 ? a->dv : a->dk, first, head, sum, count);
+    store_head(a, is_dv ? a->dv : a->dk, first, head, sum, count, d);
 }
 
 int cpu_attention_backward(const mg_attention_args *a) {
-    const int64_t d = a->head_size;
+    const int64_t d = mg_max(a->qk_size, a->v_size), partial_floats = (int64_t)a->keys * (a->qk_size + a->v_size);
     const bool grouped = a->heads_per_group > 1;
     int32_t *bounds = core->workspace(core, ((size_t)a->queries + 1) * sizeof(int32_t));
     const backward_job job = {
-        a, bounds, grouped ? core->workspace(core, (size_t)(2 * d * a->keys * head_count(a)) * sizeof(float)) : NULL};
+        a, bounds, grouped ? core->workspace(core, (size_t)(partial_floats * head_count(a)) * sizeof(float)) : NULL};
     if (!bounds || (grouped && !job.shares))
         return -1;
     int64_t sequences = 0, longest = 0;

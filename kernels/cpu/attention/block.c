@@ -1,16 +1,16 @@
 /* The two products of a strip with a packed block of tokens. */
 #include "attention.h"
 
-block pack_for_scores(const mg_attention_args *a, mg_head_view x, int head, int64_t first, int64_t count,
+block pack_for_scores(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
                       float *panels) {
-    pack_panels(&(operand){a->dtype, false, true, head_at(a, x, first, head), x.token, count, a->head_size}, panels);
-    return (block){first, count, a->head_size, panels};
+    pack_panels(&(operand){a->dtype, false, true, head_at(a, x, first, head), x.token, count, size}, panels);
+    return (block){first, count, size, panels};
 }
 
-block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int64_t first, int64_t count,
+block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
                       float *panels) {
-    pack_panels(&(operand){a->dtype, false, false, head_at(a, x, first, head), x.token, a->head_size, count}, panels);
-    return (block){first, count, a->head_size, panels};
+    pack_panels(&(operand){a->dtype, false, false, head_at(a, x, first, head), x.token, size, count}, panels);
+    return (block){first, count, size, panels};
 }
 
 void find_scores(const block *b, span s, const float *x, int64_t rows, float scale, float *scores) {

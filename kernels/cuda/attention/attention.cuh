@@ -15,8 +15,9 @@ int plain_backward(const Args &a);
 // The calls in a.rotary, as passes of their own. Each backward pass ends with this, unless its kernels have done it.
 int rotate_gradients(const Args &a);
 
-// The rest need a 16-bit type, rows on 16-byte boundaries, and a head size that is a multiple of 8, up to this.
-constexpr int MAX_TILED_HEAD = 128;
+// The tensor-core kernels need a 16-bit type, 16-byte aligned rows, a positive scale, and head sizes that are multiples
+// of 8 up to MAX_TILED_HEAD. The mma.sync and decode kernels also take wider queries and keys, up to MAX_TILED_QK.
+constexpr int MAX_TILED_HEAD = 128, MAX_TILED_QK = 192;
 int mma_forward(const Args &a);
 int mma_backward(const Args &a);
 int decode(const Args &a);
@@ -31,18 +32,21 @@ int hopper_is_sound(const Args &a);
 // Returns body(T(), width), where the constant `width` is the first of Widths that holds a head.
 template <int Width, int... Wider, class Body> int with_head(const Args &a, Body body) {
     if constexpr (sizeof...(Wider) > 0)
-        if (a.head_size > Width)
+        if (std::max(a.qk_size, a.v_size) > Width)
             return with_head<Wider...>(a, body);
     constexpr std::integral_constant<int, Width> width;
     return a.dtype == MG_BF16 ? body(bf16(), width) : body(fp16(), width);
 }
 
+// The padded width of the values, in a kernel that pads queries and keys to D channels.
+template <int D> constexpr int V_WIDTH = D < MAX_TILED_HEAD ? D : MAX_TILED_HEAD;
+
 HOST_DEVICE int head_count(const Args &a) { return a.groups * a.heads_per_group; }
 
-// An array [tokens, heads, head_size].
+// The view of a contiguous array [tokens, heads, v_size], such as the output.
 HOST_DEVICE mg_head_view dense(const Args &a, const void *data) {
-    const int64_t group = int64_t(a.heads_per_group) * a.head_size;
-    return {const_cast<void *>(data), a.groups * group, group, a.head_size};
+    const int64_t group = int64_t(a.heads_per_group) * a.v_size;
+    return {const_cast<void *>(data), a.groups * group, group, a.v_size};
 }
 
 template <class T> DEVICE Matrix<T> query_head(const Args &a, const mg_head_view &x, int head) {

@@ -10,14 +10,14 @@ template <class T>
 __global__ void __launch_bounds__(LANES *QueryNotes::QUERIES) note_queries(const Args a, Notes notes) {
     const int head = blockIdx.x % head_count(a), at = threadIdx.x / LANES;
     const int query = blockIdx.x / head_count(a) * QueryNotes::QUERIES + at;
-    const int64_t row = (int64_t(query) * head_count(a) + head) * a.head_size;
+    const int64_t row = (int64_t(query) * head_count(a) + head) * a.v_size;
     const bool exists = query < a.queries;
     constexpr int PACKS = MAX_TILED_HEAD / (LANES * PACK);
     Pack<T> out[PACKS] = {}, d_out[PACKS] = {};
 #pragma unroll
     for (int i = 0; i < PACKS; i++) {
         const int channel = (i * LANES + threadIdx.x % LANES) * PACK;
-        if (exists && channel < a.head_size) {
+        if (exists && channel < a.v_size) {
             out[i] = load<T>(a.out, row + channel);
             d_out[i] = load<T>(a.d_out, row + channel);
         }

@@ -12,7 +12,7 @@ constexpr int SPLIT = 128, KEYS = 32, HEADS = 16;
 // The softmax of each split alone.
 struct Splits {
     int count;  // for the longest run
-    float *out; // [queries, heads, count, head_size]
+    float *out; // [queries, heads, count, v_size]
     float *lse; // [queries, heads, count]
 };
 
@@ -29,11 +29,11 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
     if (first >= end)
         return;
     const Matrix<T> heads = {key_head<T>(a.q, group)[query], a.q.head};
-    copy_tile<WARP>(shared.q, heads, first_head, a.heads_per_group, a.head_size);
+    copy_tile<WARP>(shared.q, heads, first_head, a.heads_per_group, a.qk_size);
 
     const Visible visible = {{first, first}, {end, end}};
     Softmax softmax;
-    float out[1][D / 2] = {}, lse[2];
+    float out[1][V_WIDTH<D> / 2] = {}, lse[2];
     shared.keys.template for_each<WARP>(a, nullptr, group, first, end, [&](int key, auto *k, auto *v, auto *) {
         float scores[1][KEYS / 2] = {};
         multiply_transposed(scores, shared.q, k);
@@ -52,10 +52,10 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
         const int64_t at = (int64_t(query) * head_count(a) + group * a.heads_per_group + head) * splits.count + split;
         if (lane_column() == 0)
             splits.lse[at] = lse[r];
-        float *to = splits.out + at * a.head_size + lane_column();
+        float *to = splits.out + at * a.v_size + lane_column();
 #pragma unroll
-        for (int i = 2 * r; i < D / 2; i += 4)
-            if (column(i) < a.head_size)
+        for (int i = 2 * r; i < V_WIDTH<D> / 2; i += 4)
+            if (column(i) < a.v_size)
                 *reinterpret_cast<float2 *>(to + column(i)) = float2{out[0][i], out[0][i + 1]};
     }
 }
@@ -69,12 +69,12 @@ template <class T> __global__ void __launch_bounds__(WARP) merge_splits(const Ar
     for (int split = lane(); split < count; split += WARP)
         top = fmaxf(top, splits.lse[first + split]);
     top = warp_reduce(top, Max());
-    if (channel >= a.head_size)
+    if (channel >= a.v_size)
         return;
 #pragma unroll 8
     for (int split = 0; split < count; split++) {
         const float weight = mg_exp(splits.lse[first + split] - top);
-        const auto part = load<float, 4>(splits.out, (first + split) * a.head_size + channel);
+        const auto part = load<float, 4>(splits.out, (first + split) * a.v_size + channel);
         total += weight;
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -83,21 +83,46 @@ template <class T> __global__ void __launch_bounds__(WARP) merge_splits(const Ar
 #pragma unroll
     for (int i = 0; i < 4; i++)
         out[i] /= total;
-    store<T>(a.out, int64_t(blockIdx.x) * a.head_size + channel, out);
+    store<T>(a.out, int64_t(blockIdx.x) * a.v_size + channel, out);
     if (channel == 0)
         a.lse[head * a.queries + query] = top + logf(total);
 }
 
+// A thread copies N channels of one group's key or value.
+template <class T, int N> __global__ void append_kv_kernel(const __grid_constant__ mg_append_kv_args a) {
+    const int64_t width = a.qk_size + a.v_size, at = global_thread() * N;
+    const int64_t token = at / width / a.groups, group = at / width % a.groups;
+    if (token >= a.tokens)
+        return;
+    const bool is_key = at % width < a.qk_size;
+    const int64_t channel = at % width - (is_key ? 0 : a.qk_size);
+    const mg_head_view &from = is_key ? a.k : a.v, &to = is_key ? a.k_cache : a.v_cache;
+    store(to.data, (a.end[token] - 1) * to.token + group * to.group + channel,
+          load<T, N>(from.data, token * from.token + group * from.group + channel));
+}
+
 } // namespace
+
+extern "C" int cuda_append_kv(const mg_append_kv_args *a) {
+    constexpr int THREADS = 256;
+    bool vectorized = (a->qk_size | a->v_size) % PACK == 0;
+    for (const mg_head_view &view : {a->k, a->v, a->k_cache, a->v_cache})
+        vectorized &= aligned(view.data) && (view.token | view.group) % PACK == 0;
+    return with_type_and_width(a->dtype, vectorized, [&](auto type, auto width) {
+        const int64_t threads = a->tokens * a->groups * (a->qk_size + a->v_size) / width;
+        return launch("KV cache append", append_kv_kernel<decltype(type), width>, mg_ceil_div(threads, THREADS),
+                      THREADS, 0, *a);
+    });
+}
 
 int decode(const Args &a) {
     int longest = 0;
     for (int t = 0; t < a.queries; t++)
         longest = std::max(longest, a.host_ranges.hi[t] - a.host_ranges.lo[t]);
     const int64_t count = mg_ceil_div(longest, SPLIT), all = count * a.queries * head_count(a);
-    const Splits splits = {int(count), scratch<float>(all * a.head_size), scratch<float>(all)};
+    const Splits splits = {int(count), scratch<float>(all * a.v_size), scratch<float>(all)};
     const dim3 grid(count * a.queries, a.groups, mg_ceil_div(a.heads_per_group, HEADS));
-    return !splits.out || !splits.lse ? -1 : with_head<64, 128>(a, [&](auto type, auto width) {
+    return !splits.out || !splits.lse ? -1 : with_head<64, 128, MAX_TILED_QK>(a, [&](auto type, auto width) {
         using T = decltype(type);
         if (launch("attention over a cache", attend_split<T, width>, grid, WARP, sizeof(Shared<T, width>), a, splits) <
             0)

@@ -27,14 +27,18 @@ bool rows_aligned(const Args &a, const mg_head_view &x, int tokens, int heads) {
     return aligned(x.data) && strides % PACK == 0;
 }
 
-bool is_tiled_head(int size) { return size % PACK == 0 && size <= MAX_TILED_HEAD; }
+bool is_tiled_head(int qk_size, int v_size) {
+    return (qk_size | v_size) % PACK == 0 && qk_size <= MAX_TILED_QK && v_size <= MAX_TILED_HEAD;
+}
 // Code for sm_90a runs on that one architecture.
 bool is_hopper_card() { return gpu.major == 9 && gpu.minor == 0; }
 // A narrower head would be half padding or more.
 constexpr int MIN_HOPPER_HEAD = 40;
+bool is_hopper_head(int qk_size, int v_size) { return qk_size == v_size && qk_size >= MIN_HOPPER_HEAD; }
 
+// These kernels mask the scores and take their maximum before they scale them, so the scale must be positive.
 bool suits_tensor_cores(const Args &a) {
-    return a.dtype != MG_F32 && is_tiled_head(a.head_size) && aligned(a.out, a.d_out) &&
+    return a.dtype != MG_F32 && is_tiled_head(a.qk_size, a.v_size) && a.scale > 0 && aligned(a.out, a.d_out) &&
            rows_aligned(a, a.q, a.queries, a.heads_per_group) && rows_aligned(a, a.dq, a.queries, a.heads_per_group) &&
            rows_aligned(a, a.k, a.keys, 1) && rows_aligned(a, a.dk, a.keys, 1) && rows_aligned(a, a.v, a.keys, 1) &&
            rows_aligned(a, a.dv, a.keys, 1);
@@ -62,7 +66,7 @@ Kernel choose(const Args &a) {
         return std::min(most, PLAIN);
     if (is_decoding(a))
         return DECODE;
-    if (most == MMA || !is_hopper_card() || a.head_size < MIN_HOPPER_HEAD)
+    if (most == MMA || !is_hopper_card() || !is_hopper_head(a.qk_size, a.v_size))
         return MMA;
     const int sound = hopper_is_sound(a);
     return sound < 0 ? FAILED : sound ? HOPPER : MMA;
@@ -81,21 +85,26 @@ int rotate_gradients(const Args &a) {
 
 using namespace attention;
 
-const char *cuda_why_slow_attention(mg_dtype dtype, int head_size) {
-    static char sentence[256];
+const char *cuda_why_slow_attention(mg_dtype dtype, int qk_size, int v_size) {
+    static char sentence[400];
     const char *const SLOW = "without tensor cores, which is many times slower";
-    if (!is_tiled_head(head_size))
+    char heads[96];
+    if (qk_size == v_size)
+        snprintf(heads, sizeof heads, "a head size of %d", qk_size);
+    else
+        snprintf(heads, sizeof heads, "query and key heads of %d and value heads of %d", qk_size, v_size);
+    if (!is_tiled_head(qk_size, v_size))
         snprintf(sentence, sizeof sentence,
-                 "attention with a head size of %d runs %s. Tensor cores need %sa head size that is a multiple of %d, "
-                 "up to %d",
-                 head_size, SLOW, dtype == MG_F32 ? "--bf16 or --fp16, and " : "", PACK, MAX_TILED_HEAD);
+                 "attention with %s runs %s. Tensor cores need %sa head size that is a multiple of %d, up to %d "
+                 "(queries and keys alone may have up to %d)",
+                 heads, SLOW, dtype == MG_F32 ? "--bf16 or --fp16, and " : "", PACK, MAX_TILED_HEAD, MAX_TILED_QK);
     else if (dtype == MG_F32)
         snprintf(sentence, sizeof sentence, "attention in float32 runs %s. Tensor cores need --bf16 or --fp16", SLOW);
-    else if (is_hopper_card() && head_size < MIN_HOPPER_HEAD)
+    else if (is_hopper_card() && !is_hopper_head(qk_size, v_size))
         snprintf(sentence, sizeof sentence,
-                 "attention with a head size of %d runs on the slower mma.sync kernels. Hopper's take head sizes from "
-                 "%d to %d, and are fastest at 64 and 128",
-                 head_size, MIN_HOPPER_HEAD, MAX_TILED_HEAD);
+                 "attention with %s runs on the slower mma.sync kernels. The Hopper kernels need one head size for "
+                 "queries, keys and values, from %d to %d, and are fastest at 64 and 128",
+                 heads, MIN_HOPPER_HEAD, MAX_TILED_HEAD);
     else
         return nullptr;
     return sentence;

@@ -143,7 +143,7 @@ template <class T, int R>
 DEVICE void store_queries(const Args &a, float (&out)[R], Softmax &softmax, int head, int first) {
     float lse[2];
     softmax.finish(out, dropout_scale(a), lse);
-    store_rows(query_head<T>(a, dense(a, a.out), head), first, a.queries, a.head_size, out);
+    store_rows(query_head<T>(a, dense(a, a.out), head), first, a.queries, a.v_size, out);
     const int r = lane() % 4, query = first + lane_row() + 8 * r;
     if (r < 2 && query < a.queries)
         a.lse[head * a.queries + query] = r ? lse[1] : lse[0];

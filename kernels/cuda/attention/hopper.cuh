@@ -21,7 +21,7 @@ template <class Body> int with_hopper_head(const Args &a, Body body) { return wi
 
 // Describes x, with `heads` in each group, for loads of `rows` tokens.
 inline int map_heads(CUtensorMap *map, const Args &a, const mg_head_view &x, int heads, int tokens, int rows) {
-    const uint64_t size = a.head_size;
+    const uint64_t size = a.qk_size;
     // An axis of one entry may have any stride, which the driver would refuse.
     const uint64_t head = heads > 1 ? x.head : size, group = a.groups > 1 ? x.group : head * heads;
     const uint64_t token = tokens > 1 ? x.token : group * a.groups;

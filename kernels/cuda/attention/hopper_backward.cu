@@ -193,7 +193,7 @@ template <class T, int D>
 DEVICE void store_dq(const Args &a, Matrix<T> to, int query, int warp, const float (&dq)[32]) {
     const int channel = D > 64 ? warp / 4 * 64 : 0;
     to.data += channel;
-    store_rows(to, query + 16 * warp % QUERIES<D>, a.queries, a.head_size - channel, dq, a.scale);
+    store_rows(to, query + 16 * warp % QUERIES<D>, a.queries, a.qk_size - channel, dq, a.scale);
 }
 
 template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D> &shared, int warp) {
@@ -255,8 +255,8 @@ template <class T, int D> DEVICE void consume(const Params &params, Shared<T, D>
             rotation.apply(a, to);
         }
         const int first = work.first_owned + 16 * warp;
-        store_rows(query_head<T>(a, params.dk, work.head), first, a.keys, a.head_size, dk, a.scale);
-        store_rows(query_head<T>(a, params.dv, work.head), first, a.keys, a.head_size, dv, dropout_scale(a));
+        store_rows(query_head<T>(a, params.dk, work.head), first, a.keys, a.qk_size, dk, a.scale);
+        store_rows(query_head<T>(a, params.dv, work.head), first, a.keys, a.qk_size, dv, dropout_scale(a));
         if (a.heads_per_group == 1) {
 #pragma unroll 1
             for (int key = work.first_owned; key < work.first_owned + KEYS; key += N)
@@ -303,14 +303,14 @@ __global__ void __launch_bounds__(CONSUMERS) sum_over_heads(const __grid_constan
     const int group = blockIdx.x % a.groups, first = blockIdx.x / a.groups * ROWS;
     const int key = first + threadIdx.x / LANES, channel = threadIdx.x % LANES * PACK;
     const Rotation<T, D> rotation(a, first, threadIdx.x);
-    const int64_t pitch = int64_t(head_count(a)) * a.head_size;
-    parts += (int64_t(blockIdx.y) * a.keys + key) * pitch + int64_t(group) * a.heads_per_group * a.head_size + channel;
-    auto exists = [&](int row) { return key + row < a.keys && channel < a.head_size; };
+    const int64_t pitch = int64_t(head_count(a)) * a.qk_size;
+    parts += (int64_t(blockIdx.y) * a.keys + key) * pitch + int64_t(group) * a.heads_per_group * a.qk_size + channel;
+    auto exists = [&](int row) { return key + row < a.keys && channel < a.qk_size; };
     float sums[ROWS / GAP][PACK] = {};
     for (int head = 0; head < a.heads_per_group; head++) {
 #pragma unroll
         for (int row = 0; row < ROWS; row += GAP) {
-            const Pack<T> part = exists(row) ? load<T>(parts, row * pitch + head * a.head_size) : Pack<T>{};
+            const Pack<T> part = exists(row) ? load<T>(parts, row * pitch + head * a.qk_size) : Pack<T>{};
 #pragma unroll
             for (int i = 0; i < PACK; i++)
                 sums[row / GAP][i] += part[i];
@@ -353,7 +353,7 @@ template <class T, int D> int backward(const Args &a, int blocks) {
         return -1;
     params.turns = params.ticket + 1;
     // The heads of a group are tiles of their own, which keeps the queries in use few enough for the cache.
-    const int64_t part = int64_t(a.keys) * head_count(a) * a.head_size;
+    const int64_t part = int64_t(a.keys) * head_count(a) * a.qk_size;
     T *parts = nullptr;
     if (a.heads_per_group > 1) {
         if (!(parts = scratch<T>(2 * part)))

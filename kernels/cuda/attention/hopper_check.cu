@@ -32,13 +32,13 @@ mg_key_ranges runs_at(const int32_t *runs) { return {runs, runs + TOKENS, runs +
 
 // A token's heads, from number `first` on, in an array [TOKENS, heads + 2, size].
 template <class T> mg_head_view heads_from(const Args &a, T *data, int first) {
-    return {data + first * a.head_size, (a.heads_per_group + 2) * a.head_size, 0, a.head_size};
+    return {data + first * a.qk_size, (a.heads_per_group + 2) * a.qk_size, 0, a.qk_size};
 }
 
 // Fills `results` with the gradients [TOKENS, heads + 2, size], and then `out` [TOKENS, heads, size].
 template <class T> int run(Args a, bool hopper, std::vector<T> &results) {
     const int heads = a.heads_per_group;
-    results.assign(TOKENS * (2 * heads + 2) * a.head_size, T(NAN));
+    results.assign(TOKENS * (2 * heads + 2) * a.qk_size, T(NAN));
     T *data = uploaded(results);
     if (!data || !(a.lse = scratch<float>(heads * TOKENS)))
         return -1;
@@ -74,7 +74,7 @@ template <class T> bool agree(const std::vector<T> &got, const std::vector<T> &w
 
 // Gives `a` random angles and positions.
 int add_rotary(Args &a, Variant variant) {
-    const int pairs = a.head_size / (2 * variant.rotary_axes) / PACK * PACK;
+    const int pairs = a.qk_size / (2 * variant.rotary_axes) / PACK * PACK;
     std::vector<float> table(POSITIONS * 2 * pairs);
     for (int i = 0; i < POSITIONS * pairs; i++) {
         table[i / pairs * 2 * pairs + i % pairs] = cosf(6 * mg_uniform(2, i));
@@ -105,7 +105,7 @@ int add_rotary(Args &a, Variant variant) {
 
 // With the type, the head size and the kind of mask of `like`.
 template <class T> int compare(const Args &like, Variant variant) {
-    const int size = like.head_size, heads = variant.heads;
+    const int size = like.qk_size, heads = variant.heads;
     std::vector<int32_t> runs(4 * TOKENS);
     std::vector<int64_t> place(TOKENS);
     for (int t = 0; t < TOKENS; t++) {
@@ -122,7 +122,7 @@ template <class T> int compare(const Args &like, Variant variant) {
     const mg_dropout dropout = {variant.dropout ? 1u << 29 : 0, 8 / 7.f, 1, uploaded(place), like.dropout.legacy_mask};
     if (!data || !device_ranges || !dropout.coords)
         return -1;
-    Args a = {like.dtype,           TOKENS, TOKENS, 1, heads, size, 0, 1 / sqrtf(size), runs_at(device_ranges),
+    Args a = {like.dtype,           TOKENS, TOKENS, 1, heads, size, size, 0, 1 / sqrtf(size), runs_at(device_ranges),
               runs_at(runs.data()), dropout};
     a.q = heads_from(a, data, 0);
     a.k = heads_from(a, data, heads);
@@ -144,7 +144,7 @@ int compare_variants(const Args &like) {
 int hopper_is_sound(const Args &a) {
     enum Verdict : char { UNTRIED, SOUND, UNSOUND };
     static Verdict verdicts[2][2][MAX_TILED_HEAD / PACK + 1];
-    Verdict &verdict = verdicts[a.dropout.legacy_mask][a.dtype == MG_BF16][a.head_size / PACK];
+    Verdict &verdict = verdicts[a.dropout.legacy_mask][a.dtype == MG_BF16][a.qk_size / PACK];
     if (verdict == UNTRIED) {
         if (cuda_synchronize() < 0) // an earlier kernel's fault
             return -1;
@@ -156,7 +156,7 @@ int hopper_is_sound(const Args &a) {
             fprintf(stderr,
                     "megac: Hopper attention (%s, head size %d) disagrees with the mma.sync kernels on this card. "
                     "Using those, which are slower. Please report this.\n",
-                    a.dtype == MG_BF16 ? "bf16" : "fp16", a.head_size);
+                    a.dtype == MG_BF16 ? "bf16" : "fp16", a.qk_size);
     }
     return verdict == SOUND;
 }

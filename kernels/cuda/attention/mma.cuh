@@ -5,7 +5,9 @@
 namespace attention {
 
 // Returns body(T(), D): the kernels work on heads padded with zeros to D channels.
-template <class Body> int with_mma_head(const Args &a, Body body) { return with_head<32, 64, 80, 96, 128>(a, body); }
+template <class Body> int with_mma_head(const Args &a, Body body) {
+    return with_head<32, 64, 80, 96, 128, MAX_TILED_QK>(a, body);
+}
 
 // Calls use(step, stage) for each step, while the copies that copy(step, stage) starts for the next are in flight.
 // Copies started earlier have arrived by the first use.
@@ -48,15 +50,16 @@ DEVICE void multiply(float (&x)[M][D / 2], const float (&weights)[M][R], const R
 }
 
 template <class T, int D, int KEYS> struct KeyStages {
-    Row<T, D> k[2][KEYS], v[2][KEYS];
+    Row<T, D> k[2][KEYS];
+    Row<T, V_WIDTH<D>> v[2][KEYS];
     ColumnKeys columns[2][KEYS];
 
     // Calls use(first key, k, v, column keys) for each tile of a group's keys [first, end).
     template <int THREADS, class Use>
     DEVICE void for_each(const Args &a, const ColumnKeys *all_columns, int group, int first, int end, Use use) {
         auto copy = [&](int step, int stage) {
-            copy_tile<THREADS>(k[stage], key_head<T>(a.k, group), first + step * KEYS, end, a.head_size);
-            copy_tile<THREADS>(v[stage], key_head<T>(a.v, group), first + step * KEYS, end, a.head_size);
+            copy_tile<THREADS>(k[stage], key_head<T>(a.k, group), first + step * KEYS, end, a.qk_size);
+            copy_tile<THREADS>(v[stage], key_head<T>(a.v, group), first + step * KEYS, end, a.v_size);
             if (all_columns && threadIdx.x < KEYS)
                 ptx::cp_async(&columns[stage][threadIdx.x], all_columns + first + step * KEYS + threadIdx.x);
         };

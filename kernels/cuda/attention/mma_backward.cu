@@ -11,7 +11,8 @@ constexpr int THREADS = 128, OWNED = 64;
 template <int D> constexpr int STREAMED = D <= 80 ? 64 : 32;
 
 template <class T, int D> struct QueryShared {
-    Row<T, D> q[OWNED], d_out[OWNED];
+    Row<T, D> q[OWNED];
+    Row<T, V_WIDTH<D>> d_out[OWNED];
     KeyStages<T, D, STREAMED<D>> keys;
 };
 
@@ -22,8 +23,8 @@ __global__ void __launch_bounds__(THREADS)
     auto &shared = *ptx::dynamic_smem<QueryShared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
     const int head = pair.head, first = (order.tiles - 1 - pair.tile) * OWNED, row = threadIdx.x / WARP * 16;
-    copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.head_size);
-    copy_tile<THREADS>(shared.d_out, query_head<T>(a, dense(a, a.d_out), head), first, a.queries, a.head_size);
+    copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.qk_size);
+    copy_tile<THREADS>(shared.d_out, query_head<T>(a, dense(a, a.d_out), head), first, a.queries, a.v_size);
 
     const Visible visible = Visible::of(a.ranges.lo, a.ranges.hi, first + row, a.queries);
     const QueryNotes &mine = *notes.of(head, first + row);
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(THREADS)
     const float lse[2] = {mine.lse[at], mine.lse[at + 8]}, delta[2] = {mine.delta[at], mine.delta[at + 8]};
     const QueryDropout dropout = {{mine.dropout_key[at], mine.dropout_key[at + 8]}};
     float dq[1][D / 2] = {};
-    auto add_keys = [&](int key, const Row<T, D> *k, const Row<T, D> *v, const ColumnKeys *columns) {
+    auto add_keys = [&](int key, const Row<T, D> *k, const Row<T, V_WIDTH<D>> *v, const ColumnKeys *columns) {
         if (!__any_sync(ALL_LANES, visible.meets(key, key + KEYS)))
             return;
         float scores[1][KEYS / 2] = {}, dp[1][KEYS / 2] = {};
@@ -48,11 +49,12 @@ __global__ void __launch_bounds__(THREADS)
     };
     shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.ranges.lo[first],
                                            a.ranges.hi[min(first + OWNED, a.queries) - 1], add_keys);
-    store_rows(query_head<T>(a, a.dq, head), first + row, a.queries, a.head_size, dq[0], a.scale);
+    store_rows(query_head<T>(a, a.dq, head), first + row, a.queries, a.qk_size, dq[0], a.scale);
 }
 
 template <class T, int D> struct KeyShared {
-    Row<T, D> k[OWNED], v[OWNED], q[2][STREAMED<D>], d_out[2][STREAMED<D>];
+    Row<T, D> k[OWNED], q[2][STREAMED<D>];
+    Row<T, V_WIDTH<D>> v[OWNED], d_out[2][STREAMED<D>];
     QueryNotes notes[2][STREAMED<D> / QueryNotes::QUERIES];
 };
 
@@ -64,8 +66,8 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
     auto &shared = *ptx::dynamic_smem<KeyShared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
     const int group = pair.head, first = pair.tile * OWNED, row = threadIdx.x / WARP * 16;
-    copy_tile<THREADS>(shared.k, key_head<T>(a.k, group), first, a.keys, a.head_size);
-    copy_tile<THREADS>(shared.v, key_head<T>(a.v, group), first, a.keys, a.head_size);
+    copy_tile<THREADS>(shared.k, key_head<T>(a.k, group), first, a.keys, a.qk_size);
+    copy_tile<THREADS>(shared.v, key_head<T>(a.v, group), first, a.keys, a.v_size);
 
     // The steps go through the tiles of queries once for each head of the group.
     const int first_tile = a.ranges.query_lo[first] / QUERIES, end = a.ranges.query_hi[min(first + OWNED, a.keys) - 1];
@@ -73,8 +75,8 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
     auto query_of = [&](int step) { return (first_tile + step % tiles) * QUERIES; };
     auto copy = [&](int step, int stage) {
         const int head = group * a.heads_per_group + step / tiles, query = query_of(step), byte = 16 * threadIdx.x;
-        copy_tile<THREADS>(shared.q[stage], query_head<T>(a, a.q, head), query, end, a.head_size);
-        copy_tile<THREADS>(shared.d_out[stage], query_head<T>(a, dense(a, a.d_out), head), query, end, a.head_size);
+        copy_tile<THREADS>(shared.q[stage], query_head<T>(a, a.q, head), query, end, a.qk_size);
+        copy_tile<THREADS>(shared.d_out[stage], query_head<T>(a, dense(a, a.d_out), head), query, end, a.v_size);
         if (byte < int(sizeof shared.notes[0]))
             ptx::cp_async(reinterpret_cast<char *>(shared.notes[stage]) + byte,
                           reinterpret_cast<const char *>(notes.of(head, query)) + byte);
@@ -82,7 +84,7 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
 
     const Visible visible = Visible::of(a.ranges.query_lo, a.ranges.query_hi, first + row, a.keys);
     const KeyDropout dropout = KeyDropout::of(a, first + row);
-    float dk[1][D / 2] = {}, dv[1][D / 2] = {};
+    float dk[1][D / 2] = {}, dv[1][V_WIDTH<D> / 2] = {};
     in_two_stages(tiles * a.heads_per_group, copy, [&](int step, int stage) {
         const int query = query_of(step);
         if (!__any_sync(ALL_LANES, visible.meets(query, query + QUERIES)))
@@ -96,8 +98,8 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
         multiply(dv, &operands.kept, shared.d_out[stage]);
         multiply(dk, &operands.d_scores, shared.q[stage]);
     });
-    store_rows(key_head<T>(a.dk, group), first + row, a.keys, a.head_size, dk[0], a.scale);
-    store_rows(key_head<T>(a.dv, group), first + row, a.keys, a.head_size, dv[0], dropout_scale(a));
+    store_rows(key_head<T>(a.dk, group), first + row, a.keys, a.qk_size, dk[0], a.scale);
+    store_rows(key_head<T>(a.dv, group), first + row, a.keys, a.v_size, dv[0], dropout_scale(a));
 }
 
 } // namespace

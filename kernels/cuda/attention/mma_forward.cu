@@ -35,15 +35,15 @@ __global__ void __launch_bounds__(THREADS)
     auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
     const int head = pair.head, first = (order.tiles - 1 - pair.tile) * QUERIES, row = threadIdx.x / WARP * 16 * M;
-    copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.head_size);
+    copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.qk_size);
     static_assert(THREADS == QUERIES && sizeof(Query) == PACK * sizeof(T));
     const int query = first + threadIdx.x;
     shared.query(threadIdx.x) =
         query < a.queries ? Query{a.ranges.lo[query], a.ranges.hi[query], row_key(a, head, query)} : Query{};
 
     Softmax softmax[M];
-    float out[M][D / 2] = {};
-    auto attend = [&](int key, const Row<T, D> *k, const Row<T, D> *v, const ColumnKeys *columns) {
+    float out[M][V_WIDTH<D> / 2] = {};
+    auto attend = [&](int key, const Row<T, D> *k, const Row<T, V_WIDTH<D>> *v, const ColumnKeys *columns) {
         if (!__any_sync(ALL_LANES,
                         shared.visible(row).meets(key, key + KEYS) || shared.visible(row + 16).meets(key, key + KEYS)))
             return;

@@ -28,9 +28,10 @@ struct WeightedSum {
     float *weights, *sum;
     int size;
 
-    static int bytes(const Args &a) { return (CHUNK + a.head_size) * sizeof(float); }
-    DEVICE WeightedSum(const Args &a, int number) : size(a.head_size) {
-        weights = ptx::dynamic_smem<float>() + number * (CHUNK + size);
+    static HOST_DEVICE int floats(int size) { return CHUNK + size; }
+    // It takes floats(size) of shared memory, from `offset` on.
+    DEVICE explicit WeightedSum(int size, int offset = 0) : size(size) {
+        weights = ptx::dynamic_smem<float>() + offset;
         sum = weights + CHUNK;
         for (int c = threadIdx.x; c < size; c += WARP)
             sum[c] = 0;
@@ -56,13 +57,13 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_attention(const
     const int head = blockIdx.x / a.queries, query = blockIdx.x % a.queries, end = a.ranges.hi[query];
     const T *q = query_head<T>(a, a.q, head)[query];
     const Matrix<T> k = key_head<T>(a.k, head / a.heads_per_group), v = key_head<T>(a.v, head / a.heads_per_group);
-    WeightedSum out(a, 0);
+    WeightedSum out(a.v_size);
     float top = -INFINITY, total = 0;
     for (int first = a.ranges.lo[query]; first < end; first += CHUNK) {
         const int count = min(CHUNK, end - first);
         const float old_top = top;
         for (int j = threadIdx.x; j < count; j += WARP) {
-            out.weights[j] = a.scale * dot(q, k[first + j], a.head_size);
+            out.weights[j] = a.scale * dot(q, k[first + j], a.qk_size);
             top = fmaxf(top, out.weights[j]);
         }
         top = warp_reduce(top, Max());
@@ -87,8 +88,8 @@ struct Weights {
 };
 template <class T> DEVICE Weights weigh(const Args &a, int query, int head, int key, float delta) {
     const int group = head / a.heads_per_group;
-    const float score = dot(query_head<T>(a, a.q, head)[query], key_head<T>(a.k, group)[key], a.head_size);
-    const float dp = dot(query_head<T>(a, dense(a, a.d_out), head)[query], key_head<T>(a.v, group)[key], a.head_size);
+    const float score = dot(query_head<T>(a, a.q, head)[query], key_head<T>(a.k, group)[key], a.qk_size);
+    const float dp = dot(query_head<T>(a, dense(a, a.d_out), head)[query], key_head<T>(a.v, group)[key], a.v_size);
     const float p = expf(a.scale * score - a.lse[head * a.queries + query]);
     const float factor = dropout_factor(a, query, head, key);
     return {p * factor, p * (dp * factor - delta)};
@@ -97,11 +98,11 @@ template <class T> DEVICE Weights weigh(const Args &a, int query, int head, int 
 // Also writes deltas [heads, queries], each a query's out . d_out.
 template <class T> __global__ void __launch_bounds__(WARP) plain_query_gradients(const Args a, float *deltas) {
     const int head = blockIdx.x / a.queries, query = blockIdx.x % a.queries, end = a.ranges.hi[query];
-    const float delta = dot(query_head<T>(a, dense(a, a.out), head)[query],
-                            query_head<T>(a, dense(a, a.d_out), head)[query], a.head_size);
+    const float delta =
+        dot(query_head<T>(a, dense(a, a.out), head)[query], query_head<T>(a, dense(a, a.d_out), head)[query], a.v_size);
     if (threadIdx.x == 0)
         deltas[blockIdx.x] = delta;
-    WeightedSum dq(a, 0);
+    WeightedSum dq(a.qk_size);
     for (int first = a.ranges.lo[query]; first < end; first += CHUNK) {
         const int count = min(CHUNK, end - first);
         for (int j = threadIdx.x; j < count; j += WARP)
@@ -113,7 +114,7 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_query_gradients
 
 template <class T> __global__ void __launch_bounds__(WARP) plain_key_gradients(const Args a, const float *deltas) {
     const int group = blockIdx.x / a.keys, key = blockIdx.x % a.keys, end = a.ranges.query_hi[key];
-    WeightedSum dk(a, 0), dv(a, 1);
+    WeightedSum dk(a.qk_size), dv(a.v_size, WeightedSum::floats(a.qk_size));
     for (int head = group * a.heads_per_group; head < (group + 1) * a.heads_per_group; head++) {
         for (int first = a.ranges.query_lo[key]; first < end; first += CHUNK) {
             const int count = min(CHUNK, end - first);
@@ -135,7 +136,7 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_key_gradients(c
 int plain_forward(const Args &a) {
     return with_type(a.dtype, [&](auto type) {
         return launch("plain attention", plain_attention<decltype(type)>, head_count(a) * a.queries, WARP,
-                      WeightedSum::bytes(a), a);
+                      WeightedSum::floats(a.v_size) * sizeof(float), a);
     });
 }
 
@@ -143,11 +144,12 @@ int plain_backward(const Args &a) {
     float *deltas = scratch<float>(head_count(a) * a.queries);
     return !deltas ? -1 : with_type(a.dtype, [&](auto type) {
         using T = decltype(type);
-        const int bytes = WeightedSum::bytes(a);
+        const int bytes = WeightedSum::floats(a.qk_size) * sizeof(float);
+        const int v_bytes = WeightedSum::floats(a.v_size) * sizeof(float);
         if (launch("plain attention's dq", plain_query_gradients<T>, head_count(a) * a.queries, WARP, bytes, a,
                    deltas) < 0)
             return -1;
-        if (launch("plain attention's dk and dv", plain_key_gradients<T>, a.groups * a.keys, WARP, 2 * bytes, a,
+        if (launch("plain attention's dk and dv", plain_key_gradients<T>, a.groups * a.keys, WARP, bytes + v_bytes, a,
                    deltas) < 0)
             return -1;
         return rotate_gradients(a);

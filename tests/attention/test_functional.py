@@ -1,0 +1,145 @@
+"""nn.functional.attention: separate queries, keys and values, a value head size, and a scale."""
+
+import numpy as np
+import pytest
+from support.attention import (
+    FIRST_HEAD,
+    Problem,
+    assert_accurate,
+    causal,
+    dense_attention,
+    documents,
+    dropout_factors,
+    padded,
+    prefix,
+    rounding,
+    split,
+    window,
+)
+from support.simulator import needs_simulator, take_counts
+
+import megac
+from megac import _C, bfloat16, float16, float32
+from megac.nn.functional import attention
+
+USER_SITE = 1 << 32  # what nn.functional adds to a dropout site
+
+
+def run(inputs, d_out, mask, dtype, **options):
+    """The arrays are [tokens, groups, heads in a group or 1, size]."""
+    *tensors, d_out_tensor = (megac.tensor(x.reshape(len(x), -1, x.shape[-1]).astype(dtype)) for x in (*inputs, d_out))
+    out = attention(*(x.requires_grad_() for x in tensors), mask.batch(), **options)
+    assert out.shape == d_out_tensor.shape
+    out.backward(d_out_tensor)
+    results = zip(("out", "dq", "dk", "dv"), (out, *(x.grad for x in tensors)), (d_out, *inputs), strict=True)
+    return {name: result.numpy().astype(np.float64).reshape(like.shape) for name, result, like in results}
+
+
+def check(rng, mask, heads, dtype, scale=None, p=0.0):
+    (groups, per_group, qk_size, v_size), tokens = heads, len(mask.cells()[0])
+    shapes = (per_group, qk_size), (1, qk_size), (1, v_size), (per_group, v_size)
+    *inputs, d_out = (rounding(dtype)(rng.normal(size=(tokens, groups, *shape))) for shape in shapes)
+    factors = dropout_factors(mask, groups * per_group, p, site=USER_SITE + 3).reshape(groups, per_group, tokens, -1)
+    results = run(inputs, d_out, mask, dtype, scale=scale, dropout_p=p, site=3, first_head=FIRST_HEAD)
+    assert_accurate(results, lambda dtype: dense_attention(*inputs, mask.seen(), d_out, factors, dtype, scale), dtype)
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+@pytest.mark.parametrize("heads", [(1, 2, 192, 128), (2, 1, 5, 70), (2, 3, 70, 5), (1, 1, 1, 300)], ids=str)
+def test_value_heads_of_another_size_on_the_cpu(heads, dtype, rng):
+    """300 tokens are more than one block of keys. A sequence of one token takes the decode kernel."""
+    check(rng, documents(300, 1, 20), heads, dtype, scale=0.11)
+    check(rng, padded(40, [40, 7]), heads, dtype, p=0.3)
+
+
+@pytest.mark.parametrize(
+    "mask, heads, dtype, p",
+    [
+        (causal(2, 9), (2, 2, 5, 37), float32, 0.3),
+        (causal(2, 9), (1, 2, 37, 5), float32, 0),
+        (window(12, 4), (1, 1, 16, 136), bfloat16, 0),
+        (documents(130, 9), (1, 2, 192, 128), bfloat16, 0),
+        (prefix(40, [25]), (1, 1, 136, 16), float16, 0.3),
+        (causal(1, 70), (2, 1, 24, 80), float16, 0),
+        (causal(1, 70), (1, 2, 96, 40), bfloat16, 0.3),
+    ],
+    ids=lambda value: type(value).__name__ if hasattr(value, "seen") else str(value),
+)
+def test_value_heads_of_another_size_on_cuda(cuda, mask, heads, dtype, p, rng):
+    check(rng, mask, heads, dtype, scale=0.11, p=p)
+
+
+@pytest.mark.parametrize("kernel", ["cpu", "mma", "hopper"], indirect=True)
+@pytest.mark.parametrize("scale", [None, 0.31, 0, -0.2])
+def test_any_scale(kernel, scale, rng):
+    check(rng, causal(2, 10), (1, 2, 64, 64), bfloat16, scale)
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    "sizes, expected", [((64, 64), "Hopper attention"), ((192, 128), "attention"), ((200, 128), "plain attention")]
+)
+def test_the_sizes_select_the_kernel(cuda, sizes, expected):
+    q, v = (megac.zeros(4, 1, size, dtype=bfloat16) for size in sizes)
+    for _ in range(2):  # the first call may run the Hopper kernels' self-check
+        take_counts()
+        attention(q, q, v, megac.Batch(1, 4))
+    assert [name for name in take_counts() if "attention" in name] == [expected]
+
+
+def test_separate_tensors_give_the_bits_of_the_fused_projection(device, rng):
+    problem = Problem(rng, documents(20, 11), (2, 2, 64), bfloat16)
+    np.testing.assert_equal(run(split(problem.qkv), problem.d_out, problem.mask, bfloat16), problem.run())
+
+
+def test_one_tensor_as_q_k_and_v_gets_the_sum_of_their_gradients(rng):
+    x, d_out = rng.normal(size=(2, 6, 2, 1, 4))
+    tensor, mask = megac.tensor(x[:, :, 0], float32, requires_grad=True), causal(1, 6)
+    attention(tensor, tensor, tensor, mask.batch()).backward(megac.tensor(d_out[:, :, 0], float32))
+    want = dense_attention(x, x, x, mask.seen(), d_out)
+    np.testing.assert_allclose(tensor.grad.numpy(), (want["dq"] + want["dk"] + want["dv"])[:, :, 0], atol=1e-5)
+
+
+def test_heads_sharded_over_ranks_keep_their_dropout_masks(rng):
+    q, k, v = (megac.tensor(x, float32) for x in rng.normal(size=(3, 9, 4, 8)))
+    batch = causal(1, 9).batch()
+    shards = [
+        attention(*(x[:, first : first + 2] for x in (q, k, v)), batch, dropout_p=0.5, first_head=first)
+        for first in (0, 2)
+    ]
+    np.testing.assert_array_equal(_C.cat(shards, 1).numpy(), attention(q, k, v, batch, dropout_p=0.5).numpy())
+
+
+def test_a_batch_of_only_padding_gives_no_rows():
+    q, v = (megac.zeros(0, 2, size).requires_grad_() for size in (8, 4))
+    out = attention(q, q, v, padded(4, [0]).batch())
+    out.backward(out.detach())
+    assert (out.shape, q.grad.shape, v.grad.shape) == (v.shape, q.shape, v.shape)
+
+
+@pytest.mark.parametrize(
+    "changes, error, message",
+    [
+        ({"q": (6, 32)}, ValueError, "q has shape [6, 32], expected [tokens, heads, head size]"),
+        ({"v": (1, 6, 2, 4)}, ValueError, "v has shape [1, 6, 2, 4], expected [tokens, heads, head size]"),
+        ({"q": (5, 4, 8)}, ValueError, "q has shape [5, 4, 8], but the batch has 6 tokens"),
+        ({"k": (7, 2, 8)}, ValueError, "k has shape [7, 2, 8], expected [6, 2, 8]"),
+        ({"k": (6, 2, 4)}, ValueError, "k has shape [6, 2, 4], expected [6, 2, 8]"),
+        ({"v": (6, 4, 4)}, ValueError, "v has shape [6, 4, 4], expected [6, 2, 4]"),
+        ({"q": (6, 3, 8)}, ValueError, "q has 3 heads, expected a multiple of k's 2"),
+        ({"k": (6, 0, 8), "v": (6, 0, 4)}, ValueError, "q has 4 heads, expected a multiple of k's 0"),
+        ({"v": (6, 2, 0)}, ValueError, "heads of size 0; each number must be from 1 to 1024"),
+        ({"v": (6, 2, 1025)}, ValueError, "heads of size 1025; each number must be from 1 to 1024"),
+        ({"k": megac.zeros(6, 2, 8, dtype=bfloat16)}, TypeError, "k is bfloat16, expected float32"),
+        ({"scale": float("nan")}, ValueError, "the scale is nan"),
+        ({"scale": 1e40}, ValueError, "the scale is inf"),
+        ({"dropout_p": 1}, ValueError, "the dropout probability is 1"),
+        ({"first_head": -1}, ValueError, "first_head is -1"),
+    ],
+)
+def test_bad_arguments_are_refused_with_the_cause(changes, error, message):
+    given = {"q": (6, 4, 8), "k": (6, 2, 8), "v": (6, 2, 4)} | changes
+    arguments = {name: megac.zeros(*value) if isinstance(value, tuple) else value for name, value in given.items()}
+    with pytest.raises(error) as raised:
+        attention(batch=megac.Batch(2, 3), **arguments)
+    assert message in str(raised.value)
