@@ -57,7 +57,7 @@ def peer_estimate(step: Counted, variant: str) -> Estimate:
         peer_counts(workload, step.parameters, variant),
     )
     # cuDNN also sums dQ in fp32 and then casts it, and sums dK and dV over each group of heads.
-    side_kernels = ["attention's deltas"] + ["attention's dq"] * (not workload.prefix)
+    side_kernels = ["attention backward preprocess"] + ["attention's dq"] * (not workload.prefix)
     side_kernels += ["attention's dk and dv"] * ("num_query_groups" in config)
     passes = sum(call.name == "attention backward" for call in step.calls)
     parts = Counter({"Attention": attention_seconds(step, speeds, dict.fromkeys(side_kernels, passes))})

@@ -1,10 +1,14 @@
-"""Judges the CUDA kernels by what nvcc reported when it built them, and by their machine code. Needs no GPU.
+"""Checks the CUDA kernels by nvcc's reports and by their machine code (SASS). It needs no GPU.
 
-Fails on a warning, a serialised wgmma, a spill in a kernel not named "plain", narrow accesses in a memory-bound
-kernel, a tiled kernel without its instructions, a register over its budget or in a wgmma's flight, fewer resident
-blocks than a launch counts on, a GEMM that cuBLASLt has no Hopper kernel for, NCCL calls that were not checked against
-nccl.h, and a library that does not load.
-With --table, prints each kernel's registers and local memory for sm_90a.
+It fails on any of these:
+- a compiler warning, a serialized wgmma, or a register spill in a kernel whose name lacks "plain";
+- loads or stores narrower than 128 bits in a memory-bound kernel, or a tensor-core kernel without its instructions;
+- a register beyond the setmaxnreg budget, or one that is touched while a wgmma uses it;
+- lower occupancy than a launch assumes;
+- a GEMM that cuBLASLt has no Hopper kernel for;
+- NCCL calls that were not checked against nccl.h, or a library that does not load.
+
+With --table, it prints each kernel's registers and local memory for sm_90a.
 """
 
 import ctypes
@@ -27,7 +31,7 @@ WHEEL_TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")  # the depe
 RESOURCES = re.compile(
     r"Function properties for (\w+)\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores.*\n.*Used (\d+) registers"
 )
-# The memory-bound kernels in their packed form, and whether each writes an array or only a few sums.
+# The memory-bound kernels in their vectorized form, and whether each writes an array or only a few sums.
 WRITES_ARRAYS = {
     r"activation<\w+, 8,": True,
     r"activation_with_sums<\w+, 8>": True,
@@ -37,7 +41,7 @@ WRITES_ARRAYS = {
     r"head_norm<\w+, 8,": True,
     r"loss_backward<\w+, 8>": True,
     r"loss_forward<\w+, 8>": True,
-    r"mamba::(convolve|conv_gradients|resume|join_runs)<\w+, 8>": True,
+    r"mamba::(convolve|conv_gradients|update_conv_state|reduce_splits)<\w+, 8>": True,
     r"mamba::gated_norm<": True,
     r"mamba::step_states<\w+, 4>": False,
     r"map_packs<": True,
@@ -47,7 +51,7 @@ WRITES_ARRAYS = {
     r"update<": True,
     r"weigh_rows<8>": True,
 }
-# The kernels on tensor cores, and what each must hold: its products, its asynchronous copies and wide stores.
+# The kernels on tensor cores, and the instructions that each must contain: MMAs, asynchronous copies and wide stores.
 MMA_SYNC, HOPPER = ["HMMA", "LDSM", r"LDGSTS\S*\.128"], ["HGMMA", "UTMALDG", "USETMAXREG"]
 TILED = {
     r"attention::attend_split<": MMA_SYNC,
@@ -55,7 +59,7 @@ TILED = {
     r"(attention|mamba)::mma_": [*MMA_SYNC, r"STG\S*\.128"],
 }
 
-# The threads of a block, and how many such blocks the launch code or its cache budget counts on for a multiprocessor.
+# The threads of a block, and how many blocks on each SM the launch code or its cache budget assumes.
 HOPPER_THREADS = 384
 RESIDENT = {
     r"activation<__\w+, 8,": (256, 3),
@@ -75,21 +79,21 @@ RESIDENT = {
 class Usage(NamedTuple):
     registers: int
     local_bytes: int
-    shared_bytes: int  # static; the simulator holds each launch's dynamic part to the card's limit
+    shared_bytes: int  # static; the simulator checks each launch's dynamic part against the GPU's limit
 
 
-def readable(symbol: str) -> str:
+def demangle(symbol: str) -> str:
     return subprocess.check_output(["c++filt", "-p", symbol], text=True).strip().replace("(anonymous namespace)::", "")
 
 
-def judge_report(report: str) -> Iterator[str]:
+def check_report(report: str) -> Iterator[str]:
     yield from (line for line in report.splitlines() if re.search(r"warning|\bC75\d\d\b|serialized", line))
     for symbol, _, spilled, _ in RESOURCES.findall(report):
         if int(spilled) and "plain" not in symbol:
-            yield f"{readable(symbol)} spills {spilled} bytes"
+            yield f"{demangle(symbol)} spills {spilled} bytes"
 
 
-def judge_accesses(code: dict[str, str]) -> Iterator[str]:
+def check_accesses(code: dict[str, str]) -> Iterator[str]:
     for pattern, writes in WRITES_ARRAYS.items():
         kernels = [name for name in code if re.match(pattern, name)]
         if not kernels:
@@ -101,7 +105,7 @@ def judge_accesses(code: dict[str, str]) -> Iterator[str]:
                 yield f"{name} has a narrow or local access: {narrow[0]}"
 
 
-def judge_tiled(code: dict[str, str]) -> Iterator[str]:
+def check_tensor_core_kernels(code: dict[str, str]) -> Iterator[str]:
     for pattern, instructions in TILED.items():
         kernels = [name for name in code if re.match(pattern, name)]
         if not kernels:
@@ -111,16 +115,16 @@ def judge_tiled(code: dict[str, str]) -> Iterator[str]:
 
 
 def usage_in(reports: str) -> dict[str, Usage]:
-    """Of each kernel's sm_90a code."""
+    """The resources that each kernel's sm_90a code uses."""
     usage = {}
     for entry in reports.split("Compiling entry function"):
         if "'sm_90a'" in entry and (found := RESOURCES.search(entry)):
             shared = re.search(r"(\d+) bytes smem", entry)
-            usage[readable(found[1])] = Usage(int(found[4]), int(found[2]), int(shared[1]) if shared else 0)
+            usage[demangle(found[1])] = Usage(int(found[4]), int(found[2]), int(shared[1]) if shared else 0)
     return usage
 
 
-def judge_occupancy(usage: dict[str, Usage]) -> Iterator[str]:
+def check_occupancy(usage: dict[str, Usage]) -> Iterator[str]:
     for pattern, (threads, wanted) in RESIDENT.items():
         kernels = [name for name in usage if re.match(pattern, name)]
         if not kernels:
@@ -130,15 +134,15 @@ def judge_occupancy(usage: dict[str, Usage]) -> Iterator[str]:
                 yield f"{name} fits {blocks} blocks of {threads} threads on a multiprocessor, not {wanted}"
 
 
-def judge_registers(code: dict[str, str], usage: dict[str, Usage]) -> Iterator[str]:
+def check_registers(code: dict[str, str], usage: dict[str, Usage]) -> Iterator[str]:
     for name, text in code.items():
         if "HGMMA" in text or "USETMAXREG" in text:
             registers = usage[name].registers
-            faults = sass.judge_budgets(text, registers, HOPPER_THREADS) + sass.judge_paths(text, registers)
+            faults = sass.check_budgets(text, registers, HOPPER_THREADS) + sass.check_paths(text, registers)
             yield from (f"{name}: {fault}" for fault in faults)
 
 
-def judge_library() -> Iterator[str]:
+def check_library() -> Iterator[str]:
     if "cannot load" in (reason := why_no_cuda() or ""):
         yield reason
         return
@@ -152,7 +156,7 @@ def machine_code(target: Path) -> dict[str, str]:
     environment = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), str(WHEEL_TOOLS)])}
     listing = subprocess.check_output(["cuobjdump", "-sass", "-arch", "sm_90a", target], env=environment, text=True)
     parts = re.split(r"Function : (\w+)", listing)
-    return {readable(symbol): code for symbol, code in zip(parts[1::2], parts[2::2], strict=True)}
+    return {demangle(symbol): code for symbol, code in zip(parts[1::2], parts[2::2], strict=True)}
 
 
 def main() -> str | None:
@@ -166,12 +170,12 @@ def main() -> str | None:
         print("| Kernel | Registers | Local bytes |\n|---|--:|--:|")
         print("\n".join(f"| `{name}` | {used.registers} | {used.local_bytes} |" for name, used in usage.items()))
     faults = [
-        *(fault for report in reports for fault in judge_report(report)),
-        *judge_accesses(code),
-        *judge_tiled(code),
-        *judge_registers(code, usage),
-        *judge_occupancy(usage),
-        *judge_library(),
+        *(fault for report in reports for fault in check_report(report)),
+        *check_accesses(code),
+        *check_tensor_core_kernels(code),
+        *check_registers(code, usage),
+        *check_occupancy(usage),
+        *check_library(),
     ]
     if "/nccl.h" not in (OBJECTS / "kernels/cuda/nccl/collectives.d").read_text():
         faults.append("nvcc found no nccl.h to check the calls of NCCL against")

@@ -1,4 +1,4 @@
-"""Follows every path through a Hopper kernel's machine code, for faults with registers that no simulator can see."""
+"""Follows every path through a Hopper kernel's machine code (SASS), to find register faults that no simulator sees."""
 
 import re
 from collections.abc import Iterator
@@ -35,30 +35,33 @@ def parse(code: str) -> list[Instruction]:
     ]
 
 
-def span(operand: str, count: int = 1) -> set[int]:
-    """An address says itself whether it is a pair of registers."""
+def registers_in(operand: str, count: int = 1) -> set[int]:
+    """The registers that an operand covers: `count` of them, except in an address, where .64 marks a pair."""
     found = REGISTER.findall(operand)
     return {int(first) + i for first, pair in found for i in range(2 if pair else 1 if "[" in operand else count)}
 
 
 def wgmma_group(instruction: Instruction) -> Group:
     columns = int(instruction.name.split("x")[1])
-    return Group(frozenset(span(instruction.operands[0], columns // 2)), frozenset(span(instruction.operands[1], 4)))
+    return Group(
+        frozenset(registers_in(instruction.operands[0], columns // 2)),
+        frozenset(registers_in(instruction.operands[1], 4)),
+    )
 
 
 def registers_of(instruction: Instruction) -> tuple[set[int], set[int]]:
-    """Those that it writes, and all that it names."""
+    """The registers that the instruction writes, and all those that it names."""
     if instruction.name.startswith("HGMMA"):
         group = wgmma_group(instruction)
         return set(group.accumulators), set(group.accumulators | group.fragments)
     parts = instruction.name.split(".")
     count = 4 if {"128", "4"} & {*parts} else 2 if {"64", "2"} & {*parts} or parts == ["CS2R"] else 1
     operands = [operand for operand in instruction.operands if not re.fullmatch(r"!?U?P\w", operand)] or [""]
-    written = set() if "[" in operands[0] else span(operands[0], 2 if "WIDE" in parts else count)
-    return written, written.union(*(span(operand, count) for operand in operands))
+    written = set() if "[" in operands[0] else registers_in(operands[0], 2 if "WIDE" in parts else count)
+    return written, written.union(*(registers_in(operand, count) for operand in operands))
 
 
-def after(instruction: Instruction, state: State) -> State:
+def state_after(instruction: Instruction, state: State) -> State:
     if instruction.name.startswith("USETMAXREG"):
         return state._replace(budget=int(instruction.operands[-1], 16))
     *committed, last = state.groups
@@ -85,13 +88,13 @@ def faults_at(instruction: Instruction, state: State) -> Iterator[str]:
             yield f"writes R{min(touched)}, an A fragment in flight"
 
 
-def judge_paths(code: str, registers: int) -> list[str]:
-    """`registers` is what each thread starts with."""
+def check_paths(code: str, registers: int) -> list[str]:
+    """The faults on any path through the code. Each thread starts with `registers` registers."""
     program = parse(code)
     index = {instruction.address: i for i, instruction in enumerate(program)}
-    faults, seen, waiting = {}, set(), [(0, State(registers))]
-    while waiting:
-        if (place := waiting.pop()) in seen or place[0] == len(program):
+    faults, seen, pending_states = {}, set(), [(0, State(registers))]
+    while pending_states:
+        if (place := pending_states.pop()) in seen or place[0] == len(program):
             continue
         seen.add(place)
         instruction, state = program[place[0]], place[1]
@@ -99,17 +102,17 @@ def judge_paths(code: str, registers: int) -> list[str]:
         found = ["jumps where this check cannot follow"] if kind == "BRX" else faults_at(instruction, state)
         for fault in found:
             faults[instruction.address] = f"{instruction.name} at {instruction.address:#x} {fault}"
-        state = after(instruction, state)
+        state = state_after(instruction, state)
         if kind in ("BRA", "CALL"):
-            waiting.append((index[int(instruction.operands[-1], 16)], state))
+            pending_states.append((index[int(instruction.operands[-1], 16)], state))
         may_go_on = instruction.predicated or (kind == "BRA" and len(instruction.operands) > 1)
         if kind not in ("BRA", "BRX", "EXIT", "RET") or may_go_on:
-            waiting.append((place[0] + 1, state))
+            pending_states.append((place[0] + 1, state))
     return [faults[address] for address in sorted(faults)]
 
 
-def judge_budgets(code: str, registers: int, threads: int) -> list[str]:
-    """One warpgroup gives registers back, and all the others take them. Taking more than were given never returns."""
+def check_budgets(code: str, registers: int, threads: int) -> list[str]:
+    """One warpgroup releases registers and the others take them. A setmaxnreg that asks for more would hang."""
     asked = {
         instruction.name.split(".")[1]: int(instruction.operands[-1], 16)
         for instruction in parse(code)
@@ -121,7 +124,7 @@ def judge_budgets(code: str, registers: int, threads: int) -> list[str]:
 
 
 def resident_blocks(threads: int, registers: int, shared_bytes: int) -> int:
-    """On an H100's multiprocessor, which has four register files, and gives a warp its registers 256 at a time."""
+    """The blocks that fit on an H100's SM, which has four register files and gives a warp registers 256 at a time."""
     warps = -(-threads // 32)
     by_registers = REGISTER_FILE // 4 // (-(-registers // 8) * 256) * 4 // warps
     return min(32, 64 // warps, by_registers, (228 << 10) // (shared_bytes + 1024))

@@ -1,4 +1,4 @@
-/* Rotary positions, in place. */
+/* RoPE (rotary position embedding), in place. */
 #include "cpu.h"
 
 static int64_t tokens_per_task(const mg_rotary_args *a) {
@@ -6,7 +6,7 @@ static int64_t tokens_per_task(const mg_rotary_args *a) {
 }
 
 /* Pair i is x[i * step] and x[i * step + gap]. */
-MG_INLINE void turn(float *x, int64_t step, int64_t gap, const float *table, int64_t pairs, float sign) {
+MG_INLINE void rotate_pairs(float *x, int64_t step, int64_t gap, const float *table, int64_t pairs, float sign) {
 #pragma omp simd
     for (int64_t i = 0; i < pairs; i++) {
         const float first = x[i * step], second = x[i * step + gap], cosine = table[i], sine = sign * table[pairs + i];
@@ -27,9 +27,9 @@ static void rotary_task(const void *context, int64_t task, float *buffer) {
                    t * a->x.token + head / a->heads * a->x.group + head % a->heads * a->x.head + a->first_channel);
             float *x = (float *)to_fp32(a->dtype, stored, 2 * pairs, buffer);
             if (a->interleaved)
-                turn(x, 2, 1, table, pairs, sign);
+                rotate_pairs(x, 2, 1, table, pairs, sign);
             else
-                turn(x, 1, pairs, table, pairs, sign);
+                rotate_pairs(x, 1, pairs, table, pairs, sign);
             from_fp32(a->dtype, stored, x, 2 * pairs);
         }
     }

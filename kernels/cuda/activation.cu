@@ -1,12 +1,13 @@
-// Activations, gated or not. In 16 bits an output costs 4 bytes forward and 8 backward, or 6 and 12 with a gate; 2
-// fewer backward if it was kept. The backward pass can also sum the gradient's columns, which is a bias gradient.
-#include "column_sums.cuh"
+// Activation functions, with or without a gate (GLU). In 16 bits an output costs 4 bytes forward and 8 backward, or 6
+// and 12 with a gate, and 2 fewer backward if the output was cached. The backward pass can also sum the gradient's
+// columns, which gives the bias gradient of the layer before.
+#include "elementwise.cuh"
 
 #include "kernels/activation.h"
 
 namespace {
 
-constexpr int EACH = 2;
+constexpr int UNROLL = 2;
 
 template <mg_activation FUNCTION, class T, int N> DEVICE void apply(const Pack<T, N> &x, mg_activated (&f)[N]) {
 #pragma unroll
@@ -14,7 +15,7 @@ template <mg_activation FUNCTION, class T, int N> DEVICE void apply(const Pack<T
         f[i] = mg_activate(FUNCTION, x[i]);
 }
 
-// The function is chosen once a pack, so that one kernel serves them all.
+// The switch runs once for each pack, so that one kernel serves all the functions.
 template <class T, int N> DEVICE void activate(mg_activation function, const Pack<T, N> &x, mg_activated (&f)[N]) {
     // clang-format off
     switch (function) {
@@ -68,35 +69,36 @@ template <class T, int N, bool BACKWARD> struct Item {
 
 template <class T, int N, bool BACKWARD> __global__ void __launch_bounds__(THREADS) activation(mg_activation_args a) {
     const int64_t count = a.rows * a.cols;
-    Item<T, N, BACKWARD> items[EACH];
+    Item<T, N, BACKWARD> items[UNROLL];
 #pragma unroll
-    for (int k = 0; k < EACH; k++)
-        if (const int64_t at = item(k, EACH) * N; at < count)
+    for (int k = 0; k < UNROLL; k++)
+        if (const int64_t at = item(k, UNROLL) * N; at < count)
             items[k].fetch(a, at, a.gate ? at / a.cols : 0);
 #pragma unroll
-    for (int k = 0; k < EACH; k++)
-        if (item(k, EACH) * N < count)
+    for (int k = 0; k < UNROLL; k++)
+        if (item(k, UNROLL) * N < count)
             items[k].apply(a);
 }
 
-// Writing and joining a block's sums then adds about 1% to its bytes.
+// With this many rows in a block, writing and reducing its partial sums adds about 1% to its memory traffic.
 constexpr int SUMMED_ROWS = 128;
 
-// The backward pass, by blocks of SUMMED_ROWS rows and WARP packs. shares [blocks down, x's columns].
+// The backward pass with column sums. A block takes SUMMED_ROWS rows of WARP packs. `partials` is [row blocks, x's
+// columns].
 template <class T, int N>
 __global__ void __launch_bounds__(THREADS, 2)
-    activation_with_sums(mg_activation_args a, unsigned across, float *shares) {
+    activation_with_sums(mg_activation_args a, unsigned across, float *partials) {
     const int64_t part = blockIdx.x / across, column = (int64_t(blockIdx.x % across) * WARP + threadIdx.x) * N;
     const int64_t end = column < a.cols ? mg_min((part + 1) * SUMMED_ROWS, a.rows) : 0;
     float sums[N] = {}, other_sums[N] = {};
-    for (int64_t first = part * SUMMED_ROWS + threadIdx.y; first < end; first += EACH * SLICES) {
-        Item<T, N, true> items[EACH];
+    for (int64_t first = part * SUMMED_ROWS + threadIdx.y; first < end; first += UNROLL * SLICES) {
+        Item<T, N, true> items[UNROLL];
 #pragma unroll
-        for (int k = 0; k < EACH; k++)
+        for (int k = 0; k < UNROLL; k++)
             if (const int64_t row = first + k * SLICES; row < end)
                 items[k].fetch(a, row * a.cols + column, row);
 #pragma unroll
-        for (int k = 0; k < EACH; k++) {
+        for (int k = 0; k < UNROLL; k++) {
             if (first + k * SLICES < end)
                 items[k].apply(a);
 #pragma unroll
@@ -107,27 +109,27 @@ __global__ void __launch_bounds__(THREADS, 2)
         }
     }
     const int64_t at = ((a.gate ? 2 * part : part) + (a.gate == MG_GATE_SECOND)) * a.cols + column;
-    join_slices<SLICES>(sums);
+    reduce_slices<SLICES>(sums);
     if (threadIdx.y == 0 && end)
-        store<float>(shares, at, sums);
+        store<float>(partials, at, sums);
     if (!a.gate)
         return;
     __syncthreads();
-    join_slices<SLICES>(other_sums);
+    reduce_slices<SLICES>(other_sums);
     if (threadIdx.y == 0 && end)
-        store<float>(shares, at + Item<T, N, true>::to_other(a), other_sums);
+        store<float>(partials, at + Item<T, N, true>::to_other(a), other_sums);
 }
 
 template <class T, int N> int backward_with_sums(const mg_activation_args &a) {
     const int64_t parts = mg_ceil_div(a.rows, SUMMED_ROWS), width = a.gate ? 2 * a.cols : a.cols;
     const unsigned across = mg_ceil_div(a.cols, WARP * N);
-    float *values = scratch<float>(parts * width);
+    float *values = workspace<float>(parts * width);
     if (!values || launch("activation_with_sums", activation_with_sums<T, N>, parts * across, dim3(WARP, SLICES), 0, a,
                           across, values) < 0)
         return -1;
-    Partials shares = {values, int(parts), 1, width, {a.dx_sums}};
-    shares.accumulated_lists = 0;
-    return reduce_partials(shares);
+    Partials partials = {values, int(parts), 1, width, {a.dx_sums}};
+    partials.accumulated_lists = 0;
+    return reduce_partials(partials);
 }
 
 template <bool BACKWARD> int run(const mg_activation_args &a) {
@@ -135,7 +137,7 @@ template <bool BACKWARD> int run(const mg_activation_args &a) {
         if (a.dx_sums)
             return backward_with_sums<decltype(type), width>(a);
         return launch("activation", activation<decltype(type), width, BACKWARD>,
-                      blocks_for(a.rows * a.cols / width, EACH), THREADS, 0, a);
+                      blocks_for(a.rows * a.cols / width, UNROLL), THREADS, 0, a);
     });
 }
 

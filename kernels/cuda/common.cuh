@@ -8,7 +8,7 @@
 using ptx::bf16;
 using ptx::fp16;
 
-// ---- The host's side ----
+// ---- Host code ----
 
 struct DeviceProperties {
     int multiprocessors, major, minor;
@@ -22,7 +22,7 @@ extern cudaStream_t stream; // all compute is queued here
 int check(cudaError_t status, const char *what);
 
 // Device memory that lasts until the running op ends, or NULL with the error set.
-template <class T> T *scratch(int64_t count) { return static_cast<T *>(core->workspace(core, count * sizeof(T))); }
+template <class T> T *workspace(int64_t count) { return static_cast<T *>(core->workspace(core, count * sizeof(T))); }
 
 template <class... Params, class... Args>
 int launch(const char *name, void (*kernel)(Params...), dim3 grid, dim3 block, int shared_bytes, const Args &...args) {
@@ -43,13 +43,14 @@ template <class Body> int with_type(mg_dtype dtype, Body body) {
     return dtype == MG_BF16 ? body(bf16()) : dtype == MG_F16 ? body(fp16()) : body(float());
 }
 
-// Elements that a thread moves at once where shapes and addresses allow: 128 bits of a 16-bit type, twice that of fp32.
+// The elements in one vectorized load or store, called a pack: 128 bits of a 16-bit type, or twice that of fp32.
 constexpr int PACK = 8;
 
-// Returns body(T(), width), where the constant `width` is PACK if `packs` and otherwise 1.
-template <class Body> int with_type_and_width(mg_dtype dtype, bool packs, Body body) {
+// Returns body(T(), width), where the constant `width` is PACK if `vectorized` and otherwise 1.
+template <class Body> int with_type_and_width(mg_dtype dtype, bool vectorized, Body body) {
     return with_type(dtype, [&](auto type) {
-        return packs ? body(type, std::integral_constant<int, PACK>()) : body(type, std::integral_constant<int, 1>());
+        return vectorized ? body(type, std::integral_constant<int, PACK>())
+                          : body(type, std::integral_constant<int, 1>());
     });
 }
 
@@ -57,7 +58,7 @@ template <class... Pointers> bool aligned(Pointers... pointers) {
     return (reinterpret_cast<uintptr_t>(pointers) | ...) % 16 == 0;
 }
 
-// ---- The device's side ----
+// ---- Device code ----
 
 #define DEVICE __device__ __forceinline__
 constexpr int WARP = 32;
@@ -71,7 +72,7 @@ DEVICE int64_t global_threads() { return int64_t(gridDim.x) * blockDim.x; }
 // x as it would be read back after a store as T.
 template <class T> DEVICE float rounded(float x) { return float(T(x)); }
 
-// N neighbouring elements as they lie in memory, so that 16-bit values wait in half as many registers.
+// N consecutive elements in their stored type, so that 16-bit values take half as many registers as floats.
 template <class T, int N = PACK> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     static constexpr bool PAIRED = sizeof(T) == 2 && N % 2 == 0;
     std::conditional_t<PAIRED, uint32_t, T> words[PAIRED ? N / 2 : N];
@@ -142,7 +143,7 @@ struct Max {
     DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Folds each group of `lanes` neighbours, a power of two, and gives all of them the result. The whole warp calls it.
+// Reduces each group of `lanes` adjacent lanes, a power of two, and gives them all the result. The whole warp calls it.
 template <class V, class Op> DEVICE V warp_reduce(V x, Op op, int lanes = WARP) {
 #pragma unroll
     for (int distance = WARP / 2; distance; distance /= 2)
@@ -151,7 +152,7 @@ template <class V, class Op> DEVICE V warp_reduce(V x, Op op, int lanes = WARP) 
     return x;
 }
 
-// The same over a one-dimensional block of whole warps. It may be called again at once.
+// Reduces over a one-dimensional block of whole warps. Consecutive calls need no barrier between them.
 template <class V, class Op> DEVICE V block_reduce(V x, Op op) {
     __shared__ V partial[WARP];
     x = warp_reduce(x, op);

@@ -1,4 +1,4 @@
-// For kernels that walk through arrays once: sharing out the work, and types that are known only at run time.
+// Helpers for memory-bound kernels: grid sizes, loads and stores of a run-time dtype, and column sums.
 #pragma once
 #include "backend.cuh"
 #include "kernels/scalar.h"
@@ -51,4 +51,22 @@ DEVICE void write_float(mg_dtype dtype, void *array, int64_t at, float value) {
         store_floats(dtype, array, at, values);
     else
         mg_store_integer(dtype, array, at, dtype == MG_BOOL ? value != 0 : mg_to_integer(value));
+}
+
+// ---- Column sums in a fixed order. A block is WARP lanes wide, and its blockDim.y slices divide the rows. ----
+
+constexpr int SLICES = THREADS / WARP;
+
+// Gives the threads of slice 0 the total over all slices.
+template <int MAX_SLICES, int N> DEVICE void reduce_slices(float (&sums)[N]) {
+    __shared__ float slices[MAX_SLICES][N][WARP];
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        slices[threadIdx.y][i][threadIdx.x] = sums[i];
+    __syncthreads();
+    for (unsigned slice = 1; threadIdx.y == 0 && slice < blockDim.y; slice++) {
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            sums[i] += slices[slice][i][threadIdx.x];
+    }
 }

@@ -1,21 +1,124 @@
-// Matrix products through cuBLASLt, which is column-major: c = op(a) op(b) is asked for as c^T = op(b)^T op(a)^T.
-// A shape always gets the heuristic's first algorithm, never one chosen by timing, so results repeat bit for bit.
-// The bias is the only epilogue used: the library has no Hopper bf16 kernel with the bias-gradient one.
+// GEMMs. All but the skinny ones go through cuBLASLt, which is column-major: c = op(a) op(b) is computed as c^T =
+// op(b)^T op(a)^T. A shape always gets the heuristic's first algorithm, never one chosen by timing, so results repeat
+// bit for bit. The bias is the only epilogue used: cuBLASLt has no Hopper bf16 kernel with the bias-gradient one.
 #include <cublasLt.h>
 
 #include <array>
 #include <map>
 
 #include "backend.cuh"
-#include "few_rows.cuh"
 
 namespace {
+
+// ---- Skinny GEMMs: a linear layer on a few rows, as in decoding. Reading the weights bounds the speed, so they go
+// straight from global memory into registers, once. cuBLASLt picks its algorithm by the number of rows, but here a
+// row's bits do not depend on the other rows. A block takes 16 outputs. Its threads split k, and then sum their parts
+// in order. ----
+
+constexpr int OUTPUTS = 16, THREADS = OUTPUTS * MG_SKINNY_GEMM_ROWS;
+
+template <int PARTS> struct Parts {
+    float sums[PARTS][MG_SKINNY_GEMM_ROWS * OUTPUTS + 2]; // padded, so that the parts of one sum lie in different banks
+
+    DEVICE void put(int part, int row, int output, float sum) { sums[part][row * OUTPUTS + output] = sum; }
+
+    template <class T> DEVICE void finish(const mg_gemm_args &g) const {
+        __syncthreads();
+        const int64_t row = threadIdx.x / OUTPUTS, output = int64_t(blockIdx.x) * OUTPUTS + threadIdx.x % OUTPUTS;
+        if (row >= g.m || output >= g.n)
+            return;
+        float sum = 0;
+#pragma unroll
+        for (int part = 0; part < PARTS; part++)
+            sum += sums[part][threadIdx.x];
+        const float bias = g.bias ? float(static_cast<const T *>(g.bias)[output]) : 0;
+        static_cast<T *>(g.c)[row * g.ldc + output] = T(g.alpha * sum + bias);
+    }
+};
+
+// The offset of the weights of one of the block's outputs. Outputs past the last repeat the last.
+DEVICE int64_t weight_row_offset(const mg_gemm_args &g, int output) {
+    return mg_min(int64_t(blockIdx.x) * OUTPUTS + output, g.n - 1) * g.ldb;
+}
+
+// The weights are the MMA's left operand, and each half of the rows is a right operand. The order of k within an MMA is
+// free if both operands agree on it, so a lane's 128 bits serve as its fragments of two MMAs, with no shuffle.
+template <class T> __global__ void __launch_bounds__(THREADS, 2) skinny_gemm_mma(const mg_gemm_args g) {
+    constexpr int WARPS = THREADS / WARP, STEP = 4 * PACK, AHEAD = 4;
+    __shared__ Parts<WARPS> parts;
+    const int warp = threadIdx.x / WARP, line = threadIdx.x % WARP / 4, quad = threadIdx.x % 4;
+    const int64_t lines[2] = {weight_row_offset(g, line), weight_row_offset(g, line + 8)};
+    const int64_t rows[2] = {mg_min(line, g.m - 1) * g.lda, mg_min(line + 8, g.m - 1) * g.lda};
+    float sums[2][4] = {};
+    for (int64_t first = warp * STEP; first < g.k; first += AHEAD * WARPS * STEP) {
+        Pack<T> w[AHEAD][2], x[AHEAD][2];
+#pragma unroll
+        for (int i = 0; i < AHEAD * 2; i++) {
+            const int64_t k = first + i / 2 * WARPS * STEP + quad * PACK;
+            w[i / 2][i % 2] = k < g.k ? load<T>(g.b, lines[i % 2] + k) : Pack<T>{};
+            x[i / 2][i % 2] = k < g.k ? load<T>(g.a, rows[i % 2] + k) : Pack<T>{};
+        }
+#pragma unroll
+        for (int i = 0; i < AHEAD * 2; i++) {
+            const int step = i / 2, at = i % 2 * 2;
+            const uint32_t *top = w[step][0].words + at, *bottom = w[step][1].words + at;
+            const uint32_t left[4] = {top[0], bottom[0], top[1], bottom[1]};
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+                ptx::mma_m16n8k16<T>(sums[half], left, x[step][half].words[at], x[step][half].words[at + 1]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        parts.put(warp, i / 4 * 8 + 2 * quad + i % 2, line + i / 2 % 2 * 8, sums[i / 4][i % 4]);
+    parts.template finish<T>(g);
+}
+
+// The kernel for fp32, and for operands that are not 16-byte aligned.
+template <class T, int N> __global__ void __launch_bounds__(THREADS) skinny_gemm_plain(const mg_gemm_args g) {
+    constexpr int PARTS = THREADS / OUTPUTS;
+    __shared__ Parts<PARTS> parts;
+    const int output = threadIdx.x / PARTS, part = threadIdx.x % PARTS;
+    const int64_t line = weight_row_offset(g, output);
+    float sums[MG_SKINNY_GEMM_ROWS] = {};
+#pragma unroll 2
+    for (int64_t k = part * N; k < g.k; k += PARTS * N) {
+        const auto w = load<T, N>(g.b, line + k);
+#pragma unroll
+        for (int row = 0; row < MG_SKINNY_GEMM_ROWS; row++) {
+            if (row >= g.m)
+                break;
+            const auto x = load<T, N>(g.a, row * g.lda + k);
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                sums[row] = fmaf(w[i], x[i], sums[row]);
+        }
+    }
+#pragma unroll
+    for (int row = 0; row < MG_SKINNY_GEMM_ROWS; row++)
+        parts.put(part, row, output, sums[row]);
+    parts.template finish<T>(g);
+}
+
+int skinny_gemm(const mg_gemm_args &g) {
+    const bool vectorized = (g.k | g.lda | g.ldb) % PACK == 0 && aligned(g.a, g.b);
+    return with_type_and_width(g.dtype, vectorized, [&](auto type, auto width) {
+        using T = decltype(type);
+        const dim3 grid(mg_ceil_div(g.n, OUTPUTS));
+        if constexpr (width == PACK && ptx::is_16_bit_float<T>)
+            return launch("skinny GEMM", skinny_gemm_mma<T>, grid, THREADS, 0, g);
+        else
+            return launch("skinny GEMM", skinny_gemm_plain<T, width>, grid, THREADS, 0, g);
+    });
+}
+
+// ---- cuBLASLt ----
 
 constexpr size_t WORKSPACE_BYTES = 32 << 20; // what NVIDIA recommends for Hopper
 constexpr size_t MAX_PLANS = 4096;           // unpadded batches keep bringing new token counts
 
 cublasLtHandle_t handle;
-void *workspace;
+void *cublas_workspace;
 
 int check(cublasStatus_t status, const char *what) {
     if (status == CUBLAS_STATUS_SUCCESS)
@@ -47,10 +150,10 @@ cublasStatus_t describe(cublasLtMatrixLayout_t *layout, mg_dtype dtype, int64_t 
 const void *addend_of(const mg_gemm_args &g) { return g.addend ? g.addend : g.c; }
 
 struct Plan {
-    cublasLtMatmulDesc_t product = nullptr;
+    cublasLtMatmulDesc_t matmul = nullptr;
     cublasLtMatrixLayout_t a = nullptr, b = nullptr, c = nullptr;
     cublasLtMatmulPreference_t preference = nullptr;
-    cublasLtMatmulHeuristicResult_t choice = {};
+    cublasLtMatmulHeuristicResult_t heuristic = {};
     int found = 0;
 
     Plan() = default;
@@ -61,19 +164,19 @@ struct Plan {
                 cublasLtMatrixLayoutDestroy(layout);
         if (preference)
             cublasLtMatmulPreferenceDestroy(preference);
-        if (product)
-            cublasLtMatmulDescDestroy(product);
+        if (matmul)
+            cublasLtMatmulDescDestroy(matmul);
     }
 
     template <class Value> cublasStatus_t set(cublasLtMatmulDescAttributes_t attribute, Value value) {
-        return cublasLtMatmulDescSetAttribute(product, attribute, &value, sizeof value);
+        return cublasLtMatmulDescSetAttribute(matmul, attribute, &value, sizeof value);
     }
     template <class Value> cublasStatus_t set(cublasLtMatmulPreferenceAttributes_t attribute, Value value) {
         return cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value);
     }
 
-    cublasStatus_t choose(const mg_gemm_args &g) {
-        TRY(cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    cublasStatus_t select_algorithm(const mg_gemm_args &g) {
+        TRY(cublasLtMatmulDescCreate(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F));
         TRY(set(CUBLASLT_MATMUL_DESC_TRANSA, g.trans_b ? CUBLAS_OP_T : CUBLAS_OP_N));
         TRY(set(CUBLASLT_MATMUL_DESC_TRANSB, g.trans_a ? CUBLAS_OP_T : CUBLAS_OP_N));
         if (g.bias) {
@@ -92,8 +195,8 @@ struct Plan {
         TRY(set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(addend_of(g))));
         TRY(set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(g.c)));
         const cublasStatus_t status =
-            cublasLtMatmulAlgoGetHeuristic(handle, product, b, a, c, c, preference, 1, &choice, &found);
-        if (status != CUBLAS_STATUS_SUCCESS || choice.state != CUBLAS_STATUS_SUCCESS)
+            cublasLtMatmulAlgoGetHeuristic(handle, matmul, b, a, c, c, preference, 1, &heuristic, &found);
+        if (status != CUBLAS_STATUS_SUCCESS || heuristic.state != CUBLAS_STATUS_SUCCESS)
             found = 0;
         return status == CUBLAS_STATUS_NOT_SUPPORTED ? CUBLAS_STATUS_SUCCESS : status;
     }
@@ -102,8 +205,8 @@ struct Plan {
         const float beta = g.addend ? g.beta : g.accumulate;
         if (g.bias)
             TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias));
-        return cublasLtMatmul(handle, product, &g.alpha, g.b, b, g.a, a, &beta, addend_of(g), c, g.c, c, &choice.algo,
-                              workspace, WORKSPACE_BYTES, stream);
+        return cublasLtMatmul(handle, matmul, &g.alpha, g.b, b, g.a, a, &beta, addend_of(g), c, g.c, c, &heuristic.algo,
+                              cublas_workspace, WORKSPACE_BYTES, stream);
     }
 };
 
@@ -115,7 +218,7 @@ Plan *plan_for(const mg_gemm_args &g) {
         plans.try_emplace({g.m, g.n, g.k, g.batch, g.dtype, g.out_dtype, g.lda, g.ldb, g.ldc, g.batch_a, g.batch_b,
                            g.batch_c, g.trans_a, g.trans_b, alignment(g.a), alignment(g.b), alignment(g.c),
                            alignment(addend_of(g)), g.bias ? alignment(g.bias) : 0});
-    if (is_new && check(entry->second.choose(g), "planning a product") < 0) {
+    if (is_new && check(entry->second.select_algorithm(g), "planning a GEMM") < 0) {
         plans.erase(entry);
         return nullptr;
     }
@@ -139,21 +242,21 @@ int with_separate_bias(mg_gemm_args g) {
 int init_cublas() {
     if (check(cublasLtCreate(&handle), "starting") < 0)
         return -1;
-    return ::check(cudaMalloc(&workspace, WORKSPACE_BYTES), "allocating cuBLASLt's workspace");
+    return ::check(cudaMalloc(&cublas_workspace, WORKSPACE_BYTES), "allocating cuBLASLt's workspace");
 }
 
 int cuda_gemm(const mg_gemm_args *g) {
     if (mg_is_skinny_gemm(g))
-        return multiply_few_rows(*g);
+        return skinny_gemm(*g);
     if (g->bias && !aligned(g->bias))
         return with_separate_bias(*g);
     Plan *plan = plan_for(*g);
     if (!plan)
         return -1;
     if (plan->found)
-        return check(plan->run(*g), "a product");
+        return check(plan->run(*g), "a GEMM");
     if (g->bias)
         return with_separate_bias(*g);
-    return core->fail(MG_EDEVICE, "cuBLASLt has no algorithm for %lld products of [%lld, %lld] by [%lld, %lld]",
+    return core->fail(MG_EDEVICE, "cuBLASLt has no algorithm for %lld GEMMs of [%lld, %lld] by [%lld, %lld]",
                       (long long)g->batch, (long long)g->m, (long long)g->k, (long long)g->k, (long long)g->n);
 }

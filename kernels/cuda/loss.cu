@@ -1,46 +1,46 @@
-// Cross-entropy. Forward reads each logit once, with a block for each row; backward turns logits into their gradient.
-// Forward can do that too, straight after its first pass, when the row is still in the L2 cache: a 16-bit logit then
-// costs 4 bytes of memory traffic, not 6.
+// Cross-entropy. The forward kernel reads each logit once, with a block for each row. The backward kernel overwrites
+// the logits with their gradient. The forward kernel can do that too, while the row is still in the L2 cache: a 16-bit
+// logit then costs 4 bytes of memory traffic instead of 6.
 #include <float.h>
 
 #include "elementwise.cuh"
 
 namespace {
 
-constexpr int EACH = 4;
-// A multiprocessor's registers hold one block of ROW_THREADS, or two of half as many, which hide each other's waits.
-// Rows of up to SHORT_ROW classes get the second. Up to twice that, an H100's rows in flight fill 35 of the L2's 50 MB.
+constexpr int UNROLL = 4;
+// An SM's registers hold one block of ROW_THREADS, or two half-sized blocks, which hide each other's latency. Rows of
+// up to SHORT_ROW classes get two. Up to twice that length, the rows in flight on an H100 fill 35 of its 50 MB of L2.
 constexpr int ROW_THREADS = 1024, SHORT_ROW = 1 << 16;
 
 DEVICE bool is_finite(float x) { return fabsf(x) <= FLT_MAX; }
 
-// The sum of exp(x - top) over the values seen so far. `top` stays finite, so a logit of -inf adds 0 and not NaN.
-struct Exponentials {
-    float top = -FLT_MAX, sum = 0;
+// The sum of exp(x - row_max) over the values so far. row_max stays finite, so a logit of -inf adds 0 and not NaN.
+struct OnlineSoftmax {
+    float row_max = -FLT_MAX, sum = 0;
 
     template <class T, int N> DEVICE void add(const Pack<T, N> &x) {
-        const float before = top;
+        const float before = row_max;
 #pragma unroll
         for (int i = 0; i < N; i++)
-            top = fmaxf(top, x[i]);
-        sum *= mg_exp(before - top);
+            row_max = fmaxf(row_max, x[i]);
+        sum *= mg_exp(before - row_max);
 #pragma unroll
         for (int i = 0; i < N; i++)
-            sum += mg_exp(x[i] - top);
+            sum += mg_exp(x[i] - row_max);
     }
 };
 
-// Turns this thread's EACH packs of a row, a block's width apart from column `first` on, into their gradient.
+// Turns this thread's UNROLL packs of a row, a block's width apart from column `first` on, into their gradient.
 template <class T, int N>
 DEVICE void write_gradient(T *logits, int first, int cols, int classes, int label, float lse, float weight) {
     const int step = blockDim.x * N;
-    Pack<T, N> x[EACH] = {};
+    Pack<T, N> x[UNROLL] = {};
 #pragma unroll
-    for (int k = 0; k < EACH; k++)
+    for (int k = 0; k < UNROLL; k++)
         if (first + k * step < cols)
             x[k] = load<T, N>(logits, first + k * step);
 #pragma unroll
-    for (int k = 0; k < EACH; k++) {
+    for (int k = 0; k < UNROLL; k++) {
         const int column = first + k * step;
         float grad[N];
 #pragma unroll
@@ -54,25 +54,26 @@ DEVICE void write_gradient(T *logits, int first, int cols, int classes, int labe
 template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss_forward(mg_loss_args a) {
     const int64_t row = blockIdx.x;
     T *logits = static_cast<T *>(a.logits) + row * a.cols;
-    const int classes = int(a.classes), whole = classes / N * N, step = blockDim.x * N, label = a.labels[row];
-    const bool picks = threadIdx.x == 0 && label >= 0 && label < classes;
-    const float target_logit = picks ? float(logits[label]) : 0.f;
-    Exponentials seen;
-    for (int first = threadIdx.x * N; first < whole; first += EACH * step) {
-        Pack<T, N> x[EACH] = {};
+    const int classes = int(a.classes), vector_end = classes / N * N, step = blockDim.x * N, label = a.labels[row];
+    const bool has_label = threadIdx.x == 0 && label >= 0 && label < classes;
+    const float target_logit = has_label ? float(logits[label]) : 0.f;
+    OnlineSoftmax softmax;
+    for (int first = threadIdx.x * N; first < vector_end; first += UNROLL * step) {
+        Pack<T, N> x[UNROLL] = {};
 #pragma unroll
-        for (int k = 0; k < EACH; k++)
-            if (first + k * step < whole)
+        for (int k = 0; k < UNROLL; k++)
+            if (first + k * step < vector_end)
                 x[k] = load<T, N>(logits, first + k * step);
 #pragma unroll
-        for (int k = 0; k < EACH; k++)
-            if (first + k * step < whole)
-                seen.add(x[k]);
+        for (int k = 0; k < UNROLL; k++)
+            if (first + k * step < vector_end)
+                softmax.add(x[k]);
     }
-    if (whole + int(threadIdx.x) < classes)
-        seen.add(load<T, 1>(logits, whole + threadIdx.x));
-    const float top = block_reduce(seen.top, Max()), sum = block_reduce(seen.sum * mg_exp(seen.top - top), Sum());
-    const float lse = top + logf(sum);
+    if (vector_end + int(threadIdx.x) < classes)
+        softmax.add(load<T, 1>(logits, vector_end + threadIdx.x));
+    const float row_max = block_reduce(softmax.row_max, Max()),
+                sum = block_reduce(softmax.sum * mg_exp(softmax.row_max - row_max), Sum());
+    const float lse = row_max + logf(sum);
     if (threadIdx.x == 0) {
         a.lse[row] = lse;
         a.target_logit[row] = target_logit;
@@ -80,15 +81,16 @@ template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss
     if (!a.with_gradient)
         return;
     __syncthreads();
-    const int cols = int(a.cols), tile = EACH * step;
-    for (int first = (cols - 1) / tile * tile; first >= 0; first -= tile) // what was read last comes first
+    const int cols = int(a.cols), tile = UNROLL * step;
+    for (int first = (cols - 1) / tile * tile; first >= 0;
+         first -= tile) // in reverse: the end is the likeliest to be cached
         write_gradient<T, N>(logits, first + threadIdx.x * N, cols, is_finite(lse) ? classes : 0, label, lse, 1.f);
 }
 
 // A row is `tiles` blocks wide.
 template <class T, int N> __global__ void __launch_bounds__(THREADS) loss_backward(mg_loss_args a, unsigned tiles) {
     const int64_t row = blockIdx.x / tiles;
-    const int first = (blockIdx.x % tiles * EACH * blockDim.x + threadIdx.x) * N;
+    const int first = (blockIdx.x % tiles * UNROLL * blockDim.x + threadIdx.x) * N;
     const float weight = a.weights[row];
     write_gradient<T, N>(static_cast<T *>(a.logits) + row * a.cols, first, int(a.cols),
                          weight == 0 ? 0 : int(a.classes), a.labels[row], a.lse[row], weight);
@@ -107,11 +109,11 @@ template <int N> __global__ void __launch_bounds__(THREADS) scale_rows(mg_scale_
     store_floats(a.dtype, a.out, at, values);
 }
 
-template <class Body> int dispatch(const mg_loss_args &a, int most_threads, Body body) {
+template <class Body> int dispatch(const mg_loss_args &a, int max_threads, Body body) {
     if (mg_max(a.rows, a.cols) > 1 << 30)
         return core->fail(MG_EVALUE, "cross-entropy on CUDA takes up to 2^30 rows and classes");
     return with_type_and_width(a.dtype, a.cols % PACK == 0 && aligned(a.logits), [&](auto type, auto width) {
-        return body(type, width, threads_for(mg_ceil_div(a.cols, EACH * width), most_threads));
+        return body(type, width, threads_for(mg_ceil_div(a.cols, UNROLL * width), max_threads));
     });
 }
 
@@ -125,7 +127,7 @@ int cuda_loss_forward(const mg_loss_args *a) {
 
 int cuda_loss_backward(const mg_loss_args *a) {
     return dispatch(*a, THREADS, [&](auto type, auto width, int threads) {
-        const unsigned tiles = mg_ceil_div(a->cols, EACH * width * threads);
+        const unsigned tiles = mg_ceil_div(a->cols, UNROLL * width * threads);
         return launch("loss_backward", loss_backward<decltype(type), width>, a->rows * tiles, threads, 0, *a, tiles);
     });
 }

@@ -1,5 +1,5 @@
-// Elementwise ops over strided operands, and random fills. Copies, casts, fills and arithmetic on floats move packs
-// along the last axis; the plain kernel serves the rest.
+// Elementwise ops over strided operands, and random fills. Copies, casts, fills, additions, subtractions and
+// multiplications of floats are vectorized along the last axis. The plain kernel does the rest.
 #include "elementwise.cuh"
 
 namespace {
@@ -65,11 +65,11 @@ template <mg_map_op OP> __global__ void map_packs(const __grid_constant__ mg_map
     store_floats(a.out.dtype, a.out.data, at.out, x);
 }
 
-bool lies_in_packs(const mg_operand &operand, int ndim) {
-    bool packs = mg_is_float(operand.dtype) && operand.stride[ndim - 1] == 1 && aligned(operand.data);
+bool is_vectorizable(const mg_operand &operand, int ndim) {
+    bool vectorized = mg_is_float(operand.dtype) && operand.stride[ndim - 1] == 1 && aligned(operand.data);
     for (int axis = 0; axis < ndim - 1; axis++)
-        packs &= operand.stride[axis] % PACK == 0;
-    return packs;
+        vectorized &= operand.stride[axis] % PACK == 0;
+    return vectorized;
 }
 
 __global__ void random_fill_plain(mg_random_args a) {
@@ -89,11 +89,11 @@ int cuda_map(const mg_map_args *a) {
                         : a->op == MG_SUB ? map_packs<MG_SUB>
                         : a->op == MG_MUL ? map_packs<MG_MUL>
                                           : nullptr;
-    bool packs = packed && !a->integer && a->shape[a->ndim - 1] % PACK == 0 && lies_in_packs(a->out, a->ndim);
+    bool vectorized = packed && !a->integer && a->shape[a->ndim - 1] % PACK == 0 && is_vectorizable(a->out, a->ndim);
     for (int k = 0; k < mg_arity(a->op); k++)
-        packs &= !a->in[k].data || !a->in[k].stride[a->ndim - 1] || lies_in_packs(a->in[k], a->ndim);
-    return packs ? launch("map_packs", packed, blocks_for(count / PACK), THREADS, 0, *a, count)
-                 : launch("map_plain", map_plain, blocks_for(count), threads_for(count), 0, *a, count);
+        vectorized &= !a->in[k].data || !a->in[k].stride[a->ndim - 1] || is_vectorizable(a->in[k], a->ndim);
+    return vectorized ? launch("map_packs", packed, blocks_for(count / PACK), THREADS, 0, *a, count)
+                      : launch("map_plain", map_plain, blocks_for(count), threads_for(count), 0, *a, count);
 }
 
 int cuda_random_fill(const mg_random_args *a) {

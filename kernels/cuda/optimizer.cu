@@ -1,26 +1,27 @@
-// The gradient's norm, and clip + update + cast in one pass: 30 bytes a weight for AdamW with a 16-bit copy.
+// The gradient norm, and a fused optimizer step that clips, updates and casts in one pass. AdamW with 16-bit model
+// weights moves 30 bytes for each weight.
 #include "elementwise.cuh"
 #include "kernels/optimizer.h"
 
 namespace {
 
-constexpr int N = 4, EACH = 4;
+constexpr int N = 4, UNROLL = 4;
 
-__global__ void __launch_bounds__(THREADS) sum_squares(const float *x, int64_t n, float *shares) {
+__global__ void __launch_bounds__(THREADS) sum_squares(const float *x, int64_t n, float *partials) {
     float sums[N] = {};
-    for (int64_t first = item(0, EACH) * N; first < n; first += global_threads() * EACH * N) {
-        Pack<float, N> values[EACH] = {};
+    for (int64_t first = item(0, UNROLL) * N; first < n; first += global_threads() * UNROLL * N) {
+        Pack<float, N> values[UNROLL] = {};
 #pragma unroll
-        for (int k = 0; k < EACH; k++)
+        for (int k = 0; k < UNROLL; k++)
             if (first + k * THREADS * N < n)
                 values[k] = load<float, N>(x, first + k * THREADS * N);
 #pragma unroll
-        for (int i = 0; i < EACH * N; i++)
+        for (int i = 0; i < UNROLL * N; i++)
             sums[i % N] += values[i / N][i % N] * values[i / N][i % N];
     }
     const float sum = block_reduce((sums[0] + sums[1]) + (sums[2] + sums[3]), Sum());
     if (threadIdx.x == 0)
-        shares[blockIdx.x] = sum;
+        partials[blockIdx.x] = sum;
 }
 
 template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __grid_constant__ mg_optimizer_args a) {
@@ -38,7 +39,7 @@ template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __g
     for (int i = 0; i < N; i++)
         weight[i] = ADAM ? mg_adamw(&a, weight[i], grad[i] * scale, exp_avg + i, exp_avg_sq + i)
                          : mg_sgd(&a, weight[i], grad[i] * scale, exp_avg + i);
-    if (!isfinite(scale)) // asked last, so that no load waits for it
+    if (!isfinite(scale)) // tested last, so that no load waits for it
         return;
     store<float>(a.master, at, weight);
     store<float>(a.exp_avg, at, exp_avg);
@@ -51,11 +52,11 @@ template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __g
 } // namespace
 
 int cuda_sum_squares(const mg_sum_squares_args *a) {
-    const int blocks = int(mg_min(blocks_for(a->n / N, EACH), 4 * gpu.multiprocessors));
-    float *shares = scratch<float>(blocks);
-    if (!shares || launch("sum_squares", sum_squares, blocks, THREADS, 0, a->x, a->n, shares) < 0)
+    const int blocks = int(mg_min(blocks_for(a->n / N, UNROLL), 4 * gpu.multiprocessors));
+    float *partials = workspace<float>(blocks);
+    if (!partials || launch("sum_squares", sum_squares, blocks, THREADS, 0, a->x, a->n, partials) < 0)
         return -1;
-    return reduce_partials({shares, blocks, 1, 1, {a->total}});
+    return reduce_partials({partials, blocks, 1, 1, {a->total}});
 }
 
 int cuda_optimizer_step(const mg_optimizer_args *a) {

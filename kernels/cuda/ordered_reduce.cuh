@@ -1,18 +1,18 @@
-// For blocks that take turns at a sum, so that its order is fixed.
+// Semaphores in global memory, with which blocks add to one sum in a fixed order.
 #pragma once
 #include "common.cuh"
 
 // Zeroed counters, or NULL with the error set.
-inline int *new_counters(int count) {
-    int *counters = scratch<int>(count);
+inline int *zeroed_counters(int count) {
+    int *counters = workspace<int>(count);
     return counters && check(cudaMemsetAsync(counters, 0, count * sizeof(int), stream), "zeroing counters") == 0
                ? counters
                : nullptr;
 }
 
-// Polls until ready(). No wait here outlasts a tile's work, so after about 20 s the kernel ends with an error: a fault
-// in the order of barriers cannot hang the card. The simulator has its own report of a deadlock.
-template <class Ready> DEVICE void poll(Ready ready) {
+// Spins until ready() holds. No correct wait outlasts a tile's work, so after about 20 s the kernel ends with an error,
+// and a synchronization bug cannot hang the GPU. The simulator reports deadlocks itself.
+template <class Ready> DEVICE void spin_until(Ready ready) {
 #ifdef __CUDACC__
     if (ready())
         return;
@@ -20,7 +20,7 @@ template <class Ready> DEVICE void poll(Ready ready) {
     asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(start));
     while (!ready()) {
         asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
-        // A store to address 0. With a trap here, ptxas keeps the consumers to the registers that they start with.
+        // Faults by storing to address 0. With a trap here, ptxas limits the consumers to their initial registers.
         if (now - start > 4)
             asm volatile("st.volatile.global.u32 [%0], %1;" ::"l"(uint64_t(0)), "r"(now));
     }

@@ -126,7 +126,7 @@ template <class T> PTX_FN void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[4
   PTX_SIM(cudasim::mma(T::format, d, a, b0, b1));
 }
 
-// ---- cp.async: a thread waits for its own copies; a barrier then shows them to the others ----
+// ---- cp.async: a thread waits for its own copies; a barrier then makes them visible to the others ----
 
 // Copies `valid_bytes` from global to shared memory and fills the rest of the `Bytes` with zeros.
 template <int Bytes = 16> PTX_FN void cp_async(void* smem, const void* global, int valid_bytes = Bytes) {
@@ -147,7 +147,7 @@ template <int Pending> PTX_FN void cp_async_wait() {
   PTX_SIM(cudasim::cp_async_wait(Pending));
 }
 
-// ---- Warp specialisation ----
+// ---- Warp specialization ----
 
 // True in one lane of a converged warp.
 PTX_FN bool elect_one() {
@@ -174,7 +174,7 @@ template <int Registers> PTX_FN void setmaxnreg_inc() {
   PTX_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Registers));
   PTX_SIM(cudasim::setmaxnreg(Registers, /*increase=*/true));
 }
-// Shows this thread's shared-memory stores to TMA and wgmma. Goes after the stores and before the barrier.
+// Makes this thread's shared-memory stores visible to TMA and wgmma. Goes after the stores and before the barrier.
 PTX_FN void fence_proxy_async() {
   PTX_ASM("fence.proxy.async.shared::cta;" ::: "memory");
   PTX_SIM(cudasim::fence_proxy_async());

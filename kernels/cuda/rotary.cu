@@ -1,10 +1,10 @@
-// Rotary positions, in place. A block takes a token; a thread keeps N angles and turns them in one head after another.
+// RoPE, in place. A block takes one token. A thread keeps N angles, and applies them to one head after another.
 #include "elementwise.cuh"
 #include "rotary.cuh"
 
 namespace {
 
-// Left alone (0), ptxas spills the fp32 kernel on sm_120.
+// Without a minimum number of blocks (0), ptxas spills the fp32 kernel on sm_120.
 template <class T, int N, bool INTERLEAVED>
 __global__ void __launch_bounds__(THREADS, sizeof(T) == 4 ? 4 : 0) rotary(mg_rotary_args a) {
     const int64_t token = blockIdx.x;
@@ -25,11 +25,11 @@ __global__ void __launch_bounds__(THREADS, sizeof(T) == 4 ? 4 : 0) rotary(mg_rot
 
 int cuda_rotary(const mg_rotary_args *a) {
     const int64_t offsets = a->x.token | a->x.group | a->x.head | a->first_channel | a->pairs;
-    const bool packs = offsets % PACK == 0 && aligned(a->x.data, a->table);
-    return with_type_and_width(a->dtype, packs, [&](auto type, auto width) {
+    const bool vectorized = offsets % PACK == 0 && aligned(a->x.data, a->table);
+    return with_type_and_width(a->dtype, vectorized, [&](auto type, auto width) {
         using T = decltype(type);
         const int across = int(mg_min(a->pairs / width, WARP)), heads = a->groups * a->heads;
-        const dim3 block(across, mg_ceil_div(heads, mg_ceil_div(heads, THREADS / across))); // equal shares of heads
+        const dim3 block(across, mg_ceil_div(heads, mg_ceil_div(heads, THREADS / across))); // divides heads evenly
         return launch("rotary", a->interleaved ? rotary<T, width, true> : rotary<T, width, false>, a->tokens, block, 0,
                       *a);
     });

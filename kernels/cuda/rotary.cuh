@@ -1,4 +1,4 @@
-// The arithmetic of rotary positions, for the kernels that apply them.
+// The arithmetic of RoPE, shared by the rotary kernel and attention's fused epilogue.
 #pragma once
 #include "common.cuh"
 
@@ -13,7 +13,7 @@ template <class T, int N> struct RotaryPairs {
         sine = load<float, N>(table, a.pairs + pair);
     }
 
-    // Where x[half] lies in its head.
+    // The first channel of x[half] within its head.
     template <bool INTERLEAVED> static DEVICE int channel(const mg_rotary_args &a, int pair, int half) {
         return a.first_channel + (INTERLEAVED ? 2 * pair + half * N : pair + half * a.pairs);
     }

@@ -1,4 +1,4 @@
-// Gathering rows, and adding rows back into a table. Each row of the table has one writer, so there are no atomics.
+// Gather and scatter-add of rows, as in an embedding. Each row of the table has one writer, so there are no atomics.
 #include "elementwise.cuh"
 
 namespace {
@@ -21,21 +21,21 @@ template <class Word> __global__ void gather_rows(mg_gather_args a, int64_t word
 }
 
 template <class T, int N> __global__ void scatter_add_rows(mg_scatter_args a) {
-    constexpr int EACH = 8; // a frequent token's segment is one long chain of loads, so many go out at once
+    constexpr int UNROLL = 8; // a frequent token's segment is one long chain of loads, so many go out at once
     const int64_t segment = global_thread() / (a.cols / N), column = global_thread() % (a.cols / N) * N;
     if (segment >= a.segments)
         return;
     const int64_t at = a.target[segment] * a.cols + column;
     const Pack<float, N> before = load<float, N>(a.table, at);
     float sums[N] = {};
-    for (int j = a.begin[segment], end = a.begin[segment + 1]; j < end; j += EACH) {
-        Pack<T, N> rows[EACH] = {};
+    for (int j = a.begin[segment], end = a.begin[segment + 1]; j < end; j += UNROLL) {
+        Pack<T, N> rows[UNROLL] = {};
 #pragma unroll
-        for (int k = 0; k < EACH; k++)
+        for (int k = 0; k < UNROLL; k++)
             if (k < end - j)
                 rows[k] = load<T, N>(a.in, a.order[j + k] * a.cols + column);
 #pragma unroll
-        for (int i = 0; i < EACH * N; i++)
+        for (int i = 0; i < UNROLL * N; i++)
             sums[i % N] += rows[i / N][i % N];
     }
 #pragma unroll
@@ -47,9 +47,9 @@ template <class T, int N> __global__ void scatter_add_rows(mg_scatter_args a) {
 } // namespace
 
 int cuda_gather_rows(const mg_gather_args *a) {
-    const bool packs = a->row_bytes % 16 == 0 && aligned(a->table, a->out);
-    const int64_t words = packs ? a->row_bytes / 16 : a->row_bytes;
-    return launch("gather_rows", packs ? gather_rows<uint4> : gather_rows<uint8_t>,
+    const bool vectorized = a->row_bytes % 16 == 0 && aligned(a->table, a->out);
+    const int64_t words = vectorized ? a->row_bytes / 16 : a->row_bytes;
+    return launch("gather_rows", vectorized ? gather_rows<uint4> : gather_rows<uint8_t>,
                   blocks_for(a->rows * words, GATHERED), THREADS, 0, *a, words);
 }
 

@@ -1,13 +1,15 @@
-// Opening a card, its memory, and copies to and from it.
+// The CUDA runtime: opening a GPU, device memory, copies to and from the host, and the profiler's events.
 #include <stdio.h>
+
+#include <vector>
 
 #include "backend.cuh"
 
 DeviceProperties gpu;
 cudaStream_t stream;
 
-// Uploads pass through a ring of pinned slots, so the caller's memory is free on return and the host runs ahead of
-// the card. It waits only to reuse a slot whose copies have not run yet, a whole ring later.
+// Uploads are staged in a ring of pinned buffers, so the caller's memory is free on return and the host can run ahead
+// of the GPU. The host waits only to reuse a slot whose copies have not run yet, a whole ring later.
 constexpr size_t SLOTS = 8, SLOT_BYTES = 4 << 20;
 static struct {
     char *memory;
@@ -22,20 +24,21 @@ int check(cudaError_t status, const char *what) {
     return core->fail(MG_EDEVICE, "CUDA failed in %s: %s", what, cudaGetErrorString(status));
 }
 
-static int open_ring() {
+static int init_staging_ring() {
     for (cudaEvent_t &event : ring.copied)
         if (check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event") < 0)
             return -1;
     return check(cudaMallocHost(&ring.memory, SLOTS * SLOT_BYTES), "pinning memory");
 }
 
-static __global__ void do_nothing() {}
+static __global__ void empty_kernel() {}
 
-// Without machine code for the card, the driver compiles the build's PTX, which it can only if it is as new as nvcc.
-static int check_code(const cudaDeviceProp &gpu, int driver) {
-    const cudaError_t loaded = cudaFuncSetAttribute(do_nothing, cudaFuncAttributeMaxDynamicSharedMemorySize, 0);
+// Without machine code for the GPU, the driver JIT-compiles the build's PTX. It can do that only if it is as new as
+// nvcc.
+static int check_kernels_load(const cudaDeviceProp &gpu, int driver) {
+    const cudaError_t loaded = cudaFuncSetAttribute(empty_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 0);
     if (loaded == cudaSuccess)
-        return launch("do_nothing", do_nothing, 1, 1, 0);
+        return launch("empty kernel", empty_kernel, 1, 1, 0);
     cudaGetLastError();
     return core->fail(MG_EDEVICE,
                       "%s (compute capability %d.%d, a driver for CUDA %d.%d) cannot load megac's kernels, built with "
@@ -57,7 +60,7 @@ int init_runtime(int index, char *description, size_t size) {
         return -1;
     if (count < 1 || index < 0)
         return core->fail(MG_EDEVICE, "there is no GPU number %d: %d are visible", index, count);
-    index %= count; // a scheduler may show each rank only its own card
+    index %= count; // a scheduler may show each rank only its own GPU
     cudaDeviceProp properties;
     if (check(cudaGetDeviceProperties(&properties, index), "describing the GPU") < 0)
         return -1;
@@ -66,8 +69,8 @@ int init_runtime(int index, char *description, size_t size) {
                           properties.major, properties.minor);
     gpu = {properties.multiProcessorCount, properties.major, properties.minor, int(properties.sharedMemPerBlockOptin)};
     if (check(cudaSetDevice(index), "opening the GPU") < 0 ||
-        check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream") < 0 || open_ring() < 0 ||
-        check_code(properties, driver) < 0)
+        check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream") < 0 ||
+        init_staging_ring() < 0 || check_kernels_load(properties, driver) < 0)
         return -1;
     snprintf(description, size, "%s, %.0f GiB, CUDA %d.%d", properties.name, properties.totalGlobalMem / 0x1p30,
              CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
@@ -82,7 +85,7 @@ void *cuda_allocate(size_t bytes) {
     return nullptr;
 }
 
-void cuda_release(void *data, size_t) { cudaFree(data); } // which waits for the kernels that may still use it
+void cuda_release(void *data, size_t) { cudaFree(data); } // cudaFree waits for running kernels
 
 int cuda_upload(void *to, const void *from, size_t bytes) {
     for (size_t done = 0, part; done < bytes; done += part) {
@@ -113,3 +116,20 @@ int cuda_download(void *to, const void *from, size_t bytes) {
 }
 
 int cuda_synchronize() { return check(cudaStreamSynchronize(stream), "a kernel"); }
+
+// The profiler's events, recorded in the compute stream. The next profile reuses them.
+static std::vector<cudaEvent_t> events;
+
+int cuda_record_event(int64_t number) {
+    for (cudaEvent_t event; int64_t(events.size()) <= number; events.push_back(event))
+        if (check(cudaEventCreate(&event), "creating an event") < 0)
+            return -1;
+    return check(cudaEventRecord(events[number], stream), "a profile");
+}
+
+int cuda_event_time(int64_t number, double *seconds) {
+    float milliseconds = 0;
+    const cudaError_t status = cudaEventElapsedTime(&milliseconds, events[0], events[number]);
+    *seconds = 1e-3 * milliseconds;
+    return check(status, "a profile");
+}

@@ -9,7 +9,7 @@ template <class T> struct Matrix {
     DEVICE T *operator[](int row) const { return data + row * pitch; }
 };
 
-// As a value that the compiler knows to be the same in every lane.
+// The warp's index in its block, as a value that the compiler knows to be the same in every lane.
 DEVICE int warp_number() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
 
 // ---- Accumulators. Their layout is the same for mma.sync and wgmma. A warp holds 16 rows of 2 * R columns, and a
@@ -27,7 +27,7 @@ template <int R> DEVICE void scale_rows(float (&x)[R], const float (&factors)[2]
         x[i] *= factors[row_of(i)];
 }
 
-// Lane q of each four receives their words[q], in their order.
+// Transposes a 4 x 4 matrix of words within each quad of lanes: lane q receives words[q] of all four.
 DEVICE void transpose_quad(uint32_t (&words)[4]) {
 #pragma unroll
     for (int distance = 1; distance < 4; distance *= 2) {
@@ -65,7 +65,7 @@ DEVICE void store_rows(Matrix<T> to, int first_row, int rows, int columns, const
 
 // ---- Shared memory, filled by asynchronous copies and multiplied with mma.sync ----
 
-// An odd number of 16-byte pieces, so that the eight rows of an ldmatrix lie in different banks.
+// A row is padded to an odd multiple of 16 bytes, so that the eight rows of an ldmatrix lie in different banks.
 template <class T, int D> struct alignas(16) Row { T channels[D + PACK]; };
 
 // Starts copying the rows from `first` on. Rows from `end` on, and channels from `width` on, become zeros.
@@ -91,7 +91,7 @@ template <class T, int R> DEVICE void mma_16(float (&x)[R], int first, const uin
 
 // x += left * right^T, for 16 * M rows of `left` and 2 * R of `right`.
 template <class T, int D, int M, int R>
-DEVICE void multiply_transposed(float (&x)[M][R], const Row<T, D> *left, const Row<T, D> *right) {
+DEVICE void warp_gemm_nt(float (&x)[M][R], const Row<T, D> *left, const Row<T, D> *right) {
 #pragma unroll
     for (int k = 0; k < D; k += 16) {
         uint32_t a[M][4], b[4];

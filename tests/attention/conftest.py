@@ -12,6 +12,6 @@ def kernel(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_fallback(capfd):
-    """A Hopper kernel that fails its first-use check would leave the other kernels to pass its tests."""
+    """A Hopper kernel that fails its self-check is replaced by mma.sync, which would then pass its tests for it."""
     yield
     assert "disagrees" not in capfd.readouterr().err

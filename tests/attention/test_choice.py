@@ -20,8 +20,8 @@ def launches(work):
 
 
 PLAIN = {"plain attention": 1, "plain attention's dq": 1, "plain attention's dk and dv": 1}
-MMA = {"attention": 1, "attention's deltas": 1, "attention's dq": 1, "attention's dk and dv": 1}
-HOPPER = {"Hopper attention": 1, "attention's deltas": 1, "Hopper attention's gradients": 1}
+MMA = {"attention": 1, "attention backward preprocess": 1, "attention's dq": 1, "attention's dk and dv": 1}
+HOPPER = {"Hopper attention": 1, "attention backward preprocess": 1, "Hopper attention's gradients": 1}
 
 
 @pytest.mark.parametrize(
@@ -39,14 +39,14 @@ HOPPER = {"Hopper attention": 1, "attention's deltas": 1, "Hopper attention's gr
     ],
     indirect=["kernel"],
 )
-def test_the_most_specialised_kernel_allowed_is_used(kernel, dtype, size, expected, rng):
+def test_the_most_specialized_kernel_allowed_is_used(kernel, dtype, size, expected, rng):
     assert launches(Problem(rng, causal(1, 9), (1, 1, size), dtype).run) == expected
 
 
 @pytest.mark.parametrize(
-    "queries, expected", [(4, {"attention over a cache": 1, "attention's merge": 1}), (5, {"Hopper attention": 1})]
+    "queries, expected", [(4, {"attention decode": 1, "attention combine": 1}), (5, {"Hopper attention": 1})]
 )
-def test_a_few_queries_split_their_cache(cuda, queries, expected):
+def test_a_few_queries_over_a_kv_cache_use_the_decode_kernel(cuda, queries, expected):
     q, cache = megac.zeros(queries, 1, 64, dtype=bfloat16), megac.zeros(200, 1, 64, dtype=bfloat16)
     batch, caches = megac.Batch(1, queries), (cache, cache.clone())
     batch.set_kv_cache_ranges(np.array([[0] * queries, 190 + np.arange(queries)]), True)
@@ -67,10 +67,10 @@ def run_two_problems(**environment):
 
 
 @pytest.mark.parametrize("fault", ["swizzle", "tensor-map"])
-def test_a_card_that_disagrees_gets_one_message_and_right_results(cuda, fault):
+def test_a_failed_self_check_gives_one_message_and_right_results(cuda, fault):
     assert run_two_problems(CUDASIM_FAULT=fault).count("megac: Hopper attention (bf16, head size 64) disagrees") == 1
 
 
 @pytest.mark.parametrize("order", ["reverse", "random:1", "random:2"])
-def test_the_first_use_check_passes_in_any_order_of_warps(cuda, order):
+def test_the_self_check_passes_in_any_order_of_warps(cuda, order):
     assert run_two_problems(CUDASIM_ORDER=order) == ""

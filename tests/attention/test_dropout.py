@@ -20,16 +20,16 @@ def test_scores_are_dropped_independently_with_the_probability_asked_for(p):
     dropped = dropout_factors(causal(1, 1024), 2, p) == 0
     for axis in (1, 2):
         assert_like_independent_draws(dropped.sum(axis), 1024, p)
-    neighbours = {
+    neighbors = {
         "keys": (dropped[:, :, ::2], dropped[:, :, 1::2]),
         "queries": (dropped[:, ::2], dropped[:, 1::2]),
         "heads": (dropped[0], dropped[1]),
     }
-    for first, second in neighbours.values():
+    for first, second in neighbors.values():
         differ = first ^ second
         for axis in (-1, -2):
             assert_like_independent_draws(differ.sum(axis), differ.shape[axis], 2 * p * (1 - p))
-    # A product of a row's number and a column's would show in the corners of rectangles, if anywhere.
+    # The draw multiplies a row's hash by a column's, so a correlation would show in the corners of rectangles.
     corners = np.logical_xor.reduce([dropped[:, i::2, j::2] for i in (0, 1) for j in (0, 1)])
     assert_like_independent_draws(corners.sum(-1), 512, (1 - (1 - 2 * p) ** 4) / 2)
 

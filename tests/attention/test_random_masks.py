@@ -1,4 +1,4 @@
-"""Seeded property tests: attention equals its definition under any mask of the form, for any heads."""
+"""Seeded property tests: attention equals its definition under any mask of key ranges, for any heads."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from megac import bfloat16, float32
 
 
 def random_mask(rng, longest):
-    """Each end of a run stays or jumps, so there are documents, prefixes, windows and overlaps of them."""
+    """Each end of a key range stays or jumps, so there are documents, prefixes, windows and overlaps of them."""
     samples, columns = map(int, rng.integers([1, 8], [4, longest]))
     column, jumps = np.arange(columns), rng.random((2, samples, columns)) < rng.choice([0.01, 0.1, 0.9], (2, 1, 1))
     behind, ahead = rng.integers(rng.choice([1, 5, columns], (2, 1, 1)), size=jumps.shape)

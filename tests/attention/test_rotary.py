@@ -1,4 +1,4 @@
-"""Attention with rotary positions, whose backward kernel on Hopper also rotates the gradients."""
+"""Attention with RoPE, whose backward kernel on Hopper also rotates the gradients."""
 
 import numpy as np
 import pytest
@@ -22,8 +22,8 @@ class RotaryProblem(Problem):
         self.first, self.second = (channels.take(half, 2 if interleaved else 1).ravel() for half in (0, 1))
 
     def rotated(self, x, sign, dtype):
-        y, turned = x.copy(), (x[..., self.first] + 1j * x[..., self.second]) * np.exp(sign * 1j * self.angles)
-        y[..., self.first], y[..., self.second] = turned.real, turned.imag
+        y, rotated = x.copy(), (x[..., self.first] + 1j * x[..., self.second]) * np.exp(sign * 1j * self.angles)
+        y[..., self.first], y[..., self.second] = rotated.real, rotated.imag
         return rounding(dtype)(y)
 
     def dense(self, dtype=np.float64):
@@ -53,13 +53,13 @@ def test_values_and_gradients_match_the_definition(kernel, dtype, shape, rng):
     RotaryProblem(rng, prefix(150, [140]) if kernel == "hopper" else causal(2, 9), heads, dtype, *rotary).check()
 
 
-def test_without_tensor_cores_too(cuda, rng):
+def test_the_plain_kernels_match_the_definition(cuda, rng):
     RotaryProblem(rng, causal(2, 9), (2, 2, 12), float32, 3, 2).check()
 
 
 @needs_simulator
 @pytest.mark.parametrize("shape, passes", [("whole heads", 1), ("grouped", 1), ("two axes", 2), ("ten pairs", 2)])
-def test_hopper_has_no_rotary_pass_in_the_backward_direction(cuda, shape, passes, rng):
+def test_hopper_fuses_rope_into_the_backward_kernel(cuda, shape, passes, rng):
     heads, *rotary = SHAPES[shape]
     problem = RotaryProblem(rng, causal(1, 9), heads, bfloat16, *rotary)
     problem.run()

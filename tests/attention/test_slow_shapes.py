@@ -1,4 +1,4 @@
-"""A model whose attention misses the fastest kernels is told why."""
+"""The warning for a model whose attention cannot use the fastest kernels."""
 
 import pytest
 from support.simulator import needs_simulator, run_python
@@ -25,7 +25,7 @@ def config(size, dtype=bfloat16, **settings):
     ],
     ids=str,
 )
-def test_the_cause_and_the_cure_are_named(cuda, size, dtype, words):
+def test_the_message_names_the_cause_and_the_fix(cuda, size, dtype, words):
     (sentence,) = slow_kernels(config(size, dtype))
     assert [word for word in words if word not in sentence] == []
 
@@ -36,7 +36,7 @@ def test_the_message_names_both_sizes_where_they_differ(cuda):
     assert "query and key heads of 128 and value heads of 192 runs without tensor cores" in too_wide
 
 
-def test_fast_shapes_and_models_without_attention_hear_nothing(cuda):
+def test_fast_shapes_and_models_without_attention_get_no_warning(cuda):
     assert [slow_kernels(config(size)) for size in (40, 64, 80, 128)] == [[]] * 4
     assert slow_kernels(config(36, hybrid_layer_pattern="-")) == []
 
@@ -51,6 +51,6 @@ def test_a_narrow_head_is_not_slow_before_hopper(cuda):
     assert run_python("-c", program, CUDASIM_MAJOR="8").stdout == "None\n"
 
 
-def test_a_job_says_it_once_before_its_first_step(cuda, capfd):
+def test_a_job_warns_once_before_its_first_step(cuda, capfd):
     print_model_summary([build_model(config(36, num_layers=2))])
     assert capfd.readouterr().out.count("WARNING: attention with a head size of 36 runs without tensor cores") == 1

@@ -1,4 +1,4 @@
-"""The order of tiles in Hopper's backward pass: it cannot deadlock, and in a model of the card few blocks wait."""
+"""The order of tiles in Hopper's backward pass: it cannot deadlock, and in a model of the GPU few blocks wait."""
 
 import ctypes
 import heapq
@@ -14,15 +14,15 @@ from support.attention import Problem, causal
 from megac import float16
 
 KEYS = 128
-# Assumed, not measured, in microseconds: a step of the products, a tile's start and end, a copy of 32 KB to or from
-# the L2 cache, the rest of a turn until the next block sees it, and the stores of a last turn.
+# Assumed, not measured, in microseconds: a step's GEMMs, a tile's start and end, a copy of 32 KB to or from the L2
+# cache, the time until the next block sees the semaphore, and the stores of a finished dq.
 STEP, BETWEEN_TILES, COPY, SIGNAL, STORES = 2.4, 1.5, 0.7, 1.3, 0.3
 MULTIPROCESSORS = 132
 
 
 @pytest.fixture(scope="module")
 def list_tiles(tmp_path_factory):
-    """(head, tile) in the order of their tickets, for sequences of the given lengths."""
+    """(head, tile) in the order in which the tiles start, for sequences of the given lengths."""
     if not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
     source, library = Path(__file__).with_name("tile_order.cc"), tmp_path_factory.mktemp("order") / "order.so"
@@ -31,9 +31,9 @@ def list_tiles(tmp_path_factory):
 
     def call(lengths, heads, size, by_heads=False):
         tokens = int(sum(lengths))
-        runs = np.array([np.repeat(np.cumsum(lengths) - lengths, lengths), 1 + np.arange(tokens)], np.int32)
+        ranges = np.array([np.repeat(np.cumsum(lengths) - lengths, lengths), 1 + np.arange(tokens)], np.int32)
         pairs = np.empty((heads * -(-tokens // KEYS), 2), np.int32)
-        function(runs.ctypes, tokens, heads, size, by_heads, pairs.ctypes)
+        function(ranges.ctypes, tokens, heads, size, by_heads, pairs.ctypes)
         return list(map(tuple, pairs.tolist()))
 
     return call
@@ -45,36 +45,36 @@ def test_every_tile_starts_once_and_after_those_that_it_waits_for(list_tiles):
         choices = rng.choice([1, 64, 128, 192, 256, 1000, 1024, 8192], rng.integers(1, 4))
         lengths, heads = rng.choice(choices, rng.integers(1, 13)), int(rng.integers(1, 8))
         order = list_tiles(lengths, heads, int(rng.choice([64, 128])))
-        tickets, tiles = {pair: ticket for ticket, pair in enumerate(order)}, range(len(order) // heads)
+        numbers, tiles = {pair: number for number, pair in enumerate(order)}, range(len(order) // heads)
         assert sorted(order) == [(head, tile) for head in range(heads) for tile in tiles], seed
         starts = set(np.cumsum(lengths) - lengths)
         waiting = [(head, tile) for head, tile in order if tile * KEYS not in starts]
-        assert all(tickets[head, tile - 1] < tickets[head, tile] for head, tile in waiting), seed
+        assert all(numbers[head, tile - 1] < numbers[head, tile] for head, tile in waiting), seed
 
 
 @dataclass(order=True)
 class Block:
     time: float = 0.0  # when its consumers are free
-    buffer: float = 0.0  # and its buffer for a share
-    adders: list = field(default_factory=lambda: [0.0, 0.0])  # the next one first
+    buffer: float = 0.0  # and its buffer for a partial dq
+    writers: list = field(default_factory=lambda: [0.0, 0.0])  # the next one first
 
 
-def modelled_time(order, length, size, takes_turns=True):
-    """Of causal sequences of one length. The free block takes the next tile, and walks its queries backwards."""
-    queries, blocks, turn_ends = 8192 // size, [Block() for _ in range(MULTIPROCESSORS)], {}
+def modeled_time(order, length, size, waits=True):
+    """The time for causal sequences of one length. A free block takes the next tile, and its queries last to first."""
+    queries, blocks, signaled = 8192 // size, [Block() for _ in range(MULTIPROCESSORS)], {}
     for head, tile in order:
         block, key = heapq.heappop(blocks), tile * KEYS
         block.time += BETWEEN_TILES
         for query in range(key - key % length + length - queries, key - 1, -queries):
-            may_copy = max(block.buffer, block.adders.pop(0), turn_ends.get((head, query), 0) * takes_turns)
+            may_copy = max(block.buffer, block.writers.pop(0), signaled.get((head, query), 0) * waits)
             if query < key + KEYS:
-                block.buffer = adder = max(block.time + STEP, may_copy + COPY)
+                block.buffer = writer = max(block.time + STEP, may_copy + COPY)
                 block.time = block.buffer + STORES
             else:
                 block.time = max(block.time + STEP, block.buffer)
                 block.buffer = max(block.time, may_copy) + COPY
-                turn_ends[head, query] = adder = block.buffer + SIGNAL
-            block.adders.append(adder)
+                signaled[head, query] = writer = block.buffer + SIGNAL
+            block.writers.append(writer)
         heapq.heappush(blocks, block)
     return max(block.time for block in blocks)
 
@@ -89,11 +89,11 @@ def modelled_time(order, length, size, takes_turns=True):
         (8, 2048, 4, 128, 1.2),
     ],
 )
-def test_in_a_model_of_an_h100_taking_turns_costs_little(list_tiles, sequences, length, heads, size, gain):
+def test_in_a_model_of_an_h100_waiting_for_semaphores_costs_little(list_tiles, sequences, length, heads, size, gain):
     order, by_heads = (list_tiles([length] * sequences, heads, size, by_heads) for by_heads in (False, True))
-    time = modelled_time(order, length, size)
-    assert time < 1.15 * modelled_time(order, length, size, takes_turns=False)
-    assert modelled_time(by_heads, length, size) >= gain * time
+    time = modeled_time(order, length, size)
+    assert time < 1.15 * modeled_time(order, length, size, waits=False)
+    assert modeled_time(by_heads, length, size) >= gain * time
 
 
 @pytest.mark.parametrize("kernel", ["hopper"], indirect=True)

@@ -15,7 +15,7 @@ def on(*cases):
 
 every_kernel = on(("cpu", float32), ("cpu", bfloat16), ("plain", float32), ("mma", bfloat16), ("hopper", bfloat16))
 tensor_cores = pytest.mark.parametrize("kernel", ["mma", "hopper"], indirect=True)
-long_without_a_card = (lambda test: test) if ON_A_CARD else pytest.mark.long
+long_without_a_gpu = (lambda test: test) if ON_A_CARD else pytest.mark.long
 
 # Tiles are 32, 64, 128 or 256 tokens long: the masks put their edges on, beside and far from those.
 MASKS = {
@@ -62,23 +62,23 @@ def test_odd_and_large_heads(device, dtype, size, rng):
 
 @every_kernel
 @pytest.mark.parametrize("heads", [(2, 1, 4), (2, 3, 4), (2, 3, 64), (1, 5, 128), (3, 1, 72)], ids=str)
-def test_grouped_heads(kernel, dtype, heads, rng):
+def test_grouped_query_attention(kernel, dtype, heads, rng):
     """Two groups of three heads, of 4 and of 64 channels, are where a split of the fused projection has gone wrong."""
     Problem(rng, causal(2, 20 if kernel == "plain" else 70), heads, dtype).check()
 
 
 @pytest.mark.parametrize("kernel", ["mma"], indirect=True)
-def test_more_heads_than_share_the_cache(kernel, rng):
-    """Tiles start a section of heads at a time. These make two sections, of unequal sizes."""
+def test_more_heads_than_fit_in_the_l2_cache(kernel, rng):
+    """Tiles start one section of heads at a time. These heads make two sections, of unequal sizes."""
     Problem(rng, window(130, 2), (7, 37, 8), bfloat16).check()
 
 
-@long_without_a_card
+@long_without_a_gpu
 @tensor_cores
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("mask", [causal(2, 2048), prefix(1500, [700, 90]), window(3000, 511)])
 def test_long_sequences(kernel, size, mask, rng):
-    """On a card, many blocks then wait for their turn to add to one query's gradient."""
+    """On a GPU, many blocks then wait for the semaphore of one tile of dq."""
     problem = Problem(rng, mask, (1, 2, size), bfloat16)
     results = problem.run()
     assert_accurate(results, problem.dense, bfloat16)
@@ -104,7 +104,7 @@ def test_scores_far_apart_do_not_overflow(kernel, dtype, rng):
 
 
 @every_kernel
-def test_a_document_is_blind_to_the_one_before(kernel, dtype, rng):
+def test_a_document_does_not_see_the_one_before(kernel, dtype, rng):
     """Pitfall 3: a fast path that ignores the borders of documents."""
     problem = Problem(rng, documents(70, 90), (1, 1, 64), dtype)
     before = problem.run()
@@ -121,7 +121,7 @@ def test_a_rerun_gives_the_same_bits(kernel, dtype, rng):
     np.testing.assert_equal(problem.run(), problem.run())
 
 
-def test_a_batch_of_padding_alone_gives_nothing(device):
+def test_a_batch_of_only_padding_gives_no_rows(device):
     qkv = megac.zeros(0, 3 * 64, dtype=bfloat16).requires_grad_()
     out = _C.fused_qkv_attention(qkv, padded(4, [0, 0]).batch(), (1, 1, 64))
     out.backward(out.detach())

@@ -1,4 +1,4 @@
-"""Kernels whose blocks draw tickets and take turns give the same bits however the blocks interleave.
+"""Kernels whose blocks synchronize through semaphores give the same bits however the blocks interleave.
 
 The simulator aborts at a race or a deadlock between blocks. tools/check_mutants.py shows what these tests catch.
 """
@@ -43,7 +43,7 @@ def check_schedules(cuda, monkeypatch):
     return check
 
 
-def assert_took_turns(runs, kernel):
+def assert_blocks_waited(runs, kernel):
     counts = [run[kernel] for run in runs]
     assert any(c.most_in_flight >= 3 and c.waits and c.handovers for c in counts), counts
 
@@ -61,7 +61,7 @@ def test_attention_adds_to_dq_in_a_fixed_order(check_schedules, rng, mask, heads
     problem = attention.Problem(rng, mask, heads, megac.float16)
     problem.check()
     runs = check_schedules(problem.run)
-    assert_took_turns(runs, "Hopper attention's gradients")
+    assert_blocks_waited(runs, "Hopper attention's gradients")
     assert any(run["Hopper attention"].most_in_flight >= 2 for run in runs)
 
 
@@ -71,9 +71,9 @@ def test_attention_adds_to_dq_in_a_fixed_order(check_schedules, rng, mask, heads
 def test_the_scan_adds_to_db_and_dc_in_a_fixed_order(check_schedules, rng, dtype, kernel):
     config, lengths = config_of(heads=4, groups=1, size=8, state=16, dtype=dtype), [2 * CHUNK + 9, 4]
     assert_small(scan_errors(config, lengths, rng), config)
-    assert_took_turns(check_schedules(lambda: scan(config, lengths)), kernel)
+    assert_blocks_waited(check_schedules(lambda: scan(config, lengths)), kernel)
 
 
 @pytest.mark.long
-def test_these_tests_catch_every_planted_mistake():
+def test_these_tests_catch_every_mutant():
     subprocess.run([sys.executable, Path(__file__).parents[2] / "tools" / "check_mutants.py"], check=True)

@@ -1,4 +1,4 @@
-"""What a GPU does to save passes over memory: each gives the unfused result, and is seen to be in use."""
+"""The GPU's fusions and its activation cache: each gives the unfused result, and is really used."""
 
 import gc
 
@@ -30,7 +30,7 @@ def test_without_dropout_every_gradient_matches_the_cpu(cuda, settings):
 
 
 @FAMILIES
-def test_keeping_rebuilding_and_recomputing_give_the_same_bits(cuda, settings):
+def test_caching_and_recomputing_activations_give_the_same_bits(cuda, settings):
     full = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     kinds = full, {"recompute_granularity": "selective"}, {}
     runs = (Run(cuda, **settings, **NO_DROPOUT, **BF16, **kind) for kind in kinds)
@@ -51,27 +51,29 @@ def test_a_warm_step_runs_no_pass_that_a_fusion_replaces(cuda):
     assert counts["column_sums"] == LAYERS  # of QKV's gradient, which attention writes
     assert counts["activation_with_sums"] == LAYERS
     assert counts["loss_forward"] == 1 and "loss_backward" not in counts
-    kept, rebuilt = (launches(Run(cuda, **HYBRID, **BF16, recompute_granularity=kind)) for kind in (None, "selective"))
-    assert rebuilt["add_norm_forward"] - kept["add_norm_forward"] == LAYERS
-    assert (kept["convolution"], rebuilt["convolution"]) == (1, 2)
+    cached, recomputed = (
+        launches(Run(cuda, **HYBRID, **BF16, recompute_granularity=kind)) for kind in (None, "selective")
+    )
+    assert recomputed["add_norm_forward"] - cached["add_norm_forward"] == LAYERS
+    assert (cached["convolution"], recomputed["convolution"]) == (1, 2)
 
 
-def test_the_gemm_adds_the_residual_only_where_nothing_is_dropped(cuda):
+def test_the_gemm_adds_the_residual_only_without_dropout(cuda):
     def summed_by_the_norm(dropout):
         model = Run(cuda, **GPT, hidden_dropout=dropout).model
         batch = model.make_batch(megac.zeros(1, 8, dtype=megac.int64))
         hidden = megac.randn(8, SIZES["hidden_size"])
         with megac.no_grad():
-            due = model.decoder.layers[0](hidden, batch)
+            lazy_sum = model.decoder.layers[0](hidden, batch)
             before = _C.memory_stats(cuda)["allocated"]
             _C.reset_peak_memory(cuda)
-            assert due.shape == hidden.shape
+            assert lazy_sum.shape == hidden.shape
         return _C.memory_stats(cuda)["max_allocated"] > before
 
     assert summed_by_the_norm(0.1) and not summed_by_the_norm(0.0)
 
 
-@pytest.mark.parametrize("width", [24, 25, 20_000], ids=["packs", "odd", "too wide for shared memory"])
+@pytest.mark.parametrize("width", [24, 25, 20_000], ids=["vectorized", "odd", "too wide for shared memory"])
 @pytest.mark.parametrize("uses", ["once", "also before", "also after"])
 def test_a_bias_gradient_counts_every_use_of_the_layers_result(cuda, rng, width, uses):
     x, dy = (rng.integers(-8, 9, (19, cols)).astype(np.float32) for cols in (4, width))
@@ -85,7 +87,7 @@ def test_a_bias_gradient_counts_every_use_of_the_layers_result(cuda, rng, width,
 
 
 @pytest.mark.parametrize("classes", [90, 70_001])
-def test_the_head_weighs_its_gradient_later_and_a_weight_of_zero_selects(cuda, rng, classes):
+def test_the_fused_loss_applies_token_weights_and_a_weight_of_zero_hides_an_overflow(cuda, rng, classes):
     """Token 1's logits overflow."""
     x, table = (rng.integers(-4, 5, (rows, 8)).astype(np.float32) / 4 for rows in (4, classes))
     labels, weights = np.array([0, 1, classes - 1, 7]), np.array([0.5, 0, -2, 3], np.float32)
@@ -109,7 +111,7 @@ def test_the_head_weighs_its_gradient_later_and_a_weight_of_zero_selects(cuda, r
     assert all(np.isnan(gradient).any() for gradient in gradients())
 
 
-def test_kept_activations_give_way_when_memory_runs_short(cuda):
+def test_cached_activations_are_freed_when_memory_runs_out(cuda):
     run = Run(cuda, **GPT, **BF16)
     run.gradients()
     tokens = np.arange(160).reshape(4, 40) % 90
@@ -129,13 +131,13 @@ def test_kept_activations_give_way_when_memory_runs_short(cuda):
         with pytest.raises(MemoryError):
             megac.zeros(1 << 24)
         _C.set_memory_limit(0, cuda)
-        kept = LAYERS * 160 * (2 * SIZES["hidden_size"] + SIZES["ffn_hidden_size"]) * 2
-        assert before - _C.memory_stats(cuda)["allocated"] == kept
+        cached = LAYERS * 160 * (2 * SIZES["hidden_size"] + SIZES["ffn_hidden_size"]) * 2
+        assert before - _C.memory_stats(cuda)["allocated"] == cached
 
     np.testing.assert_array_equal(gradient(ask_for_too_much), gradient(lambda: None))
 
 
-def test_a_kept_norm_output_that_is_written_to_is_rebuilt(cuda):
+def test_a_cached_norm_output_that_was_overwritten_is_recomputed(cuda):
     run = Run(cuda, **GPT)
     run.gradients()
     layer = run.model.decoder.layers[0]

@@ -1,4 +1,4 @@
-"""The CUDA kernels against the CPU's, at the sizes where a launch changes shape: packs or single elements, one warp or
+"""The CUDA kernels against the CPU's, at the sizes where a launch changes shape: vectorized or scalar, one warp or
 many, one part of a sum or several."""
 
 import numpy as np
@@ -10,13 +10,13 @@ from megac.model import ModelConfig
 from megac.model.transformer import MLP
 
 DTYPES = pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.float16], ids=["f32", "bf16", "f16"])
-# Of the largest value. The back ends add in different orders, so in 16 bits they may round to different neighbours.
+# Relative to the largest value. The backends sum in different orders, so 16-bit results may round differently.
 TOLERANCE = {megac.float32: 1e-5, megac.bfloat16: 2**-7, megac.float16: 2**-10}
 
 
 @pytest.fixture
 def agree(cuda):
-    """Runs `work(draw)` on both back ends with the same draws, and compares the tensors that it returns."""
+    """Runs `work(draw)` on both backends with the same draws, and compares the tensors that it returns."""
 
     def results(work, device, dtype):
         megac.set_device(device)
@@ -72,7 +72,7 @@ def test_a_row_too_wide_for_the_norm_is_refused(cuda):
 @DTYPES
 @pytest.mark.parametrize("gate", [None, "first", "second"])
 @pytest.mark.parametrize("width", [13, 264])
-def test_activations_and_products(agree, dtype, gate, width):
+def test_activations_and_gemms(agree, dtype, gate, width):
     sizes = {"num_layers": 1, "hidden_size": 16, "num_attention_heads": 1, "vocab_size": 1, "ffn_hidden_size": width}
     config = ModelConfig(**sizes, position_embedding_type="none", gate=gate, params_dtype=dtype, init_method_std=0.3)
 
@@ -125,7 +125,7 @@ def test_reductions(agree, dtype, shape, axis):
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2, 40001), 1), ((3, 130, 5), 1)])
-def test_extremes_and_counts_take_the_first_of_a_tie_and_pass_nan_on(agree, shape, axis):
+def test_max_min_and_argmax_take_the_first_of_a_tie_and_propagate_nan(agree, shape, axis):
     def work(draw):
         x = (draw(*shape).detach().clamp(max=2) * 4) // 1
         x[0, 77] = float("nan")
@@ -166,7 +166,7 @@ def test_clipped_updates(agree, dtype, kind):
     agree(work, dtype)
 
 
-def test_uploads_longer_than_the_pinned_ring_arrive_whole(cuda, rng):
+def test_uploads_larger_than_the_staging_buffers_arrive_intact(cuda, rng):
     arrays = [rng.integers(0, 2**31, size, np.int32) for size in (3, 9_000_001, 5)]
     for array, tensor in zip(arrays, [megac.tensor(array, device=cuda) for array in arrays], strict=True):
         np.testing.assert_array_equal(tensor.numpy(), array)

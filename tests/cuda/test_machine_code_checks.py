@@ -30,20 +30,20 @@ def listing(*instructions):
         (["MOV R168, R1", "USETMAXREG.TRY_ALLOC.CTAPOOL UP0, 0xf0", "MOV R239, R1"], "uses R168"),
     ],
 )
-def test_every_path_is_held_to_its_budget_and_its_waits(instructions, fault):
-    found = sass.judge_paths(listing(*instructions), 168)
+def test_register_budgets_and_wgmma_waits_are_checked_on_every_path(instructions, fault):
+    found = sass.check_paths(listing(*instructions), 168)
     assert [fault in each for each in found] == ([True] if fault else [])
 
 
 @pytest.mark.parametrize(("kept", "faults"), [("0x18", 0), ("0x20", 1)])
 def test_consumers_take_no_more_registers_than_the_producer_gives(kept, faults):
     code = listing(f"USETMAXREG.DEALLOC.CTAPOOL {kept}", "USETMAXREG.TRY_ALLOC.CTAPOOL UP0, 0xf0")
-    assert len(sass.judge_budgets(code, 168, 384)) == faults
+    assert len(sass.check_budgets(code, 168, 384)) == faults
 
 
 @pytest.mark.parametrize(("registers", "shared", "faults"), [(64, 0, 0), (65, 0, 1), (32, 115 << 10, 1)])
-def test_fewer_resident_blocks_than_the_launch_counts_on_are_a_fault(registers, shared, faults):
-    found = check_cuda.judge_occupancy({"loss_forward<float, 8>": check_cuda.Usage(registers, 0, shared)})
+def test_lower_occupancy_than_the_launch_assumes_is_a_fault(registers, shared, faults):
+    found = check_cuda.check_occupancy({"loss_forward<float, 8>": check_cuda.Usage(registers, 0, shared)})
     assert sum(" fits 1 blocks" in fault for fault in found) == faults
 
 

@@ -1,4 +1,4 @@
-"""Machines that lack something which the GPU needs."""
+"""A job on a machine that lacks a driver, a supported GPU, a launcher or NCCL stops with the cause."""
 
 import shutil
 import subprocess
@@ -25,7 +25,7 @@ TWO_RANKS = {"WORLD_SIZE": "2", "RANK": "0"}
         (TWO_RANKS, "2 GPU ranks cannot find each other: set MASTER_ADDR"),
         (TWO_RANKS | {"MASTER_ADDR": "127.0.0.1", "MEGAC_CUDA_LIBRARY": "./cuda.so"}, "GPU ranks need NCCL"),
     ],
-    ids=["build", "driver", "old driver", "old card", "new card", "launcher", "nccl"],
+    ids=["build", "driver", "old driver", "old GPU", "new GPU", "launcher", "nccl"],
 )
 def test_what_is_missing_is_named_before_step_1(tmp_path, variables, cause):
     """Pitfall 37."""

@@ -1,4 +1,4 @@
-"""Whole training steps on CUDA: against the CPU, against themselves, and by what they ask of the driver.
+"""Whole training steps on CUDA: parity with the CPU, determinism, and the launches and driver calls that they make.
 
 Run as a script, this file prints what three steps did in the simulator.
 """
@@ -24,7 +24,7 @@ def test_every_gradient_matches_the_cpu(cuda, settings, dtype, tolerance):
         assert np.linalg.norm(got[name] - want[name]) <= tolerance * np.linalg.norm(want[name]), name
 
 
-def test_three_steps_follow_the_cpu(cuda):
+def test_three_steps_match_the_cpu(cuda):
     np.testing.assert_allclose(Run(cuda, **GPT).curve(3), Run("cpu", **GPT).curve(3), rtol=1e-5)
 
 
@@ -87,7 +87,7 @@ def test_a_micro_batch_launches_one_kernel_for_each_fused_op(observed):
 
 
 @needs_simulator
-def test_of_the_gradients_only_gains_and_the_embedding_are_zeroed(observed):
+def test_only_the_gradients_of_norm_weights_and_the_embedding_are_zeroed(observed):
     assert observed[0]["passes"]["map_packs"] == 2 * SIZES["num_layers"] + 1 + 1
 
 

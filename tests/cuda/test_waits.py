@@ -1,4 +1,4 @@
-"""In the example scripts' steps, the host runs ahead of the card and waits for it once."""
+"""In the example scripts' steps, the host runs ahead of the GPU and synchronizes with it once."""
 
 import pytest
 from support.jobs import example, train
@@ -17,7 +17,7 @@ FAMILIES = {
 
 
 def waits_in_step_2(family, *flags):
-    """Before each micro-batch but the first, and then up to the first of step 3."""
+    """The host's waits between the micro-batches of step 2, and those from its last until step 3 starts."""
     forward_step, waits = example(family)["forward_step"], {0: [], 1: [], 2: []}
 
     def counted(*args):
@@ -40,5 +40,5 @@ def under_each_layout():
 
 
 @needs_gpu_ranks
-def test_so_does_a_step_on_two_ranks():
+def test_a_step_on_two_ranks_waits_once_at_its_end():
     assert on_ranks(2, under_each_layout) == [[(0, 1)] * 3] * 2

@@ -1,4 +1,4 @@
-"""What is particular to the CUDA kernels: which run, their padding, the heads' turns, and cards with less room.
+"""Mamba's CUDA kernels: which one runs, padding, the order of sums, and GPUs with less shared memory.
 
 Run as a script, this file prints what the function that it is given returns.
 """
@@ -49,7 +49,7 @@ def launches(name):
     ],
     ids=str,
 )
-def test_the_tensor_cores_take_the_sizes_that_they_can(cuda, rng, settings, expected):
+def test_the_sizes_and_dtype_select_the_kernel(cuda, rng, settings, expected):
     config = config_of(**TILED | settings)
     take_counts()
     assert_small(scan_errors(config, [CHUNK + 1], rng), config)
@@ -66,7 +66,7 @@ def test_the_tensor_cores_take_the_sizes_that_they_can(cuda, rng, settings, expe
     ],
     ids=str,
 )
-def test_a_scan_without_tensor_cores_names_the_cause_and_the_cure(cuda, settings, words):
+def test_the_slow_scan_message_names_the_cause_and_the_fix(cuda, settings, words):
     (sentence,) = slow_kernels(config_of(**TILED | settings))
     assert [word for word in words if word not in sentence] == []
 
@@ -104,8 +104,8 @@ def test_no_state_reaches_memory_in_the_forward_pass_or_stays_after_the_backward
     ],
     ids=str,
 )
-def test_padded_tiles_and_groups_of_several_runs(cuda, rng, settings):
-    """Eight heads make a run. These leave one over."""
+def test_padded_tiles_and_groups_of_several_splits(cuda, rng, settings):
+    """Eight heads make a split of a group. The groups of 9 and 17 heads leave one over."""
     config = config_of(**TILED | settings)
     assert_small(scan_errors(config, [3, CHUNK + 17], rng), config)
 
@@ -128,11 +128,11 @@ def test_rounded_operands_at_most_double_the_error_of_rounded_results(cuda, size
 
 
 @pytest.mark.parametrize("settings", [{"heads": 8, "size": 16, "state": 16}, {"dtype": "float32", "size": 4}], ids=str)
-def test_a_document_of_nans_spoils_no_other(cuda, settings):
-    """Tiles reach past a document's end, and a walk down the tokens passes from one document to the next."""
+def test_nans_in_one_document_do_not_reach_another(cuda, settings):
+    """Tiles reach past a document's end, and the convolution slides from one document to the next."""
     config, lengths = config_of(**TILED | settings), [CHUNK + 2, 9, 5]
-    spoilt = slice(lengths[0], -lengths[-1])
-    clean, found = (np.delete(scan(config, lengths, rows)[0], spoilt, axis=0) for rows in (None, spoilt))
+    with_nans = slice(lengths[0], -lengths[-1])
+    clean, found = (np.delete(scan(config, lengths, rows)[0], with_nans, axis=0) for rows in (None, with_nans))
     assert np.isfinite(clean).all()
     np.testing.assert_array_equal(found, clean)
 
@@ -170,7 +170,7 @@ def digest():
         {"CUDASIM_SHARED_KB": "99"},
         {"CUDASIM_ORDER": "reverse", "CUDASIM_SHARED_KB": "99"},
     ],
-    ids=["reverse", "random", "an A100's room", "99 KB", "99 KB in reverse"],
+    ids=["reverse", "random", "an A100's 163 KB", "99 KB", "99 KB in reverse"],
 )
 def test_the_order_of_warps_and_the_layout_of_shared_memory_change_no_bit(cuda, environment):
     assert run_python(__file__, "digest", **environment).stdout.strip() == digest()
@@ -184,7 +184,7 @@ def kernels_of_checked_scans():
 
 
 @needs_simulator
-def test_a_card_with_99_kb_keeps_to_the_tensor_cores():
+def test_a_gpu_with_99_kb_of_shared_memory_still_uses_tensor_cores():
     printed = run_python(__file__, "kernels_of_checked_scans", CUDASIM_SHARED_KB="99", CUDASIM_MAJOR="8").stdout
     assert printed.strip() == str(sorted(ON_TENSOR_CORES))
 

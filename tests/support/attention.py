@@ -1,4 +1,4 @@
-"""Attention and its gradients on dense matrices, and the masks to try them on."""
+"""The dense NumPy definition of attention and its gradients, and the masks and problems to test the kernels with."""
 
 from dataclasses import dataclass, field
 
@@ -28,7 +28,7 @@ class Mask:
         return np.nonzero(self.arrays.get("keep", np.ones((self.samples, self.columns))))
 
     def seen(self):
-        """[queries, keys], from the definition and not from the batch's runs."""
+        """[queries, keys], from the definition and not from the batch's key ranges."""
         sample, column = self.cells()
         lo = self.arrays["lo"][sample, column] if "lo" in self.arrays else 0 * column
         hi = self.arrays["hi"][sample, column] if "hi" in self.arrays else column + 1
@@ -47,8 +47,8 @@ def window(columns, length):
 
 def padded(columns, lengths, bidirectional=False):
     keep = np.arange(columns) < np.array(lengths)[:, None]
-    whole = {"hi": np.full(keep.shape, columns)} if bidirectional else {}
-    return Mask(len(lengths), columns, {"keep": keep, **whole})
+    ends = {"hi": np.full(keep.shape, columns)} if bidirectional else {}
+    return Mask(len(lengths), columns, {"keep": keep, **ends})
 
 
 def documents(*lengths):
@@ -94,8 +94,8 @@ def rounding(dtype):
 
 
 def dense_attention(q, k, v, seen, d_out=None, factors=1.0, dtype=np.float64, scale=None):
-    """All are [tokens, groups, heads in a group or 1, size]. In a 16-bit dtype this is the plain version, which
-    rounds whatever a program of separate ops would store."""
+    """The arrays are [tokens, groups, heads in a group or 1, size]. With a 16-bit dtype this is unfused attention,
+    which rounds whatever a program of separate ops would store."""
     stored, scale = rounding(dtype), q.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = (x.transpose(1, 2, 0, 3) for x in (q, k, v))
     scores = np.where(seen, stored(scale * q @ k.swapaxes(2, 3)), -np.inf)
@@ -147,13 +147,13 @@ class Problem:
 
 
 def assert_accurate(results, dense, dtype):
-    """fp32 is right to its rounding. A 16-bit kernel errs at most twice as much as the plain version, both on average
-    and in its worst row, where one wrong key would show."""
-    exact, plain = dense(np.float64), dtype != megac.float32 and dense(dtype)
+    """fp32 must match up to rounding. A 16-bit kernel may have at most twice the error of unfused attention, both on
+    average and in its worst row, where one wrong key would show."""
+    exact, unfused = dense(np.float64), dtype != megac.float32 and dense(dtype)
     for name, got in results.items():
-        if not plain:
+        if not unfused:
             np.testing.assert_allclose(got, exact[name], rtol=0, atol=1e-5 * max(1, abs(got).max()), err_msg=name)
             continue
-        ours, theirs = (np.linalg.norm(x - exact[name], axis=-1) for x in (got, plain[name]))
+        ours, theirs = (np.linalg.norm(x - exact[name], axis=-1) for x in (got, unfused[name]))
         assert np.linalg.norm(ours) <= 2 * np.linalg.norm(theirs), name
         assert ours.max() <= 2 * theirs.max(), name

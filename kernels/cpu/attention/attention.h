@@ -1,5 +1,5 @@
-/* Attention in blocks of KEYS keys, packed once, which strips of a few queries then pass: a strip's scores never leave
- * the first-level cache, and it multiplies little more than the keys that it sees. */
+/* Flash attention on the CPU. Keys and values are packed once, KEYS at a time, and multiplied by strips of a few
+ * queries. A strip's scores stay in the L1 cache, and it skips most of the keys that its mask hides. */
 #pragma once
 #include <float.h>
 
@@ -10,8 +10,8 @@ enum { KEYS = 256, SCORE_STEP = KEYS + LINE_FLOATS }; /* rows of scores, spaced 
 /* ---- Heads ---- */
 
 MG_INLINE int head_count(const mg_attention_args *a) { return a->groups * a->heads_per_group; }
-/* The first query head of a head's group: where its key and value are addressed. */
-MG_INLINE int leader(const mg_attention_args *a, int head) { return head - head % a->heads_per_group; }
+/* The first query head of `head`'s GQA group. head_at finds the group's key and value under this number. */
+MG_INLINE int group_first_head(const mg_attention_args *a, int head) { return head - head % a->heads_per_group; }
 
 /* The view of the output, or of its gradient: [queries, heads, v_size]. */
 MG_INLINE mg_head_view output_view(const mg_attention_args *a, const void *out) {
@@ -35,14 +35,15 @@ MG_INLINE void store_head(const mg_attention_args *a, mg_head_view x, int64_t to
     store_tile(a->dtype, head_at(a, x, token, head), x.token, from, rows, size);
 }
 
-/* Whether no run crosses from the query before this one. */
+/* Whether this query shares no key with the query before it. */
 MG_INLINE bool starts_sequence(const mg_attention_args *a, int64_t query) {
     return query == 0 || a->ranges.lo[query] >= a->ranges.hi[query - 1];
 }
 
 /* ---- block.c ---- */
 
-/* Tokens [first, first + count) of one head, packed for the products that sum over channels, or over tokens. */
+/* Tokens [first, first + count) of one head, packed as the right operand of a GEMM: by pack_transposed for
+ * compute_scores, or by pack_rows for accumulate_rows. */
 typedef struct {
     int64_t first, count, head_size;
     float *panels;
@@ -50,31 +51,32 @@ typedef struct {
 MG_INLINE int64_t block_floats(int64_t tokens, int64_t head_size) {
     return mg_max(packed_floats(tokens, head_size), packed_floats(head_size, tokens));
 }
-block pack_for_scores(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
+block pack_transposed(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
                       float *panels);
-block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
-                      float *panels);
+block pack_rows(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
+                float *panels);
 
 /* Tokens [lo, hi) of a block, counted from its first. */
 typedef struct {
     int64_t lo, hi;
 } span;
-/* What the block holds of the runs of `rows` tokens. */
+/* The block's tokens that lie in the range [lo, hi) of any of `rows` consecutive tokens. */
 MG_INLINE span span_of(const block *b, const int32_t *lo, const int32_t *hi, int64_t rows) {
     const int64_t first = mg_min(mg_max(lo[0] - b->first, 0), b->count);
     return (span){first, mg_max(mg_min(hi[rows - 1] - b->first, b->count), first)};
 }
-/* The columns that `find_scores` writes for a span. */
+/* The columns that `compute_scores` writes for a span. */
 MG_INLINE span padded(span s) { return (span){s.lo / PANEL * PANEL, mg_round_up(s.hi, LANES)}; }
 
 /* scores[i, j] = scale * x[i] . token j, for a strip of dense rows x. */
-void find_scores(const block *b, span s, const float *x, int64_t rows, float scale, float *scores);
+void compute_scores(const block *b, span s, const float *x, int64_t rows, float scale, float *scores);
 /* out[i] += scale * the sum over the span of weights[i, j] * token j. */
-void mix(const block *b, span s, words weights, int64_t rows, float scale, float *out);
+void accumulate_rows(const block *b, span s, words weights, int64_t rows, float scale, float *out);
 /* With dropout, the mg_column_key of each of a block's keys. */
 void hash_columns(const mg_attention_args *a, const block *keys, uint32_t *columns);
-/* factors[j] = 0 or the dropout's scale, over a span of those keys. */
-void draw_factors(const mg_attention_args *a, const uint32_t *columns, span s, int64_t query, int head, float *factors);
+/* factors[j] = 0 if dropout removes key j of the span, and otherwise 1 / (1 - p). */
+void dropout_factors(const mg_attention_args *a, const uint32_t *columns, span s, int64_t query, int head,
+                     float *factors);
 
 /* ---- Rows of scores ---- */
 
@@ -95,35 +97,35 @@ MG_INLINE void multiply_rows(float *row, const float *factors, span s) {
         row[j] *= factors[j];
 }
 
-/* A softmax that takes its scores a block at a time. */
+/* The state of an online softmax, which takes its scores a block at a time. */
 typedef struct {
-    float top, total;
+    float row_max, row_sum;
 } softmax;
 #define EMPTY_SOFTMAX ((softmax){-FLT_MAX, 0})
 
-/* Turns n scores into exp(score - top). If the top rises, what `out` has gathered shrinks to match. */
-MG_INLINE void take_scores(softmax *s, float *scores, int64_t n, float *out, int64_t head_size) {
-    const float highest = max_of(scores, n);
-    if (highest > s->top) {
-        if (s->total != 0) {
-            const float shrink = mg_exp(s->top - highest);
-            scale_row(out, shrink, head_size);
-            s->total *= shrink;
+/* Replaces n scores by exp(score - row_max). If the maximum rises, the output so far is rescaled to match. */
+MG_INLINE void online_softmax_step(softmax *s, float *scores, int64_t n, float *out, int64_t head_size) {
+    const float block_max = max_of(scores, n);
+    if (block_max > s->row_max) {
+        if (s->row_sum != 0) {
+            const float rescale = mg_exp(s->row_max - block_max);
+            scale_row(out, rescale, head_size);
+            s->row_sum *= rescale;
         }
-        s->top = highest;
+        s->row_max = block_max;
     }
-    const float top = s->top;
+    const float row_max = s->row_max;
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
     for (int64_t j = 0; j < n; j++) {
-        scores[j] = mg_exp(scores[j] - top);
+        scores[j] = mg_exp(scores[j] - row_max);
         sum += scores[j];
     }
-    s->total += sum;
+    s->row_sum += sum;
 }
 
-MG_INLINE void finish_query(const mg_attention_args *a, softmax s, float *out, int64_t query, int head) {
-    scale_row(out, 1 / s.total, a->v_size);
+MG_INLINE void store_output(const mg_attention_args *a, softmax s, float *out, int64_t query, int head) {
+    scale_row(out, 1 / s.row_sum, a->v_size);
     store_head(a, output_view(a, a->out), query, head, out, 1, a->v_size);
-    a->lse[(int64_t)head * a->queries + query] = s.top + logf(s.total);
+    a->lse[(int64_t)head * a->queries + query] = s.row_max + logf(s.row_sum);
 }

@@ -1,19 +1,19 @@
-/* The two products of a strip with a packed block of tokens. */
+/* The two GEMMs of a strip of rows with a packed block of tokens, and the dropout mask. */
 #include "attention.h"
 
-block pack_for_scores(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
+block pack_transposed(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
                       float *panels) {
     pack_panels(&(operand){a->dtype, false, true, head_at(a, x, first, head), x.token, count, size}, panels);
     return (block){first, count, size, panels};
 }
 
-block pack_for_mixing(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
-                      float *panels) {
+block pack_rows(const mg_attention_args *a, mg_head_view x, int head, int64_t size, int64_t first, int64_t count,
+                float *panels) {
     pack_panels(&(operand){a->dtype, false, false, head_at(a, x, first, head), x.token, size, count}, panels);
     return (block){first, count, size, panels};
 }
 
-void find_scores(const block *b, span s, const float *x, int64_t rows, float scale, float *scores) {
+void compute_scores(const block *b, span s, const float *x, int64_t rows, float scale, float *scores) {
     const int64_t d = b->head_size, panel = panel_floats(d);
     s = padded(s);
     strip_gemm(&(strip_gemm_args){false,
@@ -29,7 +29,7 @@ void find_scores(const block *b, span s, const float *x, int64_t rows, float sca
                                   .ldc = SCORE_STEP});
 }
 
-void mix(const block *b, span s, words weights, int64_t rows, float scale, float *out) {
+void accumulate_rows(const block *b, span s, words weights, int64_t rows, float scale, float *out) {
     const int64_t d = b->head_size;
     weights.data += s.lo * weights.step;
     strip_gemm(&(strip_gemm_args){false, rows, d, s.hi - s.lo, weights, b->panels + s.lo * PANEL,
@@ -41,8 +41,8 @@ void hash_columns(const mg_attention_args *a, const block *keys, uint32_t *colum
         columns[j] = mg_column_key(a->dropout, keys->first + j);
 }
 
-void draw_factors(const mg_attention_args *a, const uint32_t *columns, span s, int64_t query, int head,
-                  float *factors) {
+void dropout_factors(const mg_attention_args *a, const uint32_t *columns, span s, int64_t query, int head,
+                     float *factors) {
     const mg_dropout dropout = a->dropout;
     const uint64_t key = mg_row_key(dropout, query, a->first_head + head);
     if (dropout.legacy_mask) {

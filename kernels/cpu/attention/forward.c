@@ -1,5 +1,5 @@
-/* A task is a tile of queries of one head. Tiles are counted from the start of each sequence, so that its result does
- * not depend on the rest of the batch, and no key outside its runs is read. */
+/* Attention's forward pass. A task is a tile of queries of one head. Tiles are counted from the start of each sequence,
+ * so a sequence's result does not depend on the rest of the batch, and no key outside its mask is read. */
 #include "attention.h"
 
 enum { QUERIES = 264 };
@@ -16,24 +16,24 @@ static void attend_strip(const mg_attention_args *a, const block *keys, const bl
     const span all = span_of(keys, a->ranges.lo + query, a->ranges.hi + query, rows), wide = padded(all);
     if (all.lo == all.hi)
         return;
-    find_scores(keys, all, q, rows, a->scale, scores);
+    compute_scores(keys, all, q, rows, a->scale, scores);
     for (int64_t i = 0; i < rows; i++) {
         float *row = scores + i * SCORE_STEP;
-        const span seen = span_of(keys, a->ranges.lo + query + i, a->ranges.hi + query + i, 1);
-        fill(row, wide.lo, seen.lo, -INFINITY);
-        fill(row, seen.hi, wide.hi, -INFINITY);
-        take_scores(softmaxes + i, row + wide.lo, wide.hi - wide.lo, out + i * a->v_size, a->v_size);
+        const span visible = span_of(keys, a->ranges.lo + query + i, a->ranges.hi + query + i, 1);
+        fill(row, wide.lo, visible.lo, -INFINITY);
+        fill(row, visible.hi, wide.hi, -INFINITY);
+        online_softmax_step(softmaxes + i, row + wide.lo, wide.hi - wide.lo, out + i * a->v_size, a->v_size);
         if (a->dropout.threshold) {
-            draw_factors(a, columns, seen, query + i, head, factors);
-            multiply_rows(row, factors, seen);
+            dropout_factors(a, columns, visible, query + i, head, factors);
+            multiply_rows(row, factors, visible);
         }
     }
-    mix(values, all, (words){scores, SCORE_STEP, 1}, rows, 1, out);
+    accumulate_rows(values, all, (words){scores, SCORE_STEP, 1}, rows, 1, out);
 }
 
-static void attend_tile(const mg_attention_args *a, int head, int64_t query, int64_t rows, float *scratch) {
+static void attend_tile(const mg_attention_args *a, int head, int64_t query, int64_t rows, float *workspace) {
     const int64_t d = a->qk_size, d_v = a->v_size, end = a->ranges.hi[query + rows - 1];
-    float *panels = scratch + block_floats(KEYS, d), *q = panels + block_floats(KEYS, d_v), *out = q + rows * d;
+    float *panels = workspace + block_floats(KEYS, d), *q = panels + block_floats(KEYS, d_v), *out = q + rows * d;
     softmax softmaxes[QUERIES];
     uint32_t columns[KEYS];
     for (int64_t i = 0; i < rows; i++)
@@ -42,21 +42,21 @@ static void attend_tile(const mg_attention_args *a, int head, int64_t query, int
     fill(out, 0, rows * d_v, 0);
     for (int64_t first = a->ranges.lo[query]; first < end; first += KEYS) {
         const int64_t count = mg_min(KEYS, end - first);
-        const block keys = pack_for_scores(a, a->k, leader(a, head), d, first, count, scratch);
-        const block values = pack_for_mixing(a, a->v, leader(a, head), d_v, first, count, panels);
+        const block keys = pack_transposed(a, a->k, group_first_head(a, head), d, first, count, workspace);
+        const block values = pack_rows(a, a->v, group_first_head(a, head), d_v, first, count, panels);
         hash_columns(a, &keys, columns);
         for (int64_t i = 0; i < rows; i += STRIP)
             attend_strip(a, &keys, &values, columns, head, query + i, mg_min(STRIP, rows - i), q + i * d, softmaxes + i,
                          out + i * d_v);
     }
     for (int64_t i = 0; i < rows; i++)
-        finish_query(a, softmaxes[i], out + i * d_v, query + i, head);
+        store_output(a, softmaxes[i], out + i * d_v, query + i, head);
 }
 
 /* ---- Decode: one query over the KV cache. Reading the cache bounds its speed, so keys and values are read once for
  * all the heads of a group, without packing, while the next block is prefetched. ---- */
 
-enum { BLOCK = 32, AT_ONCE = 4 };
+enum { BLOCK = 32, KEYS_PER_DOT = 4 };
 
 static int64_t decode_floats(const mg_attention_args *a) {
     const int64_t width = mg_round_up(mg_max(a->qk_size, a->v_size), LANES);
@@ -71,15 +71,15 @@ static void prefetch(const operand *x, int64_t first, int64_t count) {
             __builtin_prefetch(rows + i * x->stride * size + byte, 0, 2);
 }
 
-/* scores[head * BLOCK + j] for up to AT_ONCE keys. */
+/* scores[head * BLOCK + j] for up to KEYS_PER_DOT keys. */
 static void dot_keys(const mg_attention_args *a, words q, const operand *keys, float *buffer, float *scores) {
     const int64_t width = mg_round_up(a->qk_size, LANES);
     const words k = read_lines(keys, width, buffer);
     for (int64_t head = 0; head < a->heads_per_group; head++) {
-        vec sums[AT_ONCE] = {0};
+        vec sums[KEYS_PER_DOT] = {0};
         for (int64_t c = 0; c < width; c += LANES) {
             const vec query = a->scale * load(q.data + head * q.line + c);
-            UNROLLED for (int j = 0; j < AT_ONCE; j++) sums[j] +=
+            UNROLLED for (int j = 0; j < KEYS_PER_DOT; j++) sums[j] +=
                 query * load(k.data + mg_min(j, keys->lines - 1) * k.line + c);
         }
         sum_lanes(sums, scores + head * BLOCK);
@@ -87,10 +87,10 @@ static void dot_keys(const mg_attention_args *a, words q, const operand *keys, f
 }
 
 /* Attention of one query, without dropout, for all the heads of a group. */
-static void decode(const mg_attention_args *a, int64_t query, int first_head, float *scratch) {
+static void decode(const mg_attention_args *a, int64_t query, int first_head, float *workspace) {
     const int64_t d = a->qk_size, d_v = a->v_size, heads = a->heads_per_group;
     const int64_t width = mg_round_up(mg_max(d, d_v), LANES);
-    float *queries = scratch + BLOCK * width, *out = queries + heads * width, *scores = out + heads * width;
+    float *queries = workspace + BLOCK * width, *out = queries + heads * width, *scores = out + heads * width;
     softmax *softmaxes = (softmax *)(scores + heads * BLOCK);
     const words q =
         read_lines(&(operand){a->dtype, false, true, head_at(a, a->q, query, first_head), a->q.head, heads, d},
@@ -103,34 +103,34 @@ static void decode(const mg_attention_args *a, int64_t query, int first_head, fl
         softmaxes[head] = EMPTY_SOFTMAX;
     for (int64_t first = 0; first < length; first += BLOCK) {
         const operand part = part_of(&values, first, BLOCK, 0, d_v);
-        for (int64_t j = 0; j < part.lines; j += AT_ONCE) {
-            const int64_t next = mg_min(first + j + BLOCK, length), ahead = mg_min(AT_ONCE, length - next);
+        for (int64_t j = 0; j < part.lines; j += KEYS_PER_DOT) {
+            const int64_t next = mg_min(first + j + BLOCK, length), ahead = mg_min(KEYS_PER_DOT, length - next);
             prefetch(&keys, next, ahead);
             prefetch(&values, next, ahead);
-            const operand some = part_of(&keys, first + j, AT_ONCE, 0, d);
-            dot_keys(a, q, &some, scratch, scores + j);
+            const operand some = part_of(&keys, first + j, KEYS_PER_DOT, 0, d);
+            dot_keys(a, q, &some, workspace, scores + j);
         }
         for (int64_t head = 0; head < heads; head++)
-            take_scores(softmaxes + head, scores + head * BLOCK, part.lines, out + head * d_v, d_v);
-        const words v = read_lines(&part, d_v, scratch);
+            online_softmax_step(softmaxes + head, scores + head * BLOCK, part.lines, out + head * d_v, d_v);
+        const words v = read_lines(&part, d_v, workspace);
         serial_gemm(false, false, heads, d_v, part.lines, 1, scores, BLOCK, v.data, v.line, 1, out, d_v);
     }
     for (int head = 0; head < heads; head++)
-        finish_query(a, softmaxes[head], out + head * d_v, query, first_head + head);
+        store_output(a, softmaxes[head], out + head * d_v, query, first_head + head);
 }
 
 /* ---- Scheduling ---- */
 
 /* The last tiles, which see the most keys, go first. */
-static void forward_task(const void *context, int64_t task, float *scratch) {
+static void forward_task(const void *context, int64_t task, float *workspace) {
     const forward_job *job = context;
     const mg_attention_args *a = job->args;
     const int head = (int)(task % head_count(a));
     const int32_t *bounds = job->bounds + job->tiles - 1 - task / head_count(a);
     if (bounds[1] - bounds[0] > 1 || a->dropout.threshold)
-        attend_tile(a, head, bounds[0], bounds[1] - bounds[0], scratch);
-    else if (head == leader(a, head))
-        decode(a, bounds[0], head, scratch);
+        attend_tile(a, head, bounds[0], bounds[1] - bounds[0], workspace);
+    else if (head == group_first_head(a, head))
+        decode(a, bounds[0], head, workspace);
 }
 
 int cpu_attention_forward(const mg_attention_args *a) {

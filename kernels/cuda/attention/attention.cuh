@@ -1,4 +1,4 @@
-// What the attention kernels share: their entry points, the addresses of heads, and what is computed for them.
+// What the attention kernels share: their entry points, the addressing of heads, and the buffers of the preprocessing.
 #pragma once
 #include <algorithm>
 
@@ -12,8 +12,8 @@ using Args = mg_attention_args;
 
 int plain_forward(const Args &a);
 int plain_backward(const Args &a);
-// The calls in a.rotary, as passes of their own. Each backward pass ends with this, unless its kernels have done it.
-int rotate_gradients(const Args &a);
+// Runs the calls in a.rotary as separate kernels. Every backward pass ends with this, unless it has fused RoPE.
+int rotary_backward(const Args &a);
 
 // The tensor-core kernels need a 16-bit type, 16-byte aligned rows, a positive scale, and head sizes that are multiples
 // of 8 up to MAX_TILED_HEAD. The mma.sync and decode kernels also take wider queries and keys, up to MAX_TILED_QK.
@@ -21,15 +21,16 @@ constexpr int MAX_TILED_HEAD = 128, MAX_TILED_QK = 192;
 int mma_forward(const Args &a);
 int mma_backward(const Args &a);
 int decode(const Args &a);
-// These run on at most `blocks` multiprocessors, with the same results on any number. Where the driver will not
-// take them, they set the error and return REFUSED.
-constexpr int REFUSED = -2;
+// These persistent kernels run on at most `blocks` SMs, with the same results on any number. If the driver rejects a
+// tensor map or the launch, they set the error and return LAUNCH_REJECTED.
+constexpr int LAUNCH_REJECTED = -2;
 int hopper_forward(const Args &a, int blocks);
 int hopper_backward(const Args &a, int blocks);
-// Whether the Hopper kernels for a's type and head size agree with the mma.sync ones on this card: 1, 0, or -1.
-int hopper_is_sound(const Args &a);
+// Returns 1 if the Hopper kernels for a's dtype and head size agree with the mma.sync kernels on this GPU, 0 if they do
+// not, and -1 on an error.
+int hopper_passes_self_check(const Args &a);
 
-// Returns body(T(), width), where the constant `width` is the first of Widths that holds a head.
+// Returns body(T(), width). The constant `width` is the first of the widths that holds both of a's head sizes.
 template <int Width, int... Wider, class Body> int with_head(const Args &a, Body body) {
     if constexpr (sizeof...(Wider) > 0)
         if (std::max(a.qk_size, a.v_size) > Width)
@@ -56,26 +57,26 @@ template <class T> DEVICE Matrix<T> key_head(const mg_head_view &x, int group) {
     return {static_cast<T *>(x.data) + group * x.group, x.token};
 }
 
-// What the backward pass needs of 32 queries of one head. Queries past the last hold zeros.
-struct alignas(16) QueryNotes {
+// The softmax statistics and dropout keys of 32 queries of one head, for the backward pass. Padding holds zeros.
+struct alignas(16) QueryStats {
     static constexpr int QUERIES = 32;
     float lse[QUERIES];   // in base 2
     float delta[QUERIES]; // out . d_out, which is the sum of p * dp over the query's keys
     uint64_t dropout_key[QUERIES];
 };
 
-struct Notes {
-    QueryNotes *data;
+struct StatsBuffer {
+    QueryStats *data;
     int per_head; // enough for whole tiles of 128 queries
-    DEVICE QueryNotes *of(int head, int query) const {
-        return data + int64_t(head) * per_head + query / QueryNotes::QUERIES;
+    DEVICE QueryStats *of(int head, int query) const {
+        return data + int64_t(head) * per_head + query / QueryStats::QUERIES;
     }
 };
-// `data` is NULL after a failure.
-Notes take_notes(const Args &a);
+// Computes every QueryStats. The result's `data` is NULL after a failure.
+StatsBuffer preprocess_backward(const Args &a);
 
-// Entry j holds the mg_column_key of keys j, j + 1, j + 8 and j + 9, which are a lane's four in 16 columns of scores.
-// With an entry for every j, a tile may start at any key.
+// Entry j holds the mg_column_key of keys j, j + 1, j + 8 and j + 9: the four that one lane has in 16 columns of
+// scores. There is an entry for every j, so that a tile may start at any key.
 struct alignas(16) ColumnKeys {
     uint32_t keys[2][2];
 };

@@ -1,15 +1,15 @@
-// What the tiled kernels find computed for them: QueryNotes, which reads `out` and `d_out` once, and ColumnKeys.
+// Preprocessing for the tensor-core kernels: QueryStats, which reads `out` and `d_out` once, and dropout's ColumnKeys.
 #include "attention.cuh"
 
 namespace attention {
 namespace {
 
-constexpr int LANES = 4; // to a query
+constexpr int LANES = 4; // lanes per query
 
 template <class T>
-__global__ void __launch_bounds__(LANES *QueryNotes::QUERIES) note_queries(const Args a, Notes notes) {
+__global__ void __launch_bounds__(LANES *QueryStats::QUERIES) preprocess_queries(const Args a, StatsBuffer stats) {
     const int head = blockIdx.x % head_count(a), at = threadIdx.x / LANES;
-    const int query = blockIdx.x / head_count(a) * QueryNotes::QUERIES + at;
+    const int query = blockIdx.x / head_count(a) * QueryStats::QUERIES + at;
     const int64_t row = (int64_t(query) * head_count(a) + head) * a.v_size;
     const bool exists = query < a.queries;
     constexpr int PACKS = MAX_TILED_HEAD / (LANES * PACK);
@@ -29,13 +29,13 @@ __global__ void __launch_bounds__(LANES *QueryNotes::QUERIES) note_queries(const
     delta = warp_reduce(delta, Sum(), LANES);
     if (threadIdx.x % LANES)
         return;
-    QueryNotes &mine = *notes.of(head, query);
-    mine.delta[at] = delta;
-    mine.lse[at] = exists ? a.lse[head * a.queries + query] * LOG2_E : 0;
-    mine.dropout_key[at] = exists && a.dropout.threshold ? mg_row_key(a.dropout, query, a.first_head + head) : 0;
+    QueryStats &tile_stats = *stats.of(head, query);
+    tile_stats.delta[at] = delta;
+    tile_stats.lse[at] = exists ? a.lse[head * a.queries + query] * LOG2_E : 0;
+    tile_stats.dropout_key[at] = exists && a.dropout.threshold ? mg_row_key(a.dropout, query, a.first_head + head) : 0;
 }
 
-__global__ void note_columns(const mg_dropout dropout, int keys, ColumnKeys *columns) {
+__global__ void hash_columns_kernel(const mg_dropout dropout, int keys, ColumnKeys *columns) {
     ColumnKeys four;
 #pragma unroll
     for (int i = 0; i < 4; i++)
@@ -51,18 +51,19 @@ int hash_columns(const Args &a, const ColumnKeys **columns) {
     if (!a.dropout.threshold)
         return 0;
     const int64_t tiles = mg_ceil_div(a.keys, TILE) + 1;
-    ColumnKeys *all = scratch<ColumnKeys>(tiles * TILE);
+    ColumnKeys *all = workspace<ColumnKeys>(tiles * TILE);
     *columns = all;
-    return all ? launch("attention's dropout keys", note_columns, tiles, TILE, 0, a.dropout, a.keys, all) : -1;
+    return all ? launch("attention dropout keys", hash_columns_kernel, tiles, TILE, 0, a.dropout, a.keys, all) : -1;
 }
 
-Notes take_notes(const Args &a) {
-    const int per_head = int(mg_round_up(a.queries, 128) / QueryNotes::QUERIES), count = per_head * head_count(a);
-    const Notes notes = {scratch<QueryNotes>(count), per_head};
-    const auto kernel = a.dtype == MG_BF16 ? note_queries<bf16> : note_queries<fp16>;
-    if (!notes.data || launch("attention's deltas", kernel, count, LANES * QueryNotes::QUERIES, 0, a, notes) < 0)
+StatsBuffer preprocess_backward(const Args &a) {
+    const int per_head = int(mg_round_up(a.queries, 128) / QueryStats::QUERIES), count = per_head * head_count(a);
+    const StatsBuffer stats = {workspace<QueryStats>(count), per_head};
+    const auto kernel = a.dtype == MG_BF16 ? preprocess_queries<bf16> : preprocess_queries<fp16>;
+    if (!stats.data ||
+        launch("attention backward preprocess", kernel, count, LANES * QueryStats::QUERIES, 0, a, stats) < 0)
         return {};
-    return notes;
+    return stats;
 }
 
 } // namespace attention

@@ -1,7 +1,7 @@
-// Attention of single tokens over a cache of keys and values, which is bound by reading that cache. A query's run is
-// cut into splits, so that one sequence fills the card. A warp takes one split, with the heads of a group as the rows
-// of its products, so a key is read once for up to 16 heads. A second kernel merges the splits in order. Splits have a
-// fixed length, so a token's result does not depend on what else is in the batch.
+// Split-KV decode attention (Flash-Decoding), whose speed is bound by reading the KV cache. A query's keys are divided
+// into splits, so that one sequence can fill the GPU. A warp takes one split, with the heads of a GQA group as the rows
+// of its GEMMs, so a key is read once for up to 16 heads. A second kernel combines the splits in order. Splits have a
+// fixed length, so a token's result does not depend on the rest of the batch.
 #include "mma.cuh"
 
 namespace attention {
@@ -9,9 +9,9 @@ namespace {
 
 constexpr int SPLIT = 128, KEYS = 32, HEADS = 16;
 
-// The softmax of each split alone.
+// The output and log-sum-exp of each split.
 struct Splits {
-    int count;  // for the longest run
+    int count;  // splits of the longest key range
     float *out; // [queries, heads, count, v_size]
     float *lse; // [queries, heads, count]
 };
@@ -31,16 +31,16 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
     const Matrix<T> heads = {key_head<T>(a.q, group)[query], a.q.head};
     copy_tile<WARP>(shared.q, heads, first_head, a.heads_per_group, a.qk_size);
 
-    const Visible visible = {{first, first}, {end, end}};
-    Softmax softmax;
+    const Mask mask = {{first, first}, {end, end}};
+    OnlineSoftmax softmax;
     float out[1][V_WIDTH<D> / 2] = {}, lse[2];
     shared.keys.template for_each<WARP>(a, nullptr, group, first, end, [&](int key, auto *k, auto *v, auto *) {
         float scores[1][KEYS / 2] = {};
-        multiply_transposed(scores, shared.q, k);
-        visible.mask(scores[0], key);
+        warp_gemm_nt(scores, shared.q, k);
+        mask.apply(scores[0], key);
         softmax.update(scores[0], a.scale * LOG2_E);
-        scale_rows(out[0], softmax.decay);
-        multiply(out, scores, v);
+        scale_rows(out[0], softmax.rescale);
+        warp_gemm(out, scores, v);
     });
     softmax.finish(out[0], 1, lse);
 
@@ -61,31 +61,31 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
 }
 
 // A warp for each head of each query, and a lane for every four channels.
-template <class T> __global__ void __launch_bounds__(WARP) merge_splits(const Args a, const Splits splits) {
+template <class T> __global__ void __launch_bounds__(WARP) combine_splits(const Args a, const Splits splits) {
     const int query = blockIdx.x / head_count(a), head = blockIdx.x % head_count(a), channel = 4 * lane();
     const int count = (a.ranges.hi[query] - a.ranges.lo[query] + SPLIT - 1) / SPLIT;
     const int64_t first = int64_t(blockIdx.x) * splits.count;
-    float top = -INFINITY, total = 0, out[4] = {};
+    float row_max = -INFINITY, row_sum = 0, out[4] = {};
     for (int split = lane(); split < count; split += WARP)
-        top = fmaxf(top, splits.lse[first + split]);
-    top = warp_reduce(top, Max());
+        row_max = fmaxf(row_max, splits.lse[first + split]);
+    row_max = warp_reduce(row_max, Max());
     if (channel >= a.v_size)
         return;
 #pragma unroll 8
     for (int split = 0; split < count; split++) {
-        const float weight = mg_exp(splits.lse[first + split] - top);
+        const float weight = mg_exp(splits.lse[first + split] - row_max);
         const auto part = load<float, 4>(splits.out, (first + split) * a.v_size + channel);
-        total += weight;
+        row_sum += weight;
 #pragma unroll
         for (int i = 0; i < 4; i++)
             out[i] += weight * part[i];
     }
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        out[i] /= total;
+        out[i] /= row_sum;
     store<T>(a.out, int64_t(blockIdx.x) * a.v_size + channel, out);
     if (channel == 0)
-        a.lse[head * a.queries + query] = top + logf(total);
+        a.lse[head * a.queries + query] = row_max + logf(row_sum);
 }
 
 // A thread copies N channels of one group's key or value.
@@ -120,14 +120,13 @@ int decode(const Args &a) {
     for (int t = 0; t < a.queries; t++)
         longest = std::max(longest, a.host_ranges.hi[t] - a.host_ranges.lo[t]);
     const int64_t count = mg_ceil_div(longest, SPLIT), all = count * a.queries * head_count(a);
-    const Splits splits = {int(count), scratch<float>(all * a.v_size), scratch<float>(all)};
+    const Splits splits = {int(count), workspace<float>(all * a.v_size), workspace<float>(all)};
     const dim3 grid(count * a.queries, a.groups, mg_ceil_div(a.heads_per_group, HEADS));
     return !splits.out || !splits.lse ? -1 : with_head<64, 128, MAX_TILED_QK>(a, [&](auto type, auto width) {
         using T = decltype(type);
-        if (launch("attention over a cache", attend_split<T, width>, grid, WARP, sizeof(Shared<T, width>), a, splits) <
-            0)
+        if (launch("attention decode", attend_split<T, width>, grid, WARP, sizeof(Shared<T, width>), a, splits) < 0)
             return -1;
-        return launch("attention's merge", merge_splits<T>, a.queries * head_count(a), WARP, 0, a, splits);
+        return launch("attention combine", combine_splits<T>, a.queries * head_count(a), WARP, 0, a, splits);
     });
 }
 

@@ -1,4 +1,4 @@
-// Chooses the attention kernel for a problem. MEGAC_CUDA_ATTENTION names the most specialised one allowed.
+// Selects the attention kernel for a problem. MEGAC_CUDA_ATTENTION names the most specialized kernel allowed.
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +10,7 @@ namespace {
 
 enum Kernel { FAILED = -1, PLAIN, DECODE, MMA, HOPPER };
 
-Kernel allowed() {
+Kernel kernel_limit() {
     const char *name = getenv("MEGAC_CUDA_ATTENTION");
     if (!name || !*name || !strcmp(name, "hopper"))
         return HOPPER;
@@ -30,21 +30,21 @@ bool rows_aligned(const Args &a, const mg_head_view &x, int tokens, int heads) {
 bool is_tiled_head(int qk_size, int v_size) {
     return (qk_size | v_size) % PACK == 0 && qk_size <= MAX_TILED_QK && v_size <= MAX_TILED_HEAD;
 }
-// Code for sm_90a runs on that one architecture.
-bool is_hopper_card() { return gpu.major == 9 && gpu.minor == 0; }
+// Code for sm_90a runs on no other architecture, not even a later one.
+bool is_sm90() { return gpu.major == 9 && gpu.minor == 0; }
 // A narrower head would be half padding or more.
 constexpr int MIN_HOPPER_HEAD = 40;
 bool is_hopper_head(int qk_size, int v_size) { return qk_size == v_size && qk_size >= MIN_HOPPER_HEAD; }
 
 // These kernels mask the scores and take their maximum before they scale them, so the scale must be positive.
-bool suits_tensor_cores(const Args &a) {
+bool can_use_tensor_cores(const Args &a) {
     return a.dtype != MG_F32 && is_tiled_head(a.qk_size, a.v_size) && a.scale > 0 && aligned(a.out, a.d_out) &&
            rows_aligned(a, a.q, a.queries, a.heads_per_group) && rows_aligned(a, a.dq, a.queries, a.heads_per_group) &&
            rows_aligned(a, a.k, a.keys, 1) && rows_aligned(a, a.dk, a.keys, 1) && rows_aligned(a, a.v, a.keys, 1) &&
            rows_aligned(a, a.dv, a.keys, 1);
 }
 
-// Whether a few queries of each sequence look at a cache: a tile of queries would then be nearly empty.
+// Whether each sequence has only a few queries over a KV cache, so that a tile of queries would be nearly empty.
 bool is_decoding(const Args &a) {
     constexpr int64_t FEW = 4;
     if (a.keys <= a.queries)
@@ -55,26 +55,26 @@ bool is_decoding(const Args &a) {
     return a.queries <= FEW * sequences;
 }
 
-Kernel choose(const Args &a) {
+Kernel select_kernel(const Args &a) {
     if (int64_t(a.queries) * head_count(a) > INT_MAX) {
         core->fail(MG_EVALUE, "attention: %d tokens of %d heads, expected fewer than 2^31 in all", a.queries,
                    head_count(a));
         return FAILED;
     }
-    const Kernel most = allowed();
-    if (most <= PLAIN || !suits_tensor_cores(a))
-        return std::min(most, PLAIN);
+    const Kernel limit = kernel_limit();
+    if (limit <= PLAIN || !can_use_tensor_cores(a))
+        return std::min(limit, PLAIN);
     if (is_decoding(a))
         return DECODE;
-    if (most == MMA || !is_hopper_card() || !is_hopper_head(a.qk_size, a.v_size))
+    if (limit == MMA || !is_sm90() || !is_hopper_head(a.qk_size, a.v_size))
         return MMA;
-    const int sound = hopper_is_sound(a);
-    return sound < 0 ? FAILED : sound ? HOPPER : MMA;
+    const int passed = hopper_passes_self_check(a);
+    return passed < 0 ? FAILED : passed ? HOPPER : MMA;
 }
 
 } // namespace
 
-int rotate_gradients(const Args &a) {
+int rotary_backward(const Args &a) {
     for (int axis = 0; axis < a.rotary_axes; axis++)
         if (cuda_rotary(&a.rotary[axis]) < 0)
             return -1;
@@ -86,7 +86,7 @@ int rotate_gradients(const Args &a) {
 using namespace attention;
 
 const char *cuda_why_slow_attention(mg_dtype dtype, int qk_size, int v_size) {
-    static char sentence[400];
+    static char message[400];
     const char *const SLOW = "without tensor cores, which is many times slower";
     char heads[96];
     if (qk_size == v_size)
@@ -94,24 +94,24 @@ const char *cuda_why_slow_attention(mg_dtype dtype, int qk_size, int v_size) {
     else
         snprintf(heads, sizeof heads, "query and key heads of %d and value heads of %d", qk_size, v_size);
     if (!is_tiled_head(qk_size, v_size))
-        snprintf(sentence, sizeof sentence,
+        snprintf(message, sizeof message,
                  "attention with %s runs %s. Tensor cores need %sa head size that is a multiple of %d, up to %d "
                  "(queries and keys alone may have up to %d)",
                  heads, SLOW, dtype == MG_F32 ? "--bf16 or --fp16, and " : "", PACK, MAX_TILED_HEAD, MAX_TILED_QK);
     else if (dtype == MG_F32)
-        snprintf(sentence, sizeof sentence, "attention in float32 runs %s. Tensor cores need --bf16 or --fp16", SLOW);
-    else if (is_hopper_card() && !is_hopper_head(qk_size, v_size))
-        snprintf(sentence, sizeof sentence,
+        snprintf(message, sizeof message, "attention in float32 runs %s. Tensor cores need --bf16 or --fp16", SLOW);
+    else if (is_sm90() && !is_hopper_head(qk_size, v_size))
+        snprintf(message, sizeof message,
                  "attention with %s runs on the slower mma.sync kernels. The Hopper kernels need one head size for "
                  "queries, keys and values, from %d to %d, and are fastest at 64 and 128",
                  heads, MIN_HOPPER_HEAD, MAX_TILED_HEAD);
     else
         return nullptr;
-    return sentence;
+    return message;
 }
 
 int cuda_attention_forward(const mg_attention_args *a) {
-    switch (choose(*a)) {
+    switch (select_kernel(*a)) {
     case PLAIN:
         return plain_forward(*a);
     case DECODE:
@@ -126,7 +126,7 @@ int cuda_attention_forward(const mg_attention_args *a) {
 }
 
 int cuda_attention_backward(const mg_attention_args *a) {
-    switch (choose(*a)) {
+    switch (select_kernel(*a)) {
     case PLAIN:
         return plain_backward(*a);
     case MMA:

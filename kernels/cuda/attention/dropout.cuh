@@ -7,8 +7,8 @@ namespace attention {
 
 DEVICE float dropout_scale(const Args &a) { return a.dropout.threshold ? a.dropout.scale : 1; }
 
-// Calls body(keeps), with keeps(row key, column key) for the mask in use. The choice stays outside the body's loops.
-template <class Body> DEVICE void with_mask(const mg_dropout &dropout, Body body) {
+// Calls body(keeps), where keeps(row key, column key) is the dropout hash in use. This keeps the branch out of loops.
+template <class Body> DEVICE void with_dropout_hash(const mg_dropout &dropout, Body body) {
     if (dropout.legacy_mask)
         body([&](uint64_t row, uint32_t column) { return mg_dropout_keeps(dropout, row, column); });
     else
@@ -19,7 +19,7 @@ DEVICE uint64_t row_key(const Args &a, int head, int query) {
     return a.dropout.threshold ? mg_row_key(a.dropout, min(query, a.queries - 1), a.first_head + head) : 0;
 }
 
-// For accumulators whose rows are queries: the row keys of a lane's two.
+// Dropout for accumulators whose rows are queries. It holds the row keys of a lane's two queries.
 struct QueryDropout {
     uint64_t row_keys[2] = {};
 
@@ -28,11 +28,11 @@ struct QueryDropout {
         return {{row_key(a, head, first + lane_row()), row_key(a, head, first + lane_row() + 8)}};
     }
 
-    // Zeroes the values that dropout takes; the caller scales the rest. `columns` starts at the first column's key.
+    // Zeroes the dropped values; the caller scales the others. `columns` starts at the first column's key.
     template <int R> DEVICE void drop(const Args &a, float (&x)[R], const ColumnKeys *columns) const {
         if (!a.dropout.threshold)
             return;
-        with_mask(a.dropout, [&](auto keeps) {
+        with_dropout_hash(a.dropout, [&](auto keeps) {
 #pragma unroll
             for (int first = 0; first < R; first += 8) {
                 const ColumnKeys four = columns[lane_column() + column(first)];
@@ -45,7 +45,7 @@ struct QueryDropout {
     }
 };
 
-// For accumulators whose rows are keys: the column keys of a lane's two.
+// Dropout for accumulators whose rows are keys. It holds the column keys of a lane's two keys.
 struct KeyDropout {
     uint32_t column_keys[2] = {};
 

@@ -1,29 +1,29 @@
-// Attention's arithmetic on accumulators, whose layout tiles.cuh describes.
+// The mask, the softmax and their gradients on accumulator fragments, whose layout tiles.cuh describes.
 #pragma once
 #include "dropout.cuh"
 
 namespace attention {
 
-// The runs of columns that a lane's two rows see.
-struct Visible {
+// The attention mask of a lane's two rows: each sees the columns [lo, hi).
+struct Mask {
     int lo[2], hi[2];
 
     // For a warp's rows from `first_row` on. Rows from `rows` on see nothing.
-    static DEVICE Visible of(const int32_t *lo, const int32_t *hi, int first_row, int rows) {
-        Visible visible;
+    static DEVICE Mask of(const int32_t *lo, const int32_t *hi, int first_row, int rows) {
+        Mask mask;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             const int row = first_row + lane_row() + 8 * r;
-            visible.lo[r] = row < rows ? lo[row] : 0;
-            visible.hi[r] = row < rows ? hi[row] : 0;
+            mask.lo[r] = row < rows ? lo[row] : 0;
+            mask.hi[r] = row < rows ? hi[row] : 0;
         }
-        return visible;
+        return mask;
     }
 
-    DEVICE bool meets(int first, int end) const { return lo[0] < end && max(hi[0], hi[1]) > first; }
+    DEVICE bool overlaps(int first, int end) const { return lo[0] < end && max(hi[0], hi[1]) > first; }
 
-    // Sets the hidden scores of the columns from `first` on to minus infinity. Only an edge tile has any.
-    template <int R> DEVICE void mask(float (&scores)[R], int first) const {
+    // Sets the masked scores to minus infinity, in a tile whose first column is `first`. Only edge tiles have any.
+    template <int R> DEVICE void apply(float (&scores)[R], int first) const {
         if (!__any_sync(ALL_LANES, max(lo[0], lo[1]) > first || min(hi[0], hi[1]) < first + 2 * R))
             return;
         const int origin = first + lane_column();
@@ -34,29 +34,29 @@ struct Visible {
     }
 };
 
-// A running softmax of a lane's two rows, in base 2.
-struct Softmax {
-    float top[2] = {-1e30f, -1e30f}; // finite, so that a row which has seen no key yet makes no NaN
-    float total[2] = {};             // over this lane's columns alone, until `finish`
-    float decay[2];                  // what the last update asks of earlier sums
+// The online softmax of a lane's two rows, in base 2.
+struct OnlineSoftmax {
+    float row_max[2] = {-1e30f, -1e30f}; // finite, so that a row which has seen no key yet makes no NaN
+    float row_sum[2] = {};               // over this lane's columns alone, until `finish`
+    float rescale[2];                    // the factor for the output so far, after the last update
 
-    // Turns scores into 2^(scale * score - top).
+    // Replaces each score by 2^(scale * score - row_max).
     template <int R> DEVICE void update(float (&scores)[R], float scale) {
-        float highest[2] = {scores[0], scores[2]};
+        float tile_max[2] = {scores[0], scores[2]};
 #pragma unroll
         for (int i = 0; i < R; i++)
-            highest[row_of(i)] = fmaxf(highest[row_of(i)], scores[i]);
+            tile_max[row_of(i)] = fmaxf(tile_max[row_of(i)], scores[i]);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            const float new_top = fmaxf(top[r], scale * warp_reduce(highest[r], Max(), 4));
-            decay[r] = ptx::ex2_approx(top[r] - new_top);
-            total[r] *= decay[r];
-            top[r] = new_top;
+            const float new_max = fmaxf(row_max[r], scale * warp_reduce(tile_max[r], Max(), 4));
+            rescale[r] = ptx::ex2_approx(row_max[r] - new_max);
+            row_sum[r] *= rescale[r];
+            row_max[r] = new_max;
         }
 #pragma unroll
         for (int i = 0; i < R; i++) {
-            scores[i] = ptx::ex2_approx(fmaf(scores[i], scale, -top[row_of(i)]));
-            total[row_of(i)] += scores[i];
+            scores[i] = ptx::ex2_approx(fmaf(scores[i], scale, -row_max[row_of(i)]));
+            row_sum[row_of(i)] += scores[i];
         }
     }
 
@@ -65,61 +65,61 @@ struct Softmax {
         float factors[2];
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            const float sum = warp_reduce(total[r], Sum(), 4);
+            const float sum = warp_reduce(row_sum[r], Sum(), 4);
             factors[r] = __fdividef(factor, sum);
-            lse[r] = (top[r] + __log2f(sum)) * (1 / LOG2_E);
+            lse[r] = (row_max[r] + __log2f(sum)) * (1 / LOG2_E);
         }
         scale_rows(out, factors);
     }
 };
 
-// ---- Backward, transposed: rows are keys, and columns the queries of `notes` ----
+// ---- The backward pass works on transposed scores: rows are keys, and columns are the queries of `stats` ----
 
-// The lane's entry for value i, from an array of QueryNotes.
-#define NOTE(notes, field, i) \
-    (notes)[column(i) / QueryNotes::QUERIES].field[column(i) % QueryNotes::QUERIES + lane_column()]
+// The lane's entry for value i, from an array of QueryStats.
+#define STAT(stats, field, i) \
+    (stats)[column(i) / QueryStats::QUERIES].field[column(i) % QueryStats::QUERIES + lane_column()]
 
-// Turns scores into probabilities, and negates those that dropout takes. None of this needs dp, so it can run while
-// that product does.
+// Replaces scores by probabilities, and marks the dropped ones by negating them. It does not need dp, so it can overlap
+// the GEMM that computes dp.
 template <int R>
-DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const QueryNotes *notes,
+DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const QueryStats *stats,
                                     const KeyDropout &dropout) {
 #pragma unroll
     for (int i = 0; i < R; i++)
-        scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -NOTE(notes, lse, i)));
+        scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -STAT(stats, lse, i)));
     if (!a.dropout.threshold)
         return;
-    with_mask(a.dropout, [&](auto keeps) {
+    with_dropout_hash(a.dropout, [&](auto keeps) {
 #pragma unroll
         for (int i = 0; i < R; i++)
-            if (!keeps(NOTE(notes, dropout_key, i), dropout.column_keys[row_of(i)]))
+            if (!keeps(STAT(stats, dropout_key, i), dropout.column_keys[row_of(i)]))
                 scores[i] = -scores[i];
     });
 }
 
-// The operands of the last products: the probabilities that dropout keeps, and the gradient of the scaled scores.
+// The operands of the dv, dk and dq GEMMs: the probabilities after dropout, and the gradient of the scaled scores.
 template <class T, int R> struct ScoreGradients {
     uint32_t kept[R / 8][4], d_scores[R / 8][4];
 
-    DEVICE ScoreGradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryNotes *notes) {
+    DEVICE ScoreGradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryStats *stats) {
         if (a.dropout.threshold) {
 #pragma unroll
             for (int i = 0; i < R; i++) {
                 const float keeps = fmaxf(p[i], 0);
-                dp[i] = keeps * a.dropout.scale * dp[i] - fabsf(p[i]) * NOTE(notes, delta, i);
+                dp[i] = keeps * a.dropout.scale * dp[i] - fabsf(p[i]) * STAT(stats, delta, i);
                 p[i] = keeps;
                 round_pair(p, dp, i);
             }
         } else {
 #pragma unroll
             for (int i = 0; i < R; i++) {
-                dp[i] = p[i] * (dp[i] - NOTE(notes, delta, i));
+                dp[i] = p[i] * (dp[i] - STAT(stats, delta, i));
                 round_pair(p, dp, i);
             }
         }
     }
 
-    // As soon as a pair is done, which halves the registers that it needs.
+    // Rounds each pair to 16 bits as soon as it is computed, which halves the registers that it needs.
     DEVICE void round_pair(const float (&p)[R], const float (&dp)[R], int i) {
         if (i % 2) {
             kept[i / 8][i / 2 % 4] = ptx::pack<T>(p[i - 1], p[i]);
@@ -127,20 +127,20 @@ template <class T, int R> struct ScoreGradients {
         }
     }
 };
-#undef NOTE
+#undef STAT
 
-// ---- Out of the accumulators ----
+// ---- Writing accumulators out ----
 
-// Rounds to T. Each 16 columns make the left operand of one step of the next product.
+// Rounds x to T. Every 16 columns become the left operand of one MMA step of the next GEMM.
 template <class T, int R> DEVICE void to_operand(uint32_t (&operand)[R / 8][4], const float (&x)[R]) {
 #pragma unroll
     for (int i = 0; i < R / 2; i++)
         operand[i / 4][i % 4] = ptx::pack<T>(x[2 * i], x[2 * i + 1]);
 }
 
-// Finishes a warp's 16 queries, and writes their `out` and `lse`.
+// Normalizes the output of a warp's 16 queries, and stores it and their log-sum-exp.
 template <class T, int R>
-DEVICE void store_queries(const Args &a, float (&out)[R], Softmax &softmax, int head, int first) {
+DEVICE void epilogue(const Args &a, float (&out)[R], OnlineSoftmax &softmax, int head, int first) {
     float lse[2];
     softmax.finish(out, dropout_scale(a), lse);
     store_rows(query_head<T>(a, dense(a, a.out), head), first, a.queries, a.v_size, out);

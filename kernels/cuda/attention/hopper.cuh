@@ -1,5 +1,6 @@
-// What the Hopper kernels share. A block stays on its multiprocessor and draws tiles from a ticket counter. Its first
-// warpgroup moves data with TMA, and gives its registers to the other two, the consumers, which multiply with wgmma.
+// What the Hopper kernels share. They are persistent and warp-specialized: a block stays on its SM and fetches tiles
+// through an atomic counter. Its first warpgroup, the producer, loads with TMA and gives its registers to the other
+// two, the consumers, which run the GEMMs with wgmma.
 #pragma once
 #include "fragments.cuh"
 #include "kernels/cuda/tensor_map.cuh"
@@ -19,7 +20,7 @@ constexpr int PANEL = 64; // channels in the 128 bytes of a swizzled row
 // Returns body(T(), D). TMA pads a narrower head with zeros.
 template <class Body> int with_hopper_head(const Args &a, Body body) { return with_head<64, 128>(a, body); }
 
-// Describes x, with `heads` in each group, for loads of `rows` tokens.
+// Encodes the TMA tensor map of x, which has `heads` in each group, for loads of `rows` tokens.
 inline int map_heads(CUtensorMap *map, const Args &a, const mg_head_view &x, int heads, int tokens, int rows) {
     const uint64_t size = a.qk_size;
     // An axis of one entry may have any stride, which the driver would refuse.
@@ -35,16 +36,16 @@ inline int map_heads(CUtensorMap *map, const Args &a, const mg_head_view &x, int
 template <class... Params, class... Values>
 int launch_hopper(const char *name, void (*kernel)(Params...), int blocks, int shared_bytes, const Values &...values) {
 #ifdef __CUDACC__
-    // Consumers would wait for ever for registers that the block was not given.
+    // setmaxnreg would make the consumers wait forever for registers that the block was not given.
     cudaFuncAttributes compiled;
     if (check(cudaFuncGetAttributes(&compiled, kernel), name) < 0)
-        return REFUSED;
+        return LAUNCH_REJECTED;
     if (3 * compiled.numRegs < PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) {
         core->fail(MG_EDEVICE, "%s was not compiled for sm_90a with all its registers", name);
-        return REFUSED;
+        return LAUNCH_REJECTED;
     }
 #endif
-    return launch(name, kernel, blocks, HOPPER_THREADS, shared_bytes, values...) < 0 ? REFUSED : 0;
+    return launch(name, kernel, blocks, HOPPER_THREADS, shared_bytes, values...) < 0 ? LAUNCH_REJECTED : 0;
 }
 
 // ROWS tokens of one head, as TMA writes them and wgmma reads them.
@@ -56,12 +57,12 @@ template <class T, int D, int ROWS> struct alignas(1024) Tile {
         for (int i = 0; i < D / PANEL; i++)
             ptx::tma_load(panels[i], map, {i * PANEL, head, group, token}, arrived);
     }
-    // The operand from `row` on, for a product that sums over the 16 channels from `channel` on.
+    // The wgmma descriptor of the rows from `row` on, whose K dimension is the 16 channels from `channel` on.
     DEVICE uint64_t over_channels(int row, int channel) const {
         return ptx::advance_descriptor(ptx::smem_descriptor(panels[0][row], ptx::Swizzle::B128, 16, 1024),
                                        channel / PANEL * sizeof panels[0] + channel % PANEL * sizeof(T));
     }
-    // The operand from `panel` on, for a product that sums over the 16 rows from `row` on.
+    // The wgmma descriptor of the panels from `panel` on, whose K dimension is the 16 rows from `row` on.
     DEVICE uint64_t over_rows(int row, int panel = 0) const {
         return ptx::advance_descriptor(ptx::smem_descriptor(panels[panel], ptx::Swizzle::B128, sizeof panels[0], 1024),
                                        row * sizeof panels[0][0]);
@@ -70,8 +71,8 @@ template <class T, int D, int ROWS> struct alignas(1024) Tile {
 
 // Starts x = left[row : row + 64] * right^T as one group of wgmmas.
 template <class T, int D, int LEFT, int RIGHT>
-DEVICE void start_transposed_product(float (&x)[RIGHT / 2], const Tile<T, D, LEFT> &left, int row,
-                                     const Tile<T, D, RIGHT> &right) {
+DEVICE void start_gemm_nt(float (&x)[RIGHT / 2], const Tile<T, D, LEFT> &left, int row,
+                          const Tile<T, D, RIGHT> &right) {
     ptx::wgmma_fence(x);
 #pragma unroll
     for (int k = 0; k < D; k += 16)
@@ -81,7 +82,7 @@ DEVICE void start_transposed_product(float (&x)[RIGHT / 2], const Tile<T, D, LEF
 
 // Starts x += weights * right as one group of wgmmas.
 template <class T, int D, int ROWS>
-DEVICE void start_product(float (&x)[D / 2], uint32_t (&weights)[ROWS / 16][4], const Tile<T, D, ROWS> &right) {
+DEVICE void start_gemm(float (&x)[D / 2], uint32_t (&weights)[ROWS / 16][4], const Tile<T, D, ROWS> &right) {
     ptx::wgmma_fence(x, weights);
 #pragma unroll
     for (int k = 0; k < ROWS; k += 16)
@@ -90,13 +91,13 @@ DEVICE void start_product(float (&x)[D / 2], uint32_t (&weights)[ROWS / 16][4], 
 }
 
 DEVICE void wait_for_phase(uint64_t *barrier, int parity) {
-    PTX_GPU(poll([&] { return ptx::mbarrier_try_wait(barrier, parity); }));
+    PTX_GPU(spin_until([&] { return ptx::mbarrier_try_wait(barrier, parity); }));
     PTX_SIM(ptx::mbarrier_wait(barrier, parity));
 }
 
-// Hands STAGES buffers round between one thread that fills them and the warps that read them. Each side counts its
-// uses from 0; use n has buffer n % STAGES.
-template <int STAGES> struct Ring {
+// A circular buffer of STAGES stages between one producer thread and the consumer warps, with a full and an empty
+// mbarrier for each stage. Each side counts its iterations from 0, and iteration n uses stage n % STAGES.
+template <int STAGES> struct Pipeline {
     uint64_t full[STAGES], empty[STAGES];
 
     DEVICE void init(int reading_warps) {
@@ -105,24 +106,25 @@ template <int STAGES> struct Ring {
             ptx::mbarrier_init(&empty[i], reading_warps);
         }
     }
-    DEVICE void wait_until_empty(unsigned use) { wait_for_phase(&empty[use % STAGES], ~(use / STAGES) & 1); }
-    // Shows the caller's stores to the readers once `bytes` of loads have arrived on the returned barrier.
-    DEVICE uint64_t *fill(unsigned use, int bytes) {
-        ptx::mbarrier_arrive_expect_tx(&full[use % STAGES], bytes);
-        return &full[use % STAGES];
+    DEVICE void producer_acquire(unsigned iter) { wait_for_phase(&empty[iter % STAGES], ~(iter / STAGES) & 1); }
+    // Returns the barrier for the stage's loads. Once `bytes` have arrived on it, the consumers see them and the
+    // caller's own stores.
+    DEVICE uint64_t *producer_expect_bytes(unsigned iter, int bytes) {
+        ptx::mbarrier_arrive_expect_tx(&full[iter % STAGES], bytes);
+        return &full[iter % STAGES];
     }
-    DEVICE void fill_without_loads(unsigned use) { ptx::mbarrier_arrive(&full[use % STAGES]); }
-    DEVICE void wait_until_full(unsigned use) { wait_for_phase(&full[use % STAGES], use / STAGES & 1); }
+    DEVICE void producer_commit(unsigned iter) { ptx::mbarrier_arrive(&full[iter % STAGES]); }
+    DEVICE void consumer_wait(unsigned iter) { wait_for_phase(&full[iter % STAGES], iter / STAGES & 1); }
     // The whole warp calls it.
-    DEVICE void release(unsigned use) {
+    DEVICE void consumer_release(unsigned iter) {
         __syncwarp();
         if (lane() == 0)
-            ptx::mbarrier_arrive(&empty[use % STAGES]);
+            ptx::mbarrier_arrive(&empty[iter % STAGES]);
     }
 };
 
-// A tile that the producer has drawn, and the tokens that stream past it. No steps: there are no more tiles.
-struct Work {
+// A tile that the producer has fetched, and the tokens that its main loop visits. Zero steps means no more tiles.
+struct WorkTile {
     int head, first_owned, first_streamed, steps;
 };
 

@@ -1,6 +1,6 @@
-// Before a Hopper kernel's first use, two small problems run through it and through the mma.sync kernels. They have
-// whole and edge tiles, a ragged end, first, middle and last turns at dq, and enough steps to go round every ring of
-// buffers. Between them they take both sides of the kernels' branches: see Variant.
+// The self-check of the Hopper kernels. Before their first use, two small problems run through them and through the
+// mma.sync kernels. The problems have full and edge tiles, a ragged end, first, middle and last partials of dq, and
+// enough steps to wrap around every pipeline. Between them they take both sides of the kernels' branches: see Variant.
 #include <stdio.h>
 
 #include <vector>
@@ -20,15 +20,17 @@ struct Variant {
 };
 constexpr Variant VARIANTS[] = {{2, true, 1, false}, {1, false, 2, true}};
 
-// Of the difference in one token of one head, over its norm. In the simulator the largest is 0.0074, in bf16.
+// The limit on the relative error of one token of one head. The largest error in the simulator is 0.0074, in bf16.
 constexpr float TOLERANCE = 0.05f;
 
 template <class T> T *uploaded(const std::vector<T> &values) {
-    T *copy = scratch<T>(values.size());
+    T *copy = workspace<T>(values.size());
     return copy && cuda_upload(copy, values.data(), values.size() * sizeof(T)) == 0 ? copy : nullptr;
 }
 
-mg_key_ranges runs_at(const int32_t *runs) { return {runs, runs + TOKENS, runs + 2 * TOKENS, runs + 3 * TOKENS}; }
+mg_key_ranges ranges_at(const int32_t *ranges) {
+    return {ranges, ranges + TOKENS, ranges + 2 * TOKENS, ranges + 3 * TOKENS};
+}
 
 // A token's heads, from number `first` on, in an array [TOKENS, heads + 2, size].
 template <class T> mg_head_view heads_from(const Args &a, T *data, int first) {
@@ -40,7 +42,7 @@ template <class T> int run(Args a, bool hopper, std::vector<T> &results) {
     const int heads = a.heads_per_group;
     results.assign(TOKENS * (2 * heads + 2) * a.qk_size, T(NAN));
     T *data = uploaded(results);
-    if (!data || !(a.lse = scratch<float>(heads * TOKENS)))
+    if (!data || !(a.lse = workspace<float>(heads * TOKENS)))
         return -1;
     a.rotary[0].x = a.rotary[1].x = a.dq = heads_from(a, data, 0);
     a.dk = heads_from(a, data, heads);
@@ -49,7 +51,7 @@ template <class T> int run(Args a, bool hopper, std::vector<T> &results) {
     int status = hopper ? hopper_forward(a, BLOCKS) : mma_forward(a);
     if (status == 0)
         status = hopper ? hopper_backward(a, BLOCKS) : mma_backward(a);
-    if (status == REFUSED) // the results stay NaN, and a failed call must not be blamed on the next launch
+    if (status == LAUNCH_REJECTED) // the results stay NaN, and a failed call must not be blamed on the next launch
         cudaGetLastError();
     else if (status < 0)
         return -1;
@@ -61,7 +63,7 @@ template <class T> int run(Args a, bool hopper, std::vector<T> &results) {
 
 template <class T> bool agree(const std::vector<T> &got, const std::vector<T> &want, int size) {
     for (size_t row = 0; row < want.size(); row += size) {
-        float error = 0, norm = 1e-2f * size; // a row that should be zero is left some rounding
+        float error = 0, norm = 1e-2f * size; // allows for rounding in a row that should be zero
         for (size_t i = row; i < row + size; i++) {
             error += (float(got[i]) - float(want[i])) * (float(got[i]) - float(want[i]));
             norm += float(want[i]) * float(want[i]);
@@ -103,27 +105,37 @@ int add_rotary(Args &a, Variant variant) {
     return 0;
 }
 
-// With the type, the head size and the kind of mask of `like`.
+// Compares the two kernels with the dtype, head size and dropout hash of `like`. Returns 1 if they agree.
 template <class T> int compare(const Args &like, Variant variant) {
     const int size = like.qk_size, heads = variant.heads;
-    std::vector<int32_t> runs(4 * TOKENS);
-    std::vector<int64_t> place(TOKENS);
+    std::vector<int32_t> ranges(4 * TOKENS);
+    std::vector<int64_t> coords(TOKENS);
     for (int t = 0; t < TOKENS; t++) {
-        runs[t] = t < FIRST_DOCUMENT ? 0 : FIRST_DOCUMENT;
-        runs[TOKENS + t] = t + 1;
-        runs[2 * TOKENS + t] = place[t] = t;
-        runs[3 * TOKENS + t] = t < FIRST_DOCUMENT ? FIRST_DOCUMENT : TOKENS;
+        ranges[t] = t < FIRST_DOCUMENT ? 0 : FIRST_DOCUMENT;
+        ranges[TOKENS + t] = t + 1;
+        ranges[2 * TOKENS + t] = coords[t] = t;
+        ranges[3 * TOKENS + t] = t < FIRST_DOCUMENT ? FIRST_DOCUMENT : TOKENS;
     }
     std::vector<T> inputs(TOKENS * (2 * heads + 2) * size), got, want;
     for (size_t i = 0; i < inputs.size(); i++)
         inputs[i] = T(mg_normal(1, i));
     T *data = uploaded(inputs);
-    const int32_t *device_ranges = uploaded(runs);
-    const mg_dropout dropout = {variant.dropout ? 1u << 29 : 0, 8 / 7.f, 1, uploaded(place), like.dropout.legacy_mask};
+    const int32_t *device_ranges = uploaded(ranges);
+    const mg_dropout dropout = {variant.dropout ? 1u << 29 : 0, 8 / 7.f, 1, uploaded(coords), like.dropout.legacy_mask};
     if (!data || !device_ranges || !dropout.coords)
         return -1;
-    Args a = {like.dtype,           TOKENS, TOKENS, 1, heads, size, size, 0, 1 / sqrtf(size), runs_at(device_ranges),
-              runs_at(runs.data()), dropout};
+    Args a = {like.dtype,
+              TOKENS,
+              TOKENS,
+              1,
+              heads,
+              size,
+              size,
+              0,
+              1 / sqrtf(size),
+              ranges_at(device_ranges),
+              ranges_at(ranges.data()),
+              dropout};
     a.q = heads_from(a, data, 0);
     a.k = heads_from(a, data, heads);
     a.v = heads_from(a, data, heads + 1);
@@ -141,24 +153,24 @@ int compare_variants(const Args &like) {
 
 } // namespace
 
-int hopper_is_sound(const Args &a) {
-    enum Verdict : char { UNTRIED, SOUND, UNSOUND };
+int hopper_passes_self_check(const Args &a) {
+    enum Verdict : char { UNTRIED, PASSED, FAILED };
     static Verdict verdicts[2][2][MAX_TILED_HEAD / PACK + 1];
     Verdict &verdict = verdicts[a.dropout.legacy_mask][a.dtype == MG_BF16][a.qk_size / PACK];
     if (verdict == UNTRIED) {
-        if (cuda_synchronize() < 0) // an earlier kernel's fault
+        if (cuda_synchronize() < 0) // so that an earlier kernel's fault is not blamed on this check
             return -1;
         const int same = compare_variants(a);
         if (same < 0)
             return -1;
-        verdict = same ? SOUND : UNSOUND;
+        verdict = same ? PASSED : FAILED;
         if (!same)
             fprintf(stderr,
-                    "megac: Hopper attention (%s, head size %d) disagrees with the mma.sync kernels on this card. "
+                    "megac: Hopper attention (%s, head size %d) disagrees with the mma.sync kernels on this GPU. "
                     "Using those, which are slower. Please report this.\n",
                     a.dtype == MG_BF16 ? "bf16" : "fp16", a.qk_size);
     }
-    return verdict == SOUND;
+    return verdict == PASSED;
 }
 
 } // namespace attention

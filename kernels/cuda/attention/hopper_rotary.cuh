@@ -1,19 +1,20 @@
-// The backward pass's rotation of dq and dk, by the block that has just stored them. They come back from the L2 cache,
-// in the layout and with the rounding of the rotary kernel, which saves that kernel's pass over memory.
+// RoPE's backward pass, fused into attention's epilogue: the block that has just stored dq or dk reads it back from the
+// L2 cache and rotates it. That saves the rotary kernel's pass over memory, and rounds exactly as that kernel does.
 #pragma once
 #include "hopper.cuh"
 #include "kernels/cuda/rotary.cuh"
 
 namespace attention {
 
-inline bool can_rotate_in_place(const Args &a) { return a.rotary[0].pairs % PACK == 0 && aligned(a.rotary[0].table); }
+inline bool can_fuse_rotary(const Args &a) { return a.rotary[0].pairs % PACK == 0 && aligned(a.rotary[0].table); }
 
-// Of ROWS tokens of one head, by CONSUMERS threads. A thread takes a pack of pairs in each of two tokens.
+// Rotates ROWS tokens of one head, with CONSUMERS threads. A thread takes one pack of pairs in each of two tokens.
 template <class T, int D> struct Rotation {
     static constexpr int LANES = D / (2 * PACK), GAP = CONSUMERS / LANES, ROWS = 2 * GAP;
     int token, axis, pair, positions[2];
 
-    // For the tokens from `first` on. Make it before their stores, which then hide the wait for the positions.
+    // For the tokens from `first` on. Construct it before storing them, so that the stores hide the load of the
+    // positions.
     DEVICE Rotation(const Args &a, int first, int thread) : token(first + thread / LANES), positions{} {
         axis = thread % LANES * PACK >= a.rotary[0].pairs;
         pair = thread % LANES * PACK - axis * a.rotary[0].pairs;

@@ -1,6 +1,6 @@
 // Flash attention's backward pass with mma.sync, as two kernels: a block owns either 64 queries, for dq, or 64 keys,
-// for dk and dv. Both find the scores again, so there are seven products in place of five, but every gradient is
-// summed by one warp and no block waits for another.
+// for dk and dv. Both recompute the scores, which makes seven GEMMs instead of five. In return each gradient is summed
+// by one warp, and no block waits for another.
 #include "mma.cuh"
 
 namespace attention {
@@ -18,7 +18,7 @@ template <class T, int D> struct QueryShared {
 
 template <class T, int D>
 __global__ void __launch_bounds__(THREADS)
-    mma_query_gradients(const Args a, const TileOrder order, const Notes notes, const ColumnKeys *all_columns) {
+    mma_query_gradients(const Args a, const TileOrder order, const StatsBuffer stats, const ColumnKeys *all_columns) {
     constexpr int KEYS = STREAMED<D>;
     auto &shared = *ptx::dynamic_smem<QueryShared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
@@ -26,26 +26,27 @@ __global__ void __launch_bounds__(THREADS)
     copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.qk_size);
     copy_tile<THREADS>(shared.d_out, query_head<T>(a, dense(a, a.d_out), head), first, a.queries, a.v_size);
 
-    const Visible visible = Visible::of(a.ranges.lo, a.ranges.hi, first + row, a.queries);
-    const QueryNotes &mine = *notes.of(head, first + row);
-    const int at = row % QueryNotes::QUERIES + lane_row();
-    const float lse[2] = {mine.lse[at], mine.lse[at + 8]}, delta[2] = {mine.delta[at], mine.delta[at + 8]};
-    const QueryDropout dropout = {{mine.dropout_key[at], mine.dropout_key[at + 8]}};
+    const Mask mask = Mask::of(a.ranges.lo, a.ranges.hi, first + row, a.queries);
+    const QueryStats &tile_stats = *stats.of(head, first + row);
+    const int at = row % QueryStats::QUERIES + lane_row();
+    const float lse[2] = {tile_stats.lse[at], tile_stats.lse[at + 8]},
+                delta[2] = {tile_stats.delta[at], tile_stats.delta[at + 8]};
+    const QueryDropout dropout = {{tile_stats.dropout_key[at], tile_stats.dropout_key[at + 8]}};
     float dq[1][D / 2] = {};
     auto add_keys = [&](int key, const Row<T, D> *k, const Row<T, V_WIDTH<D>> *v, const ColumnKeys *columns) {
-        if (!__any_sync(ALL_LANES, visible.meets(key, key + KEYS)))
+        if (!__any_sync(ALL_LANES, mask.overlaps(key, key + KEYS)))
             return;
         float scores[1][KEYS / 2] = {}, dp[1][KEYS / 2] = {};
-        multiply_transposed(scores, shared.q + row, k);
-        multiply_transposed(dp, shared.d_out + row, v);
-        visible.mask(scores[0], key);
+        warp_gemm_nt(scores, shared.q + row, k);
+        warp_gemm_nt(dp, shared.d_out + row, v);
+        mask.apply(scores[0], key);
         dropout.drop(a, dp[0], columns);
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++) {
             const float p = ptx::ex2_approx(fmaf(scores[0][i], a.scale * LOG2_E, -lse[row_of(i)]));
             dp[0][i] = p * fmaf(dp[0][i], dropout_scale(a), -delta[row_of(i)]);
         }
-        multiply(dq, dp, k);
+        warp_gemm(dq, dp, k);
     };
     shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.ranges.lo[first],
                                            a.ranges.hi[min(first + OWNED, a.queries) - 1], add_keys);
@@ -55,13 +56,13 @@ __global__ void __launch_bounds__(THREADS)
 template <class T, int D> struct KeyShared {
     Row<T, D> k[OWNED], q[2][STREAMED<D>];
     Row<T, V_WIDTH<D>> v[OWNED], d_out[2][STREAMED<D>];
-    QueryNotes notes[2][STREAMED<D> / QueryNotes::QUERIES];
+    QueryStats stats[2][STREAMED<D> / QueryStats::QUERIES];
 };
 
-// Left alone (0), ptxas gives heads of 64 a few registers too many for three blocks on a multiprocessor.
+// Without a minimum (0), ptxas gives heads of 64 a few registers too many for three blocks on an SM.
 template <class T, int D>
 __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
-    mma_key_gradients(const Args a, const TileOrder order, const Notes notes) {
+    mma_key_gradients(const Args a, const TileOrder order, const StatsBuffer stats) {
     constexpr int QUERIES = STREAMED<D>;
     auto &shared = *ptx::dynamic_smem<KeyShared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
@@ -77,26 +78,26 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
         const int head = group * a.heads_per_group + step / tiles, query = query_of(step), byte = 16 * threadIdx.x;
         copy_tile<THREADS>(shared.q[stage], query_head<T>(a, a.q, head), query, end, a.qk_size);
         copy_tile<THREADS>(shared.d_out[stage], query_head<T>(a, dense(a, a.d_out), head), query, end, a.v_size);
-        if (byte < int(sizeof shared.notes[0]))
-            ptx::cp_async(reinterpret_cast<char *>(shared.notes[stage]) + byte,
-                          reinterpret_cast<const char *>(notes.of(head, query)) + byte);
+        if (byte < int(sizeof shared.stats[0]))
+            ptx::cp_async(reinterpret_cast<char *>(shared.stats[stage]) + byte,
+                          reinterpret_cast<const char *>(stats.of(head, query)) + byte);
     };
 
-    const Visible visible = Visible::of(a.ranges.query_lo, a.ranges.query_hi, first + row, a.keys);
+    const Mask mask = Mask::of(a.ranges.query_lo, a.ranges.query_hi, first + row, a.keys);
     const KeyDropout dropout = KeyDropout::of(a, first + row);
     float dk[1][D / 2] = {}, dv[1][V_WIDTH<D> / 2] = {};
-    in_two_stages(tiles * a.heads_per_group, copy, [&](int step, int stage) {
+    double_buffered(tiles * a.heads_per_group, copy, [&](int step, int stage) {
         const int query = query_of(step);
-        if (!__any_sync(ALL_LANES, visible.meets(query, query + QUERIES)))
+        if (!__any_sync(ALL_LANES, mask.overlaps(query, query + QUERIES)))
             return;
         float p[1][QUERIES / 2] = {}, dp[1][QUERIES / 2] = {};
-        multiply_transposed(p, shared.k + row, shared.q[stage]);
-        multiply_transposed(dp, shared.v + row, shared.d_out[stage]);
-        visible.mask(p[0], query);
-        scores_to_probabilities(a, p[0], shared.notes[stage], dropout);
-        const ScoreGradients<T, QUERIES / 2> operands(a, p[0], dp[0], shared.notes[stage]);
-        multiply(dv, &operands.kept, shared.d_out[stage]);
-        multiply(dk, &operands.d_scores, shared.q[stage]);
+        warp_gemm_nt(p, shared.k + row, shared.q[stage]);
+        warp_gemm_nt(dp, shared.v + row, shared.d_out[stage]);
+        mask.apply(p[0], query);
+        scores_to_probabilities(a, p[0], shared.stats[stage], dropout);
+        const ScoreGradients<T, QUERIES / 2> operands(a, p[0], dp[0], shared.stats[stage]);
+        warp_gemm(dv, &operands.kept, shared.d_out[stage]);
+        warp_gemm(dk, &operands.d_scores, shared.q[stage]);
     });
     store_rows(key_head<T>(a.dk, group), first + row, a.keys, a.qk_size, dk[0], a.scale);
     store_rows(key_head<T>(a.dv, group), first + row, a.keys, a.v_size, dv[0], dropout_scale(a));
@@ -105,19 +106,19 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
 } // namespace
 
 int mma_backward(const Args &a) {
-    const Notes notes = take_notes(a);
+    const StatsBuffer stats = preprocess_backward(a);
     const TileOrder queries = TileOrder::by_heads(a, head_count(a), OWNED);
     const TileOrder keys = TileOrder::by_heads(a, a.groups, OWNED);
     const ColumnKeys *columns;
-    return !notes.data || hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
+    return !stats.data || hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
         using T = decltype(type);
         if (launch("attention's dq", mma_query_gradients<T, width>, queries.count(), THREADS,
-                   sizeof(QueryShared<T, width>), a, queries, notes, columns) < 0)
+                   sizeof(QueryShared<T, width>), a, queries, stats, columns) < 0)
             return -1;
         if (launch("attention's dk and dv", mma_key_gradients<T, width>, keys.count(), THREADS,
-                   sizeof(KeyShared<T, width>), a, keys, notes) < 0)
+                   sizeof(KeyShared<T, width>), a, keys, stats) < 0)
             return -1;
-        return rotate_gradients(a);
+        return rotary_backward(a);
     });
 }
 

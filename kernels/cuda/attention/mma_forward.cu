@@ -1,5 +1,5 @@
-// Flash attention's forward pass with mma.sync. A block takes 128 queries of one head, 32 for each warp so that every
-// key read from shared memory serves two products, and streams the keys of their runs past a running softmax.
+// Flash attention's forward pass with mma.sync. A block takes 128 queries of one head, and loops over their keys with
+// an online softmax. Each warp has 32 queries, so that every key read from shared memory serves two MMAs.
 #include "mma.cuh"
 
 namespace attention {
@@ -8,7 +8,7 @@ namespace {
 constexpr int THREADS = 128, QUERIES = 128, M = 2;
 
 struct alignas(16) Query {
-    int lo, hi; // its run of keys
+    int lo, hi; // the query's key range
     uint64_t row_key;
 };
 
@@ -17,9 +17,10 @@ template <class T, int D> struct Shared {
     Row<T, D> q[QUERIES];
     KeyStages<T, D, KEYS> keys;
 
-    // Wide heads leave no registers for these, nor room for two blocks with more shared memory. They fill q's padding.
+    // Each Query is stored in the padding of its row of q. Wide heads leave no registers for it, and more shared memory
+    // would leave no room for two blocks on an SM.
     DEVICE Query &query(int row) { return *reinterpret_cast<Query *>(q[row].channels + D); }
-    DEVICE Visible visible(int first_row) {
+    DEVICE Mask mask(int first_row) {
         const Query &upper = query(first_row + lane_row()), &lower = query(first_row + lane_row() + 8);
         return {{upper.lo, lower.lo}, {upper.hi, lower.hi}};
     }
@@ -41,29 +42,29 @@ __global__ void __launch_bounds__(THREADS)
     shared.query(threadIdx.x) =
         query < a.queries ? Query{a.ranges.lo[query], a.ranges.hi[query], row_key(a, head, query)} : Query{};
 
-    Softmax softmax[M];
+    OnlineSoftmax softmax[M];
     float out[M][V_WIDTH<D> / 2] = {};
     auto attend = [&](int key, const Row<T, D> *k, const Row<T, V_WIDTH<D>> *v, const ColumnKeys *columns) {
         if (!__any_sync(ALL_LANES,
-                        shared.visible(row).meets(key, key + KEYS) || shared.visible(row + 16).meets(key, key + KEYS)))
+                        shared.mask(row).overlaps(key, key + KEYS) || shared.mask(row + 16).overlaps(key, key + KEYS)))
             return;
         float scores[M][KEYS / 2] = {};
-        multiply_transposed(scores, shared.q + row, k);
+        warp_gemm_nt(scores, shared.q + row, k);
 #pragma unroll
         for (int m = 0; m < M; m++) {
-            shared.visible(row + 16 * m).mask(scores[m], key);
+            shared.mask(row + 16 * m).apply(scores[m], key);
             softmax[m].update(scores[m], a.scale * LOG2_E);
-            scale_rows(out[m], softmax[m].decay);
+            scale_rows(out[m], softmax[m].rescale);
             if (a.dropout.threshold)
                 shared.dropout(row + 16 * m).drop(a, scores[m], columns);
         }
-        multiply(out, scores, v);
+        warp_gemm(out, scores, v);
     };
     shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.ranges.lo[first],
                                            a.ranges.hi[min(first + QUERIES, a.queries) - 1], attend);
 #pragma unroll
     for (int m = 0; m < M; m++)
-        store_queries<T>(a, out[m], softmax[m], head, first + row + 16 * m);
+        epilogue<T>(a, out[m], softmax[m], head, first + row + 16 * m);
 }
 
 } // namespace

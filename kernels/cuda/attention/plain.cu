@@ -1,6 +1,6 @@
-// Attention without tensor cores, for fp32 and for shapes that the tiled kernels do not take. A warp owns one token of
-// one head and walks its run a chunk at a time: its lanes first share out the tokens, to weigh them, and then the
-// channels, to add the weighted vectors up.
+// Attention without tensor cores, for fp32 and for shapes that the other kernels do not take. A warp owns one token of
+// one head, and loops over its range a chunk at a time. The lanes first divide the chunk's tokens among them, to
+// compute the weights, and then the channels, to sum the weighted vectors.
 #include "attention.cuh"
 
 namespace attention {
@@ -37,13 +37,13 @@ struct WeightedSum {
             sum[c] = 0;
     }
     // sum = decay * sum + weights . rows [first, first + count)
-    template <class T> DEVICE void add(Matrix<T> rows, int first, int count, float decay = 1) {
+    template <class T> DEVICE void add(Matrix<T> rows, int first, int count, float rescale = 1) {
         __syncwarp();
         for (int c = threadIdx.x; c < size; c += WARP) {
             float part = 0;
             for (int j = 0; j < count; j++)
                 part += weights[j] * float(rows[first + j][c]);
-            sum[c] = decay * sum[c] + part;
+            sum[c] = rescale * sum[c] + part;
         }
         __syncwarp();
     }
@@ -58,35 +58,35 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_attention(const
     const T *q = query_head<T>(a, a.q, head)[query];
     const Matrix<T> k = key_head<T>(a.k, head / a.heads_per_group), v = key_head<T>(a.v, head / a.heads_per_group);
     WeightedSum out(a.v_size);
-    float top = -INFINITY, total = 0;
+    float row_max = -INFINITY, row_sum = 0;
     for (int first = a.ranges.lo[query]; first < end; first += CHUNK) {
         const int count = min(CHUNK, end - first);
-        const float old_top = top;
+        const float old_max = row_max;
         for (int j = threadIdx.x; j < count; j += WARP) {
             out.weights[j] = a.scale * dot(q, k[first + j], a.qk_size);
-            top = fmaxf(top, out.weights[j]);
+            row_max = fmaxf(row_max, out.weights[j]);
         }
-        top = warp_reduce(top, Max());
-        const float decay = expf(old_top - top);
-        total *= decay;
+        row_max = warp_reduce(row_max, Max());
+        const float rescale = expf(old_max - row_max);
+        row_sum *= rescale;
         for (int j = threadIdx.x; j < count; j += WARP) {
-            const float p = expf(out.weights[j] - top);
-            total += p;
+            const float p = expf(out.weights[j] - row_max);
+            row_sum += p;
             out.weights[j] = p * dropout_factor(a, query, head, first + j);
         }
-        out.add(v, first, count, decay);
+        out.add(v, first, count, rescale);
     }
-    total = warp_reduce(total, Sum());
-    out.store(query_head<T>(a, dense(a, a.out), head)[query], 1 / total);
+    row_sum = warp_reduce(row_sum, Sum());
+    out.store(query_head<T>(a, dense(a, a.out), head)[query], 1 / row_sum);
     if (threadIdx.x == 0)
-        a.lse[blockIdx.x] = top + logf(total);
+        a.lse[blockIdx.x] = row_max + logf(row_sum);
 }
 
 // One score's probability after dropout, and the score's gradient.
-struct Weights {
+struct ScoreGradient {
     float p, d_score;
 };
-template <class T> DEVICE Weights weigh(const Args &a, int query, int head, int key, float delta) {
+template <class T> DEVICE ScoreGradient score_gradient(const Args &a, int query, int head, int key, float delta) {
     const int group = head / a.heads_per_group;
     const float score = dot(query_head<T>(a, a.q, head)[query], key_head<T>(a.k, group)[key], a.qk_size);
     const float dp = dot(query_head<T>(a, dense(a, a.d_out), head)[query], key_head<T>(a.v, group)[key], a.v_size);
@@ -106,7 +106,7 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_query_gradients
     for (int first = a.ranges.lo[query]; first < end; first += CHUNK) {
         const int count = min(CHUNK, end - first);
         for (int j = threadIdx.x; j < count; j += WARP)
-            dq.weights[j] = weigh<T>(a, query, head, first + j, delta).d_score;
+            dq.weights[j] = score_gradient<T>(a, query, head, first + j, delta).d_score;
         dq.add(key_head<T>(a.k, head / a.heads_per_group), first, count);
     }
     dq.store(query_head<T>(a, a.dq, head)[query], a.scale);
@@ -119,7 +119,8 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_key_gradients(c
         for (int first = a.ranges.query_lo[key]; first < end; first += CHUNK) {
             const int count = min(CHUNK, end - first);
             for (int j = threadIdx.x; j < count; j += WARP) {
-                const Weights weights = weigh<T>(a, first + j, head, key, deltas[head * a.queries + first + j]);
+                const ScoreGradient weights =
+                    score_gradient<T>(a, first + j, head, key, deltas[head * a.queries + first + j]);
                 dk.weights[j] = weights.d_score;
                 dv.weights[j] = weights.p;
             }
@@ -141,7 +142,7 @@ int plain_forward(const Args &a) {
 }
 
 int plain_backward(const Args &a) {
-    float *deltas = scratch<float>(head_count(a) * a.queries);
+    float *deltas = workspace<float>(head_count(a) * a.queries);
     return !deltas ? -1 : with_type(a.dtype, [&](auto type) {
         using T = decltype(type);
         const int bytes = WeightedSum::floats(a.qk_size) * sizeof(float);
@@ -152,7 +153,7 @@ int plain_backward(const Args &a) {
         if (launch("plain attention's dk and dv", plain_key_gradients<T>, a.groups * a.keys, WARP, bytes + v_bytes, a,
                    deltas) < 0)
             return -1;
-        return rotate_gradients(a);
+        return rotary_backward(a);
     });
 }
 

@@ -1,4 +1,5 @@
-// The order in which a kernel's tiles start. Plain C++, so that a test can run it on the host.
+// The tile scheduler: the order in which a kernel's tiles start. It is plain C++, so that a test can run it on the
+// host.
 #pragma once
 #include "kernels/kernels.h"
 
@@ -10,23 +11,24 @@
 
 namespace attention {
 
-// The tokens are cut into spans of `span` tiles, and a row is one span under one head. Tiles start a section of rows
-// at a time, tile by tile. With a kernel's longest tiles first, a section ends in short ones, and no multiprocessor
-// idles long. A section's tokens are in use together, so they should fit the L2 cache.
+// The tokens are divided into spans of `span` tiles, and a row is one span of one head. Rows are grouped into sections.
+// Within a section, the first tile of every row starts, then the second, and so on. Kernels put their longest tiles
+// first, so a section ends with short ones and no SM idles for long. A section's tokens are in use together, so they
+// should fit in the L2 cache.
 struct TileOrder {
     int heads, tiles, span, section_rows;
 
-    // One span of all the tokens. A section is twice a card's multiprocessors in tiles of 128. Not tuned on a card.
+    // All the tokens form one span. A section has about two tiles of 128 for each SM, which is an untuned estimate.
     static TileOrder by_heads(const mg_attention_args &a, int heads, int tile) {
         return {a, heads, tile, int(mg_ceil_div(a.queries, tile)), 256 * 128};
     }
 
-    // Of the backward pass's q, d_out and fp32 sums, for an H100's 50 MB of L2 cache. Not tuned on a card.
+    // The size of a section's q, d_out and fp32 dq in the backward pass: an untuned estimate for an H100's 50 MB of L2.
     static constexpr int SECTION_MEGABYTES = 32;
 
-    // For tiles that wait for the tile before them, which starts a section's rows earlier. With a row for each
-    // sequence, that is early enough even where sequences are short and heads are few. No run crosses from one span
-    // into the next, so a tile still waits only for tiles with smaller numbers.
+    // The order for kernels in which a tile waits for the previous tile of its row, which started one section's worth
+    // of rows earlier. With a row for each sequence, that is early enough even if sequences are short and heads are
+    // few. No key range crosses from one span into the next, so a tile only waits for tiles with smaller numbers.
     static TileOrder by_sequences(const mg_attention_args &a, int heads, int tile, int channels, int megabytes) {
         const int tiles = int(mg_ceil_div(a.queries, tile));
         int span = 1;
@@ -57,7 +59,7 @@ struct TileOrder {
         section_rows = int(mg_ceil_div(rows, mg_ceil_div(rows, mg_ceil_div(section_tokens, longest))));
     }
 
-    // Whether some run crosses a multiple of `tokens`.
+    // Whether some key range crosses a multiple of `tokens`.
     static bool is_crossed(const mg_attention_args &a, int64_t tokens) {
         for (int64_t border = tokens; border < a.queries; border += tokens)
             if (a.host_ranges.lo[border] < border || a.host_ranges.hi[border - 1] > border)

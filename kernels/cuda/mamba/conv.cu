@@ -1,5 +1,5 @@
-// The causal convolution with SiLU. A thread walks down ROWS tokens of one pack of channels, with the filter and the
-// last few tokens in registers. Memory-bound: in 16 bits, 4 bytes an element forward and 6 backward.
+// Mamba's causal conv1d with SiLU. A thread slides over ROWS tokens of one pack of channels, with the weights and the
+// last few tokens in registers. It is memory-bound: in 16 bits, 4 bytes an element forward and 6 backward.
 #include "kernels/cuda/elementwise.cuh"
 
 #include "kernels/activation.h"
@@ -8,9 +8,9 @@ namespace mamba {
 namespace {
 
 constexpr int LAGS = MG_MAX_TAPS, ROWS = 64, LANES = 128;
-template <class T> constexpr int AT_ONCE = sizeof(T) == 2 ? 4 : 2; // tokens loaded before the first is used
+template <class T> constexpr int TOKENS_PER_LOAD = sizeof(T) == 2 ? 4 : 2; // tokens loaded before the first is used
 
-// Packs serve only filters of LAGS taps.
+// The vectorized kernels take only convolutions of LAGS taps.
 template <int N> DEVICE int taps_of(const mg_conv_args &a) { return N == PACK ? LAGS : a.taps; }
 
 template <class T, int N> DEVICE void push(float (&by_lag)[LAGS][N], const Pack<T, N> &newest) {
@@ -23,11 +23,11 @@ template <class T, int N> DEVICE void push(float (&by_lag)[LAGS][N], const Pack<
     }
 }
 
-template <class T, int N> struct Walk {
+template <class T, int N> struct SlidingWindow {
     int64_t channel;
-    float weight[LAGS][N], bias[N], v[LAGS][N] = {}; // by how far back they look
+    float weight[LAGS][N], bias[N], v[LAGS][N] = {}; // indexed by lag
 
-    DEVICE Walk(const mg_conv_args &a, int64_t channel) : channel(channel) {
+    DEVICE SlidingWindow(const mg_conv_args &a, int64_t channel) : channel(channel) {
         unpack(load<T, N>(a.bias, channel), bias);
         if constexpr (N == PACK) {
             const Pack<T, N *LAGS> all = load<T, N * LAGS>(a.weight, channel * LAGS);
@@ -51,7 +51,7 @@ template <class T, int N> struct Walk {
             advance(input(a, mg_max(first - lag, 0)));
     }
 
-    // Before the SiLU, for a token that sees `depth` earlier ones.
+    // The convolution's result before the SiLU, for a token that sees `depth` earlier ones.
     DEVICE float filtered(int i, int depth) const {
         float sum = bias[i];
 #pragma unroll
@@ -78,68 +78,71 @@ template <class T, int N> __global__ void __launch_bounds__(LANES) convolve(cons
     if (own_channel<N>() >= a.channels)
         return;
     const int first = blockIdx.x * ROWS, last = int(mg_min(int64_t(first) + ROWS, a.tokens)) - 1;
-    Walk<T, N> walk(a, own_channel<N>());
-    walk.begin_at(a, first);
+    SlidingWindow<T, N> window(a, own_channel<N>());
+    window.begin_at(a, first);
 #pragma unroll 1
-    for (int token = first; token <= last; token += AT_ONCE<T>) {
-        Pack<T, N> v[AT_ONCE<T>];
-        int depths[AT_ONCE<T>];
+    for (int token = first; token <= last; token += TOKENS_PER_LOAD<T>) {
+        Pack<T, N> v[TOKENS_PER_LOAD<T>];
+        int depths[TOKENS_PER_LOAD<T>];
 #pragma unroll
-        for (int k = 0; k < AT_ONCE<T>; k++) {
-            v[k] = walk.input(a, min(token + k, last));
+        for (int k = 0; k < TOKENS_PER_LOAD<T>; k++) {
+            v[k] = window.input(a, min(token + k, last));
             depths[k] = depth_of<N>(a, min(token + k, last));
         }
 #pragma unroll
-        for (int k = 0; k < AT_ONCE<T>; k++) {
-            walk.advance(v[k]);
+        for (int k = 0; k < TOKENS_PER_LOAD<T>; k++) {
+            window.advance(v[k]);
             if (token + k <= last)
-                walk.write(a, token + k, depths[k]);
+                window.write(a, token + k, depths[k]);
         }
     }
 }
 
-template <class T, int N> __global__ void __launch_bounds__(LANES) resume(const __grid_constant__ mg_conv_args a) {
+template <class T, int N>
+__global__ void __launch_bounds__(LANES) update_conv_state(const __grid_constant__ mg_conv_args a) {
     if (own_channel<N>() >= a.channels)
         return;
     const mg_sequence s = a.sequences.list[blockIdx.x];
     const int kept = taps_of<N>(a) - 1;
-    Walk<T, N> walk(a, own_channel<N>());
-    const int64_t window = int64_t(s.slot) * kept * a.channels + walk.channel;
+    SlidingWindow<T, N> window(a, own_channel<N>());
+    const int64_t state_at = int64_t(s.slot) * kept * a.channels + window.channel;
     for (int i = 0; i < kept; i++)
-        walk.advance(load<T, N>(a.conv_states, window + i * a.channels));
+        window.advance(load<T, N>(a.conv_states, state_at + i * a.channels));
     for (int i = 0; i < min(kept, s.length); i++) {
-        walk.advance(walk.input(a, s.first + i));
-        walk.write(a, s.first + i, kept);
+        window.advance(window.input(a, s.first + i));
+        window.write(a, s.first + i, kept);
     }
     if (s.length > kept)
-        walk.begin_at(a, s.first + s.length);
+        window.begin_at(a, s.first + s.length);
 #pragma unroll
     for (int lag = 0; lag < LAGS - 1; lag++)
         if (lag < kept)
-            store<T>(a.conv_states, window + (kept - 1 - lag) * a.channels, walk.v[lag]);
+            store<T>(a.conv_states, state_at + (kept - 1 - lag) * a.channels, window.v[lag]);
 }
 
 template <int N> struct Gradients {
     float weight[LAGS][N] = {}, bias[N] = {};
-    float v[LAGS][N] = {}; // of the last tokens, so far
+    float v[LAGS][N] = {}; // the partial input gradients of the last LAGS tokens
 
-    // The newest token's part. It counts towards the filter's gradient only if it is the block's `own`.
-    template <class T> DEVICE void add(const Walk<T, N> &walk, const Pack<T, N> &d_out, int depth, bool own) {
+    // Adds the newest token's contribution. The weight and bias gradients take it only if the token is the block's
+    // `own`.
+    template <class T>
+    DEVICE void add(const SlidingWindow<T, N> &window, const Pack<T, N> &d_out, int depth, bool own) {
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            const float d = d_out[i] * mg_activate(MG_SILU, walk.filtered(i, depth)).slope;
+            const float d = d_out[i] * mg_activate(MG_SILU, window.filtered(i, depth)).slope;
             if (own)
                 bias[i] += d;
 #pragma unroll
             for (int lag = 0; lag < LAGS; lag++) {
                 if (lag <= depth)
-                    v[lag][i] = fmaf(d, walk.weight[lag][i], v[lag][i]);
+                    v[lag][i] = fmaf(d, window.weight[lag][i], v[lag][i]);
                 if (lag <= depth && own)
-                    weight[lag][i] = fmaf(d, walk.v[lag][i], weight[lag][i]);
+                    weight[lag][i] = fmaf(d, window.v[lag][i], weight[lag][i]);
             }
         }
     }
-    // As d_weight holds them.
+    // Stores the weight gradient in the layout of d_weight.
     DEVICE void store_weights(float *to, int taps) const {
         float all[N * LAGS];
 #pragma unroll
@@ -153,8 +156,8 @@ template <int N> struct Gradients {
     }
 };
 
-// A token's gradient needs the three tokens after it, so a walk runs that far past its end.
-// Each block leaves its part of the filter's gradient in `weights` [gridDim.x, channels, taps] and `biases`.
+// A token's gradient needs the three tokens after it, so a block reads that far past its own tokens. Each block writes
+// its partial gradients to `weights` [gridDim.x, channels, taps] and `biases`.
 template <class T, int N>
 __global__ void __launch_bounds__(LANES)
     conv_gradients(const __grid_constant__ mg_conv_args a, float *weights, float *biases) {
@@ -162,40 +165,40 @@ __global__ void __launch_bounds__(LANES)
         return;
     const int first = blockIdx.x * ROWS, end = int(mg_min(int64_t(first) + ROWS, a.tokens));
     const int last = int(mg_min(int64_t(end) + LAGS - 1, a.tokens)) - 1;
-    Walk<T, N> walk(a, own_channel<N>());
+    SlidingWindow<T, N> window(a, own_channel<N>());
     Gradients<N> d;
-    walk.begin_at(a, first);
+    window.begin_at(a, first);
 #pragma unroll 1
-    for (int token = first; token < end + LAGS - 1; token += AT_ONCE<T>) {
-        Pack<T, N> v[AT_ONCE<T>], d_out[AT_ONCE<T>];
-        int depths[AT_ONCE<T>];
+    for (int token = first; token < end + LAGS - 1; token += TOKENS_PER_LOAD<T>) {
+        Pack<T, N> v[TOKENS_PER_LOAD<T>], d_out[TOKENS_PER_LOAD<T>];
+        int depths[TOKENS_PER_LOAD<T>];
 #pragma unroll
-        for (int k = 0; k < AT_ONCE<T>; k++) {
-            v[k] = walk.input(a, min(token + k, last));
-            d_out[k] = load<T, N>(a.out, min(token + k, last) * a.channels + walk.channel);
+        for (int k = 0; k < TOKENS_PER_LOAD<T>; k++) {
+            v[k] = window.input(a, min(token + k, last));
+            d_out[k] = load<T, N>(a.out, min(token + k, last) * a.channels + window.channel);
             depths[k] = token + k <= last ? depth_of<N>(a, token + k) : -1;
         }
 #pragma unroll
-        for (int k = 0; k < AT_ONCE<T>; k++) {
-            walk.advance(v[k]);
+        for (int k = 0; k < TOKENS_PER_LOAD<T>; k++) {
+            window.advance(v[k]);
             push(d.v, Pack<T, N>{});
-            d.add(walk, d_out[k], depths[k], token + k < end);
+            d.add(window, d_out[k], depths[k], token + k < end);
             if (const int done = token + k - (LAGS - 1); done >= first && done < end)
-                store<T>(a.dv, done * a.stride + walk.channel, d.v[LAGS - 1]);
+                store<T>(a.dv, done * a.stride + window.channel, d.v[LAGS - 1]);
         }
     }
-    const int64_t share = blockIdx.x * a.channels + walk.channel;
-    d.store_weights(weights + share * taps_of<N>(a), a.taps);
-    store<float>(biases, share, d.bias);
+    const int64_t partial_at = blockIdx.x * a.channels + window.channel;
+    d.store_weights(weights + partial_at * taps_of<N>(a), a.taps);
+    store<float>(biases, partial_at, d.bias);
 }
 
-// Returns body(T(), width, grid, threads), for `walks` down each channel.
-template <class Body> int dispatch(const mg_conv_args &a, int64_t walks, Body body) {
-    const bool packs = a.taps == LAGS && (a.channels | a.stride) % PACK == 0 &&
-                       aligned(a.v, a.weight, a.bias, a.out, a.dv, a.conv_states);
-    return with_type_and_width(a.dtype, packs, [&](auto type, auto width) {
+// Returns body(T(), width, grid, threads), with `segments` blocks along the tokens.
+template <class Body> int dispatch(const mg_conv_args &a, int64_t segments, Body body) {
+    const bool vectorized = a.taps == LAGS && (a.channels | a.stride) % PACK == 0 &&
+                            aligned(a.v, a.weight, a.bias, a.out, a.dv, a.conv_states);
+    return with_type_and_width(a.dtype, vectorized, [&](auto type, auto width) {
         const int threads = threads_for(a.channels / width, LANES);
-        return body(type, width, dim3(walks, mg_ceil_div(a.channels / width, threads)), threads);
+        return body(type, width, dim3(segments, mg_ceil_div(a.channels / width, threads)), threads);
     });
 }
 
@@ -209,13 +212,13 @@ extern "C" int cuda_conv_forward(const mg_conv_args *a) {
 
 extern "C" int cuda_conv_update(const mg_conv_args *a) {
     return dispatch(*a, a->sequences.count, [&](auto type, auto width, dim3 grid, int threads) {
-        return launch("convolution from a cache", resume<decltype(type), width>, grid, threads, 0, *a);
+        return launch("convolution update", update_conv_state<decltype(type), width>, grid, threads, 0, *a);
     });
 }
 
 extern "C" int cuda_conv_backward(const mg_conv_args *a) {
     const int parts = int(mg_ceil_div(a->tokens, ROWS));
-    float *biases = scratch<float>(parts * a->channels * (1 + a->taps));
+    float *biases = workspace<float>(parts * a->channels * (1 + a->taps));
     return !biases ? -1 : dispatch(*a, parts, [&](auto type, auto width, dim3 grid, int threads) {
         float *weights = biases + parts * a->channels;
         if (launch("convolution's gradients", conv_gradients<decltype(type), width>, grid, threads, 0, *a, weights,

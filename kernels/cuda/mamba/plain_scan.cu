@@ -1,10 +1,10 @@
-// The scan for any size and type: each product of a chunk is a loop in fp32, over operands in global memory.
+// The scan for any size and dtype, without tensor cores: each GEMM of a chunk is an fp32 loop over global memory.
 #include "scan.cuh"
 
 namespace mamba {
 namespace {
 
-using Square = float[Q][Q + 1];
+using ChunkMatrix = float[Q][Q + 1];
 
 template <class Term> DEVICE float sum_of(int first, int end, Term term) {
     float sum = 0;
@@ -13,7 +13,7 @@ template <class Term> DEVICE float sum_of(int first, int end, Term term) {
     return sum;
 }
 
-// The block's threads share out the calls body(row, column).
+// Divides the calls body(row, column) among the block's threads.
 template <class Body> DEVICE void for_each(int rows, int columns, Body body) {
     for (int i = threadIdx.x; i < rows * columns; i += THREADS)
         body(i / columns, i % columns);
@@ -49,11 +49,11 @@ template <class T> struct Chunk {
                                                                                                              X.first} {
         __syncthreads();
         if (threadIdx.x < WARP)
-            decays.prepare(a, head, number, RawSteps<T>(a, head, number));
+            decays.prepare(a, head, number, RawDt<T>(a, head, number));
         __syncthreads();
     }
 
-    DEVICE float gram(int i, int j) const {
+    DEVICE float cb(int i, int j) const {
         return sum_of(0, N, [&](int n) { return C(i, n) * B(j, n); });
     }
     // An element of rows * state^T, and of rows * state. A state that is NULL is zero.
@@ -64,8 +64,8 @@ template <class T> struct Chunk {
         return sum_of(0, state ? P : 0, [&](int p) { return left(i, p) * state[p * N + n]; });
     }
     // next = lambda * state + (weights left)^T right.
-    DEVICE void carry(float *next, float lambda, const float *state, const float *weights, const Rows<T> &left,
-                      const Rows<T> &right) const {
+    DEVICE void update(float *next, float lambda, const float *state, const float *weights, const Rows<T> &left,
+                       const Rows<T> &right) const {
         for_each(P, N, [&](int p, int n) {
             next[p * N + n] = (state ? lambda * state[p * N + n] : 0) +
                               sum_of(0, rows, [&](int j) { return weights[j] * left(j, p) * right(j, n); });
@@ -76,90 +76,91 @@ template <class T> struct Chunk {
 template <class T>
 __global__ void __launch_bounds__(THREADS) plain_scan(const __grid_constant__ Args a, float *states, bool outputs) {
     __shared__ Decays<double> d;
-    __shared__ Square mixing;
+    __shared__ ChunkMatrix m_matrix;
     const auto head = Head<T>::of(a, blockIdx.x);
     const float *R = head.cached_state(a);
     for (int number = 0; number < head.chunks(); number++) {
         const Chunk<T> c(a, head, number, d);
         if (outputs) {
             for_each(c.rows, c.rows,
-                     [&](int i, int j) { mixing[i][j] = j > i ? 0 : c.gram(i, j) * d.L(i, j) * d.step[j]; });
+                     [&](int i, int j) { m_matrix[i][j] = j > i ? 0 : c.cb(i, j) * d.L(i, j) * d.dt[j]; });
             __syncthreads();
             for_each(c.rows, c.P, [&](int i, int p) {
-                const float within = sum_of(0, i + 1, [&](int j) { return mixing[i][j] * c.X(j, p); });
+                const float within = sum_of(0, i + 1, [&](int j) { return m_matrix[i][j] * c.X(j, p); });
                 c.Y.at(i, p) = T(within + d.e[i] * c.over_state(c.C, i, R, p) + head.skip * c.X(i, p));
             });
             __syncthreads();
         }
-        float *next = number + 1 < head.chunks() ? head.entering(a, states, number + 1) : head.cached_state(a);
+        float *next = number + 1 < head.chunks() ? head.prev_state(a, states, number + 1) : head.cached_state(a);
         if (next)
-            c.carry(next, d.lambda(), R, d.f_step, c.X, c.B);
+            c.update(next, d.lambda(), R, d.f_dt, c.X, c.B);
         R = next;
     }
 }
 
 struct Shared {
     Decays<double> decays;
-    Square M, d_gram, W;
+    ChunkMatrix M, d_cb, W;
     float p[Q], earlier[Q], direct[Q], skip[Q];
 };
 
-template <class T> DEVICE void build_squares(const Chunk<T> &c, Shared &s) {
+template <class T> DEVICE void compute_chunk_matrices(const Chunk<T> &c, Shared &s) {
     for_each(Q, Q, [&](int i, int j) {
         const bool used = j <= i && i < c.rows;
-        const float gram = used ? c.gram(i, j) : 0, L = s.decays.L(i, j);
-        s.M[i][j] = gram * L;
+        const float cb = used ? c.cb(i, j) : 0, L = s.decays.L(i, j);
+        s.M[i][j] = cb * L;
         const float dot = sum_of(0, used ? c.P : 0, [&](int p) { return c.Y(i, p) * c.X(j, p); });
         if (i == j)
             s.skip[i] = dot;
-        s.d_gram[i][j] = dot * L * s.decays.step[j];
-        s.W[i][j] = j < i ? s.d_gram[i][j] * gram : 0;
+        s.d_cb[i][j] = dot * L * s.decays.dt[j];
+        s.W[i][j] = j < i ? s.d_cb[i][j] * cb : 0;
     });
 }
 
-// Z, the gradient of the state that enters a chunk, takes that state's place in `states`.
+// Z, the gradient of a chunk's initial state, overwrites that state in `states`.
 template <class T>
-__global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant__ Args a, float *states, Sums sums) {
+__global__ void __launch_bounds__(THREADS)
+    plain_gradients(const __grid_constant__ Args a, float *states, BcAccumulator accum) {
     Shared &s = *ptx::dynamic_smem<Shared>();
     const Decays<double> &d = s.decays;
     __shared__ Head<T> head;
-    sums.draw_walk(a, head);
+    accum.fetch_task(a, head);
     auto add = [&](int which, int token, int n, float value) {
-        float *sum = sums.of(a, head.group, head.in_group, which)[token] + Sums::place(n);
-        if (Sums::leads(head))
+        float *sum = accum.of(a, head.group, head.in_group, which)[token] + BcAccumulator::column_offset(n);
+        if (BcAccumulator::is_first_in_split(head))
             __stcg(sum, value);
         else
             atomicAdd(sum, value);
     };
-    StepGradients steps;
+    DtGradients dt_grads;
     const float *Z = nullptr;
     for (int done = 0; done < head.chunks(); done++) {
         const int number = head.chunks() - 1 - done, first = head.first(number);
         const Chunk<T> c(a, head, number, s.decays);
-        float *R = number ? head.entering(a, states, number) : nullptr, kappa = 0;
-        build_squares(c, s);
+        float *R = number ? head.prev_state(a, states, number) : nullptr, kappa = 0;
+        compute_chunk_matrices(c, s);
         if (threadIdx.x == 0)
-            sums.wait_for_turn(head, done);
+            accum.wait(head, done);
         __syncthreads();
         sum_rows(s.p, c.rows, c.N, [&](int i, int n) {
-            const float J = d.e[i] * c.over_head(c.Y, i, R, n), from_later = d.f_step[i] * c.over_head(c.X, i, Z, n);
-            add(0, first + i, n, from_later + sum_of(i, c.rows, [&](int k) { return s.d_gram[k][i] * c.C(k, n); }));
-            add(1, first + i, n, J + sum_of(0, i + 1, [&](int j) { return s.d_gram[i][j] * c.B(j, n); }));
+            const float J = d.e[i] * c.over_head(c.Y, i, R, n), from_later = d.f_dt[i] * c.over_head(c.X, i, Z, n);
+            add(0, first + i, n, from_later + sum_of(i, c.rows, [&](int k) { return s.d_cb[k][i] * c.C(k, n); }));
+            add(1, first + i, n, J + sum_of(0, i + 1, [&](int j) { return s.d_cb[i][j] * c.B(j, n); }));
             return J * c.C(i, n);
         });
         sum_rows(s.earlier, c.rows, c.P, [&](int j, int p) { return d.f[j] * c.over_state(c.B, j, Z, p) * c.X(j, p); });
         for_each(R && Z ? c.P : 0, c.N, [&](int p, int n) { kappa += R[p * c.N + n] * Z[p * c.N + n]; });
         __syncthreads();
         if (threadIdx.x == 0)
-            sums.report(a, head, done + 1);
+            accum.signal(a, head, done + 1);
         sum_rows(s.direct, c.rows, c.P, [&](int j, int p) {
             const float x = c.X(j, p), dU = d.f[j] * c.over_state(c.B, j, Z, p) +
                                             sum_of(j, c.rows, [&](int i) { return s.M[i][j] * c.Y(i, p); });
-            c.X.at(j, p) = T(d.step[j] * dU + head.skip * c.Y(j, p));
+            c.X.at(j, p) = T(d.dt[j] * dU + head.skip * c.Y(j, p));
             return dU * x;
         });
         if (R)
-            c.carry(R, d.lambda(), Z, d.e, c.Y, c.C);
+            c.update(R, d.lambda(), Z, d.e, c.Y, c.C);
         Z = R;
         kappa = d.lambda() * block_reduce(kappa, Sum());
         if (threadIdx.x >= WARP)
@@ -170,30 +171,30 @@ __global__ void __launch_bounds__(THREADS) plain_gradients(const __grid_constant
             if (const int k = 2 * lane() + i; k < c.rows)
                 terms[i] = {s.p[k] + sum_of(0, c.rows, [&](int j) { return s.W[k][j] - s.W[j][k]; }), s.earlier[k],
                             s.direct[k], s.skip[k]};
-        steps.write(a, head, number, d, terms, kappa);
+        dt_grads.write(a, head, number, d, terms, kappa);
     }
     if (threadIdx.x < WARP)
-        steps.finish(a, head.walk, sums.of_heads);
+        dt_grads.finish(a, head.task, accum.head_partials);
 }
 
 // Returns the chunks' states, or NULL with the error set.
-float *walk_forward(const Args &a, bool outputs) {
-    float *states = scratch<float>(a.sequences.longest > Q ? chunk_states_size(a) : 1);
+float *run_forward(const Args &a, bool outputs) {
+    float *states = workspace<float>(a.sequences.longest > Q ? chunk_states_size(a) : 1);
     const int status = !states ? -1 : with_type(a.dtype, [&](auto type) {
-        return launch("plain scan", plain_scan<decltype(type)>, walks_of(a), THREADS, 0, a, states, outputs);
+        return launch("plain scan", plain_scan<decltype(type)>, task_count(a), THREADS, 0, a, states, outputs);
     });
     return status < 0 ? nullptr : states;
 }
 
 } // namespace
 
-int plain_forward(const Args &a) { return walk_forward(a, true) ? 0 : -1; }
+int plain_forward(const Args &a) { return run_forward(a, true) ? 0 : -1; }
 
-int plain_backward(const Args &a, const Sums &sums) {
-    float *states = walk_forward(a, false);
+int plain_backward(const Args &a, const BcAccumulator &accum) {
+    float *states = run_forward(a, false);
     return !states ? -1 : with_type(a.dtype, [&](auto type) {
-        return launch("plain scan's gradients", plain_gradients<decltype(type)>, walks_of(a), THREADS, sizeof(Shared),
-                      a, states, sums);
+        return launch("plain scan's gradients", plain_gradients<decltype(type)>, task_count(a), THREADS, sizeof(Shared),
+                      a, states, accum);
     });
 }
 

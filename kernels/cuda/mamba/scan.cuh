@@ -1,5 +1,5 @@
-// What the scan's kernels share. A block makes one walk: over the chunks of one sequence, for one head.
-// docs/kernels.md has the formulas, in these letters.
+// What the kernels of Mamba-2's chunked scan (SSD) share. A block runs one task: the chunks of one sequence, for one
+// head. docs/kernels.md has the formulas, with the same letters.
 #pragma once
 #include "kernels/cuda/tiles.cuh"
 #include "kernels/cuda/ordered_reduce.cuh"
@@ -10,19 +10,19 @@ namespace mamba {
 using Args = mg_scan_args;
 constexpr int Q = 2 * WARP; // tokens in a chunk
 
-inline int walks_of(const Args &a) { return a.sequences.count * a.heads; }
-// The elements of an array that holds the state entering every chunk but a sequence's first.
+inline int task_count(const Args &a) { return a.sequences.count * a.heads; }
+// The size of the array of chunk states, which holds the initial state of every chunk but a sequence's first.
 inline int64_t chunk_states_size(const Args &a) { return mg_ceil_div(a.tokens, Q) * mg_scan_inner(&a) * a.state_size; }
 
 template <class T> struct Head {
     mg_sequence sequence;
-    int walk, number, group, in_group;
+    int task, number, group, in_group;
     float A, bias, skip;
 
-    static DEVICE Head of(const Args &a, int walk) {
-        const int number = walk % a.heads, per_group = a.heads / a.groups;
-        return {a.sequences.list[walk / a.heads],
-                walk,
+    static DEVICE Head of(const Args &a, int task) {
+        const int number = task % a.heads, per_group = a.heads / a.groups;
+        return {a.sequences.list[task / a.heads],
+                task,
                 number,
                 number / per_group,
                 number % per_group,
@@ -48,7 +48,7 @@ template <class T> struct Head {
     DEVICE T raw_dt(const Args &a, int token) const {
         return static_cast<const T *>(a.raw_dt)[token * a.stride + number];
     }
-    DEVICE mg_dt step(const Args &a, T raw) const { return mg_softplus_dt(float(raw) + bias, a.dt_min, a.dt_max); }
+    DEVICE mg_dt dt(const Args &a, T raw) const { return mg_softplus_dt(float(raw) + bias, a.dt_min, a.dt_max); }
 
     template <class S> DEVICE S *state_in(const Args &a, S *states, int slot) const {
         return states + (int64_t(slot) * a.heads + number) * a.head_size * a.state_size;
@@ -56,25 +56,25 @@ template <class T> struct Head {
     DEVICE float *cached_state(const Args &a) const {
         return a.states ? state_in(a, a.states, sequence.slot) : nullptr;
     }
-    // Such chunks begin at least Q tokens apart, whichever their sequences.
-    template <class S> DEVICE S *entering(const Args &a, S *chunk_states, int chunk) const {
+    // The chunk's initial state. Chunks that have one start at least Q tokens apart, even in different sequences.
+    template <class S> DEVICE S *prev_state(const Args &a, S *chunk_states, int chunk) const {
         return state_in(a, chunk_states, first(chunk) / Q);
     }
 };
 
-// Where a warp works on a whole chunk, lane l has tokens 2 l and 2 l + 1.
-template <class T> struct RawSteps {
+// A chunk's dt before the bias and the softplus. Lane l of a warp has tokens 2 l and 2 l + 1.
+template <class T> struct RawDt {
     T values[2];
 
-    DEVICE RawSteps(const Args &a, const Head<T> &head, int chunk) {
+    DEVICE RawDt(const Args &a, const Head<T> &head, int chunk) {
 #pragma unroll
         for (int i = 0; i < 2; i++)
             values[i] = head.raw_dt(a, min(head.first(max(chunk, 0)) + 2 * lane() + i, head.end() - 1));
     }
 };
 
-// The sum of x over the lanes before this one, or with LATER, after it. Its own x never enters, not even to be taken
-// out again: under fast decay the last token's term is by far the largest, and would drown the others.
+// The exclusive prefix sum of x over the lanes, or with LATER the suffix sum. A lane's own x is never added and then
+// subtracted: under fast decay the last token's term is by far the largest, and would swamp the others.
 template <bool LATER = false, class Real> DEVICE Real sum_over_other_lanes(Real x) {
     auto from = [&](int distance) {
         const Real got = LATER ? __shfl_down_sync(ALL_LANES, x, distance) : __shfl_up_sync(ALL_LANES, x, distance);
@@ -86,23 +86,23 @@ template <bool LATER = false, class Real> DEVICE Real sum_over_other_lanes(Real 
     return from(1);
 }
 
-// A chunk's steps and decays. Past the sequence's end the step is 0.
+// A chunk's dt and decay factors. Past the sequence's end, dt is 0.
 template <class Real> struct alignas(16) Decays {
-    Real c[Q]; // running sums of step * A, in base 2
-    float step[Q], slope[Q], e[Q], f[Q], f_step[Q];
+    Real c[Q]; // the cumulative sum of dt * A, in base 2
+    float dt[Q], slope[Q], e[Q], f[Q], f_dt[Q];
 
     DEVICE float lambda() const { return e[Q - 1]; }
     DEVICE float L(int i, int j) const { return j <= i ? ptx::ex2_approx(float(c[i] - c[j])) : 0; }
 
     // One whole warp calls it.
-    template <class T> DEVICE void prepare(const Args &a, const Head<T> &head, int chunk, const RawSteps<T> &raw) {
+    template <class T> DEVICE void prepare(const Args &a, const Head<T> &head, int chunk, const RawDt<T> &raw) {
         const int k = 2 * lane();
-        mg_dt steps[2];
+        mg_dt dts[2];
         Real logs[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            steps[i] = head.first(chunk) + k + i < head.end() ? head.step(a, raw.values[i]) : mg_dt{0, 0};
-            logs[i] = steps[i].size * head.A * LOG2_E;
+            dts[i] = head.first(chunk) + k + i < head.end() ? head.dt(a, raw.values[i]) : mg_dt{0, 0};
+            logs[i] = dts[i].size * head.A * LOG2_E;
         }
         const Real before = sum_over_other_lanes(logs[0] + logs[1]);
         const Real sums[2] = {before + logs[0], before + logs[0] + logs[1]};
@@ -110,31 +110,32 @@ template <class Real> struct alignas(16) Decays {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const float rest = ptx::ex2_approx(float(total - sums[i]));
-            c[k + i] = sums[i], step[k + i] = steps[i].size, slope[k + i] = steps[i].slope;
-            e[k + i] = ptx::ex2_approx(float(sums[i])), f[k + i] = rest, f_step[k + i] = rest * steps[i].size;
+            c[k + i] = sums[i], dt[k + i] = dts[i].size, slope[k + i] = dts[i].slope;
+            e[k + i] = ptx::ex2_approx(float(sums[i])), f[k + i] = rest, f_dt[k + i] = rest * dts[i].size;
         }
     }
 };
 
 // ---- Backward ----
 
-// The gradient of token k's log decay is the sum of `later` from k on, of step * `earlier` before k, and the chunk's
-// kappa. Its step's gradient has `direct` too, and `skip` is its part of D's.
+// The gradient of token k's log decay is the sum of `later` from k on, of dt * `earlier` before k, and the chunk's
+// kappa. The gradient of its dt also has the term `direct`. `skip` is its contribution to D's gradient.
 struct TokenTerms {
     float later, earlier, direct, skip;
 };
 
-// One warp turns each chunk's terms into the raw steps' gradient, and sums the head's own.
-struct StepGradients {
+// One warp computes the gradient of the raw dt from each chunk's terms, and sums those of the head's dt_bias, A_log and
+// D.
+struct DtGradients {
     float d_bias = 0, d_a_log = 0, d_skip = 0;
 
     template <class T, class Real>
     DEVICE void write(const Args &a, const Head<T> &head, int chunk, const Decays<Real> &decays,
                       const TokenTerms (&terms)[2], float kappa) {
         const int k = 2 * lane();
-        const float q = decays.step[k] * terms[0].earlier;
+        const float q = decays.dt[k] * terms[0].earlier;
         const float others = sum_over_other_lanes<true>(terms[0].later + terms[1].later) +
-                             sum_over_other_lanes(q + decays.step[k + 1] * terms[1].earlier) + kappa;
+                             sum_over_other_lanes(q + decays.dt[k + 1] * terms[1].earlier) + kappa;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const int token = head.first(chunk) + k + i;
@@ -142,65 +143,71 @@ struct StepGradients {
             const float d_raw = (terms[i].direct + da) * decays.slope[k + i];
             if (token < head.end()) {
                 static_cast<T *>(a.d_raw_dt)[token * a.stride + head.number] = T(d_raw);
-                d_bias += d_raw, d_a_log += decays.step[k + i] * da, d_skip += terms[i].skip;
+                d_bias += d_raw, d_a_log += decays.dt[k + i] * da, d_skip += terms[i].skip;
             }
         }
     }
 
-    // `shares` is [sequences, 3, heads].
-    DEVICE void finish(const Args &a, int walk, float *shares) const {
+    // `partials` is [sequences, 3, heads].
+    DEVICE void finish(const Args &a, int task, float *partials) const {
         const float sums[] = {warp_reduce(d_bias, Sum()), warp_reduce(d_a_log, Sum()), warp_reduce(d_skip, Sum())};
 #pragma unroll
         for (int i = 0; i < 3; i++)
             if (lane() == i)
-                shares[(int64_t(walk / a.heads) * 3 + i) * a.heads + walk % a.heads] = sums[i];
+                partials[(int64_t(task / a.heads) * 3 + i) * a.heads + task % a.heads] = sums[i];
     }
 };
 
-// The heads of a group share B and C. In runs of up to RUN heads, each adds its dB and dC for a chunk to fp32 sums once
-// the head before it has, so the order is fixed and the sums are still in the cache. Blocks draw their walks from a
-// ticket: the walk that one waits for has a smaller ticket, and so is running or done.
-struct Sums {
-    // A run's last head starts RUN - 1 chunks late; shorter runs leave more sums to join. Not tuned on a card.
-    static constexpr int RUN = 8, SQUARE = 16;
-    int runs, width;        // in a group; the state's size, in whole SQUAREs
-    float *bc;              // [tokens, groups, runs, 2, width]
-    float *of_heads;        // for StepGradients
-    int *ticket, *progress; // progress counts each walk's finished chunks
+// The fp32 accumulators of dB and dC, which the heads of a group share. A group is divided into splits of up to
+// SPLIT_HEADS heads, each with its own accumulator. A head adds a chunk's dB and dC after the previous head of its
+// split has, so the order is fixed and the accumulator is still in the L2 cache. Blocks fetch their tasks through an
+// atomic counter. The task that a block waits for has a smaller number, so it is running or done: there is no deadlock.
+struct BcAccumulator {
+    // A split's last head starts SPLIT_HEADS - 1 chunks late, but smaller splits leave more to reduce. 8 is untuned.
+    static constexpr int SPLIT_HEADS = 8, FRAGMENT = 16;
+    int splits, width;              // splits in a group; the state size, rounded up to FRAGMENT
+    float *bc;                      // [tokens, groups, splits, 2, width]
+    float *head_partials;           // for DtGradients
+    int *task_counter, *semaphores; // a task's semaphore counts the chunks that it has added
 
-    // Where column n lies in a row of sums: the four that a lane holds of a square are neighbours.
-    static DEVICE constexpr int place(int n) { return n / SQUARE * SQUARE + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2; }
-    template <class T> static DEVICE bool leads(const Head<T> &head) { return head.in_group % RUN == 0; }
+    // The offset of column n in a row. The four columns that a lane holds of a fragment are adjacent.
+    static DEVICE constexpr int column_offset(int n) {
+        return n / FRAGMENT * FRAGMENT + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2;
+    }
+    template <class T> static DEVICE bool is_first_in_split(const Head<T> &head) {
+        return head.in_group % SPLIT_HEADS == 0;
+    }
 
     // A row for each token: dB, or with `which` 1, dC.
     DEVICE Matrix<float> of(const Args &a, int group, int in_group, int which) const {
-        return {bc + ((group * runs + in_group / RUN) * 2 + which) * width, int64_t(a.groups) * runs * 2 * width};
+        return {bc + ((group * splits + in_group / SPLIT_HEADS) * 2 + which) * width,
+                int64_t(a.groups) * splits * 2 * width};
     }
 
     // The whole block calls it. `head` is in shared memory, where it takes no registers between its uses.
-    template <class T> DEVICE void draw_walk(const Args &a, Head<T> &head) const {
+    template <class T> DEVICE void fetch_task(const Args &a, Head<T> &head) const {
         if (threadIdx.x == 0)
-            head = Head<T>::of(a, atomicAdd(ticket, 1));
+            head = Head<T>::of(a, atomicAdd(task_counter, 1));
         __syncthreads();
     }
-    // One thread calls these two, with a barrier between them and the block's additions.
-    template <class T> DEVICE void report(const Args &a, const Head<T> &head, int done) const {
-        if (const int next = head.in_group + 1; next % RUN && next < a.heads / a.groups)
-            store_release(progress + head.walk, done);
+    // One thread calls signal and wait. A barrier must separate each call from the block's additions.
+    template <class T> DEVICE void signal(const Args &a, const Head<T> &head, int done) const {
+        if (const int next = head.in_group + 1; next % SPLIT_HEADS && next < a.heads / a.groups)
+            store_release(semaphores + head.task, done);
     }
-    template <class T> DEVICE void wait_for_turn(const Head<T> &head, int done) const {
-        if (!leads(head))
-            poll([&] { return load_acquire(progress + head.walk - 1) > done; });
+    template <class T> DEVICE void wait(const Head<T> &head, int done) const {
+        if (!is_first_in_split(head))
+            spin_until([&] { return load_acquire(semaphores + head.task - 1) > done; });
     }
 };
 
 int plain_forward(const Args &a);
-int plain_backward(const Args &a, const Sums &sums);
+int plain_backward(const Args &a, const BcAccumulator &accum);
 
-// These need a 16-bit type, and heads and states of whole packs, up to these sizes.
+// The tensor-core kernels need a 16-bit type, and head and state sizes that are multiples of 8, up to these limits.
 constexpr int MAX_TILED_HEAD = 80, STATE = 128;
 int mma_forward(const Args &a);
-int mma_backward(const Args &a, const Sums &sums);
+int mma_backward(const Args &a, const BcAccumulator &accum);
 // Fills an array of chunk_states_size() elements of a's type.
 int mma_chunk_states(const Args &a, void *chunk_states);
 

@@ -1,5 +1,5 @@
-// One token of the scan for each sequence, on its cached state. Memory-bound: 8 bytes for each element of a state.
-// A warp takes ROWS rows of one head's state, and its lanes run along them.
+// The decode step of the scan (mamba_ssm's selective_state_update): one token of each sequence updates its cached
+// state. It is memory-bound, at 8 bytes for each element of a state. A warp takes ROWS rows of one head's state.
 #include "scan.cuh"
 
 namespace mamba {
@@ -13,7 +13,7 @@ template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_st
         return;
     const auto head = Head<T>::of(a, blockIdx.x);
     const int token = head.sequence.first;
-    const float step = head.step(a, head.raw_dt(a, token)).size, decay = expf(step * head.A);
+    const float dt = head.dt(a, head.raw_dt(a, token)).size, decay = expf(dt * head.A);
     float *states = head.cached_state(a), x[ROWS], y[ROWS] = {};
 #pragma unroll
     for (int r = 0; r < ROWS; r++)
@@ -29,7 +29,7 @@ template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_st
             float state[N];
 #pragma unroll
             for (int i = 0; i < N; i++) {
-                state[i] = decay * rows[r][i] + step * x[r] * b[i];
+                state[i] = decay * rows[r][i] + dt * x[r] * b[i];
                 y[r] += state[i] * c[i];
             }
             if (first + r <= last)
@@ -49,11 +49,11 @@ template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_st
 } // namespace
 
 extern "C" int cuda_scan_step(const Args *a) {
-    const bool packs = (a->head_size | a->state_size) % 4 == 0 && aligned(a->xbc, a->states, a->y);
+    const bool vectorized = (a->head_size | a->state_size) % 4 == 0 && aligned(a->xbc, a->states, a->y);
     const dim3 grid(a->sequences.count * a->heads, mg_ceil_div(a->head_size, WARPS * ROWS));
     return with_type(a->dtype, [&](auto type) {
         using T = decltype(type);
-        return launch("scan step", packs ? step_states<T, 4> : step_states<T, 1>, grid, WARPS * WARP, 0, *a);
+        return launch("scan step", vectorized ? step_states<T, 4> : step_states<T, 1>, grid, WARPS * WARP, 0, *a);
     });
 }
 

@@ -1,4 +1,4 @@
-// The backward walk's ways out of accumulators: sums of rows and columns, and additions to a group's sums.
+// The epilogues of the scan's backward pass: row and column sums of accumulators, and additions to dB and dC.
 #pragma once
 #include "mma.cuh"
 
@@ -30,22 +30,22 @@ DEVICE void write_column_sums(float *to, float (&sums)[8]) {
 template <class T, int D, int M, int R>
 DEVICE void write_dots(float *to, const float (&x)[M][R], const Row<T, D> *tile, int first) {
 #pragma unroll
-    for (int band = 0; band < M; band++) {
+    for (int row_tile = 0; row_tile < M; row_tile++) {
         float sums[2] = {};
 #pragma unroll
         for (int n = 0; n < 2 * R; n += 16) {
-            const Square other = left(tile, 16 * band, first + n);
+            const Fragment other = load_left(tile, 16 * row_tile, first + n);
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                sums[row_of(i)] = fmaf(x[band][n / 2 + i], other.at<T>(i), sums[row_of(i)]);
+                sums[row_of(i)] = fmaf(x[row_tile][n / 2 + i], other.at<T>(i), sums[row_of(i)]);
         }
-        write_row_sums(to + 16 * band, sums);
+        write_row_sums(to + 16 * row_tile, sums);
     }
 }
 
-// No other block touches these sums until this one has reported: the atomic only saves waiting for a load.
-template <bool LEADS> DEVICE void add_four(float *to, float4 four) {
-    if (LEADS)
+// No other block touches this address until this one has signaled. The atomic only avoids waiting for a load.
+template <bool IS_FIRST> DEVICE void add_four(float *to, float4 four) {
+    if (IS_FIRST)
         return __stcg(reinterpret_cast<float4 *>(to), four);
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
     atomicAdd(reinterpret_cast<float4 *>(to), four);
@@ -55,16 +55,16 @@ template <bool LEADS> DEVICE void add_four(float *to, float4 four) {
 }
 
 // `to` begins at the chunk's first token and at x's first column.
-template <bool LEADS, int R>
-DEVICE void add_to_sums(Matrix<float> to, int rows, int columns, const float (&x)[BANDS][R]) {
-    float *sums = to[lane_row()] + Sums::place(lane_column());
+template <bool IS_FIRST, int R>
+DEVICE void accumulate_bc(Matrix<float> to, int rows, int columns, const float (&x)[ROW_TILES][R]) {
+    float *sums = to[lane_row()] + BcAccumulator::column_offset(lane_column());
 #pragma unroll
     for (int row = 0; row < Q; row += 8, sums += 8 * to.pitch) {
 #pragma unroll
         for (int n = 0; n < 2 * R; n += 16) {
             const float *values = x[row / 16] + n / 2 + row / 8 % 2 * 2;
             if (row < rows - lane_row() && n < columns)
-                add_four<LEADS>(sums + n, float4{values[0], values[1], values[4], values[5]});
+                add_four<IS_FIRST>(sums + n, float4{values[0], values[1], values[4], values[5]});
         }
     }
 }
