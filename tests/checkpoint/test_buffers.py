@@ -49,7 +49,7 @@ def test_a_buffer_of_another_shape_is_refused_and_nothing_changes(tmp_path):
     np.testing.assert_equal(model.state_dict(), before)
 
 
-def across_layouts(folder):
+def save_and_load_across_layouts(folder):
     rank, found = int(os.environ["RANK"]), []
     for name, saving, loading in (("a", 1, 1), ("b", 2, 2), ("c", 1, 2), ("d", 2, 1)):
         mpu.initialize_model_parallel(saving)
@@ -67,5 +67,5 @@ def across_layouts(folder):
 
 @needs_mpi
 def test_each_rank_gets_its_own_buffer_back(tmp_path):
-    """Under another layout, the first data rank's stands for all, and a tensor rank's is refused."""
-    assert on_ranks(2, across_layouts, tmp_path) == [[(7, own), (7, own), (7, 1), True] for own in (1, 2)]
+    """Under another layout, all get data-parallel rank 0's buffer, and one that differs by TP rank is refused."""
+    assert on_ranks(2, save_and_load_across_layouts, tmp_path) == [[(7, own), (7, own), (7, 1), True] for own in (1, 2)]

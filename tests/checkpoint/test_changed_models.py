@@ -1,4 +1,4 @@
-"""A checkpoint holds no code, so what builds the built-in model refuses the weights of a changed one."""
+"""A checkpoint holds no code, so the weights of a model with changed layers are not loaded into the built-in one."""
 
 import pytest
 from support.decoding import small_model
@@ -26,7 +26,7 @@ def test_loading_and_export_name_the_changed_layer(tmp_path):
     assert megac.load(tmp_path / "plain").config == model.config
 
 
-def test_the_built_in_model_does_not_resume_a_changed_ones_run(tmp_path):
+def test_the_built_in_model_does_not_resume_the_run_of_a_changed_model(tmp_path):
     def changed(**ends):
         override(model := GPTModel(**ends), "decoder.layers.1.mlp", subclass, lambda y: y.tanh())
         return model

@@ -1,4 +1,4 @@
-"""Odd values in what a job keeps beside its tensors: the resumed job runs, or refuses with an InputError."""
+"""With an unexpected value anywhere in the manifest's state, a resumed job either runs or raises an InputError."""
 
 import copy
 import json
@@ -28,7 +28,7 @@ def with_value(record, path, value):
 
 
 @pytest.mark.parametrize("stride", [43, pytest.param(1, marks=pytest.mark.long)])
-def test_each_odd_value_in_each_place(tmp_path, stride, tally):
+def test_a_damaged_state_is_read_or_refused(tmp_path, stride, tally):
     train(JOB, "--exit-interval 2 --save", tmp_path)
     manifest = tmp_path / "iter_0000002" / "checkpoint.json"
     record, outcomes = json.loads(manifest.read_text()), Counter()

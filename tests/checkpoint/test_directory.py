@@ -1,5 +1,6 @@
-"""Finding the right iteration in a directory that people have handled."""
+"""Finding the right iteration in a directory that has been edited, moved or damaged."""
 
+import math
 import os
 import shutil
 from pathlib import Path
@@ -47,7 +48,7 @@ def test_an_iteration_is_chosen_by_number_or_by_folder(saves):
         checkpoint.find(saves, 11)
 
 
-def test_without_a_tracker_the_newest_whole_iteration_is_taken(saves):
+def test_without_a_tracker_the_newest_complete_iteration_is_taken(saves):
     (saves / TRACKER).unlink()
     (saves / "iter_0000030" / "data-1").mkdir(parents=True)
     assert checkpoint.exists(saves) and checkpoint.find(saves).iteration == 20
@@ -70,7 +71,7 @@ def test_megatrons_own_checkpoint_points_to_import():
 
 @pytest.mark.parametrize("name", ["checkpoint.json", "weights-00000.safetensors", "optimizer-00000.safetensors"])
 @pytest.mark.parametrize("kept", [0, 0.01, 0.999])
-def test_a_cut_file_is_named(saves, name, kept):
+def test_a_truncated_file_is_named(saves, name, kept):
     (path,) = (saves / "iter_0000020").rglob(name)
     os.truncate(path, int(path.stat().st_size * kept))
     with pytest.raises(InputError, match=name):
@@ -89,14 +90,23 @@ def test_the_weights_load_after_the_optimizers_files_are_deleted(saves):
     [
         ({"format": 2}, "in format 2"),
         ({"data": "../iter_0000010/data-1"}, "not a plain file name"),
+        ({"tensors": {"a": 1}}, r"checkpoint.json: Expected `str`, got `int` - at `\$.tensors"),
+        ({"imported": {"config.json": 3}}, r"checkpoint.json: Expected `object`, got `int` - at `\$.imported"),
         ({"config": {"experts": 8}}, "setting experts"),
         ({"config": {"num_layers": "2"}}, "num_layers is '2' \\(Expected `int`"),
     ],
 )
-def test_a_manifest_that_cannot_be_honoured_is_refused(saves, change, message):
+def test_a_manifest_that_cannot_be_honored_is_refused(saves, change, message):
     edit_json(saves / "iter_0000020" / "checkpoint.json", **change)
     with pytest.raises(InputError, match=message):
         megac.load(saves)
+
+
+def test_a_manifest_may_have_unknown_keys_and_any_number_in_its_state(saves):
+    state = {"loss": math.inf, "nan": math.nan, "seed": 2**127}
+    edit_json(path := saves / "iter_0000020" / "checkpoint.json", note="mine", state=state)
+    path.write_text("\ufeff" + path.read_text())
+    assert repr(checkpoint.find(saves).state) == repr(state)
 
 
 def test_a_moved_directory_still_loads(saves, tmp_path_factory):
@@ -104,19 +114,19 @@ def test_a_moved_directory_still_loads(saves, tmp_path_factory):
     assert checkpoint.exists(moved) and resumed(moved)[1].steps == 1
 
 
-def test_retaining_keeps_the_multiples_the_latest_and_the_users_files(tmp_path):
+def test_the_retain_interval_keeps_the_multiples_the_latest_and_the_users_files(tmp_path):
     run = trained(0)
     for iteration in (5, 10, 15, 20, 25, 25):
         checkpoint.save(tmp_path, iteration, *run, retain_interval=10)
         if iteration == 15:
             (tmp_path / "iter_0000015" / "notes.txt").touch()
     kept = {folder.name[-2:]: sorted(os.listdir(folder)) for folder in tmp_path.glob("iter_*")}
-    whole = ["checkpoint.json", "data-1"]
-    assert kept == {"10": whole, "15": ["notes.txt"], "20": whole, "25": ["checkpoint.json", "data-2"]}
+    complete = ["checkpoint.json", "data-1"]
+    assert kept == {"10": complete, "15": ["notes.txt"], "20": complete, "25": ["checkpoint.json", "data-2"]}
 
 
 def test_loading_reads_each_files_header_once(saves, monkeypatch):
-    """A header grows with the tensors, so reading it for each would make loading quadratic."""
+    """A header grows with the number of tensors, so reading it once per tensor would make loading quadratic."""
     opened, library = [], checkpoint.tensor_files.safe_open
     monkeypatch.setattr(
         checkpoint.tensor_files, "safe_open", lambda path, kind: opened.append(path) or library(path, kind)

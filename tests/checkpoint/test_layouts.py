@@ -1,4 +1,4 @@
-"""A job that was saved under one layout goes on under another, on real ranks."""
+"""A job that was saved under one parallel layout resumes under another, on real ranks."""
 
 import itertools
 
@@ -13,15 +13,15 @@ from megac import checkpoint
 pytestmark = needs_mpi
 
 TENSOR, PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
-GROUPED = "--swiglu --group-query-attention --num-query-groups 2 --normalization RMSNorm --disable-bias-linear"
+GQA = "--swiglu --group-query-attention --num-query-groups 2 --normalization RMSNorm --disable-bias-linear"
 MAMBA = "--hybrid-layer-pattern M*M- --mamba-state-dim 4 --mamba-head-dim 8 --mamba-num-groups 4"
 RUN = "--num-layers 4 --micro-batch-size 1 --lr 1e-3 --lr-warmup-iters 3 --adam-eps 1e-4 --lr-decay-iters 10"
 FAMILIES = {
     "gpt": RUN,
-    "gpt llama": f"{RUN} {GROUPED} --position-embedding-type rope --untie-embeddings-and-output-weights",
-    "mamba": f"{RUN} {GROUPED} {MAMBA} --position-embedding-type none",
+    "gpt llama": f"{RUN} {GQA} --position-embedding-type rope --untie-embeddings-and-output-weights",
+    "mamba": f"{RUN} {GQA} {MAMBA} --position-embedding-type none",
 }
-# Of four ranks. A run passes through them all, and takes one step under each.
+# Layouts of four ranks. One run takes a step under each in turn.
 LAYOUTS = [
     "--zero-stage 3 --async-save",
     f"{TENSOR} 4",
@@ -34,7 +34,7 @@ KEYS = ("iteration", "consumed samples", "learning rate", "lm loss", "grad norm"
 
 
 def run_jobs(family, *jobs):
-    """The records of them all, end to end."""
+    """Returns the jobs' histories, concatenated."""
     return [record for job in jobs for record in train(FAMILIES[family], job, family=family.split()[0]).history]
 
 
@@ -48,28 +48,28 @@ def one_step_each(folder, families, layouts):
 
 
 @pytest.mark.parametrize("families", [("gpt", "mamba"), pytest.param(("gpt llama",), marks=pytest.mark.long)])
-def test_a_run_that_changes_its_layout_at_every_step_goes_on_as_if_unbroken(tmp_path, families):
-    """Pitfall 23: last of all, a hybrid with SwiGLU and grouped queries goes from 2 x 2 ranks to two data ranks."""
-    legs = [one_step_each(tmp_path, families, [""])]
-    legs += on_ranks(4, one_step_each, tmp_path, families, LAYOUTS)[:1]
-    legs += on_ranks(2, one_step_each, tmp_path, families, [""])[:1]
-    for family, histories in zip(families, zip(*legs, strict=True), strict=True):
-        unbroken = tmp_path / f"unbroken {family}"
-        expected = run_jobs(family, words("--train-iters", len(LAYOUTS) + 2, "--save", unbroken))
+def test_a_run_that_changes_its_layout_at_every_step_matches_an_uninterrupted_one(tmp_path, families):
+    """Pitfall 23: at the end, a hybrid with SwiGLU and GQA goes from TP 2 x PP 2 to two data-parallel ranks."""
+    phases = [one_step_each(tmp_path, families, [""])]
+    phases += on_ranks(4, one_step_each, tmp_path, families, LAYOUTS)[:1]
+    phases += on_ranks(2, one_step_each, tmp_path, families, [""])[:1]
+    for family, histories in zip(families, zip(*phases, strict=True), strict=True):
+        uninterrupted = tmp_path / f"uninterrupted {family}"
+        expected = run_jobs(family, words("--train-iters", len(LAYOUTS) + 2, "--save", uninterrupted))
         np.testing.assert_allclose(curve(itertools.chain(*histories), KEYS), curve(expected, KEYS), rtol=1e-5)
-        found, wanted = (tensors_in(checkpoint.find(run).folder) for run in (tmp_path / family, unbroken))
+        found, wanted = (tensors_in(checkpoint.find(run).folder) for run in (tmp_path / family, uninterrupted))
         assert sorted(found) == sorted(wanted)
         for name, value in wanted.items():
             np.testing.assert_allclose(found[name], value, rtol=0, atol=1e-4 * np.abs(value).max(), err_msg=name)
 
 
-def whole_and_in_halves(folder, cases):
+def run_at_once_and_in_halves(folder, cases):
     results = []
     for number, (family, flags) in enumerate(cases):
-        whole, halves = (
-            resuming(folder / f"{name}-{number}", "--train-iters 10", flags) for name in ("whole", "halves")
+        at_once, halves = (
+            resuming(folder / f"{name}-{number}", "--train-iters 10", flags) for name in ("at_once", "halves")
         )
-        results.append((run_jobs(family, whole), run_jobs(family, *[words(halves, "--exit-interval 5")] * 2)))
+        results.append((run_jobs(family, at_once), run_jobs(family, *[words(halves, "--exit-interval 5")] * 2)))
     return results
 
 
@@ -83,10 +83,10 @@ MORE_EXACT = [
 @pytest.mark.parametrize("ranks, cases", [(2, EXACT), pytest.param(4, MORE_EXACT, marks=pytest.mark.long)])
 def test_under_the_same_layout_a_resumed_run_is_identical(tmp_path, ranks, cases):
     """Pitfall 22: 10 steps against 5 + 5, with dropout, warm-up, mixed precision and a pipeline."""
-    results = on_ranks(ranks, whole_and_in_halves, tmp_path, cases)[0]
-    for number, (whole, halves) in enumerate(results):
-        assert curve(halves, (*KEYS, "loss scale")) == curve(whole, (*KEYS, "loss scale")), cases[number]
-        found, expected = (tmp_path / f"{name}-{number}" / "iter_0000010" for name in ("halves", "whole"))
+    results = on_ranks(ranks, run_at_once_and_in_halves, tmp_path, cases)[0]
+    for number, (at_once, halves) in enumerate(results):
+        assert curve(halves, (*KEYS, "loss scale")) == curve(at_once, (*KEYS, "loss scale")), cases[number]
+        found, expected = (tmp_path / f"{name}-{number}" / "iter_0000010" for name in ("halves", "at_once"))
         assert_same_tensors(tensors_in(found), tensors_in(expected))
         assert (found / "checkpoint.json").read_text() == (expected / "checkpoint.json").read_text()
         assert "master/decoder.final_layernorm.weight" in tensors_in(found)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and which models it fills."""
+"""What a checkpoint holds, and which models it loads into."""
 
 import threading
 from pathlib import Path
@@ -20,7 +20,7 @@ PADDED = {"padded_vocab_size": 64, "padded_vocab_in_softmax": True}
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.float16])
 @pytest.mark.parametrize("kind", [megac.optim.AdamW, megac.optim.SGD])
 def test_a_resumed_run_is_identical(tmp_path, dtype, kind):
-    """Pitfall 22: weights, master copies, moments and the count of steps, with dropout on."""
+    """Pitfall 22: weights, master weights, moments and the step count, with dropout on."""
     checkpoint.save(tmp_path, 2, *trained(2, kind, params_dtype=dtype))
     model, optimizer = resumed(tmp_path, kind, params_dtype=dtype)
     for step in (2, 3):
@@ -38,7 +38,7 @@ def test_a_checkpoint_moves_between_devices(tmp_path, cuda):
         assert everything(model, optimizer) == everything(*run)
 
 
-def test_the_files_hold_whole_tensors_without_padding_or_copies(tmp_path):
+def test_the_files_hold_unsharded_tensors_without_padding_or_copies(tmp_path):
     model, optimizer = trained(1)
     checkpoint.save(tmp_path, 1, model, optimizer)
     found, weights = tensors_in(tmp_path), model.state_dict()
@@ -57,7 +57,7 @@ def test_load_needs_nothing_but_the_folder(tmp_path):
     assert megac.load(tmp_path, dtype=megac.bfloat16).output_layer.weight.dtype == megac.bfloat16
 
 
-def test_master_copies_come_from_loaded_weights(tmp_path):
+def test_master_weights_come_from_loaded_weights(tmp_path):
     """Pitfall 25: a bf16 load without the optimizer, and a tiny learning rate."""
     model, _ = trained(2, params_dtype=megac.bfloat16)
     checkpoint.save(tmp_path, 2, model)
@@ -94,7 +94,7 @@ def test_other_settings_are_refused_by_name(tmp_path, settings, message):
         checkpoint.find(tmp_path).load_weights(tiny_gpt(**ROPE | settings))
 
 
-def test_settings_that_leave_the_function_alone_may_differ(tmp_path):
+def test_settings_that_do_not_change_the_logits_may_differ(tmp_path):
     checkpoint.save(tmp_path, 1, model := trained(1, **ROPE)[0])
     spelled_out = {"ffn_hidden_size": 128, "kv_channels": 8, "num_query_groups": 4, "add_qkv_bias": True}
     other = tiny_gpt(**ROPE, **spelled_out, hidden_dropout=0, max_position_embeddings=9, padded_vocab_size=56)
@@ -102,7 +102,7 @@ def test_settings_that_leave_the_function_alone_may_differ(tmp_path):
     assert everything(other) == everything(model)
 
 
-def test_fine_tuning_may_change_the_positions_and_says_so(tmp_path, capsys):
+def test_fine_tuning_may_change_the_rope_settings_and_says_so(tmp_path, capsys):
     checkpoint.save(tmp_path, 0, tiny_gpt(**ROPE))
     checkpoint.find(tmp_path).load_weights(tiny_gpt(**ROPE, rotary_base=500), finetune=True)
     assert "rotary_base 500" in capsys.readouterr().out
@@ -124,7 +124,7 @@ def test_an_optimizer_that_is_absent_or_of_another_kind_is_refused(tmp_path):
             resumed(tmp_path, megac.optim.SGD)
 
 
-class Mine(nn.Module):
+class CustomModel(nn.Module):
     def __init__(self, width=4, extra=False):
         self.first, self.second = nn.Linear(3, 4), nn.Linear(4, width)
         self.gain = nn.Parameter(megac.randn(1).view(()))
@@ -132,8 +132,8 @@ class Mine(nn.Module):
         self.extra = nn.Linear(1, 1) if extra else None
 
 
-def test_a_users_own_model_is_saved_by_its_paths_and_loads_whole_or_not_at_all(tmp_path):
-    model, other, wider = Mine(), Mine(), Mine(5)
+def test_a_custom_model_is_saved_by_its_paths_and_loads_completely_or_not_at_all(tmp_path):
+    model, other, wider = CustomModel(), CustomModel(), CustomModel(5)
     checkpoint.save(tmp_path, 1, model, megac.optim.AdamW(model))
     saved, before = checkpoint.find(tmp_path), everything(wider)
     saved.load_weights(other)
@@ -143,7 +143,7 @@ def test_a_users_own_model_is_saved_by_its_paths_and_loads_whole_or_not_at_all(t
         saved.load_weights(wider)
     assert everything(wider) == before
     with pytest.raises(InputError, match=r"lacks extra\.weight"):
-        saved.load_weights(Mine(extra=True))
+        saved.load_weights(CustomModel(extra=True))
     del other.gain
     with pytest.raises(InputError, match="holds gain, which the model lacks"):
         saved.load_weights(other)
@@ -165,7 +165,7 @@ def test_a_background_save_holds_the_step_at_which_it_began(tmp_path, monkeypatc
 
 
 def test_the_first_format_still_opens():
-    """Users keep checkpoints for ever: never write this one again."""
+    """Users keep checkpoints forever, so this one must never be regenerated."""
     folder = Path(__file__).parents[1] / "data" / "checkpoint_format_1"
     saved, model = checkpoint.find(folder), megac.load(folder, dtype=megac.float32)
     expected = np.load(folder / "logits.npy")

@@ -37,7 +37,7 @@ def in_zip_directory(path, data, rng):
 
 
 def in_pickle(path, data, rng):
-    """With a checksum that fits, so that the damage reaches the unpickler."""
+    """Rewrites the zip with a matching checksum, so that the damage reaches the unpickler."""
     path.write_bytes(data)
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}

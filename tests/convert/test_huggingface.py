@@ -1,4 +1,4 @@
-"""Import and export, against folders and logits that transformers wrote. tests/parity has every family."""
+"""Import and export, against folders and logits that transformers wrote. tests/parity has every architecture."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support.checkpoints import assert_same_tensors, edit_json, run, tensors_in
-from support.faults import at_change, before_each_change, full_disk
+from support.faults import at_operation, before_each_file_operation, full_disk
 from support.models import tiny_gpt
 
 import megac
@@ -47,11 +47,11 @@ def rewrite(folder, changes):
     save_file({name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mamba2", "nemotron_h"])
-def test_an_import_gives_the_recorded_logits_and_exports_unchanged(tmp_path, monkeypatch, family):
-    """Pitfall 26: the Llama has grouped queries, and its own rotary base and epsilon."""
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "mamba2", "nemotron_h"])
+def test_an_import_gives_the_recorded_logits_and_exports_unchanged(tmp_path, monkeypatch, model_type):
+    """Pitfall 26: the Llama has GQA, and its own RoPE base and epsilon."""
     monkeypatch.setattr(weights, "SHARD_BYTES", 9000)
-    source = DATA / "huggingface" / family
+    source = DATA / "huggingface" / model_type
     assert_imports(source, tmp_path / "ours")
     run("export", tmp_path / "ours", tmp_path / "back")
     assert (tmp_path / "back" / "model.safetensors.index.json").exists()
@@ -68,7 +68,7 @@ def test_older_spellings_and_a_hand_edited_config_import(llama, tmp_path):
     assert_imports(llama, tmp_path / "ours")
 
 
-def test_a_tied_head_may_be_stored_but_must_be_the_embedding(tmp_path):
+def test_a_tied_output_layer_may_be_stored_but_must_be_the_embedding(tmp_path):
     gpt2 = shutil.copytree(DATA / "huggingface" / "gpt2", tmp_path / "gpt2")
     table = tensors_in(gpt2)["transformer.wte.weight"]
     rewrite(gpt2, {"lm_head.weight": table})
@@ -119,7 +119,7 @@ def test_a_tensor_is_refused_by_name(llama, change, message):
     assert_refused("import", llama, message)
 
 
-def test_cut_absent_and_foreign_files_are_refused(llama):
+def test_truncated_missing_and_foreign_files_are_refused(llama):
     os.truncate(path := llama / "model.safetensors", path.stat().st_size - 1)
     assert_refused("import", llama, "model.safetensors is truncated")
     path.rename(llama / "pytorch_model.bin")
@@ -140,7 +140,7 @@ def test_cut_absent_and_foreign_files_are_refused(llama):
         ({"deepnorm_alpha": 2.0}, "deepnorm_alpha"),
     ],
 )
-def test_a_model_with_no_faithful_export_is_refused(tmp_path, settings, message):
+def test_a_model_with_no_equivalent_architecture_is_refused(tmp_path, settings, message):
     megac.checkpoint.save(tmp_path / "ours", 0, tiny_gpt(**settings))
     assert_refused("export", tmp_path / "ours", message)
 
@@ -167,11 +167,11 @@ def test_a_second_run_into_one_folder_is_refused(llama, tmp_path):
 @pytest.mark.parametrize("command, number", [("import", 20), ("export", 20), ("export", 28)])
 def test_a_full_disk_leaves_nothing(llama, tmp_path, command, number):
     run("import", llama, tmp_path / "ours")
-    with before_each_change(at_change(number, full_disk)):
+    with before_each_file_operation(at_operation(number, full_disk)):
         assert_refused(command, llama if command == "import" else tmp_path / "ours", "No space")
 
 
-def test_the_tokenizer_travels_with_the_weights(llama, tmp_path):
+def test_the_tokenizer_is_imported_and_exported_with_the_weights(llama, tmp_path):
     for name in BPE:
         shutil.copy(DATA / "megatron" / name, llama)
     assert_refused("import", llama, r"the tokenizer has \d+ ids, but the embedding only 61 rows")

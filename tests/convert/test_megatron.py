@@ -1,4 +1,4 @@
-"""Importing the checkpoint that Megatron wrote on 2 x 2 ranks. tests/parity has other layouts and models."""
+"""Importing the checkpoint that Megatron wrote with TP 2 and PP 2. tests/parity has other layouts and models."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def assert_refused(source, message):
 
 
 @pytest.mark.parametrize("folder", ["", "iter_0000060"])
-def test_the_shards_join_to_the_recorded_weights(tmp_path, folder):
+def test_the_shards_merge_to_the_recorded_weights(tmp_path, folder):
     run("import", DATA / "tiny_llama_ckpt" / folder, tmp_path, *TOKENIZER)
     assert_same_tensors(tensors_in(tmp_path), recorded_weights("tiny_llama.safetensors"))
     saved = megac.checkpoint.find(tmp_path)
@@ -73,7 +73,7 @@ def test_an_import_trains_under_its_own_settings_and_exports(tmp_path):
     assert np.array_equal(tensors_in(tmp_path / "theirs")["lm_head.weight"], model.state_dict()["output_layer.weight"])
 
 
-def test_a_corpus_is_tokenized_as_the_import_says(tmp_path):
+def test_a_corpus_is_tokenized_with_the_imported_tokenizer(tmp_path):
     corpus = words(
         "preprocess --append-eod --workers 1 --input", DATA / "corpus.jsonl", "--output-prefix", tmp_path / "c"
     )
@@ -86,7 +86,7 @@ def test_a_corpus_is_tokenized_as_the_import_says(tmp_path):
             run(*corpus, "--tokenizer-from", tmp_path / "without", *flags)
 
 
-def test_a_missing_cut_or_changed_shard_is_named(source):
+def test_a_missing_truncated_or_changed_shard_is_named(source):
     data = shard(source).read_bytes()
     start = data.index(torch_file.load(shard(source))["model"]["language_model"]["output_layer"]["weight"].read().data)
     shard(source).write_bytes(data[:start] + bytes(4) + data[start + 4 :])
@@ -133,7 +133,7 @@ def test_a_file_cannot_run_code(source, tmp_path, protocol):
     assert not (tmp_path / "ran").exists()
 
 
-def config_of(pattern=None, factor=None, **args):
+def config_with(pattern=None, factor=None, **args):
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "padded_vocab_size": 64}
     return config_from_args(
         Settings(sizes | {"position_embedding_type": "rope"} | args, "args"), False, pattern, factor
@@ -155,8 +155,8 @@ def config_of(pattern=None, factor=None, **args):
         ({"spec": ["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"]}, "num_layers", 2),
     ],
 )
-def test_an_argument_that_changes_the_logits_is_honoured(args, name, value):
-    assert getattr(config_of(**args), name) == value
+def test_an_argument_that_changes_the_logits_is_honored(args, name, value):
+    assert getattr(config_with(**args), name) == value
 
 
 @pytest.mark.parametrize(
@@ -170,6 +170,6 @@ def test_an_argument_that_changes_the_logits_is_honoured(args, name, value):
         {"rotary_interleaved": True, "pattern": "*-"},
     ],
 )
-def test_an_argument_that_cannot_be_honoured_is_named(args):
+def test_an_argument_that_cannot_be_honored_is_named(args):
     with pytest.raises(megac.InputError, match=f"args: {next(iter(args))} "):
-        config_of(**args)
+        config_with(**args)

@@ -1,4 +1,4 @@
-"""The tokenizer's and generation's settings cross over, and take effect. tests/parity compares with transformers."""
+"""Tokenizer and generation settings survive conversion and take effect. tests/parity compares with transformers."""
 
 import json
 
@@ -44,14 +44,14 @@ def test_an_exported_tokenizer_comes_back_with_the_same_ids(tmp_path, name):
     assert record(tmp_path / "theirs" / "config.json")["model_type"] == ("qwen2" if name == "hf qwen" else "llama")
 
 
-def test_ids_are_exported_as_words(tmp_path):
+def test_the_null_tokenizer_is_exported_as_a_word_level_one(tmp_path):
     again = imported(export(tmp_path, NullTokenizer(256))).tokenizer()
     assert (again.tokenize("7 255\n25"), again.eod, again.extends(again.fingerprint)) == ([7, 255, 25], 255, True)
     with pytest.raises(megac.InputError, match="cannot take this text"):
         again.tokenize("256")
 
 
-def test_the_settings_beside_a_sentencepiece_model_count(tmp_path):
+def test_the_settings_beside_a_sentencepiece_model_take_effect(tmp_path):
     settings = {"tokenizer_class": "LlamaTokenizer", "eos_token": "<|end|>", "add_bos_token": False}
     files = {"added_tokens.json": {"<|end|>": 360, "<note>": 361}, "additional_chat_templates/tools.jinja": "{{ a }}"}
     saved = imported(folder_with(export(tmp_path, None), "bpe", files, chat_template="{{ b }}", **settings))
@@ -63,7 +63,7 @@ def test_the_settings_beside_a_sentencepiece_model_count(tmp_path):
 
 
 def test_a_checkpoints_tokenizer_json_is_taken_as_it_is(tmp_path):
-    """Earlier releases stored the files unchanged, and read no settings that bear on the ids."""
+    """Earlier releases stored the files unchanged, and read no settings that change the ids."""
     settings = {"tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": True, "additional_special_tokens": ["<note>"]}
     folder, plain = folder_with(tmp_path / "files", "json", **settings), EXPORTED["gpt2"](tmp_path)
     description = {"type": "HuggingFaceTokenizer", "paths": {"folder": "."}}
@@ -86,13 +86,13 @@ def test_a_checkpoints_tokenizer_json_is_taken_as_it_is(tmp_path):
         ({"generation_config.json": {"eos_token_id": "end"}}, "eos_token_id is 'end'"),
     ],
 )
-def test_a_file_that_cannot_be_honoured_is_refused(tmp_path, files, message):
+def test_a_file_that_cannot_be_honored_is_refused(tmp_path, files, message):
     with pytest.raises(SystemExit, match=message):
         imported(folder_with(export(tmp_path, None), "json", files, eos_token="<|endoftext|>"))
     assert not (tmp_path / "ours").exists()
 
 
-def test_a_qwen2_whose_tokenizer_transformers_would_overrule_is_refused(tmp_path):
+def test_a_qwen2_whose_tokenizer_transformers_would_override_is_refused(tmp_path):
     folder = export(tmp_path, None, add_qkv_bias=True)
     with pytest.raises(SystemExit, match="overrules its tokenizer_class with Qwen2Tokenizer"):
         imported(folder_with(folder, "json", tokenizer_class="PreTrainedTokenizerFast", eos_token="<|endoftext|>"))
@@ -106,21 +106,21 @@ def test_a_qwen2_whose_tokenizer_transformers_would_overrule_is_refused(tmp_path
         ("glm", {}, "nothing like GLMTokenizer"),
     ],
 )
-def test_a_tokenizer_that_would_give_other_ids_is_not_exported(tmp_path, name, settings, message):
+def test_a_tokenizer_that_would_give_different_ids_is_not_exported(tmp_path, name, settings, message):
     with pytest.raises(SystemExit, match=f"{message}.*--no-tokenizer"):
         export(tmp_path, TOKENIZERS[name](tmp_path), **settings)
     run("export", tmp_path / "first", tmp_path / "theirs", "--no-tokenizer")
     assert not list((tmp_path / "theirs").glob("tokenizer*"))
 
 
-def test_a_model_without_a_limit_states_the_length_of_its_training(tmp_path):
+def test_a_model_without_a_limit_exports_its_training_length(tmp_path):
     folder = export(tmp_path, None, state={"seq_length": 8192}, max_position_embeddings=None)
     assert imported(folder).config.max_position_embeddings == 8192
 
 
 @pytest.fixture
 def reciter(tmp_path):
-    """Imports a model that follows `a` with `bcdéfg` for ever, under these settings."""
+    """Saves a model that follows `a` with `bcdéfg` forever, with the given generation_config.json."""
 
     def make(**settings):
         model = reciting(list("abcdéfga".encode()))
@@ -140,7 +140,7 @@ ENDINGS = [
 
 
 @pytest.mark.parametrize("settings, text", [*ENDINGS, ({"max_new_tokens": 2}, "bc"), ({"max_length": 4}, "bcd")])
-def test_generate_ends_where_the_model_says(reciter, capsys, settings, text):
+def test_generate_stops_as_the_generation_config_says(reciter, capsys, settings, text):
     folder = reciter(**{"max_length": 9} | settings)
     capsys.readouterr()
     run("generate", "--load", folder, "--device=cpu", "--prompt=a")
@@ -148,7 +148,7 @@ def test_generate_ends_where_the_model_says(reciter, capsys, settings, text):
 
 
 @pytest.mark.parametrize("settings, text", ENDINGS)
-def test_serve_ends_where_the_model_says(reciter, settings, text):
+def test_serve_stops_as_the_generation_config_says(reciter, settings, text):
     with in_process(megac.load(reciter(**settings))) as client:
         _, reply = client.ask("POST", "/v1/completions", {"prompt": "a", "max_tokens": 8, "temperature": 0})
         assert reply["choices"][0]["text"] == text
@@ -165,7 +165,7 @@ def test_a_setting_that_is_not_implemented_is_named(reciter, capsys):
     assert capsys.readouterr().out.endswith("\nabc\n")
 
 
-def test_generation_settings_outlast_a_fine_tune_with_another_tokenizer(tmp_path):
+def test_generation_settings_survive_a_fine_tune_with_another_tokenizer(tmp_path):
     settings = {"eos_token_id": [7, 8], "temperature": 0.6}
     folder = export(tmp_path, ByteTokenizer())
     (folder / "generation_config.json").write_text(json.dumps(settings))

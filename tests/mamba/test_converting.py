@@ -1,4 +1,4 @@
-"""What the two Mamba families' folders may say, and which hybrids have no faithful export."""
+"""Import of the two Mamba architectures' config keys, and which hybrids can be exported."""
 
 import json
 import shutil
@@ -15,13 +15,13 @@ import megac
 RECORDED = Path(__file__).parents[1] / "data" / "huggingface"
 
 
-def copy_of(family, folder, **changes):
-    source = shutil.copytree(RECORDED / family, folder / family)
+def copy_of(architecture, folder, **changes):
+    source = shutil.copytree(RECORDED / architecture, folder / architecture)
     edit_json(source / "config.json", **changes)
     return source
 
 
-def test_nemotrons_first_spellings_import(tmp_path):
+def test_nemotrons_older_key_names_import(tmp_path):
     older = {"layers_block_type": None, "hybrid_override_pattern": "M*-M", "mamba_n_groups": 2, "n_groups": 8}
     source = copy_of("nemotron_h", tmp_path, **older, tie_word_embeddings=True, time_step_limit=[0, float("inf")])
     tensors = {name.replace("backbone.", "model."): value for name, value in tensors_in(source).items()}
@@ -32,7 +32,7 @@ def test_nemotrons_first_spellings_import(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "change", "message"),
+    ("architecture", "change", "message"),
     [
         ("mamba2", {"use_bias": True}, "use_bias is True"),
         ("mamba2", {"expand": 3}, "num_heads x head_dim is 64"),
@@ -43,17 +43,17 @@ def test_nemotrons_first_spellings_import(tmp_path):
         ("nemotron_h", {"mamba_conv_bias": False}, "use_conv_bias is False"),
     ],
 )
-def test_a_setting_is_refused_by_name(tmp_path, family, change, message):
+def test_a_setting_is_refused_by_name(tmp_path, architecture, change, message):
     with pytest.raises(SystemExit, match=message):
-        run("import", copy_of(family, tmp_path, **change), tmp_path / "ours")
+        run("import", copy_of(architecture, tmp_path, **change), tmp_path / "ours")
 
 
 @pytest.mark.parametrize(
-    ("family", "groups", "message"), [("gpt2", 1, "no Mamba layer"), ("mamba2", 5, "64 channels do not divide")]
+    ("architecture", "groups", "message"), [("gpt2", 1, "no Mamba layer"), ("mamba2", 5, "64 channels do not divide")]
 )
-def test_norm_groups_that_fit_nothing_are_refused(tmp_path, family, groups, message):
+def test_norm_groups_that_do_not_fit_the_model_are_refused(tmp_path, architecture, groups, message):
     with pytest.raises(SystemExit, match=message):
-        run("import", RECORDED / family, tmp_path / "ours", "--mamba-norm-groups", groups)
+        run("import", RECORDED / architecture, tmp_path / "ours", "--mamba-norm-groups", groups)
     assert not (tmp_path / "ours").exists()
 
 
@@ -72,7 +72,7 @@ def exported(folder, pattern, **settings):
         ("M*|M-", {}, "nemotron_h"),
     ],
 )
-def test_an_export_takes_the_family_that_can_state_it(tmp_path, pattern, settings, model_type):
+def test_an_export_takes_an_architecture_that_fits(tmp_path, pattern, settings, model_type):
     assert exported(tmp_path, pattern, **settings)["model_type"] == model_type
 
 
@@ -87,6 +87,6 @@ def test_an_export_takes_the_family_that_can_state_it(tmp_path, pattern, setting
         ({"norm_epsilon": 1e-6}, r"mamba_norm_epsilon 1e-06 \(not 1e-05\)"),
     ],
 )
-def test_a_hybrid_with_no_faithful_export_is_refused(tmp_path, settings, message):
+def test_a_hybrid_with_no_equivalent_architecture_is_refused(tmp_path, settings, message):
     with pytest.raises(SystemExit, match=f"the nearest, nemotron_h, has .*{message}"):
         exported(tmp_path, "M*M-", **settings)

@@ -79,7 +79,7 @@ def test_flex_attention_has_the_loss_of_glm():
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("site", ["hidden_dropout", "attention_dropout"])
 def test_dropout_raises_the_loss_of_a_peer_as_it_does_that_of_megac(site, variant):
-    """Each side draws its own masks, so their mean losses are compared, on a batch that the model has memorised."""
+    """Each side draws its own masks, so their mean losses are compared, on a batch that the model has memorized."""
     none = {"hidden_dropout": 0, "attention_dropout": 0, "params_dtype": "float32"}
     workload, trained, _ = sides_of("gpt2-124m-dropout", 16, 1e-3, **none)
     batch = workload.batches(0)

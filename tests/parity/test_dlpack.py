@@ -15,7 +15,7 @@ def test_a_write_on_either_side_shows_on_the_other(name):
     assert borrowed.tolist() == theirs.tolist() == lent.tolist() == ours.tolist() == [[1, 1, 1], [1, 0, 0]]
 
 
-def test_strided_tensors_and_bare_capsules_come_over():
+def test_strided_tensors_and_bare_capsules_are_accepted():
     theirs = torch.arange(24.0).view(2, 3, 4).permute(2, 0, 1)[1::2]
     assert megac.from_dlpack(theirs).tolist() == theirs.tolist()
     assert megac.from_dlpack(torch.utils.dlpack.to_dlpack(theirs)).tolist() == theirs.tolist()

@@ -19,7 +19,7 @@ from megac.convert.family import Settings
 from megac.generation import generation_config
 from megac.tokenizer import folder
 
-IDLE_IN_CONFIG = {
+IGNORED_IN_CONFIG = {
     "read beside the architecture": "dtype torch_dtype bos_token_id eos_token_id pad_token_id",
     "the form of the outputs": """architectures transformers_version output_hidden_states output_attentions return_dict
         use_cache num_logits_to_keep name_or_path""",
@@ -35,14 +35,14 @@ IDLE_IN_CONFIG = {
 }
 _NO_POSITIONS = "max_position_embeddings rope_parameters rope_scaling rope_theta partial_rotary_factor "
 _NO_POSITIONS += "original_max_position_embeddings "
-# What means nothing in one family.
-IDLE_IN_FAMILY = {
+# The keys that have no effect in one architecture.
+IGNORED_IN_ARCHITECTURE = {
     "gpt2": _NO_POSITIONS + "head_dim attention_dropout",
     "llama": "",
     "qwen2": "attention_chunk_size",
     "qwen3": "attention_chunk_size",
     "mamba2": _NO_POSITIONS + "attention_chunk_size sliding_window layer_types num_attention_heads",
-    # The experts and prediction heads are refused or dropped whole. A bias would be an unknown tensor.
+    # The experts and prediction heads are refused or dropped entirely. A bias would be an unknown tensor.
     "nemotron_h": _NO_POSITIONS
     + """attention_chunk_size attention_bias mamba_proj_bias expand mamba_expand num_hidden_layers tie_word_embeddings
         n_routed_experts num_local_experts n_shared_experts moe_intermediate_size moe_shared_expert_intermediate_size
@@ -50,7 +50,7 @@ IDLE_IN_FAMILY = {
         norm_topk_prob output_router_logits num_nextn_predict_layers mtp_layers_block_type
         mtp_hybrid_override_pattern""",
 }
-IDLE_IN_GENERATION = {
+IGNORED_IN_GENERATION = {
     "the form of the outputs": """output_attentions output_hidden_states output_scores output_logits
         return_dict_in_generate transformers_version""",
     "speed": """use_cache cache_implementation cache_config max_cache_len compile_config disable_compile low_memory
@@ -60,7 +60,7 @@ IDLE_IN_GENERATION = {
         assistant_lookbehind target_lookbehind assistant_ensemble_weight""",
     "encoder-decoder models": "decoder_start_token_id",
 }
-IDLE_IN_TOKENIZER = {
+IGNORED_IN_TOKENIZER = {
     "only on request": """model_max_length max_len padding_side truncation_side model_input_names trim_offsets
         tokenizer_padding tokenizer_truncation""",
     "chat, which megac keeps for an export": """chat_template use_default_system_prompt response_template
@@ -73,7 +73,7 @@ IDLE_IN_TOKENIZER = {
 
 
 class Watched(dict):
-    """Notes the keys that are looked up."""
+    """Records the keys that are looked up."""
 
     def __init__(self, record, seen):
         super().__init__(record)
@@ -97,7 +97,7 @@ def found_in(pattern, *parts):
 
 
 def config_keys(peer):
-    """Its fields and their aliases, and whatever the model or the shared code asks a configuration for."""
+    """Returns the config's fields and aliases, and every key that the model or the shared code reads from it."""
     kind = type(peer.config)
     shared = cache_utils, masking_utils, modeling_rope_utils, modeling_utils, inspect.getmodule(type(peer))
     keys = {field.name for field in dataclasses.fields(kind)} | set(kind.attribute_map)
@@ -107,20 +107,20 @@ def config_keys(peer):
     return keys | found_in(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', *initial) | {"original_max_position_embeddings"}
 
 
-@pytest.mark.parametrize("family", huggingface.FAMILIES)
-def test_every_key_of_a_configuration_is_classified(monkeypatch, family):
+@pytest.mark.parametrize("model_type", huggingface.FAMILIES)
+def test_every_key_of_a_configuration_is_classified(monkeypatch, model_type):
     seen, begin = set(), Settings.__init__
     monkeypatch.setattr(Settings, "__init__", lambda self, record, where: begin(self, Watched(record, seen), where))
-    window = {"use_sliding_window": True, "sliding_window": 5, "layer_types": None} if "qwen" in family else {}
-    peer = random_peer(family)
+    window = {"use_sliding_window": True, "sliding_window": 5, "layer_types": None} if "qwen" in model_type else {}
+    peer = random_peer(model_type)
     for more in ({}, window, {"rope_scaling": CASES["llama 3"][1]["rope_parameters"]}):
-        huggingface.config_in(Settings(CASES[family][1] | {"model_type": family} | more, family))
-    assert config_keys(peer) - seen - words(*IDLE_IN_CONFIG.values(), IDLE_IN_FAMILY[family]) == set()
+        huggingface.config_in(Settings(CASES[model_type][1] | {"model_type": model_type} | more, model_type))
+    assert config_keys(peer) - seen - words(*IGNORED_IN_CONFIG.values(), IGNORED_IN_ARCHITECTURE[model_type]) == set()
 
 
 def test_every_generation_setting_is_classified():
     theirs = {key for key in vars(transformers.GenerationConfig()) if not key.startswith("_")}
-    assert theirs == {*generation_config.KEYS, *words(*IDLE_IN_GENERATION.values())}
+    assert theirs == {*generation_config.KEYS, *words(*IGNORED_IN_GENERATION.values())}
 
 
 def test_every_setting_and_file_of_a_tokenizer_is_classified(tmp_path):
@@ -135,7 +135,7 @@ def test_every_setting_and_file_of_a_tokenizer_is_classified(tmp_path):
         ours.settings = Watched(ours.settings, seen)
         for name in (None, *folder.CLASSES):
             ours.build(name)
-    assert theirs - seen - words(*IDLE_IN_TOKENIZER.values()) == set()
+    assert theirs - seen - words(*IGNORED_IN_TOKENIZER.values()) == set()
     names = {name for kind in classes for name in kind.vocab_files_names.values()}
     names |= {value for key, value in vars(inspect.getmodule(base)).items() if key.endswith("_FILE")}
     assert names - set(folder.FILES) == set()
@@ -149,7 +149,7 @@ def test_every_setting_and_file_of_a_tokenizer_is_classified(tmp_path):
         ("nemotron_h", {"layer_types": ["mamba", "attention", "mlp", "mamba"], "layers_block_type": ["mlp"]}),
     ],
 )
-def test_a_key_that_overrules_another_does_so_here_too(tmp_path, case, change):
+def test_a_key_that_overrides_another_does_so_here_too(tmp_path, case, change):
     random_peer(case).save_pretrained(tmp_path / "theirs")
     edit_json(tmp_path / "theirs" / "config.json", **change)
     run("import", tmp_path / "theirs", tmp_path / "ours")

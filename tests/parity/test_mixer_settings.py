@@ -19,8 +19,8 @@ def mixers_of(peer):
 
 
 @pytest.mark.parametrize("case", ["mamba2", "nemotron_h"])
-def test_a_clamp_on_the_step_goes_both_ways(tmp_path, case):
-    """Whole sequences only: transformers forgets the clamp when it decodes."""
+def test_a_time_step_limit_is_imported_and_exported(tmp_path, case):
+    """Compares only prefill, because transformers ignores the limit when it decodes."""
     peer = random_peer(case)
     peer.config.time_step_limit = (0.01, 0.05)
     peer.save_pretrained(tmp_path / "theirs")

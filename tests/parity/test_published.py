@@ -1,4 +1,4 @@
-"""A published model's whole walk. It downloads 350 MB."""
+"""Imports, trains and exports a published model. This downloads 350 MB."""
 
 import numpy as np
 import torch

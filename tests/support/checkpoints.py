@@ -1,4 +1,4 @@
-"""A small training run to save, and ways to look at files."""
+"""A small training run to save, and helpers that inspect and edit saved files."""
 
 import json
 
@@ -13,7 +13,7 @@ TOKENS = np.random.default_rng(0).integers(50, size=(8, 2, 9))
 
 
 def trained(steps, kind=megac.optim.AdamW, **settings):
-    """A model and its optimizer, after that many steps."""
+    """Returns a model and its optimizer after `steps` steps."""
     megac.manual_seed(1234)
     model = tiny_gpt(**settings)
     optimizer = kind(model, 1e-2)
@@ -23,7 +23,7 @@ def trained(steps, kind=megac.optim.AdamW, **settings):
 
 
 def everything(model, optimizer=None):
-    """The bytes of every weight, master copy and moment."""
+    """Returns the bytes of every weight and optimizer state, and the step count."""
     found = {name: value.tobytes() for name, value in model.state_dict().items()}
     for parameter in optimizer.parameters if optimizer else ():
         for state in optimizer.state_names:
@@ -39,7 +39,7 @@ def resumed(directory, kind=megac.optim.AdamW, **settings):
 
 
 def tensors_in(folder):
-    """What the safetensors library alone finds below a folder."""
+    """Reads all tensors below a folder with the safetensors library, independently of megac."""
     return {name: value for path in folder.rglob("*.safetensors") for name, value in load_file(path).items()}
 
 

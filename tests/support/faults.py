@@ -1,4 +1,4 @@
-"""Stepping in at each call that changes files."""
+"""Fault injection: failing file operations, and damaged bytes or JSON."""
 
 import os
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ CALLS = ("write", "fsync", "replace", "mkdir", "unlink", "rmdir")
 
 
 @contextmanager
-def before_each_change(action):
-    """Calls `action(name, *arguments)` first. What the action itself does to files is let through."""
+def before_each_file_operation(action):
+    """Calls `action(name, *arguments)` before each file operation, except those that the action itself makes."""
     is_busy = False
 
-    def stand_in(name, real):
+    def wrap(name, real):
         def call(*args, **kwargs):
             nonlocal is_busy
             if not is_busy:
@@ -25,12 +25,12 @@ def before_each_change(action):
 
         return call
 
-    with mock.patch.multiple(os, **{name: stand_in(name, getattr(os, name)) for name in CALLS}):
+    with mock.patch.multiple(os, **{name: wrap(name, getattr(os, name)) for name in CALLS}):
         yield
 
 
-def at_change(number, action):
-    """For `before_each_change`. Its `count` says how many changes there were."""
+def at_operation(number, action):
+    """Returns a hook that calls `action` at the operation with this number. Its `count` is the operations so far."""
 
     def step(*_):
         step.count += 1
@@ -46,12 +46,12 @@ def full_disk():
 
 
 def damaged(data, rng):
-    """The bytes with a few changed, dropped, repeated or cut off."""
+    """Returns the bytes with a few changed, dropped or repeated, and sometimes truncated."""
     data = bytearray(data)
     for _ in range(rng.integers(1, 4)):
         at, length = rng.integers(len(data) + 1), rng.integers(1, 9)
-        piece = data[at : at + length]
-        data[at : at + length] = [rng.bytes(len(piece)), rng.bytes(1) + piece[1:], b"", piece * 2][rng.integers(4)]
+        part = data[at : at + length]
+        data[at : at + length] = [rng.bytes(len(part)), rng.bytes(1) + part[1:], b"", part * 2][rng.integers(4)]
     return bytes(data[: rng.integers(len(data) + 1)] if rng.random() < 0.05 else data)
 
 
@@ -59,7 +59,7 @@ ODD_VALUES = (None, True, 0, -1, 3, 10**6, 10**30, 0.5, float("nan"), float("inf
 
 
 def with_odd_value(record, rng):
-    """A copy of a JSON object in which one entry, at any depth, is absent or odd."""
+    """Returns a copy of a JSON object in which one entry, at any depth, is missing or one of ODD_VALUES."""
     key = list(record)[rng.integers(len(record))]
     if isinstance(record[key], dict) and record[key] and rng.random() < 0.9:
         return record | {key: with_odd_value(record[key], rng)}

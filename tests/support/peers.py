@@ -1,4 +1,4 @@
-"""Small random models of transformers, and what the two sides compute from them."""
+"""Small random transformers models, the peers that megac is compared with."""
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ CASES = {
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
     "mamba2": ("mamba2", _MAMBA2),
     "mamba2 tied": ("mamba2", _MAMBA2 | {"tie_word_embeddings": True, "layer_norm_epsilon": 1e-3, "n_groups": 1}),
-    "mamba2 three taps": ("mamba2", _MAMBA2 | {"conv_kernel": 3, "expand": 3, "num_heads": 12, "n_groups": 4}),
+    "mamba2 conv width 3": ("mamba2", _MAMBA2 | {"conv_kernel": 3, "expand": 3, "num_heads": 12, "n_groups": 4}),
     "nemotron_h": ("nemotron_h", _NEMOTRON),
 }
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 37))
@@ -53,7 +53,7 @@ def open_peer(folder):
 
 
 def assert_agree(model, peer, tokens=TOKENS, count=12):
-    """In logits, and in the greedy continuation. Returns that."""
+    """Compares the logits and the greedy continuation, and returns the continuation."""
     with torch.no_grad():
         expected = peer(torch.tensor(tokens), use_cache=False).logits.numpy()
     np.testing.assert_allclose(model(tokens).numpy(), expected, rtol=0, atol=1e-4)
