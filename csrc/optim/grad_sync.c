@@ -277,7 +277,7 @@ int mg_release_weights(mg_bucket *bucket) {
 int mg_prepare_weight_access(mg_bucket *bucket) {
     if (!bucket || bucket->zero_stage < 3)
         return 0;
-    if (in_backward && !bucket->trainable && !mg_has_memory(bucket->weights))
+    if (in_backward && !bucket->trainable && !bucket->is_open)
         return open_bucket(bucket);
     return mg_comm_wait(&bucket->all_gather); /* a prefetch may still be running */
 }
