@@ -1,4 +1,4 @@
-"""Decoding with a cache, through the layers that train."""
+"""Text generation with a KV cache and continuous batching, through the same layers that train."""
 
 from megac.generation.api import complete, generate, stream
 from megac.generation.detokenizer import Speller

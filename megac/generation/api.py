@@ -1,4 +1,4 @@
-"""Generating from a script. Every rank that holds a part of the model makes the same call, and gets the result."""
+"""Generation from a script. Every rank that holds a part of the model makes the same call, and gets the result."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from megac import mpu
 from megac.core.functional import rand
 from megac.errors import InputError
-from megac.generation.engine import Engine, check, length_of
-from megac.generation.requests import Answer, Request, Token, seeded
+from megac.generation.engine import Engine, check_request, max_length_of
+from megac.generation.requests import Answer, Request, Token, assign_seeds
 from megac.model import LanguageModel
 
 
@@ -16,24 +16,25 @@ def _draw_seed() -> int:
     return mpu.get_model_parallel_group().broadcast_object(high << 24 | low)
 
 
-def _start(model: LanguageModel, requests: Sequence[Request], max_sequences: int) -> tuple[Engine, list[Answer]]:
+def _start_engine(model: LanguageModel, requests: Sequence[Request], max_sequences: int) -> tuple[Engine, list[Answer]]:
+    """The KV cache is sized for the `max_sequences` longest sequences, and for at least the widest beam search."""
     for request in requests:
-        check(request, model)
-    sizes = sorted((length_of(each, model) for each in requests for _ in range(each.sequences)), reverse=True)
-    sequences = min(len(sizes), max(max_sequences, *(request.sequences for request in requests)))
-    engine = Engine(model, sequences, sum(sizes[:sequences]))
-    answers = [Answer(request) for request in seeded(requests, _draw_seed)]
+        check_request(request, model)
+    lengths = sorted((max_length_of(each, model) for each in requests for _ in range(each.num_sequences)), reverse=True)
+    sequences = min(len(lengths), max(max_sequences, *(request.num_sequences for request in requests)))
+    engine = Engine(model, sequences, sum(lengths[:sequences]))
+    answers = [Answer(request) for request in assign_seeds(requests, _draw_seed)]
     for answer in answers:
-        engine.add(answer)
+        engine.add_request(answer)
     return engine, answers
 
 
 def complete(model: LanguageModel, requests: Iterable[Request], max_sequences: int = 64) -> list[Answer]:
-    """The whole answers. The cache holds `max_sequences` at a time, which changes no answer."""
+    """Returns the finished answers. At most `max_sequences` are decoded together, which changes no answer."""
     if not (requests := list(requests)):
         return []
-    engine, answers = _start(model, requests, max_sequences)
-    while engine.is_busy:
+    engine, answers = _start_engine(model, requests, max_sequences)
+    while engine.has_unfinished_requests:
         engine.step()
     for answer in answers:
         answer.wait()
@@ -41,22 +42,22 @@ def complete(model: LanguageModel, requests: Iterable[Request], max_sequences: i
 
 
 def stream(model: LanguageModel, request: Request) -> Iterator[Token]:
-    """The answer's tokens, the prompt's included. Each is computed when it is asked for."""
-    engine, (answer,) = _start(model, [request], 1)
+    """Yields the answer's tokens, the prompt's included. Each is computed when it is asked for."""
+    engine, (answer,) = _start_engine(model, [request], 1)
 
     def tokens() -> Iterator[Token]:
-        done = 0
-        while engine.is_busy:
+        yielded = 0
+        while engine.has_unfinished_requests:
             engine.step()
-            yield from answer.tokens[done:]
-            done = len(answer.tokens)
+            yield from answer.tokens[yielded:]
+            yielded = len(answer.tokens)
         answer.wait()
 
     return tokens()
 
 
-def request_of(prompt: Sequence[int], tokens_to_generate: int, top_k: int | None = None, **settings: Any) -> Request:
-    """Greedy, unless `top_k`, `temperature` or `top_p` is given."""
+def make_request(prompt: Sequence[int], tokens_to_generate: int, top_k: int | None = None, **settings: Any) -> Request:
+    """The request is greedy, unless `top_k`, `temperature` or `top_p` is given."""
     if top_k is None:
         top_k = 0 if settings.keys() & {"temperature", "top_p"} else 1
     return Request(prompt, tokens_to_generate, top_k=top_k, **settings)
@@ -69,9 +70,9 @@ def generate(
     top_k: int | None = None,
     **settings: Any,
 ) -> list[list[int]]:
-    """Each prompt's ids with their continuation, or for GLM with the blanks filled. The settings are a Request's, but
-    `top_k` is 1, which is greedy, unless `temperature` or `top_p` is given."""
+    """Returns each prompt's ids with their continuation, or for GLM with the blanks filled. The settings are those of
+    a Request, but decoding is greedy unless `top_k`, `temperature` or `top_p` is given."""
     if isinstance(prompts, str):
         raise InputError("prompts is a string, expected lists of token ids")
-    requests = (request_of(prompt, tokens_to_generate, top_k, **settings) for prompt in prompts)
+    requests = (make_request(prompt, tokens_to_generate, top_k, **settings) for prompt in prompts)
     return [answer.ids for answer in complete(model, requests)]

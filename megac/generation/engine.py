@@ -1,7 +1,7 @@
-"""Many requests at once. Each joins when the cache has room for it, and leaves when it ends or is preempted."""
+"""The inference engine: continuous batching, and the scheduler that shares the KV cache among requests."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,185 +11,229 @@ from numpy.typing import NDArray
 from megac import mpu
 from megac.errors import InputError
 from megac.generation.kv_cache import CacheSlot, KVCache
-from megac.generation.model_runner import Choice, Decode, ModelRunner, Prefill, first_pass, vocabulary_of
-from megac.generation.requests import MOST_TOKENS, Answer, Ending, Request
-from megac.generation.search import SequenceGroup, Steps
+from megac.generation.model_runner import (
+    Decode,
+    ModelRunner,
+    Prefill,
+    SamplerOutput,
+    next_prefill_batch,
+    sampled_vocab_size,
+)
+from megac.generation.requests import MAX_TOKENS, Answer, FinishReason, Request
+from megac.generation.sequence_group import ModelCalls, SequenceGroup
 from megac.glm import GLMTokenizer
 from megac.glm.objective import next_blank
 from megac.model import LanguageModel
 from megac.model.custom_layers import check_decodable
 
-TIME_SLICE = 64  # passes that a request runs before another caller's may take its place
-SWAP_SPACE = 2  # the host memory for preempted requests, as a multiple of the cache
+TIME_SLICE = 64  # steps that a request runs before another client's may preempt it
+SWAP_SPACE = 2  # the host memory for preempted requests, as a multiple of the KV cache
 
 
-def length_of(request: Request, model: LanguageModel) -> int:
-    """The most tokens that one of its sequences may come to. GLM adds up to two to a prompt."""
+def max_length_of(request: Request, model: LanguageModel) -> int:
+    """The most tokens that a sequence of this request can reach. GLM appends up to two to a prompt."""
     blank = next_blank(request.prompt, model.tokenizer) if isinstance(model.tokenizer, GLMTokenizer) else None
     return len(blank.tokens if blank else request.prompt) + request.tokens_to_generate
 
 
-def positions_of(model: LanguageModel) -> int:
-    """The most tokens in a sequence."""
-    return (model.config.position_embedding_type != "none" and model.config.max_position_embeddings) or MOST_TOKENS
+def max_model_length(model: LanguageModel) -> int:
+    """The most tokens that the model has positions for."""
+    return (model.config.position_embedding_type != "none" and model.config.max_position_embeddings) or MAX_TOKENS
 
 
-def check(request: Request, model: Any) -> None:
-    """Refuses what this model cannot answer. No other rank takes part."""
+def check_request(request: Request, model: Any) -> None:
+    """Raises InputError if the model cannot answer the request. No other rank takes part."""
     if not isinstance(model, LanguageModel):
         raise InputError(f"the model is a {type(model).__name__}; generation takes one GPTModel or MambaModel a rank")
-    config, is_glm = model.config, isinstance(model.tokenizer, GLMTokenizer)
-    if config.position_axes == 2 and not is_glm:
+    is_glm = isinstance(model.tokenizer, GLMTokenizer)
+    if model.config.position_axes == 2 and not is_glm:
         raise InputError("this model has GLM's 2-D positions, but its `tokenizer` is no GLMTokenizer")
     if not (request.prompt or is_glm):
         raise InputError("the prompt is empty: start it with a token, such as the end of a document")
-    size = vocabulary_of(model)
+    vocab_size = sampled_vocab_size(model)
     for token in (*request.prompt, *request.banned_after.values()):
-        if not 0 <= token < size:
-            raise InputError(f"token id {token} is outside the model's vocabulary of {size}")
-    if (length := length_of(request, model)) > (most := positions_of(model)):
+        if not 0 <= token < vocab_size:
+            raise InputError(f"token id {token} is outside the model's vocabulary of {vocab_size}")
+    if (length := max_length_of(request, model)) > (limit := max_model_length(model)):
         raise InputError(
             f"a prompt of {length - request.tokens_to_generate} tokens and {request.tokens_to_generate} more to "
-            f"generate do not fit the model's {most} positions"
+            f"generate do not fit the model's {limit} positions"
         )
 
 
 @dataclass(eq=False)
-class _Task:
+class _RequestState:
     answer: Answer
-    caller: int
-    search: SequenceGroup | None = None  # from its first admission
-    course: Steps[None] | None = None
-    wanted: Prefill | list[Decode] | None = None
-    passes: int = 0  # since its latest admission
-    swapped: list[NDArray[Any]] | None = None
+    client: int
+    max_length: int
+    group: SequenceGroup | None = None  # None until the request is first admitted
+    calls: ModelCalls | None = None  # the generator of `group.run()`
+    pending: Prefill | list[Decode] | None = None  # what that has asked for last
+    steps: int = 0  # since the request was last admitted
+    swapped: list[NDArray[Any]] | None = None  # the contents of its cache slots, while it is preempted
 
     @property
-    def places(self) -> list[CacheSlot]:
-        return self.search.places if self.search else []
+    def slots(self) -> list[CacheSlot]:
+        return self.group.slots if self.group else []
+
+
+class Scheduler:
+    """Decides which requests hold the KV cache, and which of those run in a step.
+
+    A client's requests start in order. Among clients, the one with the fewest running requests is admitted next. If
+    the cache is full, it preempts other clients' requests that have used their time slice, by swapping them out.
+    """
+
+    def __init__(self, cache: KVCache, request_errors: tuple[type[Exception], ...]) -> None:
+        self._cache, self._request_errors = cache, request_errors
+        self.waiting: dict[int, deque[_RequestState]] = {}  # by client, the one that has waited longest first
+        self.running: list[_RequestState] = []  # oldest first
+        self.swapped: set[_RequestState] = set()  # these are waiting too
+        self._prefill_order: dict[int, None] = {}  # the clients that have prompts to prefill, in round-robin order
+
+    def add(self, state: _RequestState) -> None:
+        self.waiting.setdefault(state.client, deque()).append(state)
+
+    def remove(self, state: _RequestState) -> None:
+        if state in self.running:
+            self.running.remove(state)
+            self._cache.release(state.slots)
+        else:
+            self._dequeue(state)
+
+    def admit(self) -> Iterator[_RequestState]:
+        """Yields waiting requests for as long as the cache has room. Each must take its slots before the next."""
+        while self.waiting:
+            counts = Counter(state.client for state in self.running)
+            # At least one of the first len(counts) + 1 clients has nothing running, so the others need no look.
+            client = min(islice(self.waiting, len(counts) + 1), key=counts.__getitem__)
+            state = self.waiting[client][0]
+            if not self._make_room(state, [each for each in self.running if counts[each.client] > counts[client]]):
+                return
+            self.waiting[client] = self.waiting.pop(client)  # to the back of the queue
+            self._dequeue(state)
+            self.running.append(state)
+            state.steps = 0
+            yield state
+
+    def schedule(self) -> tuple[dict[_RequestState, Prefill], dict[_RequestState, list[Decode]]]:
+        """Returns one prefill batch, and the decode steps of every client that has no prompt left to prefill."""
+        prefills = {state: state.pending for state in self.running if isinstance(state.pending, Prefill)}
+        prefilling = dict.fromkeys(state.client for state in prefills)
+        decodes = {
+            state: state.pending
+            for state in self.running
+            if isinstance(state.pending, list) and state.client not in prefilling
+        }
+        if prefills:
+            order = [client for client in self._prefill_order | prefilling if client in prefilling]
+            self._prefill_order = dict.fromkeys(order[1:] + order[:1])
+            states = sorted(prefills, key=lambda state: order.index(state.client))
+            prefills = dict(zip(states, next_prefill_batch([prefills[state] for state in states]), strict=False))
+        return prefills, decodes
+
+    def _dequeue(self, state: _RequestState) -> None:
+        self.swapped.discard(state)
+        self.waiting[state.client].remove(state)
+        if not self.waiting[state.client]:
+            del self.waiting[state.client]
+
+    def _make_room(self, state: _RequestState, preemptible: list[_RequestState]) -> bool:
+        """Returns whether the request now fits the cache. Swaps out the oldest of `preemptible` that have used their
+        time slice, but only if that makes enough room and they fit the swap space."""
+        candidates = [each for each in preemptible if each.steps >= TIME_SLICE]
+        victims: list[_RequestState] = []
+        freed: list[CacheSlot] = []
+        while not self._cache.has_room(state.answer.request.num_sequences, state.max_length, without=freed):
+            if not candidates:
+                return False
+            victims.append(candidates.pop(0))
+            freed += victims[-1].slots
+        if victims:
+            on_host = freed + [slot for each in self.swapped for slot in each.slots]
+            tokens = sum(slot.length for slot in on_host)
+            if max(len(on_host) / self._cache.sequences, tokens / self._cache.tokens) > SWAP_SPACE:
+                return False
+        for victim in victims:
+            try:
+                victim.swapped = self._cache.swap_out(victim.slots)
+            except self._request_errors:
+                return False
+            self.running.remove(victim)
+            self.swapped.add(victim)
+            self.waiting.setdefault(victim.client, deque()).appendleft(victim)
+        return True
 
 
 class Engine:
-    """Every rank that holds a part of the model makes the same calls, with requests that have passed `check`, fit the
-    empty cache and are `seeded`.
+    """Generates for many requests at once. Each joins the running batch when the KV cache has room for it.
 
-    One caller's requests start in order, and callers share the cache: the one with the fewest running is admitted
-    next, and may preempt the requests of others that have had their time slice.
+    Every rank that holds a part of the model makes the same calls. A request must have passed `check_request` and
+    `assign_seeds`, and fit the empty cache.
     """
 
-    def __init__(self, model: LanguageModel, sequences: int, tokens: int) -> None:
+    def __init__(self, model: LanguageModel, max_sequences: int, max_tokens: int) -> None:
         check_decodable(model)
-        self._model, self._cache = model, KVCache(model, sequences, tokens)
-        self._decoder = ModelRunner(model, self._cache)
-        self._tasks: dict[Answer, _Task] = {}
-        self._waiting: dict[int, deque[_Task]] = {}  # by caller, longest wait first
-        self._running: list[_Task] = []  # oldest first
-        self._swapped: set[_Task] = set()
-        self._readers: dict[int, None] = {}  # callers with prompts to be read, in the order of their turns
-        # Faults that end one request. Memory may run out on one rank alone, which the others could not follow.
-        self._faults = (InputError,) if mpu.get_model_parallel_group().size > 1 else (InputError, MemoryError)
+        self._model, self._cache = model, KVCache(model, max_sequences, max_tokens)
+        self._runner = ModelRunner(model, self._cache)
+        # These errors end one request, and not the engine. With several ranks a MemoryError is fatal, because it may
+        # happen on one rank only.
+        self._request_errors = (InputError,) if mpu.get_model_parallel_group().size > 1 else (InputError, MemoryError)
+        self.scheduler = Scheduler(self._cache, self._request_errors)
+        self._states: dict[Answer, _RequestState] = {}
 
     @property
-    def is_busy(self) -> bool:
-        return bool(self._tasks)
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._states)
 
-    def add(self, answer: Answer, caller: int = 0) -> None:
-        self._tasks[answer] = _Task(answer, caller)
-        self._waiting.setdefault(caller, deque()).append(self._tasks[answer])
+    def add_request(self, answer: Answer, client: int = 0) -> None:
+        self._states[answer] = state = _RequestState(answer, client, max_length_of(answer.request, self._model))
+        self.scheduler.add(state)
 
-    def end(self, answer: Answer, ending: Ending, error: BaseException | None = None) -> None:
-        if (task := self._tasks.pop(answer)) in self._running:
-            self._running.remove(task)
-            self._cache.release(task.places)
-        else:
-            self._dequeue(task)
-        answer.end(ending, error)
+    def finish_request(self, answer: Answer, reason: FinishReason, error: BaseException | None = None) -> None:
+        self.scheduler.remove(self._states.pop(answer))
+        answer.end(reason, error)
 
     def step(self) -> None:
-        """Reads the next prompts that there is room for, and adds a token to the sequences of every caller that has
-        no prompt to be read. Callers take turns at being read."""
-        self._admit()
-        unread = {task: task.wanted for task in self._running if isinstance(task.wanted, Prefill)}
-        readers = dict.fromkeys(task.caller for task in unread)
-        steps = {task: task.wanted for task in self._running if isinstance(task.wanted, list)}
-        steps = {task: wanted for task, wanted in steps.items() if task.caller not in readers}
-        if unread:
-            order = [caller for caller in self._readers | readers if caller in readers]
-            self._readers = dict.fromkeys(order[1:] + order[:1])
-            tasks = sorted(unread, key=lambda task: order.index(task.caller))
-            readings = first_pass([unread[task] for task in tasks])
-            self._serve(tasks[: len(readings)], lambda: self._decoder.read(readings))
-        if steps:
-            self._serve(list(steps), lambda: self._decoder.advance(list(steps.values())))
+        """Admits the requests that fit, and runs one prefill batch and one decode step."""
+        for state in self.scheduler.admit():
+            self._take_slots(state)
+        prefills, decodes = self.scheduler.schedule()
+        if prefills:
+            self._execute(self._runner.prefill, prefills)
+        if decodes:
+            self._execute(self._runner.decode, decodes)
 
-    def _serve(self, tasks: list[_Task], run: Callable[[], list[list[Choice]]]) -> None:
-        try:
-            results = run()
-        except self._faults as error:
-            for task in tasks:
-                self.end(task.answer, "error", error)
+    def _take_slots(self, state: _RequestState) -> None:
+        contents, state.swapped = state.swapped, None
+        if contents is None:
+            slots = self._cache.reserve(state.answer.request.num_sequences, state.max_length)
+            state.group = SequenceGroup(self._runner, state.answer, slots)
+            state.calls = state.group.run()
+            self._process_outputs(state, None)
             return
-        for task, choices in zip(tasks, results, strict=True):
-            task.passes += 1
-            self._resume(task, choices)
-
-    def _dequeue(self, task: _Task) -> None:
-        self._swapped.discard(task)
-        self._waiting[task.caller].remove(task)
-        if not self._waiting[task.caller]:
-            del self._waiting[task.caller]
-
-    def _admit(self) -> None:
-        while self._waiting:
-            shares = Counter(task.caller for task in self._running)
-            caller = min(islice(self._waiting, len(shares) + 1), key=shares.__getitem__)
-            task = self._waiting[caller][0]
-            room = task.answer.request.sequences, length_of(task.answer.request, self._model)
-            if not self._make_room(room, [each for each in self._running if shares[each.caller] > shares[caller]]):
-                return
-            self._waiting[caller] = self._waiting.pop(caller)
-            self._dequeue(task)
-            self._running.append(task)
-            contents, task.swapped, task.passes = task.swapped, None, 0
-            if contents is None:
-                task.search = SequenceGroup(self._decoder, task.answer, self._cache.reserve(*room))
-                task.course = task.search.run()
-                self._resume(task, None)
-                continue
-            try:
-                self._cache.swap_in(task.places, contents)
-            except self._faults as error:
-                self.end(task.answer, "error", error)
-
-    def _make_room(self, room: tuple[int, int], rivals: list[_Task]) -> bool:
-        """Swaps out the oldest rivals that have had their time slice, if that is enough and the host may hold them."""
-        victims, freed = [task for task in rivals if task.passes >= TIME_SLICE], list[CacheSlot]()
-        chosen: list[_Task] = []
-        while not self._cache.has_room(*room, without=freed):
-            if not victims:
-                return False
-            chosen.append(victims.pop(0))
-            freed += chosen[-1].places
-        if chosen:
-            held = freed + [place for task in self._swapped for place in task.places]
-            tokens = sum(place.length for place in held)
-            if max(len(held) / self._cache.sequences, tokens / self._cache.tokens) > SWAP_SPACE:
-                return False
-        for task in chosen:
-            try:
-                task.swapped = self._cache.swap_out(task.places)
-            except self._faults:
-                return False
-            self._running.remove(task)
-            self._swapped.add(task)
-            self._waiting.setdefault(task.caller, deque()).appendleft(task)
-        return True
-
-    def _resume(self, task: _Task, choices: list[Choice] | None) -> None:
-        assert task.search and task.course
         try:
-            task.wanted = next(task.course) if choices is None else task.course.send(choices)
+            self._cache.swap_in(state.slots, contents)
+        except self._request_errors as error:
+            self.finish_request(state.answer, "error", error)
+
+    def _execute(self, run: Callable[[list[Any]], list[list[SamplerOutput]]], batch: dict[_RequestState, Any]) -> None:
+        try:
+            results = run(list(batch.values()))
+        except self._request_errors as error:
+            for state in batch:
+                self.finish_request(state.answer, "error", error)
+            return
+        for state, outputs in zip(batch, results, strict=True):
+            state.steps += 1
+            self._process_outputs(state, outputs)
+
+    def _process_outputs(self, state: _RequestState, outputs: list[SamplerOutput] | None) -> None:
+        """Runs the request's generator up to its next model call. None starts it."""
+        assert state.group and state.calls
+        try:
+            state.pending = next(state.calls) if outputs is None else state.calls.send(outputs)
         except StopIteration:
-            self.end(task.answer, task.search.ending)
-        except self._faults as error:
-            self.end(task.answer, "error", error)
+            self.finish_request(state.answer, state.group.finish_reason)
+        except self._request_errors as error:
+            self.finish_request(state.answer, "error", error)

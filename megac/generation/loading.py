@@ -1,7 +1,4 @@
-"""From a command's flags to a loaded model, on all the ranks that the launcher started.
-
-A model from Megatron's flags, which may hold a whole training job's.
-"""
+"""Loads the model of `megac generate` or `megac serve` on all ranks: from a checkpoint, or from Megatron's flags."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -13,12 +10,19 @@ from megac.core.random import manual_seed
 from megac.errors import InputError
 from megac.flags import parse_args
 from megac.flags.types import pos_float
-from megac.generation.generation_config import GenerationConfig, token_ids, without_settings
+from megac.generation.generation_config import GenerationConfig, keep_only_special_tokens, token_ids
 from megac.global_vars import print_rank_0
 from megac.model import LanguageModel
 from megac.model.models import build_model
 from megac.tokenizer import NullTokenizer
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
+
+# Megatron's scripts pass these to its server. They have no effect here, where each request has its own sampling params.
+_IGNORED_FLAGS = (
+    *("temperature", "top_p", "top_k", "out-seq-length"),
+    *("inference-batch-times-seqlen-threshold", "inference-max-seq-length"),
+)
+_FLAG_DEFAULTS = {"tokenizer_type": "GPT2BPETokenizer", "seq_length": 1, "micro_batch_size": 1}
 
 
 def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> None:
@@ -26,21 +30,21 @@ def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> No
     add = group.add_argument
     add("--load", required=needs_checkpoint, metavar="DIR", help="a checkpoint")
     add("--ckpt-step", type=int, metavar="N", help="the iteration to load, if not the latest")
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes the GPU if one opens")
-    add("--tensor-model-parallel-size", type=int, metavar="N", help="by default, the ranks that the pipeline leaves")
-    add("--pipeline-model-parallel-size", type=int, default=1, metavar="N", help="the number of stages")
-    add("--distributed-timeout-minutes", type=pos_float, default=10, metavar="X", help="give up on a silent rank")
-    plain = "of an imported model's generation_config.json, use only the tokens that start and end a text"
-    add("--no-generation-config", action="store_true", help=plain)
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes a GPU if there is one")
+    add("--tensor-model-parallel-size", type=int, metavar="N", help="default: the world size / the pipeline size")
+    add("--pipeline-model-parallel-size", type=int, default=1, metavar="N", help="the number of pipeline stages")
+    add("--distributed-timeout-minutes", type=pos_float, default=10, metavar="X", help="the timeout of collectives")
+    no_config = "of an imported model's generation_config.json, use only the tokens that start and end a text"
+    add("--no-generation-config", action="store_true", help=no_config)
     precision = group.add_mutually_exclusive_group()
     for flag, dtype in {"--fp32": float32, "--bf16": bfloat16, "--fp16": float16}.items():
         precision.add_argument(
-            flag, dest="dtype", action="store_const", const=dtype, help="instead of the checkpoint's type"
+            flag, dest="dtype", action="store_const", const=dtype, help="instead of the checkpoint's dtype"
         )
 
 
-def join_ranks(args: Namespace) -> None:
-    """Lays all the ranks out for one model."""
+def _initialize_parallel(args: Namespace) -> None:
+    """All ranks together hold one copy of the model, so there is no data parallelism."""
     ranks, stages, tensor = launch_env.size(), args.pipeline_model_parallel_size, args.tensor_model_parallel_size
     if tensor is None:
         tensor = max(ranks // max(stages, 1), 1)
@@ -53,16 +57,16 @@ def join_ranks(args: Namespace) -> None:
     mpu.initialize_model_parallel(tensor, stages, timeout_minutes=args.distributed_timeout_minutes)
 
 
-def open_model(args: Namespace) -> LanguageModel:
-    """Every rank must call, and holds a part of the one model."""
-    join_ranks(args)
+def load_model(args: Namespace) -> LanguageModel:
+    """Loads this rank's part of the checkpoint that --load names. Every rank must call."""
+    _initialize_parallel(args)
     model = checkpoint.load(args.load, args.ckpt_step, dtype=args.dtype)
-    take_imported(model, checkpoint.find(args.load, args.ckpt_step), args)
+    _apply_generation_config(model, checkpoint.find(args.load, args.ckpt_step), args)
     return model
 
 
-class _Ids(NullTokenizer):
-    """For an imported model without a tokenizer. Only the tokens that it names end a text."""
+class _ImportedIdsTokenizer(NullTokenizer):
+    """Stands in for the tokenizer of an imported model that has none. Only its eos_token_id ends a text."""
 
     @property
     def end_tokens(self) -> list[int]:
@@ -70,57 +74,53 @@ class _Ids(NullTokenizer):
         return [token for token in named if 0 <= token < self.vocab_size]
 
 
-def take_imported(model: LanguageModel, source: checkpoint.Checkpoint, args: Namespace) -> None:
-    """The generation settings go with the tokenizer."""
+def _apply_generation_config(model: LanguageModel, source: checkpoint.Checkpoint, args: Namespace) -> None:
+    """Attaches an imported model's generation_config.json to the tokenizer, where GenerationConfig finds it."""
     if source.imported.get(GENERATION_CONFIG_FILE):
-        model.tokenizer = model.tokenizer or _Ids(model.config.vocab_size)
+        model.tokenizer = model.tokenizer or _ImportedIdsTokenizer(model.config.vocab_size)
         model.tokenizer.imported = source.imported
         if args.no_generation_config:
-            without_settings(model.tokenizer)
-        GenerationConfig(model.tokenizer).settings(())  # so that every rank refuses a setting, and at once
+            keep_only_special_tokens(model.tokenizer)
+        GenerationConfig(model.tokenizer).request_settings(())  # raises for a bad setting now, and on every rank
 
 
-# In Megatron's scripts for its server. Each request brings its own settings.
-_IDLE = "temperature top_p top_k out-seq-length inference-batch-times-seqlen-threshold inference-max-seq-length"
-_DEFAULTS = {"tokenizer_type": "GPT2BPETokenizer", "seq_length": 1, "micro_batch_size": 1}
-
-
-def _add_idle_flags(parser: ArgumentParser) -> None:
-    for name in _IDLE.split():
+def _add_ignored_flags(parser: ArgumentParser) -> None:
+    for name in _IGNORED_FLAGS:
         parser.add_argument(f"--{name}", help=SUPPRESS)
 
 
-def _job(args: Namespace, flags: Sequence[str]) -> Namespace:
-    """Without a size among the flags, the model is the checkpoint's."""
-    words = [*flags, "--tensor-model-parallel-size", mpu.get_tensor_model_parallel_world_size()]
-    words += ["--pipeline-model-parallel-size", args.pipeline_model_parallel_size]
-    words += ["--load", args.load] * (args.load is not None)
-    words += ["--ckpt-step", args.ckpt_step] * (args.ckpt_step is not None)
-    has_size = any(word.partition("=")[0] == "--hidden-size" for word in flags)
+def _parse_megatron_flags(args: Namespace, flags: Sequence[str]) -> Namespace:
+    """Without --hidden-size among the flags, the architecture is the checkpoint's."""
+    argv = [*flags, "--tensor-model-parallel-size", mpu.get_tensor_model_parallel_world_size()]
+    argv += ["--pipeline-model-parallel-size", args.pipeline_model_parallel_size]
+    argv += ["--load", args.load] * (args.load is not None)
+    argv += ["--ckpt-step", args.ckpt_step] * (args.ckpt_step is not None)
+    has_size = any(flag.partition("=")[0] == "--hidden-size" for flag in flags)
     if args.load is None and not has_size:
         raise InputError("--load must be given, or else Megatron's flags for a model with random weights")
-    return parse_args(words + ["--use-checkpoint-args"] * (not has_size), _add_idle_flags, _DEFAULTS)
+    return parse_args(argv + ["--use-checkpoint-args"] * (not has_size), _add_ignored_flags, _FLAG_DEFAULTS)
 
 
 def model_from_flags(args: Namespace, flags: Sequence[str]) -> LanguageModel:
-    """`args` has the flags that every command with a model takes. Every rank must call."""
-    join_ranks(args)
+    """Builds the model that Megatron's `flags` describe, which may be a whole training job's. `args` holds the flags
+    of `add_model_flags`. Every rank must call."""
+    _initialize_parallel(args)
     source = None if args.load is None else checkpoint.find(args.load, args.ckpt_step)
     if source:
         source.built_in_config()  # refuses a model with layers of the user's own
-    job = _job(args, flags)
-    idle = [f"--{name}" for name in _IDLE.split() if getattr(job, name.replace("-", "_")) is not None]
-    if ignored := [*job.ignored_flags, *idle]:
+    megatron_args = _parse_megatron_flags(args, flags)
+    unused = [f"--{name}" for name in _IGNORED_FLAGS if getattr(megatron_args, name.replace("-", "_")) is not None]
+    if ignored := [*megatron_args.ignored_flags, *unused]:
         print_rank_0(f"> these flags have no effect in megac: {', '.join(ignored)}")
-    manual_seed(job.seed)
+    manual_seed(megatron_args.seed)
     dtype = args.dtype or (source.model_config().params_dtype if source else float32)
     model = build_model(
-        job.model_config, mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage(), params_dtype=dtype
+        megatron_args.model_config, mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage(), params_dtype=dtype
     )
-    model.tokenizer = job.tokenizer or (source.tokenizer() if source else None)
+    model.tokenizer = megatron_args.tokenizer or (source.tokenizer() if source else None)
     if source:
-        source.load_weights(model, finetune=job.finetune)
-        take_imported(model, source, args)
+        source.load_weights(model, finetune=megatron_args.finetune)
+        _apply_generation_config(model, source, args)
     else:
         print_rank_0("WARNING: without --load, the weights are random")
     return model.eval()

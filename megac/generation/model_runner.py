@@ -1,6 +1,6 @@
-"""Passes through the model with a cache, from token ids to the choice of the next ones, on all its ranks.
+"""Runs prefill and decode batches through the model on all its ranks, and samples the next tokens.
 
-Sequences share a pass only where every kernel treats each as it would alone, so none changes a bit of another.
+Sequences share a forward pass only where every kernel is batch-invariant, so none changes a bit of another's result.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,83 +21,88 @@ from megac.model import LanguageModel
 from megac.model.forward_context import ForwardContext, set_forward_context
 from megac.nn.batch import Batch
 
-_ROWS_IN_A_PASS = _C.SKINNY_GEMM_ROWS  # up to here, a row of a matrix product does not depend on the others
-_READ_AT_ONCE = 1024  # tokens of several prompts
-_SCORED_AT_ONCE = 256  # rows of logits
-_NEVER = -1e30  # a logit; an infinite one is a fault
-_CHOICE = np.dtype([("token", np.int32), ("logprob", np.float32)])
+_SKINNY_GEMM_ROWS = _C.SKINNY_GEMM_ROWS  # a GEMM of up to this many rows is batch-invariant on every backend
+_MAX_PREFILL_TOKENS = 1024  # in a prefill batch of several prompts
+_MAX_LOGIT_ROWS = 256  # computed at once for a prompt's log-probabilities
+_BANNED_LOGIT = -1e30  # finite, so that it is not taken for an overflow
+_TOKEN_LOGPROB = np.dtype([("token", np.int32), ("logprob", np.float32)])  # mg_token_logprob
 
-# The chosen token and then the likeliest, each with its log-probability. The token is -1 if the logits are not finite.
-Choice: TypeAlias = list[tuple[int, float]]
+# Pairs of a token and its log-probability: the sampled token, then the likeliest ones in order. The sampled token is
+# -1 if the logits are not finite.
+SamplerOutput: TypeAlias = list[tuple[int, float]]
 
 
-class Penalty(NamedTuple):
-    """Changes to the logits before a token is chosen. They are rare, and made on the host."""
+class Penalties(NamedTuple):
+    """Changes to the logits before sampling. Few requests have any, so they are applied on the host."""
 
-    factor: float
-    repeated: Sequence[int]
-    banned: Sequence[int]
+    repetition_penalty: float
+    seen_tokens: Sequence[int]
+    banned_tokens: Sequence[int]
 
     def apply(self, logits: NDArray[np.float32]) -> None:
-        repeated = logits[list(self.repeated)]
-        logits[list(self.repeated)] = np.where(repeated < 0, repeated * self.factor, repeated / self.factor)
-        logits[[token for token in self.banned if 0 <= token < len(logits)]] = _NEVER
+        seen, penalty = logits[list(self.seen_tokens)], self.repetition_penalty
+        logits[list(self.seen_tokens)] = np.where(seen < 0, seen * penalty, seen / penalty)
+        logits[[token for token in self.banned_tokens if 0 <= token < len(logits)]] = _BANNED_LOGIT
 
 
 class SamplingParams(NamedTuple):
-    """How a token is chosen: as mg_sampling_params says, after the penalty."""
+    """How one token is sampled; by default, greedily. All fields but the last go to the kernel's mg_sampling_params."""
 
     temperature: float = 1.0
     top_k: int = 1
     top_p: float = 1.0
     seed: int = 0
-    step: int = 0
-    forced: int = -1
+    step: int = 0  # the random number is a function of the seed and the step
+    forced: int = -1  # a token to return instead of sampling, for its log-probability
     banned: int = -1
-    penalty: Penalty | None = None
+    penalties: Penalties | None = None
 
 
-class Context(NamedTuple):
-    """The tokens that a sequence starts from. The first `separator` see each other."""
+class Prompt(NamedTuple):
+    """The tokens that a sequence starts from."""
 
     tokens: Sequence[int]
-    positions: NDArray[np.int64]  # [length] or [2, length], of the tokens to come too
-    separator: int = 0
+    positions: NDArray[np.int64]  # [length] or [2, length], for the tokens that will be generated too
+    separator: int = 0  # GLM's first tokens attend to each other in both directions
 
 
 class Prefill(NamedTuple):
-    """Starts a sequence, and chooses the token that follows. If `scored`, each of its own but the first before that."""
+    """Fills a cache slot from a prompt, and samples the first new token."""
 
-    place: CacheSlot
-    context: Context
-    rule: SamplingParams
-    listed: int
-    scored: bool
+    slot: CacheSlot
+    prompt: Prompt
+    params: SamplingParams
+    top_logprobs: int
+    prompt_logprobs: bool  # adds an output for each prompt token but the first, before that of the new token
 
 
 class Decode(NamedTuple):
-    """A sequence's newest token, and how to choose the next."""
+    """Appends a sequence's newest token to its cache slot, and samples the next one."""
 
-    place: CacheSlot
+    slot: CacheSlot
     token: int
     position: Any
-    rule: SamplingParams
-    listed: int
+    params: SamplingParams
+    top_logprobs: int
 
 
-def first_pass(readings: Sequence[Prefill]) -> list[Prefill]:
-    """The first, and those that can share its pass. Only the CPU multiplies many rows alike whatever their number."""
-    shared, tokens = [], 0
-    for reading in readings:
-        tokens += (length := len(reading.context.tokens))
-        if _C.get_device() != "cpu" or length <= _ROWS_IN_A_PASS or tokens > _READ_AT_ONCE:
+def next_prefill_batch(prefills: Sequence[Prefill]) -> list[Prefill]:
+    """Returns the leading prefills that can share a forward pass, and at least one.
+
+    Only the CPU's GEMM is batch-invariant for many rows, so a GPU prefills one prompt at a time. A short prompt also
+    runs alone, because alone it takes the skinny GEMM, which rounds differently.
+    """
+    batch, tokens = [], 0
+    for prefill in prefills:
+        tokens += (length := len(prefill.prompt.tokens))
+        if _C.get_device() != "cpu" or length <= _SKINNY_GEMM_ROWS or tokens > _MAX_PREFILL_TOKENS:
             break
-        shared.append(reading)
-    return shared[:_ROWS_IN_A_PASS] or [readings[0]]
+        batch.append(prefill)
+    return batch[:_SKINNY_GEMM_ROWS] or [prefills[0]]
 
 
-def vocabulary_of(model: LanguageModel) -> int:
-    """How many ids may be chosen. Published models often have rows that their tokenizer cannot spell."""
+def sampled_vocab_size(model: LanguageModel) -> int:
+    """How many ids can be sampled. Published models often have more embedding rows than their tokenizer has tokens."""
     return min(model.config.vocab_size, (model.tokenizer or model.config).vocab_size)
 
 
@@ -106,13 +111,41 @@ class ModelRunner:
 
     def __init__(self, model: LanguageModel, cache: KVCache) -> None:
         self.model, self.config, self.cache = model, model.config, cache
-        self._ranks, self._stages = mpu.get_tensor_model_parallel_group(), mpu.get_pipeline_model_parallel_group()
-        self._before, self._after = p2p_channels(self._stages, wraps=False)
+        self._tp_group, self._pp_group = mpu.get_tensor_model_parallel_group(), mpu.get_pipeline_model_parallel_group()
+        self._previous_stage, self._next_stage = p2p_channels(self._pp_group, wraps=False)
         self._modules = list(model.modules())
 
+    def prefill(self, prefills: Sequence[Prefill]) -> list[list[SamplerOutput]]:
+        """Runs the prompts in one forward pass, and returns the outputs of each."""
+        ordered = sorted(prefills, key=lambda prefill: prefill.slot.first)
+        slots, prompts, params, top_logprobs, _ = zip(*ordered, strict=True)
+        for slot, prompt in zip(slots, prompts, strict=True):
+            self.cache.clear(slot)
+            slot.length = len(prompt.tokens)
+        ends = np.cumsum([slot.length for slot in slots])
+        with self._inference_mode():
+            tokens = np.concatenate([prompt.tokens for prompt in prompts])[None]
+            hidden = self._forward(tokens, self._prefill_batch(slots, prompts), slots)
+            sampled = self._sample(hidden, ends - 1, params, top_logprobs)
+            outputs = {
+                prefill.slot: [*self._prompt_logprobs(hidden, end - prefill.slot.length, prefill), output]
+                for prefill, end, output in zip(ordered, ends, sampled, strict=True)
+            }
+        return [outputs[prefill.slot] for prefill in prefills]
+
+    def decode(self, requests: Sequence[Sequence[Decode]]) -> list[list[SamplerOutput]]:
+        """Runs one decode step for each sequence of each request, and returns the outputs in the same nesting."""
+        decodes = sorted((decode for request in requests for decode in request), key=lambda decode: decode.slot.first)
+        outputs: dict[CacheSlot, SamplerOutput] = {}
+        with self._inference_mode():
+            for first in range(0, len(decodes), _SKINNY_GEMM_ROWS):
+                outputs.update(self._decode_batch(decodes[first : first + _SKINNY_GEMM_ROWS]))
+        return [[outputs[decode.slot] for decode in request] for request in requests]
+
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Leaves no mark on the model or on the random numbers, so that it may train between any two passes."""
+    def _inference_mode(self) -> Iterator[None]:
+        """Turns dropout and autograd off, and then restores the modules and the random state. So the model can train
+        between any two forward passes."""
         training, random_state = [module for module in self._modules if module.training], _C.get_random_state()
         try:
             for module in training:
@@ -124,102 +157,81 @@ class ModelRunner:
             for module in training:
                 module.training = True
 
-    def read(self, readings: Sequence[Prefill]) -> list[list[Choice]]:
-        """In one pass."""
-        ordered = sorted(readings, key=lambda reading: reading.place.first)
-        places, contexts, rules, listed, _ = zip(*ordered, strict=True)
-        for place, context in zip(places, contexts, strict=True):
-            self.cache.clear(place)
-            place.length = len(context.tokens)
-        ends = np.cumsum([place.length for place in places])
-        with self._evaluating():
-            tokens = np.concatenate([context.tokens for context in contexts])[None]
-            hidden = self._run(tokens, self._describe(places, contexts), places)
-            following = self._choose(hidden, ends - 1, rules, listed)
-            choices = {
-                each.place: [*self._score(hidden, end - each.place.length, each), choice]
-                for each, end, choice in zip(ordered, ends, following, strict=True)
-            }
-        return [choices[reading.place] for reading in readings]
-
-    def _describe(self, places: Sequence[CacheSlot], contexts: Sequence[Context]) -> Batch:
-        """The prompts end to end, as one sample."""
-        lengths = np.array([place.length for place in places])
-        starts = lengths.cumsum() - lengths, [place.first for place in places], [each.separator for each in contexts]
-        lo, first, separator = np.repeat(starts, lengths, 1)
-        seen = np.arange(1, len(lo) + 1) - lo
-        positions = np.concatenate([each.positions[..., : len(each.tokens)] for each in contexts], -1)
+    def _prefill_batch(self, slots: Sequence[CacheSlot], prompts: Sequence[Prompt]) -> Batch:
+        """Describes the prompts as packed sequences of one sample."""
+        lengths = np.array([slot.length for slot in slots])
+        per_prompt = lengths.cumsum() - lengths, [slot.first for slot in slots], [each.separator for each in prompts]
+        start, cache_start, separator = np.repeat(per_prompt, lengths, 1)  # for each token, those of its prompt
+        causal_keys = np.arange(1, len(start) + 1) - start
+        end = start + np.maximum(causal_keys, separator)
+        positions = np.concatenate([each.positions[..., : len(each.tokens)] for each in prompts], -1)
         window = -1 if self.config.window_size is None else self.config.window_size
-        batch = Batch(1, len(lo), positions[None], lo[None], (lo + np.maximum(seen, separator))[None], window=window)
-        batch.set_kv_cache_ranges(np.stack([first, first + seen]), False)
+        batch = Batch(1, len(start), positions[None], start[None], end[None], window=window)
+        batch.set_kv_cache_ranges(np.stack([cache_start, cache_start + causal_keys]), False)
         return batch
 
-    def _score(self, hidden: Tensor, start: int, reading: Prefill) -> Iterator[Choice]:
-        given = reading.context.tokens[1:] if reading.scored else ()
-        for first in range(0, len(given), _SCORED_AT_ONCE):
-            rules = [SamplingParams(forced=token) for token in given[first : first + _SCORED_AT_ONCE]]
-            yield from self._choose(hidden, start + first + np.arange(len(rules)), rules, [reading.listed] * len(rules))
+    def _prompt_logprobs(self, hidden: Tensor, start: int, prefill: Prefill) -> Iterator[SamplerOutput]:
+        """`start` is the prompt's first row in `hidden`."""
+        targets = prefill.prompt.tokens[1:] if prefill.prompt_logprobs else ()
+        for first in range(0, len(targets), _MAX_LOGIT_ROWS):
+            params = [SamplingParams(forced=token) for token in targets[first : first + _MAX_LOGIT_ROWS]]
+            rows = start + first + np.arange(len(params))
+            yield from self._sample(hidden, rows, params, [prefill.top_logprobs] * len(params))
 
-    def advance(self, requests: Sequence[Sequence[Decode]]) -> list[list[Choice]]:
-        steps = sorted((step for request in requests for step in request), key=lambda step: step.place.first)
-        with self._evaluating():
-            parts = (steps[first : first + _ROWS_IN_A_PASS] for first in range(0, len(steps), _ROWS_IN_A_PASS))
-            choices = {place: choice for part in parts for place, choice in self._advance(part)}
-        return [[choices[step.place] for step in request] for request in requests]
+    def _decode_batch(self, decodes: Sequence[Decode]) -> Iterator[tuple[CacheSlot, SamplerOutput]]:
+        slots, tokens, positions, params, top_logprobs = zip(*decodes, strict=True)
+        for slot in slots:
+            slot.length += 1
+        max_keys = self.cache.tokens if self.config.window_size is None else self.config.window_size + 1
+        starts = [slot.first + max(slot.length - max_keys, 0) for slot in slots]
+        batch = Batch(len(slots), 1, np.array(positions)[..., None])
+        batch.set_kv_cache_ranges(np.array([starts, [slot.first + slot.length for slot in slots]]), True)
+        hidden = self._forward(np.array(tokens)[:, None], batch, slots)
+        return zip(slots, self._sample(hidden, None, params, top_logprobs), strict=True)
 
-    def _advance(self, steps: Sequence[Decode]) -> Iterator[tuple[CacheSlot, Choice]]:
-        places, tokens, positions, rules, listed = zip(*steps, strict=True)
-        for place in places:
-            place.length += 1
-        reach = self.cache.tokens if self.config.window_size is None else self.config.window_size + 1
-        starts = [place.first + max(place.length - reach, 0) for place in places]
-        batch = Batch(len(places), 1, np.array(positions)[..., None])
-        batch.set_kv_cache_ranges(np.array([starts, [place.first + place.length for place in places]]), True)
-        hidden = self._run(np.array(tokens)[:, None], batch, places)
-        return zip(places, self._choose(hidden, None, rules, listed), strict=True)
-
-    def _run(self, tokens: NDArray[np.int64], batch: Batch, places: Sequence[CacheSlot]) -> Tensor:
-        """On the last stage, the hidden states of all the tokens."""
-        context = ForwardContext(stage_input=StageInput(self._before, has_header=False), stage_models=[self.model])
-        with set_forward_context(context), self.cache.attached(places):
+    def _forward(self, tokens: NDArray[np.int64], batch: Batch, slots: Sequence[CacheSlot]) -> Tensor:
+        """Runs this pipeline stage. On the last one, the result is the hidden states of all the tokens."""
+        stage_input = StageInput(self._previous_stage, has_header=False)
+        context = ForwardContext(stage_input=stage_input, stage_models=[self.model])
+        with set_forward_context(context), self.cache.attached(slots):
             hidden = self.model.hidden_states(tokens, batch)
-        if self._after:
-            self._after.send(hidden)
-            self._after.flush()
+        if self._next_stage:
+            self._next_stage.send(hidden)
+            self._next_stage.flush()
         elif self.config.sequence_parallel:
-            return self._ranks.apply_mapping(hidden, TensorMapping.ALL_GATHER, TensorMapping.SCATTER, batch.tokens)
+            return self._tp_group.apply_mapping(hidden, TensorMapping.ALL_GATHER, TensorMapping.SCATTER, batch.tokens)
         return hidden
 
-    def _penalized(self, logits: Tensor, rules: Sequence[SamplingParams]) -> list[SamplingParams]:
-        """Rules that force what a penalty chooses, so that the log-probabilities stay the model's own."""
-        changed = logits.to(np.float32).numpy().copy()
-        for row, rule in zip(changed.reshape(-1, changed.shape[-1]), rules, strict=False):
-            if rule.penalty:
-                rule.penalty.apply(row)
-        plain, size = tuple(rule[:-1] for rule in rules), vocabulary_of(self.model)
-        chosen = _C.choose(
-            tensor(changed, device=logits.device), plain, self.config.softmax_vocab_size, size, 0
-        ).numpy()[:, 0, 0]
-        return [
-            SamplingParams(forced=int(token)) if rule.penalty else rule
-            for rule, token in zip(rules, chosen, strict=True)
-        ]
-
-    def _choose(
-        self, hidden: Tensor, picked: Any, rules: Sequence[SamplingParams], listed: Sequence[int]
-    ) -> list[Choice]:
-        """For the rows that are `picked`, or all. This is a pass's one wait for the device."""
-        config, rows, size = self.config, len(rules), vocabulary_of(self.model)
-        most = min(max(listed), size)
-        if self._stages.is_last:
-            hidden = hidden if picked is None else hidden[picked]
-            if config.sequence_parallel:
-                hidden = self._ranks.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
-            logits = self.model.logits(hidden, rows)
-            plain = self._penalized(logits, rules) if any(rule.penalty for rule in rules) else rules
-            choices = _C.choose(logits, tuple(rule[:-1] for rule in plain), config.softmax_vocab_size, size, most)
+    def _sample(
+        self, hidden: Tensor, rows: Any, params: Sequence[SamplingParams], top_logprobs: Sequence[int]
+    ) -> list[SamplerOutput]:
+        """Samples from these rows of `hidden`, or from all. A forward pass synchronizes with the device only here."""
+        max_top = min(max(top_logprobs), sampled_vocab_size(self.model))
+        if self._pp_group.is_last:
+            hidden = hidden if rows is None else hidden[rows]
+            if self.config.sequence_parallel:
+                hidden = self._tp_group.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
+            logits = self.model.logits(hidden, len(params))
+            if any(each.penalties for each in params):
+                params = self._resolve_penalties(logits, params)
+            results = self._run_sampler(logits, params, max_top)
         else:
-            choices = _C.full((rows, 1 + most, 2), 0, np.int32, hidden.device)
-        if self._stages.size > 1:
-            choices = self._stages.broadcast(choices, self._stages.size - 1)
-        return [row[: 1 + own].tolist() for row, own in zip(choices.numpy().view(_CHOICE)[..., 0], listed, strict=True)]
+            results = _C.full((len(params), 1 + max_top, 2), 0, np.int32, hidden.device)
+        if self._pp_group.size > 1:
+            results = self._pp_group.broadcast(results, self._pp_group.size - 1)
+        outputs = results.numpy().view(_TOKEN_LOGPROB)[..., 0]
+        return [output[: 1 + count].tolist() for output, count in zip(outputs, top_logprobs, strict=True)]
+
+    def _resolve_penalties(self, logits: Tensor, params: Sequence[SamplingParams]) -> list[SamplingParams]:
+        """Samples the rows that have penalties from a changed copy of the logits, and returns params that force those
+        tokens. That way the reported log-probabilities stay the model's own."""
+        penalized = logits.to(np.float32).numpy().copy()
+        for row, each in zip(penalized.reshape(-1, penalized.shape[-1]), params, strict=False):
+            if each.penalties:
+                each.penalties.apply(row)
+        tokens = self._run_sampler(tensor(penalized, device=logits.device), params, 0).numpy()[:, 0, 0].tolist()
+        return [SamplingParams(forced=t) if each.penalties else each for each, t in zip(params, tokens, strict=True)]
+
+    def _run_sampler(self, logits: Tensor, params: Sequence[SamplingParams], top_logprobs: int) -> Tensor:
+        sizes = self.config.softmax_vocab_size, sampled_vocab_size(self.model)
+        return _C.choose(logits, tuple(each[:-1] for each in params), *sizes, top_logprobs)

@@ -1,7 +1,4 @@
-"""What can be asked of a model.
-
-What a request gets back, as it arrives.
-"""
+"""A generation request with its sampling params, and the answer that it gets, token by token."""
 
 import hashlib
 import math
@@ -17,16 +14,16 @@ import numpy as np
 
 from megac.errors import InputError
 
-MOST_TOKENS = 2**24
+MAX_TOKENS = 2**24
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "tokens_to_generate": (Integral, 0, MOST_TOKENS),
+    "tokens_to_generate": (Integral, 0, MAX_TOKENS),
     "temperature": (Real, 0, 1000),
     "top_k": (Integral, 0, 2**31 - 1),
     "top_p": (Real, 0, 1),
     "top_p_decay": (Real, 0, 1),
     "top_p_bound": (Real, 0, 1),
     "seed": (Integral, 0, 2**64 - 1),
-    "min_tokens": (Integral, 0, MOST_TOKENS),
+    "min_tokens": (Integral, 0, MAX_TOKENS),
     "repetition_penalty": (Real, 0.01, 100),
     "top_logprobs": (Integral, 0, 128),
     "beam_width": (Integral, 0, 64),
@@ -34,7 +31,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 }
 
 
-def _ids(name: str, values: Any) -> tuple[int, ...]:
+def _token_ids(name: str, values: Any) -> tuple[int, ...]:
     try:
         if not isinstance(values, str):
             return tuple(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
@@ -45,7 +42,7 @@ def _ids(name: str, values: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt, and how to go on from it. Left as they are, the settings draw from the model's own distribution."""
+    """One prompt and its sampling params. The defaults sample from the model's own distribution."""
 
     prompt: Sequence[int]
     tokens_to_generate: int
@@ -61,33 +58,33 @@ class Request:
     banned_after: Mapping[int, int] = field(default_factory=dict)  # the token that may not follow a token
     prompt_logprobs: bool = False
     top_logprobs: int = 0  # how many of the likeliest tokens to list beside each
-    beam_width: int = 0  # 0 is off. Of the settings that choose a token, a beam search reads only stop_tokens
+    beam_width: int = 0  # 0 is off. A beam search ignores the sampling params, but for stop_tokens
     length_penalty: float = 1.0
-    repetition_penalty: float = 1.0  # divides a positive logit, and multiplies a negative one, of each token so far
+    repetition_penalty: float = 1.0  # for each token so far, divides a positive logit and multiplies a negative one
     banned_tokens: Sequence[int] = ()
-    min_tokens: int = 0  # until there are this many, no stop token is chosen
+    min_tokens: int = 0  # until there are this many, no stop token is sampled
 
     def __post_init__(self) -> None:
         if not isinstance(self.stop_sequences, Iterable):
             raise InputError(f"stop_sequences is {self.stop_sequences!r:.60}, expected lists of token ids")
         if not isinstance(self.banned_after, Mapping):
             raise InputError(f"banned_after is {self.banned_after!r:.60}, expected a dict from token id to token id")
-        plain: dict[str, Any] = {
-            "prompt": _ids("the prompt", self.prompt),
-            "stop_tokens": _ids("stop_tokens", self.stop_tokens),
-            "banned_tokens": _ids("banned_tokens", self.banned_tokens),
-            "stop_sequences": tuple(_ids("a stop sequence", each) for each in self.stop_sequences),
-            "banned_after": dict(_ids("an entry of banned_after", pair) for pair in self.banned_after.items()),  # type: ignore[misc]
+        values: dict[str, Any] = {
+            "prompt": _token_ids("the prompt", self.prompt),
+            "stop_tokens": _token_ids("stop_tokens", self.stop_tokens),
+            "banned_tokens": _token_ids("banned_tokens", self.banned_tokens),
+            "stop_sequences": tuple(_token_ids("a stop sequence", each) for each in self.stop_sequences),
+            "banned_after": dict(_token_ids("an entry of banned_after", pair) for pair in self.banned_after.items()),  # type: ignore[misc]
         }
-        for name, (kind, least, most) in _RANGES.items():
+        for name, (kind, lowest, highest) in _RANGES.items():
             value = getattr(self, name)
             if name == "seed" and value is None:
                 continue
-            if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
+            if isinstance(value, bool) or not isinstance(value, kind) or not lowest <= value <= highest:  # type: ignore[operator]
                 what = "a whole number" if kind is Integral else "a number"
-                raise InputError(f"{name} is {value!r:.60}, expected {what} from {least} to {most}")
-            plain[name] = int(value) if kind is Integral else float(value)  # type: ignore[call-overload, arg-type]
-        vars(self).update(plain)
+                raise InputError(f"{name} is {value!r:.60}, expected {what} from {lowest} to {highest}")
+            values[name] = int(value) if kind is Integral else float(value)  # type: ignore[call-overload, arg-type]
+        vars(self).update(values)
         if not all(self.stop_sequences):
             raise InputError("a stop sequence is empty")
         if self.beam_width and (self.repetition_penalty != 1 or self.banned_tokens or self.min_tokens):
@@ -101,61 +98,61 @@ class Request:
         return self.top_k == 1 or self.temperature == 0
 
     @property
-    def sequences(self) -> int:
+    def num_sequences(self) -> int:
         return self.beam_width or 1
 
     def top_p_at(self, step: int) -> float:
-        """With 1 for no limit."""
+        """The top_p for this many generated tokens, after its decay. 1 keeps every token."""
         if not (self.top_p and self.top_p_decay and step):
             return self.top_p or 1.0
         return max(self.top_p * math.pow(self.top_p_decay, step), self.top_p_bound)
 
 
-def seeded(requests: Iterable[Request], draw_seed: Callable[[], int]) -> list[Request]:
-    """Gives each request a seed of its own, from the one it has and its prompt. So its tokens are those that it would
-    get alone, unless it repeats an earlier one of the list: that asks for another sample."""
-    seen: Counter[bytes] = Counter()
-    found = []
+def assign_seeds(requests: Iterable[Request], draw_seed: Callable[[], int]) -> list[Request]:
+    """Derives each request's seed from its given seed and its prompt, so that it gets the tokens that it would get
+    alone. A request that repeats an earlier one of the list gets another seed, and so another sample."""
+    repeats: Counter[bytes] = Counter()
+    seeded = []
     for request in requests:
         if not (request.is_greedy or request.beam_width):
             seed = draw_seed() if request.seed is None else request.seed
-            name = np.array([seed, *request.prompt], "<u8").tobytes()
-            seen[name] += 1
-            digest = hashlib.blake2b(name, digest_size=8, salt=seen[name].to_bytes(8, "little")).digest()
+            key = np.array([seed, *request.prompt], "<u8").tobytes()
+            repeats[key] += 1
+            digest = hashlib.blake2b(key, digest_size=8, salt=repeats[key].to_bytes(8, "little")).digest()
             request = replace(request, seed=int.from_bytes(digest, "little"))
-        found.append(request)
-    return found
+        seeded.append(request)
+    return seeded
 
 
-Ending: TypeAlias = Literal["stop", "length", "closed", "error"]
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
 
 class Token(NamedTuple):
-    """Log-probabilities are the model's own, before temperature and filters."""
+    """One token of an answer. Log-probabilities are the model's own, before temperature, top-k and top-p."""
 
     id: int
     logprob: float | None = None  # None for a prompt's token that was not scored
-    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids at this place, with their log-probabilities
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids at this position, with their log-probabilities
     is_prompt: bool = False
 
 
 class Beam(NamedTuple):
-    ids: list[int]  # the prompt's too, without the stop token
+    ids: list[int]  # with the prompt, and without the stop token
     score: float
 
 
 class Answer:
     """The tokens of the whole text in order: the prompt's, and the generated ones after them or in its blanks.
 
-    One thread may iterate while another decodes. Iteration ends with the answer, and raises what made it fail.
+    One thread may iterate while another decodes. Iteration ends with the answer, and raises its error if it failed.
     """
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens: list[Token] = []
         self.beams: list[Beam] = []  # best first; `tokens` are the best one's
-        self.ending: Ending | None = None
-        self.is_abandoned = False
+        self.ending: FinishReason | None = None
+        self.is_aborted = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
 
@@ -170,7 +167,7 @@ class Answer:
             yield from tokens
 
     def tokens_from(self, first: int, timeout: float | None = None) -> list[Token]:
-        """Waits for token number `first`, and gives all from there. Empty after the last, or when time is up."""
+        """Waits for token number `first`, and returns all from there: none after the last, or after the timeout."""
         with self._changed:
             self._changed.wait_for(lambda: len(self.tokens) > first or self.ending, timeout)
             if self._error and len(self.tokens) <= first:
@@ -178,23 +175,23 @@ class Answer:
             return self.tokens[first:]
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Whether it has ended by then. Raises what made it fail."""
+        """Returns whether the answer has ended within the timeout. If it failed, raises its error."""
         with self._changed:
             self._changed.wait_for(lambda: self.ending, timeout)
         if self._error:
             raise self._error
         return self.ending is not None
 
-    def close(self) -> None:
-        """Says that nobody wants the rest."""
-        self.is_abandoned = True
+    def abort(self) -> None:
+        """Asks a server's engine to stop generating for this request."""
+        self.is_aborted = True
 
     def extend(self, tokens: Iterable[Token]) -> None:
         with self._changed:
             self.tokens += tokens
             self._changed.notify_all()
 
-    def end(self, ending: Ending, error: BaseException | None = None) -> None:
+    def end(self, ending: FinishReason, error: BaseException | None = None) -> None:
         with self._changed:
             self._error, self.ending = error, ending
             self._changed.notify_all()

@@ -1,1 +1,1 @@
-"""A model behind HTTP: Megatron's PUT /api, and OpenAI's completions."""
+"""The HTTP server of `megac serve`: Megatron's PUT /api, and OpenAI's POST /v1/completions."""

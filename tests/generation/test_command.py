@@ -42,7 +42,7 @@ def test_it_prints_what_generate_returns(tmp_path, printed, settings):
     )
 
 
-def test_a_new_document_runs_to_its_end_and_shows_neither_mark(tmp_path, printed):
+def test_without_a_prompt_it_writes_a_document_and_prints_neither_eod(tmp_path, printed):
     model = saved(tmp_path)
     samples = [generate(model, [[BYTES.eod]], 250, temperature=9, seed=n, stop_tokens=[256])[0] for n in range(4)]
     seed = next(n for n, ids in enumerate(samples) if ids[-1] == BYTES.eod)
@@ -57,8 +57,8 @@ def test_each_token_is_flushed_before_the_next_is_computed(tmp_path, monkeypatch
             shown.append((len(passes), len(self.getvalue().split())))
 
     saved(tmp_path, tokenizer=None)
-    shown, passes, choose = [], [], megac._C.choose
-    monkeypatch.setattr(megac._C, "choose", lambda *args: passes.append(1) or choose(*args))
+    shown, passes, sample = [], [], megac._C.choose
+    monkeypatch.setattr(megac._C, "choose", lambda *args: passes.append(1) or sample(*args))
     monkeypatch.setattr(sys, "stdout", Screen())
     run("generate", "--load", tmp_path, "--device=cpu", "--prompt", "1 2", "--tokens-to-generate=3")
     assert shown[1:4] == [(1, 3), (2, 4), (3, 5)]

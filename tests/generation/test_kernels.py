@@ -1,4 +1,4 @@
-"""Choosing tokens, and products of few rows, against their definitions."""
+"""The sampler and the skinny GEMM, against their definitions."""
 
 import numpy as np
 import pytest
@@ -10,26 +10,26 @@ from megac.generation.model_runner import SamplingParams
 DTYPES = pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.float16], ids=str)
 
 
-def choose(logits, rules, listed=0, tokens=None):
+def sample(logits, params, top_logprobs=0, tokens=None):
     logits = megac.as_tensor(logits)
     found = _C.choose(
-        logits, tuple(rule[:-1] for rule in rules), logits.shape[1], tokens or logits.shape[1], listed
+        logits, tuple(each[:-1] for each in params), logits.shape[1], tokens or logits.shape[1], top_logprobs
     ).numpy()
     return found[..., 0], found[..., 1].view(np.float32)
 
 
-def distribution(logits, rule):
+def distribution(logits, params):
     """As Megatron samples: the temperature, then top-k with its ties, then top-p up to the token that crosses it."""
-    weights = np.exp((logits - logits.max()) / rule.temperature) * (np.arange(len(logits)) != rule.banned)
-    if rule.top_k:
-        weights *= weights >= np.sort(weights)[-min(rule.top_k, len(logits))]
+    weights = np.exp((logits - logits.max()) / params.temperature) * (np.arange(len(logits)) != params.banned)
+    if params.top_k:
+        weights *= weights >= np.sort(weights)[-min(params.top_k, len(logits))]
     falling = np.sort(weights)[::-1] / weights.sum()
-    if rule.top_p < 1:
-        weights *= weights / weights.sum() >= falling[np.argmax(falling.cumsum() > rule.top_p)]
+    if params.top_p < 1:
+        weights *= weights / weights.sum() >= falling[np.argmax(falling.cumsum() > params.top_p)]
     return weights / weights.sum()
 
 
-RULES = {
+PARAMS = {
     "plain": SamplingParams(top_k=0),
     "cold": SamplingParams(0.4, 0),
     "top-k": SamplingParams(2, 5),
@@ -43,11 +43,11 @@ RULES = {
 LOGITS = np.float32([0.5, -1, 2, 0, 3, -np.inf, 2, 1.25, -0.5, 1, 0.25, -2, 1.5])
 
 
-@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.parametrize("params", PARAMS.values(), ids=PARAMS)
 @pytest.mark.parametrize("varied", ["seed", "step"])
-def test_draws_follow_the_filtered_distribution(rule, varied):
-    count, expected = 4000, distribution(LOGITS, rule)
-    tokens, _ = choose(np.tile(LOGITS, (count, 1)), [rule._replace(**{varied: n}) for n in range(count)])
+def test_samples_follow_the_filtered_distribution(params, varied):
+    count, expected = 4000, distribution(LOGITS, params)
+    tokens, _ = sample(np.tile(LOGITS, (count, 1)), [params._replace(**{varied: n}) for n in range(count)])
     found = np.bincount(tokens[:, 0], minlength=len(LOGITS)) / count
     assert (found > 0).tolist() == (expected > 0).tolist() or expected[found == 0].max() < 1e-3
     assert (abs(found - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / count)).all()
@@ -55,33 +55,33 @@ def test_draws_follow_the_filtered_distribution(rule, varied):
 
 @DTYPES
 @pytest.mark.parametrize("size", [13, 1100])
-def test_the_card_draws_what_the_cpu_draws(cuda, rng, dtype, size):
-    logits = 2 * rng.normal(size=(len(RULES), size))
-    rules = [rule._replace(seed=n, step=3) for n, rule in enumerate(RULES.values())]
-    found, expected = (choose(megac.tensor(logits, dtype, device), rules, 2) for device in (cuda, "cpu"))
+def test_cuda_samples_the_tokens_that_the_cpu_samples(cuda, rng, dtype, size):
+    logits = 2 * rng.normal(size=(len(PARAMS), size))
+    params = [each._replace(seed=n, step=3) for n, each in enumerate(PARAMS.values())]
+    found, expected = (sample(megac.tensor(logits, dtype, device), params, 2) for device in (cuda, "cpu"))
     np.testing.assert_array_equal(found[0], expected[0])
     np.testing.assert_allclose(found[1], expected[1], rtol=0, atol=1e-5)
 
 
-def test_the_likeliest_are_listed_in_order_with_the_models_own_probabilities(device):
-    """The last two classes are padding: they count in the softmax, and are never named."""
+def test_top_logprobs_are_sorted_and_ignore_the_sampling_params(device):
+    """The last two logits are vocabulary padding: they count in the softmax, and are never returned."""
     logits = np.float32([[1, 7, -0.0, 7, 0, 9, 8]] * 3)
-    tokens, logprobs = choose(
-        logits, [SamplingParams(0.1), SamplingParams(banned=1), SamplingParams(forced=2)], listed=5, tokens=5
+    tokens, logprobs = sample(
+        logits, [SamplingParams(0.1), SamplingParams(banned=1), SamplingParams(forced=2)], top_logprobs=5, tokens=5
     )
     assert tokens.tolist() == [[first, 1, 3, 0, 2, 4] for first in (1, 3, 2)]
     np.testing.assert_allclose(logprobs, logits[0][tokens] - np.logaddexp.reduce(logits[0]), rtol=1e-6)
 
 
-@pytest.mark.parametrize("rule", [SamplingParams(), SamplingParams(top_k=0), SamplingParams(1, 2, 0.5)])
-def test_logits_that_give_no_distribution_give_no_token(device, rule):
+@pytest.mark.parametrize("params", [SamplingParams(), SamplingParams(top_k=0), SamplingParams(1, 2, 0.5)])
+def test_logits_that_give_no_distribution_give_no_token(device, params):
     logits = np.float32([[1, np.nan, 0], [1, np.inf, 0], [-np.inf] * 3, [np.nan] * 3, [-np.inf, 5, -np.inf]])
-    assert choose(logits, [rule] * 5, listed=3)[0][:, 0].tolist() == [-1, -1, -1, -1, 1]
+    assert sample(logits, [params] * 5, top_logprobs=3)[0][:, 0].tolist() == [-1, -1, -1, -1, 1]
 
 
 @DTYPES
 @pytest.mark.parametrize(("inputs", "outputs"), [(8, 3), (77, 17), (1064, 21)])
-def test_each_of_a_few_rows_is_multiplied_as_it_would_be_alone(device, rng, dtype, inputs, outputs):
+def test_the_skinny_gemm_is_batch_invariant(device, rng, dtype, inputs, outputs):
     sizes = (16, inputs), (outputs, inputs), outputs
     x, weight, bias = (megac.tensor(rng.normal(size=size), dtype) for size in sizes)
     found = _C.linear(x, weight, bias).numpy()

@@ -1,4 +1,4 @@
-"""Decoding with a model that is split among real ranks."""
+"""Generation under tensor, sequence and pipeline parallelism."""
 
 import threading
 
@@ -22,38 +22,38 @@ def prompts_for(family):
 
 
 def served(model):
-    """The first rank's answer, which takes turns with one that it abandons."""
-    service = AsyncEngine(model, 3, 200, 4)
+    """Returns rank 0's beams, from a request that shares the engine with one that is then aborted."""
+    async_engine = AsyncEngine(model, 3, 200, 4)
     if mpu.get_world_group().rank:
-        return service.run()
-    (answer,), (leaving,) = service.submit([BEAMS]), service.submit([Request([1], 150)])
+        return async_engine.run()
+    (answer,), (aborted,) = async_engine.submit([BEAMS]), async_engine.submit([Request([1], 150)])
 
     def client():
         try:
-            leaving.tokens_from(4)
-            leaving.close()
+            aborted.tokens_from(4)
+            aborted.abort()
             answer.wait()
         finally:
-            service.stop()
+            async_engine.stop()
 
     threading.Thread(target=client).start()
-    service.run()
+    async_engine.run()
     return answer.beams
 
 
 def decode_under(layouts):
     found, engine.TIME_SLICE = {}, 2
-    for tensor, stages, splits in layouts:
+    for tensor, stages, sequence_parallel in layouts:
         mpu.initialize_model_parallel(tensor, stages)
         for family in FAMILIES:
-            model, prompts = small_model(family, sequence_parallel=splits), prompts_for(family)
+            model, prompts = small_model(family, sequence_parallel=sequence_parallel), prompts_for(family)
             tokens = decoded(model, prompts, 6)
             assert decoded(model, prompts[1::2], 6) == tokens[1::2]
             megac.manual_seed(mpu.get_world_group().rank)
             unseeded = generate(model, prompts, 4, top_k=0)
             beams = complete(model, [BEAMS])[0].beams
             assert served(model) == (None if mpu.get_world_group().rank else beams)
-            found[family, tensor, stages, splits] = tokens, beams, unseeded
+            found[family, tensor, stages, sequence_parallel] = tokens, beams, unseeded
     return found
 
 
@@ -64,7 +64,7 @@ def decode_under(layouts):
         pytest.param(4, [(2, 2, False), (2, 2, True)], marks=pytest.mark.long),
     ],
 )
-def test_every_rank_gets_the_steps_of_a_full_pass_in_one_process(ranks, layouts):
+def test_every_rank_decodes_as_a_full_forward_pass_in_one_process_does(ranks, layouts):
     """Pitfall 32: under tensor, sequence and pipeline parallelism."""
     first, *others = on_ranks(ranks, decode_under, layouts)
     assert all(other == first for other in others)

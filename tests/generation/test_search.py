@@ -1,4 +1,4 @@
-"""Settings, beams and blanks, against slow definitions made of full forward passes."""
+"""Sampling params, beam search and GLM's blanks, against slow references made of full forward passes."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -92,7 +92,7 @@ def test_beams_match_their_definition(family, width, penalty, stops):
     assert answer.ids == answer.beams[0].ids
 
 
-def test_beams_on_the_card(cuda):
+def test_beam_search_on_cuda_matches_the_cpu(cuda):
     found = answer_to(small_model("hybrid"), [1, 2], 4, beam_width=3).beams
     megac.set_device("cpu")
     expected = answer_to(small_model("hybrid"), [1, 2], 4, beam_width=3).beams
@@ -127,7 +127,7 @@ def test_a_mask_that_the_model_writes_is_no_new_blank():
     assert found == [[1, IDS.mask, IDS.mask, 2, IDS.mask, IDS.mask, 3]]
 
 
-def test_rows_that_the_tokenizer_cannot_spell_are_not_chosen():
+def test_ids_beyond_the_tokenizers_vocabulary_are_never_sampled():
     model = small_model("gpt")
     model.tokenizer = NullTokenizer(3)
     assert set(generate(model, [[1]], 60, temperature=9)[0]) == {0, 1, 2}
@@ -158,7 +158,7 @@ def test_a_bad_request_is_refused(prompts, count, settings, message):
         generate(small_model("gpt"), prompts, count, **settings)
 
 
-def test_a_diverged_model_is_named():
+def test_a_diverged_model_raises_a_clear_error():
     model = small_model("gpt")
     model.decoder.final_layernorm.bias.assign(np.full(32, np.nan))
     for settings in ({}, {"beam_width": 2}, {"prompt_logprobs": True}):
@@ -169,13 +169,13 @@ def test_a_diverged_model_is_named():
 def test_text_arrives_in_whole_characters():
     """Pitfall 35."""
     tokenizer, speller = ByteTokenizer(), Speller(ByteTokenizer())
-    pieces = [speller.add(token) for token in tokenizer.tokenize("aé\N{ROCKET}\N{ROCKET}")[:-1]]
-    assert pieces == ["a", "", "é", "", "", "", "\N{ROCKET}", "", "", ""]
+    texts = [speller.add(token) for token in tokenizer.tokenize("aé\N{ROCKET}\N{ROCKET}")[:-1]]
+    assert texts == ["a", "", "é", "", "", "", "\N{ROCKET}", "", "", ""]
     assert speller.finish() == "\ufffd"
 
 
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16])
-def test_a_penalty_changes_the_choice_and_not_the_log_probability(device, dtype):
+def test_a_penalty_changes_the_token_and_not_the_log_probability(device, dtype):
     model, prompt = small_model("llama", params_dtype=dtype), [1, 2, 3]
     plain = Request(prompt, 12, top_k=1, top_logprobs=model.config.vocab_size)
     other = Request(prompt, 12, seed=1)
@@ -184,5 +184,5 @@ def test_a_penalty_changes_the_choice_and_not_the_log_probability(device, dtype)
     answer, beside = complete(model, [strict, other])
     assert beside.tokens == complete(model, [other])[0].tokens
     assert first not in answer.ids[3:]
-    assert len(set(answer.ids)) < 8  # a penalty below 1 favours the tokens so far
+    assert len(set(answer.ids)) < 8  # a penalty below 1 favors the tokens so far
     assert all(token.logprob == dict(token.top)[token.id] for token in answer.tokens[3:])

@@ -1,4 +1,4 @@
-"""Cached decoding against full forward passes, and requests against themselves in other company."""
+"""Decode steps against full forward passes, and each request alone against itself in a batch."""
 
 import numpy as np
 import pytest
@@ -30,8 +30,8 @@ def test_steps_in_16_bits_match_a_full_pass(device, family, dtype):
 
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16], ids=str)
 @pytest.mark.parametrize("family", ["gpt", "window", "hybrid", "glm"])
-def test_an_answer_does_not_depend_on_its_company(family, dtype):
-    """Pitfall 33: to the bit, in either order, over several passes a step, and in slots that others have used."""
+def test_an_answer_does_not_depend_on_its_batch(family, dtype):
+    """Pitfall 33: bit for bit, in either order, with several batches a step, and in reused cache slots."""
     model = small_model(family, params_dtype=dtype, ffn_hidden_size=600)
     prompts = prompts_of(family, [2, 40, 17, 70, *range(12, 30)])
     kinds = {"top_k": 1}, {"top_p": 0.9, "seed": 5}, {"beam_width": 3}, {"prompt_logprobs": True, "seed": 5}
@@ -47,7 +47,7 @@ def test_an_answer_does_not_depend_on_its_company(family, dtype):
 
 
 @pytest.mark.parametrize("family", ["gpt", "hybrid"])
-def test_a_prompt_is_scored(family):
+def test_prompt_logprobs_match_a_full_pass(family):
     model, (prompt,) = small_model(family, max_position_embeddings=300), prompts_of(family, [260])
     (answer,) = complete(model, [Request(prompt, 0, prompt_logprobs=True)])
     expected = full_pass(model, prompt[:1], prompt[1:])[np.arange(259), prompt[1:]]
@@ -55,7 +55,7 @@ def test_a_prompt_is_scored(family):
     np.testing.assert_allclose([token.logprob for token in answer.tokens[1:]], expected, rtol=0, atol=2e-5)
 
 
-def test_the_vocabularys_padding_is_never_sampled(device):
+def test_vocabulary_padding_is_never_sampled(device):
     """Pitfall 12: not even where it takes part in the softmax, as likely as any token."""
     model = small_model("llama", padded_vocab_size=128, padded_vocab_in_softmax=True, num_layers=1)
     model.output_layer.weight.assign(np.zeros((128, 32)))
@@ -75,9 +75,9 @@ def test_decoding_leaves_a_model_as_it_was():
     megac.manual_seed(5)
     expected, held = [loss(), loss()], megac.memory_stats()["allocated"]
     megac.manual_seed(5)
-    flow = stream(model, Request([1, 2], 5, top_k=1))
-    first = [next(flow).id for _ in range(4)]
+    streamed = stream(model, Request([1, 2], 5, top_k=1))
+    first = [next(streamed).id for _ in range(4)]
     found = [loss()]
-    assert [first + [token.id for token in flow]] == generate(model, [[1, 2]], 5)
+    assert [first + [token.id for token in streamed]] == generate(model, [[1, 2]], 5)
     assert [*found, loss()] == expected
     assert megac.memory_stats()["allocated"] == held

@@ -1,4 +1,4 @@
-"""PUT /api, against the replies that Megatron's handler gave."""
+"""PUT /api, against the responses that Megatron's server gave."""
 
 import json
 
@@ -17,7 +17,7 @@ SAMPLED = {"prompts": ["The"], "tokens_to_generate": 20, "random_seed": 5}
 
 
 @pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
-def test_megatrons_replies_are_reproduced(server, case):
+def test_megatrons_responses_are_reproduced(server, case):
     status, reply = server.ask("PUT", "/api", case["request"])
     if isinstance(case["body"], str):
         assert (status, reply["message"]) == (400, case["body"])
@@ -55,7 +55,7 @@ def test_each_sampling_field_reaches_the_model(server, settings):
     assert server.api(**SAMPLED, **settings)["text"] == [model.tokenizer.detokenize(expected)]
 
 
-def test_a_beam_search_is_cut_to_the_positions(server):
+def test_a_beam_search_is_shortened_to_the_models_positions(server):
     reply = server.api(prompts=["The green"], tokens_to_generate=500, beam_width=2)
     assert list(map(len, reply["segments"])) == [32, 32]
 
@@ -76,7 +76,7 @@ def test_line_breaks_are_found_in_any_vocabulary(switches, expected):
     assert reply["text"] == [expected]
 
 
-def test_a_row_ends_at_its_end_of_document_and_keeps_it():
+def test_a_text_stops_at_eod_and_includes_it():
     with in_process(reciting([*b"abc", 256, *b"x"])) as client:
         reply = client.api(prompts=["a", "xx"], tokens_to_generate=4, top_k=1)
     assert reply["text"] == ["abc<|endoftext|>", "xx\0\0\0\0"]

@@ -1,4 +1,4 @@
-"""`megac serve` as a process: its flags, its log, its ranks and its end."""
+"""`megac serve` as a process: its flags, its log, its ranks and its shutdown."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from megac.commands.serve import _parser
 from megac.generation.loading import model_from_flags
 
 CASES = json.loads((MEGATRON / "api.json").read_text())
-# Of a report that Megatron's server failed with rotary positions.
+# The flags from a bug report in which Megatron's server failed with rotary positions.
 REPORTED = """--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --num-layers 2 --hidden-size 1024
     --num-attention-heads 16 --max-position-embeddings 1024 --position-embedding-type rope --no-position-embedding
     --fp16 --micro-batch-size 1 --seq-length 1024 --use-mcore-models --micro-batch-size 2 --global-batch-size 8
@@ -46,7 +46,7 @@ def test_a_training_jobs_flags_serve_random_weights(tmp_path):
     "ranks, layout",
     [(2, ""), *(pytest.param(n, "--pipeline-model-parallel-size 2", marks=pytest.mark.long) for n in (2, 4))],
 )
-def test_ranks_outlast_idling_and_bad_requests(tmp_path, saved, ranks, layout):
+def test_several_ranks_survive_idling_and_bad_requests(tmp_path, saved, ranks, layout):
     """Pitfall 34: idle for longer than the collectives' timeout."""
     with as_command(tmp_path, "--load", saved, layout, "--distributed-timeout-minutes 0.1", ranks=ranks) as client:
         time.sleep(7)
@@ -71,11 +71,11 @@ def serve_until_signalled(saved):
 
 
 @needs_mpi
-def test_a_rank_whose_signal_comes_after_rank_0_has_stopped_it_ends_well(saved):
+def test_a_rank_exits_cleanly_if_its_signal_comes_after_rank_0_has_stopped_it(saved):
     assert on_ranks(2, serve_until_signalled, saved) == ["ended"] * 2
 
 
-def opened(*flags):
+def loaded(*flags):
     try:
         return model_from_flags(*_parser().parse_known_args(words("--device cpu", *flags)))
     finally:
@@ -84,16 +84,16 @@ def opened(*flags):
 
 def test_megatrons_flags_load_a_checkpoint_and_must_agree_with_it(saved, capsys):
     flags = words(json.loads((MEGATRON / "tiny_gpt.json").read_text())["flags"], TOKENIZER, "--load", saved)
-    model = opened(flags, "--padded-vocab-in-softmax --top_p 0.9 --out-seq-length 1024")
+    model = loaded(flags, "--padded-vocab-in-softmax --top_p 0.9 --out-seq-length 1024")
     assert "--top_p, --out-seq-length\n" in capsys.readouterr().out
     np.testing.assert_equal(model.state_dict(), megac.load(saved).state_dict())
     with pytest.raises(megac.InputError, match=r"num_layers 2 \(not 3\)"):
-        opened(flags, "--num-layers 3")
+        loaded(flags, "--num-layers 3")
 
 
 def test_flags_give_a_tokenizer_to_a_checkpoint_without_one(tmp_path):
     run("import", MEGATRON / "tiny_llama_ckpt", tmp_path)
-    model = opened("--load", tmp_path, TOKENIZER, "--bf16")
+    model = loaded("--load", tmp_path, TOKENIZER, "--bf16")
     assert (model.tokenizer.vocab_size, model.config.softmax_vocab_size, model.config.params_dtype) == (
         330,
         352,

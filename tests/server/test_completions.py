@@ -12,14 +12,14 @@ from support.serving import in_process, reciting
 from megac.tokenizer.sentencepiece import Llama2Tokenizer
 
 openai = pytest.importorskip("openai", reason="the client comes with the [test] extra")
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as OpenAI holds its own endpoint to be
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI has deprecated this endpoint
 
 SCORED = json.loads((MEGATRON / "api.json").read_text())[1]["body"]
 GREEDY = {"model": "any", "temperature": 0}
 
 
 def completed(client, **fields):
-    """The whole reply, having checked that the stream adds up to it."""
+    """Returns the response, after checking that the streamed chunks add up to it."""
     with client.openai() as remote:
         whole = remote.completions.create(**GREEDY | fields)
         *chunks, last = remote.completions.create(
@@ -62,7 +62,7 @@ def test_echo_scores_the_prompt_as_megatron_does(server):
 
 def test_prompts_come_as_texts_or_ids_and_each_gets_n_samples(server):
     texts, sampling = ["The green", "The tall otter"], {"temperature": 1.5, "seed": -7}
-    ids = list(map(server.service.model.tokenizer.tokenize, texts))
+    ids = list(map(server.engine.model.tokenizer.tokenize, texts))
     found = [choice.text for choice in completed(server, prompt=texts, n=2, **sampling).choices]
     assert len(set(found)) == 4
     assert [choice.text for choice in completed(server, prompt=ids, **sampling).choices] == found[::2]
@@ -91,7 +91,7 @@ def test_a_stop_string_may_span_tokens_and_is_left_out(server, stop, text, reaso
     )
 
 
-def test_characters_arrive_whole():
+def test_a_stream_never_splits_a_character():
     """Pitfall 35: the limit falls in, and then after, an emoji of four tokens."""
     with in_process(reciting([*"a🙂!".encode(), 256])) as client:
         for count, text, reason in ((2, "\ufffd", "length"), (4, "🙂", "length"), (9, "🙂!", "stop")):
@@ -102,7 +102,7 @@ def test_characters_arrive_whole():
         assert completed(client, prompt="\ufffd", max_tokens=1).choices[0].text == "\0"
 
 
-def test_a_tokenizer_that_begins_every_text_and_drops_its_first_space(tmp_path):
+def test_a_tokenizer_that_adds_bos_and_drops_the_first_space(tmp_path):
     options = {"vocab_size": 330, "model_type": "bpe", "byte_fallback": True, "num_threads": 1, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(input=MEGATRON / "corpus.jsonl", model_prefix=tmp_path / "m", **options)
     model = small_model("llama", vocab_size=330)
@@ -125,17 +125,19 @@ def test_a_tokenizer_that_begins_every_text_and_drops_its_first_space(tmp_path):
         ({"max_tokens": 32}, "32 positions"),
         ({"temperature": -1}, "temperature is -1"),
         ({"stop": [""]}, "stop must be"),
+        ({"seed": 2**64}, "seed is 18446744073709551616"),
+        ({"stream_options": {"include_usage": "yes"}}, "stream_options is .*include_usage"),
         ({"logprobs": 21}, "logprobs is 21"),
         ({"presence_penalty": 0.5}, "presence_penalty is 0.5"),
         ({"extra_body": {"min_p": 0.1}}, "min_p.* is not a field"),
     ],
 )
-def test_the_client_raises_with_the_cause(server, fields, message):
+def test_a_bad_field_makes_the_client_raise_with_the_cause(server, fields, message):
     with server.openai() as remote, pytest.raises(openai.BadRequestError, match=message):
         remote.completions.create(**GREEDY | {"prompt": "a"} | fields)
 
 
-def test_calls_of_the_client_that_ask_for_nothing_more_are_answered(server):
+def test_a_null_prompt_a_best_of_equal_to_n_and_model_lookups_are_answered(server):
     def texts(**fields):
         return [choice.text for choice in client.completions.create(model="any", seed=1, n=2, **fields).choices]
 

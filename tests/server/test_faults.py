@@ -1,7 +1,9 @@
-"""Pitfall 34 in one process: no request wedges the server, and the next good one succeeds."""
+"""Pitfall 34 in one process: no request hangs the server, and the next good one succeeds."""
 
 import json
+import select
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -26,9 +28,9 @@ def assert_works(client):
 
 
 def spy(client):
-    """The answers that the service gives out from now on."""
-    answers, submit = [], client.service.submit
-    client.service.submit = lambda requests: answers.extend(found := submit(requests)) or found
+    """The answers that the engine returns from now on."""
+    answers, submit = [], client.engine.submit
+    client.engine.submit = lambda requests: answers.extend(found := submit(requests)) or found
     return answers
 
 
@@ -81,6 +83,24 @@ def test_any_value_in_any_field_is_answered_or_refused(server, method, path, fie
     assert_works(server)
 
 
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({"logprobs": 1}, "logprobs must be a boolean value"),
+        ({"no_log": "yes"}, "no_log must be a boolean value"),
+        ({"prompts": ["a", 1]}, "prompts is not a list of strings"),
+        ({"tokens_to_generate": 2.0}, "tokens_to_generate must be an integer greater than or equal to 0"),
+        ({"temperature": True}, "temperature must be a positive number less than or equal to 100.0"),
+        ({"top_p": 0}, "top_p must be a positive float less than or equal to 1.0"),
+        ({"random_seed": 2**64}, "random_seed must be a positive integer"),
+        ({"length_penalty": 11}, "length_penalty is 11 (Expected `float` <= 10.0)"),
+    ],
+)
+def test_a_field_of_the_wrong_type_or_range_is_named(server, fields, message):
+    status, reply = server.ask("PUT", "/api", GOOD | fields)
+    assert status == 400 and reply["message"].endswith(message)
+
+
 def test_nesting_close_to_pythons_limit_is_refused(server):
     for depth in range(970, 1000):
         body = b'{"prompts": ["a"], "length_penalty": %b}' % (b"[" * depth + b"]" * depth)
@@ -103,20 +123,25 @@ def test_on_loopback_only_local_names_are_answered(server):
 
 
 @pytest.mark.parametrize("sent", [b"", b"PUT /api HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"], ids=["idle", "half sent"])
-def test_stalled_connections_give_way_and_those_that_wait_for_the_model_do_not(sent, monkeypatch):
-    monkeypatch.setattr("megac.server.app._SPARE_CONNECTIONS", 6)
+def test_at_the_connection_limit_the_longest_idle_is_closed_and_a_waiting_request_is_not(sent, monkeypatch):
+    monkeypatch.setattr("megac.server.http_server._SPARE_CONNECTIONS", 3)
     with in_process(recorded_model(), max_queue=2, is_running=False) as client, ExitStack() as stack:
         answers = spy(client)
         waiting = stack.enter_context(closing(client.send("PUT", "/api", GOOD)))
         until(lambda: answers)
+        stalled = []
         for _ in range(20):
-            stack.enter_context(socket.create_connection(("127.0.0.1", client.port))).sendall(sent)
+            stalled.append(stack.enter_context(socket.create_connection(("127.0.0.1", client.port))))
+            stalled[-1].sendall(sent)
         assert client.ask("GET", "/v1/models")[0] == 200
+        # Of the 5 connections that may be open, one was the waiting request's and one the last request's.
+        until(lambda: len(select.select(stalled, [], [], 0)[0]) >= 17)
+        assert select.select(stalled, [], [], 0)[0] == stalled[:17]
         client.start()
         assert waiting.getresponse().status == 200
 
 
-def test_a_request_for_the_whole_cache_holds_up_no_other():
+def test_a_request_that_fills_the_kv_cache_blocks_no_other():
     """Its client reads nothing, either."""
     with in_process(reciting(b"aba"), max_tokens=4001, is_running=False) as client:
         answers = spy(client)
@@ -136,7 +161,7 @@ def test_the_tokens_of_a_request_are_limited():
         assert len(client.api(prompts=["The green", "The"], tokens_to_generate=18)["text"]) == 2
 
 
-def test_a_full_queue_turns_clients_away_and_answers_those_in_it():
+def test_a_full_queue_gives_429_and_the_queued_requests_are_answered():
     with in_process(recorded_model(), max_queue=3, is_running=False) as client, ThreadPoolExecutor(3) as pool:
         answers = spy(client)
         waiting = [pool.submit(assert_works, client) for _ in range(3)]
@@ -151,31 +176,55 @@ def test_a_full_queue_turns_clients_away_and_answers_those_in_it():
 
 
 @pytest.mark.parametrize("call", ENDLESS)
-def test_a_client_that_leaves_frees_its_place(call):
+def test_a_client_that_disconnects_frees_its_cache_slot(call):
     """Pitfall 34: the cache has room for only one such request."""
     with in_process(reciting(b"aba"), max_tokens=4001, is_running=False) as client:
         answers = spy(client)
         with closing(client.send(*call)):
             until(lambda: answers)
-        until(lambda: answers[0].is_abandoned)
+        until(lambda: answers[0].is_aborted)
         client.start()
         assert client.api(prompts=["a"], tokens_to_generate=3, top_k=1)["text"] == ["abab"]
-        assert answers[0].ending == "closed"
+        assert answers[0].ending == "abort"
 
 
 @pytest.mark.parametrize("call", ENDLESS)
-def test_stopping_tells_the_clients_that_wait(call):
+def test_stopping_sends_an_error_to_the_waiting_clients(call):
     with in_process(reciting(b"aba"), is_running=False) as client:
         answers = spy(client)
         with closing(client.send(*call)) as connection:
             until(lambda: answers)
-            client.service.stop()
+            client.engine.stop()
             client.start()
             response = connection.getresponse()
             assert response.status == (200 if "stream" in call[2] else 503) and b"has stopped" in response.read()
 
 
-def test_diverged_weights_are_the_servers_fault():
+def test_shutdown_answers_the_requests_in_progress_and_leaves_no_thread_or_connection():
+    before = set(threading.enumerate())
+    with ExitStack() as stack:
+        with in_process(reciting(b"aba"), max_queue=20, is_running=False) as client:
+            answers = spy(client)
+            idle = stack.enter_context(socket.create_connection(("127.0.0.1", client.port), 60))
+            waiting = [stack.enter_context(closing(client.send(*ENDLESS[n % 3]))) for n in range(20)]
+            until(lambda: len(answers) == 20)
+            client.engine.stop()
+            client.start()
+        assert all(b"has stopped" in connection.getresponse().read() for connection in waiting)
+        assert idle.recv(1) == b""
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_server_that_cannot_start_stops_the_engine_and_raises(monkeypatch):
+    def serve(*args, **settings):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("waitress.serve", serve)
+    with pytest.raises(RuntimeError, match="new thread"), in_process(recorded_model(), is_running=False) as client:
+        client.engine.run()
+
+
+def test_diverged_weights_give_500():
     model = recorded_model()
     model.load_state_dict({name: value * np.nan for name, value in model.state_dict().items()})
     with in_process(model) as client:

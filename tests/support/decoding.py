@@ -1,4 +1,4 @@
-"""Small models of each family, and what decoding with them must give, from full forward passes."""
+"""Small models of each family, and full forward passes to compare their decode steps with."""
 
 import numpy as np
 
@@ -31,7 +31,7 @@ FAMILIES = {
 
 
 def small_model(family, **settings):
-    """This rank's part, in training mode and with dropout, which decoding must turn off."""
+    """This rank's part of the model, in training mode and with dropout, which decoding must turn off."""
     megac.manual_seed(1234)
     ends = megac.mpu.is_pipeline_first_stage(), megac.mpu.is_pipeline_last_stage()
     model = build_model(ModelConfig(**SIZES | FAMILIES[family] | settings), *ends)
@@ -40,7 +40,7 @@ def small_model(family, **settings):
 
 
 def prompts_of(family, lengths):
-    """For GLM, every other one has a blank in its middle."""
+    """Random prompts. For GLM, every other one has a blank in its middle."""
     prompts = [np.random.default_rng(length).integers(VOCABULARY - 6, size=length).tolist() for length in lengths]
     for prompt in prompts[1::2] if "glm" in family else ():
         prompt[len(prompt) // 2] = TOKENIZER.ids.mask
@@ -48,13 +48,13 @@ def prompts_of(family, lengths):
 
 
 def decoded(model, prompts, count, **settings):
-    """Each prompt's tokens, with the whole distribution beside each."""
+    """Each prompt's generated tokens, each with the log-probabilities of the whole vocabulary."""
     requests = [Request(each, count, top_logprobs=VOCABULARY, **{"seed": 1} | settings) for each in prompts]
     return [answer.tokens for answer in complete(model, requests)]
 
 
 def full_pass(model, prompt, generated):
-    """The log-probabilities of every id, in the place of each generated token and after the last."""
+    """All log-probabilities at each generated token's position and after the last, computed without a KV cache."""
     tokens, positions, mask = [*prompt, *generated], None, None
     if model.tokenizer:
         blank = next_blank(prompt, model.tokenizer)

@@ -17,16 +17,16 @@ from support.models import tiny_gpt
 from support.ranks import launch_command
 
 from megac.generation.async_engine import AsyncEngine
-from megac.server.app import answering
 from megac.server.handler import RequestHandler
+from megac.server.http_server import serve_in_background
 from megac.tokenizer import ByteTokenizer
 from megac.tokenizer.huggingface import GPT2BPETokenizer
 
-PATIENCE = 120
+TIMEOUT_SECONDS = 120
 
 
 def recorded_model():
-    """The GPT with which Megatron gave the replies of api.json."""
+    """The GPT with which Megatron's server gave the responses in api.json."""
     tokenizer = GPT2BPETokenizer(MEGATRON / "vocab.json", MEGATRON / "merges.txt")
     padding = {"padded_vocab_size": 336, "padded_vocab_in_softmax": True}
     model = tiny_gpt(vocab_size=tokenizer.vocab_size, max_position_embeddings=32, **padding)
@@ -36,7 +36,7 @@ def recorded_model():
 
 
 def reciting(tokens):
-    """A model of bytes that follows each of these tokens with the next, and any other with 0."""
+    """A byte-level model that predicts the next of these tokens after each, and 0 after any other token."""
     shape = {"num_layers": 1, "hidden_size": 264, "vocab_size": 257, "max_position_embeddings": 4096}
     plain = {"normalization": "RMSNorm", "position_embedding_type": "rope", "untie_embeddings_and_output_weights": True}
     model = tiny_gpt(**shape, **plain, ffn_hidden_size=8, kv_channels=2)
@@ -55,13 +55,13 @@ def _no_constant(name):
 
 class Client(SimpleNamespace):
     def send(self, method, path, body=None, **headers):
-        """The connection, on which the reply has yet to be read."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        """Sends a request and returns the connection, without reading the response."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_SECONDS)
         connection.request(method, path, body if isinstance(body, bytes | None) else json.dumps(body), headers)
         return connection
 
     def ask(self, method, path, body=None, **headers):
-        """The status and the reply, which must be UTF-8 and JSON."""
+        """Returns the status code and the response's body, which must be UTF-8 and JSON."""
         with closing(self.send(method, path, body, **headers)) as connection:
             response = connection.getresponse()
             return response.status, json.loads(response.read().decode(), parse_constant=_no_constant)
@@ -80,7 +80,7 @@ class Client(SimpleNamespace):
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -88,24 +88,21 @@ def until(condition):
 
 @contextmanager
 def in_process(model, max_tokens=12000, max_queue=128, max_body_bytes=2**16, is_running=True):
-    """Unless it `is_running`, requests wait for `client.start()`."""
-    service = AsyncEngine(model, 16, max_tokens, max_queue)
-    decoder = threading.Thread(target=service.run)
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        answering(listener, RequestHandler(service, "tiny"), max_body_bytes),
-    ):
+    """With `is_running=False`, requests wait until `client.start()` starts the engine."""
+    engine = AsyncEngine(model, 16, max_tokens, max_queue)
+    thread, handler = threading.Thread(target=engine.run), RequestHandler(engine, "tiny")
+    with socket.create_server(("127.0.0.1", 0)) as listener, serve_in_background(listener, handler, max_body_bytes):
         try:
-            is_running and decoder.start()
-            yield Client(port=listener.getsockname()[1], service=service, start=decoder.start)
+            is_running and thread.start()
+            yield Client(port=listener.getsockname()[1], engine=engine, start=thread.start)
         finally:
-            service.stop()
-            decoder.ident and decoder.join()
+            engine.stop()
+            thread.ident and thread.join()
 
 
 @contextmanager
 def as_command(folder, *flags, ranks=1):
-    """On leaving, SIGTERM must end it with status 0. `client.log` is the file of all that it prints."""
+    """Runs `megac serve`, which must exit with status 0 on SIGTERM. `client.log` is the file with its output."""
     start = [sys.executable] if ranks == 1 else launch_command(ranks)
     with (log := folder / "server.log").open("w") as file:
         command = [*start, "-m", "megac", "serve", "--port", "0", "--device", "cpu", *words(*flags)]
@@ -118,7 +115,7 @@ def as_command(folder, *flags, ranks=1):
     finally:
         process.terminate()
         try:
-            process.wait(PATIENCE)
+            process.wait(TIMEOUT_SECONDS)
         finally:
             process.kill()
     assert process.returncode == 0 and "Traceback" not in log.read_text(), log.read_text()

@@ -1,4 +1,4 @@
-"""Sixteen clients at once, with bad requests and departures among their good ones."""
+"""Sixteen concurrent clients, which also send bad requests and disconnect."""
 
 import os
 import re
@@ -25,7 +25,7 @@ BAD = [
     ("PUT", "/api", {"prompts": ["x" * 300]}),
     ("POST", "/v1/completions", {"prompt": [999]}),
 ]
-LEAVING = [
+DISCONNECTING = [
     ("PUT", "/api", {"prompts": ["a", "b"], "tokens_to_generate": 200}),
     ("POST", "/v1/completions", {"prompt": "a", "max_tokens": 200, "stream": True}),
 ]
@@ -56,32 +56,32 @@ def answer(client, call):
     return reply | {"id": None, "created": None}
 
 
-def crowd(client, seconds, seed=0):
+def run_clients(client, seconds, seed=0):
     """Log-probabilities are compared bit for bit. Returns how many calls there were of each kind."""
     alone = [(call, answer(client, call)) for call in good_calls()]
     deadline = time.monotonic() + seconds
 
-    def visit(number):
+    def run_client(number):
         rng, counts = np.random.default_rng([seed, number]), Counter()
         while time.monotonic() < deadline or counts["good"] < 2:
-            counts[kind := str(rng.choice(["good", "bad", "leaving"], p=[0.6, 0.25, 0.15]))] += 1
+            counts[kind := str(rng.choice(["good", "bad", "disconnecting"], p=[0.6, 0.25, 0.15]))] += 1
             if kind == "good":
                 call, expected = alone[rng.integers(len(alone))]
                 assert answer(client, call) == expected
             elif kind == "bad":
                 assert client.ask(*BAD[rng.integers(len(BAD))])[0] in (400, 413)
             else:
-                with closing(client.send(*LEAVING[rng.integers(len(LEAVING))])):
+                with closing(client.send(*DISCONNECTING[rng.integers(len(DISCONNECTING))])):
                     time.sleep(rng.random() / 20)
         return counts
 
     with ThreadPoolExecutor(CLIENTS) as pool:
-        return sum(pool.map(visit, range(CLIENTS)), Counter())
+        return sum(pool.map(run_client, range(CLIENTS)), Counter())
 
 
 def test_each_client_gets_the_answer_that_it_gets_alone():
     with in_process(hybrid(), max_body_bytes=2**20) as client:
-        assert crowd(client, 0).keys() == {"good", "bad", "leaving"}
+        assert run_clients(client, 0).keys() == {"good", "bad", "disconnecting"}
 
 
 def footprint(pid):
@@ -99,11 +99,11 @@ def saved(tmp_path):
 
 
 @pytest.mark.long
-def test_a_minute_of_it_leaves_memory_level(tmp_path, saved, tally):
+def test_memory_threads_and_open_files_do_not_grow_in_a_minute_of_load(tmp_path, saved, tally):
     with as_command(tmp_path, "--load", saved) as client:
-        crowd(client, 30, seed=1)
+        run_clients(client, 30, seed=1)
         before = footprint(client.process.pid)
-        counts = crowd(client, 60)
+        counts = run_clients(client, 60)
         after = footprint(client.process.pid)
     tally((counts, before, after))
     assert after[0] < 1.05 * before[0] and after[1:] == before[1:]
@@ -111,6 +111,6 @@ def test_a_minute_of_it_leaves_memory_level(tmp_path, saved, tally):
 
 @needs_mpi
 @pytest.mark.long
-def test_two_ranks_serve_a_crowd(tmp_path, saved, tally):
+def test_two_ranks_serve_concurrent_clients(tmp_path, saved, tally):
     with as_command(tmp_path, "--load", saved, ranks=2) as client:
-        tally(crowd(client, 20))
+        tally(run_clients(client, 20))
