@@ -309,12 +309,12 @@ def fused_qkv_attention(
 ) -> Tensor: ...
 def why_slow_attention(dtype: Any, qk_size: int, v_size: int = ..., /) -> str | None: ...
 def why_slow_scan(dtype: Any, head_size: int, state_size: int, /) -> str | None: ...
-def choose(
+def sample(
     logits: Tensor,
-    rules: tuple[tuple[float, int, float, int, int, int, int], ...],
-    classes: int,
-    tokens: int,
-    listed: int,
+    params: tuple[tuple[float, int, float, int, int, int, int], ...],
+    softmax_vocab_size: int,
+    sampled_vocab_size: int,
+    top_logprobs: int,
     /,
 ) -> Tensor: ...
 def activate(x: Tensor, function: int, gate: int, /) -> Tensor: ...

@@ -123,6 +123,6 @@ extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_batch_spec,
     mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_head_spec, mg_mixer_spec;
 extern PyMethodDef mg_runtime_functions[], mg_math_functions[], mg_shape_functions[], mg_autograd_functions[],
     mg_layer_functions[], mg_attention_functions[], mg_batch_functions[], mg_index_functions[], mg_glm_functions[],
-    mg_padding_functions[], mg_decoding_functions[], mg_dlpack_functions[], mg_profile_functions[];
+    mg_padding_functions[], mg_sampling_functions[], mg_dlpack_functions[], mg_profile_functions[];
 extern PyMethodDef mg_math_methods[], mg_shape_methods[], mg_cast_methods[], mg_write_methods[],
     mg_dlpack_methods[]; /* of Tensor */

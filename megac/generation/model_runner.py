@@ -234,4 +234,4 @@ class ModelRunner:
 
     def _run_sampler(self, logits: Tensor, params: Sequence[SamplingParams], top_logprobs: int) -> Tensor:
         sizes = self.config.softmax_vocab_size, sampled_vocab_size(self.model)
-        return _C.choose(logits, tuple(each[:-1] for each in params), *sizes, top_logprobs)
+        return _C.sample(logits, tuple(each[:-1] for each in params), *sizes, top_logprobs)

@@ -57,8 +57,8 @@ def test_each_token_is_flushed_before_the_next_is_computed(tmp_path, monkeypatch
             shown.append((len(passes), len(self.getvalue().split())))
 
     saved(tmp_path, tokenizer=None)
-    shown, passes, sample = [], [], megac._C.choose
-    monkeypatch.setattr(megac._C, "choose", lambda *args: passes.append(1) or sample(*args))
+    shown, passes, sample = [], [], megac._C.sample
+    monkeypatch.setattr(megac._C, "sample", lambda *args: passes.append(1) or sample(*args))
     monkeypatch.setattr(sys, "stdout", Screen())
     run("generate", "--load", tmp_path, "--device=cpu", "--prompt", "1 2", "--tokens-to-generate=3")
     assert shown[1:4] == [(1, 3), (2, 4), (3, 5)]

@@ -12,7 +12,7 @@ DTYPES = pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.
 
 def sample(logits, params, top_logprobs=0, tokens=None):
     logits = megac.as_tensor(logits)
-    found = _C.choose(
+    found = _C.sample(
         logits, tuple(each[:-1] for each in params), logits.shape[1], tokens or logits.shape[1], top_logprobs
     ).numpy()
     return found[..., 0], found[..., 1].view(np.float32)
