@@ -72,6 +72,18 @@ def add_norm(rows, cols, p, alpha, rms):
     return Case(op, definition, [(rows, cols), (rows, cols), (cols,)])
 
 
+def head_norm(tokens, groups, heads_per_group, size, rms):
+    def op(qkv, *weights):
+        return _C.head_norm(qkv, (groups, heads_per_group, size), *weights, rms=rms)
+
+    def definition(qkv, q_weight, k_weight, q_bias=None, k_bias=None):
+        heads = qkv.reshape(tokens * groups, heads_per_group + 2, size)
+        q, k = define.norm(heads[:, :-2], q_weight, q_bias, rms), define.norm(heads[:, -2], k_weight, k_bias, rms)
+        return define.join([q.reshape(tokens * groups, -1), k, heads[:, -1]]).reshape(tokens, -1)
+
+    return Case(op, definition, [(tokens, groups * (heads_per_group + 2) * size), *[(size,)] * (2 if rms else 4)])
+
+
 def mlp(activation, gate, rows=7, hidden=10, width=37):
     def op(x, first, first_bias, second, second_bias):
         fc1 = layer(_C.ColumnLinear, weight=first / 2, bias=first_bias)
@@ -181,6 +193,8 @@ FUSED = {
     "add + norm": add_norm(19, 72, 0.0, 1.0, False),
     "add + dropout + norm": add_norm(19, 77, 0.25, 1.0, True),
     "DeepNorm's add + dropout + norm": add_norm(70, 264, 0.5, 1.5, False),
+    "QK layer norm": head_norm(7, 3, 1, 10, False),
+    "QK rms norm with GQA": head_norm(19, 2, 4, 16, True),
     **{f"mlp {name}, gate {gate}": mlp(name, gate) for name in ACTIVATIONS for gate in GATES},
     "mlp, aligned": mlp("silu", "first", 70, 16, 264),
     **{f"cross-entropy {shape}": loss(*shape) for shape in [(3, 2), (9, 1001), (2, 20008)]},

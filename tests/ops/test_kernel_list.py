@@ -64,6 +64,18 @@ def test_the_dry_backend_needs_no_entry(tree):
     subprocess.run([tree / "main"], check=True)
 
 
+def test_the_manual_names_exactly_the_files_of_its_example_op():
+    section = (TOP / "docs/extending.md").read_text().partition("## An op in C")[2]
+    op, named = re.search(r"search for `(\w+)`", section)[1], re.findall(r"^\| \d+ \| `(.+?)`", section, re.M)
+    suffixes = ".c", ".h", ".cu", ".cuh", ".cc", ".py", ".pyi"
+    paths = [path for folder in ("kernels", "csrc", "megac", "tests") for path in (TOP / folder).rglob("*")]
+    found = [
+        str(path.relative_to(TOP)) for path in paths if path.suffix in suffixes and op.encode() in path.read_bytes()
+    ]
+    assert sorted(found) == sorted(named)
+    assert len(named) <= 8 and hasattr(_C, op)
+
+
 def test_the_type_stub_has_the_members_of_each_c_enum():
     exported = {name: [*value.__members__] for name, value in vars(_C).items() if isinstance(value, enum.EnumType)}
     declared = {
