@@ -1,4 +1,4 @@
-"""Dropping padding and putting it back, for layers of your own. The models do both by themselves."""
+"""Removing padding (unpad) and restoring it (repad), for layers of your own. The models do both by themselves."""
 
 import enum
 from collections.abc import Sequence
@@ -18,14 +18,14 @@ __all__ = ["AttnMaskType", "Repad", "SeqLenInfo", "Unpad"]
 class Unpad:
     @staticmethod
     def apply(tensor: Any, indices: Any) -> Tensor:
-        """[b, s, ...] to [tokens, ...]. `indices` are distinct cells of the flattened [b * s]. Differentiable."""
+        """[b, s, ...] to [tokens, ...]. `indices` are distinct indices into the flattened [b * s]. Differentiable."""
         return _C.unpad(tensor, indices)
 
 
 class Repad:
     @staticmethod
     def apply(tensor: Any, indices: Any, batch_size: int, seq_len: int) -> Tensor:
-        """[tokens, ...] to the flat [b * s, ...], with zeros in the other cells. Differentiable."""
+        """[tokens, ...] to the flat [b * s, ...], with zeros in the other rows. Differentiable."""
         return _C.repad(tensor, indices, batch_size, seq_len)
 
 
@@ -37,10 +37,10 @@ def _tokens_in(attn_mask: Any) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True, eq=False)
 class SeqLenInfo:
-    """Where a padded batch's tokens lie."""
+    """The lengths and indices of a padded batch's tokens, as FlashAttention's varlen functions take them."""
 
     seqlens: list[int]
-    indices: Tensor  # int64 [tokens]: their cells in the flattened [b * s]
+    indices: Tensor  # int64 [tokens]: their indices in the flattened [b * s]
     max_seqlen: int
     cu_seqlens: Tensor  # int32 [b + 1]: each sample's first token, and then the number of tokens
 
@@ -48,7 +48,7 @@ class SeqLenInfo:
     def materialize(
         attn_mask: Any = None, size: Sequence[int] | None = None, device: str | None = None
     ) -> "SeqLenInfo":
-        """From a mask [b, s] that is non-zero for tokens, or from the `size` (b, s) of a batch without padding.
+        """Builds it from a mask [b, s] that is non-zero for tokens, or from the `size` (b, s) of an unpadded batch.
 
         The tensors stay on the host, where ops on any device can check them, unless a device is named.
         """
@@ -65,13 +65,13 @@ class SeqLenInfo:
 
 
 class AttnMaskType(enum.Enum):
-    padding = 1  # every token sees its whole sample
+    padding = 1  # bidirectional: every token attends to its whole sample
     causal = 2
     paddedcausal = 3
     prefix = 4  # GLM's, which takes separators: megac.glm.build_mask_matrix
 
     def mask(self, attn_mask: Any) -> AttentionMask:
-        """The mask of this type, for a model, from [b, s] with non-zero for tokens."""
+        """Returns a model's attention mask of this type, given a [b, s] mask that is non-zero for tokens."""
         if self is AttnMaskType.prefix:
             raise ValueError("a prefix mask needs each sample's separator: use megac.glm.build_mask_matrix")
         keep = _tokens_in(attn_mask)

@@ -1,4 +1,4 @@
-/* The Batch type, and finding documents in rows of tokens. */
+/* The C base of megac.Batch, and finding where the documents in rows of tokens start. */
 #include "bindings.h"
 
 typedef struct {
@@ -20,8 +20,8 @@ mg_tensor *mg_py_host_integers(const char *what, PyObject *object, mg_dtype dtyp
     return mg_as_dtype(mg_to_device(t, &mg_cpu), dtype);
 }
 
-/* One of the plan's arrays; a single row serves every sample. */
-static int plan_array(const char *what, PyObject *object, mg_dtype dtype, mg_batch_inputs *plan, const void **data) {
+/* Converts one of the batch's input arrays. A single row is broadcast to every sample. */
+static int input_array(const char *what, PyObject *object, mg_dtype dtype, mg_batch_inputs *inputs, const void **data) {
     if (object == Py_None)
         return 0;
     mg_tensor *t = mg_py_host_integers(what, object, dtype);
@@ -29,35 +29,35 @@ static int plan_array(const char *what, PyObject *object, mg_dtype dtype, mg_bat
         return -1;
     const bool has_axes = dtype == MG_I64 && t->shape.ndim == 3 && t->shape.dim[1] == 2;
     const mg_shape shape =
-        has_axes ? MG_SHAPE(plan->samples, 2, plan->columns) : MG_SHAPE(plan->samples, plan->columns);
-    if (t->shape.ndim != shape.ndim || mg_cols(t) != plan->columns ||
-        (t->shape.dim[0] != plan->samples && t->shape.dim[0] != 1))
+        has_axes ? MG_SHAPE(inputs->samples, 2, inputs->columns) : MG_SHAPE(inputs->samples, inputs->columns);
+    if (t->shape.ndim != shape.ndim || mg_cols(t) != inputs->columns ||
+        (t->shape.dim[0] != inputs->samples && t->shape.dim[0] != 1))
         return mg_refuse(MG_EVALUE, "%s have shape %s, expected %s", what, mg_shape_str(t->shape).text,
                          mg_shape_str(shape).text);
-    plan->axes += has_axes;
+    inputs->axes += has_axes;
     return (*data = mg_data(mg_expand(t, shape))) ? 0 : -1;
 }
 
-static int describe(PyObject *self, PyObject *args, PyObject *kwargs) {
-    mg_batch_inputs plan = {.axes = 1, .window = -1};
+static int init_batch(PyObject *self, PyObject *args, PyObject *kwargs) {
+    mg_batch_inputs inputs = {.axes = 1, .window = -1};
     PyObject *positions = Py_None, *lo = Py_None, *hi = Py_None, *keep = Py_None;
     const void *arrays[4] = {0};
-    if (!MG_PARSE("ll|OOOOl", MG_NAMES("samples", "columns", "positions", "lo", "hi", "keep", "window"), &plan.samples,
-                  &plan.columns, &positions, &lo, &hi, &keep, &plan.window) ||
-        plan_array("the position ids", positions, MG_I64, &plan, &arrays[0]) < 0 ||
-        plan_array("the mask's runs", lo, MG_I32, &plan, &arrays[1]) < 0 ||
-        plan_array("the mask's runs", hi, MG_I32, &plan, &arrays[2]) < 0 ||
-        plan_array("the padding flags", keep, MG_BOOL, &plan, &arrays[3]) < 0)
+    if (!MG_PARSE("ll|OOOOl", MG_NAMES("samples", "columns", "positions", "lo", "hi", "keep", "window"),
+                  &inputs.samples, &inputs.columns, &positions, &lo, &hi, &keep, &inputs.window) ||
+        input_array("the position ids", positions, MG_I64, &inputs, &arrays[0]) < 0 ||
+        input_array("the mask's key ranges", lo, MG_I32, &inputs, &arrays[1]) < 0 ||
+        input_array("the mask's key ranges", hi, MG_I32, &inputs, &arrays[2]) < 0 ||
+        input_array("the padding flags", keep, MG_BOOL, &inputs, &arrays[3]) < 0)
         return -1;
-    plan.positions = arrays[0];
-    plan.lo = arrays[1];
-    plan.hi = arrays[2];
-    plan.keep = arrays[3];
-    return mg_init_batch(BATCH, &plan, mg_default_device);
+    inputs.positions = arrays[0];
+    inputs.lo = arrays[1];
+    inputs.hi = arrays[2];
+    inputs.keep = arrays[3];
+    return mg_init_batch(BATCH, &inputs, mg_default_device);
 }
 
 static PyObject *new_batch(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *self = type->tp_alloc(type, 0), *done = self ? MG_NONE_RESULT(describe(self, args, kwargs)) : NULL;
+    PyObject *self = type->tp_alloc(type, 0), *done = self ? MG_NONE_RESULT(init_batch(self, args, kwargs)) : NULL;
     if (!done)
         Py_CLEAR(self);
     Py_XDECREF(done);
@@ -71,8 +71,8 @@ static void dealloc(PyObject *self) {
     Py_DECREF(type);
 }
 
-/* x with its first axes, which must be `from`, replaced by `to`. */
-static mg_tensor *regroup(mg_tensor *x, mg_shape from, mg_shape to) {
+/* Reshapes the leading axes of x, which must be `from`, to `to`. */
+static mg_tensor *reshape_leading(mg_tensor *x, mg_shape from, mg_shape to) {
     if (!x)
         return NULL;
     mg_shape leading = x->shape;
@@ -86,14 +86,14 @@ static mg_tensor *regroup(mg_tensor *x, mg_shape from, mg_shape to) {
 }
 
 static mg_tensor *packed(const mg_batch *b, mg_tensor *x) {
-    x = regroup(x, MG_SHAPE(b->samples, b->columns), MG_SHAPE(b->samples * b->columns));
+    x = reshape_leading(x, MG_SHAPE(b->samples, b->columns), MG_SHAPE(b->samples * b->columns));
     return b->unpad_index ? mg_permute_rows(x, b->unpad_index, b->pad_index) : x;
 }
 
 static mg_tensor *unpacked(const mg_batch *b, mg_tensor *x) {
-    x = regroup(x, MG_SHAPE(b->tokens), MG_SHAPE(b->tokens));
+    x = reshape_leading(x, MG_SHAPE(b->tokens), MG_SHAPE(b->tokens));
     x = b->unpad_index ? mg_permute_rows(x, b->pad_index, b->unpad_index) : x;
-    return regroup(x, MG_SHAPE(b->samples * b->columns), MG_SHAPE(b->samples, b->columns));
+    return reshape_leading(x, MG_SHAPE(b->samples * b->columns), MG_SHAPE(b->samples, b->columns));
 }
 
 static PyObject *pack(PyObject *self, PyObject *x) { return MG_TENSOR_RESULT(packed(BATCH, mg_py_as_tensor(x))); }
@@ -109,23 +109,24 @@ static PyObject *split_for_sequence_parallel(PyObject *self, PyObject *args) {
     return BATCH->shard_coords ? PyLong_FromLongLong(mg_numel(BATCH->shard_coords)) : mg_py_raise();
 }
 
-/* Each layer checks the runs against its cache. */
-static int keep_cache_ranges(mg_batch *batch, PyObject *runs, bool resumes) {
-    mg_tensor *own = mg_copy_as(mg_py_host_integers("the cache's runs", runs, MG_I32), MG_I32);
-    mg_hold(&batch->host_cache_ranges, own);
-    mg_hold(&batch->cache_ranges, mg_to_device(own, mg_device_of(batch->ranges)));
-    batch->attends_to_cache = resumes;
+/* The ranges are not checked here: each attention layer checks them against the size of its cache. */
+static int store_cache_ranges(mg_batch *batch, PyObject *ranges, bool attends_to_cache) {
+    mg_tensor *copy = mg_copy_as(mg_py_host_integers("the KV cache ranges", ranges, MG_I32), MG_I32);
+    mg_hold(&batch->host_cache_ranges, copy);
+    mg_hold(&batch->cache_ranges, mg_to_device(copy, mg_device_of(batch->ranges)));
+    batch->attends_to_cache = attends_to_cache;
     return batch->cache_ranges ? 0 : -1;
 }
 
 static PyObject *set_kv_cache_ranges(PyObject *self, PyObject *args) {
-    PyObject *runs;
-    int resumes;
-    return PyArg_ParseTuple(args, "Op", &runs, &resumes) ? MG_NONE_RESULT(keep_cache_ranges(BATCH, runs, resumes))
-                                                         : NULL;
+    PyObject *ranges;
+    int attends_to_cache;
+    return PyArg_ParseTuple(args, "Op", &ranges, &attends_to_cache)
+               ? MG_NONE_RESULT(store_cache_ranges(BATCH, ranges, attends_to_cache))
+               : NULL;
 }
 
-/* A copy, since the kernels trust the batch's own. */
+/* Python gets a copy, because the kernels use the batch's own arrays without checking them. */
 #define ARRAY(name)                                                   \
     static PyObject *name(PyObject *self, void *Py_UNUSED(closure)) { \
         return MG_TENSOR_RESULT(mg_copy_as(BATCH->name, MG_I64));     \
@@ -135,14 +136,13 @@ ARRAY(host_start)
 ARRAY(host_ranges)
 
 PyType_Spec mg_batch_spec = {
-    "megac.Batch",
+    "megac._C.Batch",
     sizeof(batch_object),
     0,
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
-        {Py_tp_doc,
-         "Batch(samples, columns, positions=None, lo=None, hi=None, keep=None, window=-1): what each token of "
-         "a micro-batch is, and which keys it sees."},
+        {Py_tp_doc, "Batch(samples, columns, positions=None, lo=None, hi=None, keep=None, window=-1): the positions, "
+                    "sequences and attention mask of a micro-batch's tokens."},
         {Py_tp_new, new_batch},
         {Py_tp_dealloc, dealloc},
         {Py_tp_members,
@@ -154,20 +154,20 @@ PyType_Spec mg_batch_spec = {
          }},
         {Py_tp_getset,
          (PyGetSetDef[]){
-             {"positions", host_positions, NULL, "[axes, tokens]."},
-             {"starts", host_start, NULL, "[tokens]: the first token of each one's sequence."},
-             {"ranges", host_ranges, NULL, "[4, tokens]: each query's run of keys, then each key's of queries."},
+             {"positions", host_positions, NULL, "The position ids, [axes, tokens]."},
+             {"starts", host_start, NULL, "[tokens]: the first token of each token's sequence."},
+             {"ranges", host_ranges, NULL,
+              "[4, tokens]: each query's range of keys, then each key's range of queries."},
              {0},
          }},
         {Py_tp_methods,
          (PyMethodDef[]){
              {"pack", pack, METH_O, "[samples, columns, ...] to [tokens, ...], dropping padding."},
              {"set_kv_cache_ranges", set_kv_cache_ranges, METH_VARARGS,
-              "set_kv_cache_ranges(runs, resumes): an attention layer with a cache keeps token t in slot runs[1, t] - "
-              "1. If "
-              "the batch resumes, that token sees the slots [runs[0, t], runs[1, t])."},
+              "set_kv_cache_ranges(ranges, attends_to_cache): attention stores token t in row ranges[1, t] - 1 of its "
+              "KV cache. With attends_to_cache, as in decode, the token attends to all rows from ranges[0, t]."},
              {"split_for_sequence_parallel", split_for_sequence_parallel, METH_VARARGS,
-              "Say that between layers each rank of a group holds a slice of the tokens. Returns a slice's rows."},
+              "Records that each rank of a group holds a shard of the tokens. Returns the rows of a shard."},
              {"unpack", unpack, METH_O, "[tokens, ...] to [samples, columns, ...], with zeros for padding."},
              {0},
          }},
@@ -196,6 +196,7 @@ static PyObject *document_starts(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef mg_batch_functions[] = {
     {"document_starts", document_starts, METH_VARARGS,
-     "document_starts(tokens, eod): for each token, the column at which its document starts. An eod ends one."},
+     "document_starts(tokens, eod): for each token, the column at which its document starts. An eod token ends a "
+     "document."},
     {0},
 };

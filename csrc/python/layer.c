@@ -1,16 +1,16 @@
-/* The layers' base type, and the functions that join layers: the residual sum, dropout and the loss. */
+/* The base type of the layers, and the functions that go between layers: the residual add, dropout and the loss. */
 #include "layer.h"
 
 static int traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     for (int i = 0; i < MG_MAX_MEMBERS; i++)
-        Py_VISIT(((mg_layer *)self)->parts[i]);
+        Py_VISIT(((mg_layer *)self)->members[i]);
     return 0;
 }
 
 static int clear(PyObject *self) {
     for (int i = 0; i < MG_MAX_MEMBERS; i++)
-        Py_CLEAR(((mg_layer *)self)->parts[i]);
+        Py_CLEAR(((mg_layer *)self)->members[i]);
     return 0;
 }
 
@@ -45,11 +45,11 @@ PyType_Spec mg_layer_spec = {
 };
 
 PyObject *mg_typed_member(PyObject *layer, int index, mg_type_id type) {
-    PyObject *part = mg_member(layer, index);
-    if (part && PyObject_TypeCheck(part, mg_py->types[type]))
-        return part;
+    PyObject *member = mg_member(layer, index);
+    if (member && PyObject_TypeCheck(member, mg_py->types[type]))
+        return member;
     return mg_fail(MG_ETYPE, "%s needs a %s, but holds %s", Py_TYPE(layer)->tp_name, mg_py->types[type]->tp_name,
-                   part ? Py_TYPE(part)->tp_name : "None");
+                   member ? Py_TYPE(member)->tp_name : "None");
 }
 
 int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp) {
@@ -121,12 +121,14 @@ static PyObject *activate(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef mg_layer_functions[] = {
-    {"activate", activate, METH_VARARGS, "activate(x, function, gate): an MLP's activation, by the MLP's numbers."},
+    {"activate", activate, METH_VARARGS,
+     "activate(x, function, gate): an MLP's activation, given as an Activation and a Gate."},
     {"residual_add", MG_KEYWORDS(residual_add),
-     "alpha * residual + dropout(branch, p), computed when first read: by the same kernel, if a norm's with_residual "
-     "reads it. The mask is a function of the batch's tokens and of `site`."},
+     "Returns alpha * residual + dropout(branch, p) lazily. If a norm's with_residual reads it first, the norm's "
+     "kernel computes it. The dropout mask depends only on the batch's tokens and on `site`."},
     {"cross_entropy", cross_entropy, METH_VARARGS,
-     "cross_entropy(logits, labels, group=None): one fp32 loss for each label. A group splits the classes evenly."},
+     "cross_entropy(logits, labels, group=None): one fp32 loss for each label. With a group, the logits are "
+     "vocabulary-parallel."},
     {"linear", MG_KEYWORDS(linear), "input @ weight.t() + bias."},
     {0},
 };

@@ -1,5 +1,5 @@
-/* The layer types. Each is a struct of parts (parameters and other layers) and settings, which a Python subclass
- * fills as attributes, and a forward method, which checks them and runs the fused ops. */
+/* The layer types. Each is a struct of members that a Python subclass sets as attributes: objects (parameters and
+ * sublayers) and plain values. Its forward method checks the members and runs the fused ops. */
 #pragma once
 #include "bindings.h"
 
@@ -7,11 +7,11 @@ enum { MG_MAX_MEMBERS = 10 };
 
 typedef struct {
     PyObject ob_base;
-    PyObject *parts[MG_MAX_MEMBERS];
+    PyObject *members[MG_MAX_MEMBERS];
     char training;
 } mg_layer;
 
-/* The start of a layer whose weight is split among tensor ranks. */
+/* The base of a layer whose weight is sharded over the tensor-parallel ranks. */
 typedef struct {
     mg_layer base;
     char sequence_parallel;
@@ -21,7 +21,7 @@ enum { MG_GROUP_MEMBER = MG_MAX_MEMBERS - 1 };
     MG_OBJECT_MEMBER("group", MG_GROUP_MEMBER), MG_VALUE_MEMBER(mg_tp_layer, sequence_parallel, T_BOOL)
 
 #define MG_OBJECT_MEMBER(name, index) \
-    { name, T_OBJECT, offsetof(mg_layer, parts[index]) }
+    { name, T_OBJECT, offsetof(mg_layer, members[index]) }
 #define MG_VALUE_MEMBER(type, field, kind) \
     { #field, kind, offsetof(type, field) }
 #define MG_LAYER_SPEC(name, type, doc, members, methods)                                \
@@ -31,18 +31,16 @@ enum { MG_GROUP_MEMBER = MG_MAX_MEMBERS - 1 };
         }                                                                               \
     }
 
-static inline PyObject *mg_member(PyObject *layer, int index) { return ((mg_layer *)layer)->parts[index]; }
+static inline PyObject *mg_member(PyObject *layer, int index) { return ((mg_layer *)layer)->members[index]; }
 static inline bool mg_has_member(PyObject *layer, int index) {
     return mg_member(layer, index) && mg_member(layer, index) != Py_None;
 }
-/* The part, if it has this type; else NULL with the error set. */
+/* Returns the member if it has this type, and otherwise NULL with the error set. */
 PyObject *mg_typed_member(PyObject *layer, int index, mg_type_id type);
 
-/* The parameters of a linear layer, and of a norm. A NULL layer fails. */
-int mg_py_affine(PyObject *linear, mg_linear_params *params);
+/* These read a norm's parameters, and a layer's tensor-parallel settings. A NULL layer passes its error on. */
 int mg_py_norm(PyObject *layer, mg_norm *norm);
-/* The ranks of a split layer. */
 int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp);
 
-/* A projection into a layer's own width. After it, every rank has all the batch's tokens. */
+/* Runs a column-parallel linear layer. Its output has all of the batch's tokens, even under sequence parallelism. */
 mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch);

@@ -1,4 +1,4 @@
-/* The column and row linear layers, and the MLP made of one of each. */
+/* The column-parallel and row-parallel linear layers, and the MLP that is made of one of each. */
 #include "branch.h"
 
 enum { WEIGHT, BIAS };
@@ -8,24 +8,21 @@ typedef struct {
     char skip_bias_add;
 } linear_layer;
 
-int mg_py_affine(PyObject *linear, mg_linear_params *params) {
+/* A row-parallel layer's outputs are all-reduced, so only its first rank adds the bias. */
+static int read_members(PyObject *linear, bool skip_bias, mg_linear_params *params, mg_tensor_parallel *tp) {
     *params = (mg_linear_params){linear ? mg_py_tensor(mg_member(linear, WEIGHT)) : NULL};
-    return params->weight ? mg_py_optional(mg_member(linear, BIAS), &params->bias) : -1;
-}
-
-/* A row layer's products are summed over its ranks, so only the first adds the bias. */
-static int parts_of(PyObject *linear, bool skip_bias, mg_linear_params *params, mg_tensor_parallel *tp) {
-    if (mg_py_affine(linear, params) < 0 || mg_py_tensor_parallel(linear, tp) < 0)
+    if (!params->weight || mg_py_optional(mg_member(linear, BIAS), &params->bias) < 0 ||
+        mg_py_tensor_parallel(linear, tp) < 0)
         return -1;
     params->bias = skip_bias ? NULL : params->bias;
     params->skips_bias = PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]) && mg_group_rank(tp->group);
     return 0;
 }
 
-static mg_tensor *project(PyObject *linear, mg_tensor *x, const mg_batch *batch, bool skip_bias) {
+static mg_tensor *run_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch, bool skip_bias) {
     mg_linear_params params;
     mg_tensor_parallel tp;
-    if (parts_of(linear, skip_bias, &params, &tp) < 0)
+    if (read_members(linear, skip_bias, &params, &tp) < 0)
         return NULL;
     if (PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]))
         return mg_leave_tp_region(mg_linear(x, params), tp);
@@ -33,24 +30,24 @@ static mg_tensor *project(PyObject *linear, mg_tensor *x, const mg_batch *batch,
 }
 
 mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch) {
-    return project(linear, x, batch, false);
+    return run_linear(linear, x, batch, false);
 }
 
-/* Tensor ranks hold partial sums, so there the residual is added after the all-reduce. */
+/* Under tensor parallelism the GEMM gives partial sums, so the residual must wait until after the all-reduce. */
 int mg_py_output_projection(PyObject *linear, mg_residual_sum *sum, mg_linear_params *params, mg_tensor_parallel *tp) {
-    if (parts_of(linear, false, params, tp) < 0)
+    if (read_members(linear, false, params, tp) < 0)
         return -1;
     params->sum = tp->group ? NULL : sum;
     return 0;
 }
 
 PyObject *mg_py_forward_add_residual(PyObject *self, PyObject *args, mg_branch_fn *run) {
-    PyObject *residual, *x, *described;
+    PyObject *residual, *x, *batch_object;
     mg_residual_sum sum = {0};
-    if (!PyArg_ParseTuple(args, "OfOO", &residual, &sum.alpha, &x, &described))
+    if (!PyArg_ParseTuple(args, "OfOO", &residual, &sum.alpha, &x, &batch_object))
         return NULL;
     const mg_scope scope = mg_open_scope();
-    const mg_batch *batch = mg_py_batch(described);
+    const mg_batch *batch = mg_py_batch(batch_object);
     const bool valid =
         batch && (sum.residual = mg_py_tensor(residual)) && (sum.branch = run(self, mg_py_tensor(x), batch, &sum));
     PyObject *result = valid ? mg_py_wrap_sum(&sum) : mg_py_raise();
@@ -59,14 +56,14 @@ PyObject *mg_py_forward_add_residual(PyObject *self, PyObject *args, mg_branch_f
 }
 
 static PyObject *linear_forward(PyObject *self, PyObject *args) {
-    PyObject *x, *described = Py_None;
-    if (!PyArg_ParseTuple(args, "O|O", &x, &described))
+    PyObject *x, *batch_object = Py_None;
+    if (!PyArg_ParseTuple(args, "O|O", &x, &batch_object))
         return NULL;
-    const mg_batch *batch = described == Py_None ? NULL : mg_py_batch(described);
-    if (!batch && described != Py_None)
+    const mg_batch *batch = batch_object == Py_None ? NULL : mg_py_batch(batch_object);
+    if (!batch && batch_object != Py_None)
         return mg_py_raise();
     const bool skips = ((linear_layer *)self)->skip_bias_add && mg_has_member(self, BIAS);
-    PyObject *y = MG_TENSOR_RESULT(project(self, mg_py_tensor(x), batch, skips));
+    PyObject *y = MG_TENSOR_RESULT(run_linear(self, mg_py_tensor(x), batch, skips));
     return y ? Py_BuildValue("NO", y, skips ? mg_member(self, BIAS) : Py_None) : NULL;
 }
 
@@ -83,10 +80,10 @@ static PyMethodDef linear_methods[] = {
     {0},
 };
 
-PyType_Spec mg_column_linear_spec =
-    MG_LAYER_SPEC("ColumnLinear", linear_layer, "A linear layer split by its outputs.", linear_members, linear_methods);
-PyType_Spec mg_row_linear_spec =
-    MG_LAYER_SPEC("RowLinear", linear_layer, "A linear layer split by its inputs.", linear_members, linear_methods);
+PyType_Spec mg_column_linear_spec = MG_LAYER_SPEC(
+    "ColumnLinear", linear_layer, "A linear layer that is sharded by its outputs.", linear_members, linear_methods);
+PyType_Spec mg_row_linear_spec = MG_LAYER_SPEC(
+    "RowLinear", linear_layer, "A linear layer that is sharded by its inputs.", linear_members, linear_methods);
 
 enum { FC1, FC2 };
 

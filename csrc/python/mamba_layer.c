@@ -11,10 +11,10 @@ typedef struct {
     float step_min, step_max, eps;
 } mixer_layer;
 
-static mg_tensor *parameter_of(PyObject *self, int part, const char *name) {
+static mg_tensor *sublayer_parameter(PyObject *self, int member, const char *name) {
     if (PyErr_Occurred())
         return NULL;
-    PyObject *object = PyObject_GetAttrString(mg_has_member(self, part) ? mg_member(self, part) : Py_None, name);
+    PyObject *object = PyObject_GetAttrString(mg_has_member(self, member) ? mg_member(self, member) : Py_None, name);
     mg_tensor *t = object ? mg_py_tensor(object) : NULL;
     Py_XDECREF(object);
     return t;
@@ -25,9 +25,10 @@ static mg_tensor *scan(PyObject *self, mg_tensor *projected, const mg_batch *bat
     const mg_scan_settings settings = {layer->heads,      layer->head_size, layer->groups,
                                        layer->state_size, layer->step_min,  layer->step_max};
     mg_scan_weights w;
-    if (!projected || !batch || !(w.conv_weight = parameter_of(self, CONV, "weight")) ||
-        !(w.conv_bias = parameter_of(self, CONV, "bias")) || !(w.dt_bias = mg_py_tensor(mg_member(self, DT_BIAS))) ||
-        !(w.a_log = mg_py_tensor(mg_member(self, A_LOG))) || !(w.skip = mg_py_tensor(mg_member(self, SKIP))))
+    if (!projected || !batch || !(w.conv_weight = sublayer_parameter(self, CONV, "weight")) ||
+        !(w.conv_bias = sublayer_parameter(self, CONV, "bias")) ||
+        !(w.dt_bias = mg_py_tensor(mg_member(self, DT_BIAS))) || !(w.a_log = mg_py_tensor(mg_member(self, A_LOG))) ||
+        !(w.skip = mg_py_tensor(mg_member(self, SKIP))))
         return NULL;
     if (!mg_has_member(self, SLOTS))
         return mg_mamba_scan(projected, settings, &w, batch, NULL, passthrough);
@@ -39,7 +40,7 @@ static mg_tensor *scan(PyObject *self, mg_tensor *projected, const mg_batch *bat
     return mg_mamba_scan(projected, settings, &w, batch, &cache, passthrough);
 }
 
-static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_residual_sum *sum) {
+static mg_tensor *run_mixer(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_residual_sum *sum) {
     const mixer_layer *layer = (mixer_layer *)self;
     PyObject *out_proj = x && batch ? mg_typed_member(self, OUT_PROJ, MG_ROW_LINEAR_TYPE) : NULL;
     mg_linear_params params;
@@ -48,22 +49,23 @@ static mg_tensor *mix(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_re
         return NULL;
     mg_tensor *projected = mg_py_column_linear(mg_typed_member(self, IN_PROJ, MG_COLUMN_LINEAR_TYPE), x, batch);
     mg_tensor *passthrough = NULL, *y = scan(self, projected, batch, &passthrough);
-    mg_tensor *gain = y ? parameter_of(self, NORM, "weight") : NULL;
-    return mg_leave_tp_region(mg_gated_norm_linear(y, passthrough, gain, layer->norm_groups, layer->eps, params), tp);
+    mg_tensor *norm_weight = y ? sublayer_parameter(self, NORM, "weight") : NULL;
+    return mg_leave_tp_region(mg_gated_norm_linear(y, passthrough, norm_weight, layer->norm_groups, layer->eps, params),
+                              tp);
 }
 
 static PyObject *forward(PyObject *self, PyObject *args) {
     PyObject *x, *batch;
     if (!PyArg_ParseTuple(args, "OO", &x, &batch))
         return NULL;
-    return MG_TENSOR_RESULT(mix(self, mg_py_tensor(x), mg_py_batch(batch), NULL));
+    return MG_TENSOR_RESULT(run_mixer(self, mg_py_tensor(x), mg_py_batch(batch), NULL));
 }
 
 static PyObject *forward_add_residual(PyObject *self, PyObject *args) {
-    return mg_py_forward_add_residual(self, args, mix);
+    return mg_py_forward_add_residual(self, args, run_mixer);
 }
 
-static PyObject *scan_alone(PyObject *self, PyObject *args) {
+static PyObject *scan_method(PyObject *self, PyObject *args) {
     PyObject *projected, *batch;
     mg_tensor *passthrough;
     if (!PyArg_ParseTuple(args, "OO", &projected, &batch))
@@ -94,10 +96,10 @@ static PyMemberDef members[] = {
 };
 static PyMethodDef methods[] = {
     {"forward", forward, METH_VARARGS,
-     "forward(x, batch), with x [tokens, hidden]. While `slots` is set, sequence i of the batch goes on from row "
+     "forward(x, batch), with x [tokens, hidden]. While `slots` is set, sequence i of the batch continues from row "
      "slots[i] of conv_states and scan_states, and updates it."},
     MG_FORWARD_ADD_RESIDUAL_METHOD(forward_add_residual),
-    {"_scan", scan_alone, METH_VARARGS, "_scan(projected, batch): the convolution and the scan, without the gate."},
+    {"_scan", scan_method, METH_VARARGS, "_scan(projected, batch): the convolution and the scan, without the gate."},
     {0},
 };
 

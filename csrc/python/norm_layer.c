@@ -41,9 +41,10 @@ static PyMemberDef members[] = {
     MG_VALUE_MEMBER(norm_layer, rms, T_BOOL),  {0},
 };
 static PyMethodDef methods[] = {
-    {"forward", forward, METH_O, "The norm of each row."},
+    {"forward", forward, METH_O, "forward(x): normalizes each row."},
     {"with_residual", with_residual, METH_O,
-     "(norm(x), x). Fuses with the residual_add that made x, and with the gradient that the second result gets."},
+     "with_residual(x): returns (norm(x), x). The forward kernel also does a lazy residual_add that made x, and the "
+     "backward kernel adds the gradient of the second result."},
     {0},
 };
 

@@ -17,7 +17,7 @@ static PyObject *repad(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef mg_padding_functions[] = {
-    {"unpad", unpad, METH_VARARGS, "unpad(x, indices): those cells of [b, s, ...], as [tokens, ...]."},
-    {"repad", repad, METH_VARARGS, "repad(x, indices, b, s): [tokens, ...] in those cells of a zero [b * s, ...]."},
+    {"unpad", unpad, METH_VARARGS, "unpad(x, indices): gathers [tokens, ...] from the flattened [b, s, ...]."},
+    {"repad", repad, METH_VARARGS, "repad(x, indices, b, s): scatters [tokens, ...] into a zeroed [b * s, ...]."},
     {0},
 };

@@ -1,17 +1,17 @@
-/* The two ends of a model: the embedding, and the head with its loss. */
+/* The vocabulary-parallel layers: the embedding, and the LM head with its cross-entropy. */
 #include "layer.h"
 
 enum { WEIGHT };
 
 typedef struct {
     mg_tp_layer base;
-    long size; /* how many of all ranks' rows count; the others are padding */
+    long size; /* the vocabulary's size over all ranks; further rows are padding */
     float grad_scale;
     bool recomputes;
 } vocabulary_layer;
 #define SELF ((vocabulary_layer *)self)
 
-static mg_tensor *weight_of(PyObject *self, mg_tensor_parallel *tp, mg_vocab_range *own) {
+static mg_tensor *weight_and_shard(PyObject *self, mg_tensor_parallel *tp, mg_vocab_range *shard) {
     mg_tensor *weight = mg_py_tensor_parallel(self, tp) < 0 ? NULL : mg_py_tensor(mg_member(self, WEIGHT));
     if (!weight)
         return NULL;
@@ -19,18 +19,18 @@ static mg_tensor *weight_of(PyObject *self, mg_tensor_parallel *tp, mg_vocab_ran
     if (weight->shape.ndim != 2 || SELF->size < 1 || SELF->size > rows * mg_group_size(tp->group))
         return mg_fail(MG_EVALUE, "%s: a weight of shape %s cannot hold %ld entries", Py_TYPE(self)->tp_name,
                        mg_shape_str(weight->shape).text, SELF->size);
-    *own = (mg_vocab_range){mg_min(mg_max(SELF->size - first, 0), rows), first, tp->group};
+    *shard = (mg_vocab_range){mg_min(mg_max(SELF->size - first, 0), rows), first, tp->group};
     return weight;
 }
 
 static mg_tensor *look_up(PyObject *self, PyObject *ids, const char *what) {
     mg_tensor_parallel tp;
-    mg_vocab_range own;
-    mg_tensor *weight = weight_of(self, &tp, &own);
+    mg_vocab_range shard;
+    mg_tensor *weight = weight_and_shard(self, &tp, &shard);
     if (!weight)
         return NULL;
     mg_tensor *index =
-        mg_local_indices(mg_checked_indices(what, mg_py_as_tensor(ids), SELF->size), own.first, own.count);
+        mg_local_indices(mg_checked_indices(what, mg_py_as_tensor(ids), SELF->size), shard.first, shard.count);
     return mg_leave_tp_region(mg_take_rows(weight, index, SELF->grad_scale), tp);
 }
 
@@ -42,13 +42,13 @@ static PyObject *embedding_forward(PyObject *self, PyObject *args) {
 
 static mg_tensor *run_head(PyObject *self, mg_tensor *x, PyObject *labels, int64_t tokens) {
     mg_tensor_parallel tp;
-    mg_vocab_range own;
-    mg_tensor *weight = weight_of(self, &tp, &own);
+    mg_vocab_range shard;
+    mg_tensor *weight = weight_and_shard(self, &tp, &shard);
     if (!weight || !(x = mg_enter_tp_region(x, tp, tokens)))
         return NULL;
     if (labels != Py_None)
         return mg_lm_head_loss(x, (mg_lm_head){weight, SELF->grad_scale, SELF->recomputes},
-                               mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), own);
+                               mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), shard);
     mg_tensor *logits = mg_lm_head_logits(x, weight, SELF->grad_scale);
     return logits && !tp.group ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : logits;
 }
@@ -71,16 +71,17 @@ static PyMemberDef members[] = {
 };
 static PyMethodDef embedding_methods[] = {
     {"forward", embedding_forward, METH_VARARGS,
-     "forward(ids, what='token id'): their rows. `what` names an id in errors."},
+     "forward(ids, what='token id'): looks up the ids' rows. `what` names an id in errors."},
     {0},
 };
 static PyMethodDef head_methods[] = {
     {"forward", MG_KEYWORDS(head_forward),
-     "The logits (in a group, this rank's, padding included), or with labels, each row's fp32 loss."},
+     "forward(x, labels=None, tokens=-1): the logits, or given labels, each row's fp32 loss. Under tensor parallelism "
+     "the logits are this rank's shard, with the vocabulary padding."},
     {0},
 };
 
 PyType_Spec mg_embedding_spec =
-    MG_LAYER_SPEC("Embedding", vocabulary_layer, "A table of rows.", members, embedding_methods);
+    MG_LAYER_SPEC("Embedding", vocabulary_layer, "An embedding table.", members, embedding_methods);
 PyType_Spec mg_head_spec =
     MG_LAYER_SPEC("Head", vocabulary_layer, "The output layer and its loss.", members, head_methods);

@@ -40,10 +40,10 @@ def test_the_simulator_shows_the_deadlock_and_the_deadline_ends_it(monkeypatch, 
 
 
 def with_new_shapes(ranks, chunks, micro_batches):
-    """Each forward pass brings a GEMM that has not run before, as unpadded batches do."""
+    """Each forward pass runs a GEMM of a new shape, as unpadded batches do."""
     forward_step, rows = example()["forward_step"], iter(range(64, 1000))
 
-    def loading(*args):
+    def forward_step_with_new_gemm(*args):
         results = forward_step(*args)
         megac.ones(next(rows), 16) @ megac.ones(16, 16)
         return results
@@ -51,7 +51,7 @@ def with_new_shapes(ranks, chunks, micro_batches):
     job = f"--num-layers {ranks * chunks} --pipeline-model-parallel-size {ranks} --hidden-size 16 --seq-length 8"
     job += f" --device cuda --train-iters 2 --eval-iters 1 --micro-batch-size 1 --global-batch-size {micro_batches}"
     job += " --distributed-timeout-minutes 1" + " --num-layers-per-virtual-pipeline-stage 1" * (chunks > 1)
-    return curve(train(job, forward_step=loading).history)
+    return curve(train(job, forward_step=forward_step_with_new_gemm).history)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def with_new_shapes(ranks, chunks, micro_batches):
     [(2, 2, 4), *(pytest.param(*shape, marks=pytest.mark.long) for shape in [(2, 1, 4), (3, 2, 6), (4, 1, 6)])],
 )
 def test_a_pipeline_may_wait_for_the_whole_gpu_at_any_moment(monkeypatch, ranks, chunks, micro_batches):
-    """Every tensor is freed as it goes, and NCCL runs one transfer at a time. The results are the cached run's."""
+    """Without the caching allocator, and with NCCL running one transfer at a time, the results stay the same."""
     found = []
     for setting in "01":
         for name in ("MEGAC_CUDA_UNCACHED", "NCCL_LAUNCH_ORDER_IMPLICIT"):

@@ -1,4 +1,4 @@
-"""The order of a pipeline's passes, played out on paper."""
+"""The pipeline schedules and the global order of their transfers, simulated without any ranks."""
 
 import itertools
 
@@ -7,27 +7,27 @@ import pytest
 from megac.distributed.pipeline import schedule, transfer_order
 
 
-def program(rank, ranks, chunks, count, with_backward):
-    """The rank's transfers in the order in which they start, each as (turn, stage that receives, pass, role)."""
-    held = []
+def transfers_of(rank, ranks, chunks, count, with_backward):
+    """Yields the rank's transfers in the order in which they start, as (key, receiving stage, pass, role)."""
+    queued = []
     shape = rank, ranks, chunks, count, with_backward
-    for (is_forward, chunk, number), turn in zip(schedule(*shape), transfer_order(*shape), strict=True):
-        stage, way = chunk * ranks + rank, 1 if is_forward else -1
-        due = [transfer for transfer in held if transfer[0] < turn.end]
-        held = [transfer for transfer in held if transfer not in due]
-        if 0 <= stage - way < ranks * chunks:
-            due.append((turn.receive, stage, (is_forward, number), "receive"))
+    for (is_forward, chunk, number), keys in zip(schedule(*shape), transfer_order(*shape), strict=True):
+        stage, direction = chunk * ranks + rank, 1 if is_forward else -1
+        due = [transfer for transfer in queued if transfer[0] < keys.end]
+        queued = [transfer for transfer in queued if transfer not in due]
+        if 0 <= stage - direction < ranks * chunks:
+            due.append((keys.receive, stage, (is_forward, number), "receive"))
         yield from sorted(due)
-        if 0 <= stage + way < ranks * chunks:
-            held.append((turn.send, stage + way, (is_forward, number), "send"))
-    yield from sorted(held)
+        if 0 <= stage + direction < ranks * chunks:
+            queued.append((keys.send, stage + direction, (is_forward, number), "send"))
+    yield from sorted(queued)
 
 
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_nothing_deadlocks_even_if_every_transfer_blocks_until_its_peer_starts_it(ranks):
     """Pitfall 30."""
     for shape in itertools.product((1, 2, 3), range(1, 14), (False, True)):
-        programs = [list(program(rank, ranks, *shape))[::-1] for rank in range(ranks)]
+        programs = [list(transfers_of(rank, ranks, *shape))[::-1] for rank in range(ranks)]
         assert sum(map(len, programs)) == 2 * (ranks * shape[0] - 1) * shape[1] * (1 + shape[2])
         while any(programs):
             first, second = sorted(filter(None, programs), key=lambda left: left[-1])[:2]
@@ -36,31 +36,31 @@ def test_nothing_deadlocks_even_if_every_transfer_blocks_until_its_peer_starts_i
 
 
 @pytest.mark.parametrize("ranks", range(2, 9))
-def test_1f1b_holds_no_send_back_past_the_next_pass(ranks):
+def test_1f1b_delays_no_send_past_the_next_pass(ranks):
     for rank, count in itertools.product(range(ranks), range(1, 14)):
-        for turn, following in itertools.pairwise(transfer_order(rank, ranks, 1, count)):
-            assert turn.send is None or turn.send < following.end
+        for keys, following in itertools.pairwise(transfer_order(rank, ranks, 1, count)):
+            assert keys.send is None or keys.send < following.end
 
 
 @pytest.mark.parametrize("ranks, chunks, count", [(2, 2, 8), (4, 1, 8), (4, 2, 16), (8, 4, 16)])
-def test_held_sends_do_not_widen_the_bubble_when_backward_takes_twice_as_long(ranks, chunks, count):
+def test_queued_sends_do_not_widen_the_bubble_when_backward_takes_twice_as_long(ranks, chunks, count):
     shapes = [(rank, ranks, chunks, count) for rank in range(ranks)]
     left = [list(zip(schedule(*shape), transfer_order(*shape), strict=True))[::-1] for shape in shapes]
-    clocks, held, sent = [0] * ranks, [set() for _ in range(ranks)], {None: 0}
+    clocks, queued, sent = [0] * ranks, [set() for _ in range(ranks)], {None: 0}
     for rank in list(range(ranks)) * (4 * chunks * count):
-        due = {send for send in held[rank] - {None} if not left[rank] or send < left[rank][-1][1].end}
+        due = {send for send in queued[rank] - {None} if not left[rank] or send < left[rank][-1][1].end}
         sent |= dict.fromkeys(due, clocks[rank])
-        held[rank] -= due
+        queued[rank] -= due
         if left[rank] and left[rank][-1][1].receive in sent:
-            one, turn = left[rank].pop()
-            clocks[rank] = max(clocks[rank], sent[turn.receive]) + (1 if one.is_forward else 2)
-            held[rank].add(turn.send)
+            one, keys = left[rank].pop()
+            clocks[rank] = max(clocks[rank], sent[keys.receive]) + (1 if one.is_forward else 2)
+            queued[rank].add(keys.send)
     assert not any(left)
     assert max(clocks) == 3 * (chunks * count + ranks - 1)
 
 
 @pytest.mark.parametrize("rank", range(4))
-def test_1f1b_keeps_no_more_micro_batches_than_there_are_ranks_ahead(rank):
+def test_1f1b_has_no_more_micro_batches_in_flight_than_remaining_stages(rank):
     alive = list(itertools.accumulate(1 if one.is_forward else -1 for one in schedule(rank, 4, 1, 9)))
     assert (max(alive), alive[-1]) == (4 - rank, 0)
 

@@ -1,3 +1,5 @@
+"""GLM's model: recorded losses and gradients, the prefix mask, GLUs, DeepNorm, gradient shrink and the loss."""
+
 import math
 
 import numpy as np
@@ -96,7 +98,7 @@ def test_a_glu_activates_its_second_half(device, rng, name, activation):
 
 
 @pytest.mark.parametrize(("optimizer", "alpha"), [("adam", 2), ("sgd", math.sqrt(2))])
-def test_deepnorm_starts_as_its_paper_says(optimizer, alpha):
+def test_deepnorm_is_initialized_as_in_its_paper(optimizer, alpha):
     more = "--hidden-size 256 --ffn-hidden-size 512 --glu-activation geglu --embedding-init-std 0.3"
     config = flags_of(f"{SMALL} {more} --deepnorm --optimizer {optimizer}").model_config
     model = GPTModel(config)
@@ -121,7 +123,7 @@ def test_the_shrink_factor_follows_the_recorded_schedule():
             assert gradient_shrink(args.model_config) == pytest.approx(alpha, abs=1e-12)
 
 
-def test_a_curriculum_cuts_both_axes_of_the_mask_and_the_last_of_the_positions(rng):
+def test_a_curriculum_truncates_the_tokens_the_mask_and_the_positions(rng):
     model = small_model(**GLM, position_axes=2)
     (tokens, labels), positions = rng.integers(90, size=(2, 2, 12)), rng.integers(12, size=(2, 2, 12))
     mask, clipped = (
@@ -134,7 +136,7 @@ def test_a_curriculum_cuts_both_axes_of_the_mask_and_the_last_of_the_positions(r
         assert model.eval()(tokens, positions, mask, labels).shape == (2, 12)
 
 
-def test_the_loss_selects_and_is_zero_without_scored_tokens(device):
+def test_the_loss_ignores_masked_values_and_is_zero_if_all_are_masked(device):
     values = [[np.inf, 2.0], [np.nan, 4.0]]
     for mask, loss, counted in (([[0, 1], [0, 1]], 3, 1), ([[0, 0], [0, 0]], 0, 0)):
         losses = megac.tensor(values, requires_grad=True)

@@ -1,4 +1,4 @@
-"""Whole stacks: recomputation, documents, padding, initial values, and what is refused."""
+"""Whole hybrids: recomputation, documents, padding, initial values, and what is refused."""
 
 import gc
 from itertools import product
@@ -12,7 +12,7 @@ from megac import _C, AttentionMask, InputError
 from megac.model import GPTModel, MambaModel
 
 SHORT_PATTERNS = ["".join(kinds) for length in range(1, 5) for kinds in product("M*-", repeat=length)]
-NOISY = {"hidden_dropout": 0.2, "attention_dropout": 0.2, "position_embedding_type": "rope"}
+WITH_DROPOUT = {"hidden_dropout": 0.2, "attention_dropout": 0.2, "position_embedding_type": "rope"}
 
 
 def documents(*rows):
@@ -39,15 +39,15 @@ def assert_recompute_changes_nothing(model, rng, counts):
 
 
 def test_recompute_changes_no_bit_in_any_short_pattern(rng):
-    """Pitfall 1: one layer a chunk, a count that does not divide, and one above the number of layers."""
+    """Pitfall 1: one layer in each segment, a count that does not divide, and one above the number of layers."""
     for pattern in SHORT_PATTERNS:
-        assert_recompute_changes_nothing(hybrid(pattern, **NOISY), rng, [1, max(len(pattern) - 1, 2), 7])
+        assert_recompute_changes_nothing(hybrid(pattern, **WITH_DROPOUT), rng, [1, max(len(pattern) - 1, 2), 7])
 
 
 @pytest.mark.parametrize(("pattern", "dtype"), [("MM*M-**--M", "float32"), ("M*M-M", "bfloat16")])
-def test_recompute_changes_no_bit_whichever_kinds_are_neighbours(device, rng, pattern, dtype):
+def test_recompute_changes_no_bit_whichever_kinds_are_neighbors(device, rng, pattern, dtype):
     """Pitfall 1."""
-    assert_recompute_changes_nothing(hybrid(pattern, dtype=dtype, **NOISY), rng, [1, 3, 11])
+    assert_recompute_changes_nothing(hybrid(pattern, dtype=dtype, **WITH_DROPOUT), rng, [1, 3, 11])
 
 
 def test_recomputing_each_layer_lowers_the_peak(rng):
@@ -89,11 +89,11 @@ def test_a_batch_of_nothing_but_padding_gives_zero_gradients(device):
     assert not any(parameter.grad.numpy().any() for parameter in model.parameters() if parameter.grad is not None)
 
 
-def test_the_mixer_starts_and_decays_as_megatrons():
+def test_the_mixer_has_megatrons_initialization_and_weight_decay():
     model = hybrid("M---", hidden_size=64, heads=512, size=2, init_method_std=0.02, dtype="bfloat16")
     parameters = dict(model.decoder.layers[0].mixer.named_parameters())
     w = {name: parameter.float().numpy().astype(np.float64) for name, parameter in parameters.items()}
-    spans = {"step": (np.log10(np.log1p(np.exp(w["dt_bias"]))), -3, -1), "rate": (np.exp(w["A_log"]), 1, 16)}
+    spans = {"dt": (np.log10(np.log1p(np.exp(w["dt_bias"]))), -3, -1), "A": (np.exp(w["A_log"]), 1, 16)}
     spans |= {name: (w[name], -0.5, 0.5) for name in ("conv1d.weight", "conv1d.bias")}
     for name, (values, low, high) in spans.items():
         quartiles = (np.quantile(values, [0, 0.25, 0.5, 0.75, 1]) - low) / (high - low)
@@ -105,7 +105,7 @@ def test_the_mixer_starts_and_decays_as_megatrons():
     assert {n for n, p in parameters.items() if p.dtype == megac.float32} == {"dt_bias", "A_log", "D"}
 
 
-def test_every_kind_of_layer_ends_with_a_matrix_scaled_by_the_number_of_layers():
+def test_every_output_projection_has_the_scaled_initialization():
     weights = hybrid("M*-M", hidden_size=128, heads=32, init_method_std=0.02).state_dict()
     ends = [w for name, w in weights.items() if name.endswith(("_proj.weight", "fc2.weight")) and "in_" not in name]
     assert [w.std() for w in ends] == pytest.approx([0.01] * 4, rel=0.02)

@@ -25,9 +25,9 @@ def config_of(flags):
 def test_the_job_script_describes_the_8b_hybrid(tmp_path):
     script = script_of("mamba").with_name("pretrain_mamba_8b.sh")
     settings = {"PATH": "/usr/bin:/bin", "LAUNCH": r"printf %s\n", "DATA": "text", "OUT": tmp_path}
-    said = subprocess.run(["bash", script], env=settings, capture_output=True, text=True, check=True).stdout.split()
-    assert said[0] == "mamba"
-    args = parse_args(said[1:], world_size=8)
+    argv = subprocess.run(["bash", script], env=settings, capture_output=True, text=True, check=True).stdout.split()
+    assert argv[0] == "mamba"
+    args = parse_args(argv[1:], world_size=8)
     assert (args.data_parallel_size, args.zero_stage, args.bf16, args.padded_vocab_size) == (2, 1, True, 256000)
     model = MambaModel(args.model_config)
     assert model.kinds == "M-M-M--M-M*-M-M-M-M--M*-M-M-M-M-M*--M-M-M-M-M*-M--M-M-M-"
@@ -38,7 +38,7 @@ def test_the_job_script_describes_the_8b_hybrid(tmp_path):
 def test_a_recomputed_job_logs_the_same_bits(method):
     """Pitfall 1: with the flags that stop MindSpeed-LLM's hybrids, and with dropout and packing."""
     flags = f"{HYBRID} --reset-attention-mask --bf16 --train-iters 2"
-    flags += " --seq-length 32 --micro-batch-size 32 --global-batch-size 64"  # so activations outweigh kernels' scratch
+    flags += " --seq-length 32 --micro-batch-size 32 --global-batch-size 64"  # so activations outweigh kernel workspace
     recomputed = f"--recompute-method {method} --recompute-granularity full --recompute-num-layers 1"
     plain, again = (train(flags, more, family="mamba")[1] for more in ("", recomputed))
     assert curve(plain) == curve(again)
@@ -74,8 +74,8 @@ def test_a_hybrid_learns_more_of_real_text_than_the_bytes_frequencies(tmp_path):
     model = "--hybrid-layer-pattern M-M* --hidden-size 32 --num-attention-heads 2 --normalization RMSNorm"
     run = "--seq-length 96 --micro-batch-size 4 --train-iters 100 --lr 1e-2 --eval-iters 0 --log-interval 20"
     history = train(MIXER, model, run, "--device cpu", family="mamba", base=data)[1]
-    shares = np.array(list(Counter(source.read_bytes()).values())) / source.stat().st_size
-    assert history[-1]["lm loss"] < -(shares * np.log(shares)).sum() - 0.5 < history[0]["lm loss"]
+    frequencies = np.array(list(Counter(source.read_bytes()).values())) / source.stat().st_size
+    assert history[-1]["lm loss"] < -(frequencies * np.log(frequencies)).sum() - 0.5 < history[0]["lm loss"]
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_the_recurrence_gives_values_worked_by_hand():
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-def test_the_definitions_gradients_match_its_differences(rng):
+def test_the_definitions_gradients_match_finite_differences(rng):
     config, starts = config_of(mamba_step_max=0.3), starts_of([4, 1, 6])
     values = mixer_of(config, rng)[1] | {"input": rng.normal(size=(11, 16))}
     d_out = rng.normal(size=(11, 16))
@@ -60,7 +60,7 @@ def test_the_definitions_gradients_match_its_differences(rng):
 @pytest.mark.parametrize("lengths", LENGTHS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_scan_matches_the_recurrence(device, rng, shape, lengths):
-    """Pitfall 7: partial chunks, several groups, and the gradients of A, D and the step."""
+    """Pitfall 7: partial chunks, several groups, and the gradients of A, D and dt."""
     config = config_of(**SHAPES[shape])
     assert_small(scan_errors(config, LENGTHS[lengths], rng), config)
 
@@ -135,14 +135,14 @@ def allocate_states(mixer, sequences):
         setattr(mixer, name, megac.zeros(sequences, *spec.row_shape, dtype=spec.dtype))
 
 
-@pytest.mark.parametrize("pieces", [[1, 1, 1, 1, 1], [2, 1, 3, 1], [CHUNK + 1, 1, 1, CHUNK + 3, 1]], ids=str)
-@pytest.mark.parametrize("shape", [*SHAPES, "two taps"])
-def test_cached_states_continue_a_sequence(device, rng, shape, pieces):
-    """Pitfall 32, for the mixer: two sequences, cut differently, each in a slot of its own."""
+@pytest.mark.parametrize("split_sizes", [[1, 1, 1, 1, 1], [2, 1, 3, 1], [CHUNK + 1, 1, 1, CHUNK + 3, 1]], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, "conv width 2"])
+def test_cached_states_continue_a_sequence(device, rng, shape, split_sizes):
+    """Pitfall 32, for the mixer: two sequences, split differently, each in a slot of its own."""
     config = config_of(**SHAPES.get(shape, {"mamba_conv_width": 2}))
     mixer, weights = mixer_of(config, rng)
-    cuts = pieces, pieces[::-1]
-    inputs = stored(rng.normal(size=(2, sum(pieces), 16)), config)
+    cuts = split_sizes, split_sizes[::-1]
+    inputs = stored(rng.normal(size=(2, sum(split_sizes), 16)), config)
     allocate_states(mixer, 4)
     mixer.slots, outputs = [3, 1], [[], []]
     with megac.no_grad():

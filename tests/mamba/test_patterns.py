@@ -1,3 +1,5 @@
+"""Parsing layer patterns, and building them from ratios."""
+
 import json
 import random
 from pathlib import Path

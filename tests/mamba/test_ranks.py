@@ -1,4 +1,4 @@
-"""The mixer on tensor ranks, and patterns on pipeline stages."""
+"""The mixer under tensor parallelism, and layer patterns under pipeline parallelism."""
 
 import numpy as np
 from support import recurrence
@@ -21,7 +21,7 @@ def job_of(pattern):
 
 
 def worst_errors():
-    """For each number of tensor ranks and length, over the output and every whole gradient."""
+    """Returns the largest error in the output or any gathered gradient, by tensor-parallel size and length."""
     worst = {}
     for ranks in (1, 2, 4):
         mpu.initialize_model_parallel(ranks)
@@ -40,7 +40,7 @@ def worst_errors():
     return worst
 
 
-def test_the_mixer_matches_the_recurrence_on_one_two_and_four_tensor_ranks():
+def test_the_mixer_matches_the_recurrence_on_one_two_and_four_tensor_parallel_ranks():
     """Pitfall 7: four groups, so that the gated norm's width must not follow the ranks."""
     for worst in on_ranks(4, worst_errors):
         assert len(worst) == 12
@@ -58,7 +58,7 @@ def layers_by_chunk(pattern):
     return found
 
 
-def test_segments_go_to_the_ranks_by_turns():
+def test_segments_are_assigned_to_ranks_round_robin():
     assert on_ranks(2, layers_by_chunk, "M-M|*|-|MM") == [[[0, 1, 2], [4]], [[3], [5, 6]]]
 
 

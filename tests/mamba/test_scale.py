@@ -26,8 +26,8 @@ for heads, groups, dtype in (4, 1, "float32"), (6, 1, "bfloat16"), (2, 2, "float
 """
 
 
-def test_cutting_sequences_among_threads_changes_no_bit():
-    """With 3 and 16 threads the backward pass cuts them into pieces of several chunks, and of one."""
+def test_splitting_sequences_among_threads_changes_no_bit():
+    """With 3 and 16 threads the backward pass splits them into segments of several chunks, and of one."""
 
     def digests(threads):
         environment = with_support(MEGAC_NUM_THREADS=str(threads))
@@ -38,9 +38,9 @@ def test_cutting_sequences_among_threads_changes_no_bit():
     assert digests(3) == digests(16) == alone
 
 
-def test_a_mamba_stacks_memory_is_linear_in_the_length(rng):
+def test_a_mamba_models_memory_is_linear_in_the_length(rng):
     model, peaks = hybrid("MM"), []
-    for length in (4096, 4096, 40960):  # the first binds the weights and their gradients
+    for length in (4096, 4096, 40960):  # the first allocates the weights and their gradients
         tokens, before = rng.integers(50, size=(1, length)), megac.memory_stats()["allocated"]
         megac.reset_peak_memory()
         model(tokens, labels=tokens).mean().backward()

@@ -19,7 +19,7 @@ SETTINGS = {
     "one group, own head size, qkv bias": LLAMA | {"num_query_groups": 1, "kv_channels": 12, "add_qkv_bias": True},
     "qk layer norm, 1p": {"qk_layernorm": True, "apply_layernorm_1p": True, "norm_epsilon": 0.01, "activation": "gelu"},
     "qk rms norm, interleaved": LLAMA | {"qk_layernorm": True, "rotary_interleaved": True, "kv_channels": 16},
-    "partly rotary, stretched": LLAMA | {"rotary_percent": 0.7, "rotary_seq_len_interpolation_factor": 2.5},
+    "partial RoPE, interpolated": LLAMA | {"rotary_percent": 0.7, "rotary_seq_len_interpolation_factor": 2.5},
     "llama 3": LLAMA | {"kv_channels": 16, "rope_scaling_factor": 8.0, "rope_original_length": 64, "rotary_base": 500},
     "window, no positions": {"window_size": 2, "position_embedding_type": "none", "activation": "squared_relu"},
     "residual after the norm": {"apply_residual_connection_post_layernorm": True, "activation": "relu"},
@@ -72,7 +72,7 @@ def test_logits_match_the_definition(device, rng):
     np.testing.assert_allclose(model(tokens).numpy(), expected, atol=2e-5)
 
 
-def test_padding_rows_stay_out_of_the_softmax(device, rng):
+def test_vocabulary_padding_stays_out_of_the_softmax(device, rng):
     """Pitfall 12: with a head of zeros the loss is ln 100, not ln 128, and the padding gets no gradient."""
     model = random_model(rng, vocab_size=100, make_vocab_size_divisible_by=128, **LLAMA)
     head = model.output_layer.weight.zero_()
@@ -86,7 +86,7 @@ def test_padding_rows_stay_out_of_the_softmax(device, rng):
 
 @pytest.mark.parametrize("dtype, position", [(megac.bfloat16, 256), (megac.float16, 2048), (megac.float32, 32767)])
 def test_far_positions_stay_distinct(device, rng, dtype, position):
-    """Pitfall 15: rotary attention depends on distances alone, however far from 0 the positions lie."""
+    """Pitfall 15: with RoPE, attention depends on distances alone, however far from 0 the positions lie."""
     model, tokens = random_model(rng, **LLAMA, params_dtype=dtype), rng.integers(50, size=(1, COLUMNS))
     near, far, merged = (
         model(tokens, positions).float().numpy()

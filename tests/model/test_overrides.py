@@ -78,7 +78,7 @@ def test_the_unfused_path_runs_on_every_device_and_type(device, dtype, tolerance
 
 
 def test_untouched_layers_keep_the_fused_path():
-    """Beside an overridden one, and with a subclass that leaves `forward` alone."""
+    """That holds beside an overridden layer, and for a subclass that leaves `forward` alone."""
     model, called = small_model("hybrid", qk_layernorm=True), []
     model.decoder.layers[0].mixer.in_proj.__class__ = type("Subclass", (ColumnParallelLinear,), {})
     override(model, "decoder.layers.2.mlp.linear_fc1", patch, lambda y: y)
@@ -115,9 +115,9 @@ def test_plain_layers_can_replace_the_built_in_ones():
     def plain(module, change):
         if isinstance(module, nn.RMSNorm):
             return OwnNorm(module.weight)
-        twin = nn.Embedding(*module.weight.shape) if module is words else nn.Linear(1, 1, bias=False)
-        twin.weight = module.weight
-        return twin
+        replacement = nn.Embedding(*module.weight.shape) if module is words else nn.Linear(1, 1, bias=False)
+        replacement.weight = module.weight
+        return replacement
 
     words = model.embedding.word_embeddings
     for path, module in list(model.named_modules()):
@@ -168,7 +168,7 @@ def test_overrides_train_alike_under_every_kind_of_parallelism():
 
 
 class Gained(nn.Module):
-    """Each tensor rank finds the gain's gradient from its share of the outputs."""
+    """Each tensor-parallel rank computes the gain's gradient from its shard of the outputs."""
 
     def __init__(self, base, partial):
         self.base, self.gain = base, nn.Parameter.described((), nn.init.ones_, partial=partial)
@@ -195,5 +195,5 @@ def errors_with_a_gain():
 
 
 @needs_mpi
-def test_a_gradient_that_the_tensor_ranks_do_not_sum_is_refused():
+def test_a_partial_gradient_that_is_not_all_reduced_is_refused():
     assert on_ranks(2, errors_with_a_gain) == [[(None, True)]] * 2

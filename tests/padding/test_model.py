@@ -1,3 +1,5 @@
+"""A model that is given a padding mask computes nothing for the padding, and the same for the tokens."""
+
 from pathlib import Path
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Unpad, Repad, SeqLenInfo and AttnMaskType."""
+
 import numpy as np
 import pytest
 
@@ -30,7 +32,7 @@ def test_unpad_and_repad_are_each_others_gradient(device, rng, trailing, indices
     np.testing.assert_array_equal(packed.grad.numpy(), cells[indices], strict=True)
 
 
-def test_nan_in_padding_goes_nowhere(device):
+def test_nan_in_padding_reaches_no_output_or_gradient(device):
     """Pitfall 5: lengths 0, 1, 0 and 6 in a buffer of NaN; unused slots get zero output and zero gradient."""
     keep = np.arange(16) < np.array([[0], [1], [0], [6]])
     info = SeqLenInfo.materialize(keep)

@@ -1,4 +1,4 @@
-"""Telling which changed models decoding can reproduce, and which the built-in model can."""
+"""Models with the user's own code: which of their layers count as changed, and which can decode with a KV cache."""
 
 import numpy as np
 import pytest
@@ -87,7 +87,7 @@ def test_a_model_cut_to_its_first_layers_still_has_them():
     assert changed_layers([model]) == ["decoder.layers (1 layers, not 2)"]
 
 
-def test_a_models_own_forward_counts_if_it_changes_the_logits():
+def test_decoding_refuses_an_overridden_forward_only_if_it_changes_the_logits():
     class Weighted(GPTModel):
         def forward(self, *args, labels=None):
             return super().forward(*args, labels=labels) * (1 if labels is None else 2)
@@ -112,7 +112,7 @@ def test_a_changed_setting_is_named(name, value):
     assert changed_layers([model]) == [f"decoder.layers.1.self_attention.{name}"]
 
 
-def verdicts():
+def results_of_both_checks():
     mpu.initialize_model_parallel(2, 2)
     model, path, found = small_model("window", sequence_parallel=True), "decoder.layers.1.mlp.linear_fc1", []
     for change in (lambda y: y.tanh(), shifted):
@@ -127,6 +127,6 @@ def verdicts():
 
 
 @needs_mpi
-def test_all_ranks_reach_the_same_verdict():
+def test_all_ranks_report_the_same_result():
     changes = ["decoder.layers.1.mlp.linear_fc1 (ColumnParallelLinear)", "output_layer (OutputLayer)"]
-    assert on_ranks(4, verdicts) == [([None, True], changes)] * 4
+    assert on_ranks(4, results_of_both_checks) == [([None, True], changes)] * 4
