@@ -1,5 +1,5 @@
 /* The bindings of attention: the RoPE tables that a model's layers share, the self-attention layer, and the ops. */
-#include "branch.h"
+#include "layer.h"
 
 #include "csrc/ops/attention.h"
 
@@ -161,8 +161,8 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-PyType_Spec mg_attention_spec = MG_LAYER_SPEC("Attention", attention_layer,
-                                              "Self-attention with its QKV and output projections.", members, methods);
+PyType_Spec mg_attention_spec = MG_LAYER_TYPE_SPEC(
+    "Attention", attention_layer, "Self-attention with its QKV and output projections.", members, methods);
 
 /* ---- The ops as functions ---- */
 

@@ -24,7 +24,7 @@ enum { MG_GROUP_MEMBER = MG_MAX_MEMBERS - 1 };
     { name, T_OBJECT, offsetof(mg_layer, members[index]) }
 #define MG_VALUE_MEMBER(type, field, kind) \
     { #field, kind, offsetof(type, field) }
-#define MG_LAYER_SPEC(name, type, doc, members, methods)                                \
+#define MG_LAYER_TYPE_SPEC(name, type, doc, members, methods)                           \
     {                                                                                   \
         "megac._C." name, sizeof(type), 0, MG_TYPE_FLAGS, (PyType_Slot[]) {             \
             {Py_tp_doc, doc}, {Py_tp_members, members}, {Py_tp_methods, methods}, { 0 } \
@@ -44,3 +44,19 @@ int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp);
 
 /* Runs a column-parallel linear layer. Its output has all of the batch's tokens, even under sequence parallelism. */
 mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch);
+
+/* Attention, the MLP and the Mamba mixer are residual branches, each of which ends in a row-parallel linear layer. */
+
+/* Runs a branch. `sum` is NULL, or the residual that the last GEMM may add in its epilogue: see mg_linear_params. */
+typedef mg_tensor *mg_branch_fn(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_residual_sum *sum);
+
+/* Reads the parameters and tensor-parallel settings of a branch's last linear layer. */
+int mg_py_output_projection(PyObject *linear, mg_residual_sum *sum, mg_linear_params *params, mg_tensor_parallel *tp);
+/* Implements a branch's method forward_add_residual. */
+PyObject *mg_py_forward_add_residual(PyObject *self, PyObject *args, mg_branch_fn *run);
+#define MG_FORWARD_ADD_RESIDUAL_METHOD(function)                                                                   \
+    {                                                                                                              \
+        "forward_add_residual", function, METH_VARARGS,                                                            \
+            "forward_add_residual(residual, alpha, x, batch): alpha * residual + forward(x, batch). On a GPU the " \
+            "last GEMM adds the residual in its epilogue."                                                         \
+    }

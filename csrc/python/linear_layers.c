@@ -1,5 +1,5 @@
 /* The column-parallel and row-parallel linear layers, and the MLP that is made of one of each. */
-#include "branch.h"
+#include "layer.h"
 
 enum { WEIGHT, BIAS };
 
@@ -80,9 +80,9 @@ static PyMethodDef linear_methods[] = {
     {0},
 };
 
-PyType_Spec mg_column_linear_spec = MG_LAYER_SPEC(
+PyType_Spec mg_column_linear_spec = MG_LAYER_TYPE_SPEC(
     "ColumnLinear", linear_layer, "A linear layer that is sharded by its outputs.", linear_members, linear_methods);
-PyType_Spec mg_row_linear_spec = MG_LAYER_SPEC(
+PyType_Spec mg_row_linear_spec = MG_LAYER_TYPE_SPEC(
     "RowLinear", linear_layer, "A linear layer that is sharded by its inputs.", linear_members, linear_methods);
 
 enum { FC1, FC2 };
@@ -127,4 +127,4 @@ static PyMethodDef mlp_methods[] = {
     {0},
 };
 
-PyType_Spec mg_mlp_spec = MG_LAYER_SPEC("MLP", mlp_layer, "fc2(activation(fc1(x))).", mlp_members, mlp_methods);
+PyType_Spec mg_mlp_spec = MG_LAYER_TYPE_SPEC("MLP", mlp_layer, "fc2(activation(fc1(x))).", mlp_members, mlp_methods);

@@ -1,5 +1,5 @@
 /* The Mamba-2 mixer with its two projections. */
-#include "branch.h"
+#include "layer.h"
 
 #include "csrc/ops/mamba.h"
 
@@ -103,4 +103,4 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-PyType_Spec mg_mixer_spec = MG_LAYER_SPEC("Mixer", mixer_layer, "The Mamba-2 mixer.", members, methods);
+PyType_Spec mg_mixer_spec = MG_LAYER_TYPE_SPEC("Mixer", mixer_layer, "The Mamba-2 mixer.", members, methods);

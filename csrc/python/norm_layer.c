@@ -49,4 +49,4 @@ static PyMethodDef methods[] = {
 };
 
 PyType_Spec mg_norm_spec =
-    MG_LAYER_SPEC("Norm", norm_layer, "LayerNorm or RMSNorm over the last axis.", members, methods);
+    MG_LAYER_TYPE_SPEC("Norm", norm_layer, "LayerNorm or RMSNorm over the last axis.", members, methods);

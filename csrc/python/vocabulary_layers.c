@@ -82,6 +82,6 @@ static PyMethodDef head_methods[] = {
 };
 
 PyType_Spec mg_embedding_spec =
-    MG_LAYER_SPEC("Embedding", vocabulary_layer, "An embedding table.", members, embedding_methods);
+    MG_LAYER_TYPE_SPEC("Embedding", vocabulary_layer, "An embedding table.", members, embedding_methods);
 PyType_Spec mg_head_spec =
-    MG_LAYER_SPEC("Head", vocabulary_layer, "The output layer and its loss.", members, head_methods);
+    MG_LAYER_TYPE_SPEC("Head", vocabulary_layer, "The output layer and its loss.", members, head_methods);
