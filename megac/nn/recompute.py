@@ -1,7 +1,7 @@
-"""Running a function again in the backward pass, in the state that its first run saw.
+"""Activation recomputation: runs a function again in the backward pass, in the state that its first run saw.
 
-The core replays the arguments and the random state. This adds the attributes of the modules that the function calls,
-and checks the result where the function could have read anything else.
+The C checkpoint function restores the arguments and the random state. This module restores the attributes of the
+modules that the function calls. A user's function could read anything else too, so its two results are compared.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,8 +19,8 @@ from megac.nn.parameter import Parameter
 _TOLERANCE = 1e-5  # megac's ops repeat exactly, but another library's sums may not
 
 
-class _Attributes:
-    """One module's, those in C included. The values themselves are not copied."""
+class _Snapshot:
+    """A shallow copy of one module's attributes, including those stored in C."""
 
     def __init__(self, module: Module) -> None:
         self.module, self.in_python = module, dict(vars(module))
@@ -29,7 +29,7 @@ class _Attributes:
     def tensors(self) -> list[tuple[str, Tensor]]:
         return [item for item in (self.in_c | self.in_python).items() if isinstance(item[1], Tensor)]
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         self.module.__dict__ = self.in_python
         for name, value in self.in_c.items():
             setattr(self.module, name, value)
@@ -48,12 +48,12 @@ def _differ(first: Tensor, second: Tensor) -> bool:
 
 
 class _Recomputed:
-    """The core calls it twice."""
+    """Wraps the function. C calls this once in the forward pass, and once more in the backward pass."""
 
     def __init__(self, function: Callable[..., Any], built_in: bool) -> None:
         self._function, self._built_in, self._has_run = function, built_in, False
-        self._before: dict[int, _Attributes] = {}
-        self._copies: dict[int, tuple[int, Tensor]] = {}  # by a constant's id: its version and values before the run
+        self._snapshots: dict[int, _Snapshot] = {}
+        self._copies: dict[int, tuple[int, Tensor]] = {}  # by a buffer's id: its version and values before the run
         self._versions: list[tuple[Module, str, Tensor, int]] = []
         self._checksums: list[Tensor] = []
 
@@ -61,61 +61,61 @@ class _Recomputed:
         has_run, self._has_run = self._has_run, True
         return self._run_again(args) if has_run else self._run_first(args)
 
-    def _note(self, called: Module) -> None:
-        """Fused ops read sublayers without calling them, so this takes all that lies below."""
-        for module in () if id(called) in self._before else modules_and_parameters([called])[0]:
-            for _, tensor in self._before.setdefault(id(module), _Attributes(module)).tensors():
+    def _take_snapshots(self, called: Module) -> None:
+        """Covers all modules below the called one too, because fused ops read sublayers without calling them."""
+        for module in () if id(called) in self._snapshots else modules_and_parameters([called])[0]:
+            for _, tensor in self._snapshots.setdefault(id(module), _Snapshot(module)).tensors():
                 if not (isinstance(tensor, Parameter) or tensor.requires_grad or id(tensor) in self._copies):
                     self._copies[id(tensor)] = tensor._version, tensor.clone()
 
     def _run_first(self, args: tuple[Any, ...]) -> Any:
-        token = forward_pre_hooks.set((*forward_pre_hooks.get(), self._note))
+        token = forward_pre_hooks.set((*forward_pre_hooks.get(), self._take_snapshots))
         try:
             if self._built_in:
                 result = self._function(*args)
             else:
-                # The graph is dropped with the result. What the function puts aside, a loss of its own for
-                # instance, keeps the part of it that leads there.
+                # The graph is freed with the result, except for the part behind a tensor that the function stores,
+                # such as a loss of its own.
                 with enable_grad():
                     result = self._function(*args)
                 self._checksums = _checksums(result)
         finally:
             forward_pre_hooks.reset(token)
-        for attributes in self._before.values():
-            self._prepare(attributes)
+        for snapshot in self._snapshots.values():
+            self._prepare_rerun(snapshot)
         self._copies.clear()
         return result
 
-    def _prepare(self, attributes: _Attributes) -> None:
-        """The second run writes to a copy of what the first wrote to, and uses the parameters that the first made."""
-        module, own = attributes.module, attributes.in_python
+    def _prepare_rerun(self, snapshot: _Snapshot) -> None:
+        """Gives the rerun a copy of each buffer that the first run wrote to, and the parameters that it created."""
+        module, saved = snapshot.module, snapshot.in_python
         for name, value in vars(module).items():
-            if isinstance(value, Parameter | Module) and own.get(name) is None:
-                own[name] = value
-        for name, tensor in attributes.tensors():
+            if isinstance(value, Parameter | Module) and saved.get(name) is None:
+                saved[name] = value
+        for name, tensor in snapshot.tensors():
             version, copy = self._copies.get(id(tensor), (None, None))
             if copy is not None and version != tensor._version:
-                (own if name in own else attributes.in_c)[name] = copy
+                (saved if name in saved else snapshot.in_c)[name] = copy
             elif tensor._is_materialized:
                 self._versions.append((module, name, tensor, tensor._version))
 
     @contextmanager
-    def _as_before(self) -> Iterator[None]:
-        now = [_Attributes(attributes.module) for attributes in self._before.values()]
+    def _restored(self) -> Iterator[None]:
+        now = [_Snapshot(snapshot.module) for snapshot in self._snapshots.values()]
         try:
-            for attributes in self._before.values():
-                attributes.put_back()
+            for snapshot in self._snapshots.values():
+                snapshot.restore()
             yield
         finally:
-            for attributes in now:
-                attributes.put_back()
+            for snapshot in now:
+                snapshot.restore()
 
     def _run_again(self, args: tuple[Any, ...]) -> Any:
         for module, name, tensor, version in self._versions:
             if tensor._version != version:
                 where = f"{type(module).__name__}.{name}"
                 raise RuntimeError(f"backward: {where}, which recomputation reads, has been changed in place")
-        with self._as_before():
+        with self._restored():
             result = self._function(*args)
         if self._checksums and any(map(_differ, self._checksums, _checksums(result))):
             raise RuntimeError(
@@ -126,7 +126,7 @@ class _Recomputed:
 
 
 def recompute(function: Callable[..., Any], args: tuple[Any, ...], built_in: bool = False) -> Any:
-    """`function(*args)`. `built_in` says that only megac's own layers run, which read nothing but their attributes."""
+    """Returns `function(*args)`. `built_in` says that only megac's layers run, which read only their attributes."""
     if not _C.is_grad_enabled():
         return function(*args)
     wrapped = AuxLossesAsOutputs(function)

@@ -24,8 +24,8 @@ def function_with(backward, forward=lambda ctx, x: x * 1):
 saving_square = function_with(
     lambda ctx, g: 2 * g * ctx.saved_tensors[0], lambda ctx, x: ctx.save_for_backward(x) or x * x
 )
-noting_square = function_with(lambda ctx, g: 2 * g * ctx.x, lambda ctx, x: setattr(ctx, "x", x) or x * x)
-SQUARES = {"op": lambda x: x * x, "saved": saving_square, "attribute": noting_square}
+attribute_square = function_with(lambda ctx, g: 2 * g * ctx.x, lambda ctx, x: setattr(ctx, "x", x) or x * x)
+SQUARES = {"op": lambda x: x * x, "saved": saving_square, "attribute": attribute_square}
 WRITES = {
     "fill_": lambda x: x.fill_(100),
     "copy_": lambda x: x.copy_([100.0]),
@@ -57,14 +57,14 @@ def test_every_write_to_a_saved_tensor_is_refused(write):
 
 
 @pytest.mark.parametrize("square", SQUARES)
-@pytest.mark.parametrize("shared", ["borrowed", "lent before", "lent after"])
+@pytest.mark.parametrize("shared", ["imported", "exported before", "exported after"])
 def test_another_librarys_write_does_not_reach_the_gradient(square, shared):
     array = np.array([0, 3], np.float32)
-    whole = megac.from_dlpack(array) if shared == "borrowed" else megac.tensor(array)
-    array = np.from_dlpack(whole) if shared == "lent before" else array
-    x = whole[1:].requires_grad_()
+    base = megac.from_dlpack(array) if shared == "imported" else megac.tensor(array)
+    array = np.from_dlpack(base) if shared == "exported before" else array
+    x = base[1:].requires_grad_()
     y = SQUARES[square](x)
-    array = np.from_dlpack(whole) if shared == "lent after" else array
+    array = np.from_dlpack(base) if shared == "exported after" else array
     array[1] = 100
     y.backward()
     assert (x.item(), x.grad.item()) == (100, 6)
@@ -88,7 +88,7 @@ def test_a_layers_output_does_not_follow_a_later_write_to_its_input():
         y.sum()
 
 
-def test_a_function_may_write_to_the_gradients_that_it_gets_and_gives(device):
+def test_a_function_may_write_to_its_incoming_and_returned_gradients(device):
     x, z, given = leaf(1), leaf(1), megac.ones(1)
     (z * 1 + function_with(lambda ctx, grad: grad.fill_(0))(x)).backward(given)
     assert (z.grad.item(), x.grad.item(), given.item()) == (1, 0, 1)
@@ -99,7 +99,7 @@ def test_a_function_may_write_to_the_gradients_that_it_gets_and_gives(device):
     assert (x.grad.item(), z.grad.item()) == (2, 6)
 
 
-def test_a_node_runs_in_one_pass_only():
+def test_a_node_cannot_run_in_two_backward_passes():
     x = leaf(1)
     y = function_with(lambda ctx, grad: y.backward(grad))(x)
     with pytest.raises(RuntimeError, match="already run"):
@@ -107,7 +107,7 @@ def test_a_node_runs_in_one_pass_only():
 
 
 @pytest.mark.parametrize("meets_the_running_node", [True, False])
-def test_a_second_thread_cannot_join_a_pass(meets_the_running_node):
+def test_a_second_thread_cannot_join_a_backward_pass(meets_the_running_node):
     x, errors = leaf(1), []
 
     def other_pass():
@@ -129,21 +129,21 @@ def test_a_second_thread_cannot_join_a_pass(meets_the_running_node):
 
 @pytest.mark.parametrize("with_optimizer", [False, True])
 @pytest.mark.parametrize("clear", ["module", "None", "assign", "never"])
-def test_a_gradient_that_is_kept_never_changes(device, with_optimizer, clear):
-    layer, kept = nn.Linear(2, 1), []
+def test_a_gradient_that_a_user_holds_never_changes(device, with_optimizer, clear):
+    layer, held = nn.Linear(2, 1), []
     optimizer = optim.SGD(layer) if with_optimizer else layer
     for k in (2.0, 5.0):
         layer(megac.full((1, 2), k)).sum().backward()
-        kept += [layer.weight.grad, layer.weight.grad[0, 1:]]
+        held += [layer.weight.grad, layer.weight.grad[0, 1:]]
         if clear == "module":
             optimizer.zero_grad()
         elif clear != "never":
             layer.weight.grad = None if clear == "None" else 0
     last = 7 if clear == "never" else 5
-    assert [grad.tolist() for grad in kept] == [[[2, 2]], [2], [[last, last]], [last]]
+    assert [grad.tolist() for grad in held] == [[[2, 2]], [2], [[last, last]], [last]]
 
 
-def test_a_gradient_can_be_written_until_it_changes_and_costs_no_copy_unless_kept(device):
+def test_a_gradient_is_writable_and_is_copied_only_if_a_user_still_holds_it(device):
     x = nn.Parameter([1.0, 1.0])
     optimizer = optim.SGD([x], lr=1)
     (x * 3).sum().backward()
@@ -158,12 +158,12 @@ def test_a_gradient_can_be_written_until_it_changes_and_costs_no_copy_unless_kep
     assert (x.grad.tolist(), megac.memory_stats()["allocations"]) == ([0, 0], before + 1)
 
 
-def test_a_gradient_kept_by_another_library_never_changes():
+def test_a_gradient_exported_through_dlpack_never_changes():
     x = leaf(1)
     (x * 2).backward()
-    kept = np.from_dlpack(x.grad)
+    held = np.from_dlpack(x.grad)
     (x * 5).backward()
-    assert kept.tolist() == [2]
+    assert held.tolist() == [2]
 
 
 class Scale(nn.Module):
@@ -174,7 +174,7 @@ class Scale(nn.Module):
         return x * self.weight, self.weight
 
 
-def under_zero():
+def gradients_at_each_zero_stage():
     mpu.initialize_model_parallel()
     rank, found = mpu.get_data_parallel_rank(), {}
     for stage in range(3):
@@ -182,8 +182,8 @@ def under_zero():
         optimizer, weight = optim.SGD(model, lr=0, zero_stage=stage), model[0].weight
         y, returned = checkpoint(model[0], megac.full((1,), rank + 1.0))
         (y + 10 * returned).backward()
-        kept = weight.grad if stage < 2 else None
-        found[stage] = [optimizer.step(), kept and kept.item()]
+        held = weight.grad if stage < 2 else None
+        found[stage] = [optimizer.step(), held and held.item()]
         try:
             found[stage].append(weight.grad.item())
         except RuntimeError as error:
@@ -194,8 +194,8 @@ def under_zero():
     return found
 
 
-def tied_late():
-    """The first layer reads the second's weights while ZeRO-3 is still fetching them."""
+def tie_after_sharding():
+    """The first layer reads the second's weights while ZeRO-3 is still prefetching them."""
     model = nn.ModuleList([nn.Linear(256, 256, bias=False) for _ in range(2)])
     expected, optimizer = model[1].weight.numpy().sum(), optim.SGD(model, zero_stage=3)
     model[0].weight = model[1].weight
@@ -204,14 +204,14 @@ def tied_late():
     return total.item() / expected, optimizer.step()
 
 
-def on_data_ranks():
-    return under_zero(), tied_late()
+def run_on_each_rank():
+    return gradients_at_each_zero_stage(), tie_after_sharding()
 
 
 @needs_mpi
-def test_gradients_on_data_ranks():
-    """A recomputed function may return a parameter; the sum leaves a kept gradient alone; a shard is never shown as
-    the whole; and a layer that a step leaves out has no gradient from the step before."""
-    for own, (found, tied) in enumerate(on_ranks(2, on_data_ranks), 11):
+def test_gradient_aliases_under_data_parallelism():
+    """A recomputed function may return a parameter. The reduction does not change a gradient that a user holds. `grad`
+    never returns a shard as if it were the full gradient. An unused layer keeps no gradient from the last step."""
+    for own, (found, tied) in enumerate(on_ranks(2, run_on_each_rank), 11):
         assert tied == pytest.approx((1, 512), rel=1e-4)
         assert found == {0: [23, own, 23, 2], 1: [23, own, True, 2], 2: [23, None, True, 2]}

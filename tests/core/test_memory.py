@@ -23,7 +23,7 @@ def stat(name):
     return megac.memory_stats()[name]
 
 
-def test_blocks_never_overlap_and_all_come_back(rng):
+def test_blocks_never_overlap_and_are_all_freed(rng):
     before, live = (stat("allocated"), stat("reserved")), {}
     for number in range(600):
         if live and rng.random() < 0.45:
@@ -69,7 +69,7 @@ def test_recomputation_lowers_the_peak(rng):
 
 @pytest.mark.parametrize("kind", [megac.nn.LayerNorm, megac.nn.RMSNorm])
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16])
-def test_a_linear_layer_finds_a_norms_output_again_to_the_bit(device, rng, kind, dtype):
+def test_a_linear_layer_recomputes_a_norms_output_bit_for_bit(device, rng, kind, dtype):
     x, norm = megac.tensor(rng.normal(size=(64, 96)), dtype), kind(96, dtype=dtype)
     for parameter in norm.parameters():
         parameter.detach().normal_(1, 0.3)
@@ -79,9 +79,9 @@ def test_a_linear_layer_finds_a_norms_output_again_to_the_bit(device, rng, kind,
         layer.weight.detach().fill_(1)
         before = stat("allocated")
         y = layer(between(norm(x)))
-        kept = stat("allocated") - before
+        saved_bytes = stat("allocated") - before
         y.sum().backward()
-        return kept, layer.weight.grad.numpy()
+        return saved_bytes, layer.weight.grad.numpy()
 
     (less, found), (more, expected) = run(lambda y: y), run(lambda y: y * 1)
     assert more - less >= x.numpy().nbytes - 512
@@ -94,7 +94,7 @@ def test_an_absurd_size_is_refused(shape):
         megac.zeros(*shape)
 
 
-def test_cached_memory_is_given_up_before_a_request_fails():
+def test_cached_memory_is_released_before_an_allocation_fails():
     megac.set_memory_limit(stat("reserved") + 16 * MIB)
     for size in (6, 8, 12, 16):
         assert megac.zeros(size * MIB // 4).numel()

@@ -21,13 +21,13 @@ def sgd(weight, grad, state, step, decay):
     return weight - LR * state[0]
 
 
-KINDS = {
+OPTIMIZERS = {
     adamw: lambda parameters, clip: optim.AdamW(parameters, LR, (0.9, 0.95), 1e-3, DECAY, clip_grad=clip),
     sgd: lambda parameters, clip: optim.SGD(parameters, LR, 0.9, DECAY, clip_grad=clip),
 }
 
 
-def give_gradients(optimizer, parameters, grads):
+def set_gradients(optimizer, parameters, grads):
     optimizer.zero_grad()
     sum((parameter.float() * grad).sum() for parameter, grad in zip(parameters, grads, strict=False)).backward()
 
@@ -39,10 +39,10 @@ def give_gradients(optimizer, parameters, grads):
 def test_steps_match_the_definition(device, rng, definition, dtype, clip):
     parameters = [nn.Parameter(megac.tensor(rng.normal(size=shape), dtype)) for shape in SHAPES]
     weights, states = [parameter.numpy().astype(np.float64) for parameter in parameters], [[0, 0] for _ in SHAPES]
-    optimizer = KINDS[definition](parameters, clip)
+    optimizer = OPTIMIZERS[definition](parameters, clip)
     for step in range(1, 4):
         grads = [rng.integers(-64, 64, shape) / 16 for shape in SHAPES]
-        give_gradients(optimizer, parameters, grads)
+        set_gradients(optimizer, parameters, grads)
         norm = np.sqrt(sum(np.sum((grad / 4) ** 2) for grad in grads))
         assert optimizer.step(1 / 4) == pytest.approx(norm, rel=1e-6)
         factor = min(1, clip / (norm + 1e-6)) if clip else 1
@@ -54,10 +54,10 @@ def test_steps_match_the_definition(device, rng, definition, dtype, clip):
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
-def test_a_gradient_that_is_not_finite_changes_nothing(device, bad):
+def test_a_non_finite_gradient_skips_the_step(device, bad):
     parameters = [nn.Parameter(np.ones(3)), nn.Parameter(np.ones((2, 2)))]
     optimizer = optim.AdamW(parameters)
-    give_gradients(optimizer, parameters, [1, bad])
+    set_gradients(optimizer, parameters, [1, bad])
     assert not np.isfinite(optimizer.step())
     assert optimizer.steps == 0
     for parameter in parameters:
@@ -65,12 +65,12 @@ def test_a_gradient_that_is_not_finite_changes_nothing(device, bad):
         assert_array_equal(optimizer.read(parameter, "exp_avg").numpy(), 0)
 
 
-def test_a_parameter_that_a_step_leaves_out_has_no_gradient_from_the_step_before():
+def test_an_unused_parameter_does_not_keep_the_previous_steps_gradient():
     parameters = [nn.Parameter(np.zeros(4)), nn.Parameter(np.zeros(9))]
     optimizer = optim.SGD(parameters, lr=1)
-    give_gradients(optimizer, parameters, [1, 1])
+    set_gradients(optimizer, parameters, [1, 1])
     optimizer.step()
-    give_gradients(optimizer, parameters, [1])
+    set_gradients(optimizer, parameters, [1])
     assert optimizer.step() == 2
     assert_array_equal(parameters[1].numpy(), -1)
 
@@ -101,7 +101,7 @@ def backward(model):
 
 
 @pytest.mark.parametrize("message", CHANGES)
-def test_a_parameter_that_changed_after_the_optimizer_was_made_is_named(message):
+def test_step_refuses_a_parameter_that_changed_after_the_optimizer_was_made(message):
     model, optimizer = half_frozen()
     CHANGES[message](model)
     backward(model)
@@ -111,7 +111,7 @@ def test_a_parameter_that_changed_after_the_optimizer_was_made_is_named(message)
     np.testing.assert_equal(model.state_dict(), before)
 
 
-def test_changes_that_the_optimizer_can_follow():
+def test_step_accepts_changes_that_keep_the_buckets_valid():
     """Freezing for a while, tying, and unfreezing a layer for a second optimizer."""
     model, optimizer = half_frozen()
     model[0].requires_grad_(False).requires_grad_(True)
@@ -124,14 +124,14 @@ def test_changes_that_the_optimizer_can_follow():
     np.testing.assert_equal(model.state_dict(), expected)
 
 
-def test_a_gradient_outlasts_a_conversion_and_the_making_of_an_optimizer(device):
+def test_a_gradient_survives_dtype_conversion_and_optimizer_construction(device):
     x = nn.Parameter([1.0])
     (x * 3).backward()
     x.convert(megac.bfloat16)
     assert (optim.SGD([x], lr=1).step(), x.item()) == (3, -2)
 
 
-def test_a_frozen_parameter_is_updated_in_place_too():
+def test_augmented_assignment_updates_a_frozen_parameter_in_place():
     average = nn.Linear(1, 1).requires_grad_(False)
     before = average.weight.item()
     with megac.no_grad():

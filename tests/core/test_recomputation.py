@@ -1,4 +1,4 @@
-"""Recomputation sees the state that the forward pass saw, or refuses."""
+"""Activation recomputation sees the state that the forward pass saw, or raises an error."""
 
 import threading
 
@@ -40,14 +40,14 @@ def gradients(change, **settings):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_after_the_forward_pass_leaves_the_gradient_alone(change):
+def test_changing_a_module_after_the_forward_pass_does_not_change_the_gradient(change):
     model, found = gradients(CHANGES[change], **RECOMPUTED)
     assert_equal(found, gradients(lambda model, layer: None)[1])
     assert {module.training for module in model.modules()} == {change != "mode"}
 
 
 @pytest.mark.parametrize("change", [lambda weight: weight.fill_(7), lambda weight: weight.convert(megac.bfloat16)])
-def test_a_weight_that_has_changed_is_refused(change):
+def test_a_weight_modified_in_place_is_refused(change):
     with pytest.raises(RuntimeError, match=r"ColumnParallelLinear\.weight, which recomputation reads"):
         gradients(lambda model, layer: change(layer.mlp.linear_fc1.weight), **RECOMPUTED)
     linear = nn.Linear(2, 2)
@@ -57,7 +57,7 @@ def test_a_weight_that_has_changed_is_refused(change):
         y.sum().backward()
 
 
-def test_what_no_module_holds_is_checked_by_the_result(device, rng):
+def test_a_change_outside_any_module_is_caught_by_comparing_the_outputs(device, rng):
     x, factor, constant = megac.ones(2, 3, requires_grad=True), 2, megac.ones(3)
     outputs = [checkpoint(f, x) for f in (lambda x: x * factor, lambda x: x * constant, lambda x: x * rng.normal())]
     factor = 3
@@ -68,7 +68,7 @@ def test_what_no_module_holds_is_checked_by_the_result(device, rng):
 
 
 class Stateful(nn.Module):
-    """Reads two buffers and then updates them, makes a parameter on first use, and puts a loss of its own aside."""
+    """Reads two buffers and then updates them, creates a parameter on first use, and stores a loss of its own."""
 
     def __init__(self):
         self.register_buffer("written", megac.ones(3))
@@ -84,19 +84,19 @@ class Stateful(nn.Module):
 
 
 def test_a_layer_with_state_trains_as_it_does_without_recomputation(device):
-    def outcome(call):
+    def results(call):
         layer, x = Stateful(), megac.ones(2, 3, requires_grad=True)
         losses = [call(layer, x * k).sum() + layer.penalty for k in (1, 2)]
         for loss in losses:
             loss.backward()
         return [layer.calls, *(each.numpy() for each in (x.grad, layer.gain.grad, layer.written, layer.replaced))]
 
-    expected = outcome(lambda layer, x: layer(x))
-    assert_equal(outcome(checkpoint), expected)
-    assert_equal(outcome(lambda layer, x: checkpoint(lambda x: checkpoint(layer, x), x)), expected)
+    expected = results(lambda layer, x: layer(x))
+    assert_equal(results(checkpoint), expected)
+    assert_equal(results(lambda layer, x: checkpoint(lambda x: checkpoint(layer, x), x)), expected)
 
 
-def test_another_threads_draws_do_not_move_the_dropout():
+def test_random_numbers_in_another_thread_do_not_change_the_dropout_mask():
     draws = iter([1, 3])
 
     def drop(x):

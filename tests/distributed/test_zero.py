@@ -1,4 +1,4 @@
-"""What ZeRO's stages keep, and stepping a sharded model by hand."""
+"""ZeRO's stages: their memory, and their results in `pretrain` and in a custom training loop."""
 
 import itertools
 
@@ -24,14 +24,14 @@ def jobs_at_each_stage():
     return [(history[-1]["peak bytes"], curve(history)) for history in histories]
 
 
-def test_each_stage_lowers_the_peak_and_changes_no_bit_of_two_ranks_sums():
+def test_each_stage_lowers_peak_memory_and_gives_the_same_bits_on_two_ranks():
     for results in on_ranks(2, jobs_at_each_stage):
         peaks, curves = zip(*results, strict=True)
         assert all(later < 0.96 * earlier for earlier, later in itertools.pairwise(peaks[:4]))
         assert all(one == curves[0] for one in curves)
 
 
-def by_hand(stage, micro_batches):
+def custom_loop(stage, micro_batches):
     megac.manual_seed(0)
     model = GPTModel(ModelConfig(**CONFIG))
     optimizer = optim.AdamW(model, lr=0.01, eps=0.01, zero_stage=stage)
@@ -47,9 +47,9 @@ def by_hand(stage, micro_batches):
     return model, (norm, optimizer.parameter_norm(), optimizer.count_zero_gradients()), model.state_dict()
 
 
-def by_hand_at_each_stage():
+def custom_loop_at_each_stage():
     mpu.initialize_model_parallel()
-    results = [by_hand(stage, TOKENS[mpu.get_data_parallel_rank()]) for stage in range(4)]
+    results = [custom_loop(stage, TOKENS[mpu.get_data_parallel_rank()]) for stage in range(4)]
     weight = results[3][0].decoder.layers[0].mlp.linear_fc1.weight
     assert weight.shape == (128, 32)
     with pytest.raises(RuntimeError, match="under ZeRO-3 this parameter is gathered only"):
@@ -57,9 +57,9 @@ def by_hand_at_each_stage():
     return [result[1:] for result in results]
 
 
-def test_a_loop_of_the_users_own_trains_alike_at_every_stage():
-    _, figures, state = by_hand(0, TOKENS.reshape(4, 1, 8))
-    for found_figures, found_state in itertools.chain(*on_ranks(2, by_hand_at_each_stage)):
+def test_a_custom_loop_trains_like_one_process_at_every_stage():
+    _, figures, state = custom_loop(0, TOKENS.reshape(4, 1, 8))
+    for found_figures, found_state in itertools.chain(*on_ranks(2, custom_loop_at_each_stage)):
         assert found_figures[:2] == pytest.approx(figures[:2], 1e-5)
         assert found_figures[2] == pytest.approx(figures[2], abs=32 * 3)  # a key's bias has no gradient but rounding
         for name, expected in state.items():
@@ -75,7 +75,7 @@ def loss_with_a_zero_head():
     return losses.numpy(), model.output_layer.weight.grad.numpy()
 
 
-def test_padding_rows_stay_out_of_the_softmax_on_tensor_ranks():
+def test_vocabulary_padding_stays_out_of_the_softmax_under_tensor_parallelism():
     """Pitfall 12."""
     (first, gradient), (second, padding) = on_ranks(2, loss_with_a_zero_head)
     np.testing.assert_allclose([first, second], np.log(100), rtol=1e-6)

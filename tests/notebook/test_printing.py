@@ -33,14 +33,14 @@ def test_a_long_tensor_is_abridged_as_numpy_does_it(device):
     assert text.endswith("device='cuda')") == (device == "cuda")
 
 
-def test_a_number_takes_a_format_and_a_tensor_can_be_copied():
+def test_a_scalar_takes_a_format_spec_and_a_tensor_can_be_copied():
     assert f"{megac.tensor(2 / 3):.2f}" == "0.67"
     weight = megac.randn(2, 3, requires_grad=True)
-    for twin in (copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))):
-        assert twin.requires_grad and megac.equal(twin, weight) and not megac.equal(twin.zero_(), weight)
+    for clone in (copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))):
+        assert clone.requires_grad and megac.equal(clone, weight) and not megac.equal(clone.zero_(), weight)
 
 
-def test_a_model_prints_its_outline_without_making_its_weights():
+def test_printing_a_model_does_not_materialize_its_weights():
     before, model = megac.memory_stats()["allocated"], tiny_gpt(num_layers=40, params_dtype=megac.bfloat16)
     lines, bias = repr(model).splitlines(), model.decoder.final_layernorm.bias
     assert "      (0-39): TransformerLayer(" in lines and len(lines) < 30
@@ -50,7 +50,7 @@ def test_a_model_prints_its_outline_without_making_its_weights():
     assert repr(bias.fill_(2)).splitlines()[1].startswith("tensor([2., 2., ")
 
 
-def test_a_hybrid_shows_each_run_of_layers():
+def test_a_hybrid_prints_consecutive_layers_of_one_kind_as_one_entry():
     text = repr(MambaModel(ModelConfig(**TINY | {"num_layers": 4}, hybrid_layer_pattern="MM*M", mamba_head_dim=8)))
     assert all(part in text for part in ("(0-1): MambaLayer(", "(2): TransformerLayer(", "(3): MambaLayer("))
 
@@ -60,7 +60,7 @@ def test_a_config_prints_as_the_call_that_makes_it():
     assert eval(repr(config)) == config and "rotary" not in repr(config)
 
 
-def test_a_history_prints_its_ends_and_plots_whatever_the_loss_is_called():
+def test_a_history_prints_its_first_and_last_loss_and_plots_it_under_any_name():
     history = History()
     assert repr(history) == "History(0 records, 0 evaluations)"
     history += [{"iteration": step, "kl": loss, "grad norm": 1.0} for step, loss in [(1, None), (2, 5.0), (4, 0.25)]]

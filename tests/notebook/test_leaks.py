@@ -1,4 +1,4 @@
-"""Long runs, many runs and interrupted runs leave the process as they found it."""
+"""Long runs, many runs and interrupted runs leak no memory, references, threads or files."""
 
 import gc
 import itertools
@@ -23,11 +23,11 @@ FAMILIES = {
     "glm": "--glm --length-per-sample 36 --seq-length 48 --max-position-embeddings 48 --split 3,1,0 --bf16",
     "mamba": "--hybrid-layer-pattern M --mamba-head-dim 4 --mamba-state-dim 4 --mamba-num-groups 1",
 }
-# A leak of one reference in a step would show on these, which C code hands out all the time.
+# A leak of one reference in a step would show on these, which C code returns all the time.
 SHARED = (None, True, False, (), _C.Tensor, _C.Batch, _C.Bucket, megac.float32, megac.int64, megac.bool)
 
 
-def levels():
+def resource_counts():
     gc.collect()
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
     stats = megac.memory_stats()
@@ -45,47 +45,47 @@ def levels():
     )
 
 
-def assert_level(before, after, repeats):
-    """The last three counts wobble. They get less room than a leak of one object in each repeat would take."""
-    room = Counter({"Python's blocks": repeats - 1, "references": repeats - 1, "resident bytes": 2 << 20})
-    assert not after - before - room
+def assert_no_growth(before, after, repeats):
+    """The last three counts fluctuate. Their slack is less than a leak of one object per repeat would add."""
+    slack = Counter({"Python's blocks": repeats - 1, "references": repeats - 1, "resident bytes": 2 << 20})
+    assert not after - before - slack
 
 
-def test_2000_steps_stay_level():
-    marks = {}
+def test_2000_steps_leak_nothing():
+    counts = {}
 
     def forward_step(iterator, model):
         if (iteration := megac.get_args().curr_iteration) in (200, 2200):
-            marks[iteration] = levels()
+            counts[iteration] = resource_counts()
         return GPT["forward_step"](iterator, model)
 
     train(SMALLEST, FAMILIES["gpt"], "--train-iters 2201 --log-interval 200", forward_step=forward_step)
-    assert_level(marks[200], marks[2200], 2000)
+    assert_no_growth(counts[200], counts[2200], 2000)
 
 
-def test_20_calls_stay_level(tmp_path):
+def test_20_pretrain_calls_leak_nothing(tmp_path):
     flags = words(SMALLEST, "--train-iters 2 --eval-iters 1 --async-save --overwrite --save", tmp_path)
     flags += words("--metrics-file", tmp_path / "metrics")
 
     def after(calls):
         for family in itertools.islice(itertools.cycle(FAMILIES), calls):
             train(flags, FAMILIES[family], family=family)
-        return levels()
+        return resource_counts()
 
-    assert_level(after(5), after(20), 20)  # both end on one family, whose blocks are still cached
+    assert_no_growth(after(5), after(20), 20)  # both end on one family, whose blocks are still cached
 
 
 def interrupted(call, at):
-    """Raises KeyboardInterrupt as the `at`-th function of megac's starts, where Python would. Counts them."""
+    """Raises KeyboardInterrupt on entry to the `at`-th call of a megac function. Returns the number of calls."""
     calls, package = 0, os.path.dirname(megac.__file__)
 
-    def watch(frame, event, arg):
+    def trace(frame, event, arg):
         nonlocal calls
         calls += frame.f_code.co_filename.startswith(package)
         if calls == at:
             raise KeyboardInterrupt
 
-    sys.settrace(watch)
+    sys.settrace(trace)
     try:
         call()
     finally:
@@ -100,20 +100,20 @@ def test_an_interrupt_anywhere_in_a_job_leaves_nothing_behind():
         return training.pretrain(*functions, argv=words(TINY, SMALLEST, "--train-iters 2 --eval-iters 1"))
 
     def state():
-        counts = levels()
+        counts = resource_counts()
         modes = megac.is_grad_enabled(), megac.mpu.model_parallel_is_initialized(), megac.global_vars.current_args()
         return counts["tensors"], counts["threads"], modes, _C.get_random_state(), random.getstate()
 
     first = curve(job().history)
     before, calls = state(), interrupted(job, -1)
-    for at in np.linspace(1, 0.95 * calls, 15, dtype=int):  # the last calls are the tidying itself
-        with pytest.raises(KeyboardInterrupt) as kept:
+    for at in np.linspace(1, 0.95 * calls, 15, dtype=int):  # the last calls are the clean-up itself
+        with pytest.raises(KeyboardInterrupt) as caught:
             interrupted(job, at)
-        assert state() == before, kept.value
+        assert state() == before, caught.value
     assert curve(job().history) == first
 
 
-def test_a_step_by_hand_can_be_interrupted_and_taken_again(rng):
+def test_a_step_of_a_custom_loop_can_be_interrupted_and_repeated(rng):
     tokens = rng.integers(50, size=(2, 9))
 
     def start():

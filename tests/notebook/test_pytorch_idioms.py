@@ -1,5 +1,6 @@
 """What a user of PyTorch types at a prompt works, or says what to type instead."""
 
+import base64
 import copy
 import pickle
 import subprocess
@@ -31,25 +32,44 @@ def hybrid():
 
 
 @pytest.mark.parametrize("make", [tiny_gpt, hybrid])
-def test_a_deep_copy_trains_like_the_model_and_apart_from_it(make):
+def test_a_deep_copy_trains_like_the_model_and_independently_of_it(make):
     model = make()
     train_step(model, optim.AdamW(model), TOKENS)
-    twin, weights = copy.deepcopy(model), model.state_dict()
-    assert twin.output_layer.weight is twin.embedding.word_embeddings.weight
-    ahead = [train_step(twin, optim.AdamW(twin), TOKENS) for _ in range(2)]
+    clone, weights = copy.deepcopy(model), model.state_dict()
+    assert clone.output_layer.weight is clone.embedding.word_embeddings.weight
+    of_clone = [train_step(clone, optim.AdamW(clone), TOKENS) for _ in range(2)]
     np.testing.assert_equal(model.state_dict(), weights)
-    assert [train_step(model, optim.AdamW(model), TOKENS) for _ in range(2)] == ahead
+    assert [train_step(model, optim.AdamW(model), TOKENS) for _ in range(2)] == of_clone
 
 
-def test_a_pickled_parameter_stays_one():
+def test_pickling_keeps_a_parameters_values_and_requires_grad():
     layer = nn.Linear(2, 3)
     layer.bias.requires_grad = False
-    twin = pickle.loads(pickle.dumps(layer))
-    np.testing.assert_equal(twin.state_dict(), layer.state_dict())
-    assert [parameter.requires_grad for parameter in twin.parameters()] == [True, False]
+    clone = pickle.loads(pickle.dumps(layer))
+    np.testing.assert_equal(clone.state_dict(), layer.state_dict())
+    assert [parameter.requires_grad for parameter in clone.parameters()] == [True, False]
 
 
-def test_a_module_changes_its_type_and_takes_its_own_devices_name():
+# A table of 3 rows, padded to 4, as megac 0.1.0 pickled it.
+OLD_PICKLE = """
+gASVpwEAAAAAAACMEm1lZ2FjLm5uLnBhcmFtZXRlcpSMCF9yZWJ1aWx0lJOUjBZudW1weS5fY29yZS5tdWx0aWFycmF5lIwMX3JlY29uc3RydWN0lJOUjAVu
+dW1weZSMB25kYXJyYXmUk5RLAIWUQwFilIeUUpQoSwFLBEsChpRoBowFZHR5cGWUk5SMAmY0lImIh5RSlChLA4wBPJROTk5K/////0r/////SwB0lGKJQyAA
+AIA/AACAPwAAgD8AAIA/AACAPwAAgD8AAAAAAAAAAJR0lGKIfZQojARuYW1llIwFdGFibGWUjAt3aG9sZV9zaGFwZZRLA0sChpSMDHN0b3JlZF9kdHlwZZRo
+EowGZGVjYXlzlImMDF90ZW5zb3JfcmFua5RLAIwFX3NlZWSUTdIEjAdfZGV2aWNllIwDY3B1lIwFc3BsaXSUjA5tZWdhYy5ubi5zcGxpdJSMBVNwbGl0lJOU
+KYGUfZQojARheGlzlEsAjAZyYW5nZXOUSwBLA4aUhZSFlIwFd2lkdGiUSwSMBnNoYXJlZJRLAHVijAdwYXJ0aWFslIl1h5RSlC4=
+"""
+
+
+def test_a_parameter_pickled_by_the_first_release_loads():
+    table = pickle.loads(base64.b64decode(OLD_PICKLE))
+    assert (table.name, table.shape, table.decays, table.requires_grad) == ("table", (4, 2), False, True)
+    table.assign(table.gather() * 2)
+    table[:3].sum().backward()
+    optim.SGD([table], lr=0.5).step()
+    assert table.tolist() == [[1.5, 1.5]] * 3 + [[0, 0]]
+
+
+def test_to_converts_the_dtype_and_accepts_the_current_device():
     model = tiny_gpt().half().to("cpu").float()
     assert model(TOKENS).dtype == megac.float32
     optimizer = optim.SGD(model.parameters(), lr=0.5)
@@ -67,11 +87,11 @@ def test_a_module_changes_its_type_and_takes_its_own_devices_name():
         (lambda: megac.trainer, AttributeError, "no attribute 'trainer'"),
     ],
 )
-def test_a_slip_is_named(call, error, message):
+def test_a_common_mistake_gets_a_clear_error(call, error, message):
     with pytest.raises(error, match=message):
         call()
 
 
-def test_import_megac_reaches_every_part():
+def test_import_megac_gives_access_to_every_subpackage():
     code = "import megac; megac.training.pretrain, megac.utils, megac.glm, megac.testing, megac.data, megac.examples"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
