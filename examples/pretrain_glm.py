@@ -12,12 +12,12 @@ from megac.training import pretrain
 
 
 def model_provider(pre_process: bool = True, post_process: bool = True) -> GPTModel:
-    """GLM is GPT's stack of layers. The flags bring DeepNorm and the GLU, and each batch its own mask."""
+    """GLM uses GPTModel. The flags select DeepNorm and the GLU, and each batch has its own attention mask."""
     return GPTModel(num_tokentypes=0, parallel_output=True, pre_process=pre_process, post_process=post_process)
 
 
 def process_data(data: dict[str, Any] | None) -> tuple[Any, ...]:
-    """Tokens, labels, loss mask, attention mask, position ids and task type, on every tensor rank.
+    """Tokens, labels, loss mask, attention mask, position ids and task type, on every tensor-parallel rank.
 
     Data of your own may leave out `task_type`, and `slot_lengths`, without which padding is computed like any token.
     """
@@ -34,7 +34,7 @@ def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Any, ...]:
 
 def loss_func(loss_mask: Tensor, losses: Tensor, task_type: Tensor | None = None) -> tuple[Any, ...]:
     """The mean over Part B's tokens, with a report for each task."""
-    loss_mask = loss_mask[:, : losses.size(1)]  # under a curriculum the model cuts its inputs
+    loss_mask = loss_mask[:, : losses.size(1)]  # under a curriculum the model truncates its inputs
     loss, report = masked_loss(losses, loss_mask, task_type)
     if get_args().calculate_per_token_loss:
         count = loss_mask.sum()

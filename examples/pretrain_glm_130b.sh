@@ -1,5 +1,5 @@
 #!/bin/bash
-# GLM-130B's launch: 128.7 billion parameters on 768 GPUs, as 4 tensor x 8 pipeline x 24 data ranks.
+# GLM-130B's launch: 128.7 billion parameters on 768 GPUs, with TP 4 x PP 8 x DP 24.
 #
 #   DATA="corpus/part0 corpus/part1" MULTITASK=corpus/pairs OUT=glm-130b sbatch pretrain_glm_130b.sh
 #

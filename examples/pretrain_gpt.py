@@ -13,7 +13,7 @@ from megac.utils import get_batch_on_this_tp_rank
 
 
 def model_provider(pre_process: bool = True, post_process: bool = True) -> GPTModel:
-    """One pipeline stage of the model, with the embedding if `pre_process` and with the head if `post_process`."""
+    """One pipeline stage of the model, with the embedding if `pre_process` and the output layer if `post_process`."""
     return GPTModel(get_args().model_config, pre_process=pre_process, post_process=post_process)
 
 
@@ -23,8 +23,8 @@ def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Any, ...]:
 
 
 def loss_func(loss_mask: Tensor, losses: Tensor) -> tuple[Any, ...]:
-    """Either of Megatron's two forms. In both, the loss that is logged is the one that is trained."""
-    loss_mask = loss_mask[:, : losses.size(1)]  # under a curriculum the model cuts its inputs
+    """Returns one of Megatron's two forms. In both, the loss that is logged is the one that is optimized."""
+    loss_mask = loss_mask[:, : losses.size(1)]  # under a curriculum the model truncates its inputs
     total, count = megac.sum(losses * loss_mask), loss_mask.sum()
     if get_args().calculate_per_token_loss:
         return total, count, {"lm loss": (total, count)}

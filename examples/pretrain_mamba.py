@@ -18,14 +18,14 @@ def model_provider(pre_process: bool = True, post_process: bool = True) -> Mamba
 
 
 def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Any, ...]:
-    """Tokens, labels, loss mask, attention mask and position ids. The mask also says where the state restarts."""
+    """Tokens, labels, loss mask, attention mask and position ids. The mask also says where the SSM state resets."""
     with get_timers()("batch-generator", log_level=2):
         return tuple(get_batch_on_this_tp_rank(data_iterator).values())
 
 
 def loss_func(loss_mask: Tensor, output_tensor: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """The sum of the tokens' losses and their number, by which the trainer divides it."""
-    weights = loss_mask[:, : output_tensor.size(1)]  # under a curriculum the model cuts its inputs
+    weights = loss_mask[:, : output_tensor.size(1)]  # under a curriculum the model truncates its inputs
     loss, num_tokens = megac.sum(output_tensor * weights), weights.sum()
     return loss, num_tokens, {"lm loss": (loss, num_tokens)}
 
@@ -38,7 +38,7 @@ def forward_step(data_iterator: Iterator[Any] | None, model: MambaModel) -> tupl
 
 
 def train_valid_test_datasets_provider(sample_counts: list[int]) -> list[Any]:
-    """GPT's datasets."""
+    """Builds the same datasets as pretrain_gpt.py."""
     if get_args().glm:
         raise megac.InputError("GLM's flags need GLM's objective: megac pretrain glm, or pretrain_glm.py")
     config = gpt_dataset.config_from_args(get_args())

@@ -1,9 +1,9 @@
 #!/bin/bash
-# The 8B hybrid of Megatron's example: 24 Mamba, 4 attention and 28 MLP layers on 8 GPUs, as 4 tensor x 2 data ranks.
+# The 8B hybrid of Megatron's example: 24 Mamba, 4 attention and 28 MLP layers on 8 GPUs, with TP 4 x DP 2.
 #
 #   DATA="corpus/part0 corpus/part1" TOKENIZER=tokenizer.model OUT=hybrid-8b sbatch pretrain_mamba_8b.sh
 #
-# DATA holds the words of --data-path. TOKENIZER is a SentencePiece model; without one, the files may hold any ids below
+# DATA holds the value of --data-path. TOKENIZER is a SentencePiece model; without one, the files may hold any ids below
 # 256,000. Further arguments are passed on as flags.
 # With LAUNCH="megac plan" and --world-size 8, it prints what the job will need.
 #SBATCH --nodes=1

@@ -2,6 +2,6 @@
 
 from pathlib import Path
 
-# They lie inside an installed package, and beside a checkout's.
+# An installed package contains the scripts. In a checkout they are in examples/, beside the package.
 _INSTALLED = Path(__file__).with_suffix("")
 __path__ = [str(_INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[1] / "examples")]

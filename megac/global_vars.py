@@ -1,4 +1,4 @@
-"""What a training script reaches through `get_args` and its kin. `pretrain` fills it, and empties it on leaving."""
+"""The globals behind `get_args`, `get_timers` and the other getters. `pretrain` sets them until it returns."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,29 +8,39 @@ from typing import Any
 from megac import mpu
 from megac.errors import InputError
 
-_current: dict[str, Any] = {}
+_globals: dict[str, Any] = {}
 
 
 @contextmanager
 def temporarily_set(**values: Any) -> Iterator[None]:
-    """Sets `args`, `tokenizer`, `timers` and so on for the time being."""
-    outside = dict(_current)
-    _current.update(values)
+    """Sets `args`, `tokenizer`, `timers`, `trainer`, `tensorboard_writer` or `step_callback` within a block."""
+    previous = dict(_globals)
+    _globals.update(values)
     try:
         yield
     finally:
-        _current.clear()
-        _current.update(outside)
+        _globals.clear()
+        _globals.update(previous)
 
 
 def _get(name: str) -> Any:
-    if name not in _current:
+    if name not in _globals:
         raise RuntimeError(f"get_{name}() works only while pretrain runs; elsewhere, build a model from a config")
-    return _current[name]
+    return _globals[name]
 
 
 def current_args() -> Namespace | None:
-    return _current.get("args")
+    return _globals.get("args")
+
+
+def current_trainer() -> Any:
+    """The Trainer of the running job, or None."""
+    return _globals.get("trainer")
+
+
+def current_step_callback() -> Any:
+    """The StepCallback that `pretrain` gives its Trainer, or None."""
+    return _globals.get("step_callback")
 
 
 def get_args() -> Namespace:
@@ -48,16 +58,21 @@ def get_timers() -> Any:
 
 
 def get_tensorboard_writer() -> Any:
-    return _current.get("tensorboard_writer")
+    return _globals.get("tensorboard_writer")
+
+
+def _get_trainer() -> Any:
+    if (trainer := current_trainer()) is None:
+        raise RuntimeError("the current batch size is known only while pretrain runs, once it has built the model")
+    return trainer
 
 
 def get_current_global_batch_size() -> int:
-    return get_args().current_global_batch_size
+    return _get_trainer().global_batch_size
 
 
 def get_num_microbatches() -> int:
-    args = get_args()
-    return args.current_global_batch_size // (args.micro_batch_size * args.data_parallel_size)
+    return _get_trainer().num_micro_batches
 
 
 def print_rank_0(*message: object) -> None:

@@ -25,7 +25,7 @@ __all__ = [
 def get_ltor_masks_and_position_ids(
     data: Any, eod_token: int, reset_position_ids: bool, reset_attention_mask: bool, eod_mask_loss: bool
 ) -> tuple[AttentionMask, Tensor, Tensor]:
-    """(attention mask, loss mask, position ids) for tokens [b, s]. An eod belongs to the document that it ends."""
+    """(attention mask, loss mask, position ids) for tokens [b, s]. An EOD belongs to the document that it ends."""
     tokens = as_tensor(data)
     if tokens.ndim != 2:
         raise ValueError(f"the tokens have shape {list(tokens.shape)}, expected [b, s]")
@@ -33,46 +33,46 @@ def get_ltor_masks_and_position_ids(
     starts = _C.document_starts(tokens, eod_token)
     positions = Tensor(np.broadcast_to(np.arange(columns), tokens.shape))
     mask = AttentionMask(samples, columns, lo=starts) if reset_attention_mask else AttentionMask(1, columns)
-    scored = (tokens != eod_token) if eod_mask_loss else Tensor(np.ones(tokens.shape, bool))
-    return mask, scored.to(_C.get_device()).float(), positions - starts if reset_position_ids else positions
+    loss_mask = (tokens != eod_token) if eod_mask_loss else Tensor(np.ones(tokens.shape, bool))
+    return mask, loss_mask.to(_C.get_device()).float(), positions - starts if reset_position_ids else positions
 
 
 def get_batch_on_this_tp_rank(data_iterator: Iterator[Any] | None) -> dict[str, Any]:
-    """The next micro-batch of a GPTDataset, on every tensor rank. Only the first needs an iterator."""
+    """Broadcasts the next micro-batch of a GPTDataset from tensor-parallel rank 0, which alone needs an iterator."""
     group, arrays = mpu.get_tensor_model_parallel_group(), {}
     data = None if data_iterator is None else next(data_iterator)
     if group.rank == 0:
         if data is None:
-            raise ValueError("get_batch_on_this_tp_rank: the first tensor rank must pass an iterator")
+            raise ValueError("get_batch_on_this_tp_rank: tensor-parallel rank 0 must pass an iterator")
         keys = "tokens", "labels", "loss_mask", "attention_mask", "position_ids", "document_starts"
         arrays = {key: np.asarray(data[key]) for key in keys if key in data}
-    found = {key: as_tensor(array) for key, array in group.broadcast_object(arrays).items()}
-    samples, columns = found["tokens"].shape
+    batch = {key: as_tensor(array) for key, array in group.broadcast_object(arrays).items()}
+    samples, columns = batch["tokens"].shape
     return {
-        "tokens": found["tokens"],
-        "labels": found["labels"],
-        "loss_mask": found["loss_mask"],
+        "tokens": batch["tokens"],
+        "labels": batch["labels"],
+        "loss_mask": batch["loss_mask"],
         "attention_mask": AttentionMask.of(
-            found.get("attention_mask", AttentionMask(samples, columns, lo=found.get("document_starts")))
+            batch.get("attention_mask", AttentionMask(samples, columns, lo=batch.get("document_starts")))
         ),
-        "position_ids": found["position_ids"],
+        "position_ids": batch["position_ids"],
     }
 
 
 def get_batch_on_this_cp_rank(batch: dict[str, Any]) -> dict[str, Any]:
-    """The batch itself: there is one context rank."""
+    """Returns the batch unchanged, since the context-parallel size is 1."""
     return batch
 
 
 def average_losses_across_data_parallel_group(losses: Sequence[Any]) -> Tensor:
-    """One mean over the data ranks for each loss, outside the graph."""
+    """Averages each loss over the data-parallel ranks. The result is detached from the graph."""
     group = mpu.get_data_parallel_group()
     joined = _C.cat([as_tensor(loss).detach().float().reshape(1) for loss in losses])
     return joined if group.size == 1 else group.all_reduce(joined) / group.size
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:
-    """If forced, logs the allocator's live (MA) and reserved (CA) bytes and the process's, and restarts the peaks."""
+    """If `force`, logs the allocated (MA), reserved (CA) and host memory, as DeepSpeed does, and resets the peaks."""
     if not force:
         return
     stats = _C.memory_stats()

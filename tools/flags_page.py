@@ -1,6 +1,6 @@
 """Writes docs/flags.md from the parser. Run it after changing a flag; a test checks that the page is current."""
 
-from argparse import SUPPRESS, Action
+from argparse import Action
 from pathlib import Path
 
 from megac.flags import build_parser, unsupported
@@ -14,7 +14,7 @@ A repeated flag keeps its last value, `--x=1` is `--x 1`, and abbreviations are 
 page is refused by name. [Training](training.md) explains how the flags work together.
 
 Some flags need another. If the job would train something other than the flag says, it is refused: `--rotary-base`
-without rotary positions, for instance. If the result is the same, as with `--sequence-parallel` on one rank, the log
+without RoPE, for instance. If the result is the same, as with `--sequence-parallel` on one rank, the log
 names the flag as having no effect."""
 
 
@@ -42,23 +42,25 @@ def _listed(groups: dict[str, str]) -> list[str]:
 
 def page() -> str:
     parts = [INTRODUCTION]
-    for group in build_parser()._action_groups[2:]:
-        if rows := [_row(action) for action in group._group_actions if action.help != SUPPRESS]:
-            title = group.title or ""
-            parts += [f"## {title[:1].upper()}{title[1:]}", _table("| Flag | Default | Meaning |", rows)]
+    groups: dict[str, list[str]] = {}
+    for name, flag in build_parser().flags.items():
+        if flag.group and not flag.is_hidden and name == flag.action.option_strings[0]:
+            groups.setdefault(flag.group, []).append(_row(flag.action))
+    for title, rows in groups.items():
+        parts += [f"## {title[:1].upper()}{title[1:]}", _table("| Flag | Default | Meaning |", rows)]
     refused = {f"megac does not implement {feature}": entries for feature, entries in unsupported.REFUSED.items()}
-    refused |= {f"use `{successor}`": entries for successor, entries in unsupported.SUCCESSORS.items()}
-    dependent = [
-        f"| Settings of what is refused: `{start}` | {_quoted(names.split())} |"
-        for start, names in unsupported.DEPENDENT.items()
+    refused |= {f"use `{successor}`": entries for successor, entries in unsupported.REPLACED_BY.items()}
+    prefixed = [
+        f"| Settings of refused features: `{prefix}` | {_quoted(names.split())} |"
+        for prefix, names in unsupported.IGNORED_BY_PREFIX.items()
     ]
     parts += [
         "## Accepted, with no effect",
         "None changes a result beyond rounding, or drops a check. A job names them in one line of its log.",
-        _table("| Kind | Flags |", _listed(unsupported.IGNORED) + dependent),
+        _table("| Kind | Flags |", _listed(unsupported.IGNORED) + prefixed),
         "## Refused",
-        "Without them the job would train something else. A value that asks for nothing passes, as "
-        "`--num-experts 0` does.",
+        "Without them the job would train something else. A value that turns the feature off is accepted, as "
+        "`--num-experts 0` is.",
         _table("| Reason | Flags |", _listed(refused)),
     ]
     return "\n\n".join(parts) + "\n"

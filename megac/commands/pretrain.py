@@ -19,8 +19,8 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("megac pretrain", description="Runs examples/pretrain_FAMILY.py with the flags.")
     parser.add_argument("family", choices=FAMILIES, help="then Megatron's flags; `megac pretrain gpt -h` lists them")
     script = str(script_of(parser.parse_args(argv[:1]).family))
-    outside, sys.argv = sys.argv, [script, *argv[1:]]
+    original_argv, sys.argv = sys.argv, [script, *argv[1:]]
     try:
         runpy.run_path(script, run_name="__main__")
     finally:
-        sys.argv = outside
+        sys.argv = original_argv

@@ -1,4 +1,4 @@
-"""Megatron's command line. Each module here adds a group of flags, and checks them."""
+"""Megatron's command-line arguments. A module's `add_flags` defines its flags, and its `resolve` validates them."""
 
 from megac.flags.parser import build_parser, parse_args
 

@@ -1,29 +1,65 @@
-"""The --deepspeed_config file, read into the flags that mean the same."""
+"""Reads the --deepspeed_config file into the equivalent flags."""
 
 import json
-from argparse import ArgumentTypeError, Namespace
+import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from megac.core.textfiles import parse_json, read_text
+from megac.core.typed_json import convert
 from megac.errors import InputError
-from megac.flags.types import flag_name, nonneg_float, nonneg_int, pos_float, pos_int
-from megac.optim.schedules import GrowingLength, SteppedLength
+from megac.flags.types import flag_name
+from megac.optim.schedules import ContinuousCurriculum, DiscreteCurriculum
 
-# These tune DeepSpeed's speed, memory or logs.
-_WITHOUT_EFFECT = """
+# These keys only tune DeepSpeed's speed, memory or logs.
+_IGNORED_KEYS = """
     steps_per_print wall_clock_breakdown dump_state memory_breakdown prescale_gradients gradient_predivide_factor
     zero_allow_untested_optimizer activation_checkpointing.* flops_profiler.* tensorboard.* wandb.* csv_monitor.*
     comms_logger.* zero_optimization.allgather_* zero_optimization.reduce_* zero_optimization.overlap_comm
     zero_optimization.contiguous_gradients zero_optimization.round_robin_gradients zero_optimization.stage3_*
     zero_optimization.sub_group_size"""
-# A section that says this is left out whole.
-_SWITCHED_OFF = ({"enabled": False}, {"device": "none"})
-_LOSS_SCALING = {"loss_scale_window": pos_float, "hysteresis": pos_int, "min_loss_scale": pos_float}
+# A section that contains one of these entries is skipped.
+_DISABLED = ({"enabled": False}, {"device": "none"})
+
+PosInt = Annotated[int, Meta(gt=0, lt=2**31)]
+PosFloat = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+NonnegFloat = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def apply_config(args: Namespace) -> None:
+    """Sets the attributes that the file gives. A flag that is also on the command line must agree with the file."""
+    text = read_text(path := args.deepspeed_config)
+    parse_json(text, path)  # Reports a syntax error with its line and column.
+    try:
+        sections = json.loads(text, object_pairs_hook=_refuse_duplicates, parse_float=_int_if_whole)
+        config = _Config(dict(_flatten(sections)), args)
+        _apply_batch_sizes(config, args)
+        _apply_precision(config, args)
+        config.apply("gradient_clipping", NonnegFloat, "clip_grad")
+        config.apply("zero_optimization.stage", Annotated[int, Meta(ge=0, le=3)], "zero_stage")
+        if any(key.startswith("curriculum_learning.") for key in config.entries):
+            schedule = _read_curriculum(config)
+            args.curriculum_learning, args.curriculum_schedule = True, schedule
+            args.curriculum_length = lambda step: min(schedule(step), args.seq_length)
+        for key in config.entries:
+            if not any(fnmatchcase(key, pattern) for pattern in _IGNORED_KEYS.split()):
+                hint = "; give it as flags" if key.startswith(("optimizer.", "scheduler.")) else ""
+                raise InputError(f"{key} is not a key that megac implements{hint}")
+            args.ignored_flags.append(f"{key} (in --deepspeed_config)")
+    except InputError as error:
+        raise InputError(f"--deepspeed_config {path}: {error}") from None
+
+
+def _int_if_whole(text: str) -> int | float:
+    """Lets 1e3 or 4.0 stand for an integer."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for key, value in pairs:
         if key in entries:
@@ -32,147 +68,92 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Values by dotted key. "auto" leaves a value to the flags."""
+def _flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the values by dotted key. A value of "auto" is left to the flags."""
     for key, value in section.items():
         name = "bf16" if prefix + key == "bfloat16" else prefix + key
         if not isinstance(value, dict):
             yield from [] if value in ("auto", None) else [(name, value)]
-        elif not any(off.items() <= value.items() for off in _SWITCHED_OFF):
-            yield from _flattened(value, f"{name}.")
+        elif not any(disabled.items() <= value.items() for disabled in _DISABLED):
+            yield from _flatten(value, f"{name}.")
         elif name in ("fp16", "bf16"):
             yield f"{name}.enabled", False
 
 
-def _switch(text: str) -> bool:
-    if text not in ("true", "false"):
-        raise ArgumentTypeError(f"got {text}, expected true or false")
-    return text == "true"
-
-
-def _one_of(*choices: object) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
-        if (value := json.loads(text)) not in choices:
-            raise ArgumentTypeError(f"got {text}, expected one of {', '.join(map(json.dumps, choices))}")
-        return value
-
-    return read
-
-
-def _sizes(text: str) -> tuple[int, ...]:
-    if not isinstance(values := json.loads(text), list):
-        raise ArgumentTypeError(f"got {text}, expected a list")
-    return tuple(pos_int(json.dumps(value)) for value in values)
-
-
-class _File:
-    """Each key is taken out as it is understood, so those that remain are not implemented."""
+class _Config:
+    """The flattened file. Each key is removed as it is read, so the keys that remain are not implemented."""
 
     def __init__(self, entries: dict[str, Any], args: Namespace) -> None:
         self.entries, self.args = entries, args
 
-    def take(self, key: str, kind: Callable[[str], Any]) -> Any:
+    def pop(self, key: str, expected: Any) -> Any:
+        """Returns the value as the type `expected`, or None."""
         if key not in self.entries:
             return None
-        value = self.entries.pop(key)
-        try:
-            return kind(json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value))
-        except ArgumentTypeError as error:
-            raise InputError(f"{key}: {error}") from None
+        return convert(self.entries.pop(key), expected, key)
 
-    def need(self, key: str, kind: Callable[[str], Any]) -> Any:
-        if (value := self.take(key, kind)) is None:
-            raise InputError(f"{key} is missing")
-        return value
-
-    def settle(self, attribute: str, value: Any, key: str) -> None:
-        if value is None:
-            return
-        if attribute in self.args.given and (typed := getattr(self.args, attribute)) != value:
-            said = flag_name(attribute) if typed is True else f"{flag_name(attribute)} {typed}"
-            raise InputError(f"{key} gives {json.dumps(value)}, which disagrees with {said}")
+    def set(self, attribute: str, value: Any, key: str) -> None:
+        if attribute in self.args.given and (given := getattr(self.args, attribute)) != value:
+            flag = flag_name(attribute) if given is True else f"{flag_name(attribute)} {given}"
+            raise InputError(f"{key} gives {json.dumps(value)}, which disagrees with {flag}")
         setattr(self.args, attribute, value)
 
-    def copy(self, key: str, kind: Callable[[str], Any], attribute: str) -> None:
-        self.settle(attribute, self.take(key, kind), key)
+    def apply(self, key: str, expected: Any, attribute: str) -> None:
+        if (value := self.pop(key, expected)) is not None:
+            self.set(attribute, value, key)
 
 
-def _batches(file: _File, args: Namespace) -> None:
-    """Any two of the three sizes give the third."""
-    file.copy("train_micro_batch_size_per_gpu", pos_int, "micro_batch_size")
-    file.copy("train_batch_size", pos_int, "global_batch_size")
-    if (steps := file.take("gradient_accumulation_steps", pos_int)) is None:
+def _apply_batch_sizes(config: _Config, args: Namespace) -> None:
+    """Any two of the micro-batch size, the global batch size and the accumulation steps determine the third."""
+    config.apply("train_micro_batch_size_per_gpu", PosInt, "micro_batch_size")
+    config.apply("train_batch_size", PosInt, "global_batch_size")
+    if (steps := config.pop("gradient_accumulation_steps", PosInt)) is None:
         return
     micro_batches = steps * args.data_parallel_size
     args.micro_batch_size = args.micro_batch_size or (args.global_batch_size or 0) // micro_batches or None
-    product = (args.micro_batch_size or 0) * micro_batches
-    if args.global_batch_size not in (None, product):
+    global_batch_size = (args.micro_batch_size or 0) * micro_batches
+    if args.global_batch_size not in (None, global_batch_size):
         raise InputError(
             f"gradient_accumulation_steps {steps} times {args.data_parallel_size} data-parallel ranks times the "
             f"micro-batch size is not the global batch size, {args.global_batch_size}"
         )
-    args.global_batch_size = product or None
+    args.global_batch_size = global_batch_size or None
 
 
-def _precision(file: _File, args: Namespace) -> None:
+def _apply_precision(config: _Config, args: Namespace) -> None:
     for name in ("fp16", "bf16"):
-        file.copy(f"{name}.enabled", _switch, name)
+        config.apply(f"{name}.enabled", bool, name)
     if args.fp16 and args.bf16:
         raise InputError("fp16 and bf16 are both enabled, here or by the flags")
-    file.copy("fp16.loss_scale", nonneg_float, "loss_scale")
-    args.loss_scale = args.loss_scale or None
-    if (power := file.take("fp16.initial_scale_power", nonneg_int)) is not None:
-        if power > 64:
-            raise InputError(f"fp16.initial_scale_power is {power}, expected at most 64")
-        file.settle("initial_loss_scale", 2.0**power, "fp16.initial_scale_power")
-    for name, kind in _LOSS_SCALING.items():
-        file.copy(f"fp16.{name}", kind, name)
+    config.apply("fp16.loss_scale", NonnegFloat, "loss_scale")
+    args.loss_scale = args.loss_scale or None  # 0 means dynamic loss scaling.
+    if (power := config.pop("fp16.initial_scale_power", Annotated[int, Meta(ge=0, le=64)])) is not None:
+        config.set("initial_loss_scale", 2.0**power, "fp16.initial_scale_power")
+    for name, expected in (("loss_scale_window", PosFloat), ("hysteresis", PosInt), ("min_loss_scale", PosFloat)):
+        config.apply(f"fp16.{name}", expected, name)
 
 
-def _curriculum(file: _File) -> Callable[[int], int]:
-    def need(key: str, kind: Callable[[str], Any]) -> Any:
-        return file.need(f"curriculum_learning.{key}", kind)
+def _read_curriculum(config: _Config) -> Callable[[int], int]:
+    def required(name: str, expected: Any, *choices: str) -> Any:
+        if (value := config.pop(key := f"curriculum_learning.{name}", expected)) is None:
+            raise InputError(f"{key} is missing")
+        if choices and value not in choices:
+            raise InputError(f"{key} is {value!r:.80}, expected one of {', '.join(choices)}")
+        return value
 
-    need("enabled", _switch)
-    need("curriculum_type", _one_of("seqlen"))
-    shortest, longest = need("min_difficulty", pos_int), need("max_difficulty", pos_int)
-    shape = need("schedule_type", _one_of("fixed_linear", "fixed_root", "fixed_discrete"))
-    if shape == "fixed_discrete":
-        lengths, ends = need("schedule_config.difficulty", _sizes), need("schedule_config.max_step", _sizes)
-        if len(lengths) != len(ends) + 1 or list(ends) != sorted(ends):
+    required("enabled", bool)
+    required("curriculum_type", str, "seqlen")
+    shortest, longest = required("min_difficulty", PosInt), required("max_difficulty", PosInt)
+    schedule_type = required("schedule_type", str, "fixed_linear", "fixed_root", "fixed_discrete")
+    if schedule_type == "fixed_discrete":
+        lengths = required("schedule_config.difficulty", tuple[PosInt, ...])
+        last_steps = required("schedule_config.max_step", tuple[PosInt, ...])
+        if len(lengths) != len(last_steps) + 1 or list(last_steps) != sorted(last_steps):
             raise InputError("curriculum_learning needs max_step in rising order, and one more difficulty than those")
-        return SteppedLength(lengths, ends)
-    steps, unit = (
-        need("schedule_config.total_curriculum_step", pos_int),
-        need("schedule_config.difficulty_step", pos_int),
-    )
-    if not unit <= shortest <= longest:
+        return DiscreteCurriculum(lengths, last_steps)
+    steps = required("schedule_config.total_curriculum_step", PosInt)
+    multiple = required("schedule_config.difficulty_step", PosInt)
+    if not multiple <= shortest <= longest:
         raise InputError("curriculum_learning needs difficulty_step <= min_difficulty <= max_difficulty")
-    root = need("schedule_config.root_degree", pos_int) if shape == "fixed_root" else 1
-    return GrowingLength(shortest, longest, steps, unit, root)
-
-
-def _apply(file: _File, args: Namespace) -> None:
-    _batches(file, args)
-    _precision(file, args)
-    file.copy("gradient_clipping", nonneg_float, "clip_grad")
-    file.copy("zero_optimization.stage", _one_of(0, 1, 2, 3), "zero_stage")
-    if any(key.startswith("curriculum_learning.") for key in file.entries):
-        schedule = _curriculum(file)
-        args.curriculum_learning, args.curriculum_schedule = True, schedule
-        args.curriculum_length = lambda step: min(schedule(step), args.seq_length)
-    for key in file.entries:
-        if not any(fnmatchcase(key, pattern) for pattern in _WITHOUT_EFFECT.split()):
-            hint = "; give it as flags" if key.startswith(("optimizer.", "scheduler.")) else ""
-            raise InputError(f"{key} is not a key that megac implements{hint}")
-        args.ignored_flags.append(f"{key} (in --deepspeed_config)")
-
-
-def apply_config(args: Namespace) -> None:
-    """A flag that is typed must agree with the file. One that the file leaves out keeps its meaning."""
-    text = read_text(path := args.deepspeed_config)
-    parse_json(text, path)  # for its messages
-    try:
-        _apply(_File(dict(_flattened(json.loads(text, object_pairs_hook=_without_repeats))), args), args)
-    except InputError as error:
-        raise InputError(f"--deepspeed_config {path}: {error}") from None
+    root = required("schedule_config.root_degree", PosInt) if schedule_type == "fixed_root" else 1
+    return ContinuousCurriculum(shortest, longest, steps, multiple, root)

@@ -1,4 +1,4 @@
-"""The flags of GLM's objective, data and model, and those of its DeepSpeed launch."""
+"""The flags of GLM's objective, data and model, and the DeepSpeed flags that GLM's scripts pass."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
@@ -18,7 +18,7 @@ from megac.flags.types import (
 from megac.glm.objective import Objective, SpecialIds
 
 _GLU_ACTIVATIONS = {"geglu": "gelu", "swiglu": "silu", "reglu": "relu", "liglu": "identity"}
-_BALANCED = "type:transformer|embedding"
+_PARTITION_WITH_EMBEDDING = "type:transformer|embedding"
 _STEPS = {"nargs": 2, "metavar": ("START", "LENGTH")}
 
 
@@ -26,53 +26,61 @@ def add_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "GLM: objective")
     add.switch("--glm", "blank infilling; implied by pretrain_glm.py, and by GLM's data flags")
     add.value("--length-per-sample", pos_int, None, "tokens of text that a sample is made from (required)")
-    add.value("--aggregated-samples-per-sequence", pos_int, 1, "slots in a [MASK], [sMASK] or multitask sample")
-    add.switch("--aggregate-gpt-sample", "slots in a [gMASK] sample too")
-    add.value("--gpt-prob", nonneg_float, Objective.gpt_prob, "share of [gMASK] samples, which generate a suffix")
-    add.value("--sent-prob", nonneg_float, Objective.sent_prob, "share of [sMASK] samples, which fill in sentences")
-    add.value("--mask-prob", nonneg_float, Objective.mask_prob, "share of the text that [MASK] and [sMASK] remove")
-    add.value("--average-block-length", pos_float, Objective.average_block_length, "Poisson mean of a [MASK] span")
+    add.value("--aggregated-samples-per-sequence", pos_int, 1, "texts packed in a [MASK], [sMASK] or multitask sample")
+    add.switch("--aggregate-gpt-sample", "pack several texts in a [gMASK] sample too")
+    add.value("--gpt-prob", nonneg_float, Objective.gpt_prob, "fraction of [gMASK] samples, which generate a suffix")
+    add.value("--sent-prob", nonneg_float, Objective.sent_prob, "fraction of [sMASK] samples, which fill in sentences")
+    add.value("--mask-prob", nonneg_float, Objective.mask_prob, "fraction of the text that [MASK] and [sMASK] remove")
     add.value(
-        "--min-gmask-ratio", nonneg_float, Objective.min_gmask_ratio, "the shortest suffix, as a share of the text"
+        "--average-block-length", pos_float, Objective.average_block_length, "mean length of a [MASK] span (Poisson)"
     )
-    add.value("--single-span-prob", nonneg_float, Objective.single_span_prob, "chance that a slot has just one blank")
-    add.value("--short-seq-prob", nonneg_float, Objective.short_seq_prob, "chance that a slot's text is shortened")
+    add.value(
+        "--min-gmask-ratio", nonneg_float, Objective.min_gmask_ratio, "the shortest suffix, as a fraction of the text"
+    )
+    add.value(
+        "--single-span-prob", nonneg_float, Objective.single_span_prob, "probability that a text has just one blank"
+    )
+    add.value("--short-seq-prob", nonneg_float, Objective.short_seq_prob, "probability that a text is shortened")
     names = tuple(name.upper() for name in SpecialIds._fields)
-    add.value("--glm-special-ids", nonneg_int, None, "ids to use, rather than added ones", nargs=6, metavar=names)
-    add.value("--sentence-end-ids", nonneg_int, None, "for [sMASK]; else found from the tokens' text", nargs="+")
-    add.value("--data-shuffle-seed", nonneg_int, None, "draw the training rows in another order")
+    add.value("--glm-special-ids", nonneg_int, None, "existing ids for the special tokens", nargs=6, metavar=names)
+    add.value("--sentence-end-ids", nonneg_int, None, "for [sMASK]; default found from the tokens' text", nargs="+")
+    add.value("--data-shuffle-seed", nonneg_int, None, "another seed for the order of the training data")
 
     add = FlagGroup(parser, "GLM: multitask data")
-    add.value("--multitask-data-path", str, None, "a folder of JSON Lines; or two, to fade", nargs="+", metavar="DIR")
-    add.value("--multitask-ratio", fraction, 0.05, "their share of the samples")
+    add.value("--multitask-data-path", str, None, "one or two folders of JSON Lines", nargs="+", metavar="DIR")
+    add.value("--multitask-ratio", fraction, 0.05, "the fraction of multitask samples")
     add.value(
-        "--multitask-data-transform-steps", nonneg_int, None, "fade from the first folder to the second", **_STEPS
+        "--multitask-data-transform-steps",
+        nonneg_int,
+        None,
+        "move gradually from the first folder to the second",
+        **_STEPS,
     )
-    add.switch("--greedily-aggregate-multitask", "pack as many pairs as fit, rather than one in each slot")
-    add.switch("--unified-multitask-encoding", "an answer's 1-D positions count on from its mask's")
-    add.switch("--adaptive-multitask-encoding", "the same, but a short answer tends to stay at its mask's position")
-    add.value("--adaptive-multitask-encoding-length", pos_float, 5.0, "Poisson mean of what counts as short")
+    add.switch("--greedily-aggregate-multitask", "pack as many pairs as fit, rather than a fixed number")
+    add.switch("--unified-multitask-encoding", "an answer's 1-D positions continue from its mask's position")
+    add.switch("--adaptive-multitask-encoding", "as above, but short answers tend to keep the mask's position")
+    add.value("--adaptive-multitask-encoding-length", pos_float, 5.0, "mean length of a short answer (Poisson)")
 
     add = FlagGroup(parser, "GLM: model")
     add.switch("--deepnorm", "post-norm layers with DeepNorm's residual factor and initial weights")
-    add.value("--glu-activation", tuple(_GLU_ACTIVATIONS), None, "a gated MLP that activates its second half")
-    add.switch("--rotary-embedding-2d", "rotate half of each head by the position in a blank")
+    add.value("--glu-activation", tuple(_GLU_ACTIVATIONS), None, "a GLU whose gate is the second half of fc1")
+    add.switch("--rotary-embedding-2d", "2-D RoPE: rotate half of each head by the position within a blank")
     add.value("--embedding-init-std", pos_float, None, "--embedding-init-method-std", dest="embedding_init_method_std")
-    add.value("--shrink-embedding-gradient-alpha", nonneg_float, 1.0, "factor on the word embedding's gradient")
-    add.value("--shrink-embedding-gradient-steps", nonneg_int, None, "let that factor rise to 1", **_STEPS)
-    add.switch("--shrink-logit-embedding-gradient", "apply it to the gradient from the logits too")
+    add.value("--shrink-embedding-gradient-alpha", nonneg_float, 1.0, "scales the word embedding's gradient")
+    add.value("--shrink-embedding-gradient-steps", nonneg_int, None, "raise that scale to 1 over these steps", **_STEPS)
+    add.switch("--shrink-logit-embedding-gradient", "also scale the embedding's gradient from the output layer")
 
     add = FlagGroup(parser, "DeepSpeed's flags, without DeepSpeed")
-    add.switch("--deepspeed", "changes nothing, but scripts read it")
+    add.switch("--deepspeed", "has no effect, but scripts read it")
     config = "batch sizes, precision, loss scale, clipping, ZeRO stage and curriculum"
     add.value("--deepspeed_config --deepspeed-config", str, None, config, metavar="FILE")
     add.switch("--deepspeed-activation-checkpointing", "the same as --checkpoint-activations")
     add.switch("--partition-activations", "--distribute-saved-activations, if layers are recomputed")
-    methods = ("type:transformer", _BALANCED)
+    methods = ("type:transformer", _PARTITION_WITH_EMBEDDING)
     add.value("--pp-partition-method", methods, None, "the second counts the embedding and the head as a layer each")
     add.value("--remote-device", ("none",), "none", "parameters cannot be offloaded")
     parser.add_argument("--abort-on-unmet-fused-kernel-constraints", action="store_true", help=SUPPRESS)
-    # None lets a script's args_defaults say `glm`.
+    # `glm` defaults to None, so that a script's args_defaults can set it.
     parser.set_defaults(glm=None, curriculum_learning=False, curriculum_length=None)
 
 
@@ -85,7 +93,7 @@ def _resolve_deepspeed(args: Namespace) -> None:
         args.recompute_granularity, args.recompute_method = "full", args.recompute_method or "uniform"
         args.recompute_num_layers = args.recompute_num_layers or args.activations_checkpoint_num_layers
     args.distribute_saved_activations |= args.partition_activations and args.recompute_granularity == "full"
-    if args.pp_partition_method == _BALANCED and (stages := args.pipeline_model_parallel_size) > 1:
+    if args.pp_partition_method == _PARTITION_WITH_EMBEDDING and (stages := args.pipeline_model_parallel_size) > 1:
         require(args, "num_layers")
         for end in ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"):
             mutually_exclusive(args, "pp_partition_method", end)

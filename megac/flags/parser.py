@@ -1,4 +1,4 @@
-"""From a command line to checked settings, before any work is done."""
+"""Parses a command line into validated `args`, before any work is done."""
 
 import difflib
 import shlex
@@ -6,61 +6,76 @@ import sys
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from megac import launch_env
 from megac.errors import InputError
-from megac.flags import data, dependencies, from_checkpoint, glm, mamba, model, optimization, parallel, run, unsupported
-from megac.flags.from_checkpoint import Source, find_source
+from megac.flags import dependencies, from_checkpoint, glm, mamba, model, parallel, training, unsupported
+from megac.flags.from_checkpoint import StartCheckpoint, find_start_checkpoint
 
 _FAMILIES = glm, mamba
-# The flags of these sections may change when a job is requeued.
-_OUTSIDE_THE_RECIPE = ("Evaluation and stopping", "Checkpoints", "Safety checks", "Logs", "Profiling", "Devices")
+# The flags in groups with these titles may change when a job is requeued. The others make up `args.recipe`.
+_NOT_IN_RECIPE = ("Evaluation and stopping", "Checkpoints", "Safety checks", "Logs", "Profiling", "Devices")
 
 
-class _Parser(ArgumentParser):
+class Flag(NamedTuple):
+    action: Action
+    group: str  # the title of its argument group
+
+    @property
+    def is_hidden(self) -> bool:
+        return self.action.help == SUPPRESS
+
+
+class FlagParser(ArgumentParser):
+    """Records each flag as it is added, since argparse has no public way to list them. It raises instead of exiting.
+
+    A flag that is added again replaces the earlier one, so a script may define any name for itself.
+    """
+
+    def __init__(self) -> None:
+        self.flags: dict[str, Flag] = {}  # by name and by alias
+        super().__init__(usage="%(prog)s FLAGS", allow_abbrev=False, conflict_handler="resolve")
+
+    def record(self, action: Action, group: str = "") -> Action:
+        self.flags |= dict.fromkeys(action.option_strings, Flag(action, group))
+        return action
+
+    def add_argument(self, *names: Any, **options: Any) -> Action:
+        return self.record(super().add_argument(*names, **options))
+
+    def add_argument_group(self, *title: Any, **options: Any) -> Any:
+        group = super().add_argument_group(*title, **options)
+        return _RecordingGroup(self, group, group.title or "")
+
+    def add_mutually_exclusive_group(self, **options: Any) -> Any:
+        return _RecordingGroup(self, super().add_mutually_exclusive_group(**options), "")
+
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
 
 
-def build_parser() -> ArgumentParser:
-    """A flag that is added again replaces the earlier one, so a script may define any name for itself."""
-    parser = _Parser(usage="%(prog)s FLAGS", allow_abbrev=False, conflict_handler="resolve")
-    for module in (unsupported, model, optimization, parallel, data, run, *_FAMILIES):
+class _RecordingGroup:
+    """Wraps an argument group, and records its flags in the parser."""
+
+    def __init__(self, parser: FlagParser, group: Any, title: str) -> None:
+        self._parser, self._group, self._title = parser, group, title
+
+    def add_argument(self, *names: Any, **options: Any) -> Action:
+        return self._parser.record(self._group.add_argument(*names, **options), self._title)
+
+    def add_mutually_exclusive_group(self, **options: Any) -> "_RecordingGroup":
+        return _RecordingGroup(self._parser, self._group.add_mutually_exclusive_group(**options), self._title)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+
+def build_parser() -> FlagParser:
+    parser = FlagParser()
+    for module in (unsupported, model, parallel, training, *_FAMILIES):
         module.add_flags(parser)
     return parser
-
-
-def _read(parser: ArgumentParser, words: list[str]) -> tuple[Namespace, dict[str, Action]]:
-    """Also the actions of the flags that were typed."""
-    args, rest = parser.parse_known_args(words)
-    actions = parser._option_string_actions
-    names = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
-    if unknown := unsupported.unexplained(rest):
-        close = difflib.get_close_matches(unknown, actions, n=1, cutoff=0.85)
-        kind = "a flag that megac implements" if unknown.startswith("-") else "a flag, nor the value of one"
-        raise InputError(f"{unknown} is not {kind}" + (f"; did you mean {close[0]}?" if close else ""))
-    typed = {name: actions[name] for name in names if name in actions}
-    args.given = frozenset(action.dest for action in typed.values())
-    args.ignored_flags = unsupported.sift(args, {name: actions.get(name) for name in names})
-    sections = (group for group in parser._action_groups if (group.title or "").startswith(_OUTSIDE_THE_RECIPE))
-    outside = {action.dest for group in sections for action in group._group_actions}
-    recipe = {action.dest for action in typed.values() if action.help != SUPPRESS} - outside
-    args.recipe = repr([(name, getattr(args, name, None)) for name in sorted(recipe)])
-    return args, typed
-
-
-def _source(args: Namespace) -> Source | None:
-    """A missing checkpoint is for the job to report, so that flags can be checked on any machine."""
-    if not args.use_checkpoint_args:
-        with suppress(InputError, OSError):
-            return find_source(args)
-        return None
-    if not (source := find_source(args)):
-        raise InputError("--use-checkpoint-args needs a checkpoint in --load or --pretrained-checkpoint")
-    if args.num_layers is None and not (args.hybrid_layer_pattern or args.hybrid_override_pattern):
-        args.num_layers = source.checkpoint.model_config().num_layers
-    return source
 
 
 def parse_args(
@@ -69,35 +84,81 @@ def parse_args(
     args_defaults: Mapping[str, Any] | None = None,
     world_size: int | None = None,
 ) -> Namespace:
-    """Megatron's namespace, with `model_config`, and with `tokenizer` (None if the flags name no more than its size).
+    """Returns Megatron's `args`. `args_defaults` fills the attributes that are still None.
 
-    `args_defaults` fills the attributes that are still None. What only training needs may be left out.
+    Flags that only training needs, such as --lr, may be left out. Beside Megatron's attributes, `args` has:
+
+        model_config    the ModelConfig
+        tokenizer       the tokenizer, or None if the flags give only the vocabulary size
+        given           the attributes that the command line set
+        ignored_flags   the flags that have no effect on this job
+        recipe          the given flags that define the training run, as text
     """
     parser = build_parser()
-    ours = set(parser._actions)
-    defaults = {name: parser.get_default(name) for name in (*from_checkpoint.KEPT_UNLESS_GIVEN, "use_rope_scaling")}
-    if extra_args_provider:
-        parser = extra_args_provider(parser) or parser
-    words = sys.argv[1:] if argv is None else shlex.split(argv) if isinstance(argv, str) else argv
-    args, typed = _read(parser, [str(word) for word in words])
+    builtin = dict(parser.flags)
+    defaults = {name: parser.get_default(name) for name in (*from_checkpoint.INHERITED, "use_rope_scaling")}
+    extended = (extra_args_provider(parser) if extra_args_provider else None) or parser
+    argv = sys.argv[1:] if argv is None else shlex.split(argv) if isinstance(argv, str) else argv
+    words = [str(word) for word in argv]
+    args, unparsed = extended.parse_known_args(words)
+    _refuse_unknown(unparsed, parser)
+
+    names = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
+    given = {name: parser.flags[name] for name in names if name in parser.flags}
+    given_builtin = {name: flag for name, flag in given.items() if flag is builtin.get(name)}
+    hidden = {name: flag.action for name, flag in given_builtin.items() if flag.is_hidden}
+    unsupported.refuse_unimplemented(args, hidden)
+    unparsed_names = {word.partition("=")[0] for word in unparsed}
+    args.ignored_flags = [name for name in names if name in hidden or name in unparsed_names]
+    args.given = frozenset(flag.action.dest for flag in given.values())
+    args.recipe = _recipe(args, given, parser)
+
     for name, value in (args_defaults or {}).items():
         if getattr(args, name, None) is None:
             setattr(args, name, value)
-    # A script's own default counts as given, so that a checkpoint does not overrule it.
+    # A script's own default counts as given, so that a checkpoint does not override it.
     args.given |= {name for name, default in defaults.items() if getattr(args, name, default) != default}
-    args.world_size, args.rank, args.local_rank = (
-        world_size or launch_env.size(),
-        launch_env.rank(),
-        launch_env.local_rank(),
-    )
-
-    parallel.count_data_ranks(args)
-    model.translate_old_spellings(args)
-    run.resolve(args)
-    source = _source(args)
-    for module in (*_FAMILIES, data, optimization):
-        module.resolve(args)
-    model.resolve(args, source, {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
-    parallel.resolve(args)
-    dependencies.check(args, {action.dest: name for name, action in typed.items() if action in ours})
+    args.world_size = world_size or launch_env.size()
+    args.rank, args.local_rank = launch_env.rank(), launch_env.local_rank()
+    _resolve(args)
+    dependencies.check(args, {flag.action.dest: name for name, flag in given_builtin.items()})
     return args
+
+
+def _refuse_unknown(unparsed: Sequence[str], parser: FlagParser) -> None:
+    if unknown := unsupported.first_unknown(unparsed):
+        similar = difflib.get_close_matches(unknown, parser.flags, n=1, cutoff=0.85)
+        kind = "a flag that megac implements" if unknown.startswith("-") else "a flag, nor the value of one"
+        raise InputError(f"{unknown} is not {kind}" + (f"; did you mean {similar[0]}?" if similar else ""))
+
+
+def _recipe(args: Namespace, given: Mapping[str, Flag], parser: FlagParser) -> str:
+    """Checkpoints of a fine-tune store a hash of this text, so its form must not change."""
+    excluded = {flag.action.dest for flag in parser.flags.values() if flag.group.startswith(_NOT_IN_RECIPE)}
+    attributes = {flag.action.dest for flag in given.values() if not flag.is_hidden} - excluded
+    return repr([(name, getattr(args, name, None)) for name in sorted(attributes)])
+
+
+def _resolve(args: Namespace) -> None:
+    """Validates the flags and derives the other attributes. Each step needs those before it."""
+    parallel.set_data_parallel_size(args)
+    model.resolve_aliases(args)
+    training.check_checkpoint_and_profile_flags(args)
+    start = _find_start_checkpoint(args)
+    for module in (*_FAMILIES, training):
+        module.resolve(args)
+    model.resolve(args, start, {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
+    parallel.resolve(args)
+
+
+def _find_start_checkpoint(args: Namespace) -> StartCheckpoint | None:
+    """Leaves a missing checkpoint for `pretrain` to report, so that flags can be checked on any machine."""
+    if not args.use_checkpoint_args:
+        with suppress(InputError, OSError):
+            return find_start_checkpoint(args)
+        return None
+    if not (start := find_start_checkpoint(args)):
+        raise InputError("--use-checkpoint-args needs a checkpoint in --load or --pretrained-checkpoint")
+    if args.num_layers is None and not (args.hybrid_layer_pattern or args.hybrid_override_pattern):
+        args.num_layers = start.checkpoint.model_config().num_layers
+    return start

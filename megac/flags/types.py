@@ -1,4 +1,4 @@
-"""Kinds of value that flags take, and the wording of the rules between flags."""
+"""Helpers for defining flags: argparse value types, flag groups, and checks between flags."""
 
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -8,16 +8,16 @@ from typing import Any
 from megac.errors import InputError
 
 
-def _number(kind: Callable[[str], Any], holds: Callable[[Any], bool], expected: str) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
+def _number(convert: Callable[[str], Any], is_valid: Callable[[Any], bool], expected: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
         try:
-            if holds(value := kind(text)):
+            if is_valid(value := convert(text)):
                 return value
         except ValueError:
             pass
         raise ArgumentTypeError(f"got {text!r}, expected {expected}")
 
-    return read
+    return parse
 
 
 pos_int = _number(int, lambda n: 0 < n < 2**31, "a whole number from 1 to 2^31 - 1")
@@ -26,24 +26,24 @@ nonneg_int = _number(int, lambda n: 0 <= n < 2**63, "a whole number from 0 to 2^
 seed = _number(int, lambda n: 0 < n < 2**32, "a whole number from 1 to 2^32 - 1")
 nonneg_float = _number(float, lambda x: 0 <= x < math.inf, "a number, 0 or more")
 pos_float = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
-fraction = _number(float, lambda x: 0 <= x < 1, "a number from 0 up to, but not, 1")
+fraction = _number(float, lambda x: 0 <= x < 1, "a number that is at least 0 and less than 1")
 
 
 def path(text: str) -> str:
-    """An unset variable in a job script must not turn saving or loading off."""
+    """Refuses an empty path, so that an unset variable in a job script cannot turn off saving or loading."""
     if not text:
         raise ArgumentTypeError("the path is empty")
     return text
 
 
 class FlagGroup:
-    """A titled group of flags. `names` holds a flag's spellings, between spaces."""
+    """An argument group with a shorter `add_argument`. `names` holds a flag and its aliases, separated by spaces."""
 
     def __init__(self, parser: ArgumentParser, title: str) -> None:
         self._group = parser.add_argument_group(title)
 
     def value(self, names: str, kind: Any, default: Any, help: str, **options: Any) -> None:
-        """`kind` reads the value, or is the tuple of its choices."""
+        """Adds a flag that takes a value. `kind` is its argparse type, or a tuple of its choices."""
         if isinstance(kind, tuple):
             options.update(choices=kind, type=type(kind[0]))
         else:
@@ -51,7 +51,7 @@ class FlagGroup:
         self._group.add_argument(*names.split(), default=default, help=help, **options)
 
     def switch(self, names: str, help: str, clears: str | None = None) -> None:
-        """Sets its own attribute, or else clears the one named."""
+        """Adds a flag that sets its own attribute to True, or the attribute `clears` to False."""
         action = "store_false" if clears else "store_true"
         self._group.add_argument(*names.split(), action=action, help=help, dest=clears)
 

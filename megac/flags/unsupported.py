@@ -1,4 +1,4 @@
-"""Megatron's flags that do nothing here: accepted if the result is the same without them, and else refused.
+"""Megatron's flags that megac does not implement. One is ignored if it cannot change the result, and else refused.
 
 In the lists, NAME is a switch, NAME= takes a value and NAME=... takes several.
 """
@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from megac.errors import InputError
 
 IGNORED = {
-    "Always so in megac": """
+    "Always the case in megac": """
         deterministic-mode accumulate-allreduce-grads-in-fp32 attention-softmax-in-fp32 data-parallel-random-init
         log-batch-size-to-tensorboard no-create-attention-mask-in-dataloader""",
-    "Choice of kernels and fusions": """
+    "Choice of kernels, fusions and CUDA graphs": """
         use-mcore-models use-legacy-models transformer-impl= use-flash-attn attention-backend= is-hybrid-model
         enable-experimental te-rng-tracker cuda-graph-impl= cuda-graph-scope=... enable-cuda-graph no-initialization
         use-cpu-initialization init-model-with-meta-device no-masked-softmax-fusion no-bias-dropout-fusion
@@ -20,7 +20,7 @@ IGNORED = {
         cross-entropy-loss-fusion cross-entropy-fusion-impl= use-fused-weighted-squared-relu recompute-modules=...
         apply-query-key-layer-scaling no-query-key-layer-scaling fp16-lm-cross-entropy grad-reduce-in-bf16
         disable-bf16-reduced-precision-matmul""",
-    "Tuning of communication": """
+    "Communication overlap, buckets and backends": """
         distributed-backend= overlap-grad-reduce overlap-param-gather overlap-param-gather-with-optimizer-step
         no-delay-grad-reduce delay-param-gather no-align-grad-reduce no-align-param-gather ddp-bucket-size=
         ddp-num-buckets= ddp-average-in-collective ddp-pad-buckets-for-high-nccl-busbw tp-comm-overlap
@@ -29,21 +29,21 @@ IGNORED = {
         cp-comm-type=... defer-embedding-wgrad-compute wgrad-deferral-limit= num-distributed-optimizer-instances=
         microbatch-group-size-per-virtual-pipeline-stage= disable-gloo-process-groups nccl-communicator-config-path=
         local_rank= local-rank= DDP-impl= use-contiguous-buffers-in-ddp""",
-    "The loader and host memory": """
+    "The data loader and host memory": """
         num-workers= no-mmap-bin-files num-dataset-builder-threads= manual-gc manual-gc-interval= no-manual-gc-eval
         empty-unused-memory-level= mmap-warmup""",
     "Checkpoint formats (megac writes safetensors)": """
         ckpt-format= dist-ckpt-format= use-dist-ckpt auto-detect-ckpt-format async-strategy= use-persistent-ckpt-worker
         dist-ckpt-strictness= dist-ckpt-optim-fully-reshardable ckpt-fully-parallel-save no-ckpt-fully-parallel-save
         ckpt-fully-parallel-load ckpt-assume-constant-structure""",
-    "Tuning of logs": """
+    "Logging": """
         logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing no-one-logger""",
-    "Settings of what is refused below": """
+    "Settings of refused features": """
         q-lora-rank= kv-lora-rank= qk-head-dim= qk-pos-emb-head-dim= v-head-dim= mscale= mscale-all-dim=
         rotary-scaling-factor= expert-tensor-parallel-size= wandb-exp-name= wandb-entity= wandb-save-dir=""",
 }
-# Also settings of what is refused, by the start of their names. They mean nothing without their feature.
-DEPENDENT = {
+# More settings of refused features, by prefix. They are ignored, since they mean nothing without their feature.
+IGNORED_BY_PREFIX = {
     "--moe-": """
         apply-probs-on-input aux-loss-coeff combine-bwd-dtype deepep-num-sms dispatch-fwd-dtype enable-deepep
         enable-routing-replay expert-capacity-factor expert-rank-capacity-factor ffn-hidden-size
@@ -80,9 +80,9 @@ DEPENDENT = {
     "--yarn-": """
         beta-fast beta-slow correction-range-round-to-int original-max-position-embeddings""",
 }
-_DEPENDENT = {start + rest for start, names in DEPENDENT.items() for rest in names.split()}
+_PREFIXED = {prefix + rest for prefix, names in IGNORED_BY_PREFIX.items() for rest in names.split()}
 
-# A value after = is the one that asks for nothing, and passes.
+# A value after = is the one that turns the feature off, and is accepted.
 REFUSED = {
     "mixture of experts": "num-experts=0 expert-model-parallel-size=1",
     "this architecture": """
@@ -92,18 +92,18 @@ REFUSED = {
     "this number format": """
         fp8-format= fp8-hybrid fp8-e4m3 fp8-param-gather fp4-format= fp4-param-gather fp32-residual-connection
         use-precision-aware-optimizer""",
-    "this way of optimising": """
+    "this optimizer setting": """
         decoupled-lr= decoupled-min-lr= apply-wd-to-qk-layernorm decrease-batch-size-if-needed
         iterations-to-skip=...""",
     "this kind of data": """
         sft fim-data full-validation multiple-validation-sets eval-global-batch-size= phase-transition-iterations=
         vocab-extra-ids=0 data-impl=mmap""",
     "offloading": "optimizer-cpu-offload cpu-offloading-num-layers=0",
-    "this layout": """
+    "this pipeline layout": """
         pipeline-model-parallel-layout= account-for-embedding-in-pipeline-split account-for-loss-in-pipeline-split
         standalone-embedding-stage""",
 }
-SUCCESSORS = {
+REPLACED_BY = {
     "--micro-batch-size": "batch-size=",
     "--lr-warmup-fraction": "warmup=",
     "--tensor-model-parallel-size": "model-parallel-size=",
@@ -119,15 +119,15 @@ def flag_of(entry: str) -> str:
 
 _REASONS = {
     flag_of(entry): reason.format(name)
-    for reason, table in (("megac does not implement {}", REFUSED), ("use {}", SUCCESSORS))
+    for reason, table in (("megac does not implement {}", REFUSED), ("use {}", REPLACED_BY))
     for name, entries in table.items()
     for entry in entries.split()
 }
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    """They are parsed all the same, since scripts read them."""
-    for entry in " ".join([*IGNORED.values(), *REFUSED.values(), *SUCCESSORS.values()]).split():
+    """Adds the flags as hidden ones, because scripts read their attributes."""
+    for entry in " ".join([*IGNORED.values(), *REFUSED.values(), *REPLACED_BY.values()]).split():
         name, takes_value, value = entry.partition("=")
         if value == "...":
             parser.add_argument(f"--{name}", nargs="+", help=SUPPRESS)
@@ -140,21 +140,18 @@ def add_flags(parser: ArgumentParser) -> None:
             parser.add_argument(f"--{name}", action="store_true", help=SUPPRESS)
 
 
-def unexplained(rest: Sequence[str]) -> str | None:
-    """The first of the words left over that is neither a dependent flag nor a value after one."""
-    is_dependent = False
-    for word in rest:
+def first_unknown(unparsed: Sequence[str]) -> str | None:
+    """Returns the first unparsed word that is neither a flag of IGNORED_BY_PREFIX nor the value of one."""
+    is_prefixed = False
+    for word in unparsed:
         if word.startswith("--"):
-            is_dependent = word.partition("=")[0] in _DEPENDENT
-        if not is_dependent:
+            is_prefixed = word.partition("=")[0] in _PREFIXED
+        if not is_prefixed:
             return word.partition("=")[0] if word.startswith("--") else word or "''"
     return None
 
 
-def sift(args: Namespace, typed: Mapping[str, Action | None]) -> list[str]:
-    """Refuses what would train something else, and returns the flags that have no effect."""
-    unused = {name: action for name, action in typed.items() if action is None or action.help == SUPPRESS}
-    for name, action in unused.items():
-        if action and name in _REASONS and getattr(args, action.dest) not in (action.default, ""):
+def refuse_unimplemented(args: Namespace, given: Mapping[str, Action]) -> None:
+    for name, action in given.items():
+        if name in _REASONS and getattr(args, action.dest) not in (action.default, ""):
             raise InputError(f"{name} is refused: {_REASONS[name]}")
-    return list(unused)

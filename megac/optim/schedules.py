@@ -1,8 +1,6 @@
-"""The batch size, the learning rate and the weight decay, as functions of the samples seen.
+"""Schedules of the learning rate, the weight decay, the global batch size and (DeepSpeed's curriculum) the length.
 
-The order of the arithmetic is Megatron's, so that the values are the same to the last bit.
-
-DeepSpeed's curriculum: the sequence length as a function of the step.
+The arithmetic is done in Megatron's order, so that the values are bitwise identical to Megatron's.
 """
 
 import math
@@ -15,25 +13,25 @@ from dataclasses import dataclass
 from megac.errors import InputError
 
 
-def _half_cosine(share: float) -> float:
-    return 0.5 * (math.cos(math.pi * share) + 1.0)
+def _half_cosine(progress: float) -> float:
+    return 0.5 * (math.cos(math.pi * progress) + 1.0)
 
 
-# From 1 down to 0, as the share goes from 0 to 1.
-ANNEALS: dict[str, Callable[[float], float]] = {
-    "exponential": lambda share: 2.0 * 0.5**share - 1.0,
-    "linear": lambda share: 1.0 - share,
+# Each curve falls from 1 to 0 as the progress goes from 0 to 1.
+DECAY_CURVES: dict[str, Callable[[float], float]] = {
+    "exponential": lambda progress: 2.0 * 0.5**progress - 1.0,
+    "linear": lambda progress: 1.0 - progress,
     "cosine": _half_cosine,
-    "minus_sqrt": lambda share: 1.0 - math.sqrt(share),
+    "minus_sqrt": lambda progress: 1.0 - math.sqrt(progress),
 }
-DECAYS = ("constant", "linear", "cosine", "inverse-square-root", "WSD")
-MOST_BATCH_SIZES = 100_000
+LR_DECAY_STYLES = ("constant", "linear", "cosine", "inverse-square-root", "WSD")
+MAX_RAMPUP_STEPS = 100_000
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 @dataclass(frozen=True)
 class LRSchedule:
-    """Lengths are in samples. Checkpoints store the fields."""
+    """The learning rate and the weight decay as functions of the samples. The fields are stored in checkpoints."""
 
     lr: float
     min_lr: float
@@ -76,13 +74,13 @@ class LRSchedule:
                 raise InputError(f"{name} {value} is above --lr {self.lr}")
         if self.lr_warmup_samples >= self.lr_decay_samples:
             raise InputError(
-                f"the warm-up ({self.lr_warmup_samples} samples, by --lr-warmup-iters or --lr-warmup-samples) must be "
+                f"the warmup ({self.lr_warmup_samples} samples, by --lr-warmup-iters or --lr-warmup-samples) must be "
                 f"shorter than the decay ({self.lr_decay_samples} samples), which is the whole run by default"
             )
         if self.lr_decay_style == "WSD" and not self.lr_wsd_decay_samples:
             raise InputError("--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples")
 
-    def rate(self, samples: int) -> float:
+    def get_lr(self, samples: int) -> float:
         warmup, decay, style = self.lr_warmup_samples, self.lr_decay_samples, self.lr_decay_style
         if warmup and samples <= warmup:
             return self.lr_warmup_init + (self.lr - self.lr_warmup_init) * samples / warmup
@@ -93,23 +91,23 @@ class LRSchedule:
         if style == "inverse-square-root":
             return max(self.min_lr, self.lr * max(warmup, 1) ** 0.5 / max(samples, 1) ** 0.5)
         if style == "WSD":
-            annealed = max(samples - (decay - self.lr_wsd_decay_samples), 0)
-            height = ANNEALS[self.lr_wsd_decay_style](annealed / self.lr_wsd_decay_samples)
+            decayed = max(samples - (decay - self.lr_wsd_decay_samples), 0)
+            coefficient = DECAY_CURVES[self.lr_wsd_decay_style](decayed / self.lr_wsd_decay_samples)
         else:
-            height = ANNEALS[style]((samples - warmup) / (decay - warmup))
-        return self.min_lr + height * (self.lr - self.min_lr)
+            coefficient = DECAY_CURVES[style]((samples - warmup) / (decay - warmup))
+        return self.min_lr + coefficient * (self.lr - self.min_lr)
 
-    def weight_decay(self, samples: int) -> float:
+    def get_weight_decay(self, samples: int) -> float:
         if not self.weight_decay_samples or samples > self.weight_decay_samples:
             return self.end_weight_decay
-        share = samples / self.weight_decay_samples
-        height = share if self.weight_decay_incr_style == "linear" else _half_cosine(1 - share)
-        return self.start_weight_decay + height * (self.end_weight_decay - self.start_weight_decay)
+        progress = samples / self.weight_decay_samples
+        coefficient = progress if self.weight_decay_incr_style == "linear" else _half_cosine(1 - progress)
+        return self.start_weight_decay + coefficient * (self.end_weight_decay - self.start_weight_decay)
 
 
 @dataclass(frozen=True)
 class BatchSchedule:
-    """The global batch is sizes[i] from starts[i] consumed samples on."""
+    """The global batch size is sizes[i] once starts[i] samples have been consumed."""
 
     starts: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -118,9 +116,9 @@ class BatchSchedule:
     @staticmethod
     def from_args(args: Namespace) -> "BatchSchedule":
         if args.step_batch_size_schedule:
-            return _stepped(args.step_batch_size_schedule, args.seq_length)
+            return _parse_step_schedule(args.step_batch_size_schedule, args.seq_length)
         if args.rampup_batch_size:
-            return _ramped(args.global_batch_size, *args.rampup_batch_size)
+            return _rampup_schedule(args.global_batch_size, *args.rampup_batch_size)
         return BatchSchedule((0,), (args.global_batch_size,))
 
     @property
@@ -130,37 +128,43 @@ class BatchSchedule:
     def size(self, consumed: int) -> int:
         return self.sizes[bisect_right(self.starts, consumed) - 1]
 
-    def first_size_not_divisible_by(self, unit: int) -> int | None:
-        return next((size for size in self.sizes if size % unit), None)
+    def first_size_not_divisible_by(self, divisor: int) -> int | None:
+        return next((size for size in self.sizes if size % divisor), None)
 
     def samples_after(self, steps: int, consumed: int = 0) -> int:
+        """The consumed samples after `steps` more steps."""
         for size, end in zip(self.sizes, self.starts[1:], strict=False):
             taken = min(steps, max(-((consumed - end) // size), 0))
             steps, consumed = steps - taken, consumed + taken * size
         return consumed + steps * self.final_size
 
     def steps_to_reach(self, samples: int, consumed: int = 0) -> int:
+        """The fewest further steps after which at least `samples` are consumed."""
         return bisect_left(range(samples), samples, key=lambda steps: self.samples_after(steps, consumed))
 
     def steps_within(self, samples: int) -> int:
+        """The number of iterations that Megatron derives from --train-samples."""
         if self.may_overshoot:
             return self.steps_to_reach(samples)
         return bisect_right(range(1, samples + 1), samples, key=self.samples_after)
 
 
-def _ramped(final: int, first: int, step: int, samples: int) -> BatchSchedule:
+def _rampup_schedule(final: int, first: int, step: int, samples: int) -> BatchSchedule:
     if not 0 < first <= final or not step or (final - first) % step:
         raise InputError(f"--rampup-batch-size cannot go from {first} to --global-batch-size {final} by {step}s")
-    if (rises := (final - first) // step) > MOST_BATCH_SIZES:
-        raise InputError(f"--rampup-batch-size has {rises} steps, and the limit is {MOST_BATCH_SIZES}")
-    if not rises or not samples:
+    if (increments := (final - first) // step) > MAX_RAMPUP_STEPS:
+        raise InputError(f"--rampup-batch-size has {increments} steps, and the limit is {MAX_RAMPUP_STEPS}")
+    if not increments or not samples:
         return BatchSchedule((0,), (final,))
-    each = samples / rises
-    starts = [bisect_left(range(samples + 1), rise, key=lambda seen: int(seen / each)) for rise in range(rises + 1)]
+    samples_per_increment = samples / increments
+    starts = [
+        bisect_left(range(samples + 1), increment, key=lambda seen: int(seen / samples_per_increment))
+        for increment in range(increments + 1)
+    ]
     return BatchSchedule(tuple(starts), tuple(range(first, final + 1, step)))
 
 
-def _stepped(text: str, seq_length: int) -> BatchSchedule:
+def _parse_step_schedule(text: str, seq_length: int) -> BatchSchedule:
     entries = []
     for entry in text.replace(",", " ").split():
         if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d*)?)([KMBT]?):([1-9]\d{0,8})", entry.upper())):
@@ -173,24 +177,24 @@ def _stepped(text: str, seq_length: int) -> BatchSchedule:
 
 
 @dataclass(frozen=True)
-class GrowingLength:
-    """From `shortest` to `longest` over `steps`, in multiples of `unit`. Steps count from 1."""
+class ContinuousCurriculum:
+    """The sequence length grows from `shortest` to `longest` over `steps`, rounded down to a `multiple`."""
 
     shortest: int
     longest: int
     steps: int
-    unit: int
+    multiple: int
     root: float = 1
 
     def __call__(self, step: int) -> int:
-        share = (step / self.steps) ** (1 / self.root)
-        length = math.floor(share * (self.longest - self.shortest) + self.shortest)
-        return min(length - length % self.unit, self.longest)
+        progress = (step / self.steps) ** (1 / self.root)
+        length = math.floor(progress * (self.longest - self.shortest) + self.shortest)
+        return min(length - length % self.multiple, self.longest)
 
 
 @dataclass(frozen=True)
-class SteppedLength:
-    """lengths[i] up to and including last_steps[i], and the last length from then on."""
+class DiscreteCurriculum:
+    """The sequence length is lengths[i] up to and including step last_steps[i], and then the last of `lengths`."""
 
     lengths: tuple[int, ...]
     last_steps: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Checking a backward pass against differences of the forward pass."""
+"""Checks a backward pass against finite differences of the forward pass."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -35,27 +35,27 @@ def check_gradients(
     measured along random `directions`, relative to the norm of the whole gradient.
     """
     tolerance = tolerance or (2e-5 if definition else 2e-3)
-    subject, rng = _Subject(function, inputs, definition), np.random.default_rng(0)
+    tested, rng = _FunctionUnderTest(function, inputs, definition), np.random.default_rng(0)
     try:
-        output, leaves = subject.run(subject.start, enable_grad)
+        output, leaves = tested.run(tested.initial_values, enable_grad)
         weights = rng.normal(size=output.shape).astype(np.float32)
         if definition:
-            _compare_values(_wide(output), subject.evaluate(subject.start), tolerance)
+            _compare_values(_float64(output), tested.evaluate(tested.initial_values), tolerance)
         output.backward(Tensor(weights, device=output.device))
-        grads = {name: _wide(leaf.detach() * 0 if leaf.grad is None else leaf.grad) for name, leaf in leaves.items()}
+        grads = {name: _float64(leaf.detach() * 0 if leaf.grad is None else leaf.grad) for name, leaf in leaves.items()}
         floor = 0.01 * max(map(_norm, grads.values()))
         for name, grad in grads.items():
             steps = [rng.normal(size=grad.shape) for _ in range(directions)]
-            below, above = np.transpose([subject.slopes(name, step, weights) for step in steps])
+            below, above = np.transpose([tested.finite_differences(name, step, weights) for step in steps])
             error = _norm([np.vdot(grad, step) for step in steps] - (below + above) / 2) / directions**0.5
-            doubt = _norm(above - below) / directions**0.5  # from a kink, as ReLU's, that a step crossed
-            if not error <= tolerance * max(_norm(grad), floor) + doubt:
+            slack = _norm(above - below) / directions**0.5  # in case a step crossed a kink, as ReLU has
+            if not error <= tolerance * max(_norm(grad), floor) + slack:
                 raise AssertionError(f"the gradient of {name} is off by {error:.3g}; its norm is {_norm(grad):.3g}")
     finally:
-        subject.load(subject.start)
+        tested.load(tested.initial_values)
 
 
-def _wide(x: Any) -> Array:
+def _float64(x: Any) -> Array:
     return np.asarray(x.detach() if isinstance(x, Tensor) else x).astype(np.float64)
 
 
@@ -67,7 +67,7 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, Tensor | np.ndarray) and (x.dtype.kind == "f" or x.dtype in FLOATS.values())
 
 
-def _parts(result: Any) -> list[Any]:
+def _outputs(result: Any) -> list[Any]:
     return [part for part in (result if isinstance(result, tuple | list) else [result]) if part is not None]
 
 
@@ -79,7 +79,7 @@ def _compare_values(found: Array, expected: Array, tolerance: float) -> None:
         raise AssertionError(f"the result is off by {error:.3g}; its largest element is {size:.3g}")
 
 
-class _Subject:
+class _FunctionUnderTest:
     """A function of named arrays: the floating-point inputs and the trained parameters."""
 
     def __init__(
@@ -91,19 +91,19 @@ class _Subject:
         for name, parameter in self.parameters.items():
             if parameter.dtype != float32:
                 raise ValueError(f"{name} is {parameter.dtype}; gradients are checked in float32")
-        varied = {name: value for name, value in self.inputs.items() if _is_float(value)}
-        varied |= {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
-        if not varied:
+        checked = {name: value for name, value in self.inputs.items() if _is_float(value)}
+        checked |= {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        if not checked:
             raise ValueError("there is no floating-point input and no parameter to check")
-        self.start = {name: _wide(_wide(value).astype(np.float32)) for name, value in varied.items()}
-        self.frozen = {name: _wide(value) for name, value in self.parameters.items() if name not in varied}
+        self.initial_values = {name: _float64(_float64(value).astype(np.float32)) for name, value in checked.items()}
+        self.frozen = {name: _float64(value) for name, value in self.parameters.items() if name not in checked}
 
     def load(self, values: Values) -> None:
         for name in self.parameters.keys() & values.keys():
             self.parameters[name].copy_(Tensor(values[name]))
 
     def run(self, values: Values, mode: Callable[[], Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        """The whole result as one row, and the tensors that it was computed from."""
+        """Returns all outputs flattened into one vector, and the leaf tensors that they were computed from."""
         self.load(values)
         if isinstance(self.function, Module):
             self.function.zero_grad()
@@ -114,20 +114,22 @@ class _Subject:
         _C.set_random_state(*self.random_state)
         with mode(), collect_aux_losses() as aux_losses:
             result = self.function(*(leaves.get(name, value) for name, value in self.inputs.items()))
-            parts = [*_parts(result), *aux_losses.by_name().values()]
+            parts = [*_outputs(result), *aux_losses.by_name().values()]
             return _C.cat([part.float().reshape(part.numel()) for part in parts]), leaves
 
     def evaluate(self, values: Values) -> Array:
         if self.definition is None:
-            return _wide(self.run(values, no_grad)[0])
+            return _float64(self.run(values, no_grad)[0])
         arguments = [values.get(name, value) for name, value in self.inputs.items()]
         if isinstance(self.function, Module):
             arguments.insert(0, {name: (self.frozen | values)[name] for name in self.parameters})
-        return np.concatenate([np.ravel(part) for part in _parts(self.definition(*arguments))])
+        return np.concatenate([np.ravel(part) for part in _outputs(self.definition(*arguments))])
 
-    def slopes(self, name: str, direction: Array, weights: NDArray[np.float32]) -> tuple[float, float]:
-        """Of weights . result along a direction: from a small step down, and from one up."""
-        value = self.start[name]
+    def finite_differences(self, name: str, direction: Array, weights: NDArray[np.float32]) -> tuple[float, float]:
+        """Returns the backward and the forward difference of dot(weights, result) along a direction."""
+        value = self.initial_values[name]
         step = (1e-8 if self.definition else 1e-3) * (_norm(value) / max(value.size, 1) ** 0.5 or 1)
-        low, middle, high = (self.evaluate(self.start | {name: value + i * step * direction}) for i in (-1, 0, 1))
+        low, middle, high = (
+            self.evaluate(self.initial_values | {name: value + i * step * direction}) for i in (-1, 0, 1)
+        )
         return float(weights @ (middle - low)) / step, float(weights @ (high - middle)) / step

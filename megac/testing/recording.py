@@ -1,4 +1,4 @@
-"""Runs training scripts for a few steps on this rank, and writes down each step. `layouts` starts it as a program."""
+"""Runs training scripts for a few steps on one rank, and records each step. `layouts` launches it on every rank."""
 
 import json
 import pickle
@@ -7,47 +7,48 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from numpy.typing import NDArray
 
-from megac import launch_env
+from megac import global_vars, launch_env
 from megac._C import Tensor
-from megac.optim import Optimizer
-from megac.testing.layouts import Record
-from megac.training.trainer import Iterators, StepResult, Trainer
+from megac.testing.layouts import StepRecord
+from megac.training.trainer import StepResult, Trainer
 
 
-class _Enough(Exception):
+class _StopTraining(Exception):
     pass
 
 
-def record(script: str, argv: list[str], steps: int) -> list[Record]:
-    records: list[Record] = []
-    gradients: dict[str, NDArray[Any]] = {}
-    take_step, update = Trainer.step, Optimizer.step
+class _Recorder:
+    """A StepCallback that keeps each step's unsharded gradients and weights, and stops the job after `steps` steps."""
 
-    def recorded_update(optimizer: Optimizer, grad_scale: Tensor | float = 1.0) -> float:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._gradients: dict[str, NDArray[Any]] = {}
+        self.records: list[StepRecord] = []
+
+    def before_optimizer_step(self, trainer: Trainer, grad_scale: Tensor | float) -> None:
+        optimizer = trainer.optimizer
         optimizer.finish_grad_sync()
-        gradients.update({p.name: p.gather(optimizer.read(p, "grad") * grad_scale) for p in optimizer.parameters})
-        return update(optimizer, grad_scale)
+        self._gradients = {p.name: p.gather(optimizer.read(p, "grad") * grad_scale) for p in optimizer.parameters}
 
-    def recorded_step(job: Trainer, iterators: Iterators) -> StepResult:
-        step = take_step(job, iterators)
-        records.append((step, dict(gradients), {p.name: p.gather() for p in job.optimizer.parameters}))
-        if len(records) == steps:
-            raise _Enough
-        return step
+    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+        weights = {p.name: p.gather() for p in trainer.optimizer.parameters}
+        self.records.append(StepRecord(result, self._gradients, weights))
+        if len(self.records) == self._steps:
+            raise _StopTraining
 
-    with (
-        mock.patch.object(Trainer, "step", recorded_step),
-        mock.patch.object(Optimizer, "step", recorded_update),
-        mock.patch.object(sys, "argv", [script, *argv]),
-        mock.patch.object(sys, "path", [str(Path(script).parent), *sys.path]),
-        suppress(_Enough),
-    ):
+
+def record(script: str, argv: list[str], steps: int) -> list[StepRecord]:
+    """Runs the script as `python SCRIPT ARGV` would."""
+    recorder = _Recorder(steps)
+    sys.argv = [script, *argv]
+    sys.path.insert(0, str(Path(script).parent))
+    with global_vars.temporarily_set(step_callback=recorder), suppress(_StopTraining):
         runpy.run_path(script, run_name="__main__")
-    return records
+    sys.path.remove(str(Path(script).parent))
+    return recorder.records
 
 
 def main(folder: Path) -> None:

@@ -1,20 +1,15 @@
-"""Which of a model's layers miss the GPU's fastest kernels. The back end knows; a job says so before its first step.
+"""What a job reports: a summary at startup, then Megatron's log lines, the history, metrics and TensorBoard scalars."""
 
-What a job says about itself before its first step.
-
-The steps since the last line of the log. A checkpoint keeps their losses, but not their times.
-
-Where a job's numbers go: Megatron's lines, the history, the metrics file, TensorBoard and the progress bar.
-"""
-
+import json
 import math
+import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from megac import _C, mpu
 from megac.checkpoint import Checkpoint
@@ -27,97 +22,13 @@ from megac.global_vars import print_rank_0, print_rank_last
 from megac.model import ModelConfig
 from megac.model.layer_spec import flops_per_sample, specs_in
 from megac.nn import Module
-from megac.training import progress, writers
-from megac.training.progress import History
+from megac.training.progress import History, ProgressBar, progress_bar
 from megac.training.trainer import StepResult, Trainer
 
-
-def slow_kernels(config: ModelConfig) -> list[str]:
-    """One sentence for each kind of layer that is slow on the default device, with the cause and the cure."""
-    warnings = (spec.slow_kernel_warning(config) for spec in specs_in(config.hybrid_layer_pattern))
-    return [warning for warning in warnings if warning]
-
-
-_UNSHOWN = "given", "recipe", "model_config", "tokenizer"
-
-
-def print_datetime(phase: str) -> None:
-    print_rank_0(f"[{phase}] datetime: {datetime.now():%Y-%m-%d %H:%M:%S} ")
-
-
-def print_job_summary(args: Namespace, with_flags: bool) -> None:
-    if with_flags:
-        shown = (item for item in sorted(vars(args).items()) if item[0] not in _UNSHOWN)
-        lines = [f"  {name} {'.' * (48 - len(name))} {value}" for name, value in shown if not callable(value)]
-        print_rank_0("\n".join([" arguments ".center(59, "-"), *lines, " end of arguments ".center(59, "-")]))
-    if args.ignored_flags:
-        print_rank_0(f"> these flags have no effect in megac: {', '.join(args.ignored_flags)}")
-    if not (args.save or args.skip_train):
-        print_rank_0("> no checkpoint is saved, as there is no --save")
-    print_rank_0(f"> device: {_C.get_device()} ({_C.describe_device()}), {args.params_dtype.name}")
-    if args.device == "auto" and _C.get_device() == "cpu":
-        print_rank_0(f"> no GPU is used: {why_no_cuda()}")
-    print_rank_0(
-        f"> ranks: {args.world_size} ({args.tensor_model_parallel_size} tensor x {args.pipeline_model_parallel_size} "
-        f"pipeline x {args.data_parallel_size} data), ZeRO stage {args.zero_stage}"
-    )
-    rule = "token" if args.calculate_per_token_loss else "micro-batch (--calculate-per-token-loss weighs tokens)"
-    print_rank_0(f"> the loss gives the same weight to each {rule}")
-    if padding := args.padded_vocab_size - args.model_config.softmax_vocab_size:
-        print_rank_0(f"> {padding} padding rows stay out of the softmax (Megatron's is --padded-vocab-in-softmax)")
-
-
-def print_model_summary(chunks: Sequence[Module]) -> None:
-    place = mpu.get_tensor_model_parallel_rank(), mpu.get_pipeline_model_parallel_rank()
-    count = sum(parameter.local_size for chunk in chunks for parameter in chunk.parameters())
-    for place_of_rank, count_of_rank in mpu.get_model_parallel_group().all_gather_object((place, count)):
-        print_rank_0(
-            f" > number of parameters on (tensor, pipeline) model parallel rank {place_of_rank}: {count_of_rank}"
-        )
-    for sentence in slow_kernels(config) if (config := get_model_config(list(chunks))) else ():
-        print_rank_0(f"WARNING: {sentence}")
-
-
-@dataclass
-class Interval:
-    losses: dict[str, list[float]] = field(default_factory=dict)  # of the steps that were not skipped
-    skipped: int = 0
-    nans: int = 0
-    timed_steps: int = 0
-    seconds: float = 0.0
-    flops: float = 0.0
-
-    def add(self, step: StepResult, flops: float) -> None:
-        for key, loss in step.losses.items():
-            self.losses.setdefault(key, []).extend([] if step.is_skipped else [loss])
-        self.skipped += step.is_skipped
-        self.nans += step.is_skipped and not step.has_finite_loss
-        self.timed_steps += 1
-        self.seconds += step.seconds
-        self.flops += flops
-
-    def mean_losses(self) -> dict[str, float | None]:
-        return {key: sum(each) / len(each) if each else None for key, each in self.losses.items()}
-
-    def state(self) -> dict[str, Any]:
-        """JSON has no number that is not finite, so those are text."""
-        losses = {key: [x if math.isfinite(x) else str(x) for x in each] for key, each in self.losses.items()}
-        return {"losses": losses, "skipped": self.skipped, "nans": self.nans}
-
-    @staticmethod
-    def saved_in(saved: Checkpoint) -> "Interval":
-        if (state := get_field(saved.state, "log", dict | None, saved.folder)) is None:
-            return Interval()
-        counts = get_field(state, "skipped", Count, saved.folder), get_field(state, "nans", Count, saved.folder)
-        try:
-            return Interval({key: list(map(float, each)) for key, each in state["losses"].items()}, *counts)
-        except (KeyError, AttributeError, TypeError, ValueError, OverflowError):
-            raise InputError(f"{saved.folder}: the losses of the log's interval are damaged") from None
-
-
+_UNPRINTED_ARGS = "given", "recipe", "model_config", "tokenizer"
 _TIMERS = ("forward-backward", "forward-compute", "batch-generator", "optimizer")
-# The fields of a line: the record's key, the line's name for it, and its format. None stands for the losses.
-_FIELDS = (
+# The fields of a log line: the key in the history, the label in the line, and the format. None marks the losses' place.
+_LINE_FIELDS = (
     ("consumed samples", "consumed samples", "12d"),
     ("step ms", "elapsed time per iteration (ms)", ".1f"),
     ("tflops", "throughput per GPU (TFLOP/s/GPU)", ".1f"),
@@ -134,93 +45,218 @@ _FIELDS = (
 )
 
 
+def print_datetime(phase: str) -> None:
+    print_rank_0(f"[{phase}] datetime: {datetime.now():%Y-%m-%d %H:%M:%S} ")
+
+
+def print_job_summary(args: Namespace, with_flags: bool) -> None:
+    if with_flags:
+        shown = (item for item in sorted(vars(args).items()) if item[0] not in _UNPRINTED_ARGS)
+        lines = [f"  {name} {'.' * (48 - len(name))} {value}" for name, value in shown if not callable(value)]
+        print_rank_0("\n".join([" arguments ".center(59, "-"), *lines, " end of arguments ".center(59, "-")]))
+    if args.ignored_flags:
+        print_rank_0(f"> these flags have no effect in megac: {', '.join(args.ignored_flags)}")
+    if not (args.save or args.skip_train):
+        print_rank_0("> no checkpoint is saved, as there is no --save")
+    print_rank_0(f"> device: {_C.get_device()} ({_C.describe_device()}), {args.params_dtype.name}")
+    if args.device == "auto" and _C.get_device() == "cpu":
+        print_rank_0(f"> no GPU is used: {why_no_cuda()}")
+    print_rank_0(
+        f"> ranks: {args.world_size} ({args.tensor_model_parallel_size} tensor x {args.pipeline_model_parallel_size} "
+        f"pipeline x {args.data_parallel_size} data), ZeRO stage {args.zero_stage}"
+    )
+    unit = "token" if args.calculate_per_token_loss else "micro-batch (--calculate-per-token-loss weighs tokens)"
+    print_rank_0(f"> the loss gives the same weight to each {unit}")
+    if padding := args.padded_vocab_size - args.model_config.softmax_vocab_size:
+        print_rank_0(f"> {padding} padding rows stay out of the softmax (Megatron's is --padded-vocab-in-softmax)")
+
+
+def slow_kernels(config: ModelConfig) -> list[str]:
+    """A warning for each layer kind that cannot use the device's fastest kernel. The backend says why."""
+    warnings = (spec.slow_kernel_warning(config) for spec in specs_in(config.hybrid_layer_pattern))
+    return [warning for warning in warnings if warning]
+
+
+def print_model_summary(chunks: Sequence[Module]) -> None:
+    local_ranks = mpu.get_tensor_model_parallel_rank(), mpu.get_pipeline_model_parallel_rank()
+    local_count = sum(parameter.local_size for chunk in chunks for parameter in chunk.parameters())
+    for ranks, count in mpu.get_model_parallel_group().all_gather_object((local_ranks, local_count)):
+        print_rank_0(f" > number of parameters on (tensor, pipeline) model parallel rank {ranks}: {count}")
+    for warning in slow_kernels(config) if (config := get_model_config(list(chunks))) else ():
+        print_rank_0(f"WARNING: {warning}")
+
+
+@dataclass
+class IntervalStats:
+    """Accumulates the steps since the last log line. A checkpoint stores their losses, but not their times."""
+
+    losses: dict[str, list[float]] = field(default_factory=dict)  # of the steps that were not skipped
+    skipped: int = 0
+    nans: int = 0
+    timed_steps: int = 0
+    seconds: float = 0.0
+    flops: float = 0.0
+
+    def add(self, result: StepResult, flops: float) -> None:
+        for key, loss in result.losses.items():
+            self.losses.setdefault(key, []).extend([] if result.is_skipped else [loss])
+        self.skipped += result.is_skipped
+        self.nans += result.is_skipped and not result.has_finite_loss
+        self.timed_steps += 1
+        self.seconds += result.seconds
+        self.flops += flops
+
+    def mean_losses(self) -> dict[str, float | None]:
+        return {key: sum(values) / len(values) if values else None for key, values in self.losses.items()}
+
+    def state(self) -> dict[str, Any]:
+        """JSON has no NaN or infinity, so those are stored as strings."""
+        losses = {key: [x if math.isfinite(x) else str(x) for x in values] for key, values in self.losses.items()}
+        return {"losses": losses, "skipped": self.skipped, "nans": self.nans}
+
+    @staticmethod
+    def from_checkpoint(saved: Checkpoint) -> "IntervalStats":
+        if (state := get_field(saved.state, "log", dict | None, saved.folder)) is None:
+            return IntervalStats()
+        losses = get_field(state, "losses", dict[str, list[float | Literal["nan", "inf", "-inf"]]], saved.folder)
+        skipped, nans = (get_field(state, key, Count, saved.folder) for key in ("skipped", "nans"))
+        return IntervalStats({key: list(map(float, values)) for key, values in losses.items()}, skipped, nans)
+
+
+class MetricsFile:
+    """--metrics-file: one JSON object on each line. With `overwrite`, the first record replaces the old contents."""
+
+    _PREFIX = b'{"iteration": '
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self._path, self._overwrite = path, overwrite
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_fifo():  # Opening a FIFO would block until it has a reader, and closing it would end that reader.
+            return
+        path.open("a").close()
+        if self._is_regular_file():
+            with path.open("rb") as file:
+                start = file.read(len(self._PREFIX))
+            if start and start != self._PREFIX:
+                raise InputError(f"--metrics-file {path} holds something other than a job's metrics; name another file")
+
+    def _is_regular_file(self) -> bool:
+        return self._path.is_file() and str(self._path) not in ("/dev/stdout", "/dev/stderr")
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        """If a crash left the last line incomplete, the record starts a new line."""
+        finite = {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
+        is_regular = self._is_regular_file()
+        try:
+            with self._path.open(("wb" if self._overwrite else "a+b") if is_regular else "ab") as file:
+                is_incomplete = is_regular and file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+                file.write((b"\n" if is_incomplete else b"") + json.dumps(finite).encode() + b"\n")
+        except OSError as error:
+            error.filename = str(self._path)
+            raise
+        self._overwrite = False
+
+
 def _perplexity(loss: float) -> float:
     return math.exp(min(loss, 20))
 
 
-class Log:
-    """Every rank keeps the history, and the last one writes."""
+class Logger:
+    """Logs steps and evaluations. Every rank keeps the history; only the last rank prints and writes files."""
 
-    def __init__(self, job: Trainer) -> None:
-        self._job, self._args, self._stack = job, job.args, ExitStack()
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._args, self._stack = trainer, trainer.args, ExitStack()
         self._is_writer, self.history = mpu.get_world_group().is_last, History()
-        self._interval = Interval.saved_in(job.resumed) if job.resumed else Interval()
-        self._overwrites = job.args.overwrite and not job.resumed
-        self.failure: str | None = None  # why a file cannot be written; the same on every rank
+        resumed = trainer.resumed_from
+        self._interval = IntervalStats.from_checkpoint(resumed) if resumed else IntervalStats()
+        self._metrics: MetricsFile | None = None
         self.tensorboard: Any = None
-        self.progress = progress.Progress()
+        self.progress = ProgressBar()
+        self.write_error: str | None = None  # why a log file cannot be written; the same on every rank
 
     def __enter__(self) -> Self:
         with self._stack as opened:
-            run_on_all_ranks(self._open if self._is_writer else lambda: None)
+            run_on_all_ranks(self._open_files if self._is_writer else lambda: None)
             self._stack = opened.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def _open(self) -> None:
+    def _open_files(self) -> None:
         args = self._args
         if args.metrics_file:
-            writers.prepare(Path(args.metrics_file))
+            self._metrics = MetricsFile(Path(args.metrics_file), args.overwrite and not self._trainer.resumed_from)
         if args.tensorboard_dir:
-            from megac.training.writers import Writer
+            from megac.training.tensorboard import TensorBoardWriter  # tensorboardX is slow to import.
 
-            self.tensorboard = self._stack.enter_context(Writer(args.tensorboard_dir))
+            self.tensorboard = self._stack.enter_context(TensorBoardWriter(args.tensorboard_dir))
 
     def state(self) -> dict[str, Any]:
-        """What a resumed job needs, to log the line that this one would."""
+        """What a resumed job needs in order to log the same next line as this one."""
         return self._interval.state()
 
-    def show_progress(self) -> None:
-        """From now until the log is closed, so that a notebook's plot gets the last evaluation."""
+    def start_progress_bar(self) -> None:
+        """The bar stays until the logger is closed, so that a notebook's plot includes the final evaluation."""
         if self._is_writer:
-            shown = progress.shown(self._job.iteration, self._args.train_iters, self.history)
-            self.progress = self._stack.enter_context(shown)
+            bar = progress_bar(self._trainer.iteration, self._trainer.train_iters, self.history)
+            self.progress = self._stack.enter_context(bar)
 
-    def step(self, step: StepResult) -> None:
-        args, iteration = self._args, self._job.iteration
-        length = args.curriculum_seqlen if getattr(args, "curriculum_learning", False) else args.seq_length
-        self._interval.add(step, step.batch_size * flops_per_sample(args.model_config, length, args.padded_vocab_size))
-        ends_interval, is_first = iteration % args.log_interval == 0, iteration == 1
-        is_plotted = args.tensorboard_dir and iteration % args.tensorboard_log_interval == 0
-        self.progress.step(iteration, step.losses)
-        state = self._state_after(step) if ends_interval or is_first or is_plotted else {}
-        if is_plotted:
-            self._plot_step(step, state)
-        if ends_interval or is_first:
-            with self.progress.aside():
-                self._write(state, ends_interval)
-        elif step.is_skipped:
-            with self.progress.aside():
+    def log_step(self, result: StepResult) -> None:
+        args, trainer, iteration = self._args, self._trainer, self._trainer.iteration
+        flops = result.batch_size * flops_per_sample(args.model_config, trainer.seq_length, args.padded_vocab_size)
+        self._interval.add(result, flops)
+        self.progress.update(iteration, result.losses)
+        ends_interval = iteration % args.log_interval == 0
+        prints_line = ends_interval or iteration == 1
+        writes_scalars = args.tensorboard_dir and iteration % args.tensorboard_log_interval == 0
+        metrics = self._step_metrics(result) if prints_line or writes_scalars else {}
+        if writes_scalars:
+            self._add_step_scalars(result, metrics)
+        if prints_line:
+            with self.progress.paused():
+                self._log_interval(metrics, ends_interval)
+        elif result.is_skipped:
+            with self.progress.paused():
                 print_rank_last(f"WARNING: iteration {iteration} was skipped, as its gradient was not finite")
-        if iteration == args.iteration + 1:
-            with self.progress.aside():
-                self._print_memory()
+        if iteration == trainer.start_iteration + 1:
+            with self.progress.paused():
+                self._report_memory()
         if ends_interval:
-            self._interval = Interval()
+            self._interval = IntervalStats()
 
-    def _state_after(self, step: StepResult) -> dict[str, Any]:
-        args, job = self._args, self._job
-        state = {
-            "learning rate": job.learning_rate,
-            "global batch size": step.batch_size,
-            "loss scale": job.loss_scale.value,
-            "grad norm": None if step.is_skipped else step.grad_norm,
+    def log_evaluation(self, losses: Mapping[str, float], split: str, is_final: bool) -> None:
+        iteration = self._trainer.iteration
+        self.history.evaluations.append({"iteration": iteration, "split": split, **losses})
+        fields = (f"{key} value: {loss:.6E} | {key} PPL: {_perplexity(loss):.6E} | " for key, loss in losses.items())
+        line = f" validation loss at iteration {iteration}{f' on {split} set' if is_final else ''} | {''.join(fields)}"
+        with self.progress.paused():
+            print_rank_last("\n".join(["-" * (len(line) + 1), line, "-" * (len(line) + 1)]))
+        for key, loss in losses.items():
+            perplexity = _perplexity(loss) if self._args.log_validation_ppl_to_tensorboard else None
+            self._add_scalars({f"{key} {split}": loss, f"{key} {split} ppl": perplexity})
+
+    def _step_metrics(self, result: StepResult) -> dict[str, Any]:
+        args, trainer = self._args, self._trainer
+        metrics = {
+            "learning rate": trainer.learning_rate,
+            "global batch size": result.batch_size,
+            "loss scale": trainer.loss_scaler.scale,
+            "grad norm": None if result.is_skipped else result.grad_norm,
         }
         if args.log_num_zeros_in_grad:
-            state["num zeros"] = job.optimizer.count_zero_gradients()
+            metrics["num zeros"] = trainer.optimizer.count_zero_gradients()
         if args.log_params_norm:
-            state["params norm"] = job.optimizer.parameter_norm()
-        return state
+            metrics["params norm"] = trainer.optimizer.parameter_norm()
+        return metrics
 
-    def _write(self, state: Mapping[str, Any], ends_interval: bool) -> None:
-        args, job, interval = self._args, self._job, self._interval
-        own = interval.seconds, _C.memory_stats()["max_allocated"]
-        seconds, peak_bytes = map(max, zip(*mpu.get_world_group().all_gather_object(own), strict=True))
+    def _log_interval(self, metrics: Mapping[str, Any], ends_interval: bool) -> None:
+        args, trainer, interval, world = self._args, self._trainer, self._interval, mpu.get_world_group()
+        local = interval.seconds, _C.memory_stats()["max_allocated"]
+        seconds, peak_bytes = map(max, zip(*world.all_gather_object(local), strict=True))
         losses, tflops = interval.mean_losses(), interval.flops / (seconds * args.world_size * 1e12)
-        record = {"iteration": job.iteration, **losses, **state} | {
-            "consumed samples": args.consumed_train_samples,
+        record = {"iteration": trainer.iteration, **losses, **metrics} | {
+            "consumed samples": trainer.consumed_train_samples,
             "step ms": 1000 * seconds / interval.timed_steps,
             "peak bytes": peak_bytes,
             "skipped iterations": interval.skipped,
@@ -230,73 +266,63 @@ class Log:
             peak = peak_tflops(_C.describe_device(), args.params_dtype) if _C.get_device() == "cuda" else None
             record |= {"tflops": tflops} | ({"share of peak": tflops / peak} if peak else {})
         self.history.append(record)
-        print_rank_last(self._line(record, list(losses)))
-        times = job.timers.gather(_TIMERS, interval.timed_steps, reset=ends_interval) if job.timers.level else {}
+        print_rank_last(self._format_line(record, list(losses)))
+        timers = trainer.timers
+        times = timers.gather(_TIMERS, interval.timed_steps, reset=ends_interval) if timers.level else {}
         if times:
-            print_rank_last(job.timers.table(times))
+            print_rank_last(timers.format(times))
         if args.log_timers_to_tensorboard:
-            slowest = {f"{name}-time": max(of_ranks.values()) for name, of_ranks in times.items()}
+            slowest = {f"{name}-time": max(by_rank.values()) for name, by_rank in times.items()}
             speed = {"iteration-time": seconds / interval.timed_steps, "throughput": tflops}
-            self._plot(speed | slowest, by_samples=False)
+            self._add_scalars(speed | slowest, also_by_samples=False)
         if args.metrics_file or args.tensorboard_dir:
-            self.failure = mpu.get_world_group().all_gather_object(self._store(record) if self._is_writer else None)[-1]
+            self.write_error = world.all_gather_object(self._write_files(record))[-1]
 
-    def _store(self, record: Mapping[str, Any]) -> str | None:
-        """Returns what went wrong, so that the job can save before it stops."""
+    def _format_line(self, record: Mapping[str, Any], loss_keys: list[str]) -> str:
+        loss_fields = [(key, key, ".6E") for key in loss_keys]
+        fields = [each for field in _LINE_FIELDS for each in ([field] if field else loss_fields)]
+        text = "".join(
+            f" {label}: {record[key]:{spec}} |" for key, label, spec in fields if record.get(key) is not None
+        )
+        now = f"{datetime.now():%Y-%m-%d %H:%M:%S.%f}"
+        return f" [{now}] iteration {record['iteration']:8d}/{self._trainer.train_iters:8d} |{text}"
+
+    def _write_files(self, record: Mapping[str, Any]) -> str | None:
+        """Returns an error's message instead of raising it, so that the job can save before it stops."""
         try:
-            if self._args.metrics_file:
-                writers.append(Path(self._args.metrics_file), record, overwrite=self._overwrites)
-                self._overwrites = False
+            if self._metrics:
+                self._metrics.append(record)
+            if self.tensorboard:
+                self.tensorboard.flush()
+                self.tensorboard.raise_if_failed()
         except OSError as error:
             return error_message(error)
-        if not self.tensorboard:
-            return None
-        self.tensorboard.flush()
-        return self.tensorboard.events.error and error_message(self.tensorboard.events.error)
+        return None
 
-    def _line(self, record: Mapping[str, Any], loss_keys: list[str]) -> str:
-        fields = [each for field in _FIELDS for each in ([field] if field else [(k, k, ".6E") for k in loss_keys])]
-        shown = "".join(f" {name}: {record[key]:{form}} |" for key, name, form in fields if record.get(key) is not None)
-        now = f"{datetime.now():%Y-%m-%d %H:%M:%S.%f}"
-        return f" [{now}] iteration {record['iteration']:8d}/{self._args.train_iters:8d} |{shown}"
-
-    def _print_memory(self) -> None:
+    def _report_memory(self) -> None:
         stats, names = _C.memory_stats(), ("allocated", "max_allocated", "reserved", "max_reserved")
         sizes = "".join(f" | {name.replace('_', ' ')}: {stats[name] / 2**20:.2f}" for name in names)
-        line = f"[Rank {mpu.get_world_group().rank}] (after {self._job.iteration} iterations) memory (MB){sizes}"
+        line = f"[Rank {mpu.get_world_group().rank}] (after {self._trainer.iteration} iterations) memory (MB){sizes}"
         print_rank_0("\n".join(mpu.get_model_parallel_group().all_gather_object(line)))
 
-    def _plot(self, scalars: Mapping[str, float | None], by_samples: bool = True) -> None:
+    def _add_scalars(self, scalars: Mapping[str, float | None], also_by_samples: bool = True) -> None:
         for name, value in scalars.items() if self.tensorboard else ():
             if value is not None and math.isfinite(value):
-                self.tensorboard.add_scalar(name, value, self._job.iteration)
-                if by_samples:
-                    self.tensorboard.add_scalar(f"{name} vs samples", value, self._args.consumed_train_samples)
+                self.tensorboard.add_scalar(name, value, self._trainer.iteration)
+                if also_by_samples:
+                    self.tensorboard.add_scalar(f"{name} vs samples", value, self._trainer.consumed_train_samples)
 
-    def _plot_step(self, step: StepResult, state: Mapping[str, Any]) -> None:
+    def _add_step_scalars(self, result: StepResult, metrics: Mapping[str, Any]) -> None:
         args = self._args
-        scalars = {key.removeprefix("global ").replace(" ", "-"): value for key, value in state.items()}
+        scalars = {key.removeprefix("global ").replace(" ", "-"): value for key, value in metrics.items()}
         if not args.log_loss_scale_to_tensorboard:
             del scalars["loss-scale"]
         if not args.log_learning_rate_to_tensorboard:
             del scalars["learning-rate"]
-        self._plot(
-            step.losses | scalars | {"world-size": args.world_size if args.log_world_size_to_tensorboard else None}
-        )
+        if args.log_world_size_to_tensorboard:
+            scalars["world-size"] = args.world_size
+        self._add_scalars(result.losses | scalars)
         if args.log_memory_to_tensorboard:
-            stats = _C.memory_stats()
-            sizes = {
-                f"mem-{key.replace('_', '-')}-bytes": stats[key] for key in ("reserved", "allocated", "max_allocated")
-            }
-            self._plot(sizes | {"mem-allocated-count": stats["allocations"]}, by_samples=False)
-
-    def evaluation(self, losses: Mapping[str, float], split: str, is_final: bool) -> None:
-        iteration = self._job.iteration
-        self.history.evaluations.append({"iteration": iteration, "split": split, **losses})
-        fields = (f"{key} value: {loss:.6E} | {key} PPL: {_perplexity(loss):.6E} | " for key, loss in losses.items())
-        line = f" validation loss at iteration {iteration}{f' on {split} set' * is_final} | {''.join(fields)}"
-        with self.progress.aside():
-            print_rank_last("\n".join(["-" * (len(line) + 1), line, "-" * (len(line) + 1)]))
-        for key, loss in losses.items():
-            perplexity = _perplexity(loss) if self._args.log_validation_ppl_to_tensorboard else None
-            self._plot({f"{key} {split}": loss, f"{key} {split} ppl": perplexity})
+            stats, names = _C.memory_stats(), ("reserved", "allocated", "max_allocated")
+            sizes = {f"mem-{name.replace('_', '-')}-bytes": stats[name] for name in names}
+            self._add_scalars(sizes | {"mem-allocated-count": stats["allocations"]}, also_by_samples=False)

@@ -1,7 +1,4 @@
-"""Whether to save and stop before the end. All ranks come to the same answer.
-
-The order of things in a run: step, log, evaluate, save, and perhaps stop.
-"""
+"""The training loop. Each iteration takes a step, logs, evaluates, saves and checks the exit conditions."""
 
 import math
 import signal
@@ -14,163 +11,184 @@ from typing import Any, Self
 from megac import mpu
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
-from megac.training import checkpointing, rank_checks
-from megac.training.checkpointing import Generators, SaveFolder
+from megac.training import rank_checks
+from megac.training.checkpointing import CheckpointManager, HostRNG, trainer_state
 from megac.training.data_iterators import DataLoader, DataLoaders
-from megac.training.logging import Log, print_datetime
+from megac.training.logging import Logger, print_datetime
 from megac.training.profiler import Profiler
-from megac.training.trainer import DivergenceError, Iterators, StepResult, Trainer
+from megac.training.trainer import DataIterators, DivergenceError, StepResult, Trainer
 
 
-class Stopper:
+class ExitConditions:
+    """The --exit-... flags. As a context manager, it installs the SIGTERM handler."""
+
     def __init__(self, args: Namespace) -> None:
-        self._args, self._start, self._was_signalled = args, time.monotonic(), False
+        self._args, self._start, self._got_signal = args, time.monotonic(), False
 
     def __enter__(self) -> Self:
         if self._args.exit_signal_handler:
             if threading.current_thread() is not threading.main_thread():
                 raise InputError("--exit-signal-handler works only in the main thread")
-            self._outer_handler = signal.signal(signal.SIGTERM, self._note_signal)
+            self._previous_handler = signal.signal(signal.SIGTERM, self._handle_signal)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._args.exit_signal_handler:
-            signal.signal(signal.SIGTERM, self._outer_handler or signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
 
-    def _note_signal(self, *signal_and_frame: Any) -> None:
-        self._was_signalled = True
+    def _handle_signal(self, *signal_and_frame: Any) -> None:
+        self._got_signal = True
 
-    def reason(self, iteration: int) -> str | None:
+    def exit_reason(self, iteration: int) -> str | None:
+        """Why the job should save and exit now, or None. All ranks get the same answer."""
         args = self._args
         if args.exit_signal_handler or args.exit_duration_in_mins:
-            own = self._was_signalled, (time.monotonic() - self._start) / 60
-            signalled, minutes = map(max, zip(*mpu.get_world_group().all_gather_object(own), strict=True))
-            if signalled:
+            local = self._got_signal, (time.monotonic() - self._start) / 60
+            got_signal, minutes = map(max, zip(*mpu.get_world_group().all_gather_object(local), strict=True))
+            if got_signal:
                 return "exiting program after receiving SIGTERM."
             if args.exit_duration_in_mins and minutes > args.exit_duration_in_mins:
                 return f"exiting program after {minutes} minutes"
-        if args.exit_interval and iteration % args.exit_interval == 0:
+        if _is_due(iteration, args.exit_interval):
             return f"exiting program at iteration {iteration}"
         return None
+
+
+def train(
+    trainer: Trainer,
+    data: DataLoaders,
+    logger: Logger,
+    exit_conditions: ExitConditions,
+    profiler: Profiler,
+    checkpoints: CheckpointManager,
+) -> bool:
+    """Trains until the last iteration or an exit condition. Returns whether no exit condition stopped it."""
+    args, host_rng = trainer.args, HostRNG(trainer.args, trainer.resumed_from)
+    iterators = data.train.iterators(trainer.data_position)
+    print_datetime("before the start of training step")
+    checkpoints.log_progress("Starting job")
+    logger.start_progress_bar()
+    exit_reason = None
+    while not exit_reason and trainer.iteration < trainer.train_iters:
+        iterators = _skip_iteration_ranges(trainer, data.train, iterators)
+        if trainer.update_micro_batch_size():
+            iterators = data.train.iterators(trainer.data_position)
+        try:
+            with profiler.step(trainer.iteration + 1):
+                result = trainer.train_step(iterators)
+        except DivergenceError as error:
+            checkpoints.finalize(wait=True)
+            diagnosis = _rerun_and_diagnose(trainer, data.train, error.result)
+            raise _divergence_error(str(error) + diagnosis, checkpoints) from None
+        checkpoints.after_step(result)
+        logger.log_step(result)
+        if _is_due(trainer.iteration, args.check_weight_hash_across_dp_replicas_interval):
+            rank_checks.compare_weights(trainer)
+        if _is_due(trainer.iteration, args.eval_interval):
+            _validate(trainer, data, logger)
+
+        exit_reason = logger.write_error or exit_conditions.exit_reason(trainer.iteration)
+        is_finished = trainer.iteration == trainer.train_iters
+        is_last_step = is_finished or bool(exit_reason)
+        if report := profiler.report_if_due(trainer.iteration, is_last_step):
+            with logger.progress.paused():
+                print(report, flush=True)
+
+        should_save = args.save and (is_last_step or _is_due(trainer.iteration, args.save_interval))
+        state = trainer_state(trainer, data) | {"log": logger.state(), "rng": host_rng.state()} if should_save else {}
+        # Diverged weights must not replace a good checkpoint, or be the result of a run.
+        is_suspect = (should_save or is_finished) and not result.has_finite_loss
+        has_finite_loss = None
+        if is_suspect or (should_save and checkpoints.next_save_deletes):
+            with host_rng.preserved():
+                has_finite_loss = _weights_give_finite_loss(trainer, data.train, result.batch_size)
+        if has_finite_loss is False:
+            checkpoints.finalize(wait=True)
+            cause = "give a loss that is not finite, and were not saved; lower --lr"
+            message = f"training diverged: the weights after iteration {trainer.iteration} {cause}"
+            raise _divergence_error(message, checkpoints)
+        with logger.progress.paused() if should_save else nullcontext():
+            if should_save:
+                checkpoints.save(trainer, state)
+            if has_finite_loss and is_finished:  # No further step will verify this checkpoint.
+                checkpoints.mark_latest_good()
+            checkpoints.finalize(wait=is_last_step)
+    if logger.write_error:
+        raise OSError(logger.write_error + (f"; the job has saved iteration {trainer.iteration}" if args.save else ""))
+    with logger.progress.paused():
+        print_datetime(exit_reason or "after training is done")
+    return not exit_reason
 
 
 def _is_due(iteration: int, interval: int | None) -> bool:
     return bool(interval and iteration % interval == 0)
 
 
-def evaluate(job: Trainer, feed: DataLoader, consumed: int) -> tuple[dict[str, float], int]:
-    """Each key's mean, and the new position. A set that is too short is used whole, and one that is spent anew."""
-    size, count = job.args.global_batch_size, job.args.eval_iters
-    if feed.limit is not None:
-        count = min(count, feed.limit // size)
-        consumed = consumed if consumed + count * size <= feed.limit else 0
-    iterators = feed.iterators(consumed)
-    sums: dict[str, float] = {}
-    counts: dict[str, float] = {}
-    for _ in range(count):
-        for key, (total, weight) in job.evaluate(iterators, size).items():
-            sums[key], counts[key] = sums.get(key, 0) + total, counts.get(key, 0) + weight
-    return {key: total / counts[key] for key, total in sums.items() if counts[key]}, consumed + count * size
-
-
-def _validate(job: Trainer, feeds: DataLoaders, log: Log, is_final: bool = False) -> None:
-    if job.args.eval_iters and feeds.valid.exists:
-        losses, job.args.consumed_valid_samples = evaluate(job, feeds.valid, job.args.consumed_valid_samples)
-        log.evaluation(losses, "validation", is_final)
-
-
-def evaluate_at_the_end(job: Trainer, feeds: DataLoaders, log: Log) -> None:
-    _validate(job, feeds, log, is_final=True)
-    if job.args.eval_iters and feeds.test.exists:
-        log.evaluation(evaluate(job, feeds.test, 0)[0], "test", is_final=True)
-
-
-def _pass_over_data(job: Trainer, feed: DataLoader, iterators: Iterators) -> Iterators:
-    """Applies --skip-train-iteration-range, which moves the data on and nothing else."""
-    args = job.args
-    for first, last in args.skip_train_iteration_range or ():
-        if first == job.iteration + 1:
-            samples = (last - first + 1) * job.batches.size(args.consumed_train_samples)
-            args.skipped_train_samples += samples
-            print_rank_0(f"passing over the {samples} samples of iterations {first} to {last}")
-            iterators = feed.iterators(checkpointing.data_position(args))
+def _skip_iteration_ranges(trainer: Trainer, loader: DataLoader, iterators: DataIterators) -> DataIterators:
+    """Applies --skip-train-iteration-range, which advances the data but not the iteration or the schedules."""
+    for first, last in trainer.args.skip_train_iteration_range or ():
+        if first == trainer.iteration + 1:
+            samples = (last - first + 1) * trainer.batch_schedule.size(trainer.consumed_train_samples)
+            trainer.skipped_train_samples += samples
+            print_rank_0(f"skipping the {samples} samples of iterations {first} to {last}")
+            iterators = loader.iterators(trainer.data_position)
     return iterators
 
 
-def _are_weights_sound(job: Trainer, feed: DataLoader, step: StepResult) -> bool | None:
-    """Whether they give a finite loss on the last batch, or else on the first. None if the data cannot be reread."""
-    if job.args.dataloader_type == "external":
+def evaluate(trainer: Trainer, loader: DataLoader, position: int) -> tuple[dict[str, float], int]:
+    """Returns the mean of each reported loss over --eval-iters batches, and the position after them.
+
+    A dataset with fewer batches is evaluated in full. One with too few left starts again from its beginning.
+    """
+    batch_size, steps = trainer.args.global_batch_size, trainer.args.eval_iters
+    if loader.length is not None:
+        steps = min(steps, loader.length // batch_size)
+        position = position if position + steps * batch_size <= loader.length else 0
+    iterators = loader.iterators(position)
+    sums: dict[str, float] = {}
+    counts: dict[str, float] = {}
+    for _ in range(steps):
+        for key, (total, count) in trainer.eval_step(iterators, batch_size).items():
+            sums[key], counts[key] = sums.get(key, 0) + total, counts.get(key, 0) + count
+    return {key: total / counts[key] for key, total in sums.items() if counts[key]}, position + steps * batch_size
+
+
+def _validate(trainer: Trainer, data: DataLoaders, logger: Logger, is_final: bool = False) -> None:
+    if trainer.args.eval_iters and data.valid.exists:
+        losses, trainer.consumed_valid_samples = evaluate(trainer, data.valid, trainer.consumed_valid_samples)
+        trainer.mirror_to_args()
+        logger.log_evaluation(losses, "validation", is_final)
+
+
+def final_evaluation(trainer: Trainer, data: DataLoaders, logger: Logger) -> None:
+    _validate(trainer, data, logger, is_final=True)
+    if trainer.args.eval_iters and data.test.exists:
+        logger.log_evaluation(evaluate(trainer, data.test, 0)[0], "test", is_final=True)
+
+
+def _weights_give_finite_loss(trainer: Trainer, loader: DataLoader, batch_size: int) -> bool | None:
+    """Tries the last batch and then the first, in case the last is bad. Returns None if the data cannot be reread."""
+    if trainer.args.dataloader_type == "external":
         return None
-    for position in (checkpointing.data_position(job.args) - step.batch_size, 0):
-        with feed.reading_again(position) as iterators:
-            if all(math.isfinite(total) for total, _ in job.evaluate(iterators, step.batch_size).values()):
+    for position in (trainer.data_position - batch_size, 0):
+        with loader.temporary_iterators(position) as iterators:
+            if all(math.isfinite(total) for total, _ in trainer.eval_step(iterators, batch_size).values()):
                 return True
     return False
 
 
-def _verdict_of_rerun(job: Trainer, feed: DataLoader, step: StepResult) -> str:
-    """A step repeats bit for bit, so another result points to the hardware."""
-    if job.args.rerun_mode == "disabled" or job.args.dataloader_type == "external" or not step.is_skipped:
+def _rerun_and_diagnose(trainer: Trainer, loader: DataLoader, result: StepResult) -> str:
+    """Reruns a step that diverged. Steps are deterministic, so a different result points to the hardware."""
+    if trainer.args.rerun_mode == "disabled" or trainer.args.dataloader_type == "external" or not result.is_skipped:
         return ""
-    with feed.reading_again(checkpointing.data_position(job.args) - step.batch_size) as iterators:
-        again = job.rerun(iterators, step)
-    if repr((again.losses, again.grad_norm)) == repr((step.losses, step.grad_norm)):
+    with loader.temporary_iterators(trainer.data_position - result.batch_size) as iterators:
+        rerun = trainer.rerun_step(iterators, result)
+    if repr((rerun.losses, rerun.grad_norm)) == repr((result.losses, result.grad_norm)):  # NaNs are equal as text.
         return ". A rerun of the step gave the same"
-    return f". A rerun of the step gave {again}: the hardware is at fault, unless the script draws at random"
+    return f". A rerun of the step gave {rerun}: the hardware is at fault, unless the script uses random numbers"
 
 
-def _diverged(message: str, folder: SaveFolder) -> InputError:
-    sound = f". --ckpt-step {folder.last_sound} is the last checkpoint known to be sound" if folder.last_sound else ""
-    return InputError(message + sound)
-
-
-def train(job: Trainer, feeds: DataLoaders, log: Log, stopper: Stopper, profiler: Profiler, folder: SaveFolder) -> bool:
-    """Returns whether the run reached its end."""
-    args, generators = job.args, Generators(job.args, job.resumed)
-    iterators = feeds.train.iterators(checkpointing.data_position(args))
-    print_datetime("before the start of training step")
-    folder.log_progress("Starting job")
-    log.show_progress()
-    reason = None
-    while not reason and job.iteration < args.train_iters:
-        iterators = _pass_over_data(job, feeds.train, iterators)
-        if job.fit_last_micro_batches():
-            iterators = feeds.train.iterators(checkpointing.data_position(args))
-        try:
-            with profiler.step(job.iteration + 1):
-                step = job.step(iterators)
-        except DivergenceError as error:
-            folder.tidy(wait=True)
-            raise _diverged(str(error) + _verdict_of_rerun(job, feeds.train, error.step), folder) from None
-        folder.note_step(step)
-        log.step(step)
-        if _is_due(job.iteration, args.check_weight_hash_across_dp_replicas_interval):
-            rank_checks.compare_weights(job)
-        if _is_due(job.iteration, args.eval_interval):
-            _validate(job, feeds, log)
-        reason = log.failure or stopper.reason(job.iteration)
-        is_end = job.iteration == args.train_iters
-        is_last = is_end or bool(reason)
-        if profile := profiler.report_if_due(job.iteration, is_last):
-            with log.progress.aside():
-                print(profile, flush=True)
-        saves = args.save and (is_last or _is_due(job.iteration, args.save_interval))
-        state = checkpointing.state_of(job, feeds) | {"log": log.state(), "rng": generators.state()} if saves else {}
-        is_in_doubt = (saves and folder.will_delete) or ((saves or is_end) and not step.has_finite_loss)
-        with generators.undisturbed() if is_in_doubt else nullcontext():
-            is_sound = _are_weights_sound(job, feeds.train, step) if is_in_doubt else None
-        if is_sound is False:
-            folder.tidy(wait=True)
-            cause = "give a loss that is not finite, and were not saved; lower --lr"
-            raise _diverged(f"training diverged: the weights after iteration {job.iteration} {cause}", folder)
-        with log.progress.aside() if saves else nullcontext():
-            if saves:
-                folder.save(job, state)
-            if is_sound and is_end:  # no step will follow to show it
-                folder.note_sound()
-            folder.tidy(wait=is_last)
-    if log.failure:
-        raise OSError(log.failure + f"; the job has saved iteration {job.iteration}" * bool(args.save))
-    with log.progress.aside():
-        print_datetime(reason or "after training is done")
-    return not reason
+def _divergence_error(message: str, checkpoints: CheckpointManager) -> InputError:
+    if checkpoints.last_good:
+        message += f". --ckpt-step {checkpoints.last_good} is the last checkpoint known to be good"
+    return InputError(message)

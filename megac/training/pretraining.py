@@ -1,4 +1,4 @@
-"""`pretrain`: from a script's three functions and its flags to a trained model."""
+"""`pretrain`: parses the flags, builds the model, the optimizer and the datasets, and runs the training loop."""
 
 import enum
 import gc
@@ -17,13 +17,12 @@ from megac.core.random import seeded
 from megac.distributed import backends
 from megac.errors import InputError, reported
 from megac.flags import parse_args
-from megac.flags.from_checkpoint import find_source
+from megac.flags.from_checkpoint import find_start_checkpoint
 from megac.flags.types import require
-from megac.training import checkpointing, logging, loop, rank_checks
+from megac.training import checkpointing, loop, rank_checks
 from megac.training.data_iterators import DataLoaders, DatasetsProvider
 from megac.training.forward_backward import ForwardStep
-from megac.training.logging import Log
-from megac.training.loop import Stopper
+from megac.training.logging import Logger, print_job_summary, print_model_summary
 from megac.training.profiler import Profiler
 from megac.training.progress import History
 from megac.training.timers import Timers
@@ -35,7 +34,7 @@ class ModelType(enum.Enum):
 
 
 class Result(NamedTuple):
-    model: Any  # this rank's part, in evaluation mode; with interleaving, the list of its chunks
+    model: Any  # this rank's part, in evaluation mode; with an interleaved pipeline, the list of its chunks
     history: History
 
 
@@ -44,7 +43,7 @@ def pretrain(
 ) -> Result:
     """pretrain(datasets_provider, model_provider, forward_step, extra_args_provider=, args_defaults=, argv=)
 
-    Megatron's later form, with a ModelType before `forward_step`, works too. Without `argv` the flags are those of
+    Megatron's later signature, with a ModelType before `forward_step`, works too. Without `argv` the flags come from
     the command line, and bad input ends the process with one message; with it, bad input raises InputError.
     """
     keywords.pop("model_type", None)
@@ -57,7 +56,7 @@ def pretrain(
         try:
             return _pretrain(train_valid_test_dataset_provider, model_provider, *rest, **keywords)
         except (KeyboardInterrupt, MemoryError) as error:
-            # A notebook keeps the last traceback, whose frames would keep the job's memory.
+            # A notebook keeps the last traceback, whose frames would keep the job's tensors alive.
             error.add_note("Raised in:\n" + "".join(traceback.format_tb(error.__traceback__, limit=-4)))
             raise error.with_traceback(None) from None
 
@@ -72,51 +71,59 @@ def _pretrain(
     argv: Sequence[Any] | str | None = None,
 ) -> Result:
     args = parse_args(argv, extra_args_provider, args_defaults)
-    if not args.skip_train:
-        require(args, "lr")
-        if args.train_iters is None:
-            raise InputError("--train-iters or --train-samples must be given")
-    checkpointing.check_flags(args)
+    _check_training_flags(args)
     timers = Timers(args.timing_log_level, args.timing_log_option)
     with ExitStack() as stack:
-        stopper = stack.enter_context(Stopper(args))
-        stack.enter_context(_ranks_and_seeds(args))
+        exit_conditions = stack.enter_context(loop.ExitConditions(args))
+        stack.enter_context(_initialize_distributed_and_seeds(args))
         stack.enter_context(global_vars.temporarily_set(args=args, tokenizer=args.tokenizer, timers=timers))
-        stack.enter_context(checkpointing.claimed(args))
-        source = find_source(args)
-        start = source and (source.checkpoint.folder.name, source.checkpoint.state.get("consumed_train_samples"))
-        rank_checks.compare(mpu.get_world_group(), {"the checkpoint to load, with its samples,": start})
-        if source:
-            args.finetune = not source.resumes
-        folder = checkpointing.SaveFolder(args, source)
-        logging.print_job_summary(args, with_flags=argv is None)
+        stack.enter_context(checkpointing.lock_save_directory(args))
+        start = find_start_checkpoint(args)
+        rank_checks.compare_checkpoints(start and start.checkpoint)
+        if start:
+            args.finetune = not start.resumes
+        checkpoints = checkpointing.CheckpointManager(args, start)
+        print_job_summary(args, with_flags=argv is None)
         profiler = Profiler(args)
 
         chunks = get_model(model_provider)
-        logging.print_model_summary(chunks)
-        job = Trainer(args, chunks, forward_step_func, timers)
-        job.check_memory()
-        checkpointing.start(job, source)
-        feeds = DataLoaders(args, train_valid_test_dataset_provider, len(chunks), job.last_sample)
-        stack.enter_context(closing(feeds))
-        checkpointing.compare_data(job, feeds)
+        print_model_summary(chunks)
+        trainer = Trainer(args, chunks, forward_step_func, timers, global_vars.current_step_callback())
+        stack.enter_context(global_vars.temporarily_set(trainer=trainer))
+        trainer.check_memory()
+        checkpointing.setup_model_and_optimizer(trainer, start)
+        data = stack.enter_context(closing(DataLoaders(trainer, train_valid_test_dataset_provider)))
+        checkpointing.warn_if_data_order_changed(trainer, data)
 
-        log = stack.enter_context(Log(job))
-        stack.enter_context(global_vars.temporarily_set(tensorboard_writer=log.tensorboard))
-        stack.enter_context(_saves_finished())
-        if args.skip_train or loop.train(job, feeds, log, stopper, profiler, folder):
-            loop.evaluate_at_the_end(job, feeds, log)
+        logger = stack.enter_context(Logger(trainer))
+        stack.enter_context(global_vars.temporarily_set(tensorboard_writer=logger.tensorboard))
+        stack.enter_context(_finish_async_save_on_exit())
+        if args.skip_train or loop.train(trainer, data, logger, exit_conditions, profiler, checkpoints):
+            loop.final_evaluation(trainer, data, logger)
     for chunk in chunks:
         chunk.eval()
-    return Result(chunks[0] if len(chunks) == 1 else chunks, log.history)
+    return Result(chunks[0] if len(chunks) == 1 else chunks, logger.history)
+
+
+def _check_training_flags(args: Namespace) -> None:
+    """Checks what only training needs. `megac plan` and the server parse the same flags without it."""
+    if args.skip_train:
+        return
+    require(args, "lr")
+    if args.train_iters is None:
+        raise InputError("--train-iters or --train-samples must be given")
+    if not args.save and args.save_interval and args.save_interval <= args.train_iters:
+        raise InputError("--save-interval needs --save, the folder to save in")
+    if not args.save and args.exit_signal_handler:
+        raise InputError("--exit-signal-handler needs --save, the folder to save in")
 
 
 @contextmanager
-def _ranks_and_seeds(args: Namespace) -> Iterator[None]:
-    """The device stays chosen afterwards, since the model that is returned lives on it."""
+def _initialize_distributed_and_seeds(args: Namespace) -> Iterator[None]:
+    """Undoes all of it on exit, except the choice of device: the model that `pretrain` returns lives there."""
     set_device(args.device)
     if _C.memory_stats()["allocated"]:
-        gc.collect()  # an earlier job's tensors must not count in this one's peak
+        gc.collect()  # An earlier job's tensors must not count in this job's peak memory.
     _C.reset_peak_memory()
     rank_checks.compare_flags(backends.init_world(60 * args.distributed_timeout_minutes), args)
     mpu.initialize_model_parallel(
@@ -126,21 +133,21 @@ def _ranks_and_seeds(args: Namespace) -> Iterator[None]:
         use_tp_pp_dp_mapping=args.use_tp_pp_dp_mapping,
         timeout_minutes=args.distributed_timeout_minutes,
     )
-    outside = random.getstate(), np.random.get_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         random.seed(args.seed)
         np.random.seed(args.seed)
         with seeded(args.seed):
             yield
     finally:
-        random.setstate(outside[0])
-        np.random.set_state(outside[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
         mpu.destroy_model_parallel()
 
 
 @contextmanager
-def _saves_finished() -> Iterator[None]:
-    """After a fault the other ranks may be anywhere, so then only a lone process completes a save in progress."""
+def _finish_async_save_on_exit() -> Iterator[None]:
+    """Finishing a save is a collective. After an error the other ranks may never join it, so it needs a single rank."""
     try:
         yield
     except BaseException:

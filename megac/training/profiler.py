@@ -1,11 +1,4 @@
-"""The kernels' calls, timed by their device's clock.
-
-What a device can do at best: its rate on one large product, or its maker's figure, and on one large copy.
-
-Profiled steps as a table by op, and as a trace in Chrome's JSON format, which Perfetto opens.
-
-`--profile` in a job.
-"""
+"""--profile: times each kernel, compares it with the device's roofline, and writes a table and a Chrome trace."""
 
 import itertools
 import json
@@ -31,6 +24,8 @@ from megac.nn.functional import linear
 
 
 class Span(NamedTuple):
+    """One kernel call, timed by its device's clock."""
+
     name: str
     start: float
     end: float
@@ -45,7 +40,7 @@ class Span(NamedTuple):
 
 @contextmanager
 def record_spans() -> Iterator[list[Span]]:
-    """A list that will hold the whole block's span, and then each call's."""
+    """Yields a list that is filled on exit: first the span of the whole block, then that of each kernel call."""
     spans: list[Span] = []
     _C.start_profile()
     try:
@@ -54,47 +49,50 @@ def record_spans() -> Iterator[list[Span]]:
         spans += map(Span._make, _C.stop_profile())
 
 
-# A square's side doubles until the work takes this long, or its copy is 256 MiB, which no cache holds.
-LONG_ENOUGH, SIDES, TRIES = 0.05, [2**power for power in range(6, 14)], 8
+# The ceilings are measured on square matrices, whose size doubles until a call takes MIN_SECONDS. The largest matrix
+# has 256 MiB, which no cache holds.
+MIN_SECONDS, MATRIX_SIZES, REPEATS = 0.05, [2**power for power in range(6, 14)], 8
 
 
 class Ceilings(NamedTuple):
-    flops: float  # both a second
-    bytes: float
+    """The two ceilings of a roofline model."""
+
+    flops: float  # peak FLOP/s
+    bytes: float  # peak memory bandwidth, in bytes per second
 
     def seconds(self, span: Span) -> tuple[float, float]:
-        """The least time for a call's arithmetic, and for its traffic."""
+        """Returns a call's time if it were compute-bound, and if it were memory-bound."""
         return span.flops / self.flops, span.bytes / self.bytes
 
 
-def _fastest_at_full_size(work_of: Callable[[int], Callable[[], object]]) -> Span:
-    for side in SIDES:
-        work = work_of(side)
+def _benchmark(make_call: Callable[[int], Callable[[], object]]) -> Span:
+    for size in MATRIX_SIZES:
+        work = make_call(size)
         with record_spans() as spans:
-            for _ in range(TRIES):
+            for _ in range(REPEATS):
                 work()
         fastest = min(spans[1:], key=lambda span: span.seconds)
-        if fastest.seconds >= LONG_ENOUGH:
+        if fastest.seconds >= MIN_SECONDS:
             break
     return fastest
 
 
 def measure(dtype: DType) -> Ceilings:
-    """Draws none of the job's random numbers, but does raise the allocator's peak."""
+    """Times a large GEMM and a large copy. It does not touch the job's RNG, but does raise the allocator's peak."""
 
-    def product(side: int) -> Callable[[], object]:
-        x = tensor(np.random.default_rng(0).standard_normal((side, side), np.float32), dtype)  # zeros would run faster
+    def gemm(size: int) -> Callable[[], object]:
+        x = tensor(np.random.default_rng(0).standard_normal((size, size), np.float32), dtype)  # zeros would run faster
         return lambda: linear(x, x)
 
-    def copy(side: int) -> Callable[[], object]:
-        source, target = zeros(side, side), zeros(side, side)
+    def copy(size: int) -> Callable[[], object]:
+        source, target = zeros(size, size), zeros(size, size)
         return lambda: target.copy_(source)
 
-    copied = _fastest_at_full_size(copy)
-    if listed := peak_tflops(_C.describe_device(), dtype):
-        return Ceilings(1e12 * listed, copied.bytes / copied.seconds)
-    multiplied = _fastest_at_full_size(product)
-    return Ceilings(multiplied.flops / multiplied.seconds, copied.bytes / copied.seconds)
+    copy_span = _benchmark(copy)
+    if datasheet_tflops := peak_tflops(_C.describe_device(), dtype):
+        return Ceilings(1e12 * datasheet_tflops, copy_span.bytes / copy_span.seconds)
+    gemm_span = _benchmark(gemm)
+    return Ceilings(gemm_span.flops / gemm_span.seconds, copy_span.bytes / copy_span.seconds)
 
 
 HEADER = "op", "calls", "ms", "of step", "GFLOP/s", "GB/s", "of ceiling", "bound by"
@@ -102,8 +100,8 @@ HEADER = "op", "calls", "ms", "of step", "GFLOP/s", "GB/s", "of ceiling", "bound
 
 class ProfiledStep(NamedTuple):
     iteration: int
-    began: float  # by the host's clock
-    spans: list[Span]  # its own, and then each call's
+    host_start: float  # by the host's clock
+    spans: list[Span]  # the step's, and then each kernel call's
 
 
 def _rate(amount: float, seconds: float) -> str:
@@ -111,25 +109,25 @@ def _rate(amount: float, seconds: float) -> str:
 
 
 def rows(steps: Sequence[ProfiledStep], ceilings: Ceilings) -> Iterator[tuple[str, ...]]:
-    """The mean step's ops, longest first."""
+    """Yields a table row for each op, averaged over the steps, slowest first."""
     calls: dict[str, list[Span]] = defaultdict(list)
     for span in (span for step in steps for span in step.spans[1:]):
         calls[span.name].append(span)
-    whole = sum(step.spans[0].seconds for step in steps)
+    total = sum(step.spans[0].seconds for step in steps)
     times = {name: max(sum(span.seconds for span in spans), 1e-9) for name, spans in calls.items()}
 
     def timing(seconds: float) -> tuple[str, str]:
-        return f"{1e3 * seconds / len(steps):,.2f}", f"{seconds / whole:.1%}"
+        return f"{1e3 * seconds / len(steps):,.2f}", f"{seconds / total:.1%}"
 
     for name, seconds in sorted(times.items(), key=lambda item: -item[1]):
         flops, traffic = sum(span.flops for span in calls[name]), sum(span.bytes for span in calls[name])
-        least = sum(max(ceilings.seconds(span)) for span in calls[name])
+        ideal = sum(max(ceilings.seconds(span)) for span in calls[name])
         bound = "FLOPs" if flops / ceilings.flops > traffic / ceilings.bytes else "bytes"
         rates = _rate(flops, seconds), _rate(traffic, seconds)
-        yield name, f"{len(calls[name]) / len(steps):g}", *timing(seconds), *rates, f"{least / seconds:.0%}", bound
-    yield "between kernels", "", *timing(whole - sum(times.values())), "", "", "", ""
+        yield name, f"{len(calls[name]) / len(steps):g}", *timing(seconds), *rates, f"{ideal / seconds:.0%}", bound
+    yield "between kernels", "", *timing(total - sum(times.values())), "", "", "", ""
     flops = sum(span.flops for spans in calls.values() for span in spans)
-    yield "step", "", *timing(whole), _rate(flops, whole), "", f"{flops / ceilings.flops / whole:.0%}", "FLOPs"
+    yield "step", "", *timing(total), _rate(flops, total), "", f"{flops / ceilings.flops / total:.0%}", "FLOPs"
 
 
 def describe(ceilings: Ceilings) -> str:
@@ -146,17 +144,17 @@ def trace(steps: Sequence[ProfiledStep], rank: int, device: str) -> dict[str, An
     """Steps have a track of their own, above the kernels'. Times are microseconds from the first step's start."""
     names = [("process_name", 0, f"rank {rank}: {device}"), ("thread_name", 1, "steps"), ("thread_name", 2, "kernels")]
     events = [{"ph": "M", "name": kind, "pid": rank, "tid": tid, "args": {"name": name}} for kind, tid, name in names]
-    for iteration, began, (whole, *calls) in steps:
-        for span in whole, *calls:
-            start, end = (round(1e9 * (began - steps[0].began + time)) for time in (span.start, span.end))
+    for iteration, host_start, (total, *calls) in steps:
+        for span in total, *calls:
+            start, end = (round(1e9 * (host_start - steps[0].host_start + time)) for time in (span.start, span.end))
             work = {"flops": span.flops, "bytes": span.bytes, "shape": " x ".join(map(str, filter(None, span.shape)))}
-            place = {"name": f"iteration {iteration}", "tid": 1} if span is whole else {"name": span.name, "args": work}
-            events.append({"ph": "X", "pid": rank, "tid": 2, "ts": start / 1e3, "dur": (end - start) / 1e3} | place)
+            label = {"name": f"iteration {iteration}", "tid": 1} if span is total else {"name": span.name, "args": work}
+            events.append({"ph": "X", "pid": rank, "tid": 2, "ts": start / 1e3, "dur": (end - start) / 1e3} | label)
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _write(path: Path, text: str) -> None:
-    """An earlier file of that name gets a number."""
+def _write_trace(path: Path, text: str) -> None:
+    """An existing file of that name is kept, under a numbered name."""
     if os.path.lexists(path):
         names = (path.with_suffix(f".{number}.json") for number in itertools.count(1))
         path.rename(next(name for name in names if not os.path.lexists(name)))
@@ -164,11 +162,11 @@ def _write(path: Path, text: str) -> None:
 
 
 class Profiler:
-    """Made before the model, so that measuring the ceilings has the device's memory to itself."""
+    """Created before the model, so that the device's memory is free for measuring the ceilings."""
 
     def __init__(self, args: Namespace) -> None:
         self._args, self._rank = args, mpu.get_world_group().rank
-        self._is_on = args.profile and self._rank in (args.profile_ranks or [self._rank])
+        self._enabled = args.profile and self._rank in (args.profile_ranks or [self._rank])
         self._steps: list[ProfiledStep] = []
         if not args.profile:
             return
@@ -178,7 +176,7 @@ class Profiler:
             raise InputError(
                 f"--profile-step-start is {args.profile_step_start}, and the run has no more steps than that"
             )
-        run_on_all_ranks(self._prepare if self._is_on else lambda: None)
+        run_on_all_ranks(self._prepare if self._enabled else lambda: None)
 
     def _prepare(self) -> None:
         Path(self._args.profile_dir).mkdir(parents=True, exist_ok=True)
@@ -188,27 +186,27 @@ class Profiler:
 
     @contextmanager
     def step(self, iteration: int) -> Iterator[None]:
-        """Around the step that will be logged as this iteration."""
-        if not (self._is_on and self._args.profile_step_start < iteration <= self._args.profile_step_end):
+        """Wraps the training step that will be logged as `iteration`."""
+        if not (self._enabled and self._args.profile_step_start < iteration <= self._args.profile_step_end):
             yield
             return
-        began = time.perf_counter()
+        host_start = time.perf_counter()
         with record_spans() as spans:
             yield
-        self._steps.append(ProfiledStep(iteration, began, spans))
+        self._steps.append(ProfiledStep(iteration, host_start, spans))
 
     def report_if_due(self, iteration: int, is_last: bool) -> str | None:
-        """Writes the trace, and returns what to print."""
+        """After the last profiled step, writes the trace and returns the table to print."""
         args, steps = self._args, self._steps
-        if not self._is_on or not (is_last or iteration == args.profile_step_end):
+        if not self._enabled or not (is_last or iteration == args.profile_step_end):
             return None
-        self._is_on = False
+        self._enabled = False
         if not steps:
             wanted = f"iterations {args.profile_step_start + 1} to {args.profile_step_end}"
             return f"> nothing was profiled, as this run had none of {wanted}; see --profile-step-start"
         path = Path(args.profile_dir, f"rank-{self._rank}.json")
         try:
-            _write(path, json.dumps(trace(steps, self._rank, _C.describe_device())))
+            _write_trace(path, json.dumps(trace(steps, self._rank, _C.describe_device())))
             saved = f"trace: {path}"
         except OSError as error:
             saved = f"WARNING: the trace could not be written to {path}: {error.strerror}"

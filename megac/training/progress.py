@@ -1,7 +1,4 @@
-"""The numbers of a finished job.
-
-Showing how far a job is: a bar on a terminal, and in a notebook a bar and a plot that are redrawn in place.
-"""
+"""A job's history of metrics, and its progress bar: tqdm's on a terminal, and a bar with a live plot in a notebook."""
 
 import html
 import io
@@ -9,17 +6,11 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from tqdm import tqdm
-
-
-def _png(figure: Any) -> bytes:
-    figure.savefig(picture := io.BytesIO(), format="png")
-    return picture.getvalue()
 
 
 class History(list[dict[str, Any]]):
@@ -30,17 +21,23 @@ class History(list[dict[str, Any]]):
         self.evaluations: list[dict[str, Any]] = []
 
     def _first_key(self) -> str:
-        """In a record the losses follow the iteration."""
+        """The name of the first loss, which is the key after "iteration"."""
         return next((key for record in self for key in record if key != "iteration"), "lm loss")
 
     def plot(self, key: str | None = None) -> Any:
-        """A matplotlib figure of one key, by default the first loss, against the iteration. Needs `[notebook]`."""
+        """Plots one key, by default the first loss, by iteration. Returns a matplotlib figure; needs `[notebook]`."""
         from matplotlib.figure import Figure
+
+        class NotebookFigure(Figure):
+            def _repr_png_(self) -> bytes:
+                """IPython's display protocol. A plain Figure is shown only once pyplot is in use."""
+                self.savefig(picture := io.BytesIO(), format="png")
+                return picture.getvalue()
 
         key, keys = key or self._first_key(), {name for record in (*self, *self.evaluations) for name in record}
         if keys and key not in keys:
             raise KeyError(f"the history has no {key!r}; it has {', '.join(sorted(keys))}")
-        figure = Figure(figsize=(7, 3.5), layout="constrained")
+        figure = NotebookFigure(figsize=(7, 3.5), layout="constrained")
         axes = figure.subplots()
         validations = [record for record in self.evaluations if record["split"] == "validation"]
         for label, records, style in (("training", self, "-"), ("validation", validations, "o")):
@@ -49,7 +46,6 @@ class History(list[dict[str, Any]]):
                 axes.legend(loc="upper right")
         axes.set(xlabel="iteration", ylabel=key)
         axes.grid(alpha=0.3)
-        vars(figure)["_repr_png_"] = partial(_png, figure)  # else a notebook draws it only once pyplot is in use
         return figure
 
     def __repr__(self) -> str:
@@ -60,19 +56,19 @@ class History(list[dict[str, Any]]):
         return f"History({', '.join(parts)})"
 
 
-_BAR_SECONDS = 0.2  # between two drawings, at the least
+_BAR_SECONDS = 0.2  # the least time between two redraws in a notebook
 _PLOT_SECONDS = 2.0
-_PLOT_SHARE = 0.05  # of the job's time, at the most
+_MAX_PLOT_OVERHEAD = 0.05  # the fraction of the job's time that plotting may take
 
 
-class Progress:
-    """Shows nothing."""
+class ProgressBar:
+    """The interface of a progress bar. This base class shows nothing."""
 
-    def step(self, iteration: int, losses: Mapping[str, float]) -> None:
+    def update(self, iteration: int, losses: Mapping[str, float]) -> None:
         pass
 
-    def aside(self) -> AbstractContextManager[None]:
-        """A context in which to print."""
+    def paused(self) -> AbstractContextManager[None]:
+        """A context in which printing does not garble the bar."""
         return nullcontext()
 
     def close(self) -> None:
@@ -83,27 +79,27 @@ def _summary(losses: Mapping[str, float]) -> str:
     return ", ".join(f"{key} {value:.3f}" for key, value in losses.items())
 
 
-class _Bar(tqdm):  # type: ignore[misc, type-arg, unused-ignore]
-    monitor_interval = 0  # tqdm's watching thread would outlive the job
+class _Tqdm(tqdm):  # type: ignore[misc, type-arg, unused-ignore]
+    monitor_interval = 0  # tqdm's monitor thread would outlive the job
 
 
-class _OnTerminal(Progress):
+class _TerminalBar(ProgressBar):
     def __init__(self, first: int, last: int) -> None:
-        self._bar = _Bar(total=last, initial=first, unit="step")
+        self._bar = _Tqdm(total=last, initial=first, unit="step")
 
-    def step(self, iteration: int, losses: Mapping[str, float]) -> None:
+    def update(self, iteration: int, losses: Mapping[str, float]) -> None:
         self._bar.set_postfix_str(_summary(losses), refresh=False)
         self._bar.update()
 
-    def aside(self) -> AbstractContextManager[None]:
-        return _Bar.external_write_mode()
+    def paused(self) -> AbstractContextManager[None]:
+        return _Tqdm.external_write_mode()
 
     def close(self) -> None:
         self._bar.close()
 
 
-class _InNotebook(Progress):
-    """Plain HTML and a picture, which need no widgets and stay in the saved notebook. It plots every step."""
+class _NotebookBar(ProgressBar):
+    """Shows HTML and an image, which need no widgets and stay in the saved notebook. The plot has every step."""
 
     def __init__(self, first: int, last: int, evaluations: list[dict[str, Any]]) -> None:
         display = import_module("IPython.display")
@@ -136,9 +132,9 @@ class _InNotebook(Progress):
         if self._can_plot and self._curve:
             self._plot.update(self._curve.plot())
         end = time.monotonic()
-        self._plot_is_due = end + max(_PLOT_SECONDS, (end - start) / _PLOT_SHARE)
+        self._plot_is_due = end + max(_PLOT_SECONDS, (end - start) / _MAX_PLOT_OVERHEAD)
 
-    def step(self, iteration: int, losses: Mapping[str, float]) -> None:
+    def update(self, iteration: int, losses: Mapping[str, float]) -> None:
         self._iteration, self._losses, now = iteration, losses, time.monotonic()
         self._curve.append({"iteration": iteration, **losses})
         if now >= self._bar_is_due:
@@ -158,12 +154,12 @@ def _is_notebook() -> bool:
 
 
 @contextmanager
-def shown(first: int, last: int, history: History) -> Iterator[Progress]:
-    """Of the steps after `first`, up to `last`, in the way that suits where the job runs."""
+def progress_bar(first: int, last: int, history: History) -> Iterator[ProgressBar]:
+    """Shows a bar for the iterations after `first`, up to `last`, if the job runs in a notebook or on a terminal."""
     if _is_notebook():
-        progress: Progress = _InNotebook(first, last, history.evaluations)
+        progress: ProgressBar = _NotebookBar(first, last, history.evaluations)
     else:
-        progress = _OnTerminal(first, last) if sys.stderr.isatty() else Progress()
+        progress = _TerminalBar(first, last) if sys.stderr.isatty() else ProgressBar()
     try:
         yield progress
     finally:

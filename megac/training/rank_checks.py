@@ -1,4 +1,4 @@
-"""Checks that the ranks run one job."""
+"""Checks that all ranks have the same flags, checkpoint and datasets, and that replicas have the same weights."""
 
 import hashlib
 from argparse import Namespace
@@ -8,74 +8,86 @@ from typing import Any
 import numpy as np
 
 from megac import _C, mpu
+from megac.checkpoint import Checkpoint
 from megac.distributed.comm import ProcessGroup
 from megac.errors import InputError
 from megac.flags.types import flag_name
 from megac.training.trainer import Trainer
 
-_OF_ONE_RANK = "rank", "local_rank", "node_rank", "given", "recipe", "ignored_flags", "data_cache_path", "profile_dir"
-_DATA = "data_path", "train_data_path", "valid_data_path", "test_data_path", "per_split_data_args_path"
-_ON_OR_OFF = (
-    *("tensorboard_dir", "metrics_file"),  # the last rank's path is the one that is used
-    *(*_DATA, "multitask_data_path", "vocab_file", "merge_file", "tokenizer_model"),  # compared by what they hold
+_PER_RANK = "rank", "local_rank", "node_rank", "given", "recipe", "ignored_flags", "data_cache_path", "profile_dir"
+_DATA_PATHS = (
+    *("data_path", "train_data_path", "valid_data_path", "test_data_path", "per_split_data_args_path"),
+    "multitask_data_path",
+)
+# The ranks must agree on whether these are set, but the paths may differ.
+_PATHS_MAY_DIFFER = (
+    *("tensorboard_dir", "metrics_file"),  # Only the last rank writes them.
+    *(*_DATA_PATHS, "vocab_file", "merge_file", "tokenizer_model"),  # Their contents are compared by fingerprint.
 )
 
 
-def _is_plain(value: object) -> bool:
+def _is_plain_data(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(_is_plain_data, value))
     return isinstance(value, str | int | float | None)
 
 
-def compare(group: ProcessGroup, facts: Mapping[str, Any]) -> None:
-    """Raises on every rank, naming what differs first. A rank may leave out a fact that it does not know."""
-    texts = {name: repr(value) for name, value in facts.items()}
-    if len(set(group.all_gather_object(hashlib.sha256(repr(texts).encode()).digest()))) == 1:
+def _require_equal(group: ProcessGroup, values: Mapping[str, Any]) -> None:
+    """Raises on every rank, naming the first values that differ. A rank may omit a value that it does not know."""
+    local = {name: repr(value) for name, value in values.items()}
+    if len(set(group.all_gather_object(hashlib.sha256(repr(local).encode()).digest()))) == 1:
         return
-    first: dict[str, tuple[int, str]] = {}
-    for rank, theirs in enumerate(group.all_gather_object(texts)):
-        known = {name: first.setdefault(name, (rank, text)) for name, text in theirs.items()}
-        if faults := [
-            f"{name} is {text:.200} on rank {other} and {theirs[name]:.200} on rank {rank}"
-            for name, (other, text) in known.items()
-            if text != theirs[name]
+    first_seen: dict[str, tuple[int, str]] = {}
+    for rank, texts in enumerate(group.all_gather_object(local)):
+        expected = {name: first_seen.setdefault(name, (rank, text)) for name, text in texts.items()}
+        if differences := [
+            f"{name} is {text:.200} on rank {first_rank} and {texts[name]:.200} on rank {rank}"
+            for name, (first_rank, text) in expected.items()
+            if text != texts[name]
         ]:
-            raise InputError(f"the ranks must run the same job, but {'; '.join(faults[:3])}")
+            raise InputError(f"the ranks must run the same job, but {'; '.join(differences[:3])}")
 
 
 def compare_flags(group: ProcessGroup, args: Namespace) -> None:
-    plain = {name: value for name, value in vars(args).items() if name not in _OF_ONE_RANK and _is_plain(value)}
-    facts = {flag_name(name): bool(value) if name in _ON_OR_OFF else value for name, value in plain.items()}
-    facts |= {"the device": _C.get_device(), "the model": args.model_config}
-    facts["the curriculum"] = getattr(args, "curriculum_schedule", None)
-    if group.size > 1:
-        compare(group, facts | {"the tokenizer": args.tokenizer and args.tokenizer.fingerprint})
+    if group.size == 1:
+        return
+    plain = {name: value for name, value in vars(args).items() if name not in _PER_RANK and _is_plain_data(value)}
+    values = {flag_name(name): bool(value) if name in _PATHS_MAY_DIFFER else value for name, value in plain.items()}
+    values["the device"] = _C.get_device()
+    values["the model"] = args.model_config
+    values["the curriculum"] = getattr(args, "curriculum_schedule", None)
+    values["the tokenizer"] = args.tokenizer and args.tokenizer.fingerprint
+    _require_equal(group, values)
 
 
-def compare_data(args: Namespace, datasets: Sequence[Any]) -> None:
-    """Nodes may keep the same data under other paths. Only for a dataset with no `fingerprint` must they be equal."""
-    paths = {flag_name(name): getattr(args, name) for name in (*_DATA, "multitask_data_path")}
-    facts: dict[str, Any] = {}
+def compare_checkpoints(saved: Checkpoint | None) -> None:
+    identity = saved and (saved.folder.name, saved.state.get("consumed_train_samples"))
+    _require_equal(mpu.get_world_group(), {"the checkpoint to load, with its samples,": identity})
+
+
+def compare_datasets(args: Namespace, datasets: Sequence[Any]) -> None:
+    """Nodes may mount the same data at different paths, so paths are compared only if there is no `fingerprint`."""
+    values: dict[str, Any] = {}
     for name, dataset in zip(("training", "validation", "test"), datasets, strict=True):
         if hasattr(dataset, "fingerprint"):
-            facts[f"the fingerprint of the {name} set"] = dataset.fingerprint
+            values[f"the fingerprint of the {name} set"] = dataset.fingerprint
         elif dataset is not None:
-            facts |= paths
-    compare(mpu.get_world_group(), facts)
+            values |= {flag_name(path): getattr(args, path) for path in _DATA_PATHS}
+    _require_equal(mpu.get_world_group(), values)
 
 
-def compare_weights(job: Trainer) -> None:
-    """Among the data ranks, whose copies must be equal to the last bit."""
-    hashed, data = hashlib.sha256(), mpu.get_data_parallel_group()
-    if data.size == 1:
+def compare_weights(trainer: Trainer) -> None:
+    """Checks that the data-parallel replicas hold bitwise identical weights."""
+    local_hash, group = hashlib.sha256(), mpu.get_data_parallel_group()
+    if group.size == 1:
         return
-    for chunk in job.chunks:
+    for chunk in trainer.chunks:
         for parameter in chunk.parameters():
-            hashed.update(parameter._read_shard().detach().numpy().reshape(-1).view(np.uint8).data)
-    hashes = data.all_gather_object(hashed.digest())
-    odd = next(((data.ranks[0], rank) for rank, own in zip(data.ranks, hashes, strict=True) if own != hashes[0]), None)
-    if pair := next(filter(None, mpu.get_world_group().all_gather_object(odd)), None):
+            local_hash.update(parameter._read_shard().detach().numpy().reshape(-1).view(np.uint8).data)
+    hashes = group.all_gather_object(local_hash.digest())
+    mismatches = [(group.ranks[0], rank) for rank, h in zip(group.ranks, hashes, strict=True) if h != hashes[0]]
+    if found := next(filter(None, mpu.get_world_group().all_gather_object(mismatches)), None):
         raise InputError(
-            f"the weights of ranks {pair[0]} and {pair[1]} differ after iteration {job.iteration}: "
+            f"the weights of ranks {found[0][0]} and {found[0][1]} differ after iteration {trainer.iteration}: "
             "the hardware is at fault, or the script changes them on one rank"
         )

@@ -1,4 +1,4 @@
-"""Megatron's named timers. Starting and stopping one waits for the device."""
+"""Megatron's named timers. Starting or stopping a timer synchronizes the device."""
 
 import time
 from collections.abc import Iterable
@@ -8,11 +8,11 @@ from megac.global_vars import print_rank_last
 
 
 class Timer:
-    """Also a context manager. One above the job's level does nothing."""
+    """One timer, which is also a context manager. It does nothing if its log level is above --timing-log-level."""
 
-    def __init__(self, name: str, is_on: bool) -> None:
-        self.name, self.is_on, self._seconds = name, is_on, 0.0
-        self._since: float | None = None
+    def __init__(self, name: str, enabled: bool) -> None:
+        self.name, self.enabled, self._seconds = name, enabled, 0.0
+        self._started_at: float | None = None
 
     def _now(self, barrier: bool = False) -> float:
         if barrier:
@@ -21,23 +21,23 @@ class Timer:
         return time.perf_counter()
 
     def start(self, barrier: bool = False) -> None:
-        if self._since is not None:
+        if self._started_at is not None:
             raise RuntimeError(f"the timer {self.name} is already running")
-        if self.is_on:
-            self._since = self._now(barrier)
+        if self.enabled:
+            self._started_at = self._now(barrier)
 
     def stop(self, barrier: bool = False) -> None:
-        if self._since is not None:
-            self._seconds, self._since = self._seconds + self._now(barrier) - self._since, None
-        elif self.is_on:
+        if self._started_at is not None:
+            self._seconds, self._started_at = self._seconds + self._now(barrier) - self._started_at, None
+        elif self.enabled:
             raise RuntimeError(f"the timer {self.name} is not running")
 
     def reset(self) -> None:
-        self._seconds, self._since = 0.0, None
+        self._seconds, self._started_at = 0.0, None
 
     def elapsed(self, reset: bool = True, barrier: bool = False) -> float:
-        """Seconds so far. A running timer runs on."""
-        if self._since is not None:
+        """Returns the accumulated seconds. A running timer keeps running."""
+        if self._started_at is not None:
             self.stop(barrier)
             self.start()
         seconds = self._seconds
@@ -63,24 +63,24 @@ class Timers:
         return self._timers[name]
 
     def gather(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True) -> dict[str, dict[int, float]]:
-        """The seconds of each timer on each rank that ran it. Every rank must call."""
-        own = {name: self._timers[name].elapsed(reset) if name in self._timers else 0 for name in names}
-        ranks = list(enumerate(mpu.get_world_group().all_gather_object(own)))
-        times = {name: {rank: of[name] / normalizer for rank, of in ranks if of.get(name)} for name in own}
+        """Returns the seconds of each timer on each rank that ran it. Every rank must call this."""
+        local = {name: self._timers[name].elapsed(reset) if name in self._timers else 0 for name in names}
+        ranks = list(enumerate(mpu.get_world_group().all_gather_object(local)))
+        times = {name: {rank: row[name] / normalizer for rank, row in ranks if row.get(name)} for name in local}
         return {name: seconds for name, seconds in times.items() if seconds}
 
-    def table(self, times: dict[str, dict[int, float]]) -> str:
+    def format(self, times: dict[str, dict[int, float]]) -> str:
         heading = {"max": "max time", "minmax": "(min, max) time", "all": "times"}[self._option]
         lines = [f"{heading} across ranks (ms):"]
         for name, seconds in times.items():
-            least, most = 1000 * min(seconds.values()), 1000 * max(seconds.values())
+            shortest, longest = 1000 * min(seconds.values()), 1000 * max(seconds.values())
             if self._option == "all":
                 lines += [f"  {name}:", *(f"     rank {rank:2d}: {1000 * t:.2f}" for rank, t in seconds.items())]
             else:
-                shown = f"{most:.2f}" if self._option == "max" else f"({least:.2f}, {most:.2f})"
+                shown = f"{longest:.2f}" if self._option == "max" else f"({shortest:.2f}, {longest:.2f})"
                 lines.append(f"    {name + ' ':.<48}: {shown}")
         return "\n".join(lines)
 
     def log(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True, barrier: bool = False) -> None:
         if times := self.gather(names, normalizer, reset):
-            print_rank_last(self.table(times))
+            print_rank_last(self.format(times))

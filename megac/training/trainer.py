@@ -1,16 +1,14 @@
-"""The factor on the loss that keeps fp16 gradients in range.
-
-A job's model, optimizer and schedules, and one step of them.
-"""
+"""The Trainer: a job's model, optimizer, schedules and counters, and one training step. `loop` repeats that step."""
 
 import math
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from megac import mpu, optim
+from megac._C import Tensor
 from megac.checkpoint import Checkpoint
 from megac.core.dtypes import float32
 from megac.distributed.comm import run_on_all_ranks
@@ -20,38 +18,14 @@ from megac.optim.schedules import BatchSchedule, LRSchedule
 from megac.training.forward_backward import ForwardStep, PipelineState, StepLosses, run_micro_batches
 from megac.training.timers import Timers
 
-
-class LossScale:
-    def __init__(self, args: Namespace) -> None:
-        self._args, self.adapts = args, args.fp16 and not args.loss_scale
-        self.value = float((args.loss_scale or args.initial_loss_scale) if args.fp16 else 1)
-        self.clean_steps, self.overflows_left = 0, args.hysteresis
-
-    @property
-    def can_fall(self) -> bool:
-        return self.adapts and self.value > self._args.min_loss_scale
-
-    def update(self, overflowed: bool) -> None:
-        if not self.adapts:
-            return
-        if overflowed:
-            self.clean_steps, self.overflows_left = 0, self.overflows_left - 1
-            if self.overflows_left <= 0:
-                self.value = max(self.value / 2, self._args.min_loss_scale)
-            return
-        self.clean_steps += 1
-        if self.clean_steps >= self._args.loss_scale_window:
-            self.value, self.clean_steps, self.overflows_left = self.value * 2, 0, self._args.hysteresis
-
-
 ModelProvider: TypeAlias = Callable[..., Module]
-Iterators: TypeAlias = Sequence[Iterator[Any] | None]
+DataIterators: TypeAlias = Sequence[Iterator[Any] | None]  # one for each model chunk
 
-MOST_SKIPS_IN_A_ROW = 50
+MAX_CONSECUTIVE_SKIPS = 50
 
 
 def get_model(model_provider: ModelProvider, model_type: Any = None, wrap_with_ddp: bool = True) -> list[Module]:
-    """This rank's chunks of the model, one for each virtual stage."""
+    """Builds this rank's model chunks, one for each virtual pipeline stage."""
     chunks = []
     for number in range(mpu.get_virtual_pipeline_model_parallel_world_size() or 1):
         with mpu.virtual_stage(number):
@@ -64,7 +38,7 @@ def get_model(model_provider: ModelProvider, model_type: Any = None, wrap_with_d
 
 @dataclass(frozen=True)
 class StepResult:
-    """What one step gave. All but `seconds` is the same on every rank."""
+    """The result of one training step. Every field but `seconds` is the same on all ranks."""
 
     losses: dict[str, float]
     grad_norm: float
@@ -84,36 +58,111 @@ class StepResult:
 
 
 class DivergenceError(InputError):
-    def __init__(self, message: str, step: StepResult) -> None:
+    def __init__(self, message: str, result: StepResult) -> None:
         super().__init__(message)
-        self.step = step
+        self.result = result
+
+
+class StepCallback(Protocol):
+    """Observes each training step, on every rank."""
+
+    def before_optimizer_step(self, trainer: "Trainer", grad_scale: Tensor | float) -> None:
+        """Called after the backward pass. The optimizer will multiply the gradients by `grad_scale`."""
+
+    def after_step(self, trainer: "Trainer", result: StepResult) -> None:
+        """Called once the weights and the counters are updated."""
+
+
+class LossScaler:
+    """The loss scale that keeps fp16 gradients in range. It is 1 in other dtypes, and dynamic unless --loss-scale."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._args, self.is_dynamic = args, args.fp16 and not args.loss_scale
+        self.scale = float((args.loss_scale or args.initial_loss_scale) if args.fp16 else 1)
+        self.growth_tracker = 0  # steps since the last overflow or growth
+        self.hysteresis_tracker = args.hysteresis  # overflows left before the scale halves
+
+    @property
+    def can_decrease(self) -> bool:
+        return self.is_dynamic and self.scale > self._args.min_loss_scale
+
+    def update(self, found_inf: bool) -> None:
+        if not self.is_dynamic:
+            return
+        if found_inf:
+            self.growth_tracker, self.hysteresis_tracker = 0, self.hysteresis_tracker - 1
+            if self.hysteresis_tracker <= 0:
+                self.scale = max(self.scale / 2, self._args.min_loss_scale)
+            return
+        self.growth_tracker += 1
+        if self.growth_tracker >= self._args.loss_scale_window:
+            self.scale, self.growth_tracker, self.hysteresis_tracker = self.scale * 2, 0, self._args.hysteresis
 
 
 class Trainer:
-    """The counters that scripts read live in `args`."""
+    """Owns everything that changes during a run. `mirror_to_args` copies what Megatron's scripts read from `args`."""
 
     optimizer: optim.Optimizer
 
-    def __init__(self, args: Namespace, chunks: list[Module], forward_step: ForwardStep, timers: Timers) -> None:
-        self.args, self.chunks, self.timers, self._forward_step = args, chunks, timers, forward_step
-        self.batches, self.rates, self.loss_scale = (
-            BatchSchedule.from_args(args),
-            LRSchedule.from_args(args),
-            LossScale(args),
-        )
-        self.pipeline_state = PipelineState()
-        self.iteration = 0
-        self.scheduled_samples = 0  # of the steps that were not skipped
-        self.futile_steps = 0  # skipped in a row, at a loss scale that cannot fall
-        self.last_sample: int | None = None  # where a last, smaller batch ends the run
-        self.resumed: Checkpoint | None = None
-        self.origin: str | None = None  # of a fine-tune
-        args.iteration = args.curr_iteration = 0
-        args.consumed_train_samples = args.skipped_train_samples = args.consumed_valid_samples = 0
-        args.current_global_batch_size = self.batches.size(0)
+    def __init__(
+        self,
+        args: Namespace,
+        chunks: list[Module],
+        forward_step: ForwardStep,
+        timers: Timers,
+        callback: StepCallback | None = None,
+    ) -> None:
+        self.args, self.chunks, self.timers = args, chunks, timers
+        self._forward_step, self._callback = forward_step, callback
+        self.batch_schedule, self.lr_schedule = BatchSchedule.from_args(args), LRSchedule.from_args(args)
+        self.loss_scaler, self.pipeline_state = LossScaler(args), PipelineState()
+        self.resumed_from: Checkpoint | None = None
+        self.finetune_id: str | None = None
+
+        self.iteration = 0  # completed steps, skipped ones included
+        self.start_iteration = 0  # where this job started or resumed
+        self.consumed_train_samples = 0
+        self.consumed_valid_samples = 0
+        self.skipped_train_samples = 0  # by --skip-train-iteration-range
+        self.scheduled_samples = 0  # of the steps that updated the weights; the LR schedule counts these
+        self.consecutive_skips = 0  # at a loss scale that cannot decrease
+
+        self.train_iters: int = args.train_iters
+        self.end_sample: int | None = None  # where a partial last batch ends a --train-samples run
+
+        # The shape of the current global batch.
+        self.global_batch_size = self.batch_schedule.size(0)
+        self.micro_batch_size: int = args.micro_batch_size
+        self.seq_length: int = args.seq_length
+
+    def mirror_to_args(self, in_step: bool = False) -> None:
+        """As in Megatron, `args.iteration` stays where the job started, and `args.curr_iteration` counts from 0."""
+        args = self.args
+        args.iteration = self.start_iteration
+        args.curr_iteration = self.iteration if in_step else max(self.iteration - 1, self.start_iteration)
+        args.consumed_train_samples = self.consumed_train_samples
+        args.consumed_valid_samples = self.consumed_valid_samples
+        args.skipped_train_samples = self.skipped_train_samples
+        args.train_iters = self.train_iters
+        args.micro_batch_size = self.micro_batch_size
+        args.curriculum_seqlen = self.seq_length
+
+    @property
+    def num_micro_batches(self) -> int:
+        return self.global_batch_size // (self.micro_batch_size * self.args.data_parallel_size)
+
+    @property
+    def data_position(self) -> int:
+        """The index of the next training sample."""
+        return self.consumed_train_samples + self.skipped_train_samples
+
+    @property
+    def learning_rate(self) -> float:
+        """The learning rate of the next step."""
+        return self.lr_schedule.get_lr(self.scheduled_samples)
 
     def check_memory(self) -> None:
-        """By a lower bound, which leaves out the activations. Every rank must call."""
+        """Raises if the model cannot fit on the device even without activations. Every rank must call this."""
         args, parameters = self.args, {id(p): p for chunk in self.chunks for p in chunk.parameters()}.values()
         size, what = memory.unmaterialized_bytes(parameters), "the weights"
         if not args.skip_train:
@@ -121,8 +170,8 @@ class Trainer:
             gradients = 4 * sum(parameter.local_size for parameter in trained)
             masters = 4 * sum(parameter.local_size for parameter in trained if parameter.stored_dtype != float32)
             states = masters + gradients * (1 if args.optimizer == "sgd" else 2)
-            by_stage = enumerate((states, gradients, size), 1)
-            size = sum(n // (args.data_parallel_size if args.zero_stage >= stage else 1) for stage, n in by_stage)
+            sharded_from_stage = {1: states, 2: gradients, 3: size}.items()
+            size = sum(n // (args.data_parallel_size if args.zero_stage >= s else 1) for s, n in sharded_from_stage)
             what = "the weights, the gradients and the optimizer's state"
         run_on_all_ranks(lambda: memory.require(size, what, "`megac plan --card-gib N` lists the layouts that fit"))
 
@@ -135,20 +184,69 @@ class Trainer:
             betas = args.adam_beta1, args.adam_beta2
             self.optimizer = optim.AdamW(self.chunks, betas=betas, eps=args.adam_eps, **shared)
 
-    @property
-    def learning_rate(self) -> float:
-        """For the next step."""
-        return self.rates.rate(self.scheduled_samples)
+    def update_train_iters(self, allow_partial_batch: bool = True) -> None:
+        """Counts the steps of a --train-samples run, whose last batch is shortened to end at that many samples.
 
-    def _timed_forward_step(self, iterator: Any, model: Any) -> Any:
-        with self.timers("forward-compute", 2):
-            return self._forward_step(iterator, model)
+        A checkpoint saved without `allow_partial_batch` keeps to full batches, unless the batch size has changed.
+        """
+        args, schedule, consumed = self.args, self.batch_schedule, self.consumed_train_samples
+        has_changed = consumed != schedule.samples_after(self.iteration)
+        if args.train_samples is None or not (allow_partial_batch or has_changed):
+            return
+        multiple = args.data_parallel_size * (1 if args.dataloader_type == "single" else self.micro_batch_size)
+        self.end_sample = consumed + max(args.train_samples - consumed, 0) // multiple * multiple
+        self.train_iters = self.iteration + schedule.steps_to_reach(self.end_sample, consumed)
 
-    def _run(self, iterators: Iterators, samples: int, training: bool) -> StepLosses:
+    def _next_batch_size(self) -> int:
+        size = self.batch_schedule.size(self.consumed_train_samples)
+        return size if self.end_sample is None else min(size, self.end_sample - self.consumed_train_samples)
+
+    def update_micro_batch_size(self) -> bool:
+        """Lowers the micro-batch size until it divides a partial last batch. Returns whether it changed."""
+        before = self.micro_batch_size
+        self.micro_batch_size = math.gcd(before, self._next_batch_size() // self.args.data_parallel_size)
+        return self.micro_batch_size != before
+
+    def train_step(self, iterators: DataIterators) -> StepResult:
+        optimizer, samples, start = self.optimizer, self._next_batch_size(), time.perf_counter()
+        optimizer.lr = self.learning_rate
+        optimizer.weight_decay = self.lr_schedule.get_weight_decay(self.scheduled_samples)
+        with self.timers("forward-backward", 1):
+            losses = self._run_global_batch(iterators, samples, training=True)
+        with self.timers("optimizer", 1):
+            grad_scale = losses.grad_scale()
+            if self._callback:
+                self._callback.before_optimizer_step(self, grad_scale)
+            grad_norm = optimizer.step(grad_scale)
+        result = StepResult(losses.report(), grad_norm, samples, time.perf_counter() - start)
+        self.iteration += 1
+        self.consumed_train_samples += samples
+        self.scheduled_samples += 0 if result.is_skipped else samples
+        self.mirror_to_args()
+        self._raise_if_diverged(result)
+        self.loss_scaler.update(found_inf=result.is_skipped)
+        if self._callback:
+            self._callback.after_step(self, result)
+        return result
+
+    def eval_step(self, iterators: DataIterators, samples: int) -> dict[str, tuple[float, float]]:
+        """Returns the sum and the count of each reported loss over one global batch."""
+        return self._run_global_batch(iterators, samples, training=False).totals()
+
+    def rerun_step(self, iterators: DataIterators, skipped: StepResult) -> StepResult:
+        """Repeats a skipped step with the same weights and dropout masks. Training must not continue afterwards."""
+        self.iteration -= 1
+        losses = self._run_global_batch(iterators, skipped.batch_size, training=True)
+        self.iteration += 1
+        grad_norm = self.optimizer.step(losses.grad_scale())
+        return StepResult(losses.report(), grad_norm, skipped.batch_size, 0)
+
+    def _run_global_batch(self, iterators: DataIterators, samples: int, training: bool) -> StepLosses:
         args = self.args
-        args.current_global_batch_size = samples
-        if getattr(args, "curriculum_learning", False):
-            args.curriculum_seqlen = args.curriculum_length(self.iteration + 1) if training else args.seq_length
+        self.global_batch_size = samples
+        has_curriculum = training and args.curriculum_learning
+        self.seq_length = args.curriculum_length(self.iteration + 1) if has_curriculum else args.seq_length
+        self.mirror_to_args(in_step=training)
         for chunk in self.chunks:
             if chunk.training != training:
                 chunk.train(training)
@@ -156,78 +254,31 @@ class Trainer:
             self._timed_forward_step if training and self.timers.level > 1 else self._forward_step,
             self.chunks,
             iterators,
-            count=samples // (args.micro_batch_size * args.data_parallel_size),
-            size=args.micro_batch_size,
+            count=self.num_micro_batches,
+            size=self.micro_batch_size,
             seed=args.seed,
             step=self.iteration,
             optimizer=self.optimizer if training else None,
-            loss_scale=self.loss_scale.value if training else 1.0,
+            loss_scale=self.loss_scaler.scale if training else 1.0,
             per_token_loss=args.calculate_per_token_loss,
-            curriculum_seqlen=args.curriculum_seqlen if getattr(args, "curriculum_learning", False) else None,
+            curriculum_seqlen=self.seq_length if args.curriculum_learning else None,
             pipeline_state=self.pipeline_state,
         )
 
-    def evaluate(self, iterators: Iterators, samples: int) -> dict[str, tuple[float, float]]:
-        """Each key's sum and count over one global batch."""
-        return self._run(iterators, samples, training=False).totals()
+    def _timed_forward_step(self, iterator: Any, model: Any) -> Any:
+        with self.timers("forward-compute", 2):
+            return self._forward_step(iterator, model)
 
-    def fit_last_micro_batches(self) -> bool:
-        """Lowers the micro-batch size if the last, smaller batch needs that, and says whether it did."""
-        args, before = self.args, self.args.micro_batch_size
-        if self.last_sample is not None:
-            left = self.last_sample - args.consumed_train_samples
-            if left < self.batches.size(args.consumed_train_samples):
-                args.micro_batch_size = math.gcd(before, left // args.data_parallel_size)
-        return args.micro_batch_size != before
-
-    def fit_steps_to_samples(self, cuts_last_batch: bool = True) -> None:
-        """For a run in samples, whose last batch is cut to end at them.
-
-        A run that began without `cuts_last_batch` keeps its whole batches, unless their size has changed.
-        """
-        args, batches = self.args, self.batches
-        consumed = args.consumed_train_samples
-        if args.train_samples is None or not (cuts_last_batch or consumed != batches.samples_after(self.iteration)):
-            return
-        unit = args.data_parallel_size * (1 if args.dataloader_type == "single" else args.micro_batch_size)
-        self.last_sample = consumed + max(args.train_samples - consumed, 0) // unit * unit
-        args.train_iters = self.iteration + batches.steps_to_reach(self.last_sample, consumed)
-
-    def rerun(self, iterators: Iterators, skipped: StepResult) -> StepResult:
-        """The last step again, on the same weights and dropout masks. The job must not go on afterwards."""
-        self.iteration -= 1
-        losses = self._run(iterators, skipped.batch_size, training=True)
-        self.iteration += 1
-        norm = self.optimizer.step(losses.grad_scale())
-        return StepResult(losses.report(), norm, skipped.batch_size, 0)
-
-    def step(self, iterators: Iterators) -> StepResult:
-        args, optimizer, start = self.args, self.optimizer, time.perf_counter()
-        args.curr_iteration, samples = self.iteration, self.batches.size(args.consumed_train_samples)
-        if self.last_sample is not None:
-            samples = min(samples, self.last_sample - args.consumed_train_samples)
-        optimizer.lr, optimizer.weight_decay = self.learning_rate, self.rates.weight_decay(self.scheduled_samples)
-        with self.timers("forward-backward", 1):
-            losses = self._run(iterators, samples, training=True)
-        with self.timers("optimizer", 1):
-            norm = optimizer.step(losses.grad_scale())
-        step = StepResult(losses.report(), norm, samples, time.perf_counter() - start)
-        self.iteration += 1
-        args.consumed_train_samples += samples
-        self.scheduled_samples += 0 if step.is_skipped else samples
-        self._stop_if_diverged(step)
-        self.loss_scale.update(overflowed=step.is_skipped)
-        return step
-
-    def _stop_if_diverged(self, step: StepResult) -> None:
-        self.futile_steps = self.futile_steps + 1 if step.is_skipped and not self.loss_scale.can_fall else 0
-        is_checked = self.args.check_for_nan_in_loss_and_grad and not self.loss_scale.adapts
-        if is_checked and (step.is_skipped or not step.has_finite_loss):
-            cure = "lower --lr, or skip such steps with --no-check-for-nan-in-loss-and-grad"
-            raise DivergenceError(f"training diverged at iteration {self.iteration}: {step}; {cure}", step)
-        if self.futile_steps >= MOST_SKIPS_IN_A_ROW:
+    def _raise_if_diverged(self, result: StepResult) -> None:
+        scaler = self.loss_scaler
+        self.consecutive_skips = self.consecutive_skips + 1 if result.is_skipped and not scaler.can_decrease else 0
+        checks_for_nan = self.args.check_for_nan_in_loss_and_grad and not scaler.is_dynamic
+        if checks_for_nan and (result.is_skipped or not result.has_finite_loss):
+            hint = "lower --lr, or skip such steps with --no-check-for-nan-in-loss-and-grad"
+            raise DivergenceError(f"training diverged at iteration {self.iteration}: {result}; {hint}", result)
+        if self.consecutive_skips >= MAX_CONSECUTIVE_SKIPS:
             raise DivergenceError(
-                f"training diverged: the gradient was not finite in {self.futile_steps} steps in a row, up to "
-                f"iteration {self.iteration}, at a loss scale of {self.loss_scale.value}",
-                step,
+                f"training diverged: the gradient was not finite in {self.consecutive_skips} steps in a row, up to "
+                f"iteration {self.iteration}, at a loss scale of {scaler.scale}",
+                result,
             )

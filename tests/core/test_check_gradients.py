@@ -1,4 +1,4 @@
-"""The gradient check accepts right layers and names the fault of wrong ones."""
+"""check_gradients accepts correct layers, and names the wrong gradient of incorrect ones."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ class Layer(nn.Module):
         return self.inner(x) * Cube.apply(self.gain, self.slope)
 
 
-def test_a_right_layer_passes_and_keeps_its_weights(device, rng):
+def test_a_correct_layer_passes_and_keeps_its_weights(device, rng):
     layer = Layer(3)
     before = layer.state_dict()
     check_gradients(layer, rng.normal(size=(30, 6)), directions=2)
@@ -50,7 +50,7 @@ def test_a_definition_finds_one_wrong_element_among_thousands():
         check_gradients(lambda x: Cube.apply(x, slopes), x, definition=lambda x: x**3)
 
 
-def test_a_wrong_value_and_a_cut_graph_are_found(rng):
+def test_a_wrong_value_and_a_detached_input_are_found(rng):
     with pytest.raises(AssertionError, match="the result is off"):
         check_gradients(lambda x: x + 0.001, rng.normal(size=5), definition=lambda x: x)
     with pytest.raises(AssertionError, match="input 1"):

@@ -1,7 +1,7 @@
-"""Every flag, typed into a small job: it changes the job, is refused, or is named as having no effect."""
+"""Adds each flag to a small job. It must change the job, be refused, or be logged as having no effect."""
 
 import re
-from argparse import SUPPRESS, ArgumentTypeError
+from argparse import ArgumentTypeError
 from pathlib import Path
 
 import pytest
@@ -44,8 +44,8 @@ VALUES = {
     "--short-seq-prob": "1",
     "--min-gmask-ratio": "0.9",
 }
-# These take effect where a short job on one rank does not show it. Other tests do.
-SEEN_ELSEWHERE = {
+# A short job on one rank cannot show the effect of these flags. Other tests do.
+TESTED_ELSEWHERE = {
     "when something fails": "--distributed-timeout-minutes --no-check-for-nan-in-loss-and-grad --rerun-mode",
     "on a signal": "--exit-signal-handler",
     "in a later job": "--overwrite --no-save-rng",
@@ -57,7 +57,7 @@ SEEN_ELSEWHERE = {
         --reset-attention-mask --dataloader-inter-document-masking""",
     "in a blend": "--mid-level-dataset-surplus",
 }
-ALREADY_SO = {
+ALREADY_IN_EFFECT = {
     "gpt": ["--openai-gelu"],
     "gpt llama": ["--use-rotary-position-embeddings"],
     "glm": ["--use-rotary-position-embeddings", "--glm"],
@@ -65,7 +65,7 @@ ALREADY_SO = {
 TIMES = re.compile(r"\d+-\d+-\d+ [\d:.]+|\(ms\): [\d.]+|memory \(MB\).*")
 
 
-def observed(family, flags, folder, monkeypatch, capsys):
+def run_and_observe(family, flags, folder, monkeypatch, capsys):
     folder.mkdir()
     monkeypatch.chdir(folder)
     capsys.readouterr()
@@ -82,8 +82,8 @@ def is_accepted(action, text):
         return False
 
 
-def changes(action, base):
-    """The ways to type a flag that ask for something other than the base job has."""
+def variations(action, base):
+    """Returns the ways to give a flag that differ from the base job."""
     name, now = action.option_strings[0], getattr(base, action.dest)
     if action.nargs == 0:
         return [[name]] * (now == action.default)
@@ -96,15 +96,19 @@ def changes(action, base):
 
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=[] if f == "gpt" else pytest.mark.long) for f in JOBS])
-def test_a_typed_flag_is_never_dropped_in_silence(family, tmp_path, monkeypatch, capsys):
+def test_no_implemented_flag_is_silently_ignored(family, tmp_path, monkeypatch, capsys):
     base, silent = parse_args(words(COMMON, DATA, JOBS[family])), []
-    plain = observed(family, [], tmp_path / "plain", monkeypatch, capsys)
-    assert plain == observed(family, [], tmp_path / "again", monkeypatch, capsys)
-    excused = {"-h", *" ".join(SEEN_ELSEWHERE.values()).split(), *ALREADY_SO.get(family, ())}
-    actions = [a for a in build_parser()._actions if a.help != SUPPRESS and a.option_strings[0] not in excused]
-    for number, flags in enumerate(flags for action in actions for flags in changes(action, base)):
+    plain = run_and_observe(family, [], tmp_path / "plain", monkeypatch, capsys)
+    assert plain == run_and_observe(family, [], tmp_path / "again", monkeypatch, capsys)
+    exempt = {"-h", *" ".join(TESTED_ELSEWHERE.values()).split(), *ALREADY_IN_EFFECT.get(family, ())}
+    actions = [
+        flag.action
+        for name, flag in build_parser().flags.items()
+        if name == flag.action.option_strings[0] and not flag.is_hidden and name not in exempt
+    ]
+    for number, flags in enumerate(flags for action in actions for flags in variations(action, base)):
         try:
-            if observed(family, flags, tmp_path / str(number), monkeypatch, capsys) == plain:
+            if run_and_observe(family, flags, tmp_path / str(number), monkeypatch, capsys) == plain:
                 silent.append(flags)
         except (megac.InputError, OSError):
             pass
@@ -112,11 +116,11 @@ def test_a_typed_flag_is_never_dropped_in_silence(family, tmp_path, monkeypatch,
     assert not silent, [" ".join(map(str, flags)) for flags in silent]
 
 
-def test_the_flags_that_are_accepted_without_effect_leave_the_job_alone(tmp_path, monkeypatch, capsys):
+def test_ignored_flags_do_not_change_the_job(tmp_path, monkeypatch, capsys):
     entries = " ".join(unsupported.IGNORED.values()).split()
     names = [*map(unsupported.flag_of, entries)]
     flags = [word for name, entry in zip(names, entries, strict=True) for word in [name, "3"][: 1 + ("=" in entry)]]
-    plain = observed("gpt", [], tmp_path / "plain", monkeypatch, capsys)
-    found = observed("gpt", flags, tmp_path / "all", monkeypatch, capsys)
+    plain = run_and_observe("gpt", [], tmp_path / "plain", monkeypatch, capsys)
+    found = run_and_observe("gpt", flags, tmp_path / "all", monkeypatch, capsys)
     assert found[:2] == plain[:2]
     assert f"have no effect in megac: {', '.join(names)}\n" in found[2]

@@ -1,12 +1,17 @@
+"""Parsing: the outcome of each of Megatron's flags, the settings that flags produce, and the errors."""
+
 import ast
 import csv
+import functools
 import re
+import tomllib
+from pathlib import Path
 
 import pytest
 from support.jobs import MEGATRON, TOKENIZER, words
 
 import megac
-from megac.flags import build_parser, parse_args, unsupported
+from megac.flags import build_parser, parse_args, parser
 
 BASE = "--num-layers 4 --hidden-size 48 --num-attention-heads 4 --seq-length 16 --max-position-embeddings 16"
 BASE += " --micro-batch-size 2 --vocab-size 100"
@@ -20,12 +25,13 @@ def parse(*flags, **keywords):
 
 
 def test_implemented_flags_have_megatrons_attributes_arities_and_defaults():
-    actions, compared = build_parser()._option_string_actions, 0
+    flags, compared = build_parser().flags, 0
     older_spellings = {"--encoder-num-layers", "--encoder-seq-length"}
     for row in RECORDED:
-        action = actions.get(row["flag"])
-        if action is None or action.help == unsupported.SUPPRESS or row["flag"] in older_spellings:
+        flag = flags.get(row["flag"])
+        if flag is None or flag.is_hidden or row["flag"] in older_spellings:
             continue
+        action = flag.action
         arity = {None: "1"}.get(action.nargs, str(action.nargs))
         defaults = [ast.literal_eval(row[era]) for era in ("default_2024", "default_2026") if row[era] != "absent"]
         assert action.dest in row["attribute"].split(" > "), row
@@ -35,19 +41,35 @@ def test_implemented_flags_have_megatrons_attributes_arities_and_defaults():
     assert compared > 125
 
 
-def test_no_flag_of_megatrons_is_passed_over_in_silence():
-    """Each is implemented, or named as having no effect, or refused by name."""
-    actions = build_parser()._option_string_actions
-    for row in RECORDED[::7]:
-        if (name := row["flag"]) in actions and actions[name].help != unsupported.SUPPRESS:
-            continue
-        try:
-            assert name in parse(name, [] if row["values"].endswith("0") else ["3"]).ignored_flags
-        except megac.InputError as error:
-            assert name in str(error)
+def outcome_of(row):
+    """Parses one flag with a value that is not its default. test_effects.py checks what implemented flags do."""
+    name, arity = row["flag"], row["values"].split(" > ")[-1]
+    value = "bf16" if name.endswith("-dtype") else "3"
+    try:
+        return (
+            "no effect"
+            if name in parse(name, [value] * int(arity if arity.isdigit() else 1)).ignored_flags
+            else "implemented"
+        )
+    except megac.InputError as error:
+        is_refused = re.match(
+            rf"{name} is (refused|not a flag that megac implements|3, but megac implements)", str(error)
+        )
+        return "refused" if is_refused else "implemented"  # Only an implemented flag has its value validated.
 
 
-def test_the_last_value_wins_and_an_equals_sign_will_do():
+def test_every_megatron_flag_is_implemented_ignored_or_refused_as_specified(monkeypatch):
+    lists = tomllib.loads(Path(__file__).with_name("megatron_flag_outcomes.toml").read_text())
+    expected = {row["flag"]: "refused" for row in RECORDED}
+    for key, names in lists.items():
+        assert all(expected[name] == "refused" for name in names.split()), "a flag is listed twice"
+        expected |= dict.fromkeys(names.split(), "implemented" if key == "implemented" else "no effect")
+    monkeypatch.setattr(parser, "build_parser", functools.cache(build_parser))  # Building it takes most of the time.
+    assert len(RECORDED) == 900
+    assert {row["flag"]: outcome_of(row) for row in RECORDED} == expected
+
+
+def test_a_repeated_flag_keeps_its_last_value_and_an_equals_sign_works():
     args = parse("--micro-batch-size=3 --lr .01 --min-lr 1.0e-5 --train-iters 5")
     assert (args.micro_batch_size, args.global_batch_size, args.lr, args.min_lr) == (3, 3, 0.01, 1e-5)
 
@@ -96,7 +118,7 @@ def test_flags_become_the_models_settings(flags, settings):
     assert {name: getattr(config, name) for name in settings} == settings
 
 
-def test_a_layout_is_resolved():
+def test_the_parallel_sizes_and_the_zero_stage_are_derived():
     flags = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
     args = parse(flags, "--sequence-parallel --use-distributed-optimizer --global-batch-size 12", world_size=12)
     assert (args.data_parallel_size, args.virtual_pipeline_model_parallel_size, args.zero_stage) == (3, 2, 1)
@@ -177,7 +199,7 @@ def test_a_model_that_does_not_divide_among_the_ranks_is_refused(flags, message)
         parse(flags, world_size=4)
 
 
-def test_flags_without_effect_pass_and_are_named():
+def test_flags_without_effect_are_accepted_and_listed():
     flags = ["--use-flash-attn", "--num-workers", "--num-experts", "--moe-router-topk", "--no-masked-softmax-fusion"]
     args = parse("--use-flash-attn --num-workers 2 --num-experts 0 --moe-router-topk 2 --no-masked-softmax-fusion")
     assert args.ignored_flags == flags
@@ -193,6 +215,22 @@ def test_a_script_adds_flags_and_fills_only_what_is_unset():
     assert (args.use_mup, args.lr, args.seed, args.hidden_size, args.ignored_flags) == (3, 0.5, 1234, 48, [])
 
 
-def test_a_list_of_data_is_read_as_an_editor_saves_it(tmp_path):
+def test_a_scripts_flags_count_as_given_however_they_are_added():
+    def more(parser):
+        parser.add_argument("--plain")
+        parser.add_mutually_exclusive_group().add_argument("--either")
+        group = parser.add_argument_group(title="mine")
+        group.add_argument("--grouped")
+        group.add_mutually_exclusive_group().add_argument("--nested")
+
+    args = parse("--plain 1 --either 2 --grouped 3 --nested 4 --log-interval 5", extra_args_provider=more)
+    assert args.given - parse().given == {"plain", "either", "grouped", "nested", "log_interval"}
+    added = set(ast.literal_eval(args.recipe)) - set(ast.literal_eval(parse().recipe))
+    assert added == {("plain", "1"), ("either", "2"), ("grouped", "3"), ("nested", "4")}
+    with pytest.raises(megac.InputError, match=r"did you mean --grouped\?"):
+        parse("--groupd 3", extra_args_provider=more)
+
+
+def test_a_data_args_file_may_have_a_bom_crlf_and_blank_lines(tmp_path):
     (tmp_path / "list").write_bytes("\ufeff0.3 a\r\n\r\n0.7 b".encode())
     assert parse("--data-args-path", tmp_path / "list").data_path == ["0.3", "a", "0.7", "b"]

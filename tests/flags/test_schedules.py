@@ -15,21 +15,21 @@ FLOPS = [case for case in json.loads((MEGATRON / "flops.json").read_text()) if c
 
 
 @pytest.mark.parametrize("case", SCHEDULES, ids=range(len(SCHEDULES)))
-def test_schedules_are_megatrons_to_the_last_bit(case):
+def test_schedules_are_bitwise_identical_to_megatrons(case):
     args = parse_args(MODEL + case["flags"])
     batches, rates = BatchSchedule.from_args(args), LRSchedule.from_args(args)
     seen = [batches.samples_after(steps) for steps in range(args.train_iters + 1)]
     assert args.train_iters == case["train_iters"]
     assert [batches.size(samples) for samples in seen[:-1]] == case["global_batch_size"]
-    assert [rates.rate(samples) for samples in seen] == case["lr"]
-    assert [rates.weight_decay(samples) for samples in seen] == case["weight_decay"]
+    assert [rates.get_lr(samples) for samples in seen] == case["lr"]
+    assert [rates.get_weight_decay(samples) for samples in seen] == case["weight_decay"]
 
 
 @pytest.mark.parametrize(
     "first, step, final, ramp, samples",
     [(192, 24, 4224, 5493164, 219726562), (2, 2, 8, 7, 100), (4, 2, 10, 1, 99), (1, 1, 8, 49, 400)],
 )
-def test_a_ramp_follows_its_formula_step_by_step(first, step, final, ramp, samples):
+def test_the_batch_size_rampup_follows_its_formula(first, step, final, ramp, samples):
     flags = f"--rampup-batch-size {first} {step} {ramp} --global-batch-size {final} --train-samples {samples}"
     args = parse_args(f"{MODEL} --seq-length 8 --micro-batch-size 1 {flags}")
     batches, seen, steps = BatchSchedule.from_args(args), 0, 0
@@ -47,7 +47,7 @@ def test_flops_are_megatrons(case):
     assert case["global_batch_size"] * flops_per_sample(args.model_config, args.seq_length) == case["flops"]
 
 
-def test_the_peak_is_known_only_for_listed_cards_in_16_bits():
+def test_peak_flops_are_known_only_for_listed_gpus_in_16_bit_dtypes():
     assert peak_tflops("NVIDIA H100 80GB HBM3", float16) == 989
     assert peak_tflops("NVIDIA H100 PCIe", float16) < 989
     assert peak_tflops("NVIDIA H100 80GB HBM3", float32) is None

@@ -43,7 +43,7 @@ def test_the_job_script_describes_glm_130b(tmp_path):
     assert round(matrices * config.hidden_size / 1e9, 1) == 128.7
 
 
-def test_the_file_sets_what_the_flags_leave_out(configured):
+def test_the_deepspeed_config_sets_what_the_flags_leave_out(configured):
     scaling = {
         "loss_scale": 0,
         "initial_scale_power": 12,
@@ -90,23 +90,27 @@ def test_the_batch_ramps_up_as_recorded(case):
         (b"", "", "not valid JSON"),
         ([], "", "found a JSON list, expected one object"),
         (b'{"fp16": {}, "fp16": {}}', "", "fp16 is repeated"),
-        ({"train_batch_size": "4"}, "", "train_batch_size: got .*expected a whole number"),
-        ({"train_batch_size": True}, "", "train_batch_size: got"),
+        ({"train_batch_size": "4"}, "", "train_batch_size: Expected `int`, got `str`"),
+        ({"train_batch_size": True}, "", "train_batch_size: Expected `int`, got `bool`"),
+        ({"train_batch_size": 0}, "", "train_batch_size: Expected `int` >= 1"),
+        (b'{"gradient_clipping": NaN}', "", "gradient_clipping: Expected `float`"),
+        (b'{"gradient_clipping": 1e999}', "", "gradient_clipping: Expected `float`"),
         ({"train_batch_size": 4}, "--global-batch-size 8", "gives 4, which disagrees with --global-batch-size 8"),
         ({"train_batch_size": 4, "gradient_accumulation_steps": 3}, "", "is not the global batch size, 4"),
         ({"fp16": {"enabled": False}}, "--fp16", "fp16.enabled gives false, which disagrees with --fp16"),
         ({"fp16": {"enabled": True}}, "--bf16", "both enabled"),
-        ({"fp16": {"enabled": 1}}, "", "expected true or false"),
+        ({"fp16": {"enabled": 1}}, "", "fp16.enabled: Expected `bool`"),
         ({"fp16": True}, "", "fp16 is not a key"),
         ({"zero_optimization": {"stage": 1}}, "--zero-stage 3", "disagrees with --zero-stage 3"),
-        ({"zero_optimization": {"stage": 4}}, "", "expected one of 0, 1, 2, 3"),
+        ({"zero_optimization": {"stage": 4}}, "", "zero_optimization.stage: Expected `int` <= 3"),
+        ({"curriculum_learning": LINEAR | {"schedule_type": "custom"}}, "", "'custom', expected one of fixed_linear"),
         ({"zero_optimization": {"offload_param": {"device": "cpu"}}}, "", "offload_param.device is not a key"),
         ({"optimizer": {"type": "Lamb"}}, "", "optimizer.type is not a key that megac implements; give it as flags"),
         ({"curriculum_learning": LINEAR | {"schedule_config": {}}}, "", "total_curriculum_step is missing"),
         ({"curriculum_learning": LINEAR | {"min_difficulty": 4}}, "", "difficulty_step <= min_difficulty"),
     ],
 )
-def test_a_broken_file_is_named_with_its_fault(configured, config, flags, message):
+def test_an_invalid_deepspeed_config_is_refused_with_the_file_and_the_key(configured, config, flags, message):
     with pytest.raises(InputError, match=f"ds.json.*{message}"):
         configured(config, f"--micro-batch-size 1 {flags}")
 

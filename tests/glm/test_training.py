@@ -67,7 +67,7 @@ def test_recomputed_and_resumed_runs_are_identical(job, tmp_path, flags):
     assert (type(tokenizer), tokenizer.ids.mask) == (GLMTokenizer, 257)
 
 
-def test_cuda_trains_as_the_cpu_does_and_recomputes_identically(cuda, job):
+def test_cuda_matches_the_cpu_and_recomputes_identically(cuda, job):
     flags = "--train-iters 2 --global-batch-size 4 --num-layers 1 --rotary-embedding-2d"
     on_cpu, on_cuda = (curve(train_glm(job, flags, "--device", name), KEYS) for name in ("cpu", cuda))
     np.testing.assert_allclose(np.array(on_cuda, float), np.array(on_cpu, float), rtol=1e-4)
@@ -81,14 +81,14 @@ def test_a_tasks_loss_is_the_mean_over_its_samples_at_any_micro_batch_size(job):
     assert [together[task] for task in present] == pytest.approx([alone[task] for task in present], rel=1e-5)
 
 
-def test_skipping_moves_the_data_and_not_the_step(job):
+def test_skipped_iteration_ranges_advance_the_data_but_not_the_iteration(job):
     frozen = "--lr 0 --hidden-dropout 0 --attention-dropout 0 --train-iters"
     losses = [record["lm loss"] for record in train_glm(job, frozen, 5)]
     skipping = train_glm(job, frozen, 3, "--skip-train-iteration-range 2-3")
     assert curve(skipping, KEYS[:2]) == [(1, losses[0]), (2, losses[3]), (3, losses[4])]
 
 
-def test_a_curriculum_cuts_training_but_not_evaluation(job, tmp_path, capsys):
+def test_a_curriculum_truncates_training_sequences_but_not_evaluation(job, tmp_path, capsys):
     script, widths = example("glm"), []
 
     def forward_step(iterator, model):
@@ -109,7 +109,7 @@ def test_gpt_follows_a_curriculum_too(tmp_path):
     assert short != whole == pytest.approx(short, rel=0.05)
 
 
-def test_data_without_a_task_type_or_lengths_trains_alike(job):
+def test_data_without_a_task_type_or_lengths_gives_the_same_losses(job):
     script = example("glm")
 
     def forward_step(iterator, model):
@@ -122,7 +122,7 @@ def test_data_without_a_task_type_or_lengths_trains_alike(job):
     assert not set(TASKS) & set(plain[0])
 
 
-def test_a_resumed_job_notices_other_data(job, tmp_path, capsys):
+def test_a_resumed_job_warns_when_the_data_order_changes(job, tmp_path, capsys):
     for flags, has_changed in (("", False), ("", False), ("--data-shuffle-seed 1", True)):
         train_glm(job, "--exit-interval 1 --save", tmp_path, "--load", tmp_path, flags)
         assert ("order of the training data has changed" in capsys.readouterr().out) == has_changed

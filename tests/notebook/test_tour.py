@@ -16,7 +16,7 @@ JOBS = ("gpt", "glm", "mamba", "own-model")
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Runs code in the kernel, and gives what a notebook would then show: printed text and each display's last form."""
+    """Runs code in the kernel, and returns the printed text and the final state of each display."""
     folder = tmp_path_factory.mktemp("kernel")
     manager = jupyter_client.KernelManager(transport="ipc", ip=str(folder / "socket"))
     no_simulator = {"MEGAC_CUDA_LIBRARY": str(folder / "none")} if "MEGAC_CUDA_LIBRARY" in os.environ else {}
@@ -52,7 +52,7 @@ def is_picture(data):
     return base64.b64decode(data["image/png"]).startswith(b"\x89PNG")
 
 
-def test_the_tour_runs_and_each_job_learns_under_a_bar_and_a_plot(run):
+def test_the_tour_runs_and_each_job_learns_and_shows_a_progress_bar_and_a_plot(run):
     notebook = nbformat.read(script_of("gpt").with_name("tour.ipynb"), 4)
     nbformat.validate(notebook)
     cells = {cell.id: run(cell.source) for cell in notebook.cells if cell.cell_type == "code"}

@@ -13,7 +13,7 @@ MEGATRON = Path(__file__).parents[1] / "data" / "megatron"
 
 
 def words(*flags):
-    """A string is split as a shell would; a list is taken in turn; anything else, such as a path, is one word."""
+    """Builds an argv. A string is split as a shell would, a list gives a word per item, and a path is one word."""
     return [
         word
         for part in flags
@@ -37,7 +37,7 @@ _FUSED_NORMS = {
 
 
 def recorded_weights(name):
-    """Megatron's, under our names."""
+    """Loads weights that Megatron saved, under megac's parameter names."""
     weights = load_file(MEGATRON / name)
     for fused, own in _FUSED_NORMS.items():
         weights = {key.replace(fused, own): value for key, value in weights.items()}
@@ -45,17 +45,17 @@ def recorded_weights(name):
 
 
 def example(family="gpt"):
-    """The script's globals."""
+    """Returns the globals of an example script."""
     return runpy.run_path(str(script_of(family)))
 
 
 def train(*flags, family="gpt", base=TINY, **replaced):
-    """(model, history), with one record of the history for each step. Keywords replace the script's functions."""
+    """Returns (model, history), with one history record for each step. Keywords replace the script's functions."""
     script = example(family) | replaced
     functions = (script[name] for name in ("train_valid_test_datasets_provider", "model_provider", "forward_step"))
     return pretrain(*functions, argv=words(base, *flags))
 
 
 def curve(history, keys=("iteration", "lm loss", "grad norm", "learning rate", "loss scale")):
-    """What two runs of the same job must agree in."""
+    """Returns the metrics that must be equal in two runs of the same job."""
     return [tuple(record.get(key) for key in keys) for record in history]

@@ -1,4 +1,4 @@
-"""The job that runs is the one that the flags ask for, after a resumption and on every rank."""
+"""A job follows its flags: --train-samples, and flags that meet a checkpoint's settings."""
 
 import itertools
 import json
@@ -29,7 +29,7 @@ ROPE = "--position-embedding-type rope"
         ("--global-batch-size 20 --micro-batch-size 20", [20, 12]),
     ],
 )
-def test_a_run_in_samples_ends_at_those_samples_whatever_the_batch_becomes(tmp_path, second, sizes):
+def test_train_samples_is_reached_exactly_when_the_batch_size_changes_on_resuming(tmp_path, second, sizes):
     flags = words("--train-iters 0 --train-samples 40 --load", tmp_path, "--save", tmp_path)
     train(flags, "--exit-interval 2")
     history = train(flags, second, "--exit-interval 3").history + train(flags, second).history
@@ -42,7 +42,7 @@ def test_a_run_in_samples_ends_at_those_samples_whatever_the_batch_becomes(tmp_p
     "batches, sizes",
     [("--global-batch-size 8", [8, 8, 3]), ("--step-batch-size-schedule '0:4 64:12'", [4, 12, 3])],
 )
-def test_the_last_batch_is_cut_to_the_samples(tmp_path, batches, sizes):
+def test_a_partial_last_batch_ends_the_run_at_train_samples(tmp_path, batches, sizes):
     base = words(TOKENIZER, DATA, MODEL, "--device cpu --micro-batch-size 2 --lr 1e-2 --log-interval 1 --eval-iters 1")
     flags = words(batches, "--train-samples 19 --eval-interval 3 --load", tmp_path, "--save", tmp_path)
     whole = train(batches, "--train-samples 19 --eval-interval 3", base=base).history
@@ -52,7 +52,7 @@ def test_the_last_batch_is_cut_to_the_samples(tmp_path, batches, sizes):
     assert curve(broken) == curve(whole)
 
 
-def test_a_run_that_began_with_whole_batches_keeps_them(tmp_path):
+def test_a_checkpoint_without_partial_batches_resumes_without_them(tmp_path):
     flags = words("--train-iters 0 --train-samples 18 --load", tmp_path, "--save", tmp_path)
     train(flags, "--exit-interval 1")
     record = json.loads((manifest := tmp_path / "iter_0000001" / "checkpoint.json").read_text())
@@ -73,8 +73,8 @@ def test_the_progress_log_has_each_start_and_checkpoint(tmp_path):
         train("--record-memory-history")
 
 
-def test_a_resumed_run_logs_what_the_unbroken_one_does(tmp_path):
-    """With a skipped step before the break, and a script that draws from the global generators."""
+def test_a_resumed_run_logs_the_same_as_an_uninterrupted_one(tmp_path):
+    """With a skipped step before the interruption, and a script that uses Python's and NumPy's global RNGs."""
 
     def forward_step(iterator, model):
         losses, loss_func = GPT["forward_step"](iterator, model)
@@ -106,7 +106,7 @@ def tuning(base, *flags):
 
 @pytest.mark.parametrize("start", ["--load", "--pretrained-checkpoint"])
 @pytest.mark.parametrize("model", [["--use-checkpoint-args"], words(MODEL, ROPE)])
-def test_a_default_does_not_overrule_the_checkpoint(base, start, model):
+def test_a_flags_default_does_not_override_the_checkpoint(base, start, model):
     args = parse_args(words(BARE, model, start, base))
     assert args.model_config == checkpoint.find(base).config
     assert args.tokenizer.fingerprint == checkpoint.find(base).tokenizer().fingerprint
@@ -114,13 +114,13 @@ def test_a_default_does_not_overrule_the_checkpoint(base, start, model):
     assert (config.hidden_dropout, config.attention_dropout) == (0.1, 0.2)
 
 
-def test_a_scripts_own_default_does_overrule_it(base):
+def test_a_scripts_default_overrides_the_checkpoint(base):
     flags = words(BARE, MODEL, ROPE, "--pretrained-checkpoint", base)
     config = parse_args(flags, lambda parser: parser.set_defaults(rotary_base=7), {"window_size": 3}).model_config
     assert (config.rotary_base, config.window_size, config.hidden_dropout) == (7, 3, 0)
 
 
-def test_a_finished_fine_tune_is_not_passed_off_as_a_new_one(base, tmp_path):
+def test_rerunning_a_finished_fine_tune_is_refused(base, tmp_path):
     flags = words(ROPE, "--train-iters 1 --pretrained-checkpoint", base, "--save", tmp_path)
     first = train(flags).history
     with pytest.raises(InputError, match="holds this fine-tune, which has finished"):
@@ -168,7 +168,7 @@ def vocabulary(folder, change):
 
 
 @pytest.mark.parametrize("start", ["--load", "--pretrained-checkpoint"])
-def test_a_changed_tokenizer_is_refused_unless_it_is_meant(base, tmp_path, start):
+def test_a_changed_tokenizer_needs_replace_tokenizer(base, tmp_path, start):
     swapped = vocabulary(tmp_path, lambda vocab: {"a": vocab["b"], "b": vocab["a"]})
     for tokenizer in (swapped, "--tokenizer-type NullTokenizer --vocab-size 330"):
         flags = words(BARE, "--use-checkpoint-args", start, base, tokenizer)
@@ -209,7 +209,7 @@ def test_a_step_that_does_not_repeat_points_to_the_hardware():
         train(forward_step=forward_step)
 
 
-def test_a_model_that_cannot_fit_is_refused_before_any_of_it_is_made():
+def test_a_model_that_cannot_fit_is_refused_before_any_of_it_is_allocated():
     before = megac.memory_stats()["driver_calls"]
     with pytest.raises(MemoryError, match=r"the optimizer's state need 357,6.* GiB"):
         train("--hidden-size 1000000 --num-attention-heads 1000")

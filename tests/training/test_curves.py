@@ -1,4 +1,4 @@
-"""Whole runs against Megatron's, and against each other."""
+"""Loss curves of whole runs, compared with Megatron's and with each other."""
 
 import json
 import math
@@ -45,7 +45,7 @@ def history_of(name, layout=""):
     return train(flags, base=words(case["flags"]), model_provider=provider).history
 
 
-def assert_follows_megatron(history, name):
+def assert_matches_megatron(history, name):
     case = recorded_case(name)
     for ours, theirs in (("lm loss", "lm_loss"), ("grad norm", "grad_norm"), ("params norm", "params_norm")):
         np.testing.assert_allclose([r[ours] for r in history], [r[theirs] for r in case["train"]], rtol=0, atol=1e-4)
@@ -55,8 +55,8 @@ def assert_follows_megatron(history, name):
 
 
 @pytest.mark.parametrize("name", ["tiny_gpt", "tiny_llama"])
-def test_twenty_steps_follow_megatrons(name):
-    assert_follows_megatron(history_of(name, "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"), name)
+def test_twenty_steps_match_megatrons(name):
+    assert_matches_megatron(history_of(name, "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"), name)
 
 
 def runs_on_four_ranks(folder):
@@ -69,11 +69,11 @@ def runs_on_four_ranks(folder):
 
 
 @needs_mpi
-def test_four_ranks_follow_megatrons_too_and_resume_identically(tmp_path):
-    """Pitfall 22, on two stages. The Llama runs on 2 x 2 ranks, as it did in Megatron, and the GPT on 4 data ranks."""
+def test_four_ranks_match_megatron_and_resume_identically(tmp_path):
+    """Pitfall 22, on two stages. The Llama runs on 2 x 2 ranks, as it did in Megatron, and the GPT on 4 DP ranks."""
     for llama, gpt in on_ranks(4, runs_on_four_ranks, tmp_path):
-        assert_follows_megatron(llama, "tiny_llama")
-        assert_follows_megatron(gpt, "tiny_gpt")
+        assert_matches_megatron(llama, "tiny_llama")
+        assert_matches_megatron(gpt, "tiny_gpt")
 
 
 @pytest.mark.parametrize("precision", ["", "--bf16"])
@@ -108,7 +108,7 @@ def test_a_resumed_run_is_identical(flags, tmp_path):
 
 
 @pytest.mark.parametrize("length, micro_batch, head_size", [(512, 1, 4), (2048, 2, 64)])
-def test_grouped_queries_train_at_the_shapes_that_broke_a_split(length, micro_batch, head_size):
+def test_gqa_trains_at_shapes_where_splitting_the_fused_qkv_is_error_prone(length, micro_batch, head_size):
     """Pitfall 2: two groups, with one query head each, and with three."""
     for heads in (2, 6) if length == 512 else (2,):
         flags = f"""--num-layers 1 --seq-length {length} --max-position-embeddings {length} --kv-channels {head_size}
@@ -153,7 +153,7 @@ def test_per_token_loss_does_not_depend_on_the_micro_batches():
     assert by_micro_batch != pytest.approx(whole, rel=1e-2)
 
 
-def test_cuda_follows_the_cpu(cuda):
+def test_cuda_matches_the_cpu(cuda):
     flags = "--num-layers 1 --train-iters 2 --global-batch-size 2 --eval-iters 1 --log-throughput"
     on_cuda = train(flags, "--device cuda")
     assert megac.get_device() == on_cuda.model.output_layer.weight.device == "cuda"

@@ -22,7 +22,7 @@ def losses_of_the_demo(folder, *flags):
     return [record["lm loss"] for record in records]
 
 
-def test_a_short_demo_leaves_a_checkpoint_a_plot_and_a_sample(tmp_path):
+def test_a_short_demo_produces_a_checkpoint_a_plot_and_a_sample(tmp_path):
     first, last = losses_of_the_demo(tmp_path, "--train-iters=20", "--micro-batch-size=2", "--eval-iters=1")
     assert last < first - 1
 

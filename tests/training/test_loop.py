@@ -1,4 +1,4 @@
-"""What the loop does between steps: logs, stops, skipped steps, and leaving nothing behind."""
+"""The training loop: logs, counters, skipped steps, exit conditions and cleanup."""
 
 import gc
 import json
@@ -18,7 +18,7 @@ from support.jobs import MEGATRON, MODEL, RUN, TINY, curve, example, train, word
 
 import megac
 from megac import checkpoint, cli, training
-from megac.training.trainer import LossScale
+from megac.training.trainer import LossScaler
 
 GPT = example()
 
@@ -46,7 +46,7 @@ def scalars_in(folder):
     return found
 
 
-def test_lines_have_megatrons_form(capsys):
+def test_log_lines_have_megatrons_format(capsys):
     train("--train-iters 20 --log-params-norm --eval-interval 10 --eval-iters 1")
 
     def forms(text):
@@ -57,7 +57,7 @@ def test_lines_have_megatrons_form(capsys):
     assert forms(capsys.readouterr().out) == forms((MEGATRON / "tiny_gpt.log").read_text())
 
 
-def test_the_metrics_file_holds_the_history_and_a_line_is_its_intervals_mean(tmp_path):
+def test_the_metrics_file_holds_the_history_and_losses_are_averaged_over_the_log_interval(tmp_path):
     each = [record["lm loss"] for record in train("--train-iters 6").history]
     _, history = train("--train-iters 6 --log-interval 3 --log-throughput --metrics-file", tmp_path / "new" / "m")
     assert [json.loads(line) for line in (tmp_path / "new" / "m").read_text().splitlines()] == history
@@ -77,13 +77,40 @@ def test_tensorboard_gets_single_steps_by_iteration_and_by_samples(tmp_path):
     assert {*names.split(), "lm loss validation ppl"} <= scalars.keys()
 
 
+def test_a_script_can_write_to_the_jobs_tensorboard_file(tmp_path):
+    def write(iteration):
+        megac.get_tensorboard_writer().add_scalar("mine", 2 * iteration, iteration)
+
+    train("--train-iters 2 --global-batch-size 2 --tensorboard-dir", tmp_path, forward_step=forward_step_that(write))
+    assert len(list(tmp_path.iterdir())) == 1
+    assert scalars_in(tmp_path)["mine"] == [(1, 2), (2, 4)]
+
+
+def test_args_mirrors_the_counters_and_overwriting_them_changes_nothing(tmp_path):
+    names, seen = ("iteration", "curr_iteration", "consumed_train_samples", "consumed_valid_samples"), []
+
+    def forward_step(iterator, model):
+        args = megac.get_args()
+        seen.append(tuple(getattr(args, name) for name in names))
+        vars(args).update(dict.fromkeys((*names, "skipped_train_samples", "train_iters", "micro_batch_size"), 99))
+        return GPT["forward_step"](iterator, model)
+
+    flags = "--global-batch-size 2 --train-iters 3 --eval-iters 1 --eval-interval 2"
+    train(flags, "--exit-interval 1 --save", tmp_path)
+    resumed = train(flags, "--load", tmp_path, forward_step=forward_step).history
+    # Step 2, a validation, step 3, the final validation and the test.
+    assert seen == [(1, 1, 2, 0), (1, 1, 4, 0), (1, 2, 4, 2), (1, 2, 6, 2), (1, 2, 6, 4)]
+    expected = train(flags).history
+    assert (curve(resumed), resumed.evaluations) == (curve(expected[1:]), expected.evaluations)
+
+
 @pytest.mark.parametrize("level, timers", [(0, []), (1, ["optimizer"]), (2, ["batch-generator", "optimizer"])])
 def test_timers_run_up_to_the_level_asked_for(level, timers, capsys):
     train(f"--train-iters 1 --timing-log-level {level}")
     assert re.findall(r"    (optimizer|batch-generator) \.+: \([\d.]+, [\d.]+\)", capsys.readouterr().out) == timers
 
 
-def test_a_bar_shows_on_a_terminal_only(capsys, monkeypatch):
+def test_the_progress_bar_shows_only_on_a_terminal(capsys, monkeypatch):
     train()
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
@@ -91,7 +118,7 @@ def test_a_bar_shows_on_a_terminal_only(capsys, monkeypatch):
     assert "4/4" in capsys.readouterr().err
 
 
-def test_a_ramp_grows_the_batch_over_one_stream_of_samples():
+def test_batch_size_rampup_keeps_the_order_of_the_samples():
     seen = []
 
     def forward_step(iterator, model):
@@ -107,7 +134,7 @@ def test_a_ramp_grows_the_batch_over_one_stream_of_samples():
     assert [tokens for _, tokens in seen[12:]] == [tokens for _, tokens in seen[:12]]
 
 
-def test_passing_over_steps_moves_the_data_alone():
+def test_skipped_iteration_ranges_advance_only_the_data():
     flags = "--lr 0 --hidden-dropout 0 --attention-dropout 0"
     plain = [record["lm loss"] for record in train(flags, "--train-iters 6").history]
     _, history = train(flags, "--skip-train-iteration-range 2-3")
@@ -115,12 +142,12 @@ def test_passing_over_steps_moves_the_data_alone():
     assert history[-1]["consumed samples"] == 16
 
 
-def test_the_loss_scale_adapts_as_megatrons_does():
+def test_dynamic_loss_scaling_matches_megatrons():
     settings = {"initial_loss_scale": 8, "min_loss_scale": 2, "loss_scale_window": 2, "hysteresis": 2}
-    scale, values = LossScale(Namespace(fp16=True, loss_scale=None, **settings)), []
+    scale, values = LossScaler(Namespace(fp16=True, loss_scale=None, **settings)), []
     for outcome in "x.xxx..x..":
-        scale.update(overflowed=outcome == "x")
-        values.append(scale.value)
+        scale.update(found_inf=outcome == "x")
+        values.append(scale.scale)
     assert values == [8, 8, 4, 2, 2, 2, 4, 4, 4, 8]
 
 
@@ -137,7 +164,7 @@ def test_fp16_skips_steps_until_its_scale_fits_and_then_follows_fp32():
     np.testing.assert_allclose(curve(taken[:1], keys), curve(train(flags, **same_batch).history, keys), rtol=5e-3)
 
 
-def test_a_step_that_is_not_finite_stops_the_job_or_is_skipped_aloud(capsys, tmp_path):
+def test_a_step_that_is_not_finite_stops_the_job_or_is_skipped_with_a_warning(capsys, tmp_path):
     """Pitfall 29: every skipped step is logged, in bf16 too, and endless skipping ends the run."""
     second_fails = forward_step_that(lambda iteration: math.nan if iteration == 2 else None)
     with pytest.raises(megac.InputError, match="diverged at iteration 2: lm loss is nan"):
@@ -166,7 +193,7 @@ def test_an_exit_flag_saves_and_stops_without_evaluating(flags, last, tmp_path):
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
-def test_calls_leave_nothing_behind_even_when_interrupted(tmp_path):
+def test_pretrain_leaks_no_memory_files_threads_or_state_even_when_interrupted(tmp_path):
     pytest.importorskip("tensorboardX")
     reached = []
 
@@ -201,7 +228,7 @@ def test_megatrons_later_signature_works():
     assert curve(history) == curve(train().history)[:2]
 
 
-def test_a_script_may_bring_its_own_iterators():
+def test_the_external_loader_uses_the_scripts_iterators():
     def provider(sizes):
         dataset = GPT["train_valid_test_datasets_provider"](sizes)[0]
         return (megac.data.loader.collate([dataset[i], dataset[i + 1]]) for i in range(0, 16, 2)), None, None
@@ -222,7 +249,7 @@ def test_a_short_dataset_is_refused_at_once_unless_it_cycles():
     assert history.evaluations[1] == history.evaluations[2]
 
 
-def test_the_command_trains_on_made_up_tokens(tmp_path, capsys):
+def test_the_command_trains_on_mock_data(tmp_path, capsys):
     flags = words(
         MODEL, RUN, "--mock-data --tokenizer-type NullTokenizer --vocab-size 20 --device cpu --train-iters 30"
     )

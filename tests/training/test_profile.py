@@ -18,7 +18,7 @@ from megac.training.profiler import Span, record_spans
 
 @pytest.fixture(autouse=True)
 def _small_ceilings(monkeypatch, tmp_path):
-    monkeypatch.setattr(profiler, "SIDES", [32, 64])
+    monkeypatch.setattr(profiler, "MATRIX_SIZES", [32, 64])
     monkeypatch.chdir(tmp_path)
 
 
@@ -26,7 +26,7 @@ def events_of(path, track):
     return [e for e in json.loads(path.read_text())["traceEvents"] if e["ph"] == "X" and e["tid"] == track]
 
 
-def test_a_profile_changes_nothing_and_leaves_a_table_and_a_trace(tmp_path, capsys):
+def test_a_profile_changes_nothing_and_gives_a_table_and_a_trace(tmp_path, capsys):
     plain = train().history
     profiled = train("--profile --profile-step-start 1 --profile-step-end 3").history
     assert curve(profiled) == curve(plain)
@@ -39,14 +39,14 @@ def test_a_profile_changes_nothing_and_leaves_a_table_and_a_trace(tmp_path, caps
     assert steps[0]["ts"] <= kernels[0]["ts"] < kernels[-1]["ts"] < steps[1]["ts"] + steps[1]["dur"]
 
 
-def test_a_hybrid_that_stops_early_reports_what_it_has(tmp_path):
+def test_a_job_that_exits_early_reports_the_steps_profiled_so_far(tmp_path):
     mixer = "--hybrid-layer-pattern M- --mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2"
     train(mixer, "--profile --profile-step-start 1 --exit-interval 2 --profile-dir there", family="mamba")
     calls = Counter(event["name"] for event in events_of(tmp_path / "there" / "rank-0.json", 2))
     assert (calls["scan"], calls["scan backward"], calls["gated norm"]) == (2, 2, 2)
 
 
-def test_a_run_that_misses_the_steps_is_refused_or_says_so(capsys):
+def test_a_run_without_the_profiled_steps_is_refused_or_says_so(capsys):
     with pytest.raises(megac.InputError, match="--profile-step-start is 10, and the run has no more steps"):
         train("--profile")
     train("--profile --train-iters 12 --exit-interval 1")
@@ -62,7 +62,7 @@ def test_impossible_settings_are_refused(flags, message):
         train("--profile", flags)
 
 
-def test_the_counted_work_is_the_models(device, rng):
+def test_the_counted_flops_and_bytes_match_the_model(device, rng):
     model, length = tiny_gpt(num_layers=1, vocab_size=128), 8
     optimizer, tokens = megac.optim.AdamW(model), rng.integers(128, size=(1, length + 1))
     with record_spans() as spans:
@@ -76,7 +76,7 @@ def test_the_counted_work_is_the_models(device, rng):
     assert min(profiler.measure(megac.bfloat16)) > 0
 
 
-def test_an_op_is_held_to_the_ceiling_that_binds_it():
+def test_an_op_is_compared_with_the_compute_or_the_bandwidth_ceiling():
     calls = [Span("product", 0, 2, 100e9, 1e9, ()), Span("norm", 2, 3, 0, 8e9, ())]
     step = profiler.ProfiledStep(1, 0, [Span("profile", 0, 4, 0, 0, ()), *calls])
     assert list(profiler.rows([step, step], profiler.Ceilings(100e9, 10e9))) == [

@@ -1,3 +1,5 @@
+"""Loading a checkpoint into a job: resuming, fine-tuning, and errors that must leave the saved files intact."""
+
 import shutil
 
 import numpy as np
@@ -40,13 +42,13 @@ def test_a_fresh_optimizer_starts_from_the_loaded_weights(saved, flags, first):
         np.testing.assert_allclose(np.float32(value), np.float32(weights[name]), rtol=0, atol=1e-10)
 
 
-def test_a_pretrained_checkpoint_serves_until_the_job_has_its_own(saved, tmp_path):
+def test_a_pretrained_checkpoint_is_used_until_the_job_has_its_own(saved, tmp_path):
     flags = words("--pretrained-checkpoint", saved[0], "--load", tmp_path, "--save", tmp_path)
     halves = train(flags, "--exit-interval 2").history + train(flags).history
     assert curve(halves) == curve(train("--finetune --load", saved[0]).history)
 
 
-def test_a_changed_schedule_needs_a_choice(saved):
+def test_a_changed_lr_schedule_needs_a_flag_that_chooses_one(saved):
     def rate(*flags):
         return train(SCHEDULE, "--bf16 --train-iters 5 --load", saved[0], *flags).history[0]["learning rate"]
 
@@ -85,7 +87,7 @@ def test_skip_train_evaluates_the_checkpoint(saved):
     assert (evaluated, evaluated.evaluations) == ([], history.evaluations)
 
 
-def test_saves_come_at_the_interval_and_the_end_and_old_ones_go(tmp_path):
+def test_checkpoints_are_saved_at_the_interval_and_the_end_and_old_ones_are_deleted(tmp_path):
     train("--train-iters 7 --save-interval 2 --save-retain-interval 4 --no-save-optim --save", tmp_path)
     assert sorted(path.name for path in tmp_path.glob("iter_*")) == ["iter_0000004", "iter_0000007"]
     assert not checkpoint.find(tmp_path).has_optimizer
@@ -123,7 +125,7 @@ def faults(saved, tmp_path):
 @pytest.mark.parametrize(
     "fault", ["flag", "token", "data", "load", "weights", "model", "save", "empty", "board", "split", "memory"]
 )
-def test_bad_input_ends_with_one_message_and_leaves_earlier_files_whole(fault, faults, saved, tmp_path):
+def test_bad_input_ends_with_one_message_and_leaves_earlier_files_intact(fault, faults, saved, tmp_path):
     """Pitfalls 19 and 20 among them."""
     (metrics := tmp_path / "metrics").write_text('{"iteration": 1}\n')
     files = {path: path.read_bytes() for path in (metrics, *saved[0].rglob("*")) if path.is_file()}

@@ -1,4 +1,4 @@
-"""A job replaces or deletes nothing that it did not write, nor the last sound checkpoint, unless it is told to."""
+"""Without --overwrite, a job never replaces or deletes files that it did not write, or the last good checkpoint."""
 
 import errno
 import json
@@ -96,7 +96,7 @@ with lock_directory(pathlib.Path(sys.argv[1])):
 """
 
 
-def test_a_second_job_is_refused_readers_are_not_and_the_lock_dies_with_its_job(run):
+def test_the_save_lock_refuses_a_second_writer_allows_readers_and_ends_with_its_process(run):
     """The holder's child, like a loader's worker, outlives it."""
     flags = words("--load", run, "--save", run)
     with subprocess.Popen([sys.executable, "-c", HOLDER, run], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
@@ -128,7 +128,7 @@ RETAIN = "--save-interval 1 --save-retain-interval 100"
     "flags",
     ["--lr 1e12 --lr-warmup-iters 2", "--lr 1e5 --lr-warmup-iters 2 --fp16 --initial-loss-scale 128 --async-save"],
 )
-def test_diverged_weights_do_not_take_the_place_of_sound_ones(tmp_path, flags):
+def test_diverged_weights_do_not_replace_a_good_checkpoint(tmp_path, flags):
     with pytest.raises(InputError, match="training diverged"):
         train(flags, RETAIN, "--train-iters 9 --save", tmp_path)
     assert math.isfinite(megac.load(tmp_path)([[1, 2, 3]]).float().sum().item())
@@ -148,13 +148,13 @@ def test_an_old_checkpoint_stays_until_the_new_one_has_given_a_finite_step(tmp_p
     assert iterations(tmp_path) == [6]
 
 
-def test_one_bad_batch_does_not_cost_a_save(tmp_path):
+def test_one_bad_batch_does_not_prevent_a_save(tmp_path):
     lenient = "--no-check-for-nan-in-loss-and-grad --save"
     train(RETAIN, lenient, tmp_path, forward_step=failing(lambda step, training: training and step in (2, 4)))
     assert iterations(tmp_path) == [4]
 
 
-def test_metrics_are_added_to_metrics_and_to_nothing_else(tmp_path):
+def test_metrics_are_appended_only_to_a_metrics_file(tmp_path):
     (path := tmp_path / "m").write_text(corpus := '{\n"text": "a"}\n')
     with pytest.raises(InputError, match="holds something other than a job's metrics"):
         train("--metrics-file", path)
@@ -166,7 +166,7 @@ def test_metrics_are_added_to_metrics_and_to_nothing_else(tmp_path):
     assert path.read_text().splitlines() == list(map(json.dumps, history))
 
 
-def test_a_full_metrics_file_is_named_after_the_job_has_saved(tmp_path):
+def test_a_job_that_cannot_write_its_metrics_saves_and_then_fails(tmp_path):
     with pytest.raises(OSError, match="/dev/full: No space left on device; the job has saved iteration 1"):
         train("--metrics-file /dev/full --save", tmp_path)
     assert iterations(tmp_path) == [1]
@@ -192,6 +192,6 @@ def test_two_jobs_keep_both_their_traces_and_event_files(tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["--save-interval 2", "--exit-signal-handler"])
-def test_a_save_with_nowhere_to_go_is_refused(flags):
+def test_flags_that_ask_for_a_save_need_a_save_folder(flags):
     with pytest.raises(InputError, match="needs --save"):
         train(flags)
