@@ -22,7 +22,7 @@ def _as_list(params: Any) -> list[Module | Parameter]:
     parts = [params] if isinstance(params, Module | Tensor) else list(params)
     if wrong := [type(part).__name__ for part in parts if not isinstance(part, Module | Parameter)]:
         raise TypeError(f"the optimizer got a {wrong[0]}, expected modules or megac.nn.Parameters")
-    return parts  # type: ignore[return-value]
+    return parts
 
 
 def _in_all_groups(option: str) -> Any:
