@@ -21,7 +21,10 @@ typedef struct {
     int64_t num_sentence_flags;
 } mg_glm_objective;
 
-enum { MG_GLM_TEXT, MG_GLM_TARGET, MG_GLM_LOSS_MASK, MG_GLM_POSITION, MG_GLM_BLOCK_POSITION, MG_GLM_ROWS };
+#define MG_GLM_ROW_KINDS(X) \
+    X(MG_GLM_TEXT) X(MG_GLM_TARGET) X(MG_GLM_LOSS_MASK) X(MG_GLM_POSITION) X(MG_GLM_BLOCK_POSITION)
+enum { MG_GLM_ROW_KINDS(MG_ENUM_MEMBER) MG_GLM_ROWS };
+
 typedef struct {
     int64_t *rows, columns; /* [MG_GLM_ROWS, columns], zero to begin with */
     int64_t first, width;   /* the slot's columns */

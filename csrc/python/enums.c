@@ -16,9 +16,8 @@ typedef struct {
     }
 
 static const enum_spec enums[] = {
-    ENUM("Activation", "MG_", MG_ACTIVATIONS),
-    ENUM("Gate", "MG_", MG_GATES),
-    ENUM("GLMTask", "MG_GLM_", MG_GLM_TASKS),
+    ENUM("Activation", "MG_", MG_ACTIVATIONS),        ENUM("Gate", "MG_", MG_GATES),
+    ENUM("GLMRow", "MG_GLM_", MG_GLM_ROW_KINDS),      ENUM("GLMTask", "MG_GLM_", MG_GLM_TASKS),
     ENUM("GLMEncoding", "MG_GLM_", MG_GLM_ENCODINGS),
 };
 

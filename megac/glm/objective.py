@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megac import _C
-from megac._C import Tensor, where
+from megac._C import GLMRow, Tensor, where
 from megac.core.functional import as_tensor
 from megac.core.masks import AttentionMask
 from megac.errors import InputError
@@ -120,17 +120,17 @@ class Objective:
         return self._sample(rows, Task.multitask, slots, with_widths=greedy)
 
     def _empty_rows(self) -> NDArray[np.int64]:
-        return np.zeros((5, self.seq_length), np.int64)
+        return np.zeros((len(GLMRow), self.seq_length), np.int64)
 
     def _sample(
         self, rows: NDArray[np.int64], task: int, slots: list[tuple[int, int, int]], with_widths: bool = False
     ) -> Sample:
         table = np.array(slots, np.int64).T
         return {
-            "text": rows[0],
-            "target": rows[1],
-            "loss_mask": rows[2],
-            "position_id": rows[3] if self.position_axes == 1 else rows[3:],
+            "text": rows[GLMRow.TEXT],
+            "target": rows[GLMRow.TARGET],
+            "loss_mask": rows[GLMRow.LOSS_MASK],
+            "position_id": rows[GLMRow.POSITION] if self.position_axes == 1 else rows[GLMRow.POSITION :],
             "attention_mask": table[:2] if with_widths else table[0],
             "task_type": np.array([task], np.int64),
             "slot_lengths": table[2],
