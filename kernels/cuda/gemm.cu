@@ -1,6 +1,7 @@
-// GEMMs. All but the skinny ones go through cuBLASLt, which is column-major: c = op(a) op(b) is computed as c^T =
-// op(b)^T op(a)^T. A shape always gets the heuristic's first algorithm, never one chosen by timing, so results repeat
-// bit for bit. The bias is the only epilogue used: cuBLASLt has no Hopper bf16 kernel with the bias-gradient one.
+// GEMMs. All but the skinny ones go through cuBLASLt. It is column-major, so c = op(a) op(b) is computed as the
+// transpose, c^T = op(b)^T op(a)^T. A shape always gets the heuristic's first algorithm, never one chosen by timing, so
+// results repeat bit for bit. The bias is the only epilogue used: cuBLASLt has no Hopper bf16 kernel with the
+// bias-gradient one.
 #include <cublasLt.h>
 
 #include <array>
@@ -10,10 +11,11 @@
 
 namespace {
 
-// ---- Skinny GEMMs: a linear layer on a few rows, as in decoding. Reading the weights bounds the speed, so they go
-// straight from global memory into registers, once. cuBLASLt picks its algorithm by the number of rows, but here a
-// row's bits do not depend on the other rows. A block takes 16 outputs. Its threads split k, and then sum their parts
-// in order. ----
+// ---- Skinny GEMMs ----
+//
+// A linear layer on a few rows, as in decoding. Reading the weights bounds the speed, so they go straight from global
+// memory into registers, once. cuBLASLt picks its algorithm by the number of rows, but here a row's bits do not depend
+// on the other rows. A block takes 16 outputs. Its threads split k, and then sum their parts in order.
 
 constexpr int OUTPUTS = 16, THREADS = OUTPUTS * MG_SKINNY_GEMM_ROWS;
 

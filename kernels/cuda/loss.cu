@@ -30,7 +30,7 @@ struct OnlineSoftmax {
     }
 };
 
-// Turns this thread's UNROLL packs of a row, a block's width apart from column `first` on, into their gradient.
+// Overwrites UNROLL packs of a row with their gradient. They start at column `first`, a block's width apart.
 template <class T, int N>
 DEVICE void write_gradient(T *logits, int first, int cols, int classes, int label, float lse, float weight) {
     const int step = blockDim.x * N;

@@ -9,7 +9,7 @@
 
 namespace ptx::detail {
 
-// Keeps the compiler from moving reads or writes of these registers across the neighbouring volatile asm.
+// Keeps the compiler from moving reads or writes of these registers across the adjacent volatile asm.
 __device__ __forceinline__ void pin(float &r) { asm volatile("" : "+f"(r)::"memory"); }
 __device__ __forceinline__ void pin(uint32_t &r) { asm volatile("" : "+r"(r)::"memory"); }
 template <class T, int N> __device__ __forceinline__ void pin(T (&array)[N]) {

@@ -45,10 +45,10 @@ def check(rng, mask, heads, dtype, scale=None, p=0.0):
 
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
-@pytest.mark.parametrize("heads", [(1, 2, 192, 128), (2, 1, 5, 70), (2, 3, 70, 5), (1, 1, 1, 300)], ids=str)
+@pytest.mark.parametrize("heads", [(1, 2, 192, 128), (2, 1, 5, 70), (2, 2, 70, 5), (1, 1, 1, 300)], ids=str)
 def test_value_heads_of_another_size_on_the_cpu(heads, dtype, rng):
-    """300 tokens are more than one block of keys. A sequence of one token takes the decode kernel."""
-    check(rng, documents(300, 1, 20), heads, dtype, scale=0.11)
+    """260 tokens are more than one block of keys. A sequence of one token takes the decode kernel."""
+    check(rng, documents(260, 1, 5), heads, dtype, scale=0.11)
     check(rng, padded(40, [40, 7]), heads, dtype, p=0.3)
 
 

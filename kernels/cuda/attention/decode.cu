@@ -88,7 +88,7 @@ template <class T> __global__ void __launch_bounds__(WARP) combine_splits(const 
         a.lse[head * a.queries + query] = row_max + logf(row_sum);
 }
 
-// A thread copies N channels of one group's key or value.
+// The write to the KV cache. A thread copies N channels of one group's key or value.
 template <class T, int N> __global__ void append_kv_kernel(const __grid_constant__ mg_append_kv_args a) {
     const int64_t width = a.qk_size + a.v_size, at = global_thread() * N;
     const int64_t token = at / width / a.groups, group = at / width % a.groups;

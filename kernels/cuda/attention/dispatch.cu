@@ -32,11 +32,11 @@ bool is_tiled_head(int qk_size, int v_size) {
 }
 // Code for sm_90a runs on no other architecture, not even a later one.
 bool is_sm90() { return gpu.major == 9 && gpu.minor == 0; }
-// A narrower head would be half padding or more.
+// The Hopper kernels pad heads to 64 channels, so a narrower head would be at least half padding.
 constexpr int MIN_HOPPER_HEAD = 40;
 bool is_hopper_head(int qk_size, int v_size) { return qk_size == v_size && qk_size >= MIN_HOPPER_HEAD; }
 
-// These kernels mask the scores and take their maximum before they scale them, so the scale must be positive.
+// The tensor-core kernels mask the scores and take their maximum before scaling them, so the scale must be positive.
 bool can_use_tensor_cores(const Args &a) {
     return a.dtype != MG_F32 && is_tiled_head(a.qk_size, a.v_size) && a.scale > 0 && aligned(a.out, a.d_out) &&
            rows_aligned(a, a.q, a.queries, a.heads_per_group) && rows_aligned(a, a.dq, a.queries, a.heads_per_group) &&

@@ -7,7 +7,7 @@ namespace attention {
 namespace {
 
 constexpr int THREADS = 128, OWNED = 64;
-// Tokens streamed past the owned ones in a step: the most whose scores fit in the registers.
+// The tokens of the other side that a step of the main loop takes: the most whose scores fit in the registers.
 template <int D> constexpr int STREAMED = D <= 80 ? 64 : 32;
 
 template <class T, int D> struct QueryShared {

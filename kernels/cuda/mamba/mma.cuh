@@ -95,7 +95,7 @@ template <int M, int R> DEVICE void scale_tokens(float (&x)[M][R], const float *
         scale_rows(x[row_tile], {factors[16 * row_tile + lane_row()], factors[16 * row_tile + lane_row() + 8]});
 }
 
-// A Triangle is computed in strips of 16 rows and 32 columns.
+// A LowerTriangle is computed in strips of 16 rows and 32 columns.
 struct Strip {
     static constexpr int COUNT = 6;
     int row, first;

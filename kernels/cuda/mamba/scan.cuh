@@ -124,8 +124,7 @@ struct TokenTerms {
     float later, earlier, direct, skip;
 };
 
-// One warp computes the gradient of the raw dt from each chunk's terms, and sums those of the head's dt_bias, A_log and
-// D.
+// One warp computes d(raw dt) from each chunk's terms, and sums the gradients of the head's dt_bias, A_log and D.
 struct DtGradients {
     float d_bias = 0, d_a_log = 0, d_skip = 0;
 
