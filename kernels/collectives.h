@@ -1,48 +1,65 @@
-/* The table that an engine fills for one group of ranks: MPI for CPU ranks, NCCL for GPU ranks. */
+/* The interface of a communication backend: MPI for CPU ranks, NCCL for GPU ranks. */
 #pragma once
 #include "kernels.h"
 
-typedef enum {
-    MG_ALL_REDUCE_SUM,
-    MG_ALL_REDUCE_MAX,
-    MG_ALL_GATHER,
-    MG_REDUCE_SCATTER,
-    MG_BROADCAST,
-    MG_SEND,
-    MG_RECV,
-} mg_collective;
+// clang-format off
+#define MG_COLLECTIVES(X) \
+    X(MG_ALL_REDUCE_SUM) X(MG_ALL_REDUCE_MAX) X(MG_ALL_GATHER) X(MG_REDUCE_SCATTER) X(MG_ALL_TO_ALL) X(MG_BROADCAST) \
+    X(MG_SEND) X(MG_RECV)
+typedef enum { MG_COLLECTIVES(MG_ENUM_MEMBER) } mg_collective;
+// clang-format on
 
-/* `count` is positive, and is the size of the smaller buffer; gathering and scattering have one `size` times as large.
- * The smaller may be this rank's part of the larger, and equal ones may be the same. A broadcast has in == out; a send
- * has no `out`, and a receive no `in`. */
+/* One collective, send or receive. Each buffer has `count` elements, or that many for each rank: see below.
+ * As in NCCL, an all-reduce may be in place, and the smaller buffer of an all-gather or a reduce-scatter may be this
+ * rank's chunk of the larger. The buffers of an all-to-all must not overlap. A broadcast has in == out, a send has no
+ * `out`, and a receive has no `in`. */
 typedef struct {
     mg_collective kind;
     mg_dtype dtype;
-    int64_t count;
+    int64_t count; /* positive */
     void *in, *out;
-    int peer; /* the root, or the other end, by its rank in the group */
+    int peer; /* the root of a broadcast, or the other end of a send or receive, by its rank in the group */
 } mg_transfer;
 
-/* Every member starts the same transfers in the same order. Failures are reported through the host's `fail`. */
+/* How many chunks of `count` elements the input and the output have, in a group of `size` ranks. */
+static inline int mg_input_chunks(mg_collective kind, int size) {
+    return kind == MG_REDUCE_SCATTER || kind == MG_ALL_TO_ALL ? size : 1;
+}
+static inline int mg_output_chunks(mg_collective kind, int size) {
+    return kind == MG_ALL_GATHER || kind == MG_ALL_TO_ALL ? size : 1;
+}
+
+/* All members of a communicator must start the same collectives in the same order. It lasts as long as the process.
+ * Timeouts are in seconds. A function that fails calls the core's `fail`, and returns NULL or -1. */
 typedef struct mg_communicator {
     int rank, size;
-    bool on_gpu;       /* where its buffers must lie */
-    bool sums_16_bits; /* if not, it is given fp32 to sum */
-    /* Begins after the kernels launched so far, and returns a request without waiting; NULL on failure. Other
-     * calls may wait for it before `wait` does, so an engine may count its `timeout` from here. */
+    bool on_gpu;          /* whether its buffers must be on the GPU or on the host */
+    bool reduces_16_bits; /* if not, the core casts bf16 and fp16 to fp32 for a reduction */
+    /* Queues a transfer after the kernels launched so far, and returns its request without waiting. Other calls may
+     * block on the transfer before `wait` does, so a backend may count the timeout from here. */
     void *(*start)(struct mg_communicator *, const mg_transfer *, double timeout);
-    /* Ends a request: later kernels see its result, and may reuse its buffers. Fails after `timeout` seconds. */
+    /* Completes a request: later kernels see its result, and may reuse its buffers. */
     int (*wait)(struct mg_communicator *, void *request, double timeout);
-    /* The members that pass one `color` form a group, in their present order. It lasts as long as the process. */
-    struct mg_communicator *(*split)(struct mg_communicator *, int color, double timeout);
-    /* Only `on_gpu`: the same members again, for buffers on the host. Its transfers wait for no kernel, and run
-     * in `wait`. Like `split`, all members call it. */
+    /* Returns a communicator of the members that have this rank's color, in their present order. `colors` has one
+     * entry for each member, and `name` says what the new communicator is for. */
+    struct mg_communicator *(*split)(struct mg_communicator *, const int *colors, const char *name, double timeout);
+    /* Only if `on_gpu`: returns a communicator of the same members for buffers on the host. Its transfers wait for no
+     * kernel, and run inside `wait`. */
     struct mg_communicator *(*split_for_host)(struct mg_communicator *, double timeout);
 } mg_communicator;
 
-/* How a back end that has an engine of its own forms the first group, from an id that all ranks have got hold of. */
-enum { MG_WORLD_ID_BYTES = 128 };
+/* A rank shows the launcher what it is doing through shared memory, which has one byte for each of these flags. */
+// clang-format off
+#define MG_COMM_FLAGS(X) \
+    X(MG_HOST_WAITING)   /* the host is inside a call that waits for other ranks */ \
+    X(MG_DEVICE_WAITING) /* the GPU's compute stream waits for a transfer, so the host may block in any CUDA call */ \
+    X(MG_TIMED_OUT)      /* other ranks did not answer in time */
+typedef enum { MG_COMM_FLAGS(MG_ENUM_MEMBER) MG_COMM_FLAG_COUNT } mg_comm_flag;
+// clang-format on
+
+/* How a device with a backend of its own creates the world's communicator, from an id that every rank has received. */
+enum { MG_UNIQUE_ID_BYTES = 128 };
 typedef struct mg_comm_backend {
-    int (*new_world_id)(char *id);
-    mg_communicator *(*join_world)(const char *id, int rank, int size, double timeout);
+    int (*get_unique_id)(char *id);
+    mg_communicator *(*init_world)(const char *id, int rank, int size, double timeout, volatile bool *comm_flags);
 } mg_comm_backend;

@@ -20,7 +20,7 @@ def error_message(error: Exception) -> str:
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """Ends the process with one message if the fault lies in its input or its machine. A bug keeps its traceback."""
+    """Exits with a one-line message on an error of the input or the machine. A bug keeps its traceback."""
     try:
         yield
     except (InputError, DeviceError, MemoryError, OSError) as error:

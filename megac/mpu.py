@@ -1,8 +1,10 @@
-"""This rank's place among the others, under the names of Megatron's parallel_state. One process needs no set-up."""
+"""This rank's process groups, under the names of Megatron's parallel_state. A single process needs no set-up.
+
+Every function here reads or replaces the current ParallelState, which owns the groups.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,20 +12,14 @@ from numpy.typing import DTypeLike
 
 from megac._C import ParallelState, Tensor
 from megac.distributed import backends
-from megac.distributed.comm import ProcessGroup
-
-_AXES = ("t", "c", "d", "p", "tp")
-
-
-@dataclass
-class _Layout:
-    groups: dict[str, ProcessGroup]
-    virtual_stages: int | None = None
-    virtual_stage: int | None = None
-
-
-_ALONE = _Layout({axes: ProcessGroup.alone(0) for axes in ("world", "embedding", *_AXES)})
-_layout = _ALONE
+from megac.distributed.comm import (
+    SINGLE_PROCESS,
+    GroupName,
+    ProcessGroup,
+    get_group,
+    get_parallel_state,
+    set_parallel_state,
+)
 
 
 def initialize_model_parallel(
@@ -31,58 +27,51 @@ def initialize_model_parallel(
     pipeline_model_parallel_size: int = 1,
     virtual_pipeline_model_parallel_size: int | None = None,
     *,
+    context_parallel_size: int = 1,
+    expert_model_parallel_size: int = 1,
+    expert_tensor_parallel_size: int | None = None,
     use_tp_pp_dp_mapping: bool = False,
     timeout_minutes: float = 10,
 ) -> None:
-    """Joins the ranks that the launcher started, on the default device's engine. Every rank must call."""
-    sizes = tensor_model_parallel_size, pipeline_model_parallel_size, virtual_pipeline_model_parallel_size
-    _arrange(backends.init_world(timeout_minutes * 60), *sizes, use_tp_pp_dp_mapping)
+    """Connects the launcher's ranks on the default device's backend, and creates the groups. Every rank must call.
 
-
-def _arrange(everyone: ProcessGroup, tensor: int, pipeline: int, virtual: int | None, data_last: bool = False) -> None:
-    global _layout
-    grids = [ParallelState(rank, everyone.size, tensor, 1, pipeline, data_last) for rank in everyone.ranks]
-    groups = {axes: backends.subgroup(everyone, [grid.ranks(axes)[0] for grid in grids], axes) for axes in _AXES}
-    ends = backends.subgroup(groups["p"], [*range(groups["p"].size - 1), 0])
-    _layout = _Layout({"world": everyone, "embedding": ends, **groups}, virtual, None if virtual is None else 0)
+    The context and expert sizes only create groups, for your own layers: megac's layers do not use them.
+    """
+    state = ParallelState(
+        backends.init_world(timeout_minutes * 60),
+        tensor_model_parallel_size,
+        pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size or 0,
+        context=context_parallel_size,
+        expert=expert_model_parallel_size,
+        expert_tensor=expert_tensor_parallel_size,
+        data_last=use_tp_pp_dp_mapping,
+    )
+    set_parallel_state(state)
 
 
 def model_parallel_is_initialized() -> bool:
-    return _layout is not _ALONE
+    return get_parallel_state() is not SINGLE_PROCESS
 
 
 def destroy_model_parallel() -> None:
-    global _layout
-    _layout = _ALONE
+    """The communicators stay open, and a later initialization with the same groups reuses them."""
+    set_parallel_state(SINGLE_PROCESS)
 
 
 def get_world_group() -> ProcessGroup:
-    return _layout.groups["world"]
-
-
-def get_tensor_model_parallel_group() -> ProcessGroup:
-    return _layout.groups["t"]
-
-
-def get_pipeline_model_parallel_group() -> ProcessGroup:
-    return _layout.groups["p"]
-
-
-def get_data_parallel_group(with_context_parallel: bool = False) -> ProcessGroup:
-    return _layout.groups["d"]
-
-
-def get_context_parallel_group() -> ProcessGroup:
-    return _layout.groups["c"]
+    return get_group(GroupName.WORLD)
 
 
 def get_model_parallel_group() -> ProcessGroup:
-    return _layout.groups["tp"]
+    return get_group(GroupName.MODEL)
 
 
-def get_embedding_group() -> ProcessGroup:
-    """A pipeline's first and last rank. Any other is alone in its own."""
-    return _layout.groups["embedding"]
+# ---- Tensor parallelism ----
+
+
+def get_tensor_model_parallel_group() -> ProcessGroup:
+    return get_group(GroupName.TENSOR)
 
 
 def get_tensor_model_parallel_rank() -> int:
@@ -93,20 +82,41 @@ def get_tensor_model_parallel_world_size() -> int:
     return get_tensor_model_parallel_group().size
 
 
-def get_pipeline_model_parallel_rank() -> int:
-    return get_pipeline_model_parallel_group().rank
+def get_tensor_model_parallel_src_rank() -> int:
+    return get_tensor_model_parallel_group().ranks[0]
 
 
-def get_pipeline_model_parallel_world_size() -> int:
-    return get_pipeline_model_parallel_group().size
+def broadcast_data(keys: Sequence[str], data: Mapping[str, Any] | None, datatype: DTypeLike) -> dict[str, Tensor]:
+    """Broadcasts the named entries of `data` from tensor-parallel rank 0 to its group."""
+    group, arrays = get_tensor_model_parallel_group(), {}
+    if group.rank == 0:
+        if data is None:
+            raise ValueError("broadcast_data: tensor-parallel rank 0 must pass the data")
+        arrays = {key: np.asarray(data[key]) for key in keys}
+    arrays = group.broadcast_object(arrays)
+    for key, array in arrays.items():
+        if array.dtype != np.dtype(datatype):
+            raise TypeError(f"broadcast_data: {key!r} is {array.dtype}, expected {np.dtype(datatype)}")
+    return {key: Tensor(array) for key, array in arrays.items()}
+
+
+# ---- Data and context parallelism ----
+
+
+def get_data_parallel_group(with_context_parallel: bool = False) -> ProcessGroup:
+    return get_group(GroupName.DATA_WITH_CONTEXT if with_context_parallel else GroupName.DATA)
 
 
 def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
-    return get_data_parallel_group().rank
+    return get_data_parallel_group(with_context_parallel).rank
 
 
 def get_data_parallel_world_size(with_context_parallel: bool = False) -> int:
-    return get_data_parallel_group().size
+    return get_data_parallel_group(with_context_parallel).size
+
+
+def get_context_parallel_group() -> ProcessGroup:
+    return get_group(GroupName.CONTEXT)
 
 
 def get_context_parallel_rank() -> int:
@@ -117,8 +127,39 @@ def get_context_parallel_world_size() -> int:
     return get_context_parallel_group().size
 
 
-def get_tensor_model_parallel_src_rank() -> int:
-    return get_tensor_model_parallel_group().ranks[0]
+# ---- Expert parallelism ----
+
+
+def get_expert_model_parallel_group() -> ProcessGroup:
+    return get_group(GroupName.EXPERT)
+
+
+def get_expert_tensor_parallel_group() -> ProcessGroup:
+    return get_group(GroupName.EXPERT_TENSOR)
+
+
+def get_expert_data_parallel_group() -> ProcessGroup:
+    return get_group(GroupName.EXPERT_DATA)
+
+
+# ---- Pipeline parallelism ----
+
+
+def get_pipeline_model_parallel_group() -> ProcessGroup:
+    return get_group(GroupName.PIPELINE)
+
+
+def get_embedding_group() -> ProcessGroup:
+    """The first and last rank of a pipeline. A rank in between gets a group of itself alone."""
+    return get_group(GroupName.EMBEDDING)
+
+
+def get_pipeline_model_parallel_rank() -> int:
+    return get_pipeline_model_parallel_group().rank
+
+
+def get_pipeline_model_parallel_world_size() -> int:
+    return get_pipeline_model_parallel_group().size
 
 
 def get_pipeline_model_parallel_first_rank() -> int:
@@ -140,42 +181,30 @@ def get_pipeline_model_parallel_prev_rank() -> int:
 
 
 def get_virtual_pipeline_model_parallel_rank() -> int | None:
-    return _layout.virtual_stage
+    state = get_parallel_state()
+    return state.virtual_rank if state.virtual_size else None
 
 
 def get_virtual_pipeline_model_parallel_world_size() -> int | None:
-    return _layout.virtual_stages
+    return get_parallel_state().virtual_size or None
 
 
 @contextmanager
 def virtual_stage(number: int) -> Iterator[None]:
-    """Says which of this rank's chunks of the model is being built or run. Does nothing without interleaving."""
-    layout, outside = _layout, _layout.virtual_stage
-    layout.virtual_stage = None if outside is None else number
+    """Sets the virtual pipeline rank: the model chunk that is being built or run. Does nothing without interleaving."""
+    state = get_parallel_state()
+    previous, state.virtual_rank = state.virtual_rank, number if state.virtual_size else 0
     try:
         yield
     finally:
-        layout.virtual_stage = outside
+        state.virtual_rank = previous
 
 
 def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
-    return get_pipeline_model_parallel_rank() == 0 and (ignore_virtual or not _layout.virtual_stage)
+    return get_pipeline_model_parallel_rank() == 0 and (ignore_virtual or get_parallel_state().virtual_rank == 0)
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
-    is_last_chunk = (_layout.virtual_stage or 0) == (_layout.virtual_stages or 1) - 1
+    state = get_parallel_state()
+    is_last_chunk = state.virtual_rank == max(state.virtual_size - 1, 0)
     return get_pipeline_model_parallel_group().is_last and (ignore_virtual or is_last_chunk)
-
-
-def broadcast_data(keys: Sequence[str], data: Mapping[str, Any] | None, datatype: DTypeLike) -> dict[str, Tensor]:
-    """Gives every tensor rank the named entries of the first one's `data`."""
-    group, arrays = get_tensor_model_parallel_group(), {}
-    if group.rank == 0:
-        if data is None:
-            raise ValueError("broadcast_data: the first tensor rank must pass the data")
-        arrays = {key: np.asarray(data[key]) for key in keys}
-    arrays = group.broadcast_object(arrays)
-    for key, array in arrays.items():
-        if array.dtype != np.dtype(datatype):
-            raise TypeError(f"broadcast_data: {key!r} is {array.dtype}, expected {np.dtype(datatype)}")
-    return {key: Tensor(array) for key, array in arrays.items()}

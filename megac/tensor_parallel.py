@@ -1,4 +1,4 @@
-"""Layers whose weights are split among the tensor ranks, and recomputation."""
+"""Megatron's tensor_parallel: the mappings, the layers with sharded weights, and activation checkpointing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.core.dtypes import float32
 from megac.core.random import manual_seed as model_parallel_cuda_manual_seed
-from megac.distributed.comm import TensorMapping
+from megac.distributed.comm import ProcessGroup, TensorMapping
 from megac.global_vars import current_args
 from megac.mpu import broadcast_data
 from megac.nn import Module, Parameter, Split, init
@@ -20,6 +20,7 @@ __all__ = [
     "ColumnParallelLinear",
     "RowParallelLinear",
     "VocabParallelEmbedding",
+    "all_to_all",
     "broadcast_data",
     "checkpoint",
     "copy_to_tensor_model_parallel_region",
@@ -45,33 +46,40 @@ def _is_sequence_parallel(config: Any) -> bool:
 
 
 def copy_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
-    """x itself, whose gradient is summed over the tensor ranks."""
+    """Returns x, and all-reduces its gradient over the tensor-parallel group."""
     return mpu.get_tensor_model_parallel_group().apply_mapping(x, TensorMapping.IDENTITY, TensorMapping.ALL_REDUCE)
 
 
 def reduce_from_tensor_model_parallel_region(x: Tensor) -> Tensor:
+    """All-reduces x over the tensor-parallel group. The gradient passes unchanged."""
     return mpu.get_tensor_model_parallel_group().apply_mapping(x, TensorMapping.ALL_REDUCE, TensorMapping.IDENTITY)
 
 
 def gather_from_tensor_model_parallel_region(x: Tensor) -> Tensor:
-    """The ranks' tensors, joined along the last axis."""
-    shares = mpu.get_tensor_model_parallel_group().apply_mapping(
+    """All-gathers x along the last axis."""
+    shards = mpu.get_tensor_model_parallel_group().apply_mapping(
         x.unsqueeze(0), TensorMapping.ALL_GATHER, TensorMapping.SCATTER
     )
-    return shares.permute(*range(1, x.ndim), 0, x.ndim).flatten(-2)
+    return shards.permute(*range(1, x.ndim), 0, x.ndim).flatten(-2)
 
 
 def scatter_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
-    """This rank's part of the last axis."""
+    """This rank's shard of the last axis."""
     group = mpu.get_tensor_model_parallel_group()
-    shares = x.view(*x.shape[:-1], group.size, x.shape[-1] // group.size).permute(-2, *range(x.ndim - 1), -1)
-    return group.apply_mapping(shares, TensorMapping.SCATTER, TensorMapping.ALL_GATHER).squeeze(0)
+    shards = x.view(*x.shape[:-1], group.size, x.shape[-1] // group.size).permute(-2, *range(x.ndim - 1), -1)
+    return group.apply_mapping(shards, TensorMapping.SCATTER, TensorMapping.ALL_GATHER).squeeze(0)
+
+
+def all_to_all(group: ProcessGroup, x: Tensor) -> Tensor:
+    """A differentiable `group.all_to_all(x)`: the gradient of each chunk returns to the rank that sent it."""
+    return group.apply_mapping(x, TensorMapping.ALL_TO_ALL, TensorMapping.ALL_TO_ALL)
 
 
 class ColumnParallelLinear(_C.ColumnLinear, Module):
-    """Each rank holds some of the outputs; of fused parts, those that `split` says. Returns (y, bias or None).
+    """A linear layer that is sharded along its outputs: evenly, or as `split` says. Returns (y, bias or None).
 
-    Under sequence parallelism y has all ranks' rows: the batch's tokens if that is passed too, else some zeros more.
+    Under sequence parallelism it all-gathers its input. If the batch is passed, y has one row for each of its tokens;
+    otherwise y also has the rows that pad the shards to equal length.
     """
 
     def __init__(
@@ -99,7 +107,7 @@ class ColumnParallelLinear(_C.ColumnLinear, Module):
 
 
 class RowParallelLinear(_C.RowLinear, Module):
-    """Each rank holds some of the inputs, and the products are summed. Returns (y, bias or None)."""
+    """A linear layer that is sharded along its inputs, and sums the ranks' results. Returns (y, bias or None)."""
 
     def __init__(
         self,
@@ -115,7 +123,7 @@ class RowParallelLinear(_C.RowLinear, Module):
         split = Split.evenly(1, (input_size,), mpu.get_tensor_model_parallel_world_size())
         dtype, fill = _dtype_of(config), init_method or _default_init(config)
         self.weight = Parameter.described((output_size, input_size), fill, dtype, split)
-        partial = None if skip_bias_add else False  # the layer's own sum sees every token's gradient
+        partial = None if skip_bias_add else False  # added inside the layer, the bias sees all tokens' gradients
         self.bias = Parameter.described((output_size,), init.zeros_, dtype, partial=partial) if bias else None
         self.skip_bias_add, self.input_is_parallel = skip_bias_add, input_is_parallel
         self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _is_sequence_parallel(config)
@@ -130,7 +138,7 @@ def vocabulary_weight(rows: int, padded_rows: int, width: int, fill: init.Initia
 
 
 class VocabParallelEmbedding(_C.Embedding, Module):
-    """Each rank holds some of the rows."""
+    """An embedding that is sharded along the vocabulary."""
 
     has_own_buckets = True
 
@@ -151,7 +159,7 @@ class VocabParallelEmbedding(_C.Embedding, Module):
 
 
 def vocab_parallel_cross_entropy(logits: Tensor, target: Any) -> Tensor:
-    """One fp32 loss for each target, from this rank's slice of the logits."""
+    """One fp32 loss for each target, from this rank's shard of the logits."""
     return _C.cross_entropy(logits, target, mpu.get_tensor_model_parallel_group())
 
 
@@ -160,7 +168,7 @@ class _RngTracker:
 
     @contextmanager
     def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
-        """Draws inside differ among the tensor ranks; outside they are the same on all."""
+        """Inside, each tensor-parallel rank draws different random numbers. Outside, all draw the same."""
         seed, step, sample, draws = _C.get_random_state()
         _C.set_random_state(seed + 2718 + mpu.get_tensor_model_parallel_rank(), step, sample, draws)
         try:
@@ -174,10 +182,10 @@ def get_cuda_rng_tracker() -> _RngTracker:
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, keeping only the arguments, and running it again in the backward pass.
+    """Activation checkpointing: calls `function(*args)`, saves only the arguments, and recomputes it in backward.
 
-    The second run has the same dropout, and the modules that it calls have the attributes that they had, their mode
-    among them. If it gives another result all the same, the backward pass raises RuntimeError.
+    The recomputation uses the same dropout masks, and the modules that it calls have the attributes of the first run,
+    including their training mode. If it still gives a different result, the backward pass raises RuntimeError.
 
     A bool before the arguments is Megatron's `distribute_saved_activations`, and is not passed on.
     """

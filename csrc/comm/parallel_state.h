@@ -1,16 +1,35 @@
-/* The grid of ranks. Tensor varies fastest, then context, data and pipeline; or pipeline before data. */
+/* A job's parallel layout: the grid of ranks, and this rank's process groups.
+ *
+ * Ranks are in Megatron's order. Within a pipeline stage, the tensor-parallel rank varies fastest, then the
+ * context-parallel rank, then the data-parallel rank. Expert layers divide the same ranks a second way: by
+ * expert-tensor, expert and expert-data rank. */
 #pragma once
-#include "csrc/core/error.h"
+#include "group.h"
 
-typedef enum { MG_TENSOR_AXIS, MG_CONTEXT_AXIS, MG_DATA_AXIS, MG_PIPELINE_AXIS, MG_AXES } mg_axis;
+// clang-format off
+#define MG_GROUP_NAMES(X) \
+    X(MG_GROUP_WORLD) X(MG_GROUP_TENSOR) X(MG_GROUP_CONTEXT) X(MG_GROUP_DATA) \
+    X(MG_GROUP_DATA_WITH_CONTEXT) /* the ranks that hold the same dense weights */ \
+    X(MG_GROUP_PIPELINE) \
+    X(MG_GROUP_MODEL)             /* tensor and pipeline: the ranks that hold one replica of the model */ \
+    X(MG_GROUP_EMBEDDING)         /* a pipeline's first and last stage; a rank in between is alone in its own */ \
+    X(MG_GROUP_EXPERT) X(MG_GROUP_EXPERT_TENSOR) \
+    X(MG_GROUP_EXPERT_DATA)       /* the ranks that hold the same expert weights */
+typedef enum { MG_GROUP_NAMES(MG_ENUM_MEMBER) MG_GROUP_COUNT } mg_group_name;
+// clang-format on
+
+/* The data-parallel and expert-data-parallel sizes are what these leave of the world. */
+typedef struct {
+    int tensor, context, pipeline, expert, expert_tensor;
+    int virtual_pipeline; /* model chunks on each rank; 0 without interleaving */
+    bool data_last;       /* the pipeline stage varies faster than the data-parallel rank: Megatron's tp-pp-dp */
+} mg_parallel_sizes;
 
 typedef struct {
-    int rank, world_size;
-    int size[MG_AXES], stride[MG_AXES];
-} mg_grid;
+    mg_parallel_sizes sizes;
+    mg_group *groups[MG_GROUP_COUNT];
+    int virtual_rank; /* the model chunk that is being built or run */
+} mg_parallel_state;
 
-/* The data axis takes the ranks that the others leave. */
-int mg_make_grid(mg_grid *grid, int rank, int world_size, int tensor, int context, int pipeline, bool data_last);
-int mg_coordinate(const mg_grid *grid, int rank, mg_axis axis);
-/* Whether `rank` differs from the grid's own only along `axes`, a set of 1 << mg_axis. */
-bool mg_in_group(const mg_grid *grid, int rank, unsigned axes);
+/* Splits the world into the groups. Every rank must call, with the same sizes. */
+int mg_init_parallel_state(mg_parallel_state *state, mg_group *world, mg_parallel_sizes sizes);

@@ -108,9 +108,15 @@ mg_tensor *mg_py_host_integers(const char *what, PyObject *object, mg_dtype dtyp
 
 /* ---- group.c ---- */
 
-/* A converter for "O&". None, an unset member and a rank alone all give NULL. */
+typedef struct {
+    PyObject ob_base;
+    mg_group *group;
+} mg_py_group_object;
+
+/* A converter for "O&". None, an unset member and a group of one rank all give NULL. */
 int mg_py_group(PyObject *object, void *group);
-/* A new ProcessGroup of `type` over an engine; for NULL, raises. */
+/* The group's ProcessGroup, which is created as a `type` at the first call and is never freed. For NULL, raises. */
+PyObject *mg_py_wrap_group(PyTypeObject *type, mg_group *group);
 
 /* ---- bucket.c ---- */
 
@@ -121,8 +127,8 @@ struct mg_bucket *mg_py_bucket(PyObject *object);
 extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_batch_spec, mg_optimizer_spec,
     mg_parallel_state_spec, mg_rotary_spec, mg_layer_spec, mg_embedding_spec, mg_column_linear_spec, mg_row_linear_spec,
     mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_head_spec, mg_mixer_spec;
-extern PyMethodDef mg_runtime_functions[], mg_math_functions[], mg_shape_functions[], mg_autograd_functions[],
-    mg_layer_functions[], mg_attention_functions[], mg_batch_functions[], mg_index_functions[], mg_glm_functions[],
-    mg_padding_functions[], mg_sampling_functions[], mg_dlpack_functions[], mg_profile_functions[];
+extern PyMethodDef mg_runtime_functions[], mg_comm_functions[], mg_math_functions[], mg_shape_functions[],
+    mg_autograd_functions[], mg_layer_functions[], mg_attention_functions[], mg_batch_functions[], mg_index_functions[],
+    mg_glm_functions[], mg_padding_functions[], mg_sampling_functions[], mg_dlpack_functions[], mg_profile_functions[];
 extern PyMethodDef mg_math_methods[], mg_shape_methods[], mg_cast_methods[], mg_write_methods[],
     mg_dlpack_methods[]; /* of Tensor */

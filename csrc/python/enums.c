@@ -1,7 +1,9 @@
 /* The C enums and limits that Python uses, exported so that it never repeats their values. */
 #include "bindings.h"
 
+#include "csrc/comm/parallel_state.h"
 #include "csrc/data/glm.h"
+#include "csrc/ops/tp_mappings.h"
 
 typedef struct {
     const char *name, *prefix; /* Python's members are C's without the prefix */
@@ -17,7 +19,9 @@ typedef struct {
 
 static const enum_spec enums[] = {
     ENUM("Activation", "MG_", MG_ACTIVATIONS),        ENUM("Gate", "MG_", MG_GATES),
-    ENUM("GLMRow", "MG_GLM_", MG_GLM_ROW_KINDS),      ENUM("GLMTask", "MG_GLM_", MG_GLM_TASKS),
+    ENUM("GLMRow", "MG_GLM_", MG_GLM_ROW_KINDS),      ENUM("Collective", "MG_", MG_COLLECTIVES),
+    ENUM("CommFlag", "MG_", MG_COMM_FLAGS),           ENUM("GroupName", "MG_GROUP_", MG_GROUP_NAMES),
+    ENUM("TensorMapping", "MG_MAP_", MG_MAPPINGS),    ENUM("GLMTask", "MG_GLM_", MG_GLM_TASKS),
     ENUM("GLMEncoding", "MG_GLM_", MG_GLM_ENCODINGS),
 };
 

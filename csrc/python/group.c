@@ -1,136 +1,165 @@
-/* The ProcessGroup type, and the table of collectives filled from a Python object: MPI's engine, or a plan's. */
+/* The ProcessGroup type, and the functions of csrc/comm/status.h. */
 #include "bindings.h"
+#include "csrc/comm/status.h"
+#include "csrc/ops/tp_mappings.h"
+
+static PyObject *list_of_ints(const int *values, int length) {
+    PyObject *list = PyList_New(length);
+    for (int i = 0; list && i < length; i++) {
+        PyObject *value = PyLong_FromLong(values[i]);
+        if (!value || PyList_SetItem(list, i, value) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+/* ---- A communicator that is written in Python: the MPI backend, or the fake one of `megac plan` ---- */
 
 typedef struct {
-    mg_communicator table;
+    mg_communicator base;
     PyObject *object;
-} python_engine;
+} python_communicator;
+#define PYTHON_OBJECT (((python_communicator *)self)->object)
 
-static mg_communicator *engine_over(PyObject *object);
+static mg_communicator *communicator_from(PyObject *object);
 
-static PyObject *buffer_of(void *data, int64_t bytes) {
+static PyObject *memory_view(void *data, int64_t bytes) {
     return data ? PyMemoryView_FromMemory(data, bytes, PyBUF_WRITE) : Py_NewRef(Py_None);
 }
 
-static void *start_in_python(mg_communicator *self, const mg_transfer *t, double Py_UNUSED(timeout)) {
-    const int64_t bytes = t->count * mg_dtype_size(t->dtype), all = bytes * self->size;
-    PyObject *in = buffer_of(t->in, t->kind == MG_REDUCE_SCATTER ? all : bytes);
-    PyObject *out = buffer_of(t->out, t->kind == MG_ALL_GATHER ? all : bytes);
-    return PyObject_CallMethod(((python_engine *)self)->object, "start", "iONNi", t->kind, mg_py->dtypes[t->dtype], in,
-                               out, t->peer);
+static void *python_start(mg_communicator *self, const mg_transfer *t, double Py_UNUSED(timeout)) {
+    const int64_t bytes = t->count * mg_dtype_size(t->dtype);
+    PyObject *in = memory_view(t->in, bytes * mg_input_chunks(t->kind, self->size));
+    PyObject *out = memory_view(t->out, bytes * mg_output_chunks(t->kind, self->size));
+    return PyObject_CallMethod(PYTHON_OBJECT, "start", "iONNi", t->kind, mg_py->dtypes[t->dtype], in, out, t->peer);
 }
 
-static int wait_in_python(mg_communicator *self, void *request, double timeout) {
-    PyObject *done = PyObject_CallMethod(((python_engine *)self)->object, "wait", "Nd", request, timeout);
-    Py_XDECREF(done);
-    return done ? 0 : -1;
+static int python_wait(mg_communicator *self, void *request, double timeout) {
+    PyObject *result = PyObject_CallMethod(PYTHON_OBJECT, "wait", "Nd", request, timeout);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
 }
 
-static mg_communicator *split_in_python(mg_communicator *self, int color, double timeout) {
-    PyObject *part = PyObject_CallMethod(((python_engine *)self)->object, "split", "id", color, timeout);
-    mg_communicator *engine = part ? engine_over(part) : NULL;
-    Py_XDECREF(part);
-    return engine;
+static mg_communicator *python_split(mg_communicator *self, const int *colors, const char *name, double timeout) {
+    PyObject *child =
+        PyObject_CallMethod(PYTHON_OBJECT, "split", "Nsd", list_of_ints(colors, self->size), name, timeout);
+    mg_communicator *communicator = child ? communicator_from(child) : NULL;
+    Py_XDECREF(child);
+    return communicator;
 }
 
-static mg_communicator *engine_over(PyObject *object) {
-    mg_communicator table = {.start = start_in_python, .wait = wait_in_python, .split = split_in_python};
-    PyObject *place = PyObject_CallMethod(object, "place", NULL);
+static mg_communicator *communicator_from(PyObject *object) {
+    mg_communicator base = {.start = python_start, .wait = python_wait, .split = python_split};
+    PyObject *info = PyObject_CallMethod(object, "info", NULL);
     int on_gpu = 0;
-    python_engine *engine =
-        place && PyArg_Parse(place, "(iip)", &table.rank, &table.size, &on_gpu) ? mg_calloc(1, sizeof *engine) : NULL;
-    table.on_gpu = table.sums_16_bits = on_gpu;
-    Py_XDECREF(place);
-    if (engine)
-        *engine = (python_engine){table, Py_NewRef(object)};
-    return (mg_communicator *)engine;
+    const bool is_parsed = info && PyArg_Parse(info, "(iip)", &base.rank, &base.size, &on_gpu);
+    Py_XDECREF(info);
+    python_communicator *communicator = is_parsed ? mg_calloc(1, sizeof *communicator) : NULL;
+    base.on_gpu = base.reduces_16_bits = on_gpu;
+    if (communicator)
+        *communicator = (python_communicator){base, Py_NewRef(object)};
+    return (mg_communicator *)communicator;
 }
 
-typedef struct {
-    PyObject ob_base;
-    mg_group group;
-} group_object;
+/* ---- Creating groups ---- */
 
-static const mg_group *group_of(PyObject *self) {
-    const mg_group *group = &((group_object *)self)->group;
-    return group->communicator && group->communicator->size > 1 ? group : NULL;
-}
+#define GROUP (((mg_py_group_object *)self)->group)
+
+/* The group as ops take it. */
+static const mg_group *group_or_null(PyObject *self) { return GROUP->size > 1 ? GROUP : NULL; }
 
 int mg_py_group(PyObject *object, void *group) {
     const bool given = object && object != Py_None;
     if (given && !PyObject_TypeCheck(object, mg_py->types[MG_GROUP_TYPE])) {
-        PyErr_Format(PyExc_TypeError, "expected a group of ranks, got %s", Py_TYPE(object)->tp_name);
+        PyErr_Format(PyExc_TypeError, "expected a process group, got %s", Py_TYPE(object)->tp_name);
         return 0;
     }
-    *(const mg_group **)group = given ? group_of(object) : NULL;
+    *(const mg_group **)group = given ? group_or_null(object) : NULL;
     return 1;
 }
 
-/* Graphs and units point into the object, so one with an engine is given a reference that is never dropped. */
-static PyObject *wrap(PyTypeObject *type, mg_communicator *communicator, double timeout) {
-    PyObject *self = communicator ? type->tp_alloc(type, 0) : mg_py_raise();
-    if (self)
-        ((group_object *)self)->group = (mg_group){communicator, timeout};
-    return Py_XNewRef(self);
+PyObject *mg_py_wrap_group(PyTypeObject *type, mg_group *group) {
+    if (!group)
+        return mg_py_raise();
+    if (!group->object && (group->object = type->tp_alloc(type, 0)))
+        ((mg_py_group_object *)group->object)->group = group;
+    return Py_XNewRef((PyObject *)group->object);
 }
 
-static PyObject *over(PyObject *type, PyObject *args) {
+static PyObject *wrap_world(PyObject *type, mg_communicator *communicator, double timeout) {
+    return mg_py_wrap_group((PyTypeObject *)type, communicator ? mg_world_group(communicator, timeout) : NULL);
+}
+
+static PyObject *new_single_process(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    return PyArg_ParseTuple(args, "") ? mg_py_wrap_group(type, mg_world_group(NULL, 0)) : NULL;
+}
+
+static PyObject *from_communicator(PyObject *type, PyObject *args) {
     PyObject *object;
     double timeout;
-    return PyArg_ParseTuple(args, "Od", &object, &timeout) ? wrap((PyTypeObject *)type, engine_over(object), timeout)
+    return PyArg_ParseTuple(args, "Od", &object, &timeout) ? wrap_world(type, communicator_from(object), timeout)
                                                            : NULL;
 }
 
-static const mg_comm_backend *gpu_engine(void) {
+static const mg_comm_backend *nccl_backend(void) {
     return mg_cuda.kernels ? mg_cuda.kernels->comm_backend : mg_fail(MG_EDEVICE, "the cuda device is not open");
 }
 
-static PyObject *new_world_id(PyObject *Py_UNUSED(type), PyObject *Py_UNUSED(arg)) {
-    char id[MG_WORLD_ID_BYTES];
-    const mg_comm_backend *engine = gpu_engine();
-    return engine && engine->new_world_id(id) == 0 ? PyBytes_FromStringAndSize(id, sizeof id) : mg_py_raise();
+static PyObject *nccl_unique_id(PyObject *Py_UNUSED(type), PyObject *Py_UNUSED(arg)) {
+    char id[MG_UNIQUE_ID_BYTES];
+    const mg_comm_backend *backend = nccl_backend();
+    return backend && backend->get_unique_id(id) == 0 ? PyBytes_FromStringAndSize(id, sizeof id) : mg_py_raise();
 }
 
-static PyObject *join_gpus(PyObject *type, PyObject *args) {
+static PyObject *init_nccl(PyObject *type, PyObject *args) {
     const char *id;
     Py_ssize_t bytes;
     int rank, size;
     double timeout;
     if (!PyArg_ParseTuple(args, "y#iid", &id, &bytes, &rank, &size, &timeout))
         return NULL;
-    if (bytes != MG_WORLD_ID_BYTES || rank < 0 || rank >= size)
-        return PyErr_Format(PyExc_ValueError, "rank %d of %d cannot join by an id of %zd bytes", rank, size, bytes);
-    const mg_comm_backend *engine = gpu_engine();
-    return wrap((PyTypeObject *)type, engine ? engine->join_world(id, rank, size, timeout) : NULL, timeout);
-}
-
-static PyObject *split_for_host(PyObject *self, PyObject *Py_UNUSED(arg)) {
-    const mg_group *group = group_of(self);
-    if (!group || !group->communicator->on_gpu)
-        return Py_NewRef(self);
-    return wrap(Py_TYPE(self), group->communicator->split_for_host(group->communicator, group->timeout),
-                group->timeout);
+    if (bytes != MG_UNIQUE_ID_BYTES || rank < 0 || rank >= size)
+        return PyErr_Format(PyExc_ValueError, "rank %d of %d cannot initialize NCCL with an id of %zd bytes", rank,
+                            size, bytes);
+    const mg_comm_backend *backend = nccl_backend();
+    return wrap_world(type, backend ? backend->init_world(id, rank, size, timeout, mg_comm_flags) : NULL, timeout);
 }
 
 static PyObject *split(PyObject *self, PyObject *args) {
-    const mg_group *group = group_of(self);
-    int color;
-    if (!PyArg_ParseTuple(args, "i", &color))
+    PyObject *list;
+    const char *name = "";
+    if (!PyArg_ParseTuple(args, "O!|s", &PyList_Type, &list, &name))
         return NULL;
-    if (!group)
-        return Py_NewRef(self);
-    mg_communicator *part = group->communicator->split(group->communicator, color, group->timeout);
-    return wrap(Py_TYPE(self), part, group->timeout);
+    if (PyList_GET_SIZE(list) != GROUP->size)
+        return PyErr_Format(PyExc_ValueError, "split: got %zd colors, expected one for each of %d ranks",
+                            PyList_GET_SIZE(list), GROUP->size);
+    int *colors = mg_calloc(GROUP->size, sizeof *colors);
+    bool is_parsed = colors != NULL;
+    for (int i = 0; is_parsed && i < GROUP->size; i++) {
+        PyObject *color = PyList_GetItem(list, i);
+        is_parsed = color && PyArg_Parse(color, "i", &colors[i]);
+    }
+    mg_group *group = is_parsed ? mg_split_group(GROUP, colors, name) : NULL;
+    free(colors);
+    return mg_py_wrap_group(Py_TYPE(self), group);
 }
+
+static PyObject *host_group(PyObject *self, PyObject *Py_UNUSED(arg)) {
+    if (GROUP->communicator && GROUP->communicator->on_gpu && !GROUP->communicator->split_for_host)
+        return PyErr_Format(PyExc_NotImplementedError, "this communicator cannot transfer host tensors");
+    return mg_py_wrap_group(Py_TYPE(self), mg_host_group(GROUP));
+}
+
+/* ---- Transfers ---- */
 
 static const char REQUEST[] = "megac.request";
 static void free_request(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, REQUEST)); }
 
-static int start_with(mg_request *request, PyObject *self, unsigned kind, PyObject *out, PyObject *in, int peer) {
+static int start_request(mg_request *request, PyObject *self, unsigned kind, PyObject *out, PyObject *in, int peer) {
     if (kind > MG_RECV)
-        return mg_refuse(MG_EVALUE, "there is no collective %u", kind);
+        return mg_refuse(MG_EVALUE, "expected a Collective, got %u", kind);
     mg_tensor *to = kind == MG_SEND ? NULL : mg_py_tensor(out), *from = kind == MG_RECV ? NULL : mg_py_tensor(in);
-    return mg_comm_start(request, group_of(self), kind, to, from, peer);
+    return mg_comm_start(request, group_or_null(self), kind, to, from, peer);
 }
 
 static PyObject *start(PyObject *self, PyObject *args) {
@@ -144,16 +173,21 @@ static PyObject *start(PyObject *self, PyObject *args) {
         free(request);
         return NULL;
     }
-    PyObject *started = MG_NONE_RESULT(start_with(request, self, (unsigned)kind, out, in, peer));
+    PyObject *started = MG_NONE_RESULT(start_request(request, self, (unsigned)kind, out, in, peer));
     if (!started)
         Py_CLEAR(capsule);
     Py_XDECREF(started);
     return capsule;
 }
 
-static PyObject *finish(PyObject *Py_UNUSED(self), PyObject *capsule) {
+static PyObject *wait_request(PyObject *Py_UNUSED(self), PyObject *capsule) {
     mg_request *request = PyCapsule_GetPointer(capsule, REQUEST);
     return request ? MG_NONE_RESULT(mg_comm_wait(request)) : NULL;
+}
+
+/* 1 if the mapping multiplies the number of rows by the group's size, -1 if it divides it, and otherwise 0. */
+static int row_exponent(mg_mapping mapping) {
+    return mapping == MG_MAP_ALL_GATHER ? 1 : mapping == MG_MAP_SCATTER || mapping == MG_MAP_REDUCE_SCATTER ? -1 : 0;
 }
 
 static PyObject *apply_mapping(PyObject *self, PyObject *args) {
@@ -162,46 +196,91 @@ static PyObject *apply_mapping(PyObject *self, PyObject *args) {
     long rows = -1;
     if (!PyArg_ParseTuple(args, "OII|l", &x, &forward, &backward, &rows))
         return NULL;
-    const bool shrinks = forward >= MG_MAP_SCATTER, grows = forward == MG_MAP_ALL_GATHER;
-    if (mg_max(forward, backward) > MG_MAP_REDUCE_SCATTER || shrinks != (backward == MG_MAP_ALL_GATHER) ||
-        grows != (backward >= MG_MAP_SCATTER))
-        return PyErr_Format(PyExc_ValueError, "crossing %u cannot be undone by %u", forward, backward);
-    return MG_TENSOR_RESULT(mg_apply_mapping(mg_py_tensor(x), group_of(self), forward, backward, rows));
+    if (mg_max(forward, backward) > MG_MAP_ALL_TO_ALL || row_exponent(forward) + row_exponent(backward))
+        return PyErr_Format(PyExc_ValueError, "mapping %u cannot be the backward of mapping %u", backward, forward);
+    return MG_TENSOR_RESULT(mg_apply_mapping(mg_py_tensor(x), group_or_null(self), forward, backward, rows));
 }
 
-static PyObject *get_rank(PyObject *self, void *Py_UNUSED(closure)) {
-    return PyLong_FromLong(mg_group_rank(group_of(self)));
-}
+/* ---- Attributes ---- */
 
-static PyObject *get_size(PyObject *self, void *Py_UNUSED(closure)) {
-    return PyLong_FromLong(mg_group_size(group_of(self)));
+static PyObject *get_rank(PyObject *self, void *Py_UNUSED(closure)) { return PyLong_FromLong(GROUP->rank); }
+static PyObject *get_size(PyObject *self, void *Py_UNUSED(closure)) { return PyLong_FromLong(GROUP->size); }
+static PyObject *get_ranks(PyObject *self, void *Py_UNUSED(closure)) { return list_of_ints(GROUP->ranks, GROUP->size); }
+static PyObject *get_timeout(PyObject *self, void *Py_UNUSED(closure)) { return PyFloat_FromDouble(GROUP->timeout); }
+
+static PyObject *set_timeout(PyObject *self, PyObject *args, PyObject *kwargs) {
+    double seconds;
+    int recurse = 0;
+    if (!MG_PARSE("d|p", MG_NAMES("seconds", "recurse"), &seconds, &recurse))
+        return NULL;
+    if (recurse)
+        mg_set_timeouts(GROUP, seconds);
+    GROUP->timeout = seconds;
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
-    {"over", over, METH_VARARGS | METH_CLASS, "over(engine, timeout): the group of a Python communicator."},
-    {"new_world_id", new_world_id, METH_NOARGS | METH_STATIC, "An id by which GPU ranks can meet."},
-    {"join_gpus", join_gpus, METH_VARARGS | METH_CLASS,
-     "join_gpus(id, rank, size, timeout): the group of all GPU ranks."},
-    {"split_for_host", split_for_host, METH_NOARGS, "The same members, moving host tensors without waiting for a GPU."},
-    {"split", split, METH_VARARGS, "split(color): the group of the members that pass the same color."},
-    {"start", start, METH_VARARGS, "start(kind, out, in, peer=0): begin a collective, and return its request."},
-    {"wait", finish, METH_O, "Wait for a request."},
+    {"from_communicator", from_communicator, METH_VARARGS | METH_CLASS,
+     "from_communicator(communicator, timeout): the world group, on a communicator that is written in Python."},
+    {"nccl_unique_id", nccl_unique_id, METH_NOARGS | METH_STATIC, "A new id, which all ranks must pass to init_nccl."},
+    {"init_nccl", init_nccl, METH_VARARGS | METH_CLASS,
+     "init_nccl(id, rank, size, timeout): the world group, on NCCL."},
+    {"split", split, METH_VARARGS,
+     "split(colors, name=''): the group of the members that have this rank's color. Every member passes the same list. "
+     "The same arguments give the same group again; groups with different names do not wait for each other."},
+    {"host_group", host_group, METH_NOARGS, "The same members, for host tensors. Its transfers wait for no kernel."},
+    {"set_timeout", MG_KEYWORDS(set_timeout),
+     "set_timeout(seconds, recurse=False): with recurse, also of the groups that were split from this one."},
+    {"start", start, METH_VARARGS, "start(kind, out, in, peer=0): starts a Collective, and returns its request."},
+    {"wait", wait_request, METH_O, "Waits for a request."},
     {"apply_mapping", apply_mapping, METH_VARARGS,
-     "apply_mapping(x, forward, backward, rows=-1): move x among the ranks one way, and its gradient another."},
+     "apply_mapping(x, forward, backward, rows=-1): applies one TensorMapping to x, and another to its gradient."},
     {0},
 };
 
 PyType_Spec mg_group_spec = {
     "megac._C.ProcessGroup",
-    sizeof(group_object),
+    sizeof(mg_py_group_object),
     0,
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
-        {Py_tp_doc, "Ranks that communicate. ProcessGroup() is this rank alone."},
-        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_doc, "Ranks that communicate. ProcessGroup() is the world of a single process."},
+        {Py_tp_new, new_single_process},
         {Py_tp_methods, methods},
-        {Py_tp_members, (PyMemberDef[]){{"timeout", T_DOUBLE, offsetof(group_object, group.timeout)}, {0}}},
-        {Py_tp_getset, (PyGetSetDef[]){{"rank", get_rank}, {"size", get_size}, {0}}},
+        {Py_tp_getset,
+         (PyGetSetDef[]){{"rank", get_rank}, {"size", get_size}, {"ranks", get_ranks}, {"timeout", get_timeout}, {0}}},
         {0},
     },
+};
+
+/* ---- The rank's status ---- */
+
+static PyObject *share_comm_flags(PyObject *Py_UNUSED(module), PyObject *arg) {
+    const char *path = PyUnicode_AsUTF8(arg);
+    return path ? MG_NONE_RESULT(mg_share_comm_flags(path)) : NULL;
+}
+
+static PyObject *set_comm_flag(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned flag;
+    int value;
+    if (!PyArg_ParseTuple(args, "Ip", &flag, &value))
+        return NULL;
+    if (flag >= MG_COMM_FLAG_COUNT)
+        return PyErr_Format(PyExc_ValueError, "expected a CommFlag, got %u", flag);
+    mg_comm_flags[flag] = value;
+    Py_RETURN_NONE;
+}
+
+static PyObject *set_deadline(PyObject *Py_UNUSED(module), PyObject *args) {
+    double seconds;
+    const char *message = "";
+    return PyArg_ParseTuple(args, "d|s", &seconds, &message) ? MG_NONE_RESULT(mg_set_deadline(seconds, message)) : NULL;
+}
+
+PyMethodDef mg_comm_functions[] = {
+    {"share_comm_flags", share_comm_flags, METH_O, "Keeps this rank's CommFlags in the launcher's file at this path."},
+    {"set_comm_flag", set_comm_flag, METH_VARARGS, "set_comm_flag(flag, value): sets or clears a CommFlag."},
+    {"set_deadline", set_deadline, METH_VARARGS,
+     "set_deadline(seconds, message=''): ends the process with the message after that time. 0 cancels the deadline."},
+    {0},
 };

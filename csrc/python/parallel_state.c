@@ -1,48 +1,43 @@
-/* The ParallelState type: this rank's place in the grid. Axes go by the letters t, c, d and p. */
+/* The ParallelState type. */
 #include "bindings.h"
 #include "csrc/comm/parallel_state.h"
 
 typedef struct {
     PyObject ob_base;
-    mg_grid grid;
+    mg_parallel_state state;
 } state_object;
-#define GRID (&((state_object *)self)->grid)
 
 static PyObject *new_state(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    int rank = 0, world_size = 1, tensor = 1, context = 1, pipeline = 1, data_last = 0;
-    mg_grid grid;
-    if (!MG_PARSE("|iiiiip", MG_NAMES("rank", "world_size", "tensor", "context", "pipeline", "data_last"), &rank,
-                  &world_size, &tensor, &context, &pipeline, &data_last) ||
-        mg_make_grid(&grid, rank, world_size, tensor, context, pipeline, data_last) < 0)
+    PyObject *world, *expert_tensor = Py_None;
+    mg_parallel_sizes sizes = {.tensor = 1, .context = 1, .pipeline = 1, .expert = 1};
+    int data_last = 0;
+    if (!MG_PARSE("O!|iii$iiOp",
+                  MG_NAMES("world", "tensor", "pipeline", "virtual_pipeline", "context", "expert", "expert_tensor",
+                           "data_last"),
+                  mg_py->types[MG_GROUP_TYPE], &world, &sizes.tensor, &sizes.pipeline, &sizes.virtual_pipeline,
+                  &sizes.context, &sizes.expert, &expert_tensor, &data_last))
+        return NULL;
+    sizes.data_last = data_last;
+    sizes.expert_tensor = sizes.tensor;
+    if (expert_tensor != Py_None && !PyArg_Parse(expert_tensor, "i", &sizes.expert_tensor))
+        return NULL;
+    mg_parallel_state state;
+    if (mg_init_parallel_state(&state, ((mg_py_group_object *)world)->group, sizes) < 0)
         return mg_py_raise();
     PyObject *self = type->tp_alloc(type, 0);
     if (self)
-        *GRID = grid;
+        ((state_object *)self)->state = state;
     return self;
 }
 
-static PyObject *ranks(PyObject *self, PyObject *args) {
-    static const char letters[] = "tcdp";
-    const char *named;
-    if (!PyArg_ParseTuple(args, "s", &named))
+static PyObject *group(PyObject *self, PyObject *arg) {
+    mg_group **groups = ((state_object *)self)->state.groups;
+    int name;
+    if (!PyArg_Parse(arg, "i", &name))
         return NULL;
-    unsigned axes = 0;
-    for (; *named; named++) {
-        const char *found = strchr(letters, *named);
-        if (!found)
-            return PyErr_Format(PyExc_ValueError, "the axes are t, c, d and p; got %R", PyTuple_GET_ITEM(args, 0));
-        axes |= 1u << (found - letters);
-    }
-    PyObject *members = PyList_New(0);
-    for (int rank = 0; members && rank < GRID->world_size; rank++) {
-        if (!mg_in_group(GRID, rank, axes))
-            continue;
-        PyObject *number = PyLong_FromLong(rank);
-        if (!number || PyList_Append(members, number) < 0)
-            Py_CLEAR(members);
-        Py_XDECREF(number);
-    }
-    return members;
+    if (name < 0 || name >= MG_GROUP_COUNT)
+        return PyErr_Format(PyExc_ValueError, "expected a GroupName, got %d", name);
+    return mg_py_wrap_group(Py_TYPE(groups[MG_GROUP_WORLD]->object), groups[name]);
 }
 
 PyType_Spec mg_parallel_state_spec = {
@@ -51,18 +46,19 @@ PyType_Spec mg_parallel_state_spec = {
     0,
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
-        {Py_tp_doc, "ParallelState(rank=0, world_size=1, tensor=1, context=1, pipeline=1, data_last=False)."},
+        {Py_tp_doc, "ParallelState(world, tensor=1, pipeline=1, virtual_pipeline=0, *, context=1, expert=1, "
+                    "expert_tensor=None, data_last=False): splits the world into this rank's process groups. Every "
+                    "rank must create it."},
         {Py_tp_new, new_state},
         {Py_tp_members,
          (PyMemberDef[]){
-             {"rank", T_INT, offsetof(state_object, grid.rank), READONLY},
-             {"world_size", T_INT, offsetof(state_object, grid.world_size), READONLY},
+             {"virtual_size", T_INT, offsetof(state_object, state.sizes.virtual_pipeline), READONLY},
+             {"virtual_rank", T_INT, offsetof(state_object, state.virtual_rank)},
              {0},
          }},
         {Py_tp_methods,
          (PyMethodDef[]){
-             {"ranks", ranks, METH_VARARGS,
-              "ranks(axes): those that differ from this one only along the axes, rising."},
+             {"group", group, METH_O, "group(name): the process group with that GroupName, of the world's class."},
              {0},
          }},
         {0},

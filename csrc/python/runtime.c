@@ -1,8 +1,6 @@
 /* The process's settings: devices, their memory, the grad mode and the RNG state. */
 #include "bindings.h"
 
-#include "csrc/comm/deadline.h"
-
 static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args) {
     int is_gpu, index;
     PyObject *library;
@@ -105,12 +103,6 @@ static PyObject *keep_activations(PyObject *Py_UNUSED(module), PyObject *arg) {
     Py_RETURN_NONE;
 }
 
-static PyObject *set_deadline(PyObject *Py_UNUSED(module), PyObject *args) {
-    double seconds;
-    const char *message = "";
-    return PyArg_ParseTuple(args, "d|s", &seconds, &message) ? MG_NONE_RESULT(mg_set_deadline(seconds, message)) : NULL;
-}
-
 static PyObject *is_grad_enabled(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg)) {
     return PyBool_FromLong(mg_grad_enabled());
 }
@@ -148,7 +140,6 @@ PyMethodDef mg_runtime_functions[] = {
     {"can_allocate", can_allocate, METH_O,
      "Whether the default device has that many more bytes. Touches none of them."},
     {"keep_activations", keep_activations, METH_O, "Whether a GPU may keep activations that it could compute again."},
-    {"set_deadline", set_deadline, METH_VARARGS, "End the process with a message after some seconds; 0 lifts that."},
     {"is_grad_enabled", is_grad_enabled, METH_NOARGS, "Whether this thread records ops for backward."},
     {"set_grad_enabled", set_grad_enabled, METH_O, "Set whether this thread records; returns the previous mode."},
     {"get_random_state", get_random_state, METH_NOARGS, "(seed, step, sample, draws)."},

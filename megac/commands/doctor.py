@@ -16,7 +16,7 @@ from megac.core import devices
 from megac.distributed.mpi_startup import find_mpiexec
 
 _MPI_VERSION = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
-_FIRST_DRIVERS = {12: 525, 13: 580}
+_MIN_DRIVER_VERSIONS = {12: 525, 13: 580}
 
 
 def _cuda_release() -> int:
@@ -24,19 +24,19 @@ def _cuda_release() -> int:
 
 
 def _driver_needed() -> str:
-    return f"CUDA {_cuda_release()} needs release {_FIRST_DRIVERS[_cuda_release()]} or later"
+    return f"CUDA {_cuda_release()} needs release {_MIN_DRIVER_VERSIONS[_cuda_release()]} or later"
 
 
-def _how_to_get(extra: str) -> str:
+def _install_hint(extra: str) -> str:
     return f"pip install 'megac[{extra}]'"
 
 
-def _itself() -> str:
+def _megac() -> str:
     return f"{megac.__version__} in {Path(megac.__file__).parent}, on Python {platform.python_version()}"
 
 
-def _number(call: Callable[..., int], *arguments: int) -> int:
-    """What one of NVIDIA's functions writes through its first argument; 0 if it fails."""
+def _query_int(call: Callable[..., int], *arguments: int) -> int:
+    """Calls an NVIDIA function that returns an int through its first argument. Gives 0 if the call fails."""
     value = ctypes.c_int()
     return 0 if call(ctypes.byref(value), *arguments) else value.value
 
@@ -49,22 +49,24 @@ def _open_driver() -> ctypes.CDLL:
 
 
 def _driver() -> str:
-    version = _number(_open_driver().cuDriverGetVersion)
-    found = f"serves CUDA {version // 1000}.{version % 1000 // 10}"
+    version = _query_int(_open_driver().cuDriverGetVersion)
+    found = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
     if version // 1000 < _cuda_release():
-        cure = f"; or build megac with CUDA 12's nvcc, and {_how_to_get('cuda12')}" if version // 1000 == 12 else ""
-        raise DeviceError(f"the driver {found}; {_driver_needed()}{cure}")
+        alternative = (
+            f"; or build megac with CUDA 12's nvcc, and {_install_hint('cuda12')}" if version // 1000 == 12 else ""
+        )
+        raise DeviceError(f"the driver {found}; {_driver_needed()}{alternative}")
     return found
 
 
-def _cards() -> str:
+def _gpus() -> str:
     try:
         driver = _open_driver()
     except DeviceError:
         raise DeviceError("none can be seen without a driver") from None
     names, name = [], ctypes.create_string_buffer(256)
-    for index in range(0 if driver.cuInit(0) else _number(driver.cuDeviceGetCount)):
-        driver.cuDeviceGetName(name, len(name), _number(driver.cuDeviceGet, index))
+    for index in range(0 if driver.cuInit(0) else _query_int(driver.cuDeviceGetCount)):
+        driver.cuDeviceGetName(name, len(name), _query_int(driver.cuDeviceGet, index))
         names.append(name.value.decode(errors="replace"))
     if not names:
         raise DeviceError("the driver shows none; see nvidia-smi and CUDA_VISIBLE_DEVICES")
@@ -77,46 +79,48 @@ def _nvidia_library(name: str) -> ctypes.CDLL:
         return ctypes.CDLL(name)
     except OSError:
         extra = "cuda12" if _cuda_release() == 12 else "cuda"
-        raise DeviceError(f"{name} cannot be loaded; {_how_to_get(extra)}") from None
+        raise DeviceError(f"{name} cannot be loaded; {_install_hint(extra)}") from None
 
 
-def _release(number: int) -> str:
+def _version_text(number: int) -> str:
     return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
 
 def _cublas() -> str:
-    return _release(_nvidia_library(f"libcublasLt.so.{_cuda_release()}").cublasLtGetVersion())
+    return _version_text(_nvidia_library(f"libcublasLt.so.{_cuda_release()}").cublasLtGetVersion())
 
 
 def _nccl() -> str:
-    return _release(_number(_nvidia_library("libnccl.so.2").ncclGetVersion))
+    return _version_text(_query_int(_nvidia_library("libnccl.so.2").ncclGetVersion))
 
 
 def _packages(extra: str, *names: str) -> str:
     try:
         return ", ".join(f"{name} {metadata.version(name)}" for name in names)
     except metadata.PackageNotFoundError:
-        raise DeviceError(_how_to_get(extra)) from None
+        raise DeviceError(_install_hint(extra)) from None
 
 
 def _mpi() -> str:
-    """Asked in another process, since loading MPI cannot be undone."""
+    """Loads MPI in a child process, because it cannot be unloaded."""
     binding, launcher = _packages("mpi", "mpi4py"), find_mpiexec()
-    asked = subprocess.run([sys.executable, "-c", _MPI_VERSION], capture_output=True, text=True, check=False)
-    if asked.returncode or not launcher:
-        raise DeviceError(f"{binding} has no {'MPI library' if asked.returncode else 'mpiexec'}; {_how_to_get('mpi')}")
-    library = " ".join(asked.stdout.splitlines()[0].partition(",")[0].split())
+    probe = subprocess.run([sys.executable, "-c", _MPI_VERSION], capture_output=True, text=True, check=False)
+    if probe.returncode or not launcher:
+        raise DeviceError(
+            f"{binding} has no {'MPI library' if probe.returncode else 'mpiexec'}; {_install_hint('mpi')}"
+        )
+    library = " ".join(probe.stdout.splitlines()[0].partition(",")[0].split())
     return f"{binding}, {library}, {launcher}"
 
 
-# The GPU comes before its libraries: opening it loads those of the toolkit that it was built with, if that is there.
+# The GPU is checked before its libraries, because opening it loads those of the toolkit that megac was built with.
 _CHECKS: dict[str, Callable[[], str]] = {
-    "megac": _itself,
+    "megac": _megac,
     "CPU training": partial(megac.describe_device, "cpu"),
-    "BLAS": lambda: "none is needed: megac multiplies with its own kernels",
+    "BLAS": lambda: "none is needed: megac has its own GEMM kernels",
     "GPU training": partial(megac.describe_device, "cuda"),
     "driver": _driver,
-    "cards": _cards,
+    "cards": _gpus,
     "cuBLAS": _cublas,
     "NCCL, for GPU ranks": _nccl,
     "MPI, for CPU ranks": _mpi,

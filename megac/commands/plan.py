@@ -8,7 +8,7 @@ from dataclasses import asdict
 from megac.errors import InputError
 from megac.flags import parse_args
 from megac.flags.types import pos_float, pos_int
-from megac.training.dry_run import AXES, count_parameters
+from megac.training.dry_run import REPORTED_GROUPS, count_parameters
 from megac.training.plan import USABLE_MEMORY, Plan, layers_by_stage, layouts_that_fit, plan_layout
 
 GIB = 2**30
@@ -18,7 +18,7 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "glm": {"tokenizer_type": "IceTokenizer", "glm": True},
     "mamba": {"tokenizer_type": "GPT2BPETokenizer", "hybrid_stack": True},
 }
-_SENT = [f"{axis} GiB" for axis in AXES.values()]
+_SENT = [f"{axis} GiB" for axis in REPORTED_GROUPS]
 
 
 def _parser() -> ArgumentParser:
@@ -79,7 +79,7 @@ def _print_layouts(plan: Plan, found: list[Plan], card_gib: float) -> None:
         (
             *(layout.tensor, layout.pipeline, layout.data, layout.zero_stage, "yes" if layout.recompute else "no"),
             *(f"{layout.bubble:.1%}", float(layout.peak)),
-            *(float(max(estimate.sent[axis] for estimate in layout.stages.values())) for axis in AXES.values()),
+            *(float(max(estimate.sent[axis] for estimate in layout.stages.values())) for axis in REPORTED_GROUPS),
         )
         for layout in found
     )

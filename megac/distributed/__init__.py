@@ -1,1 +1,1 @@
-"""Launching ranks, their process groups and collectives, and the pipeline between them."""
+"""Launching ranks, their process groups and collectives, and pipeline parallelism."""

@@ -1,59 +1,67 @@
-"""The core's numbers for collectives, and for the ways in which a tensor or its gradient moves among tensor ranks.
-
-A group of ranks, and what they can do together.
-"""
+"""Process groups and their collectives, and the current ParallelState, which holds this rank's groups."""
 
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
 
 from megac import _C
-from megac._C import Tensor
+from megac._C import Collective, CommFlag, DeviceError, GroupName, ParallelState, Tensor, TensorMapping
 from megac.errors import InputError, error_message
 
-Collective = IntEnum(
-    "Collective", "ALL_REDUCE_SUM ALL_REDUCE_MAX ALL_GATHER REDUCE_SCATTER BROADCAST SEND RECV", start=0
-)
-TensorMapping = IntEnum("TensorMapping", "IDENTITY ALL_REDUCE ALL_GATHER SCATTER REDUCE_SCATTER", start=0)
-
+__all__ = [
+    "PROPAGATED_ERRORS",
+    "SINGLE_PROCESS",
+    "Collective",
+    "GroupName",
+    "ProcessGroup",
+    "TensorMapping",
+    "get_group",
+    "get_parallel_state",
+    "run_on_all_ranks",
+    "set_parallel_state",
+    "timeout_error",
+]
 
 T = TypeVar("T")
 
 
-def _words(value: object) -> Tensor:
+def _pickled(value: object) -> Tensor:
     data = pickle.dumps(value)
     return Tensor(np.frombuffer(data + bytes(-len(data) % 8), np.int64))
 
 
-def _zeros(*shape: int) -> Tensor:
+def _host_zeros(*shape: int) -> Tensor:
     return _C.full(shape, 0, np.int64, "cpu")
 
 
 class ProcessGroup(_C.ProcessGroup):
-    """Every member must make the same calls in the same order. Results are new tensors, outside the graph.
+    """Ranks that communicate. Every member must call the same collectives in the same order.
 
-    `rank` is this one's place among the members, and `ranks` are their numbers in the world.
+    Results are new tensors, outside the autograd graph. `rank` is this process's rank in the group, by which peers and
+    roots are given too, and `ranks` lists the members' ranks in the world.
     """
-
-    ranks: list[int]
-    _host_twin: "ProcessGroup | None" = None
-
-    @staticmethod
-    def alone(rank: int) -> "ProcessGroup":
-        group = ProcessGroup()
-        group.ranks = [rank]
-        return group
 
     @property
     def is_last(self) -> bool:
         return self.rank == self.size - 1
 
-    def divide(self, colors: list[int], purpose: str) -> "ProcessGroup":
-        return self.split(colors[self.rank])
+    @contextmanager
+    def with_timeout(self, seconds: float) -> Iterator[None]:
+        """Changes how long this rank waits for the other members, as a server must while it is idle."""
+        previous = self.timeout
+        self.set_timeout(seconds)
+        try:
+            yield
+        finally:
+            self.set_timeout(previous)
+
+    def __repr__(self) -> str:
+        return f"ProcessGroup(ranks={self.ranks}, rank={self.rank})"
+
+    # ---- Tensors ----
 
     def _run(self, kind: Collective, out: Tensor, source: Tensor | None, peer: int = 0) -> Tensor:
         self.wait(self.start(kind, out, source, peer))
@@ -66,83 +74,100 @@ class ProcessGroup(_C.ProcessGroup):
         return self._run(Collective.ALL_REDUCE_SUM if op == "sum" else Collective.ALL_REDUCE_MAX, out, out)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """The members' tensors, joined along the first axis."""
+        """The members' tensors, concatenated along the first axis."""
         shape = (self.size * x.shape[0], *x.shape[1:]) if x.ndim else (self.size,)
         return self._run(Collective.ALL_GATHER, _C.full(shape, 0, x.dtype, x.device), x)
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Sends the i-th of `size` equal chunks of the first axis to rank i. Chunk i of the result is from rank i."""
+        if not x.ndim or x.shape[0] % self.size:
+            raise ValueError(f"all_to_all: got shape {x.shape}, expected a first axis that {self.size} ranks divide")
+        return self._run(Collective.ALL_TO_ALL, _C.full(x.shape, 0, x.dtype, x.device), x)
+
     def broadcast(self, x: Tensor, root: int = 0) -> Tensor:
-        """The root's tensor. The others pass one of its shape."""
+        """The root's tensor. The other members pass one of the same shape."""
         out = x.detach().clone()
         return self._run(Collective.BROADCAST, out, out, root)
 
+    def barrier(self) -> None:
+        self.all_reduce(_host_zeros())
+
     def isend(self, x: Tensor, peer: int) -> object:
-        """Returns at once, with a request that must be given to `wait`."""
+        """Starts a send, and returns a request that must be passed to `wait`."""
         return self.start(Collective.SEND, None, x, peer)
 
     def recv(self, into: Tensor, peer: int) -> Tensor:
         return self._run(Collective.RECV, into, None, peer)
 
-    def isend_object(self, value: object, peer: int) -> list[object]:
-        words = _words(value)
-        return [self.isend(Tensor(len(words)), peer), self.isend(words, peer)]
-
-    def recv_object(self, peer: int) -> Any:
-        return pickle.loads(self.recv(_zeros(int(self.recv(_zeros(), peer))), peer).numpy().tobytes())
-
-    def _on_host(self) -> "ProcessGroup":
-        """Objects travel apart from the GPU's tensors, so that passing a batch round does not wait for kernels."""
-        self._host_twin = self._host_twin or self.split_for_host()
-        self._host_twin.timeout = self.timeout
-        return self._host_twin
+    # ---- Picklable objects ----
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every member's value, on every member."""
         if self.size == 1:
             return [value]
-        group, words = self._on_host(), _words(value)
-        row = _zeros(1, int(group.all_reduce(Tensor(len(words)), "max")))
-        row[0, : len(words)] = words
-        return [pickle.loads(share.tobytes()) for share in group.all_gather(row).numpy()]
+        group, data = self.host_group(), _pickled(value)
+        padded = _host_zeros(1, int(group.all_reduce(Tensor(len(data)), "max")))
+        padded[0, : len(data)] = data
+        return [pickle.loads(row.tobytes()) for row in group.all_gather(padded).numpy()]
 
     def broadcast_object(self, value: T, root: int = 0) -> T:
         if self.size == 1:
             return value
-        group, words = self._on_host(), _words(value if self.rank == root else None)
-        length = int(group.broadcast(Tensor(len(words)), root))
-        words = group.broadcast(words if self.rank == root else _zeros(length), root)
-        return value if self.rank == root else pickle.loads(words.numpy().tobytes())
+        group, data = self.host_group(), _pickled(value if self.rank == root else None)
+        length = int(group.broadcast(Tensor(len(data)), root))
+        data = group.broadcast(data if self.rank == root else _host_zeros(length), root)
+        return value if self.rank == root else pickle.loads(data.numpy().tobytes())
 
-    def barrier(self) -> None:
-        self.all_reduce(_zeros())
+    def isend_object(self, value: object, peer: int) -> list[object]:
+        data = _pickled(value)
+        return [self.isend(Tensor(len(data)), peer), self.isend(data, peer)]
 
-    @contextmanager
-    def with_timeout(self, seconds: float) -> Iterator[None]:
-        """Changes how long a member waits for the others, as a server must while it is idle."""
-        before, self.timeout = self.timeout, seconds
-        try:
-            yield
-        finally:
-            self.timeout = before
+    def recv_object(self, peer: int) -> Any:
+        length = int(self.recv(_host_zeros(), peer))
+        return pickle.loads(self.recv(_host_zeros(length), peer).numpy().tobytes())
 
-    def __repr__(self) -> str:
-        return f"ProcessGroup(ranks={self.ranks}, rank={self.rank})"
+
+def timeout_error(message: str) -> DeviceError:
+    """The error for ranks that did not answer in time. It sets the flag on which the launcher looks for those ranks."""
+    _C.set_comm_flag(CommFlag.TIMED_OUT, True)
+    return DeviceError(message)
+
+
+# ---- The current parallel state ----
+
+SINGLE_PROCESS = ParallelState(ProcessGroup())  # the state before mpu.initialize_model_parallel
+_state = SINGLE_PROCESS
+
+
+def get_parallel_state() -> "ParallelState[ProcessGroup]":
+    return _state
+
+
+def set_parallel_state(state: "ParallelState[Any]") -> None:
+    global _state
+    _state = state
+
+
+def get_group(name: GroupName) -> ProcessGroup:
+    return _state.group(name)
 
 
 PROPAGATED_ERRORS = (OSError, InputError, MemoryError)
 
 
-def run_on_all_ranks(action: Callable[[], T], what: str = "") -> list[T]:
-    """Every rank's result of an action that has no collective in it. If it fails on any rank, all raise."""
-    from megac import mpu
+def run_on_all_ranks(action: Callable[[], T], prefix: str = "") -> list[T]:
+    """Runs an action that contains no collective, and returns every rank's result.
 
-    world, result, fault = mpu.get_world_group(), None, None
+    If it raises one of PROPAGATED_ERRORS on any rank, all ranks raise that error, with `prefix` before its message.
+    """
+    world, result, failure = get_group(GroupName.WORLD), None, None
     try:
         result = action()
     except PROPAGATED_ERRORS as error:
-        fault = (next(kind for kind in PROPAGATED_ERRORS if isinstance(error, kind)), error_message(error))
-    outcomes = world.all_gather_object((result, fault))
-    for rank, (_, fault) in enumerate(outcomes):
-        if fault:
-            kind, message = fault
-            raise kind(what + message + (f" (rank {rank})" if world.size > 1 else ""))
+        failure = (next(kind for kind in PROPAGATED_ERRORS if isinstance(error, kind)), error_message(error))
+    outcomes = world.all_gather_object((result, failure))
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure:
+            kind, message = failure
+            raise kind(prefix + message + (f" (rank {rank})" if world.size > 1 else ""))
     return [result for result, _ in outcomes]  # type: ignore[misc]

@@ -1,4 +1,8 @@
-"""MPI for ranks that are running already. mpiexec starts only once they import it, so GPU ranks never depend on it."""
+"""Provides MPI to ranks that `megac launch` has already started.
+
+mpiexec is started only when the ranks import MPI, so GPU ranks never depend on it. It runs mpi_proxy.py once for each
+rank, and the rank takes over its proxy's connection.
+"""
 
 import json
 import os
@@ -14,7 +18,7 @@ from typing import IO
 from megac.distributed import mpi_proxy
 
 LOOPBACK_LIBRARY = Path(__file__).parents[1] / "lib" / "loopback.so"
-_MPIEXEC_SETTINGS = {
+_MPIEXEC_VARIABLES = {
     "HYDRA_LAUNCHER": "fork",
     "HYDRA_RMK": "user",
     "HYDRA_LOCALHOST": "127.0.0.1",
@@ -24,8 +28,8 @@ _MPIEXEC_SETTINGS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
-# Shared memory, or loopback. Left to themselves, UCX, libfabric and Open MPI listen on every interface.
-_RANK_SETTINGS = {
+# These allow only shared memory and loopback. By default, UCX, libfabric and Open MPI listen on every interface.
+_RANK_VARIABLES = {
     "UCX_TLS": "self,sm",
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
@@ -35,19 +39,20 @@ _RANK_SETTINGS = {
 
 
 def find_mpiexec() -> str | None:
-    """The one that was installed beside this Python, as the [mpi] extra's is, before any other."""
+    """Prefers the mpiexec beside this Python, where the [mpi] extra installs it, to those on PATH."""
     return shutil.which("mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
 
 
-def start_mpiexec(mpiexec: str, job: str, count: int, log: IO[bytes]) -> "subprocess.Popen[bytes]":
-    """In the launcher. The variables of a Slurm job or of an outer MPI job would lead it to other nodes."""
+def start_mpiexec(mpiexec: str, job_id: str, count: int, log: IO[bytes]) -> "subprocess.Popen[bytes]":
+    """Runs in the launcher. The variables of Slurm or an outer MPI job would lead mpiexec to other nodes."""
     outer = ("SLURM_", "PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_URI", "OMPI_COMM_WORLD_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
     folders = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(LOOPBACK_LIBRARY.parent)]))
-    preload = {"LD_LIBRARY_PATH": folders, "LD_PRELOAD": LOOPBACK_LIBRARY.name}  # which cannot hold a path with spaces
+    # LD_PRELOAD cannot hold a path with spaces, so the library is found by its name.
+    preload = {"LD_LIBRARY_PATH": folders, "LD_PRELOAD": LOOPBACK_LIBRARY.name}
     return subprocess.Popen(
-        [mpiexec, "-n", str(count), sys.executable, "-I", "-S", mpi_proxy.__file__, job],
-        env=environment | _MPIEXEC_SETTINGS | preload,
+        [mpiexec, "-n", str(count), sys.executable, "-I", "-S", mpi_proxy.__file__, job_id],
+        env=environment | _MPIEXEC_VARIABLES | preload,
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
@@ -55,15 +60,15 @@ def start_mpiexec(mpiexec: str, job: str, count: int, log: IO[bytes]) -> "subpro
     )
 
 
-def take_over_from_proxy(job: str, rank: str, when_listening: Callable[[], None]) -> None:
-    """In a rank. From here on, MPI takes this process for one that mpiexec started."""
-    with socket.create_server(mpi_proxy.address_of(job, rank), family=socket.AF_UNIX) as listener:
-        when_listening()
+def attach_to_mpiexec(job_id: str, rank: str, on_listening: Callable[[], None]) -> None:
+    """Runs in a rank. Afterwards, MPI takes this process for one that mpiexec started."""
+    with socket.create_server(mpi_proxy.socket_address(job_id, rank), family=socket.AF_UNIX) as listener:
+        on_listening()
         while not mpi_proxy.is_same_user(proxy := listener.accept()[0]):
             proxy.close()
     descriptors = socket.recv_fds(proxy, 1, 1)[1]
     with proxy.makefile("rb") as reader:
-        os.environ |= json.loads(reader.readline()) | _RANK_SETTINGS
+        os.environ |= json.loads(reader.readline()) | _RANK_VARIABLES
     if descriptors:
         os.environ["PMI_FD"] = str(descriptors[0])
-    proxy.detach()  # it stays open until this process ends, and so the proxy stays too
+    proxy.detach()  # the socket stays open until this process ends, which keeps the proxy alive

@@ -15,7 +15,6 @@ import numpy as np
 from megac import _C
 from megac._C import Tensor
 from megac.core.dtypes import DType
-from megac.distributed.backends import subgroup
 from megac.distributed.comm import Collective, ProcessGroup
 from megac.errors import InputError
 
@@ -169,7 +168,7 @@ def p2p_channels(
         colors = list(range(count))
         for edge in disjoint_edges:
             colors[(edge + 1) % count] = edge
-        pair = subgroup(stages, colors, f"link {number} {backward}")
+        pair = stages.split(colors, f"link {number} {backward}")
         if pair.size == 2:
             channels[colors[stages.rank]] = P2PChannel(pair)
     return channels.get((stages.rank - 1) % count), channels.get(stages.rank)

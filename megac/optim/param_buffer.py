@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megac import _C, mpu
-from megac.distributed.backends import subgroup
 from megac.distributed.comm import ProcessGroup
 from megac.nn import Module, ModuleList, Parameter
 from megac.nn._groups import GroupName, get_group
@@ -108,7 +107,7 @@ class BucketPlan:
                 yield from ((slot, group) for slot in _merged(slots))
         for (parameter, *_), slot in self.slots():
             if (split := parameter.split) and split.shared:
-                holders = subgroup(get_group(parameter.shard_group), [ranges[-1][0] for ranges in split.ranges])
+                holders = get_group(parameter.shard_group).split([ranges[-1][0] for ranges in split.ranges])
                 end = slot.start + parameter.local_size
                 yield Range(end - parameter.local_size // split.width * split.shared, end), holders
         if self.is_tied:

@@ -1,6 +1,6 @@
-"""Groups whose other members do not exist. They move nothing, and count what this rank would send.
+"""Estimates one rank's memory and traffic for `megac plan`, by a dry run of its training step.
 
-One rank's memory and traffic, from running its step on a device that computes nothing, among imagined ranks.
+The step runs on a device that computes nothing, in fake process groups whose other members do not exist.
 """
 
 import gc
@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from megac import _C, global_vars, mpu
-from megac._C import Tensor
+from megac._C import ParallelState, Tensor
 from megac.core.devices import LIBRARIES
 from megac.core.dtypes import DType
-from megac.distributed.comm import Collective, ProcessGroup
+from megac.distributed.comm import Collective, ProcessGroup, set_parallel_state
 from megac.distributed.pipeline import micro_batch_group_size
 from megac.model.models import build_model
 from megac.nn import Module
@@ -29,47 +29,41 @@ from megac.training.trainer import Trainer, get_model
 T = TypeVar("T")
 
 
-class _Counter:
-    """An engine, with the traffic of ring algorithms."""
+class FakeCommunicator:
+    """Transfers nothing, and counts the bytes that this rank would send if collectives ran on rings.
 
-    def __init__(self, rank: int, size: int, axis: str, sent: Counter[str]) -> None:
-        self.rank, self.size, self.axis, self.sent = rank, size, axis, sent
+    `sent` is keyed by the name under which a group was split from the world, such as "tensor".
+    """
 
-    def place(self) -> tuple[int, int, bool]:
+    def __init__(self, rank: int, size: int, sent: Counter[str], name: str = "") -> None:
+        self.rank, self.size, self.sent, self.name = rank, size, sent, name
+
+    def info(self) -> tuple[int, int, bool]:
         return self.rank, self.size, True
+
+    def split(self, colors: list[int], name: str, timeout: float) -> "FakeCommunicator":
+        color = colors[self.rank]
+        return FakeCommunicator(colors[: self.rank].count(color), colors.count(color), self.sent, self.name or name)
 
     def start(self, number: int, dtype: DType, source: Any, out: Any, peer: int) -> None:
         kind = Collective(number)
         if kind in (Collective.SEND, Collective.BROADCAST):
-            self.sent[self.axis] += len(source)
+            self.sent[self.name] += len(source)
         elif kind is not Collective.RECV:
-            rounds = 2 if kind in (Collective.ALL_REDUCE_SUM, Collective.ALL_REDUCE_MAX) else 1
-            self.sent[self.axis] += rounds * max(len(source), len(out)) * (self.size - 1) // self.size
+            phases = 2 if kind in (Collective.ALL_REDUCE_SUM, Collective.ALL_REDUCE_MAX) else 1
+            self.sent[self.name] += phases * max(len(source), len(out)) * (self.size - 1) // self.size
 
     def wait(self, request: None, timeout: float) -> None:
         pass
 
 
 class FakeProcessGroup(ProcessGroup):
-    """`sent` holds this rank's bytes by the axis of the grid along which they go."""
+    """A group on a FakeCommunicator. Nothing that it receives can be unpickled, so it makes up the others' objects."""
 
-    sent: Counter[str]
-    axis: str
-    others_say: Any = None  # what the other members give to all_gather_object, if not the same as this one
-
-    @staticmethod
-    def of(rank: int, size: int, axis: str = "", sent: Counter[str] | None = None) -> "FakeProcessGroup":
-        sent = Counter() if sent is None else sent
-        group = FakeProcessGroup.over(_Counter(rank, size, axis, sent), 0)
-        group.ranks, group.axis, group.sent = list(range(size)), axis, sent
-        return group
-
-    def divide(self, colors: list[int], purpose: str) -> ProcessGroup:
-        mine = colors[self.rank]
-        return self.of(colors[: self.rank].count(mine), colors.count(mine), self.axis or purpose, self.sent)
+    others_value: Any = None  # what the other members pass to all_gather_object, if not the same as this rank
 
     def all_gather_object(self, value: T) -> list[T]:
-        others = value if self.others_say is None else self.others_say
+        others = value if self.others_value is None else self.others_value
         return [value if rank == self.rank else others for rank in range(self.size)]
 
     def broadcast_object(self, value: T, root: int = 0) -> T:
@@ -82,17 +76,17 @@ class FakeProcessGroup(ProcessGroup):
         return None
 
 
-AXES = {"t": "tensor", "p": "pipeline", "d": "data"}
+REPORTED_GROUPS = ("tensor", "pipeline", "data")
 
 
 @dataclass(frozen=True)
 class RankEstimate:
-    """Of one rank. Sizes are in bytes."""
+    """What one rank needs. Sizes are in bytes."""
 
-    parameters: int  # its share of the model, before ZeRO-3 divides that among the data ranks
+    parameters: int  # of its shard of the model, before ZeRO-3 shards that over the data-parallel ranks
     state: int  # weights, gradients and the optimizer's state
     peak: int
-    sent: dict[str, int]  # in one step, by the names of AXES
+    sent: dict[str, int]  # in one step, for each of REPORTED_GROUPS
 
 
 def micro_batches(args: Namespace) -> int:
@@ -107,13 +101,15 @@ def _open_dry_device() -> None:
 
 
 @contextmanager
-def _standing_at(args: Namespace, stage: int) -> Iterator[FakeProcessGroup]:
+def _as_first_rank_of(args: Namespace, stage: int) -> Iterator[Counter[str]]:
+    """Installs the parallel state of that rank of a pipeline stage, and yields the count of the bytes that it sends."""
     tensor, pipeline = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
-    world = FakeProcessGroup.of(stage * args.world_size // pipeline, args.world_size)
-    mpu._arrange(world, tensor, pipeline, args.virtual_pipeline_model_parallel_size)
+    communicator = FakeCommunicator(stage * args.world_size // pipeline, args.world_size, Counter())
+    world = FakeProcessGroup.from_communicator(communicator, 0)
+    set_parallel_state(ParallelState(world, tensor, pipeline, args.virtual_pipeline_model_parallel_size or 0))
     try:
         with global_vars.temporarily_set(args=args):
-            yield world
+            yield communicator.sent
     finally:
         mpu.destroy_model_parallel()
 
@@ -121,65 +117,69 @@ def _standing_at(args: Namespace, stage: int) -> Iterator[FakeProcessGroup]:
 def _build(args: Namespace) -> list[Module]:
     config = args.model_config
     chunks = get_model(partial(build_model, config))
-    if isinstance(ends := mpu.get_embedding_group(), FakeProcessGroup):
+    if isinstance(embedding_group := mpu.get_embedding_group(), FakeProcessGroup):
         tied = [] if config.untie_embeddings_and_output_weights else [c for c in chunks if hasattr(c, "embedding")]
-        ends.others_say = {chunk.embedding.word_embeddings.weight.name for chunk in tied}
+        embedding_group.others_value = {chunk.embedding.word_embeddings.weight.name for chunk in tied}
     return chunks
 
 
 def _forward_step(args: Namespace, iterator: None, model: Module) -> tuple[Tensor, Any]:
-    """On full rows, which cost the most."""
+    """Uses samples of full length, which need the most memory."""
     size, length = args.micro_batch_size, args.seq_length
     tokens = Tensor(np.zeros((size, length), np.int64))
     positions = np.broadcast_to(np.arange(length), (size, 2, length)) if args.model_config.position_axes == 2 else None
     return model(tokens, positions, labels=tokens), lambda losses: (losses.mean(), {})
 
 
-def _sent_in_a_step(job: Trainer, world: FakeProcessGroup, count: int) -> Counter[str]:
-    world.sent.clear()
-    step, size = partial(_forward_step, job.args), job.args.micro_batch_size
+def _run_step(trainer: Trainer, counter: Counter[str], count: int) -> Counter[str]:
+    """Returns the bytes that a step of `count` micro-batches sends."""
+    counter.clear()
+    step, size = partial(_forward_step, trainer.args), trainer.args.micro_batch_size
     run_micro_batches(
         step,
-        job.chunks,
-        [None] * len(job.chunks),
+        trainer.chunks,
+        [None] * len(trainer.chunks),
         count=count,
         size=size,
         seed=1,
         step=0,
-        optimizer=job.optimizer,
-        pipeline_state=job.pipeline_state,
+        optimizer=trainer.optimizer,
+        pipeline_state=trainer.pipeline_state,
     )
-    job.optimizer.step()
-    return world.sent.copy()
+    trainer.optimizer.step()
+    return counter.copy()
 
 
 def dry_run(job_args: Namespace, stage: int) -> RankEstimate:
-    """For the first rank of a pipeline stage, at the largest batch.
+    """The estimate for the first rank of a pipeline stage, at the largest global batch.
 
-    Three rounds of the pipeline hold as much as any number. Traffic grows by the same amount with each further round.
+    Micro-batches go through the pipeline in groups of about its size. Memory peaks within three such groups, and each
+    further group adds the same traffic, so a longer step is extrapolated.
     """
     _open_dry_device()
     args = Namespace(**vars(job_args))
-    count, round_ = micro_batches(args), args.pipeline_model_parallel_size
+    count, group_size = micro_batches(args), args.pipeline_model_parallel_size
     if args.virtual_pipeline_model_parallel_size:
-        round_ = micro_batch_group_size(count, round_)
+        group_size = micro_batch_group_size(count, group_size)
     gc.collect()
     before = _C.memory_stats()["allocated"]
     _C.reset_peak_memory()
-    with _standing_at(args, stage) as world:
-        job = Trainer(args, _build(args), partial(_forward_step, args), Timers(0, "minmax"))
-        job.make_optimizer()
+    with _as_first_rank_of(args, stage) as counter:
+        trainer = Trainer(args, _build(args), partial(_forward_step, args), Timers(0, "minmax"))
+        trainer.make_optimizer()
         state = _C.memory_stats()["allocated"] - before
-        sent = _sent_in_a_step(job, world, min(count, 3 * round_))
-        if count > 3 * round_:
-            fewer = _sent_in_a_step(job, world, 2 * round_)
-            sent += Counter({axis: (n - fewer[axis]) * (count - 3 * round_) // round_ for axis, n in sent.items()})
-    parameters = sum({id(p): p.local_size for chunk in job.chunks for p in chunk.parameters()}.values())
+        sent = _run_step(trainer, counter, min(count, 3 * group_size))
+        if count > 3 * group_size:
+            fewer = _run_step(trainer, counter, 2 * group_size)
+            sent += Counter(
+                {name: (n - fewer[name]) * (count - 3 * group_size) // group_size for name, n in sent.items()}
+            )
+    parameters = sum({id(p): p.local_size for chunk in trainer.chunks for p in chunk.parameters()}.values())
     peak = _C.memory_stats()["max_allocated"] - before
-    return RankEstimate(parameters, state, peak, {name: sent[axis] for axis, name in AXES.items()})
+    return RankEstimate(parameters, state, peak, {name: sent[name] for name in REPORTED_GROUPS})
 
 
 def count_parameters(args: Namespace) -> int:
-    """Of the whole model, without the vocabulary's padding unless it is trained."""
+    """Counts the full model's parameters, without the vocabulary's padding unless it is trained."""
     with global_vars.temporarily_set(args=args):
         return sum(parameter.whole_size for parameter in _build(args)[0].parameters())

@@ -1,4 +1,4 @@
-"""GPU ranks: the CUDA kernels under our NCCL code. In the simulator, NCCL is a stand-in."""
+"""GPU ranks match one process, with the CUDA kernels and the NCCL backend. The simulator has a stand-in for NCCL."""
 
 import pytest
 from support.jobs import TINY, words

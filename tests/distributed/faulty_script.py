@@ -1,4 +1,4 @@
-"""The GPT example, with one fault on one rank: before it joins the others, in step 4, or in the save after it."""
+"""The GPT example, with one fault on one rank: before it connects to the others, in step 4, or in the save after it."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def reach(moment):
             raise ZeroDivisionError("the script's own bug")
         case "exit":
             sys.exit(3)
-        case "starve":
+        case "out of memory":
             _C.set_memory_limit(1)
             _C.full((1 << 24,), 0, None, None)
         case "await SIGTERM":

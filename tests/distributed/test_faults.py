@@ -35,8 +35,8 @@ def pids(folder):
     return {int(path.stem): int(path.read_text()) for path in folder.glob("*.pid")}
 
 
-def ending(job, folder):
-    """The status and the messages, once no rank is left."""
+def wait_for_exit(job, folder):
+    """The exit code and stderr, once no rank is left."""
     errors = job.communicate(timeout=120)[1]
     eventually(lambda: not any(map(is_alive, pids(folder).values())))
     return job.returncode, errors
@@ -50,36 +50,38 @@ FAULTS = {
     "kill": "rank 2 was killed by SIGKILL",
     "raise": "ZeroDivisionError: the script's own bug",
     "exit": "rank 2 exited with status 3",
-    "starve": "rank 2 failed: out of memory",
+    "out of memory": "rank 2 failed: out of memory",
     "stop": "rank 2 is frozen",
     "sleep": f'rank 2 is stuck at File "{SCRIPT}"',
 }
-USUAL = [("kill", "save"), ("raise", "step"), ("exit", "start"), ("starve", "step"), ("sleep", "step")]
-ALL = [(fault, moment) for fault in FAULTS for moment in ("start", "step", "save") if (fault, moment) not in USUAL]
+QUICK = [("kill", "save"), ("raise", "step"), ("exit", "start"), ("out of memory", "step"), ("sleep", "step")]
+ALL = [(fault, moment) for fault in FAULTS for moment in ("start", "step", "save") if (fault, moment) not in QUICK]
 
 
 @pytest.mark.parametrize(
     "fault, moment",
-    USUAL + [pytest.param(*case, marks=pytest.mark.long) for case in ALL if case != ("starve", "start")],
+    QUICK + [pytest.param(*case, marks=pytest.mark.long) for case in ALL if case != ("out of memory", "start")],
 )
 def test_one_failing_rank_ends_the_job_which_then_resumes(tmp_path, fault, moment):
     """Pitfall 28."""
-    patience = "--distributed-timeout-minutes 0.1" if fault in ("stop", "sleep") else ""
-    job = start(tmp_path, TWO_BY_TWO, patience, rank=2, fault=fault, moment=moment)
-    status, errors = ending(job, tmp_path)
+    timeout = "--distributed-timeout-minutes 0.1" if fault in ("stop", "sleep") else ""
+    job = start(tmp_path, TWO_BY_TWO, timeout, rank=2, fault=fault, moment=moment)
+    status, errors = wait_for_exit(job, tmp_path)
     assert status != 0
     assert FAULTS[fault] in errors
     assert "rank 2" in errors
     assert errors.count("Traceback") == (fault == "raise")
     if moment != "start":
-        unbroken = train(base=JOB).history[2:]
-        assert [step["lm loss"] for step in resumed(tmp_path)] == pytest.approx([s["lm loss"] for s in unbroken], 1e-4)
+        uninterrupted = train(base=JOB).history[2:]
+        assert [step["lm loss"] for step in resumed(tmp_path)] == pytest.approx(
+            [s["lm loss"] for s in uninterrupted], 1e-4
+        )
 
 
-@pytest.mark.parametrize("fault", ["raise", "starve"])
+@pytest.mark.parametrize("fault", ["raise", "out of memory"])
 def test_a_failing_rank_ends_a_job_that_mpiexec_started(tmp_path, fault):
     job = start(tmp_path, launcher=[find_mpiexec(), "-n", "2", sys.executable], rank=1, fault=fault, moment="step")
-    status, errors = ending(job, tmp_path)
+    status, errors = wait_for_exit(job, tmp_path)
     assert status != 0
     assert "rank 1" in errors
 
@@ -88,7 +90,7 @@ def test_no_rank_outlives_a_killed_launcher(tmp_path):
     job = start(tmp_path, ranks=2, rank=0, fault="sleep", moment="start")
     eventually(lambda: len(pids(tmp_path)) == 2)
     job.kill()
-    assert ending(job, tmp_path)[0] == -signal.SIGKILL
+    assert wait_for_exit(job, tmp_path)[0] == -signal.SIGKILL
 
 
 def two_rank_curve(*flags):
@@ -102,19 +104,19 @@ def test_a_stop_signal_saves_one_step_on_all_ranks(tmp_path, target):
     eventually((tmp_path / "waiting").exists)
     for pid in {"launcher": [job.pid], "rank": [pids(tmp_path)[1]], "all": family_of(job.pid)}[target]:
         os.kill(pid, signal.SIGTERM)
-    assert ending(job, tmp_path) == (0, "")
+    assert wait_for_exit(job, tmp_path) == (0, "")
     assert (tmp_path / "saved" / "latest_checkpointed_iteration.txt").read_text().strip() == "4"
-    again, unbroken = on_ranks(2, resumed_and_unbroken, tmp_path)[0]
-    assert again == unbroken[4:]
+    again, uninterrupted = on_ranks(2, resumed_and_uninterrupted, tmp_path)[0]
+    assert again == uninterrupted[4:]
 
 
-def resumed_and_unbroken(folder):
+def resumed_and_uninterrupted(folder):
     return curve(resumed(folder, "--zero-stage 1")), two_rank_curve("--zero-stage 1")
 
 
 def test_a_layout_that_cannot_work_is_refused_once(tmp_path):
     """Pitfall 6."""
-    status, errors = ending(start(tmp_path, "--num-layers 6 --pipeline-model-parallel-size 4"), tmp_path)
+    status, errors = wait_for_exit(start(tmp_path, "--num-layers 6 --pipeline-model-parallel-size 4"), tmp_path)
     assert status == 1
     assert len(errors.splitlines()) == 1
     assert "6 layers" in errors
@@ -144,7 +146,7 @@ def with_an_infinite_gradient_on_the_first_stage():
     return repr(curve(history)), [step["grad norm"] is not None for step in history], history.evaluations
 
 
-def test_all_ranks_skip_a_step_together():
+def test_an_overflow_on_one_stage_makes_all_ranks_skip_the_step():
     """Pitfall 29."""
     first, *others = on_ranks(4, with_an_infinite_gradient_on_the_first_stage)
     assert first[1] == [True, False, True, True, True, True]

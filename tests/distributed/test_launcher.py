@@ -15,7 +15,7 @@ from support.jobs import TINY, words
 from support.ranks import eventually, family_of, is_alive, needs_mpi, with_support
 from support.simulator import needs_gpu_ranks
 
-# Sums the ranks' numbers, says so, and then does what its flags say.
+# All-reduces the ranks' numbers, prints the sum, and then does what its second argument says.
 SCRIPT = """
 import os, sys, time, megac
 from megac.distributed import backends
@@ -33,6 +33,18 @@ if then == "rank 1 ends" and group.rank == 0:
         group.barrier()
 if then in ("sleep", "mpi4py alone"):
     time.sleep(1000)
+"""
+# The last rank hangs, and rank 0 gives up on it first. Rank 1 waits for both, in a collective or in MPI's startup.
+HANGING = """
+import os, sys, time
+from megac.distributed import backends
+rank, moment = int(os.environ["RANK"]), sys.argv[1]
+group = backends.init_world(120) if moment == "collective" else None
+if rank == 2:
+    time.sleep(1000)
+if rank == 0 and not group:
+    time.sleep(1)  # for rank 1 to start
+backends.init_world(120 if rank else 1).barrier()
 """
 WITH_MPIEXEC = """
 import sys, megac.distributed.launcher, megac.commands.launch
@@ -79,7 +91,7 @@ def shared_memory_files(pids):
     return set(map(Path, re.findall(r" (/dev/shm/\S+)", maps)))
 
 
-def assert_private_and_tidy(job, folder, ending, ranks=2):
+def assert_loopback_only_and_no_leftovers(job, folder, ending, ranks=2):
     assert [job.stdout.readline() for _ in range(ranks)] == [f"{ranks * (ranks + 1) // 2}\n"] * ranks
     pids = family_of(job.pid)
     assert [address for address in listening_addresses(pids) if not address.is_loopback] == []
@@ -112,7 +124,7 @@ def long(*values, marks=()):
     ],
 )
 def test_one_node_listens_on_loopback_and_leaves_no_file(launch, tmp_path, device, then, ending):
-    assert_private_and_tidy(launch("script.py", device, then), tmp_path, ending)
+    assert_loopback_only_and_no_leftovers(launch("script.py", device, then), tmp_path, ending)
 
 
 @needs_gpu_ranks
@@ -123,17 +135,39 @@ def test_gpu_ranks_start_without_mpiexec(launch):
 
 @needs_mpi
 @pytest.mark.parametrize("mpiexec, cause", [("", "there is no mpiexec: pip install"), ("false", "mpiexec failed")])
-def test_cpu_ranks_name_what_is_wrong_with_mpiexec(launch, mpiexec, cause):
+def test_a_missing_or_failing_mpiexec_is_reported(launch, mpiexec, cause):
     job = launch("script.py", "cpu", "end", mpiexec=mpiexec)
     assert cause in job.communicate(timeout=120)[1]
     assert job.returncode == 1
 
 
 @needs_mpi
-def test_a_rank_that_ends_early_is_named_as_such(launch):
+def test_a_rank_that_finishes_early_is_named(launch):
     errors = launch("script.py", "cpu", "rank 1 ends").communicate(timeout=120)[1]
     assert "no answer from ranks [0, 1] within 1 s" in errors
     assert errors.endswith("megac launch: rank 1 had already reached the end of its program\n")
+
+
+@needs_mpi
+@pytest.mark.parametrize("moment", ["collective", "startup"])
+def test_a_timeout_names_the_stuck_rank_and_not_the_waiting_one(launch, tmp_path, moment):
+    (tmp_path / "hanging.py").write_text(HANGING)
+    job = launch("hanging.py", moment, ranks=3)
+    errors = job.communicate(timeout=120)[1]
+    assert "no answer from" in errors
+    assert re.findall(r"megac launch: rank (\d)", errors) == ["0", "2"]
+    assert errors.endswith('rank 2 is stuck at File "hanging.py", line 7 in <module>\n')
+    assert job.returncode == 1
+
+
+@pytest.mark.parametrize(
+    "exit_argument, reason",
+    [(1, "exited with status 1"), ("no answer from the database", "failed: no answer from the database")],
+)
+def test_an_error_that_only_looks_like_a_timeout_blames_no_other_rank(launch, tmp_path, exit_argument, reason):
+    program = f"import os, sys, time\nsys.exit({exit_argument!r}) if os.environ['RANK'] == '0' else time.sleep(1000)"
+    (tmp_path / "exiting.py").write_text(program)
+    assert launch("exiting.py").communicate(timeout=120)[1] == f"megac launch: rank 0 {reason}\n"
 
 
 @pytest.fixture
@@ -150,8 +184,10 @@ def open_mpi():
 @needs_mpi
 @pytest.mark.long
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
-def test_so_does_a_job_under_open_mpi(launch, open_mpi, tmp_path, ending):
-    assert_private_and_tidy(launch("script.py", "cpu", "sleep", **open_mpi), tmp_path, ending, open_mpi["ranks"])
+def test_open_mpi_listens_on_loopback_and_leaves_no_file(launch, open_mpi, tmp_path, ending):
+    assert_loopback_only_and_no_leftovers(
+        launch("script.py", "cpu", "sleep", **open_mpi), tmp_path, ending, open_mpi["ranks"]
+    )
 
 
 @needs_mpi

@@ -58,7 +58,7 @@ def pairs_in(case):
 
 
 @cache
-def covering(sizes):
+def pairwise_cases(sizes):
     """Cases on these numbers of ranks, chosen greedily until they hold every pair of values that any such case has."""
     cases = [dict(zip(FACTORS, values, strict=True)) for values in itertools.product(*FACTORS.values())]
     cases = [(case, pairs_in(case)) for case in cases if is_meaningful(case) and ranks_of(case) in sizes]
@@ -88,7 +88,8 @@ def comparison_of(case):
 def assert_all_match(comparisons, ranks):
     found = compare_layouts(comparisons, ranks, steps=2)
     failures = [
-        (" ".join(one.flags[len(COMMON) :]), one.layout, odd[:3]) for one, odd in zip(comparisons, found, strict=True)
+        (" ".join(one.flags[len(COMMON) :]), one.layout, differences[:3])
+        for one, differences in zip(comparisons, found, strict=True)
     ]
     assert comparisons
     assert [failure for failure in failures if failure[2]] == []
@@ -97,7 +98,7 @@ def assert_all_match(comparisons, ranks):
 @pytest.mark.parametrize("ranks", [2, 4, pytest.param(8, marks=pytest.mark.long)])
 def test_every_pair_of_features_matches_one_process(ranks):
     """Pitfalls 4, 5, 9, 10, 11 and 13. GLM's batches drop their padding, so their tokens seldom divide."""
-    cases = covering((8,) if ranks == 8 else (2, 4))
+    cases = pairwise_cases((8,) if ranks == 8 else (2, 4))
     assert_all_match([comparison_of(case) for case in cases if ranks_of(case) == ranks], ranks)
 
 
@@ -106,7 +107,7 @@ def grouped(groups, micro_batch):
     return f"{flags} --num-layers 2 --group-query-attention --num-query-groups {groups} --position-embedding-type rope"
 
 
-def test_awkward_layouts_on_two_ranks():
+def test_uneven_layouts_on_two_ranks():
     """Pitfalls 2, 6, 7, 8 and 30."""
     recomputed = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 3"
     cases = [
@@ -122,8 +123,8 @@ def test_awkward_layouts_on_two_ranks():
     assert_all_match([comparison(*case) for case in cases], 2)
 
 
-def test_awkward_layouts_on_four_ranks():
-    """Pitfalls 2, 7, 12 and 30. With 128 rows each, the last tensor rank holds nothing but padding."""
+def test_uneven_layouts_on_four_ranks():
+    """Pitfalls 2, 7, 12 and 30. With 128 rows each, the last tensor-parallel rank has only padding."""
     cases = [
         *(("gpt", grouped(groups, size), f"{TENSOR} 4 {SEQUENCE}") for groups, size in ((1, 2), (2, 1))),
         ("gpt", grouped(1, 2), f"{TENSOR} 2 --zero-stage 3"),

@@ -1,4 +1,4 @@
-"""How rank 0 hands NCCL's id to the others. Ranks are threads here, and real processes in test_two_nodes.py."""
+"""How the other ranks get NCCL's id from rank 0. Ranks are threads here, and real processes in test_two_nodes.py."""
 
 import os
 import socket
@@ -11,8 +11,8 @@ import pytest
 from support.ranks import with_support
 
 from megac import DeviceError
-from megac.distributed import nccl, rendezvous
-from megac.distributed.rendezvous import Place
+from megac.distributed import backends, rendezvous
+from megac.distributed.rendezvous import Endpoint
 
 ID = bytes(range(128))
 TWO = {"WORLD_SIZE": 2, "RANK": 1}
@@ -24,7 +24,7 @@ def set_variables(monkeypatch, variables):
 
 
 @pytest.mark.parametrize(
-    "variables, place",
+    "variables, endpoint",
     [
         (TWO | {"MASTER_ADDR": "node0", "MASTER_PORT": 6000}, "node0:6001"),
         (TWO | {"MASTER_ADDR": "::1"}, "[::1]:29501"),
@@ -37,23 +37,23 @@ def set_variables(monkeypatch, variables):
         ({"PMI_SIZE": 2, "PMI_RANK": 1}, "None"),
     ],
 )
-def test_each_launcher_gives_a_meeting_place(monkeypatch, variables, place):
+def test_each_launcher_gives_an_endpoint(monkeypatch, variables, endpoint):
     set_variables(monkeypatch, variables)
-    assert str(rendezvous.meeting_place()) == place
+    assert str(rendezvous.find_endpoint()) == endpoint
 
 
 @pytest.mark.parametrize("port", ["", "http", "0", "65535"])
 def test_a_bad_port_is_named(monkeypatch, port):
     set_variables(monkeypatch, {"MASTER_ADDR": "node0", "MASTER_PORT": port})
     with pytest.raises(DeviceError, match=f"MASTER_PORT is '{port}'"):
-        rendezvous.meeting_place()
+        rendezvous.find_endpoint()
 
 
 @pytest.mark.parametrize("local_size, interface", [(2, "lo"), (1, "eth0"), ("", "eth0")])
 def test_nccl_gets_no_address_and_on_one_node_only_loopback(monkeypatch, local_size, interface):
     given = {"LOCAL_WORLD_SIZE": local_size, "NCCL_SOCKET_IFNAME": "eth0", "NCCL_COMM_ID": "node0:7"}
     set_variables(monkeypatch, TWO | given)
-    nccl.configure()
+    backends._set_nccl_variables()
     assert (os.environ.get("NCCL_COMM_ID"), os.environ["NCCL_SOCKET_IFNAME"]) == (None, interface)
 
 
@@ -74,23 +74,25 @@ class Job:
         self.pool, self.own = pool, threading.local()
         set_variables(monkeypatch, {"WORLD_SIZE": 3, "RANK": 0, "LOCAL_WORLD_SIZE": 1})
         monkeypatch.setattr("megac.launch_env.rank", lambda: self.own.rank)
-        monkeypatch.setattr(rendezvous, "_job", lambda: getattr(self.own, "job", b"a").ljust(32))
-        self.holder = socket.socket()  # bound but not listening, so no other program gets the port
-        self.holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.holder.bind(("127.0.0.1", 0))
-        self.place = Place(*self.holder.getsockname())
+        monkeypatch.setattr(rendezvous, "_job_digest", lambda: getattr(self.own, "job", b"a").ljust(32))
+        self.reserved_socket = socket.socket()  # bound but not listening, so no other program gets the port
+        self.reserved_socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.reserved_socket.bind(("127.0.0.1", 0))
+        self.endpoint = Endpoint(*self.reserved_socket.getsockname())
 
     def start(self, rank, timeout=60, job=b"a"):
         def run():
             self.own.rank, self.own.job = rank, job
-            return rendezvous.fetch(128, self.place, timeout) if rank else rendezvous.hand_out(ID, self.place, timeout)
+            return (
+                rendezvous.fetch(128, self.endpoint, timeout) if rank else rendezvous.serve(ID, self.endpoint, timeout)
+            )
 
         return self.pool.submit(run)
 
 
 @pytest.fixture
 def job(monkeypatch):
-    with ThreadPoolExecutor(4) as pool, (job := Job(monkeypatch, pool)).holder:
+    with ThreadPoolExecutor(4) as pool, (job := Job(monkeypatch, pool)).reserved_socket:
         yield job
 
 
@@ -100,13 +102,13 @@ def test_ranks_may_start_in_any_order(job, local_size):
     assert [rank.result() for rank in [job.start(2), job.start(0), job.start(1)]] == [ID, None, ID]
 
 
-def test_strangers_get_no_id_and_hold_up_no_rank(job):
+def test_other_clients_get_no_id_and_delay_no_rank(job):
     first = job.start(0)
     assert job.start(1).result() == ID
-    with socket.create_connection(job.place), socket.create_connection(job.place) as browser:
+    with socket.create_connection(job.endpoint), socket.create_connection(job.endpoint) as browser:
         browser.sendall(b"GET / HTTP/1.1\r\n\r\n".ljust(36))
         assert browser.recv(1000) == b"megac no"
-        with pytest.raises(DeviceError, match=f"ranks of different jobs met at {job.place}"):
+        with pytest.raises(DeviceError, match=f"ranks of different jobs met at {job.endpoint}"):
             job.start(2, job=b"b").result()
         with pytest.raises(DeviceError, match="two ranks numbered 1 met at"):
             job.start(1).result()
@@ -117,27 +119,27 @@ def test_jobs_differ_by_name_and_by_size(monkeypatch):
     names = set()
     for variables in ({}, {"WORLD_SIZE": 3}, {"TORCHELASTIC_RUN_ID": "b"}, {"SLURM_JOB_ID": 7}, {"RANK": 0}):
         set_variables(monkeypatch, TWO | variables)
-        names.add(rendezvous._job())
+        names.add(rendezvous._job_digest())
     assert len(names) == 4
 
 
-def test_who_is_missing_is_named(job):
-    with pytest.raises(DeviceError, match=f"no answer from rank 0 within 0.1 s, .* {job.place}: Connection refused"):
+def test_a_timeout_names_the_missing_ranks(job):
+    with pytest.raises(DeviceError, match=f"no answer from rank 0 within 0.1 s, .* {job.endpoint}: Connection refused"):
         job.start(1, timeout=0.1).result()
     with pytest.raises(DeviceError, match=r"no answer from ranks \[1, 2\] within 0.1 s"):
         job.start(0, timeout=0.1).result()
 
 
 def test_a_port_that_is_taken_is_refused_at_once(job):
-    job.holder.listen()
-    with pytest.raises(DeviceError, match=f"cannot listen at {job.place}: Address already in use.*MASTER_PORT"):
+    job.reserved_socket.listen()
+    with pytest.raises(DeviceError, match=f"cannot listen at {job.endpoint}: Address already in use.*MASTER_PORT"):
         job.start(0).result()
 
 
 def test_a_name_that_other_nodes_cannot_reach_is_refused_at_once(job, monkeypatch):
     """Debian's /etc/hosts gives a machine's own name this address."""
-    found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.1.1", job.place.port))]
+    found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.1.1", job.endpoint.port))]
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
-    job.place = Place("node0", job.place.port)
+    job.endpoint = Endpoint("node0", job.endpoint.port)
     with pytest.raises(DeviceError, match=r"that name means 127\.0\.1\.1.*Set MASTER_ADDR"):
         job.start(0).result()

@@ -57,7 +57,7 @@ def nodes():
 
 @needs_mpi
 def test_two_nodes_train_as_one_process_does(nodes, tmp_path):
-    """Pitfall 21: each node has an index cache of its own. The data ranks of each stage lie on different nodes."""
+    """Pitfall 21: each node has an index cache of its own. A stage's data-parallel ranks are on different nodes."""
     remote_shell, rank = tmp_path / "remote-shell", tmp_path / "rank"
     remote_shell.write_text(f'#!/bin/sh\nhost=$2; shift 2\nexec ip netns exec megac-{os.getpid()}-"$host" sh -c "$*"\n')
     rank.write_text('#!/bin/sh\nexec "$@" --data-cache-path "$(dirname "$0")/cache-$(ip netns identify)"\n')
@@ -84,30 +84,30 @@ def test_two_nodes_train_as_one_process_does(nodes, tmp_path):
     assert link(nodes[1])["stats64"]["tx"]["bytes"] > len(on_nodes) * gradients
 
 
-# megac's own start-up, but for the two calls into the CUDA back end. NCCL makes an id without a GPU, and then listens
+# megac's own startup, but for the two calls into the CUDA backend. NCCL makes an id without a GPU, and then listens
 # at the address in it.
 WITH_REAL_NCCL = """
 import ctypes, json, os, socket, struct, time
-from megac.distributed import nccl, rendezvous
+from megac.distributed import backends, rendezvous
 from megac.distributed.comm import ProcessGroup
 
-def new_world_id():
+def nccl_unique_id():
     made = ctypes.create_string_buffer(128)
     assert ctypes.CDLL("libnccl.so.2").ncclGetUniqueId(made) == 0
     return made.raw
 
-def join_gpus(world_id, rank, *_):
-    address = socket.inet_ntoa(world_id[12:16]), *struct.unpack("!H", world_id[10:12])
+def init_nccl(unique_id, rank, *_):
+    address = socket.inet_ntoa(unique_id[12:16]), *struct.unpack("!H", unique_id[10:12])
     if rank:
         socket.create_connection(address, 30).close()
-        new_world_id()  # NCCL looks for its interface, as ncclCommInitRank does first
-    print(json.dumps({"id": world_id.hex(), "host": address[0]}), flush=True)
+        nccl_unique_id()  # NCCL looks for its interface, as ncclCommInitRank does first
+    print(json.dumps({"id": unique_id.hex(), "host": address[0]}), flush=True)
     open(f"{rank}.done", "w").close()
     while not os.path.exists("1.done"):
         time.sleep(0.05)
 
-ProcessGroup.new_world_id, ProcessGroup.join_gpus = new_world_id, join_gpus
-nccl.connect(rendezvous.meeting_place(), 60)
+ProcessGroup.nccl_unique_id, ProcessGroup.init_nccl = nccl_unique_id, init_nccl
+backends.init_nccl(rendezvous.find_endpoint(), 60)
 """
 
 

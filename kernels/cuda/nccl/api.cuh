@@ -13,7 +13,7 @@ struct ncclUniqueId {
 enum ncclResult_t { ncclSuccess = 0, ncclInvalidArgument = 4, ncclInvalidUsage, ncclRemoteError, ncclInProgress };
 enum ncclRedOp_t { ncclSum = 0, ncclMax = 2 };
 enum ncclDataType_t { ncclUint8 = 1, ncclInt32, ncclInt64 = 4, ncclFloat16 = 6, ncclFloat32, ncclBfloat16 = 9 };
-// As of NCCL 2.18. Later ones read as much as `size` says.
+// The layout of NCCL 2.18. Later releases read only as many bytes as `size` says.
 struct ncclConfig_t {
     size_t size = sizeof(ncclConfig_t);
     unsigned magic = 0xcafebeef, version = 21801;
@@ -27,7 +27,7 @@ extern "C" {
 ncclResult_t ncclGetVersion(int *version);
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id, int rank);
-ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part, ncclConfig_t *config);
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config);
 ncclResult_t ncclCommCount(ncclComm_t comm, int *ranks);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error);
@@ -55,8 +55,8 @@ static_assert(sizeof(ncclUniqueId) == sizeof(nccl_abi::ncclUniqueId) && AGREES(n
 static_assert(AGREES(ncclSuccess) && AGREES(ncclInvalidArgument) && AGREES(ncclInvalidUsage));
 static_assert(AGREES(ncclRemoteError) && AGREES(ncclInProgress) && AGREES(ncclUint8) && AGREES(ncclInt32));
 static_assert(AGREES(ncclInt64) && AGREES(ncclFloat16) && AGREES(ncclFloat32) && AGREES(ncclBfloat16));
-#define LIES_ALIKE(field) (offsetof(ncclConfig_t, field) == offsetof(nccl_abi::ncclConfig_t, field))
-static_assert(LIES_ALIKE(magic) && LIES_ALIKE(minCTAs) && LIES_ALIKE(maxCTAs) && LIES_ALIKE(splitShare));
+#define SAME_OFFSET(field) (offsetof(ncclConfig_t, field) == offsetof(nccl_abi::ncclConfig_t, field))
+static_assert(SAME_OFFSET(magic) && SAME_OFFSET(minCTAs) && SAME_OFFSET(maxCTAs) && SAME_OFFSET(splitShare));
 static_assert(NCCL_CONFIG_UNDEF_INT == INT_MIN);
 #endif
 
@@ -67,7 +67,7 @@ static_assert(NCCL_CONFIG_UNDEF_INT == INT_MIN);
     X(Send) X(Recv) X(GroupStart) X(GroupEnd)
 // clang-format on
 
-// Filled when NCCL is first needed, so that one GPU works without it.
+// Filled by dlsym when NCCL is first needed, so that one GPU works without the library.
 struct Nccl {
 #define DECLARE(name) decltype(&nccl##name) name;
     NCCL_FUNCTIONS(DECLARE)

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/collectives.h"
 #include "kernels/cuda/common.cuh"
 
 namespace {
@@ -21,22 +22,23 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds INTERVAL(100);
 
 struct Entry {
-    Watched watched;
+    Operation operation;
     Clock::time_point since;
-    bool optional;
+    bool is_exiting;
     cudaEvent_t done;
-    bool has_ended, is_released; // when both hold, the event is free again
+    bool has_completed, is_released; // when both hold, the event is free again
 };
 
 struct State {
     int rank;
-    void (*finish)();
-    std::mutex polling; // held during the poller's calls
+    volatile bool *comm_flags;
+    void (*shut_down)();
+    std::mutex polling; // held while the polling thread calls CUDA or NCCL
     bool stopped;
-    std::mutex mutex; // for the rest; never held during a call to CUDA or NCCL
+    std::mutex mutex; // guards the fields below; never held during a call to CUDA or NCCL
     std::map<cudaEvent_t, Entry> transfers;
     std::optional<Entry> call;
-    std::vector<cudaEvent_t> events;
+    std::vector<cudaEvent_t> free_events;
 };
 State &state = *new State(); // never destroyed: the threads outlive static destructors
 
@@ -45,19 +47,19 @@ State &state = *new State(); // never destroyed: the threads outlive static dest
     _exit(status);
 }
 
-// Without stdio's locks, which a blocked thread may hold.
-[[noreturn]] void give_up(const Watched &w, const char *cause, const char *detail) {
-    dprintf(STDERR_FILENO, "megac: rank %d failed: %s in %s among ranks %s%s%s\n", state.rank, cause, w.what, w.members,
-            *detail ? ": " : "", detail);
+// Avoids stdio, whose locks a blocked thread may hold.
+[[noreturn]] void abort_process(const Operation &op, const char *cause, const char *detail) {
+    dprintf(STDERR_FILENO, "megac: rank %d failed: %s in %s among ranks %s%s%s\n", state.rank, cause, op.what,
+            op.members, *detail ? ": " : "", detail);
     _exit(1);
 }
 
-// Oldest first, since later ones may only be waiting for it.
+// The oldest comes first, because later operations may only be waiting for it.
 std::vector<Entry> unfinished() {
     std::lock_guard lock(state.mutex);
     std::vector<Entry> entries;
     for (const auto &[done, entry] : state.transfers)
-        if (!entry.has_ended)
+        if (!entry.has_completed)
             entries.push_back(entry);
     if (state.call)
         entries.push_back(*state.call);
@@ -69,37 +71,38 @@ void mark(cudaEvent_t done, bool Entry::*flag) {
     std::lock_guard lock(state.mutex);
     Entry &entry = state.transfers.at(done);
     entry.*flag = true;
-    if (entry.has_ended && entry.is_released) {
+    if (entry.has_completed && entry.is_released) {
         state.transfers.erase(done);
-        state.events.push_back(done);
+        state.free_events.push_back(done);
     }
 }
 
-void keep_deadlines() {
+void enforce_timeouts() {
     for (;; std::this_thread::sleep_for(INTERVAL)) {
         for (const Entry &entry : unfinished()) {
-            if (std::chrono::duration<double>(Clock::now() - entry.since).count() <= entry.watched.timeout)
+            if (std::chrono::duration<double>(Clock::now() - entry.since).count() <= entry.operation.timeout)
                 continue;
-            if (entry.optional)
+            if (entry.is_exiting)
                 _exit(0);
+            state.comm_flags[MG_TIMED_OUT] = true;
             char cause[64];
-            snprintf(cause, sizeof cause, "no answer within %g s", entry.watched.timeout);
-            give_up(entry.watched, cause, "");
+            snprintf(cause, sizeof cause, "no answer within %g s", entry.operation.timeout);
+            abort_process(entry.operation, cause, "");
         }
     }
 }
 
 void inspect(const Entry &entry) {
-    const Watched &w = entry.watched;
+    const Operation &op = entry.operation;
     const cudaError_t status = entry.done ? cudaEventQuery(entry.done) : cudaErrorNotReady;
     if (status == cudaSuccess)
-        return mark(entry.done, &Entry::has_ended);
+        return mark(entry.done, &Entry::has_completed);
     if (status != cudaErrorNotReady)
-        give_up(w, "a CUDA error", cudaGetErrorString(status));
+        abort_process(op, "a CUDA error", cudaGetErrorString(status));
     ncclResult_t error = ncclSuccess;
-    if (w.comm && nccl.CommGetAsyncError(w.comm, &error) == ncclSuccess && error != ncclSuccess &&
+    if (op.comm && nccl.CommGetAsyncError(op.comm, &error) == ncclSuccess && error != ncclSuccess &&
         error != ncclInProgress)
-        give_up(w, nccl.GetErrorString(error), nccl.GetLastError(w.comm));
+        abort_process(op, nccl.GetErrorString(error), nccl.GetLastError(op.comm));
 }
 
 void poll_transfers(int device) {
@@ -110,66 +113,70 @@ void poll_transfers(int device) {
             return;
         for (const Entry &entry : unfinished())
             inspect(entry);
+        const std::vector<Entry> pending = unfinished();
+        state.comm_flags[MG_DEVICE_WAITING] =
+            std::any_of(pending.begin(), pending.end(), [](const Entry &entry) { return entry.is_released; });
     }
 }
 
 cudaEvent_t take_event() {
     std::unique_lock lock(state.mutex);
     cudaEvent_t event = nullptr;
-    if (!state.events.empty()) {
-        event = state.events.back();
-        state.events.pop_back();
+    if (!state.free_events.empty()) {
+        event = state.free_events.back();
+        state.free_events.pop_back();
         return event;
     }
     lock.unlock();
     return check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event") < 0 ? nullptr : event;
 }
 
-void at_exit(int status, void *opener) {
-    if (status || getpid() != pid_t(reinterpret_cast<intptr_t>(opener))) // a forked child owns no transfers
+void at_exit(int status, void *owner_pid) {
+    if (status || getpid() != pid_t(reinterpret_cast<intptr_t>(owner_pid))) // a forked child owns no transfers
         end_process(status);
     fflush(nullptr);
-    state.finish();
+    state.shut_down();
     stop_polling();
 }
 
 } // namespace
 
-void start_watchdog(int rank, void (*finish)()) {
+void start_watchdog(int rank, volatile bool *comm_flags, void (*shut_down)()) {
     int device = 0;
     cudaGetDevice(&device);
     state.rank = rank;
-    state.finish = finish;
+    state.comm_flags = comm_flags;
+    state.shut_down = shut_down;
     std::thread(poll_transfers, device).detach();
-    std::thread(keep_deadlines).detach();
+    std::thread(enforce_timeouts).detach();
     on_exit(at_exit, reinterpret_cast<void *>(intptr_t(getpid())));
 }
 
-cudaEvent_t watch(cudaStream_t stream, const Watched &watched) {
+cudaEvent_t watch_stream(cudaStream_t stream, const Operation &operation) {
     const cudaEvent_t done = take_event();
-    if (!done || check(cudaEventRecord(done, stream), watched.what) < 0)
+    if (!done || check(cudaEventRecord(done, stream), operation.what) < 0)
         return nullptr;
     std::lock_guard lock(state.mutex);
-    state.transfers[done] = {watched, Clock::now(), false, done, false, false};
+    state.transfers[done] = {operation, Clock::now(), false, done, false, false};
     return done;
 }
 
-void release(cudaEvent_t done) { mark(done, &Entry::is_released); }
+void release_event(cudaEvent_t done) { mark(done, &Entry::is_released); }
 
 void stop_polling() {
     std::lock_guard polling(state.polling);
     state.stopped = true;
     std::lock_guard lock(state.mutex);
     for (auto &[done, entry] : state.transfers)
-        entry.has_ended = true;
+        entry.has_completed = true;
 }
 
-Guard::Guard(const Watched &watched, bool optional) {
+BlockingCall::BlockingCall(const Operation &operation, bool is_exiting) {
     std::lock_guard lock(state.mutex);
-    state.call = {watched, Clock::now(), optional, nullptr, false, false};
+    state.call = {operation, Clock::now(), is_exiting, nullptr, false, false};
 }
 
-Guard::~Guard() {
+BlockingCall::~BlockingCall() {
     std::lock_guard lock(state.mutex);
     state.call.reset();
 }

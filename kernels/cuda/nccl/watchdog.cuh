@@ -1,30 +1,34 @@
-// The host does not wait for a transfer: it queues work behind it, and blocks later, in whatever call fills the queue.
-// So two threads watch, and end the process. One polls CUDA and NCCL for errors and finished transfers. The other keeps
-// the deadlines and calls neither, since their calls can block for as long as the main thread's does. Nothing calls
-// ncclCommAbort, which can itself hang once a peer has died.
+// The watchdog ends the process when a transfer fails or times out. The host cannot notice either by itself: it does
+// not wait for a transfer, but queues kernels behind it, and blocks later in whichever call finds the queue full.
+//
+// One thread polls CUDA and NCCL for errors and completed transfers. A second enforces the timeouts and calls neither
+// library, because their calls can block for as long as the main thread's does. Nothing calls ncclCommAbort, which can
+// itself hang once a peer has died.
 #pragma once
 #include "api.cuh"
 
-struct Watched {
+struct Operation {
     const char *what;
-    const char *members; // for the message; it lasts as long as the process
+    const char *members; // for the error message; the string must last as long as the process
     double timeout;      // in seconds, from now
     ncclComm_t comm = nullptr;
 };
 
-// Starts the threads. From here on, a process that exits with an error skips CUDA's teardown, which would wait for
-// unfinished transfers; one that exits without calls `finish` first.
-void start_watchdog(int rank, void (*finish)());
+// Starts the threads, which set the mg_comm_flags of `comm_flags`. From now on, a process that exits with an error
+// skips CUDA's teardown, which would wait for unfinished transfers; one that exits normally calls `shut_down` first.
+void start_watchdog(int rank, volatile bool *comm_flags, void (*shut_down)());
 
-// Watches what has been queued on `stream`. Returns an event that follows it, or NULL with the error set.
-cudaEvent_t watch(cudaStream_t stream, const Watched &watched);
-void release(cudaEvent_t done); // the caller has no more use for it
+// Watches the work that is queued on `stream`. Returns an event recorded after it, or NULL with the error set.
+cudaEvent_t watch_stream(cudaStream_t stream, const Operation &operation);
+// Call it once the compute stream waits for the event. The watchdog reuses the event when its transfer has completed.
+void release_event(cudaEvent_t done);
 
-void stop_polling(); // before communicators are destroyed
+// Call it before communicators are destroyed.
+void stop_polling();
 
-// Watches a call that may block the host, for as long as this lives. One at a time.
-struct Guard {
-    // If `optional`, the process is already exiting without an error, and goes on doing so when time runs out.
-    explicit Guard(const Watched &watched, bool optional = false);
-    ~Guard();
+// Applies the timeout to a call that may block the host, for as long as this object lives. Only one may exist.
+struct BlockingCall {
+    // With `is_exiting`, the process is already exiting normally, and a timeout ends it with status 0.
+    explicit BlockingCall(const Operation &operation, bool is_exiting = false);
+    ~BlockingCall();
 };

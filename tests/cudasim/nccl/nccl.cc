@@ -1,8 +1,13 @@
-// A stand-in for NCCL that is as awkward as NCCL may be. A transfer poisons its output at once and fills it only when
-// something waits for it; its input must not change until then; a send of any size ends only once it is received; the
-// members' arguments must agree; sums round to their type at every step; and the first message between two ranks blocks
-// the host until both have called. With NCCL_LAUNCH_ORDER_IMPLICIT=1, transfers run one at a time.
-// With CUDASIM_NCCL_FAULT=RANK, that rank's communicators report a remote error.
+// A stand-in for NCCL, which enforces NCCL's rules and takes every liberty that they allow:
+// - A transfer poisons its output at once, and fills it only when something waits for it. Its input must not change
+//   until then.
+// - A send of any size completes only once it is received.
+// - The first message between two ranks blocks the host until both have called.
+// - A rank may send to itself only if the same group has the matching receive.
+// - Within a group, no receive buffer may overlap the buffer of another send or receive.
+// - The members' arguments must agree, and sums round to their type at every step.
+// With NCCL_LAUNCH_ORDER_IMPLICIT=1, transfers run one at a time. With CUDASIM_NCCL_FAULT=RANK, that rank's
+// communicators report a remote error.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -12,6 +17,7 @@
 #include <numeric>
 #include <random>
 #include <set>
+#include <utility>
 
 #include "kernels/cuda/nccl/api.cuh"
 #include "sockets.h"
@@ -20,13 +26,13 @@
 
 using sockets::Bytes;
 using sockets::Ticket;
-enum Channel { COLLECTIVE, DATA, RECEIVING, ROUTE_OUT, ROUTE_IN, CHANNELS };
+enum Channel { COLLECTIVE, DATA, RECEIVING, CONNECT_SEND, CONNECT_RECV, CHANNELS };
 
 struct nccl_abi::ncclComm {
     uint64_t number;          // no two communicators with a member in common have the same
     std::vector<int> members; // by their ranks in the world
     int rank, size;
-    std::set<std::pair<int, bool>> routes; // (peer, outgoing)
+    std::set<std::pair<int, bool>> connections; // (peer, outgoing)
 
     void send(int peer, Channel channel, const Bytes &message = {}) const {
         sockets::send(members[peer], number * CHANNELS + channel, message);
@@ -47,13 +53,21 @@ struct nccl_abi::ncclComm {
 namespace {
 enum Kind { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, POINT_TO_POINT };
 
-struct Call { // travels before the data
+struct Call { // the header of each message
     int64_t kind, count, type, op_or_root;
 };
 
-int depth, world_rank;
+int group_depth, world_rank;
 int64_t last_number;
+
+// The state of the open group.
 std::vector<Ticket> connecting;
+struct Buffer {
+    const char *start, *end;
+    bool is_written;
+};
+std::vector<Buffer> buffers; // of its sends and receives
+int unmatched_self_sends;
 
 bool is_set(const char *name, const char *value) { return getenv(name) && !strcmp(getenv(name), value); }
 
@@ -65,23 +79,23 @@ size_t size_of(int64_t type) {
     return type == ncclUint8 ? 1 : type == ncclInt64 ? 8 : type == ncclInt32 || type == ncclFloat32 ? 4 : 2;
 }
 
-template <class T> void fold(char *total, const char *share, int64_t count, bool maximum) {
+template <class T> void reduce(char *total, const char *addend, int64_t count, bool maximum) {
     using Wide = std::conditional_t<std::is_integral_v<T>, T, float>;
     for (int64_t i = 0; i < count; i++) {
         T &to = reinterpret_cast<T *>(total)[i];
-        const Wide a = Wide(to), b = Wide(reinterpret_cast<const T *>(share)[i]);
+        const Wide a = Wide(to), b = Wide(reinterpret_cast<const T *>(addend)[i]);
         to = T(maximum ? std::max(a, b) : Wide(a + b));
     }
 }
 
-void fold(const Call &call, char *total, const char *share) {
-    const auto typed = call.type == ncclFloat32    ? fold<float>
-                       : call.type == ncclBfloat16 ? fold<__nv_bfloat16>
-                       : call.type == ncclFloat16  ? fold<__half>
-                       : call.type == ncclInt64    ? fold<int64_t>
-                       : call.type == ncclInt32    ? fold<int32_t>
-                                                   : fold<uint8_t>;
-    typed(total, share, call.count, call.op_or_root == ncclMax);
+void reduce(const Call &call, char *total, const char *addend) {
+    const auto typed = call.type == ncclFloat32    ? reduce<float>
+                       : call.type == ncclBfloat16 ? reduce<__nv_bfloat16>
+                       : call.type == ncclFloat16  ? reduce<__half>
+                       : call.type == ncclInt64    ? reduce<int64_t>
+                       : call.type == ncclInt32    ? reduce<int32_t>
+                                                   : reduce<uint8_t>;
+    typed(total, addend, call.count, call.op_or_root == ncclMax);
 }
 
 struct Transfer {
@@ -128,7 +142,7 @@ struct Transfer {
             else if (from == (call.kind == BROADCAST ? call.op_or_root : 0))
                 memcpy(out, data, out_bytes);
             else if (call.kind != BROADCAST)
-                fold(call, out, data);
+                reduce(call, out, data);
         }
     }
 };
@@ -154,14 +168,21 @@ ncclResult_t collective(Call call, const void *in, void *out, ncclComm_t comm, c
 }
 
 ncclResult_t message(Call call, const void *in, void *out, int peer, ncclComm_t comm, cudaStream_t stream) {
-    if (peer < 0 || peer >= comm->size || peer == comm->rank)
+    if (peer < 0 || peer >= comm->size)
         return ncclInvalidArgument;
-    ncclGroupStart();
-    if (comm->routes.insert({peer, bool(in)}).second) {
-        comm->send(peer, in ? ROUTE_OUT : ROUTE_IN);
-        connecting.push_back(comm->expect(peer, in ? ROUTE_IN : ROUTE_OUT));
-    }
     const size_t bytes = call.count * size_of(call.type);
+    const char *start = static_cast<const char *>(in ? in : out);
+    for (const Buffer &other : buffers)
+        if ((out || other.is_written) && start < other.end && other.start < start + bytes)
+            cudasim::fail("the NCCL buffers at %p and %p overlap within one group", start, other.start);
+    ncclGroupStart();
+    buffers.push_back({start, start + bytes, bool(out)});
+    if (peer == comm->rank)
+        unmatched_self_sends += in ? 1 : -1;
+    if (comm->connections.insert({peer, bool(in)}).second) {
+        comm->send(peer, in ? CONNECT_SEND : CONNECT_RECV);
+        connecting.push_back(comm->expect(peer, in ? CONNECT_RECV : CONNECT_SEND));
+    }
     const auto t = std::make_shared<Transfer>(
         Transfer{call, static_cast<const char *>(in), static_cast<char *>(out), in ? bytes : 0, in ? 0 : bytes});
     cudasim::count("nccl message");
@@ -170,7 +191,7 @@ ncclResult_t message(Call call, const void *in, void *out, int peer, ncclComm_t 
     in ? comm->send(peer, DATA, t->sent) : comm->send(peer, RECEIVING);
     t->tickets = {comm->expect(peer, in ? RECEIVING : DATA)};
     cudasim::defer(
-        stream, in ? in : out, [t] { t->await(); }, [t] { t->end(0); });
+        stream, buffers[0].start, [t] { t->await(); }, [t] { t->end(0); });
     return ncclGroupEnd();
 }
 } // namespace
@@ -201,8 +222,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id, int 
     return is_set("NCCL_COMM_BLOCKING", "0") ? ncclInProgress : ncclSuccess;
 }
 
-ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part, ncclConfig_t *config) {
-    if (color < 0 || depth || (config && (config->magic != 0xcafebeef || config->minCTAs > config->maxCTAs)))
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config) {
+    if (color < 0 || group_depth || (config && (config->magic != 0xcafebeef || config->minCTAs > config->maxCTAs)))
         return ncclInvalidArgument;
     using Entry = std::array<int64_t, 4>;
     std::set<Entry> entries;
@@ -211,16 +232,16 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part
         memcpy(&entry, sockets::receive(ticket).data(), sizeof entry);
         entries.insert(entry);
     }
-    ncclComm &made = *(*part = new ncclComm{});
+    ncclComm &created = *(*child = new ncclComm{});
     for (const auto &[its_key, member, its_color, unused_number] : entries) {
         last_number = std::max(last_number, unused_number);
         if (member == world_rank)
-            made.rank = made.members.size();
+            created.rank = created.members.size();
         if (its_color == color)
-            made.members.push_back(member);
+            created.members.push_back(member);
     }
-    made.number = last_number;
-    made.size = made.members.size();
+    created.number = last_number;
+    created.size = created.members.size();
     return ncclSuccess;
 }
 
@@ -264,15 +285,20 @@ ncclResult_t ncclRecv(void *out, size_t count, ncclDataType_t type, int peer, nc
 }
 
 ncclResult_t ncclGroupStart() {
-    if (!depth++ && is_set("NCCL_LAUNCH_ORDER_IMPLICIT", "1"))
+    if (!group_depth++ && is_set("NCCL_LAUNCH_ORDER_IMPLICIT", "1"))
         cudasim::wait_for_transfers();
     return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd() {
-    if (!depth)
+    if (!group_depth)
         return ncclInvalidUsage;
-    for (depth--; !depth && !connecting.empty(); connecting.pop_back())
+    if (--group_depth)
+        return ncclSuccess;
+    buffers.clear();
+    if (std::exchange(unmatched_self_sends, 0))
+        return connecting.clear(), ncclInvalidUsage;
+    for (; !connecting.empty(); connecting.pop_back())
         sockets::receive(connecting.back());
     return ncclSuccess;
 }

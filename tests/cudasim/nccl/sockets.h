@@ -1,5 +1,5 @@
-// Messages between the processes of one machine, over Unix sockets that have no files. Threads read them as they come,
-// so a transfer moves on while the host is busy, as on a card.
+// Messages between the processes of one machine, over abstract Unix sockets. Threads read them as they come,
+// so a transfer moves on while the host is busy, as on a GPU.
 #pragma once
 #include <cstdint>
 #include <vector>
