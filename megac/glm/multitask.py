@@ -17,7 +17,7 @@ from megac.data.index_cache import digest
 from megac.data.progress import with_progress
 from megac.errors import InputError
 from megac.glm.objective import MIN_EPOCHS, Objective, Sample, draw_items
-from megac.global_vars import print_rank_0
+from megac.global_vars import current_trainer, print_rank_0
 from megac.optim.schedules import BatchSchedule
 from megac.tokenizer.glm import GLMTokenizer
 
@@ -163,9 +163,11 @@ def fade_schedule(args: Namespace) -> Callable[[int], float]:
     """Returns the function from a training sample's index to the probability that it comes from the second multitask
     folder. A resumed job counts on from its checkpoint, whatever the batch size was before."""
     start, length = args.multitask_data_transform_steps
-    counters = "iteration", "consumed_train_samples", "skipped_train_samples"
-    done, trained, skipped = (getattr(args, name, 0) for name in counters)
-    last = min(start + length, args.train_iters or 0)
+    done, trained, skipped, train_iters = 0, 0, 0, args.train_iters
+    if trainer := current_trainer():
+        done, train_iters = trainer.iteration, trainer.train_iters
+        trained, skipped = trainer.consumed_train_samples, trainer.skipped_train_samples
+    last = min(start + length, train_iters or 0)
     past = _step_ends(args, range(1, min(done, last) + 1), 0, 0)
     coming = _step_ends(args, range(done + 1, last + 1), trained, skipped)
 

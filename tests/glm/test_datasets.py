@@ -1,5 +1,6 @@
 import gzip
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from megac.flags import parse_args
 from megac.glm import build_train_valid_test_datasets
 from megac.glm.datasets import split_rows
 from megac.glm.multitask import fade_schedule
+from megac.global_vars import temporarily_set
 
 MODEL = "--glm --num-layers 1 --hidden-size 8 --num-attention-heads 1 --micro-batch-size 1"
 IDS_ALONE = f"--tokenizer-type NullTokenizer --vocab-size 96 --glm-special-ids {' '.join(map(str, IDS))}"
@@ -218,5 +220,6 @@ def test_the_fade_follows_the_true_step_through_ramp_up_skips_and_a_resumption()
     args = flags_of(fade, "--rampup-batch-size 1 1 2 --global-batch-size 2 --train-samples 100")
     probability = fade_schedule(args)
     assert [round(10 * probability(index)) for index in (0, 1, 6, 7, 8, 9, 10)] == [1, 2, 3, 3, 4, 4, 5]
-    args.iteration, args.consumed_train_samples, args.skipped_train_samples = 5, 500, 7
-    assert [round(10 * fade_schedule(args)(index)) for index in (507, 508, 509)] == [6, 6, 7]
+    resumed = SimpleNamespace(iteration=5, train_iters=50, consumed_train_samples=500, skipped_train_samples=7)
+    with temporarily_set(trainer=resumed):
+        assert [round(10 * fade_schedule(args)(index)) for index in (507, 508, 509)] == [6, 6, 7]
