@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, Mamba2ForCausalLM, NemotronHForCausalLM
 
-from megac.convert.huggingface import families_for
+from megac.convert.huggingface import architectures_for
 from megac.model import ModelConfig
 
 CLASSES = {"mamba2": Mamba2ForCausalLM, "nemotron_h": NemotronHForCausalLM}
@@ -17,9 +17,10 @@ CHUNK = 64  # the fastest of 32, 64, 128 and 256 on `hybrid-cpu`
 class Model(nn.Module):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
-        self.family, self.config = families_for(config := ModelConfig(**settings))[0]
-        stated = self.family.write_config(config) | {"chunk_size": CHUNK, "time_step_min": 1e-3}  # it takes its log
-        theirs = AutoConfig.for_model(self.family.model_type, **stated)
+        self.architecture, self.config = architectures_for(config := ModelConfig(**settings))[0]
+        changes = {"chunk_size": CHUNK, "time_step_min": 1e-3}  # transformers takes the logarithm of the latter
+        record = self.architecture.write_config(config) | changes
+        theirs = AutoConfig.for_model(self.architecture.model_type, **record)
         self.inner, self.dtype = CLASSES[theirs.model_type](theirs), getattr(torch, config.params_dtype.name)
 
     def forward(self, tokens: Tensor, labels: Tensor, mask: None) -> Tensor:
@@ -31,11 +32,12 @@ class Model(nn.Module):
             layer.compile(dynamic=False)
 
     def load_megac_weights(self, weights: Mapping[str, Any]) -> None:
-        rules, base = {rule.ours: rule for rule in self.family.rules(self.config)}, self.inner.base_model_prefix
+        mappings = {each.name: each for each in self.architecture.mappings(self.config)}
+        base = self.inner.base_model_prefix
         self.inner.load_state_dict(
             {
                 name.replace("backbone", base): torch.from_numpy(part)
                 for ours, value in weights.items()
-                for name, part in zip(rules[ours].theirs, rules[ours].split(value), strict=True)
+                for name, part in zip(mappings[ours].hf_names, mappings[ours].to_hf(value), strict=True)
             }
         )

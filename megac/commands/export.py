@@ -15,5 +15,5 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--no-tokenizer", action="store_true", help="leave out the tokenizer's files")
     args = parser.parse_args(argv)
     checkpoint = find(args.source)
-    family = export_model(checkpoint, args.destination, with_tokenizer=not args.no_tokenizer)
-    print(f"exported {checkpoint.folder} to {args.destination}, as {family.architecture}")
+    architecture = export_model(checkpoint, args.destination, with_tokenizer=not args.no_tokenizer)
+    print(f"exported {checkpoint.folder} to {args.destination}, as {architecture.class_name}")

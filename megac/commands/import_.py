@@ -12,10 +12,10 @@ from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("megac import", description=__doc__, allow_abbrev=False)
-    parser.add_argument("source", metavar="SOURCE", help="a folder of either kind, or a model's name on the hub")
+    parser.add_argument("source", metavar="SOURCE", help="a Hugging Face or Megatron folder, or a model on the hub")
     parser.add_argument("destination", metavar="CHECKPOINT_DIR", type=Path, help="a new or empty folder")
-    older = "1 for Mamba-2 weights trained with one gated norm over all channels, as in transformers 5.17"
-    parser.add_argument("--mamba-norm-groups", type=pos_int, metavar="N", help=older)
+    groups = "1 for Mamba-2 weights trained with one gated norm over all channels, as in transformers 5.17"
+    parser.add_argument("--mamba-norm-groups", type=pos_int, metavar="N", help=groups)
     factor = "the factor that a Megatron model with --use-rope-scaling was trained with, if its arguments do not say 8"
     parser.add_argument("--rope-scaling-factor", type=pos_float, metavar="X", help=factor)
     add_tokenizer_flags(parser)
@@ -23,6 +23,6 @@ def main(argv: Sequence[str]) -> None:
     has_flags = any((args.tokenizer_type, args.vocab_file, args.merge_file, args.tokenizer_model, args.vocab_size))
     given = build_tokenizer(args) if has_flags else None
     weights = import_model(args.source, args.destination, given, args.mamba_norm_groups, args.rope_scaling_factor)
-    count = sum(math.prod(tensor.form.shape) for tensor in weights.tensors.values())
+    count = sum(math.prod(tensor.spec.shape) for tensor in weights.tensors.values())
     tokenizer = type(weights.tokenizer).__name__ if weights.tokenizer else "no tokenizer (--tokenizer-type adds one)"
     print(f"imported {count:,} parameters in {weights.config.params_dtype} to {args.destination}, with {tokenizer}")

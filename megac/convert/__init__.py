@@ -1,1 +1,1 @@
-"""Weights from and to other formats, one tensor at a time."""
+"""Converts models between megac's checkpoints and other formats, with a few tensors in memory at a time."""

@@ -1,17 +1,24 @@
-"""GPT-2, whose matrices are stored as [in, out]."""
+"""Hugging Face's GPT-2, whose matrices are stored transposed, as [in, out]."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from megac.convert.family import Family, Rule, Settings, activation_name, module, qkv
+from megac.convert.architecture import (
+    Architecture,
+    ConfigReader,
+    TensorMapping,
+    activation_name,
+    module_mappings,
+    qkv_mappings,
+)
 from megac.model import ModelConfig
 
 _ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
 _ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
 
 
-def _read_config(settings: Settings) -> ModelConfig:
+def _read_config(settings: ConfigReader) -> ModelConfig:
     settings = settings.with_aliases(_ALIASES)
     settings.expect_full_attention(settings.get("n_positions", int, 1024))
     settings.expect("scale_attn_weights", True)
@@ -49,19 +56,21 @@ def _write_config(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _rules(config: ModelConfig) -> Iterator[Rule]:
-    yield from module("embedding.word_embeddings", "transformer.wte")
-    yield from module("embedding.position_embeddings", "transformer.wpe")
+def _mappings(config: ModelConfig) -> Iterator[TensorMapping]:
+    yield from module_mappings("embedding.word_embeddings", "transformer.wte")
+    yield from module_mappings("embedding.position_embeddings", "transformer.wpe")
     for number in range(config.num_layers):
-        ours, theirs = f"decoder.layers.{number}", f"transformer.h.{number}"
-        yield from module(f"{ours}.input_layernorm", f"{theirs}.ln_1")
-        yield from qkv(config, f"{ours}.self_attention.linear_qkv", f"{theirs}.attn.c_attn", transposed=True)
-        yield from module(f"{ours}.self_attention.linear_proj", f"{theirs}.attn.c_proj", transposed=True)
-        yield from module(f"{ours}.pre_mlp_layernorm", f"{theirs}.ln_2")
-        yield from module(f"{ours}.mlp.linear_fc1", f"{theirs}.mlp.c_fc", transposed=True)
-        yield from module(f"{ours}.mlp.linear_fc2", f"{theirs}.mlp.c_proj", transposed=True)
-    yield from module("decoder.final_layernorm", "transformer.ln_f")
-    yield from module("output_layer", "lm_head")
+        layer, hf_layer = f"decoder.layers.{number}", f"transformer.h.{number}"
+        yield from module_mappings(f"{layer}.input_layernorm", f"{hf_layer}.ln_1")
+        yield from qkv_mappings(
+            config, f"{layer}.self_attention.linear_qkv", f"{hf_layer}.attn.c_attn", transposed=True
+        )
+        yield from module_mappings(f"{layer}.self_attention.linear_proj", f"{hf_layer}.attn.c_proj", transposed=True)
+        yield from module_mappings(f"{layer}.pre_mlp_layernorm", f"{hf_layer}.ln_2")
+        yield from module_mappings(f"{layer}.mlp.linear_fc1", f"{hf_layer}.mlp.c_fc", transposed=True)
+        yield from module_mappings(f"{layer}.mlp.linear_fc2", f"{hf_layer}.mlp.c_proj", transposed=True)
+    yield from module_mappings("decoder.final_layernorm", "transformer.ln_f")
+    yield from module_mappings("output_layer", "lm_head")
 
 
 def _rename(name: str) -> str | None:
@@ -70,4 +79,4 @@ def _rename(name: str) -> str | None:
     return name if name.startswith(("transformer.", "lm_head.")) else f"transformer.{name}"
 
 
-FAMILIES = (Family("gpt2", "GPT2LMHeadModel", _read_config, _write_config, _rules, _rename),)
+ARCHITECTURES = (Architecture("gpt2", "GPT2LMHeadModel", _read_config, _write_config, _mappings, _rename),)

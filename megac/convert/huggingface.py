@@ -1,4 +1,7 @@
-"""Reading and writing a Hugging Face model's folder."""
+"""Reads and writes a Hugging Face model's folder, except for its tokenizer.
+
+An import keeps config.json and generation_config.json in the checkpoint, for generation and for a later export.
+"""
 
 import json
 import math
@@ -6,36 +9,41 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from megac.checkpoint import metadata, tensor_files
 from megac.checkpoint.tensor_files import Array, StoredTensor, TensorSpec
 from megac.convert import gpt2, llama, mamba
-from megac.convert.family import Family, Rule, Settings
-from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, parameters_of, write_shards
+from megac.convert.architecture import Architecture, ConfigReader, TensorMapping
+from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, describe_parameters, write_shards
 from megac.core.dtypes import FLOATS, float32
 from megac.core.files import write_file
 from megac.core.textfiles import read_json_object
 from megac.core.typed_json import get_field
 from megac.errors import InputError
+from megac.generation.generation_config import KEYS, token_ids
 from megac.model import ModelConfig
+from megac.tokenizer import Tokenizer
+from megac.tokenizer.base import GENERATION_CONFIG_FILE
+
+JSONFiles: TypeAlias = Mapping[str, Mapping[str, Any]]  # by file name
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
-FAMILIES = {family.model_type: family for family in (*gpt2.FAMILIES, *llama.FAMILIES, *mamba.FAMILIES)}
+ARCHITECTURES = {each.model_type: each for each in (*gpt2.ARCHITECTURES, *llama.ARCHITECTURES, *mamba.ARCHITECTURES)}
 
-
-# Keys of any family that change what it computes, or which files hold it.
+# In any architecture, these keys would change what the model computes or which files hold it.
 _MUST_BE_EMPTY = ("per_layer_config", "kv_sharing_modes", "is_encoder_decoder", "configuration_files")
-# An export has neither the code that these name, nor the extra prediction heads.
+# An export drops these keys of an imported config.json: they name code, paths or heads that it does not have.
 _NOT_KEPT = ("auto_map", "torch_dtype", "_name_or_path", "num_nextn_predict_layers", "transformers_weights")
+_TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def config_in(settings: Settings) -> tuple[Family, ModelConfig]:
+def read_config(settings: ConfigReader) -> tuple[Architecture, ModelConfig]:
     settings.get("model_type", str)
-    family = FAMILIES[settings.expect("model_type", *FAMILIES)]
+    architecture = ARCHITECTURES[settings.expect("model_type", *ARCHITECTURES)]
     if settings.record.get("quantization_config"):
         settings.refuse("it has a quantization_config, and only fp32, bf16 and fp16 weights are supported")
     for key in _MUST_BE_EMPTY:
@@ -44,103 +52,105 @@ def config_in(settings: Settings) -> tuple[Family, ModelConfig]:
     settings.expect("is_causal", True)
     settings.expect("transformers_weights", SINGLE, INDEX)
     try:
-        return family, family.read_config(settings)
-    except InputError as error:
+        return architecture, architecture.read_config(settings)
+    except InputError as error:  # those of ModelConfig do not name the file
         settings.refuse(str(error).removeprefix(f"{settings.where}: "))
 
 
-def settings_in(path: Path) -> Settings:
-    return Settings(read_json_object(path), path)
+def open_config(path: Path) -> ConfigReader:
+    return ConfigReader(read_json_object(path), path)
 
 
-def _list_files(folder: Path) -> dict[str, StoredTensor]:
+def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
     if (folder / SINGLE).exists():
         return tensor_files.list_tensors(folder / SINGLE)
     if (index := folder / INDEX).exists():
-        return tensor_files.list_indexed_tensors(
-            folder, get_field(read_json_object(index), "weight_map", dict[str, str], index), index
-        )
+        weight_map = get_field(read_json_object(index), "weight_map", dict[str, str], index)
+        return tensor_files.list_indexed_tensors(folder, weight_map, index)
     pickled = "; pytorch_model.bin is not supported" * any(folder.glob("pytorch_model*.bin"))
     raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}{pickled}")
 
 
-def _join(rule: Rule, parts: list[StoredTensor]) -> Array:
-    return rule.join([part[...] for part in parts])
+def _read_mapped(mapping: TensorMapping, parts: list[StoredTensor]) -> Array:
+    return mapping.from_hf([part[...] for part in parts])
 
 
 def read(folder: Path) -> Weights:
-    """Checks every name, shape and type, and reads no tensor yet."""
-    family, config = config_in(settings := settings_in(folder / CONFIG))
+    """Checks every tensor's name, shape and dtype. The values are read later, on demand."""
+    architecture, config = read_config(settings := open_config(folder / CONFIG))
     if (folder / ADAPTER).exists():
         raise InputError(f"{folder / ADAPTER} is not supported: merge the adapter into the weights first")
     found: dict[str, StoredTensor] = {}
-    for name, tensor in _list_files(folder).items():
-        if (renamed := family.rename(name)) and found.setdefault(renamed, tensor) is not tensor:
+    for name, tensor in _list_tensors(folder).items():
+        if (renamed := architecture.rename(name)) and found.setdefault(renamed, tensor) is not tensor:
             raise InputError(f"{folder} has {renamed} under two names")
-    parameters = parameters_of(config, len(found), folder)
-    rules = {rule.ours: rule for rule in family.rules(config)}
-    if HEAD not in parameters and (head := found.pop(rules[HEAD].theirs[0], None)):
-        table = found.setdefault(rules[EMBEDDING].theirs[0], head)
+    parameters = describe_parameters(config, len(found), folder)
+    mappings = {mapping.name: mapping for mapping in architecture.mappings(config)}
+    if HEAD not in parameters and (head := found.pop(mappings[HEAD].hf_names[0], None)):
+        table = found.setdefault(mappings[EMBEDDING].hf_names[0], head)
         if head.dtype != table.dtype or not np.array_equal(head[...], table[...]):
             raise InputError(f"{folder}: tie_word_embeddings is true, but {head.name} differs from {table.name}")
-    for name in family.zeros(config):
+    for name in architecture.zero_tensors(config):
         if name not in found or found.pop(name)[...].any():
-            settings.refuse(f"attention_bias without mlp_bias is supported only if {name} is there, and zero")
-    check_names(found, (name for ours in parameters for name in rules[ours].theirs), folder)
+            settings.refuse(f"attention_bias without mlp_bias is supported only if {name} is present and zero")
+    check_names(found, (hf_name for name in parameters for hf_name in mappings[name].hf_names), folder)
     tensors = {}
-    for ours, parameter in parameters.items():
-        rule = rules[ours]
-        parts = [found[name] for name in rule.theirs]
-        for part, shape in zip(parts, rule.their_shapes(parameter.whole_shape), strict=True):
+    for name, parameter in parameters.items():
+        mapping = mappings[name]
+        parts = [found[hf_name] for hf_name in mapping.hf_names]
+        for part, shape in zip(parts, mapping.hf_shapes(parameter.whole_shape), strict=True):
             if part.shape != shape or part.dtype.name not in FLOATS:
-                held = f"{part.dtype} {list(part.shape)}"
-                raise InputError(f"{part.path}: {part.name} is {held}, but {CONFIG} implies floats {list(shape)}")
+                actual = f"{part.dtype} {list(part.shape)}"
+                raise InputError(f"{part.path}: {part.name} is {actual}, but {CONFIG} implies floats {list(shape)}")
         dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else float32
-        tensors[ours] = LazyTensor(TensorSpec(parameter.whole_shape, dtype), partial(_join, rule, parts))
-    stated = FLOATS.get(str(settings.record.get("dtype") or settings.record.get("torch_dtype")))
-    return Weights(replace(config, params_dtype=tensors[EMBEDDING].form.dtype if stated is None else stated), tensors)
+        tensors[name] = LazyTensor(TensorSpec(parameter.whole_shape, dtype), partial(_read_mapped, mapping, parts))
+    dtype_name = str(settings.record.get("dtype") or settings.record.get("torch_dtype"))
+    return Weights(replace(config, params_dtype=FLOATS.get(dtype_name, tensors[EMBEDDING].spec.dtype)), tensors)
 
 
-def families_for(config: ModelConfig) -> list[tuple[Family, ModelConfig]]:
-    """The families that can state these settings, each with the settings as it states them. The plainest is first."""
+def architectures_for(config: ModelConfig) -> list[tuple[Architecture, ModelConfig]]:
+    """Returns the architectures that compute the same function, those that need no zero tensors first.
+
+    Each comes with the config that importing its export would give.
+    """
     found, nearest = [], []
-    for family in FAMILIES.values():
+    for architecture in ARCHITECTURES.values():
         try:
-            stated = family.read_config(Settings(family.write_config(config), family.model_type))
+            record = architecture.write_config(config)
+            exported = architecture.read_config(ConfigReader(record, architecture.model_type))
         except InputError:
             continue
-        odd = metadata.config_differences(config, stated)
-        if stated.untie_embeddings_and_output_weights:  # a copy of the embedding will do
-            odd.pop("untie_embeddings_and_output_weights", None)
-        if not odd:
-            found.append((family, stated))
-        elif bool(stated.hybrid_layer_pattern) == bool(config.hybrid_layer_pattern):
-            wrong = ", ".join(f"{name} {theirs} (not {ours})" for name, (ours, theirs) in odd.items())
-            nearest.append((len(odd), f": the nearest, {family.model_type}, has {wrong}"))
+        differences = metadata.config_differences(config, exported)
+        if exported.untie_embeddings_and_output_weights:  # a copy of the embedding will do
+            differences.pop("untie_embeddings_and_output_weights", None)
+        if not differences:
+            found.append((architecture, exported))
+        elif bool(exported.hybrid_layer_pattern) == bool(config.hybrid_layer_pattern):
+            wrong = ", ".join(f"{name} {got} (not {wanted})" for name, (wanted, got) in differences.items())
+            nearest.append((len(differences), f": the nearest, {architecture.model_type}, has {wrong}"))
     if not found:
         reason = min(nearest, key=lambda pair: pair[0], default=(0, ""))[1]
         raise InputError(f"no Hugging Face architecture that megac knows computes this model{reason}")
-    return sorted(found, key=lambda pair: len(pair[0].zeros(pair[1])))
+    return sorted(found, key=lambda pair: len(pair[0].zero_tensors(pair[1])))
 
 
-def _part(tensor: LazyTensor, rule: Rule, number: int) -> Array:
-    return rule.split(tensor.read())[number]
+def _read_part(tensor: LazyTensor, mapping: TensorMapping, number: int) -> Array:
+    return mapping.to_hf(tensor.read())[number]
 
 
-def _their_tensors(family: Family, weights: Weights) -> Iterator[tuple[str, LazyTensor]]:
-    rules = {rule.ours: rule for rule in family.rules(weights.config)}
-    for ours, tensor in weights.tensors.items():
-        rule = rules[ours]
-        for number, shape in enumerate(rule.their_shapes(tensor.form.shape)):
-            yield (
-                rule.theirs[number],
-                LazyTensor(TensorSpec(shape, tensor.form.dtype), partial(_part, tensor, rule, number)),
-            )
+def _hf_tensors(architecture: Architecture, weights: Weights) -> Iterator[tuple[str, LazyTensor]]:
+    mappings = {mapping.name: mapping for mapping in architecture.mappings(weights.config)}
+    for name, tensor in weights.tensors.items():
+        mapping = mappings[name]
+        for number, shape in enumerate(mapping.hf_shapes(tensor.spec.shape)):
+            spec = TensorSpec(shape, tensor.spec.dtype)
+            yield mapping.hf_names[number], LazyTensor(spec, partial(_read_part, tensor, mapping, number))
 
 
-def without_infinity(value: Any) -> Any:
+def _encode_infinity(value: Any) -> Any:
+    """Spells infinity as transformers does, since standard JSON has no such number."""
     if isinstance(value, list | tuple):
-        return [without_infinity(each) for each in value]
+        return [_encode_infinity(each) for each in value]
     return {"__float__": "Infinity"} if value == math.inf else value
 
 
@@ -152,28 +162,68 @@ def _shard_name(number: int, count: int) -> str:
     return SINGLE if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
 
 
-def _record(family: Family, stated: ModelConfig, config: ModelConfig, source: Mapping[str, Any]) -> dict[str, Any]:
-    """The config.json that the model was imported with, for as long as it describes the model."""
-    if source.get("model_type") == family.model_type:
-        was = family.read_config(Settings(source, CONFIG))
-        if family.write_config(was) == family.write_config(stated):
+def _config_json(
+    architecture: Architecture, exported: ModelConfig, config: ModelConfig, source: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns `source`, the config.json that the model was imported with, if it still describes the model."""
+    if source.get("model_type") == architecture.model_type:
+        imported = architecture.read_config(ConfigReader(source, CONFIG))
+        if architecture.write_config(imported) == architecture.write_config(exported):
             return {key: value for key, value in source.items() if key not in _NOT_KEPT}
-    return family.write_config(config)
+    return architecture.write_config(config)
 
 
 def write(
-    weights: Weights, family: Family, stated: ModelConfig, folder: Path, source: Mapping[str, Any], ids: dict[str, Any]
+    weights: Weights,
+    architecture: Architecture,
+    exported: ModelConfig,
+    folder: Path,
+    source: Mapping[str, Any],
+    ids: dict[str, Any],
 ) -> None:
-    """`source` is the config.json of an import, and `ids` are the special tokens' keys for the new one."""
-    head = {HEAD: weights.tensors[EMBEDDING]} if stated.untie_embeddings_and_output_weights else {}
-    tensors = dict(_their_tensors(family, Weights(stated, head | weights.tensors)))
-    dtype = weights.tensors[EMBEDDING].form.dtype
-    for name, shape in family.zeros(stated).items():
+    """`source` is the config.json that the model was imported with, and `ids` are the special token ids to write."""
+    head = {HEAD: weights.tensors[EMBEDDING]} if exported.untie_embeddings_and_output_weights else {}
+    tensors = dict(_hf_tensors(architecture, Weights(exported, head | weights.tensors)))
+    dtype = weights.tensors[EMBEDDING].spec.dtype
+    for name, shape in architecture.zero_tensors(exported).items():
         tensors[name] = LazyTensor(TensorSpec(shape, dtype), partial(np.zeros, shape, dtype))
     index = write_shards(folder, tensors, _shard_name)
     if SINGLE not in index.values():
-        size = sum(tensor.form.nbytes for tensor in tensors.values())
+        size = sum(tensor.spec.nbytes for tensor in tensors.values())
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": index})
-    record = {key: without_infinity(value) for key, value in _record(family, stated, weights.config, source).items()}
-    kind = {"model_type": family.model_type, "architectures": [family.architecture]}
-    write_json(folder / CONFIG, record | kind | ids | {"dtype": weights.config.params_dtype.name})
+    record = _config_json(architecture, exported, weights.config, source)
+    record = {key: _encode_infinity(value) for key, value in record.items()}
+    identity = {"model_type": architecture.model_type, "architectures": [architecture.class_name]}
+    write_json(folder / CONFIG, record | identity | ids | {"dtype": weights.config.params_dtype.name})
+
+
+def read_json_files(folder: Path) -> JSONFiles:
+    """Returns the files that a checkpoint keeps. Older models have their generation settings in config.json."""
+    config = {key: _encode_infinity(value) for key, value in read_json_object(folder / CONFIG).items()}
+    if (folder / GENERATION_CONFIG_FILE).exists():
+        return {CONFIG: config, GENERATION_CONFIG_FILE: read_json_object(folder / GENERATION_CONFIG_FILE)}
+    return {CONFIG: config, GENERATION_CONFIG_FILE: {key: config[key] for key in KEYS if config.get(key) is not None}}
+
+
+def check_eos_ids(imported: JSONFiles, vocab_size: int, rows: int, folder: Path) -> None:
+    """Refuses an EOS id in the padding rows, which megac never generates. One beyond those rows never had an effect."""
+    settings = ConfigReader(imported[GENERATION_CONFIG_FILE], folder)
+    for token in token_ids(settings.record, "eos_token_id", folder):
+        if vocab_size <= token < rows:
+            reason = f"the tokenizer has only {vocab_size} ids, so generation would never stop"
+            settings.refuse(f"eos_token_id names {token}, but {reason}")
+
+
+def generation_settings(imported: JSONFiles, tokenizer: Tokenizer | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns an export's special token ids for config.json, and the contents of its generation_config.json."""
+    ids = {key: imported.get(CONFIG, {}).get(key) for key in _TOKEN_ID_KEYS}
+    generation = dict(imported.get(GENERATION_CONFIG_FILE, {}))
+    if tokenizer is None:
+        return ids, generation
+    own = {"bos_token_id": next(iter(tokenizer.prefix_and_suffix[0]), None), "eos_token_id": tokenizer.eod}
+    ids |= {key: token for key, token in own.items() if ids[key] is None}
+    if GENERATION_CONFIG_FILE not in imported:
+        generation = {key: token for key, token in ids.items() if token is not None}
+    if tokenizer.eod not in (eos_ids := token_ids(generation, "eos_token_id", GENERATION_CONFIG_FILE)):
+        generation["eos_token_id"] = [*eos_ids, tokenizer.eod] if eos_ids else tokenizer.eod
+    return ids, generation

@@ -1,4 +1,4 @@
-"""From a Hugging Face model or a Megatron checkpoint to a checkpoint of ours."""
+"""Imports a Hugging Face model or a Megatron checkpoint as a megac checkpoint."""
 
 import re
 from dataclasses import replace
@@ -7,8 +7,8 @@ from pathlib import Path
 from megac.checkpoint import directories
 from megac.checkpoint.metadata import config_to_json
 from megac.checkpoint.saving import save_tokenizer
-from megac.convert import huggingface, imported, megatron, tokenizer_files
-from megac.convert.weights import Weights, check_destination, publishing, write_shards
+from megac.convert import huggingface, megatron, tokenizer_files
+from megac.convert.weights import Weights, check_destination, output_folder, write_shards
 from megac.errors import InputError
 from megac.model.layer_spec import MAMBA
 from megac.tokenizer import Tokenizer
@@ -17,31 +17,26 @@ from megac.tokenizer.folder import FILES
 
 
 def _download(name: str) -> Path:
-    """Checks the configuration before it fetches the weights."""
+    """Fetches and checks config.json first, so that the weights of an unsupported model are not downloaded."""
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"{name}: no such folder")
     import huggingface_hub
 
     try:
-        huggingface.config_in(huggingface.settings_in(Path(huggingface_hub.hf_hub_download(name, huggingface.CONFIG))))
-        wanted = [
-            huggingface.CONFIG,
-            huggingface.INDEX,
-            huggingface.ADAPTER,
-            GENERATION_CONFIG_FILE,
-            "model*.safetensors",
-            *FILES,
-        ]
+        config = Path(huggingface_hub.hf_hub_download(name, huggingface.CONFIG))
+        huggingface.read_config(huggingface.open_config(config))
+        wanted = [huggingface.CONFIG, huggingface.INDEX, huggingface.ADAPTER, "model*.safetensors"]
+        wanted += [GENERATION_CONFIG_FILE, *FILES]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
     except InputError:
         raise
-    except Exception as error:  # those of its HTTP client have no common base
+    except Exception as error:  # the errors of the hub and of its HTTP client have no common base class
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} is not a folder, and could not be downloaded as a model: {reason}") from None
 
 
 def _with_tokenizer(weights: Weights, tokenizer: Tokenizer | None) -> Weights:
-    """Rows beyond the tokenizer's ids are padding, and stay in the softmax as they were at the source."""
+    """Embedding rows beyond the tokenizer's ids are vocabulary padding, and stay in the softmax as in the source."""
     config, rows = weights.config, weights.config.softmax_vocab_size
     if tokenizer and tokenizer.vocab_size > rows:
         raise InputError(f"the tokenizer has {tokenizer.vocab_size} ids, but the embedding only {rows} rows")
@@ -71,17 +66,17 @@ def import_model(
     if (folder / huggingface.CONFIG).exists() and not (folder / directories.TRACKER).exists():
         if rope_scaling_factor:
             raise InputError("--rope-scaling-factor is for Megatron's checkpoints; edit config.json instead")
-        weights, kept = huggingface.read(folder), imported.read(folder)
+        weights, json_files = huggingface.read(folder), huggingface.read_json_files(folder)
         if tokenizer is None and (tokenizer := tokenizer_files.read(folder)):
-            imported.check_ends(kept, tokenizer.vocab_size, weights.config.softmax_vocab_size, folder)
+            huggingface.check_eos_ids(json_files, tokenizer.vocab_size, weights.config.softmax_vocab_size, folder)
     else:
-        weights, kept = megatron.read(folder, rope_scaling_factor), {}
+        weights, json_files = megatron.read(folder, rope_scaling_factor), {}
     weights = _with_tokenizer(weights, tokenizer)
     if tokenizer:
-        tokenizer.imported = {**tokenizer.imported, **kept}
+        tokenizer.imported = {**tokenizer.imported, **json_files}
     if mamba_norm_groups:
         weights = _with_norm_groups(weights, mamba_norm_groups)
-    with publishing(destination, directories.TRACKER) as staging:
+    with output_folder(destination, directories.TRACKER) as staging:
         data = directories.make_data_folder(staging, None)
         manifest = {
             "config": config_to_json(weights.config),
@@ -90,5 +85,5 @@ def import_model(
             "tokenizer": save_tokenizer(weights.tokenizer, data),
             "tensors": write_shards(data, weights.tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
         }
-        directories.commit(data, None, manifest | ({"imported": kept} if kept and not tokenizer else {}))
+        directories.commit(data, None, manifest | ({"imported": json_files} if json_files and not tokenizer else {}))
     return weights

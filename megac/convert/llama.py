@@ -1,15 +1,23 @@
-"""Llama, Qwen2 and Qwen3. They share their names, and differ in biases, head norms and defaults."""
+"""Hugging Face's Llama, Qwen2 and Qwen3. They share their tensor names, and differ in biases, QK norms and defaults."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from megac.convert.family import Family, Rule, Settings, Shape, activation_name, module, qkv
+from megac.convert.architecture import (
+    Architecture,
+    ConfigReader,
+    Shape,
+    TensorMapping,
+    activation_name,
+    module_mappings,
+    qkv_mappings,
+)
 from megac.model import ModelConfig
 
 
-def _rotary(settings: Settings, length: int) -> dict[str, Any]:
+def _read_rope(settings: ConfigReader, length: int) -> dict[str, Any]:
     key = "rope_scaling" if settings.record.get("rope_scaling") else "rope_parameters"
-    rope = Settings(settings.get(key, dict, {}), f"{settings.where}: {key}")
+    rope = ConfigReader(settings.get(key, dict, {}), f"{settings.where}: {key}")
     if nested := [name for name, value in rope.record.items() if isinstance(value, dict)]:
         rope.refuse(f"{nested[0]!r:.80} has settings of its own, and only one set for all layers is supported")
     for each in (settings, rope):
@@ -29,8 +37,10 @@ def _rotary(settings: Settings, length: int) -> dict[str, Any]:
     }
 
 
-def _read(settings: Settings, length: int, groups: int | None, head_size: int | None, **own: Any) -> ModelConfig:
-    """`length`, `groups` and `head_size` are the family's defaults."""
+def _read_shared(
+    settings: ConfigReader, length: int, groups: int | None, head_size: int | None, **specific: Any
+) -> ModelConfig:
+    """`length`, `groups` and `head_size` are the architecture's defaults for keys that are absent."""
     length = settings.get("max_position_embeddings", int, length)
     groups = None if "num_key_value_heads" in settings.record else groups  # null means one for each query head
     return ModelConfig(
@@ -50,45 +60,49 @@ def _read(settings: Settings, length: int, groups: int | None, head_size: int | 
         max_position_embeddings=length,
         hidden_dropout=0.0,
         attention_dropout=settings.get("attention_dropout", float, 0.0),
-        **_rotary(settings, length),
-        **own,
+        **_read_rope(settings, length),
+        **specific,
     )
 
 
-def _read_llama(settings: Settings) -> ModelConfig:
+def _read_llama(settings: ConfigReader) -> ModelConfig:
     attention, mlp = (settings.get(key, bool, False) for key in ("attention_bias", "mlp_bias"))
     if mlp and not attention:
         settings.refuse("mlp_bias without attention_bias is not supported")
-    config = _read(settings, 2048, None, None, add_bias_linear=mlp, add_qkv_bias=attention and not mlp)
+    config = _read_shared(settings, 2048, None, None, add_bias_linear=mlp, add_qkv_bias=attention and not mlp)
     settings.expect_full_attention(config.max_position_embeddings or 0)
     if config.hidden_size % config.num_attention_heads:
-        settings.refuse(f"hidden_size {config.hidden_size} is no multiple of {config.num_attention_heads} heads")
+        settings.refuse(f"hidden_size {config.hidden_size} is not a multiple of {config.num_attention_heads} heads")
     return config
 
 
-def _window(settings: Settings) -> int | None:
+def _read_window(settings: ConfigReader) -> int | None:
     layers, slides = settings.get("num_hidden_layers", int), settings.get("use_sliding_window", bool, False)
     if not slides or settings.record.get("sliding_window", 4096) is None:
         return None
     first = settings.get("max_window_layers", int, 28)
     by_count = ["full_attention"] * (first > 0) + ["sliding_attention"] * (first < layers)
-    kinds = set(map(str, settings.get("layer_types", list, by_count)))
+    kinds = set(settings.get("layer_types", list[str], by_count))
     if kinds not in ({"full_attention"}, {"sliding_attention"}):
         settings.refuse("use_sliding_window applies to some layers only, and only all or none is supported")
     return settings.get("sliding_window", int, 4096) - 1 if "sliding_attention" in kinds else None
 
 
-def _read_qwen2(settings: Settings) -> ModelConfig:
-    return _read(settings, 32768, 32, None, add_bias_linear=False, add_qkv_bias=True, window_size=_window(settings))
+def _read_qwen2(settings: ConfigReader) -> ModelConfig:
+    return _read_shared(
+        settings, 32768, 32, None, add_bias_linear=False, add_qkv_bias=True, window_size=_read_window(settings)
+    )
 
 
-def _read_qwen3(settings: Settings) -> ModelConfig:
+def _read_qwen3(settings: ConfigReader) -> ModelConfig:
     settings.expect("attention_bias", False)
-    return _read(settings, 32768, 32, 128, add_bias_linear=False, qk_layernorm=True, window_size=_window(settings))
+    return _read_shared(
+        settings, 32768, 32, 128, add_bias_linear=False, qk_layernorm=True, window_size=_read_window(settings)
+    )
 
 
-def _write(config: ModelConfig) -> dict[str, Any]:
-    """With the older rotary keys, which every release reads."""
+def _write_shared(config: ModelConfig) -> dict[str, Any]:
+    """Uses the older RoPE keys, which every release of transformers reads."""
     scaling = config.rope_scaling_factor and {
         "rope_type": "llama3",
         "factor": float(config.rope_scaling_factor),
@@ -115,37 +129,41 @@ def _write(config: ModelConfig) -> dict[str, Any]:
 
 
 def _write_llama(config: ModelConfig) -> dict[str, Any]:
-    everywhere = config.add_bias_linear
-    return _write(config) | {"attention_bias": everywhere or config.add_qkv_bias, "mlp_bias": everywhere}
+    all_biases = config.add_bias_linear
+    return _write_shared(config) | {"attention_bias": all_biases or config.add_qkv_bias, "mlp_bias": all_biases}
 
 
-def _llama_zeros(config: ModelConfig) -> dict[str, Shape]:
-    """Its attention_bias covers the output projection too."""
+def _llama_zero_tensors(config: ModelConfig) -> dict[str, Shape]:
+    """Llama's attention_bias adds a bias to the output projection too, which --add-qkv-bias does not."""
     layers = range(config.num_layers if config.add_qkv_bias and not config.add_bias_linear else 0)
     return {f"model.layers.{number}.self_attn.o_proj.bias": (config.hidden_size,) for number in layers}
 
 
 def _write_qwen(config: ModelConfig) -> dict[str, Any]:
     if config.window_size is None:
-        return _write(config) | {"use_sliding_window": False}
+        return _write_shared(config) | {"use_sliding_window": False}
     window = {"use_sliding_window": True, "sliding_window": config.window_size + 1, "max_window_layers": 0}
-    return _write(config) | window
+    return _write_shared(config) | window
 
 
-def _rules(config: ModelConfig) -> Iterator[Rule]:
-    yield from module("embedding.word_embeddings", "model.embed_tokens")
+def _mappings(config: ModelConfig) -> Iterator[TensorMapping]:
+    yield from module_mappings("embedding.word_embeddings", "model.embed_tokens")
     for number in range(config.num_layers):
-        ours, theirs = f"decoder.layers.{number}", f"model.layers.{number}"
-        yield from module(f"{ours}.input_layernorm", f"{theirs}.input_layernorm")
-        yield from qkv(config, f"{ours}.self_attention.linear_qkv", *(f"{theirs}.self_attn.{x}_proj" for x in "qkv"))
-        yield from module(f"{ours}.self_attention.q_layernorm", f"{theirs}.self_attn.q_norm")
-        yield from module(f"{ours}.self_attention.k_layernorm", f"{theirs}.self_attn.k_norm")
-        yield from module(f"{ours}.self_attention.linear_proj", f"{theirs}.self_attn.o_proj")
-        yield from module(f"{ours}.pre_mlp_layernorm", f"{theirs}.post_attention_layernorm")
-        yield from module(f"{ours}.mlp.linear_fc1", f"{theirs}.mlp.gate_proj", f"{theirs}.mlp.up_proj", parts=(1, 1))
-        yield from module(f"{ours}.mlp.linear_fc2", f"{theirs}.mlp.down_proj")
-    yield from module("decoder.final_layernorm", "model.norm")
-    yield from module("output_layer", "lm_head")
+        layer, hf_layer = f"decoder.layers.{number}", f"model.layers.{number}"
+        yield from module_mappings(f"{layer}.input_layernorm", f"{hf_layer}.input_layernorm")
+        yield from qkv_mappings(
+            config, f"{layer}.self_attention.linear_qkv", *(f"{hf_layer}.self_attn.{x}_proj" for x in "qkv")
+        )
+        yield from module_mappings(f"{layer}.self_attention.q_layernorm", f"{hf_layer}.self_attn.q_norm")
+        yield from module_mappings(f"{layer}.self_attention.k_layernorm", f"{hf_layer}.self_attn.k_norm")
+        yield from module_mappings(f"{layer}.self_attention.linear_proj", f"{hf_layer}.self_attn.o_proj")
+        yield from module_mappings(f"{layer}.pre_mlp_layernorm", f"{hf_layer}.post_attention_layernorm")
+        yield from module_mappings(
+            f"{layer}.mlp.linear_fc1", f"{hf_layer}.mlp.gate_proj", f"{hf_layer}.mlp.up_proj", parts=(1, 1)
+        )
+        yield from module_mappings(f"{layer}.mlp.linear_fc2", f"{hf_layer}.mlp.down_proj")
+    yield from module_mappings("decoder.final_layernorm", "model.norm")
+    yield from module_mappings("output_layer", "lm_head")
 
 
 def _rename(name: str) -> str | None:
@@ -154,8 +172,8 @@ def _rename(name: str) -> str | None:
     return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
 
 
-FAMILIES = (
-    Family("llama", "LlamaForCausalLM", _read_llama, _write_llama, _rules, _rename, _llama_zeros),
-    Family("qwen2", "Qwen2ForCausalLM", _read_qwen2, _write_qwen, _rules, _rename),
-    Family("qwen3", "Qwen3ForCausalLM", _read_qwen3, _write_qwen, _rules, _rename),
+ARCHITECTURES = (
+    Architecture("llama", "LlamaForCausalLM", _read_llama, _write_llama, _mappings, _rename, _llama_zero_tensors),
+    Architecture("qwen2", "Qwen2ForCausalLM", _read_qwen2, _write_qwen, _mappings, _rename),
+    Architecture("qwen3", "Qwen3ForCausalLM", _read_qwen3, _write_qwen, _mappings, _rename),
 )

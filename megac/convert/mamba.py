@@ -1,10 +1,18 @@
-"""Mamba-2 and Nemotron-H. Their mixers' tensors are ours as they stand."""
+"""Hugging Face's Mamba-2 and Nemotron-H. Their mixers' tensors are arranged exactly as megac's are."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from megac.convert.family import Family, Rule, Settings, activation_name, module, qkv
+from megac.convert.architecture import (
+    Architecture,
+    ConfigReader,
+    TensorMapping,
+    activation_name,
+    module_mappings,
+    qkv_mappings,
+)
+from megac.core.typed_json import convert
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.model.layer_spec import ATTENTION, MAMBA, MAX_LAYERS, MLP, layer_kinds
@@ -20,15 +28,14 @@ _NEMOTRON_ALIASES = {
 }
 
 
-def _step_limits(settings: Settings) -> dict[str, Any]:
+def _step_limits(settings: ConfigReader) -> dict[str, Any]:
     limits = settings.get("time_step_limit", list, [0.0, math.inf])
     limits = [math.inf if limit == {"__float__": "Infinity"} else limit for limit in limits]
-    if len(limits) != 2 or any(type(limit) not in (int, float) for limit in limits):
-        settings.refuse(f"time_step_limit is {limits!r:.80}, expected two numbers")
-    return {"mamba_step_min": float(limits[0]), "mamba_step_max": None if limits[1] == math.inf else float(limits[1])}
+    low, high = convert(limits, tuple[float, float], f"{settings.where}: time_step_limit")
+    return {"mamba_step_min": low, "mamba_step_max": None if high == math.inf else high}
 
 
-def _read_shared(settings: Settings, pattern: str) -> dict[str, Any]:
+def _read_shared(settings: ConfigReader, pattern: str) -> dict[str, Any]:
     settings.expect("use_bias", False)
     settings.expect("use_conv_bias", True)
     epsilon = settings.get("layer_norm_epsilon", float, 1e-5)
@@ -50,7 +57,7 @@ def _read_shared(settings: Settings, pattern: str) -> dict[str, Any]:
 
 def _write_shared(config: ModelConfig) -> dict[str, Any]:
     if not config.hybrid_layer_pattern:
-        raise InputError("the model has no pattern of layers")
+        raise InputError("the model has no hybrid layer pattern")
     return {
         "vocab_size": config.softmax_vocab_size,
         "hidden_size": config.hidden_size,
@@ -63,7 +70,7 @@ def _write_shared(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _read_mamba2(settings: Settings) -> ModelConfig:
+def _read_mamba2(settings: ConfigReader) -> ModelConfig:
     settings.expect("hidden_act", "silu", "swish")
     if not 1 <= (layers := settings.get("num_hidden_layers", int, 64)) <= MAX_LAYERS:
         settings.refuse(f"num_hidden_layers is {layers}, expected 1 to {MAX_LAYERS}")
@@ -97,16 +104,16 @@ def _write_mamba2(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _read_pattern(settings: Settings) -> str:
-    names = settings.get("layers_block_type", list, None)
+def _read_pattern(settings: ConfigReader) -> str:
+    names = settings.get("layers_block_type", list[str], None)
     if names is None:
-        return str(settings.get("hybrid_override_pattern", str))
-    if odd := [name for name in names if not isinstance(name, str) or name not in _KINDS]:
-        settings.refuse(f"layers_block_type has {odd[0]!r:.80}, which is not supported")
+        return settings.get("hybrid_override_pattern", str)
+    if unsupported := [name for name in names if name not in _KINDS]:
+        settings.refuse(f"layers_block_type has {unsupported[0]!r:.80}, which is not supported")
     return "".join(_KINDS[name] for name in names)
 
 
-def _read_nemotron(settings: Settings) -> ModelConfig:
+def _read_nemotron(settings: ConfigReader) -> ModelConfig:
     settings = settings.with_aliases(_NEMOTRON_ALIASES)
     settings.expect("sliding_window", None)
     settings.expect("mamba_hidden_act", "silu", "swish")
@@ -114,7 +121,7 @@ def _read_nemotron(settings: Settings) -> ModelConfig:
     return ModelConfig(
         **_read_shared(settings, _read_pattern(settings)),
         vocab_size=settings.get("vocab_size", int, 131072),
-        untie_embeddings_and_output_weights=True,  # transformers never ties this family
+        untie_embeddings_and_output_weights=True,  # transformers never ties this architecture's
         num_attention_heads=settings.get("num_attention_heads", int, 32),
         num_query_groups=settings.get("num_key_value_heads", int, 8),
         kv_channels=settings.get("head_dim", int, 128),
@@ -144,42 +151,44 @@ def _write_nemotron(config: ModelConfig) -> dict[str, Any]:
         "mamba_head_dim": config.mamba_head_dim,
         "ssm_state_size": config.mamba_state_dim,
         "mamba_hidden_act": "silu",
-        "time_step_min": 0.0,  # transformers 5.17 would clamp the step at this
+        "time_step_min": 0.0,  # transformers 5.17 would clamp the time step at this
         "tie_word_embeddings": False,
     }
 
 
-def _rules(config: ModelConfig) -> Iterator[Rule]:
-    yield from module("embedding.word_embeddings", "backbone.embeddings")
+def _mappings(config: ModelConfig) -> Iterator[TensorMapping]:
+    yield from module_mappings("embedding.word_embeddings", "backbone.embeddings")
     for number, kind in enumerate(layer_kinds(config.hybrid_layer_pattern or "")):
-        ours, norm = f"decoder.layers.{number}", f"backbone.layers.{number}.norm"
+        layer, norm = f"decoder.layers.{number}", f"backbone.layers.{number}.norm"
         mixer = f"backbone.layers.{number}.mixer"
         if kind == MAMBA:
-            yield from module(f"{ours}.norm", norm)
+            yield from module_mappings(f"{layer}.norm", norm)
             for name in ("in_proj", "conv1d", "norm", "out_proj"):
-                yield from module(f"{ours}.mixer.{name}", f"{mixer}.{name}")
-            yield from (Rule(f"{ours}.mixer.{name}", (f"{mixer}.{name}",)) for name in ("dt_bias", "A_log", "D"))
+                yield from module_mappings(f"{layer}.mixer.{name}", f"{mixer}.{name}")
+            yield from (
+                TensorMapping(f"{layer}.mixer.{name}", (f"{mixer}.{name}",)) for name in ("dt_bias", "A_log", "D")
+            )
         elif kind == ATTENTION:
-            yield from module(f"{ours}.input_layernorm", norm)
-            yield from qkv(config, f"{ours}.self_attention.linear_qkv", *(f"{mixer}.{x}_proj" for x in "qkv"))
-            yield from module(f"{ours}.self_attention.linear_proj", f"{mixer}.o_proj")
+            yield from module_mappings(f"{layer}.input_layernorm", norm)
+            yield from qkv_mappings(config, f"{layer}.self_attention.linear_qkv", *(f"{mixer}.{x}_proj" for x in "qkv"))
+            yield from module_mappings(f"{layer}.self_attention.linear_proj", f"{mixer}.o_proj")
         else:
-            yield from module(f"{ours}.pre_mlp_layernorm", norm)
-            yield from module(f"{ours}.mlp.linear_fc1", f"{mixer}.up_proj")
-            yield from module(f"{ours}.mlp.linear_fc2", f"{mixer}.down_proj")
-    yield from module("decoder.final_layernorm", "backbone.norm_f")
-    yield from module("output_layer", "lm_head")
+            yield from module_mappings(f"{layer}.pre_mlp_layernorm", norm)
+            yield from module_mappings(f"{layer}.mlp.linear_fc1", f"{mixer}.up_proj")
+            yield from module_mappings(f"{layer}.mlp.linear_fc2", f"{mixer}.down_proj")
+    yield from module_mappings("decoder.final_layernorm", "backbone.norm_f")
+    yield from module_mappings("output_layer", "lm_head")
 
 
 def _rename(name: str) -> str | None:
-    if name.startswith("mtp."):  # extra prediction heads
+    if name.startswith("mtp."):  # multi-token prediction heads
         return None
     if name.startswith("model."):
         name = name.replace("model.", "backbone.", 1)
     return name.replace("backbone.embedding.", "backbone.embeddings.")
 
 
-FAMILIES = (
-    Family("mamba2", "Mamba2ForCausalLM", _read_mamba2, _write_mamba2, _rules, _rename),
-    Family("nemotron_h", "NemotronHForCausalLM", _read_nemotron, _write_nemotron, _rules, _rename),
+ARCHITECTURES = (
+    Architecture("mamba2", "Mamba2ForCausalLM", _read_mamba2, _write_mamba2, _mappings, _rename),
+    Architecture("nemotron_h", "NemotronHForCausalLM", _read_nemotron, _write_nemotron, _mappings, _rename),
 )

@@ -26,8 +26,8 @@ from megac.errors import InputError
 PICKLE_LIMIT = 64 << 20
 
 _STORAGES = {"FloatStorage": float32, "BFloat16Storage": bfloat16, "HalfStorage": float16}
-# What Megatron keeps beside the weights: settings, generators, the optimizer. Each comes back as an `Unread`.
-_UNREAD = {
+# The names that Megatron's args, RNG states and optimizer state need. Each is unpickled as a `Placeholder`.
+_PLACEHOLDER_NAMES = {
     "torch": "ByteStorage CharStorage ShortStorage IntStorage LongStorage DoubleStorage BoolStorage Size Tensor device "
     "float16 bfloat16 float32 float64 uint8 int32 int64 float8_e4m3fn float8_e5m2",
     "numpy": "dtype ndarray",
@@ -45,7 +45,7 @@ _UNREAD = {
 }
 
 
-class Unread:
+class Placeholder:
     """Stands in for an object that the weights do not need, and for each of Megatron's own classes."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -69,7 +69,7 @@ class _Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class TorchTensor:
-    """A tensor of floats that has not been read yet. It may be a view of a much larger storage."""
+    """A floating-point tensor that has not been read yet. It may be a view of a much larger storage."""
 
     storage: _Storage
     offset: int
@@ -105,7 +105,9 @@ class TorchTensor:
 def _tensor(storage: object, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
     if len(shape) != len(strides) or not all(type(n) is int and 0 <= n < 2**48 for n in (offset, *shape, *strides)):
         raise ValueError("a tensor has a wrong shape")
-    return TorchTensor(storage, offset, tuple(shape), tuple(strides)) if isinstance(storage, _Storage) else Unread()
+    return (
+        TorchTensor(storage, offset, tuple(shape), tuple(strides)) if isinstance(storage, _Storage) else Placeholder()
+    )
 
 
 class _Unpickler(pickle.Unpickler):
@@ -114,7 +116,7 @@ class _Unpickler(pickle.Unpickler):
         self.path, self.storages = path, storages
 
     def find_class(self, module: str, name: str) -> Any:
-        """Classes and functions are made anew, since a pickle can set the attributes of what it is given."""
+        """Returns fresh classes and functions, since a pickle can set attributes on what it is given."""
         match module, name:
             case "collections", "OrderedDict":
                 return OrderedDict
@@ -126,14 +128,14 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case "torch", _ if name in _STORAGES:
                 return name
-        if name in _UNREAD.get(module, "").split() or module.startswith("megatron."):
-            return type("Unread", (Unread,), {})
+        if name in _PLACEHOLDER_NAMES.get(module, "").split() or module.startswith("megatron."):
+            return type("Placeholder", (Placeholder,), {})
         raise InputError(f"{self.path} asks for {module}.{name}, which is not among the names that may be unpickled")
 
     def persistent_load(self, pid: Any) -> object:
         _, kind, key, _, _ = pid
         if kind not in _STORAGES:
-            return Unread()
+            return Placeholder()
         if self.storages[key].compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was zipped again, with compression")
         return _Storage(self.path, self.storages[key], _STORAGES[kind])
@@ -146,14 +148,14 @@ def _unpickle(path: Path, archive: zipfile.ZipFile) -> object:
     if (size := members["data.pkl"].file_size) > PICKLE_LIMIT:
         raise InputError(f"{path} has a pickle of {size} bytes, above the limit of {PICKLE_LIMIT}")
     data = archive.read(members["data.pkl"])
-    for opcode, argument, _ in pickletools.genops(data):  # the unpickler allocates by the sizes that it finds
+    for opcode, argument, _ in pickletools.genops(data):  # the unpickler would allocate by these numbers
         if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and not 0 <= (argument or 0) <= len(data):
             raise ValueError(f"{opcode.name} is out of range")
     return _Unpickler(data, path, {name.removeprefix("data/"): member for name, member in members.items()}).load()
 
 
 def load(path: Path) -> object:
-    """Containers, numbers and text come back as they were, and each tensor of floats as a `TorchTensor`."""
+    """Returns containers, numbers and strings as they were saved, and each floating-point tensor as a `TorchTensor`."""
     with open(path, "rb") as file:
         if file.read(1) == pickle.PROTO:
             raise InputError(f"{path} is in the format of PyTorch before 1.6, which is not supported")

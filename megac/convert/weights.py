@@ -1,4 +1,4 @@
-"""A model on its way between formats, and writing it so that a failure leaves nothing behind."""
+"""What import and export share: a model whose tensors are read on demand, and the folder that it is written to."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -26,7 +26,7 @@ SHARD_BYTES = 5 * 10**9
 class LazyTensor(NamedTuple):
     """A tensor that has not been read yet."""
 
-    form: TensorSpec
+    spec: TensorSpec
     read: Callable[[], Array]
 
 
@@ -37,8 +37,8 @@ class Weights:
     tokenizer: Tokenizer | None = None
 
 
-def parameters_of(config: ModelConfig, tensor_count: int, where: object) -> dict[str, Parameter]:
-    """The descriptions of a model's parameters. `tensor_count`, of the source, bounds the work on a wrong config."""
+def describe_parameters(config: ModelConfig, tensor_count: int, where: object) -> dict[str, Parameter]:
+    """Returns the model's parameters, without storage. The source's `tensor_count` catches an absurd layer count."""
     if config.num_layers > tensor_count:
         raise InputError(f"{where} has only {tensor_count} tensors for its {config.num_layers} layers")
     return dict(build_model(config).named_parameters())
@@ -46,9 +46,11 @@ def parameters_of(config: ModelConfig, tensor_count: int, where: object) -> dict
 
 def check_names(found: Iterable[str], expected: Iterable[str], where: object) -> None:
     found, expected = set(found), set(expected)
-    for odd, verb in ((expected - found, "lacks the"), (found - expected, "has an unknown")):
-        if odd:
-            raise InputError(f"{where} {verb} tensor {min(odd)}" + (f", and {len(odd) - 1} more" * (len(odd) > 1)))
+    for names, verb in ((expected - found, "lacks the"), (found - expected, "has an unknown")):
+        if names:
+            raise InputError(
+                f"{where} {verb} tensor {min(names)}" + (f", and {len(names) - 1} more" * (len(names) > 1))
+            )
 
 
 def check_destination(folder: Path) -> None:
@@ -57,8 +59,8 @@ def check_destination(folder: Path) -> None:
 
 
 @contextmanager
-def publishing(destination: Path, last: str) -> Iterator[Path]:
-    """Gives a folder to fill. Its files then move to `destination`, the one that makes them usable `last`."""
+def output_folder(destination: Path, last: str) -> Iterator[Path]:
+    """Locks the empty `destination`, and yields a `staging_folder` for it. After an error nothing is left."""
     check_destination(destination)
     with lock_directory(destination):
         check_destination(destination)  # another run may have finished meanwhile
@@ -69,22 +71,22 @@ def publishing(destination: Path, last: str) -> Iterator[Path]:
 def write_shards(
     folder: Path, tensors: Mapping[str, LazyTensor], file_name: Callable[[int, int], str]
 ) -> dict[str, str]:
-    """`file_name` takes a file's number and their count. Returns the file of each tensor."""
+    """Writes files of up to SHARD_BYTES, named by `file_name(number, count)`. Returns the file name of each tensor."""
     shards: list[dict[str, TensorSpec]] = []
-    room = 0
-    for name, (form, _) in tensors.items():
-        if form.nbytes > room:
-            shards, room = [*shards, {}], SHARD_BYTES
-        shards[-1][name] = form
-        room -= form.nbytes
-    total = sum(tensor.form.nbytes for tensor in tensors.values())
+    bytes_left = 0
+    for name, (spec, _) in tensors.items():
+        if spec.nbytes > bytes_left:
+            shards, bytes_left = [*shards, {}], SHARD_BYTES
+        shards[-1][name] = spec
+        bytes_left -= spec.nbytes
+    total = sum(tensor.spec.nbytes for tensor in tensors.values())
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
-        def arrays(forms: dict[str, TensorSpec]) -> Iterator[Array]:
-            for name, form in forms.items():
+        def arrays(specs: dict[str, TensorSpec]) -> Iterator[Array]:
+            for name, spec in specs.items():
                 yield tensors[name].read()
-                bar.update(form.nbytes)
+                bar.update(spec.nbytes)
 
-        for number, forms in enumerate(shards):
-            tensor_files.write_tensors(folder / file_name(number, len(shards)), forms, arrays(forms))
-    return {name: file_name(number, len(shards)) for number, forms in enumerate(shards) for name in forms}
+        for number, specs in enumerate(shards):
+            tensor_files.write_tensors(folder / file_name(number, len(shards)), specs, arrays(specs))
+    return {name: file_name(number, len(shards)) for number, specs in enumerate(shards) for name in specs}

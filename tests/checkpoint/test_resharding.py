@@ -53,14 +53,14 @@ def random_config(rng):
 
 
 def random_layout(rng, ranks):
-    """The tensor, pipeline and virtual sizes, and ZeRO's stage."""
+    """Returns the tensor, pipeline and virtual pipeline parallel sizes, and the ZeRO stage."""
     grids = [(t, p) for t, p in itertools.product((1, 2, 4), repeat=2) if ranks % (t * p) == 0]
     tensor, pipeline = pick(rng, *grids)
     return tensor, pipeline, pick(rng, None, 2) if pipeline == 2 else None, int(rng.integers(4))
 
 
 def built(config, layout, source=None):
-    """In the order of a resuming job."""
+    """Builds and loads the model and its optimizer, in the same order as a job that resumes."""
     mpu.initialize_model_parallel(*layout[:3])
     chunks = get_model(lambda pre_process, post_process: build_model(config, pre_process, post_process))
     if source and layout[3] < 3:
@@ -73,7 +73,7 @@ def built(config, layout, source=None):
     return chunks, optimizer
 
 
-def save_noise(config, folder, rng):
+def save_random_state(config, folder, rng):
     model = build_model(config)
     optimizer = megac.optim.AdamW(model)
     for parameter, state in itertools.product(optimizer.parameters, optimizer.state_names):
@@ -81,7 +81,7 @@ def save_noise(config, folder, rng):
     checkpoint.save(folder, 1, model, optimizer)
 
 
-def pass_on(folder, cases):
+def load_and_save_again(folder, cases):
     for seed, config, layouts in cases:
         for iteration, layout in enumerate(layouts, 2):
             source = checkpoint.find(folder / str(seed))
@@ -96,20 +96,20 @@ def pass_on(folder, cases):
 @pytest.mark.parametrize(
     "ranks, seeds", [(2, 4), *(pytest.param(*case, marks=pytest.mark.long) for case in ((3, 10), (4, 100), (8, 20)))]
 )
-def test_every_bit_survives_a_passage_through_random_layouts(tmp_path, ranks, seeds):
+def test_every_bit_survives_resharding_through_random_layouts(tmp_path, ranks, seeds):
     cases = []
     for seed in range(seeds):
         rng = np.random.default_rng([ranks, seed])
         cases.append((seed, config := random_config(rng), [random_layout(rng, ranks) for _ in range(2)]))
-        save_noise(config, tmp_path / str(seed), rng)
-    on_ranks(ranks, pass_on, tmp_path, cases)
+        save_random_state(config, tmp_path / str(seed), rng)
+    on_ranks(ranks, load_and_save_again, tmp_path, cases)
     for seed, _, _ in cases:
         first, last = (checkpoint.find(tmp_path / str(seed), iteration).folder for iteration in (1, 3))
         assert_same_tensors(tensors_in(last), tensors_in(first))
 
 
-def growth(action):
-    """The most that it adds to the memory in use, counting ours and NumPy's."""
+def peak_extra_memory(action):
+    """Returns the peak of the memory that the action allocates, counting megac's and NumPy's."""
     megac.reset_peak_memory()
     tracemalloc.start()
     action()
@@ -121,12 +121,16 @@ def growth(action):
 def memory_of_each_step(folder, config):
     megac.core.textfiles.MAX_CHARACTERS = 10**5  # a read reserves that much
     chunks, optimizer = built(config, (1, 1, None, 3))
-    saving = growth(lambda: checkpoint.save(folder, 1, chunks, optimizer))
+    saving = peak_extra_memory(lambda: checkpoint.save(folder, 1, chunks, optimizer))
     source = checkpoint.find(folder)
-    return saving, growth(lambda: source.load_weights(chunks)), growth(lambda: source.load_optimizer(optimizer))
+    return (
+        saving,
+        peak_extra_memory(lambda: source.load_weights(chunks)),
+        peak_extra_memory(lambda: source.load_optimizer(optimizer)),
+    )
 
 
-def test_ranks_write_equal_shares_and_hold_a_few_tensors_at_a_time(tmp_path):
+def test_ranks_write_equal_amounts_and_hold_a_few_tensors_at_a_time(tmp_path):
     config = ModelConfig(
         num_layers=12, hidden_size=128, num_attention_heads=4, vocab_size=50, max_position_embeddings=8
     )

@@ -155,7 +155,7 @@ def test_a_folder_in_use_is_left_alone(llama, tmp_path):
 
 
 def test_a_second_run_into_one_folder_is_refused(llama, tmp_path):
-    with weights.publishing(tmp_path / "ours", "last") as staging:
+    with weights.output_folder(tmp_path / "ours", "last") as staging:
         (staging / "last").write_text("kept")
         second = subprocess.run(
             [sys.executable, "-m", "megac", "import", llama, tmp_path / "ours"], capture_output=True

@@ -15,8 +15,8 @@ from support.jobs import RUN, TOKENIZER, curve, recorded_weights, train, words
 
 import megac
 from megac.convert import torch_file
-from megac.convert.family import Settings
-from megac.convert.megatron_args import config_from_args
+from megac.convert.architecture import ConfigReader
+from megac.convert.megatron import config_from_args
 
 DATA = Path(__file__).parents[1] / "data" / "megatron"
 
@@ -136,7 +136,7 @@ def test_a_file_cannot_run_code(source, tmp_path, protocol):
 def config_with(pattern=None, factor=None, **args):
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "padded_vocab_size": 64}
     return config_from_args(
-        Settings(sizes | {"position_embedding_type": "rope"} | args, "args"), False, pattern, factor
+        ConfigReader(sizes | {"position_embedding_type": "rope"} | args, "args"), False, pattern, factor
     )
 
 

@@ -94,7 +94,7 @@ def test_a_file_that_cannot_be_honored_is_refused(tmp_path, files, message):
 
 def test_a_qwen2_whose_tokenizer_transformers_would_override_is_refused(tmp_path):
     folder = export(tmp_path, None, add_qkv_bias=True)
-    with pytest.raises(SystemExit, match="overrules its tokenizer_class with Qwen2Tokenizer"):
+    with pytest.raises(SystemExit, match="overrides its tokenizer_class with Qwen2Tokenizer"):
         imported(folder_with(folder, "json", tokenizer_class="PreTrainedTokenizerFast", eos_token="<|endoftext|>"))
 
 

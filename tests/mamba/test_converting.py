@@ -36,7 +36,8 @@ def test_nemotrons_older_key_names_import(tmp_path):
     [
         ("mamba2", {"use_bias": True}, "use_bias is True"),
         ("mamba2", {"expand": 3}, "num_heads x head_dim is 64"),
-        ("mamba2", {"time_step_limit": [0.1]}, "expected two numbers"),
+        ("mamba2", {"time_step_limit": [0.1]}, "time_step_limit: Expected `array` of length 2"),
+        ("mamba2", {"time_step_limit": [0, 10**400]}, "time_step_limit: Number out of range"),
         ("mamba2", {"n_groups": 3}, "8 Mamba heads do not divide"),
         ("nemotron_h", {"layers_block_type": ["mamba", "moe"]}, "a mixture of experts"),
         ("nemotron_h", {"layers_block_type": ["conv"]}, "layers_block_type has 'conv'"),

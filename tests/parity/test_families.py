@@ -1,4 +1,4 @@
-"""Each family against transformers: logits, greedy tokens and gradients, in both directions."""
+"""Each architecture against transformers: logits, greedy tokens and gradients, in both directions."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ OURS = {
     "llama": ("llama", LLAMA | {"untie_embeddings_and_output_weights": True, "rope_scaling_factor": 8}),
     "geglu": ("llama", LLAMA | {"gate": "second", "activation": "gelu", "add_bias_linear": True}),
     "qkv bias, interleaved": ("qwen2", LLAMA | {"add_qkv_bias": True, "rotary_interleaved": True}),
-    "head norms": ("qwen3", LLAMA | {"qk_layernorm": True, "kv_channels": 12, "window_size": 3}),
+    "qk norms": ("qwen3", LLAMA | {"qk_layernorm": True, "kv_channels": 12, "window_size": 3}),
     "all at once": ("qwen3", LLAMA | {"qk_layernorm": True, "rotary_interleaved": True, "apply_layernorm_1p": True}),
     "mamba": ("mamba2", MAMBA | {"hybrid_layer_pattern": "MM"}),
     "tied hybrid": ("nemotron_h", MAMBA | {"hybrid_layer_pattern": "M*|-M", "num_layers": 4, "activation": "gelu"}),
@@ -37,7 +37,7 @@ def imported(peer, folder, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_imported_model_agrees_and_goes_back_unchanged(tmp_path, case):
+def test_an_imported_model_agrees_and_exports_unchanged(tmp_path, case):
     """Pitfall 26."""
     peer = random_peer(case)
     model = imported(peer, tmp_path)
@@ -84,7 +84,7 @@ def test_steps_of_clipped_adamw_agree(tmp_path, case):
 
 
 @pytest.mark.parametrize("case", OURS)
-def test_a_model_of_ours_exports(tmp_path, rng, case):
+def test_a_megac_model_exports(tmp_path, rng, case):
     model_type, settings = OURS[case]
     model = build_model(ModelConfig(**TINY | {"vocab_size": VOCABULARY} | settings)).eval()
     for parameter in model.parameters():
@@ -97,7 +97,7 @@ def test_a_model_of_ours_exports(tmp_path, rng, case):
 
 
 @pytest.mark.parametrize("case", ["gpt2", "qwen3", "nemotron_h"])
-def test_sharded_bf16_files_go_both_ways(tmp_path, monkeypatch, case):
+def test_sharded_bf16_files_are_imported_and_exported(tmp_path, monkeypatch, case):
     monkeypatch.setattr(weights, "SHARD_BYTES", 5000)
     assert imported(random_peer(case).bfloat16(), tmp_path, max_shard_size=3000).config.params_dtype == megac.bfloat16
     run("export", tmp_path / "ours", tmp_path / "back")

@@ -15,7 +15,7 @@ from transformers import cache_utils, masking_utils, modeling_rope_utils, modeli
 
 import megac
 from megac.convert import huggingface
-from megac.convert.family import Settings
+from megac.convert.architecture import ConfigReader
 from megac.generation import generation_config
 from megac.tokenizer import folder
 
@@ -107,14 +107,14 @@ def config_keys(peer):
     return keys | found_in(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', *initial) | {"original_max_position_embeddings"}
 
 
-@pytest.mark.parametrize("model_type", huggingface.FAMILIES)
+@pytest.mark.parametrize("model_type", huggingface.ARCHITECTURES)
 def test_every_key_of_a_configuration_is_classified(monkeypatch, model_type):
-    seen, begin = set(), Settings.__init__
-    monkeypatch.setattr(Settings, "__init__", lambda self, record, where: begin(self, Watched(record, seen), where))
+    seen, begin = set(), ConfigReader.__init__
+    monkeypatch.setattr(ConfigReader, "__init__", lambda self, record, where: begin(self, Watched(record, seen), where))
     window = {"use_sliding_window": True, "sliding_window": 5, "layer_types": None} if "qwen" in model_type else {}
     peer = random_peer(model_type)
     for more in ({}, window, {"rope_scaling": CASES["llama 3"][1]["rope_parameters"]}):
-        huggingface.config_in(Settings(CASES[model_type][1] | {"model_type": model_type} | more, model_type))
+        huggingface.read_config(ConfigReader(CASES[model_type][1] | {"model_type": model_type} | more, model_type))
     assert config_keys(peer) - seen - words(*IGNORED_IN_CONFIG.values(), IGNORED_IN_ARCHITECTURE[model_type]) == set()
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints cut up as Megatron cuts them, and written by the real `torch.save`."""
+"""Checkpoints sharded as Megatron shards them, and written by the real `torch.save`."""
 
 import io
 import random
@@ -21,7 +21,7 @@ LLAMA = {"normalization": "RMSNorm", "position_embedding_type": "rope", "add_bia
 LLAMA |= {"num_query_groups": 2, "qk_layernorm": True, "untie_embeddings_and_output_weights": True, "rotary_base": 99}
 MAMBA = {"normalization": "RMSNorm", "position_embedding_type": "none", "add_bias_linear": False}
 MAMBA |= {"mamba_state_dim": 16, "mamba_head_dim": 8, "mamba_num_groups": 4}
-# What the two sides call alike, then our settings, then Megatron's.
+# The settings that have the same name on both sides, then megac's, then Megatron's.
 MODELS = {
     "gpt": ({}, {}, {"bias_gelu_fusion": True}),
     "llama": (LLAMA, {"activation": "silu", "gate": "first"}, {"swiglu": True, "group_query_attention": True}),
@@ -34,18 +34,18 @@ FUSED_NORMS = {
 }
 
 
-def shard(name, whole, rank, ranks, is_gated):
+def shard(name, full, rank, ranks, is_gated):
     if name.endswith(("linear_proj.weight", "linear_fc2.weight", "out_proj.weight")):
-        return whole.chunk(ranks, 1)[rank]
+        return full.chunk(ranks, 1)[rank]
     if not any(word in name for word in ("word_embeddings", "output_layer", "linear_qkv", "linear_fc1", "mixer.")):
-        return whole
+        return full
     fused = {"in_proj": [64, 64, 64, 64, 8], "conv1d": [64, 64, 64], "linear_fc1": [48] * (1 + is_gated)}
-    parts = next((sizes for word, sizes in fused.items() if word in name), [len(whole)])
-    return torch.cat([part.chunk(ranks)[rank] for part in whole.split(parts)])
+    parts = next((sizes for word, sizes in fused.items() if word in name), [len(full)])
+    return torch.cat([part.chunk(ranks)[rank] for part in full.split(parts)])
 
 
 def stage_of(weights, stage, stages):
-    """Its tensors: from the name in the file to the global name."""
+    """Maps the names of the stage's tensors in its file to their global names."""
     each, names = SIZES["num_layers"] // stages, {}
     for name in weights:
         if name.startswith("decoder.layers."):
@@ -62,7 +62,7 @@ def stage_of(weights, stage, stages):
 
 
 def in_one_buffer(tensors):
-    """As the distributed optimizer holds them."""
+    """Makes the tensors views of one buffer, as the distributed optimizer does."""
     views = torch.cat([tensor.flatten() for tensor in tensors.values()]).split([t.numel() for t in tensors.values()])
     return OrderedDict((name, view.view(tensors[name].shape)) for name, view in zip(tensors, views, strict=True))
 
@@ -70,14 +70,14 @@ def in_one_buffer(tensors):
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("ranks, stages, chunks", [(1, 1, 1), (4, 1, 1), (1, 4, 1), (2, 2, 2)])
 def test_any_layout_imports(tmp_path, rng, kind, ranks, stages, chunks):
-    alike, ours, theirs = MODELS[kind]
-    config = ModelConfig(**SIZES, **alike, **ours, vocab_size=64, padded_vocab_in_softmax=True)
+    shared, ours, theirs = MODELS[kind]
+    config = ModelConfig(**SIZES, **shared, **ours, vocab_size=64, padded_vocab_in_softmax=True)
     model = build_model(config, params_dtype=megac.bfloat16).eval()
     for parameter in model.parameters():
         parameter.assign(rng.normal(0, 0.3, parameter.whole_shape).astype(megac.bfloat16))
     weights = {name: torch.tensor(value.astype("f")).bfloat16() for name, value in model.state_dict().items()}
     layout = {"tensor_model_parallel_size": ranks, "pipeline_model_parallel_size": stages}
-    args = Namespace(**SIZES, **alike, **theirs, **layout, params_dtype=torch.bfloat16, exit_signal=signal.SIGTERM)
+    args = Namespace(**SIZES, **shared, **theirs, **layout, params_dtype=torch.bfloat16, exit_signal=signal.SIGTERM)
     for rank, stage in np.ndindex(ranks, stages):
         content = {"args": args, "checkpoint_version": 3.0, "optimizer": {"m": [torch.nn.Parameter(torch.ones(2))]}}
         content["rng_state"] = [random.getstate(), np.random.get_state(), torch.get_rng_state()]

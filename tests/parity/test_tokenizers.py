@@ -61,7 +61,7 @@ def test_an_export_gives_the_training_ids_and_imports_again(tmp_path, name, fami
         assert theirs.decode(ids := ours.tokenize_without_special_tokens(texts[2 % len(texts)])) == ours.detokenize(ids)
 
 
-def test_a_qwen2_that_goes_out_as_a_llama_computes_the_same(tmp_path, rng):
+def test_a_qwen2_that_is_exported_as_a_llama_computes_the_same(tmp_path, rng):
     tokenizer = EXPORTED["gpt2"](tmp_path)
     model = build_model(ModelConfig(**TINY | {"vocab_size": tokenizer.vocab_size} | FAMILIES["qwen2"])).eval()
     for parameter in model.parameters():
@@ -73,15 +73,16 @@ def test_a_qwen2_that_goes_out_as_a_llama_computes_the_same(tmp_path, rng):
         assert_agree(each, open_peer(tmp_path / "theirs"))
 
 
-def marked(content, **marks):
-    return {"content": content, "special": True, "normalized": False} | marks
+def added_token(content, **flags):
+    return {"content": content, "special": True, "normalized": False} | flags
 
 
 END = {"eos_token": "<|endoftext|>"}
-NEW = {"added_tokens_decoder": {"360": marked("<|end|>", rstrip=True), "361": marked("<MASK>", special=False)}}
-SWITCHES = {"add_bos_token": True, "add_eos_token": True, "legacy": False, "add_prefix_space": False}
+NEW = {
+    "added_tokens_decoder": {"360": added_token("<|end|>", rstrip=True), "361": added_token("<MASK>", special=False)}
+}
 CHAT = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
-# The source of the pieces, the other files, and tokenizer_config.json.
+# The source of the vocabulary, the other files, and tokenizer_config.json.
 FOLDERS = {
     **{
         f"{name} {source} {key}": (source, {}, {"tokenizer_class": name, **END, key: True})
@@ -127,7 +128,7 @@ def model_in(folder, family="llama", **settings):
     return folder
 
 
-def assert_crosses_whole(source, folder):
+def assert_round_trip(source, folder):
     theirs = AutoTokenizer.from_pretrained(source)
     assert_same_ids(imported(source, folder / "ours"), theirs)
     run("export", folder / "ours", folder / "back")
@@ -140,12 +141,12 @@ def assert_crosses_whole(source, folder):
 
 
 @pytest.mark.parametrize("case", FOLDERS)
-def test_a_folders_tokenizer_is_imported_and_exported_whole(tmp_path, case):
+def test_a_folders_tokenizer_is_imported_and_exported_unchanged(tmp_path, case):
     source, files, settings = FOLDERS[case]
-    assert_crosses_whole(folder_with(model_in(tmp_path / "theirs"), source, files, **settings), tmp_path)
+    assert_round_trip(folder_with(model_in(tmp_path / "theirs"), source, files, **settings), tmp_path)
 
 
 @pytest.mark.parametrize("source", ["json", "vocab"])
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "qwen3"])
 def test_without_settings_the_model_type_chooses_the_class(tmp_path, family, source):
-    assert_crosses_whole(folder_with(model_in(tmp_path / "theirs", family), source), tmp_path)
+    assert_round_trip(folder_with(model_in(tmp_path / "theirs", family), source), tmp_path)
