@@ -47,10 +47,13 @@ static int count_color(const int *colors, int length, int color) {
     return count;
 }
 
+/* Takes linear time if the colors rise, as those of a large world's groups of one rank do. */
 static bool all_differ(const int *colors, int length) {
-    for (int i = 1; i < length; i++)
-        if (count_color(colors, i, colors[i]))
+    for (int i = 1, largest = colors[0]; i < length; i++) {
+        if (colors[i] <= largest && count_color(colors, i, colors[i]))
             return false;
+        largest = mg_max(largest, colors[i]);
+    }
     return true;
 }
 

@@ -96,7 +96,7 @@ def micro_batches(args: Namespace) -> int:
 def _open_dry_device() -> None:
     _C.open_device(True, LIBRARIES / "dry.so", 0)
     if _C.describe_device("cuda") != "dry":
-        raise RuntimeError("a plan takes the GPU's place, so it needs a process that has not opened one")
+        raise RuntimeError("a dry run replaces the cuda device, so it needs a process that has not opened a GPU")
     _C.set_device("cuda")
 
 
@@ -157,7 +157,7 @@ def dry_run(job_args: Namespace, stage: int) -> RankEstimate:
     further group adds the same traffic, so a longer step is extrapolated.
     """
     _open_dry_device()
-    args = Namespace(**vars(job_args))
+    args = Namespace(**vars(job_args))  # the Trainer writes to it
     count, group_size = micro_batches(args), args.pipeline_model_parallel_size
     if args.virtual_pipeline_model_parallel_size:
         group_size = micro_batch_group_size(count, group_size)

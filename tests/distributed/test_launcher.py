@@ -38,12 +38,14 @@ if then in ("sleep", "mpi4py alone"):
 HANGING = """
 import os, sys, time
 from megac.distributed import backends
-rank, moment = int(os.environ["RANK"]), sys.argv[1]
-group = backends.init_world(120) if moment == "collective" else None
+rank = int(os.environ["RANK"])
+if sys.argv[1] == "collective":
+    backends.init_world(120)
+open(f"{rank}.ready", "w").close()
 if rank == 2:
     time.sleep(1000)
-if rank == 0 and not group:
-    time.sleep(1)  # for rank 1 to start
+while rank == 0 and not (os.path.exists("1.ready") and os.path.exists("2.ready")):
+    time.sleep(0.01)
 backends.init_world(120 if rank else 1).barrier()
 """
 WITH_MPIEXEC = """
@@ -156,7 +158,7 @@ def test_a_timeout_names_the_stuck_rank_and_not_the_waiting_one(launch, tmp_path
     errors = job.communicate(timeout=120)[1]
     assert "no answer from" in errors
     assert re.findall(r"megac launch: rank (\d)", errors) == ["0", "2"]
-    assert errors.endswith('rank 2 is stuck at File "hanging.py", line 7 in <module>\n')
+    assert errors.endswith('rank 2 is stuck at File "hanging.py", line 9 in <module>\n')
     assert job.returncode == 1
 
 

@@ -157,9 +157,9 @@ int wait_for_host(mg_communicator *self, void *request, double timeout) {
 // the first send would otherwise block the host until the peer receives, and the pipeline needs sends that do not.
 int connect_members(Communicator &c, double timeout) {
     std::vector<int32_t> ranks(c.size);
-    if (cuda_upload(rank_buffer + c.rank, &communicators[0]->rank, sizeof *rank_buffer) < 0 ||
-        wait(&c, start_grouped(c, {{MG_ALL_GATHER, MG_I32, 1, rank_buffer + c.rank, rank_buffer}}, timeout), timeout) <
-            0 ||
+    const mg_transfer gather = {MG_ALL_GATHER, MG_I32, 1, rank_buffer + c.rank, rank_buffer};
+    if (cuda_upload(gather.in, &communicators[0]->rank, sizeof *rank_buffer) < 0 ||
+        wait(&c, start_grouped(c, {gather}, timeout), timeout) < 0 ||
         cuda_download(ranks.data(), rank_buffer, c.size * sizeof *rank_buffer) < 0)
         return -1;
     std::string members;
