@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -83,6 +84,17 @@ class _Listener(socket.socket):
                 connection.close()
 
 
+def _on_new_thread(app: WSGIApplication) -> WSGIApplication:
+    """WSGI middleware that runs the application on a thread that ends with the call. Waitress uses its hundreds of
+    threads in turn, so if they did the work, memory would keep rising as malloc's cache in each one filled."""
+
+    def call(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        with ThreadPoolExecutor(1) as executor:
+            return executor.submit(app, environ, start_response).result()
+
+    return call
+
+
 @contextmanager
 def serve_in_background(
     bound: socket.socket, handler: RequestHandler, max_body_bytes: int, host: str = "localhost"
@@ -98,7 +110,7 @@ def serve_in_background(
     def serve() -> None:
         try:
             waitress.serve(
-                listener.track_requests(app),
+                listener.track_requests(_on_new_thread(app)),
                 sockets=[listener],
                 threads=max_requests + _SPARE_THREADS,  # a request's thread sleeps while the engine works on it
                 connection_limit=2 * (max_requests + _SPARE_CONNECTIONS),  # the listener's own limit comes first
