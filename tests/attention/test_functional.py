@@ -19,8 +19,10 @@ from support.attention import (
 from support.simulator import needs_simulator, take_counts
 
 import megac
-from megac import _C, bfloat16, float16, float32
+from megac import _C, bfloat16, float16, float32, nn
+from megac.model import GPTModel, ModelConfig
 from megac.nn.functional import attention
+from megac.testing import check_gradients
 
 USER_SITE = 1 << 32  # what nn.functional adds to a dropout site
 
@@ -108,6 +110,43 @@ def test_heads_sharded_over_ranks_keep_their_dropout_masks(rng):
         for first in (0, 2)
     ]
     np.testing.assert_array_equal(_C.cat(shards, 1).numpy(), attention(q, k, v, batch, dropout_p=0.5).numpy())
+
+
+class LatentAttention(nn.Module):
+    """Two heads, whose keys of 6 channels and values of 4 come from one latent of 3."""
+
+    def __init__(self, site):
+        self.q, self.latent, self.site = nn.Linear(8, 2 * 6, bias=False), nn.Linear(8, 3, bias=False), site
+        self.kv = nn.Linear(3, 2 * (6 + 4), bias=False)
+
+    def forward(self, hidden, batch):
+        q, kv = (x.view(len(hidden), 2, -1) for x in (self.q(hidden), self.kv(self.latent(hidden))))
+        out = attention(q, kv[:, :, :6], kv[:, :, 6:], batch, scale=0.6, dropout_p=0.2, site=self.site)
+        return hidden + out.view(hidden.shape)
+
+
+def test_a_latent_attention_layer_matches_finite_differences(rng):
+    layer = LatentAttention(0)
+    for parameter in layer.parameters():
+        parameter.copy_(megac.tensor(0.5 * rng.normal(size=parameter.shape), float32))
+    check_gradients(layer, rng.normal(size=(6, 8)), megac.Batch(2, 3))
+
+
+def test_recomputing_a_latent_attention_layer_gives_the_same_bits(device):
+    class Model(GPTModel):
+        def make_layer(self, number, rotary):
+            return LatentAttention(number)
+
+    def gradients(**recompute):
+        megac.manual_seed(1)
+        sizes = {"num_layers": 2, "hidden_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+        model = Model(ModelConfig(**sizes, position_embedding_type="none", **recompute))
+        model([[1, 2, 3, 4]], labels=[[2, 3, 4, 5]]).mean().backward()
+        return [parameter.grad.numpy() for parameter in model.parameters()]
+
+    recomputed = gradients(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
+    assert all(gradient.any() for gradient in recomputed)
+    np.testing.assert_equal(recomputed, gradients())
 
 
 def test_a_batch_of_only_padding_gives_no_rows():
