@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from support.jobs import DATA, MEGATRON, TOKENIZER, curve, example, recorded_weights, train, words
+from support.jobs import DATA, MEGATRON, TINY, TOKENIZER, curve, example, recorded_weights, train, words
 from support.ranks import needs_mpi, on_ranks
 
 import megac
@@ -16,6 +16,7 @@ RECOMPUTE = [
     "--recompute-granularity full --recompute-method uniform --recompute-num-layers 2",
     "--recompute-granularity full --recompute-method block --recompute-num-layers 2",
 ]
+HYBRID = "--hybrid-layer-pattern M* --mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2 --bf16"
 
 
 def starting_from(weights):
@@ -84,6 +85,13 @@ def test_a_rerun_and_every_recompute_are_identical_with_dropout(precision):
     for other in ["", *RECOMPUTE]:
         assert_identical(plain, train(flags, other))
     assert curve(plain.history) != curve(train(flags, "--hidden-dropout 0 --attention-dropout 0").history)
+
+
+def test_a_hybrid_job_repeats_bit_for_bit(device):
+    """Pitfall 16: fused attention and Mamba, with dropout."""
+    base = words(TINY, HYBRID, "--train-iters 2 --global-batch-size 2 --device", device)
+    first, again, other = (curve(train(f"--seed {seed}", family="mamba", base=base).history) for seed in (1, 1, 2))
+    assert first == again != other
 
 
 @pytest.mark.parametrize(
