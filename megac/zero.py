@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from megac.distributed.comm import get_group
 from megac.errors import InputError
 from megac.global_vars import current_args
 from megac.nn import Parameter
-from megac.nn._groups import get_group
 from megac.optim.param_buffer import gathered_weights
 
 

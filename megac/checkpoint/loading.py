@@ -18,13 +18,12 @@ from megac.checkpoint.tensor_files import StoredTensor
 from megac.core.dtypes import DType, float32
 from megac.core.textfiles import FilePath
 from megac.core.typed_json import Count, get_field
-from megac.distributed.comm import run_on_all_ranks
+from megac.distributed.comm import get_group, run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model import LanguageModel, ModelConfig
 from megac.model.models import build_model
 from megac.nn import Module, Parameter, memory
-from megac.nn._groups import get_group
 from megac.optim import Optimizer
 from megac.tokenizer import Tokenizer, load_tokenizer
 

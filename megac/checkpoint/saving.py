@@ -20,12 +20,11 @@ from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.core.dtypes import float32
 from megac.core.files import fsync_tree
 from megac.core.textfiles import FilePath
-from megac.distributed.comm import PROPAGATED_ERRORS, run_on_all_ranks
+from megac.distributed.comm import PROPAGATED_ERRORS, GroupName, get_group, run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model.custom_layers import changed_layers
 from megac.nn import Module, Parameter
-from megac.nn._groups import GroupName, get_group
 from megac.optim import Optimizer
 from megac.tokenizer import Tokenizer
 

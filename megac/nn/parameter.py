@@ -11,7 +11,7 @@ from megac import _C
 from megac._C import Tensor
 from megac.core import random
 from megac.core.dtypes import DType, float32
-from megac.nn._groups import GroupName, get_group
+from megac.distributed.comm import GroupName, get_group
 from megac.nn.init import Initializer
 from megac.nn.split import Split
 

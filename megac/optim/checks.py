@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from megac import _C, mpu
 from megac._C import Tensor
+from megac.distributed.comm import get_group
 from megac.nn import Module, Parameter
-from megac.nn._groups import get_group
 from megac.nn.module import is_built_in, modules_and_parameters
 
 _COPIES_TOLERANCE = 1e-3  # the replica groups of two tensor-parallel ranks may add in different orders

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megac import _C, mpu
-from megac.distributed.comm import ProcessGroup
+from megac.distributed.comm import GroupName, ProcessGroup, get_group
 from megac.nn import Module, ModuleList, Parameter
-from megac.nn._groups import GroupName, get_group
 
 ALIGNMENT = 128  # in elements: cuBLASLt assumes 256 bytes
 

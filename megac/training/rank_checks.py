@@ -77,15 +77,16 @@ def compare_datasets(args: Namespace, datasets: Sequence[Any]) -> None:
 
 
 def compare_weights(trainer: Trainer) -> None:
-    """Checks that the data-parallel replicas hold bitwise identical weights."""
-    local_hash, group = hashlib.sha256(), mpu.get_data_parallel_group()
-    if group.size == 1:
-        return
-    for chunk in trainer.chunks:
-        for parameter in chunk.parameters():
-            local_hash.update(parameter._read_shard().detach().numpy().reshape(-1).view(np.uint8).data)
-    hashes = group.all_gather_object(local_hash.digest())
-    mismatches = [(group.ranks[0], rank) for rank, h in zip(group.ranks, hashes, strict=True) if h != hashes[0]]
+    """Checks that the ranks of each replica group hold bitwise identical weights."""
+    parameters = [parameter for chunk in trainer.chunks for parameter in chunk.parameters()]
+    mismatches = []
+    for name in sorted({parameter.replica_group for parameter in parameters}):
+        local_hash, group = hashlib.sha256(), mpu.get_group(name)
+        for parameter in parameters:
+            if parameter.replica_group == name and group.size > 1:
+                local_hash.update(parameter._read_shard().detach().numpy().reshape(-1).view(np.uint8).data)
+        hashes = group.all_gather_object(local_hash.digest())
+        mismatches += [(group.ranks[0], rank) for rank, h in zip(group.ranks, hashes, strict=True) if h != hashes[0]]
     if found := next(filter(None, mpu.get_world_group().all_gather_object(mismatches)), None):
         raise InputError(
             f"the weights of ranks {found[0][0]} and {found[0][1]} differ after iteration {trainer.iteration}: "
