@@ -19,7 +19,7 @@ _UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "nesterov", "dampening")  # PyTor
 def _as_list(params: Any) -> list[Module | Parameter]:
     if isinstance(params, set | frozenset):
         raise TypeError("the optimizer got a set, whose order differs between runs and ranks; pass a list")
-    parts = [params] if isinstance(params, Module | Tensor) else list(params)
+    parts: list[Any] = [params] if isinstance(params, Module | Tensor) else list(params)
     if wrong := [type(part).__name__ for part in parts if not isinstance(part, Module | Parameter)]:
         raise TypeError(f"the optimizer got a {wrong[0]}, expected modules or megac.nn.Parameters")
     return parts
@@ -28,11 +28,11 @@ def _as_list(params: Any) -> list[Module | Parameter]:
 def _in_all_groups(option: str) -> Any:
     """A property for an option that all parameter groups have in common."""
 
-    def read(self: "Optimizer") -> float:
+    def read(self: "Optimizer") -> Any:
         values = [group[option] for group in self.param_groups]
         if any(value != values[0] for value in values[1:]):
             raise ValueError(f"the parameter groups differ in {option}: use optimizer.param_groups[i][{option!r}]")
-        return values[0]  # type: ignore[no-any-return]
+        return values[0]
 
     def write(self: "Optimizer", value: float) -> None:
         for group in self.param_groups:
