@@ -65,6 +65,7 @@ def _start_http_server(
 
     LOG.setLevel(logging.INFO)
     LOG.propagate = False  # waitress gives the root logger a handler, which would print each line again
+    logging.getLogger("waitress").setLevel(logging.ERROR)  # it warns of a request that comes while its threads start
     LOG.addHandler(log_handler := logging.StreamHandler(sys.stdout))
     log_handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%Y-%m-%d %H:%M:%S"))
     stack.callback(LOG.removeHandler, log_handler)

@@ -131,7 +131,7 @@ class Token(NamedTuple):
     """One token of an answer. Log-probabilities are the model's own, before temperature, top-k and top-p."""
 
     id: int
-    logprob: float | None = None  # None for a prompt's token that was not scored
+    logprob: float | None = None  # for a prompt's tokens, only with prompt_logprobs
     top: tuple[tuple[int, float], ...] = ()  # the likeliest ids at this position, with their log-probabilities
     is_prompt: bool = False
 
