@@ -127,17 +127,18 @@ _REASONS = {
 
 def add_flags(parser: ArgumentParser) -> None:
     """Adds the flags as hidden ones, because scripts read their attributes."""
+    group = parser.add_argument_group()
     for entry in " ".join([*IGNORED.values(), *REFUSED.values(), *REPLACED_BY.values()]).split():
         name, takes_value, value = entry.partition("=")
         if value == "...":
-            parser.add_argument(f"--{name}", nargs="+", help=SUPPRESS)
+            group.add_argument(f"--{name}", nargs="+", help=SUPPRESS)
         elif takes_value:
             kind = int if value.isdigit() else str
-            parser.add_argument(f"--{name}", type=kind, default=kind(value) if value else None, help=SUPPRESS)
+            group.add_argument(f"--{name}", type=kind, default=kind(value) if value else None, help=SUPPRESS)
         elif name.startswith("no-"):
-            parser.add_argument(f"--{name}", action="store_false", dest=name[3:].replace("-", "_"), help=SUPPRESS)
+            group.add_argument(f"--{name}", action="store_false", dest=name[3:].replace("-", "_"), help=SUPPRESS)
         else:
-            parser.add_argument(f"--{name}", action="store_true", help=SUPPRESS)
+            group.add_argument(f"--{name}", action="store_true", help=SUPPRESS)
 
 
 def first_unknown(unparsed: Sequence[str]) -> str | None:
