@@ -14,9 +14,7 @@ from megac.optim.schedules import BatchSchedule
 def add_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "Devices and parallelism")
     add.value("--device", ("auto", "cpu", "cuda"), "auto", "auto uses the GPU if there is a usable one")
-    add.value(
-        "--tensor-model-parallel-size", pos_int, 1, "tensor parallelism (TP): ranks that shard layers_per_chunk layer"
-    )
+    add.value("--tensor-model-parallel-size", pos_int, 1, "tensor parallelism (TP): ranks that shard each layer")
     add.switch(
         "--sequence-parallel", "sequence parallelism: shard the norms, dropout and residuals across the TP ranks"
     )
@@ -83,20 +81,20 @@ def _check_pipeline_stages(args: Namespace, config: ModelConfig, chunks: int) ->
         layers_per_stage(config.num_layers, ranks * chunks, *ends, config.hybrid_layer_pattern)
     except InputError as error:
         raise InputError(f"--pipeline-model-parallel-size {ranks}: {error}") from None
-    samples_per_micro_step = args.micro_batch_size * args.data_parallel_size
+    samples_across_ranks = args.micro_batch_size * args.data_parallel_size
     schedule = BatchSchedule.from_args(args)
     # With this flag, Megatron accepts any number of micro-batches that fills the pipeline. So does megac.
     allows_any_count = (
-        args.microbatch_group_size_per_virtual_pipeline_stage and min(schedule.sizes) >= samples_per_micro_step * ranks
+        args.microbatch_group_size_per_virtual_pipeline_stage and min(schedule.sizes) >= samples_across_ranks * ranks
     )
     if (
         chunks > 1
         and not allows_any_count
-        and (indivisible := schedule.first_size_not_divisible_by(samples_per_micro_step * ranks))
+        and (indivisible := schedule.first_size_not_divisible_by(samples_across_ranks * ranks))
     ):
         raise InputError(
             f"interleaving needs a step's micro-batches to divide by --pipeline-model-parallel-size {ranks}, "
-            f"but a --global-batch-size of {indivisible} has {indivisible // samples_per_micro_step}"
+            f"but a --global-batch-size of {indivisible} has {indivisible // samples_across_ranks}"
         )
 
 

@@ -44,18 +44,12 @@ def test_implemented_flags_have_megatrons_attributes_arities_and_defaults():
 def outcome_of(row):
     """Parses one flag with a value that is not its default. test_effects.py checks what implemented flags do."""
     name, arity = row["flag"], row["values"].split(" > ")[-1]
-    value = "bf16" if name.endswith("-dtype") else "3"
+    values = ["bf16" if name.endswith("-dtype") else "3"] * int(arity if arity.isdigit() else 1)
+    refusal = rf"{name} is (refused|not a flag that megac implements|3, but megac implements)"
     try:
-        return (
-            "no effect"
-            if name in parse(name, [value] * int(arity if arity.isdigit() else 1)).ignored_flags
-            else "implemented"
-        )
-    except megac.InputError as error:
-        is_refused = re.match(
-            rf"{name} is (refused|not a flag that megac implements|3, but megac implements)", str(error)
-        )
-        return "refused" if is_refused else "implemented"  # Only an implemented flag has its value validated.
+        return "no effect" if name in parse(name, values).ignored_flags else "implemented"
+    except megac.InputError as error:  # Any other error comes from validating an implemented flag's value.
+        return "refused" if re.match(refusal, str(error)) else "implemented"
 
 
 def test_every_megatron_flag_is_implemented_ignored_or_refused_as_specified(monkeypatch):
