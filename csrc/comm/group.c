@@ -31,7 +31,7 @@ static mg_group *new_group(int size, int color_count, const char *name, double t
 
 mg_group *mg_world_group(mg_communicator *communicator, double timeout) {
     mg_group *world = new_group(communicator ? communicator->size : 1, 0, "world", timeout);
-    if (!world || world->size == 1)
+    if (!world || !communicator || communicator->size == 1)
         return world;
     world->communicator = communicator;
     world->rank = communicator->rank;

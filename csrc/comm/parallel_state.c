@@ -55,19 +55,19 @@ static int create_groups(mg_group **groups, mg_group *world, mg_parallel_sizes s
      * expert parallelism. That is safe because those members are in one pipeline stage and run the same program, so all
      * of them start the two groups' collectives in the same order. */
     const struct {
-        mg_group_name group;
         const char *name;
+        mg_group_name group;
         group_shape shape;
     } rows[] = {
-        {MG_GROUP_TENSOR, "tensor", {1, s.tensor}},
-        {MG_GROUP_CONTEXT, "context", {s.tensor, s.context}},
-        {MG_GROUP_DATA, "data", {dense, stage_size / dense}},
-        {MG_GROUP_DATA_WITH_CONTEXT, "data", {s.tensor, stage_size / s.tensor}},
-        {MG_GROUP_PIPELINE, "pipeline", {1, 1, .all_stages = true}},
-        {MG_GROUP_MODEL, "model", {1, s.tensor, .all_stages = true}},
-        {MG_GROUP_EXPERT_TENSOR, "tensor", {1, s.expert_tensor}},
-        {MG_GROUP_EXPERT, "expert", {s.expert_tensor, s.expert}},
-        {MG_GROUP_EXPERT_DATA, "data", {sparse, stage_size / sparse}},
+        {"tensor", MG_GROUP_TENSOR, {1, s.tensor}},
+        {"context", MG_GROUP_CONTEXT, {s.tensor, s.context}},
+        {"data", MG_GROUP_DATA, {dense, stage_size / dense}},
+        {"data", MG_GROUP_DATA_WITH_CONTEXT, {s.tensor, stage_size / s.tensor}},
+        {"pipeline", MG_GROUP_PIPELINE, {1, 1, .all_stages = true}},
+        {"model", MG_GROUP_MODEL, {1, s.tensor, .all_stages = true}},
+        {"tensor", MG_GROUP_EXPERT_TENSOR, {1, s.expert_tensor}},
+        {"expert", MG_GROUP_EXPERT, {s.expert_tensor, s.expert}},
+        {"data", MG_GROUP_EXPERT_DATA, {sparse, stage_size / sparse}},
     };
     groups[MG_GROUP_WORLD] = world;
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++)

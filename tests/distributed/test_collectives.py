@@ -59,34 +59,39 @@ def all_inputs(ranks):
     return np.arange(ranks * ranks * 6).reshape(ranks, ranks, 2, 3)
 
 
+def all_to_all_results(group, device):
+    values = all_inputs(group.size)[group.rank].reshape(-1, 3)
+    results = [group.all_to_all(megac.tensor(values).to(dtype).to(device)) for dtype in DTYPES]
+    assert [result.dtype for result in results] == list(DTYPES)
+    results.append(group.host_group().all_to_all(megac.tensor(values).to("cpu")))
+
+    x = megac.tensor(values).float().to(device).requires_grad_()
+    results.append(y := tensor_parallel.all_to_all(group, x))
+    (y * y * (group.rank + 1)).sum().backward()
+
+    with pytest.raises(ValueError, match=f"got 7 rows, expected a multiple of the {group.size} ranks"):
+        tensor_parallel.all_to_all(group, megac.zeros(7, 6))
+    assert group.all_to_all(megac.zeros(0, 3)).shape == (0, 3)
+    return group.rank, group.size, [result.tolist() for result in results], x.grad.tolist()
+
+
 def run_all_to_all(device):
+    """In the world of three ranks, and in the group of its first and last."""
     megac.set_device(device)
     mpu.initialize_model_parallel()
     world = mpu.get_world_group()
-    values = all_inputs(world.size)[world.rank].reshape(-1, 3)
-    results = [world.all_to_all(megac.tensor(values).to(dtype).to(device)) for dtype in DTYPES]
-    assert [result.dtype for result in results] == list(DTYPES)
-    results.append(world.host_group().all_to_all(megac.tensor(values).to("cpu")))
-
-    x = megac.tensor(values).float().to(device).requires_grad_()
-    results.append(y := tensor_parallel.all_to_all(world, x))
-    (y * y * (world.rank + 1)).sum().backward()
-
-    with pytest.raises(ValueError, match=f"got 7 rows, expected a multiple of the {world.size} ranks"):
-        tensor_parallel.all_to_all(world, megac.zeros(7, 6))
-    assert world.all_to_all(megac.zeros(0, 3)).shape == (0, 3)
-    return [result.tolist() for result in results], x.grad.tolist()
+    return [all_to_all_results(group, device) for group in (world, world.split([0, 1, 0])) if group.size > 1]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
     "backend_device",
     [pytest.param("cpu", marks=needs_mpi), pytest.param("cuda", marks=[needs_gpu_ranks, pytest.mark.cuda])],
 )
-def test_all_to_all_and_its_gradient(backend_device, ranks):
-    inputs = all_inputs(ranks)
-    receivers_factor = np.arange(1, ranks + 1)[:, None, None]
-    for rank, (results, gradient) in enumerate(on_ranks(ranks, run_all_to_all, backend_device)):
+def test_all_to_all_and_its_gradient_on_two_and_three_ranks(backend_device):
+    cases = [case for cases in on_ranks(3, run_all_to_all, backend_device) for case in cases]
+    assert [case[:2] for case in cases] == [(0, 3), (0, 2), (1, 3), (2, 3), (1, 2)]
+    for rank, size, results, gradient in cases:
+        inputs, receivers_factor = all_inputs(size), np.arange(1, size + 1)[:, None, None]
         assert results == [inputs[:, rank].reshape(-1, 3).tolist()] * 6
         assert gradient == (2 * inputs[rank] * receivers_factor).reshape(-1, 3).tolist()
 
