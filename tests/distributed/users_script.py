@@ -17,10 +17,10 @@ class OwnLayer(nn.Module):
     """Has a gain that is read through a view, and parallel projections of each kind."""
 
     def __init__(self, size, gain_is_partial):
-        whole = not get_args().sequence_parallel
+        gathers = not get_args().sequence_parallel
         self.gain = nn.Parameter.described((size, 1), nn.init.ones_, partial=gain_is_partial)
-        self.up = ColumnParallelLinear(size, 2 * size, gather_output=whole)
-        self.down = RowParallelLinear(2 * size, size, input_is_parallel=not whole, skip_bias_add=True)
+        self.up = ColumnParallelLinear(size, 2 * size, gather_output=gathers)
+        self.down = RowParallelLinear(2 * size, size, input_is_parallel=not gathers, skip_bias_add=True)
 
     def forward(self, hidden, batch):
         inner, _ = self.up(hidden * self.gain.view(-1), batch)
