@@ -1,4 +1,4 @@
-"""The launches, FLOPs and bytes of a warm step of each GPU workload, counted at full size by a simulator that runs no kernel."""
+"""The launches, FLOPs and bytes of a step of each GPU workload, counted by a simulator that runs no kernel."""
 
 import ctypes
 import gc

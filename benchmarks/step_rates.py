@@ -32,8 +32,8 @@ class Rates:
         return seconds * self.attention[backward] * (self.attention_dropout[backward] if has_dropout else 1)
 
 
-# Backward, blocks add to dQ in order, and the last one writes it. Dropout adds 44% to the forward loop's instructions and
-# 54% to the backward loop's, of which half is taken to overlap with the tensor cores' work.
+# Backward, blocks add to dQ in order, and the last one writes it. Dropout adds 44% to the forward loop's instructions
+# and 54% to the backward loop's, of which half is taken to overlap with the tensor cores' work.
 MEGAC = Rates(2.75e12, attention=(1, 1.07), attention_dropout=(1.22, 1.27))
 CUDNN = Rates(2.6e12, attention=(0.97, 0.97), attention_dropout=(1.3, 1.3))
 FLEX_ATTENTION = Rates(2.6e12, attention=(1.6, 1.6), attention_dropout=(1, 1))
