@@ -53,6 +53,7 @@ def buffers_to_save(chunks: list[Module]) -> dict[str, Array]:
         for (name, coordinates), digest in rank_digests.items():
             digests.setdefault(name, {})[coordinates] = digest
     keys = {(name, coordinates): _key_to_save(name, coordinates, digests[name]) for name, coordinates in arrays}
+    # Of the ranks that have a key, the first writes it.
     writers: dict[str, tuple[str, _Coordinates]] = {}
     for rank_keys in mpu.get_world_group().all_gather_object(keys):
         writers = {key: where for where, key in rank_keys.items()} | writers
@@ -63,9 +64,9 @@ def _key_to_load(name: str, coordinates: _Coordinates, saved: list[str]) -> str:
     """If the data-parallel size has changed, all ranks get the buffer of data-parallel rank 0, as in PyTorch."""
 
     def matches(word: str) -> bool:
-        return word in coordinates or (
-            word.startswith("data=0of") and word.split("of")[1] != coordinates[-1].split("of")[1]
-        )
+        if word.startswith("data=0of") and word.partition("of")[2] != coordinates[-1].partition("of")[2]:
+            return True
+        return word in coordinates
 
     for key in saved:
         if all(map(matches, filter(None, key.removeprefix(_PREFIX + name)[1:].split(",")))):

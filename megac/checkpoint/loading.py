@@ -12,8 +12,7 @@ from megac._C import Tensor
 from megac.checkpoint import directories, metadata, tensor_files
 from megac.checkpoint.buffers import buffers_to_load, load_buffers
 from megac.checkpoint.directories import MANIFEST, TRACKER
-from megac.checkpoint.metadata import Chunks
-from megac.checkpoint.optimizer_state import saved_options, stored_name
+from megac.checkpoint.metadata import Chunks, stored_name
 from megac.checkpoint.tensor_files import StoredTensor
 from megac.core.dtypes import DType, float32
 from megac.core.textfiles import FilePath
@@ -126,7 +125,7 @@ class Checkpoint:
         if get_field(record, "states", list[str], path) != list(map(stored_name, optimizer.state_names)):
             raise InputError(f"{self.folder} holds another kind of optimizer: pass --no-load-optim or --finetune")
         options: list[dict[str, Any]] = []
-        run_on_all_ranks(lambda: options.extend(saved_options(optimizer, record, path)))
+        run_on_all_ranks(lambda: options.extend(metadata.saved_options(optimizer, record, path)))
         wanted = []
         for parameter in optimizer.parameters:
             for state in optimizer.state_names:
@@ -147,24 +146,20 @@ class Checkpoint:
     def _checked_tensors(self, wanted: list[tuple[str, Parameter]]) -> dict[str, StoredTensor]:
         """Checks on every rank that each stored tensor matches its parameter, and that all fit in memory."""
         sources: dict[str, StoredTensor] = {}
+        vocab_rows = self.config.softmax_vocab_size if self.config else None
 
         def check() -> None:
             sources.update(self.tensors(key for key, _ in wanted))
             for key, parameter in wanted:
                 source, shape = sources[key], parameter.whole_shape
-                if (
-                    self.config
-                    and parameter.name in _VOCAB_WEIGHTS
-                    and source.shape == (self.config.softmax_vocab_size, *shape[1:])
-                ):
+                if parameter.name in _VOCAB_WEIGHTS and source.shape == (vocab_rows, *shape[1:]):
                     sources[key] = source = replace(source, shape=min(shape, source.shape))  # drops the padding rows
                 if source.shape != shape or (source.dtype.kind in "ib") != (parameter.stored_dtype.kind in "ib"):
                     found, expected = f"{source.dtype} {list(source.shape)}", f"{parameter.stored_dtype} {list(shape)}"
                     raise InputError(f"{source.path}: {key} is {found}, but the model's is {expected}")
             size = memory.unmaterialized_bytes(parameter for _, parameter in wanted)
-            memory.require(
-                size, f"the weights of {self.folder}", "use bf16 or fp16, or more tensor or pipeline parallelism"
-            )
+            advice = "use bf16 or fp16, or more tensor or pipeline parallelism"
+            memory.require(size, f"the weights of {self.folder}", advice)
 
         run_on_all_ranks(check)
         return sources

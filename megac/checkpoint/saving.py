@@ -4,7 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -15,7 +15,6 @@ from megac._C import Tensor
 from megac.checkpoint import directories, metadata, tensor_files
 from megac.checkpoint.buffers import buffers_to_save
 from megac.checkpoint.metadata import Chunks
-from megac.checkpoint.optimizer_state import optimizer_to_json, stored_name
 from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.core.dtypes import float32
 from megac.core.files import fsync_tree
@@ -37,7 +36,7 @@ class _Entry(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{stored_name(self.state)}/{self.parameter.name}" if self.state else self.parameter.name
+        return f"{metadata.stored_name(self.state)}/{self.parameter.name}" if self.state else self.parameter.name
 
     @property
     def spec(self) -> TensorSpec:
@@ -180,21 +179,23 @@ class _Save:
         self.data = self.directory / self.on_rank_0(
             lambda: directories.make_data_folder(self.directory, self.iteration).relative_to(self.directory)
         )
-        self.manifest["tokenizer"] = self.remove_on_error(self.on_rank_0, lambda: save_tokenizer(tokenizer, self.data))
+        with self.data_removed_on_error():
+            self.manifest["tokenizer"] = self.on_rank_0(lambda: save_tokenizer(tokenizer, self.data))
 
-    def remove_on_error(self, run: Callable[[Callable[[], Any]], Any], action: Callable[[], Any]) -> Any:
+    @contextmanager
+    def data_removed_on_error(self) -> Iterator[None]:
         try:
-            return run(action)
+            yield
         except PROPAGATED_ERRORS:
             if mpu.get_world_group().rank == 0:
                 directories.remove_data_folder(self.data)
             raise
 
     def finish(self, written: Callable[[], dict[str, str]]) -> None:
-        tensors = {
-            key: file for index in self.remove_on_error(self.on_all_ranks, written) for key, file in index.items()
-        }
-        self.remove_on_error(self.on_rank_0, lambda: _check_visible(self.data, set(tensors.values())))
+        """Commits the save. `written` waits for this rank's files, and returns the file name of each tensor."""
+        with self.data_removed_on_error():
+            tensors = {key: file for index in self.on_all_ranks(written) for key, file in index.items()}
+            self.on_rank_0(lambda: _check_visible(self.data, set(tensors.values())))
         manifest = self.manifest | {"tensors": dict(sorted(tensors.items()))}
         self.on_rank_0(lambda: directories.commit(self.data, self.iteration, manifest, self.retain_interval))
         print_rank_0(f"  successfully saved checkpoint from iteration {self.iteration:7d} to {self.directory}")
@@ -227,7 +228,7 @@ def save(
     manifest = {
         "config": config and metadata.config_to_json(config),
         "state": json.loads(json.dumps(dict(state or {}))),  # a deep copy, which fails early on what is not JSON
-        "optimizer": optimizer and optimizer_to_json(optimizer),
+        "optimizer": optimizer and metadata.optimizer_to_json(optimizer),
         "legacy_attention_dropout": metadata.uses_legacy_dropout_mask(chunks),
         "changed_layers": changed_layers(chunks) if config else [],
     }

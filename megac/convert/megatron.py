@@ -26,7 +26,7 @@ from megac.nn import Parameter
 
 FILE = "model_optim_rng.pt"
 _LAYER = re.compile(r"decoder\.layers\.([0-9]{1,6})\.(.*)")
-# These turn the names of the legacy model and of Transformer Engine's fused layers into ours. They apply in order.
+# These turn the names of the legacy model and of Transformer Engine's fused layers into megac's, in this order.
 _RENAMES = (
     (r"^language_model\.(encoder|transformer)\.", "decoder."),
     (r"^language_model\.", ""),

@@ -153,8 +153,8 @@ def test_serve_stops_as_the_generation_config_says(reciter, settings, text):
         _, reply = client.ask("POST", "/v1/completions", {"prompt": "a", "max_tokens": 8, "temperature": 0})
         assert reply["choices"][0]["text"] == text
         if "stop_strings" not in settings:
-            (whole,) = client.api(prompts=["a"], tokens_to_generate=8, top_k=1)["text"]
-            assert whole.removesuffix("d") == f"a{text}"
+            (returned,) = client.api(prompts=["a"], tokens_to_generate=8, top_k=1)["text"]
+            assert returned.removesuffix("d") == f"a{text}"
 
 
 def test_a_setting_that_is_not_implemented_is_named(reciter, capsys):
