@@ -102,7 +102,7 @@ def test_groups_work_at_every_zero_stage_and_resume_with_their_changed_options(t
     for found in (*first, *second, train(*resume(tmp_path, groups=GROUPS), (4, 5))):
         assert_matches_definition(found, 5)
     merged = [{"params": [name for group in GROUPS for name in group["params"]]}]
-    with pytest.raises(megac.InputError, match=r"other options for 0\.weight than for 1\.weight"):
+    with pytest.raises(megac.InputError, match=r"different options for 0\.weight than for 1\.weight"):
         resume(tmp_path, groups=merged)
 
 
