@@ -19,15 +19,16 @@ class _EventFile:
 
     def __init__(self, path: Path) -> None:
         self._folder, self._file = str(path.parent), RecordWriter(str(path))
-        self.error: OSError | None = None
+        # Only the arguments of the OSError are kept. The library holds this object until the process exits, and a
+        # traceback would keep the job's tensors alive.
+        self.error: tuple[int | None, str | None, str] | None = None
         self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def _try(self, action: Callable[..., Any], *arguments: Any) -> None:
         try:
             action(*arguments)
         except OSError as error:
-            error.filename = self._folder
-            self.error = self.error or error
+            self.error = self.error or (error.errno, error.strerror, self._folder)
 
     def get_logdir(self) -> str:
         return self._folder
@@ -55,4 +56,4 @@ class TensorBoardWriter(SummaryWriter):  # type: ignore[misc]
 
     def raise_if_failed(self) -> None:
         if self._events.error:
-            raise self._events.error
+            raise OSError(*self._events.error)

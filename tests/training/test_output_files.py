@@ -1,6 +1,7 @@
 """Without --overwrite, a job never replaces or deletes files that it did not write, or the last good checkpoint."""
 
 import errno
+import gc
 import json
 import math
 import os
@@ -172,14 +173,21 @@ def test_a_job_that_cannot_write_its_metrics_saves_and_then_fails(tmp_path):
     assert iterations(tmp_path) == [1]
 
 
-def test_a_failing_tensorboard_does_not_stall_the_job(tmp_path, monkeypatch):
+def allocated_bytes():
+    gc.collect()
+    return megac.memory_stats()["allocated"]
+
+
+def test_a_failing_tensorboard_neither_stalls_the_job_nor_keeps_its_memory(tmp_path, monkeypatch):
     def full(self, data):
         if b"loss" in data:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(pytest.importorskip("tensorboardX.record_writer").RecordWriter, "write", full)
+    before = allocated_bytes()
     with pytest.raises(OSError, match="board: No space left on device; the job has saved"):
         train("--tensorboard-dir", tmp_path / "board", "--save", tmp_path)
+    assert allocated_bytes() == before
 
 
 @pytest.mark.long
