@@ -119,6 +119,20 @@ def test_offsets_beyond_32_bits():
     assert whole[0]["text"][column : column + 6].tolist() == [0, *last]
 
 
+def test_the_builder_writes_offsets_beyond_32_bits():
+    """The builder's count of tokens is moved forward, so that 4 GiB need not be written."""
+    with IndexedDatasetBuilder("small.bin", np.uint16) as builder:
+        builder.add_document([1, 2, 3], [1, 2])
+        builder.finalize("small.idx")
+    with IndexedDatasetBuilder("big.bin", np.uint16) as builder:
+        builder.tokens = 2**31 - 1
+        builder.add_document([1, 2, 3], [1, 2])
+        builder.add_index("small")
+        builder.finalize("big.idx")
+    pointers = np.fromfile("big.idx", "<i8", count=4, offset=struct.calcsize("<9sQBQQ4i"))
+    assert (pointers - 2**32).tolist() == [-2, 0, 4, 6]
+
+
 @pytest.mark.long
 def test_a_mutated_index_is_refused_or_reads_within_its_files(rng):
     refused = 0

@@ -100,6 +100,7 @@ def test_a_hybrid_job_repeats_bit_for_bit(device):
         "--train-iters 10 --lr-warmup-iters 3",
         "--train-iters 10 --lr-warmup-iters 7 --bf16 --async-save --dataloader-type cyclic",
         "--train-iters 10 --fp16 --initial-loss-scale 2097152 --loss-scale-window 2 --optimizer sgd",
+        "--train-iters 10 --fp16 --initial-loss-scale 4 --loss-scale-window 3",  # stops between two doublings
         "--train-samples 52 --rampup-batch-size 2 2 30 --global-batch-size 8 --skip-train-iteration-range 2-3 8-8",
     ],
 )
