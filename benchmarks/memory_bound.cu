@@ -122,9 +122,10 @@ void mamba(int64_t tokens) {
     constexpr int HEADS = HIDDEN / HEAD_SIZE, STATE = 128, CHANNELS = HIDDEN + 2 * GROUPS * STATE;
     const int64_t stride = HIDDEN + CHANNELS + HEADS, n = tokens * HIDDEN;
     void *wide = bfloats(tokens * stride), *d_wide = bfloats(tokens * stride);
-    mg_conv_args conv = {MG_BF16, tokens, CHANNELS, stride, MG_MAX_TAPS, indices(tokens, 0, 1), wide};
-    conv.weight = bfloats(CHANNELS * MG_MAX_TAPS), conv.bias = bfloats(CHANNELS), conv.out = bfloats(tokens * CHANNELS);
-    conv.dv = d_wide, conv.d_weight = floats(CHANNELS * MG_MAX_TAPS), conv.d_bias = floats(CHANNELS);
+    mg_conv_args conv = {MG_BF16, tokens, CHANNELS, stride, MG_MAX_CONV_WIDTH, indices(tokens, 0, 1), wide};
+    conv.weight = bfloats(CHANNELS * MG_MAX_CONV_WIDTH), conv.bias = bfloats(CHANNELS),
+    conv.out = bfloats(tokens * CHANNELS);
+    conv.dv = d_wide, conv.d_weight = floats(CHANNELS * MG_MAX_CONV_WIDTH), conv.d_bias = floats(CHANNELS);
     measure("convolution", 4 * tokens * CHANNELS, kernels->conv_forward, conv);
     measure("convolution, backward", 6 * tokens * CHANNELS, kernels->conv_backward, conv);
     mg_gated_norm_args norm = {MG_BF16, tokens, HIDDEN, HIDDEN / GROUPS, stride, 1e-5f, wide, bfloats(HIDDEN)};

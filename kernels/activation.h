@@ -15,7 +15,7 @@ typedef struct {
 
 MG_FORMULA float mg_sigmoid(float x) { return mg_reciprocal(1.f + mg_exp(-x)); }
 
-MG_FORMULA mg_activated mg_activate(mg_activation function, float x) {
+MG_FORMULA mg_activated mg_apply_activation(mg_activation function, float x) {
     mg_activated y = {x, 1.f};
     if (function == MG_GELU) {
         /* The normal tail by Abramowitz and Stegun 26.2.17 (error under 7.5e-8): it shares its exponential with the

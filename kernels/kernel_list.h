@@ -127,7 +127,7 @@ typedef struct {
 } mg_gemm_args;
 
 MG_COST mg_gemm_cost(const mg_gemm_args *a) {
-    const char *const names[2][2] = {{"product a b", "product a b^T"}, {"product a^T b", "product a^T b^T"}};
+    const char *const names[2][2] = {{"GEMM a b", "GEMM a b^T"}, {"GEMM a^T b", "GEMM a^T b^T"}};
     const int64_t outputs = a->batch * a->m * a->n;
     const double bytes = mg_bytes_of(a->dtype, a->batch * (a->m + a->n) * a->k) +
                          (1 + (a->accumulate || a->addend)) * mg_bytes_of(a->out_dtype, outputs);
@@ -227,12 +227,13 @@ MG_COST mg_activation_backward_cost(const mg_activation_args *a) {
 
 /* ---- Cross-entropy loss ---- */
 
-/* A row has `cols` logits, of which those past `classes` are vocabulary padding. Forward writes the log-sum-exp of the
- * others (-inf if there are none), and the label's logit (0 if the label is outside [0, classes)). Backward replaces
- * the row by weight * (exp(logit - lse) - onehot), with zeros in the padding, and all zeros where the weight is 0. */
+/* A row has `cols` logits, of which those past `vocab_size` are vocabulary padding. Forward writes the log-sum-exp of
+ * the others (-inf if there are none), and the label's logit (0 if the label is outside [0, vocab_size)). Backward
+ * replaces the row by weight * (exp(logit - lse) - onehot), with zeros in the padding, and all zeros where the weight
+ * is 0. */
 typedef struct {
     mg_dtype dtype;
-    int64_t rows, cols, classes;
+    int64_t rows, cols, vocab_size;
     void *logits;
     const int32_t *labels;
     float *lse, *target_logit;
@@ -290,7 +291,8 @@ typedef struct {
 
 MG_COST mg_optimizer_step_cost(const mg_optimizer_args *a) {
     const double copy = a->model_weights ? mg_bytes_of(a->model_dtype, a->n) : 0;
-    const mg_kernel_cost cost = {"update", 0, (a->exp_avg_sq ? 7 : 5) * mg_bytes_of(MG_F32, a->n) + copy, {a->n}};
+    const mg_kernel_cost cost = {
+        "optimizer step", 0, (a->exp_avg_sq ? 7 : 5) * mg_bytes_of(MG_F32, a->n) + copy, {a->n}};
     return cost;
 }
 

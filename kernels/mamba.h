@@ -6,7 +6,7 @@
 #pragma once
 #include "common.h"
 
-enum { MG_MAX_TAPS = 4, MG_MAX_STATE_SIZE = 1024 };
+enum { MG_MAX_CONV_WIDTH = 4, MG_MAX_STATE_SIZE = 1024 };
 
 /* The tokens [first, first + length) are one sequence. `slot` is its index in the cached conv and SSM states. */
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     mg_dtype dtype;
     int64_t tokens, channels, stride;
-    int taps; /* the kernel size, Mamba's d_conv: from 2 to MG_MAX_TAPS */
+    int taps; /* the kernel size, Mamba's d_conv: from 2 to MG_MAX_CONV_WIDTH */
     const int32_t *start;
     const void *v, *weight, *bias;
     void *out; /* [tokens, channels]. In the backward pass it holds its gradient, and is only read */
@@ -78,14 +78,14 @@ MG_INLINE int64_t mg_scan_column(const mg_scan_args *a, int head, int which) {
 }
 
 typedef struct {
-    float size, slope; /* dt, and its derivative */
+    float value, slope; /* dt, and its derivative */
 } mg_dt;
 
 /* dt = clamp(softplus(x)), where x is the raw dt plus its bias. */
 MG_INLINE mg_dt mg_softplus_dt(float x, float dt_min, float dt_max) {
-    const float small = expf(-fabsf(x)), size = (x < 0 ? 0 : x) + log1pf(small);
-    const mg_dt unclamped = {size, (x < 0 ? small : 1) / (1 + small)}, clamped = {size < dt_min ? dt_min : dt_max, 0};
-    return size < dt_min || size > dt_max ? clamped : unclamped;
+    const float small = expf(-fabsf(x)), dt = (x < 0 ? 0 : x) + log1pf(small);
+    const mg_dt unclamped = {dt, (x < 0 ? small : 1) / (1 + small)}, clamped = {dt < dt_min ? dt_min : dt_max, 0};
+    return dt < dt_min || dt > dt_max ? clamped : unclamped;
 }
 
 /* The recurrence has two GEMMs with the state. Its backward pass has four, and one that recomputes the state. */

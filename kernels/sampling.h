@@ -19,18 +19,20 @@ typedef struct {
     float logprob;
 } mg_token_logprob;
 
-/* The softmax covers the first `classes` logits of a row, but only the first `tokens` can be sampled or listed.
- * Log-probabilities are those of that softmax, before temperature, top-k and top-p. */
+/* The softmax covers the first `softmax_vocab_size` logits of a row, but only the first `sampled_vocab_size` can be
+ * sampled or listed. Log-probabilities are those of that softmax, before temperature, top-k and top-p. */
 typedef struct {
     mg_dtype dtype;
     int64_t rows, cols;
-    int classes, tokens, top_logprobs;
+    int softmax_vocab_size, sampled_vocab_size, top_logprobs;
     const void *logits;
     const mg_sampling_params *params;
     mg_token_logprob *results; /* [rows, 1 + top_logprobs]: the sampled token, then the most likely ones in order */
 } mg_sample_args;
 
-MG_COST mg_sample_cost(const mg_sample_args *a) { return mg_memory_bound("sample", 1, a->dtype, a->rows, a->classes); }
+MG_COST mg_sample_cost(const mg_sample_args *a) {
+    return mg_memory_bound("sample", 1, a->dtype, a->rows, a->softmax_vocab_size);
+}
 
 /* Weights are integers so that their sums are exact in any order. The most likely token has MG_MAX_WEIGHT. */
 enum { MG_MAX_WEIGHT = 1 << 30 };

@@ -2,8 +2,6 @@
 
 #include <inttypes.h>
 
-enum { MAX_PADDED_TOKENS = 1 << 30, MAX_POSITION = 1 << 24 };
-
 static mg_tensor *host_tensor(mg_tensor **holder, mg_dtype dtype, mg_shape shape) {
     mg_hold(holder, mg_empty(&mg_cpu, dtype, shape));
     return *holder;
@@ -83,8 +81,8 @@ static int fill_coords_and_positions(mg_batch *batch, const mg_batch_inputs *inp
             const int64_t position = inputs->positions
                                          ? inputs->positions[(sample * inputs->axes + axis) * inputs->columns + column]
                                          : column;
-            if (position < 0 || position >= MAX_POSITION)
-                return mg_refuse(MG_EINDEX, "position id %" PRId64 " is outside [0, %d)", position, MAX_POSITION);
+            if (position < 0 || position >= MG_MAX_POSITIONS)
+                return mg_refuse(MG_EINDEX, "position id %" PRId64 " is outside [0, %d)", position, MG_MAX_POSITIONS);
             positions[axis * batch->tokens + t] = (int32_t)position;
             batch->position_end = mg_max(batch->position_end, position + 1);
         }
@@ -93,7 +91,7 @@ static int fill_coords_and_positions(mg_batch *batch, const mg_batch_inputs *inp
 }
 
 int mg_init_batch(mg_batch *batch, const mg_batch_inputs *inputs, mg_device *device) {
-    if (inputs->samples < 1 || inputs->columns < 1 || inputs->samples > MAX_PADDED_TOKENS / inputs->columns)
+    if (inputs->samples < 1 || inputs->columns < 1 || inputs->samples > MG_MAX_BATCH_TOKENS / inputs->columns)
         return mg_refuse(MG_EVALUE, "a batch of %" PRId64 " x %" PRId64 " tokens must have between 1 and 2^30",
                          inputs->samples, inputs->columns);
     const int32_t *before = count_tokens(inputs);

@@ -3,6 +3,9 @@
 #pragma once
 #include "random.h"
 
+/* The limits on a batch's tokens, padding included, and on its position ids. */
+enum { MG_MAX_BATCH_TOKENS = 1 << 30, MG_MAX_POSITIONS = 1 << 24 };
+
 /* A batch is built from these host arrays over the padded [samples, columns], where a column is an index in the
  * sequence. Each array may be NULL. */
 typedef struct {

@@ -243,7 +243,7 @@ void mg_glm_lay_out_pair(const mg_glm_objective *objective, mg_glm_text prompt, 
         renumber(slot, slot->separator, slot->length, blank, 1);
 }
 
-void mg_glm_pick(uint64_t index, uint32_t salt, int64_t items, int64_t *target_logit, int64_t count) {
+void mg_glm_draw_items(uint64_t index, uint32_t salt, int64_t items, int64_t *drawn, int64_t count) {
     mg_twister random;
     uint32_t key[16];
     mg_twister_from_seed(&random, index);
@@ -251,7 +251,7 @@ void mg_glm_pick(uint64_t index, uint32_t salt, int64_t items, int64_t *target_l
         key[i] = mg_twister_word(&random) ^ salt;
     mg_twister_from_key(&random, key, 16);
     for (int64_t i = 0; i < count; i++)
-        target_logit[i] = mg_twister_numpy_below(&random, items);
+        drawn[i] = mg_twister_numpy_below(&random, items);
 }
 
 void mg_glm_mask_slot(const mg_glm_slot *slot, int32_t *lo, int32_t *hi, bool *keep) {

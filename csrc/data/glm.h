@@ -43,6 +43,6 @@ int mg_glm_corrupt(const mg_glm_objective *objective, mg_glm_text row, uint64_t 
 /* Lays out a prompt and its answer, shortened to fit a slot of at least 2 columns. */
 void mg_glm_lay_out_pair(const mg_glm_objective *objective, mg_glm_text prompt, mg_glm_text answer, mg_glm_slot *slot);
 /* Draws `count` numbers below `items`, which is at most 2^32, with the sample's index and the salt as the seed. */
-void mg_glm_pick(uint64_t index, uint32_t salt, int64_t items, int64_t *target_logit, int64_t count);
+void mg_glm_draw_items(uint64_t index, uint32_t salt, int64_t items, int64_t *drawn, int64_t count);
 /* Writes one slot's columns of a sample's attention mask: each column's key range, and whether it holds a token. */
 void mg_glm_mask_slot(const mg_glm_slot *slot, int32_t *lo, int32_t *hi, bool *keep);

@@ -95,4 +95,5 @@ mg_tensor *mg_lm_head_loss(mg_tensor *x, mg_lm_head head, mg_tensor *labels, mg_
 /* Allocates `count` mg_sampling_params on the host. */
 mg_tensor *mg_new_sampling_params(int64_t count);
 /* See mg_sample_args. The result is int32 [rows, 1 + top_logprobs, 2], whose last axis is an mg_token_logprob. */
-mg_tensor *mg_sample(mg_tensor *logits, mg_tensor *params, int classes, int tokens, int top_logprobs);
+mg_tensor *mg_sample(mg_tensor *logits, mg_tensor *params, int softmax_vocab_size, int sampled_vocab_size,
+                     int top_logprobs);

@@ -59,7 +59,8 @@ static mg_tensor *begin_losses(mg_op *op, const mg_tensor *x, int64_t cols, mg_t
     if (mg_expect(op->name, "the tensor of labels", labels, mg_row_shape(x), labels) < 0)
         return NULL;
     if (vocab.count < !vocab.group || vocab.count > cols)
-        return mg_fail(MG_EVALUE, "%s: %" PRId64 " classes, but %" PRId64 " logits", op->name, vocab.count, cols);
+        return mg_fail(MG_EVALUE, "%s: a vocabulary of %" PRId64 ", but %" PRId64 " logits", op->name, vocab.count,
+                       cols);
     mg_tensor *statistics = mg_empty(mg_device_of(x), MG_F32, MG_SHAPE(2, mg_numel(labels)));
     op->saved[LABELS] = mg_to_device(mg_local_indices(labels, vocab.first, vocab.count), mg_device_of(x));
     op->saved[LSE] = mg_flat_view(statistics, 0, labels->shape);

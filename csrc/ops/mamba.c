@@ -78,9 +78,9 @@ static int check_inputs(const mg_tensor *projected, mg_scan_settings s, const mg
                          s.heads, s.head_size, s.groups, s.state_size, MG_MAX_HEAD_SIZE, MG_MAX_STATE_SIZE);
     const int64_t inner = (int64_t)s.heads * s.head_size, channels = inner + 2 * (int64_t)s.groups * s.state_size;
     const int64_t taps = mg_cols(w->conv_weight);
-    if (taps < 2 || taps > MG_MAX_TAPS)
+    if (taps < 2 || taps > MG_MAX_CONV_WIDTH)
         return mg_refuse(MG_EVALUE, "mamba: the convolution has a width of %" PRId64 ", expected 2 to %d", taps,
-                         MG_MAX_TAPS);
+                         MG_MAX_CONV_WIDTH);
     if (mg_expect_tokens("mamba", projected, batch, inner + channels + s.heads) < 0 ||
         mg_expect("mamba", "the convolution's weight", w->conv_weight, MG_SHAPE(channels, 1, taps), projected) < 0 ||
         mg_expect("mamba", "the convolution's bias", w->conv_bias, MG_SHAPE(channels), projected) < 0)

@@ -27,21 +27,21 @@ static mg_tensor *start_into_new(mg_request *request, const mg_group *group, mg_
 /* The result is valid once the request has been waited for. An all-gather keeps `rows` rows, or all if negative. */
 static mg_tensor *start_mapping(mg_request *request, const mg_group *group, mg_mapping mapping, mg_tensor *x,
                                 int64_t rows) {
-    if (!x || mapping == MG_MAP_IDENTITY)
+    if (!x || mapping == MG_MAPPING_IDENTITY)
         return mg_detach(x);
-    if (mapping == MG_MAP_ALL_REDUCE) {
+    if (mapping == MG_MAPPING_ALL_REDUCE) {
         mg_tensor *sum = mg_is_unique(x) ? x : mg_empty_like(x);
         return mg_comm_start(request, group, MG_ALL_REDUCE_SUM, sum, x, 0) < 0 ? NULL : mg_detach(sum);
     }
     if (!x->shape.ndim)
         return mg_fail(MG_EVALUE, "a tensor without axes has no rows to divide among ranks");
     const int64_t ranks = mg_group_size(group), x_rows = x->shape.dim[0], shard_rows = mg_ceil_div(x_rows, ranks);
-    if (mapping == MG_MAP_SCATTER)
+    if (mapping == MG_MAPPING_SCATTER)
         return padded_rows(x, mg_group_rank(group) * shard_rows, shard_rows);
-    if (mapping == MG_MAP_REDUCE_SCATTER)
+    if (mapping == MG_MAPPING_REDUCE_SCATTER)
         return start_into_new(request, group, MG_REDUCE_SCATTER,
                               x_rows % ranks ? padded_rows(x, 0, shard_rows * ranks) : x, shard_rows);
-    if (mapping == MG_MAP_ALL_TO_ALL) {
+    if (mapping == MG_MAPPING_ALL_TO_ALL) {
         if (x_rows % ranks)
             return mg_fail(MG_EVALUE, "all-to-all: got %" PRId64 " rows, expected a multiple of the %" PRId64 " ranks",
                            x_rows, ranks);
@@ -82,8 +82,8 @@ mg_tensor *mg_apply_mapping(mg_tensor *x, const mg_group *group, mg_mapping forw
 
 /* The mappings on the way into a tensor-parallel region. On the way out, forward and backward change places. */
 static mapping_attrs entry_mappings(mg_tensor_parallel tp) {
-    return tp.sequence_parallel ? (mapping_attrs){tp.group, MG_MAP_ALL_GATHER, MG_MAP_REDUCE_SCATTER}
-                                : (mapping_attrs){tp.group, MG_MAP_IDENTITY, MG_MAP_ALL_REDUCE};
+    return tp.sequence_parallel ? (mapping_attrs){tp.group, MG_MAPPING_ALL_GATHER, MG_MAPPING_REDUCE_SCATTER}
+                                : (mapping_attrs){tp.group, MG_MAPPING_IDENTITY, MG_MAPPING_ALL_REDUCE};
 }
 
 mg_tensor *mg_enter_tp_region(mg_tensor *x, mg_tensor_parallel tp, int64_t tokens) {

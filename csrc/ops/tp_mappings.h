@@ -7,8 +7,8 @@
  * past the end. A scatter only takes this rank's shard, and sends nothing. An all-to-all needs equal chunks. */
 // clang-format off
 #define MG_MAPPINGS(X) \
-    X(MG_MAP_IDENTITY) X(MG_MAP_ALL_REDUCE) X(MG_MAP_ALL_GATHER) X(MG_MAP_SCATTER) X(MG_MAP_REDUCE_SCATTER) \
-    X(MG_MAP_ALL_TO_ALL)
+    X(MG_MAPPING_IDENTITY) X(MG_MAPPING_ALL_REDUCE) X(MG_MAPPING_ALL_GATHER) X(MG_MAPPING_SCATTER) X(MG_MAPPING_REDUCE_SCATTER) \
+    X(MG_MAPPING_ALL_TO_ALL)
 typedef enum { MG_MAPPINGS(MG_ENUM_MEMBER) } mg_mapping;
 // clang-format on
 

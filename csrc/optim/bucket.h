@@ -96,7 +96,7 @@ int mg_reshard_weights(mg_bucket *bucket);
 /* ---- grad_sync.c ---- */
 
 /* Below stage 2, gradients accumulate locally, and only the last micro-batch's backward pass starts their reduction. */
-extern bool mg_is_last_microbatch;
+extern bool mg_is_last_micro_batch;
 void mg_register_backward_hooks(void);
 /* Makes the hooks forget the bucket, and any reduction of it that is under way. */
 void mg_untrack_bucket(mg_bucket *bucket);

@@ -5,7 +5,7 @@
  * which frees those weights and starts the all-reduce or reduce-scatter. A closed bucket may open again. */
 #include "bucket.h"
 
-bool mg_is_last_microbatch;
+bool mg_is_last_micro_batch;
 static bool in_backward;
 static mg_bucket *open_buckets;
 static mg_bucket *in_flight; /* from stage 2: the one bucket whose reduce-scatter is still running */
@@ -181,7 +181,7 @@ static int close_bucket(mg_bucket *bucket) {
     remove_from_open_list(bucket);
     if (mg_reshard_weights(bucket) < 0)
         return -1;
-    return bucket->trainable && (bucket->zero_stage >= 2 || mg_is_last_microbatch) ? start_reduction(bucket) : 0;
+    return bucket->trainable && (bucket->zero_stage >= 2 || mg_is_last_micro_batch) ? start_reduction(bucket) : 0;
 }
 
 /* The bucket of the node's i-th input or, past the inputs, of a saved tensor. NULL if there is none. */

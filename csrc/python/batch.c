@@ -104,7 +104,8 @@ static PyObject *split_for_sequence_parallel(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&", mg_py_group, &group))
         return NULL;
     const mg_scope scope = mg_open_scope();
-    mg_hold(&BATCH->shard_coords, mg_apply_mapping(BATCH->coords, group, MG_MAP_SCATTER, MG_MAP_ALL_GATHER, -1));
+    mg_hold(&BATCH->shard_coords,
+            mg_apply_mapping(BATCH->coords, group, MG_MAPPING_SCATTER, MG_MAPPING_ALL_GATHER, -1));
     mg_close_scope(scope);
     return BATCH->shard_coords ? PyLong_FromLongLong(mg_numel(BATCH->shard_coords)) : mg_py_raise();
 }

@@ -14,7 +14,7 @@ typedef enum {
     MG_GROUP_TYPE, MG_BUCKET_TYPE,
     MG_LAYER_TYPE, /* the base of all that follow */
     MG_EMBEDDING_TYPE, MG_COLUMN_LINEAR_TYPE, MG_ROW_LINEAR_TYPE, MG_NORM_TYPE, MG_ATTENTION_TYPE, MG_MLP_TYPE,
-    MG_HEAD_TYPE, MG_MIXER_TYPE,
+    MG_LM_HEAD_TYPE, MG_MIXER_TYPE,
     MG_TYPE_COUNT
 } mg_type_id;
 // clang-format on
@@ -126,7 +126,7 @@ struct mg_bucket *mg_py_bucket(PyObject *object);
 
 extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_batch_spec, mg_optimizer_spec,
     mg_parallel_state_spec, mg_rotary_spec, mg_layer_spec, mg_embedding_spec, mg_column_linear_spec, mg_row_linear_spec,
-    mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_head_spec, mg_mixer_spec;
+    mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_lm_head_spec, mg_mixer_spec;
 extern PyMethodDef mg_runtime_functions[], mg_comm_functions[], mg_math_functions[], mg_shape_functions[],
     mg_autograd_functions[], mg_layer_functions[], mg_attention_functions[], mg_batch_functions[], mg_index_functions[],
     mg_glm_functions[], mg_padding_functions[], mg_sampling_functions[], mg_dlpack_functions[], mg_profile_functions[];

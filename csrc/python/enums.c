@@ -18,10 +18,14 @@ typedef struct {
     }
 
 static const enum_spec enums[] = {
-    ENUM("Activation", "MG_", MG_ACTIVATIONS),        ENUM("Gate", "MG_", MG_GATES),
-    ENUM("GLMRow", "MG_GLM_", MG_GLM_ROW_KINDS),      ENUM("Collective", "MG_", MG_COLLECTIVES),
-    ENUM("CommFlag", "MG_", MG_COMM_FLAGS),           ENUM("GroupName", "MG_GROUP_", MG_GROUP_NAMES),
-    ENUM("TensorMapping", "MG_MAP_", MG_MAPPINGS),    ENUM("GLMTask", "MG_GLM_", MG_GLM_TASKS),
+    ENUM("Activation", "MG_", MG_ACTIVATIONS),
+    ENUM("Gate", "MG_", MG_GATES),
+    ENUM("GLMRow", "MG_GLM_", MG_GLM_ROW_KINDS),
+    ENUM("Collective", "MG_", MG_COLLECTIVES),
+    ENUM("CommFlag", "MG_", MG_COMM_FLAGS),
+    ENUM("GroupName", "MG_GROUP_", MG_GROUP_NAMES),
+    ENUM("TensorMapping", "MG_MAPPING_", MG_MAPPINGS),
+    ENUM("GLMTask", "MG_GLM_", MG_GLM_TASKS),
     ENUM("GLMEncoding", "MG_GLM_", MG_GLM_ENCODINGS),
 };
 
@@ -29,10 +33,10 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    {"MAX_HEAD_SIZE", MG_MAX_HEAD_SIZE},
-    {"MAX_STATE_SIZE", MG_MAX_STATE_SIZE},
-    {"MAX_CONV_WIDTH", MG_MAX_TAPS},
-    {"SKINNY_GEMM_ROWS", MG_SKINNY_GEMM_ROWS},
+    {"MAX_HEAD_SIZE", MG_MAX_HEAD_SIZE},          {"MAX_STATE_SIZE", MG_MAX_STATE_SIZE},
+    {"MAX_CONV_WIDTH", MG_MAX_CONV_WIDTH},        {"MAX_BATCH_TOKENS", MG_MAX_BATCH_TOKENS},
+    {"MAX_POSITIONS", MG_MAX_POSITIONS},          {"SKINNY_GEMM_ROWS", MG_SKINNY_GEMM_ROWS},
+    {"NCCL_UNIQUE_ID_BYTES", MG_UNIQUE_ID_BYTES},
 };
 
 static int add_enum(PyObject *module, PyObject *enum_module, const enum_spec *spec) {

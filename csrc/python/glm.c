@@ -81,19 +81,19 @@ static PyObject *lay_out_pair(PyObject *Py_UNUSED(module), PyObject *args) {
                                slot.columns);
 }
 
-static PyObject *pick(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *draw_items(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long index;
     unsigned salt;
     long items;
-    Py_buffer target_logit;
-    if (!PyArg_ParseTuple(args, "kIlw*", &index, &salt, &items, &target_logit))
+    Py_buffer drawn;
+    if (!PyArg_ParseTuple(args, "kIlw*", &index, &salt, &items, &drawn))
         return NULL;
     const bool fits = items >= 1 && items <= 1L << 32;
     if (fits)
-        mg_glm_pick(index, salt, items, target_logit.buf, target_logit.len / (int)sizeof(int64_t));
-    PyBuffer_Release(&target_logit);
+        mg_glm_draw_items(index, salt, items, drawn.buf, drawn.len / (int)sizeof(int64_t));
+    PyBuffer_Release(&drawn);
     return fits ? Py_NewRef(Py_None)
-                : PyErr_Format(PyExc_ValueError, "cannot pick from %ld items, only 1 to 2^32", items);
+                : PyErr_Format(PyExc_ValueError, "cannot draw from %ld items, only 1 to 2^32", items);
 }
 
 /* Fills one sample's row of each part of the mask from its [3, count] separators, widths and lengths. */
@@ -153,8 +153,8 @@ PyMethodDef mg_glm_functions[] = {
      "the task, and each slot's (separator, width, length)."},
     {"glm_lay_out_pair", lay_out_pair, METH_VARARGS,
      "glm_lay_out_pair(settings, prompt, answer, rows, first, width): the same for one slot, which it returns."},
-    {"glm_pick", pick, METH_VARARGS,
-     "glm_pick(index, salt, items, picked): fills an int64 array with a sample's draws."},
+    {"glm_draw_items", draw_items, METH_VARARGS,
+     "glm_draw_items(index, salt, items, drawn): fills an int64 array with a sample's draws."},
     {"glm_mask", mask, METH_VARARGS,
      "glm_mask(slots, columns): lo, hi and keep, from [samples, 3, count] separators, widths and lengths."},
     {0},

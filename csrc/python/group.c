@@ -187,7 +187,9 @@ static PyObject *wait_request(PyObject *Py_UNUSED(self), PyObject *capsule) {
 
 /* 1 if the mapping multiplies the number of rows by the group's size, -1 if it divides it, and otherwise 0. */
 static int row_exponent(mg_mapping mapping) {
-    return mapping == MG_MAP_ALL_GATHER ? 1 : mapping == MG_MAP_SCATTER || mapping == MG_MAP_REDUCE_SCATTER ? -1 : 0;
+    return mapping == MG_MAPPING_ALL_GATHER                                        ? 1
+           : mapping == MG_MAPPING_SCATTER || mapping == MG_MAPPING_REDUCE_SCATTER ? -1
+                                                                                   : 0;
 }
 
 static PyObject *apply_mapping(PyObject *self, PyObject *args) {
@@ -196,7 +198,7 @@ static PyObject *apply_mapping(PyObject *self, PyObject *args) {
     long rows = -1;
     if (!PyArg_ParseTuple(args, "OII|l", &x, &forward, &backward, &rows))
         return NULL;
-    if (mg_max(forward, backward) > MG_MAP_ALL_TO_ALL || row_exponent(forward) + row_exponent(backward))
+    if (mg_max(forward, backward) > MG_MAPPING_ALL_TO_ALL || row_exponent(forward) + row_exponent(backward))
         return PyErr_Format(PyExc_ValueError, "mapping %u cannot be the backward of mapping %u", backward, forward);
     return MG_TENSOR_RESULT(mg_apply_mapping(mg_py_tensor(x), group_or_null(self), forward, backward, rows));
 }

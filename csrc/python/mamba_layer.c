@@ -8,7 +8,7 @@ enum { IN_PROJ, CONV, DT_BIAS, A_LOG, SKIP, NORM, OUT_PROJ, CONV_STATES, SCAN_ST
 typedef struct {
     mg_layer base;
     int heads, head_size, groups, state_size, norm_groups;
-    float step_min, step_max, eps;
+    float dt_min, dt_max, eps;
 } mixer_layer;
 
 static mg_tensor *sublayer_parameter(PyObject *self, int member, const char *name) {
@@ -23,7 +23,7 @@ static mg_tensor *sublayer_parameter(PyObject *self, int member, const char *nam
 static mg_tensor *scan(PyObject *self, mg_tensor *projected, const mg_batch *batch, mg_tensor **passthrough) {
     const mixer_layer *layer = (mixer_layer *)self;
     const mg_scan_settings settings = {layer->heads,      layer->head_size, layer->groups,
-                                       layer->state_size, layer->step_min,  layer->step_max};
+                                       layer->state_size, layer->dt_min,    layer->dt_max};
     mg_scan_weights w;
     if (!projected || !batch || !(w.conv_weight = sublayer_parameter(self, CONV, "weight")) ||
         !(w.conv_bias = sublayer_parameter(self, CONV, "bias")) ||
@@ -89,8 +89,8 @@ static PyMemberDef members[] = {
     MG_VALUE_MEMBER(mixer_layer, groups, T_INT),
     MG_VALUE_MEMBER(mixer_layer, state_size, T_INT),
     MG_VALUE_MEMBER(mixer_layer, norm_groups, T_INT),
-    MG_VALUE_MEMBER(mixer_layer, step_min, T_FLOAT),
-    MG_VALUE_MEMBER(mixer_layer, step_max, T_FLOAT),
+    MG_VALUE_MEMBER(mixer_layer, dt_min, T_FLOAT),
+    MG_VALUE_MEMBER(mixer_layer, dt_max, T_FLOAT),
     MG_VALUE_MEMBER(mixer_layer, eps, T_FLOAT),
     {0},
 };

@@ -66,8 +66,8 @@ static PyObject *finish_grad_sync(PyObject *self, PyObject *Py_UNUSED(arg)) {
     return MG_NONE_RESULT(mg_sync_grads(OPTIMIZER));
 }
 
-static PyObject *set_is_last_microbatch(PyObject *Py_UNUSED(self), PyObject *is_last) {
-    mg_is_last_microbatch = is_last == Py_True;
+static PyObject *set_is_last_micro_batch(PyObject *Py_UNUSED(self), PyObject *is_last) {
+    mg_is_last_micro_batch = is_last == Py_True;
     Py_RETURN_NONE;
 }
 
@@ -109,7 +109,7 @@ static PyObject *count_nonzero_gradients(PyObject *self, PyObject *Py_UNUSED(arg
 }
 
 static PyMethodDef methods[] = {
-    {"set_is_last_microbatch", set_is_last_microbatch, METH_O,
+    {"set_is_last_micro_batch", set_is_last_micro_batch, METH_O,
      "Say whether the next backward pass is the step's last, so that it may start reducing each layer's gradients."},
     {"finish_grad_sync", finish_grad_sync, METH_NOARGS,
      "Complete the reduction of all gradients, as a step does first."},

@@ -98,7 +98,7 @@ static PyObject *can_allocate(PyObject *Py_UNUSED(module), PyObject *arg) {
     return PyBool_FromLong(data != NULL);
 }
 
-static PyObject *keep_activations(PyObject *Py_UNUSED(module), PyObject *arg) {
+static PyObject *set_activation_cache_enabled(PyObject *Py_UNUSED(module), PyObject *arg) {
     mg_activation_cache_enabled = arg == Py_True;
     Py_RETURN_NONE;
 }
@@ -139,7 +139,8 @@ PyMethodDef mg_runtime_functions[] = {
     {"set_memory_limit", set_memory_limit, METH_VARARGS, "Cap the bytes that the allocator reserves; 0 lifts the cap."},
     {"can_allocate", can_allocate, METH_O,
      "Whether the default device has that many more bytes. Touches none of them."},
-    {"keep_activations", keep_activations, METH_O, "Whether a GPU may keep activations that it could compute again."},
+    {"set_activation_cache_enabled", set_activation_cache_enabled, METH_O,
+     "Set whether a GPU may cache activations that it could recompute."},
     {"is_grad_enabled", is_grad_enabled, METH_NOARGS, "Whether this thread records ops for backward."},
     {"set_grad_enabled", set_grad_enabled, METH_O, "Set whether this thread records; returns the previous mode."},
     {"get_random_state", get_random_state, METH_NOARGS, "(seed, step, sample, draws)."},

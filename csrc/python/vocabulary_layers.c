@@ -40,7 +40,7 @@ static PyObject *embedding_forward(PyObject *self, PyObject *args) {
     return PyArg_ParseTuple(args, "O|s", &ids, &what) ? MG_TENSOR_RESULT(look_up(self, ids, what)) : NULL;
 }
 
-static mg_tensor *run_head(PyObject *self, mg_tensor *x, PyObject *labels, int64_t tokens) {
+static mg_tensor *run_lm_head(PyObject *self, mg_tensor *x, PyObject *labels, int64_t tokens) {
     mg_tensor_parallel tp;
     mg_vocab_range shard;
     mg_tensor *weight = weight_and_shard(self, &tp, &shard);
@@ -53,11 +53,11 @@ static mg_tensor *run_head(PyObject *self, mg_tensor *x, PyObject *labels, int64
     return logits && !tp.group ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : logits;
 }
 
-static PyObject *head_forward(PyObject *self, PyObject *args, PyObject *kwargs) {
+static PyObject *lm_head_forward(PyObject *self, PyObject *args, PyObject *kwargs) {
     PyObject *x, *labels = Py_None;
     long tokens = -1;
     return MG_PARSE("O|Ol", MG_NAMES("x", "labels", "tokens"), &x, &labels, &tokens)
-               ? MG_TENSOR_RESULT(run_head(self, mg_py_tensor(x), labels, tokens))
+               ? MG_TENSOR_RESULT(run_lm_head(self, mg_py_tensor(x), labels, tokens))
                : NULL;
 }
 
@@ -74,8 +74,8 @@ static PyMethodDef embedding_methods[] = {
      "forward(ids, what='token id'): looks up the ids' rows. `what` names an id in errors."},
     {0},
 };
-static PyMethodDef head_methods[] = {
-    {"forward", MG_KEYWORDS(head_forward),
+static PyMethodDef lm_head_methods[] = {
+    {"forward", MG_KEYWORDS(lm_head_forward),
      "forward(x, labels=None, tokens=-1): the logits, or given labels, each row's fp32 loss. Under tensor parallelism "
      "the logits are this rank's shard, with the vocabulary padding."},
     {0},
@@ -83,5 +83,5 @@ static PyMethodDef head_methods[] = {
 
 PyType_Spec mg_embedding_spec =
     MG_LAYER_TYPE_SPEC("Embedding", vocabulary_layer, "An embedding table.", members, embedding_methods);
-PyType_Spec mg_head_spec =
-    MG_LAYER_TYPE_SPEC("Head", vocabulary_layer, "The output layer and its loss.", members, head_methods);
+PyType_Spec mg_lm_head_spec =
+    MG_LAYER_TYPE_SPEC("LMHead", vocabulary_layer, "The output layer and its loss.", members, lm_head_methods);

@@ -14,22 +14,22 @@ MG_INLINE void run_row(mg_activation function, bool backward, float *x, float *o
     if (!backward && !other) {
 #pragma omp simd
         for (int64_t i = 0; i < n; i++)
-            y[i] = mg_activate(function, x[i]).value;
+            y[i] = mg_apply_activation(function, x[i]).value;
     } else if (!backward) {
 #pragma omp simd
         for (int64_t i = 0; i < n; i++)
-            y[i] = mg_activate(function, x[i]).value * other[i];
+            y[i] = mg_apply_activation(function, x[i]).value * other[i];
     } else if (!other) {
 #pragma GCC ivdep
         for (int64_t i = 0; i < n; i++) {
-            const mg_activated f = mg_activate(function, x[i]);
+            const mg_activated f = mg_apply_activation(function, x[i]);
             x[i] = y[i] * f.slope;
             y[i] = f.value;
         }
     } else {
 #pragma GCC ivdep
         for (int64_t i = 0; i < n; i++) {
-            const mg_activated f = mg_activate(function, x[i]);
+            const mg_activated f = mg_apply_activation(function, x[i]);
             const float dy = y[i], factor = other[i];
             x[i] = dy * factor * f.slope;
             other[i] = dy * f.value;

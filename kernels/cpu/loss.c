@@ -3,7 +3,7 @@
 
 static void forward_task(const void *context, int64_t task, float *buffer) {
     const mg_loss_args *a = context;
-    const int64_t rows = rows_per_task(a->cols), n = a->classes;
+    const int64_t rows = rows_per_task(a->cols), n = a->vocab_size;
     for (int64_t row = task * rows; row < mg_min((task + 1) * rows, a->rows); row++) {
         const float *x = to_fp32(a->dtype, at(a->dtype, a->logits, row * a->cols), n, buffer);
         const float top = max_of(x, n);
@@ -21,7 +21,7 @@ static void backward_task(const void *context, int64_t task, float *buffer) {
     const int64_t rows = rows_per_task(a->cols);
     for (int64_t row = task * rows; row < mg_min((task + 1) * rows, a->rows); row++) {
         const float weight = a->weights[row], lse = a->lse[row];
-        const int64_t n = weight == 0 ? 0 : a->classes;
+        const int64_t n = weight == 0 ? 0 : a->vocab_size;
         void *stored = at(a->dtype, a->logits, row * a->cols);
         float *x = (float *)to_fp32(a->dtype, stored, n, buffer);
 #pragma omp simd

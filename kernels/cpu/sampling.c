@@ -1,4 +1,4 @@
-/* Writing to the KV cache, and sampling. Top-k and top-p sort nothing: the threshold on the weights is found by binary
+/* Sampling. Top-k and top-p sort nothing: the threshold on the weights is found by binary
  * search, with one pass over the row for each bit. */
 #include "cpu.h"
 
@@ -60,21 +60,25 @@ static int sample_row(const float *x, int n, const mg_sampling_params *params, i
 
 static void sample_task(const void *context, int64_t row, float *workspace) {
     const mg_sample_args *a = context;
-    const float *x = to_fp32(a->dtype, at(a->dtype, a->logits, row * a->cols), a->classes, workspace);
-    const float top = max_of(x, a->classes);
+    const float *x = to_fp32(a->dtype, at(a->dtype, a->logits, row * a->cols), a->softmax_vocab_size, workspace);
+    const float top = max_of(x, a->softmax_vocab_size);
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < a->classes; i++)
+    for (int i = 0; i < a->softmax_vocab_size; i++)
         sum += mg_exp(x[i] - top);
     const float log_sum = logf(sum);
-    const int token = isfinite(sum) ? sample_row(x, a->tokens, a->params + row, (int32_t *)workspace + a->classes) : -1;
+    const int token = isfinite(sum) ? sample_row(x, a->sampled_vocab_size, a->params + row,
+                                                 (int32_t *)workspace + a->softmax_vocab_size)
+                                    : -1;
     mg_token_logprob *results = a->results + row * (1 + a->top_logprobs);
     results[0] = (mg_token_logprob){token, token < 0 ? NAN : x[token] - top - log_sum};
     int64_t sort_key = INT64_MAX;
     for (int rank = 1; rank <= a->top_logprobs; rank++) {
-        sort_key = best_below(x, a->tokens, sort_key, -1);
+        sort_key = best_below(x, a->sampled_vocab_size, sort_key, -1);
         results[rank] = (mg_token_logprob){mg_token_of(sort_key), x[mg_token_of(sort_key)] - top - log_sum};
     }
 }
 
-int cpu_sample(const mg_sample_args *a) { return parallel_for(a->rows, 2 * (int64_t)a->classes, sample_task, a); }
+int cpu_sample(const mg_sample_args *a) {
+    return parallel_for(a->rows, 2 * (int64_t)a->softmax_vocab_size, sample_task, a);
+}

@@ -12,7 +12,7 @@ constexpr int UNROLL = 2;
 template <mg_activation FUNCTION, class T, int N> DEVICE void apply(const Pack<T, N> &x, mg_activated (&f)[N]) {
 #pragma unroll
     for (int i = 0; i < N; i++)
-        f[i] = mg_activate(FUNCTION, x[i]);
+        f[i] = mg_apply_activation(FUNCTION, x[i]);
 }
 
 // The switch runs once for each pack, so that one kernel serves all the functions.

@@ -11,7 +11,7 @@ using ptx::fp16;
 // ---- Host code ----
 
 struct DeviceProperties {
-    int multiprocessors, major, minor;
+    int sm_count, major, minor;
     int shared_bytes; // the most that one block may ask for
 };
 extern DeviceProperties gpu;

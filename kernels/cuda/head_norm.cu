@@ -134,7 +134,7 @@ template <bool BACKWARD> int run(const mg_head_norm_args &a) {
         int lanes = 1;
         while (lanes < WARP && lanes * width < a.head_size)
             lanes *= 2;
-        const int blocks = int(mg_min(blocks_for(a.groups * a.heads_per_group * lanes, 4), 8 * gpu.multiprocessors));
+        const int blocks = int(mg_min(blocks_for(a.groups * a.heads_per_group * lanes, 4), 8 * gpu.sm_count));
         float *partials = BACKWARD ? workspace<float>(blocks * 4 * a.head_size) : nullptr;
         if ((BACKWARD && !partials) || launch("head_norm", head_norm<decltype(type), width, BACKWARD>, dim3(blocks, 3),
                                               THREADS, 0, a, lanes, partials) < 0)

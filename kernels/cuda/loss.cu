@@ -9,7 +9,7 @@ namespace {
 
 constexpr int UNROLL = 4;
 // An SM's registers hold one block of ROW_THREADS, or two half-sized blocks, which hide each other's latency. Rows of
-// up to SHORT_ROW classes get two. Up to twice that length, the rows in flight on an H100 fill 35 of its 50 MB of L2.
+// up to SHORT_ROW logits get two. Up to twice that length, the rows in flight on an H100 fill 35 of its 50 MB of L2.
 constexpr int ROW_THREADS = 1024, SHORT_ROW = 1 << 16;
 
 DEVICE bool is_finite(float x) { return fabsf(x) <= FLT_MAX; }
@@ -32,7 +32,7 @@ struct OnlineSoftmax {
 
 // Overwrites UNROLL packs of a row with their gradient. They start at column `first`, a block's width apart.
 template <class T, int N>
-DEVICE void write_gradient(T *logits, int first, int cols, int classes, int label, float lse, float weight) {
+DEVICE void write_gradient(T *logits, int first, int cols, int vocab_size, int label, float lse, float weight) {
     const int step = blockDim.x * N;
     Pack<T, N> x[UNROLL] = {};
 #pragma unroll
@@ -45,7 +45,7 @@ DEVICE void write_gradient(T *logits, int first, int cols, int classes, int labe
         float grad[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
-            grad[i] = column + i < classes ? weight * (mg_exp(x[k][i] - lse) - float(column + i == label)) : 0.f;
+            grad[i] = column + i < vocab_size ? weight * (mg_exp(x[k][i] - lse) - float(column + i == label)) : 0.f;
         if (column < cols)
             store<T>(logits, column, grad);
     }
@@ -54,8 +54,9 @@ DEVICE void write_gradient(T *logits, int first, int cols, int classes, int labe
 template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss_forward(mg_loss_args a) {
     const int64_t row = blockIdx.x;
     T *logits = static_cast<T *>(a.logits) + row * a.cols;
-    const int classes = int(a.classes), vector_end = classes / N * N, step = blockDim.x * N, label = a.labels[row];
-    const bool has_label = threadIdx.x == 0 && label >= 0 && label < classes;
+    const int vocab_size = int(a.vocab_size), vector_end = vocab_size / N * N, step = blockDim.x * N,
+              label = a.labels[row];
+    const bool has_label = threadIdx.x == 0 && label >= 0 && label < vocab_size;
     const float target_logit = has_label ? float(logits[label]) : 0.f;
     OnlineSoftmax softmax;
     for (int first = threadIdx.x * N; first < vector_end; first += UNROLL * step) {
@@ -69,7 +70,7 @@ template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss
             if (first + k * step < vector_end)
                 softmax.add(x[k]);
     }
-    if (vector_end + int(threadIdx.x) < classes)
+    if (vector_end + int(threadIdx.x) < vocab_size)
         softmax.add(load<T, 1>(logits, vector_end + threadIdx.x));
     const float row_max = block_reduce(softmax.row_max, Max()),
                 sum = block_reduce(softmax.sum * mg_exp(softmax.row_max - row_max), Sum());
@@ -84,7 +85,7 @@ template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss
     const int cols = int(a.cols), tile = UNROLL * step;
     for (int first = (cols - 1) / tile * tile; first >= 0;
          first -= tile) // in reverse: the end is the likeliest to be cached
-        write_gradient<T, N>(logits, first + threadIdx.x * N, cols, is_finite(lse) ? classes : 0, label, lse, 1.f);
+        write_gradient<T, N>(logits, first + threadIdx.x * N, cols, is_finite(lse) ? vocab_size : 0, label, lse, 1.f);
 }
 
 // A row is `tiles` blocks wide.
@@ -93,7 +94,7 @@ template <class T, int N> __global__ void __launch_bounds__(THREADS) loss_backwa
     const int first = (blockIdx.x % tiles * UNROLL * blockDim.x + threadIdx.x) * N;
     const float weight = a.weights[row];
     write_gradient<T, N>(static_cast<T *>(a.logits) + row * a.cols, first, int(a.cols),
-                         weight == 0 ? 0 : int(a.classes), a.labels[row], a.lse[row], weight);
+                         weight == 0 ? 0 : int(a.vocab_size), a.labels[row], a.lse[row], weight);
 }
 
 template <int N> __global__ void __launch_bounds__(THREADS) scale_rows(mg_scale_rows_args a) {
@@ -111,7 +112,7 @@ template <int N> __global__ void __launch_bounds__(THREADS) scale_rows(mg_scale_
 
 template <class Body> int dispatch(const mg_loss_args &a, int max_threads, Body body) {
     if (mg_max(a.rows, a.cols) > 1 << 30)
-        return core->fail(MG_EVALUE, "cross-entropy on CUDA takes up to 2^30 rows and classes");
+        return core->fail(MG_EVALUE, "cross-entropy on CUDA takes up to 2^30 rows of up to 2^30 logits");
     return with_type_and_width(a.dtype, a.cols % PACK == 0 && aligned(a.logits), [&](auto type, auto width) {
         return body(type, width, threads_for(mg_ceil_div(a.cols, UNROLL * width), max_threads));
     });

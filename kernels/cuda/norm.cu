@@ -256,7 +256,7 @@ int cuda_add_norm_backward(const mg_add_norm_args *a) {
         if (!lists)
             return launch("add_backward", add_backward<T, width>, blocks_for(a->rows * a->cols / width), THREADS, 0,
                           *a);
-        const int resident = gpu.multiprocessors * (MAX_THREADS<width> / threads);
+        const int resident = gpu.sm_count * (MAX_THREADS<width> / threads);
         const int blocks = int(mg_min(mg_ceil_div(a->rows, 8), resident));
         float *values = workspace<float>(blocks * lists * a->cols);
         if (!values || launch("add_norm_backward", add_norm_backward<T, width>, blocks, threads,

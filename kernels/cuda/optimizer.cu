@@ -52,7 +52,7 @@ template <bool ADAM> __global__ void __launch_bounds__(THREADS) update(const __g
 } // namespace
 
 int cuda_sum_squares(const mg_sum_squares_args *a) {
-    const int blocks = int(mg_min(blocks_for(a->n / N, UNROLL), 4 * gpu.multiprocessors));
+    const int blocks = int(mg_min(blocks_for(a->n / N, UNROLL), 4 * gpu.sm_count));
     float *partials = workspace<float>(blocks);
     if (!partials || launch("sum_squares", sum_squares, blocks, THREADS, 0, a->x, a->n, partials) < 0)
         return -1;
@@ -60,5 +60,5 @@ int cuda_sum_squares(const mg_sum_squares_args *a) {
 }
 
 int cuda_optimizer_step(const mg_optimizer_args *a) {
-    return launch("update", a->exp_avg_sq ? update<true> : update<false>, blocks_for(a->n / N), THREADS, 0, *a);
+    return launch("optimizer step", a->exp_avg_sq ? update<true> : update<false>, blocks_for(a->n / N), THREADS, 0, *a);
 }

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(1024) reduce_partials_kernel(const __grid_cons
 
 int sum_columns(const mg_reduce_args &a) {
     return with_type_and_width(a.dtype, a.inner % PACK == 0 && aligned(a.in), [&](auto type, auto width) {
-        const int64_t tiles = mg_ceil_div(a.inner, WARP * width), wanted = 4 * gpu.multiprocessors;
+        const int64_t tiles = mg_ceil_div(a.inner, WARP * width), wanted = 4 * gpu.sm_count;
         const int parts = int(mg_min(mg_ceil_div(a.n, 8 * SLICES), mg_max(1, wanted / (a.outer * tiles))));
         float *values = workspace<float>(a.outer * parts * a.inner);
         const dim3 grid(a.outer * tiles, parts), block(WARP, mg_min(SLICES, mg_ceil_div(a.n, 4)));
@@ -123,7 +123,7 @@ int cuda_reduce(const mg_reduce_args *a) {
         return sum_columns(*a);
     if (results > INT32_MAX)
         return core->fail(MG_EVALUE, "a reduction on CUDA gives at most 2^31 results, not %lld", (long long)results);
-    const int parts = int(mg_min(a->n / (32 * THREADS), 8 * gpu.multiprocessors / results));
+    const int parts = int(mg_min(a->n / (32 * THREADS), 8 * gpu.sm_count / results));
     if (a->op == MG_ARGMAX || parts < 2)
         return reduce_generic(*a, 1);
     mg_reduce_args first = *a, second = *a;

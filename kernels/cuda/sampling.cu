@@ -18,12 +18,12 @@ struct IntegerMax {
 template <class T> struct Row {
     const T *logits;
     int32_t *weights;
-    int tokens;
+    int vocab_size;
 
     DEVICE int64_t best_below(int64_t limit, int banned) const {
         int64_t best = INT64_MIN;
 #pragma unroll 8
-        for (int i = threadIdx.x; i < tokens; i += blockDim.x) {
+        for (int i = threadIdx.x; i < vocab_size; i += blockDim.x) {
             const int64_t own = mg_sort_key(int32_t(__float_as_uint(float(logits[i]))), i);
             best = mg_max(best, own < limit && i != banned ? own : INT64_MIN);
         }
@@ -34,7 +34,7 @@ template <class T> struct Row {
     DEVICE int64_t sum_weights(int32_t threshold, int32_t cap = INT32_MAX) const {
         int64_t sum = 0;
 #pragma unroll 8
-        for (int i = threadIdx.x; i < tokens; i += blockDim.x)
+        for (int i = threadIdx.x; i < vocab_size; i += blockDim.x)
             sum += weights[i] >= threshold ? min(weights[i], cap) : 0;
         return block_reduce(sum, IntegerSum());
     }
@@ -50,9 +50,9 @@ template <class T> struct Row {
 
     // Each thread sums a range of tokens. A binary search finds the range that holds the draw, and its thread scans it.
     DEVICE int token_at(double draw, int32_t threshold) const {
-        const int each = (tokens + blockDim.x - 1) / blockDim.x, first = threadIdx.x * each;
+        const int each = (vocab_size + blockDim.x - 1) / blockDim.x, first = threadIdx.x * each;
         int64_t own = 0;
-        for (int i = first; i < min(first + each, tokens); i++)
+        for (int i = first; i < min(first + each, vocab_size); i++)
             own += weights[i] >= threshold ? weights[i] : 0;
         const int64_t target = mg_fraction_of(draw, block_reduce(own, IntegerSum()));
         int64_t rest = target;
@@ -75,11 +75,11 @@ template <class T> struct Row {
         if (params.forced >= 0)
             return params.forced;
         const int best = mg_token_of(best_below(INT64_MAX, params.banned));
-        const float row_max = best < tokens ? float(logits[best]) : -INFINITY;
+        const float row_max = best < vocab_size ? float(logits[best]) : -INFINITY;
         if (row_max == -INFINITY || params.top_k == 1)
             return row_max == -INFINITY ? -1 : best;
 #pragma unroll 8
-        for (int i = threadIdx.x; i < tokens; i += blockDim.x)
+        for (int i = threadIdx.x; i < vocab_size; i += blockDim.x)
             weights[i] = i == params.banned
                              ? 0
                              : mg_integer_weight(mg_exp((float(logits[i]) - row_max) * params.inverse_temperature));
@@ -93,14 +93,15 @@ template <class T> struct Row {
 
 template <class T> __global__ void __launch_bounds__(MAX_THREADS) sample_tokens(mg_sample_args a, int32_t *weights) {
     const int64_t number = blockIdx.x;
-    const Row<T> row = {static_cast<const T *>(a.logits) + number * a.cols, weights + number * a.tokens, a.tokens};
+    const Row<T> row = {static_cast<const T *>(a.logits) + number * a.cols, weights + number * a.sampled_vocab_size,
+                        a.sampled_vocab_size};
     float row_max = -INFINITY, sum = 0;
 #pragma unroll 8
-    for (int i = threadIdx.x; i < a.classes; i += blockDim.x)
+    for (int i = threadIdx.x; i < a.softmax_vocab_size; i += blockDim.x)
         row_max = fmaxf(row_max, float(row.logits[i]));
     row_max = block_reduce(row_max, Max());
 #pragma unroll 8
-    for (int i = threadIdx.x; i < a.classes; i += blockDim.x)
+    for (int i = threadIdx.x; i < a.softmax_vocab_size; i += blockDim.x)
         sum += mg_exp(float(row.logits[i]) - row_max);
     sum = block_reduce(sum, Sum());
     int token = sum < INFINITY ? row.apply(a.params[number]) : -1;
@@ -117,9 +118,9 @@ template <class T> __global__ void __launch_bounds__(MAX_THREADS) sample_tokens(
 } // namespace
 
 int cuda_sample(const mg_sample_args *a) {
-    int32_t *weights = workspace<int32_t>(a->rows * a->tokens);
+    int32_t *weights = workspace<int32_t>(a->rows * a->sampled_vocab_size);
     return !weights ? -1 : with_type(a->dtype, [&](auto type) {
         return launch("sample_tokens", sample_tokens<decltype(type)>, a->rows,
-                      threads_for(mg_ceil_div(a->classes, 16), MAX_THREADS), 0, *a, weights);
+                      threads_for(mg_ceil_div(a->softmax_vocab_size, 16), MAX_THREADS), 0, *a, weights);
     });
 }

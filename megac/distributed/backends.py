@@ -12,8 +12,6 @@ from megac.core.devices import load_nvidia_wheel
 from megac.distributed import rendezvous
 from megac.distributed.comm import SINGLE_PROCESS, ProcessGroup
 
-NCCL_ID_BYTES = 128
-
 _worlds: dict[str, ProcessGroup] = {}  # by device
 
 
@@ -77,7 +75,7 @@ def init_nccl(bootstrap: rendezvous.Endpoint | ProcessGroup, timeout: float) -> 
     elif launch_env.rank() == 0:
         rendezvous.serve(unique_id, bootstrap, timeout)
     else:
-        unique_id = rendezvous.fetch(NCCL_ID_BYTES, bootstrap, timeout)
+        unique_id = rendezvous.fetch(_C.NCCL_UNIQUE_ID_BYTES, bootstrap, timeout)
     return ProcessGroup.init_nccl(unique_id, launch_env.rank(), launch_env.size(), timeout)
 
 

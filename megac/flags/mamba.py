@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
+from megac._C import MAX_CONV_WIDTH
 from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_float, pos_float, pos_int
 from megac.model import layer_spec
@@ -27,7 +28,8 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--mamba-num-groups --mamba-ngroups", pos_int, 8, "groups of heads, each with one B and one C")
     add.value("--mamba-num-heads", pos_int, None, "heads; --mamba-expand x hidden / --mamba-head-dim")
     add.value("--mamba-expand", pos_int, 2, "the mixer's inner size over the hidden size")
-    add.value("--mamba-conv-width --mamba-d-conv", (2, 3, 4), 4, "tokens that the convolution reads")
+    conv_widths = tuple(range(2, MAX_CONV_WIDTH + 1))
+    add.value("--mamba-conv-width --mamba-d-conv", conv_widths, 4, "tokens that the convolution reads")
     add.value("--mamba-norm-groups", pos_int, None, "groups of channels in the gated norm; --mamba-num-groups")
     add.value("--mamba-norm-epsilon", pos_float, 1e-5, "the gated norm's epsilon, whatever --norm-epsilon is")
     add.value("--mamba-step-min", nonneg_float, 0.0, "clamp dt from below; MindSpeed-LLM uses 0.001")

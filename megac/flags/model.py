@@ -1,10 +1,12 @@
 """The flags that describe the model and its tokenizer, and the ModelConfig that is built from them."""
 
+import math
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields, replace
 from typing import Any
 
+from megac._C import MAX_BATCH_TOKENS, MAX_POSITIONS
 from megac.core import dtypes
 from megac.errors import InputError
 from megac.flags import from_checkpoint
@@ -131,12 +133,12 @@ def _check_combinations(args: Namespace) -> None:
 
 def _check_token_limits(args: Namespace) -> None:
     require(args, "seq_length")
-    if args.seq_length > 2**24:
-        raise InputError(f"--seq-length is {args.seq_length}, and the limit is 2^24")
-    if args.micro_batch_size * args.seq_length > 2**30:
+    if args.seq_length > MAX_POSITIONS:
+        raise InputError(f"--seq-length is {args.seq_length}, and the limit is 2^{math.log2(MAX_POSITIONS):g}")
+    if args.micro_batch_size * args.seq_length > MAX_BATCH_TOKENS:
         raise InputError(
             f"--micro-batch-size {args.micro_batch_size} times --seq-length {args.seq_length} is over the limit of "
-            "2^30 tokens"
+            f"2^{math.log2(MAX_BATCH_TOKENS):g} tokens"
         )
 
 

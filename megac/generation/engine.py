@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from megac import mpu
+from megac._C import MAX_POSITIONS
 from megac.errors import InputError
 from megac.generation.kv_cache import CacheSlot, KVCache
 from megac.generation.model_runner import (
@@ -19,7 +20,7 @@ from megac.generation.model_runner import (
     next_prefill_batch,
     sampled_vocab_size,
 )
-from megac.generation.requests import MAX_TOKENS, Answer, FinishReason, Request
+from megac.generation.requests import Answer, FinishReason, Request
 from megac.generation.sequence_group import ModelCalls, SequenceGroup
 from megac.glm import GLMTokenizer
 from megac.glm.objective import next_blank
@@ -38,7 +39,7 @@ def max_length_of(request: Request, model: LanguageModel) -> int:
 
 def max_model_length(model: LanguageModel) -> int:
     """The most tokens that the model has positions for."""
-    return (model.config.position_embedding_type != "none" and model.config.max_position_embeddings) or MAX_TOKENS
+    return (model.config.position_embedding_type != "none" and model.config.max_position_embeddings) or MAX_POSITIONS
 
 
 def check_request(request: Request, model: Any) -> None:

@@ -12,18 +12,18 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from megac._C import MAX_POSITIONS
 from megac.errors import InputError
 
-MAX_TOKENS = 2**24
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "tokens_to_generate": (Integral, 0, MAX_TOKENS),
+    "tokens_to_generate": (Integral, 0, MAX_POSITIONS),
     "temperature": (Real, 0, 1000),
     "top_k": (Integral, 0, 2**31 - 1),
     "top_p": (Real, 0, 1),
     "top_p_decay": (Real, 0, 1),
     "top_p_bound": (Real, 0, 1),
     "seed": (Integral, 0, 2**64 - 1),
-    "min_tokens": (Integral, 0, MAX_TOKENS),
+    "min_tokens": (Integral, 0, MAX_POSITIONS),
     "repetition_penalty": (Real, 0.01, 100),
     "top_logprobs": (Integral, 0, 128),
     "beam_width": (Integral, 0, 64),

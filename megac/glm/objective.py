@@ -144,7 +144,7 @@ def _int32(ids: ArrayLike) -> NDArray[np.int32]:
 def draw_items(index: int, items: int, count: int = 1, salt: int = 0) -> NDArray[np.int64]:
     """Returns `count` random numbers below `items`, as GLM-130B draws them for the sample with this index."""
     drawn = np.empty(count, np.int64)
-    _C.glm_pick(index, salt, items, drawn)
+    _C.glm_draw_items(index, salt, items, drawn)
     return drawn
 
 

@@ -31,7 +31,7 @@ class TransformerBlock(Module):
         super().__setattr__(name, value)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        _C.keep_activations(self.config.recompute_granularity is None)
+        _C.set_activation_cache_enabled(self.config.recompute_granularity is None)
         done = 0
         for segment in self._recomputed_segments():
             hidden, done = self._recompute(self.layers[segment], hidden, batch), segment.stop

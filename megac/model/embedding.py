@@ -88,7 +88,7 @@ class LanguageModelEmbedding(nn.Module):
         return table(ids) if shrink == 1 else _ScaleGradient.apply(table(ids), shrink)
 
 
-class OutputLayer(_C.Head, nn.Module):
+class OutputLayer(_C.LMHead, nn.Module):
     """The LM head. Given labels, it computes the cross-entropy too."""
 
     has_own_buckets = True

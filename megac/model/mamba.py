@@ -39,7 +39,7 @@ _LIMITS = {
     "mamba_state_dim": (1, _C.MAX_STATE_SIZE),
     "mamba_head_dim": (1, _C.MAX_HEAD_SIZE),
 }
-_SCAN_ATTRIBUTES = "heads", "head_size", "groups", "state_size", "step_min", "step_max", "dt_bias", "A_log", "D"
+_SCAN_ATTRIBUTES = "heads", "head_size", "groups", "state_size", "dt_min", "dt_max", "dt_bias", "A_log", "D"
 
 
 def _init_dt_bias(bias: Tensor) -> None:
@@ -112,7 +112,7 @@ class MambaMixer(_C.Mixer, CachedLayer):
 
         self.heads, self.groups, self.norm_groups = heads // ranks, groups // ranks, norm_groups // ranks
         self.head_size, self.state_size = config.mamba_head_dim, config.mamba_state_dim
-        self.step_min, self.step_max = config.mamba_step_min, config.mamba_step_max or math.inf
+        self.dt_min, self.dt_max = config.mamba_step_min, config.mamba_step_max or math.inf
         self.eps = config.mamba_norm_epsilon
 
     def forward(self, x: Tensor, batch: _C.Batch, /) -> Tensor:
@@ -195,8 +195,8 @@ class MambaSpec(LayerSpec):
             raise InputError(f"{heads} Mamba heads do not divide into mamba_num_groups {groups}")
         if inner % (norm_groups := config.gated_norm_groups):
             raise InputError(f"Mamba's {inner} channels do not divide into mamba_norm_groups {norm_groups}")
-        if not 0 <= config.mamba_step_min <= (step_max := config.mamba_step_max or math.inf):
-            raise InputError(f"mamba_step_min is {config.mamba_step_min}, expected 0 to {step_max}")
+        if not 0 <= config.mamba_step_min <= (dt_max := config.mamba_step_max or math.inf):
+            raise InputError(f"mamba_step_min is {config.mamba_step_min}, expected 0 to {dt_max}")
 
     def resolved_settings(self, config: ModelConfig) -> dict[str, Any]:
         """The number of heads stands for mamba_expand too."""

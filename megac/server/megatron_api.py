@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from megac.errors import InputError
 from megac.generation import Answer, Request
 from megac.generation.engine import max_length_of, max_model_length
-from megac.generation.requests import MAX_TOKENS
+from megac.generation.requests import MAX_POSITIONS
 from megac.server.handler import MAX_PROMPTS, POLL_SECONDS, RequestHandler, convert_body, waiting_for_engine
 
 _REPLACED_FIELDS = {"max_len": "tokens_to_generate", "sentences": "prompts"}
@@ -138,7 +138,7 @@ class GenerateCall:
         )
         if (free := max_model_length(handler.model) - max_length_of(request, handler.model)) < 1:
             raise InputError(_TOO_LONG)
-        return replace(request, tokens_to_generate=min(body.tokens_to_generate, free, MAX_TOKENS))
+        return replace(request, tokens_to_generate=min(body.tokens_to_generate, free, MAX_POSITIONS))
 
     def response(self, is_disconnected: Callable[[], bool]) -> dict[str, Any]:
         """Waits for every answer."""

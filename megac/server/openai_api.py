@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 from megac.errors import InputError
 from megac.generation import Answer, Request, Token
 from megac.generation.detokenizer import OutputDetokenizer
-from megac.generation.requests import MAX_TOKENS
+from megac.generation.requests import MAX_POSITIONS
 from megac.server.handler import MAX_PROMPTS, POLL_SECONDS, RequestHandler, convert_body, waiting_for_engine
 
 _MAX_STOPS, _MAX_STOP_LENGTH, _MAX_LOGPROBS = 16, 256, 20
@@ -33,7 +33,7 @@ class CompletionBody(Struct):
     model: Any = None  # ignored
     user: Any = None  # ignored
     prompt: str | list[str | int | list[int]] = ""
-    max_tokens: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 16
+    max_tokens: Annotated[int, Meta(ge=0, le=MAX_POSITIONS)] = 16
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0  # -1 and 0 are off

@@ -134,9 +134,9 @@ def run_micro_batches(
                     _C.set_random_state(seed, step, (number * dp.size + dp.rank) * size)
                     runner.forward(chunk, number, iterators[chunk])
                 elif optimizer:
-                    optimizer.set_is_last_microbatch(number == count - 1)
+                    optimizer.set_is_last_micro_batch(number == count - 1)
                     runner.backward(chunk, number)
-                    optimizer.set_is_last_microbatch(False)
+                    optimizer.set_is_last_micro_batch(False)
     runner.finish()
     return losses
 

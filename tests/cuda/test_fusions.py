@@ -86,11 +86,11 @@ def test_a_bias_gradient_counts_every_use_of_the_layers_result(cuda, rng, width,
     np.testing.assert_array_equal(layer.bias.grad.numpy(), (2 if uses == "once" else 6) * dy.sum(0))
 
 
-@pytest.mark.parametrize("classes", [90, 70_001])
-def test_the_fused_loss_applies_token_weights_and_a_weight_of_zero_hides_an_overflow(cuda, rng, classes):
+@pytest.mark.parametrize("vocab_size", [90, 70_001])
+def test_the_fused_loss_applies_token_weights_and_a_weight_of_zero_hides_an_overflow(cuda, rng, vocab_size):
     """Token 1's logits overflow."""
-    x, table = (rng.integers(-4, 5, (rows, 8)).astype(np.float32) / 4 for rows in (4, classes))
-    labels, weights = np.array([0, 1, classes - 1, 7]), np.array([0.5, 0, -2, 3], np.float32)
+    x, table = (rng.integers(-4, 5, (rows, 8)).astype(np.float32) / 4 for rows in (4, vocab_size))
+    labels, weights = np.array([0, 1, vocab_size - 1, 7]), np.array([0.5, 0, -2, 3], np.float32)
     exact = np.exp(x @ table.T.astype(np.float64))
     exact = exact / exact.sum(1, keepdims=True) * weights[:, None]
     exact[np.arange(4), labels] -= weights
@@ -98,12 +98,12 @@ def test_the_fused_loss_applies_token_weights_and_a_weight_of_zero_hides_an_over
     x[1] = 3e38
 
     def gradients():
-        config = ModelConfig(num_layers=1, hidden_size=8, num_attention_heads=1, vocab_size=classes, **GPT)
-        padded = np.pad(table, ((0, -classes % 8), (0, 0)))
+        config = ModelConfig(num_layers=1, hidden_size=8, num_attention_heads=1, vocab_size=vocab_size, **GPT)
+        padded = np.pad(table, ((0, -vocab_size % 8), (0, 0)))
         head = OutputLayer(config, nn.Parameter(megac.tensor(padded, megac.bfloat16)))
         hidden = megac.tensor(x, megac.bfloat16, requires_grad=True)
         head(hidden, labels).backward(megac.tensor(weights))
-        return hidden.grad.numpy(), head.weight.grad.numpy()[:classes]
+        return hidden.grad.numpy(), head.weight.grad.numpy()[:vocab_size]
 
     for got, wanted in zip(gradients(), want, strict=True):
         assert np.linalg.norm(got - wanted) <= 2**-7 * np.linalg.norm(wanted)

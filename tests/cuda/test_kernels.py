@@ -88,12 +88,12 @@ def test_activations_and_gemms(agree, dtype, gate, width):
 
 
 @DTYPES
-@pytest.mark.parametrize(("cols", "classes"), [(3, 3), (1031, 1031), (64, 3), (17000, 16997)])
-def test_loss(agree, dtype, cols, classes):
+@pytest.mark.parametrize(("cols", "vocab_size"), [(3, 3), (1031, 1031), (64, 3), (17000, 16997)])
+def test_loss(agree, dtype, cols, vocab_size):
     def work(draw):
-        head, x = _C.Head(), draw(4, 8)
-        head.weight, head.size, head.grad_scale = draw(cols, 8), classes, 1.0
-        losses = head.forward(x, np.array([0, classes - 1, 1, 2]))
+        head, x = _C.LMHead(), draw(4, 8)
+        head.weight, head.size, head.grad_scale = draw(cols, 8), vocab_size, 1.0
+        losses = head.forward(x, np.array([0, vocab_size - 1, 1, 2]))
         losses.backward(megac.tensor([1.0, 0.5, 0.0, -2.0]))
         return losses, x.grad, head.weight.grad
 

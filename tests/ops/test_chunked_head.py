@@ -12,7 +12,7 @@ FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompu
 
 
 def run_head(x, weight, labels, weights, dtype, recomputes):
-    head, x = _C.Head(), megac.tensor(x, dtype, requires_grad=True)
+    head, x = _C.LMHead(), megac.tensor(x, dtype, requires_grad=True)
     head.weight, head.size = megac.tensor(weight, dtype, requires_grad=True), len(weight)
     head.grad_scale, head.recomputes = 1.0, recomputes
     losses = head.forward(x, labels)
@@ -27,9 +27,9 @@ def run_unfused(x, weight, labels, weights, dtype):
     return [each.numpy() for each in (losses, x.grad, weight.grad)]
 
 
-def case(rng, rows, classes=24):
+def case(rng, rows, vocab_size=24):
     weights = rng.random(rows) * (rng.random(rows) < 0.8)
-    return rng.normal(size=(rows, 8)), rng.normal(size=(classes, 8)), rng.integers(classes, size=rows), weights
+    return rng.normal(size=(rows, 8)), rng.normal(size=(vocab_size, 8)), rng.integers(vocab_size, size=rows), weights
 
 
 @pytest.mark.parametrize("rows", [0, 1023, 1025, 4099])

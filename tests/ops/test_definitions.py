@@ -98,23 +98,23 @@ def mlp(activation, gate, rows=7, hidden=10, width=37):
     return Case(op, definition, [(rows, hidden), (inner, hidden), (inner,), (hidden, width), (hidden,)])
 
 
-def labels_for(rows, classes):
-    return np.arange(rows) * 7919 % classes
+def labels_for(rows, vocab_size):
+    return np.arange(rows) * 7919 % vocab_size
 
 
-def lm_head(rows, hidden, classes, padded):
-    labels = labels_for(rows, classes)
+def lm_head(rows, hidden, vocab_size, padded):
+    labels = labels_for(rows, vocab_size)
     return Case(
-        lambda x, weight: layer(_C.Head, weight=weight, size=classes, grad_scale=1.0)(x, labels),
-        lambda x, weight: define.cross_entropy(define.linear(x, weight[:classes]), labels),
+        lambda x, weight: layer(_C.LMHead, weight=weight, size=vocab_size, grad_scale=1.0)(x, labels),
+        lambda x, weight: define.cross_entropy(define.linear(x, weight[:vocab_size]), labels),
         [(rows, hidden), (padded, hidden)],
     )
 
 
-def loss(rows, classes):
-    labels = labels_for(rows, classes)
+def loss(rows, vocab_size):
+    labels = labels_for(rows, vocab_size)
     op = partial(functional.cross_entropy, target=labels, reduction="none")
-    return Case(op, partial(define.cross_entropy, labels=labels), [(rows, classes)])
+    return Case(op, partial(define.cross_entropy, labels=labels), [(rows, vocab_size)])
 
 
 def linear(rows, inputs, outputs, bias=True):

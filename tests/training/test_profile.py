@@ -67,20 +67,22 @@ def test_the_counted_flops_and_bytes_match_the_model(device, rng):
     optimizer, tokens = megac.optim.AdamW(model), rng.integers(128, size=(1, length + 1))
     with record_spans() as spans:
         train_step(model, optimizer, tokens)
-    flops = {kind: sum(s.flops for s in spans if s.name.startswith(kind)) for kind in ("product", "attention")}
-    assert flops["product"] == length * flops_per_sample(model.config, 1) - 6 * length * 32
+    flops = {kind: sum(s.flops for s in spans if s.name.startswith(kind)) for kind in ("GEMM", "attention")}
+    assert flops["GEMM"] == length * flops_per_sample(model.config, 1) - 6 * length * 32
     assert flops["attention"] == 7 * 2 * 32 * length * (length + 1) / 2
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    assert sum(span.bytes for span in spans if span.name == "update") == pytest.approx(28 * parameters, rel=0.05)
+    assert sum(span.bytes for span in spans if span.name == "optimizer step") == pytest.approx(
+        28 * parameters, rel=0.05
+    )
     assert 0 < sum(span.seconds for span in spans[1:]) < spans[0].seconds
     assert min(profiler.measure(megac.bfloat16)) > 0
 
 
 def test_an_op_is_compared_with_the_compute_or_the_bandwidth_ceiling():
-    calls = [Span("product", 0, 2, 100e9, 1e9, ()), Span("norm", 2, 3, 0, 8e9, ())]
+    calls = [Span("GEMM", 0, 2, 100e9, 1e9, ()), Span("norm", 2, 3, 0, 8e9, ())]
     step = profiler.ProfiledStep(1, 0, [Span("profile", 0, 4, 0, 0, ()), *calls])
     assert list(profiler.rows([step, step], profiler.Ceilings(100e9, 10e9))) == [
-        ("product", "1", "2,000.00", "50.0%", "50.0", "0.5", "50%", "FLOPs"),
+        ("GEMM", "1", "2,000.00", "50.0%", "50.0", "0.5", "50%", "FLOPs"),
         ("norm", "1", "1,000.00", "25.0%", "", "8.0", "80%", "bytes"),
         ("between kernels", "", "1,000.00", "25.0%", "", "", "", ""),
         ("step", "", "4,000.00", "100.0%", "25.0", "", "25%", "FLOPs"),

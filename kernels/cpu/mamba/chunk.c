@@ -23,13 +23,13 @@ chunk init_chunk(const mg_scan_args *a, float *memory) {
     chunk c = {a, a->head_size, a->state_size};
     float **tiles[3][5] = {{&c.B, &c.C, &c.dB, &c.dC, &c.J},
                            {&c.X, &c.U, &c.Y, &c.dU, &c.scaled},
-                           {&c.gram, &c.d_head, &c.d_gram, &c.L, &c.M}};
+                           {&c.CB, &c.head_dCB, &c.dCB, &c.L, &c.M}};
     const int64_t widths[] = {c.N, c.P, Q};
     for (int kind = 0; kind < 3; kind++)
         for (int i = 0; i < 5; i++, memory += Q * widths[kind])
             *tiles[kind][i] = memory;
     c.states = memory;
-    memset(c.gram, 0, (size_t)(c.d_gram - c.gram) * sizeof(float)); /* the two that multiply_to_triangle writes */
+    memset(c.CB, 0, (size_t)(c.dCB - c.CB) * sizeof(float)); /* the two that multiply_to_triangle writes */
     return c;
 }
 
@@ -58,7 +58,7 @@ void load_b_or_c(const chunk *c, int head, int which) {
 void load_group(const chunk *c, int head) {
     load_b_or_c(c, head, 0);
     load_b_or_c(c, head, 1);
-    multiply_to_triangle(c, c->gram, c->C, c->B, c->N);
+    multiply_to_triangle(c, c->CB, c->C, c->B, c->N);
 }
 
 MG_INLINE float decayed(float x, float decay) { return x * decay < NEGLIGIBLE ? 0 : x * decay; }
@@ -68,9 +68,9 @@ void load_decays(chunk *c, int head) {
     c->A = -expf(c->args->a_log[head]);
     for (int64_t i = 0; i < c->rows; i++) {
         const mg_dt dt = dt_at(c->args, c->first + i, head);
-        c->dt[i] = dt.size;
+        c->dt[i] = dt.value;
         c->dt_slope[i] = dt.slope;
-        c->decay[i] = decayed(1, expf(dt.size * c->A));
+        c->decay[i] = decayed(1, expf(dt.value * c->A));
         c->e[i] = decayed(i ? c->e[i - 1] : 1, c->decay[i]);
     }
     for (int64_t j = c->rows - 1; j >= 0; j--)
@@ -87,11 +87,11 @@ void compute_l_and_m(const chunk *c) {
     static const float zeros[Q];
     for (int i = 0; i < c->rows; i++) {
         float *L = c->L + (int64_t)i * Q, *M = c->M + (int64_t)i * Q;
-        const float decay = c->decay[i], *above = i ? L - Q : zeros, *gram = c->gram + (int64_t)i * Q;
+        const float decay = c->decay[i], *above = i ? L - Q : zeros, *CB = c->CB + (int64_t)i * Q;
 #pragma omp simd
         for (int j = 0; j < Q; j++) {
             L[j] = j == i ? 1 : decayed(above[j], decay);
-            M[j] = L[j] * gram[j];
+            M[j] = L[j] * CB[j];
         }
     }
 }

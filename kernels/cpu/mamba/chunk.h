@@ -13,11 +13,11 @@ enum { Q = 64 };
 
 typedef struct {
     const mg_scan_args *args;
-    int64_t P, N, first, rows;             /* the chunk is the tokens [first, first + rows) */
-    float *B, *C, *dB, *dC, *J;            /* [Q, N] */
-    float *X, *U, *Y, *dU, *scaled;        /* [Q, P]; Y holds dY in the backward pass */
-    float *gram, *d_gram, *L, *M, *d_head; /* [Q, Q]; d_head is one head's part of d_gram */
-    float *states;                         /* the rest of the task's memory */
+    int64_t P, N, first, rows;          /* the chunk is the tokens [first, first + rows) */
+    float *B, *C, *dB, *dC, *J;         /* [Q, N] */
+    float *X, *U, *Y, *dU, *scaled;     /* [Q, P]; Y holds dY in the backward pass */
+    float *CB, *dCB, *L, *M, *head_dCB; /* [Q, Q]; head_dCB is one head's part of dCB */
+    float *states;                      /* the rest of the task's memory */
     /* These belong to the current head. The arrays have an entry for each token. */
     float A, dt[Q], dt_slope[Q], decay[Q], e[Q], f[Q];
 } chunk;

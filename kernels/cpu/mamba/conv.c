@@ -4,7 +4,7 @@
 
 #include "kernels/activation.h"
 
-enum { ROWS = 128, WIDTH = 512, LAGS = MG_MAX_TAPS, BIAS = LAGS, FILTER_ROWS = LAGS + 1 };
+enum { ROWS = 128, WIDTH = 512, LAGS = MG_MAX_CONV_WIDTH, BIAS = LAGS, FILTER_ROWS = LAGS + 1 };
 
 static const float zeros[WIDTH];
 
@@ -79,7 +79,7 @@ static void write_token(const window *w, int64_t token, const float *const rows[
     float buffer[WIDTH], *out = staging(w->args->dtype, output_at(w, token), buffer);
 #pragma omp simd
     for (int64_t c = 0; c < width; c++)
-        out[c] = mg_activate(MG_SILU, filter[BIAS * channels + c] + filtered(filter, channels, v, c)).value;
+        out[c] = mg_apply_activation(MG_SILU, filter[BIAS * channels + c] + filtered(filter, channels, v, c)).value;
     from_fp32(w->args->dtype, output_at(w, token), out, width);
 }
 
@@ -142,7 +142,7 @@ static void silu_backward(window *w, int64_t token, float *dr, float partial[FIL
 #pragma omp simd
     for (int64_t c = 0; c < width; c++) {
         const float r = filter[BIAS * channels + c] + filtered(filter, channels, v, c);
-        const float d = d_out[c] * mg_activate(MG_SILU, r).slope;
+        const float d = d_out[c] * mg_apply_activation(MG_SILU, r).slope;
         dr[c] = d;
         partial[0][c] += d * v[0][c];
         partial[1][c] += d * v[1][c];

@@ -21,7 +21,7 @@ static void forward_group(const norm_job *job, int64_t token, int64_t channel, f
     float *g = staging(a->dtype, at(a->dtype, a->out, first), buffer), squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (int64_t i = 0; i < n; i++) {
-        g[i] = y[i] * mg_activate(MG_SILU, z[i]).value;
+        g[i] = y[i] * mg_apply_activation(MG_SILU, z[i]).value;
         squares += g[i] * g[i];
     }
     const float rstd = 1 / sqrtf(squares / (float)n + a->eps);

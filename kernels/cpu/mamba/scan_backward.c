@@ -73,19 +73,19 @@ static void to_earlier_chunks(const chunk *c, const float *R, float *Z, bool is_
 static void within_chunk(const chunk *c, bool is_last, decay_gradient *d) {
     compute_l_and_m(c);
     multiply_by_triangle(c, c->dU, true, c->M, c->Y, c->P, is_last ? 0 : 1);
-    multiply_to_triangle(c, c->d_head, c->Y, c->U, c->P);
+    multiply_to_triangle(c, c->head_dCB, c->Y, c->U, c->P);
     float columns[Q] = {0};
     for (int i = 0; i < c->rows; i++) {
         const int64_t row = (int64_t)i * Q;
-        const float *d_head = c->d_head + row, *L = c->L + row;
-        float *d_gram = c->d_gram + row, *M = c->M + row;
+        const float *head_dCB = c->head_dCB + row, *L = c->L + row;
+        float *dCB = c->dCB + row, *M = c->M + row;
 #pragma omp simd
         for (int j = 0; j < Q; j++) {
             M[j] = j == i ? 0 : M[j];
-            d_gram[j] += d_head[j] * L[j];
-            columns[j] += d_head[j] * M[j];
+            dCB[j] += head_dCB[j] * L[j];
+            columns[j] += head_dCB[j] * M[j];
         }
-        d->later[i] += dot(d_head, M, Q);
+        d->later[i] += dot(head_dCB, M, Q);
     }
     for (int j = 0; j < Q; j++)
         d->later[j] -= columns[j];
@@ -117,8 +117,8 @@ static void write_head_gradients(const chunk *c, int head, decay_gradient *d, fl
 
 static void write_group_gradients(const backward_job *job, const chunk *c, int head) {
     const mg_scan_args *a = job->args;
-    multiply_by_triangle(c, c->dB, true, c->d_gram, c->C, c->N, 1);
-    multiply_by_triangle(c, c->dC, false, c->d_gram, c->B, c->N, 1);
+    multiply_by_triangle(c, c->dB, true, c->dCB, c->C, c->N, 1);
+    multiply_by_triangle(c, c->dC, false, c->dCB, c->B, c->N, 1);
     for (int which = 0; which < 2; which++) {
         const float *gradient = which ? c->dC : c->dB;
         if (job->bc_partials)
@@ -195,7 +195,7 @@ static void segment_task(const void *context, int64_t task, float *workspace) {
         load_group(&c, first_head);
         memset(c.dB, 0, (size_t)(c.rows * c.N) * sizeof(float));
         memset(c.dC, 0, (size_t)(c.rows * c.N) * sizeof(float));
-        memset(c.d_gram, 0, (size_t)c.rows * Q * sizeof(float));
+        memset(c.dCB, 0, (size_t)c.rows * Q * sizeof(float));
         float *partials = job->head_partials + (p->chunks_before + number) * HEAD_GRADIENTS * a->heads;
         for (int h = 0; h < job->task_heads; h++) {
             decay_gradient d = {0};

@@ -70,7 +70,7 @@ static void step_task(const void *context, int64_t task, float *workspace) {
     const float *B = to_fp32(a->dtype, xbc_at(a, s.first, mg_scan_column(a, head, 0)), N, workspace);
     const float *C = to_fp32(a->dtype, xbc_at(a, s.first, mg_scan_column(a, head, 1)), N, workspace + N);
     const float *x = to_fp32(a->dtype, xbc_at(a, s.first, head * P), P, workspace + 2 * N);
-    const float dt = dt_at(a, s.first, head).size, decay = expf(-dt * expf(a->a_log[head]));
+    const float dt = dt_at(a, s.first, head).value, decay = expf(-dt * expf(a->a_log[head]));
     float *y = workspace + 2 * N + P, *S = cached_state(a, s, head);
     for (int64_t p = 0; p < P; p++, S += N) {
         const float u = dt * x[p];

@@ -119,7 +119,7 @@ int cuda_attention_forward(const mg_attention_args *a) {
     case MMA:
         return mma_forward(*a);
     case HOPPER:
-        return std::max(hopper_forward(*a, gpu.multiprocessors), -1);
+        return std::max(hopper_forward(*a, gpu.sm_count), -1);
     default:
         return -1;
     }
@@ -132,7 +132,7 @@ int cuda_attention_backward(const mg_attention_args *a) {
     case MMA:
         return mma_backward(*a);
     case HOPPER:
-        return std::max(hopper_backward(*a, gpu.multiprocessors), -1);
+        return std::max(hopper_backward(*a, gpu.sm_count), -1);
     default:
         return -1;
     }

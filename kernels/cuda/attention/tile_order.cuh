@@ -61,8 +61,8 @@ struct TileOrder {
 
     // Whether some key range crosses a multiple of `tokens`.
     static bool is_crossed(const mg_attention_args &a, int64_t tokens) {
-        for (int64_t border = tokens; border < a.queries; border += tokens)
-            if (a.host_ranges.lo[border] < border || a.host_ranges.hi[border - 1] > border)
+        for (int64_t boundary = tokens; boundary < a.queries; boundary += tokens)
+            if (a.host_ranges.lo[boundary] < boundary || a.host_ranges.hi[boundary - 1] > boundary)
                 return true;
         return false;
     }

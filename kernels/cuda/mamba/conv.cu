@@ -7,7 +7,7 @@
 namespace mamba {
 namespace {
 
-constexpr int LAGS = MG_MAX_TAPS, ROWS = 64, LANES = 128;
+constexpr int LAGS = MG_MAX_CONV_WIDTH, ROWS = 64, LANES = 128;
 template <class T> constexpr int TOKENS_PER_LOAD = sizeof(T) == 2 ? 4 : 2; // tokens loaded before the first is used
 
 // The vectorized kernels take only convolutions of LAGS taps.
@@ -64,7 +64,7 @@ template <class T, int N> struct SlidingWindow {
         float out[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
-            out[i] = mg_activate(MG_SILU, filtered(i, depth)).value;
+            out[i] = mg_apply_activation(MG_SILU, filtered(i, depth)).value;
         store<T>(a.out, token * a.channels + channel, out);
     }
 };
@@ -130,7 +130,7 @@ template <int N> struct Gradients {
     DEVICE void add(const SlidingWindow<T, N> &window, const Pack<T, N> &d_out, int depth, bool own) {
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            const float d = d_out[i] * mg_activate(MG_SILU, window.filtered(i, depth)).slope;
+            const float d = d_out[i] * mg_apply_activation(MG_SILU, window.filtered(i, depth)).slope;
             if (own)
                 bias[i] += d;
 #pragma unroll

@@ -36,7 +36,7 @@ template <class T, int N, bool BACKWARD> struct Channels {
     DEVICE void add_to(Moments &moments) const {
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            const float g = y[i] * mg_activate(MG_SILU, z[i]).value;
+            const float g = y[i] * mg_apply_activation(MG_SILU, z[i]).value;
             moments.fragments += g * g;
             moments.dot += d_out[i] * weight[i] * g;
         }
@@ -46,7 +46,7 @@ template <class T, int N, bool BACKWARD> struct Channels {
         float out[N], dy[N], dz[N];
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            const mg_activated gate = mg_activate(MG_SILU, z[i]);
+            const mg_activated gate = mg_apply_activation(MG_SILU, z[i]);
             const float normed = y[i] * gate.value * moments.rstd;
             const float dg = moments.rstd * (d_out[i] * weight[i] - normed * moments.mean);
             out[i] = normed * weight[i], dy[i] = dg * gate.value, dz[i] = dg * y[i] * gate.slope;
@@ -109,7 +109,7 @@ template <bool BACKWARD> int run(const Args &a) {
     const bool vectorized = a.dtype != MG_F32 && (a.group_size | a.stride) % PACK == 0 &&
                             a.group_size <= MAX_THREADS * PACK && aligned(a.z, a.weight, a.y, a.out, a.dz);
     const int threads = threads_for(mg_ceil_div(a.group_size, vectorized ? PACK : 4), MAX_THREADS);
-    const int64_t groups = a.channels / a.group_size, resident = gpu.multiprocessors * (MAX_THREADS / threads);
+    const int64_t groups = a.channels / a.group_size, resident = gpu.sm_count * (MAX_THREADS / threads);
     // Each block of the backward pass adds a row of partials, so it launches only as many as can be resident.
     const int parts = int(mg_min(mg_ceil_div(a.tokens, 4), mg_max(1, (BACKWARD ? 1 : 4) * resident / groups)));
     float *partials = BACKWARD ? workspace<float>(parts * a.channels) : nullptr;

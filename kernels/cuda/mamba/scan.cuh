@@ -102,7 +102,7 @@ template <class Real> struct alignas(16) Decays {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             dts[i] = head.first(chunk) + k + i < head.end() ? head.dt(a, raw.values[i]) : mg_dt{0, 0};
-            logs[i] = dts[i].size * head.A * LOG2_E;
+            logs[i] = dts[i].value * head.A * LOG2_E;
         }
         const Real before = sum_over_other_lanes(logs[0] + logs[1]);
         const Real sums[2] = {before + logs[0], before + logs[0] + logs[1]};
@@ -110,8 +110,8 @@ template <class Real> struct alignas(16) Decays {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const float rest = ptx::ex2_approx(float(total - sums[i]));
-            c[k + i] = sums[i], dt[k + i] = dts[i].size, slope[k + i] = dts[i].slope;
-            e[k + i] = ptx::ex2_approx(float(sums[i])), f[k + i] = rest, f_dt[k + i] = rest * dts[i].size;
+            c[k + i] = sums[i], dt[k + i] = dts[i].value, slope[k + i] = dts[i].slope;
+            e[k + i] = ptx::ex2_approx(float(sums[i])), f[k + i] = rest, f_dt[k + i] = rest * dts[i].value;
         }
     }
 };
