@@ -89,7 +89,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "Mixed precision and activation recomputation")
     add.switch("--bf16", "bfloat16 weights and activations, with fp32 gradients and master weights")
     add.switch("--fp16", "like --bf16 but in float16, with loss scaling")
-    granularity = "activation checkpointing; selective changes nothing, as attention never stores its scores"
+    granularity = "activation checkpointing: full recomputes layers, selective only norms and activation functions"
     add.value("--recompute-granularity", ("full", "selective"), None, granularity)
     methods, layers = "--activations-checkpoint-method", "--activations-checkpoint-num-layers --checkpoint-num-layers"
     add.value("--recompute-method", ("uniform", "block"), None, "in groups of N layers, or only the first N layers")
