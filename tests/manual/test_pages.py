@@ -120,7 +120,7 @@ def test_no_output_is_shown_in_a_way_that_goes_unchecked(page):
 @pytest.mark.long
 def test_the_profile_on_the_performance_page_has_the_ops_and_calls_of_a_real_step():
     def ops_and_calls(table):
-        return sorted(re.findall(r"^\| (.+?) \| ([\d.]+) \|", table, re.M))
+        return sorted(re.findall(r"^\| ([^|]+) \| ([\d.]+) \|", table, re.M))
 
     shown = re.search(r"<!-- ops: (.*?) -->(.*?)<!-- end -->", (ROOT / "docs/performance.md").read_text(), re.S)
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
