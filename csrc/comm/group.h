@@ -8,9 +8,10 @@
 typedef struct mg_group {
     mg_communicator *communicator; /* NULL if the group has one rank */
     int rank, size;
-    int *ranks;     /* the members' ranks in the world */
-    double timeout; /* in seconds */
-    void *object;   /* the Python object that stands for it, once there is one */
+    int *ranks;            /* the members' ranks in the world */
+    double timeout;        /* in seconds */
+    void *object;          /* the Python object that stands for it, once there is one */
+    uint32_t bucket_order; /* a hash of the order of its buckets' collectives in this step; see csrc/optim */
     /* The arguments of the mg_split_group that made it. */
     int *colors;
     char *name;

@@ -150,6 +150,10 @@ void mg_destroy_bucket(mg_bucket *bucket) {
         bucket->previous->next = NULL;
     if (bucket->next)
         bucket->next->previous = NULL;
+    if (bucket->previous_in_layer)
+        bucket->previous_in_layer->next_in_layer = bucket->next_in_layer;
+    if (bucket->next_in_layer)
+        bucket->next_in_layer->previous_in_layer = bucket->previous_in_layer;
     free(bucket->slots);
     free(bucket->segments);
     free(bucket->norm_ranges);
@@ -246,13 +250,20 @@ int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, m
     return mg_has_memory(bucket->weights) ? mg_copy_into(parameter, values) : 0;
 }
 
-/* ---- All-gathering the weights ---- */
+/* ---- Collectives ---- */
+
+int mg_start_bucket_collective(mg_bucket *bucket, mg_request *request, mg_collective kind, mg_tensor *out,
+                               mg_tensor *in) {
+    mg_group *group = bucket->replica_group;
+    group->bucket_order = (group->bucket_order ^ (uint32_t)(bucket->index_in_group + 1)) * 16777619U; /* as FNV-1a */
+    return mg_comm_start(request, group, kind, out, in, 0);
+}
 
 int mg_start_all_gather(mg_bucket *bucket) {
     if (mg_alloc_storage(bucket->weights) < 0)
         return -1;
-    return mg_comm_start(&bucket->all_gather, bucket->replica_group, MG_ALL_GATHER, bucket->weights,
-                         bucket->local_weights, 0);
+    return mg_start_bucket_collective(bucket, &bucket->all_gather, MG_ALL_GATHER, bucket->weights,
+                                      bucket->local_weights);
 }
 
 static int start_if_sharded(mg_bucket *bucket) {

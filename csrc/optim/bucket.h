@@ -46,11 +46,15 @@ typedef struct mg_bucket {
     mg_range *norm_ranges; /* what this replica group adds to a norm; other ranks count the rest */
     mg_extra_reduction *extra_reductions;
     mg_optimizer_state *states;
-    const mg_group *replica_group;
+    mg_group *replica_group;
     int64_t layer;                     /* the layer's index, which all its buckets share */
     bool spans_layers;                 /* used outside one layer, so its gradient is complete only when backward ends */
     bool trainable;                    /* if false, it has no gradients, master weights or states */
     struct mg_bucket *previous, *next; /* the buckets that ZeRO-3 prefetches in the backward and the forward pass */
+
+    /* The optimizer sets these. */
+    int index_in_group; /* among its buckets of this replica group, so the same on all ranks of that group */
+    struct mg_bucket *previous_in_layer, *next_in_layer; /* the buckets that the backward pass opens together */
 
     mg_range shard, local;      /* `local` is the shard, or at stage 0 the full range */
     mg_tensor *weights, *grads; /* full size. From stage 2 `grads` may be NULL, and at 3 `weights` may have no memory */
@@ -86,6 +90,9 @@ mg_tensor *mg_read_buffer(mg_bucket *bucket, const mg_tensor *parameter, const c
 /* The reverse, without communication. Writing "master" or "weight" sets both. */
 int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values);
 
+/* Starts a collective in the replica group, and records it in the group's `bucket_order`. */
+int mg_start_bucket_collective(mg_bucket *bucket, mg_request *request, mg_collective kind, mg_tensor *out,
+                               mg_tensor *in);
 /* Stages 1 to 3: starts the all-gather of the weights, and allocates their memory if it was freed. */
 int mg_start_all_gather(mg_bucket *bucket);
 /* Stage 3: all-gathers the weights unless they are in memory, and starts on those of `prefetch`, which may be NULL. */

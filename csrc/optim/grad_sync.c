@@ -95,10 +95,10 @@ static int start_reduction(mg_bucket *bucket) {
     bucket->reduce_started = true;
     mg_tensor *grads = bucket->grads;
     if (!bucket->zero_stage)
-        return mg_comm_start(&bucket->grad_reduce, bucket->replica_group, MG_ALL_REDUCE_SUM, grads, grads, 0);
+        return mg_start_bucket_collective(bucket, &bucket->grad_reduce, MG_ALL_REDUCE_SUM, grads, grads);
     mg_tensor *shard = mg_flat_view(grads, bucket->shard.start, MG_SHAPE(bucket->shard.end - bucket->shard.start));
     if (finish_reduce_scatter() < 0 ||
-        mg_comm_start(&bucket->grad_reduce, bucket->replica_group, MG_REDUCE_SCATTER, shard, grads, 0) < 0)
+        mg_start_bucket_collective(bucket, &bucket->grad_reduce, MG_REDUCE_SCATTER, shard, grads) < 0)
         return -1;
     if (bucket->zero_stage == 1)
         return 0;
@@ -223,18 +223,40 @@ static int close_older_frozen_layers(const mg_node *node) {
     return status;
 }
 
+static mg_bucket *first_in_layer(mg_bucket *bucket) {
+    while (bucket->previous_in_layer)
+        bucket = bucket->previous_in_layer;
+    return bucket;
+}
+
+static bool is_layer_open(mg_bucket *bucket) {
+    for (bucket = first_in_layer(bucket); bucket; bucket = bucket->next_in_layer)
+        if (!bucket->is_open)
+            return false;
+    return true;
+}
+
+/* A layer's buckets open together and in one order, because ranks may use different ones: one may skip an expert that
+ * got no tokens. All ranks still start the same collectives. */
+static int open_layer(mg_bucket *bucket) {
+    for (bucket = first_in_layer(bucket); bucket; bucket = bucket->next_in_layer)
+        if (!bucket->is_open && open_bucket(bucket) < 0)
+            return -1;
+    return 0;
+}
+
 static int before_node(const mg_node *node) {
     in_backward = true;
     if (close_older_frozen_layers(node) < 0)
         return -1;
     for (int i = 0; i < node->n_in + MG_MAX_SAVED; i++) {
         mg_bucket *bucket = bucket_of(node, i);
-        if (!bucket || bucket->is_open)
+        if (!bucket || is_layer_open(bucket))
             continue;
         const mg_scope scope = mg_open_scope();
         int status = bucket->spans_layers ? 0 : close_other_layers(node);
         mg_close_scope(scope); /* frees the closed buckets' memory before this one allocates */
-        status = status < 0 ? -1 : open_bucket(bucket);
+        status = status < 0 ? -1 : open_layer(bucket);
         mg_close_scope(scope);
         if (status < 0)
             return -1;

@@ -2,6 +2,26 @@
 
 #include "csrc/ops/tensor_ops.h"
 
+static bool opens_with_layer(const mg_bucket *bucket) { return bucket->replica_group && !bucket->spans_layers; }
+
+void mg_link_buckets(const mg_optimizer *optimizer) {
+    for (int b = 0; b < optimizer->n_buckets; b++) {
+        mg_bucket *bucket = optimizer->buckets[b], *previous = NULL;
+        bucket->index_in_group = 0;
+        for (int i = 0; i < b; i++) {
+            mg_bucket *earlier = optimizer->buckets[i];
+            bucket->index_in_group += earlier->replica_group == bucket->replica_group;
+            if (earlier != bucket && earlier->layer == bucket->layer && opens_with_layer(earlier))
+                previous = earlier;
+        }
+        if (previous && opens_with_layer(bucket) && !previous->next_in_layer && !bucket->previous_in_layer &&
+            !bucket->next_in_layer) {
+            previous->next_in_layer = bucket;
+            bucket->previous_in_layer = previous;
+        }
+    }
+}
+
 int mg_for_each_bucket(const mg_optimizer *optimizer, int (*run)(mg_bucket *)) {
     for (int i = 0; i < optimizer->n_buckets; i++) {
         const mg_scope scope = mg_open_scope();
@@ -45,8 +65,8 @@ static bool trains_anything(const mg_optimizer *optimizer) {
     return false;
 }
 
-/* Accumulates over the gradients, or else the master weights, of all ranks. Exactly one rank counts each element. */
-static mg_tensor *sum_over_model(const mg_optimizer *optimizer, bool grads, accumulate_fn *add, mg_dtype dtype) {
+/* Accumulates over the gradients, or else the master weights, of this rank. Exactly one rank counts each element. */
+static mg_tensor *local_sum(const mg_optimizer *optimizer, bool grads, accumulate_fn *add, mg_dtype dtype) {
     if (!optimizer->world && !trains_anything(optimizer))
         return mg_fail(MG_ESTATE, "optimizer: there are no parameters to train");
     if ((grads ? mg_sync_grads(optimizer) : mg_for_each_bucket(optimizer, mg_sync_master_weights)) < 0)
@@ -65,17 +85,43 @@ static mg_tensor *sum_over_model(const mg_optimizer *optimizer, bool grads, accu
             mg_close_scope(scope);
         }
     }
-    return mg_all_reduce(optimizer->world, total);
+    return total;
 }
 
-static mg_tensor *l2_norm(const mg_optimizer *optimizer, bool grads) {
-    return MG_MAP(MG_SQRT, MG_T(sum_over_model(optimizer, grads, add_squares, MG_F32)));
+mg_tensor *mg_parameter_norm(const mg_optimizer *optimizer) {
+    return MG_MAP(MG_SQRT, MG_T(mg_all_reduce(optimizer->world, local_sum(optimizer, false, add_squares, MG_F32))));
 }
-
-mg_tensor *mg_parameter_norm(const mg_optimizer *optimizer) { return l2_norm(optimizer, false); }
 
 mg_tensor *mg_count_nonzero_gradients(const mg_optimizer *optimizer) {
-    return sum_over_model(optimizer, true, add_nonzero, MG_I64);
+    return mg_all_reduce(optimizer->world, local_sum(optimizer, true, add_nonzero, MG_I64));
+}
+
+/* Returns a number whose sum over the world is 0 if the ranks of each replica group have the same `bucket_order`, and
+ * resets that. The hashes are shortened so that fp32 adds them exactly. */
+static int64_t take_order_checksum(const mg_optimizer *optimizer) {
+    const uint32_t modulus = ((1U << 20) / (uint32_t)optimizer->world->size) | 1;
+    int64_t checksum = 0;
+    for (int b = 0; b < optimizer->n_buckets; b++) {
+        mg_group *group = optimizer->buckets[b]->replica_group;
+        if (group) {
+            checksum += (int64_t)(group->bucket_order % modulus) * (group->rank ? -1 : group->size - 1);
+            group->bucket_order = 0;
+        }
+    }
+    return checksum;
+}
+
+/* The checksum travels in the norm's all-reduce, so the check needs no collective of its own, and no wait. */
+static mg_tensor *checked_grad_norm(const mg_optimizer *optimizer) {
+    mg_tensor *squares = local_sum(optimizer, true, add_squares, MG_F32);
+    if (!squares || !optimizer->world)
+        return MG_MAP(MG_SQRT, MG_T(squares));
+    mg_tensor *pair = mg_full(mg_device_of(squares), MG_F32, MG_SHAPE(2), (double)take_order_checksum(optimizer));
+    mg_tensor *sum = mg_flat_view(pair, 0, MG_SCALAR_SHAPE), *checksum = mg_flat_view(pair, 1, MG_SCALAR_SHAPE);
+    if (mg_copy_into(sum, squares) < 0 || !mg_all_reduce(optimizer->world, pair))
+        return NULL;
+    mg_tensor *differs = MG_MAP(MG_NE, MG_T(checksum), MG_F(0));
+    return MG_MAP(MG_WHERE, MG_T(differs), MG_F(-INFINITY), MG_T(MG_MAP(MG_SQRT, MG_T(sum))));
 }
 
 /* ---- The step ---- */
@@ -149,7 +195,7 @@ mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, const mg_param_group *grou
                              mg_tensor *grad_scale) {
     if (check_buckets(optimizer, n_groups) < 0 || mg_for_each_bucket(optimizer, prepare_update) < 0)
         return NULL;
-    mg_tensor *norm = l2_norm(optimizer, true);
+    mg_tensor *norm = checked_grad_norm(optimizer);
     if (!norm || !(grad_scale = mg_to_device(mg_as_dtype(mg_reshape(mg_detach(grad_scale), MG_SCALAR_SHAPE), MG_F32),
                                              mg_device_of(norm))))
         return NULL;

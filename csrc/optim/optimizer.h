@@ -17,12 +17,15 @@ typedef struct {
     const mg_group *world; /* all its ranks call the functions below together */
 } mg_optimizer;
 
+/* Call once `buckets` is filled in. Numbers them, and links those of each layer. */
+void mg_link_buckets(const mg_optimizer *optimizer);
 int mg_for_each_bucket(const mg_optimizer *optimizer, int (*run)(mg_bucket *));
 /* Completes the reduction of all gradients. A second call does nothing. */
 int mg_sync_grads(const mg_optimizer *optimizer);
 
 /* Updates the weights from the gradients times `grad_scale` (a tensor of one element), clipped to the norm `clip`
- * unless that is 0. Returns the norm before clipping; if that is not finite, nothing has changed. */
+ * unless that is 0. Returns the norm before clipping; if that is not finite, nothing has changed. It is
+ * minus infinity if the ranks started their buckets' collectives in different orders, and so mixed buckets up. */
 mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, const mg_param_group *groups, int n_groups, double clip,
                              mg_tensor *grad_scale);
 

@@ -47,6 +47,7 @@ static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
     }
     clear(self);
     *OPTIMIZER = settings;
+    mg_link_buckets(OPTIMIZER);
     ((optimizer_object *)self)->buckets = Py_NewRef(buckets);
     return 0;
 }

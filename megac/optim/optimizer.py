@@ -153,7 +153,13 @@ class Optimizer(_C.Optimizer):
                 raise ValueError(f"the optimizer's {name} is {value}, expected a number, 0 or more")
         groups = tuple(map(self._kernel_options, self.param_groups))
         self._checks.before_step(lambda parameter: self.read(parameter, "grad"))
-        return self.update(groups, self.clip_grad, grad_scale)
+        norm = self.update(groups, self.clip_grad, grad_scale)
+        if norm == -math.inf:
+            raise RuntimeError(
+                "optimizer: the data-parallel ranks ran different layers, or the same ones in different orders, so "
+                "their gradients were mixed up and no weight was updated. If one rank skips a layer, all must"
+            )
+        return norm
 
     def count_zero_gradients(self) -> int:
         of_each_rank = mpu.get_world_group().all_gather_object({p.name: p.whole_size for p in self.parameters})

@@ -33,6 +33,7 @@ class Use(NamedTuple):
     parameter: Parameter
     partial: bool
     layer: Module | None  # the outermost layer around that place
+    sequence_parallel: bool  # the place is in a sequence-parallel region
 
 
 def _round_up(n: int, step: int) -> int:
@@ -138,7 +139,7 @@ def _uses(part: Module | Parameter, layer: Module | None = None, sequence_parall
     """In the order of the forward pass. Each module in a ModuleList counts as a layer."""
     if isinstance(part, Parameter):
         partial = sequence_parallel if part.partial is None else part.partial
-        yield Use(part, partial and part.split is None, layer)
+        yield Use(part, partial and part.split is None, layer, sequence_parallel)
         return
     layer = part if layer is None and part.has_own_buckets else layer
     sequence_parallel |= part.is_sequence_parallel_region
@@ -147,6 +148,18 @@ def _uses(part: Module | Parameter, layer: Module | None = None, sequence_parall
     for child in part.children():
         is_layer = isinstance(part, ModuleList) and not isinstance(child, ModuleList)
         yield from _uses(child, child if layer is None and is_layer else layer, sequence_parallel)
+
+
+def _check_replicas_run_other_tokens(parameter: Parameter) -> None:
+    """Outside a sequence-parallel region, all tensor-parallel ranks have the same tokens."""
+    if parameter.replica_group == Parameter.replica_group:
+        return
+    if len(set(get_group(parameter.replica_group).ranks) & set(mpu.get_tensor_model_parallel_group().ranks)) > 1:
+        raise ValueError(
+            f"the replica group {parameter.replica_group.name} of {parameter.name} has several ranks of one "
+            "tensor-parallel group, which run the same tokens, so its gradient would count them more than once; "
+            "use sequence parallelism"
+        )
 
 
 def _tied_names(entries: Iterable[Entry]) -> set[str]:
@@ -165,7 +178,7 @@ def _plan_buckets(parts: Sequence[Module | Parameter], entries: Mapping[int, Ent
     tied = _tied_names(entries.values())
     places: dict[int, tuple[int, dict[int, Module | None]]] = {}  # by parameter: its first chunk, and all its layers
     for chunk, part in enumerate(parts):
-        for parameter, _, layer in _uses(part):
+        for parameter, _, layer, _ in _uses(part):
             if id(parameter) in entries:
                 places.setdefault(id(parameter), (chunk, {}))[1][id(layer)] = layer
     layer_indices: dict[object, int] = {}
@@ -244,7 +257,9 @@ def make_buckets(
     """
     uses = [use for part in (*models, *parts) for use in _uses(part)]
     entries: dict[int, Entry] = {}
-    for parameter, partial, _ in uses:
+    for parameter, partial, _, sequence_parallel in uses:
+        if id(parameter) in param_groups and id(parameter) not in entries and not sequence_parallel:
+            _check_replicas_run_other_tokens(parameter)
         if id(parameter) in param_groups or (not parameter.requires_grad and parameter.stored_dtype.kind not in "ib"):
             entries.setdefault(id(parameter), Entry(parameter, partial, param_groups.get(id(parameter))))
     # Frozen weights need a bucket only to be sharded, or to leave the one in which an earlier optimizer has them.

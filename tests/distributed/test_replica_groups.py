@@ -100,6 +100,62 @@ def test_experts_train_save_and_load_like_one_process_at_every_zero_stage(ranks,
             assert_allclose(value, expected[name], rtol=0, atol=1e-6, err_msg=name)
 
 
+class Routed(nn.Module):
+    """Buckets of equal size, so that mixing them up would go unnoticed by the backend."""
+
+    def __init__(self):
+        groups = {"shard_group": GroupName.EXPERT_TENSOR, "replica_group": GroupName.EXPERT_DATA}
+        self.dense, self.expert = matrix(SIZE), matrix(SIZE, **groups)
+        self.frozen, self.fp16 = matrix(SIZE, requires_grad=False), matrix(SIZE, dtype=megac.float16)
+
+    def forward(self, x, has_tokens):
+        x = (x @ self.dense).tanh()
+        return x + (x @ self.frozen @ self.expert @ self.fp16.float()).tanh() if has_tokens else x
+
+
+def step_with_idle_experts(zero_stage, skips_layers=False):
+    """Sample i does not reach the experts of layer i, or with `skips_layers`, any of that layer."""
+    megac.manual_seed(0)
+    world, model = mpu.get_world_group(), nn.ModuleList(Routed() for _ in range(3))
+    model.name_parameters()
+    optimizer = optim.SGD(model, lr=0.1, zero_stage=zero_stage)
+    optimizer.set_is_last_microbatch(True)
+    for sample in range(world.rank, 2, world.size):
+        x = megac.tensor(SAMPLES[0, sample])
+        for number, layer in enumerate(model):
+            x = x if skips_layers and number == sample else layer(x, number != sample)
+        x.square().sum().backward()
+    optimizer.set_is_last_microbatch(False)
+    if not skips_layers:
+        return optimizer.step(), model.state_dict()
+    before = model.state_dict()
+    with pytest.raises(RuntimeError, match="ranks ran different layers"):
+        optimizer.step()
+    np.testing.assert_equal((optimizer.steps, model.state_dict()), (0, before))
+
+
+def with_different_graphs():
+    mpu.initialize_model_parallel()
+    for stage in range(3):
+        step_with_idle_experts(stage, skips_layers=True)
+    results = [step_with_idle_experts(stage) for stage in range(4)]
+    mpu.destroy_model_parallel()
+    mpu.initialize_model_parallel(2, expert_tensor_parallel_size=1)
+    with pytest.raises(ValueError, match="run the same tokens"):
+        optim.SGD(Routed())
+    (layer := Routed()).is_sequence_parallel_region = True
+    optim.SGD(layer)
+    return results
+
+
+def test_a_rank_may_skip_part_of_a_layer_and_wrong_reductions_are_refused():
+    expected_norm, expected = step_with_idle_experts(0)
+    for norm, weights in (result for of_rank in on_ranks(2, with_different_graphs) for result in of_rank):
+        assert_allclose(norm, expected_norm, rtol=1e-5)
+        for name, value in weights.items():
+            assert_allclose(value, expected[name], rtol=0, atol=1e-3 if "fp16" in name else 1e-6, err_msg=name)
+
+
 def gradient_norms(sequence_parallel):
     """With the optimizer given the model, a list of its parameters, and a parameter group."""
     if sequence_parallel:
