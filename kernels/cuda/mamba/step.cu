@@ -13,7 +13,7 @@ template <class T, int N> __global__ void __launch_bounds__(WARPS *WARP) step_st
         return;
     const auto head = Head<T>::of(a, blockIdx.x);
     const int token = head.sequence.first;
-    const float dt = head.dt(a, head.raw_dt(a, token)).size, decay = expf(dt * head.A);
+    const float dt = head.dt(a, head.raw_dt(a, token)).value, decay = expf(dt * head.A);
     float *states = head.cached_state(a), x[ROWS], y[ROWS] = {};
 #pragma unroll
     for (int r = 0; r < ROWS; r++)
