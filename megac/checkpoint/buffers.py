@@ -20,7 +20,7 @@ _PREFIX = "buffer/"
 
 def _coordinates(chunk: int, chunks: int) -> _Coordinates:
     stages = mpu.get_pipeline_model_parallel_group()
-    tensor, data = mpu.get_tensor_model_parallel_group(), mpu.get_data_parallel_group()
+    tensor, data = mpu.get_tensor_model_parallel_group(), mpu.get_data_parallel_group(with_context_parallel=True)
     stage = f"stage={chunk * stages.size + stages.rank}of{chunks * stages.size}"
     return stage, f"tensor={tensor.rank}of{tensor.size}", f"data={data.rank}of{data.size}"
 

@@ -62,6 +62,10 @@ def save_and_load_across_layouts(folder):
         except InputError as error:
             found.append("0.own was saved with different values on different ranks" in str(error))
         mpu.destroy_model_parallel()
+    mpu.initialize_model_parallel(context_parallel_size=2)
+    checkpoint.save(folder / "e", 1, model_with(same=7, own=rank + 1))
+    checkpoint.find(folder / "e").load_weights(model := model_with(same=0, own=0))
+    assert tuple(values(model).values()) == (7, rank + 1)
     return found
 
 

@@ -1,5 +1,7 @@
 """Parameters whose shard and replica groups are not the default ones, against one process."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -9,6 +11,7 @@ from support.ranks import needs_mpi, on_ranks
 import megac
 from megac import checkpoint, mpu, nn, optim, zero
 from megac.mpu import GroupName, get_group
+from megac.training.trainer import Trainer
 
 pytestmark = needs_mpi
 
@@ -71,6 +74,14 @@ def refusal(**groups):
     return str(caught.value)
 
 
+def assert_memory_is_counted_by_replica_group():
+    """At ZeRO-3 in fp32, a rank has its shard of 16 bytes for each element."""
+    layer, ranks = Layer(), mpu.get_world_group().size
+    trainer = SimpleNamespace(args=SimpleNamespace(optimizer="adam", zero_stage=3))
+    assert Trainer._training_bytes(trainer, layer.dense) == 16 * SIZE * SIZE // ranks
+    assert Trainer._training_bytes(trainer, layer.stacked) == 16 * EXPERTS * SIZE * SIZE // ranks
+
+
 def with_expert_parallelism(folder):
     mpu.initialize_model_parallel(expert_model_parallel_size=2)
     world, results = mpu.get_world_group(), []
@@ -83,6 +94,7 @@ def with_expert_parallelism(folder):
     with zero.GatheredParameters(model[0].stacked, modifier_rank=0):
         model[0].stacked.fill_(world.rank)
     assert model[0].stacked.gather()[:: 2 * SIZE, 0].tolist() == [0, 1]
+    assert_memory_is_counted_by_replica_group()
     assert "more than this rank in common" in refusal(shard_group=GroupName.DATA)
     assert "ranks 0 and 1 both hold weight" in refusal(replica_group=GroupName.EXPERT_DATA)
     return results
@@ -119,13 +131,13 @@ def step_with_idle_experts(zero_stage, skips_layers=False):
     world, model = mpu.get_world_group(), nn.ModuleList(Routed() for _ in range(3))
     model.name_parameters()
     optimizer = optim.SGD(model, lr=0.1, zero_stage=zero_stage)
-    optimizer.set_is_last_microbatch(True)
+    optimizer.set_is_last_micro_batch(True)
     for sample in range(world.rank, 2, world.size):
         x = megac.tensor(SAMPLES[0, sample])
         for number, layer in enumerate(model):
             x = x if skips_layers and number == sample else layer(x, number != sample)
         x.square().sum().backward()
-    optimizer.set_is_last_microbatch(False)
+    optimizer.set_is_last_micro_batch(False)
     if not skips_layers:
         return optimizer.step(), model.state_dict()
     before = model.state_dict()
