@@ -67,7 +67,7 @@ def planted(mistake: Mistake, copy: Path) -> Iterator[None]:
 
 def run_test(copy: Path, test: str, is_long: bool) -> tuple[int, str]:
     """Returns pytest's exit status and output. Ranks that a mistake has left hanging are killed."""
-    command = [sys.executable, "-m", "pytest", "-xq", "--tb=short", "-m", "long" if is_long else "not long", test]
+    command = [sys.executable, "-m", "pytest", "-xv", "--tb=short", "-m", "long" if is_long else "not long", test]
     environment = os.environ | {"PYTHONPATH": str(copy)}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, cwd=copy, env=environment, stdout=log, stderr=log, process_group=0)
@@ -82,7 +82,7 @@ def run_test(copy: Path, test: str, is_long: bool) -> tuple[int, str]:
 
 def cause_of_failure(test: str, status: int, output: str) -> str | None:
     """Returns None unless the test itself failed or crashed. An error in collection or in a fixture does not count."""
-    if status == -signal.SIGSEGV and f" in {test.partition('::')[2]}\n" in output:
+    if status == -signal.SIGSEGV and f"\n{test}" in output:  # pytest prints a test's name when it starts it
         return "segmentation fault"
     if status != 1 or f"\nFAILED {test}" not in output or BROKEN_CODE.search(output):
         return None

@@ -34,12 +34,12 @@ def test_a_mistake_can_be_planted_and_its_tests_exist(mistake):
     "status, output, cause",
     [
         (1, "E   assert 1 == 2\nFAILED a.py::test_a[cpu]", "assert 1 == 2"),
-        (-signal.SIGSEGV, '  File "a.py", line 3 in test_a\n', "segmentation fault"),
+        (-signal.SIGSEGV, "collected 1 item\na.py::test_a[cpu] ", "segmentation fault"),
         (0, "1 passed", None),
         (1, "E   assert 1 == 2\nERROR a.py::test_a", None),
         (2, "E   ValueError\nERROR a.py", None),
         (1, "E   AssertionError: rank 1 failed\nE     NameError: name 'x'\nFAILED a.py::test_a", None),
-        (-signal.SIGSEGV, '  File "conftest.py", line 3 in <module>\n', None),
+        (-signal.SIGSEGV, "collecting ... ", None),
     ],
     ids=["failure", "crash", "pass", "fixture", "collection", "broken replacement", "crash on import"],
 )
