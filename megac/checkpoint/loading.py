@@ -14,6 +14,7 @@ from megac.checkpoint.buffers import buffers_to_load, load_buffers
 from megac.checkpoint.directories import MANIFEST, TRACKER
 from megac.checkpoint.metadata import Chunks, stored_name
 from megac.checkpoint.tensor_files import StoredTensor
+from megac.core.devices import require_memory
 from megac.core.dtypes import DType, float32
 from megac.core.textfiles import FilePath
 from megac.core.typed_json import Count, get_field
@@ -22,11 +23,12 @@ from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model import LanguageModel, ModelConfig
 from megac.model.models import build_model
-from megac.nn import Module, Parameter, memory
+from megac.nn import Module, Parameter
+from megac.nn.parameter import unmaterialized_bytes
 from megac.optim import Optimizer
 from megac.tokenizer import Tokenizer, load_tokenizer
 
-_VOCAB_WEIGHTS = ("embedding.word_embeddings.weight", "output_layer.weight")
+_VOCAB_WEIGHTS = metadata.EMBEDDING, metadata.OUTPUT_LAYER
 
 
 def _read_shards(wanted: list[tuple[Parameter, StoredTensor, DType]]) -> Iterator[tuple[int, Tensor]]:
@@ -157,9 +159,9 @@ class Checkpoint:
                 if source.shape != shape or (source.dtype.kind in "ib") != (parameter.stored_dtype.kind in "ib"):
                     found, expected = f"{source.dtype} {list(source.shape)}", f"{parameter.stored_dtype} {list(shape)}"
                     raise InputError(f"{source.path}: {key} is {found}, but the model's is {expected}")
-            size = memory.unmaterialized_bytes(parameter for _, parameter in wanted)
+            size = unmaterialized_bytes(parameter for _, parameter in wanted)
             advice = "use bf16 or fp16, or more tensor or pipeline parallelism"
-            memory.require(size, f"the weights of {self.folder}", advice)
+            require_memory(size, f"the weights of {self.folder}", advice)
 
         run_on_all_ranks(check)
         return sources

@@ -19,6 +19,8 @@ from megac.optim import Optimizer
 
 Chunks: TypeAlias = Module | Iterable[Module]
 
+EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
+
 # These settings say how a job runs the model, and are not saved.
 _NOT_SAVED = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "distribute_saved_activations"),
@@ -80,7 +82,7 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
     return record | {
         "params_dtype": config.params_dtype.name,
         "padded_vocab_size": config.padded_vocab_size if config.padded_vocab_in_softmax else None,
-        "hybrid_layer_pattern": config.hybrid_layer_pattern and config.hybrid_layer_pattern.replace("|", ""),
+        "hybrid_layer_pattern": config.hybrid_layer_pattern and layer_spec.layer_kinds(config.hybrid_layer_pattern),
     }
 
 

@@ -19,7 +19,7 @@ from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.core.dtypes import float32
 from megac.core.files import fsync_tree
 from megac.core.textfiles import FilePath
-from megac.distributed.comm import PROPAGATED_ERRORS, GroupName, get_group, run_on_all_ranks
+from megac.distributed.comm import PROPAGATED_ERRORS, GroupName, get_group, run_on_all_ranks, run_on_rank_0
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model.custom_layers import changed_layers
@@ -168,11 +168,12 @@ class _Save:
     retain_interval: int | None
     lock: ExitStack = field(default_factory=ExitStack)  # rank 0 holds it until the save has ended
 
-    def on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:
-        return run_on_all_ranks(action, f"could not save iteration {self.iteration} to {self.directory}: ")
+    @property
+    def error_prefix(self) -> str:
+        return f"could not save iteration {self.iteration} to {self.directory}: "
 
     def on_rank_0(self, action: Callable[[], Any]) -> Any:
-        return self.on_all_ranks(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
+        return run_on_rank_0(action, self.error_prefix)
 
     def begin(self, tokenizer: Tokenizer | None) -> None:
         self.on_rank_0(lambda: self.lock.enter_context(directories.lock_directory(self.directory)))
@@ -194,7 +195,8 @@ class _Save:
     def finish(self, written: Callable[[], dict[str, str]]) -> None:
         """Commits the save. `written` waits for this rank's files, and returns the file name of each tensor."""
         with self.data_removed_on_error():
-            tensors = {key: file for index in self.on_all_ranks(written) for key, file in index.items()}
+            indexes = run_on_all_ranks(written, self.error_prefix)
+            tensors = {key: file for index in indexes for key, file in index.items()}
             self.on_rank_0(lambda: _check_visible(self.data, set(tensors.values())))
         manifest = self.manifest | {"tensors": dict(sorted(tensors.items()))}
         self.on_rank_0(lambda: directories.commit(self.data, self.iteration, manifest, self.retain_interval))

@@ -120,7 +120,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "BLAS": lambda: "none is needed: megac has its own GEMM kernels",
     "GPU training": partial(megac.describe_device, "cuda"),
     "driver": _driver,
-    "cards": _gpus,
+    "GPUs": _gpus,
     "cuBLAS": _cublas,
     "NCCL, for GPU ranks": _nccl,
     "MPI, for CPU ranks": _mpi,

@@ -70,7 +70,7 @@ def activation_name(config: ModelConfig) -> str:
 
 
 @dataclass(frozen=True)
-class TensorMapping:
+class WeightMapping:
     """Maps one megac tensor to one or more Hugging Face tensors.
 
     A fused megac tensor, such as QKV, has `groups` blocks of rows. Each block holds a slice of every part, in the
@@ -112,15 +112,15 @@ class TensorMapping:
 
 def module_mappings(
     name: str, *hf_names: str, parts: tuple[int, ...] = (1,), groups: int = 1, transposed: bool = False
-) -> Iterator[TensorMapping]:
+) -> Iterator[WeightMapping]:
     """Yields the mappings of a module's weight and bias."""
     for leaf in ("weight", "bias"):
-        yield TensorMapping(
+        yield WeightMapping(
             f"{name}.{leaf}", tuple(f"{hf_name}.{leaf}" for hf_name in hf_names), parts, groups, transposed
         )
 
 
-def qkv_mappings(config: ModelConfig, name: str, *hf_names: str, transposed: bool = False) -> Iterator[TensorMapping]:
+def qkv_mappings(config: ModelConfig, name: str, *hf_names: str, transposed: bool = False) -> Iterator[WeightMapping]:
     """Yields the mappings of the fused QKV projection, whose rows are interleaved by query group."""
     parts = (config.num_attention_heads // config.query_groups, 1, 1)
     return module_mappings(name, *hf_names, parts=parts, groups=config.query_groups, transposed=transposed)
@@ -140,6 +140,6 @@ class Architecture:
     class_name: str
     read_config: Callable[[ConfigReader], ModelConfig]
     write_config: Callable[[ModelConfig], dict[str, Any]]
-    mappings: Callable[[ModelConfig], Iterable[TensorMapping]]
+    mappings: Callable[[ModelConfig], Iterable[WeightMapping]]
     rename: Callable[[str], str | None]
     zero_tensors: Callable[[ModelConfig], Mapping[str, Shape]] = lambda _: {}

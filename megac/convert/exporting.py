@@ -23,7 +23,7 @@ from megac.convert.weights import (
     output_folder,
 )
 from megac.core.dtypes import float32
-from megac.core.files import write_file
+from megac.core.files import write_files
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.tokenizer import Tokenizer
@@ -117,7 +117,5 @@ def export_model(checkpoint: Checkpoint, destination: Path, with_tokenizer: bool
         huggingface.write(weights, architecture, exported, staging, source, ids)
         if generation:
             huggingface.write_json(staging / GENERATION_CONFIG_FILE, generation)
-        for name, content in tokenizer_contents.items():
-            (staging / name).parent.mkdir(exist_ok=True)
-            write_file(staging / name, [content])
+        write_files(staging, tokenizer_contents)
     return architecture

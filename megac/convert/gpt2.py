@@ -7,7 +7,7 @@ from typing import Any
 from megac.convert.architecture import (
     Architecture,
     ConfigReader,
-    TensorMapping,
+    WeightMapping,
     activation_name,
     module_mappings,
     qkv_mappings,
@@ -56,7 +56,7 @@ def _write_config(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _mappings(config: ModelConfig) -> Iterator[TensorMapping]:
+def _mappings(config: ModelConfig) -> Iterator[WeightMapping]:
     yield from module_mappings("embedding.word_embeddings", "transformer.wte")
     yield from module_mappings("embedding.position_embeddings", "transformer.wpe")
     for number in range(config.num_layers):

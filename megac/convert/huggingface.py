@@ -14,10 +14,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from megac.checkpoint import metadata, tensor_files
+from megac.checkpoint.metadata import EMBEDDING, OUTPUT_LAYER
 from megac.checkpoint.tensor_files import Array, StoredTensor, TensorSpec
 from megac.convert import gpt2, llama, mamba
-from megac.convert.architecture import Architecture, ConfigReader, TensorMapping
-from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, describe_parameters, write_shards
+from megac.convert.architecture import Architecture, ConfigReader, WeightMapping
+from megac.convert.weights import LazyTensor, Weights, check_names, describe_parameters, write_shards
 from megac.core.dtypes import FLOATS, float32
 from megac.core.files import write_file
 from megac.core.textfiles import read_json_object
@@ -71,7 +72,7 @@ def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
     raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}{pickled}")
 
 
-def _read_mapped(mapping: TensorMapping, parts: list[StoredTensor]) -> Array:
+def _read_mapped(mapping: WeightMapping, parts: list[StoredTensor]) -> Array:
     return mapping.from_hf([part[...] for part in parts])
 
 
@@ -86,7 +87,7 @@ def read(folder: Path) -> Weights:
             raise InputError(f"{folder} has {renamed} under two names")
     parameters = describe_parameters(config, len(found), folder)
     mappings = {mapping.name: mapping for mapping in architecture.mappings(config)}
-    if HEAD not in parameters and (head := found.pop(mappings[HEAD].hf_names[0], None)):
+    if OUTPUT_LAYER not in parameters and (head := found.pop(mappings[OUTPUT_LAYER].hf_names[0], None)):
         table = found.setdefault(mappings[EMBEDDING].hf_names[0], head)
         if head.dtype != table.dtype or not np.array_equal(head[...], table[...]):
             raise InputError(f"{folder}: tie_word_embeddings is true, but {head.name} differs from {table.name}")
@@ -134,7 +135,7 @@ def architectures_for(config: ModelConfig) -> list[tuple[Architecture, ModelConf
     return sorted(found, key=lambda pair: len(pair[0].zero_tensors(pair[1])))
 
 
-def _read_part(tensor: LazyTensor, mapping: TensorMapping, number: int) -> Array:
+def _read_part(tensor: LazyTensor, mapping: WeightMapping, number: int) -> Array:
     return mapping.to_hf(tensor.read())[number]
 
 
@@ -182,7 +183,7 @@ def write(
     ids: dict[str, Any],
 ) -> None:
     """`source` is the config.json that the model was imported with, and `ids` are the special token ids to write."""
-    head = {HEAD: weights.tensors[EMBEDDING]} if exported.untie_embeddings_and_output_weights else {}
+    head = {OUTPUT_LAYER: weights.tensors[EMBEDDING]} if exported.untie_embeddings_and_output_weights else {}
     tensors = dict(_hf_tensors(architecture, Weights(exported, head | weights.tensors)))
     dtype = weights.tensors[EMBEDDING].spec.dtype
     for name, shape in architecture.zero_tensors(exported).items():

@@ -7,7 +7,7 @@ from megac.convert.architecture import (
     Architecture,
     ConfigReader,
     Shape,
-    TensorMapping,
+    WeightMapping,
     activation_name,
     module_mappings,
     qkv_mappings,
@@ -146,7 +146,7 @@ def _write_qwen(config: ModelConfig) -> dict[str, Any]:
     return _write_shared(config) | window
 
 
-def _mappings(config: ModelConfig) -> Iterator[TensorMapping]:
+def _mappings(config: ModelConfig) -> Iterator[WeightMapping]:
     yield from module_mappings("embedding.word_embeddings", "model.embed_tokens")
     for number in range(config.num_layers):
         layer, hf_layer = f"decoder.layers.{number}", f"model.layers.{number}"

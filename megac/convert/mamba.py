@@ -7,7 +7,7 @@ from typing import Any
 from megac.convert.architecture import (
     Architecture,
     ConfigReader,
-    TensorMapping,
+    WeightMapping,
     activation_name,
     module_mappings,
     qkv_mappings,
@@ -156,7 +156,7 @@ def _write_nemotron(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _mappings(config: ModelConfig) -> Iterator[TensorMapping]:
+def _mappings(config: ModelConfig) -> Iterator[WeightMapping]:
     yield from module_mappings("embedding.word_embeddings", "backbone.embeddings")
     for number, kind in enumerate(layer_kinds(config.hybrid_layer_pattern or "")):
         layer, norm = f"decoder.layers.{number}", f"backbone.layers.{number}.norm"
@@ -166,7 +166,7 @@ def _mappings(config: ModelConfig) -> Iterator[TensorMapping]:
             for name in ("in_proj", "conv1d", "norm", "out_proj"):
                 yield from module_mappings(f"{layer}.mixer.{name}", f"{mixer}.{name}")
             yield from (
-                TensorMapping(f"{layer}.mixer.{name}", (f"{mixer}.{name}",)) for name in ("dt_bias", "A_log", "D")
+                WeightMapping(f"{layer}.mixer.{name}", (f"{mixer}.{name}",)) for name in ("dt_bias", "A_log", "D")
             )
         elif kind == ATTENTION:
             yield from module_mappings(f"{layer}.input_layernorm", norm)

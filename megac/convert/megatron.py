@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 
 from megac.checkpoint import directories
-from megac.checkpoint.metadata import config_from_json
+from megac.checkpoint.metadata import EMBEDDING, OUTPUT_LAYER, config_from_json
 from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.convert import torch_file
 from megac.convert.architecture import ConfigReader
 from megac.convert.torch_file import TorchTensor
-from megac.convert.weights import EMBEDDING, HEAD, LazyTensor, Weights, check_names, describe_parameters
+from megac.convert.weights import LazyTensor, Weights, check_names, describe_parameters
 from megac.errors import InputError
 from megac.model import ModelConfig
+from megac.model.layer_spec import ATTENTION, MAMBA, MLP, STAGE_SEPARATOR
 from megac.nn import Parameter
 
 FILE = "model_optim_rng.pt"
@@ -100,7 +101,7 @@ def _check_layer_spec(args: ConfigReader) -> None:
     if not spec or spec[-1] not in _SPECS or (len(spec) > 1 and not str(spec[0]).startswith("megatron.core.")):
         args.refuse(f"spec is {spec!r:.120}, and only Megatron's own GPT and hybrid layers are supported")
     for key in ("hybrid_layer_pattern", "hybrid_override_pattern"):
-        if unsupported := set(args.get(key, str, "")) - set("M*-|"):
+        if unsupported := set(args.get(key, str, "")) - {MAMBA, ATTENTION, MLP, STAGE_SEPARATOR}:
             args.refuse(f"{key} has {min(unsupported)!r}, and only M, * and - are supported")
 
 
@@ -209,7 +210,7 @@ def _list_shards(folder: Path, tensor_size: int, stages: int) -> dict[str, list[
 
 def _hybrid_pattern(names: list[str]) -> str | None:
     """Derives a hybrid's layer pattern from its tensor names, since the args may give only ratios."""
-    symbols = {"mixer": "M", "self_attention": "*", "mlp": "-"}
+    symbols = {"mixer": MAMBA, "self_attention": ATTENTION, "mlp": MLP}
     layers: dict[int, set[str]] = {}
     for match in filter(None, map(_LAYER.fullmatch, names)):
         layers.setdefault(int(match[1]), set()).update(symbols.get(match[2].partition(".")[0], ""))
@@ -266,8 +267,8 @@ def read(directory: Path, rope_scaling_factor: float | None = None) -> Weights:
     found, model = _list_shards(folder, *sizes), content.get("model0", content.get("model", {}))
     config = config_from_args(args, "language_model" in model, _hybrid_pattern(list(found)), rope_scaling_factor)
     parameters = describe_parameters(config, len(found), folder)
-    if HEAD not in parameters:
-        found.pop(HEAD, None)  # the last stage's copy of a tied embedding
+    if OUTPUT_LAYER not in parameters:
+        found.pop(OUTPUT_LAYER, None)  # the last stage's copy of a tied embedding
     check_names(found, parameters, folder)
     tensors = {name: _unsharded(parameter, found[name]) for name, parameter in parameters.items()}
     return Weights(replace(config, params_dtype=tensors[EMBEDDING].spec.dtype), tensors)

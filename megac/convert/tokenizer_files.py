@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import tokenizers
 
+from megac.core.files import write_files
 from megac.errors import InputError
 from megac.glm import GLMTokenizer
 from megac.tokenizer import ByteTokenizer, NullTokenizer, Tokenizer, converters
@@ -159,13 +160,6 @@ def _fast_tokenizer_of(tokenizer: Tokenizer) -> tokenizers.Tokenizer | None:
     )
 
 
-def _write_to(files: Files, folder: Path) -> Path:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
-
-
 def _original_settings(tokenizer: Tokenizer, scratch: Path) -> dict[str, Any]:
     """Returns the tokenizer's original tokenizer_config.json, plus the special tokens that its class implies."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
@@ -174,7 +168,8 @@ def _original_settings(tokenizer: Tokenizer, scratch: Path) -> dict[str, Any]:
             **_named_special_tokens(tokenizer),
             "tokenizer_class": GENERIC_CLASS,
         }
-    source = TokenizerFolder(_write_to(tokenizer.files, scratch) / TOKENIZER_FILE)
+    write_files(scratch, tokenizer.files)
+    source = TokenizerFolder(scratch / TOKENIZER_FILE)
     return CLASSES.get(source.stated_class, {}) | source.settings | {"tokenizer_class": source.stated_class}
 
 
@@ -235,8 +230,7 @@ def export_files(tokenizer: Tokenizer, forced_class: str | None = None) -> Files
         }
         if name == GENERIC_CLASS:
             return files
-        if settings["eos_token"] and _class_keeps_ids(
-            _write_to(files, Path(scratch)), name, tokenizer, settings["split_special_tokens"]
-        ):
+        write_files(Path(scratch), files)
+        if settings["eos_token"] and _class_keeps_ids(Path(scratch), name, tokenizer, settings["split_special_tokens"]):
             return files
     return {} if forced_class else files | {TOKENIZER_CONFIG_FILE: _json(settings | {"tokenizer_class": GENERIC_CLASS})}

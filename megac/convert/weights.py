@@ -19,7 +19,6 @@ from megac.model.models import build_model
 from megac.nn import Parameter
 from megac.tokenizer import Tokenizer
 
-EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 SHARD_BYTES = 5 * 10**9
 
 

@@ -10,7 +10,7 @@ from megac import _C, launch_env
 from megac.core.dtypes import DType, float32
 
 LIBRARIES = Path(__file__).parents[1] / "lib"
-# Dense 16-bit tensor-core TFLOP/s. The first name that is found in the card's description counts.
+# Dense 16-bit tensor-core TFLOP/s. The first of these names that the GPU's description contains is used.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
 
@@ -75,6 +75,14 @@ def set_device(device: str) -> None:
 
 _C.set_device_opener(_open)
 _C.set_device("cpu")
+
+
+def require_memory(size: int, what: str, advice: str) -> None:
+    """Raises MemoryError unless the default device can allocate `size` bytes. The check touches none of them."""
+    if size and (size >= 2**62 or not _C.can_allocate(size)):
+        raise MemoryError(
+            f"out of memory on {_C.get_device()}: {what} need {size / 2**30:,.2f} GiB, more than is free; {advice}"
+        )
 
 
 def peak_tflops(description: str, dtype: DType) -> float | None:

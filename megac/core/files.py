@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeAlias
@@ -90,6 +90,13 @@ def write_file(path: Path, chunks: Iterable[Bytes]) -> None:
     with _errors_name(path), path.open("wb", buffering=0) as file:
         _write_chunks(file.fileno(), chunks)
         os.fsync(file.fileno())
+
+
+def write_files(folder: Path, contents: Mapping[str, Bytes]) -> None:
+    """Calls `write_file` for each entry. A name is relative to `folder`, and missing subfolders are created."""
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_file(folder / name, [content])
 
 
 class AtomicFile:

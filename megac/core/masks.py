@@ -44,8 +44,8 @@ class AttentionMask:
         lo, hi, keep = (Tensor(np.concatenate(parts)) for parts in arrays)
         return AttentionMask(sum(mask.samples for mask in masks), masks[0].columns, lo, hi, keep)
 
-    def cut(self, columns: int) -> "AttentionMask":
-        """The mask of the first columns alone."""
+    def truncate(self, columns: int) -> "AttentionMask":
+        """Returns the mask of only the first `columns` columns."""
         lo, hi, keep = (None if part is None else part[:, :columns] for part in (self.lo, self.hi, self.keep))
         columns = min(columns, self.columns)
         return AttentionMask(self.samples, columns, lo, None if hi is None else hi.clamp(max=columns), keep)
@@ -69,7 +69,7 @@ class AttentionMask:
         if isinstance(index, tuple) and all(isinstance(part, slice) for part in index):
             stop = index[-1].stop
             if isinstance(stop, int) and stop > 0 and index == (slice(None), slice(None), slice(stop), slice(stop)):
-                return self.cut(stop)
+                return self.truncate(stop)
         return Tensor(self.numpy())[index]
 
     @property
@@ -86,23 +86,23 @@ class AttentionMask:
     bool = cuda = cpu = contiguous = to
 
     def __repr__(self) -> str:
-        corner = self.cut(16)
+        corner = self.truncate(16)
         rows = ("".join("." if hidden else "#" for hidden in row) for row in corner.numpy()[0, 0])
         return f"AttentionMask({list(self.shape)}); the first sample begins (# = seen):\n" + "\n".join(rows)
 
 
-def _compact(seen: NDArray[np.bool_]) -> AttentionMask:
+def _compact(visible: NDArray[np.bool_]) -> AttentionMask:
     """Converts a dense mask to ranges. A token that does not attend to itself is taken for padding."""
-    samples, columns = seen.shape[:2]
-    keep = np.diagonal(seen, axis1=1, axis2=2)
-    lo, hi = seen.argmax(axis=2), columns - seen[:, :, ::-1].argmax(axis=2)
+    samples, columns = visible.shape[:2]
+    keep = np.diagonal(visible, axis1=1, axis2=2)
+    lo, hi = visible.argmax(axis=2), columns - visible[:, :, ::-1].argmax(axis=2)
     mask = AttentionMask(samples, columns, Tensor(lo), Tensor(hi), Tensor(keep))
-    wrong = np.argwhere((mask.numpy()[:, 0] == seen).any(axis=2) & keep)
+    wrong = np.argwhere((mask.numpy()[:, 0] == visible).any(axis=2) & keep)
     if len(wrong):
         raise ValueError(
             f"attention mask: column {wrong[0, 1]} of sample {wrong[0, 0]} does not see one contiguous range of tokens "
             "(in a dense mask, True means hidden)"
         )
-    if not keep.any() and seen.any():
+    if not keep.any() and visible.any():
         raise ValueError("attention mask: no token sees itself (in a dense mask, True means hidden)")
     return mask

@@ -106,9 +106,9 @@ class BlendedDataset:
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float], size: int, cache: Path | None = None) -> None:
         self.datasets, self.weights = list(datasets), np.array(normalize(weights))
-        layout = [(np.int64, len(weights)), (np.int64, size), (np.int32, size)]
+        specs = [(np.int64, len(weights)), (np.int64, size), (np.int32, size)]
         self.sample_counts, self.dataset_sample_index, self.dataset_index = load_or_build(
-            cache, digest("blend", self.weights), layout, self._build_indices
+            cache, digest("blend", self.weights), specs, self._build_indices
         )
 
     def _build_indices(self, counts: NDArray[Any], sample_index: NDArray[Any], dataset_index: NDArray[Any]) -> None:

@@ -214,11 +214,11 @@ class GPTDataset:
             _C.build_sample_index(lengths.copy(), order, seq_length, starts, offsets)  # the copy is aligned
 
         key = digest("gpt", lengths, seq_length, config.random_seed, self.num_epochs, separate_last_epoch)
-        layout = [(np.int64, samples + 1), (np.int64, samples), (np.int32, samples + 1), (np.int32, documents)]
+        specs = [(np.int64, samples + 1), (np.int64, samples), (np.int32, samples + 1), (np.int32, documents)]
         folder = config.cache_folder(file.path_prefix, samples + documents)
         # `_order` is the document index, counted from `sequences.start`. `_starts` and `_offsets` are the two columns
         # of the sample index: sample i begins at token _offsets[i] of the sequence _order[_starts[i]].
-        self._starts, self.shuffle_index, self._offsets, self._order = load_or_build(folder, key, layout, build)
+        self._starts, self.shuffle_index, self._offsets, self._order = load_or_build(folder, key, specs, build)
         self.fingerprint = digest(key, sequences, file.tokens[:4096], file.tokens[-4096:])
 
     def keep_first(self, count: int) -> None:
@@ -256,7 +256,7 @@ class GPTDataset:
 
 
 class MockGPTDataset:
-    """A dataset without files. Its documents count upwards from a random id, so a model can learn them."""
+    """A dataset without files. Its documents count upward from a random id, so a model can learn them."""
 
     def __init__(self, split: str, num_samples: int, config: GPTDatasetConfig) -> None:
         if config.tokenizer is None:

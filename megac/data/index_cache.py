@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from megac.core.files import delete_partial_files, exit_on_signals, map_file, write_atomically
 
-Layout: TypeAlias = Sequence[tuple[DTypeLike, int]]  # each array's dtype and length; widest first, for alignment
+ArraySpecs: TypeAlias = Sequence[tuple[DTypeLike, int]]  # each array's dtype and length; widest first, for alignment
 
 
 def digest(*parts: Any) -> str:
@@ -27,28 +27,28 @@ def digest(*parts: Any) -> str:
     return hashed.hexdigest()[:32]
 
 
-def _size_of(layout: Layout) -> int:
-    return sum(np.dtype(dtype).itemsize * count for dtype, count in layout)
+def _size_of(specs: ArraySpecs) -> int:
+    return sum(np.dtype(dtype).itemsize * count for dtype, count in specs)
 
 
-def _arrays(content: NDArray[np.uint8], layout: Layout) -> list[NDArray[Any]]:
-    return [content[_size_of(layout[:i]) : _size_of(layout[: i + 1])].view(layout[i][0]) for i in range(len(layout))]
+def _arrays(content: NDArray[np.uint8], specs: ArraySpecs) -> list[NDArray[Any]]:
+    return [content[_size_of(specs[:i]) : _size_of(specs[: i + 1])].view(specs[i][0]) for i in range(len(specs))]
 
 
-def load_or_build(folder: Path | None, key: str, layout: Layout, build: Callable[..., None]) -> list[NDArray[Any]]:
+def load_or_build(folder: Path | None, key: str, specs: ArraySpecs, build: Callable[..., None]) -> list[NDArray[Any]]:
     """Returns the arrays that `build(*arrays)` fills: mapped from the cache, or in memory without a writable folder."""
-    path = folder and folder / f"{digest(key, [(np.dtype(dtype).str, count) for dtype, count in layout])}.index"
+    path = folder and folder / f"{digest(key, [(np.dtype(dtype).str, count) for dtype, count in specs])}.index"
     with suppress(OSError):
-        if path and len(content := map_file(path)) == _size_of(layout):
-            return _arrays(content, layout)
+        if path and len(content := map_file(path)) == _size_of(specs):
+            return _arrays(content, specs)
     try:
-        content = np.zeros(_size_of(layout), np.uint8)
+        content = np.zeros(_size_of(specs), np.uint8)
     except (MemoryError, ValueError):
         raise MemoryError(
-            f"out of memory: the order of samples takes {_size_of(layout) / 2**30:,.0f} GiB; it grows with "
+            f"out of memory: the order of samples takes {_size_of(specs) / 2**30:,.0f} GiB; it grows with "
             "--global-batch-size times --train-iters or --eval-iters"
         ) from None
-    build(*_arrays(content, layout))
+    build(*_arrays(content, specs))
     if path:
         try:
             # The first writer to finish deletes all other partial files, so that those of a killed job do not stay.
@@ -58,4 +58,4 @@ def load_or_build(folder: Path | None, key: str, layout: Layout, build: Callable
             content = map_file(path)
         except OSError as error:
             print(f"megac: keeping the sample index in memory; see --data-cache-path ({error})", file=sys.stderr)
-    return _arrays(content, layout)
+    return _arrays(content, specs)

@@ -105,13 +105,15 @@ class IndexedDataset:
 
     def _read_index(self, index: NDArray[np.uint8]) -> None:
         if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
-            raise self._damaged("is not an index in the mmap format, or is cut short")
+            raise self._damaged("is not an index in the mmap format, or is truncated")
         _, version, code, sequences, documents = _HEADER.unpack_from(index.data)
         if version != 1 or code not in _DTYPES:
             raise self._damaged(f"has version {version} and token type {code}, expected version 1 and a type of 1 to 8")
         size = _HEADER.size + 12 * sequences + 8 * documents
         if len(index) not in (size, size + sequences):  # a multimodal index ends with a byte for each sequence
-            raise self._damaged(f"has {len(index):,} bytes, but its header describes {size:,}: it is cut or damaged")
+            raise self._damaged(
+                f"has {len(index):,} bytes, but its header describes {size:,}: it is truncated or damaged"
+            )
         self.dtype = _DTYPES[code]
         tables = np.split(index[_HEADER.size : size], [4 * sequences, 12 * sequences])
         self.sequence_lengths, self.sequence_pointers, self.document_indices = map(
@@ -130,7 +132,7 @@ class IndexedDataset:
         if end != len(self._bytes):
             raise InputError(
                 f"{self.path_prefix}.bin has {len(self._bytes):,} bytes, but its .idx describes {end:,}: "
-                "it is cut, or the two are not a pair"
+                "it is truncated, or the two are not a pair"
             )
         firsts = self.document_indices
         is_sorted = all((firsts[:-1][block] <= firsts[1:][block]).all() for block in _blocks(len(firsts)))

@@ -21,6 +21,7 @@ __all__ = [
     "get_group",
     "get_parallel_state",
     "run_on_all_ranks",
+    "run_on_rank_0",
     "set_parallel_state",
     "timeout_error",
 ]
@@ -50,7 +51,7 @@ class ProcessGroup(_C.ProcessGroup):
 
     @contextmanager
     def with_timeout(self, seconds: float) -> Iterator[None]:
-        """Changes how long this rank waits for the other members, as a server must while it is idle."""
+        """Changes, inside the block, how long this rank waits for the other members."""
         previous = self.timeout
         self.set_timeout(seconds)
         try:
@@ -171,3 +172,8 @@ def run_on_all_ranks(action: Callable[[], T], prefix: str = "") -> list[T]:
             kind, message = failure
             raise kind(prefix + message + (f" (rank {rank})" if world.size > 1 else ""))
     return [result for result, _ in outcomes]  # type: ignore[misc]
+
+
+def run_on_rank_0(action: Callable[[], Any], prefix: str = "") -> Any:
+    """Runs `action` on rank 0, and gives every rank its result or its error. Every rank must call."""
+    return run_on_all_ranks(action if get_group(GroupName.WORLD).rank == 0 else lambda: None, prefix)[0]

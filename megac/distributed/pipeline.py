@@ -168,7 +168,7 @@ def p2p_channels(
         colors = list(range(count))
         for edge in disjoint_edges:
             colors[(edge + 1) % count] = edge
-        pair = stages.split(colors, f"link {number} {backward}")
+        pair = stages.split(colors, f"p2p {number} {backward}")
         if pair.size == 2:
             channels[colors[stages.rank]] = P2PChannel(pair)
     return channels.get((stages.rank - 1) % count), channels.get(stages.rank)

@@ -59,7 +59,8 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--greedily-aggregate-multitask", "pack as many pairs as fit, rather than a fixed number")
     add.switch("--unified-multitask-encoding", "an answer's 1-D positions continue from its mask's position")
     add.switch("--adaptive-multitask-encoding", "as above, but short answers tend to keep the mask's position")
-    add.value("--adaptive-multitask-encoding-length", pos_float, 5.0, "mean length of a short answer (Poisson)")
+    mean_answer = Objective.adaptive_multitask_encoding_length
+    add.value("--adaptive-multitask-encoding-length", pos_float, mean_answer, "mean length of a short answer (Poisson)")
 
     add = FlagGroup(parser, "GLM: model")
     add.switch("--deepnorm", "post-norm layers with DeepNorm's residual factor and initial weights")

@@ -7,7 +7,7 @@ from megac.distributed.pipeline import layers_per_stage
 from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_int, pos_float, pos_int
 from megac.model import ModelConfig
-from megac.model.layer_spec import specs_in
+from megac.model.layer_spec import STAGE_SEPARATOR, specs_in
 from megac.optim.schedules import BatchSchedule
 
 
@@ -66,7 +66,7 @@ def _virtual_stages(args: Namespace, config: ModelConfig) -> int:
             f"{config.num_layers} layers do not divide by --pipeline-model-parallel-size {ranks} times "
             f"--num-layers-per-virtual-pipeline-stage {layers_per_chunk}"
         )
-    by_pattern = max(len((config.hybrid_layer_pattern or "").split("|")) // ranks, 1)
+    by_pattern = max(len((config.hybrid_layer_pattern or "").split(STAGE_SEPARATOR)) // ranks, 1)
     return (
         config.num_layers // (ranks * layers_per_chunk)
         if layers_per_chunk

@@ -1,6 +1,7 @@
 """Runs prefill and decode batches through the model on all its ranks, and samples the next tokens.
 
 Sequences share a forward pass only where every kernel is batch-invariant, so none changes a bit of another's result.
+A GEMM of up to SKINNY_GEMM_ROWS rows is batch-invariant on every backend.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megac import _C, mpu
-from megac._C import Tensor
+from megac._C import SKINNY_GEMM_ROWS, Tensor
 from megac.autograd import no_grad
 from megac.core.functional import tensor
 from megac.distributed.comm import TensorMapping
@@ -21,7 +22,6 @@ from megac.model import LanguageModel
 from megac.model.forward_context import ForwardContext, set_forward_context
 from megac.nn.batch import Batch
 
-_SKINNY_GEMM_ROWS = _C.SKINNY_GEMM_ROWS  # a GEMM of up to this many rows is batch-invariant on every backend
 _MAX_PREFILL_TOKENS = 1024  # in a prefill batch of several prompts
 _MAX_LOGIT_ROWS = 256  # computed at once for a prompt's log-probabilities
 _BANNED_LOGIT = -1e30  # finite, so that it is not taken for an overflow
@@ -95,10 +95,10 @@ def next_prefill_batch(prefills: Sequence[Prefill]) -> list[Prefill]:
     batch, tokens = [], 0
     for prefill in prefills:
         tokens += (length := len(prefill.prompt.tokens))
-        if _C.get_device() != "cpu" or length <= _SKINNY_GEMM_ROWS or tokens > _MAX_PREFILL_TOKENS:
+        if _C.get_device() != "cpu" or length <= SKINNY_GEMM_ROWS or tokens > _MAX_PREFILL_TOKENS:
             break
         batch.append(prefill)
-    return batch[:_SKINNY_GEMM_ROWS] or [prefills[0]]
+    return batch[:SKINNY_GEMM_ROWS] or [prefills[0]]
 
 
 def sampled_vocab_size(model: LanguageModel) -> int:
@@ -138,8 +138,8 @@ class ModelRunner:
         decodes = sorted((decode for request in requests for decode in request), key=lambda decode: decode.slot.first)
         outputs: dict[CacheSlot, SamplerOutput] = {}
         with self._inference_mode():
-            for first in range(0, len(decodes), _SKINNY_GEMM_ROWS):
-                outputs.update(self._decode_batch(decodes[first : first + _SKINNY_GEMM_ROWS]))
+            for first in range(0, len(decodes), SKINNY_GEMM_ROWS):
+                outputs.update(self._decode_batch(decodes[first : first + SKINNY_GEMM_ROWS]))
         return [[outputs[decode.slot] for decode in request] for request in requests]
 
     @contextmanager

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megac.core.files import map_file
-from megac.data.blending import SPLITS, parse_split
+from megac.data.blending import DEFAULT_SPLIT, SPLITS, parse_split
 from megac.data.index_cache import digest
 from megac.data.indexed_dataset import IndexedDataset
 from megac.data.progress import with_progress
@@ -236,7 +236,7 @@ def build_train_valid_test_datasets(
         raise InputError("there is no data: give --data-path or --multitask-data-path")
     objective = _objective(args, tokenizer, seq_length, aggregated_samples_per_sequence)
     if args.curriculum_learning:
-        print_rank_0("warning: the curriculum cuts samples on the right, where GLM's scored tokens lie")
+        print_rank_0("warning: the curriculum truncates samples on the right, where GLM's scored tokens lie")
 
     text: list[SampleSource | None] = [None] * len(SPLITS)
     if data_prefix:
@@ -245,7 +245,7 @@ def build_train_valid_test_datasets(
         prefixes = with_progress(data_prefix, "opening token files")
         files = [TokenFile(str(prefix), length_per_sample, tokenizer.vocab_size) for prefix in prefixes]
         check_tokenizer([file.indexed for file in files if file.indexed is not None], tokenizer)
-        text = _text_splits(files, splits_string or "969,30,1", wanted, objective)
+        text = _text_splits(files, splits_string or DEFAULT_SPLIT, wanted, objective)
     multitask = (
         _multitask_splits(args, objective, bool(data_prefix)) if args.multitask_data_path else [[]] * len(SPLITS)
     )

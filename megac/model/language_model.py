@@ -70,12 +70,12 @@ class LanguageModel(Module):
         returns its hidden states. `loss_mask` is accepted because Megatron's scripts pass it; `loss_func` applies it.
         """
         if packed_seq_params is not None:
-            raise ValueError("packed_seq_params is not supported: pass the documents' borders in attention_mask")
+            raise ValueError("packed_seq_params is not supported: pass the document boundaries in attention_mask")
         tokens = None if tokens is None else as_tensor(tokens)
         if self.training and (length := get_forward_context().curriculum_seqlen) is not None:
             tokens, position_ids, labels = (_truncate(x, length) for x in (tokens, position_ids, labels))
             if attention_mask is not None:
-                attention_mask = AttentionMask.of(attention_mask).cut(length)
+                attention_mask = AttentionMask.of(attention_mask).truncate(length)
         run = partial(self._run_stage, tokens, self.make_batch(tokens, position_ids, attention_mask), labels)
         return run_with_aux_losses(run, returns_losses=self.post_process and labels is not None)
 

@@ -1,7 +1,7 @@
 """A parameter and its description, from which initialization, gradient reduction, ZeRO and checkpoints all derive."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -31,7 +31,7 @@ class Parameter(Tensor):
     """
 
     name: str  # global: the same under every parallel layout
-    whole_shape: tuple[int, ...]
+    whole_shape: tuple[int, ...]  # of the full, unsharded tensor
     stored_dtype: DType
     decays: bool  # whether weight decay applies to it
     # The ranks among which `split` shards it. Without a split, each of them holds a copy.
@@ -207,6 +207,12 @@ class Parameter(Tensor):
         """Shows the values only if that needs neither initialization nor an all-gather."""
         head = f"Parameter({self.name!r}, shape={list(self.whole_shape)}, dtype={self.stored_dtype.name})"
         return f"{head}\n{super().__repr__()}" if self._is_materialized and not self.zero_bucket else head
+
+
+def unmaterialized_bytes(parameters: Iterable[Parameter]) -> int:
+    """The size of the weights that have no storage yet."""
+    distinct = {id(parameter): parameter for parameter in parameters}.values()
+    return sum(p.local_size * p.stored_dtype.itemsize for p in distinct if not p._is_materialized)
 
 
 _NOT_PICKLED = ("_init", "_trainable", "zero_bucket")

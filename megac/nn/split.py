@@ -1,4 +1,7 @@
-"""How a parameter is sharded among the ranks of its shard group, which by default are the tensor-parallel ranks."""
+"""How a parameter is sharded among the ranks of its shard group, which by default are the tensor-parallel ranks.
+
+Stored pickles of parameters name this module and the fields of Split, so neither can change.
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate

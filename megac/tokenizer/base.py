@@ -11,6 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, TypeAlias
 
+from megac.core.files import write_files
 from megac.core.textfiles import FilePath
 from megac.errors import InputError
 
@@ -171,9 +172,7 @@ class Tokenizer:
 
     def save(self, folder: FilePath) -> dict[str, Any]:
         """Writes the tokenizer's files, and returns the JSON description that `load_tokenizer` takes."""
-        for name, content in self.files.items():
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_bytes(content)
+        write_files(Path(folder), self.files)
         description = {"type": type(self).__name__, "paths": self.paths, "settings": self.settings}
         return description | ({"imported": dict(self.imported)} if self.imported else {})
 
@@ -242,7 +241,7 @@ class NullTokenizer(Tokenizer):
 
 
 def _encode_in_chunks(encode: _Encode, text: str, inside_words: bool) -> Iterator[list[int]]:
-    """Tokenizer libraries take up to 200 bytes for each character that they get at once, so a long text is cut up.
+    """Tokenizer libraries take up to 200 bytes for each character that they get at once, so a long text is chunked.
 
     Each chunk is encoded with a margin of the text on either side, so that it is not treated as the start or the end
     of a text. `inside_words` allows cuts within a word, which is safe for BPE.

@@ -30,7 +30,7 @@ def _read_merges(path: FilePath, vocab: dict[str, int]) -> list[tuple[str, str]]
     if len(lost) > len(vocab) // 100:
         raise InputError(
             f"{path} has no merge for {len(lost)} pieces of the vocabulary, such as {lost[0]!r}: "
-            "it is cut, or the two are not a pair"
+            "it is truncated, or the two are not a pair"
         )
     return merges
 

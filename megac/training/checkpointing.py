@@ -7,7 +7,7 @@ import os
 import random
 from argparse import Namespace
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, fields
 from datetime import datetime
@@ -21,7 +21,7 @@ from megac.checkpoint import Checkpoint, directories
 from megac.checkpoint.directories import lock_directory
 from megac.checkpoint.saving import is_saving
 from megac.core.typed_json import Count, get_field
-from megac.distributed.comm import run_on_all_ranks
+from megac.distributed.comm import run_on_rank_0
 from megac.errors import InputError
 from megac.flags.from_checkpoint import StartCheckpoint, finetune_id, is_same_folder
 from megac.global_vars import print_rank_0
@@ -188,11 +188,6 @@ class HostRNG:
         return states[:1] if all(state == local for state in states) else states
 
 
-def _on_rank_0(action: Callable[[], Any]) -> Any:
-    """Runs `action` on rank 0, and gives every rank its result or its error."""
-    return run_on_all_ranks(action if mpu.get_world_group().rank == 0 else lambda: None)[0]
-
-
 @contextmanager
 def lock_save_directory(args: Namespace) -> Iterator[None]:
     """Keeps other jobs from saving in --save. Enter it before looking for a checkpoint to resume."""
@@ -204,7 +199,7 @@ def lock_save_directory(args: Namespace) -> Iterator[None]:
             stack.enter_context(lock_directory(Path(args.save)))
 
         if args.save and not args.skip_train:
-            _on_rank_0(lock)
+            run_on_rank_0(lock)
         yield
 
 
@@ -231,7 +226,7 @@ class CheckpointManager:
     def _check_existing(self, start: StartCheckpoint | None) -> None:
         """Refuses a directory with checkpoints that the job neither resumes nor may overwrite."""
         args, path = self._args, self._path
-        is_used, found = _on_rank_0(lambda: (checkpoint.exists(path), directories.complete_iterations(path)))
+        is_used, found = run_on_rank_0(lambda: (checkpoint.exists(path), directories.complete_iterations(path)))
         names = {directories.iteration_folder(path, iteration).name: iteration for iteration in found}
         folder = start.checkpoint.folder if start else None
         is_here = folder and folder.name in names and is_same_folder(folder, path / folder.name)
@@ -248,7 +243,7 @@ class CheckpointManager:
                 f"--save {args.save} holds checkpoints that this job does not resume: to resume them, give it as "
                 f"--load too{base}; or choose another folder, or pass --overwrite to replace them"
             )
-        if _on_rank_0((path / directories.MANIFEST).exists):
+        if run_on_rank_0((path / directories.MANIFEST).exists):
             raise InputError(f"--save {args.save} is one iteration's folder: name the directory that holds it")
         self._conflicting = found
 
@@ -282,12 +277,12 @@ class CheckpointManager:
         args, iteration = self._args, trainer.iteration
         self.finalize(wait=True)
         if self._conflicting and not args.overwrite:
-            backup = _on_rank_0(lambda: directories.roll_back(self._path, self._loaded, self._conflicting))
+            backup = run_on_rank_0(lambda: directories.roll_back(self._path, self._loaded, self._conflicting))
             print_rank_0(f"  the checkpoints past iteration {self._loaded} are now in {backup}")
             self._conflicting = []
         if iteration in self._conflicting:
             self._conflicting.remove(iteration)
-            _on_rank_0(lambda: self._remove_symlinks([iteration]))
+            run_on_rank_0(lambda: self._remove_symlinks([iteration]))
         if self._latest and self._is_deletable(self._latest):
             self._expired.append(self._latest)
         self._latest, self._latest_is_good, self._updated_since_save = iteration, False, False
@@ -317,7 +312,7 @@ class CheckpointManager:
         if self._has_saved:
             to_delete, self._conflicting = self._conflicting, []
         if to_delete:
-            _on_rank_0(lambda: self._remove_symlinks(to_delete))
+            run_on_rank_0(lambda: self._remove_symlinks(to_delete))
         if self._latest_is_good:
             to_delete, self._expired = [*to_delete, *self._expired], []
         for iteration in to_delete if mpu.get_world_group().rank == 0 else ():
@@ -332,4 +327,4 @@ class CheckpointManager:
                 file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}\t{job}\t{event}\n")
 
         if self._args.log_progress and self._args.save:
-            _on_rank_0(append)
+            run_on_rank_0(append)

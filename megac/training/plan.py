@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from megac.distributed.pipeline import layers_per_stage, schedule
 from megac.errors import InputError
 from megac.flags import parallel
-from megac.model.layer_spec import multiply_adds, symbols_by_layer
+from megac.model.layer_spec import layer_kinds, multiply_adds, symbols_by_layer
 from megac.optim.schedules import BatchSchedule
 from megac.training.dry_run import RankEstimate, dry_run, micro_batches
 
@@ -130,7 +130,7 @@ def _with_layout(
         "num_layers_per_virtual_pipeline_stage": None,
         "num_virtual_stages_per_pipeline_rank": None,
     }
-    pattern = config.hybrid_layer_pattern and config.hybrid_layer_pattern.replace("|", "")
+    pattern = config.hybrid_layer_pattern and layer_kinds(config.hybrid_layer_pattern)
     new = Namespace(
         **vars(args) | arg_values | {"model_config": replace(config, hybrid_layer_pattern=pattern, **config_fields)}
     )

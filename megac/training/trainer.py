@@ -10,10 +10,12 @@ from typing import Any, Protocol, TypeAlias
 from megac import mpu, optim
 from megac._C import Tensor
 from megac.checkpoint import Checkpoint
+from megac.core.devices import require_memory
 from megac.core.dtypes import float32
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
-from megac.nn import Module, Parameter, memory
+from megac.nn import Module, Parameter
+from megac.nn.parameter import unmaterialized_bytes
 from megac.optim.schedules import BatchSchedule, LRSchedule
 from megac.training.forward_backward import ForwardStep, PipelineState, StepLosses, run_micro_batches
 from megac.training.timers import Timers
@@ -164,17 +166,17 @@ class Trainer:
     def check_memory(self) -> None:
         """Raises if the model cannot fit on the device even without activations. Every rank must call this."""
         args, parameters = self.args, {id(p): p for chunk in self.chunks for p in chunk.parameters()}.values()
-        size, what = memory.unmaterialized_bytes(parameters), "the weights"
+        size, what = unmaterialized_bytes(parameters), "the weights"
         if not args.skip_train:
             size = sum(map(self._training_bytes, parameters))
             what = "the weights, the gradients and the optimizer's state"
-        run_on_all_ranks(lambda: memory.require(size, what, "`megac plan --card-gib N` lists the layouts that fit"))
+        run_on_all_ranks(lambda: require_memory(size, what, "`megac plan --card-gib N` lists the layouts that fit"))
 
     def _training_bytes(self, parameter: Parameter) -> int:
         """What this rank has yet to allocate for a parameter. ZeRO shards that over the parameter's replica group."""
         gradient = 4 * parameter.local_size if parameter.requires_grad else 0
         states = gradient * ((parameter.stored_dtype != float32) + (1 if self.args.optimizer == "sgd" else 2))
-        sharded_from_stage = {1: states, 2: gradient, 3: memory.unmaterialized_bytes([parameter])}
+        sharded_from_stage = {1: states, 2: gradient, 3: unmaterialized_bytes([parameter])}
         replicas = mpu.get_group(parameter.replica_group).size
         return sum(n // (replicas if self.args.zero_stage >= stage else 1) for stage, n in sharded_from_stage.items())
 

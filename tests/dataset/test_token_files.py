@@ -74,14 +74,14 @@ def test_a_read_stays_inside_its_sequence():
 
 
 DAMAGED = {
-    "cut bin": (TOKENS[:-2], INDEX, r"data\.bin has .* it is cut"),
+    "truncated bin": (TOKENS[:-2], INDEX, r"data\.bin has .* it is truncated"),
     "longer bin": (TOKENS + b"\0\0", INDEX, "not a pair"),
-    "cut idx": (TOKENS, INDEX[:-8], r"data\.idx has .* cut or damaged"),
+    "truncated idx": (TOKENS, INDEX[:-8], r"data\.idx has .* truncated or damaged"),
     "empty idx": (TOKENS, b"", "not an index"),
     "swapped": (INDEX, TOKENS, "not an index"),
     "version": (TOKENS, patched(9, "<Q", 2), "version 2"),
     "type": (TOKENS, patched(17, "<B", 9), "token type 9"),
-    "count": (TOKENS, patched(18, "<Q", 2**63), "cut or damaged"),
+    "count": (TOKENS, patched(18, "<Q", 2**63), "truncated or damaged"),
     "negative length": (TOKENS, patched(34 + 4 * 8, "<i", -1), "sequence 8 has a wrong"),
     "wrapped offset": (TOKENS, patched(34 + 4 * 19 + 8 * 7, "<q", -(2**31)), "sequence 7 has a wrong"),
     "documents": (TOKENS, patched(len(INDEX) - 8, "<q", 20), "its documents"),

@@ -188,7 +188,7 @@ def test_a_byte_that_the_vocabulary_lacks_is_not_dropped():
         (GPT2, "vocab.json", '{"a": 1,\n}', r"vocab\.json, line 2"),
         (GPT2, "vocab.json", '{"a": 1}', r"no entry for <\|endoftext"),
         (GPT2, "vocab.json", '{"a": "b"}', "not a vocabulary: 'a' has 'b'"),
-        (GPT2, "merges.txt", "", r"merges\.txt has no merge for \d+ pieces .* it is cut"),
+        (GPT2, "merges.txt", "", r"merges\.txt has no merge for \d+ pieces .* it is truncated"),
         (GPT2, "merges.txt", "#version: 0.2\nh e\nh\n", r"merges\.txt, line 3"),
         (HUGGING_FACE, "tokenizer.json", "{}", "not a tokenizer"),
         (HUGGING_FACE, "tokenizer_config.json", "{}", "set eos_token"),

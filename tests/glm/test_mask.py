@@ -24,7 +24,7 @@ def test_lengths_mark_each_slots_padding():
 
 def test_a_cut_mask_clips_the_slots_and_keeps_the_separators():
     mask = build_mask_matrix([[2, 3], [4, 1]], 2, 8)
-    np.testing.assert_array_equal(mask.cut(6).numpy(), mask.numpy()[:, :, :6, :6])
+    np.testing.assert_array_equal(mask.truncate(6).numpy(), mask.numpy()[:, :, :6, :6])
 
 
 def test_a_mask_of_a_million_columns_stays_small():

@@ -108,7 +108,7 @@ def test_a_bare_install_names_what_it_lacks(from_sdist, tmp_path):
 
 def test_all_brings_everything_but_the_gpus_libraries(with_all_extras, tmp_path):
     missing = {name for name, state in states(with_all_extras, tmp_path).items() if state == "missing"}
-    assert missing <= {"GPU training", "driver", "cards", "cuBLAS", "NCCL, for GPU ranks"}
+    assert missing <= {"GPU training", "driver", "GPUs", "cuBLAS", "NCCL, for GPU ranks"}
     assert not re.search("nvidia|torch", output(with_all_extras, "python -m pip freeze", tmp_path))
 
 
