@@ -1,6 +1,6 @@
 """Fixtures that all tests share.
 
-`device` runs a test on the CPU and on CUDA. CUDA means the simulator, unless MEGAC_TEST_GPU=1 asks for the card.
+`device` runs a test on the CPU and on CUDA. CUDA means the simulator, unless MEGAC_TEST_GPU=1 asks for a real GPU.
 """
 
 import os

@@ -45,7 +45,7 @@ def ragged(rng):
 def test_each_kernel_drops_exactly_the_scores_of_the_definition(kernel, legacy_mask, rng):
     """With equal scores, a channel of the output counts the kept keys whose value has a 1 there. So does dv."""
     mask, size = ragged(rng), 64
-    tokens = len(mask.cells()[0])
+    tokens = len(mask.coords()[0])
     ones = np.eye(size)[np.arange(tokens) % size]
     qkv = megac.tensor(np.hstack([0 * ones, 0 * ones, ones]).astype(bfloat16)).requires_grad_()
     out = _C.fused_qkv_attention(qkv, mask.batch(), (1, 1, size), 0.5, SITE, FIRST_HEAD, legacy_mask=legacy_mask)

@@ -38,7 +38,7 @@ def run(inputs, d_out, mask, dtype, **options):
 
 
 def check(rng, mask, heads, dtype, scale=None, p=0.0):
-    (groups, per_group, qk_size, v_size), tokens = heads, len(mask.cells()[0])
+    (groups, per_group, qk_size, v_size), tokens = heads, len(mask.coords()[0])
     shapes = (per_group, qk_size), (1, qk_size), (1, v_size), (per_group, v_size)
     *inputs, d_out = (rounding(dtype)(rng.normal(size=(tokens, groups, *shape))) for shape in shapes)
     factors = dropout_factors(mask, groups * per_group, p, site=USER_SITE + 3).reshape(groups, per_group, tokens, -1)

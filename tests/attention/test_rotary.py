@@ -15,7 +15,7 @@ class RotaryProblem(Problem):
         positions = rng.integers(500, size=(mask.samples, axes, mask.columns))
         arrays = mask.arrays | {"positions": positions if axes == 2 else positions[:, 0]}
         super().__init__(rng, Mask(mask.samples, mask.columns, arrays), heads, dtype)
-        frequencies, (sample, column) = 0.8 ** np.arange(pairs), mask.cells()
+        frequencies, (sample, column) = 0.8 ** np.arange(pairs), mask.coords()
         self.options["rotary"] = _C.Rotary(tuple(frequencies), interleaved, axes)
         self.angles = (positions[sample, :, column][..., None] * frequencies).reshape(self.tokens, 1, 1, -1)
         channels = np.arange(2 * axes * pairs).reshape(axes, *((pairs, 2) if interleaved else (2, pairs)))

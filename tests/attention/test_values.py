@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.attention import Problem, assert_accurate, causal, documents, padded, prefix, window
-from support.simulator import ON_A_CARD
+from support.simulator import ON_A_GPU
 
 import megac
 from megac import _C, bfloat16, float16, float32
@@ -15,7 +15,7 @@ def on(*cases):
 
 every_kernel = on(("cpu", float32), ("cpu", bfloat16), ("plain", float32), ("mma", bfloat16), ("hopper", bfloat16))
 tensor_cores = pytest.mark.parametrize("kernel", ["mma", "hopper"], indirect=True)
-long_without_a_gpu = (lambda test: test) if ON_A_CARD else pytest.mark.long
+long_without_a_gpu = (lambda test: test) if ON_A_GPU else pytest.mark.long
 
 # Tiles are 32, 64, 128 or 256 tokens long: the masks put their edges on, beside and far from those.
 MASKS = {
@@ -105,7 +105,7 @@ def test_scores_far_apart_do_not_overflow(kernel, dtype, rng):
 
 @every_kernel
 def test_a_document_does_not_see_the_one_before(kernel, dtype, rng):
-    """Pitfall 3: a fast path that ignores the borders of documents."""
+    """Pitfall 3: a fast path that ignores the document boundaries."""
     problem = Problem(rng, documents(70, 90), (1, 1, 64), dtype)
     before = problem.run()
     problem.qkv[:70] *= -2

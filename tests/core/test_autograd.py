@@ -1,4 +1,4 @@
-"""The graph: accumulation, modes, users' Functions and Modules, and recomputation."""
+"""Autograd: gradient accumulation, grad modes, users' Functions and Modules, and recomputation."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ def leaf(values, dtype=None):
     return megac.tensor(np.asarray(values, np.float32), dtype, requires_grad=True)
 
 
-def test_gradients_add_up_over_uses_and_passes_until_cleared(device):
+def test_gradients_accumulate_over_uses_and_backward_passes_until_cleared(device):
     x = leaf([1, 2])
     assert x.grad is None
     for _ in range(2):
@@ -27,14 +27,14 @@ def test_gradients_add_up_over_uses_and_passes_until_cleared(device):
     assert x.grad.tolist() == [3, 3]
 
 
-def test_a_16_bit_leaf_gathers_its_gradient_in_fp32(device):
+def test_a_16_bit_leaf_accumulates_its_gradient_in_fp32(device):
     x = leaf([1], megac.bfloat16)
     for factor in (256, 1, 1):
         (x * factor).sum().backward()
     assert (x.grad.dtype, x.grad.item()) == (megac.float32, 258)
 
 
-def test_nothing_is_recorded_without_gradients():
+def test_no_graph_is_recorded_where_no_gradient_is_needed():
     x = leaf([1])
     with megac.no_grad():
         assert not (x * 2).requires_grad
@@ -45,8 +45,8 @@ def test_nothing_is_recorded_without_gradients():
         x.detach().sum().backward()
 
 
-def test_backward_leaves_its_argument_and_the_users_tensors_alone(device, rng):
-    """Several backward kernels write over what they read, which they may do only to memory of their own."""
+def test_backward_modifies_neither_its_argument_nor_the_users_tensors(device, rng):
+    """Several backward kernels work in place, which they may do only on memory that nothing else holds."""
     logits, grad = leaf(rng.normal(size=(4, 8))), megac.ones(4, 8)
     before = logits.numpy()
     nn.functional.cross_entropy(logits, [0, 1, 2, 3]).backward()
@@ -56,7 +56,7 @@ def test_backward_leaves_its_argument_and_the_users_tensors_alone(device, rng):
     assert_array_equal(grad.numpy(), 1)
 
 
-def test_a_second_pass_and_a_changed_input_are_refused():
+def test_a_second_backward_pass_and_a_modified_input_are_refused():
     x = leaf([1, 2])
     y = (x * x).sum()
     y.backward()
@@ -137,7 +137,7 @@ def test_a_failing_backward_raises_and_frees_the_graph(backward, error, message)
     assert megac.memory_stats()["allocations"] == before
 
 
-def test_a_function_may_run_a_pass_of_its_own():
+def test_a_function_may_run_a_nested_backward_pass():
     def backward(ctx, grad):
         with megac.enable_grad():
             inner = leaf([3, 4])

@@ -14,13 +14,13 @@ DTYPES = [np.float32, np.float16, np.int64, np.int32, np.bool_]
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 1, 3)])
-def test_values_go_both_ways(rng, dtype, shape):
+def test_values_are_imported_and_exported(rng, dtype, shape):
     array = np.asarray(rng.integers(0, 3, shape), dtype)
     assert_array_equal(megac.from_dlpack(array).numpy(), array, strict=True)
     assert_array_equal(np.from_dlpack(megac.tensor(array)), array, strict=True)
 
 
-def test_borrowed_memory_is_shared_and_lives_as_long_as_the_tensor():
+def test_imported_memory_is_shared_and_lives_as_long_as_the_tensor():
     array = np.zeros((2, 3), np.float32)
     tensor, alive = megac.from_dlpack(array), weakref.ref(array)
     array[0], tensor[1] = 1, 2
@@ -31,7 +31,7 @@ def test_borrowed_memory_is_shared_and_lives_as_long_as_the_tensor():
     assert alive() is None
 
 
-def test_lent_memory_is_shared_and_lives_as_long_as_the_array():
+def test_exported_memory_is_shared_and_lives_as_long_as_the_array():
     before = megac.memory_stats()["allocations"]
     tensor = megac.zeros(3)
     array = np.from_dlpack(tensor)
@@ -53,7 +53,7 @@ def test_what_cannot_be_shared_is_copied():
         assert array.sum() == 276
 
 
-def test_borrowed_memory_at_an_odd_address_computes_and_is_not_overwritten(rng):
+def test_ops_read_unaligned_imported_memory_and_do_not_overwrite_it(rng):
     array = rng.normal(size=1 + 9 * 64).astype(np.float32)[1:].reshape(9, 64)
     kept, norm, weight = array.copy(), megac.nn.LayerNorm(64), megac.randn(64, 64)
 
@@ -66,7 +66,7 @@ def test_borrowed_memory_at_an_odd_address_computes_and_is_not_overwritten(rng):
     assert_array_equal(array, kept)
 
 
-def test_an_optimizers_weights_go_out_as_copies():
+def test_an_optimizers_weights_are_exported_as_copies():
     model = tiny_gpt()
     optimizer, weight = megac.optim.AdamW(model), next(model.parameters())
     assert not np.shares_memory(np.from_dlpack(weight), np.from_dlpack(weight))
@@ -74,14 +74,14 @@ def test_an_optimizers_weights_go_out_as_copies():
         optimizer.parameters[0].__dlpack__(copy=False)
 
 
-def test_a_gpus_tensor_goes_round_as_a_capsule_and_to_the_host_as_a_copy(cuda):
+def test_a_gpu_tensor_round_trips_as_a_capsule_and_is_copied_to_the_host(cuda):
     tensor = megac.zeros(3)
     assert tensor.__dlpack_device__() == (2, 0)
     twin = megac.from_dlpack(tensor.__dlpack__(max_version=(1, 0))).fill_(4)
     assert twin.device == "cuda" and np.from_dlpack(tensor, device="cpu").tolist() == [4, 4, 4]
 
 
-def test_refusals():
+def test_invalid_imports_and_exports_are_refused():
     with pytest.raises(TypeError, match="64-bit elements"):
         megac.from_dlpack(np.ones(2))
     with pytest.raises(ValueError, match="7 axes"):

@@ -1,4 +1,4 @@
-"""Compact masks and the batch's description, against dense masks drawn at random."""
+"""AttentionMask and the Batch's key ranges, against random dense masks."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from megac import _C, AttentionMask, Batch
 
 
 def random_mask(rng, samples, columns):
-    """Documents, each with a prefix that sees itself whole, and holes of padding. Returns seen[b, i, j] and keep."""
+    """Documents, each with a bidirectional prefix, and holes of padding. Returns seen[b, i, j] and keep."""
     document = np.cumsum(rng.random((samples, columns)) < 0.2, axis=1)
     in_prefix = rng.random((samples, columns)) < 0.6
     for column in range(1, columns):
@@ -24,7 +24,7 @@ def as_dense(lo, hi):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_dense_mask_survives_compaction_and_description(seed):
+def test_a_dense_mask_converts_to_equivalent_key_ranges(seed):
     rng = np.random.default_rng(seed)
     samples, columns = map(int, rng.integers(1, [4, 14]))
     seen, keep = random_mask(rng, samples, columns)
@@ -47,7 +47,7 @@ def test_a_dense_mask_survives_compaction_and_description(seed):
     assert_array_equal(batch.unpack(batch.pack(x)).numpy(), x * keep[..., None])
 
 
-def test_a_window_shortens_runs_but_starts_no_sequence():
+def test_a_sliding_window_shortens_key_ranges_but_starts_no_sequence():
     batch = Batch(2, 4, window=1)
     assert batch.ranges.tolist()[:2] == [[0, 0, 1, 2, 4, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7, 8]]
     assert batch.starts.tolist() == [0, 0, 0, 0, 4, 4, 4, 4]
@@ -65,13 +65,13 @@ def test_a_document_starts_after_each_eod():
         (np.zeros((1, 2, 3, 3), bool), r"expected \[b, s\] or \[b, 1, s, s\]"),
     ],
 )
-def test_a_mask_without_the_form_is_refused(mask, message):
+def test_a_mask_that_key_ranges_cannot_express_is_refused(mask, message):
     with pytest.raises(ValueError, match=message):
         AttentionMask.of(mask)
 
 
 @pytest.mark.parametrize("runs", [{"lo": [[0, 1, 0]]}, {"hi": [[3, 2, 3]]}, {"lo": [[0, 2, 2]]}, {"hi": [[1, 2, 4]]}])
-def test_runs_that_move_back_or_miss_their_token_are_refused(runs):
+def test_key_ranges_that_move_back_or_miss_their_token_are_refused(runs):
     with pytest.raises(ValueError, match="a token must see itself, and neither end"):
         Batch(1, 3, **runs)
 
@@ -83,7 +83,7 @@ def kept(seed=1, step=0, sample=0, site=0, samples=1, keep=None):
 
 
 def test_dropout_is_a_function_of_global_coordinates(device):
-    """Pitfall 11: samples, sites, steps and seeds have masks of their own, which batching and padding leave alone."""
+    """Pitfall 11: samples, sites, steps and seeds get different masks, which do not depend on batching or padding."""
     first, keep = kept(), np.arange(16)[None] % 3 > 0
     assert set(np.unique(first)) == {0, np.float32(4 / 3)}
     assert abs((first == 0).mean() - 0.25) < 0.025
@@ -93,7 +93,7 @@ def test_dropout_is_a_function_of_global_coordinates(device):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.06
 
 
-def test_draws_have_their_distribution_and_follow_the_seed(device):
+def test_random_tensors_have_their_distribution_and_depend_on_the_seed(device):
     normal, uniform = megac.randn(20_001).numpy(), megac.rand(20_001).numpy()
     np.testing.assert_allclose([normal.mean(), normal.std(), (np.abs(normal) > 1.96).mean()], [0, 1, 0.05], atol=0.02)
     np.testing.assert_allclose(np.quantile(uniform, [0, 0.25, 1]), [0, 0.25, 1], atol=0.01)

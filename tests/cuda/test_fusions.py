@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from support.simulator import ON_A_CARD, take_counts
+from support.simulator import ON_A_GPU, take_counts
 from support.steps import GPT, MICRO_BATCHES, SIZES, Run
 
 import megac
@@ -44,7 +44,7 @@ def launches(run):
     return {name: count / MICRO_BATCHES for name, count in take_counts().items()}
 
 
-@pytest.mark.skipif(ON_A_CARD, reason="only the simulator counts launches")
+@pytest.mark.skipif(ON_A_GPU, reason="only the simulator counts launches")
 def test_a_warm_step_runs_no_pass_that_a_fusion_replaces(cuda):
     counts = launches(Run(cuda, **GPT, **NO_DROPOUT, **BF16))
     assert counts["add_norm_forward"] == 2 * LAYERS + 1

@@ -1,4 +1,4 @@
-"""`make gpu-check`: what it reports of steps that go wrong, and a rehearsal of all of it in the simulator."""
+"""`make gpu-check`: what it reports of steps that go wrong, and a run of all of it in the simulator."""
 
 import json
 import os
@@ -150,7 +150,7 @@ def modules_beyond(*distributions):
 
 @pytest.mark.long
 @needs_simulator
-def test_a_rehearsal_with_few_packages_and_no_network(tmp_path):
+def test_the_check_runs_in_the_simulator_with_few_packages_and_no_network(tmp_path):
     """Without a Python that has PyTorch, the peers must fail, and nothing else."""
     offline = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*offline, "true"], capture_output=True).returncode:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support.decoding import TOKENIZER, VOCABULARY, full_pass, prompts_of, small_model
+from support.decoding import TOKENIZER, VOCAB_SIZE, full_pass, prompts_of, small_model
 
 import megac
 from megac.generation import Request, Speller, complete, generate, stream
@@ -59,7 +59,7 @@ def test_stops_bans_and_a_decaying_top_p():
         return answer.ids, answer.ending
 
     assert changed(stop_tokens=[free[6]]) == (free[: free.index(free[6], 1) + 1], "stop")
-    assert changed(stop_sequences=[[VOCABULARY], free[8:11]]) == (free[:11], "stop")
+    assert changed(stop_sequences=[[VOCAB_SIZE], free[8:11]]) == (free[:11], "stop")
     assert changed(stop_sequences=[free[:2]]) == (free, "length"), "the prompt is no part of a stop sequence"
     banned, _ = changed(banned_after={1: free[1], free[4]: free[5]})
     assert {(1, free[1]), (free[4], free[5])}.isdisjoint(pairwise(banned))
@@ -103,7 +103,7 @@ def test_beam_search_on_cuda_matches_the_cpu(cuda):
 def test_blanks_are_filled_from_the_left_each_from_a_fresh_cache(family):
     """A third of the vocabulary ends a blank here, so that they have many lengths."""
     model, stops, lengths = small_model(family), range(1, 44, 3), set()
-    model.output_layer.weight.assign(model.output_layer.weight.gather() * (np.arange(VOCABULARY) != IDS.mask)[:, None])
+    model.output_layer.weight.assign(model.output_layer.weight.gather() * (np.arange(VOCAB_SIZE) != IDS.mask)[:, None])
     for first in range(12):
         prompt = text = [first, IDS.mask, 5, IDS.smask, IDS.mask, 6, IDS.mask, 7]
         left = 16
@@ -121,7 +121,7 @@ def test_blanks_are_filled_from_the_left_each_from_a_fresh_cache(family):
 
 def test_a_mask_that_the_model_writes_is_no_new_blank():
     model = small_model("glm")
-    model.output_layer.weight.assign(np.eye(VOCABULARY)[:, [IDS.mask] * 32])
+    model.output_layer.weight.assign(np.eye(VOCAB_SIZE)[:, [IDS.mask] * 32])
     model.decoder.final_layernorm.bias.assign(np.ones(32))
     found = generate(model, [[1, IDS.mask, 2, IDS.mask, 3]], 20, stop_sequences=[[IDS.mask] * 2])
     assert found == [[1, IDS.mask, IDS.mask, 2, IDS.mask, IDS.mask, 3]]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.decoding import FAMILIES, VOCABULARY, assert_steps_match, decoded, full_pass, prompts_of, small_model
+from support.decoding import FAMILIES, VOCAB_SIZE, assert_steps_match, decoded, full_pass, prompts_of, small_model
 from support.mixers import CHUNK
 
 import megac
@@ -61,7 +61,7 @@ def test_vocabulary_padding_is_never_sampled(device):
     model.output_layer.weight.assign(np.zeros((128, 32)))
     answers = complete(model, [Request([1], 30, seed=0)] * 16)
     tokens = [token for answer in answers for token in answer.tokens[1:]]
-    assert {token.id for token in tokens} == set(range(VOCABULARY))
+    assert {token.id for token in tokens} == set(range(VOCAB_SIZE))
     np.testing.assert_allclose([token.logprob for token in tokens], -np.log(128), rtol=1e-6)
 
 

@@ -22,7 +22,7 @@ def test_lengths_mark_each_slots_padding():
     assert rows_of(mask) == [["001111", "001111", "000111", "111001", "111001", "111111"]]
 
 
-def test_a_cut_mask_clips_the_slots_and_keeps_the_separators():
+def test_a_truncated_mask_clips_the_slots_and_keeps_the_separators():
     mask = build_mask_matrix([[2, 3], [4, 1]], 2, 8)
     np.testing.assert_array_equal(mask.truncate(6).numpy(), mask.numpy()[:, :, :6, :6])
 

@@ -123,7 +123,7 @@ def test_rounded_operands_at_most_double_the_error_of_rounded_results(cuda, size
         return scan_errors(config, [2 * CHUNK + 1, 2 * CHUNK - 1], np.random.default_rng(0), spread=0.1, **decay)
 
     found, plain = errors_on("cuda"), errors_on("cpu")
-    assert all(found[name] < 2 * plain[name] for name in ("output", "input", "steps")), (found, plain)
+    assert all(found[name] < 2 * plain[name] for name in ("output", "input", "dt")), (found, plain)
     assert_small(found, config_of(**TILED))
 
 

@@ -31,7 +31,7 @@ LENGTHS = {
     "four chunks": [3 * CHUNK + 20],
     "documents at the edges": [CHUNK - 1, 1, 1, 2, CHUNK - 3, CHUNK + 1, 3],
 }
-SLOW, FAST = {"step": (0.001, 0.002), "rate": (1, 1)}, {"step": (0.5, 0.5), "rate": (16, 16)}
+SLOW, FAST = {"dt": (0.001, 0.002), "rate": (1, 1)}, {"dt": (0.5, 0.5), "rate": (16, 16)}
 
 
 def test_the_recurrence_gives_values_worked_by_hand():
@@ -40,7 +40,7 @@ def test_the_recurrence_gives_values_worked_by_hand():
         x, B, C, np.array([[0.5], [1], [0.25]]), np.array([-2.0]), np.array([0.5]), np.zeros(3)
     )
     d = backward(np.ones_like(y))
-    found = np.concatenate([part.ravel() for part in (y, d.x, d.B, d.C, d.step, -2 * d.A)])
+    found = np.concatenate([part.ravel() for part in (y, d.x, d.B, d.C, d.dt, -2 * d.A)])
     expected = [1.5, 2.067668, -0.426213, 1.588189, 1.151633, 0.75, 1.088189, 2.606531, -0.125]
     expected += [0.5, 1.067668, 0.147573, 2.176378, 1.126888, -1.647573, -0.338271]
     np.testing.assert_allclose(found, expected, atol=1e-6)
@@ -65,7 +65,7 @@ def test_the_scan_matches_the_recurrence(device, rng, shape, lengths):
     assert_small(scan_errors(config, LENGTHS[lengths], rng), config)
 
 
-@pytest.mark.parametrize("decay", [SLOW, {"step": (0.1, 0.1), "rate": (16, 16)}, FAST], ids=["slow", "fast", "fastest"])
+@pytest.mark.parametrize("decay", [SLOW, {"dt": (0.1, 0.1), "rate": (16, 16)}, FAST], ids=["slow", "fast", "fastest"])
 @pytest.mark.parametrize("shape", ["small", "bf16-64"])
 def test_decay_gradients_stay_accurate(device, rng, shape, decay):
     """A formula that subtracts the undecayed terms is 10% off in bf16 at the middle rate, and 130% at the last."""

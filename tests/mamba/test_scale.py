@@ -17,7 +17,7 @@ from support.mixers import config_of, mixer_of, packed
 for heads, groups, dtype in (4, 1, "float32"), (6, 1, "bfloat16"), (2, 2, "float32"):
     for lengths in [{7 * CHUNK + 5}], [3, {5 * CHUNK}, {4 * CHUNK + 1}], [{2 * CHUNK}]:
         rng, config = numpy.random.default_rng(0), config_of(heads=heads, groups=groups, dtype=dtype)
-        mixer = mixer_of(config, rng, step=(0.001, 0.01))[0]
+        mixer = mixer_of(config, rng, dt=(0.001, 0.01))[0]
         given = megac.Tensor(rng.normal(size=(sum(lengths), 16)), config.params_dtype, requires_grad=True)
         out = mixer(given, packed(lengths))
         out.backward(out.detach())

@@ -9,10 +9,10 @@ import megac
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "float16", "int64", "int32", "bool"])
 def test_a_write_on_either_side_shows_on_the_other(name):
     theirs, ours = torch.zeros(2, 3, dtype=getattr(torch, name)), megac.zeros(2, 3, dtype=getattr(megac, name))
-    borrowed, lent = megac.from_dlpack(theirs), torch.from_dlpack(ours)
-    assert borrowed.dtype == ours.dtype and lent.dtype == theirs.dtype
-    borrowed[0], theirs[1, 0], lent[0], ours[1, 0] = 1, 1, 1, 1
-    assert borrowed.tolist() == theirs.tolist() == lent.tolist() == ours.tolist() == [[1, 1, 1], [1, 0, 0]]
+    imported, exported = megac.from_dlpack(theirs), torch.from_dlpack(ours)
+    assert imported.dtype == ours.dtype and exported.dtype == theirs.dtype
+    imported[0], theirs[1, 0], exported[0], ours[1, 0] = 1, 1, 1, 1
+    assert imported.tolist() == theirs.tolist() == exported.tolist() == ours.tolist() == [[1, 1, 1], [1, 0, 0]]
 
 
 def test_strided_tensors_and_bare_capsules_are_accepted():

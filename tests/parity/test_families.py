@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.checkpoints import assert_same_tensors, run, tensors_in
 from support.models import TINY
-from support.peers import CASES, TOKENS, VOCABULARY, assert_agree, open_peer, random_peer
+from support.peers import CASES, TOKENS, VOCAB_SIZE, assert_agree, open_peer, random_peer
 
 import megac
 from megac.convert import weights
@@ -86,7 +86,7 @@ def test_steps_of_clipped_adamw_agree(tmp_path, case):
 @pytest.mark.parametrize("case", OURS)
 def test_a_megac_model_exports(tmp_path, rng, case):
     model_type, settings = OURS[case]
-    model = build_model(ModelConfig(**TINY | {"vocab_size": VOCABULARY} | settings)).eval()
+    model = build_model(ModelConfig(**TINY | {"vocab_size": VOCAB_SIZE} | settings)).eval()
     for parameter in model.parameters():
         parameter.assign(parameter.gather() + rng.normal(0, 0.2, parameter.whole_shape))
     megac.checkpoint.save(tmp_path / "ours", 1, model)

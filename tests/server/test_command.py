@@ -57,7 +57,7 @@ def test_several_ranks_survive_idling_and_bad_requests(tmp_path, saved, ranks, l
             assert status == 400 if isinstance(case["body"], str) else reply["text"] == case["body"]["text"]
 
 
-def serve_until_signalled(saved):
+def serve_until_signaled(saved):
     def signal_once_handled():
         until(lambda: callable(signal.getsignal(signal.SIGTERM)))
         os.kill(os.getpid(), signal.SIGTERM)
@@ -72,7 +72,7 @@ def serve_until_signalled(saved):
 
 @needs_mpi
 def test_a_rank_exits_cleanly_if_its_signal_comes_after_rank_0_has_stopped_it(saved):
-    assert on_ranks(2, serve_until_signalled, saved) == ["ended"] * 2
+    assert on_ranks(2, serve_until_signaled, saved) == ["ended"] * 2
 
 
 def loaded(*flags):

@@ -23,13 +23,13 @@ class Mask:
         _C.set_random_state(SEED, STEP, FIRST_SAMPLE)
         return megac.Batch(self.samples, self.columns, window=self.window, **self.arrays)
 
-    def cells(self):
+    def coords(self):
         """Each token's sample and column."""
         return np.nonzero(self.arrays.get("keep", np.ones((self.samples, self.columns))))
 
     def seen(self):
-        """[queries, keys], from the definition and not from the batch's key ranges."""
-        sample, column = self.cells()
+        """The dense mask [queries, keys], computed from the definition and not from the batch's key ranges."""
+        sample, column = self.coords()
         lo = self.arrays["lo"][sample, column] if "lo" in self.arrays else 0 * column
         hi = self.arrays["hi"][sample, column] if "hi" in self.arrays else column + 1
         if self.window >= 0:
@@ -57,14 +57,14 @@ def documents(*lengths):
 
 
 def prefix(columns, contexts):
-    """GLM's: a sample's context sees all of itself, and the rest is causal."""
+    """GLM's prefix mask: a sample's context is bidirectional, and the rest is causal."""
     return Mask(len(contexts), columns, {"hi": np.maximum(np.arange(1, columns + 1), np.array(contexts)[:, None])})
 
 
 SEED, STEP, FIRST_SAMPLE, SITE, FIRST_HEAD = 5, 3, 11, 7, 2
 
 
-def fold(key, coordinate):
+def fold_in(key, coordinate):
     x = np.atleast_1d(key).astype(U64) + (np.atleast_1d(coordinate).astype(U64) + U64(1)) * U64(0x9E3779B97F4A7C15)
     x = (x ^ x >> U64(30)) * U64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> U64(27)) * U64(0x94D049BB133111EB)
@@ -78,10 +78,12 @@ def hash32(key, coordinate):
 
 
 def dropout_factors(mask, heads, p, legacy_mask=False, site=SITE):
-    """[heads, queries, keys], as kernels/random.h defines them."""
-    sample, column = mask.cells()
-    key = fold(fold(fold(0, SEED), STEP), site)
-    rows = fold(fold(key, (FIRST_SAMPLE + sample) << 32 | column), FIRST_HEAD + np.arange(heads)[:, None])[..., None]
+    """Each score's dropout factor, [heads, queries, keys], as kernels/random.h defines it."""
+    sample, column = mask.coords()
+    key = fold_in(fold_in(fold_in(0, SEED), STEP), site)
+    rows = fold_in(fold_in(key, (FIRST_SAMPLE + sample) << 32 | column), FIRST_HEAD + np.arange(heads)[:, None])[
+        ..., None
+    ]
     if legacy_mask:
         draws = hash32(rows, column)
     else:
@@ -123,7 +125,7 @@ class Problem:
     def __init__(self, rng, mask, heads, dtype, p=0.0, spread=1.0, legacy_mask=False):
         self.mask, self.heads, self.dtype, self.p = mask, heads, dtype, p
         self.options = {"legacy_mask": legacy_mask}  # of _C.fused_qkv_attention
-        (groups, per_group, size), self.tokens = heads, len(mask.cells()[0])
+        (groups, per_group, size), self.tokens = heads, len(mask.coords()[0])
         self.qkv = rounding(dtype)(spread * rng.normal(size=(self.tokens, groups, per_group + 2, size)))
         self.d_out = rounding(dtype)(rng.normal(size=(self.tokens, *heads)))
 

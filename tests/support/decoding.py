@@ -10,9 +10,9 @@ from megac.model import ModelConfig
 from megac.model.models import build_model
 from megac.tokenizer import NullTokenizer
 
-VOCABULARY = 50
-TOKENIZER = GLMTokenizer(NullTokenizer(VOCABULARY - 5))
-SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "ffn_hidden_size": 32, "vocab_size": VOCABULARY}
+VOCAB_SIZE = 50
+TOKENIZER = GLMTokenizer(NullTokenizer(VOCAB_SIZE - 5))
+SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "ffn_hidden_size": 32, "vocab_size": VOCAB_SIZE}
 SIZES |= {"max_position_embeddings": 256, "make_vocab_size_divisible_by": 16, "init_method_std": 0.25}
 LLAMA = {"position_embedding_type": "rope", "num_query_groups": 2, "normalization": "RMSNorm", "gate": "first"}
 LLAMA |= {"activation": "silu", "add_bias_linear": False, "untie_embeddings_and_output_weights": True}
@@ -41,7 +41,7 @@ def small_model(family, **settings):
 
 def prompts_of(family, lengths):
     """Random prompts. For GLM, every other one has a blank in its middle."""
-    prompts = [np.random.default_rng(length).integers(VOCABULARY - 6, size=length).tolist() for length in lengths]
+    prompts = [np.random.default_rng(length).integers(VOCAB_SIZE - 6, size=length).tolist() for length in lengths]
     for prompt in prompts[1::2] if "glm" in family else ():
         prompt[len(prompt) // 2] = TOKENIZER.ids.mask
     return prompts
@@ -49,7 +49,7 @@ def prompts_of(family, lengths):
 
 def decoded(model, prompts, count, **settings):
     """Each prompt's generated tokens, each with the log-probabilities of the whole vocabulary."""
-    requests = [Request(each, count, top_logprobs=VOCABULARY, **{"seed": 1} | settings) for each in prompts]
+    requests = [Request(each, count, top_logprobs=VOCAB_SIZE, **{"seed": 1} | settings) for each in prompts]
     return [answer.tokens for answer in complete(model, requests)]
 
 

@@ -1,5 +1,5 @@
 """The ops as their papers define them. On float64 arrays these are the reference; on 16-bit tensors they are the
-plain version, which rounds after every step."""
+unfused version, which rounds after every step."""
 
 import math
 
@@ -17,7 +17,7 @@ def join(parts):
 
 
 def like(x, values):
-    """A constant of x's kind and type."""
+    """Converts `values` to a tensor of x's dtype, or to a float64 array if x is an array."""
     return megac.tensor(values, x.dtype) if megac.is_tensor(x) else np.asarray(values, np.float64)
 
 
@@ -40,13 +40,13 @@ ACTIVATIONS = {
 
 
 def linear(x, weight, bias=None):
-    product = x @ weight.swapaxes(0, 1) if isinstance(weight, np.ndarray) else x @ weight.t()
-    return product if bias is None else product + bias
+    y = x @ weight.swapaxes(0, 1) if isinstance(weight, np.ndarray) else x @ weight.t()
+    return y if bias is None else y + bias
 
 
 def norm(x, weight, bias=None, rms=False, eps=1e-5):
-    centred = x if rms else x - x.mean(-1)[..., None]
-    scaled = centred / library(x).sqrt((centred * centred).mean(-1)[..., None] + eps) * weight
+    centered = x if rms else x - x.mean(-1)[..., None]
+    scaled = centered / library(x).sqrt((centered * centered).mean(-1)[..., None] + eps) * weight
     return scaled if bias is None else scaled + bias
 
 
@@ -68,7 +68,7 @@ def cross_entropy(logits, labels):
 
 
 def rotate(x, angles, interleaved=False):
-    """Turns the first pairs of x [..., channels] by angles [..., pairs]."""
+    """Rotates the first pairs of x [..., channels] by angles [..., pairs]."""
     pairs = angles.shape[-1]
     cos, sin = like(x, np.cos(angles)), like(x, np.sin(angles))
     a, b = (
@@ -76,7 +76,7 @@ def rotate(x, angles, interleaved=False):
         if interleaved
         else (x[..., :pairs], x[..., pairs : 2 * pairs])
     )
-    turned = [a * cos - b * sin, b * cos + a * sin]
+    rotated = [a * cos - b * sin, b * cos + a * sin]
     if interleaved:
-        turned = [join([part[..., None] for part in turned]).reshape(*x.shape[:-1], 2 * pairs)]
-    return join([*turned, x[..., 2 * pairs :]])
+        rotated = [join([part[..., None] for part in rotated]).reshape(*x.shape[:-1], 2 * pairs)]
+    return join([*rotated, x[..., 2 * pairs :]])

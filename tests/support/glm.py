@@ -35,8 +35,8 @@ def assert_sample_is(sample, expected):
 
 
 def small_model(**settings):
-    quiet = {"hidden_dropout": 0, "attention_dropout": 0, "init_method_std": 0.3}
-    return GPTModel(ModelConfig(**SIZES | quiet | {"position_embedding_type": "rope"} | settings))
+    no_dropout = {"hidden_dropout": 0, "attention_dropout": 0, "init_method_std": 0.3}
+    return GPTModel(ModelConfig(**SIZES | no_dropout | {"position_embedding_type": "rope"} | settings))
 
 
 def losses_and_gradients(model, tokens, positions, mask, labels, weights):
@@ -50,6 +50,6 @@ def losses_and_gradients(model, tokens, positions, mask, labels, weights):
 
 
 def assert_close(found, expected, tolerance, what=""):
-    """Within `tolerance` of the largest magnitude."""
+    """The error must be within `tolerance` times the largest expected magnitude."""
     expected = np.reshape(expected, np.shape(found))
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max(), err_msg=what)

@@ -1,4 +1,4 @@
-"""Small Mamba mixers and hybrids with lively weights, and batches of packed documents."""
+"""Small Mamba mixers and hybrids with random weights, and batches of packed documents."""
 
 import numpy as np
 from support import recurrence
@@ -7,8 +7,8 @@ import megac
 from megac.model import MambaModel, ModelConfig
 from megac.model.mamba import MambaMixer
 
-CHUNK = 64  # of every back end's scan
-# A few roundings of the stored type: 2^-24, 2^-9 and 2^-12 at most each, and sums that partly cancel.
+CHUNK = 64  # the scan's chunk size, on every backend
+# These allow for a few roundings (each at most 2^-24, 2^-9 and 2^-12), and for sums that partly cancel.
 TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 1.5e-3}
 
 
@@ -31,11 +31,11 @@ def hybrid(pattern, **settings):
     return MambaModel(config_of(pattern, **settings))
 
 
-def mixer_of(config, rng, step=(0.01, 0.5), rate=(0.1, 4.0)):
-    """A mixer whose heads' steps and rates span these ranges, and its weights in float64."""
+def mixer_of(config, rng, dt=(0.01, 0.5), rate=(0.1, 4.0)):
+    """Returns a mixer whose heads' dt and decay rate -A span these ranges, and its weights in float64."""
     mixer, heads = MambaMixer(config), config.mamba_heads
     mixer.name_parameters()
-    mixer.dt_bias.assign(np.log(np.expm1(np.geomspace(*step, heads))))
+    mixer.dt_bias.assign(np.log(np.expm1(np.geomspace(*dt, heads))))
     mixer.A_log.assign(np.log(np.geomspace(*rate, heads)))
     mixer.D.assign(rng.normal(size=heads))
     mixer.norm.weight.assign(rng.normal(1, 0.3, mixer.norm.weight.whole_shape))
@@ -47,7 +47,7 @@ def starts_of(lengths):
 
 
 def packed(lengths):
-    """One row that holds documents of these lengths."""
+    """A batch of one sample, packed with documents of these lengths."""
     return megac.Batch(1, sum(lengths), lo=starts_of(lengths)[None])
 
 
@@ -56,7 +56,7 @@ def stored(values, config):
 
 
 def error(found, expected):
-    """Relative, in the Euclidean norm; absolute if all zeros are expected."""
+    """The relative error in the L2 norm, or the absolute error if all zeros are expected."""
     found = found.numpy() if isinstance(found, megac.Tensor) else found
     return np.linalg.norm(found.astype(np.float64) - expected) / (np.linalg.norm(expected) or 1)
 
@@ -69,8 +69,8 @@ def errors(mixer, run, definition, x, config, rng):
     out.backward(megac.Tensor(d_out, config.params_dtype))
     found = {name: p.grad for name, p in mixer.named_parameters()} | {"input": given.grad, "output": out}
     wanted = backward(d_out) | {"output": expected}
-    if len(wanted) < len(found):  # the scan alone: the steps' small gradients must not hide behind the others
-        found["steps"], wanted["steps"] = (
+    if len(wanted) < len(found):  # for the scan alone, dt's small gradients are compared separately
+        found["dt"], wanted["dt"] = (
             given.grad[:, -config.mamba_heads :],
             wanted["input"][:, -config.mamba_heads :],
         )
@@ -92,13 +92,13 @@ def assert_small(found, config, factor=1):
     assert all(value < factor * TOLERANCE[config.params_dtype.name] for value in found.values()), found
 
 
-def scan(config, lengths, spoil=None):
-    """The output and the input's gradient, side by side, and the parameters' gradients."""
+def scan(config, lengths, nan_index=None):
+    """Returns the scan's output concatenated with its input's gradient, and then the parameters' gradients."""
     rng = np.random.default_rng(0)
     mixer, weights = mixer_of(config, rng)
     projected = rng.normal(size=(sum(lengths), len(weights["in_proj.weight"])))
-    if spoil:
-        projected[spoil] = np.nan
+    if nan_index:
+        projected[nan_index] = np.nan
     given = megac.Tensor(projected, config.params_dtype, requires_grad=True)
     y = mixer._scan(given, packed(lengths))
     y.backward(y.detach())

@@ -1,4 +1,4 @@
-"""A small model, and one step of it by hand."""
+"""A small model, and a training step without the Trainer."""
 
 from megac import _C
 from megac.model import GPTModel, ModelConfig

@@ -39,7 +39,7 @@ def sublayers(model):
 
 
 def override(model, path, way, change):
-    """Returns what then stands at `path`."""
+    """Overrides the sublayer at `path` in one of the WAYS, and returns the module that is then there."""
     modules, (above, _, name) = dict(model.named_modules()), path.rpartition(".")
     new = way(modules[path], change)
     if name.isdigit():

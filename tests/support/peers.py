@@ -6,15 +6,15 @@ import transformers
 
 import megac
 
-VOCABULARY = 61
-_LLAMA = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
+VOCAB_SIZE = 61
+_LLAMA = {"vocab_size": VOCAB_SIZE, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
 _LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128, "rms_norm_eps": 1e-3}
-_GPT2 = {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}
+_GPT2 = {"vocab_size": VOCAB_SIZE, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}
 _SCALING = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _SCALING |= {"low_freq_factor": 1.5, "high_freq_factor": 3.0}
-_MAMBA2 = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 8}
+_MAMBA2 = {"vocab_size": VOCAB_SIZE, "hidden_size": 32, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 8}
 _MAMBA2 |= {"state_size": 16, "n_groups": 2, "chunk_size": 16}
-_NEMOTRON = {"vocab_size": VOCABULARY, "hidden_size": 32, "hybrid_override_pattern": "M*-M", "intermediate_size": 40}
+_NEMOTRON = {"vocab_size": VOCAB_SIZE, "hidden_size": 32, "hybrid_override_pattern": "M*-M", "intermediate_size": 40}
 _NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
 _NEMOTRON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 CASES = {
@@ -31,7 +31,7 @@ CASES = {
     "mamba2 conv width 3": ("mamba2", _MAMBA2 | {"conv_kernel": 3, "expand": 3, "num_heads": 12, "n_groups": 4}),
     "nemotron_h": ("nemotron_h", _NEMOTRON),
 }
-TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 37))
+TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(2, 37))
 
 
 def random_peer(case):

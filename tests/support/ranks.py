@@ -51,7 +51,7 @@ def eventually(condition):
 
 
 def on_ranks(ranks, function, *args):
-    """Each rank's result of `function(*args)`."""
+    """Launches the ranks, and returns each one's result of `function(*args)`."""
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "call").write_bytes(pickle.dumps((inspect.getfile(function), function.__name__, args)))
         command = [*launch_command(ranks), "-m", "support.ranks", name]

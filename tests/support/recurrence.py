@@ -1,4 +1,4 @@
-"""The Mamba-2 mixer in float64, one token at a time, with its gradients by the chain rule. It knows no chunks."""
+"""The Mamba-2 mixer in float64, one token at a time, with its gradients by the chain rule. It uses no chunks."""
 
 from types import SimpleNamespace
 
@@ -10,30 +10,30 @@ def sigmoid(x):
 
 
 def silu(x):
-    """The value and the slope."""
+    """Returns SiLU and its derivative."""
     return x * sigmoid(x), sigmoid(x) * (1 + x * (1 - sigmoid(x)))
 
 
-def scan(x, B, C, step, A, D, starts):
-    """x [t, h, p], B and C [t, h, n], step [t, h]. Returns y, and a function from its gradient to the inputs'."""
-    decay = np.exp(step * A) * (starts != np.arange(len(x)))[:, None]
+def scan(x, B, C, dt, A, D, starts):
+    """x [t, h, p], B and C [t, h, n], dt [t, h]. Returns y, and a function from its gradient to the inputs'."""
+    decay = np.exp(dt * A) * (starts != np.arange(len(x)))[:, None]
     states = [np.zeros((*x.shape[1:], B.shape[2]))]
     for t in range(len(x)):
-        states.append(decay[t, :, None, None] * states[t] + (step[t, :, None] * x[t])[:, :, None] * B[t, :, None])
+        states.append(decay[t, :, None, None] * states[t] + (dt[t, :, None] * x[t])[:, :, None] * B[t, :, None])
     y = np.stack([np.einsum("hpn,hn->hp", state, c) for state, c in zip(states[1:], C, strict=True)]) + D[:, None] * x
 
     def backward(dy):
-        d = SimpleNamespace(x=D[:, None] * dy, B=0 * B, C=0 * C, step=0 * step, A=0 * A, D=(dy * x).sum((0, 2)))
+        d = SimpleNamespace(x=D[:, None] * dy, B=0 * B, C=0 * C, dt=0 * dt, A=0 * A, D=(dy * x).sum((0, 2)))
         d_state = 0 * states[0]
         for t in reversed(range(len(x))):
             d_state += dy[t, :, :, None] * C[t, :, None]
             du = np.einsum("hpn,hn->hp", d_state, B[t])
             d_log_decay = decay[t] * np.einsum("hpn,hpn->h", d_state, states[t])
-            d.x[t] += step[t, :, None] * du
-            d.B[t] = np.einsum("hpn,hp->hn", d_state, step[t, :, None] * x[t])
+            d.x[t] += dt[t, :, None] * du
+            d.B[t] = np.einsum("hpn,hp->hn", d_state, dt[t, :, None] * x[t])
             d.C[t] = np.einsum("hpn,hp->hn", states[t + 1], dy[t])
-            d.step[t] = (du * x[t]).sum(1) + A * d_log_decay
-            d.A += step[t] * d_log_decay
+            d.dt[t] = (du * x[t]).sum(1) + A * d_log_decay
+            d.A += dt[t] * d_log_decay
             d_state *= decay[t, :, None, None]
         return d
 
@@ -41,7 +41,7 @@ def scan(x, B, C, step, A, D, starts):
 
 
 def convolve_and_scan(config, weights, projected, starts, rounded=lambda x: x):
-    """From the first projection's output to y. `rounded` is applied to the convolution's output."""
+    """Computes y from the output of in_proj. `rounded` is applied to the convolution's output."""
     heads, groups, size = config.mamba_heads, config.mamba_num_groups, config.mamba_head_dim
     tokens, inner, taps = len(projected), heads * size, config.mamba_conv_width
     v, raw = projected[:, inner:-heads], projected[:, -heads:] + weights["dt_bias"]
@@ -51,15 +51,15 @@ def convolve_and_scan(config, weights, projected, starts, rounded=lambda x: x):
     xbc, slope = silu((windows * kernel).sum(1) + weights["conv1d.bias"])
     xbc = rounded(xbc)
     B, C = xbc[:, inner:].reshape(tokens, 2, groups, -1).repeat(heads // groups, 2).swapaxes(0, 1)
-    free, A = np.logaddexp(0, raw), -np.exp(weights["A_log"])
-    step = free.clip(config.mamba_step_min, config.mamba_step_max)
-    y, scan_backward = scan(xbc[:, :inner].reshape(tokens, heads, size), B, C, step, A, weights["D"], starts)
+    unclamped, A = np.logaddexp(0, raw), -np.exp(weights["A_log"])
+    dt = unclamped.clip(config.mamba_step_min, config.mamba_step_max)
+    y, scan_backward = scan(xbc[:, :inner].reshape(tokens, heads, size), B, C, dt, A, weights["D"], starts)
 
     def backward(dy):
         d = scan_backward(dy.reshape(y.shape))
         shared = [part.reshape(tokens, groups, heads // groups, -1).sum(2) for part in (d.B, d.C)]
         dr = np.hstack([part.reshape(tokens, -1) for part in (d.x, *shared)]) * slope
-        dv, d_raw = 0 * v, d.step * sigmoid(raw) * (step == free)
+        dv, d_raw = 0 * v, d.dt * sigmoid(raw) * (dt == unclamped)
         np.add.at(dv, source, dr[:, None] * kernel * seen)
         return {
             "input": np.hstack([np.zeros((tokens, inner)), dv, d_raw]),

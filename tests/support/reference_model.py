@@ -8,12 +8,12 @@ def frequencies_of(config):
     channels = int(config.head_size * config.rotary_percent) // 2 * 2
     frequencies = config.rotary_base ** (-np.arange(0, channels, 2) / channels)
     if factor := config.rope_scaling_factor:
-        waves, length = 2 * np.pi / frequencies, config.rope_original_length
+        wavelengths, length = 2 * np.pi / frequencies, config.rope_original_length
         low, high = config.rope_low_frequency_factor, config.rope_high_frequency_factor
-        smooth = (length / waves - low) / (high - low)
+        smooth = (length / wavelengths - low) / (high - low)
         between = (1 - smooth) * frequencies / factor + smooth * frequencies
         frequencies = np.select(
-            [waves > length / low, waves < length / high], [frequencies / factor, frequencies], between
+            [wavelengths > length / low, wavelengths < length / high], [frequencies / factor, frequencies], between
         )
     return frequencies / (config.rotary_seq_len_interpolation_factor or 1)
 
@@ -39,9 +39,9 @@ class ReferenceModel:
             angles = positions[..., None, None, None] * frequencies_of(config)
             q, k = (definitions.rotate(part, angles, config.rotary_interleaved) for part in (q, k))
         scores = np.einsum("bighc,bjgc->bghij", q, k[..., 0, :]) / np.sqrt(config.head_size)
-        shares = np.exp(definitions.log_softmax(np.where(seen[:, None, None], scores, -np.inf)))
+        probabilities = np.exp(definitions.log_softmax(np.where(seen[:, None, None], scores, -np.inf)))
         return self.linear(
-            f"{name}.linear_proj", np.einsum("bghij,bjgc->bighc", shares, v).reshape(samples, columns, -1)
+            f"{name}.linear_proj", np.einsum("bghij,bjgc->bighc", probabilities, v).reshape(samples, columns, -1)
         )
 
     def mlp(self, name, x):

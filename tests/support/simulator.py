@@ -1,4 +1,4 @@
-"""What only the CUDA simulator can tell."""
+"""Reads the CUDA simulator's counters, and marks the tests that need it."""
 
 import ctypes
 import os
@@ -10,15 +10,15 @@ from typing import NamedTuple
 import pytest
 
 LIBRARY = Path(__file__).parents[2] / "build" / "sim" / "cuda.so"
-ON_A_CARD = os.environ.get("MEGAC_TEST_GPU") == "1"
+ON_A_GPU = os.environ.get("MEGAC_TEST_GPU") == "1"
 
-needs_simulator = pytest.mark.skipif(ON_A_CARD or not LIBRARY.exists(), reason="needs the simulator: run make sim")
-needs_gpu_ranks = pytest.mark.skipif(not ON_A_CARD and not LIBRARY.exists(), reason="needs a GPU, or make sim")
+needs_simulator = pytest.mark.skipif(ON_A_GPU or not LIBRARY.exists(), reason="needs the simulator: run make sim")
+needs_gpu_ranks = pytest.mark.skipif(not ON_A_GPU and not LIBRARY.exists(), reason="needs a GPU, or make sim")
 
 
 def take_counts():
-    """Of each kernel, each costly call and the bytes copied, since the last time. A card counts nothing."""
-    if ON_A_CARD:
+    """Returns and resets the counts of kernel launches, costly driver calls and bytes copied. A GPU counts nothing."""
+    if ON_A_GPU:
         return {}
     take = ctypes.CDLL(LIBRARY).cudasim_take_counts
     take.restype = ctypes.c_char_p
@@ -26,13 +26,13 @@ def take_counts():
 
 
 class Concurrency(NamedTuple):
-    most_in_flight: int  # blocks that had drawn a ticket or the like, and had not ended
+    most_in_flight: int  # blocks that had fetched a tile from an atomic counter, and had not ended
     waits: int  # polls of global memory that failed
     handovers: int  # accesses to a word that another block of the same launch wrote
 
 
 def take_concurrency():
-    """Of each kernel whose blocks have communicated since the last time."""
+    """Returns and resets the counts of each kernel whose blocks have communicated."""
     take = ctypes.CDLL(LIBRARY).cudasim_take_concurrency
     take.restype = ctypes.c_char_p
     rows = (line.split(" ", 3) for line in take().decode().splitlines())
@@ -40,7 +40,7 @@ def take_concurrency():
 
 
 def run_python(*arguments, **environment):
-    """In a process of its own, since the simulator reads its variables once. It must succeed."""
+    """Runs Python in a new process, since the simulator reads its environment once. The process must succeed."""
     path = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
     environment = os.environ | {"PYTHONPATH": path} | environment
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)

@@ -93,7 +93,7 @@ def test_checkpoints_are_saved_at_the_interval_and_the_end_and_old_ones_are_dele
     assert not checkpoint.find(tmp_path).has_optimizer
 
 
-def cut_short(path):
+def truncate(path):
     path.write_bytes(path.read_bytes()[:-9])
 
 
@@ -102,9 +102,9 @@ def faults(saved, tmp_path):
     """The flags of each faulty job, and what its message must say."""
     for suffix in (".bin", ".idx"):
         shutil.copy(MEGATRON / f"corpus_text_document{suffix}", tmp_path / f"cut{suffix}")
-    cut_short(tmp_path / "cut.bin")
+    truncate(tmp_path / "cut.bin")
     shutil.copytree(saved[0], tmp_path / "damaged")
-    cut_short(next((tmp_path / "damaged").glob("iter_0000004/*/weights*")))
+    truncate(next((tmp_path / "damaged").glob("iter_0000004/*/weights*")))
     (tmp_path / "v").write_text('{"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}')
     (tmp_path / "m").write_text("a b")
     return {
