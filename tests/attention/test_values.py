@@ -88,7 +88,7 @@ def test_long_sequences(kernel, size, mask, rng):
 @every_kernel
 @pytest.mark.parametrize("size, legacy_mask", [(64, False), (128, False), (64, True)])
 def test_dropout_is_a_function_of_sample_column_and_head(kernel, dtype, size, legacy_mask, rng):
-    """Pitfall 11: the backward pass replays the mask, and heads and samples have masks of their own."""
+    """The backward pass replays the mask, and heads and samples have masks of their own."""
     heads = (1, 2, size // 16 if kernel == "plain" else size)
     Problem(rng, padded(150, [21, 150, 5]), heads, dtype, p=0.3, legacy_mask=legacy_mask).check()
 
@@ -105,7 +105,7 @@ def test_scores_far_apart_do_not_overflow(kernel, dtype, rng):
 
 @every_kernel
 def test_a_document_does_not_see_the_one_before(kernel, dtype, rng):
-    """Pitfall 3: a fast path that ignores the document boundaries."""
+    """A fast path that ignores the document boundaries."""
     problem = Problem(rng, documents(70, 90), (1, 1, 64), dtype)
     before = problem.run()
     problem.qkv[:70] *= -2
@@ -116,7 +116,7 @@ def test_a_document_does_not_see_the_one_before(kernel, dtype, rng):
 
 @every_kernel
 def test_a_rerun_gives_the_same_bits(kernel, dtype, rng):
-    """Pitfall 16: one seed, different runs."""
+    """One seed, different runs."""
     problem = Problem(rng, causal(1, 270), (1, 2, 8 if kernel == "plain" else 64), dtype, p=0.1)
     np.testing.assert_equal(problem.run(), problem.run())
 

@@ -55,7 +55,6 @@ def test_without_a_tracker_the_newest_complete_iteration_is_taken(saves):
 
 
 def test_a_mistyped_or_empty_folder_is_refused(tmp_path):
-    """Pitfall 25."""
     for folder in (tmp_path, tmp_path / "typo"):
         assert not checkpoint.exists(folder)
         with pytest.raises(InputError, match=f"no checkpoint at {folder}"):

@@ -1,4 +1,4 @@
-"""Pitfall 24 on several ranks: if one fails in a save, all report it, and the old or the new checkpoint loads."""
+"""If one of several ranks fails in a save, all report it, and the old or the new checkpoint loads."""
 
 import itertools
 import shutil

@@ -1,4 +1,4 @@
-"""Pitfall 24: wherever a save stops, the old checkpoint or the new one loads completely."""
+"""Wherever a save stops, the old checkpoint or the new one loads completely."""
 
 import itertools
 import multiprocessing

@@ -49,7 +49,7 @@ def one_step_each(folder, families, layouts):
 
 @pytest.mark.parametrize("families", [("gpt", "mamba"), pytest.param(("gpt llama",), marks=pytest.mark.long)])
 def test_a_run_that_changes_its_layout_at_every_step_matches_an_uninterrupted_one(tmp_path, families):
-    """Pitfall 23: at the end, a hybrid with SwiGLU and GQA goes from TP 2 x PP 2 to two data-parallel ranks."""
+    """At the end, a hybrid with SwiGLU and GQA goes from TP 2 x PP 2 to two data-parallel ranks."""
     phases = [one_step_each(tmp_path, families, [""])]
     phases += on_ranks(4, one_step_each, tmp_path, families, LAYOUTS)[:1]
     phases += on_ranks(2, one_step_each, tmp_path, families, [""])[:1]
@@ -82,7 +82,7 @@ MORE_EXACT = [
 
 @pytest.mark.parametrize("ranks, cases", [(2, EXACT), pytest.param(4, MORE_EXACT, marks=pytest.mark.long)])
 def test_under_the_same_layout_a_resumed_run_is_identical(tmp_path, ranks, cases):
-    """Pitfall 22: 10 steps against 5 + 5, with dropout, warm-up, mixed precision and a pipeline."""
+    """10 steps against 5 + 5, with dropout, warm-up, mixed precision and a pipeline."""
     results = on_ranks(ranks, run_at_once_and_in_halves, tmp_path, cases)[0]
     for number, (at_once, halves) in enumerate(results):
         assert curve(halves, (*KEYS, "loss scale")) == curve(at_once, (*KEYS, "loss scale")), cases[number]
@@ -94,7 +94,7 @@ def test_under_the_same_layout_a_resumed_run_is_identical(tmp_path, ranks, cases
 
 
 def test_under_zero_a_fresh_optimizer_starts_from_the_loaded_weights(tmp_path):
-    """Pitfall 25: at stage 3 the optimizer exists before the weights are loaded."""
+    """At stage 3 the optimizer exists before the weights are loaded."""
     run_jobs("mamba", words("--bf16 --no-save-optim --save", tmp_path / "first"))
     job = words("--bf16 --finetune --lr 1e-30 --load", tmp_path / "first", "--no-save-optim --save")
     on_ranks(2, run_jobs, "mamba", *(words(job, tmp_path / str(stage), "--zero-stage", stage) for stage in (1, 3)))

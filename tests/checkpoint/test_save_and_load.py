@@ -20,7 +20,7 @@ PADDED = {"padded_vocab_size": 64, "padded_vocab_in_softmax": True}
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.float16])
 @pytest.mark.parametrize("kind", [megac.optim.AdamW, megac.optim.SGD])
 def test_a_resumed_run_is_identical(tmp_path, dtype, kind):
-    """Pitfall 22: weights, master weights, moments and the step count, with dropout on."""
+    """Weights, master weights, moments and the step count, with dropout on."""
     checkpoint.save(tmp_path, 2, *trained(2, kind, params_dtype=dtype))
     model, optimizer = resumed(tmp_path, kind, params_dtype=dtype)
     for step in (2, 3):
@@ -58,7 +58,7 @@ def test_load_needs_nothing_but_the_folder(tmp_path):
 
 
 def test_master_weights_come_from_loaded_weights(tmp_path):
-    """Pitfall 25: a bf16 load without the optimizer, and a tiny learning rate."""
+    """A bf16 load without the optimizer, and a tiny learning rate."""
     model, _ = trained(2, params_dtype=megac.bfloat16)
     checkpoint.save(tmp_path, 2, model)
     other = tiny_gpt(params_dtype=megac.bfloat16)

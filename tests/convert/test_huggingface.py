@@ -49,7 +49,7 @@ def rewrite(folder, changes):
 
 @pytest.mark.parametrize("model_type", ["gpt2", "llama", "mamba2", "nemotron_h"])
 def test_an_import_gives_the_recorded_logits_and_exports_unchanged(tmp_path, monkeypatch, model_type):
-    """Pitfall 26: the Llama has GQA, and its own RoPE base and epsilon."""
+    """The Llama has GQA, and its own RoPE base and epsilon."""
     monkeypatch.setattr(weights, "SHARD_BYTES", 9000)
     source = DATA / "huggingface" / model_type
     assert_imports(source, tmp_path / "ours")

@@ -158,7 +158,7 @@ class Block(nn.Module):
 
 
 def test_recomputation_replays_dropout_and_changes_no_bit(device, rng):
-    """Pitfall 11, for a user's own layer, nested too."""
+    """For a user's own layer, and with nested recomputation."""
     block, values = Block(), rng.normal(size=(5, 8))
 
     def gradients(function):

@@ -83,7 +83,7 @@ def kept(seed=1, step=0, sample=0, site=0, samples=1, keep=None):
 
 
 def test_dropout_is_a_function_of_global_coordinates(device):
-    """Pitfall 11: samples, sites, steps and seeds get different masks, which do not depend on batching or padding."""
+    """Samples, sites, steps and seeds get different masks, which do not depend on batching or padding."""
     first, keep = kept(), np.arange(16)[None] % 3 > 0
     assert set(np.unique(first)) == {0, np.float32(4 / 3)}
     assert abs((first == 0).mean() - 0.25) < 0.025

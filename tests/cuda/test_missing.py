@@ -28,7 +28,6 @@ TWO_RANKS = {"WORLD_SIZE": "2", "RANK": "0"}
     ids=["build", "driver", "old driver", "old GPU", "new GPU", "launcher", "nccl"],
 )
 def test_what_is_missing_is_named_before_step_1(tmp_path, variables, cause):
-    """Pitfall 37."""
     shutil.copy(LIBRARY, tmp_path)  # away from NCCL's stand-in
     command = [sys.executable, "-m", "megac", "pretrain", "gpt", *words(TINY, "--device cuda")]
     ended = subprocess.run(command, cwd=tmp_path, env=with_support(**variables), capture_output=True, text=True)

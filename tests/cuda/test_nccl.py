@@ -86,6 +86,6 @@ def with_rank_1_asleep(fault):
     ids=["startup", "timeout", "raise", "remote error"],
 )
 def test_a_failing_rank_exits_without_calling_nccl(fault, message):
-    """Pitfall 28: the stand-in has no ncclCommAbort, and its ncclCommDestroy waits for the other ranks."""
+    """The stand-in has no ncclCommAbort, and its ncclCommDestroy waits for the other ranks."""
     with pytest.raises(AssertionError, match=message):
         on_ranks(2, with_rank_1_asleep, fault)

@@ -53,7 +53,7 @@ def texts(dataset):
 
 @pytest.mark.parametrize("bad", [100, -1])
 def test_a_bad_id_is_named_by_file_and_position(bad):
-    """Pitfall 19: it is never clamped."""
+    """It is never clamped."""
     write("bad", [[1, 2, 3]] * 20 + [[4, bad, 6, 7]] + [[1, 2, 3]] * 20)
     with temporarily_set(args=Namespace(), tokenizer=NullTokenizer(100)):
         train, _, _ = build_train_valid_test_datasets(["bad"], "1", [40, 0, 0], 4, 1)
@@ -62,7 +62,7 @@ def test_a_bad_id_is_named_by_file_and_position(bad):
 
 
 def test_an_empty_split_is_refused_unless_nothing_reads_it():
-    """Pitfall 20: ten documents under --split 998,1,1."""
+    """Ten documents under --split 998,1,1."""
     with pytest.raises(InputError, match=r"the valid split of ten has no tokens.*--split '998,1,1'"):
         build((20, 2, 2), split="998,1,1", data_cache_path="cache")
     assert not os.path.exists("cache")
@@ -71,7 +71,7 @@ def test_an_empty_split_is_refused_unless_nothing_reads_it():
 
 @pytest.mark.parametrize("weights", [[0.001, 0.999], [0.9] + [0.0001] * 60], ids=["lopsided", "many small"])
 def test_a_blend_follows_its_weights_and_reads_past_the_end_of_no_dataset(weights):
-    """Pitfall 20. With many small datasets, their rounded counts add up to more than the large one's surplus."""
+    """With many small datasets, their rounded counts add up to more than the large one's surplus."""
     train = build((1000, 0, 0), data_path=[word for weight in weights for word in (str(weight), "ten")])[0]
     counts = np.bincount([item["dataset_id"] for item in train], minlength=len(weights))
     assert counts.sum() == len(train) >= 1000
@@ -143,7 +143,7 @@ def test_a_dataset_named_by_a_number_is_never_taken_for_a_weight():
 
 
 def test_the_index_cache_is_used_but_never_stale_or_truncated(monkeypatch):
-    """Pitfall 21: files rewritten under the same name, and a truncated index."""
+    """Files rewritten under the same name, and a truncated index."""
     first = build(data_cache_path="cache")[0]
     with monkeypatch.context() as patch:
         patch.delattr(_C, "build_sample_index")
@@ -155,7 +155,7 @@ def test_the_index_cache_is_used_but_never_stale_or_truncated(monkeypatch):
 
 
 def test_racing_builders_all_get_a_whole_index():
-    """Pitfall 21: eight at once, in two folders."""
+    """Eight at once, in two folders."""
     with ThreadPoolExecutor(8) as pool:
         built = list(pool.map(lambda rank: build((70_000, 0, 0), data_cache_path=f"node{rank % 2}")[0], range(8)))
     expected = texts(islice(build((70_000, 0, 0))[0], 50))
@@ -177,7 +177,7 @@ def test_an_unwritable_index_cache_falls_back_to_memory(capsys):
 
 
 def test_the_fingerprint_changes_only_with_the_order_of_samples():
-    """Pitfall 27: what a resumed run compares."""
+    """What a resumed run compares."""
     same = [build(), build((21, 0, 0)), build(data_cache_path="cache")]
     others = [build((200, 0, 0)), build(seq_length=5), build(seed=2)]
     others += [build(data_path=[weight, "ten", "1", "ten"]) for weight in ("1", "1.001")]

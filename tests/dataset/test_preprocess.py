@@ -67,7 +67,7 @@ def test_files_are_megatrons(name, workers):
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_empty_documents_are_kept_and_counted(workers):
-    """Pitfall 17: lengths include the eod and add up to the .bin, with any number of workers."""
+    """Lengths include the eod and add up to the .bin, with any number of workers."""
     Path("in.jsonl").write_text('{"text": ""}\n{"text": "ab"}\n{"text": "c"}\n')
     file = IndexedDataset(preprocess("in.jsonl", "--workers", workers))
     assert (file.document_indices.tolist(), file.sequence_lengths.tolist()) == ([0, 0, 1, 2], [3, 2])

@@ -60,7 +60,7 @@ def test_the_builder_writes_megatrons_bytes(way):
 
 
 def test_an_id_that_does_not_fit_is_never_wrapped():
-    """Pitfall 19: the stored width covers the largest id."""
+    """The stored width covers the largest id."""
     with IndexedDatasetBuilder("data.bin", np.uint16) as builder, pytest.raises(ValueError, match="65536 does not fit"):
         builder.add_item([1, 65536])
     assert os.listdir() == []
@@ -102,7 +102,7 @@ def test_a_near_miss_of_a_prefix_gets_a_hint(given):
 
 
 def test_offsets_beyond_32_bits():
-    """Pitfall 18: a sparse .bin, with a document past 4 GiB and token 2^31."""
+    """A sparse .bin, with a document past 4 GiB and token 2^31."""
     lengths, last = np.array([2**30, 2**30, 3, 2**16]), [5, 6, 7, 8, 9]
     pointers = 2 * (np.cumsum(lengths) - lengths)
     header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, 4, 5)

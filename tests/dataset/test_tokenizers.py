@@ -167,7 +167,7 @@ def test_a_damaged_description_is_named(change, message):
 
 
 def test_the_stored_width_covers_the_largest_id():
-    """Pitfall 19: id 65536 on a small base vocabulary."""
+    """Id 65536 on a small base vocabulary."""
     Path("in/vocab.json").write_text(json.dumps(build(GPT2).vocab | {"<|endoftext|>": 65536}))
     Path("in.txt").write_text("a")
     main(f"preprocess --input in.txt --output-prefix out --append-eod --tokenizer-type {GPT2}".split())

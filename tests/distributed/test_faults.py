@@ -1,4 +1,4 @@
-"""Pitfalls 28, 29 and 31: ranks that die, freeze, disagree or are told to stop."""
+"""Ranks that die, freeze, disagree or are told to stop."""
 
 import json
 import os
@@ -63,7 +63,6 @@ ALL = [(fault, moment) for fault in FAULTS for moment in ("start", "step", "save
     QUICK + [pytest.param(*case, marks=pytest.mark.long) for case in ALL if case != ("out of memory", "start")],
 )
 def test_one_failing_rank_ends_the_job_which_then_resumes(tmp_path, fault, moment):
-    """Pitfall 28."""
     timeout = "--distributed-timeout-minutes 0.1" if fault in ("stop", "sleep") else ""
     job = start(tmp_path, TWO_BY_TWO, timeout, rank=2, fault=fault, moment=moment)
     status, errors = wait_for_exit(job, tmp_path)
@@ -99,7 +98,6 @@ def two_rank_curve(*flags):
 
 @pytest.mark.parametrize("target", ["launcher", "rank", pytest.param("all", marks=pytest.mark.long)])
 def test_a_stop_signal_saves_one_step_on_all_ranks(tmp_path, target):
-    """Pitfall 31."""
     job = start(tmp_path, "--exit-signal-handler --zero-stage 1", ranks=2, rank=1, fault="await SIGTERM", moment="step")
     eventually((tmp_path / "waiting").exists)
     for pid in {"launcher": [job.pid], "rank": [pids(tmp_path)[1]], "all": family_of(job.pid)}[target]:
@@ -115,7 +113,6 @@ def resumed_and_uninterrupted(folder):
 
 
 def test_a_layout_that_cannot_work_is_refused_once(tmp_path):
-    """Pitfall 6."""
     status, errors = wait_for_exit(start(tmp_path, "--num-layers 6 --pipeline-model-parallel-size 4"), tmp_path)
     assert status == 1
     assert len(errors.splitlines()) == 1
@@ -147,7 +144,6 @@ def with_an_infinite_gradient_on_the_first_stage():
 
 
 def test_an_overflow_on_one_stage_makes_all_ranks_skip_the_step():
-    """Pitfall 29."""
     first, *others = on_ranks(4, with_an_infinite_gradient_on_the_first_stage)
     assert first[1] == [True, False, True, True, True, True]
     assert all(other == first for other in others)

@@ -1,6 +1,6 @@
 """Every layout gives the one-process loss, gradient norm and gradients, with dropout on, and keeps copies identical.
 
-Pitfalls 9, 10, 11 and 13 are what `compare_layouts` checks in every case.
+`compare_layouts` makes these checks in every case.
 """
 
 import itertools
@@ -97,7 +97,7 @@ def assert_all_match(comparisons, ranks):
 
 @pytest.mark.parametrize("ranks", [2, 4, pytest.param(8, marks=pytest.mark.long)])
 def test_every_pair_of_features_matches_one_process(ranks):
-    """Pitfalls 4, 5, 9, 10, 11 and 13. GLM's batches drop their padding, so their tokens seldom divide."""
+    """GLM's batches drop their padding, so their tokens seldom divide."""
     cases = pairwise_cases((8,) if ranks == 8 else (2, 4))
     assert_all_match([comparison_of(case) for case in cases if ranks_of(case) == ranks], ranks)
 
@@ -108,7 +108,6 @@ def grouped(groups, micro_batch):
 
 
 def test_uneven_layouts_on_two_ranks():
-    """Pitfalls 2, 6, 7, 8 and 30."""
     recomputed = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 3"
     cases = [
         *(("gpt", grouped(groups, size), f"{TENSOR} 2") for groups, size in ((1, 1), (2, 2), (8, 1))),
@@ -124,7 +123,7 @@ def test_uneven_layouts_on_two_ranks():
 
 
 def test_uneven_layouts_on_four_ranks():
-    """Pitfalls 2, 7, 12 and 30. With 128 rows each, the last tensor-parallel rank has only padding."""
+    """With 128 rows each, the last tensor-parallel rank has only padding."""
     cases = [
         *(("gpt", grouped(groups, size), f"{TENSOR} 4 {SEQUENCE}") for groups, size in ((1, 2), (2, 1))),
         ("gpt", grouped(1, 2), f"{TENSOR} 2 --zero-stage 3"),

@@ -25,7 +25,6 @@ def transfers_of(rank, ranks, chunks, count, with_backward):
 
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_nothing_deadlocks_even_if_every_transfer_blocks_until_its_peer_starts_it(ranks):
-    """Pitfall 30."""
     for shape in itertools.product((1, 2, 3), range(1, 14), (False, True)):
         programs = [list(transfers_of(rank, ranks, *shape))[::-1] for rank in range(ranks)]
         assert sum(map(len, programs)) == 2 * (ranks * shape[0] - 1) * shape[1] * (1 + shape[2])

@@ -57,7 +57,7 @@ def nodes():
 
 @needs_mpi
 def test_two_nodes_train_as_one_process_does(nodes, tmp_path):
-    """Pitfall 21: each node has an index cache of its own. A stage's data-parallel ranks are on different nodes."""
+    """Each node has an index cache of its own. A stage's data-parallel ranks are on different nodes."""
     remote_shell, rank = tmp_path / "remote-shell", tmp_path / "rank"
     remote_shell.write_text(f'#!/bin/sh\nhost=$2; shift 2\nexec ip netns exec megac-{os.getpid()}-"$host" sh -c "$*"\n')
     rank.write_text('#!/bin/sh\nexec "$@" --data-cache-path "$(dirname "$0")/cache-$(ip netns identify)"\n')

@@ -76,7 +76,6 @@ def loss_with_a_zero_head():
 
 
 def test_vocabulary_padding_stays_out_of_the_softmax_under_tensor_parallelism():
-    """Pitfall 12."""
     (first, gradient), (second, padding) = on_ranks(2, loss_with_a_zero_head)
     np.testing.assert_allclose([first, second], np.log(100), rtol=1e-6)
     assert gradient[:100].any(axis=1).all()

@@ -188,7 +188,7 @@ def test_a_bad_flag_is_refused_by_name(flags, message):
     ],
 )
 def test_a_model_that_does_not_divide_among_the_ranks_is_refused(flags, message):
-    """Pitfall 6: no layer vanishes in an uneven split."""
+    """No layer vanishes in an uneven split."""
     with pytest.raises(megac.InputError, match=re.escape(message)):
         parse(flags, world_size=4)
 

@@ -65,7 +65,7 @@ def decode_under(layouts):
     ],
 )
 def test_every_rank_decodes_as_a_full_forward_pass_in_one_process_does(ranks, layouts):
-    """Pitfall 32: under tensor, sequence and pipeline parallelism."""
+    """Under tensor, sequence and pipeline parallelism."""
     first, *others = on_ranks(ranks, decode_under, layouts)
     assert all(other == first for other in others)
     for (family, *_), (tokens, beams, _) in first.items():

@@ -167,7 +167,6 @@ def test_a_diverged_model_raises_a_clear_error():
 
 
 def test_text_arrives_in_whole_characters():
-    """Pitfall 35."""
     tokenizer, speller = ByteTokenizer(), Speller(ByteTokenizer())
     texts = [speller.add(token) for token in tokenizer.tokenize("aé\N{ROCKET}\N{ROCKET}")[:-1]]
     assert texts == ["a", "", "é", "", "", "", "\N{ROCKET}", "", "", ""]

@@ -11,7 +11,7 @@ from megac.generation import Request, complete, generate, stream
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_step_matches_a_full_pass(device, family):
-    """Pitfall 32: alone and in a batch, after prompts of 1, 2 and a chunk and 1 tokens."""
+    """Alone and in a batch, after prompts of 1, 2 and a chunk and 1 tokens."""
     model, prompts = small_model(family), prompts_of(family, [1, 2, CHUNK + 1])
     count = 8
     together = decoded(model, prompts, count)
@@ -31,7 +31,7 @@ def test_steps_in_16_bits_match_a_full_pass(device, family, dtype):
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16], ids=str)
 @pytest.mark.parametrize("family", ["gpt", "window", "hybrid", "glm"])
 def test_an_answer_does_not_depend_on_its_batch(family, dtype):
-    """Pitfall 33: bit for bit, in either order, with several batches a step, and in reused cache slots."""
+    """Bit for bit, in either order, with several batches a step, and in reused cache slots."""
     model = small_model(family, params_dtype=dtype, ffn_hidden_size=600)
     prompts = prompts_of(family, [2, 40, 17, 70, *range(12, 30)])
     kinds = {"top_k": 1}, {"top_p": 0.9, "seed": 5}, {"beam_width": 3}, {"prompt_logprobs": True, "seed": 5}
@@ -56,7 +56,7 @@ def test_prompt_logprobs_match_a_full_pass(family):
 
 
 def test_vocabulary_padding_is_never_sampled(device):
-    """Pitfall 12: not even where it takes part in the softmax, as likely as any token."""
+    """Not even where it takes part in the softmax, as likely as any token."""
     model = small_model("llama", padded_vocab_size=128, padded_vocab_in_softmax=True, num_layers=1)
     model.output_layer.weight.assign(np.zeros((128, 32)))
     answers = complete(model, [Request([1], 30, seed=0)] * 16)

@@ -52,7 +52,7 @@ def test_losses_and_gradients_are_the_recorded_ones(device, case):
 
 
 def test_context_sees_all_context_and_an_answer_only_what_came_before(device, rng):
-    """Pitfall 4: two samples with contexts of 3 and 9 tokens keep their own masks on the fused attention."""
+    """Two samples with contexts of 3 and 9 tokens keep their own masks on the fused attention."""
     model, tokens, mask = small_model(**GLM), rng.integers(90, size=(2, 12)), build_mask_matrix([3, 9], 2, 12)
     with megac.no_grad():
         before = model(tokens, None, mask).numpy()
@@ -63,7 +63,7 @@ def test_context_sees_all_context_and_an_answer_only_what_came_before(device, rn
 
 
 def test_recomputed_micro_batches_keep_their_own_masks_and_positions(device, rng):
-    """Pitfall 4: four forward passes come before any backward pass, as in a pipeline, and dropout is on."""
+    """Four forward passes come before any backward pass, as in a pipeline, and dropout is on."""
     tokens, labels, positions = rng.integers(12, size=(3, 4, 2, 12))
 
     def gradients(**settings):

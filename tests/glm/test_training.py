@@ -130,7 +130,7 @@ def test_a_resumed_job_warns_when_the_data_order_changes(job, tmp_path, capsys):
 
 @needs_mpi
 def test_each_pipeline_stage_uses_its_micro_batchs_own_mask(job):
-    """Pitfall 4: two stages, recomputation and four micro-batches. ZeRO's stage 3 works with a pipeline too.
+    """Two stages, recomputation and four micro-batches. ZeRO's stage 3 works with a pipeline too.
 
     Each stage has two layers, because in the model's last layer a causal mask changes no token that has a loss.
     """

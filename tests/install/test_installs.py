@@ -78,7 +78,7 @@ def test_an_install_trains_without_a_compiler(read_only, family, tmp_path):
 
 @pytest.mark.parametrize("read_only", ["with_all_extras"], indirect=True)
 def test_four_ranks_start_after_a_first_start_was_killed(read_only, tmp_path):
-    """Pitfall 36: nothing is built into the install, so no lock can be left behind."""
+    """Nothing is built into the install, so no lock can be left behind."""
     preprocess(read_only, tmp_path)
     with start(read_only, f"python -u -m megac pretrain gpt {MODEL} --train-iters 10000", tmp_path) as first:
         first.stdout.readline()
@@ -89,7 +89,7 @@ def test_four_ranks_start_after_a_first_start_was_killed(read_only, tmp_path):
 
 
 def test_a_bare_install_names_what_it_lacks(from_sdist, tmp_path):
-    """Pitfall 37: help and preprocessing work, and asking for a GPU or for ranks stops before step 1.
+    """Help and preprocessing work, and asking for a GPU or for ranks stops before step 1.
     Without being asked, a job takes the CPU and says why."""
     preprocess(from_sdist, tmp_path)
     assert "preprocess" in output(from_sdist, "megac --help", tmp_path)

@@ -39,19 +39,18 @@ def assert_recompute_changes_nothing(model, rng, counts):
 
 
 def test_recompute_changes_no_bit_in_any_short_pattern(rng):
-    """Pitfall 1: one layer in each segment, a count that does not divide, and one above the number of layers."""
+    """One layer in each segment, a count that does not divide, and one above the number of layers."""
     for pattern in SHORT_PATTERNS:
         assert_recompute_changes_nothing(hybrid(pattern, **WITH_DROPOUT), rng, [1, max(len(pattern) - 1, 2), 7])
 
 
 @pytest.mark.parametrize(("pattern", "dtype"), [("MM*M-**--M", "float32"), ("M*M-M", "bfloat16")])
 def test_recompute_changes_no_bit_whichever_kinds_are_neighbors(device, rng, pattern, dtype):
-    """Pitfall 1."""
     assert_recompute_changes_nothing(hybrid(pattern, dtype=dtype, **WITH_DROPOUT), rng, [1, 3, 11])
 
 
 def test_recomputing_each_layer_lowers_the_peak(rng):
-    """Pitfall 1: a seven-layer hybrid's peak, with its weights and gradients, falls below 0.7."""
+    """A seven-layer hybrid's peak, with its weights and gradients, falls below 0.7."""
     gc.collect()
     others, peaks = megac.memory_stats()["allocated"], []
     model, tokens = hybrid("M-M*M-M", hidden_size=64, heads=8, size=16, state=16), rng.integers(50, size=(4, 257))
@@ -63,7 +62,7 @@ def test_recomputing_each_layer_lowers_the_peak(rng):
 
 
 def test_a_document_does_not_reach_the_next(device, rng):
-    """Pitfall 3: attention, the convolution's window and the scan's state all restart."""
+    """Attention, the convolution's window and the scan's state all restart."""
     model, tokens = hybrid("M*M-"), rng.integers(50, size=(1, CHUNK + 12))
     changed = tokens.copy()
     changed[0, 8] = (tokens[0, 8] + 1) % 50

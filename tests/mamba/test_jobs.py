@@ -36,7 +36,7 @@ def test_the_job_script_describes_the_8b_hybrid(tmp_path):
 
 @pytest.mark.parametrize("method", ["uniform", "block"])
 def test_a_recomputed_job_logs_the_same_bits(method):
-    """Pitfall 1: with the flags that stop MindSpeed-LLM's hybrids, and with dropout and packing."""
+    """With the flags that stop MindSpeed-LLM's hybrids, and with dropout and packing."""
     flags = f"{HYBRID} --reset-attention-mask --bf16 --train-iters 2"
     flags += " --seq-length 32 --micro-batch-size 32 --global-batch-size 64"  # so activations outweigh kernel workspace
     recomputed = f"--recompute-method {method} --recompute-granularity full --recompute-num-layers 1"
@@ -47,7 +47,7 @@ def test_a_recomputed_job_logs_the_same_bits(method):
 
 @pytest.mark.parametrize("flags", ["--reset-attention-mask", "--dataloader-inter-document-masking", ""])
 def test_the_flags_that_pack_documents_restart_the_state(flags):
-    """Pitfall 3: from the files to the logits, through the script's own get_batch."""
+    """From the files to the logits, through the script's own get_batch."""
     script, moved = example("mamba"), []
 
     def forward_step(batches, model):

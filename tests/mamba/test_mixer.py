@@ -60,7 +60,7 @@ def test_the_definitions_gradients_match_finite_differences(rng):
 @pytest.mark.parametrize("lengths", LENGTHS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_scan_matches_the_recurrence(device, rng, shape, lengths):
-    """Pitfall 7: partial chunks, several groups, and the gradients of A, D and dt."""
+    """Partial chunks, several groups, and the gradients of A, D and dt."""
     config = config_of(**SHAPES[shape])
     assert_small(scan_errors(config, LENGTHS[lengths], rng), config)
 
@@ -138,7 +138,7 @@ def allocate_states(mixer, sequences):
 @pytest.mark.parametrize("split_sizes", [[1, 1, 1, 1, 1], [2, 1, 3, 1], [CHUNK + 1, 1, 1, CHUNK + 3, 1]], ids=str)
 @pytest.mark.parametrize("shape", [*SHAPES, "conv width 2"])
 def test_cached_states_continue_a_sequence(device, rng, shape, split_sizes):
-    """Pitfall 32, for the mixer: two sequences, split differently, each in a slot of its own."""
+    """Two sequences, split differently, each in a slot of its own."""
     config = config_of(**SHAPES.get(shape, {"mamba_conv_width": 2}))
     mixer, weights = mixer_of(config, rng)
     cuts = split_sizes, split_sizes[::-1]

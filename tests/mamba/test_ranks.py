@@ -41,7 +41,7 @@ def worst_errors():
 
 
 def test_the_mixer_matches_the_recurrence_on_one_two_and_four_tensor_parallel_ranks():
-    """Pitfall 7: four groups, so that the gated norm's width must not follow the ranks."""
+    """Four groups, so that the gated norm's width must not follow the ranks."""
     for worst in on_ranks(4, worst_errors):
         assert len(worst) == 12
         assert all(value < 2e-5 for value in worst.values()), worst

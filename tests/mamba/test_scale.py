@@ -50,7 +50,7 @@ def test_a_mamba_models_memory_is_linear_in_the_length(rng):
 
 @pytest.mark.long
 def test_rows_past_two_to_the_31_elements_match_the_same_rows_alone(rng):
-    """Pitfall 14: the scan's input and the convolution's output are both that large. Needs 13 GiB."""
+    """The scan's input and the convolution's output are both that large. Needs 13 GiB."""
     config = config_of(heads=8, size=16, groups=8, state=1024, dtype="bfloat16")
     mixer, weights = mixer_of(config, rng)
     width, inner, length = len(weights["in_proj.weight"]), config.mamba_inner_size, 2 * CHUNK + 7

@@ -50,7 +50,7 @@ def check(model, rng, positions=COLUMN, seen=CAUSAL, mask=None, keep=True):
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_model_matches_its_definition(device, rng, name):
-    """Pitfall 2: any grouping of heads, and a head size of its own."""
+    """Any grouping of heads, and a head size of its own."""
     check(random_model(rng, **SETTINGS[name]), rng)
 
 
@@ -73,7 +73,7 @@ def test_logits_match_the_definition(device, rng):
 
 
 def test_vocabulary_padding_stays_out_of_the_softmax(device, rng):
-    """Pitfall 12: with a head of zeros the loss is ln 100, not ln 128, and the padding gets no gradient."""
+    """With a head of zeros the loss is ln 100, not ln 128, and the padding gets no gradient."""
     model = random_model(rng, vocab_size=100, make_vocab_size_divisible_by=128, **LLAMA)
     head = model.output_layer.weight.zero_()
     losses = model(rng.integers(100, size=(2, 5)), labels=rng.integers(100, size=(2, 5)))
@@ -86,7 +86,7 @@ def test_vocabulary_padding_stays_out_of_the_softmax(device, rng):
 
 @pytest.mark.parametrize("dtype, position", [(megac.bfloat16, 256), (megac.float16, 2048), (megac.float32, 32767)])
 def test_far_positions_stay_distinct(device, rng, dtype, position):
-    """Pitfall 15: with RoPE, attention depends on distances alone, however far from 0 the positions lie."""
+    """With RoPE, attention depends on distances alone, however far from 0 the positions lie."""
     model, tokens = random_model(rng, **LLAMA, params_dtype=dtype), rng.integers(50, size=(1, COLUMNS))
     near, far, merged = (
         model(tokens, positions).float().numpy()

@@ -73,7 +73,7 @@ def test_evaluation_and_full_recomputation_hold_one_chunk_of_logits(rng):
 @pytest.mark.long
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_the_last_rows_of_more_than_2_to_the_31_logits_are_right(rng, is_fused):
-    """Pitfall 14: 48 x 1024 x 50304 logits. Only the last rows have loss weights, so they alone give the gradient."""
+    """48 x 1024 x 50304 logits. Only the last rows have loss weights, so they alone give the gradient."""
     x, weight, labels, weights = case(rng, 48 * 1024, 50304)
     last = slice(-256, None)
     weights[: last.start] = 0

@@ -21,7 +21,7 @@ PADDINGS = {
 
 @pytest.mark.parametrize("side", PADDINGS)
 def test_a_padded_batch_matches_its_samples_run_alone(device, rng, side):
-    """Pitfall 5: empty and one-token samples. The padding's ids are no ids at all, so reading one would fail."""
+    """Empty and one-token samples. The padding's ids are no ids at all, so reading one would fail."""
     model, keep = small_model(), PADDINGS[side]
     tokens, labels = np.where(keep, rng.integers(96, size=(2, 4, 16)), -1)
     losses, gradients = losses_and_gradients(model, tokens, None, keep, labels, np.ones((4, 16)))
@@ -84,7 +84,7 @@ def test_a_mask_of_the_wrong_rank_is_named():
 
 @needs_mpi
 def test_seven_tokens_split_between_two_ranks():
-    """Pitfall 5: lengths 0, 1, 0 and 6 under tensor and sequence parallelism."""
+    """Lengths 0, 1, 0 and 6 under tensor and sequence parallelism."""
     model = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --position-embedding-type rope --vocab-size 96"
     run = "--seq-length 16 --micro-batch-size 4 --train-iters 1 --lr 1e-3 --eval-iters 0 --device cpu"
     script, layout = (

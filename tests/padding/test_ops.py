@@ -33,7 +33,7 @@ def test_unpad_and_repad_are_each_others_gradient(device, rng, trailing, indices
 
 
 def test_nan_in_padding_reaches_no_output_or_gradient(device):
-    """Pitfall 5: lengths 0, 1, 0 and 6 in a buffer of NaN; unused slots get zero output and zero gradient."""
+    """Lengths 0, 1, 0 and 6 in a buffer of NaN; unused slots get zero output and zero gradient."""
     keep = np.arange(16) < np.array([[0], [1], [0], [6]])
     info = SeqLenInfo.materialize(keep)
     x = megac.tensor(np.where(keep, 2.0, np.nan)[..., None], requires_grad=True)

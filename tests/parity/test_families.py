@@ -38,7 +38,6 @@ def imported(peer, folder, **options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_an_imported_model_agrees_and_exports_unchanged(tmp_path, case):
-    """Pitfall 26."""
     peer = random_peer(case)
     model = imported(peer, tmp_path)
     assert_agree(model, peer)

@@ -83,7 +83,6 @@ def test_a_text_stops_at_eod_and_includes_it():
 
 
 def test_a_limit_inside_a_character_still_gives_valid_text():
-    """Pitfall 35."""
     with in_process(reciting("a🙂!".encode())) as client:
         texts = [client.api(prompts=["a"], tokens_to_generate=count, top_k=1)["text"] for count in (2, 5)]
     assert texts == [["a\ufffd"], ["a🙂!"]]

@@ -92,7 +92,7 @@ def test_a_stop_string_may_span_tokens_and_is_left_out(server, stop, text, reaso
 
 
 def test_a_stream_never_splits_a_character():
-    """Pitfall 35: the limit falls in, and then after, an emoji of four tokens."""
+    """The limit falls in, and then after, an emoji of four tokens."""
     with in_process(reciting([*"a🙂!".encode(), 256])) as client:
         for count, text, reason in ((2, "\ufffd", "length"), (4, "🙂", "length"), (9, "🙂!", "stop")):
             (choice,) = completed(client, prompt="a", max_tokens=count, logprobs=2).choices

@@ -1,4 +1,4 @@
-"""Pitfall 34 in one process: no request hangs the server, and the next good one succeeds."""
+"""No request hangs the server, and the next good one succeeds."""
 
 import json
 import select
@@ -49,7 +49,6 @@ def spy(client):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_body_is_refused_with_its_cause(server, method, path, body, status, message):
-    """Pitfall 34."""
     found, reply = server.ask(method, path, body)
     assert found == status and message in reply["message"]
     assert_works(server)
@@ -177,7 +176,7 @@ def test_a_full_queue_gives_429_and_the_queued_requests_are_answered():
 
 @pytest.mark.parametrize("call", ENDLESS)
 def test_a_client_that_disconnects_frees_its_cache_slot(call):
-    """Pitfall 34: the cache has room for only one such request."""
+    """The cache has room for only one such request."""
     with in_process(reciting(b"aba"), max_tokens=4001, is_running=False) as client:
         answers = spy(client)
         with closing(client.send(*call)):

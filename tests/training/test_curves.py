@@ -71,7 +71,7 @@ def runs_on_four_ranks(folder):
 
 @needs_mpi
 def test_four_ranks_match_megatron_and_resume_identically(tmp_path):
-    """Pitfall 22, on two stages. The Llama runs on 2 x 2 ranks, as it did in Megatron, and the GPT on 4 DP ranks."""
+    """On two stages. The Llama runs on 2 x 2 ranks, as it did in Megatron, and the GPT on 4 DP ranks."""
     for llama, gpt in on_ranks(4, runs_on_four_ranks, tmp_path):
         assert_matches_megatron(llama, "tiny_llama")
         assert_matches_megatron(gpt, "tiny_gpt")
@@ -79,7 +79,7 @@ def test_four_ranks_match_megatron_and_resume_identically(tmp_path):
 
 @pytest.mark.parametrize("precision", ["", "--bf16"])
 def test_a_rerun_and_every_recompute_are_identical_with_dropout(precision):
-    """Pitfalls 11 and 16: recomputation replays the masks, and one seed gives one run."""
+    """Recomputation replays the masks, and one seed gives one run."""
     flags = f"--num-layers 3 --hidden-dropout 0.5 --attention-dropout 0.5 {precision}"
     plain = train(flags)
     for other in ["", *RECOMPUTE]:
@@ -88,7 +88,7 @@ def test_a_rerun_and_every_recompute_are_identical_with_dropout(precision):
 
 
 def test_a_hybrid_job_repeats_bit_for_bit(device):
-    """Pitfall 16: fused attention and Mamba, with dropout."""
+    """Fused attention and Mamba, with dropout."""
     base = words(TINY, HYBRID, "--train-iters 2 --global-batch-size 2 --device", device)
     first, again, other = (curve(train(f"--seed {seed}", family="mamba", base=base).history) for seed in (1, 1, 2))
     assert first == again != other
@@ -105,7 +105,7 @@ def test_a_hybrid_job_repeats_bit_for_bit(device):
     ],
 )
 def test_a_resumed_run_is_identical(flags, tmp_path):
-    """Pitfall 22: weights, master copies, moments, rate, loss scale and both positions in the data carry over."""
+    """Weights, master copies, moments, rate, loss scale and both positions in the data carry over."""
     flags = words("--train-iters 0", flags, "--eval-iters 1 --eval-interval 2")
     whole = train(flags)
     first = train(flags, "--exit-interval 5 --save", tmp_path, "--load", tmp_path)
@@ -118,7 +118,7 @@ def test_a_resumed_run_is_identical(flags, tmp_path):
 
 @pytest.mark.parametrize("length, micro_batch, head_size", [(512, 1, 4), (2048, 2, 64)])
 def test_gqa_trains_at_shapes_where_splitting_the_fused_qkv_is_error_prone(length, micro_batch, head_size):
-    """Pitfall 2: two groups, with one query head each, and with three."""
+    """Two groups, with one query head each, and with three."""
     for heads in (2, 6) if length == 512 else (2,):
         flags = f"""--num-layers 1 --seq-length {length} --max-position-embeddings {length} --kv-channels {head_size}
             --num-attention-heads {heads} --hidden-size 24 --group-query-attention --num-query-groups 2
@@ -130,14 +130,14 @@ def test_gqa_trains_at_shapes_where_splitting_the_fused_qkv_is_error_prone(lengt
 
 @pytest.mark.parametrize("flags, classes", [("", 330), ("--padded-vocab-in-softmax", 384)])
 def test_padding_rows_stay_out_of_the_softmax_unless_asked(flags, classes):
-    """Pitfall 12: with an output matrix of zeros, the loss is the log of the vocabulary's size."""
+    """With an output matrix of zeros, the loss is the log of the vocabulary's size."""
     provider = starting_from(lambda model: model.state_dict() | {"output_layer.weight": np.zeros((classes, 32))})
     _, history = train(flags, "--untie-embeddings-and-output-weights --train-iters 1", model_provider=provider)
     assert history[0]["lm loss"] == pytest.approx(math.log(classes), abs=1e-5)
 
 
 def test_per_token_loss_does_not_depend_on_the_micro_batches():
-    """Pitfall 8: samples with 0, 1, 5 and 30 scored tokens. A count of zero gives no NaN under either rule."""
+    """Samples with 0, 1, 5 and 30 scored tokens. A count of zero gives no NaN under either rule."""
     text = np.random.default_rng(0).integers(300, size=(4, 33))
     samples = [
         {

@@ -165,7 +165,7 @@ def test_fp16_skips_steps_until_its_scale_fits_and_then_follows_fp32():
 
 
 def test_a_step_that_is_not_finite_stops_the_job_or_is_skipped_with_a_warning(capsys, tmp_path):
-    """Pitfall 29: every skipped step is logged, in bf16 too, and endless skipping ends the run."""
+    """Every skipped step is logged, in bf16 too, and endless skipping ends the run."""
     second_fails = forward_step_that(lambda iteration: math.nan if iteration == 2 else None)
     with pytest.raises(megac.InputError, match="diverged at iteration 2: lm loss is nan"):
         train("--save-interval 1 --save", tmp_path, forward_step=second_fails)
@@ -183,7 +183,7 @@ def test_a_step_that_is_not_finite_stops_the_job_or_is_skipped_with_a_warning(ca
     "flags, last", [("--exit-interval 3", 3), ("--exit-duration-in-mins 1e-9", 1), ("--exit-signal-handler", 2)]
 )
 def test_an_exit_flag_saves_and_stops_without_evaluating(flags, last, tmp_path):
-    """Pitfall 31: a stop signal loses no work."""
+    """A stop signal loses no work."""
     terminating = forward_step_that(
         lambda n: signal.raise_signal(signal.SIGTERM) if "signal" in flags and n == 2 else None
     )

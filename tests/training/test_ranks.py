@@ -65,7 +65,7 @@ def jobs_on_two_ranks(folder):
 
 @needs_mpi
 def test_ranks_compare_their_flags_and_weights_and_match_a_single_rank(tmp_path):
-    """Pitfall 16: the initial weights are the same at tensor-parallel sizes 1 and 2. The checks share one launch."""
+    """The initial weights are the same at tensor-parallel sizes 1 and 2. The checks share one launch."""
     (interleaved, weights), _ = on_ranks(2, jobs_on_two_ranks, tmp_path)
     plain = curve(train("--num-layers 4 --global-batch-size 6", IN_SAMPLES).history, ["lm loss"])
     np.testing.assert_allclose(interleaved, plain, rtol=1e-5)

@@ -20,7 +20,7 @@ def saved(tmp_path_factory):
 
 
 def test_a_missing_checkpoint_means_a_fresh_start_only_where_the_job_saves(tmp_path, capsys):
-    """Pitfall 25: no job starts from random weights in silence."""
+    """No job starts from random weights in silence."""
     typo, elsewhere = tmp_path / "typo", tmp_path / "elsewhere"
     for flags in ([], ["--finetune"], ["--save", elsewhere], ["--save", typo, "--finetune"]):
         with pytest.raises(megac.InputError, match=f"no checkpoint at {typo}"):
@@ -34,7 +34,7 @@ def test_a_missing_checkpoint_means_a_fresh_start_only_where_the_job_saves(tmp_p
 
 @pytest.mark.parametrize("flags, first", [("--no-load-optim", 5), ("--finetune", 1)])
 def test_a_fresh_optimizer_starts_from_the_loaded_weights(saved, flags, first):
-    """Pitfall 25: the master copies are the checkpoint's, not the random ones."""
+    """The master copies are the checkpoint's, not the random ones."""
     folder, weights, _ = saved
     model, history = train(flags, "--bf16 --lr 1e-12 --train-iters 5 --load", folder)
     assert (history[0]["iteration"], history[0]["consumed samples"]) == (first, 4 * first)
@@ -69,7 +69,6 @@ def test_a_changed_lr_schedule_needs_a_flag_that_chooses_one(saved):
     ],
 )
 def test_resuming_says_when_the_order_of_the_data_has_changed(saved, flags, has_changed, capsys):
-    """Pitfall 27."""
     train(SCHEDULE, flags, "--load", saved[0])
     assert ("the order of the training data has changed" in capsys.readouterr().out) == has_changed
 
@@ -126,7 +125,6 @@ def faults(saved, tmp_path):
     "fault", ["flag", "token", "data", "load", "weights", "model", "save", "empty", "board", "split", "memory"]
 )
 def test_bad_input_ends_with_one_message_and_leaves_earlier_files_intact(fault, faults, saved, tmp_path):
-    """Pitfalls 19 and 20 among them."""
     (metrics := tmp_path / "metrics").write_text('{"iteration": 1}\n')
     files = {path: path.read_bytes() for path in (metrics, *saved[0].rglob("*")) if path.is_file()}
     flags, cause = faults[fault]
