@@ -40,7 +40,7 @@ static PyObject *uniform_(PyObject *self, PyObject *args, PyObject *kwargs) {
 }
 
 PyMethodDef mg_write_methods[] = {
-    {"copy_", mg_py_copy, METH_O, "Overwrite the elements, and an optimizer's master copy of them."},
+    {"copy_", mg_py_copy, METH_O, "Overwrite the elements, and their master weights in an optimizer."},
     {"fill_", mg_py_copy, METH_O},
     {"zero_", zero_, METH_NOARGS},
     {"normal_", MG_KEYWORDS(normal_)},

@@ -105,7 +105,7 @@ def test_scores_far_apart_do_not_overflow(kernel, dtype, rng):
 
 @every_kernel
 def test_a_document_does_not_see_the_one_before(kernel, dtype, rng):
-    """A fast path that ignores the document boundaries."""
+    """No kernel's fast path may ignore the document boundaries."""
     problem = Problem(rng, documents(70, 90), (1, 1, 64), dtype)
     before = problem.run()
     problem.qkv[:70] *= -2
@@ -116,7 +116,7 @@ def test_a_document_does_not_see_the_one_before(kernel, dtype, rng):
 
 @every_kernel
 def test_a_rerun_gives_the_same_bits(kernel, dtype, rng):
-    """One seed, different runs."""
+    """With one seed, two runs must not differ."""
     problem = Problem(rng, causal(1, 270), (1, 2, 8 if kernel == "plain" else 64), dtype, p=0.1)
     np.testing.assert_equal(problem.run(), problem.run())
 

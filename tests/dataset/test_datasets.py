@@ -53,7 +53,7 @@ def texts(dataset):
 
 @pytest.mark.parametrize("bad", [100, -1])
 def test_a_bad_id_is_named_by_file_and_position(bad):
-    """It is never clamped."""
+    """The id is never clamped into the vocabulary."""
     write("bad", [[1, 2, 3]] * 20 + [[4, bad, 6, 7]] + [[1, 2, 3]] * 20)
     with temporarily_set(args=Namespace(), tokenizer=NullTokenizer(100)):
         train, _, _ = build_train_valid_test_datasets(["bad"], "1", [40, 0, 0], 4, 1)
@@ -155,7 +155,7 @@ def test_the_index_cache_is_used_but_never_stale_or_truncated(monkeypatch):
 
 
 def test_racing_builders_all_get_a_whole_index():
-    """Eight at once, in two folders."""
+    """Eight builders run at once, in two folders."""
     with ThreadPoolExecutor(8) as pool:
         built = list(pool.map(lambda rank: build((70_000, 0, 0), data_cache_path=f"node{rank % 2}")[0], range(8)))
     expected = texts(islice(build((70_000, 0, 0))[0], 50))
@@ -177,7 +177,7 @@ def test_an_unwritable_index_cache_falls_back_to_memory(capsys):
 
 
 def test_the_fingerprint_changes_only_with_the_order_of_samples():
-    """What a resumed run compares."""
+    """A resumed run compares this fingerprint with the saved one."""
     same = [build(), build((21, 0, 0)), build(data_cache_path="cache")]
     others = [build((200, 0, 0)), build(seq_length=5), build(seed=2)]
     others += [build(data_path=[weight, "ten", "1", "ten"]) for weight in ("1", "1.001")]

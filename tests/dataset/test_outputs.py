@@ -92,7 +92,7 @@ def test_a_killed_run_leaves_no_worker_and_the_next_run_deletes_its_files(number
 
 
 def test_merging_equals_preprocessing_the_joined_input():
-    """The document table too."""
+    """The document table must be equal too."""
     inputs = [RECORDED / f"{name}.jsonl" for name in ("corpus", "ids_b", "ids_u16")]
     for path in reversed(inputs):
         preprocess(path, prefix=f"parts/v1.{path.stem}")

@@ -69,7 +69,7 @@ def test_stopping_fails_the_answers_that_are_unfinished():
 
 @pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16], ids=str)
 def test_a_request_that_overflows_harms_neither_its_batch_nor_the_next_user_of_its_cache_slot(device, dtype):
-    """It leaves NaN in its keys, values and states."""
+    """The request leaves NaN in its keys, values and states."""
     model = small_model("hybrid", params_dtype=dtype)
     table = model.embedding.word_embeddings.weight.gather()
     table[0] = np.nan

@@ -56,7 +56,7 @@ def test_prompt_logprobs_match_a_full_pass(family):
 
 
 def test_vocabulary_padding_is_never_sampled(device):
-    """Not even where it takes part in the softmax, as likely as any token."""
+    """That holds even if the padding takes part in the softmax, and is as likely as any token."""
     model = small_model("llama", padded_vocab_size=128, padded_vocab_in_softmax=True, num_layers=1)
     model.output_layer.weight.assign(np.zeros((128, 32)))
     answers = complete(model, [Request([1], 30, seed=0)] * 16)

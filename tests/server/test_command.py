@@ -47,7 +47,7 @@ def test_a_training_jobs_flags_serve_random_weights(tmp_path):
     [(2, ""), *(pytest.param(n, "--pipeline-model-parallel-size 2", marks=pytest.mark.long) for n in (2, 4))],
 )
 def test_several_ranks_survive_idling_and_bad_requests(tmp_path, saved, ranks, layout):
-    """Idle for longer than the collectives' timeout."""
+    """The server is idle for longer than the collectives' timeout."""
     with as_command(tmp_path, "--load", saved, layout, "--distributed-timeout-minutes 0.1", ranks=ranks) as client:
         time.sleep(7)
         assert client.ask("PUT", "/api", b"{")[0] == 400

@@ -105,7 +105,7 @@ def test_a_hybrid_job_repeats_bit_for_bit(device):
     ],
 )
 def test_a_resumed_run_is_identical(flags, tmp_path):
-    """Weights, master copies, moments, rate, loss scale and both positions in the data carry over."""
+    """Weights, master weights, moments, rate, loss scale and both positions in the data carry over."""
     flags = words("--train-iters 0", flags, "--eval-iters 1 --eval-interval 2")
     whole = train(flags)
     first = train(flags, "--exit-interval 5 --save", tmp_path, "--load", tmp_path)

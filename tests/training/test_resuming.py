@@ -34,7 +34,7 @@ def test_a_missing_checkpoint_means_a_fresh_start_only_where_the_job_saves(tmp_p
 
 @pytest.mark.parametrize("flags, first", [("--no-load-optim", 5), ("--finetune", 1)])
 def test_a_fresh_optimizer_starts_from_the_loaded_weights(saved, flags, first):
-    """The master copies are the checkpoint's, not the random ones."""
+    """The master weights are the checkpoint's, not the random ones."""
     folder, weights, _ = saved
     model, history = train(flags, "--bf16 --lr 1e-12 --train-iters 5 --load", folder)
     assert (history[0]["iteration"], history[0]["consumed samples"]) == (first, 4 * first)
