@@ -48,7 +48,7 @@ def build(tree: Path, kind: Kind) -> None:
         if folder.name != "build":
             shutil.rmtree(folder)
     shutil.copytree(TOP, tree, ignore=NOT_SOURCES, dirs_exist_ok=True)
-    settings = {"CFLAGS": f"-O1 -fno-omit-frame-pointer {kind.flags}", "LDFLAGS": kind.flags, "MEGAC_CUDA": "0"}
+    settings = {"CFLAGS": f"-O2 -fno-omit-frame-pointer {kind.flags}", "LDFLAGS": kind.flags, "MEGAC_CUDA": "0"}
     settings["MEGAC_CPU_BUILDS"] = "" if kind.all_levels else _C.vector_level()
     command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
     subprocess.run(command, cwd=tree, env=os.environ | settings, check=True)

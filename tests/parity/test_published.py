@@ -45,6 +45,6 @@ def test_the_command_writes_distilgpt2s_text_as_transformers_does(tmp_path, caps
     tokenizer, peer = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
     for beams, flags in ((1, []), (4, ["--beam-width=4"])):
         capsys.readouterr()
-        run("generate", "--load", tmp_path, "--prompt", TEXT, "--tokens-to-generate=16", *flags)
+        run("generate", "--load", tmp_path, "--device=cpu", "--prompt", TEXT, "--tokens-to-generate=16", *flags)
         ids = peer.generate(**tokenizer(TEXT, return_tensors="pt"), max_new_tokens=16, num_beams=beams)[0]
         assert capsys.readouterr().out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
