@@ -25,6 +25,7 @@ from megac.global_vars import print_rank_0
 from megac.model.custom_layers import changed_layers
 from megac.nn import Module, Parameter
 from megac.optim import Optimizer
+from megac.optim.checks import check_process_groups
 from megac.tokenizer import Tokenizer
 
 
@@ -226,6 +227,8 @@ def save(
         raise ValueError(f"the iteration is {iteration}, expected 0 or more")
     finish_saving()
     chunks = metadata.chunk_list(chunks)
+    named = metadata.named_parameters(chunks)  # first, since it sets the names that the manifest records
+    check_process_groups([parameter for _, parameter in named])
     config = metadata.get_model_config(chunks)
     manifest = {
         "config": config and metadata.config_to_json(config),

@@ -1,6 +1,6 @@
 """What an optimizer checks, so that no parameter goes untrained or is updated from an incomplete gradient."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from megac import _C, mpu
 from megac._C import Tensor
@@ -16,8 +16,22 @@ def named_parameters(parts: Sequence[Module | Parameter]) -> Iterator[tuple[str,
         yield from part.named_parameters() if isinstance(part, Module) else [(part.name, part)]
 
 
-def check_process_groups(parameters: Iterable[Parameter]) -> None:
+def _check_same_names_on_replicas(parameters: Sequence[Parameter]) -> None:
+    """Catches experts that were left in the default replica group, where their gradients would be summed."""
+    group = get_group(Parameter.replica_group)
+    own = {p.name for p in parameters if p.replica_group == Parameter.replica_group and not p.name.startswith("#")}
+    first = group.broadcast_object(own)
+    for rank, names in zip(group.ranks, group.all_gather_object(own ^ first), strict=True):
+        if names:
+            raise ValueError(
+                f"only one of the data-parallel ranks {group.ranks[0]} and {rank} holds {min(names)}; a parameter "
+                "that they do not all have needs another `replica_group`"
+            )
+
+
+def check_process_groups(parameters: Sequence[Parameter]) -> None:
     """A parameter's shard and replica groups must span the ranks that hold it, each once. Every rank must call."""
+    _check_same_names_on_replicas(parameters)
     world, stage, first_holder_of = mpu.get_world_group(), mpu.get_pipeline_model_parallel_rank(), set()
     for parameter in parameters:
         if (parameter.shard_group, parameter.replica_group) != (Parameter.shard_group, Parameter.replica_group):

@@ -90,7 +90,7 @@ class Optimizer(_C.Optimizer):
         for module in modules_and_parameters(models)[0]:
             module._prepare_for_optimizer()
         self.parameters = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
-        check_process_groups(self.parameters)
+        check_process_groups([p for group in self.param_groups for p in group["params"]])
         states = tuple(name for name in self.state_names if name != "master")  # every bucket has master weights
         buckets = make_buckets(parts, models, {id(p): group_of[id(p)] for p in self.parameters}, zero_stage, states)
         super().__init__(tuple(dict.fromkeys(buckets.values())), mpu.get_world_group(), self._rule)

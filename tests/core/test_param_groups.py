@@ -164,3 +164,15 @@ def test_a_group_cannot_be_added_later():
     optimizer.param_groups.append(DEFAULTS | {"params": [nn.Parameter([1.0])]})
     with pytest.raises(RuntimeError, match="only the options of param_groups can change"):
         optimizer.step()
+
+
+def test_the_options_are_restored_for_a_model_that_never_named_its_parameters(tmp_path):
+    def build(lr):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        return model, optim.AdamW([{"params": model[0]}, {"params": model[1], "lr": lr}], lr=0.1)
+
+    checkpoint.save(tmp_path, 1, *build(0.003))
+    (model, optimizer), saved = build(0.1), checkpoint.find(tmp_path)
+    saved.load_weights(model)
+    saved.load_optimizer(optimizer)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.003]

@@ -1,5 +1,6 @@
 """Parameters whose shard and replica groups are not the default ones, against one process."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -66,11 +67,15 @@ def resume(folder, zero_stage, samples):
     return train(model, optimizer, (2, 3), samples)
 
 
-def refusal(**groups):
-    parameter = matrix(SIZE, **groups)
-    parameter.name = "weight"
+def refusal(folder, name="weight", **description):
+    """A save refuses it too, since a checkpoint would lose one rank's values."""
+    model = nn.Module()
+    setattr(model, name, matrix(SIZE, **description))
+    model.name_parameters()
     with pytest.raises(ValueError) as caught:
-        optim.SGD([parameter])
+        optim.SGD(model)
+    with pytest.raises(ValueError, match=re.escape(str(caught.value))):
+        checkpoint.save(folder, 3, model)
     return str(caught.value)
 
 
@@ -95,8 +100,10 @@ def with_expert_parallelism(folder):
         model[0].stacked.fill_(world.rank)
     assert model[0].stacked.gather()[:: 2 * SIZE, 0].tolist() == [0, 1]
     assert_memory_is_counted_by_replica_group()
-    assert "more than this rank in common" in refusal(shard_group=GroupName.DATA)
-    assert "ranks 0 and 1 both hold weight" in refusal(replica_group=GroupName.EXPERT_DATA)
+    assert "more than this rank in common" in refusal(folder, shard_group=GroupName.DATA)
+    assert "ranks 0 and 1 both hold weight" in refusal(folder, replica_group=GroupName.EXPERT_DATA)
+    assert "both hold weight" in refusal(folder, replica_group=GroupName.EXPERT_DATA, requires_grad=False)
+    assert "ranks 0 and 1 holds expert0" in refusal(folder, f"expert{world.rank % 2}")
     return results
 
 
