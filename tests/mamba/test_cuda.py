@@ -112,7 +112,7 @@ def test_padded_tiles_and_groups_of_several_splits(cuda, rng, settings):
 
 @pytest.mark.parametrize("size", [64, 80])
 @pytest.mark.parametrize(
-    "decay", [{"step": (0.001, 0.002), "rate": (1, 1)}, {}, {"step": (0.1, 0.5), "rate": (16, 16)}], ids=str
+    "decay", [{"dt": (0.001, 0.002), "rate": (1, 1)}, {}, {"dt": (0.1, 0.5), "rate": (16, 16)}], ids=str
 )
 def test_rounded_operands_at_most_double_the_error_of_rounded_results(cuda, size, decay):
     """The CPU reads and writes bf16 too, but multiplies in fp32."""
