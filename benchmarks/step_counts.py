@@ -61,7 +61,7 @@ def figures_of(step: Counted) -> dict[str, str]:
         "Tokens": f"{step.workload.global_batch_size * step.workload.seq_length:,}",
         "GEMMs through cuBLASLt": f"{counts['cublasLtMatmul']:,}",
         "Launches of our kernels": f"{step.own_launches:,}",
-        "Waits for the card": f"{counts['waits for kernels']}",
+        "Waits for the GPU": f"{counts['waits for kernels']}",
         "Allocations by the driver": f"{counts.get('cudaMalloc', 0)}",
         "Uploaded, MB": f"{counts['bytes uploaded'] / 1e6:.1f}",
         "Downloaded, bytes": f"{counts['bytes downloaded']}",

@@ -10,6 +10,7 @@ import re
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -31,6 +32,8 @@ Entries = dict[str, list[str]]
 
 def _word(name: str, value: object) -> str:
     """Only plain values are pinned."""
+    if isinstance(value, Enum):
+        return f"{name}={value.name}"
     is_plain = isinstance(value, int | float | str | tuple | None)
     return f"{name}={repr(value).replace(' ', '') if is_plain else '...'}"
 

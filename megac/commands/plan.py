@@ -70,7 +70,7 @@ def _print_job(args: Namespace, plan: Plan, parameters: int) -> None:
 
 def _print_layouts(plan: Plan, found: list[Plan], card_gib: float) -> None:
     verdict = "fits" if plan.peak <= card_gib * GIB * USABLE_MEMORY else "does not fit"
-    print(f"\nThis layout {verdict} in {USABLE_MEMORY:.0%} of a card of {card_gib:g} GiB.", end=" ")
+    print(f"\nThis layout {verdict} in {USABLE_MEMORY:.0%} of a GPU of {card_gib:g} GiB.", end=" ")
     if not found:
         print("None of those tried does: add ranks, or lower --micro-batch-size.")
         return
