@@ -19,6 +19,7 @@ needs = $(if $(filter $(VENV)/%,$(PYTHON)),$(addprefix $(VENV)/has-,$(1)))
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cc')
 KERNEL_LOG := build/kernels-ran.log
 NVCC_GROUP := $(if $(shell command -v nvcc),,nvcc)
+ALL_GROUPS := all notebook test lint release sass $(NVCC_GROUP)
 REPORT ?= out/gpu-check.md
 
 .DEFAULT_GOAL := build
@@ -26,8 +27,10 @@ REPORT ?= out/gpu-check.md
 .PHONY: environment parity-environment build sim demo test test-long test-sanitizers test-asan test-tsan install-check
 .PHONY: lint parity bench cuda-check gpu-check clean
 
-# All that the checks need. After it they install nothing, and can run side by side.
-environment: $(call needs,all lint release sass $(NVCC_GROUP))
+# Installs all that the checks need, in one call of pip. After it they install nothing, and can run side by side.
+environment: $(VENV)/bin/pip
+	$(VENV)/bin/python -m pip install -q --no-compile $(call requirements,$(ALL_GROUPS))
+	touch $(addprefix $(VENV)/has-,$(ALL_GROUPS))
 
 parity-environment: $(if $(filter .venv-parity/%,$(PEER_PYTHON)),.venv-parity/ready)
 
@@ -71,7 +74,7 @@ lint: $(call needs,all lint) build
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(dir $(PYTHON))lint-imports --no-cache
-	clang-format --dry-run -Werror $(C_FILES)
+	@clang-format --dry-run -Werror $(C_FILES)
 	$(PYTHON) tools/check_c.py
 
 parity: build parity-environment

@@ -49,7 +49,7 @@ WRITES_ARRAYS = {
     r"scatter_add_rows<\w+, 8>": True,
     r"sum_squares": False,
     r"update<": True,
-    r"weigh_rows<8>": True,
+    r"scale_rows<8>": True,
 }
 # The kernels on tensor cores, and the instructions that each must contain: MMAs, asynchronous copies and wide stores.
 MMA_SYNC, HOPPER = ["HMMA", "LDSM", r"LDGSTS\S*\.128"], ["HGMMA", "UTMALDG", "USETMAXREG"]

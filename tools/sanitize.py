@@ -1,8 +1,8 @@
 """Runs tests in a copy of the tree that is built with sanitizers: sanitize.py KIND [PYTEST ARGUMENTS].
 
-`address` is ASan with UBSan over the whole suite. `quick` is the same for one vector level, over the tests that reach
-every CPU kernel. `thread` is TSan over those tests, with four threads in the pool. A report fails the run, even if it
-came from a child process.
+`address` is ASan with UBSan over the whole suite. `quick` is the same for one vector level, over a minute of tests.
+`thread` is TSan over the tests that reach every CPU kernel, with four threads in the pool. A report fails the run, even
+if it came from a child process.
 """
 
 import os
@@ -24,6 +24,15 @@ KERNEL_TESTS = [
     *("tests/ops", "tests/attention", "tests/model", "tests/core", "tests/mamba/test_mixer.py"),
     *("tests/generation/test_steps.py", "tests/generation/test_search.py"),
 ]
+# Few of these start another process, which takes seconds under ASan.
+QUICK_TESTS = [
+    *("-k", "not cuda and not parallelism and not zero_stage"),
+    *(f"tests/ops/test_{name}.py" for name in ("definitions", "against_numpy", "cpu_gemm")),
+    *(f"tests/attention/test_{name}.py" for name in ("values", "functional", "kv_cache", "rotary", "dropout")),
+    *(f"tests/core/test_{name}.py" for name in ("autograd", "aliasing", "dlpack", "optimizer", "recomputation")),
+    *("tests/mamba/test_mixer.py", "tests/generation/test_search.py", "tests/glm/test_objective.py"),
+    "tests/distributed/test_zero.py::test_a_custom_loop_trains_like_one_process_at_every_stage",
+]
 
 
 class Kind(NamedTuple):
@@ -37,7 +46,7 @@ class Kind(NamedTuple):
 ADDRESS = "-fsanitize=address,undefined -fno-sanitize-recover=all", ["libasan.so", "libstdc++.so"]
 KINDS = {
     "address": Kind(*ADDRESS, 2, [], all_levels=True),
-    "quick": Kind(*ADDRESS, 1, [*KERNEL_TESTS, "tests/distributed/test_zero.py", "tests/glm/test_objective.py"]),
+    "quick": Kind(*ADDRESS, 1, QUICK_TESTS),
     "thread": Kind("-fsanitize=thread", ["libtsan.so"], 4, KERNEL_TESTS),
 }
 

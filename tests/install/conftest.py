@@ -64,9 +64,9 @@ def from_sdist(folder, wheel):
 
 
 @pytest.fixture(scope="session")
-def from_wheel(folder, audited):
-    """With [cuda] if the kernels were built: MEGAC_CUDA=1 takes minutes, and a gigabyte of NVIDIA's wheels."""
-    pip(folder / "wheel-venv", "install", f"{audited}[cuda]" if os.environ.get("MEGAC_CUDA") == "1" else audited)
+def with_cuda_extra(folder, audited):
+    """Only for MEGAC_CUDA=1, which takes minutes, and a gigabyte of NVIDIA's wheels."""
+    pip(folder / "wheel-venv", "install", f"{audited}[cuda]")
     return folder / "wheel-venv"
 
 

@@ -67,7 +67,7 @@ def read_only(request):
 
 @pytest.mark.parametrize(
     ("read_only", "family"),
-    [("from_sdist", "gpt"), *(("from_wheel", family) for family in FAMILIES)],
+    [("from_sdist", "gpt"), *(("with_all_extras", family) for family in FAMILIES)],
     indirect=["read_only"],
 )
 def test_an_install_trains_without_a_compiler(read_only, family, tmp_path):
@@ -132,7 +132,7 @@ def test_the_sdist_holds_the_whole_project(sdist, clone):
 
 if os.environ.get("MEGAC_CUDA") == "1":
 
-    def test_the_cuda_extra_needs_no_toolkit(from_wheel, tmp_path):
+    def test_the_cuda_extra_needs_no_toolkit(with_cuda_extra, tmp_path):
         (tmp_path / "maps.py").write_text(
             "from megac import cli\nfrom megac.core import devices\n"
             "devices.why_no_cuda()\n"
@@ -140,7 +140,7 @@ if os.environ.get("MEGAC_CUDA") == "1":
             "print(open('/proc/self/maps').read())"
         )
         loaded = set(
-            re.findall(r"/\S+/(?:libcublasLt|libnccl|cuda)\.so\S*", output(from_wheel, "python maps.py", tmp_path))
+            re.findall(r"/\S+/(?:libcublasLt|libnccl|cuda)\.so\S*", output(with_cuda_extra, "python maps.py", tmp_path))
         )
         assert len(loaded) == 3
-        assert all(path.startswith(str(from_wheel)) for path in loaded)
+        assert all(path.startswith(str(with_cuda_extra)) for path in loaded)

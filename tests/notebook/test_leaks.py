@@ -113,7 +113,8 @@ def test_an_interrupt_anywhere_in_a_job_leaves_nothing_behind():
     assert curve(job().history) == first
 
 
-def test_a_step_of_a_custom_loop_can_be_interrupted_and_repeated(rng):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])
+def test_a_step_of_a_custom_loop_can_be_interrupted_and_repeated(rng, stride):
     tokens = rng.integers(50, size=(2, 9))
 
     def start():
@@ -124,7 +125,7 @@ def test_a_step_of_a_custom_loop_can_be_interrupted_and_repeated(rng):
 
     step = start()
     calls, expected = interrupted(start(), -1), [step(), step()]
-    for at in range(1, calls + 1):
+    for at in range(1, calls + 1, stride):
         step = start()
         with pytest.raises(KeyboardInterrupt):
             interrupted(step, at)
