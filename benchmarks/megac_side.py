@@ -18,7 +18,6 @@ from workload import (
 
 import megac
 from megac.training import profiler
-from megac.training import profiler as profile
 from megac.training.forward_backward import run_micro_batches
 
 
@@ -66,8 +65,8 @@ def profile_table(step: Callable[[int], object], numbers: range, limits: profile
     for number in numbers:
         with profiler.record_spans() as found:
             step(number)
-        steps.append(profile.ProfiledStep(number, 0, found))
-    return report.table(profile.HEADER, profile.rows(steps, limits))
+        steps.append(profiler.ProfiledStep(number, 0, found))
+    return report.table(profiler.HEADER, profiler.rows(steps, limits))
 
 
 def main() -> None:
@@ -85,7 +84,7 @@ def main() -> None:
         print(json.dumps(result))
         return
     step = step_of(workload, model)
-    result |= time_steps(workload, step, args.steps)
+    result |= time_steps(workload, step, args.steps, args.lockstep)
     result["peak_bytes"] = megac.memory_stats()["max_allocated"] if on_gpu else peak_resident_bytes() - imported
     print(json.dumps(result), flush=True)
     if args.profile:

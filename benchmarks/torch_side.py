@@ -153,7 +153,7 @@ def main() -> None:
         if args.compile_only:
             fill_compile_cache(workload, model, args.variant, args.compile_only)
             return
-        result = time_steps(workload, step_of(workload, model, args.variant), args.steps)
+        result = time_steps(workload, step_of(workload, model, args.variant), args.steps, args.lockstep)
     result["version"] = version(package)
     if workload.model == "MambaModel" and workload.peer == "PyTorch":
         result["version"] += " with mamba_ssm" if HAS_MAMBA_SSM else " with a chunked scan"

@@ -4,13 +4,15 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
 import report
-from sides import SideFailed, run_megac, run_torch, tuned_environment
+from sides import PEER_PYTHON, Side, SideFailed, run_in_lockstep, run_megac, tuned_environment
 from workload import VARIANTS, WORKLOADS, gap, peer_of, workload_named
 
 
@@ -25,9 +27,10 @@ class Comparison:
     def figure(self, side: str, key: str) -> float:
         return median(run[key] for run in self.runs[side])
 
-    def ratio(self, side: str, key: str) -> float:
-        """megac's figure over a peer's: the median of the rounds, since a machine's speed drifts."""
-        return median(self.runs["megac"][round_][key] / theirs[key] for round_, theirs in enumerate(self.runs[side]))
+    def speedups(self, side: str) -> list[float]:
+        """For each round, the median over its steps of a peer's time divided by megac's."""
+        rounds = zip(self.runs["megac"], self.runs[side], strict=False)
+        return [median(np.divide(theirs["step_seconds"], ours["step_seconds"])) for ours, theirs in rounds]
 
     def disagreements(self) -> Iterator[str]:
         """With dropout there are none to find: each side draws its own masks."""
@@ -40,14 +43,20 @@ class Comparison:
         stock, target = f"{peer_of(self.workload)} {mode}", WORKLOADS[self.workload].get("target", {})
         if stock not in self.runs:
             return [stock, *["unmeasured"] * 3]
-        speed, fastest = min((self.ratio(side, "tokens_per_s"), side) for side in self.runs if side.startswith(stock))
+        fastest = min((side for side in self.runs if side.startswith(stock)), key=lambda s: median(self.speedups(s)))
+        speedups, memory_peer = (
+            self.speedups(fastest),
+            stock if WORKLOADS[self.workload]["device"] == "cpu" else fastest,
+        )
         found = {
-            "speed": speed,
-            "memory": self.ratio(stock if WORKLOADS[self.workload]["device"] == "cpu" else fastest, "peak_bytes"),
+            "speed": median(speedups),
+            "memory": self.figure("megac", "peak_bytes") / self.figure(memory_peer, "peak_bytes"),
             "start": self.runs[stock][0]["first_step_s"] / self.runs["megac"][0]["first_step_s"],
         }
-        goals = {key: f" (target {target[key]}x)" for key in found if key in target and target["against"] == mode}
-        return [stock, *(f"**{value:.2f}x**{goals.get(key, '')}" for key, value in found.items())]
+        notes = {key: f" (target {target[key]}x)" for key in found if key in target and target["against"] == mode}
+        if len(speedups) > 1:
+            notes["speed"] = f", {min(speedups):.2f} to {max(speedups):.2f}{notes.get('speed', '')}"
+        return [stock, *(f"**{value:.2f}x**{notes.get(key, '')}" for key, value in found.items())]
 
     def details(self, side: str) -> list[str]:
         is_cold = "compiled, " not in side
@@ -82,25 +91,32 @@ def peers_of(workload: str, modes: list[str]) -> dict[str, tuple[list[str], dict
 
 
 def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Comparison:
-    """Alternates the sides. The first compiled run starts with an empty cache, and leaves it to the others.
+    """Each round starts every side anew. On the CPU the sides then alternate step by step. On a GPU, whose memory
+    they would have to share, they run one after another.
 
-    Only the first mode runs in every round. The others, which no target names, run in the first.
+    The first compiled run starts with an empty cache, and leaves it to the others.
     """
-    found = Comparison(workload, {"megac": []}, [])
+    found, peers = Comparison(workload, {}, []), peers_of(workload, modes)
     with tempfile.TemporaryDirectory() as folder:
-        weights, cache = [], {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
+        common, weights, cache = [workload, "--steps", steps], [], {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
         if WORKLOADS[workload]["device"] == "cpu":
-            weights = ["--weights", f"{folder}/weights.npz"]
+            common, weights = [*common, "--lockstep"], ["--weights", f"{folder}/weights.npz"]
             run_megac(workload, "--save-weights", weights[1])
-        for round_ in range(rounds):
-            found.runs["megac"].append(ours := run_megac(workload, "--steps", steps))
-            print(f"{workload}, round {round_ + 1} of {rounds}: megac {report.speed_and_memory(ours)}", file=sys.stderr)
-            for side, (flags, environment) in peers_of(workload, modes[:1] if round_ else modes).items():
-                try:
-                    theirs = run_torch(workload, "--steps", steps, *weights, *flags, **environment | cache)
-                    found.runs.setdefault(side, []).append(theirs)
-                except SideFailed as error:
-                    found.failures.append(str(error))
+        for number in range(rounds):
+            sides = {"megac": Side(sys.executable, "megac_side.py", *common)}
+            for name, (flags, environment) in peers.items():
+                sides[name] = Side(PEER_PYTHON, "torch_side.py", *common, *weights, *flags, **environment | cache)
+            with ExitStack() as cleanup:
+                run_in_lockstep(list(sides.values()), cleanup)
+                found.runs.setdefault("megac", []).append(ours := sides.pop("megac").result())
+                for name, side in sides.items():
+                    try:
+                        theirs = side.result()
+                        found.runs.setdefault(name, []).append(theirs)
+                    except SideFailed as error:  # it is left out of the later rounds
+                        found.failures.append(str(error))
+                        del peers[name]
+            print(f"{workload}, round {number + 1} of {rounds}: megac {report.speed_and_memory(ours)}", file=sys.stderr)
     return found
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import signal
 import statistics
 import time
 import tomllib
@@ -21,7 +22,7 @@ VARIANTS = {"masters": "bf16 weights", "autocast": "autocast"}  # of the peer on
 SELECTIVE = {"config": {"recompute_granularity": "selective"}}  # megac then keeps no output that it can recompute
 # How far, relatively, the sides may differ in any step's loss and gradient norm.
 TOLERANCES = {"float32": {"losses": 1e-5, "grad_norms": 1e-3}, "bfloat16": {"losses": 2e-3, "grad_norms": 5e-2}}
-# To rehearse gpu_check.py in the simulator: the GPU benchmarks take small shapes, and their peers run on the CPU.
+# To try gpu_check.py in the simulator: the GPU benchmarks take small shapes, and their peers run on the CPU.
 REHEARSAL = os.environ.get("MEGAC_BENCH_REHEARSAL") == "1"
 
 
@@ -116,6 +117,7 @@ def side_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=8, help="timed steps, after the warm-up")
+    parser.add_argument("--lockstep", action="store_true", help="stop between timed steps, until SIGCONT")
     parser.add_argument("--change", type=json.loads, default={}, help="JSON that replaces settings of the workload")
     return parser
 
@@ -129,18 +131,28 @@ def peak_resident_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def time_steps(workload: Workload, step: Callable[[int], tuple[float, float]], count: int) -> dict[str, Any]:
-    """`step(number)` trains, waits for the device, and returns the loss and the gradient's norm."""
-    marks, results = [], []
+def time_steps(
+    workload: Workload, step: Callable[[int], tuple[float, float]], count: int, lockstep: bool = False
+) -> dict[str, Any]:
+    """`step(number)` trains, waits for the device, and returns the loss and the gradient's norm.
+
+    With `lockstep`, the process stops itself before each timed step and after the last, for sides.run_in_lockstep.
+    """
+    spans, results = [], []
     for number in range(workload.warm_up_steps + count):
+        start = time.time(), time.process_time()
         results.append(step(number))
-        marks.append((time.time(), time.process_time()))
-    seconds, cpu_seconds = map(statistics.median, np.diff(marks, axis=0)[workload.warm_up_steps - 1 :].T)
+        spans.append((start, (time.time(), time.process_time())))
+        if lockstep and number + 1 >= workload.warm_up_steps:
+            signal.raise_signal(signal.SIGSTOP)
+    step_seconds, cpu_seconds = np.diff(spans, axis=1)[workload.warm_up_steps :, 0].T
+    seconds = statistics.median(step_seconds)
     return {
         "tokens_per_s": workload.global_batch_size * workload.seq_length / seconds,
         "step_ms": 1e3 * seconds,
-        "cpu_ms": 1e3 * cpu_seconds,
-        "first_step_ended": marks[0][0],
+        "step_seconds": step_seconds.tolist(),
+        "cpu_ms": 1e3 * statistics.median(cpu_seconds),
+        "first_step_ended": spans[0][1][0],
         "losses": [loss for loss, _ in results],
         "grad_norms": [norm for _, norm in results],
     }
