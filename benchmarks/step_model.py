@@ -36,7 +36,7 @@ def attention_seconds(step: Counted, speeds: rates.Rates, side_kernels: dict[str
 
 
 def megac_estimate(step: Counted) -> Estimate:
-    side_kernels = {name: launches for name, launches in step.counts.items() if name.startswith("attention's")}
+    side_kernels = {name: launches for name, launches in step.counts.items() if name.startswith("attention")}
     parts = Counter({"Attention": attention_seconds(step, rates.MEGAC, side_kernels)})
     for call in step.calls:
         if call.name in rates.SCAN_BYTES:

@@ -15,7 +15,7 @@ ATTENTION_FLOPS = {64: (460e12, 488e12), 128: (660e12, 602e12)}
 ATTENTION_START_KEYS = 325  # starting and storing a tile of queries costs as much as this many more keys
 # The small kernels around attention's main ones, by the simulator's names: bytes for each element of Q.
 ATTENTION_SIDE_BYTES = {"attention backward preprocess": 4, "attention's dq": 6, "attention's dk and dv": 5}
-ATTENTION_SIDE_BYTES["attention's dropout keys"] = 0
+ATTENTION_SIDE_BYTES["attention dropout keys"] = 0
 SCAN_BYTES = {"scan": 1.7e12, "scan backward": 0.9e12}  # megac's; a block walks its chunks one after another
 
 
