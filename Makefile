@@ -25,7 +25,7 @@ REPORT ?= out/gpu-check.md
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: environment parity-environment build sim demo test test-long test-sanitizers test-asan test-tsan install-check
-.PHONY: lint parity bench cuda-check gpu-check clean
+.PHONY: lint parity bench cuda-check gpu-wheels gpu-check clean
 
 # Installs all that the checks need, in one call of pip. After it they install nothing, and can run side by side.
 environment: $(VENV)/bin/pip
@@ -87,6 +87,12 @@ bench: $(call needs,all bench) build sim parity-environment
 cuda-check: $(call needs,sass $(NVCC_GROUP))
 	MEGAC_CUDA=1 $(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) tools/check_cuda.py
+
+# For gpu-check on a machine without a network: the dependencies that GPU images tend to lack, for that machine's Python.
+GPU_PYTHON_VERSION ?= 3.12
+gpu-wheels:
+	python3 -m pip download -q --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest build/wheels msgspec
 
 # Needs no network, so it installs nothing: without a .venv it takes the machine's own Python. STEPS names some steps.
 gpu-check:

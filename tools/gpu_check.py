@@ -200,6 +200,8 @@ def main() -> int:
     if args.list:
         print(*(step.name for step in steps), sep="\n")
         return 0
+    if missing := gpu_plan.missing_packages():
+        parser.error(f"this Python lacks {', '.join(missing)}: install that, or bring `make gpu-wheels`'s build/wheels")
     patience, card = 1, "; ".join(found) or "There is no GPU here: nvidia-smi found none."
     if REHEARSAL:
         patience, card = REHEARSAL_PATIENCE, "A rehearsal in the simulator, at small sizes. No figure here is a card's."

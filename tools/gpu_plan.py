@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from steps import Step
@@ -20,6 +21,12 @@ Stage = list[Step]  # its steps run side by side
 
 def benchmark(name: str, seconds: float, script: str, *arguments: str) -> Step:
     return Step(name, [sys.executable, f"benchmarks/{script}", *arguments], seconds)
+
+
+def missing_packages() -> list[str]:
+    """Those that `import megac` needs, and that are neither installed nor among the wheels."""
+    needed = "numpy", "ml_dtypes", "msgspec", "safetensors"
+    return [name for name in needed if not find_spec(name) and not any(WHEELS.glob(f"{name}-*.whl"))]
 
 
 def builds() -> list[Step]:

@@ -10,6 +10,7 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
+import gpu_plan
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -138,6 +139,15 @@ def test_the_model_of_a_step_follows_the_counted_kernels():
     assert all(one[0] > other[0] and one[1] > other[1] for one, other in zip(kept, rebuilt, strict=True))
 
 
+def test_a_missing_dependency_is_named_unless_its_wheel_is_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_plan, "WHEELS", tmp_path)
+    assert gpu_plan.missing_packages() == []
+    monkeypatch.setitem(sys.modules, "msgspec", None)
+    assert gpu_plan.missing_packages() == ["msgspec"]
+    (tmp_path / "msgspec-0.19.0-cp312-cp312-manylinux2014_x86_64.whl").touch()
+    assert gpu_plan.missing_packages() == []
+
+
 def modules_beyond(*distributions):
     """The installed modules that neither these distributions nor their requirements have."""
     needed, waiting = set(), list(distributions)
@@ -157,7 +167,17 @@ def test_the_check_runs_in_the_simulator_with_few_packages_and_no_network(tmp_pa
     offline = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*offline, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare and ip, and the right to make a network namespace")
-    present = "numpy", "ml_dtypes", "safetensors", "sentencepiece", "tokenizers", "tqdm", "setuptools", "pytest"
+    present = (
+        "numpy",
+        "ml_dtypes",
+        "msgspec",
+        "safetensors",
+        "sentencepiece",
+        "tokenizers",
+        "tqdm",
+        "setuptools",
+        "pytest",
+    )
     hidden = modules_beyond(*present)
     assert {"tensorboardX", "xdist"} <= set(hidden)
     (tmp_path / "sitecustomize.py").write_text(HIDING_MODULES.format(site=sysconfig.get_path("purelib"), hidden=hidden))
