@@ -1,5 +1,6 @@
 """`make gpu-check`: what it reports of steps that go wrong, and a run of all of it in the simulator."""
 
+import importlib
 import json
 import os
 import re
@@ -10,7 +11,6 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
-import gpu_plan
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -140,6 +140,8 @@ def test_the_model_of_a_step_follows_the_counted_kernels():
 
 
 def test_a_missing_dependency_is_named_unless_its_wheel_is_there(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    gpu_plan = importlib.import_module("gpu_plan")
     monkeypatch.setattr(gpu_plan, "WHEELS", tmp_path)
     assert gpu_plan.missing_packages() == []
     monkeypatch.setitem(sys.modules, "msgspec", None)
