@@ -1,6 +1,6 @@
 """Runs the application under waitress, on background threads. The main thread stays with the model.
 
-`waitress.serve` is given a listening socket and documented settings. Two things that it has no setting for are done
+`waitress.serve` is given a listening socket of ours. Two things that it has no setting for are done
 in that socket's `accept`: closing an idle connection when there are too many, and stopping the server.
 """
 
@@ -8,8 +8,8 @@ import ipaddress
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -20,9 +20,8 @@ from megac.core.files import allow_many_open_files
 from megac.server.app import create_app
 from megac.server.handler import RequestHandler
 
-_SPARE_THREADS = 8  # besides one for each request that the engine can hold: these refuse requests, and list the model
 _SPARE_CONNECTIONS = 261  # besides those of a full queue: idle ones, slow ones, and those being refused
-_SHUTDOWN_SECONDS = 10  # longer than waitress waits for the requests in progress
+_GRACE_SECONDS = 5  # for the requests in progress when the server stops
 _DRAINED_BODY_FACTOR = 16  # a body of up to this many times the limit is read, so that its client sees the 413
 
 
@@ -39,7 +38,7 @@ class _Listener(socket.socket):
 
     def accept(self) -> tuple[socket.socket, Any]:
         if self._is_stopping:
-            sys.exit()  # waitress ends its loop on SystemExit, and gives the requests in progress 5 seconds
+            sys.exit()  # waitress ends its loop on SystemExit, and shuts its dispatcher down
         connection, address = super().accept()
         with self._lock:
             if len(self._idle) + len(self._active) >= self._max_connections:
@@ -84,15 +83,27 @@ class _Listener(socket.socket):
                 connection.close()
 
 
-def _on_new_thread(app: WSGIApplication) -> WSGIApplication:
-    """WSGI middleware that runs the application on a thread that ends with the call. Waitress uses its hundreds of
-    threads in turn, so if they did the work, memory would keep rising as malloc's cache in each one filled."""
+class _ThreadPerRequest:
+    """Replaces waitress's thread pool. A request's thread sleeps while the engine works on it, so a pool would need
+    hundreds of threads, and memory would keep rising as malloc's cache in each one filled.
 
-    def call(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        with ThreadPoolExecutor(1) as executor:
-            return executor.submit(app, environ, start_response).result()
+    Waitress does not document this interface, so pyproject.toml pins its version.
+    """
 
-    return call
+    def __init__(self) -> None:
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    def add_task(self, task: Any) -> None:
+        with self._lock:
+            thread = threading.Thread(target=task.service, daemon=True)
+            thread.start()
+            self._threads = [*(each for each in self._threads if each.is_alive()), thread]
+
+    def shutdown(self) -> None:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 @contextmanager
@@ -110,9 +121,9 @@ def serve_in_background(
     def serve() -> None:
         try:
             waitress.serve(
-                listener.track_requests(_on_new_thread(app)),
+                listener.track_requests(app),
                 sockets=[listener],
-                threads=max_requests + _SPARE_THREADS,  # a request's thread sleeps while the engine works on it
+                _dispatcher=_ThreadPerRequest(),
                 connection_limit=2 * (max_requests + _SPARE_CONNECTIONS),  # the listener's own limit comes first
                 asyncore_use_poll=True,  # select() takes only 1,024 files
                 max_request_body_size=_DRAINED_BODY_FACTOR * max_body_bytes,
@@ -131,7 +142,7 @@ def serve_in_background(
         yield
     finally:
         listener.stop()
-        thread.join(_SHUTDOWN_SECONDS)
+        thread.join(2 * _GRACE_SECONDS)
         listener.close_all()
     if errors:
         raise errors[0]
