@@ -22,7 +22,7 @@ COMPILER = shlex.split(os.environ.get("CC", "cc"))
 KERNEL_TESTS = [
     *("-k", "not cuda and not lower_vector_level"),
     *("tests/ops", "tests/attention", "tests/model", "tests/core", "tests/mamba/test_mixer.py"),
-    *("tests/generation/test_steps.py", "tests/generation/test_search.py"),
+    *("tests/mamba/test_scale.py", "tests/generation/test_steps.py", "tests/generation/test_search.py"),
 ]
 # Few of these start another process, which takes seconds under ASan.
 QUICK_TESTS = [
