@@ -57,11 +57,7 @@ static int init_batch(PyObject *self, PyObject *args, PyObject *kwargs) {
 }
 
 static PyObject *new_batch(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *self = type->tp_alloc(type, 0), *done = self ? MG_NONE_RESULT(init_batch(self, args, kwargs)) : NULL;
-    if (!done)
-        Py_CLEAR(self);
-    Py_XDECREF(done);
-    return self;
+    return mg_py_new(type, init_batch, args, kwargs);
 }
 
 static void dealloc(PyObject *self) {

@@ -52,6 +52,9 @@ PyObject *mg_py_raise(void);
         status_ < 0 ? mg_py_raise() : Py_NewRef(Py_None); \
     })
 
+/* The tp_new of a type that is initialized once: allocates an object, and calls `init` on it in a scope. */
+PyObject *mg_py_new(PyTypeObject *type, initproc init, PyObject *args, PyObject *kwargs);
+
 int mg_py_import_numpy(void);
 /* Each returns 1, or 0 with an exception set, as "O&" wants. None leaves the destination as it is. */
 int mg_py_dtype(PyObject *object, void *dtype);

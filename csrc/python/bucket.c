@@ -69,11 +69,7 @@ static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
 }
 
 static PyObject *new_bucket(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *self = type->tp_alloc(type, 0), *done = self ? MG_NONE_RESULT(init(self, args, kwargs)) : NULL;
-    if (!done)
-        Py_CLEAR(self);
-    Py_XDECREF(done);
-    return self;
+    return mg_py_new(type, init, args, kwargs);
 }
 
 static void dealloc(PyObject *self) {

@@ -12,6 +12,14 @@ PyObject *mg_py_raise(void) {
     return PyErr_Occurred() ? NULL : PyErr_Format(types[mg_last_error_kind()], "%s", mg_last_error());
 }
 
+PyObject *mg_py_new(PyTypeObject *type, initproc init, PyObject *args, PyObject *kwargs) {
+    PyObject *self = type->tp_alloc(type, 0), *done = self ? MG_NONE_RESULT(init(self, args, kwargs)) : NULL;
+    if (!done)
+        Py_CLEAR(self);
+    Py_XDECREF(done);
+    return self;
+}
+
 int mg_py_import_numpy(void) {
     PyObject *ml_dtypes = PyArray_ImportNumPyAPI() < 0 ? NULL : PyImport_ImportModule("ml_dtypes");
     Py_XDECREF(ml_dtypes); /* importing it teaches NumPy the name bfloat16 */
