@@ -140,19 +140,18 @@ def time_steps(
     """
     spans, results = [], []
     for number in range(workload.warm_up_steps + count):
-        start = time.time(), time.process_time()
+        start = time.time()
         results.append(step(number))
-        spans.append((start, (time.time(), time.process_time())))
+        spans.append((start, time.time()))
         if lockstep and number + 1 >= workload.warm_up_steps:
             signal.raise_signal(signal.SIGSTOP)
-    step_seconds, cpu_seconds = np.diff(spans, axis=1)[workload.warm_up_steps :, 0].T
+    step_seconds = [end - start for start, end in spans[workload.warm_up_steps :]]
     seconds = statistics.median(step_seconds)
     return {
         "tokens_per_s": workload.global_batch_size * workload.seq_length / seconds,
         "step_ms": 1e3 * seconds,
-        "step_seconds": step_seconds.tolist(),
-        "cpu_ms": 1e3 * statistics.median(cpu_seconds),
-        "first_step_ended": spans[0][1][0],
+        "step_seconds": step_seconds,
+        "first_step_ended": spans[0][1],
         "losses": [loss for loss, _ in results],
         "grad_norms": [norm for _, norm in results],
     }
