@@ -39,6 +39,12 @@ typedef struct {
     /* GPUs only: the CUDA device number, and a wait for all its streams, including other libraries'. */
     int ordinal;
     int (*synchronize_all)(void);
+    /* GPUs only: CUDA graphs. Between `begin_capture` and `end_capture`, kernels go into a graph and do not run, and
+     * copies to and from the host and waits are refused. If `graph` is NULL, `end_capture` discards the graph. */
+    int (*begin_capture)(void);
+    int (*end_capture)(void **graph);
+    int (*launch_graph)(void *graph);
+    void (*destroy_graph)(void *graph);
     /* Optional. If layers of this shape cannot use the device's fastest kernels, returns a sentence with the cause and
      * the shapes that can, valid until the next call. Otherwise returns NULL. */
     const char *(*why_slow_attention)(mg_dtype dtype, int qk_size, int v_size);

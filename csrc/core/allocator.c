@@ -27,7 +27,8 @@ static void remove_from_free_list(mg_allocator *allocator, mg_block *block) {
 static mg_block *take_best_fit(mg_allocator *allocator, size_t bytes, bool is_small) {
     mg_block *best = NULL;
     for (mg_block *block = allocator->free_blocks; block && !(best && best->bytes == bytes); block = block->next_free)
-        if (block->is_small == is_small && block->bytes >= bytes && (!best || block->bytes < best->bytes))
+        if (block->is_small == is_small && block->is_pooled == allocator->is_capturing && block->bytes >= bytes &&
+            (!best || block->bytes < best->bytes))
             best = block;
     if (best)
         remove_from_free_list(allocator, best);
@@ -55,7 +56,7 @@ static mg_block *new_segment(mg_allocator *allocator, size_t bytes, bool is_smal
         return mg_fail(MG_EMEMORY, "out of memory on %s: %.1f MiB more are needed, with %.1f MiB in use",
                        allocator->device_name, (double)bytes / 0x1p20, (double)allocator->live / 0x1p20);
     }
-    *block = (mg_block){.data = data, .bytes = bytes, .is_small = is_small};
+    *block = (mg_block){.data = data, .bytes = bytes, .is_small = is_small, .is_pooled = allocator->is_capturing};
     allocator->reserved += bytes;
     if (allocator->reserved > allocator->peak_reserved)
         allocator->peak_reserved = allocator->reserved;
@@ -71,6 +72,7 @@ static void split_block(mg_allocator *allocator, mg_block *block, size_t bytes) 
     *rest = (mg_block){.data = block->data + bytes,
                        .bytes = block->bytes - bytes,
                        .is_small = block->is_small,
+                       .is_pooled = block->is_pooled,
                        .before = block,
                        .after = block->after};
     if (rest->after)
@@ -90,7 +92,7 @@ static size_t segment_bytes(size_t bytes) {
 }
 
 mg_block *mg_allocate(mg_allocator *allocator, size_t bytes) {
-    const bool cached = !allocator->kernels->uncached, is_small = bytes <= SMALL_BYTES;
+    const bool cached = !allocator->kernels->uncached || allocator->is_capturing, is_small = bytes <= SMALL_BYTES;
     bytes = (size_t)mg_round_up(mg_max((int64_t)bytes, 1), cached ? MG_ALIGNMENT : 1);
     mg_block *block = take_best_fit(allocator, bytes, is_small);
     if (!block)
@@ -103,6 +105,7 @@ mg_block *mg_allocate(mg_allocator *allocator, size_t bytes) {
         return NULL;
     split_block(allocator, block, bytes);
     allocator->blocks++;
+    allocator->pooled_blocks += block->is_pooled;
     allocator->live += block->bytes;
     if (allocator->live > allocator->peak_needed + allocator->evictable)
         allocator->peak_needed = allocator->live - allocator->evictable;
@@ -122,6 +125,7 @@ static void coalesce_with_next(mg_block *block) {
 
 void mg_deallocate(mg_allocator *allocator, mg_block *block) {
     allocator->blocks--;
+    allocator->pooled_blocks -= block->is_pooled;
     allocator->live -= block->bytes;
     if (block->after && block->after->is_free) {
         remove_from_free_list(allocator, block->after);
@@ -138,7 +142,7 @@ void mg_deallocate(mg_allocator *allocator, mg_block *block) {
 void mg_empty_cache(mg_allocator *allocator) {
     for (mg_block *block = allocator->free_blocks, *next; block; block = next) {
         next = block->next_free;
-        if (block->before || block->after)
+        if (block->before || block->after || allocator->is_capturing || (block->is_pooled && allocator->graphs))
             continue;
         remove_from_free_list(allocator, block);
         allocator->kernels->release(block->data, block->bytes);

@@ -7,6 +7,7 @@ typedef struct {
     const char *name;
     const mg_kernels *kernels; /* NULL until opened */
     mg_allocator allocator;
+    uint64_t graph_generation; /* counts the times that memory which a CUDA graph uses was freed, or a tensor left it */
 } mg_device;
 
 extern mg_device mg_cpu, mg_cuda;

@@ -13,7 +13,13 @@ static _Thread_local struct {
     size_t count, capacity;
 } scoped;
 
-mg_scope mg_open_scope(void) { return scoped.count; }
+void (*mg_before_scope)(void);
+
+mg_scope mg_open_scope(void) {
+    if (mg_before_scope)
+        mg_before_scope();
+    return scoped.count;
+}
 
 void mg_close_scope(mg_scope scope) {
     while (scoped.count > scope)
@@ -47,9 +53,16 @@ mg_tensor *mg_retain(mg_tensor *t) {
     return t;
 }
 
+/* Call it when the storage loses its memory, or a tensor leaves it. The graph pool outlives its tensors. */
+static void invalidate_graphs(mg_storage *storage) {
+    if (storage->is_captured && storage->block && !storage->block->is_pooled)
+        storage->device->graph_generation++;
+}
+
 static void release_storage(mg_storage *storage) {
     if (--storage->refs)
         return;
+    invalidate_graphs(storage);
     if (storage->deleter)
         storage->deleter(storage->block);
     else if (storage->block)
@@ -138,12 +151,14 @@ mg_tensor *mg_detach(const mg_tensor *t) { return t ? mg_flat_view(t, 0, t->shap
 
 void mg_set_storage(mg_tensor *t, const mg_tensor *source) {
     source->storage->refs++;
+    invalidate_graphs(t->storage);
     unlink_storage(t);
     t->storage = source->storage;
     t->offset = source->offset;
 }
 
 void mg_free_storage(mg_tensor *t) {
+    invalidate_graphs(t->storage);
     if (t->storage->block)
         mg_deallocate(&mg_device_of(t)->allocator, t->storage->block);
     t->storage->block = NULL;

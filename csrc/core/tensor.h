@@ -21,6 +21,7 @@ typedef struct {
     void *bucket;     /* the optimizer's bucket, if this storage holds its weights */
     uint64_t version; /* counts users' in-place writes, so that backward can detect a changed saved tensor */
     void (*deleter)(mg_block *block); /* set if the memory does not come from the allocator */
+    bool is_captured;                 /* its address was taken during the capture of a CUDA graph */
 
     /* See aliases.h. */
     int64_t elements;
@@ -42,6 +43,8 @@ typedef struct mg_tensor {
 } mg_tensor;
 
 typedef size_t mg_scope;
+/* Unless NULL, mg_open_scope calls it first. Other threads wait in it while one captures a CUDA graph. */
+extern void (*mg_before_scope)(void);
 mg_scope mg_open_scope(void);
 void mg_close_scope(mg_scope scope);
 /* Transfers one reference to the open scope. */
@@ -71,7 +74,11 @@ mg_tensor *mg_to_device(mg_tensor *t, mg_device *device);
 
 static inline mg_device *mg_device_of(const mg_tensor *t) { return t->storage->device; }
 static inline const mg_kernels *mg_kernels_of(const mg_tensor *t) { return t->storage->device->kernels; }
-static inline void *mg_data(const mg_tensor *t) { return t ? t->storage->block->data + t->offset : NULL; }
+static inline void *mg_data(const mg_tensor *t) {
+    if (t && mg_device_of(t)->allocator.is_capturing)
+        t->storage->is_captured = true;
+    return t ? t->storage->block->data + t->offset : NULL;
+}
 static inline void *mg_data_at(const mg_tensor *t, int64_t element) {
     return (char *)mg_data(t) + element * mg_dtype_size(t->dtype);
 }

@@ -7,6 +7,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "csrc/core/graph.h"
+
 enum { PROJECTED, CONV_WEIGHT, CONV_BIAS, DT_BIAS, A_LOG, SKIP, INPUTS, START = INPUTS, SEQUENCES };
 enum { SEQUENCE_FIELDS = sizeof(mg_sequence) / sizeof(int32_t) };
 
@@ -96,9 +98,7 @@ static mg_tensor *checked_per_head(const char *what, mg_tensor *t, int heads, co
     return !like || mg_expect("mamba", what, t, MG_SHAPE(heads), like) < 0 ? NULL : t;
 }
 
-/* Checks the cache's shapes and slots, and returns the slots as int32 on the host. */
-static const int32_t *checked_slots(const mg_ssm_cache *cache, mg_scan_settings s, const mg_tensor *conv_weight,
-                                    int64_t sequences) {
+static int check_cache(const mg_ssm_cache *cache, mg_scan_settings s, const mg_tensor *conv_weight) {
     const int64_t slots = cache->states->shape.dim[0];
     const mg_tensor *fp32 = fp32_like(conv_weight);
     const mg_shape conv_states = MG_SHAPE(slots, mg_cols(conv_weight) - 1, mg_rows(conv_weight));
@@ -106,7 +106,13 @@ static const int32_t *checked_slots(const mg_ssm_cache *cache, mg_scan_settings 
         mg_expect("mamba", "scan_states", cache->states, MG_SHAPE(slots, s.heads, s.head_size, s.state_size), fp32) <
             0 ||
         mg_expect("mamba", "conv_states", cache->conv_states, conv_states, conv_weight) < 0)
-        return NULL;
+        return -1;
+    return 0;
+}
+
+/* Returns the cache's slots as int32 on the host. */
+static const int32_t *checked_slots(const mg_ssm_cache *cache, int64_t sequences) {
+    const int64_t slots = cache->states->shape.dim[0];
     if (mg_numel(cache->slots) != sequences)
         return mg_fail(MG_EVALUE, "mamba: %" PRId64 " slots were given for the batch's %" PRId64 " sequences",
                        mg_numel(cache->slots), sequences);
@@ -143,6 +149,17 @@ static mg_tensor *list_sequences(const mg_batch *batch, int64_t count, const int
     qsort(list, (size_t)count, sizeof *list, longest_first);
     *longest = count ? list[0].length : 0;
     return mg_to_device(table, mg_device_of(batch->start));
+}
+
+static mg_tensor *sequences_of(const mg_batch *batch, const mg_ssm_cache *cache, int *longest) {
+    if (cache && mg_is_graph_input(cache->slots)) {
+        const mg_shape shape = MG_SHAPE(batch->tokens, SEQUENCE_FIELDS);
+        *longest = 1;
+        return mg_expect("mamba", "the slots", cache->slots, shape, batch->start) < 0 ? NULL : cache->slots;
+    }
+    const int64_t count = count_sequences(batch);
+    const int32_t *slots = cache ? checked_slots(cache, count) : NULL;
+    return cache && !slots ? NULL : list_sequences(batch, count, slots, longest);
 }
 
 static int run_cached(const mg_kernels *kernels, mixer_args args, const mg_ssm_cache *cache) {
@@ -184,10 +201,8 @@ mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const 
             return NULL;
     if (cache && mg_any_requires_grad(op.in, INPUTS))
         return mg_fail(MG_ESTATE, "mamba: no gradient flows through cached states; decode under no_grad");
-    const int64_t count = count_sequences(batch);
-    const int32_t *slots = cache ? checked_slots(cache, settings, w->conv_weight, count) : NULL;
-    if ((cache && !slots) || !(op.saved[SEQUENCES] = list_sequences(batch, count, slots, &attrs.longest)) ||
-        !(*passthrough = op.second_out))
+    if ((cache && check_cache(cache, settings, w->conv_weight) < 0) ||
+        !(op.saved[SEQUENCES] = sequences_of(batch, cache, &attrs.longest)) || !(*passthrough = op.second_out))
         return NULL;
     mg_tensor *y = new_rows(projected, (int64_t)settings.heads * settings.head_size);
     const mg_scope scope = mg_open_scope(); /* frees the convolution's output before the gate needs memory */

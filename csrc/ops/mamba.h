@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     mg_tensor *conv_states; /* [slots, taps - 1, channels], of the activations' type */
     mg_tensor *states;      /* fp32 [slots, heads, head_size, state_size] */
-    mg_tensor *slots;       /* integers */
+    mg_tensor *slots;       /* integers. In a CUDA graph, a view of its input with an mg_sequence for each token */
 } mg_ssm_cache;
 
 /* The convolution and the scan, giving [tokens, heads * head_size]. The cache may be NULL. *passthrough is a second

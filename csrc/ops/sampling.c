@@ -7,19 +7,7 @@ mg_tensor *mg_new_sampling_params(int64_t count) {
     return mg_empty(&mg_cpu, MG_I32, MG_SHAPE(count, sizeof(mg_sampling_params) / sizeof(int32_t)));
 }
 
-static int check_params(const mg_sampling_params *params, int sampled_vocab_size) {
-    if (mg_max(params->forced, params->banned) >= sampled_vocab_size)
-        return mg_refuse(MG_EINDEX, "sample: the forced or banned token %d is outside [0, %d)",
-                         (int)mg_max(params->forced, params->banned), sampled_vocab_size);
-    if (!(params->inverse_temperature > 0 && isfinite(params->inverse_temperature) && params->top_p >= 0 &&
-          params->top_k >= 0))
-        return mg_refuse(MG_EVALUE,
-                         "sample: got temperature %g, top_k %d and top_p %g; expected a temperature above 0, and the "
-                         "others at least 0",
-                         1 / params->inverse_temperature, params->top_k, params->top_p);
-    return 0;
-}
-
+/* The caller has checked the params' values, which a CUDA graph has only on the device. */
 mg_tensor *mg_sample(mg_tensor *logits, mg_tensor *params, int softmax_vocab_size, int sampled_vocab_size,
                      int top_logprobs) {
     if (!params || mg_expect_float("sample", "the logits", logits) < 0)
@@ -32,9 +20,6 @@ mg_tensor *mg_sample(mg_tensor *logits, mg_tensor *params, int softmax_vocab_siz
                        " sampling parameters, a softmax over %d ids, %d ids to sample from and %d top logprobs",
                        mg_shape_str(logits->shape).text, mg_rows(params), softmax_vocab_size, sampled_vocab_size,
                        top_logprobs);
-    for (int64_t row = 0; row < rows; row++)
-        if (check_params((const mg_sampling_params *)mg_data(params) + row, sampled_vocab_size) < 0)
-            return NULL;
     mg_tensor *results = mg_empty(mg_device_of(logits), MG_I32, MG_SHAPE(rows, 1 + top_logprobs, 2));
     if (!results || !(params = mg_to_device(params, mg_device_of(logits))))
         return NULL;

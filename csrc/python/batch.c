@@ -1,6 +1,8 @@
 /* The C base of megac.Batch, and finding where the documents in rows of tokens start. */
 #include "bindings.h"
 
+#include "csrc/core/graph.h"
+
 typedef struct {
     PyObject ob_base;
     mg_batch batch;
@@ -123,14 +125,38 @@ static PyObject *set_kv_cache_ranges(PyObject *self, PyObject *args) {
                : NULL;
 }
 
+static int store_graph_inputs(mg_batch *batch, mg_tensor *positions, mg_tensor *cache_ranges) {
+    const char *op = "set_graph_inputs";
+    if (!mg_is_graph_input(positions) || !mg_is_graph_input(cache_ranges) || !batch->cache_ranges)
+        return mg_refuse(MG_ESTATE, "%s takes views of a capture's input, after set_kv_cache_ranges", op);
+    if (mg_expect(op, "the positions", positions, batch->positions->shape, batch->positions) < 0 ||
+        mg_expect(op, "the KV cache ranges", cache_ranges, batch->cache_ranges->shape, batch->cache_ranges) < 0)
+        return -1;
+    mg_hold(&batch->positions, positions);
+    mg_hold(&batch->cache_ranges, cache_ranges);
+    return 0;
+}
+
+static PyObject *set_graph_inputs(PyObject *self, PyObject *args) {
+    PyObject *positions, *cache_ranges;
+    return PyArg_ParseTuple(args, "OO", &positions, &cache_ranges)
+               ? MG_NONE_RESULT(store_graph_inputs(BATCH, mg_py_tensor(positions), mg_py_tensor(cache_ranges)))
+               : NULL;
+}
+
 /* Python gets a copy, because the kernels use the batch's own arrays without checking them. */
 #define ARRAY(name)                                                   \
     static PyObject *name(PyObject *self, void *Py_UNUSED(closure)) { \
         return MG_TENSOR_RESULT(mg_copy_as(BATCH->name, MG_I64));     \
     }
-ARRAY(host_positions)
 ARRAY(host_start)
 ARRAY(host_ranges)
+
+/* During a capture the host has only an upper bound of the positions, so Python gets those on the device. */
+static PyObject *get_positions(PyObject *self, void *Py_UNUSED(closure)) {
+    return MG_TENSOR_RESULT(mg_is_graph_input(BATCH->positions) ? mg_detach(BATCH->positions)
+                                                                : mg_copy_as(BATCH->host_positions, MG_I64));
+}
 
 PyType_Spec mg_batch_spec = {
     "megac._C.Batch",
@@ -151,7 +177,7 @@ PyType_Spec mg_batch_spec = {
          }},
         {Py_tp_getset,
          (PyGetSetDef[]){
-             {"positions", host_positions, NULL, "The position ids, [axes, tokens]."},
+             {"positions", get_positions, NULL, "The position ids, [axes, tokens]."},
              {"starts", host_start, NULL, "[tokens]: the first token of each token's sequence."},
              {"ranges", host_ranges, NULL,
               "[4, tokens]: each query's range of keys, then each key's range of queries."},
@@ -163,6 +189,9 @@ PyType_Spec mg_batch_spec = {
              {"set_kv_cache_ranges", set_kv_cache_ranges, METH_VARARGS,
               "set_kv_cache_ranges(ranges, attends_to_cache): attention stores token t in row ranges[1, t] - 1 of its "
               "KV cache. With attends_to_cache, as in decode, the token attends to all rows from ranges[0, t]."},
+             {"set_graph_inputs", set_graph_inputs, METH_VARARGS,
+              "set_graph_inputs(positions, cache_ranges): the kernels read these views of a CUDA graph's input. The "
+              "batch's own values then only bound the positions and the lengths of the ranges."},
              {"split_for_sequence_parallel", split_for_sequence_parallel, METH_VARARGS,
               "Records that each rank of a group holds a shard of the tokens. Returns the rows of a shard."},
              {"unpack", unpack, METH_O, "[tokens, ...] to [samples, columns, ...], with zeros for padding."},

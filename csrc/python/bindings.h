@@ -11,7 +11,7 @@
 // clang-format off
 typedef enum {
     MG_TENSOR_TYPE, MG_BATCH_TYPE, MG_OPTIMIZER_TYPE, MG_PARALLEL_STATE_TYPE, MG_ROTARY_TYPE,
-    MG_GROUP_TYPE, MG_BUCKET_TYPE,
+    MG_GROUP_TYPE, MG_BUCKET_TYPE, MG_GRAPH_TYPE,
     MG_LAYER_TYPE, /* the base of all that follow */
     MG_EMBEDDING_TYPE, MG_COLUMN_LINEAR_TYPE, MG_ROW_LINEAR_TYPE, MG_NORM_TYPE, MG_ATTENTION_TYPE, MG_MLP_TYPE,
     MG_LM_HEAD_TYPE, MG_MIXER_TYPE,
@@ -64,8 +64,6 @@ int mg_py_shape(PyObject *args, void *shape);
 PyObject *mg_py_shape_tuple(mg_shape shape);
 /* An axis of t, counted from either end, or -1 with the error set. */
 int mg_py_axis(const mg_tensor *t, long axis);
-/* Waits for the device without the GIL. */
-int mg_py_wait(mg_device *device);
 
 /* A copy of anything that NumPy takes, on the host: float64 becomes float32, and other integers int64. */
 mg_tensor *mg_py_from_array(PyObject *object);
@@ -109,6 +107,11 @@ const mg_batch *mg_py_batch(PyObject *object);
 /* Integers or bools, on the host and as `dtype`. `what` names them, in the plural. */
 mg_tensor *mg_py_host_integers(const char *what, PyObject *object, mg_dtype dtype);
 
+/* ---- graph.c ---- */
+
+/* Waits for the device without the GIL. */
+int mg_py_wait(mg_device *device);
+
 /* ---- group.c ---- */
 
 typedef struct {
@@ -127,7 +130,7 @@ struct mg_bucket *mg_py_bucket(PyObject *object);
 
 /* ---- The types and functions that each file adds to the module ---- */
 
-extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_batch_spec, mg_optimizer_spec,
+extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_graph_spec, mg_batch_spec, mg_optimizer_spec,
     mg_parallel_state_spec, mg_rotary_spec, mg_layer_spec, mg_embedding_spec, mg_column_linear_spec, mg_row_linear_spec,
     mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_lm_head_spec, mg_mixer_spec;
 extern PyMethodDef mg_runtime_functions[], mg_comm_functions[], mg_math_functions[], mg_shape_functions[],

@@ -92,15 +92,6 @@ int mg_py_axis(const mg_tensor *t, long axis) {
     return (int)(axis < 0 ? axis + t->shape.ndim : axis);
 }
 
-int mg_py_wait(mg_device *device) {
-    if (device == &mg_cpu)
-        return 0;
-    PyThreadState *thread = PyEval_SaveThread();
-    const int status = device->kernels->synchronize();
-    PyEval_RestoreThread(thread);
-    return status;
-}
-
 mg_tensor *mg_py_from_array(PyObject *object) {
     mg_tensor *t = NULL;
     PyArrayObject *converted = NULL, *array = PyErr_Occurred() ? NULL : (PyArrayObject *)PyArray_FROM_O(object);

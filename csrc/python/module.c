@@ -4,14 +4,23 @@
 mg_state *mg_py;
 
 static PyType_Spec *const specs[MG_TYPE_COUNT] = {
-    [MG_TENSOR_TYPE] = &mg_tensor_spec,         [MG_BATCH_TYPE] = &mg_batch_spec,
-    [MG_OPTIMIZER_TYPE] = &mg_optimizer_spec,   [MG_PARALLEL_STATE_TYPE] = &mg_parallel_state_spec,
-    [MG_GROUP_TYPE] = &mg_group_spec,           [MG_BUCKET_TYPE] = &mg_bucket_spec,
-    [MG_ROTARY_TYPE] = &mg_rotary_spec,         [MG_LAYER_TYPE] = &mg_layer_spec,
-    [MG_EMBEDDING_TYPE] = &mg_embedding_spec,   [MG_COLUMN_LINEAR_TYPE] = &mg_column_linear_spec,
-    [MG_ROW_LINEAR_TYPE] = &mg_row_linear_spec, [MG_NORM_TYPE] = &mg_norm_spec,
-    [MG_ATTENTION_TYPE] = &mg_attention_spec,   [MG_MLP_TYPE] = &mg_mlp_spec,
-    [MG_LM_HEAD_TYPE] = &mg_lm_head_spec,       [MG_MIXER_TYPE] = &mg_mixer_spec,
+    [MG_TENSOR_TYPE] = &mg_tensor_spec,
+    [MG_BATCH_TYPE] = &mg_batch_spec,
+    [MG_OPTIMIZER_TYPE] = &mg_optimizer_spec,
+    [MG_PARALLEL_STATE_TYPE] = &mg_parallel_state_spec,
+    [MG_GROUP_TYPE] = &mg_group_spec,
+    [MG_BUCKET_TYPE] = &mg_bucket_spec,
+    [MG_GRAPH_TYPE] = &mg_graph_spec,
+    [MG_ROTARY_TYPE] = &mg_rotary_spec,
+    [MG_LAYER_TYPE] = &mg_layer_spec,
+    [MG_EMBEDDING_TYPE] = &mg_embedding_spec,
+    [MG_COLUMN_LINEAR_TYPE] = &mg_column_linear_spec,
+    [MG_ROW_LINEAR_TYPE] = &mg_row_linear_spec,
+    [MG_NORM_TYPE] = &mg_norm_spec,
+    [MG_ATTENTION_TYPE] = &mg_attention_spec,
+    [MG_MLP_TYPE] = &mg_mlp_spec,
+    [MG_LM_HEAD_TYPE] = &mg_lm_head_spec,
+    [MG_MIXER_TYPE] = &mg_mixer_spec,
 };
 
 static PyMethodDef *const functions[] = {

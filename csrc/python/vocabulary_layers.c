@@ -1,6 +1,8 @@
 /* The vocabulary-parallel layers: the embedding, and the LM head with its cross-entropy. */
 #include "layer.h"
 
+#include "csrc/core/graph.h"
+
 enum { WEIGHT };
 
 typedef struct {
@@ -29,8 +31,11 @@ static mg_tensor *look_up(PyObject *self, PyObject *ids, const char *what) {
     mg_tensor *weight = weight_and_shard(self, &tp, &shard);
     if (!weight)
         return NULL;
-    mg_tensor *index =
-        mg_local_indices(mg_checked_indices(what, mg_py_as_tensor(ids), SELF->size), shard.first, shard.count);
+    mg_tensor *index = mg_py_as_tensor(ids);
+    if (mg_is_graph_input(index) && !tp.group)
+        index = mg_check_at_launch(what, index, SELF->size);
+    else
+        index = mg_local_indices(mg_checked_indices(what, index, SELF->size), shard.first, shard.count);
     return mg_leave_tp_region(mg_take_rows(weight, index, SELF->grad_scale), tp);
 }
 

@@ -24,7 +24,11 @@ const mg_kernels *mg_open_backend(const mg_core_api *api, int index) {
     table.synchronize = cuda_synchronize;
     table.record_event = cuda_record_event;
     table.event_time = cuda_event_time;
-    table.synchronize_all = [] { return check(cudaDeviceSynchronize(), "a kernel"); };
+    table.synchronize_all = cuda_synchronize_all;
+    table.begin_capture = cuda_begin_capture;
+    table.end_capture = cuda_end_capture;
+    table.launch_graph = cuda_launch_graph;
+    table.destroy_graph = cuda_destroy_graph;
     size_t free_bytes;
     if (check(cudaGetDevice(&table.ordinal), "opening the GPU") < 0 ||
         check(cudaMemGetInfo(&free_bytes, &table.memory_bytes), "opening the GPU") < 0)

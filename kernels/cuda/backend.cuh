@@ -24,6 +24,11 @@ void cuda_release(void *data, size_t bytes);
 int cuda_upload(void *to, const void *from, size_t bytes);
 int cuda_download(void *to, const void *from, size_t bytes);
 int cuda_synchronize();
+int cuda_synchronize_all();
+int cuda_begin_capture();
+int cuda_end_capture(void **graph);
+int cuda_launch_graph(void *graph);
+void cuda_destroy_graph(void *graph);
 int cuda_record_event(int64_t number);
 int cuda_event_time(int64_t number, double *seconds);
 

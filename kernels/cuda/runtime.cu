@@ -1,4 +1,4 @@
-// The CUDA runtime: opening a GPU, device memory, copies to and from the host, and the profiler's events.
+// The CUDA runtime: opening a GPU, device memory, copies to and from the host, CUDA graphs, and the profiler's events.
 #include <stdio.h>
 
 #include <vector>
@@ -22,6 +22,13 @@ int check(cudaError_t status, const char *what) {
         return 0;
     cudaGetLastError(); // or the next launch would report it again
     return core->fail(MG_EDEVICE, "CUDA failed in %s: %s", what, cudaGetErrorString(status));
+}
+
+static bool is_capturing;
+
+// CUDA would refuse a wait, and would capture an upload from the ring, whose contents change before the graph runs.
+static int refuse_during_capture(const char *what) {
+    return is_capturing ? core->fail(MG_ESTATE, "%s cannot be captured in a CUDA graph", what) : 0;
 }
 
 static int init_staging_ring() {
@@ -77,9 +84,14 @@ int init_runtime(int index, char *description, size_t size) {
     return 0;
 }
 
+// During a capture only the relaxed mode allows cudaMalloc. It is safe here, since no launch of the graph repeats it.
 void *cuda_allocate(size_t bytes) {
     void *data = nullptr;
-    if (cudaMalloc(&data, bytes) == cudaSuccess)
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    const cudaError_t status = cudaMalloc(&data, bytes);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    if (status == cudaSuccess)
         return data;
     cudaGetLastError();
     return nullptr;
@@ -88,6 +100,8 @@ void *cuda_allocate(size_t bytes) {
 void cuda_release(void *data, size_t) { cudaFree(data); } // cudaFree waits for running kernels
 
 int cuda_upload(void *to, const void *from, size_t bytes) {
+    if (refuse_during_capture("a copy from the host") < 0)
+        return -1;
     for (size_t done = 0, part; done < bytes; done += part) {
         if (ring.used == SLOT_BYTES) {
             if (check(cudaEventRecord(ring.copied[ring.slot], stream), "an upload") < 0)
@@ -110,17 +124,54 @@ int cuda_upload(void *to, const void *from, size_t bytes) {
 }
 
 int cuda_download(void *to, const void *from, size_t bytes) {
-    if (check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "a download") < 0)
+    if (refuse_during_capture("a copy to the host") < 0 ||
+        check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "a download") < 0)
         return -1;
     return cuda_synchronize();
 }
 
-int cuda_synchronize() { return check(cudaStreamSynchronize(stream), "a kernel"); }
+int cuda_synchronize() {
+    return refuse_during_capture("a wait for the GPU") < 0 ? -1 : check(cudaStreamSynchronize(stream), "a kernel");
+}
+
+int cuda_synchronize_all() {
+    return refuse_during_capture("a wait for the GPU") < 0 ? -1 : check(cudaDeviceSynchronize(), "a kernel");
+}
+
+// The thread-local mode leaves other threads, such as the NCCL watchdog's, free to call CUDA.
+int cuda_begin_capture() {
+    if (check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a capture") < 0)
+        return -1;
+    is_capturing = true;
+    return 0;
+}
+
+int cuda_end_capture(void **graph) {
+    cudaGraph_t captured = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    is_capturing = false;
+    cudaError_t status = cudaStreamEndCapture(stream, &captured);
+    if (status == cudaSuccess && graph &&
+        (status = cudaGraphInstantiateWithFlags(&executable, captured, 0)) == cudaSuccess)
+        *graph = executable;
+    if (captured)
+        cudaGraphDestroy(captured);
+    return check(status, "capturing a graph");
+}
+
+int cuda_launch_graph(void *graph) {
+    return check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), stream), "launching a graph");
+}
+
+// A launch that is still running finishes first.
+void cuda_destroy_graph(void *graph) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph)); }
 
 // The profiler's events, recorded in the compute stream. The next profile reuses them.
 static std::vector<cudaEvent_t> events;
 
 int cuda_record_event(int64_t number) {
+    if (refuse_during_capture("a profile") < 0)
+        return -1;
     for (cudaEvent_t event; int64_t(events.size()) <= number; events.push_back(event))
         if (check(cudaEventCreate(&event), "creating an event") < 0)
             return -1;

@@ -159,7 +159,7 @@ cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc, const void *alpha, const void *a,
                               Layout a_layout, const void *b, Layout b_layout, const void *beta, const void *c,
                               Layout c_layout, void *d, Layout d_layout, const cublasLtMatmulAlgo_t *algo,
-                              void *workspace, size_t workspace_bytes, cudaStream_t) {
+                              void *workspace, size_t workspace_bytes, cudaStream_t stream) {
     if (const cublasStatus_t status = !handle ? INVALID : validate(*desc, a_layout, b_layout, c_layout, d_layout))
         return status;
     Algorithm algorithm;
@@ -169,6 +169,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (algorithm.problem != fingerprint(*desc, a_layout, b_layout, d_layout) || workspace_bytes < promised.workspace ||
         (c == d && c_layout != d_layout) || a == d || b == d)
         return INVALID;
+    if (cudasim::is_capturing(stream)) { // the node keeps copies of all that is on the host
+        cudasim::captured(stream, [=, desc = *desc, algo = *algo, alpha = *static_cast<const float *>(alpha),
+                                   beta = *static_cast<const float *>(beta), shares_layout = c_layout == d_layout,
+                                   x = std::vector{*a_layout, *b_layout, *c_layout, *d_layout}]() mutable {
+            cublasLtMatmul(handle, &desc, &alpha, a, &x[0], b, &x[1], &beta, c, &x[2], d, &x[shares_layout ? 2 : 3],
+                           &algo, workspace, workspace_bytes, nullptr);
+        });
+        return OK;
+    }
     cudasim::load_kernel(algorithm.problem); // at worst, each new shape has a kernel of its own
     cudasim::count("cublasLtMatmul");
     cudasim::launches++;

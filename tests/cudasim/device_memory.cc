@@ -96,6 +96,11 @@ void check_kernel_argument(const char *kernel, const volatile void *pointer) {
         fail("%s: argument %p points to ordinary host memory", kernel, const_cast<void *>(pointer));
 }
 
+bool is_pageable(const void *pointer) {
+    std::lock_guard lock(mutex);
+    return !in_arena(pointer) && !covers(pinned_allocations, pointer, 0);
+}
+
 void check_red_zones() {
     for (const auto &[start, bytes] : device_allocations)
         if (!red_zone_intact(start - kRedZoneBytes) || !red_zone_intact(start + bytes))
@@ -107,6 +112,8 @@ void check_red_zones() {
 using namespace cudasim;
 
 cudaError_t cudaMalloc(void **pointer, size_t bytes) {
+    if (const cudaError_t refused = refuse_unsafe_call())
+        return refused;
     count(__func__);
     DeviceAccess access;
     *pointer = nullptr;
@@ -135,6 +142,8 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *pointer) {
+    if (const cudaError_t refused = refuse_unsafe_call())
+        return refused;
     count(__func__);
     wait_for_transfers();
     DeviceAccess access;
@@ -147,6 +156,8 @@ cudaError_t cudaFree(void *pointer) {
 }
 
 cudaError_t cudaMallocHost(void **pointer, size_t bytes) {
+    if (const cudaError_t refused = refuse_unsafe_call())
+        return refused;
     std::lock_guard lock(mutex);
     if (posix_memalign(pointer, kAlignment, bytes))
         return set_error(cudaErrorMemoryAllocation);
@@ -155,6 +166,8 @@ cudaError_t cudaMallocHost(void **pointer, size_t bytes) {
 }
 
 cudaError_t cudaFreeHost(void *pointer) {
+    if (const cudaError_t refused = refuse_unsafe_call())
+        return refused;
     std::lock_guard lock(mutex);
     if (pointer && !pinned_allocations.erase(static_cast<char *>(pointer)))
         return set_error(cudaErrorInvalidValue);

@@ -38,6 +38,7 @@ class CUDASIM_EXPORT DeviceAccess {
 };
 CUDASIM_EXPORT void check_global(const char *what, const void *pointer, size_t bytes, size_t alignment);
 void check_red_zones();
+bool is_pageable(const void *pointer); // neither device memory nor pinned
 
 extern uint64_t launches;
 void note_launch(const Launch &launch);

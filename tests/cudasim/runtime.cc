@@ -5,6 +5,7 @@
 
 #include "block.h"
 #include "memory.h"
+#include "streams.h"
 
 namespace cudasim {
 namespace {
@@ -57,6 +58,14 @@ const char *cudaGetErrorString(cudaError_t error) {
         return "the provided PTX was compiled with an unsupported toolchain";
     case cudaErrorInvalidDevice:
         return "invalid device ordinal";
+    case cudaErrorIllegalState:
+        return "the operation cannot be performed in the present state";
+    case cudaErrorStreamCaptureUnsupported:
+        return "operation not permitted when stream is capturing";
+    case cudaErrorStreamCaptureInvalidated:
+        return "operation failed due to a previous error during capture";
+    case cudaErrorStreamCaptureWrongThread:
+        return "attempt to terminate a thread-local capture sequence from another thread";
     }
     return "unrecognized error code";
 }
@@ -108,4 +117,6 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **entry, u
     return cudaSuccess;
 }
 
-cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t) { return cudaMemset(to, value, bytes); }
+cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
+    return captured(stream, [=] { cudaMemset(to, value, bytes); }) ? cudaSuccess : cudaMemset(to, value, bytes);
+}

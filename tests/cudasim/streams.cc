@@ -69,6 +69,8 @@ void cudasim::load_kernel(uint64_t kernel) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
+    if (const cudaError_t refused = refuse_during_capture(nullptr))
+        return refused;
     count(__func__);
     wait_for_transfers();
     for (cudaStream_t stream : transfer_streams)
@@ -85,6 +87,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     static uint64_t awaited;
+    if (is_capturing(stream))
+        return refuse_during_capture(stream);
     if (stream && stream->queued && !stream->launches_seen)
         count("waits for other ranks");
     else if (std::exchange(awaited, launches) != launches)
@@ -95,6 +99,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+    if (is_capturing(stream) && (is_pageable(to) || is_pageable(from))) // such a copy may wait for the stream
+        return refuse_during_capture(stream);
+    if (captured(stream, [=] { cudaMemcpy(to, from, bytes, kind); }))
+        return cudaSuccess;
     count(__func__);
     if (kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToHost)
         count(kind == cudaMemcpyHostToDevice ? "bytes uploaded" : "bytes downloaded", bytes);
@@ -106,6 +114,8 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    if (is_capturing(stream))
+        fail("a capturing stream waits for an event, which is not modeled");
     if (stream)
         stream->launches_seen = event->launches;
     return event->wait();
@@ -116,6 +126,8 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return cuda
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    if (is_capturing(stream))
+        fail("a capturing stream records an event, which is not modeled");
     *event = {std::chrono::steady_clock::now(), stream, stream ? stream->queued : 0, launches};
     return cudaSuccess;
 }
@@ -125,7 +137,10 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
     return event->stream && event->stream->done < event->queued ? cudaErrorNotReady : cudaSuccess;
 }
 
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return count(__func__), event->wait(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    const cudaError_t refused = refuse_unsafe_call();
+    return refused ? refused : (count(__func__), event->wait());
+}
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
     *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();

@@ -16,4 +16,12 @@ CUDASIM_EXPORT void wait_for_transfers();
 // A kernel is loaded at its first launch, which waits for the whole device. Call it before taking a DeviceAccess.
 void load_kernel(uint64_t kernel);
 
+// Stream capture (graphs.cc). `captured` adds the node to the stream's graph, or returns false if there is none.
+CUDASIM_EXPORT bool is_capturing(cudaStream_t stream);
+CUDASIM_EXPORT bool captured(cudaStream_t stream, std::function<void()> node);
+// These invalidate the capture and return an error: the first if this stream, or given NULL any stream, is capturing,
+// and the second if the capture's mode forbids this thread calls such as cudaMalloc.
+cudaError_t refuse_during_capture(cudaStream_t stream);
+cudaError_t refuse_unsafe_call();
+
 } // namespace cudasim

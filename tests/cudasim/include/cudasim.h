@@ -26,15 +26,18 @@ struct Launch {
     const void *kernel;
     dim3 grid, block;
     size_t dynamic_shared_bytes;
-    const void *module_tls; // any thread-local of the kernel's module: locates its __shared__ variables
-    std::function<void()> run_thread;
+    const void *module_tls;           // any thread-local of the kernel's module: locates its __shared__ variables
+    std::function<void()> run_thread; // holds copies of the arguments
 };
+// Runs the grid, or adds it to the graph that the stream is capturing.
+void queue_grid(const Launch &launch, cudaStream_t stream);
 void run_grid(const Launch &launch);
 void check_kernel_argument(const char *kernel, const volatile void *pointer);
 
 // Returns a callable with the kernel's own parameters, so that arguments convert as they do after <<<...>>>.
 template <class... Params>
-auto bind(const char *name, void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t) {
+auto bind(const char *name, void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
+          cudaStream_t stream) {
     return [=](Params... params) {
         [[maybe_unused]] auto check = [name](auto &param) {
             if constexpr (std::is_convertible_v<decltype(param), const volatile void *>)
@@ -42,8 +45,9 @@ auto bind(const char *name, void (*kernel)(Params...), dim3 grid, dim3 block, si
         };
         (check(params), ...);
         static thread_local char module_tls;
-        run_grid({name, reinterpret_cast<const void *>(kernel), grid, block, shared_bytes, &module_tls,
-                  [&] { kernel(params...); }});
+        queue_grid({name, reinterpret_cast<const void *>(kernel), grid, block, shared_bytes, &module_tls,
+                    [=] { kernel(params...); }},
+                   stream);
     };
 }
 
