@@ -17,11 +17,13 @@
 
 enum { MG_MAX_DIMS = 6, MG_ALIGNMENT = 256, MG_MAX_HEAD_SIZE = 1024 };
 
-typedef enum { MG_F32, MG_BF16, MG_F16, MG_I64, MG_I32, MG_BOOL } mg_dtype;
+/* Only the kernels of fp8.h read FP8 values. To the others they are bytes, and Python never sees them. */
+typedef enum { MG_F32, MG_BF16, MG_F16, MG_I64, MG_I32, MG_BOOL, MG_E4M3, MG_E5M2 } mg_dtype;
 
 MG_INLINE bool mg_is_float(mg_dtype dtype) { return dtype <= MG_F16; }
+MG_INLINE bool mg_is_fp8(mg_dtype dtype) { return dtype >= MG_E4M3; }
 MG_INLINE int64_t mg_dtype_size(mg_dtype dtype) {
-    return dtype == MG_I64 ? 8 : dtype == MG_BOOL ? 1 : dtype == MG_BF16 || dtype == MG_F16 ? 2 : 4;
+    return dtype == MG_I64 ? 8 : dtype >= MG_BOOL ? 1 : dtype == MG_BF16 || dtype == MG_F16 ? 2 : 4;
 }
 MG_INLINE int64_t mg_min(int64_t a, int64_t b) { return a < b ? a : b; }
 MG_INLINE int64_t mg_max(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -8,6 +8,7 @@
 #pragma once
 #include "attention.h"
 #include "common.h"
+#include "fp8.h"
 #include "mamba.h"
 #include "random.h"
 #include "sampling.h"
@@ -166,6 +167,7 @@ typedef struct {
     void *dx, *d_residual, *d_branch;
     float *d_weight, *d_bias; /* accumulated into; d_bias may be NULL */
     float *d_branch_sums;     /* GPU fusion: [cols] = the column sums of dropout(dx) as stored */
+    float *amax;              /* see fp8.h. Forward: of y. Backward: of d_branch, or of dx if that is NULL */
 } mg_add_norm_args;
 
 MG_COST mg_add_norm_forward_cost(const mg_add_norm_args *a) {
@@ -216,6 +218,7 @@ typedef struct {
     void *x, *y;
     bool skips_value; /* backward: the caller has cached the forward value, so y need not be written */
     float *dx_sums;   /* GPU fusion: the column sums of x's gradient as stored */
+    float *amax;      /* see fp8.h. Forward: of y. Backward: of x's gradient */
 } mg_activation_args;
 
 MG_COST mg_activation_forward_cost(const mg_activation_args *a) {
@@ -307,6 +310,11 @@ MG_COST mg_optimizer_step_cost(const mg_optimizer_args *a) {
     X(gather_rows, mg_gather_args)             \
     X(scatter_add_rows, mg_scatter_args)       \
     X(gemm, mg_gemm_args)                      \
+    X(fp8_amax, mg_fp8_amax_args)              \
+    X(fp8_cast, mg_fp8_cast_args)              \
+    X(fp8_transpose, mg_fp8_transpose_args)    \
+    X(fp8_dequantize, mg_fp8_dequantize_args)  \
+    X(fp8_gemm, mg_fp8_gemm_args)              \
     X(add_norm_forward, mg_add_norm_args)      \
     X(add_norm_backward, mg_add_norm_args)     \
     X(head_norm_forward, mg_head_norm_args)    \

@@ -49,6 +49,8 @@ typedef struct {
      * the shapes that can, valid until the next call. Otherwise returns NULL. */
     const char *(*why_slow_attention)(mg_dtype dtype, int qk_size, int v_size);
     const char *(*why_slow_scan)(mg_dtype dtype, int head_size, int state_size);
+    /* Optional. If the device cannot run FP8 GEMMs with this scaling, returns such a sentence. Otherwise NULL. */
+    const char *(*why_no_fp8)(mg_fp8_scaling scaling);
     const struct mg_comm_backend *comm_backend; /* collectives.h; NULL on the CPU */
 
     MG_KERNELS(MG_KERNEL_POINTER)

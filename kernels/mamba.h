@@ -113,6 +113,7 @@ typedef struct {
     const void *z, *weight;
     void *y, *out, *dz;
     float *d_weight; /* accumulated into */
+    float *amax;     /* see fp8.h. Forward only: of `out` */
 } mg_gated_norm_args;
 
 MG_COST mg_gated_norm_forward_cost(const mg_gated_norm_args *a) {

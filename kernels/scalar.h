@@ -64,9 +64,10 @@ MG_INLINE int64_t mg_apply_integer(mg_map_op op, int64_t a, int64_t b, int64_t c
 }
 
 MG_INLINE int64_t mg_load_integer(mg_dtype dtype, const void *data, int64_t i) {
-    return dtype == MG_I64   ? ((const int64_t *)data)[i]
-           : dtype == MG_I32 ? ((const int32_t *)data)[i]
-                             : ((const uint8_t *)data)[i] != 0;
+    return dtype == MG_I64    ? ((const int64_t *)data)[i]
+           : dtype == MG_I32  ? ((const int32_t *)data)[i]
+           : dtype == MG_BOOL ? ((const uint8_t *)data)[i] != 0
+                              : ((const uint8_t *)data)[i];
 }
 
 MG_INLINE void mg_store_integer(mg_dtype dtype, void *data, int64_t i, int64_t value) {
@@ -75,7 +76,7 @@ MG_INLINE void mg_store_integer(mg_dtype dtype, void *data, int64_t i, int64_t v
     else if (dtype == MG_I32)
         ((int32_t *)data)[i] = (int32_t)value;
     else
-        ((uint8_t *)data)[i] = value != 0;
+        ((uint8_t *)data)[i] = dtype == MG_BOOL ? value != 0 : (uint8_t)value;
 }
 
 /* Truncates. NaN and values out of range give 0. */

@@ -217,7 +217,8 @@ mg_shape_text mg_shape_str(mg_shape shape) {
 }
 
 const char *mg_dtype_name(mg_dtype dtype) {
-    static const char *const names[] = {"float32", "bfloat16", "float16", "int64", "int32", "bool"};
+    static const char *const names[] = {"float32", "bfloat16", "float16",       "int64",
+                                        "int32",   "bool",     "float8_e4m3fn", "float8_e5m2"};
     return names[dtype];
 }
 

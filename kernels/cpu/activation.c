@@ -1,6 +1,6 @@
 /* Activation functions, gated or not. Each gets its own loops, since a loop vectorizes only if the function is a
  * compile-time constant. */
-#include "cpu.h"
+#include "fp8.h"
 
 #include "kernels/activation.h"
 
@@ -65,6 +65,7 @@ static void activation_task(const void *context, int64_t task, float *buffer) {
         from_fp32(a->dtype, stored_y, y, cols);
         if (job->backward)
             from_fp32(a->dtype, stored_x, x, width);
+        record_amax(a->amax, a->dtype, job->backward ? stored_x : stored_y, job->backward ? width : cols);
     }
 }
 

@@ -41,6 +41,9 @@ const float *to_fp32(mg_dtype dtype, const void *from, int64_t n, float *buffer)
         EACH(buffer[i] = (float)((const int32_t *)from)[i]);
     case MG_BOOL:
         EACH(buffer[i] = ((const uint8_t *)from)[i] != 0);
+    case MG_E4M3:
+    case MG_E5M2:
+        EACH(buffer[i] = ((const uint8_t *)from)[i]);
     }
     return buffer;
 }
@@ -61,6 +64,9 @@ void from_fp32(mg_dtype dtype, void *to, const float *from, int64_t n) {
         EACH(((int32_t *)to)[i] = (int32_t)mg_to_integer(from[i]));
     case MG_BOOL:
         EACH(((uint8_t *)to)[i] = from[i] != 0);
+    case MG_E4M3:
+    case MG_E5M2:
+        EACH(((uint8_t *)to)[i] = (uint8_t)mg_to_integer(from[i]));
     }
 }
 

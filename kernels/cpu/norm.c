@@ -1,6 +1,6 @@
 /* Residual add, dropout and norm over rows, and QK norm over attention heads. Each task computes a partial sum of the
  * weight gradients over its rows, and the partial sums are added in order. */
-#include "cpu.h"
+#include "fp8.h"
 
 enum { MAX_PARTS = 128 };
 
@@ -138,6 +138,7 @@ static void forward_task(const void *context, int64_t part, float *buffer) {
             continue;
         const float *x = to_fp32(a->dtype, at(a->dtype, a->x, row * a->cols), a->cols, buffer);
         const statistics s = normalize(job->norm, a->dtype, at(a->dtype, a->y, row * a->cols), x, buffer);
+        record_amax(a->amax, a->dtype, at(a->dtype, a->y, row * a->cols), a->cols);
         a->rstd[row] = s.rstd;
         if (a->mean)
             a->mean[row] = s.mean;
@@ -168,11 +169,15 @@ static void backward_task(const void *context, int64_t part, float *buffer) {
                 add_rows(result, to_fp32(dtype, at(dtype, a->dx_skip, first), cols, buffer), 1, 0, cols);
             from_fp32(dtype, at(dtype, a->dx, first), result, cols);
         }
+        if (!a->d_branch)
+            record_amax(a->amax, dtype, at(dtype, a->dx, first), cols);
         if (!a->d_branch && !a->d_residual)
             continue;
         const float *dx = to_fp32(dtype, at(dtype, a->dx, first), cols, buffer);
-        if (a->d_branch)
+        if (a->d_branch) {
             from_fp32(dtype, at(dtype, a->d_branch, first), apply_dropout(a->dropout, row, dx, result, cols), cols);
+            record_amax(a->amax, dtype, at(dtype, a->d_branch, first), cols);
+        }
         if (a->d_residual) {
 #pragma omp simd
             for (int64_t i = 0; i < cols; i++)

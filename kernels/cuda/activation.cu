@@ -2,6 +2,7 @@
 // and 12 with a gate, and 2 fewer backward if the output was cached. The backward pass can also sum the gradient's
 // columns, which gives the bias gradient of the layer before.
 #include "elementwise.cuh"
+#include "fp8.cuh"
 
 #include "kernels/activation.h"
 
@@ -47,7 +48,7 @@ template <class T, int N, bool BACKWARD> struct Item {
             dy = load<T, N>(a.y, at);
     }
 
-    DEVICE void apply(const mg_activation_args &a) {
+    DEVICE void apply(const mg_activation_args &a, Amax<T> &amax) {
         mg_activated f[N];
         activate(a.function, x, f);
         float y[N], dx[N], d_other[N];
@@ -58,18 +59,23 @@ template <class T, int N, bool BACKWARD> struct Item {
             dx[i] = dy[i] * factor * f[i].slope;
             d_other[i] = dy[i] * f[i].value;
         }
+        const Pack<T, N> value = pack<T>(y);
         if (!BACKWARD || !a.skips_value)
-            store<T>(a.y, y_at, y);
+            store(a.y, y_at, value);
         if (BACKWARD)
             store(a.x, x_at, x = pack<T>(dx));
-        if (BACKWARD && a.gate)
+        amax.add(BACKWARD ? x : value);
+        if (BACKWARD && a.gate) {
             store(a.x, x_at + to_other(a), other = pack<T>(d_other));
+            amax.add(other);
+        }
     }
 };
 
 template <class T, int N, bool BACKWARD> __global__ void __launch_bounds__(THREADS) activation(mg_activation_args a) {
     const int64_t count = a.rows * a.cols;
     Item<T, N, BACKWARD> items[UNROLL];
+    Amax<T> amax;
 #pragma unroll
     for (int k = 0; k < UNROLL; k++)
         if (const int64_t at = item(k, UNROLL) * N; at < count)
@@ -77,7 +83,8 @@ template <class T, int N, bool BACKWARD> __global__ void __launch_bounds__(THREA
 #pragma unroll
     for (int k = 0; k < UNROLL; k++)
         if (item(k, UNROLL) * N < count)
-            items[k].apply(a);
+            items[k].apply(a, amax);
+    amax.record(a.amax);
 }
 
 // With this many rows in a block, writing and reducing its partial sums adds about 1% to its memory traffic.
@@ -91,6 +98,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     const int64_t part = blockIdx.x / across, column = (int64_t(blockIdx.x % across) * WARP + threadIdx.x) * N;
     const int64_t end = column < a.cols ? mg_min((part + 1) * SUMMED_ROWS, a.rows) : 0;
     float sums[N] = {}, other_sums[N] = {};
+    Amax<T> amax;
     for (int64_t first = part * SUMMED_ROWS + threadIdx.y; first < end; first += UNROLL * SLICES) {
         Item<T, N, true> items[UNROLL];
 #pragma unroll
@@ -100,7 +108,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
         for (int k = 0; k < UNROLL; k++) {
             if (first + k * SLICES < end)
-                items[k].apply(a);
+                items[k].apply(a, amax);
 #pragma unroll
             for (int i = 0; i < N; i++) {
                 sums[i] += items[k].x[i];
@@ -108,6 +116,7 @@ __global__ void __launch_bounds__(THREADS, 2)
             }
         }
     }
+    amax.record(a.amax);
     const int64_t at = ((a.gate ? 2 * part : part) + (a.gate == MG_GATE_SECOND)) * a.cols + column;
     reduce_slices<SLICES>(sums);
     if (threadIdx.y == 0 && end)

@@ -37,6 +37,7 @@ const mg_kernels *mg_open_backend(const mg_core_api *api, int index) {
     MG_KERNELS(SET_ENTRY)
     table.why_slow_attention = cuda_why_slow_attention;
     table.why_slow_scan = mamba::why_slow_scan;
+    table.why_no_fp8 = cuda_why_no_fp8;
     table.comm_backend = &nccl_backend;
     return &table;
 }

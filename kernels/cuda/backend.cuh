@@ -33,6 +33,7 @@ int cuda_record_event(int64_t number);
 int cuda_event_time(int64_t number, double *seconds);
 
 const char *cuda_why_slow_attention(mg_dtype dtype, int qk_size, int v_size);
+const char *cuda_why_no_fp8(mg_fp8_scaling scaling);
 namespace mamba {
 const char *why_slow_scan(mg_dtype dtype, int head_size, int state_size);
 }

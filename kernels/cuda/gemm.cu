@@ -7,7 +7,7 @@
 #include <array>
 #include <map>
 
-#include "backend.cuh"
+#include "gemm.cuh"
 
 namespace {
 
@@ -119,6 +119,15 @@ int skinny_gemm(const mg_gemm_args &g) {
 constexpr size_t WORKSPACE_BYTES = 32 << 20; // what NVIDIA recommends for Hopper
 constexpr size_t MAX_PLANS = 4096;           // unpadded batches keep bringing new token counts
 
+// The attributes and values for block scales, which the headers of cuBLAS before 12.9 lack.
+constexpr auto A_SCALE_MODE = cublasLtMatmulDescAttributes_t(31), B_SCALE_MODE = cublasLtMatmulDescAttributes_t(32);
+constexpr int32_t VEC128_32F = 4, BLK128x128_32F = 5;
+#if CUBLAS_VERSION >= 120900
+static_assert(A_SCALE_MODE == CUBLASLT_MATMUL_DESC_A_SCALE_MODE && B_SCALE_MODE == CUBLASLT_MATMUL_DESC_B_SCALE_MODE &&
+              VEC128_32F == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F &&
+              BLK128x128_32F == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+#endif
+
 cublasLtHandle_t handle;
 void *cublas_workspace;
 
@@ -137,11 +146,16 @@ uint32_t alignment(const void *pointer) {
     return uint32_t(bits & -bits);
 }
 
+cudaDataType cuda_type(mg_dtype dtype) {
+    if (mg_is_fp8(dtype))
+        return dtype == MG_E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+    return dtype == MG_BF16 ? CUDA_R_16BF : dtype == MG_F16 ? CUDA_R_16F : CUDA_R_32F;
+}
+
 // A row-major [rows, cols], or [cols, rows] if transposed.
 cublasStatus_t describe(cublasLtMatrixLayout_t *layout, mg_dtype dtype, int64_t rows, int64_t cols, bool transposed,
                         int64_t ld, int32_t batch, int64_t stride) {
-    const cudaDataType type = dtype == MG_BF16 ? CUDA_R_16BF : dtype == MG_F16 ? CUDA_R_16F : CUDA_R_32F;
-    TRY(cublasLtMatrixLayoutCreate(layout, type, transposed ? rows : cols, transposed ? cols : rows, ld));
+    TRY(cublasLtMatrixLayoutCreate(layout, cuda_type(dtype), transposed ? rows : cols, transposed ? cols : rows, ld));
     if (batch == 1)
         return CUBLAS_STATUS_SUCCESS;
     TRY(cublasLtMatrixLayoutSetAttribute(*layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batch, sizeof batch));
@@ -177,16 +191,31 @@ struct Plan {
         return cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value);
     }
 
-    cublasStatus_t select_algorithm(const mg_gemm_args &g) {
+    // These change from call to call. The heuristic needs them too.
+    cublasStatus_t set_pointers(const CublasGemm &g) {
+        if (g.bias)
+            TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias));
+        if (!mg_is_fp8(g.dtype))
+            return CUBLAS_STATUS_SUCCESS;
+        TRY(set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, g.scale_inv[1]));
+        return set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, g.scale_inv[0]);
+    }
+
+    cublasStatus_t select_algorithm(const CublasGemm &g) {
         TRY(cublasLtMatmulDescCreate(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F));
         TRY(set(CUBLASLT_MATMUL_DESC_TRANSA, g.trans_b ? CUBLAS_OP_T : CUBLAS_OP_N));
         TRY(set(CUBLASLT_MATMUL_DESC_TRANSB, g.trans_a ? CUBLAS_OP_T : CUBLAS_OP_N));
-        if (g.bias) {
+        if (g.bias)
             TRY(set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
-            TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias));
+        if (g.fast_accumulation)
+            TRY(set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(1)));
+        if (g.scaling[0] != MG_PER_TENSOR) {
+            TRY(set(A_SCALE_MODE, g.scaling[1] == MG_BLOCKS_1D ? VEC128_32F : BLK128x128_32F));
+            TRY(set(B_SCALE_MODE, g.scaling[0] == MG_BLOCKS_1D ? VEC128_32F : BLK128x128_32F));
         }
+        TRY(set_pointers(g));
         TRY(describe(&a, g.dtype, g.m, g.k, g.trans_a, g.lda, g.batch, g.batch_a));
-        TRY(describe(&b, g.dtype, g.k, g.n, g.trans_b, g.ldb, g.batch, g.batch_b));
+        TRY(describe(&b, g.b_dtype, g.k, g.n, g.trans_b, g.ldb, g.batch, g.batch_b));
         TRY(describe(&c, g.out_dtype, g.m, g.n, false, g.ldc, g.batch, g.batch_c));
         TRY(cublasLtMatmulPreferenceCreate(&preference));
         TRY(set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES));
@@ -203,23 +232,41 @@ struct Plan {
         return status == CUBLAS_STATUS_NOT_SUPPORTED ? CUBLAS_STATUS_SUCCESS : status;
     }
 
-    cublasStatus_t run(const mg_gemm_args &g) {
+    cublasStatus_t run(const CublasGemm &g) {
         const float beta = g.addend ? g.beta : g.accumulate;
-        if (g.bias)
-            TRY(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias));
+        TRY(set_pointers(g));
         return cublasLtMatmul(handle, matmul, &g.alpha, g.b, b, g.a, a, &beta, addend_of(g), c, g.c, c, &heuristic.algo,
                               cublas_workspace, WORKSPACE_BYTES, stream);
     }
 };
 
-Plan *plan_for(const mg_gemm_args &g) {
-    static auto &plans = *new std::map<std::array<int64_t, 19>, Plan>; // never destroyed: CUDA may be gone at exit
+Plan *plan_for(const CublasGemm &g) {
+    static auto &plans = *new std::map<std::array<int64_t, 23>, Plan>; // never destroyed: CUDA may be gone at exit
     if (plans.size() == MAX_PLANS)
         plans.clear();
-    const auto [entry, is_new] =
-        plans.try_emplace({g.m, g.n, g.k, g.batch, g.dtype, g.out_dtype, g.lda, g.ldb, g.ldc, g.batch_a, g.batch_b,
-                           g.batch_c, g.trans_a, g.trans_b, alignment(g.a), alignment(g.b), alignment(g.c),
-                           alignment(addend_of(g)), g.bias ? alignment(g.bias) : 0});
+    const auto [entry, is_new] = plans.try_emplace({g.m,
+                                                    g.n,
+                                                    g.k,
+                                                    g.batch,
+                                                    g.dtype,
+                                                    g.out_dtype,
+                                                    g.lda,
+                                                    g.ldb,
+                                                    g.ldc,
+                                                    g.batch_a,
+                                                    g.batch_b,
+                                                    g.batch_c,
+                                                    g.trans_a,
+                                                    g.trans_b,
+                                                    alignment(g.a),
+                                                    alignment(g.b),
+                                                    alignment(g.c),
+                                                    alignment(addend_of(g)),
+                                                    g.bias ? alignment(g.bias) : 0,
+                                                    g.b_dtype,
+                                                    g.scaling[0],
+                                                    g.scaling[1],
+                                                    g.fast_accumulation});
     if (is_new && check(entry->second.select_algorithm(g), "planning a GEMM") < 0) {
         plans.erase(entry);
         return nullptr;
@@ -228,15 +275,15 @@ Plan *plan_for(const mg_gemm_args &g) {
 }
 
 // For a GEMM that has no bias epilogue: c starts as the bias, or gets it last if the GEMM has an addend.
-int with_separate_bias(mg_gemm_args g) {
+int with_separate_bias(CublasGemm g) {
     const mg_operand c = {g.c, 0, g.out_dtype, {g.batch_c, g.ldc, 1}};
-    const mg_operand bias = {const_cast<void *>(g.bias), 0, g.dtype, {0, 0, 1}};
+    const mg_operand bias = {const_cast<void *>(g.bias), 0, g.out_dtype, {0, 0, 1}};
     const mg_map_args add = {g.accumulate || g.addend ? MG_ADD : MG_COPY, false, 3, {g.batch, g.m, g.n}, c, {bias, c}};
     g.bias = nullptr;
     if (g.addend)
-        return cuda_gemm(&g) < 0 ? -1 : cuda_map(&add);
+        return cublas_gemm(g) < 0 ? -1 : cuda_map(&add);
     g.accumulate = true;
-    return cuda_map(&add) < 0 ? -1 : cuda_gemm(&g);
+    return cuda_map(&add) < 0 ? -1 : cublas_gemm(g);
 }
 
 } // namespace
@@ -247,18 +294,20 @@ int init_cublas() {
     return ::check(cudaMalloc(&cublas_workspace, WORKSPACE_BYTES), "allocating cuBLASLt's workspace");
 }
 
-int cuda_gemm(const mg_gemm_args *g) {
-    if (mg_is_skinny_gemm(g))
-        return skinny_gemm(*g);
-    if (g->bias && !aligned(g->bias))
-        return with_separate_bias(*g);
-    Plan *plan = plan_for(*g);
+int cublas_gemm(const CublasGemm &g) {
+    const bool needs_16_bit_bias = mg_is_fp8(g.dtype) && g.out_dtype == MG_F32;
+    if (g.bias && (!aligned(g.bias) || needs_16_bit_bias))
+        return with_separate_bias(g);
+    Plan *plan = plan_for(g);
     if (!plan)
         return -1;
     if (plan->found)
-        return check(plan->run(*g), "a GEMM");
-    if (g->bias)
-        return with_separate_bias(*g);
-    return core->fail(MG_EDEVICE, "cuBLASLt has no algorithm for %lld GEMMs of [%lld, %lld] by [%lld, %lld]",
-                      (long long)g->batch, (long long)g->m, (long long)g->k, (long long)g->k, (long long)g->n);
+        return check(plan->run(g), "a GEMM");
+    if (g.bias)
+        return with_separate_bias(g);
+    return core->fail(MG_EDEVICE, "cuBLASLt has no algorithm for %lld %sGEMMs of [%lld, %lld] by [%lld, %lld]",
+                      (long long)g.batch, mg_is_fp8(g.dtype) ? "FP8 " : "", (long long)g.m, (long long)g.k,
+                      (long long)g.k, (long long)g.n);
 }
+
+int cuda_gemm(const mg_gemm_args *g) { return mg_is_skinny_gemm(g) ? skinny_gemm(*g) : cublas_gemm({*g}); }

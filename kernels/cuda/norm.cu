@@ -3,6 +3,7 @@
 // so they agree in every bit. Rows that are not multiples of 8, or are wider than 16,384, go through the same code with
 // N = 1, which holds them in local memory.
 #include "elementwise.cuh"
+#include "fp8.cuh"
 
 namespace {
 
@@ -73,6 +74,7 @@ __global__ void __launch_bounds__(MAX_THREADS<N>) add_norm_forward(const __grid_
             squares += (x[slot][i] - mean) * (x[slot][i] - mean);
     });
     const float rstd = rsqrtf(block_reduce(squares, Sum()) / float(a.cols) + a.eps);
+    Amax<T> amax;
     for_each_pack<N>(a.cols, [&](int slot, int column) {
         const Pack<T, N> weight = load<T, N>(a.weight, column),
                          bias = a.bias ? load<T, N>(a.bias, column) : Pack<T, N>{};
@@ -80,8 +82,11 @@ __global__ void __launch_bounds__(MAX_THREADS<N>) add_norm_forward(const __grid_
 #pragma unroll
         for (int i = 0; i < N; i++)
             y[i] = (x[slot][i] - mean) * rstd * (a.gain_offset + weight[i]) + bias[i];
-        store<T>(a.y, first + column, y);
+        const Pack<T, N> stored = pack<T>(y);
+        store(a.y, first + column, stored);
+        amax.add(stored);
     });
+    amax.record(a.amax);
     if (threadIdx.x == 0)
         a.rstd[row] = rstd;
     if (threadIdx.x == 0 && a.mean)
@@ -99,13 +104,14 @@ template <int N> DEVICE float *sums_of(float *sums, int cols, int list, int colu
 // given.
 template <class T, int N>
 DEVICE void residual_backward(const mg_add_norm_args &a, uint64_t key, int64_t first, int column, const Pack<T, N> &dx,
-                              float *branch_sums = nullptr) {
+                              Amax<T> &amax, float *branch_sums = nullptr) {
     float grad[N];
     Pack<T, N> d_branch = dx;
     if (a.d_branch) {
         drop(a.dropout, key, column, dx, grad);
         store(a.d_branch, first + column, d_branch = pack<T>(grad));
     }
+    amax.add(d_branch);
     if (branch_sums) {
 #pragma unroll
         for (int i = 0; i < N; i++)
@@ -128,17 +134,18 @@ template <int N> DEVICE float *branch_sums_of(const mg_add_norm_args &a, float *
 }
 
 // The backward pass of one row without a norm.
-template <class T, int N> DEVICE void add_backward_row(const mg_add_norm_args &a, int64_t row, float *sums) {
+template <class T, int N>
+DEVICE void add_backward_row(const mg_add_norm_args &a, int64_t row, float *sums, Amax<T> &amax) {
     const int64_t first = row * a.cols;
     Pack<T, N> dx[PACKS_PER_THREAD<N>];
     for_each_pack<N>(a.cols, [&](int slot, int column) { dx[slot] = load<T, N>(a.dx, first + column); });
     const uint64_t key = a.d_branch && a.dropout.threshold ? mg_row_key(a.dropout, row, 0) : 0;
     for_each_pack<N>(a.cols, [&](int slot, int column) {
-        residual_backward(a, key, first, column, dx[slot], branch_sums_of<N>(a, sums, column));
+        residual_backward(a, key, first, column, dx[slot], amax, branch_sums_of<N>(a, sums, column));
     });
 }
 
-template <class T, int N> DEVICE void backward_row(const mg_add_norm_args &a, int64_t row, float *sums) {
+template <class T, int N> DEVICE void backward_row(const mg_add_norm_args &a, int64_t row, float *sums, Amax<T> &amax) {
     const int64_t first = row * a.cols;
     const int cols = int(a.cols);
     Pack<T, N> x[PACKS_PER_THREAD<N>], dy[PACKS_PER_THREAD<N>], skip[PACKS_PER_THREAD<N>];
@@ -176,7 +183,7 @@ template <class T, int N> DEVICE void backward_row(const mg_add_norm_args &a, in
             dx[i] = rstd * (dy[slot][i] * (a.gain_offset + weight[i]) - shift - (x[slot][i] - mean) * slope) + added[i];
         const Pack<T, N> stored = pack<T>(dx);
         store(a.dx, first + column, stored);
-        residual_backward(a, key, first, column, stored, branch_sums_of<N>(a, sums, column));
+        residual_backward(a, key, first, column, stored, amax, branch_sums_of<N>(a, sums, column));
     });
 }
 
@@ -192,13 +199,15 @@ __global__ void __launch_bounds__(MAX_THREADS<N>, 1)
         for (int i = 0; i < lists * N; i++)
             sums_of<N>(sums, cols, i / N, column)[i % N * WARP] = 0;
     });
+    Amax<T> amax;
     if (a.dy) {
         for (unsigned row = blockIdx.x; row < a.rows; row += gridDim.x)
-            backward_row<T, N>(a, row, sums);
+            backward_row<T, N>(a, row, sums, amax);
     } else {
         for (unsigned row = blockIdx.x; row < a.rows; row += gridDim.x)
-            add_backward_row<T, N>(a, row, sums);
+            add_backward_row<T, N>(a, row, sums, amax);
     }
+    amax.record(a.amax);
     for (int list = 0; N == PACK && list < lists; list++) {
         for_each_pack<N>(cols, [&](int, int column) {
             float partial[N];
@@ -212,8 +221,10 @@ __global__ void __launch_bounds__(MAX_THREADS<N>, 1)
 
 template <class T, int N> __global__ void add_backward(const __grid_constant__ mg_add_norm_args a) {
     const int64_t at = global_thread() * N, row = at / a.cols;
+    Amax<T> amax;
     if (row < a.rows)
-        residual_backward(a, mg_row_key(a.dropout, row, 0), row * a.cols, int(at % a.cols), load<T, N>(a.dx, at));
+        residual_backward(a, mg_row_key(a.dropout, row, 0), row * a.cols, int(at % a.cols), load<T, N>(a.dx, at), amax);
+    amax.record(a.amax);
 }
 
 template <class Body> int dispatch(const mg_add_norm_args &a, bool vectorized, Body body) {

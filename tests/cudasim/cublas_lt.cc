@@ -4,6 +4,7 @@
 #include <cublasLt.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <numeric>
 #include <vector>
@@ -21,6 +22,11 @@ struct cublasLtMatmulDesc {
     int32_t transposed[2] = {CUBLAS_OP_N, CUBLAS_OP_N};
     uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
     const void *bias = nullptr;
+    int32_t bias_type = -1; // that of the output, or bf16 where an FP8 GEMM's output is fp32
+    cublasComputeType_t compute_type;
+    const float *scales[2] = {}, *d_scale = nullptr;
+    int32_t scale_modes[2] = {};
+    int8_t fast_accumulation = 0;
 };
 struct cublasLtPreference {
     uint64_t workspace = 0;
@@ -41,9 +47,14 @@ template <class Field> cublasStatus_t assign(Field &field, const void *value, si
     return value && bytes == sizeof field ? (memcpy(&field, value, bytes), OK) : INVALID;
 }
 
-size_t size_of(cudaDataType type) { return type == CUDA_R_32F ? 4 : 2; }
+bool is_fp8(cudaDataType type) { return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2; }
+size_t size_of(cudaDataType type) { return type == CUDA_R_32F ? 4 : is_fp8(type) ? 1 : 2; }
 
 float read(cudaDataType type, const void *array, int64_t at) {
+    if (type == CUDA_R_8F_E4M3)
+        return float(static_cast<const __nv_fp8_e4m3 *>(array)[at]);
+    if (type == CUDA_R_8F_E5M2) // the high byte of an fp16
+        return __ushort_as_half(static_cast<const uint8_t *>(array)[at] << 8);
     return type == CUDA_R_32F   ? static_cast<const float *>(array)[at]
            : type == CUDA_R_16F ? float(static_cast<const __half *>(array)[at])
                                 : float(static_cast<const __nv_bfloat16 *>(array)[at]);
@@ -70,6 +81,57 @@ std::vector<float> widen(const void *x, Layout layout, bool transposed, int64_t 
 
 int64_t rows(Layout x, bool transposed) { return transposed ? x->cols : x->rows; }
 
+// ---- FP8 ----
+
+constexpr int32_t SCALAR = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, VEC128 = CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
+                  BLK128 = CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+
+cudaDataType bias_type(const cublasLtMatmulDesc &p, Layout a, Layout d) {
+    return p.bias_type >= 0                           ? cudaDataType(p.bias_type)
+           : is_fp8(a->type) && d->type == CUDA_R_32F ? CUDA_R_16BF
+                                                      : d->type;
+}
+
+// FP8 outputs, and the scale modes other than these three, are not simulated, so they are refused too.
+bool supports_fp8(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout c, Layout d) {
+    cudaDeviceProp gpu;
+    cudaGetDeviceProperties(&gpu, 0);
+    if (gpu.major * 10 + gpu.minor < 89 || p.compute_type != CUBLAS_COMPUTE_32F)
+        return false;
+    if (gpu.major != 10 && (!p.transposed[0] || p.transposed[1]))
+        return false;
+    if (!is_fp8(a->type) || !is_fp8(b->type) || (a->type == CUDA_R_8F_E5M2 && b->type == CUDA_R_8F_E5M2) ||
+        c->type != d->type || is_fp8(d->type))
+        return false;
+    for (Layout x : {a, b, c, d})
+        if ((x->rows | x->ld | x->stride) * size_of(x->type) % 16)
+            return false;
+    if (p.epilogue != CUBLASLT_EPILOGUE_DEFAULT &&
+        bias_type(p, a, d) != (d->type == CUDA_R_16F ? CUDA_R_16F : CUDA_R_16BF))
+        return false;
+    const auto [of_a, of_b] = p.scale_modes;
+    if (of_a == SCALAR && of_b == SCALAR)
+        return true;
+    const bool pairs = of_a == VEC128 ? of_b == VEC128 || of_b == BLK128 : of_a == BLK128 && of_b == VEC128;
+    return pairs && gpu.major == 9 && (d->rows | d->cols) % 4 == 0 && p.scales[0] && p.scales[1] &&
+           !p.fast_accumulation;
+}
+
+// Where the scale of an operand's element is. `line` is its row of op(A) or column of op(B), out of `lines`.
+int64_t scale_index(int32_t mode, int64_t lines, int64_t k, int64_t line, int64_t i) {
+    return mode == VEC128 ? i / 128 * lines + line : mode == BLK128 ? line / 128 * ((k + 511) / 512 * 4) + i / 128 : 0;
+}
+
+// Applies block scales to the dense op(A) or op(B).
+void scale_blocks(std::vector<float> &x, const cublasLtMatmulDesc &p, int operand, int64_t lines, int64_t k) {
+    for (int64_t line = 0; p.scale_modes[operand] != SCALAR && line < lines; line++)
+        for (int64_t i = 0; i < k; i++)
+            x[operand ? line * k + i : i * lines + line] *=
+                p.scales[operand][scale_index(p.scale_modes[operand], lines, k, line, i)];
+}
+
+// ---- Checks ----
+
 cublasStatus_t validate(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout c, Layout d) {
     for (Layout x : {a, b, c, d})
         if (x->rows < 1 || x->cols < 1 || x->ld < x->rows || x->batch < 1 || x->batch != d->batch)
@@ -77,7 +139,15 @@ cublasStatus_t validate(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout 
     if (rows(a, p.transposed[0]) != d->rows || rows(b, !p.transposed[1]) != d->cols ||
         rows(a, !p.transposed[0]) != rows(b, p.transposed[1]) || c->rows != d->rows || c->cols != d->cols)
         return INVALID;
-    const bool typed = a->type == b->type && c->type == d->type && (d->type == a->type || d->type == CUDA_R_32F);
+    for (int i = 0; i < 2; i++)
+        if ((!is_fp8((i ? b : a)->type) && (p.scales[i] || p.scale_modes[i] != SCALAR)) ||
+            (p.scale_modes[i] != SCALAR && uintptr_t(p.scales[i]) % 16))
+            return INVALID;
+    if (p.d_scale && !is_fp8(d->type))
+        return INVALID;
+    const bool typed = is_fp8(a->type) || is_fp8(b->type)
+                           ? supports_fp8(p, a, b, c, d)
+                           : a->type == b->type && c->type == d->type && (d->type == a->type || d->type == CUDA_R_32F);
     if (p.epilogue == CUBLASLT_EPILOGUE_BGRADB && (!p.transposed[1] || d->batch > 1))
         return CUBLAS_STATUS_NOT_SUPPORTED;
     // Which shapes have an epilogue is the library's choice. Here odd ones lack it, so that both ways are tested.
@@ -86,6 +156,7 @@ cublasStatus_t validate(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout 
 
 uint64_t fingerprint(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout d) {
     uint64_t hash = p.epilogue * 4 + p.transposed[0] * 2 + p.transposed[1];
+    hash = ((hash * 8 + p.scale_modes[0]) * 8 + p.scale_modes[1]) * 2 + p.fast_accumulation;
     for (Layout x : {a, b, d})
         for (int64_t field : {int64_t(x->type), x->rows, x->cols, x->ld, x->stride, int64_t(x->batch)})
             hash = hash * 1000003 + field;
@@ -102,6 +173,8 @@ const char *cublasLtGetStatusString(cublasStatus_t status) {
     return status == OK ? "success" : status == INVALID ? "an invalid value" : "not supported";
 }
 
+size_t cublasLtGetVersion() { return getenv("CUDASIM_CUBLAS") ? atoi(getenv("CUDASIM_CUBLAS")) : CUBLAS_VERSION; }
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) { return *handle = new cublasLtContext, OK; }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(Layout *layout, cudaDataType type, uint64_t rows, uint64_t cols, int64_t ld) {
@@ -114,15 +187,37 @@ cublasStatus_t cublasLtMatrixLayoutSetAttribute(Layout layout, cublasLtMatrixLay
 }
 cublasStatus_t cublasLtMatrixLayoutDestroy(Layout layout) { return delete layout, OK; }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *desc, cublasComputeType_t, cudaDataType scale_type) {
-    return scale_type == CUDA_R_32F ? (*desc = new cublasLtMatmulDesc, OK) : INVALID;
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *desc, cublasComputeType_t compute_type,
+                                        cudaDataType scale_type) {
+    return scale_type == CUDA_R_32F ? (*desc = new cublasLtMatmulDesc, (*desc)->compute_type = compute_type, OK)
+                                    : INVALID;
 }
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t desc, cublasLtMatmulDescAttributes_t name,
                                               const void *value, size_t bytes) {
-    return name == CUBLASLT_MATMUL_DESC_EPILOGUE ? assign(desc->epilogue, value, bytes)
-           : name == CUBLASLT_MATMUL_DESC_BIAS_POINTER
-               ? assign(desc->bias, value, bytes)
-               : assign(desc->transposed[name - CUBLASLT_MATMUL_DESC_TRANSA], value, bytes);
+    switch (name) {
+    case CUBLASLT_MATMUL_DESC_TRANSA:
+    case CUBLASLT_MATMUL_DESC_TRANSB:
+        return assign(desc->transposed[name - CUBLASLT_MATMUL_DESC_TRANSA], value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE:
+        return assign(desc->epilogue, value, bytes);
+    case CUBLASLT_MATMUL_DESC_BIAS_POINTER:
+        return assign(desc->bias, value, bytes);
+    case CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE:
+        return assign(desc->bias_type, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER:
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER:
+        return assign(desc->scales[name - CUBLASLT_MATMUL_DESC_A_SCALE_POINTER], value, bytes);
+    case CUBLASLT_MATMUL_DESC_D_SCALE_POINTER:
+        return assign(desc->d_scale, value, bytes);
+    case CUBLASLT_MATMUL_DESC_FAST_ACCUM:
+        return assign(desc->fast_accumulation, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_MODE:
+    case CUBLASLT_MATMUL_DESC_B_SCALE_MODE:
+        return cublasLtGetVersion() < 120900
+                   ? INVALID
+                   : assign(desc->scale_modes[name - CUBLASLT_MATMUL_DESC_A_SCALE_MODE], value, bytes);
+    }
+    return INVALID;
 }
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t desc) { return delete desc, OK; }
 
@@ -169,6 +264,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (algorithm.problem != fingerprint(*desc, a_layout, b_layout, d_layout) || workspace_bytes < promised.workspace ||
         (c == d && c_layout != d_layout) || a == d || b == d)
         return INVALID;
+    for (const void *matrix : {a, b, c, static_cast<const void *>(d)})
+        if (is_fp8(a_layout->type) && uintptr_t(matrix) % 16)
+            return CUBLAS_STATUS_NOT_SUPPORTED;
     if (cudasim::is_capturing(stream)) { // the node keeps copies of all that is on the host
         cudasim::captured(stream, [=, desc = *desc, algo = *algo, alpha = *static_cast<const float *>(alpha),
                                    beta = *static_cast<const float *>(beta), shares_layout = c_layout == d_layout,
@@ -189,19 +287,29 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     check_matrix(c, c_layout, promised.alignment[2]);
     check_matrix(d, d_layout, promised.alignment[3]);
     cudasim::check_global("cublasLtMatmul's workspace", workspace, workspace_bytes, 256);
+    const cudaDataType of_bias = bias_type(*desc, a_layout, d_layout);
     if (biased)
-        cudasim::check_global("cublasLtMatmul's bias", desc->bias, m * size_of(out), 16);
+        cudasim::check_global("cublasLtMatmul's bias", desc->bias, m * size_of(of_bias), 16);
+    for (int i = 0; i < 2; i++) {
+        const int64_t lines = i ? n : m, count = scale_index(desc->scale_modes[i], lines, k, lines - 1, k - 1) + 1;
+        if (desc->scales[i])
+            cudasim::check_global("cublasLtMatmul's scales", desc->scales[i], count * sizeof(float), sizeof(float));
+    }
     const bool summing = desc->epilogue == CUBLASLT_EPILOGUE_BGRADB;
     if (summing)
         cudasim::check_global("cublasLtMatmul's bias gradient", desc->bias, n * size_of(out), 16);
     if (cudasim::is_idle())
         return OK;
 
-    const float scale = *static_cast<const float *>(alpha), kept = *static_cast<const float *>(beta);
+    const auto scalar = [&](int i) { return desc->scales[i] && desc->scale_modes[i] == SCALAR ? *desc->scales[i] : 1; };
+    const float scale = *static_cast<const float *>(alpha) * (scalar(0) * scalar(1)),
+                kept = *static_cast<const float *>(beta);
     const bool narrow_sums = promised.schemes & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
     for (int64_t batch = 0; batch < d_layout->batch; batch++) {
-        const auto left = widen(a, a_layout, desc->transposed[0], batch);
-        const auto right = widen(b, b_layout, desc->transposed[1], batch);
+        auto left = widen(a, a_layout, desc->transposed[0], batch);
+        auto right = widen(b, b_layout, desc->transposed[1], batch);
+        scale_blocks(left, *desc, 0, m, k);
+        scale_blocks(right, *desc, 1, n, k);
         for (int64_t col = 0; col < n; col++) {
             if (summing) // overwrites, whatever beta is
                 write(out, const_cast<void *>(desc->bias), col, std::reduce(&right[col * k], &right[col * k] + k));
@@ -219,7 +327,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                 const float before =
                     kept ? kept * read(out, c, batch * c_layout->stride + col * c_layout->ld + row) : 0;
                 write(out, d, batch * d_layout->stride + col * d_layout->ld + row,
-                      scale * sums[row] + before + (biased ? read(out, desc->bias, row) : 0));
+                      scale * sums[row] + before + (biased ? read(of_bias, desc->bias, row) : 0));
             }
         }
     }

@@ -1,6 +1,6 @@
 /* The gated RMSNorm over each group of channels. Each task computes a partial sum of the weight's gradient over its
  * rows. */
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/fp8.h"
 
 #include "kernels/activation.h"
 
@@ -29,6 +29,7 @@ static void forward_group(const norm_job *job, int64_t token, int64_t channel, f
     for (int64_t i = 0; i < n; i++)
         g[i] = g[i] * rstd * weight[i];
     from_fp32(a->dtype, at(a->dtype, a->out, first), g, n);
+    record_amax(a->amax, a->dtype, at(a->dtype, a->out, first), n);
 }
 
 static void backward_group(const norm_job *job, int64_t token, int64_t channel, float *partial, float *buffer) {

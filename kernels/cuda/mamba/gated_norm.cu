@@ -2,6 +2,7 @@
 // for each thread, each array passes through memory once: in 16 bits, 6 bytes an element forward and 12 backward.
 // Groups that are not multiples of 8, or are wider than 8,192, are read twice.
 #include "kernels/cuda/elementwise.cuh"
+#include "kernels/cuda/fp8.cuh"
 
 #include "kernels/activation.h"
 
@@ -42,7 +43,7 @@ template <class T, int N, bool BACKWARD> struct Channels {
         }
     }
 
-    DEVICE void write(const Args &a, const Moments &moments, float *d_weight) const {
+    DEVICE void write(const Args &a, const Moments &moments, float *d_weight, Amax<T> &amax) const {
         float out[N], dy[N], dz[N];
 #pragma unroll
         for (int i = 0; i < N; i++) {
@@ -53,7 +54,9 @@ template <class T, int N, bool BACKWARD> struct Channels {
             if (BACKWARD)
                 d_weight[i] += d_out[i] * normed;
         }
-        store<T>(a.out, at, out);
+        const Pack<T, N> stored = pack<T>(out);
+        store(a.out, at, stored);
+        amax.add(stored);
         if (BACKWARD) {
             store<T>(a.y, at, dy);
             store<T>(a.dz, wide_at, dz);
@@ -67,6 +70,7 @@ __global__ void __launch_bounds__(MAX_THREADS) gated_norm(const __grid_constant_
     const int64_t channel = blockIdx.x * a.group_size + threadIdx.x * PACK;
     const bool active = threadIdx.x * PACK < a.group_size;
     float d_weight[PACK] = {};
+    Amax<T> amax;
     for (int64_t token = blockIdx.y; token < a.tokens; token += gridDim.y) {
         Channels<T, PACK, BACKWARD> part;
         Moments moments;
@@ -78,8 +82,9 @@ __global__ void __launch_bounds__(MAX_THREADS) gated_norm(const __grid_constant_
         PTX_GPU(ptx::detail::pin(part.y.words), ptx::detail::pin(part.weight.words),
                 ptx::detail::pin(part.d_out.words));
         if (active)
-            part.write(a, moments, d_weight);
+            part.write(a, moments, d_weight, amax);
     }
+    amax.record(BACKWARD ? nullptr : a.amax);
     if (BACKWARD && active)
         store<float>(partials, blockIdx.y * a.channels + channel, d_weight);
 }
@@ -89,6 +94,7 @@ __global__ void __launch_bounds__(MAX_THREADS) plain_gated_norm(const __grid_con
     const int64_t first = blockIdx.x * a.group_size + threadIdx.x, end = (blockIdx.x + 1) * a.group_size;
     for (int64_t channel = first; BACKWARD && channel < end; channel += blockDim.x)
         partials[blockIdx.y * a.channels + channel] = 0;
+    Amax<T> amax;
     for (int64_t token = blockIdx.y; token < a.tokens; token += gridDim.y) {
         Channels<T, 1, BACKWARD> part;
         Moments moments;
@@ -99,9 +105,10 @@ __global__ void __launch_bounds__(MAX_THREADS) plain_gated_norm(const __grid_con
         moments.finish<BACKWARD>(a);
         for (int64_t channel = first; channel < end; channel += blockDim.x) {
             part.read(a, token, channel);
-            part.write(a, moments, BACKWARD ? partials + blockIdx.y * a.channels + channel : nullptr);
+            part.write(a, moments, BACKWARD ? partials + blockIdx.y * a.channels + channel : nullptr, amax);
         }
     }
+    amax.record(BACKWARD ? nullptr : a.amax);
 }
 
 template <bool BACKWARD> int run(const Args &a) {
