@@ -22,9 +22,8 @@ bool has_bf16_dot(void) {
 }
 
 /* Tall tiles amortize the packing of b, but each thread should get a few tiles, and all the same number. */
-static void choose_tiles(tiling *t) {
+static void choose_tiles(tiling *t, int64_t threads) {
     const mg_gemm_args *a = t->args;
-    const int64_t threads = thread_count();
     int64_t down = mg_ceil_div(a->m, MAX_ROWS), across = mg_ceil_div(a->n, MAX_COLS);
     while (threads > 1) {
         const int64_t count = a->batch * down * across, work = a->m / down * (a->n / across) * a->k;
@@ -141,15 +140,32 @@ static void tile_task(const void *context, int64_t task, float *workspace) {
         multiply_pass(&t, first);
 }
 
-int cpu_gemm(const mg_gemm_args *a) {
+static tiling tiling_of(const mg_gemm_args *a, int64_t threads) {
     const bool paired = a->dtype == MG_BF16 && has_bf16_dot();
     tiling t = {a,
                 {a->dtype, paired, !a->trans_a, a->a, a->lda, a->m, a->k},
                 {a->dtype, paired, a->trans_b, a->b, a->ldb, a->n, a->k}};
+    choose_tiles(&t, threads);
+    return t;
+}
+
+static int64_t packing_floats(int64_t cols) {
+    return packed_floats(cols, DEPTH) + (int64_t)PACKED_STRIPS * STRIP_FLOATS;
+}
+
+int cpu_gemm(const mg_gemm_args *a) {
+    const tiling t = tiling_of(a, thread_count());
     if (mg_is_skinny_gemm(a))
         return skinny_gemm(a, &t.left, &t.right);
-    choose_tiles(&t);
-    const int64_t workspace =
-        packed_floats(t.cols, DEPTH) + (int64_t)PACKED_STRIPS * STRIP_FLOATS + accumulator_floats(&t);
-    return parallel_for(a->batch * t.down * t.across, workspace, tile_task, &t);
+    return parallel_for(a->batch * t.down * t.across, packing_floats(t.cols) + accumulator_floats(&t), tile_task, &t);
+}
+
+int64_t thread_gemm_floats(mg_dtype out_dtype) {
+    return mg_round_up(packing_floats(MAX_COLS) + (out_dtype == MG_F32 ? 0 : MAX_ROWS * MAX_COLS), LINE_FLOATS);
+}
+
+void thread_gemm(const mg_gemm_args *a, float *workspace) {
+    const tiling t = tiling_of(a, 1);
+    for (int64_t task = 0; task < a->batch * t.down * t.across; task++)
+        tile_task(&t, task, workspace);
 }

@@ -23,6 +23,12 @@ MG_INLINE vec multiply_add(bool paired, vec a, vec b, vec sum) {
     return sum + a * b;
 }
 
+/* ---- gemm.c ---- */
+
+/* The tiled GEMM on the calling thread, for a task that has this much workspace. */
+int64_t thread_gemm_floats(mg_dtype out_dtype);
+void thread_gemm(const mg_gemm_args *a, float *workspace);
+
 /* ---- operand.c ---- */
 
 /* A GEMM operand, seen as lines along k: the rows of op(a), or the columns of op(b). */
