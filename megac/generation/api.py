@@ -16,24 +16,28 @@ def _draw_seed() -> int:
     return mpu.get_model_parallel_group().broadcast_object(high << 24 | low)
 
 
-def _start_engine(model: LanguageModel, requests: Sequence[Request], max_sequences: int) -> tuple[Engine, list[Answer]]:
+def _start_engine(
+    model: LanguageModel, requests: Sequence[Request], max_sequences: int, cuda_graphs: bool
+) -> tuple[Engine, list[Answer]]:
     """The KV cache is sized for the `max_sequences` longest sequences, and for at least the widest beam search."""
     for request in requests:
         check_request(request, model)
     lengths = sorted((max_length_of(each, model) for each in requests for _ in range(each.num_sequences)), reverse=True)
     sequences = min(len(lengths), max(max_sequences, *(request.num_sequences for request in requests)))
-    engine = Engine(model, sequences, sum(lengths[:sequences]))
+    engine = Engine(model, sequences, sum(lengths[:sequences]), cuda_graphs)
     answers = [Answer(request) for request in assign_seeds(requests, _draw_seed)]
     for answer in answers:
         engine.add_request(answer)
     return engine, answers
 
 
-def complete(model: LanguageModel, requests: Iterable[Request], max_sequences: int = 64) -> list[Answer]:
+def complete(
+    model: LanguageModel, requests: Iterable[Request], max_sequences: int = 64, *, cuda_graphs: bool = True
+) -> list[Answer]:
     """Returns the finished answers. At most `max_sequences` are decoded together, which changes no answer."""
     if not (requests := list(requests)):
         return []
-    engine, answers = _start_engine(model, requests, max_sequences)
+    engine, answers = _start_engine(model, requests, max_sequences, cuda_graphs)
     while engine.has_unfinished_requests:
         engine.step()
     for answer in answers:
@@ -41,9 +45,9 @@ def complete(model: LanguageModel, requests: Iterable[Request], max_sequences: i
     return answers
 
 
-def stream(model: LanguageModel, request: Request) -> Iterator[Token]:
+def stream(model: LanguageModel, request: Request, *, cuda_graphs: bool = True) -> Iterator[Token]:
     """Yields the answer's tokens, the prompt's included. Each is computed when it is asked for."""
-    engine, (answer,) = _start_engine(model, [request], 1)
+    engine, (answer,) = _start_engine(model, [request], 1, cuda_graphs)
 
     def tokens() -> Iterator[Token]:
         yielded = 0
@@ -68,6 +72,8 @@ def generate(
     prompts: Iterable[Sequence[int]],
     tokens_to_generate: int,
     top_k: int | None = None,
+    *,
+    cuda_graphs: bool = True,
     **settings: Any,
 ) -> list[list[int]]:
     """Returns each prompt's ids with their continuation, or for GLM with the blanks filled. The settings are those of
@@ -75,4 +81,4 @@ def generate(
     if isinstance(prompts, str):
         raise InputError("prompts is a string, expected lists of token ids")
     requests = (make_request(prompt, tokens_to_generate, top_k, **settings) for prompt in prompts)
-    return [answer.ids for answer in complete(model, requests)]
+    return [answer.ids for answer in complete(model, requests, cuda_graphs=cuda_graphs)]

@@ -34,10 +34,13 @@ class AsyncEngine:
     `max_requests` are unfinished.
     """
 
-    def __init__(self, model: LanguageModel, max_sequences: int, max_tokens: int, max_requests: int) -> None:
+    def __init__(
+        self, model: LanguageModel, max_sequences: int, max_tokens: int, max_requests: int, cuda_graphs: bool = True
+    ) -> None:
         self.model, self.max_sequences, self.max_tokens = model, max_sequences, max_tokens
         self.max_requests = max_requests
-        self._group, self._engine = mpu.get_model_parallel_group(), Engine(model, max_sequences, max_tokens)
+        self._group = mpu.get_model_parallel_group()
+        self._engine = Engine(model, max_sequences, max_tokens, cuda_graphs)
         self._changed, self._ids, self._is_stopping = threading.Condition(), count(), False
         self._submitted: dict[int, tuple[Answer, int]] = {}  # not yet broadcast, each with its client
         self._unfinished: dict[int, Answer] = {}  # in the engine

@@ -173,10 +173,10 @@ class Engine:
     `assign_seeds`, and fit the empty cache.
     """
 
-    def __init__(self, model: LanguageModel, max_sequences: int, max_tokens: int) -> None:
+    def __init__(self, model: LanguageModel, max_sequences: int, max_tokens: int, cuda_graphs: bool = True) -> None:
         check_decodable(model)
         self._model, self._cache = model, KVCache(model, max_sequences, max_tokens)
-        self._runner = ModelRunner(model, self._cache)
+        self._runner = ModelRunner(model, self._cache, cuda_graphs)
         # These errors end one request, and not the engine. With several ranks a MemoryError is fatal, because it may
         # happen on one rank only.
         self._request_errors = (InputError,) if mpu.get_model_parallel_group().size > 1 else (InputError, MemoryError)

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from megac import _C
 from megac._C import Tensor
+from megac.core.functional import as_tensor
 from megac.model import CachedLayer, LanguageModel
 
 
@@ -51,9 +51,9 @@ class KVCache:
             self._recurrent_layers.append(layer)
 
     @contextmanager
-    def attached(self, slots: Sequence[CacheSlot]) -> Iterator[None]:
-        """Gives the layers their tensors for one pass over a batch of these sequences."""
-        rows = Tensor(np.array([slot.slot for slot in slots])) if self._recurrent_layers else None
+    def attached(self, slots: Sequence[int] | Tensor) -> Iterator[None]:
+        """Gives the layers their tensors for one pass over a batch of the sequences that have these slots."""
+        rows = as_tensor(slots) if self._recurrent_layers else None
         attributes = [*self._attributes, *((layer, "slots", rows) for layer in self._recurrent_layers)]
         try:
             for layer, name, value in attributes:

@@ -36,6 +36,8 @@ def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> No
     add("--distributed-timeout-minutes", type=pos_float, default=10, metavar="X", help="the timeout of collectives")
     no_config = "of an imported model's generation_config.json, use only the tokens that start and end a text"
     add("--no-generation-config", action="store_true", help=no_config)
+    impls = ["none", "local", "transformer_engine", "full_iteration"]
+    add("--cuda-graph-impl", choices=impls, default="local", help="none: a GPU decodes without CUDA graphs")
     precision = group.add_mutually_exclusive_group()
     for flag, dtype in {"--fp32": float32, "--bf16": bfloat16, "--fp16": float16}.items():
         precision.add_argument(

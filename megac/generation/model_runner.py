@@ -17,6 +17,7 @@ from megac.autograd import no_grad
 from megac.core.functional import tensor
 from megac.distributed.comm import TensorMapping
 from megac.distributed.pipeline import StageInput, p2p_channels
+from megac.generation.cuda_graphs import DecodeGraphs, DecodeInputs
 from megac.generation.kv_cache import CacheSlot, KVCache
 from megac.model import LanguageModel
 from megac.model.forward_context import ForwardContext, set_forward_context
@@ -109,11 +110,11 @@ def sampled_vocab_size(model: LanguageModel) -> int:
 class ModelRunner:
     """Every rank that holds a part of the model makes the same calls, and gets the same results."""
 
-    def __init__(self, model: LanguageModel, cache: KVCache) -> None:
+    def __init__(self, model: LanguageModel, cache: KVCache, cuda_graphs: bool) -> None:
         self.model, self.config, self.cache = model, model.config, cache
         self._tp_group, self._pp_group = mpu.get_tensor_model_parallel_group(), mpu.get_pipeline_model_parallel_group()
         self._previous_stage, self._next_stage = p2p_channels(self._pp_group, wraps=False)
-        self._modules = list(model.modules())
+        self._modules, self._graphs = list(model.modules()), DecodeGraphs(model, cache.tokens, cuda_graphs)
 
     def prefill(self, prefills: Sequence[Prefill]) -> list[list[SamplerOutput]]:
         """Runs the prompts in one forward pass, and returns the outputs of each."""
@@ -125,7 +126,7 @@ class ModelRunner:
         ends = np.cumsum([slot.length for slot in slots])
         with self._inference_mode():
             tokens = np.concatenate([prompt.tokens for prompt in prompts])[None]
-            hidden = self._forward(tokens, self._prefill_batch(slots, prompts), slots)
+            hidden = self._forward(tokens, self._prefill_batch(slots, prompts), [slot.slot for slot in slots])
             sampled = self._sample(hidden, ends - 1, params, top_logprobs)
             outputs = {
                 prefill.slot: [*self._prompt_logprobs(hidden, end - prefill.slot.length, prefill), output]
@@ -137,9 +138,9 @@ class ModelRunner:
         """Runs one decode step for each sequence of each request, and returns the outputs in the same nesting."""
         decodes = sorted((decode for request in requests for decode in request), key=lambda decode: decode.slot.first)
         outputs: dict[CacheSlot, SamplerOutput] = {}
-        with self._inference_mode():
-            for first in range(0, len(decodes), SKINNY_GEMM_ROWS):
-                outputs.update(self._decode_batch(decodes[first : first + SKINNY_GEMM_ROWS]))
+        for first in range(0, len(decodes), SKINNY_GEMM_ROWS):
+            batch = decodes[first : first + SKINNY_GEMM_ROWS]
+            outputs.update(zip((decode.slot for decode in batch), self._decode_batch(batch), strict=True))
         return [[outputs[decode.slot] for decode in request] for request in requests]
 
     @contextmanager
@@ -178,18 +179,36 @@ class ModelRunner:
             rows = start + first + np.arange(len(params))
             yield from self._sample(hidden, rows, params, [prefill.top_logprobs] * len(params))
 
-    def _decode_batch(self, decodes: Sequence[Decode]) -> Iterator[tuple[CacheSlot, SamplerOutput]]:
+    def _decode_batch(self, decodes: Sequence[Decode]) -> list[SamplerOutput]:
         slots, tokens, positions, params, top_logprobs = zip(*decodes, strict=True)
         for slot in slots:
             slot.length += 1
         max_keys = self.cache.tokens if self.config.window_size is None else self.config.window_size + 1
         starts = [slot.first + max(slot.length - max_keys, 0) for slot in slots]
-        batch = Batch(len(slots), 1, np.array(positions)[..., None])
-        batch.set_kv_cache_ranges(np.array([starts, [slot.first + slot.length for slot in slots]]), True)
-        hidden = self._forward(np.array(tokens)[:, None], batch, slots)
-        return zip(slots, self._sample(hidden, None, params, top_logprobs), strict=True)
+        ranges = np.array([starts, [slot.first + slot.length for slot in slots]])
+        ids, position_ids, rows = np.array(tokens)[:, None], np.array(positions), [slot.slot for slot in slots]
+        if self._graphs.is_usable:
+            packed = _C.pack_sampling_params(_kernel_params(params), sampled_vocab_size(self.model)).numpy()
+            sequences = np.array([(token, 1, row) for token, row in enumerate(rows)])
+            inputs = DecodeInputs(packed, ids, position_ids.reshape(len(ids), -1).T, ranges, sequences)
+            max_top = None if any(each.penalties for each in params) else self._max_top(top_logprobs)
+            output = self._graphs.run(self._captured_step, inputs, max_top)
+            if isinstance(output, Tensor):
+                output = self._sample_logits(output, params, self._max_top(top_logprobs)).numpy()
+            if output is not None:
+                return _sampler_outputs(output, top_logprobs)
+        with self._inference_mode():
+            batch = Batch(len(slots), 1, position_ids[..., None])
+            batch.set_kv_cache_ranges(ranges, True)
+            return self._sample(self._forward(ids, batch, rows), None, params, top_logprobs)
 
-    def _forward(self, tokens: NDArray[np.int64], batch: Batch, slots: Sequence[CacheSlot]) -> Tensor:
+    def _captured_step(self, inputs: DecodeInputs, batch: Batch, max_top: int | None) -> Tensor:
+        """Without `max_top` the graph ends at the logits, because penalties are applied on the host."""
+        with self._inference_mode():
+            logits = self.model.logits(self._forward(inputs.tokens, batch, inputs.sequences), batch.tokens)
+        return logits if max_top is None else self._run_sampler(logits, inputs.sampling_params, max_top)
+
+    def _forward(self, tokens: Any, batch: Batch, slots: Any) -> Tensor:
         """Runs this pipeline stage. On the last one, the result is the hidden states of all the tokens."""
         stage_input = StageInput(self._previous_stage, has_header=False)
         context = ForwardContext(stage_input=stage_input, stage_models=[self.model])
@@ -206,21 +225,25 @@ class ModelRunner:
         self, hidden: Tensor, rows: Any, params: Sequence[SamplingParams], top_logprobs: Sequence[int]
     ) -> list[SamplerOutput]:
         """Samples from these rows of `hidden`, or from all. A forward pass synchronizes with the device only here."""
-        max_top = min(max(top_logprobs), sampled_vocab_size(self.model))
+        max_top = self._max_top(top_logprobs)
         if self._pp_group.is_last:
             hidden = hidden if rows is None else hidden[rows]
             if self.config.sequence_parallel:
                 hidden = self._tp_group.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
-            logits = self.model.logits(hidden, len(params))
-            if any(each.penalties for each in params):
-                params = self._resolve_penalties(logits, params)
-            results = self._run_sampler(logits, params, max_top)
+            results = self._sample_logits(self.model.logits(hidden, len(params)), params, max_top)
         else:
             results = _C.full((len(params), 1 + max_top, 2), 0, np.int32, hidden.device)
         if self._pp_group.size > 1:
             results = self._pp_group.broadcast(results, self._pp_group.size - 1)
-        outputs = results.numpy().view(_TOKEN_LOGPROB)[..., 0]
-        return [output[: 1 + count].tolist() for output, count in zip(outputs, top_logprobs, strict=True)]
+        return _sampler_outputs(results.numpy(), top_logprobs)
+
+    def _max_top(self, top_logprobs: Sequence[int]) -> int:
+        return min(max(top_logprobs), sampled_vocab_size(self.model))
+
+    def _sample_logits(self, logits: Tensor, params: Sequence[SamplingParams], max_top: int) -> Tensor:
+        if any(each.penalties for each in params):
+            params = self._resolve_penalties(logits, params)
+        return self._run_sampler(logits, _kernel_params(params), max_top)
 
     def _resolve_penalties(self, logits: Tensor, params: Sequence[SamplingParams]) -> list[SamplingParams]:
         """Samples the rows that have penalties from a changed copy of the logits, and returns params that force those
@@ -229,9 +252,19 @@ class ModelRunner:
         for row, each in zip(penalized.reshape(-1, penalized.shape[-1]), params, strict=False):
             if each.penalties:
                 each.penalties.apply(row)
-        tokens = self._run_sampler(tensor(penalized, device=logits.device), params, 0).numpy()[:, 0, 0].tolist()
+        results = self._run_sampler(tensor(penalized, device=logits.device), _kernel_params(params), 0)
+        tokens = results.numpy()[:, 0, 0].tolist()
         return [SamplingParams(forced=t) if each.penalties else each for each, t in zip(params, tokens, strict=True)]
 
-    def _run_sampler(self, logits: Tensor, params: Sequence[SamplingParams], top_logprobs: int) -> Tensor:
+    def _run_sampler(self, logits: Tensor, params: Any, top_logprobs: int) -> Tensor:
         sizes = self.config.softmax_vocab_size, sampled_vocab_size(self.model)
-        return _C.sample(logits, tuple(each[:-1] for each in params), *sizes, top_logprobs)
+        return _C.sample(logits, params, *sizes, top_logprobs)
+
+
+def _kernel_params(params: Sequence[SamplingParams]) -> tuple[Any, ...]:
+    return tuple(each[:-1] for each in params)
+
+
+def _sampler_outputs(results: NDArray[np.int32], top_logprobs: Sequence[int]) -> list[SamplerOutput]:
+    outputs = results.view(_TOKEN_LOGPROB)[..., 0]
+    return [output[: 1 + count].tolist() for output, count in zip(outputs, top_logprobs, strict=True)]
