@@ -1,21 +1,24 @@
 """Greedy decoding with GPT-2 124M, beside transformers' `generate` on the same weights and prompts.
 
-With --side it is one side of that comparison, and prints one JSON line.
+The sides stay alive and take turns call by call, so that they meet the same load. With --side it is one of them, and
+prints one JSON line.
 """
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
 import report
-from sides import PEER_PYTHON, run_side, tuned_environment
+from sides import PEER_PYTHON, Side, run_in_lockstep, run_side, tuned_environment
 from workload import REHEARSAL
 
 GPT2 = {"num_layers": 12, "hidden_size": 768, "num_attention_heads": 12, "vocab_size": 50257}
@@ -39,12 +42,12 @@ def write_model(folder: Path) -> None:
     export_model(megac.checkpoint.find(folder / "megac"), folder / "transformers")
 
 
-def open_megac(folder: Path, device: str) -> Generate:
+def open_megac(folder: Path, device: str, cuda_graphs: bool = True) -> Generate:
     import megac
 
     megac.set_device(device)
     model = megac.load(folder, dtype=getattr(megac, DTYPES[device]))
-    return lambda prompts, count: megac.generate(model, prompts, count)
+    return lambda prompts, count: megac.generate(model, prompts, count, cuda_graphs=cuda_graphs)
 
 
 def open_transformers(folder: Path, device: str) -> Generate:
@@ -61,18 +64,22 @@ def open_transformers(folder: Path, device: str) -> Generate:
     return generate
 
 
-SIDES = {"megac": open_megac, "transformers": open_transformers}
+SIDES = {"megac": open_megac, "eager": partial(open_megac, cuda_graphs=False), "transformers": open_transformers}
 
 
-def measure(generate: Generate, device: str) -> dict[int, Any]:
-    """Whole calls, prefill included."""
+def measure(generate: Generate, device: str, rounds: int) -> dict[int, Any]:
+    """Times whole calls, with their prefill and the capture of their graphs. The process stops itself before each."""
     found = {}
     for size in TARGETS[device]:
         prompts = np.random.default_rng(0).integers(GPT2["vocab_size"], size=(size, PROMPT_TOKENS)).tolist()
         generate(prompts, 2 if device == "cpu" else NEW_TOKENS[device])
-        start = time.perf_counter()
-        ids = generate(prompts, NEW_TOKENS[device])
-        found[size] = {"rate": size * NEW_TOKENS[device] / (time.perf_counter() - start), "ids": ids}
+        rates = []
+        for _ in range(rounds):
+            signal.raise_signal(signal.SIGSTOP)
+            start = time.perf_counter()
+            ids = generate(prompts, NEW_TOKENS[device])
+            rates.append(size * NEW_TOKENS[device] / (time.perf_counter() - start))
+        found[size] = {"rates": rates, "ids": ids}
     return found
 
 
@@ -85,37 +92,34 @@ def check_agreement(ours: list[list[int]], theirs: list[list[int]], device: str)
 
 
 def compare(device: str, rounds: int) -> str:
+    ours = {"megac, tokens a second": "megac"} | ({"Without CUDA graphs": "eager"} if device == "cuda" else {})
     peers = {"transformers": {}}
     if device == "cpu" and (tuned := tuned_environment()):
         peers["transformers, tuned"] = tuned
-    with tempfile.TemporaryDirectory() as folder:
-        run_side(sys.executable, "generation.py", device, "--side=weights", f"--folder={folder}")
-
-        def run(python: str, side: str, environment: dict[str, str]) -> dict[str, Any]:
-            found = run_side(python, "generation.py", device, f"--side={side}", f"--folder={folder}", **environment)
-            rates = (f"{each['rate']:,.0f} tokens/s in a batch of {size}" for size, each in found.items())
-            print(f"{side}: {', '.join(rates)}", file=sys.stderr)
-            return found
-
-        rounds = [
-            [run(sys.executable, "megac", {}), *(run(PEER_PYTHON, "transformers", each) for each in peers.values())]
-            for _ in range(rounds)
-        ]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        words = "generation.py", device, f"--folder={folder}", f"--rounds={rounds}"
+        run_side(sys.executable, *words, "--side=weights")
+        sides = [Side(sys.executable, *words, f"--side={side}") for side in ours.values()]
+        sides += [Side(PEER_PYTHON, *words, "--side=transformers", **environment) for environment in peers.values()]
+        run_in_lockstep(sides, cleanup)
+        results = [side.result() for side in sides]
     rows = []
     for size, target in TARGETS[device].items():
-        ours, *others = rounds[0]
-        for theirs in others:
-            check_agreement(ours[str(size)]["ids"], theirs[str(size)]["ids"], device)
-        rates = np.array([[side[str(size)]["rate"] for side in round_] for round_ in rounds])
-        ratio = median(rates[:, 0] / rates[:, 1:].max(1))
-        rows.append([size, *(f"{rate:,.0f}" for rate in np.median(rates, 0)), f"**{ratio:.2f}x**", f"{target}x"])
-    return report.table(["Batch", "megac, tokens a second", *peers, "Over the faster peer", "Target"], rows)
+        ids, rates = ([result[str(size)][key] for result in results] for key in ("ids", "rates"))
+        if ids[0] != ids[len(ours) - 1]:
+            sys.exit("megac's text differs with and without CUDA graphs")
+        for theirs in ids[len(ours) :]:
+            check_agreement(ids[0], theirs, device)
+        ratios = np.divide(rates[0], max(rates[len(ours) :], key=np.median))
+        ratio = f"**{np.median(ratios):.2f}x**, {ratios.min():.2f} to {ratios.max():.2f}"
+        rows.append([size, *(f"{rate:,.0f}" for rate in np.median(rates, 1)), ratio, f"{target}x"])
+    return report.table(["Batch", *ours, *peers, "Over the faster peer", "Target"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=list(TARGETS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--side", choices=["weights", *SIDES])
     parser.add_argument("--folder", type=Path)
     args = parser.parse_args()
@@ -123,7 +127,8 @@ def main() -> None:
         write_model(args.folder)
         print("{}")
     elif args.side:
-        print(json.dumps(measure(SIDES[args.side](args.folder / args.side, args.device), args.device)))
+        folder = args.folder / ("transformers" if args.side == "transformers" else "megac")
+        print(json.dumps(measure(SIDES[args.side](folder, args.device), args.device, args.rounds)))
     else:
         if args.device == "cuda":
             report.need_gpu()

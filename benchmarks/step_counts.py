@@ -25,7 +25,11 @@ class Counted(NamedTuple):
 
     @property
     def own_launches(self) -> int:
-        return sum(count for name, count in self.counts.items() if not name.startswith(("cu", "bytes", "waits")))
+        return own_launches(self.counts)
+
+
+def own_launches(counts: dict[str, int]) -> int:
+    return sum(count for name, count in counts.items() if not name.startswith(("cu", "bytes", "waits")))
 
 
 def use_idle_simulator() -> None:

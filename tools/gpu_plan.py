@@ -93,7 +93,7 @@ def stages(peer_python: str) -> list[Stage]:
         benchmark("memory-bound", 30, "memory_bound.py"),
         conformance("conformance", 60, "sim" if REHEARSAL else "gpu"),
         benchmark("scan", 40, "scan.py", "cuda", "--alone"),
-        benchmark("generation", 60, "generation.py", "cuda", "--rounds=1"),
+        benchmark("generation", 90, "generation.py", "cuda", f"--rounds={1 if REHEARSAL else 5}"),
     ]
     listing = Step(TEST_LIST, [*PYTEST, "-q", "--collect-only"], 40)
     return [*([step] for step in own_figures()), [listing], untimed, *([step] for step in afterwards)]

@@ -70,7 +70,8 @@ def _stream_text(model: LanguageModel, prompt: str, args: argparse.Namespace) ->
     seed = mpu.get_world_group().broadcast_object(secrets.randbits(64)) if args.seed is None else args.seed
     given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
     count, settings = _tokens_to_generate(args, model, config, ids), config.request_settings(ids) | given
-    tokens = stream(model, make_request(ids, count, seed=seed, stop_tokens=eos_ids, **settings))
+    request = make_request(ids, count, seed=seed, stop_tokens=eos_ids, **settings)
+    tokens = stream(model, request, cuda_graphs=args.cuda_graph_impl != "none")
     detokenizer = OutputDetokenizer(tokenizer, stop_strings)
     if not is_glm:  # GLM's prompt is printed from the answer, with its blanks filled
         detokenizer.set_prompt(prompt, [token.id for token in islice(tokens, len(ids))][num_prefix_ids:])

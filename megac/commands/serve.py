@@ -86,7 +86,8 @@ def main(argv: Sequence[str]) -> None:
         stack.callback(mpu.destroy_model_parallel)
         listener = stack.enter_context(_listen(args.host, args.port)) if launch_env.rank() == 0 else None
         model = load_model(args) if args.load and not flags else model_from_flags(args, flags)
-        engine = AsyncEngine(model, args.inference_max_requests, args.max_tokens_to_oom, args.max_queue)
+        limits = args.inference_max_requests, args.max_tokens_to_oom, args.max_queue
+        engine = AsyncEngine(model, *limits, cuda_graphs=args.cuda_graph_impl != "none")
         _stop_on_signals(engine, stack)
         if listener:
             _start_http_server(args, listener, engine, stack)

@@ -254,6 +254,53 @@ void test_runtime() {
     expect(host_thread_local == 42, "launches leave the host's thread-locals alone");
 }
 
+void test_graphs() {
+    cudaStream_t stream;
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    DeviceArray<int> values(std::vector<int>(4, 5)), others(std::vector<int>(4, 5));
+    CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    CHECK(cudaDeviceSynchronize());
+    int *argument = values.data;
+    CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+    CHECK(cudaMemsetAsync(argument, 0, 4, stream));
+    LAUNCH(add_one, 1, 4, 0, stream, argument);
+    CHECK(cudaStreamEndCapture(stream, &graph));
+    argument = others.data;
+    CHECK(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+    CHECK(cudaGraphDestroy(graph));
+    expect(same(values.read(), {5, 5, 5, 5}), "nothing runs during a capture");
+    for (int i = 0; i < 2; i++)
+        CHECK(cudaGraphLaunch(executable, stream));
+    CHECK(cudaStreamSynchronize(stream));
+    expect(same(values.read(), {1, 7, 7, 7}) && same(others.read(), {5, 5, 5, 5}), "a graph keeps its arguments");
+    CHECK(cudaGraphExecDestroy(executable));
+
+    const auto is_refused = [&](auto call) {
+        CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+        const cudaError_t status = call(), ended = cudaStreamEndCapture(stream, &graph);
+        cudaGetLastError();
+        if (ended == cudaSuccess)
+            CHECK(cudaGraphDestroy(graph));
+        return status == cudaErrorStreamCaptureUnsupported && ended == cudaErrorStreamCaptureInvalidated;
+    };
+    void *memory = nullptr;
+    expect(is_refused([&] { return cudaStreamSynchronize(stream); }), "a wait for a capturing stream");
+    expect(is_refused([&] { return cudaDeviceSynchronize(); }), "a wait for the device during a capture");
+    expect(is_refused([&] { return cudaMalloc(&memory, 4); }), "cudaMalloc during a capture");
+#ifdef CUDASIM // a driver may let some such copies pass
+    int pageable;
+    expect(is_refused([&] { return cudaMemcpyAsync(&pageable, argument, 4, cudaMemcpyDeviceToHost, stream); }),
+           "a copy to pageable memory during a capture");
+#endif
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
+    expect(!is_refused([&] { return cudaMalloc(&memory, 4); }) && memory, "cudaMalloc in the relaxed mode");
+    CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
+    CHECK(cudaFree(memory));
+    CHECK(cudaStreamDestroy(stream));
+}
+
 int main() {
     test_indices();
     for (int width : {4, 16, 32})
@@ -264,5 +311,6 @@ int main() {
     test_conversions();
     test_math();
     test_runtime();
+    test_graphs();
     return summary();
 }
