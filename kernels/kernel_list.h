@@ -9,6 +9,7 @@
 #include "attention.h"
 #include "common.h"
 #include "fp8.h"
+#include "latent_attention.h"
 #include "mamba.h"
 #include "random.h"
 #include "sampling.h"
@@ -329,6 +330,9 @@ MG_COST mg_optimizer_step_cost(const mg_optimizer_args *a) {
     X(attention_forward, mg_attention_args)    \
     X(attention_backward, mg_attention_args)   \
     X(append_kv, mg_append_kv_args)            \
+    X(join_keys, mg_latent_keys_args)          \
+    X(split_keys, mg_latent_keys_args)         \
+    X(head_gemm, mg_head_gemm_args)            \
     X(conv_forward, mg_conv_args)              \
     X(conv_backward, mg_conv_args)             \
     X(conv_update, mg_conv_args)               \

@@ -343,6 +343,12 @@ def attention(
 def attention_with_kv_cache(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, k_cache: Tensor, v_cache: Tensor, scale: float | None = None
 ) -> Tensor: ...
+def latent_attention(
+    inputs: tuple[Any, ...], kv: Tensor, batch: Batch, p: float, site: int, cache: Tensor | None, /
+) -> Tensor: ...
+def absorbed_attention(
+    inputs: tuple[Any, ...], latent: Tensor, weight: Tensor, batch: Batch, cache: Tensor, /
+) -> Tensor: ...
 def head_norm(
     qkv: Tensor,
     heads: tuple[int, int, int],
@@ -383,7 +389,9 @@ def cross_entropy(logits: Tensor, labels: Any, group: ProcessGroup | None = None
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
 class Rotary:
-    def __new__(cls, frequencies: tuple[float, ...], interleaved: bool = False, axes: int = 1) -> Self: ...
+    def __new__(
+        cls, frequencies: tuple[float, ...], interleaved: bool = False, axes: int = 1, multiplier: float = 1
+    ) -> Self: ...
 
 class Layer:
     training: bool

@@ -20,7 +20,7 @@ typedef struct {
 
 static float default_scale(int qk_size) { return (float)(1 / sqrt(qk_size)); }
 
-static int check_head_sizes(int64_t groups, int64_t heads_per_group, int64_t size) {
+int mg_check_head_sizes(int64_t groups, int64_t heads_per_group, int64_t size) {
     if (mg_min(mg_min(groups, heads_per_group), size) < 1 ||
         mg_max(mg_max(groups, heads_per_group), size) > MG_MAX_HEAD_SIZE)
         return mg_refuse(MG_EVALUE,
@@ -31,7 +31,7 @@ static int check_head_sizes(int64_t groups, int64_t heads_per_group, int64_t siz
 }
 
 int mg_check_heads(mg_head_layout heads) {
-    return check_head_sizes(heads.groups, heads.heads_per_group, heads.head_size);
+    return mg_check_head_sizes(heads.groups, heads.heads_per_group, heads.head_size);
 }
 
 /* All of a tensor [tokens, heads, size]. */
@@ -68,7 +68,7 @@ int mg_separate_qkv(mg_attention_inputs *inputs, mg_tensor *q, mg_tensor *k, mg_
         return mg_refuse(MG_EVALUE, "attention: q has %" PRId64 " heads, expected a multiple of k's %" PRId64, heads,
                          groups);
     const int64_t per_group = heads / groups;
-    if (check_head_sizes(groups, per_group, qk_size) < 0 || check_head_sizes(groups, per_group, v_size) < 0)
+    if (mg_check_head_sizes(groups, per_group, qk_size) < 0 || mg_check_head_sizes(groups, per_group, v_size) < 0)
         return -1;
     *inputs = (mg_attention_inputs){
         .qkv = {all_heads(q, per_group), all_heads(k, 1), all_heads(v, 1)},
@@ -95,15 +95,17 @@ static mg_attention_inputs fused_qkv(mg_tensor *qkv, mg_head_layout heads) {
     };
 }
 
-static int64_t slots_of(const mg_tensor *cache) {
+int64_t mg_cache_slots(const mg_tensor *cache) {
     return cache->shape.ndim ? mg_min(cache->shape.dim[0], MAX_SLOTS) : 0;
 }
 
 int mg_separate_kv_cache(mg_kv_cache *cache, mg_tensor *k, mg_tensor *v, const mg_attention_inputs *inputs) {
     const mg_tensor *q = inputs->qkv[MG_Q].tensor;
     if (!k ||
-        mg_expect("attention", "the key cache", k, MG_SHAPE(slots_of(k), inputs->groups, inputs->qk_size), q) < 0 ||
-        mg_expect("attention", "the value cache", v, MG_SHAPE(slots_of(k), inputs->groups, inputs->v_size), q) < 0)
+        mg_expect("attention", "the key cache", k, MG_SHAPE(mg_cache_slots(k), inputs->groups, inputs->qk_size), q) <
+            0 ||
+        mg_expect("attention", "the value cache", v, MG_SHAPE(mg_cache_slots(k), inputs->groups, inputs->v_size), q) <
+            0)
         return -1;
     *cache = (mg_kv_cache){all_heads(k, 1), all_heads(v, 1)};
     return 0;
@@ -118,13 +120,12 @@ static int owner(const mg_attention_inputs *inputs, int i) {
     return i;
 }
 
-/* The strides of `heads`, over the data of t. */
-static mg_head_view view_of(mg_tensor_heads heads, const mg_tensor *t) {
+mg_head_view mg_head_view_of(mg_tensor_heads heads, const mg_tensor *t) {
     return (mg_head_view){mg_data_at(t, heads.offset), heads.token, heads.group, heads.head};
 }
 
-static mg_attention_args arguments(const mg_attention_inputs *in, const mg_tensor *out, const mg_tensor *lse,
-                                   const mg_tensor *ranges, const mg_tensor *host_ranges) {
+mg_attention_args mg_attention_args_of(const mg_attention_inputs *in, const mg_tensor *out, const mg_tensor *lse,
+                                       const mg_tensor *ranges, const mg_tensor *host_ranges) {
     return (mg_attention_args){
         .dtype = out->dtype,
         .queries = (int)mg_rows(out),
@@ -137,9 +138,9 @@ static mg_attention_args arguments(const mg_attention_inputs *in, const mg_tenso
         .scale = in->scale,
         .ranges = mg_key_ranges_of(ranges),
         .host_ranges = mg_key_ranges_of(host_ranges),
-        .q = view_of(in->qkv[MG_Q], in->qkv[MG_Q].tensor),
-        .k = view_of(in->qkv[MG_K], in->qkv[MG_K].tensor),
-        .v = view_of(in->qkv[MG_V], in->qkv[MG_V].tensor),
+        .q = mg_head_view_of(in->qkv[MG_Q], in->qkv[MG_Q].tensor),
+        .k = mg_head_view_of(in->qkv[MG_K], in->qkv[MG_K].tensor),
+        .v = mg_head_view_of(in->qkv[MG_V], in->qkv[MG_V].tensor),
         .out = mg_data(out),
         .lse = mg_data(lse),
     };
@@ -155,18 +156,19 @@ static int attention_backward(mg_node *n) {
         if (!grads[i])
             return -1;
     }
-    mg_attention_args args = arguments(&in, n->saved[OUT], n->saved[LSE], n->saved[RANGES], n->saved[HOST_RANGES]);
+    mg_attention_args args =
+        mg_attention_args_of(&in, n->saved[OUT], n->saved[LSE], n->saved[RANGES], n->saved[HOST_RANGES]);
     args.dropout = attrs->dropout;
     args.d_out = mg_data(n->grad[0]);
-    args.dq = view_of(in.qkv[MG_Q], grads[MG_Q]);
-    args.dk = view_of(in.qkv[MG_K], grads[MG_K]);
-    args.dv = view_of(in.qkv[MG_V], grads[MG_V]);
+    args.dq = mg_head_view_of(in.qkv[MG_Q], grads[MG_Q]);
+    args.dk = mg_head_view_of(in.qkv[MG_K], grads[MG_K]);
+    args.dv = mg_head_view_of(in.qkv[MG_V], grads[MG_V]);
     args.rotary_axes = attrs->rotary_axes;
-    for (int axis = 0; axis < attrs->rotary_axes; axis++) {
-        args.rotary[axis] = mg_rotary_args_of(grads[MG_Q], (mg_head_layout){in.groups, in.heads_per_group, in.qk_size},
-                                              n->saved[ROTARY_TABLE], n->saved[POSITIONS], axis, attrs->interleaved);
-        args.rotary[axis].inverse = true;
-    }
+    const mg_head_layout heads = {in.groups, in.heads_per_group, in.qk_size};
+    const mg_rotation rotation = {n->saved[ROTARY_TABLE], n->saved[POSITIONS], attrs->rotary_axes, attrs->interleaved,
+                                  .inverse = true};
+    for (int axis = 0; axis < rotation.axes; axis++)
+        args.rotary[axis] = mg_rotary_args_of(grads[MG_Q], heads, rotation, axis);
     if (args.queries && mg_kernels_of(grads[MG_Q])->attention_backward(&args) < 0)
         return -1;
     for (int i = MG_Q; i <= MG_V; i++)
@@ -175,9 +177,8 @@ static int attention_backward(mg_node *n) {
     return 0;
 }
 
-/* Returns the output, and sets *lse. */
-static mg_tensor *run_forward(const mg_attention_inputs *in, const mg_tensor *ranges, const mg_tensor *host_ranges,
-                              mg_dropout_state dropout, mg_tensor **lse) {
+mg_tensor *mg_attention_forward(const mg_attention_inputs *in, const mg_tensor *ranges, const mg_tensor *host_ranges,
+                                mg_dropout_state dropout, mg_tensor **lse) {
     const mg_tensor *q = in->qkv[MG_Q].tensor;
     const int64_t tokens = q->shape.dim[0], heads = (int64_t)in->groups * in->heads_per_group;
     if (!isfinite(in->scale))
@@ -186,7 +187,7 @@ static mg_tensor *run_forward(const mg_attention_inputs *in, const mg_tensor *ra
     mg_tensor *out = *lse ? mg_empty(mg_device_of(q), q->dtype, MG_SHAPE(tokens, heads * in->v_size)) : NULL;
     if (!out || mg_check_dropout("attention", dropout, out) < 0)
         return NULL;
-    mg_attention_args args = arguments(in, out, *lse, ranges, host_ranges);
+    mg_attention_args args = mg_attention_args_of(in, out, *lse, ranges, host_ranges);
     args.dropout = mg_dropout_of(dropout);
     return tokens && mg_kernels_of(q)->attention_forward(&args) < 0 ? NULL : out;
 }
@@ -194,7 +195,7 @@ static mg_tensor *run_forward(const mg_attention_inputs *in, const mg_tensor *ra
 /* With `rotary`, the inputs are views of a fused projection after RoPE, and the gradient goes to `unrotated`. */
 static mg_tensor *attention(const mg_attention_inputs *in, const mg_batch *batch, mg_dropout_state dropout,
                             const mg_rotary *rotary, mg_tensor *unrotated) {
-    mg_tensor *lse = NULL, *out = run_forward(in, batch->ranges, batch->host_ranges, dropout, &lse);
+    mg_tensor *lse = NULL, *out = mg_attention_forward(in, batch->ranges, batch->host_ranges, dropout, &lse);
     if (!out)
         return NULL;
     attention_attrs attrs = {*in, mg_dropout_of(dropout)};
@@ -243,28 +244,37 @@ static int check_cache_ranges(const mg_tensor *ranges, int64_t tokens, int64_t s
     return 0;
 }
 
-mg_tensor *mg_attention_with_kv_cache(const mg_attention_inputs *inputs, const mg_batch *batch, mg_kv_cache cache) {
-    const mg_tensor_heads q = inputs->qkv[MG_Q], k = inputs->qkv[MG_K], v = inputs->qkv[MG_V];
-    if (mg_any_requires_grad((mg_tensor *[]){q.tensor, k.tensor, v.tensor}, 3))
-        return mg_fail(MG_ESTATE, "attention: no gradient flows through a KV cache; decode under no_grad");
-    if (check_cache_ranges(batch->host_cache_ranges, batch->tokens, slots_of(cache.k.tensor)) < 0)
-        return NULL;
-    if (mg_device_of(q.tensor) != mg_device_of(batch->cache_ranges))
-        return mg_fail(MG_EVALUE, "attention: the input is on %s, but the batch is for %s",
-                       mg_device_of(q.tensor)->name, mg_device_of(batch->cache_ranges)->name);
+int mg_check_no_cache_gradient(mg_tensor *const *inputs, int count) {
+    if (mg_any_requires_grad(inputs, count))
+        return mg_refuse(MG_ESTATE, "attention: no gradient flows through a KV cache; decode under no_grad");
+    return 0;
+}
+
+int mg_append_to_cache(const mg_attention_inputs *inputs, const mg_batch *batch, mg_kv_cache cache) {
+    const mg_tensor_heads k = inputs->qkv[MG_K], v = inputs->qkv[MG_V];
+    if (check_cache_ranges(batch->host_cache_ranges, batch->tokens, mg_cache_slots(cache.k.tensor)) < 0)
+        return -1;
+    if (mg_device_of(k.tensor) != mg_device_of(batch->cache_ranges))
+        return mg_refuse(MG_EVALUE, "attention: the input is on %s, but the batch is for %s",
+                         mg_device_of(k.tensor)->name, mg_device_of(batch->cache_ranges)->name);
     const mg_append_kv_args append = {
-        .dtype = q.tensor->dtype,
+        .dtype = k.tensor->dtype,
         .tokens = batch->tokens,
         .groups = inputs->groups,
         .qk_size = inputs->qk_size,
         .v_size = inputs->v_size,
-        .k = view_of(k, k.tensor),
-        .v = view_of(v, v.tensor),
-        .k_cache = view_of(cache.k, cache.k.tensor),
-        .v_cache = view_of(cache.v, cache.v.tensor),
+        .k = mg_head_view_of(k, k.tensor),
+        .v = mg_head_view_of(v, v.tensor),
+        .k_cache = mg_head_view_of(cache.k, cache.k.tensor),
+        .v_cache = mg_head_view_of(cache.v, cache.v.tensor),
         .end = mg_key_ranges_of(batch->cache_ranges).hi,
     };
-    if (batch->tokens && mg_kernels_of(q.tensor)->append_kv(&append) < 0)
+    return batch->tokens ? mg_kernels_of(k.tensor)->append_kv(&append) : 0;
+}
+
+mg_tensor *mg_attention_with_kv_cache(const mg_attention_inputs *inputs, const mg_batch *batch, mg_kv_cache cache) {
+    mg_tensor *const tensors[] = {inputs->qkv[MG_Q].tensor, inputs->qkv[MG_K].tensor, inputs->qkv[MG_V].tensor};
+    if (mg_check_no_cache_gradient(tensors, 3) < 0 || mg_append_to_cache(inputs, batch, cache) < 0)
         return NULL;
     if (!batch->attends_to_cache)
         return mg_attention(inputs, batch, mg_batch_dropout(batch, 0, 0));
@@ -272,14 +282,15 @@ mg_tensor *mg_attention_with_kv_cache(const mg_attention_inputs *inputs, const m
     cached.qkv[MG_K] = cache.k;
     cached.qkv[MG_V] = cache.v;
     mg_tensor *lse = NULL;
-    return run_forward(&cached, batch->cache_ranges, batch->host_cache_ranges, mg_batch_dropout(batch, 0, 0), &lse);
+    return mg_attention_forward(&cached, batch->cache_ranges, batch->host_cache_ranges, mg_batch_dropout(batch, 0, 0),
+                                &lse);
 }
 
 mg_tensor *mg_fused_qkv_attention_with_kv_cache(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary,
                                                 const mg_batch *batch, mg_tensor *cache) {
     const int groups = heads.groups, size = heads.head_size;
     if (!cache || mg_expect_tokens("attention", qkv, batch, mg_qkv_width(heads)) < 0 ||
-        mg_expect("attention", "the KV cache", cache, MG_SHAPE(slots_of(cache), groups, 2, size), qkv) < 0)
+        mg_expect("attention", "the KV cache", cache, MG_SHAPE(mg_cache_slots(cache), groups, 2, size), qkv) < 0)
         return NULL;
     /* RoPE would detach a qkv that requires a gradient, which must be refused instead. */
     if (rotary && !mg_any_requires_grad(&qkv, 1))

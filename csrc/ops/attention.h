@@ -38,6 +38,19 @@ mg_tensor *mg_attention(const mg_attention_inputs *inputs, const mg_batch *batch
  * name. A batch that attends_to_cache then sees those ranges of slots; any other sees itself, as in training. */
 mg_tensor *mg_attention_with_kv_cache(const mg_attention_inputs *inputs, const mg_batch *batch, mg_kv_cache cache);
 
+/* The steps of those two, for latent attention. */
+int mg_check_head_sizes(int64_t groups, int64_t heads_per_group, int64_t size);
+/* The strides of `heads`, over the data of t. */
+mg_head_view mg_head_view_of(mg_tensor_heads heads, const mg_tensor *t);
+mg_attention_args mg_attention_args_of(const mg_attention_inputs *in, const mg_tensor *out, const mg_tensor *lse,
+                                       const mg_tensor *ranges, const mg_tensor *host_ranges);
+/* Returns the output, outside the autograd graph, and sets *lse. */
+mg_tensor *mg_attention_forward(const mg_attention_inputs *in, const mg_tensor *ranges, const mg_tensor *host_ranges,
+                                mg_dropout_state dropout, mg_tensor **lse);
+int64_t mg_cache_slots(const mg_tensor *cache);
+int mg_check_no_cache_gradient(mg_tensor *const *inputs, int count);
+int mg_append_to_cache(const mg_attention_inputs *inputs, const mg_batch *batch, mg_kv_cache cache);
+
 /* ---- The fused QKV projection. A row of qkv is [groups, heads_per_group + 2, head_size]: each group's query heads,
  * then its key head and its value head. ---- */
 
@@ -60,12 +73,22 @@ typedef struct {
     mg_tensor *table;       /* as in mg_rotary_args; grows with the positions seen */
     int axes;
     bool interleaved;
+    double multiplier; /* YaRN's, of the cosines and sines */
 } mg_rotary;
+/* Checks that the rotated channels fit in `size`, and returns a table that holds the batch's positions. */
+mg_tensor *mg_rotary_table(mg_rotary *rotary, int size, const mg_batch *batch, mg_device *device);
+
+typedef struct {
+    const mg_tensor *table, *positions;
+    int axes;
+    bool interleaved, inverse;
+} mg_rotation;
+/* Rotates each head of x [tokens, heads * size] in place, from `first_channel` on. */
+int mg_rotate_heads(mg_tensor *x, int heads, int first_channel, mg_rotation rotation);
 /* Rotates the queries and keys, in place if nothing else holds qkv. The result is outside the autograd graph. */
 mg_tensor *mg_apply_rotary(mg_tensor *qkv, mg_head_layout heads, mg_rotary *rotary, const mg_batch *batch);
-/* The kernel call that rotates the queries and keys of qkv by one row of `positions`. */
-mg_rotary_args mg_rotary_args_of(const mg_tensor *qkv, mg_head_layout heads, const mg_tensor *table,
-                                 const mg_tensor *positions, int axis, bool interleaved);
+/* The kernel call that rotates the queries and keys of qkv by one row of the positions. */
+mg_rotary_args mg_rotary_args_of(const mg_tensor *qkv, mg_head_layout heads, mg_rotation rotation, int axis);
 
 /* attention.c: RoPE, unless `rotary` is NULL, and then mg_attention on views of qkv. They form one op, so that the
  * backward kernel can rotate the gradients as it writes them. */

@@ -24,13 +24,14 @@ static int fill_rotary(mg_rotary *rotary, PyObject *frequencies) {
 static PyObject *new_rotary(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *frequencies;
     int interleaved = 0, axes = 1;
-    if (!MG_PARSE("O!|pi", MG_NAMES("frequencies", "interleaved", "axes"), &PyTuple_Type, &frequencies, &interleaved,
-                  &axes))
+    double multiplier = 1;
+    if (!MG_PARSE("O!|pid", MG_NAMES("frequencies", "interleaved", "axes", "multiplier"), &PyTuple_Type, &frequencies,
+                  &interleaved, &axes, &multiplier))
         return NULL;
     rotary_object *self = (rotary_object *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
-    self->rotary = (mg_rotary){.axes = axes, .interleaved = interleaved};
+    self->rotary = (mg_rotary){.axes = axes, .interleaved = interleaved, .multiplier = multiplier};
     PyObject *done = MG_NONE_RESULT(fill_rotary(&self->rotary, frequencies));
     if (!done)
         Py_CLEAR(self);
@@ -46,15 +47,23 @@ static void dealloc_rotary(PyObject *self) {
     Py_DECREF(type);
 }
 
+int mg_py_rotary(PyObject *object, void *rotary) {
+    if (!PyObject_TypeCheck(object, mg_py->types[MG_ROTARY_TYPE])) {
+        PyErr_Format(PyExc_TypeError, "got a %s, expected a Rotary", Py_TYPE(object)->tp_name);
+        return 0;
+    }
+    *(mg_rotary **)rotary = &((rotary_object *)object)->rotary;
+    return 1;
+}
+
 PyType_Spec mg_rotary_spec = {
     "megac._C.Rotary",
     sizeof(rotary_object),
     0,
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
-        {Py_tp_doc,
-         "Rotary(frequencies, interleaved=False, axes=1): RoPE, which rotates each pair of channels by position x "
-         "frequency."},
+        {Py_tp_doc, "Rotary(frequencies, interleaved=False, axes=1, multiplier=1): RoPE, which rotates each pair of "
+                    "channels by position x frequency, and multiplies it."},
         {Py_tp_new, new_rotary},
         {Py_tp_dealloc, dealloc_rotary},
         {0},
@@ -237,18 +246,17 @@ static mg_tensor *run_fused_qkv(PyObject *qkv, const mg_batch *batch, mg_head_la
 
 static PyObject *fused_qkv_attention(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
     PyObject *qkv, *batch;
-    rotary_object *rotary = NULL;
+    mg_rotary *rotary = NULL;
     mg_head_layout heads = {0};
     float p = 0;
     unsigned long site = 0;
     int legacy_mask = 0;
-    if (!MG_PARSE("OO(iii)|fki$O!p",
+    if (!MG_PARSE("OO(iii)|fki$O&p",
                   MG_NAMES("qkv", "batch", "heads", "p", "site", "first_head", "rotary", "legacy_mask"), &qkv, &batch,
-                  &heads.groups, &heads.heads_per_group, &heads.head_size, &p, &site, &heads.first_head,
-                  mg_py->types[MG_ROTARY_TYPE], &rotary, &legacy_mask))
+                  &heads.groups, &heads.heads_per_group, &heads.head_size, &p, &site, &heads.first_head, mg_py_rotary,
+                  &rotary, &legacy_mask))
         return NULL;
-    return MG_TENSOR_RESULT(
-        run_fused_qkv(qkv, mg_py_batch(batch), heads, p, site, rotary ? &rotary->rotary : NULL, legacy_mask));
+    return MG_TENSOR_RESULT(run_fused_qkv(qkv, mg_py_batch(batch), heads, p, site, rotary, legacy_mask));
 }
 
 static mg_tensor *run_head_norm(PyObject *qkv, mg_head_layout heads, PyObject *const weights[2],

@@ -101,6 +101,11 @@ int mg_py_optional(PyObject *object, mg_tensor **t);
 /* mg_normalize of a Tensor, fused with its residual add if that is still pending. */
 mg_tensor *mg_py_normalize(PyObject *object, const mg_norm *norm, mg_tensor **passthrough);
 
+/* ---- attention.c ---- */
+
+/* A converter for "O&", of a Rotary to its mg_rotary *. */
+int mg_py_rotary(PyObject *object, void *rotary);
+
 /* ---- batch.c ---- */
 
 const mg_batch *mg_py_batch(PyObject *object);
@@ -134,7 +139,8 @@ extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_graph_spec,
     mg_parallel_state_spec, mg_rotary_spec, mg_layer_spec, mg_embedding_spec, mg_column_linear_spec, mg_row_linear_spec,
     mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_lm_head_spec, mg_mixer_spec;
 extern PyMethodDef mg_runtime_functions[], mg_comm_functions[], mg_math_functions[], mg_shape_functions[],
-    mg_autograd_functions[], mg_layer_functions[], mg_attention_functions[], mg_batch_functions[], mg_index_functions[],
-    mg_glm_functions[], mg_padding_functions[], mg_sampling_functions[], mg_dlpack_functions[], mg_profile_functions[];
+    mg_autograd_functions[], mg_layer_functions[], mg_attention_functions[], mg_latent_attention_functions[],
+    mg_batch_functions[], mg_index_functions[], mg_glm_functions[], mg_padding_functions[], mg_sampling_functions[],
+    mg_dlpack_functions[], mg_profile_functions[];
 extern PyMethodDef mg_math_methods[], mg_shape_methods[], mg_cast_methods[], mg_write_methods[],
     mg_dlpack_methods[]; /* of Tensor */

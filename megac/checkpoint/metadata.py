@@ -14,6 +14,7 @@ from megac.core.textfiles import read_json_object
 from megac.core.typed_json import Count, convert, get_field
 from megac.errors import InputError
 from megac.model import ModelConfig, layer_spec
+from megac.model.config import YARN_SETTINGS
 from megac.nn import Module, Parameter
 from megac.optim import Optimizer
 
@@ -35,7 +36,7 @@ _NOT_COMPARED = (
 # Fine-tuning may change these, to lengthen the context.
 POSITION_SETTINGS = (
     *("rotary_base", "rotary_seq_len_interpolation_factor", "rope_scaling_factor", "rope_original_length"),
-    *("rope_low_frequency_factor", "rope_high_frequency_factor", "window_size"),
+    *("rope_low_frequency_factor", "rope_high_frequency_factor", "window_size", *YARN_SETTINGS),
 )
 # How these are stored, where that is not their type in ModelConfig.
 _JSON_TYPES: dict[str, Any] = {
@@ -112,7 +113,7 @@ def _effective_settings(config: ModelConfig) -> dict[str, Any]:
     if positions == "rope" and not layer_spec.uses_rope(pattern):
         positions = settings["position_embedding_type"] = "none"
     ignored = {*_NOT_COMPARED, *layer_spec.unused_settings(pattern)}
-    if positions != "rope":
+    if not (config.has_rope and layer_spec.uses_rope(pattern)):
         ignored |= {name for name in settings if name.startswith(("rotary_", "rope_"))}
     if positions != "learned_absolute":
         ignored.add("max_position_embeddings")

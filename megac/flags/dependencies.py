@@ -9,10 +9,13 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from megac.errors import InputError
+from megac.model import mla
 from megac.model.layer_spec import GPT_LAYER, LAYER_SPECS, settings_in, uses_rope
 
 _ROPE = """rotary_percent rotary_base rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
-    rope_scaling_factor"""
+    rope_scaling_factor rope_type"""
+_YARN = """mscale yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow
+    yarn_correction_range_round_to_int"""
 _SPANS = """length_per_sample aggregate_gpt_sample gpt_prob sent_prob mask_prob average_block_length min_gmask_ratio
     single_span_prob short_seq_prob sentence_end_ids"""
 _MULTITASK = """multitask_ratio greedily_aggregate_multitask unified_multitask_encoding adaptive_multitask_encoding
@@ -68,8 +71,7 @@ def _layer_dependencies(pattern: str | None, are_gpt_flags: bool) -> Iterator[De
 
 def _refused_if_unmet(args: Namespace) -> Iterator[Dependency]:
     config, given = args.model_config, args.given
-    uses_rope_positions = config.position_embedding_type == "rope"
-    yield Dependency(_ROPE, uses_rope_positions, "--position-embedding-type rope")
+    yield Dependency(_ROPE, config.has_rope, "--position-embedding-type rope")
     yield Dependency("rope_scaling_factor", config.rope_scaling_factor, "--use-rope-scaling")
     yield Dependency("num_query_groups", config.query_groups == args.num_query_groups, "--group-query-attention")
     is_gelu = not (args.swiglu or args.squared_relu or args.glu_activation)
@@ -98,6 +100,16 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield from _layer_dependencies(pattern, are_gpt_flags=True)
     is_used = uses_rope(pattern) or config.position_embedding_type != "rope"
     yield Dependency("position_embedding_type use_rotary_position_embeddings", is_used, "attention layers")
+    is_latent, scales = config.multi_latent_attention, config.rotary_scaling_factor != 1
+    yield Dependency(" ".join(mla.SETTINGS), is_latent, "--multi-latent-attention")
+    yield Dependency("kv_channels", not is_latent, "ordinary attention")
+    yield Dependency("mla_norm_epsilon", config.qk_layernorm, "--qk-layernorm")
+    yield Dependency(f"{_YARN} yarn_attention_factor", config.has_yarn, "YaRN")
+    is_read = config.has_yarn or (is_latent and config.mscale_all_dim)
+    yield Dependency("rotary_scaling_factor mscale_all_dim", is_read, "YaRN")
+    changes_rope = scales or (config.has_yarn and config.yarn_attention_factor)
+    yield Dependency(f"{_YARN} mscale_all_dim rope_type", changes_rope, "--rotary-scaling-factor")
+    yield Dependency("mscale", not config.yarn_attention_factor, "the default of --yarn-attention-factor")
     yield Dependency("add_qkv_bias", not config.add_bias_linear, "--disable-bias-linear")
     yield Dependency("apply_residual_connection_post_layernorm", not args.deepnorm, "pre-norm layers")
     has_gelu = "activation" in settings_in(pattern) and config.activation == "gelu" and not config.gate

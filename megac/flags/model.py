@@ -13,7 +13,8 @@ from megac.flags import from_checkpoint
 from megac.flags.from_checkpoint import StartCheckpoint
 from megac.flags.types import FlagGroup, flag_name, fraction, mutually_exclusive, pos_float, pos_int, require
 from megac.glm import GLMTokenizer
-from megac.model import ModelConfig
+from megac.model import ModelConfig, mla
+from megac.model.config import YARN_SETTINGS
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
 _POSITION_ALIASES = {"rotary": "rope", "absolute": "learned_absolute"}
@@ -32,7 +33,7 @@ _COPIED_SETTINGS = (
     *("untie_embeddings_and_output_weights", "apply_residual_connection_post_layernorm", "position_embedding_type"),
     *("max_position_embeddings", "rotary_percent", "rotary_base", "rotary_interleaved", "padded_vocab_size"),
     *("rotary_seq_len_interpolation_factor", "make_vocab_size_divisible_by", "init_method_std"),
-    "embedding_init_method_std",
+    *("embedding_init_method_std", "sandwich_norm", "multi_latent_attention", *mla.SETTINGS, *YARN_SETTINGS),
 )
 
 
@@ -58,6 +59,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--norm-epsilon --layernorm-epsilon", pos_float, 1e-5, "the epsilon of the norm layers")
     add.switch("--apply-layernorm-1p", "zero-centered gamma: store each norm's weight minus 1")
     add.switch("--apply-residual-connection-post-layernorm", "the residual is the norm's output, not its input")
+    add.switch("--sandwich-norm", "also normalize the output of attention and of the MLP, as GLM-4 does")
     add.switch("--swiglu", "SwiGLU in place of GELU")
     add.switch("--squared-relu", "squared ReLU in place of GELU")
     add.switch("--no-bias-gelu-fusion", "exact GELU, as without biases; default the tanh form", "bias_gelu_fusion")
@@ -74,8 +76,10 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--padded-vocab-in-softmax", "include the vocabulary padding in the softmax, as Megatron does")
 
     add = FlagGroup(parser, "Position embeddings and RoPE")
-    kinds = ("learned_absolute", "rope", "none", *_POSITION_ALIASES)
-    add.value("--position-embedding-type", kinds, "learned_absolute", "rope is RoPE; the last two are older names")
+    kinds = ("learned_absolute", "rope", "yarn", "none", *_POSITION_ALIASES)
+    add.value(
+        "--position-embedding-type", kinds, "learned_absolute", "yarn is RoPE with YaRN; the last two are older names"
+    )
     add.value("--max-position-embeddings", pos_int, None, "the longest sequence; required for learned positions")
     add.switch("--use-rotary-position-embeddings", "the same as --position-embedding-type rope")
     add.switch("--no-position-embedding", "legacy; allowed with the types rope and none", "add_position_embedding")

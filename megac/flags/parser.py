@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from megac import launch_env
 from megac.errors import InputError
-from megac.flags import dependencies, from_checkpoint, glm, mamba, model, parallel, training, unsupported
+from megac.flags import dependencies, from_checkpoint, glm, mamba, mla, model, parallel, training, unsupported
 from megac.flags.from_checkpoint import StartCheckpoint, find_start_checkpoint
 
 _FAMILIES = glm, mamba
@@ -73,7 +73,7 @@ class _RecordingGroup:
 
 def build_parser() -> FlagParser:
     parser = FlagParser()
-    for module in (unsupported, model, parallel, training, *_FAMILIES):
+    for module in (unsupported, model, mla, parallel, training, *_FAMILIES):
         module.add_flags(parser)
     return parser
 
@@ -142,6 +142,7 @@ def _recipe(args: Namespace, given: Mapping[str, Flag], parser: FlagParser) -> s
 def _resolve(args: Namespace) -> None:
     """Validates the flags and derives the other attributes. Each step needs those before it."""
     parallel.set_data_parallel_size(args)
+    mla.resolve_aliases(args)
     model.resolve_aliases(args)
     training.check_checkpoint_and_profile_flags(args)
     start = _find_start_checkpoint(args)

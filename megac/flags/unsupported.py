@@ -39,8 +39,7 @@ IGNORED = {
     "Logging": """
         logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing no-one-logger""",
     "Settings of refused features": """
-        q-lora-rank= kv-lora-rank= qk-head-dim= qk-pos-emb-head-dim= v-head-dim= mscale= mscale-all-dim=
-        rotary-scaling-factor= expert-tensor-parallel-size= wandb-exp-name= wandb-entity= wandb-save-dir=""",
+        expert-tensor-parallel-size= wandb-exp-name= wandb-entity= wandb-save-dir=""",
 }
 # More settings of refused features, by prefix. They are ignored, since they mean nothing without their feature.
 IGNORED_BY_PREFIX = {
@@ -77,8 +76,6 @@ IGNORED_BY_PREFIX = {
     "--retro-": """
         attention-gate cyclic-train-iters encoder-attention-dropout encoder-hidden-dropout encoder-layers
         no-verify-neighbor-count num-neighbors num-retrieved-chunks return-doc-ids workdir""",
-    "--yarn-": """
-        beta-fast beta-slow correction-range-round-to-int original-max-position-embeddings""",
 }
 _PREFIXED = {prefix + rest for prefix, names in IGNORED_BY_PREFIX.items() for rest in names.split()}
 
@@ -86,7 +83,7 @@ _PREFIXED = {prefix + rest for prefix, names in IGNORED_BY_PREFIX.items() for re
 REFUSED = {
     "mixture of experts": "num-experts=0 expert-model-parallel-size=1",
     "this architecture": """
-        multi-latent-attention mtp-num-layers=0 experimental-attention-variant= attention-output-gate no-rope-freq=
+        mtp-num-layers=0 experimental-attention-variant= attention-output-gate no-rope-freq=
         softmax-type=vanilla window-attn-skip-freq= qk-l2-norm quick-geglu use-mup retro-add-retriever
         init-method-xavier-uniform yaml-cfg=""",
     "this number format": """

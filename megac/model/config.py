@@ -20,10 +20,18 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "gate": tuple(GATES),
     "position_embedding_type": ("learned_absolute", "rope", "none"),
     "position_axes": (1, 2),
+    "rope_type": (None, "rope", "yarn"),
     "recompute_granularity": (None, "selective", "full"),
     "recompute_method": (None, "uniform", "block"),
 }
+YARN_SETTINGS = (
+    *("rope_type", "rotary_scaling_factor", "mscale", "mscale_all_dim", "yarn_original_max_position_embeddings"),
+    *("yarn_beta_fast", "yarn_beta_slow", "yarn_correction_range_round_to_int", "yarn_attention_factor"),
+)
 _POSITIVE = (
+    *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "mla_norm_epsilon"),
+    *("rotary_scaling_factor", "yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow"),
+    "yarn_attention_factor",
     *("num_layers", "hidden_size", "num_attention_heads", "vocab_size", "ffn_hidden_size", "kv_channels"),
     *("num_query_groups", "max_position_embeddings", "make_vocab_size_divisible_by", "norm_epsilon", "rotary_base"),
     *("rotary_percent", "rotary_seq_len_interpolation_factor", "rope_scaling_factor", "recompute_num_layers"),
@@ -45,7 +53,17 @@ class ModelConfig:
     kv_channels: int | None = None
     num_query_groups: int | None = None
     window_size: int | None = None  # query i sees keys i - window_size to i
-    qk_layernorm: bool = False
+    qk_layernorm: bool = False  # with multi_latent_attention, the norms of the two latents
+
+    multi_latent_attention: bool = False
+    q_lora_rank: int | None = None
+    kv_lora_rank: int = 32
+    qk_head_dim: int = 128  # the channels that RoPE does not rotate
+    qk_pos_emb_head_dim: int = 64  # and those that it does
+    v_head_dim: int = 128
+    mla_norm_epsilon: float | None = None  # of the latents' norms
+    mla_bias: bool = False  # in both down projections and the output projection
+    mla_rotary_interleaved: bool = True
 
     normalization: str = "LayerNorm"
     norm_epsilon: float = 1e-5
@@ -56,6 +74,7 @@ class ModelConfig:
     add_qkv_bias: bool = False
     untie_embeddings_and_output_weights: bool = False
     apply_residual_connection_post_layernorm: bool = False
+    sandwich_norm: bool = False  # a second norm, on the output of attention and of the MLP
     deepnorm_alpha: float | None = None  # DeepNorm: the residual is the norm's output, times this
     deepnorm_beta: float | None = None  # DeepNorm: the init gain of the value, output and MLP projections
 
@@ -70,6 +89,15 @@ class ModelConfig:
     rope_original_length: int = 8192
     rope_low_frequency_factor: float = 1.0
     rope_high_frequency_factor: float = 4.0
+    rope_type: str | None = None  # "yarn" turns on the eight below. It is the default of multi_latent_attention
+    rotary_scaling_factor: float = 1.0
+    mscale: float = 1.0
+    mscale_all_dim: float = 0.0
+    yarn_original_max_position_embeddings: int = 4096
+    yarn_beta_fast: float = 32.0
+    yarn_beta_slow: float = 1.0
+    yarn_correction_range_round_to_int: bool = True
+    yarn_attention_factor: float | None = None  # multiplies cos and sin, in place of the ratio that the mscales give
 
     make_vocab_size_divisible_by: int = 128
     padded_vocab_size: int | None = None
@@ -109,6 +137,8 @@ class ModelConfig:
         self.params_dtype = np.dtype(self.params_dtype)
         self._check_fields()
         self._check_combinations()
+        if self.has_rope:
+            self._check_rope()
         if self.num_layers > MAX_LAYERS:
             raise InputError(f"num_layers is {self.num_layers}, and the limit is {MAX_LAYERS}")
         if self.hybrid_layer_pattern is not None:
@@ -140,16 +170,12 @@ class ModelConfig:
 
     def _check_combinations(self) -> None:
         heads = self.num_attention_heads
-        if self.kv_channels is None and self.hidden_size % heads:
+        if self.kv_channels is None and not self.multi_latent_attention and self.hidden_size % heads:
             raise InputError(f"hidden_size {self.hidden_size} does not divide into {heads} attention heads")
         if heads % self.query_groups:
             raise InputError(f"{heads} attention heads do not divide into {self.query_groups} query groups")
         if self.position_embedding_type == "learned_absolute" and self.max_position_embeddings is None:
             raise InputError("learned positions need max_position_embeddings")
-        if self.position_embedding_type == "rope" and (self.rotary_percent > 1 or self.rotary_pairs < 1):
-            raise InputError(f"rotary_percent {self.rotary_percent} does not fit a head of size {self.head_size}")
-        if self.position_embedding_type == "rope" and self.position_axes == 2 and self.head_size % 4:
-            raise InputError(f"2-D rotary positions need a head size that divides by 4, not {self.head_size}")
         if self.window_size is not None and self.window_size < 0:
             raise InputError(f"window_size is {self.window_size}, expected 0 or more")
         if self.padded_vocab_size is not None and self.padded_vocab_size < self.vocab_size:
@@ -159,8 +185,45 @@ class ModelConfig:
         if self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers):
             raise InputError("full recompute needs recompute_method and recompute_num_layers")
 
+    def _check_rope(self) -> None:
+        if self.rotary_percent > 1 or self.rotary_pairs < 1:
+            what = "qk_pos_emb_head_dim" if self.multi_latent_attention else "a head of size"
+            raise InputError(f"rotary_percent {self.rotary_percent} does not fit {what} {self.rotary_size}")
+        if self.position_axes == 2 and self.rotary_size % 4:
+            what = "qk_pos_emb_head_dim" if self.multi_latent_attention else "head size"
+            raise InputError(f"2-D rotary positions need a {what} that divides by 4, not {self.rotary_size}")
+        if min(self.mscale, self.mscale_all_dim) < 0:
+            raise InputError(f"mscale is {self.mscale} and mscale_all_dim is {self.mscale_all_dim}, expected 0 or more")
+        if self.has_yarn and self.rotary_base <= 1:
+            raise InputError(f"rotary_base is {self.rotary_base}, but YaRN needs more than 1")
+        if self.has_yarn and self.yarn_beta_fast < self.yarn_beta_slow:
+            raise InputError(f"yarn_beta_fast {self.yarn_beta_fast} is below yarn_beta_slow {self.yarn_beta_slow}")
+        if self.has_yarn and self.rotary_scaling_factor != 1 and self.rope_scaling_factor:
+            raise InputError("YaRN's rotary_scaling_factor and Llama 3's rope_scaling_factor exclude each other")
+
+    @property
+    def has_rope(self) -> bool:
+        """As in Megatron, latent attention rotates whatever the type of position embedding is."""
+        return self.position_embedding_type == "rope" or self.multi_latent_attention
+
+    @property
+    def has_yarn(self) -> bool:
+        return self.has_rope and (self.rope_type == "yarn" if self.rope_type else self.multi_latent_attention)
+
+    @property
+    def rotates_neighbors(self) -> bool:
+        return self.mla_rotary_interleaved if self.multi_latent_attention else self.rotary_interleaved
+
+    @property
+    def rotary_size(self) -> int:
+        """The channels of a head that rotary_percent is a fraction of."""
+        return self.qk_pos_emb_head_dim if self.multi_latent_attention else self.head_size
+
     @property
     def head_size(self) -> int:
+        """The channels of a query or key head."""
+        if self.multi_latent_attention:
+            return self.qk_head_dim + self.qk_pos_emb_head_dim
         return self.kv_channels or self.hidden_size // self.num_attention_heads
 
     @property
@@ -188,7 +251,7 @@ class ModelConfig:
     @property
     def rotary_pairs(self) -> int:
         """The pairs of a head's channels that RoPE rotates for each axis of positions."""
-        return int(self.head_size * self.rotary_percent) // (2 * self.position_axes)
+        return int(self.rotary_size * self.rotary_percent) // (2 * self.position_axes)
 
     @property
     def softmax_vocab_size(self) -> int:

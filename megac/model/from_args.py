@@ -22,6 +22,8 @@ def resolve_config(config: ModelConfig | None, keywords: dict[str, Any]) -> Mode
         changes.pop(unused, None)
     if "share_embeddings_and_output_weights" in changes:
         changes["untie_embeddings_and_output_weights"] = not changes.pop("share_embeddings_and_output_weights")
+    if changes.get("position_embedding_type") == "yarn":
+        changes |= {"position_embedding_type": "rope", "rope_type": "yarn"}
     if changes.get("vocab_size", 0) == base.padded_vocab_size:
         del changes["vocab_size"]
     if not changes.pop("rope_scaling", "rope_scaling_factor" in changes):

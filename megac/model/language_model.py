@@ -22,7 +22,7 @@ from megac.model.embedding import (
 from megac.model.forward_context import get_forward_context
 from megac.model.from_args import job_tokenizer
 from megac.model.layers import mark_gradients_partial
-from megac.model.transformer import build_rotary
+from megac.model.rope import build_rotary
 from megac.nn import Module
 from megac.nn.batch import Batch, run_with_aux_losses
 

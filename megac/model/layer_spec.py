@@ -24,7 +24,7 @@ _NOT_IMPLEMENTED = {
     "E": "a mixture of experts",
     "G": "a gated delta net",
     "D": "sparse attention",
-    "+": "latent attention",
+    "+": "latent attention (write * and set multi_latent_attention)",
     "/": "multi-token prediction",
 }
 

@@ -1,4 +1,4 @@
-"""Self-attention with RoPE, the MLP, and the transformer layer that is made of the two."""
+"""Self-attention, the MLP, and the transformer layer that is made of the two."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from megac import _C, mpu
 from megac._C import Tensor
 from megac.core.dtypes import DType
 from megac.errors import InputError
-from megac.model import layer_spec
-from megac.model.config import ACTIVATIONS, GATES, ModelConfig
+from megac.model import layer_spec, mla
+from megac.model.config import ACTIVATIONS, GATES, YARN_SETTINGS, ModelConfig
 from megac.model.layer_spec import LayerSpec, register_layer_spec
 from megac.model.layers import (
     ATTENTION_SITE,
@@ -31,24 +31,6 @@ from megac.nn import LayerNorm, Module, Split, init
 from megac.nn.batch import Batch
 from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-
-
-def build_rotary(config: ModelConfig) -> _C.Rotary | None:
-    """Returns the RoPE frequencies that all of a model's attention layers share, or None without RoPE."""
-    if config.position_embedding_type != "rope":
-        return None
-    frequencies = [config.rotary_base ** (-pair / config.rotary_pairs) for pair in range(config.rotary_pairs)]
-    if config.rope_scaling_factor:
-        frequencies = [_llama3_scaled(frequency, config.rope_scaling_factor, config) for frequency in frequencies]
-    factor = config.rotary_seq_len_interpolation_factor or 1
-    return _C.Rotary(tuple(each / factor for each in frequencies), config.rotary_interleaved, config.position_axes)
-
-
-def _llama3_scaled(frequency: float, factor: float, config: ModelConfig) -> float:
-    low, high = config.rope_low_frequency_factor, config.rope_high_frequency_factor
-    rotations = config.rope_original_length * frequency / (2 * math.pi)
-    smooth = min(max((rotations - low) / (high - low), 0), 1)
-    return frequency * (smooth + (1 - smooth) / factor)
 
 
 def _deepnorm_qkv_init(config: ModelConfig, beta: float) -> init.Initializer:
@@ -155,8 +137,15 @@ class MLP(_C.MLP, Module):
         return can_fuse_linears(self.linear_fc1, self.linear_fc2)
 
 
+def _followed_by(branch: Any, norm: LayerNorm | None) -> Any:
+    return branch if norm is None else lambda x, batch: norm(branch(x, batch))
+
+
 class TransformerLayer(ResidualLayer):
     """Attention and then an MLP. In a hybrid, a layer has only one of the two."""
+
+    post_self_attn_layernorm: LayerNorm | None = None
+    post_mlp_layernorm: LayerNorm | None = None
 
     def __init__(
         self, config: ModelConfig, number: int, rotary: _C.Rotary | None, attention: bool = True, mlp: bool = True
@@ -164,15 +153,22 @@ class TransformerLayer(ResidualLayer):
         super().__init__(config, number)
         self.self_attention = self.mlp = None
         if attention:
-            self.input_layernorm, self.self_attention = build_norm(config), SelfAttention(config, number, rotary)
+            kind = mla.MultiLatentAttention if config.multi_latent_attention else SelfAttention
+            self.input_layernorm, self.self_attention = build_norm(config), kind(config, number, rotary)
         if mlp:
             self.pre_mlp_layernorm, self.mlp = build_norm(config), MLP(config)
+        if attention and config.sandwich_norm:
+            self.post_self_attn_layernorm = build_norm(config)
+        if mlp and config.sandwich_norm:
+            self.post_mlp_layernorm = build_norm(config)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         if self.self_attention is not None:
-            hidden = self.add_branch(self.input_layernorm, self.self_attention, ATTENTION_SITE, hidden, batch)
+            branch = _followed_by(self.self_attention, self.post_self_attn_layernorm)
+            hidden = self.add_branch(self.input_layernorm, branch, ATTENTION_SITE, hidden, batch)
         if self.mlp is not None:
-            hidden = self.add_branch(self.pre_mlp_layernorm, self.mlp, MLP_SITE, hidden, batch)
+            branch = _followed_by(self.mlp, self.post_mlp_layernorm)
+            hidden = self.add_branch(self.pre_mlp_layernorm, branch, MLP_SITE, hidden, batch)
         return hidden
 
 
@@ -182,7 +178,8 @@ class AttentionSpec(LayerSpec):
     settings = (
         *("num_attention_heads", "kv_channels", "num_query_groups", "window_size", "qk_layernorm", "add_bias_linear"),
         *("add_qkv_bias", "attention_dropout", "rotary_percent", "rotary_base", "rotary_interleaved"),
-        *("rotary_seq_len_interpolation_factor", "rope_scaling_factor"),
+        *("rotary_seq_len_interpolation_factor", "rope_scaling_factor", "sandwich_norm"),
+        *("multi_latent_attention", *mla.SETTINGS, *YARN_SETTINGS),
     )
     flags = ("group_query_attention", "use_rope_scaling")
 
@@ -191,11 +188,15 @@ class AttentionSpec(LayerSpec):
 
     def multiply_adds(self, config: ModelConfig, seq_length: int) -> float:
         """The causal mask halves the two GEMMs of attention itself."""
+        if config.multi_latent_attention:
+            return mla.multiply_adds(config, seq_length)
         queries, keys = config.num_attention_heads * config.head_size, config.query_groups * config.head_size
         return 2 * config.hidden_size * (queries + keys) + seq_length * queries
 
     def check_config(self, config: ModelConfig) -> None:
         """The attention op refuses these sizes too, but only in the first step."""
+        if config.multi_latent_attention:
+            mla.check_config(config)
         heads, groups = config.num_attention_heads, config.query_groups
         if max(groups, heads // groups, config.head_size) > _C.MAX_HEAD_SIZE:
             raise InputError(
@@ -204,7 +205,11 @@ class AttentionSpec(LayerSpec):
             )
 
     def resolved_settings(self, config: ModelConfig) -> dict[str, Any]:
+        unused: tuple[str, ...] = () if config.multi_latent_attention else mla.SETTINGS
+        unused += () if config.multi_latent_attention or config.has_yarn else YARN_SETTINGS
         return {
+            **{name: getattr(ModelConfig, name) for name in unused},
+            "rope_type": "yarn" if config.has_yarn else "rope",
             "kv_channels": config.head_size,
             "num_query_groups": config.query_groups,
             "add_qkv_bias": config.add_qkv_bias or config.add_bias_linear,
@@ -216,13 +221,14 @@ class AttentionSpec(LayerSpec):
         return {"--num-attention-heads": config.num_attention_heads} | groups
 
     def slow_kernel_warning(self, config: ModelConfig) -> str | None:
-        return _C.why_slow_attention(config.params_dtype, config.head_size)
+        v_size = config.v_head_dim if config.multi_latent_attention else config.head_size
+        return _C.why_slow_attention(config.params_dtype, config.head_size, v_size)
 
 
 @register_layer_spec
 class MLPSpec(LayerSpec):
     symbol, name = layer_spec.MLP, "MLP"
-    settings = ("ffn_hidden_size", "activation", "gate", "add_bias_linear")
+    settings = ("ffn_hidden_size", "activation", "gate", "add_bias_linear", "sandwich_norm")
     flags = ("swiglu", "squared_relu", "glu_activation", "openai_gelu")
 
     def build(self, config: ModelConfig, number: int, rotary: _C.Rotary | None) -> Module:
