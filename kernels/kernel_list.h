@@ -6,8 +6,10 @@
  * arithmetic is fp32 whatever the stored type. Every sum has an order fixed by the shapes alone. A kernel returns 0,
  * or -1 after calling the core's `fail`. */
 #pragma once
+#include "activation_types.h"
 #include "attention.h"
 #include "common.h"
+#include "experts.h"
 #include "fp8.h"
 #include "latent_attention.h"
 #include "mamba.h"
@@ -202,13 +204,6 @@ MG_COST mg_head_norm_backward_cost(const mg_head_norm_args *a) {
 
 /* ---- Activations ---- */
 
-#define MG_ACTIVATIONS(X) X(MG_GELU) X(MG_GELU_TANH) X(MG_SILU) X(MG_RELU) X(MG_SQUARED_RELU) X(MG_IDENTITY)
-typedef enum { MG_ACTIVATIONS(MG_ENUM_MEMBER) } mg_activation;
-
-/* Which half of a row a gated linear unit (SwiGLU, GeGLU) passes through the activation. */
-#define MG_GATES(X) X(MG_UNGATED) X(MG_GATE_FIRST) X(MG_GATE_SECOND)
-typedef enum { MG_GATES(MG_ENUM_MEMBER) } mg_gate;
-
 /* y [rows, cols] = f(x), or with x [rows, 2 * cols], f(one half) * the other, by the formulas of activation.h.
  * Backward works in place: x becomes its gradient, and y, which arrives holding y's gradient, the forward value. */
 typedef struct {
@@ -304,43 +299,49 @@ MG_COST mg_optimizer_step_cost(const mg_optimizer_args *a) {
 
 /* An entry X(name, args) is called as kernels->name(&args). The build fails unless cpu_NAME, cuda_NAME and
  * mg_NAME_cost exist. The dry backend needs nothing. */
-#define MG_PORTABLE_KERNELS(X)                 \
-    X(map, mg_map_args)                        \
-    X(reduce, mg_reduce_args)                  \
-    X(random_fill, mg_random_args)             \
-    X(gather_rows, mg_gather_args)             \
-    X(scatter_add_rows, mg_scatter_args)       \
-    X(gemm, mg_gemm_args)                      \
-    X(fp8_amax, mg_fp8_amax_args)              \
-    X(fp8_cast, mg_fp8_cast_args)              \
-    X(fp8_transpose, mg_fp8_transpose_args)    \
-    X(fp8_dequantize, mg_fp8_dequantize_args)  \
-    X(fp8_gemm, mg_fp8_gemm_args)              \
-    X(add_norm_forward, mg_add_norm_args)      \
-    X(add_norm_backward, mg_add_norm_args)     \
-    X(head_norm_forward, mg_head_norm_args)    \
-    X(head_norm_backward, mg_head_norm_args)   \
-    X(activation_forward, mg_activation_args)  \
-    X(activation_backward, mg_activation_args) \
-    X(loss_forward, mg_loss_args)              \
-    X(loss_backward, mg_loss_args)             \
-    X(sum_squares, mg_sum_squares_args)        \
-    X(optimizer_step, mg_optimizer_args)       \
-    X(rotary, mg_rotary_args)                  \
-    X(attention_forward, mg_attention_args)    \
-    X(attention_backward, mg_attention_args)   \
-    X(append_kv, mg_append_kv_args)            \
-    X(join_keys, mg_latent_keys_args)          \
-    X(split_keys, mg_latent_keys_args)         \
-    X(head_gemm, mg_head_gemm_args)            \
-    X(conv_forward, mg_conv_args)              \
-    X(conv_backward, mg_conv_args)             \
-    X(conv_update, mg_conv_args)               \
-    X(scan_forward, mg_scan_args)              \
-    X(scan_backward, mg_scan_args)             \
-    X(scan_step, mg_scan_args)                 \
-    X(gated_norm_forward, mg_gated_norm_args)  \
-    X(gated_norm_backward, mg_gated_norm_args) \
+#define MG_PORTABLE_KERNELS(X)                     \
+    X(map, mg_map_args)                            \
+    X(reduce, mg_reduce_args)                      \
+    X(random_fill, mg_random_args)                 \
+    X(gather_rows, mg_gather_args)                 \
+    X(scatter_add_rows, mg_scatter_args)           \
+    X(gemm, mg_gemm_args)                          \
+    X(fp8_amax, mg_fp8_amax_args)                  \
+    X(fp8_cast, mg_fp8_cast_args)                  \
+    X(fp8_transpose, mg_fp8_transpose_args)        \
+    X(fp8_dequantize, mg_fp8_dequantize_args)      \
+    X(fp8_gemm, mg_fp8_gemm_args)                  \
+    X(add_norm_forward, mg_add_norm_args)          \
+    X(add_norm_backward, mg_add_norm_args)         \
+    X(head_norm_forward, mg_head_norm_args)        \
+    X(head_norm_backward, mg_head_norm_args)       \
+    X(activation_forward, mg_activation_args)      \
+    X(activation_backward, mg_activation_args)     \
+    X(loss_forward, mg_loss_args)                  \
+    X(loss_backward, mg_loss_args)                 \
+    X(sum_squares, mg_sum_squares_args)            \
+    X(optimizer_step, mg_optimizer_args)           \
+    X(rotary, mg_rotary_args)                      \
+    X(attention_forward, mg_attention_args)        \
+    X(attention_backward, mg_attention_args)       \
+    X(append_kv, mg_append_kv_args)                \
+    X(join_keys, mg_latent_keys_args)              \
+    X(split_keys, mg_latent_keys_args)             \
+    X(head_gemm, mg_head_gemm_args)                \
+    X(conv_forward, mg_conv_args)                  \
+    X(conv_backward, mg_conv_args)                 \
+    X(conv_update, mg_conv_args)                   \
+    X(scan_forward, mg_scan_args)                  \
+    X(scan_backward, mg_scan_args)                 \
+    X(scan_step, mg_scan_args)                     \
+    X(gated_norm_forward, mg_gated_norm_args)      \
+    X(gated_norm_backward, mg_gated_norm_args)     \
+    X(sort_by_expert, mg_expert_sort_args)         \
+    X(grouped_gemm, mg_grouped_gemm_args)          \
+    X(grouped_wgrad, mg_grouped_wgrad_args)        \
+    X(expert_bias_gradient, mg_grouped_wgrad_args) \
+    X(combine_forward, mg_combine_args)            \
+    X(combine_backward, mg_combine_args)           \
     X(sample, mg_sample_args)
 
 /* Ops call these only where `has_fusions` is set, so the CPU does not define them. */

@@ -376,6 +376,19 @@ def why_slow_scan(dtype: Any, head_size: int, state_size: int, /) -> str | None:
 def pack_sampling_params(
     params: tuple[tuple[float, int, float, int, int, int, int], ...], sampled_vocab_size: int, /
 ) -> Tensor: ...
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    fc1: Tensor,
+    fc2: Tensor,
+    activation: int,
+    gate: int,
+    fc1_bias: Tensor | None = None,
+    fc2_bias: Tensor | None = None,
+    first_expert: int = 0,
+    weights_on_input: bool = False,
+) -> Tensor: ...
 def sample(
     logits: Tensor,
     params: tuple[tuple[float, int, float, int, int, int, int], ...] | Tensor,
