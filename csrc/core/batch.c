@@ -114,13 +114,26 @@ int mg_init_batch(mg_batch *batch, const mg_batch_inputs *inputs, mg_device *dev
     return batch->coords && batch->positions && batch->start && batch->ranges ? 0 : -1;
 }
 
-void mg_clear_batch(mg_batch *batch) {
+static void for_each_tensor(const mg_batch *batch, void (*function)(mg_tensor *)) {
     mg_tensor *held[] = {batch->coords,     batch->positions,    batch->host_positions, batch->start,
                          batch->host_start, batch->ranges,       batch->host_ranges,    batch->unpad_index,
                          batch->pad_index,  batch->shard_coords, batch->cache_ranges,   batch->host_cache_ranges};
     for (size_t i = 0; i < sizeof held / sizeof(mg_tensor *); i++)
-        mg_release(held[i]);
+        function(held[i]);
+}
+
+void mg_clear_batch(mg_batch *batch) {
+    for_each_tensor(batch, mg_release);
     *batch = (mg_batch){0};
+}
+
+static void retain(mg_tensor *t) { mg_retain(t); }
+
+/* The complement keeps the new key apart from those of the dropout sites, which count from 0. */
+void mg_fork_batch(mg_batch *batch, const mg_batch *source, uint64_t number) {
+    *batch = *source;
+    batch->key = mg_fold_in(source->key, ~number);
+    for_each_tensor(batch, retain);
 }
 
 mg_key_ranges mg_key_ranges_of(const mg_tensor *ranges) {

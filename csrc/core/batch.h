@@ -38,6 +38,8 @@ typedef struct {
 /* Fills a zeroed batch, taking its samples' numbers from mg_random. Call mg_clear_batch after a failure too. */
 int mg_init_batch(mg_batch *batch, const mg_batch_inputs *inputs, mg_device *device);
 void mg_clear_batch(mg_batch *batch);
+/* Fills a zeroed batch with the same tokens as `source`, and a random key that depends on `number` too. */
+void mg_fork_batch(mg_batch *batch, const mg_batch *source, uint64_t number);
 
 mg_key_ranges mg_key_ranges_of(const mg_tensor *ranges);
 /* The state of one dropout in the model. `site` identifies that dropout, and is the same on every rank that has it. */

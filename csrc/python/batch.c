@@ -108,6 +108,14 @@ static PyObject *split_for_sequence_parallel(PyObject *self, PyObject *args) {
     return BATCH->shard_coords ? PyLong_FromLongLong(mg_numel(BATCH->shard_coords)) : mg_py_raise();
 }
 
+static PyObject *fork_batch(PyObject *self, PyObject *args) {
+    unsigned long number;
+    PyObject *other = PyArg_ParseTuple(args, "k", &number) ? Py_TYPE(self)->tp_alloc(Py_TYPE(self), 0) : NULL;
+    if (other)
+        mg_fork_batch(&((batch_object *)other)->batch, BATCH, number);
+    return other;
+}
+
 /* The ranges are not checked here: each attention layer checks them against the size of its cache. */
 static int store_cache_ranges(mg_batch *batch, PyObject *ranges, bool attends_to_cache) {
     mg_tensor *copy = mg_copy_as(mg_py_host_integers("the KV cache ranges", ranges, MG_I32), MG_I32);
@@ -185,6 +193,7 @@ PyType_Spec mg_batch_spec = {
          }},
         {Py_tp_methods,
          (PyMethodDef[]){
+             {"_fork", fork_batch, METH_VARARGS, "_fork(number): the same tokens, with another random key."},
              {"pack", pack, METH_O, "[samples, columns, ...] to [tokens, ...], dropping padding."},
              {"set_kv_cache_ranges", set_kv_cache_ranges, METH_VARARGS,
               "set_kv_cache_ranges(ranges, attends_to_cache): attention stores token t in row ranges[1, t] - 1 of its "

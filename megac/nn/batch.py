@@ -7,7 +7,8 @@ recomputation opens one to return the losses as outputs. Outside any block, a mo
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 from megac import _C
 from megac._C import ProcessGroup, Tensor
@@ -27,6 +28,12 @@ class Batch(_C.Batch):
         """Records that between layers each rank holds a shard of the tokens. Returns the rows of a shard."""
         self._sequence_parallel_group = group
         return super().split_for_sequence_parallel(group)
+
+    def with_other_dropout(self, number: int) -> Self:
+        """The same tokens with other dropout masks, for a layer that runs again. Each number gives its own."""
+        other = self._fork(number)
+        vars(other).update(vars(self))
+        return other
 
     def add_loss(self, name: str, value: Tensor) -> None:
         """Adds an auxiliary loss to the micro-batch's loss. Values of one name are summed, and logged under it.
@@ -48,24 +55,25 @@ class Batch(_C.Batch):
         elif group:
             value = group.apply_mapping(value.view(1), TensorMapping.ALL_REDUCE, TensorMapping.IDENTITY).view(())
             value = value / group.size
-        _record(AuxLoss(name, value, self.tokens))
+        record_loss(AuxLoss(name, value, self.tokens))
 
 
 class AuxLoss(NamedTuple):
     name: str
     value: Tensor  # an fp32 scalar, the same on every tensor-parallel rank
-    tokens: int  # in its micro-batch
+    tokens: int | Tensor  # its weight under a per-token loss: those of its micro-batch
+    coefficient: float = 1.0  # its factor in the objective, which the log leaves out
 
 
 class AuxLosses(list[AuxLoss]):
     """The losses that layers have added, in order."""
 
     def total(self) -> Tensor | float:
-        return sum(loss.value for loss in self)
+        return sum(loss.value * loss.coefficient for loss in self)
 
     def by_name(self) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}
-        for name, value, _ in self:
+        for name, value, *_ in self:
             sums[name] = sums[name] + value if name in sums else value
         return sums
 
@@ -83,7 +91,8 @@ def collect_aux_losses() -> Iterator[AuxLosses]:
         _collector.reset(token)
 
 
-def _record(loss: AuxLoss) -> None:
+def record_loss(loss: AuxLoss) -> None:
+    """Gives the loss to the innermost `collect_aux_losses` block."""
     if (losses := _collector.get()) is not None:
         losses.append(loss)
     elif loss.value.requires_grad and _C.is_grad_enabled():
@@ -136,7 +145,7 @@ class AuxLossesAsOutputs:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._names_and_tokens: list[tuple[str, int]] = []
+        self._records: list[Callable[..., AuxLoss]] = []  # each lacks only its value
         self._container: type[tuple[Any, ...] | list[Any]] | None = None
 
     def __call__(self, *args: Any) -> Any:
@@ -145,14 +154,16 @@ class AuxLossesAsOutputs:
             result = self._function(*args)
         if not losses:
             return result
-        self._names_and_tokens = [(loss.name, loss.tokens) for loss in losses]
+        self._records = [
+            partial(AuxLoss, loss.name, tokens=loss.tokens, coefficient=loss.coefficient) for loss in losses
+        ]
         self._container = next((kind for kind in (tuple, list) if isinstance(result, kind)), None)
         return *(result if self._container else [result]), *(loss.value for loss in losses)
 
     def unwrap(self, result: Any) -> Any:
         """Passes the losses on to the enclosing collector, and returns the function's own result."""
-        if not (count := len(self._names_and_tokens)):
+        if not (count := len(self._records)):
             return result
-        for (name, tokens), value in zip(self._names_and_tokens, result[-count:], strict=True):
-            _record(AuxLoss(name, value, tokens))
+        for record, value in zip(self._records, result[-count:], strict=True):
+            record_loss(record(value=value))
         return self._container(result[:-count]) if self._container else result[0]

@@ -56,9 +56,10 @@ class StepLosses:
         knows how many of those the loss mask keeps.
         """
         scaled: Tensor | float = 0.0
-        for name, value, tokens in losses:
+        for name, value, tokens, coefficient in losses:
             self._aux_sums[name] = self._aux_sums[name] + value.detach()
-            scaled = scaled + value * (self.loss_scale * (tokens if self.per_token else 1 / self.micro_batches))
+            weight = tokens if self.per_token else 1 / self.micro_batches
+            scaled = scaled + value * (coefficient * self.loss_scale * weight)
         return attach_loss(output, scaled, lambda grad: _C.full((), 1, float32, grad.device))
 
     def grad_scale(self) -> Tensor | float:
