@@ -14,6 +14,7 @@ _Group_co = TypeVar("_Group_co", bound=ProcessGroup, covariant=True)
 _Size: TypeAlias = _Int | Sequence[_Int]
 _Operand: TypeAlias = Tensor | _Float | NDArray[Any]
 
+FP8_WIDTH_MULTIPLE: int
 MAX_HEAD_SIZE: int
 MAX_STATE_SIZE: int
 MAX_CONV_WIDTH: int
@@ -371,6 +372,7 @@ def fused_qkv_attention(
     rotary: Rotary = ...,
     legacy_mask: bool = False,
 ) -> Tensor: ...
+def why_no_fp8(device: str | None, blockwise: bool, /) -> str | None: ...
 def why_slow_attention(dtype: Any, qk_size: int, v_size: int = ..., /) -> str | None: ...
 def why_slow_scan(dtype: Any, head_size: int, state_size: int, /) -> str | None: ...
 def pack_sampling_params(
@@ -425,9 +427,14 @@ class Embedding(_VocabParallelLayer):
 class LMHead(_VocabParallelLayer):
     def forward(self, x: Tensor, labels: Any = None, tokens: int = -1) -> Tensor: ...
 
+class FP8State:
+    def __init__(self, blockwise: bool, hybrid: bool, wgrad: bool) -> None: ...
+    def set_scales(self, amax: Tensor, scales: Tensor | None, /) -> None: ...
+
 class _Linear(_TensorParallelLayer):
     weight: Any
     bias: Any
+    fp8: FP8State | None
     skip_bias_add: bool
     def forward(self, x: Tensor, batch: Batch | None = None, /) -> tuple[Tensor, Tensor | None]: ...
 
@@ -440,6 +447,7 @@ class Norm(Layer):
     eps: float
     gain_offset: float
     rms: bool
+    finds_amax: bool
     def forward(self, x: Tensor, /) -> Tensor: ...
     def with_residual(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...
 

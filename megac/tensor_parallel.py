@@ -14,6 +14,7 @@ from megac.distributed.comm import ProcessGroup, TensorMapping
 from megac.global_vars import current_args
 from megac.mpu import broadcast_data
 from megac.nn import Module, Parameter, Split, init
+from megac.nn.fp8 import fp8_state
 from megac.nn.recompute import recompute
 
 __all__ = [
@@ -98,6 +99,7 @@ class ColumnParallelLinear(_C.ColumnLinear, Module):
         dtype, fill = _dtype_of(config), init_method or _default_init(config)
         self.weight = Parameter.described((output_size, input_size), fill, dtype, split)
         self.bias = Parameter.described((output_size,), init.zeros_, dtype, split) if bias else None
+        self.fp8 = fp8_state(config, self.weight)
         self.skip_bias_add, self.gather_output = skip_bias_add, gather_output
         self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _is_sequence_parallel(config)
 
@@ -125,6 +127,7 @@ class RowParallelLinear(_C.RowLinear, Module):
         self.weight = Parameter.described((output_size, input_size), fill, dtype, split)
         partial = None if skip_bias_add else False  # added inside the layer, the bias sees all tokens' gradients
         self.bias = Parameter.described((output_size,), init.zeros_, dtype, partial=partial) if bias else None
+        self.fp8 = fp8_state(config, self.weight)
         self.skip_bias_add, self.input_is_parallel = skip_bias_add, input_is_parallel
         self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _is_sequence_parallel(config)
 

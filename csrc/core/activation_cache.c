@@ -7,7 +7,7 @@ static mg_cached_activation *newest;
  * GPU's memory stays free for the driver, NCCL, cuBLASLt and fragmentation. */
 static bool has_run_backward;
 
-static bool has_room(const mg_device *device, size_t bytes) {
+bool mg_can_cache(const mg_device *device, size_t bytes) {
     const mg_allocator *allocator = &device->allocator;
     const size_t memory = device->kernels->memory_bytes, room = allocator->limit ? allocator->limit : memory;
     return memory && mg_activation_cache_enabled && has_run_backward &&
@@ -20,7 +20,7 @@ static void evict_all(void) {
 }
 
 void mg_cache_activation(mg_cached_activation *cached, const mg_tensor *t) {
-    if (!mg_bytes(t) || !has_room(mg_device_of(t), mg_bytes(t)) || !(cached->tensor = mg_retain(mg_detach(t))))
+    if (!mg_bytes(t) || !mg_can_cache(mg_device_of(t), mg_bytes(t)) || !(cached->tensor = mg_retain(mg_detach(t))))
         return;
     *cached = (mg_cached_activation){cached->tensor, t->storage->version, .next = newest};
     if (newest)

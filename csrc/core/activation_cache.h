@@ -13,6 +13,8 @@ typedef struct mg_cached_activation {
 /* False under activation recomputation, which users choose in order to use the least memory. */
 extern bool mg_activation_cache_enabled;
 
+/* Whether memory allows caching that many more bytes. */
+bool mg_can_cache(const mg_device *device, size_t bytes);
 /* Caches t if memory allows. */
 void mg_cache_activation(mg_cached_activation *cached, const mg_tensor *t);
 /* For the backward pass: empties the entry, and returns its tensor. NULL is not an error: the tensor was not cached,

@@ -67,6 +67,7 @@ static void release_storage(mg_storage *storage) {
         storage->deleter(storage->block);
     else if (storage->block)
         mg_deallocate(&storage->device->allocator, storage->block);
+    mg_release(storage->amax);
     free(storage);
 }
 

@@ -22,6 +22,7 @@ typedef struct {
     uint64_t version; /* counts users' in-place writes, so that backward can detect a changed saved tensor */
     void (*deleter)(mg_block *block); /* set if the memory does not come from the allocator */
     bool is_captured;                 /* its address was taken during the capture of a CUDA graph */
+    struct mg_tensor *amax;           /* of the values as first written, if their kernel found it for an FP8 cast */
 
     /* See aliases.h. */
     int64_t elements;

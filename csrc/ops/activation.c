@@ -36,12 +36,12 @@ typedef struct {
 static int activation_linear_backward(mg_node *n) {
     mlp_attrs *attrs = n->attrs;
     mg_activation_args args = attrs->args;
-    mg_tensor *x = mg_writable(n->saved[0]), *y = mg_linear_dgrad(n->grad[0], n->saved[1]);
+    mg_tensor *x = mg_writable(n->saved[0]), *y = mg_linear_dgrad(n);
     mg_tensor *cached = mg_take_cached(&attrs->state.input, n->in[0].device);
     args.skips_value = cached != NULL;
     args.x = mg_data(x);
     args.y = mg_data(y);
-    if (!x || !y || mg_bias_gradient_sums(n, 0, x, &args.dx_sums) < 0 ||
+    if (!x || !y || mg_fuse_with_linear_backward(n, 0, x, &args.dx_sums, &args.amax) < 0 ||
         (mg_numel(y) && mg_kernels_of(x)->activation_backward(&args) < 0))
         return -1;
     return mg_accumulate_grad(n, 0, x) < 0 ? -1 : mg_linear_wgrad(n, n->grad[0], cached ? cached : y, 1);
@@ -54,10 +54,12 @@ mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate ga
     if (mg_expect("mlp", "the activation's input", x, mg_with_cols(x, gate ? 2 * cols : cols), params.weight) < 0)
         return NULL;
     mg_tensor *y = mg_empty(mg_device_of(x), x->dtype, mg_with_cols(x, cols));
-    const mlp_attrs attrs = {.args = {x->dtype, function, gate, mg_rows(x), cols, mg_data(x), mg_data(y)}};
-    if (!y || (mg_numel(y) && mg_kernels_of(x)->activation_forward(&attrs.args) < 0))
+    mlp_attrs attrs = {.args = {x->dtype, function, gate, mg_rows(x), cols, mg_data(x), mg_data(y)}};
+    if (mg_check_linear("mlp", y, params) < 0 ||
+        (mg_needs_amax(params.fp8) && mg_prepare_amax(y, &attrs.args.amax) < 0))
         return NULL;
     const mg_op op = {
         "mlp", activation_linear_backward, {x, params.weight, params.bias}, {x, params.weight}, MG_ATTRS(attrs)};
-    return mg_record_linear(mg_linear_forward("mlp", y, params), &op, y);
+    return mg_numel(y) && mg_kernels_of(x)->activation_forward(&attrs.args) < 0 ? NULL
+                                                                                : mg_run_linear(op, y, params, y);
 }

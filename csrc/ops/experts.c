@@ -5,7 +5,7 @@
 #include <inttypes.h>
 
 enum { X, FC1, FC2, FC1_BIAS, FC2_BIAS, WEIGHTS }; /* a node's inputs */
-/* What it saves. mg_record_after_norm fixes the first two, and uses the next two. */
+/* What it saves. mg_save_norm_input fixes the first two, and uses the next two. */
 enum { SAVED_X, SAVED_FC1, SAVED_FC2 = 4, SAVED_FC2_BIAS, SAVED_HIDDEN, SAVED_ROWS };
 
 typedef struct {
@@ -189,10 +189,11 @@ mg_tensor *mg_experts(mg_tensor *x, mg_tensor *ids, mg_tensor *weights, const mg
                                      .hidden = mg_data(hidden)};
     const mg_grouped_gemm_args down = {.rows = attrs.rows, .n = mg_cols(x), .trans_b = true};
     const mg_tensor *outputs = hidden ? grouped_gemm(grouped_gemm(x, p->fc1, up), p->fc2, down) : NULL;
-    const mg_op op = {"experts",
-                      experts_backward,
-                      {x, p->fc1, p->fc2, p->fc1_bias, p->fc2_bias, weights},
-                      {x, p->fc1, [SAVED_FC2] = p->fc2, p->fc2_bias, hidden, arrays},
-                      MG_ATTRS(attrs)};
-    return mg_record_after_norm(combine(outputs, &attrs.rows, p->fc2_bias), op);
+    mg_op op = {"experts",
+                experts_backward,
+                {x, p->fc1, p->fc2, p->fc1_bias, p->fc2_bias, weights},
+                {x, p->fc1, [SAVED_FC2] = p->fc2, p->fc2_bias, hidden, arrays},
+                MG_ATTRS(attrs)};
+    const mg_tensor *cached = mg_save_norm_input(&op);
+    return mg_record_linear(combine(outputs, &attrs.rows, p->fc2_bias), &op, cached);
 }

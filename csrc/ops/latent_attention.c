@@ -245,7 +245,7 @@ mg_tensor *mg_absorbed_attention(const mg_latent_inputs *inputs, mg_tensor *late
         return NULL;
     if (batch->attends_to_cache)
         return attend_to_latents(&r, weight, batch, cache);
-    mg_tensor *kv = mg_linear_forward(OP, latent, up), *k = join_keys(&r.attrs, kv, r.shared_key), *lse = NULL;
+    mg_tensor *kv = mg_linear_forward(OP, latent, weight), *k = join_keys(&r.attrs, kv, r.shared_key), *lse = NULL;
     const mg_attention_inputs in = expanded_inputs(&r.attrs, r.q, k, kv);
     return k ? mg_attention_forward(&in, batch->ranges, batch->host_ranges, mg_batch_dropout(batch, 0, 0), &lse) : NULL;
 }

@@ -113,7 +113,7 @@ static mg_tensor *rows_of(const mg_tensor *t, int64_t first, int64_t max_rows) {
 /* Computes the logits of the chunk x, into the saved logits if there are any. */
 static mg_tensor *compute_logits(mg_tensor *const *saved, mg_tensor *x, int64_t first) {
     if (!x || !saved[LOGITS])
-        return mg_linear_forward("head", x, (mg_linear_params){saved[WEIGHT]});
+        return mg_linear_forward("head", x, saved[WEIGHT]);
     mg_tensor *logits = rows_of(saved[LOGITS], first, mg_rows(x));
     return mg_gemm(logits, (mg_gemm_operands){x, saved[WEIGHT], .trans_b = true, .alpha = 1}) < 0 ? NULL : logits;
 }

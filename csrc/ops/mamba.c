@@ -227,7 +227,7 @@ typedef struct {
 
 static int gate_backward(mg_node *n) {
     mg_gated_norm_args args = ((gate_attrs *)n->attrs)->args;
-    mg_tensor *y = mg_writable(n->saved[Y]), *out = mg_linear_dgrad(n->grad[0], n->saved[WEIGHT]);
+    mg_tensor *y = mg_writable(n->saved[Y]), *out = mg_linear_dgrad(n);
     mg_tensor *grad = mg_empty_like(n->saved[PASSTHROUGH]); /* the scan's backward pass fills all but z's part */
     args.z = mg_data(n->saved[PASSTHROUGH]);
     args.weight = mg_data(n->saved[GAIN]);
@@ -251,16 +251,17 @@ mg_tensor *mg_gated_norm_linear(mg_tensor *y, mg_tensor *passthrough, mg_tensor 
         return mg_fail(MG_EVALUE, "mamba: %" PRId64 " channels do not divide into the norm's %d groups", channels,
                        groups);
     mg_tensor *out = mg_empty_like(y);
-    const mg_gated_norm_args args = {
-        y->dtype, mg_rows(y),           channels,        channels / groups, mg_cols(passthrough),
-        eps,      mg_data(passthrough), mg_data(weight), mg_data(y),        mg_data(out)};
-    if (!out || (args.tokens && mg_kernels_of(y)->gated_norm_forward(&args) < 0))
+    mg_gated_norm_args args = {y->dtype, mg_rows(y),           channels,        channels / groups, mg_cols(passthrough),
+                               eps,      mg_data(passthrough), mg_data(weight), mg_data(y),        mg_data(out)};
+    if (!out || (mg_needs_amax(params.fp8) && mg_prepare_amax(out, &args.amax) < 0) ||
+        (args.tokens && mg_kernels_of(y)->gated_norm_forward(&args) < 0))
         return NULL;
+    args.amax = NULL;
     const gate_attrs attrs = {.args = args};
     const mg_op op = {"mamba gate",
                       gate_backward,
                       {y, params.weight, params.bias, passthrough, weight},
                       {y, params.weight, NULL, passthrough, weight},
                       MG_ATTRS(attrs)};
-    return mg_record_linear(mg_linear_forward("mamba", out, params), &op, NULL);
+    return mg_run_linear(op, out, params, NULL);
 }

@@ -16,9 +16,10 @@ static int finish_backward(mg_node *n, mg_add_norm_args args, mg_tensor *dx) {
     mg_tensor *d_residual = term_gradient(n, RESIDUAL, args.alpha == 1, dx, &args.d_residual);
     mg_tensor *d_branch = term_gradient(n, BRANCH, !args.dropout.threshold, dx, &args.d_branch);
     args.dx = mg_data(dx);
-    if (!d_residual || !d_branch || mg_bias_gradient_sums(n, BRANCH, d_branch, &args.d_branch_sums) < 0)
+    if (!d_residual || !d_branch ||
+        mg_fuse_with_linear_backward(n, BRANCH, d_branch, &args.d_branch_sums, &args.amax) < 0)
         return -1;
-    if (mg_numel(dx) && (args.dy || args.d_residual || args.d_branch || args.d_branch_sums) &&
+    if (mg_numel(dx) && (args.dy || args.d_residual || args.d_branch || args.d_branch_sums || args.amax) &&
         mg_kernels_of(dx)->add_norm_backward(&args) < 0)
         return -1;
     return mg_accumulate_grad(n, X, dx) < 0 || mg_accumulate_grad(n, RESIDUAL, d_residual) < 0
@@ -93,7 +94,7 @@ mg_tensor *mg_normalize(mg_tensor *x, const mg_residual_sum *sum, const mg_norm 
         return NULL;
     mg_add_norm_args args = arguments(input, sum);
     mg_tensor *y = mg_empty_like(input), *statistics = mg_empty(mg_device_of(input), MG_F32, MG_SHAPE(2, args.rows));
-    if (!y || !statistics)
+    if (!y || !statistics || (norm->finds_amax && mg_prepare_amax(y, &args.amax) < 0))
         return NULL;
     args.y = mg_data(y);
     args.weight = mg_data(weight);
@@ -115,17 +116,17 @@ mg_tensor *mg_normalize(mg_tensor *x, const mg_residual_sum *sum, const mg_norm 
 
 enum { LINEAR_X = 0, LINEAR_WEIGHT = 1, LINEAR_NORM_WEIGHT, LINEAR_NORM_BIAS }; /* what a linear layer saves */
 
-mg_tensor *mg_record_after_norm(mg_tensor *result, mg_op op) {
-    const mg_tensor *y = op.saved[LINEAR_X], *weight = op.saved[LINEAR_WEIGHT];
+const mg_tensor *mg_save_norm_input(mg_op *op) {
+    const mg_tensor *y = op->saved[LINEAR_X], *weight = op->saved[LINEAR_WEIGHT];
     const mg_node *norm = y ? y->node : NULL;
-    if (!result || !norm || norm->backward != norm_backward || y->slot || norm->released || y->storage->version ||
+    if (!norm || norm->backward != norm_backward || y->slot || norm->released || y->storage->version ||
         y->storage->is_exported || !weight || !weight->node ||
         weight->storage->bucket != norm->saved[SAVED_WEIGHT]->storage->bucket)
-        return mg_record_linear(result, &op, NULL);
-    op.saved[LINEAR_X] = norm->saved[SAVED_X];
-    op.saved[LINEAR_NORM_WEIGHT] = norm->saved[SAVED_WEIGHT];
-    op.saved[LINEAR_NORM_BIAS] = norm->saved[SAVED_BIAS];
-    return mg_record_linear(result, &op, y);
+        return NULL;
+    op->saved[LINEAR_X] = norm->saved[SAVED_X];
+    op->saved[LINEAR_NORM_WEIGHT] = norm->saved[SAVED_WEIGHT];
+    op->saved[LINEAR_NORM_BIAS] = norm->saved[SAVED_BIAS];
+    return y;
 }
 
 mg_tensor *mg_linear_input(const mg_node *n) {

@@ -105,11 +105,14 @@ static int column_backward(mg_node *n) {
     const mapping_attrs *attrs = &((column_attrs *)n->attrs)->mappings;
     mg_request input = {0}, gradient = {0};
     mg_tensor *dy = n->grad[0], *dx = NULL;
-    mg_tensor *x = start_mapping(&input, attrs->group, attrs->forward, mg_linear_input(n), dy->shape.dim[0]);
-    if (x && mg_needs_input_grad(n, 0))
-        dx = start_mapping(&gradient, attrs->group, attrs->backward, mg_linear_dgrad(dy, n->saved[1]), -1);
-    if (!x || (mg_needs_input_grad(n, 0) && !dx) || mg_comm_wait(&input) < 0 || mg_linear_wgrad(n, dy, x, 1) < 0 ||
-        mg_comm_wait(&gradient) < 0)
+    mg_tensor *x = NULL;
+    if (mg_wgrad_needs_input(n) &&
+        !(x = start_mapping(&input, attrs->group, attrs->forward, mg_linear_input(n), dy->shape.dim[0])))
+        return -1;
+    if (mg_needs_input_grad(n, 0) &&
+        !(dx = start_mapping(&gradient, attrs->group, attrs->backward, mg_linear_dgrad(n), -1)))
+        return -1;
+    if (mg_comm_wait(&input) < 0 || mg_linear_wgrad(n, dy, x, 1) < 0 || mg_comm_wait(&gradient) < 0)
         return -1;
     return dx ? mg_accumulate_grad(n, 0, dx) : 0;
 }
@@ -118,7 +121,8 @@ mg_tensor *mg_column_linear(mg_tensor *x, mg_linear_params params, mg_tensor_par
     if (!tp.group)
         return mg_linear(x, params);
     const column_attrs attrs = {.mappings = entry_mappings(tp)};
-    const mg_op op = {"linear", column_backward, {x, params.weight, params.bias}, {x, params.weight}, MG_ATTRS(attrs)};
-    mg_tensor *input = run_mapping(tp.group, attrs.mappings.forward, x, tokens);
-    return mg_record_after_norm(mg_linear_forward(op.name, input, params), op);
+    mg_op op = {"linear", column_backward, {x, params.weight, params.bias}, {x, params.weight}, MG_ATTRS(attrs)};
+    const mg_tensor *cached = mg_save_norm_input(&op);
+    mg_tensor *input = tp.sequence_parallel ? run_mapping(tp.group, MG_MAPPING_ALL_GATHER, x, tokens) : x;
+    return mg_run_linear(op, input, params, cached);
 }

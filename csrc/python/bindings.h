@@ -11,7 +11,7 @@
 // clang-format off
 typedef enum {
     MG_TENSOR_TYPE, MG_BATCH_TYPE, MG_OPTIMIZER_TYPE, MG_PARALLEL_STATE_TYPE, MG_ROTARY_TYPE,
-    MG_GROUP_TYPE, MG_BUCKET_TYPE, MG_GRAPH_TYPE,
+    MG_GROUP_TYPE, MG_BUCKET_TYPE, MG_FP8_STATE_TYPE, MG_GRAPH_TYPE,
     MG_LAYER_TYPE, /* the base of all that follow */
     MG_EMBEDDING_TYPE, MG_COLUMN_LINEAR_TYPE, MG_ROW_LINEAR_TYPE, MG_NORM_TYPE, MG_ATTENTION_TYPE, MG_MLP_TYPE,
     MG_LM_HEAD_TYPE, MG_MIXER_TYPE,
@@ -135,12 +135,12 @@ struct mg_bucket *mg_py_bucket(PyObject *object);
 
 /* ---- The types and functions that each file adds to the module ---- */
 
-extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_graph_spec, mg_batch_spec, mg_optimizer_spec,
-    mg_parallel_state_spec, mg_rotary_spec, mg_layer_spec, mg_embedding_spec, mg_column_linear_spec, mg_row_linear_spec,
-    mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_lm_head_spec, mg_mixer_spec;
+extern PyType_Spec mg_tensor_spec, mg_group_spec, mg_bucket_spec, mg_fp8_state_spec, mg_graph_spec, mg_batch_spec,
+    mg_optimizer_spec, mg_parallel_state_spec, mg_rotary_spec, mg_layer_spec, mg_embedding_spec, mg_column_linear_spec,
+    mg_row_linear_spec, mg_norm_spec, mg_attention_spec, mg_mlp_spec, mg_lm_head_spec, mg_mixer_spec;
 extern PyMethodDef mg_runtime_functions[], mg_comm_functions[], mg_math_functions[], mg_shape_functions[],
     mg_autograd_functions[], mg_layer_functions[], mg_attention_functions[], mg_latent_attention_functions[],
-    mg_batch_functions[], mg_index_functions[], mg_glm_functions[], mg_padding_functions[], mg_sampling_functions[],
-    mg_dlpack_functions[], mg_experts_functions[], mg_profile_functions[];
+    mg_batch_functions[], mg_index_functions[], mg_glm_functions[], mg_fp8_functions[], mg_padding_functions[],
+    mg_sampling_functions[], mg_dlpack_functions[], mg_experts_functions[], mg_profile_functions[];
 extern PyMethodDef mg_math_methods[], mg_shape_methods[], mg_cast_methods[], mg_write_methods[],
     mg_dlpack_methods[]; /* of Tensor */

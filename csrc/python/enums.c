@@ -36,7 +36,7 @@ static const struct {
     {"MAX_HEAD_SIZE", MG_MAX_HEAD_SIZE},          {"MAX_STATE_SIZE", MG_MAX_STATE_SIZE},
     {"MAX_CONV_WIDTH", MG_MAX_CONV_WIDTH},        {"MAX_BATCH_TOKENS", MG_MAX_BATCH_TOKENS},
     {"MAX_POSITIONS", MG_MAX_POSITIONS},          {"SKINNY_GEMM_ROWS", MG_SKINNY_GEMM_ROWS},
-    {"NCCL_UNIQUE_ID_BYTES", MG_UNIQUE_ID_BYTES},
+    {"NCCL_UNIQUE_ID_BYTES", MG_UNIQUE_ID_BYTES}, {"FP8_WIDTH_MULTIPLE", MG_FP8_ALIGNMENT},
 };
 
 static int add_enum(PyObject *module, PyObject *enum_module, const enum_spec *spec) {

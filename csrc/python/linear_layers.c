@@ -1,7 +1,7 @@
 /* The column-parallel and row-parallel linear layers, and the MLP that is made of one of each. */
 #include "layer.h"
 
-enum { WEIGHT, BIAS };
+enum { WEIGHT, BIAS, FP8 };
 
 typedef struct {
     mg_tp_layer base;
@@ -12,7 +12,7 @@ typedef struct {
 static int read_members(PyObject *linear, bool skip_bias, mg_linear_params *params, mg_tensor_parallel *tp) {
     *params = (mg_linear_params){linear ? mg_py_tensor(mg_member(linear, WEIGHT)) : NULL};
     if (!params->weight || mg_py_optional(mg_member(linear, BIAS), &params->bias) < 0 ||
-        mg_py_tensor_parallel(linear, tp) < 0)
+        mg_py_fp8(linear, FP8, params->weight, &params->fp8) < 0 || mg_py_tensor_parallel(linear, tp) < 0)
         return -1;
     params->bias = skip_bias ? NULL : params->bias;
     params->skips_bias = PyObject_TypeCheck(linear, mg_py->types[MG_ROW_LINEAR_TYPE]) && mg_group_rank(tp->group);
@@ -70,6 +70,7 @@ static PyObject *linear_forward(PyObject *self, PyObject *args) {
 static PyMemberDef linear_members[] = {
     MG_OBJECT_MEMBER("weight", WEIGHT),
     MG_OBJECT_MEMBER("bias", BIAS),
+    MG_OBJECT_MEMBER("fp8", FP8),
     MG_TP_MEMBERS,
     MG_VALUE_MEMBER(linear_layer, skip_bias_add, T_BOOL),
     {0},

@@ -4,30 +4,23 @@
 mg_state *mg_py;
 
 static PyType_Spec *const specs[MG_TYPE_COUNT] = {
-    [MG_TENSOR_TYPE] = &mg_tensor_spec,
-    [MG_BATCH_TYPE] = &mg_batch_spec,
-    [MG_OPTIMIZER_TYPE] = &mg_optimizer_spec,
-    [MG_PARALLEL_STATE_TYPE] = &mg_parallel_state_spec,
-    [MG_GROUP_TYPE] = &mg_group_spec,
-    [MG_BUCKET_TYPE] = &mg_bucket_spec,
-    [MG_GRAPH_TYPE] = &mg_graph_spec,
-    [MG_ROTARY_TYPE] = &mg_rotary_spec,
-    [MG_LAYER_TYPE] = &mg_layer_spec,
-    [MG_EMBEDDING_TYPE] = &mg_embedding_spec,
-    [MG_COLUMN_LINEAR_TYPE] = &mg_column_linear_spec,
-    [MG_ROW_LINEAR_TYPE] = &mg_row_linear_spec,
-    [MG_NORM_TYPE] = &mg_norm_spec,
-    [MG_ATTENTION_TYPE] = &mg_attention_spec,
-    [MG_MLP_TYPE] = &mg_mlp_spec,
-    [MG_LM_HEAD_TYPE] = &mg_lm_head_spec,
-    [MG_MIXER_TYPE] = &mg_mixer_spec,
+    [MG_TENSOR_TYPE] = &mg_tensor_spec,         [MG_BATCH_TYPE] = &mg_batch_spec,
+    [MG_OPTIMIZER_TYPE] = &mg_optimizer_spec,   [MG_PARALLEL_STATE_TYPE] = &mg_parallel_state_spec,
+    [MG_GROUP_TYPE] = &mg_group_spec,           [MG_BUCKET_TYPE] = &mg_bucket_spec,
+    [MG_FP8_STATE_TYPE] = &mg_fp8_state_spec,   [MG_GRAPH_TYPE] = &mg_graph_spec,
+    [MG_ROTARY_TYPE] = &mg_rotary_spec,         [MG_LAYER_TYPE] = &mg_layer_spec,
+    [MG_EMBEDDING_TYPE] = &mg_embedding_spec,   [MG_COLUMN_LINEAR_TYPE] = &mg_column_linear_spec,
+    [MG_ROW_LINEAR_TYPE] = &mg_row_linear_spec, [MG_NORM_TYPE] = &mg_norm_spec,
+    [MG_ATTENTION_TYPE] = &mg_attention_spec,   [MG_MLP_TYPE] = &mg_mlp_spec,
+    [MG_LM_HEAD_TYPE] = &mg_lm_head_spec,       [MG_MIXER_TYPE] = &mg_mixer_spec,
 };
 
 static PyMethodDef *const functions[] = {
-    mg_runtime_functions,  mg_comm_functions,   mg_math_functions,      mg_shape_functions,
-    mg_autograd_functions, mg_layer_functions,  mg_attention_functions, mg_latent_attention_functions,
-    mg_batch_functions,    mg_index_functions,  mg_glm_functions,       mg_padding_functions,
-    mg_sampling_functions, mg_dlpack_functions, mg_experts_functions,   mg_profile_functions,
+    mg_runtime_functions,  mg_comm_functions,     mg_math_functions,      mg_shape_functions,
+    mg_autograd_functions, mg_layer_functions,    mg_attention_functions, mg_latent_attention_functions,
+    mg_batch_functions,    mg_index_functions,    mg_glm_functions,       mg_fp8_functions,
+    mg_padding_functions,  mg_sampling_functions, mg_dlpack_functions,    mg_experts_functions,
+    mg_profile_functions,
 };
 
 /* A spec takes one list of methods, and Tensor's come from several files. */

@@ -6,7 +6,7 @@ enum { WEIGHT, BIAS };
 typedef struct {
     mg_layer base;
     float eps, gain_offset;
-    char rms;
+    char rms, finds_amax;
 } norm_layer;
 
 int mg_py_norm(PyObject *layer, mg_norm *norm) {
@@ -14,6 +14,7 @@ int mg_py_norm(PyObject *layer, mg_norm *norm) {
         return -1;
     const norm_layer *self = (norm_layer *)layer;
     *norm = (mg_norm){mg_py_tensor(mg_member(layer, WEIGHT)), NULL, self->rms, self->eps, self->gain_offset};
+    norm->finds_amax = self->finds_amax && self->base.training;
     return norm->weight ? mg_py_optional(mg_member(layer, BIAS), &norm->bias) : -1;
 }
 
@@ -36,9 +37,13 @@ static PyObject *with_residual(PyObject *self, PyObject *x) {
 }
 
 static PyMemberDef members[] = {
-    MG_OBJECT_MEMBER("weight", WEIGHT),        MG_OBJECT_MEMBER("bias", BIAS),
-    MG_VALUE_MEMBER(norm_layer, eps, T_FLOAT), MG_VALUE_MEMBER(norm_layer, gain_offset, T_FLOAT),
-    MG_VALUE_MEMBER(norm_layer, rms, T_BOOL),  {0},
+    MG_OBJECT_MEMBER("weight", WEIGHT),
+    MG_OBJECT_MEMBER("bias", BIAS),
+    MG_VALUE_MEMBER(norm_layer, eps, T_FLOAT),
+    MG_VALUE_MEMBER(norm_layer, gain_offset, T_FLOAT),
+    MG_VALUE_MEMBER(norm_layer, rms, T_BOOL),
+    MG_VALUE_MEMBER(norm_layer, finds_amax, T_BOOL),
+    {0},
 };
 static PyMethodDef methods[] = {
     {"forward", forward, METH_O, "forward(x): normalizes each row."},

@@ -16,6 +16,7 @@ from megac.errors import InputError
 from megac.model import ModelConfig, layer_spec
 from megac.model.config import YARN_SETTINGS
 from megac.nn import Module, Parameter
+from megac.nn.fp8 import FP8_SETTINGS
 from megac.optim import Optimizer
 
 Chunks: TypeAlias = Module | Iterable[Module]
@@ -26,6 +27,7 @@ EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weig
 _NOT_SAVED = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "distribute_saved_activations"),
     *("sequence_parallel", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
+    *FP8_SETTINGS,
 )
 # These do not change what the weights compute. Loading compares the vocabulary separately, by the embedding's rows.
 _NOT_COMPARED = (

@@ -26,6 +26,8 @@ _TENSORBOARD = """tensorboard_log_interval log_timers_to_tensorboard log_memory_
     log_learning_rate_to_tensorboard"""
 _RESUMING = "no_load_optim no_load_rng override_opt_param_scheduler use_checkpoint_opt_param_scheduler"
 _LOSS_SCALING = "initial_loss_scale min_loss_scale loss_scale_window hysteresis"
+_DELAYED = "fp8_margin fp8_amax_history_len fp8_amax_compute_algo"
+_BF16_LAYERS = "num_layers_at_start_in_bf16 num_layers_at_end_in_bf16"
 _PIPELINE = """num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank pp_partition_method
     use_tp_pp_dp_mapping decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers"""
 
@@ -152,6 +154,12 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency(_PIPELINE, args.pipeline_model_parallel_size > 1, "pipeline parallelism")
     data_parallel = "zero_stage use_distributed_optimizer check_weight_hash_across_dp_replicas_interval data_sharding"
     yield Dependency(data_parallel, args.data_parallel_size > 1, "data parallelism")
+
+    yield Dependency(f"fp8_recipe fp8_wgrad first_last_layers_bf16 {_DELAYED} {_BF16_LAYERS}", args.fp8, "--fp8-format")
+    yield Dependency(_DELAYED, args.fp8_recipe == "delayed", "--fp8-recipe delayed")
+    yield Dependency("fp8_amax_history_len", args.fp8_amax_compute_algo == "max", "--fp8-amax-compute-algo max")
+    yield Dependency(_BF16_LAYERS, args.first_last_layers_bf16, "--first-last-layers-bf16")
+    yield Dependency("fp8_param_gather", args.data_parallel_size > 1, "data parallelism")
 
     yield Dependency(_TENSORBOARD, args.tensorboard_dir, "--tensorboard-dir")
     yield Dependency("timing_log_option", args.timing_log_level, "--timing-log-level")

@@ -15,6 +15,7 @@ from megac.flags.types import FlagGroup, flag_name, fraction, mutually_exclusive
 from megac.glm import GLMTokenizer
 from megac.model import ModelConfig, mla
 from megac.model.config import YARN_SETTINGS
+from megac.nn.fp8 import FP8_SETTINGS
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
 _POSITION_ALIASES = {"rotary": "rope", "absolute": "learned_absolute"}
@@ -25,6 +26,7 @@ _RUN_SETTINGS = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "decoder_first_pipeline_num_layers"),
     *("decoder_last_pipeline_num_layers", "shrink_embedding_gradient_alpha", "shrink_embedding_gradient_steps"),
     "shrink_logit_embedding_gradient",
+    *FP8_SETTINGS,
 )
 # These fields are copied from the flag of the same name.
 _COPIED_SETTINGS = (

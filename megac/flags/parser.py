@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from megac import launch_env
 from megac.errors import InputError
-from megac.flags import dependencies, from_checkpoint, glm, mamba, mla, model, parallel, training, unsupported
+from megac.flags import dependencies, fp8, from_checkpoint, glm, mamba, mla, model, parallel, training, unsupported
 from megac.flags.from_checkpoint import StartCheckpoint, find_start_checkpoint
 
 _FAMILIES = glm, mamba
@@ -73,7 +73,7 @@ class _RecordingGroup:
 
 def build_parser() -> FlagParser:
     parser = FlagParser()
-    for module in (unsupported, model, mla, parallel, training, *_FAMILIES):
+    for module in (unsupported, model, fp8, mla, parallel, training, *_FAMILIES):
         module.add_flags(parser)
     return parser
 
@@ -144,6 +144,7 @@ def _resolve(args: Namespace) -> None:
     parallel.set_data_parallel_size(args)
     mla.resolve_aliases(args)
     model.resolve_aliases(args)
+    fp8.resolve(args)
     training.check_checkpoint_and_profile_flags(args)
     start = _find_start_checkpoint(args)
     for module in (*_FAMILIES, training):

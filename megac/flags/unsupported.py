@@ -19,7 +19,7 @@ IGNORED = {
         no-bias-swiglu-fusion no-rope-fusion no-gradient-accumulation-fusion no-persist-layer-norm disable-jit-fuser
         cross-entropy-loss-fusion cross-entropy-fusion-impl= use-fused-weighted-squared-relu recompute-modules=...
         apply-query-key-layer-scaling no-query-key-layer-scaling fp16-lm-cross-entropy grad-reduce-in-bf16
-        disable-bf16-reduced-precision-matmul""",
+        fp8-interval= disable-bf16-reduced-precision-matmul""",
     "Communication overlap, buckets and backends": """
         distributed-backend= overlap-grad-reduce overlap-param-gather overlap-param-gather-with-optimizer-step
         no-delay-grad-reduce delay-param-gather no-align-grad-reduce no-align-param-gather ddp-bucket-size=
@@ -60,7 +60,7 @@ IGNORED_BY_PREFIX = {
         shared-expert-intermediate-size shared-expert-overlap single-grouped-bias single-grouped-weight
         token-dispatcher-type token-drop-policy token-dropping upcycling-granularity use-grouped-tensor z-loss-coeff""",
     "--fp8-": """
-        amax-compute-algo amax-history-len interval margin quantizer-factory recipe""",
+        quantizer-factory""",
     "--fp4-": """
         quantizer-factory recipe""",
     "--mtp-": """
@@ -87,7 +87,7 @@ REFUSED = {
         softmax-type=vanilla window-attn-skip-freq= qk-l2-norm quick-geglu use-mup retro-add-retriever
         init-method-xavier-uniform yaml-cfg=""",
     "this number format": """
-        fp8-format= fp8-hybrid fp8-e4m3 fp8-param-gather fp4-format= fp4-param-gather fp32-residual-connection
+        fp8-output-proj fp4-format= fp4-param-gather fp32-residual-connection
         use-precision-aware-optimizer""",
     "this optimizer setting": """
         decoupled-lr= decoupled-min-lr= apply-wd-to-qk-layernorm decrease-batch-size-if-needed

@@ -11,6 +11,7 @@ from megac.model.config import ModelConfig
 from megac.model.layers import build_norm, norm_with_residual
 from megac.nn import Module, ModuleList
 from megac.nn.batch import Batch
+from megac.nn.fp8 import disable_fp8, is_bf16_layer
 from megac.nn.module import is_built_in, modules_and_parameters
 from megac.nn.recompute import recompute
 
@@ -23,6 +24,13 @@ class TransformerBlock(Module):
         self.config, self.is_sequence_parallel_region = config, config.sequence_parallel
         self.layers = ModuleList(map(make_layer, numbers), numbers.start)
         self.final_layernorm = build_norm(config) if post_process else None
+        self._prepare_for_optimizer()
+
+    def _prepare_for_optimizer(self) -> None:
+        """Applies first_last_layers_bf16, also to the linear layers that a user has added since the constructor."""
+        for number, layer in enumerate(self.layers, self.layers.first):
+            if is_bf16_layer(self.config, number) and isinstance(layer, Module):
+                disable_fp8(layer)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Wraps a plain list, such as a slice of `layers`, whose parameters would otherwise not be found."""

@@ -10,6 +10,7 @@ from megac import _C
 from megac.core.dtypes import FLOATS, float32
 from megac.errors import InputError
 from megac.model.layer_spec import MAX_LAYERS, layer_kinds, specs_in
+from megac.nn.fp8 import AMAX_ALGORITHMS, FORMATS, RECIPES, check_fp8_settings
 
 ACTIVATIONS = {activation.name.lower(): activation for activation in _C.Activation}
 GATES = {None: _C.Gate.UNGATED, "first": _C.Gate.GATE_FIRST, "second": _C.Gate.GATE_SECOND}
@@ -23,6 +24,9 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "rope_type": (None, "rope", "yarn"),
     "recompute_granularity": (None, "selective", "full"),
     "recompute_method": (None, "uniform", "block"),
+    "fp8": (None, *FORMATS),
+    "fp8_recipe": RECIPES,
+    "fp8_amax_compute_algo": AMAX_ALGORITHMS,
 }
 YARN_SETTINGS = (
     *("rope_type", "rotary_scaling_factor", "mscale", "mscale_all_dim", "yarn_original_max_position_embeddings"),
@@ -123,8 +127,18 @@ class ModelConfig:
     shrink_embedding_gradient_steps: tuple[int, int] | None = None
     shrink_logit_embedding_gradient: bool = False
 
-    # These say how the model runs. Of them, only the dtype changes the result.
+    # These say how the model runs. Of them, only the dtype and FP8 change the result.
     params_dtype: Any = float32
+    fp8: str | None = None  # the format of the layers' GEMMs in training
+    fp8_recipe: str = "delayed"
+    fp8_margin: int = 0
+    fp8_amax_history_len: int = 1
+    fp8_amax_compute_algo: str = "most_recent"
+    fp8_wgrad: bool = True
+    fp8_param_gather: bool = False
+    first_last_layers_bf16: bool = False
+    num_layers_at_start_in_bf16: int = 1
+    num_layers_at_end_in_bf16: int = 1
     recompute_granularity: str | None = None
     recompute_method: str | None = None
     recompute_num_layers: int | None = None
@@ -137,6 +151,7 @@ class ModelConfig:
         self.params_dtype = np.dtype(self.params_dtype)
         self._check_fields()
         self._check_combinations()
+        check_fp8_settings(self)
         if self.has_rope:
             self._check_rope()
         if self.num_layers > MAX_LAYERS:

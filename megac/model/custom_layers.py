@@ -36,7 +36,7 @@ from megac.nn.module import BUILT_IN, is_built_in, overridden, uses_forward_of
 # Attributes that do not affect the logits.
 _IGNORED_ATTRIBUTES = {
     *("training", "dropout", "site", "number", "legacy_mask", "grad_scale", "recomputes", "sequence_parallel"),
-    *("is_sequence_parallel_region", "parallel_output", "tokenizer"),
+    *("is_sequence_parallel_region", "parallel_output", "tokenizer", "fp8", "finds_amax"),
 }
 _FEW_TOKENS = _C.SKINNY_GEMM_ROWS  # up to this many rows, GEMMs are batch-invariant
 _MANY_TOKENS = 128

@@ -50,7 +50,9 @@ def _runs_only_fused_op(branch: Any) -> bool:
 def build_norm(config: ModelConfig, size: int | None = None) -> LayerNorm:
     kind = RMSNorm if config.normalization == "RMSNorm" else LayerNorm
     size = size or config.hidden_size
-    return kind(size, config.norm_epsilon, dtype=config.params_dtype, zero_centered=config.apply_layernorm_1p)
+    norm = kind(size, config.norm_epsilon, dtype=config.params_dtype, zero_centered=config.apply_layernorm_1p)
+    norm.finds_amax = bool(config.fp8) and config.fp8_recipe == "tensorwise" and not config.sequence_parallel
+    return norm
 
 
 def norm_with_residual(norm: LayerNorm, hidden: Tensor) -> tuple[Tensor, Tensor]:
