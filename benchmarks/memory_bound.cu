@@ -135,14 +135,15 @@ void mamba(int64_t tokens) {
 }
 
 void optimizer(int64_t n) {
-    const mg_optimizer_args a = {n,          floats(n), floats(1), floats(n), floats(n), floats(n),
-                                 bfloats(n), MG_BF16,   1e-4f,     0.1f,      0.9f,      0.95f,
-                                 0.1f,       0.05f,     1e-8f,     1,         1};
+    mg_optimizer_args a = {MG_ADAMW, n, MG_F32, MG_BF16, floats(n), floats(1), {MG_STATE_FP32, floats(n)}};
+    a.moments[0].data = floats(n), a.moments[1].data = floats(n), a.model_weights = bfloats(n);
+    a.lr = 1e-4f, a.weight_decay = 0.1f, a.eps = 1e-8f, a.bias_correction1 = a.bias_correction2 = 1;
+    a.beta1 = 0.9f, a.beta2 = 0.95f, a.one_minus_beta1 = 0.1f, a.one_minus_beta2 = 0.05f;
     float *total = floats(1);
-    measure("gradient norm", 4 * n, kernels->sum_squares, {a.grad, n, total});
+    measure("gradient norm", 4 * n, kernels->sum_squares, {MG_F32, a.grad, n, total});
     measure("clip + AdamW + cast", 30 * n, kernels->optimizer_step, a);
     measure("cast to bf16", 6 * n, kernels->map,
-            {MG_COPY, false, 1, {n}, dense(a.model_weights, MG_BF16), {dense(a.master, MG_F32)}});
+            {MG_COPY, false, 1, {n}, dense(a.model_weights, MG_BF16), {dense(a.master.data, MG_F32)}});
 }
 
 } // namespace

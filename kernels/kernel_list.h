@@ -13,6 +13,7 @@
 #include "fp8.h"
 #include "latent_attention.h"
 #include "mamba.h"
+#include "optimizer.h"
 #include "random.h"
 #include "sampling.h"
 
@@ -262,39 +263,6 @@ MG_COST mg_scale_rows_cost(const mg_scale_rows_args *a) {
     return mg_memory_bound("loss weights", 2, a->dtype, a->rows, a->cols);
 }
 
-/* ---- Optimizer. In both kernels n is a multiple of 8, and the arrays are 16-byte aligned. ---- */
-
-/* *total += the sum of the squares of x. */
-typedef struct {
-    const float *x;
-    int64_t n;
-    float *total;
-} mg_sum_squares_args;
-
-MG_COST mg_sum_squares_cost(const mg_sum_squares_args *a) {
-    const mg_kernel_cost cost = {"gradient norm", 0, mg_bytes_of(MG_F32, a->n), {a->n}};
-    return cost;
-}
-
-/* One update of n weights by the formulas of optimizer.h, from gradients times *grad_scale. Does nothing if that factor
- * is not finite. */
-typedef struct {
-    int64_t n;
-    const float *grad, *grad_scale;
-    float *master, *exp_avg, *exp_avg_sq; /* without exp_avg_sq: SGD, with beta1 as its momentum */
-    void *model_weights;                  /* the 16-bit copy of the master weights, or NULL */
-    mg_dtype model_dtype;
-    float lr, weight_decay, beta1, beta2, one_minus_beta1, one_minus_beta2, eps;
-    float bias_correction1, bias_correction2; /* 1 / (1 - beta^step) */
-} mg_optimizer_args;
-
-MG_COST mg_optimizer_step_cost(const mg_optimizer_args *a) {
-    const double copy = a->model_weights ? mg_bytes_of(a->model_dtype, a->n) : 0;
-    const mg_kernel_cost cost = {
-        "optimizer step", 0, (a->exp_avg_sq ? 7 : 5) * mg_bytes_of(MG_F32, a->n) + copy, {a->n}};
-    return cost;
-}
-
 /* ---- The list ---- */
 
 /* An entry X(name, args) is called as kernels->name(&args). The build fails unless cpu_NAME, cuda_NAME and
@@ -321,6 +289,7 @@ MG_COST mg_optimizer_step_cost(const mg_optimizer_args *a) {
     X(loss_backward, mg_loss_args)                 \
     X(sum_squares, mg_sum_squares_args)            \
     X(optimizer_step, mg_optimizer_args)           \
+    X(convert_state, mg_convert_state_args)        \
     X(rotary, mg_rotary_args)                      \
     X(attention_forward, mg_attention_args)        \
     X(attention_backward, mg_attention_args)       \

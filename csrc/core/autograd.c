@@ -164,7 +164,8 @@ mg_tensor *mg_leaf_grad_alias(mg_tensor *t) {
 
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh) {
     mg_edge *edge = &node->in[input];
-    if (edge->node && !edge->node->backward)
+    const mg_node *leaf = edge->node && !edge->node->backward ? edge->node : NULL;
+    if (leaf && (!leaf->grad[0] || leaf->grad[0]->dtype == MG_F32))
         return prepare_leaf_grad(edge, fresh);
     bool stale = false;
     return prepare_grad(&edge->buffer, &stale, edge, fresh);

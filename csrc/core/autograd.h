@@ -22,7 +22,8 @@ struct mg_node {
     mg_backward_fn *backward; /* NULL for a leaf */
     int n_in, n_out;
     mg_edge *in;
-    mg_tensor **grad; /* one for each output, NULL until a gradient arrives. A leaf keeps its own, in fp32 */
+    mg_tensor *
+        *grad; /* one for each output, NULL until a gradient arrives. A leaf's is fp32, unless its bucket's are bf16 */
     mg_tensor *saved[MG_MAX_SAVED];
     void *attrs;
     void (*drop_attrs)(void *attrs); /* optional; called once, when the node has run or is freed */
@@ -78,9 +79,9 @@ mg_tensor *mg_leaf_grad_alias(mg_tensor *t);
 static inline bool mg_needs_input_grad(const mg_node *node, int input) { return node->in[input].node != NULL; }
 /* Adds to an input's gradient, if the input needs one. `grad` has as many elements as the input. */
 int mg_accumulate_grad(mg_node *node, int input, mg_tensor *grad);
-/* Returns an fp32 tensor into which a kernel accumulates an input's gradient: a leaf's own gradient, or else a new
- * buffer that is passed to mg_accumulate_grad when the node has run. A kernel that can also overwrite passes `fresh`,
- * and must overwrite if that is set to true. */
+/* Returns an fp32 tensor into which a kernel accumulates an input's gradient: a leaf's own gradient if that is fp32,
+ * or else a new buffer that is passed to mg_accumulate_grad when the node has run. A kernel that can also overwrite
+ * passes `fresh`, and must overwrite if that is set to true. */
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh);
 /* Adds to the gradient of any tensor, within the running backward pass. Activation recomputation uses this to continue
  * the pass through the graph that it has rebuilt. */

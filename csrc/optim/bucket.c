@@ -2,38 +2,41 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
-
-#include "csrc/ops/tensor_ops.h"
 
 /* ---- Ranges ---- */
 
 static mg_range full_range(const mg_bucket *bucket) { return (mg_range){0, bucket->size}; }
 
-static mg_range slot_range(const mg_slot *slot) {
+mg_range mg_slot_range(const mg_slot *slot) {
     return (mg_range){slot->offset, slot->offset + mg_numel(slot->parameter)};
 }
 
-static mg_range shard_range(const mg_bucket *bucket, int rank) {
+mg_range mg_shard_range(const mg_bucket *bucket, int rank) {
     const int64_t shard_size = bucket->size / mg_group_size(bucket->replica_group);
     return (mg_range){rank * shard_size, (rank + 1) * shard_size};
 }
 
-/* The part of `range` that lies in t, which covers the range `covered`. */
-static mg_tensor *view_of(const mg_tensor *t, mg_range covered, mg_range range) {
+static mg_range part_in(mg_range covered, mg_range range) {
     const int64_t start = mg_min(mg_max(range.start, covered.start), covered.end);
-    const int64_t end = mg_max(mg_min(range.end, covered.end), start);
-    return mg_flat_view(t, start - covered.start, MG_SHAPE(end - start));
+    return (mg_range){start - covered.start, mg_max(mg_min(range.end, covered.end), start) - covered.start};
+}
+
+mg_range mg_local_range(const mg_bucket *bucket, mg_range range) { return part_in(bucket->local, range); }
+
+mg_tensor *mg_range_view(const mg_tensor *t, mg_range covered, mg_range range) {
+    const mg_range part = part_in(covered, range);
+    return mg_flat_view(t, part.start, MG_SHAPE(part.end - part.start));
 }
 
 mg_tensor *mg_local_view(const mg_bucket *bucket, const mg_tensor *buffer, mg_range range) {
-    return view_of(buffer, bucket->local, range);
+    return mg_range_view(buffer, bucket->local, range);
 }
 
 /* ---- Construction ---- */
 
 static bool is_valid(const mg_bucket *bucket, mg_range range) {
-    return range.start >= 0 && range.start % 8 == 0 && range.start <= range.end && range.end <= bucket->size;
+    return range.start >= 0 && range.start % MG_STATE_BLOCK == 0 && range.start <= range.end &&
+           range.end <= bucket->size;
 }
 
 static bool has_own_gradient(const mg_node *leaf) { return !leaf->bucket && leaf->grad[0] && !leaf->stale; }
@@ -51,18 +54,24 @@ static int check_parameter(const mg_bucket *bucket, const mg_tensor *parameter) 
 
 static int check_layout(const mg_bucket *bucket) {
     bool valid = bucket->n_slots > 0 && bucket->zero_stage >= 0 && bucket->zero_stage <= 3 &&
-                 bucket->size % (8L * mg_group_size(bucket->replica_group)) == 0 &&
+                 bucket->size % ((int64_t)MG_STATE_BLOCK * mg_group_size(bucket->replica_group)) == 0 &&
                  (bucket->replica_group || !bucket->zero_stage) &&
                  (bucket->trainable ||
                   !(bucket->n_segments || bucket->n_norm_ranges || bucket->n_extra_reductions || bucket->n_states));
+    valid &= (bucket->grad_dtype == MG_F32 || bucket->grad_dtype == MG_BF16) && bucket->rule < MG_APPLY_UPDATE &&
+             bucket->master.format <= MG_STATE_REMAINDER;
+    for (int i = 0; i < bucket->n_states; i++)
+        valid &= bucket->states[i].format < MG_STATE_REMAINDER;
     for (int i = 0; i < bucket->n_segments; i++)
-        valid &= is_valid(bucket, bucket->segments[i].range) && bucket->segments[i].range.end % 8 == 0;
+        valid &= is_valid(bucket, bucket->segments[i].range) && bucket->segments[i].range.end % MG_STATE_BLOCK == 0;
     for (int i = 0; i < bucket->n_norm_ranges; i++)
         valid &= is_valid(bucket, bucket->norm_ranges[i]);
     for (int i = 0; i < bucket->n_slots; i++) {
         if (check_parameter(bucket, bucket->slots[i].parameter) < 0)
             return -1;
-        valid &= is_valid(bucket, slot_range(&bucket->slots[i]));
+        const mg_slot *slot = &bucket->slots[i];
+        valid &= is_valid(bucket, mg_slot_range(slot)) && (!slot->positions || slot->inner > 0) &&
+                 (bucket->master.format != MG_STATE_REMAINDER || slot->parameter->dtype == MG_BF16);
     }
     return valid ? 0
                  : mg_refuse(MG_EVALUE, "optimizer: a bucket of %" PRId64 " elements has an invalid layout",
@@ -79,23 +88,21 @@ static int allocate_weights(mg_bucket *bucket) {
     for (const mg_slot *slot = bucket->slots; slot < bucket->slots + bucket->n_slots; slot++)
         if (mg_copy_into(mg_flat_view(bucket->weights, slot->offset, slot->parameter->shape), slot->parameter) < 0)
             return -1;
-    mg_tensor *local = view_of(bucket->weights, full_range(bucket), bucket->local);
+    mg_tensor *local = mg_range_view(bucket->weights, full_range(bucket), bucket->local);
     mg_hold(&bucket->local_weights, bucket->zero_stage == 3 ? mg_copy_as(local, dtype) : local);
     return bucket->local_weights ? 0 : -1;
 }
 
 static int allocate_grads_and_states(mg_bucket *bucket) {
-    mg_hold(&bucket->master, mg_as_dtype(bucket->local_weights, MG_F32));
+    if (mg_allocate_states(bucket) < 0)
+        return -1;
     if (bucket->zero_stage < 2) {
-        mg_hold(&bucket->grads, zeros(bucket, MG_F32, full_range(bucket)));
-        mg_hold(&bucket->local_grads, view_of(bucket->grads, full_range(bucket), bucket->local));
+        mg_hold(&bucket->grads, zeros(bucket, bucket->grad_dtype, full_range(bucket)));
+        mg_hold(&bucket->local_grads, mg_range_view(bucket->grads, full_range(bucket), bucket->local));
     } else {
-        mg_hold(&bucket->local_grads, zeros(bucket, MG_F32, bucket->local));
+        mg_hold(&bucket->local_grads, zeros(bucket, bucket->grad_dtype, bucket->local));
     }
-    for (int i = 0; i < bucket->n_states; i++)
-        if (!(bucket->states[i].values = mg_retain(zeros(bucket, MG_F32, bucket->local))))
-            return -1;
-    return bucket->master && bucket->local_grads ? 0 : -1;
+    return bucket->local_grads ? 0 : -1;
 }
 
 static int move_gradient(mg_bucket *bucket, mg_slot *slot) {
@@ -115,7 +122,7 @@ static int move_gradient(mg_bucket *bucket, mg_slot *slot) {
 int mg_init_bucket(mg_bucket *bucket) {
     if (check_layout(bucket) < 0)
         return -1;
-    bucket->shard = shard_range(bucket, mg_group_rank(bucket->replica_group));
+    bucket->shard = mg_shard_range(bucket, mg_group_rank(bucket->replica_group));
     bucket->local = bucket->zero_stage ? bucket->shard : full_range(bucket);
     if (allocate_weights(bucket) < 0 || (bucket->trainable && allocate_grads_and_states(bucket) < 0))
         return -1;
@@ -140,12 +147,16 @@ void mg_destroy_bucket(mg_bucket *bucket) {
             slot->leaf->bucket = NULL;
         mg_release_node(slot->leaf);
         mg_release(slot->parameter);
+        mg_release(slot->positions);
     }
-    mg_tensor *buffers[] = {bucket->weights, bucket->grads, bucket->local_weights, bucket->local_grads, bucket->master};
+    mg_tensor *buffers[] = {bucket->weights,     bucket->grads,         bucket->local_weights,
+                            bucket->local_grads, bucket->master.values, bucket->master.scales};
     for (size_t i = 0; i < sizeof buffers / sizeof(mg_tensor *); i++)
         mg_release(buffers[i]);
-    for (int i = 0; i < bucket->n_states; i++)
+    for (int i = 0; i < bucket->n_states; i++) {
         mg_release(bucket->states[i].values);
+        mg_release(bucket->states[i].scales);
+    }
     if (bucket->previous)
         bucket->previous->next = NULL;
     if (bucket->next)
@@ -162,9 +173,9 @@ void mg_destroy_bucket(mg_bucket *bucket) {
     *bucket = (mg_bucket){0};
 }
 
-/* ---- One parameter's values ---- */
+/* ---- Parameters ---- */
 
-static const mg_slot *find_slot(const mg_bucket *bucket, const mg_tensor *parameter) {
+const mg_slot *mg_find_slot(const mg_bucket *bucket, const mg_tensor *parameter) {
     for (int i = 0; i < bucket->n_slots; i++)
         if (bucket->slots[i].parameter == parameter)
             return &bucket->slots[i];
@@ -172,82 +183,9 @@ static const mg_slot *find_slot(const mg_bucket *bucket, const mg_tensor *parame
 }
 
 void mg_unfreeze_in_bucket(mg_tensor *t) {
-    const mg_slot *slot = t->storage->bucket && !t->node ? find_slot(t->storage->bucket, t) : NULL;
+    const mg_slot *slot = t->storage->bucket && !t->node ? mg_find_slot(t->storage->bucket, t) : NULL;
     if (slot && slot->leaf)
         mg_attach(t, slot->leaf, 0);
-}
-
-mg_tensor *mg_local_buffer(const mg_bucket *bucket, const char *name) {
-    for (int i = 0; i < bucket->n_states; i++)
-        if (!strcmp(name, bucket->states[i].name))
-            return bucket->states[i].values;
-    return !strcmp(name, "master")   ? bucket->master
-           : !strcmp(name, "grad")   ? bucket->local_grads
-           : !strcmp(name, "weight") ? bucket->local_weights
-                                     : NULL;
-}
-
-/* A master value that still rounds to its 16-bit weight was not written to, and keeps its extra precision. */
-int mg_sync_master_weights(mg_bucket *bucket) {
-    if (bucket->version == bucket->weights->storage->version)
-        return 0;
-    mg_tensor *local = bucket->local_weights, *master = bucket->master;
-    if (bucket->zero_stage == 3 && mg_copy_into(local, view_of(bucket->weights, full_range(bucket), bucket->local)) < 0)
-        return -1;
-    if (master && master != local) {
-        mg_tensor *unchanged = MG_MAP(MG_EQ, MG_T(mg_copy_as(master, local->dtype)), MG_T(local));
-        if (mg_copy_into(master, MG_MAP(MG_WHERE, MG_T(unchanged), MG_T(master), MG_T(local))) < 0)
-            return -1;
-    }
-    bucket->version = bucket->weights->storage->version;
-    return 0;
-}
-
-/* Finds the parameter's range, and brings the buffers up to date. */
-static int prepare_access(mg_bucket *bucket, const mg_tensor *parameter, const char *name, mg_range *range) {
-    const mg_slot *slot = find_slot(bucket, parameter);
-    if (!slot)
-        return mg_refuse(MG_ESTATE, "optimizer: the parameter was converted after the optimizer was made");
-    if (!mg_local_buffer(bucket, name))
-        return mg_refuse(MG_EVALUE, "optimizer: the parameter has no state named '%s'", name);
-    *range = slot_range(slot);
-    return mg_sync_master_weights(bucket);
-}
-
-mg_tensor *mg_read_buffer(mg_bucket *bucket, const mg_tensor *parameter, const char *name) {
-    mg_range range = {0};
-    if (prepare_access(bucket, parameter, name, &range) < 0)
-        return NULL;
-    const mg_tensor *buffer = mg_local_buffer(bucket, name);
-    mg_tensor *out = mg_empty(mg_device_of(buffer), buffer->dtype, parameter->shape);
-    if (mg_copy_into(view_of(out, range, bucket->local), mg_local_view(bucket, buffer, range)) < 0)
-        return NULL;
-    for (int rank = 0; bucket->zero_stage && rank < mg_group_size(bucket->replica_group); rank++) {
-        mg_tensor *shard = view_of(out, range, shard_range(bucket, rank));
-        if (!mg_comm_run(bucket->replica_group, MG_BROADCAST, shard, shard, rank))
-            return NULL;
-    }
-    return out;
-}
-
-static int write_local(const mg_bucket *bucket, mg_tensor *buffer, mg_range range, const mg_tensor *values) {
-    return mg_copy_into(mg_local_view(bucket, buffer, range), view_of(values, range, bucket->local));
-}
-
-int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values) {
-    mg_range range = {0};
-    if (!values || prepare_access(bucket, parameter, name, &range) < 0 || mg_comm_wait(&bucket->all_gather) < 0 ||
-        mg_expect("optimizer", "the state", values, parameter->shape, values) < 0)
-        return -1;
-    mg_tensor *buffer = mg_local_buffer(bucket, name);
-    if (buffer != bucket->master && buffer != bucket->local_weights)
-        return write_local(bucket, buffer, range, values);
-    if (bucket->master && write_local(bucket, bucket->master, range, values) < 0)
-        return -1;
-    bucket->version = ++bucket->weights->storage->version;
-    if (bucket->zero_stage == 3 && write_local(bucket, bucket->local_weights, range, values) < 0)
-        return -1;
-    return mg_has_memory(bucket->weights) ? mg_copy_into(parameter, values) : 0;
 }
 
 /* ---- Collectives ---- */

@@ -1,7 +1,7 @@
 /* A bucket holds those parameters of one layer that have the same dtype and replica group, in flat buffers of weights,
- * fp32 gradients and optimizer state. All buffers have one layout, with zeros as padding between parameters. Each rank
+ * gradients and optimizer state. All buffers have one layout, with zeros as padding between parameters. Each rank
  * of the replica group has an equal shard of the layout, and the ZeRO stage says of what it stores only that shard:
- *   1  the fp32 master weights and the optimizer state
+ *   1  the master weights and the optimizer state
  *   2  also the gradients, which have their full size only while the backward pass is in this layer
  *   3  also the weights, which are all-gathered only while the layer runs
  * A bucket of frozen parameters holds weights alone. */
@@ -18,6 +18,8 @@ typedef struct {
     mg_tensor *parameter;
     mg_node *leaf; /* NULL if frozen. Its `bucket` is this one, until another optimizer takes the parameter over */
     int64_t offset;
+    mg_tensor *positions;       /* as in mg_shard_coords. Only stochastic rounding needs them */
+    int64_t whole_width, inner; /* likewise */
 } mg_slot;
 
 /* Adjacent parameters that one launch of the optimizer's kernel updates. */
@@ -34,18 +36,22 @@ typedef struct {
 
 typedef struct {
     const char *name; /* owned by whoever made the bucket */
-    mg_tensor *values;
+    mg_state_format format;
+    mg_tensor *values, *scales; /* `values` has some dtype of the format's size */
 } mg_optimizer_state;
 
 typedef struct mg_bucket {
-    /* The layout, which the caller of mg_init_bucket fills in. Slots and shards start at multiples of 8 elements. */
+    /* The layout, which the caller of mg_init_bucket fills in. Slots and shards start at multiples of MG_STATE_BLOCK.
+     */
     int64_t size;
+    mg_update_rule rule;
+    mg_dtype grad_dtype;
     int zero_stage, n_slots, n_segments, n_norm_ranges, n_extra_reductions, n_states;
     mg_slot *slots;
     mg_segment *segments;
     mg_range *norm_ranges; /* what this replica group adds to a norm; other ranks count the rest */
     mg_extra_reduction *extra_reductions;
-    mg_optimizer_state *states;
+    mg_optimizer_state master, *states; /* they cover `local`. An fp32 model's local weights are its master weights */
     mg_group *replica_group;
     int64_t layer;                     /* the layer's index, which all its buckets share */
     bool spans_layers;                 /* used outside one layer, so its gradient is complete only when backward ends */
@@ -58,8 +64,8 @@ typedef struct mg_bucket {
 
     mg_range shard, local;      /* `local` is the shard, or at stage 0 the full range */
     mg_tensor *weights, *grads; /* full size. From stage 2 `grads` may be NULL, and at 3 `weights` may have no memory */
-    mg_tensor *local_weights, *local_grads, *master; /* cover `local`, as the states do. In fp32, master is the first */
-    uint64_t version;                                /* of `weights`, when the master weights last matched them */
+    mg_tensor *local_weights, *local_grads;
+    uint64_t version; /* of `weights`, when the master weights last matched them */
 
     int acquired; /* how many running calls need the gathered weights */
     mg_request all_gather, grad_reduce;
@@ -79,16 +85,14 @@ void mg_destroy_bucket(mg_bucket *bucket);
 /* Gives a parameter that was frozen for a while its bucket's leaf back. Does nothing to any other tensor. */
 void mg_unfreeze_in_bucket(mg_tensor *t);
 
-/* The optimizer state of that name, or the buffer "master", "grad" or "weight". It covers `local`. NULL if missing. */
-mg_tensor *mg_local_buffer(const mg_bucket *bucket, const char *name);
-/* A view of the part of `range` that lies in a local buffer. It may be empty. */
+const mg_slot *mg_find_slot(const mg_bucket *bucket, const mg_tensor *parameter);
+mg_range mg_slot_range(const mg_slot *slot);
+mg_range mg_shard_range(const mg_bucket *bucket, int rank);
+/* The part of `range` that lies in the local buffers, counted from their start. It may be empty, as may the views. */
+mg_range mg_local_range(const mg_bucket *bucket, mg_range range);
+/* A view of the part of `range` that lies in a local buffer, or in a tensor that covers the range `covered`. */
 mg_tensor *mg_local_view(const mg_bucket *bucket, const mg_tensor *buffer, mg_range range);
-/* Copies what users have written to the weights into the local weights and the master weights. */
-int mg_sync_master_weights(mg_bucket *bucket);
-/* A copy of one parameter's values in the named buffer. All ranks of the replica group must call. */
-mg_tensor *mg_read_buffer(mg_bucket *bucket, const mg_tensor *parameter, const char *name);
-/* The reverse, without communication. Writing "master" or "weight" sets both. */
-int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values);
+mg_tensor *mg_range_view(const mg_tensor *t, mg_range covered, mg_range range);
 
 /* Starts a collective in the replica group, and records it in the group's `bucket_order`. */
 int mg_start_bucket_collective(mg_bucket *bucket, mg_request *request, mg_collective kind, mg_tensor *out,
@@ -99,6 +103,23 @@ int mg_start_all_gather(mg_bucket *bucket);
 int mg_gather_weights(mg_bucket *bucket, mg_bucket *prefetch);
 /* Stage 3: frees the gathered weights, unless a running call has acquired them. */
 int mg_reshard_weights(mg_bucket *bucket);
+
+/* ---- state.c ---- */
+
+/* The master weights start as the local weights, and the states as zeros. */
+int mg_allocate_states(mg_bucket *bucket);
+/* The optimizer state of that name, which may be "master". NULL if missing. */
+const mg_optimizer_state *mg_find_state(const mg_bucket *bucket, const char *name);
+/* A state for a kernel, from its element number `first` on. */
+mg_state_array mg_state_at(const mg_optimizer_state *state, int64_t first);
+/* The local part of `range`, which starts at a block, in fp32. It is a view if the state is fp32. */
+mg_tensor *mg_load_state(const mg_bucket *bucket, const mg_optimizer_state *state, mg_range range);
+/* Copies what users have written to the weights into the local weights and the master weights. */
+int mg_sync_master_weights(mg_bucket *bucket);
+/* A copy of one parameter's "weight", or in fp32 of its "grad" or a state. All ranks of the replica group must call. */
+mg_tensor *mg_read_buffer(mg_bucket *bucket, const mg_tensor *parameter, const char *name);
+/* The reverse, without communication. Writing "master" or "weight" sets both. */
+int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values);
 
 /* ---- grad_sync.c ---- */
 

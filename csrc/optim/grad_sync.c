@@ -56,7 +56,7 @@ static void mark_stale(mg_bucket *bucket) {
 
 /* Only the padding is zeroed. The parameters' gradients are marked stale, so the backward pass overwrites them. */
 static int allocate_grad_buffer(mg_bucket *bucket) {
-    mg_tensor *grads = mg_empty(mg_device_of(bucket->weights), MG_F32, bucket->weights->shape);
+    mg_tensor *grads = mg_empty(mg_device_of(bucket->weights), bucket->grad_dtype, bucket->weights->shape);
     if (!grads || set_grad_buffer(bucket, grads) < 0)
         return -1;
     for (int i = -1; i < bucket->n_slots; i++) {

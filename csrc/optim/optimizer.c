@@ -45,12 +45,12 @@ typedef int accumulate_fn(mg_tensor *total, mg_tensor *values);
 /* The kernel takes a multiple of 8 elements. */
 static int add_squares(mg_tensor *total, mg_tensor *values) {
     const int64_t n = mg_numel(values), aligned = n / 8 * 8;
-    if (aligned &&
-        mg_kernels_of(total)->sum_squares(&(mg_sum_squares_args){mg_data(values), aligned, mg_data(total)}) < 0)
+    if (aligned && mg_kernels_of(total)->sum_squares(
+                       &(mg_sum_squares_args){values->dtype, mg_data(values), aligned, mg_data(total)}) < 0)
         return -1;
     if (n == aligned)
         return 0;
-    mg_tensor *tail = mg_flat_view(values, aligned, MG_SHAPE(n - aligned));
+    mg_tensor *tail = mg_as_dtype(mg_flat_view(values, aligned, MG_SHAPE(n - aligned)), MG_F32);
     return mg_add_column_sums(total, mg_flat_view(MG_MAP(MG_MUL, MG_T(tail), MG_T(tail)), 0, MG_SHAPE(n - aligned, 1)));
 }
 
@@ -79,7 +79,8 @@ static mg_tensor *local_sum(const mg_optimizer *optimizer, bool grads, accumulat
             const mg_range range = {mg_max(bucket->norm_ranges[i].start, bucket->shard.start),
                                     mg_min(bucket->norm_ranges[i].end, bucket->shard.end)};
             const mg_scope scope = mg_open_scope();
-            mg_tensor *values = mg_local_view(bucket, grads ? bucket->local_grads : bucket->master, range);
+            mg_tensor *values = grads ? mg_local_view(bucket, bucket->local_grads, range)
+                                      : mg_load_state(bucket, &bucket->master, range);
             if (!values || (mg_numel(values) && add(total, values) < 0))
                 total = NULL;
             mg_close_scope(scope);
@@ -127,14 +128,17 @@ static mg_tensor *checked_grad_norm(const mg_optimizer *optimizer) {
 /* ---- The step ---- */
 
 /* The states that each rule's kernel takes as its first and second moment. */
-static const char *const MOMENTS[][2] = {[MG_ADAMW] = {"exp_avg", "exp_avg_sq"}, [MG_SGD] = {"momentum_buffer"}};
+static const char *const MOMENTS[][2] = {[MG_ADAMW] = {"exp_avg", "exp_avg_sq"},
+                                         [MG_SGD] = {"momentum_buffer"},
+                                         [MG_LION] = {"lion_momentum"},
+                                         [MG_MUON] = {"muon_momentum"}};
 
 static int check_buckets(const mg_optimizer *optimizer, int n_groups) {
-    const char *const *moments = MOMENTS[optimizer->rule];
     for (int b = 0; b < optimizer->n_buckets; b++) {
         const mg_bucket *bucket = optimizer->buckets[b];
-        for (int i = 0; bucket->trainable && i < 2 && moments[i]; i++)
-            if (!mg_local_buffer(bucket, moments[i]))
+        const char *const *moments = MOMENTS[bucket->rule];
+        for (int i = 0; bucket->trainable && i < mg_moment_count(bucket->rule); i++)
+            if (!mg_find_state(bucket, moments[i]))
                 return mg_refuse(MG_EVALUE, "optimizer: state_names lacks '%s', which the update needs", moments[i]);
         for (int i = 0; i < bucket->n_segments; i++)
             if (bucket->segments[i].param_group < 0 || bucket->segments[i].param_group >= n_groups)
@@ -144,25 +148,22 @@ static int check_buckets(const mg_optimizer *optimizer, int n_groups) {
     return 0;
 }
 
-static int update_segment(const mg_optimizer *optimizer, const mg_bucket *bucket, mg_segment segment,
-                          mg_param_group group, const mg_tensor *grad_scale) {
-    const int64_t start = mg_max(segment.range.start, bucket->local.start) - bucket->local.start;
-    const int64_t end = mg_min(segment.range.end, bucket->local.end) - bucket->local.start;
-    if (end <= start)
-        return 0;
-    const char *const *moments = MOMENTS[optimizer->rule];
+/* The kernel's arguments for the local part of `range`, which lies in `slot` unless that is NULL. */
+static mg_optimizer_args kernel_args(const mg_optimizer *optimizer, const mg_bucket *bucket, mg_range range,
+                                     const mg_slot *slot, mg_param_group group, const mg_tensor *grad_scale) {
+    const mg_range local = mg_local_range(bucket, range);
     const double step = (double)optimizer->steps + 1;
-    const mg_optimizer_args args = {
-        .n = end - start,
-        .grad = mg_data_at(bucket->local_grads, start),
-        .grad_scale = mg_data(grad_scale),
-        .master = mg_data_at(bucket->master, start),
-        .exp_avg = mg_data_at(mg_local_buffer(bucket, moments[0]), start),
-        .exp_avg_sq = moments[1] ? mg_data_at(mg_local_buffer(bucket, moments[1]), start) : NULL,
-        .model_weights = bucket->local_weights == bucket->master ? NULL : mg_data_at(bucket->local_weights, start),
+    mg_optimizer_args args = {
+        .rule = bucket->rule,
+        .n = local.end - local.start,
+        .grad_dtype = bucket->grad_dtype,
         .model_dtype = bucket->weights->dtype,
+        .grad = mg_data_at(bucket->local_grads, local.start),
+        .grad_scale = mg_data(grad_scale),
+        .master = mg_state_at(&bucket->master, local.start),
+        .model_weights = bucket->weights->dtype == MG_F32 ? NULL : mg_data_at(bucket->local_weights, local.start),
         .lr = (float)group.lr,
-        .weight_decay = segment.decays ? (float)group.weight_decay : 0,
+        .weight_decay = (float)group.weight_decay,
         .beta1 = (float)group.beta1,
         .beta2 = (float)group.beta2,
         .one_minus_beta1 = (float)(1 - group.beta1),
@@ -171,7 +172,46 @@ static int update_segment(const mg_optimizer *optimizer, const mg_bucket *bucket
         .bias_correction1 = (float)(1 / (1 - pow(group.beta1, step))),
         .bias_correction2 = (float)(1 / (1 - pow(group.beta2, step))),
     };
-    return mg_kernels_of(bucket->master)->optimizer_step(&args);
+    const uint64_t key = mg_fold_in(0, (uint64_t)optimizer->steps);
+    args.master.rounding = mg_fold_in(key, 2) | 1;
+    for (int i = 0; i < mg_moment_count(bucket->rule); i++) {
+        args.moments[i] = mg_state_at(mg_find_state(bucket, MOMENTS[bucket->rule][i]), local.start);
+        args.moments[i].rounding = mg_fold_in(key, (uint64_t)i) | 1;
+    }
+    if (slot)
+        args.coords = (mg_shard_coords){bucket->local.start + local.start - slot->offset,
+                                        slot->positions ? mg_numel(slot->positions) : 0, slot->whole_width, slot->inner,
+                                        mg_data(slot->positions)};
+    return args;
+}
+
+static int launch_update(const mg_bucket *bucket, mg_optimizer_args args) {
+    const mg_scope scope = mg_open_scope();
+    const int status = args.n ? mg_kernels_of(bucket->weights)->optimizer_step(&args) : 0;
+    mg_close_scope(scope);
+    return status;
+}
+
+static bool rounds_stochastically(const mg_bucket *bucket) {
+    bool rounds = mg_is_scaled(bucket->master.format);
+    for (int i = 0; i < bucket->n_states; i++)
+        rounds |= bucket->states[i].format != MG_STATE_FP32;
+    return rounds;
+}
+
+/* Stochastic rounding takes a launch for each parameter, since it is keyed by the index in the full parameter. */
+static int update_segment(const mg_optimizer *optimizer, const mg_bucket *bucket, mg_segment segment,
+                          mg_param_group group, const mg_tensor *grad_scale) {
+    group.weight_decay *= segment.decays;
+    if (!rounds_stochastically(bucket))
+        return launch_update(bucket, kernel_args(optimizer, bucket, segment.range, NULL, group, grad_scale));
+    for (const mg_slot *slot = bucket->slots; slot < bucket->slots + bucket->n_slots; slot++) {
+        const mg_range range = {slot->offset, mg_round_up(mg_slot_range(slot).end, MG_STATE_BLOCK)};
+        if (range.start >= segment.range.start && range.end <= segment.range.end &&
+            launch_update(bucket, kernel_args(optimizer, bucket, range, slot, group, grad_scale)) < 0)
+            return -1;
+    }
+    return 0;
 }
 
 static int update_bucket(const mg_optimizer *optimizer, mg_bucket *bucket, const mg_param_group *groups,

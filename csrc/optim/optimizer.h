@@ -1,16 +1,13 @@
-/* AdamW and SGD over buckets, with clipping by the global norm. The host never waits for the device inside a step. */
+/* The optimizer step over buckets, with clipping by the global norm. The host never waits for the device inside a step.
+ */
 #pragma once
 #include "bucket.h"
-
-/* AdamW needs the states exp_avg and exp_avg_sq in every trainable bucket, and SGD needs momentum_buffer. */
-typedef enum { MG_ADAMW, MG_SGD } mg_update_rule;
 
 typedef struct {
     double lr, weight_decay, beta1, beta2, eps; /* SGD's momentum is beta1, and it ignores beta2 and eps */
 } mg_param_group;
 
 typedef struct {
-    mg_update_rule rule;
     int64_t steps; /* the updates made so far. The caller counts one more when a step returns a finite norm */
     mg_bucket **buckets;
     int n_buckets;

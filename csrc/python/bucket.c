@@ -5,7 +5,7 @@
 typedef struct {
     PyObject ob_base;
     mg_bucket bucket;
-    PyObject *state_names; /* a tuple, which owns the strings that the bucket's states point to */
+    PyObject *states; /* a tuple, which owns the strings that the bucket's states point to */
 } bucket_object;
 #define BUCKET (&((bucket_object *)self)->bucket)
 
@@ -18,9 +18,15 @@ mg_bucket *mg_py_bucket(PyObject *self) {
 /* ---- The layout. Each parser reads one item of a tuple, and returns 0 on failure, as PyArg_Parse does. ---- */
 
 static int parse_slot(PyObject *item, mg_slot *slot) {
-    PyObject *parameter;
-    return PyArg_Parse(item, "(Ol)", &parameter, &slot->offset) &&
-           (slot->parameter = mg_retain(mg_py_tensor(parameter)));
+    PyObject *parameter, *positions;
+    if (!PyArg_Parse(item, "(Ol(Oll))", &parameter, &slot->offset, &positions, &slot->whole_width, &slot->inner))
+        return 0;
+    mg_tensor *t = mg_py_tensor(parameter), *on_device = NULL;
+    if (t && positions != Py_None &&
+        !(on_device = mg_to_device(mg_py_host_integers("positions", positions, MG_I32), mg_device_of(t))))
+        return 0;
+    slot->positions = mg_retain(on_device);
+    return (slot->parameter = mg_retain(t)) != NULL;
 }
 
 static int parse_segment(PyObject *item, mg_segment *out) {
@@ -33,7 +39,9 @@ static int parse_reduction(PyObject *item, mg_extra_reduction *out) {
     return PyArg_Parse(item, "((ll)O&)", &out->range.start, &out->range.end, mg_py_group, &out->group);
 }
 
-static int parse_state(PyObject *item, mg_optimizer_state *state) { return PyArg_Parse(item, "s", &state->name); }
+static int parse_state(PyObject *item, mg_optimizer_state *state) {
+    return PyArg_Parse(item, "(si)", &state->name, &state->format);
+}
 
 /* Fills the bucket's array `field`, and its count, from a tuple or NULL. Evaluates to whether that succeeded. */
 #define PARSE_ARRAY(field, tuple, parse)                                                                             \
@@ -49,19 +57,20 @@ static int parse_state(PyObject *item, mg_optimizer_state *state) { return PyArg
 static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
     mg_bucket *bucket = BUCKET;
     PyTypeObject *const tuple = &PyTuple_Type;
-    PyObject *slots, *segments = NULL, *norm_ranges = NULL, *extra_reductions = NULL, *state_names = NULL;
+    PyObject *slots, *segments = NULL, *norm_ranges = NULL, *extra_reductions = NULL, *states = NULL;
     int trainable = 0, spans_layers = 0;
-    if (!MG_PARSE("O!l|$O&ilppO!O!O!O!",
-                  MG_NAMES("slots", "size", "replica_group", "zero_stage", "layer", "spans_layers", "trainable",
-                           "state_names", "segments", "norm_ranges", "extra_reductions"),
+    if (!MG_PARSE("O!l|$O&ilppiO&iO!O!O!O!",
+                  MG_NAMES("slots", "size", "replica_group", "zero_stage", "layer", "spans_layers", "trainable", "rule",
+                           "grad_dtype", "master", "states", "segments", "norm_ranges", "extra_reductions"),
                   tuple, &slots, &bucket->size, mg_py_group, &bucket->replica_group, &bucket->zero_stage,
-                  &bucket->layer, &spans_layers, &trainable, tuple, &state_names, tuple, &segments, tuple, &norm_ranges,
-                  tuple, &extra_reductions))
+                  &bucket->layer, &spans_layers, &trainable, &bucket->rule, mg_py_dtype, &bucket->grad_dtype,
+                  &bucket->master.format, tuple, &states, tuple, &segments, tuple, &norm_ranges, tuple,
+                  &extra_reductions))
         return -1;
-    ((bucket_object *)self)->state_names = Py_XNewRef(state_names);
+    ((bucket_object *)self)->states = Py_XNewRef(states);
     bucket->spans_layers = spans_layers;
     bucket->trainable = trainable;
-    const bool parsed = PARSE_ARRAY(slots, slots, parse_slot) && PARSE_ARRAY(states, state_names, parse_state) &&
+    const bool parsed = PARSE_ARRAY(slots, slots, parse_slot) && PARSE_ARRAY(states, states, parse_state) &&
                         PARSE_ARRAY(segments, segments, parse_segment) &&
                         PARSE_ARRAY(norm_ranges, norm_ranges, parse_range) &&
                         PARSE_ARRAY(extra_reductions, extra_reductions, parse_reduction);
@@ -75,7 +84,7 @@ static PyObject *new_bucket(PyTypeObject *type, PyObject *args, PyObject *kwargs
 static void dealloc(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     mg_destroy_bucket(BUCKET);
-    Py_CLEAR(((bucket_object *)self)->state_names);
+    Py_CLEAR(((bucket_object *)self)->states);
     type->tp_free(self);
     Py_DECREF(type);
 }

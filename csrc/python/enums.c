@@ -20,6 +20,8 @@ typedef struct {
 static const enum_spec enums[] = {
     ENUM("Activation", "MG_", MG_ACTIVATIONS),
     ENUM("Gate", "MG_", MG_GATES),
+    ENUM("UpdateRule", "MG_", MG_UPDATE_RULES),
+    ENUM("StateFormat", "MG_STATE_", MG_STATE_FORMATS),
     ENUM("GLMRow", "MG_GLM_", MG_GLM_ROW_KINDS),
     ENUM("Collective", "MG_", MG_COLLECTIVES),
     ENUM("CommFlag", "MG_", MG_COMM_FLAGS),
@@ -33,10 +35,11 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    {"MAX_HEAD_SIZE", MG_MAX_HEAD_SIZE},          {"MAX_STATE_SIZE", MG_MAX_STATE_SIZE},
-    {"MAX_CONV_WIDTH", MG_MAX_CONV_WIDTH},        {"MAX_BATCH_TOKENS", MG_MAX_BATCH_TOKENS},
-    {"MAX_POSITIONS", MG_MAX_POSITIONS},          {"SKINNY_GEMM_ROWS", MG_SKINNY_GEMM_ROWS},
-    {"NCCL_UNIQUE_ID_BYTES", MG_UNIQUE_ID_BYTES}, {"FP8_WIDTH_MULTIPLE", MG_FP8_ALIGNMENT},
+    {"MAX_HEAD_SIZE", MG_MAX_HEAD_SIZE},      {"MAX_STATE_SIZE", MG_MAX_STATE_SIZE},
+    {"MAX_CONV_WIDTH", MG_MAX_CONV_WIDTH},    {"MAX_BATCH_TOKENS", MG_MAX_BATCH_TOKENS},
+    {"MAX_POSITIONS", MG_MAX_POSITIONS},      {"SKINNY_GEMM_ROWS", MG_SKINNY_GEMM_ROWS},
+    {"STATE_BLOCK", MG_STATE_BLOCK},          {"NCCL_UNIQUE_ID_BYTES", MG_UNIQUE_ID_BYTES},
+    {"FP8_WIDTH_MULTIPLE", MG_FP8_ALIGNMENT},
 };
 
 static int add_enum(PyObject *module, PyObject *enum_module, const enum_spec *spec) {

@@ -31,15 +31,8 @@ static int find_buckets(mg_optimizer *settings, PyObject *buckets) {
 static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
     mg_optimizer settings = {0};
     PyObject *buckets;
-    const char *rule;
-    if (!MG_PARSE("O!O&s", MG_NAMES("buckets", "world", "rule"), &PyTuple_Type, &buckets, mg_py_group, &settings.world,
-                  &rule))
+    if (!MG_PARSE("O!O&", MG_NAMES("buckets", "world"), &PyTuple_Type, &buckets, mg_py_group, &settings.world))
         return -1;
-    if (strcmp(rule, "adamw") != 0 && strcmp(rule, "sgd") != 0) {
-        PyErr_Format(PyExc_ValueError, "optimizer: the update rule is '%s', expected 'adamw' or 'sgd'", rule);
-        return -1;
-    }
-    settings.rule = strcmp(rule, "sgd") == 0 ? MG_SGD : MG_ADAMW;
     if (find_buckets(&settings, buckets) < 0) {
         free(settings.buckets);
         mg_py_raise();
@@ -130,7 +123,8 @@ PyType_Spec mg_optimizer_spec = {
     0,
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
-        {Py_tp_doc, "Optimizer(buckets, world, rule): clipping, AdamW or SGD, and the cast to 16 bits, in one pass."},
+        {Py_tp_doc,
+         "Optimizer(buckets, world): clipping, each bucket's update rule, and the cast to 16 bits, in one pass."},
         {Py_tp_new, PyType_GenericNew},
         {Py_tp_init, init},
         {Py_tp_dealloc, dealloc},

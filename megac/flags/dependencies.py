@@ -11,6 +11,7 @@ from typing import NamedTuple
 from megac.errors import InputError
 from megac.model import mla
 from megac.model.layer_spec import GPT_LAYER, LAYER_SPECS, settings_in, uses_rope
+from megac.optim.precision import DTYPE_CHOICES
 
 _ROPE = """rotary_percent rotary_base rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
     rope_scaling_factor rope_type"""
@@ -136,8 +137,10 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("data_sharding", args.dataloader_type == "cyclic", "--dataloader-type cyclic")
     yield Dependency("data_cache_path mid_level_dataset_surplus", not (args.glm or args.mock_data), "GPT's data files")
 
-    yield Dependency("adam_beta1 adam_beta2 adam_eps", args.optimizer == "adam", "--optimizer adam")
+    yield Dependency("adam_beta1 adam_beta2 adam_eps exp_avg_sq_dtype", args.optimizer == "adam", "--optimizer adam")
     yield Dependency("sgd_momentum", args.optimizer == "sgd", "--optimizer sgd")
+    lowers = any(getattr(args, f"{name}_dtype") != "fp32" for name in DTYPE_CHOICES)
+    yield Dependency("use_precision_aware_optimizer", args.bf16 or lowers, "--bf16 or a lower dtype to store")
     yield Dependency(f"loss_scale {_LOSS_SCALING}", args.fp16, "--fp16")
     yield Dependency(_LOSS_SCALING, not args.loss_scale, "dynamic loss scaling")
     yield Dependency("min_lr", args.lr_decay_style != "constant", "a decaying learning rate")

@@ -1,10 +1,11 @@
-"""The flags of a training run: data, batch sizes, schedules, the optimizer, evaluation, checkpoints and logs."""
+"""The flags of a training run: data, batch sizes, schedules, loss scaling, evaluation, checkpoints and logs."""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from megac.data.blending import DEFAULT_SPLIT, read_data_list
 from megac.errors import InputError
+from megac.flags import optimizer
 from megac.flags.types import (
     FlagGroup,
     fraction,
@@ -24,6 +25,7 @@ from megac.optim.schedules import DECAY_CURVES, LR_DECAY_STYLES, BatchSchedule, 
 def add_flags(parser: ArgumentParser) -> None:
     _add_data_flags(parser)
     _add_optimization_flags(parser)
+    optimizer.add_flags(parser)
     _add_checkpoint_flags(parser)
     _add_logging_flags(parser)
 
@@ -88,12 +90,7 @@ def _add_optimization_flags(parser: ArgumentParser) -> None:
     add.value("--start-weight-decay", nonneg_float, None, "the weight decay at the start of that schedule")
     add.value("--end-weight-decay", nonneg_float, None, "the weight decay at the end of that schedule")
 
-    add = FlagGroup(parser, "Optimizer and loss scaling")
-    add.value("--optimizer", ("adam", "sgd"), "adam", "the optimizer; adam is AdamW")
-    add.value("--adam-beta1", fraction, 0.9, "decay rate of Adam's first moment")
-    add.value("--adam-beta2", fraction, 0.999, "decay rate of Adam's second moment")
-    add.value("--adam-eps", pos_float, 1e-8, "epsilon in Adam's denominator")
-    add.value("--sgd-momentum", fraction, 0.9, "SGD's momentum")
+    add = FlagGroup(parser, "Gradient clipping and loss scaling")
     add.value("--clip-grad", nonneg_float, 1.0, "gradient clipping by the global L2 norm; 0 turns it off")
     add.switch("--calculate-per-token-loss", "average the loss over tokens rather than over micro-batches")
     add.value("--loss-scale", pos_float, None, "a static loss scale for --fp16; default dynamic loss scaling")
@@ -200,6 +197,7 @@ def resolve(args: Namespace) -> None:
     _check_iterations_or_samples(args)
     _resolve_batch_size(args)
     _resolve_weight_decay(args)
+    optimizer.resolve(args)
     if args.lr is not None and args.train_iters:
         LRSchedule.from_args(args).check()
 

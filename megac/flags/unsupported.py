@@ -87,8 +87,7 @@ REFUSED = {
         softmax-type=vanilla window-attn-skip-freq= qk-l2-norm quick-geglu use-mup retro-add-retriever
         init-method-xavier-uniform yaml-cfg=""",
     "this number format": """
-        fp8-output-proj fp4-format= fp4-param-gather fp32-residual-connection
-        use-precision-aware-optimizer""",
+        fp8-output-proj fp4-format= fp4-param-gather fp32-residual-connection""",
     "this optimizer setting": """
         decoupled-lr= decoupled-min-lr= apply-wd-to-qk-layernorm decrease-batch-size-if-needed
         iterations-to-skip=...""",

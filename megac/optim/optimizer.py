@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from megac import _C, mpu
-from megac._C import Tensor
+from megac._C import Tensor, UpdateRule
 from megac.nn import Module, Parameter
 from megac.nn.module import models_containing, modules_and_parameters
 from megac.optim.checks import StepChecks, check_process_groups, named_parameters
 from megac.optim.param_buffer import make_buckets
+from megac.optim.precision import Precision, Storage, storage_of
 
 Params: TypeAlias = Module | Iterable[Module] | Iterable[Parameter] | Iterable[Mapping[str, Any]]
 
@@ -50,12 +51,12 @@ class Optimizer(_C.Optimizer):
 
     Each gradient is summed over the parameter's replica group, by default the data-parallel ranks. Among them
     `zero_stage` shards the optimizer state (1), the gradients too (2), and the weights too (3). All ranks must make the
-    same calls.
+    same calls. `precision` stores gradients, master weights and moments in fewer bits.
     """
 
-    # The fp32 tensors that are kept, sharded and saved for each parameter. A subclass may add its own.
+    # The tensors that are kept, sharded and saved for each parameter. A subclass may add its own.
     state_names: tuple[str, ...] = ("master", "exp_avg", "exp_avg_sq")
-    _rule = "adamw"
+    _rule = UpdateRule.ADAMW
 
     lr = _in_all_groups("lr")
     weight_decay = _in_all_groups("weight_decay")
@@ -70,13 +71,17 @@ class Optimizer(_C.Optimizer):
         *,
         clip_grad: float = 0.0,
         zero_stage: int = 0,
+        precision: Precision | None = None,
     ) -> None:
-        self._set_up(model, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}, clip_grad, zero_stage)
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        self._set_up(model, defaults, clip_grad, zero_stage, precision)
 
-    def _set_up(self, model: Params, defaults: dict[str, Any], clip_grad: float, zero_stage: int) -> None:
+    def _set_up(
+        self, model: Params, defaults: dict[str, Any], clip_grad: float, zero_stage: int, precision: Precision | None
+    ) -> None:
         if zero_stage not in range(4):
             raise ValueError(f"zero_stage is {zero_stage}, expected 0, 1, 2 or 3")
-        self.defaults, self.clip_grad = defaults, clip_grad
+        self.defaults, self.clip_grad, self.zero_stage, self.precision = defaults, clip_grad, zero_stage, precision
         given = self._make_param_groups(model)
         for group in self.param_groups:
             self._kernel_options(group)
@@ -91,12 +96,16 @@ class Optimizer(_C.Optimizer):
             module._prepare_for_optimizer()
         self.parameters = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
         check_process_groups([p for group in self.param_groups for p in group["params"]])
-        states = tuple(name for name in self.state_names if name != "master")  # every bucket has master weights
-        buckets = make_buckets(parts, models, {id(p): group_of[id(p)] for p in self.parameters}, zero_stage, states)
-        super().__init__(tuple(dict.fromkeys(buckets.values())), mpu.get_world_group(), self._rule)
+        trained = {id(p): (group_of[id(p)], self._storage_of(p)) for p in self.parameters}
+        buckets = make_buckets(parts, models, trained, zero_stage)
+        super().__init__(tuple(dict.fromkeys(buckets.values())), mpu.get_world_group())
         self._buckets = {id(p): buckets[id(p)] for p in self.parameters}
         self._group_members = self._members()
         self._checks = StepChecks(given, models, self._buckets)
+
+    def _storage_of(self, parameter: Parameter) -> Storage:
+        states = [name for name in self.state_names if name != "master"]  # every bucket has master weights
+        return storage_of(parameter, self._rule, states, self.precision)
 
     def _make_param_groups(self, model: Params) -> list[Module | Parameter]:
         """Returns the modules and parameters that the caller listed."""
@@ -199,7 +208,7 @@ class SGD(Optimizer):
     """SGD with momentum. A parameter group's options are lr, momentum and weight_decay."""
 
     state_names = ("master", "momentum_buffer")
-    _rule = "sgd"
+    _rule = UpdateRule.SGD
 
     def __init__(
         self,
@@ -210,8 +219,10 @@ class SGD(Optimizer):
         *,
         clip_grad: float = 0.0,
         zero_stage: int = 0,
+        precision: Precision | None = None,
     ) -> None:
-        self._set_up(model, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}, clip_grad, zero_stage)
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        self._set_up(model, defaults, clip_grad, zero_stage, precision)
 
     def _betas_and_eps(self, group: Mapping[str, Any]) -> Sequence[float]:
         return group["momentum"], 0.0, 1.0

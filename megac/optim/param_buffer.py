@@ -4,16 +4,20 @@ A bucket is the flat buffers of one layer: Megatron's gradient bucket and FSDP's
 """
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from megac import _C, mpu
 from megac.distributed.comm import GroupName, ProcessGroup, get_group
 from megac.nn import Module, ModuleList, Parameter
+from megac.optim.precision import Storage
 
-ALIGNMENT = 128  # in elements: cuBLASLt assumes 256 bytes
+ALIGNMENT = _C.STATE_BLOCK  # in elements. It also gives the 256 bytes that cuBLASLt assumes
 
 
 class Range(NamedTuple):
@@ -25,6 +29,7 @@ class Entry(NamedTuple):
     parameter: Parameter
     partial: bool  # each rank of the shard group holds a copy, whose gradient is a partial sum
     param_group: int | None  # None if it is frozen
+    storage: Storage | None  # likewise
 
 
 class Use(NamedTuple):
@@ -49,17 +54,31 @@ def _merged(ranges: Iterable[Range]) -> list[Range]:
     return merged
 
 
+def _shard_coords(parameter: Parameter, storage: Storage | None) -> tuple[Any, int, int]:
+    """What stochastic rounding needs to find an element's index in the full parameter: see mg_shard_coords."""
+    formats = {storage.master, *(stored for _, stored in storage.states)} if storage else set()
+    if not (split := parameter.split) or formats <= {_C.StateFormat.FP32, _C.StateFormat.REMAINDER}:
+        return None, 0, 0
+    positions = np.concatenate([np.arange(*span) for span in split.ranges[parameter._shard_rank]])
+    whole_width, *inner = parameter.whole_shape[split.axis :]
+    return np.pad(positions, (0, split.width - len(positions))), whole_width, math.prod(inner)
+
+
 @dataclass
 class BucketPlan:
-    """Parameters that the same layers use, and that have one dtype and replica group. All train, or none does."""
+    """Parameters that the same layers use, and that have one dtype, replica group and Storage."""
 
     layer_index: int  # shared by the buckets of one layer
     chunk: int  # which of this rank's model chunks
     layers: list[Module]  # whose calls need these weights. Empty if they are used outside every layer
     is_tied: bool  # the other end of the pipeline holds a copy
-    trainable: bool
+    storage: Storage | None  # None if the parameters are frozen
     replica_group: GroupName
     entries: list[Entry] = field(default_factory=list)
+
+    @property
+    def trainable(self) -> bool:
+        return self.storage is not None
 
     def zero_stage(self, requested: int) -> int:
         """Parameters outside every layer may be read anywhere, so their weights and gradients are never sharded."""
@@ -113,19 +132,19 @@ class BucketPlan:
         if self.is_tied:
             yield Range(0, self.size()), mpu.get_embedding_group()
 
-    def build(self, zero_stage: int, state_names: tuple[str, ...]) -> _C.Bucket:
+    def build(self, zero_stage: int) -> _C.Bucket:
         """Moves the parameters into a new bucket."""
         parameters, stage = [entry.parameter for entry, _ in self.slots()], self.zero_stage(zero_stage)
         with gathered_weights(parameters):  # an earlier optimizer may have sharded them
             bucket = _C.Bucket(
-                slots=tuple((entry.parameter, slot.start) for entry, slot in self.slots()),
+                slots=tuple((p, slot.start, _shard_coords(p, self.storage)) for (p, *_), slot in self.slots()),
                 size=self.size(),
                 replica_group=get_group(self.replica_group),
                 zero_stage=stage,
                 layer=self.layer_index,
                 spans_layers=stage < 2 and len(self.layers) != 1,
                 trainable=self.trainable,
-                state_names=state_names if self.trainable else (),
+                **(self.storage._asdict() if self.storage else {}),
                 segments=tuple(self.segments() if self.trainable else ()),
                 norm_ranges=tuple(self.norm_ranges() if self.trainable else ()),
                 extra_reductions=tuple(self.extra_reductions() if self.trainable else ()),
@@ -187,9 +206,9 @@ def _plan_buckets(parts: Sequence[Module | Parameter], entries: Mapping[int, Ent
         entry, name = entries[key], entries[key].parameter.name
         layers = [] if id(None) in found else [layer for layer in found.values() if layer is not None]
         index = layer_indices.setdefault((*map(id, layers), name in tied and name), len(layer_indices))
-        trainable, replica_group = entry.param_group is not None, entry.parameter.replica_group
-        plan = BucketPlan(index, chunk, layers, name in tied, trainable, replica_group)
-        plans.setdefault((index, entry.parameter.stored_dtype, trainable, replica_group), plan).entries.append(entry)
+        storage, replica_group = entry.storage, entry.parameter.replica_group
+        plan = BucketPlan(index, chunk, layers, name in tied, storage, replica_group)
+        plans.setdefault((index, entry.parameter.stored_dtype, storage, replica_group), plan).entries.append(entry)
     trained = sorted((plan for plan in plans.values() if plan.trainable), key=lambda plan: plan.layer_index)
     return [*trained, *(plan for plan in plans.values() if not plan.trainable)]
 
@@ -233,11 +252,11 @@ def _set_forward_wrappers(layers: Iterable[Module]) -> None:
 
 
 def _link_for_prefetching(built: Iterable[tuple[BucketPlan, _C.Bucket]]) -> None:
-    """Frozen weights and each replica group get a chain of their own, so that all of the next layer is prefetched."""
+    """Each Storage and replica group gets a chain of its own, so that all of the next layer is prefetched."""
     last: dict[object, _C.Bucket] = {}
     for plan, bucket in built:
         if bucket.zero_stage == 3 and len(plan.layers) == 1:
-            chain = plan.chunk, plan.trainable, plan.replica_group
+            chain = plan.chunk, plan.storage, plan.replica_group
             if chain in last:
                 bucket.set_previous(last[chain])
             last[chain] = bucket
@@ -246,29 +265,28 @@ def _link_for_prefetching(built: Iterable[tuple[BucketPlan, _C.Bucket]]) -> None
 def make_buckets(
     parts: Sequence[Module | Parameter],
     models: Collection[Module],
-    param_groups: Mapping[int, int],
+    trained: Mapping[int, tuple[int, Storage]],
     zero_stage: int,
-    state_names: tuple[str, ...],
 ) -> dict[int, _C.Bucket]:
     """Moves the parameters of `parts` into buckets, and returns each one's bucket by its id. Every rank must call.
 
-    `param_groups` has the group of each parameter to train, by its id. `models` contain the parts, and say which lie in
-    a sequence-parallel region. Buckets are built one at a time, so ZeRO-3 never holds more than one layer in full.
+    `trained` has the group and the Storage of each parameter to train, by its id. `models` contain the parts, and say
+    which lie in a sequence-parallel region. Buckets are built one at a time, so ZeRO-3 holds only one layer in full.
     """
     uses = [use for part in (*models, *parts) for use in _uses(part)]
     entries: dict[int, Entry] = {}
     for parameter, partial, _, sequence_parallel in uses:
-        if id(parameter) in param_groups and id(parameter) not in entries and not sequence_parallel:
+        if id(parameter) in trained and id(parameter) not in entries and not sequence_parallel:
             _check_replicas_run_other_tokens(parameter)
-        if id(parameter) in param_groups or (not parameter.requires_grad and parameter.stored_dtype.kind not in "ib"):
-            entries.setdefault(id(parameter), Entry(parameter, partial, param_groups.get(id(parameter))))
+        if id(parameter) in trained or (not parameter.requires_grad and parameter.stored_dtype.kind not in "ib"):
+            entries.setdefault(id(parameter), Entry(parameter, partial, *trained.get(id(parameter), (None, None))))
     # Frozen weights need a bucket only to be sharded, or to leave the one in which an earlier optimizer has them.
     plans = [
         plan
         for plan in _plan_buckets(parts, entries)
         if plan.trainable or plan.zero_stage(zero_stage) or any(entry.parameter.zero_bucket for entry in plan.entries)
     ]
-    built = [(plan, plan.build(zero_stage, state_names)) for plan in plans]
+    built = [(plan, plan.build(zero_stage)) for plan in plans]
     _link_for_prefetching(built)
     _set_forward_wrappers({id(use.layer): use.layer for use in uses if use.layer is not None}.values())
     return {id(entry.parameter): bucket for plan, bucket in built for entry in plan.entries}

@@ -11,13 +11,13 @@ from megac import mpu, optim
 from megac._C import Tensor
 from megac.checkpoint import Checkpoint
 from megac.core.devices import require_memory
-from megac.core.dtypes import float32
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
 from megac.nn import Module, Parameter
 from megac.nn.parameter import unmaterialized_bytes
 from megac.optim.schedules import BatchSchedule, LRSchedule
 from megac.training.forward_backward import ForwardStep, PipelineState, StepLosses, run_micro_batches
+from megac.training.optimizers import build_optimizer, least_bytes_per_weight
 from megac.training.timers import Timers
 
 ModelProvider: TypeAlias = Callable[..., Module]
@@ -174,20 +174,14 @@ class Trainer:
 
     def _training_bytes(self, parameter: Parameter) -> int:
         """What this rank has yet to allocate for a parameter. ZeRO shards that over the parameter's replica group."""
-        gradient = 4 * parameter.local_size if parameter.requires_grad else 0
-        states = gradient * ((parameter.stored_dtype != float32) + (1 if self.args.optimizer == "sgd" else 2))
+        weights = parameter.local_size if parameter.requires_grad else 0
+        gradient, states = (weights * n for n in least_bytes_per_weight(self.args, parameter))
         sharded_from_stage = {1: states, 2: gradient, 3: unmaterialized_bytes([parameter])}
         replicas = mpu.get_group(parameter.replica_group).size
         return sum(n // (replicas if self.args.zero_stage >= stage else 1) for stage, n in sharded_from_stage.items())
 
     def make_optimizer(self) -> None:
-        args = self.args
-        shared = {"clip_grad": args.clip_grad, "zero_stage": args.zero_stage}
-        if args.optimizer == "sgd":
-            self.optimizer = optim.SGD(self.chunks, momentum=args.sgd_momentum, **shared)
-        else:
-            betas = args.adam_beta1, args.adam_beta2
-            self.optimizer = optim.AdamW(self.chunks, betas=betas, eps=args.adam_eps, **shared)
+        self.optimizer = build_optimizer(self.args, self.chunks)
 
     def update_train_iters(self, allow_partial_batch: bool = True) -> None:
         """Counts the steps of a --train-samples run, whose last batch is shortened to end at that many samples.
