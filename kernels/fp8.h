@@ -126,12 +126,14 @@ typedef struct {
     float *amax;
 } mg_fp8_cast_args;
 
+MG_INLINE int mg_fp8_outputs(const mg_fp8_cast_args *a) { return !!a->q + !!a->transposed; }
+
 MG_INLINE float mg_fp8_tensor_scale(const mg_fp8_cast_args *a) {
     return a->scale ? *a->scale : mg_fp8_scale(mg_fp8_max(a->format), *a->scale_from_amax);
 }
 
 MG_COST mg_fp8_cast_cost(const mg_fp8_cast_args *a) {
-    mg_kernel_cost cost = mg_memory_bound("FP8 cast", !!a->q + !!a->transposed, a->format, a->rows, a->cols);
+    mg_kernel_cost cost = mg_memory_bound("FP8 cast", mg_fp8_outputs(a), a->format, a->rows, a->cols);
     cost.bytes += mg_bytes_of(a->dtype, a->rows * a->cols);
     return cost;
 }

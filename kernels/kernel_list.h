@@ -225,6 +225,41 @@ MG_COST mg_activation_backward_cost(const mg_activation_args *a) {
     return mg_memory_bound("activation backward", (a->gate ? 6 : 4) - a->skips_value, a->dtype, a->rows, a->cols);
 }
 
+/* The activation with the FP8 casts around it, as fp8_activation.h spells out. cols is a multiple of 16. Each output is
+ * optional. A cast takes its dtype, shape and input from the activation.
+ * Forward reads activation.x. It writes `saved`, activation.y and activation.amax, and casts y.
+ * Backward reads `saved` and dy. It writes x's gradient to activation.x, with its amax and dx_sums, writes the
+ * recomputed y to activation.y, which may be dy, and casts both. */
+typedef struct {
+    mg_activation_args activation;
+    void *saved; /* x in E4M3, in 1-D blocks. With a gate, each half of a row counts as a row */
+    float *saved_scale_inv;
+    mg_fp8_cast_args y_cast, dx_cast;
+    const void *dy;
+} mg_fp8_activation_args;
+
+MG_INLINE int64_t mg_fp8_saved_rows(const mg_activation_args *a) { return a->gate ? 2 * a->rows : a->rows; }
+MG_INLINE int64_t mg_fp8_saved_bytes(const mg_activation_args *a) {
+    return mg_fp8_padded(mg_fp8_saved_rows(a)) * a->cols;
+}
+MG_INLINE int64_t mg_fp8_saved_scales(const mg_activation_args *a) {
+    return mg_fp8_scale_count(MG_BLOCKS_1D, mg_fp8_saved_rows(a), a->cols);
+}
+
+MG_COST mg_fp8_activation_cost(const char *name, const mg_fp8_activation_args *args, bool backward) {
+    const mg_activation_args *a = &args->activation;
+    const int halves = a->gate ? 2 : 1, of_x = !!args->saved + backward * mg_fp8_outputs(&args->dx_cast);
+    mg_kernel_cost cost = mg_memory_bound(name, halves * !!a->x + !!a->y + backward, a->dtype, a->rows, a->cols);
+    cost.bytes += mg_bytes_of(MG_E4M3, (halves * of_x + mg_fp8_outputs(&args->y_cast)) * a->rows * a->cols);
+    return cost;
+}
+MG_COST mg_fp8_activation_forward_cost(const mg_fp8_activation_args *a) {
+    return mg_fp8_activation_cost("FP8 activation", a, false);
+}
+MG_COST mg_fp8_activation_backward_cost(const mg_fp8_activation_args *a) {
+    return mg_fp8_activation_cost("FP8 activation backward", a, true);
+}
+
 /* ---- Cross-entropy loss ---- */
 
 /* A row has `cols` logits, of which those past `vocab_size` are vocabulary padding. Forward writes the log-sum-exp of
@@ -267,50 +302,52 @@ MG_COST mg_scale_rows_cost(const mg_scale_rows_args *a) {
 
 /* An entry X(name, args) is called as kernels->name(&args). The build fails unless cpu_NAME, cuda_NAME and
  * mg_NAME_cost exist. The dry backend needs nothing. */
-#define MG_PORTABLE_KERNELS(X)                     \
-    X(map, mg_map_args)                            \
-    X(reduce, mg_reduce_args)                      \
-    X(random_fill, mg_random_args)                 \
-    X(gather_rows, mg_gather_args)                 \
-    X(scatter_add_rows, mg_scatter_args)           \
-    X(gemm, mg_gemm_args)                          \
-    X(fp8_amax, mg_fp8_amax_args)                  \
-    X(fp8_cast, mg_fp8_cast_args)                  \
-    X(fp8_transpose, mg_fp8_transpose_args)        \
-    X(fp8_dequantize, mg_fp8_dequantize_args)      \
-    X(fp8_gemm, mg_fp8_gemm_args)                  \
-    X(add_norm_forward, mg_add_norm_args)          \
-    X(add_norm_backward, mg_add_norm_args)         \
-    X(head_norm_forward, mg_head_norm_args)        \
-    X(head_norm_backward, mg_head_norm_args)       \
-    X(activation_forward, mg_activation_args)      \
-    X(activation_backward, mg_activation_args)     \
-    X(loss_forward, mg_loss_args)                  \
-    X(loss_backward, mg_loss_args)                 \
-    X(sum_squares, mg_sum_squares_args)            \
-    X(optimizer_step, mg_optimizer_args)           \
-    X(convert_state, mg_convert_state_args)        \
-    X(rotary, mg_rotary_args)                      \
-    X(attention_forward, mg_attention_args)        \
-    X(attention_backward, mg_attention_args)       \
-    X(append_kv, mg_append_kv_args)                \
-    X(join_keys, mg_latent_keys_args)              \
-    X(split_keys, mg_latent_keys_args)             \
-    X(head_gemm, mg_head_gemm_args)                \
-    X(conv_forward, mg_conv_args)                  \
-    X(conv_backward, mg_conv_args)                 \
-    X(conv_update, mg_conv_args)                   \
-    X(scan_forward, mg_scan_args)                  \
-    X(scan_backward, mg_scan_args)                 \
-    X(scan_step, mg_scan_args)                     \
-    X(gated_norm_forward, mg_gated_norm_args)      \
-    X(gated_norm_backward, mg_gated_norm_args)     \
-    X(sort_by_expert, mg_expert_sort_args)         \
-    X(grouped_gemm, mg_grouped_gemm_args)          \
-    X(grouped_wgrad, mg_grouped_wgrad_args)        \
-    X(expert_bias_gradient, mg_grouped_wgrad_args) \
-    X(combine_forward, mg_combine_args)            \
-    X(combine_backward, mg_combine_args)           \
+#define MG_PORTABLE_KERNELS(X)                         \
+    X(map, mg_map_args)                                \
+    X(reduce, mg_reduce_args)                          \
+    X(random_fill, mg_random_args)                     \
+    X(gather_rows, mg_gather_args)                     \
+    X(scatter_add_rows, mg_scatter_args)               \
+    X(gemm, mg_gemm_args)                              \
+    X(fp8_amax, mg_fp8_amax_args)                      \
+    X(fp8_cast, mg_fp8_cast_args)                      \
+    X(fp8_transpose, mg_fp8_transpose_args)            \
+    X(fp8_dequantize, mg_fp8_dequantize_args)          \
+    X(fp8_gemm, mg_fp8_gemm_args)                      \
+    X(add_norm_forward, mg_add_norm_args)              \
+    X(add_norm_backward, mg_add_norm_args)             \
+    X(head_norm_forward, mg_head_norm_args)            \
+    X(head_norm_backward, mg_head_norm_args)           \
+    X(activation_forward, mg_activation_args)          \
+    X(activation_backward, mg_activation_args)         \
+    X(fp8_activation_forward, mg_fp8_activation_args)  \
+    X(fp8_activation_backward, mg_fp8_activation_args) \
+    X(loss_forward, mg_loss_args)                      \
+    X(loss_backward, mg_loss_args)                     \
+    X(sum_squares, mg_sum_squares_args)                \
+    X(optimizer_step, mg_optimizer_args)               \
+    X(convert_state, mg_convert_state_args)            \
+    X(rotary, mg_rotary_args)                          \
+    X(attention_forward, mg_attention_args)            \
+    X(attention_backward, mg_attention_args)           \
+    X(append_kv, mg_append_kv_args)                    \
+    X(join_keys, mg_latent_keys_args)                  \
+    X(split_keys, mg_latent_keys_args)                 \
+    X(head_gemm, mg_head_gemm_args)                    \
+    X(conv_forward, mg_conv_args)                      \
+    X(conv_backward, mg_conv_args)                     \
+    X(conv_update, mg_conv_args)                       \
+    X(scan_forward, mg_scan_args)                      \
+    X(scan_backward, mg_scan_args)                     \
+    X(scan_step, mg_scan_args)                         \
+    X(gated_norm_forward, mg_gated_norm_args)          \
+    X(gated_norm_backward, mg_gated_norm_args)         \
+    X(sort_by_expert, mg_expert_sort_args)             \
+    X(grouped_gemm, mg_grouped_gemm_args)              \
+    X(grouped_wgrad, mg_grouped_wgrad_args)            \
+    X(expert_bias_gradient, mg_grouped_wgrad_args)     \
+    X(combine_forward, mg_combine_args)                \
+    X(combine_backward, mg_combine_args)               \
     X(sample, mg_sample_args)
 
 /* Ops call these only where `has_fusions` is set, so the CPU does not define them. */

@@ -3,6 +3,7 @@
 #include "fp8.h"
 
 #include "kernels/activation.h"
+#include "kernels/fp8_activation.h"
 
 typedef struct {
     const mg_activation_args *args;
@@ -76,3 +77,16 @@ static int run(const mg_activation_args *a, bool backward) {
 
 int cpu_activation_forward(const mg_activation_args *a) { return run(a, false); }
 int cpu_activation_backward(const mg_activation_args *a) { return run(a, true); }
+
+static const mg_kernels separate = {.map = cpu_map,
+                                    .fp8_cast = cpu_fp8_cast,
+                                    .fp8_dequantize = cpu_fp8_dequantize,
+                                    .activation_forward = cpu_activation_forward,
+                                    .activation_backward = cpu_activation_backward};
+
+int cpu_fp8_activation_forward(const mg_fp8_activation_args *a) {
+    return mg_unfused_fp8_activation_forward(core, &separate, a);
+}
+int cpu_fp8_activation_backward(const mg_fp8_activation_args *a) {
+    return mg_unfused_fp8_activation_backward(core, &separate, a);
+}

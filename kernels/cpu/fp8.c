@@ -203,7 +203,8 @@ static void clear_scales(float *scale_inv, int64_t rows, int64_t cols) {
 int cpu_fp8_cast(const mg_fp8_cast_args *a) {
     if (a->scaling == MG_PER_TENSOR) {
         store_scale(a, false, 0, 0, mg_fp8_tensor_scale(a));
-        store_scale(a, true, 0, 0, mg_fp8_tensor_scale(a));
+        if (a->transposed)
+            store_scale(a, true, 0, 0, mg_fp8_tensor_scale(a));
     } else if (a->scaling == MG_BLOCKS_2D) {
         clear_scales(a->scale_inv, a->rows, a->cols);
         clear_scales(a->transposed_scale_inv, a->cols, a->rows);

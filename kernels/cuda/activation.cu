@@ -1,34 +1,13 @@
 // Activation functions, with or without a gate (GLU). In 16 bits an output costs 4 bytes forward and 8 backward, or 6
 // and 12 with a gate, and 2 fewer backward if the output was cached. The backward pass can also sum the gradient's
 // columns, which gives the bias gradient of the layer before.
+#include "activation.cuh"
 #include "elementwise.cuh"
 #include "fp8.cuh"
-
-#include "kernels/activation.h"
 
 namespace {
 
 constexpr int UNROLL = 2;
-
-template <mg_activation FUNCTION, class T, int N> DEVICE void apply(const Pack<T, N> &x, mg_activated (&f)[N]) {
-#pragma unroll
-    for (int i = 0; i < N; i++)
-        f[i] = mg_apply_activation(FUNCTION, x[i]);
-}
-
-// The switch runs once for each pack, so that one kernel serves all the functions.
-template <class T, int N> DEVICE void activate(mg_activation function, const Pack<T, N> &x, mg_activated (&f)[N]) {
-    // clang-format off
-    switch (function) {
-    case MG_GELU: return apply<MG_GELU>(x, f);
-    case MG_GELU_TANH: return apply<MG_GELU_TANH>(x, f);
-    case MG_SILU: return apply<MG_SILU>(x, f);
-    case MG_RELU: return apply<MG_RELU>(x, f);
-    case MG_SQUARED_RELU: return apply<MG_SQUARED_RELU>(x, f);
-    default: return apply<MG_IDENTITY>(x, f);
-    }
-    // clang-format on
-}
 
 // The inputs of one pack of outputs. After a backward `apply`, x and `other` hold their gradients.
 template <class T, int N, bool BACKWARD> struct Item {
@@ -49,24 +28,14 @@ template <class T, int N, bool BACKWARD> struct Item {
     }
 
     DEVICE void apply(const mg_activation_args &a, Amax<T> &amax) {
-        mg_activated f[N];
-        activate(a.function, x, f);
-        float y[N], dx[N], d_other[N];
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            const float factor = a.gate ? other[i] : 1.f;
-            y[i] = f[i].value * factor;
-            dx[i] = dy[i] * factor * f[i].slope;
-            d_other[i] = dy[i] * f[i].value;
-        }
-        const Pack<T, N> value = pack<T>(y);
+        const Activation<T, N> result = activation_of(a, x, other, dy);
         if (!BACKWARD || !a.skips_value)
-            store(a.y, y_at, value);
+            store(a.y, y_at, result.y);
         if (BACKWARD)
-            store(a.x, x_at, x = pack<T>(dx));
-        amax.add(BACKWARD ? x : value);
+            store(a.x, x_at, x = result.dx);
+        amax.add(BACKWARD ? x : result.y);
         if (BACKWARD && a.gate) {
-            store(a.x, x_at + to_other(a), other = pack<T>(d_other));
+            store(a.x, x_at + to_other(a), other = result.d_other);
             amax.add(other);
         }
     }

@@ -25,6 +25,14 @@ DEVICE uint2 to_fp8(mg_dtype format, const float (&x)[PACK]) {
     return format == MG_E4M3 ? to_fp8<MG_E4M3>(x) : to_fp8<MG_E5M2>(x);
 }
 
+template <class T> DEVICE uint2 cast_pack(mg_dtype format, const Pack<T> &x, float scale) {
+    float scaled[PACK];
+#pragma unroll
+    for (int i = 0; i < PACK; i++)
+        scaled[i] = x[i] * scale;
+    return to_fp8(format, scaled);
+}
+
 template <mg_dtype FORMAT> DEVICE float2 from_fp8_pair(uint16_t pair) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     uint32_t halves;

@@ -18,7 +18,7 @@ constexpr int kNewestMajor = 12; // for later cards, it acts as a driver that ca
 const size_t shared_bytes = setting("CUDASIM_SHARED_KB", kMaxSharedBytes >> 10) << 10;
 const cudaDeviceProp kH100{"NVIDIA H100 (cudasim)",
                            setting("CUDASIM_MAJOR", 9),
-                           0,
+                           setting("CUDASIM_MINOR", 0),
                            132,
                            32,
                            kMaxThreads,
