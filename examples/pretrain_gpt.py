@@ -36,7 +36,9 @@ def forward_step(data_iterator: Iterator[Any] | None, model: GPTModel) -> tuple[
     """One micro-batch. The function that is returned runs on the last pipeline stage only."""
     with get_timers()("batch-generator", log_level=2):
         tokens, labels, loss_mask, attention_mask, position_ids = get_batch(data_iterator)
-    return model(tokens, position_ids, attention_mask, labels=labels), partial(loss_func, loss_mask)
+    return model(tokens, position_ids, attention_mask, labels=labels, loss_mask=loss_mask), partial(
+        loss_func, loss_mask
+    )
 
 
 def train_valid_test_datasets_provider(train_val_test_num_samples: list[int]) -> list[Any]:

@@ -33,7 +33,7 @@ def loss_func(loss_mask: Tensor, output_tensor: Tensor) -> tuple[Tensor, Tensor,
 def forward_step(data_iterator: Iterator[Any] | None, model: MambaModel) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """The last stage's output is each token's loss; that of the others is hidden states."""
     tokens, labels, loss_mask, attention_mask, position_ids = get_batch(data_iterator)
-    output_tensor = model(tokens, position_ids, attention_mask, labels=labels)
+    output_tensor = model(tokens, position_ids, attention_mask, labels=labels, loss_mask=loss_mask)
     return output_tensor, partial(loss_func, loss_mask)
 
 

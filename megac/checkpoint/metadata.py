@@ -31,6 +31,7 @@ _NOT_SAVED = (
 )
 # These do not change what the weights compute. Loading compares the vocabulary separately, by the embedding's rows.
 _NOT_COMPARED = (
+    *("mtp_loss_scaling_factor", "mtp_detach_heads"),
     *("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std", "deepnorm_beta"),
     *("shrink_embedding_gradient_alpha", "shrink_embedding_gradient_steps", "shrink_logit_embedding_gradient"),
     *("params_dtype", "vocab_size", "make_vocab_size_divisible_by", "padded_vocab_size", "padded_vocab_in_softmax"),
@@ -85,7 +86,7 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
     return record | {
         "params_dtype": config.params_dtype.name,
         "padded_vocab_size": config.padded_vocab_size if config.padded_vocab_in_softmax else None,
-        "hybrid_layer_pattern": config.hybrid_layer_pattern and layer_spec.layer_kinds(config.hybrid_layer_pattern),
+        "hybrid_layer_pattern": config.hybrid_layer_pattern and layer_spec.without_stages(config.hybrid_layer_pattern),
     }
 
 
@@ -109,7 +110,8 @@ def config_from_json(record: Mapping[str, Any], where: object) -> ModelConfig:
 def _effective_settings(config: ModelConfig) -> dict[str, Any]:
     """Returns the settings that change what the weights compute, with their defaults resolved."""
     pattern, positions = config.hybrid_layer_pattern, config.position_embedding_type
-    settings = config_to_json(config)
+    settings, depths = config_to_json(config), len(layer_spec.mtp_symbols(config))
+    settings |= {"mtp_num_layers": depths, "mtp_use_repeated_layer": config.mtp_use_repeated_layer and depths > 1}
     for spec in layer_spec.specs_in(pattern):
         settings |= spec.resolved_settings(config)
     if positions == "rope" and not layer_spec.uses_rope(pattern):

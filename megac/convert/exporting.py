@@ -26,6 +26,7 @@ from megac.core.dtypes import float32
 from megac.core.files import write_files
 from megac.errors import InputError
 from megac.model import ModelConfig
+from megac.model.layer_spec import layer_kinds
 from megac.tokenizer import Tokenizer
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
 
@@ -33,16 +34,20 @@ _SHORTEST_DEFAULT_LENGTH = 2048  # Llama's default for max_position_embeddings
 
 
 def _read_weights(checkpoint: Checkpoint) -> Weights:
+    """Leaves out the layers of multi-token prediction, which transformers' models do not have."""
     config, stored = checkpoint.built_in_config(), checkpoint.tensors()
     parameters = describe_parameters(config, len(stored), checkpoint.folder)
     check_names(stored, parameters, checkpoint.folder)
     tensors = {}
     for name, parameter in parameters.items():
+        if name.startswith("mtp."):
+            continue
         tensor = stored[name]
         if tensor.shape != parameter.whole_shape:
             raise InputError(f"{tensor.path}: {name} is {list(tensor.shape)}, expected {list(parameter.whole_shape)}")
         tensors[name] = LazyTensor(TensorSpec(tensor.shape, tensor.dtype), partial(tensor.__getitem__, ...))
-    return Weights(config, tensors, checkpoint.tokenizer())
+    pattern = config.hybrid_layer_pattern and layer_kinds(config.hybrid_layer_pattern)
+    return Weights(replace(config, hybrid_layer_pattern=pattern, mtp_num_layers=None), tensors, checkpoint.tokenizer())
 
 
 def _deinterleave_rope(config: ModelConfig, array: Array) -> Array:

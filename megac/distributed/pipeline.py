@@ -30,7 +30,7 @@ def layers_per_stage(
     if pattern and "|" in pattern:
         if first is not None or last is not None:
             raise InputError(f"the pattern {pattern} already says where the stages end; give no first or last size")
-        segments = [len(segment) for segment in pattern.split("|")]
+        segments = [len(segment) for segment in pattern.partition("/")[0].split("|")]
         if len(segments) % stages:
             raise InputError(f"the pattern {pattern} has {len(segments)} segments, for {stages} pipeline stages")
         each = len(segments) // stages

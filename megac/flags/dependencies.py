@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from megac.errors import InputError
 from megac.model import mla
-from megac.model.layer_spec import GPT_LAYER, LAYER_SPECS, settings_in, uses_rope
+from megac.model.layer_spec import GPT_LAYER, LAYER_SPECS, mtp_symbols, settings_in, uses_rope
 from megac.optim.precision import DTYPE_CHOICES
 
 _ROPE = """rotary_percent rotary_base rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
@@ -113,6 +113,8 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     changes_rope = scales or (config.has_yarn and config.yarn_attention_factor)
     yield Dependency(f"{_YARN} mscale_all_dim rope_type", changes_rope, "--rotary-scaling-factor")
     yield Dependency("mscale", not config.yarn_attention_factor, "the default of --yarn-attention-factor")
+    mtp = "mtp_loss_scaling_factor mtp_use_repeated_layer mtp_detach_heads"
+    yield Dependency(mtp, mtp_symbols(config), "multi-token prediction")
     yield Dependency("add_qkv_bias", not config.add_bias_linear, "--disable-bias-linear")
     yield Dependency("apply_residual_connection_post_layernorm", not args.deepnorm, "pre-norm layers")
     has_gelu = "activation" in settings_in(pattern) and config.activation == "gelu" and not config.gate

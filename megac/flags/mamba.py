@@ -17,7 +17,7 @@ _HYBRID_SPECS = (
 
 def add_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "Mamba and hybrids")
-    symbols = "M for Mamba, * for attention, - for an MLP, | between pipeline stages"
+    symbols = "M for Mamba, * for attention, - for an MLP, | between pipeline stages, / before each MTP depth"
     add.value("--hybrid-layer-pattern", str, None, f"{symbols}; sets --num-layers", metavar="PATTERN")
     add.value("--hybrid-override-pattern", str, None, "the older name of --hybrid-layer-pattern", metavar="PATTERN")
     add.value("--hybrid-attention-ratio", nonneg_float, 0.0, "without a pattern, the fraction of attention layers")

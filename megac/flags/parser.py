@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from megac import launch_env
 from megac.errors import InputError
-from megac.flags import dependencies, fp8, from_checkpoint, glm, mamba, mla, model, parallel, training, unsupported
+from megac.flags import dependencies, fp8, from_checkpoint, glm, mamba, mla, model, mtp, parallel, training, unsupported
 from megac.flags.from_checkpoint import StartCheckpoint, find_start_checkpoint
 
-_FAMILIES = glm, mamba
+_FAMILIES = glm, mamba, mtp
 # The flags in groups with these titles may change when a job is requeued. The others make up `args.recipe`.
 _NOT_IN_RECIPE = ("Evaluation and stopping", "Checkpoints", "Safety checks", "Logs", "Profiling", "Devices")
 

@@ -19,7 +19,12 @@ IGNORED = {
         no-bias-swiglu-fusion no-rope-fusion no-gradient-accumulation-fusion no-persist-layer-norm disable-jit-fuser
         cross-entropy-loss-fusion cross-entropy-fusion-impl= use-fused-weighted-squared-relu recompute-modules=...
         apply-query-key-layer-scaling no-query-key-layer-scaling fp16-lm-cross-entropy grad-reduce-in-bf16
-        fp8-interval= disable-bf16-reduced-precision-matmul""",
+        fp8-interval= disable-bf16-reduced-precision-matmul
+        cuda-graph-modules=... cuda-graph-warmup-steps= external-cuda-graph optimizer-cuda-graph decode-only-cuda-graphs
+        delay-offload-until-cuda-graph inference-cuda-graph-all-prefills inference-cuda-graph-max-tokens=
+        inference-cuda-graph-scope= inference-dynamic-batching-num-cuda-graphs=
+        inference-dynamic-batching-cuda-graph-mixed-prefill-count=
+        inference-dynamic-batching-cuda-graph-sizing-distribution=""",
     "Communication overlap, buckets and backends": """
         distributed-backend= overlap-grad-reduce overlap-param-gather overlap-param-gather-with-optimizer-step
         no-delay-grad-reduce delay-param-gather no-align-grad-reduce no-align-param-gather ddp-bucket-size=
@@ -63,8 +68,6 @@ IGNORED_BY_PREFIX = {
         quantizer-factory""",
     "--fp4-": """
         quantizer-factory recipe""",
-    "--mtp-": """
-        detach-heads hsm loss-scaling-factor use-repeated-layer""",
     "--muon-": """
         coefficient-type extra-scale-factor fp32-matmul-prec momentum nesterov no-split-qkv num-ns-steps
         scalar-optimizer scale-mode tp-mode use-syrk""",
@@ -83,7 +86,7 @@ _PREFIXED = {prefix + rest for prefix, names in IGNORED_BY_PREFIX.items() for re
 REFUSED = {
     "mixture of experts": "num-experts=0 expert-model-parallel-size=1",
     "this architecture": """
-        mtp-num-layers=0 experimental-attention-variant= attention-output-gate no-rope-freq=
+        mtp-hsm experimental-attention-variant= attention-output-gate no-rope-freq=
         softmax-type=vanilla window-attn-skip-freq= qk-l2-norm quick-geglu use-mup retro-add-retriever
         init-method-xavier-uniform yaml-cfg=""",
     "this number format": """

@@ -9,7 +9,7 @@ import numpy as np
 from megac import _C
 from megac.core.dtypes import FLOATS, float32
 from megac.errors import InputError
-from megac.model.layer_spec import MAX_LAYERS, layer_kinds, specs_in
+from megac.model.layer_spec import MAX_LAYERS, check_mtp, layer_kinds, specs_in
 from megac.nn.fp8 import AMAX_ALGORITHMS, FORMATS, RECIPES, check_fp8_settings
 
 ACTIVATIONS = {activation.name.lower(): activation for activation in _C.Activation}
@@ -32,6 +32,7 @@ YARN_SETTINGS = (
     *("rope_type", "rotary_scaling_factor", "mscale", "mscale_all_dim", "yarn_original_max_position_embeddings"),
     *("yarn_beta_fast", "yarn_beta_slow", "yarn_correction_range_round_to_int", "yarn_attention_factor"),
 )
+MTP_SETTINGS = "mtp_num_layers", "mtp_loss_scaling_factor", "mtp_use_repeated_layer", "mtp_detach_heads"
 _POSITIVE = (
     *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "mla_norm_epsilon"),
     *("rotary_scaling_factor", "yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow"),
@@ -119,6 +120,11 @@ class ModelConfig:
     mamba_step_min: float = 0.0  # dt is clamped between these two
     mamba_step_max: float | None = None
 
+    mtp_num_layers: int | None = None  # a hybrid's pattern has each depth's layers after a slash instead
+    mtp_loss_scaling_factor: float = 0.1
+    mtp_use_repeated_layer: bool = False
+    mtp_detach_heads: bool = False
+
     hidden_dropout: float = 0.1
     attention_dropout: float = 0.1
     init_method_std: float = 0.02
@@ -158,6 +164,7 @@ class ModelConfig:
             raise InputError(f"num_layers is {self.num_layers}, and the limit is {MAX_LAYERS}")
         if self.hybrid_layer_pattern is not None:
             layer_kinds(self.hybrid_layer_pattern, self.num_layers)
+        check_mtp(self)
         for spec in specs_in(self.hybrid_layer_pattern):
             spec.check_config(self)
 

@@ -52,7 +52,8 @@ class _ScaleGradient(Function):
 
 
 class LanguageModelEmbedding(nn.Module):
-    """With tied weights the last stage has one too, without positions, so that its copy has the same name."""
+    """With tied weights or multi-token prediction the last stage has one too, without positions. Its copy of the weight
+    has the same name, and so the same values and the sum of both gradients."""
 
     def __init__(self, config: ModelConfig, with_positions: bool) -> None:
         self.config, self.group = config, mpu.get_tensor_model_parallel_group()

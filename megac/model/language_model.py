@@ -21,7 +21,9 @@ from megac.model.embedding import (
 )
 from megac.model.forward_context import get_forward_context
 from megac.model.from_args import job_tokenizer
+from megac.model.layer_spec import mtp_symbols
 from megac.model.layers import mark_gradients_partial
+from megac.model.mtp import MultiTokenPredictionBlock
 from megac.model.rope import build_rotary
 from megac.nn import Module
 from megac.nn.batch import Batch, run_with_aux_losses
@@ -31,15 +33,19 @@ class LanguageModel(Module):
     """One pipeline stage of a model. It has the embedding if `pre_process`, and the output layer if `post_process`."""
 
     input_tensor: Tensor | None = None
+    mtp: MultiTokenPredictionBlock | None = None
 
     def __init__(self, config: ModelConfig, pre_process: bool, post_process: bool, parallel_output: bool) -> None:
         self.config, self.pre_process, self.post_process = config, pre_process, post_process
         self.parallel_output, self.tokenizer = parallel_output, job_tokenizer()
         self._virtual_stage = mpu.get_virtual_pipeline_model_parallel_rank() or 0
         tied, self._rotary = not config.untie_embeddings_and_output_weights, build_rotary(config)
-        if pre_process or (post_process and tied):
+        has_mtp = post_process and bool(mtp_symbols(config))
+        if pre_process or (post_process and tied) or has_mtp:
             self.embedding = LanguageModelEmbedding(config, with_positions=pre_process)
         self.decoder = TransformerBlock(config, lambda number: self.make_layer(number, self._rotary), post_process)
+        if has_mtp:
+            self.mtp = MultiTokenPredictionBlock(config, lambda number: self.make_layer(number, self._rotary))
         if post_process:
             std = config.init_method_std
             weight = self.embedding.word_embeddings.weight if tied else build_vocabulary_weight(config, std)
@@ -47,7 +53,8 @@ class LanguageModel(Module):
         self.name_parameters()
 
     def make_layer(self, number: int, rotary: _C.Rotary | None) -> Module:
-        """Builds one layer. `number` counts through the whole model, and `rotary` has the RoPE frequencies."""
+        """Builds one layer. `number` counts through the whole model, and on through the layers of multi-token
+        prediction. `rotary` has the RoPE frequencies."""
         raise NotImplementedError
 
     def set_input_tensor(self, hidden: Tensor | None) -> None:
@@ -67,16 +74,17 @@ class LanguageModel(Module):
         """Returns the logits [b, s, vocabulary], or given labels, the losses [b, s]. Both are 0 for padding.
 
         With `parallel_output`, each tensor-parallel rank has its shard of the logits. A stage without the output layer
-        returns its hidden states. `loss_mask` is accepted because Megatron's scripts pass it; `loss_func` applies it.
+        returns its hidden states. Only multi-token prediction reads `loss_mask`; `loss_func` applies it to the result.
         """
         if packed_seq_params is not None:
             raise ValueError("packed_seq_params is not supported: pass the document boundaries in attention_mask")
         tokens = None if tokens is None else as_tensor(tokens)
         if self.training and (length := get_forward_context().curriculum_seqlen) is not None:
             tokens, position_ids, labels = (_truncate(x, length) for x in (tokens, position_ids, labels))
+            loss_mask = _truncate(loss_mask, length) if self.mtp else None
             if attention_mask is not None:
                 attention_mask = AttentionMask.of(attention_mask).truncate(length)
-        run = partial(self._run_stage, tokens, self.make_batch(tokens, position_ids, attention_mask), labels)
+        run = partial(self._run_stage, tokens, self.make_batch(tokens, position_ids, attention_mask), labels, loss_mask)
         return run_with_aux_losses(run, returns_losses=self.post_process and labels is not None)
 
     def make_batch(self, tokens: Tensor | None, position_ids: Any = None, attention_mask: Any = None) -> Batch:
@@ -100,7 +108,7 @@ class LanguageModel(Module):
         """Returns [tokens, vocabulary], or unless `gathered`, this tensor-parallel rank's shard of that."""
         return compute_logits(self.output_layer, hidden, tokens, self.config.softmax_vocab_size, gathered)
 
-    def _run_stage(self, tokens: Tensor | None, batch: Batch, labels: Any) -> Tensor:
+    def _run_stage(self, tokens: Tensor | None, batch: Batch, labels: Any, loss_mask: Any) -> Tensor:
         config, hidden = self.config, self.hidden_states(tokens, batch)
         if not self.post_process:
             if get_forward_context().stage_input_of(self) and hidden.dtype != (expected := config.params_dtype):
@@ -110,6 +118,11 @@ class LanguageModel(Module):
             for module in self.output_layer.modules():
                 if isinstance(module, OutputLayer):
                     module.grad_scale = gradient_shrink(config)
+        if self.mtp and self.training:
+            if tokens is not None and labels is not None:
+                self.mtp(self.embedding, self.output_layer, hidden, batch, tokens, labels, loss_mask)
+            elif get_forward_context().stage_input:  # in `pretrain`, where the layers would silently not train
+                raise ValueError("multi-token prediction needs the tokens and the labels on the last pipeline stage")
         if labels is None:
             return batch.unpack(self.logits(hidden, batch.tokens, not self.parallel_output))
         return batch.unpack(compute_losses(self.output_layer, hidden, batch.pack(labels), config.softmax_vocab_size))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from megac.model.config import ModelConfig
 
 MAMBA, ATTENTION, MLP, STAGE_SEPARATOR = "M*-|"
+DEPTH_SEPARATOR = "/"  # the layers of each depth of multi-token prediction follow one
 GPT_LAYER = ATTENTION + MLP
 MAX_LAYERS = 10_000
 
@@ -25,7 +26,6 @@ _NOT_IMPLEMENTED = {
     "G": "a gated delta net",
     "D": "sparse attention",
     "+": "latent attention (write * and set multi_latent_attention)",
-    "/": "multi-token prediction",
 }
 
 
@@ -66,8 +66,8 @@ LAYER_SPECS: dict[str, LayerSpec] = {}
 
 def register_layer_spec(spec: type[LayerSpec]) -> type[LayerSpec]:
     """A class decorator, which makes the spec's symbol available in layer patterns."""
-    if len(spec.symbol) != 1 or spec.symbol == STAGE_SEPARATOR:
-        raise ValueError(f"{spec.__name__}.symbol is {spec.symbol!r}, expected one character other than |")
+    if len(spec.symbol) != 1 or spec.symbol in (STAGE_SEPARATOR, DEPTH_SEPARATOR):
+        raise ValueError(f"{spec.__name__}.symbol is {spec.symbol!r}, expected one character other than | and /")
     # A notebook cell that runs again registers a new class of the same name.
     if (taken := LAYER_SPECS.get(spec.symbol)) and type(taken).__name__ != spec.__name__:
         raise ValueError(f"{spec.__name__} cannot have the symbol {spec.symbol}, which stands for {taken.name} layers")
@@ -98,7 +98,41 @@ def uses_rope(pattern: str | None) -> bool:
 def symbols_by_layer(config: "ModelConfig") -> list[str]:
     """Returns each layer's symbol, or for a GPT, each layer's two symbols."""
     pattern = config.hybrid_layer_pattern
-    return list(pattern.replace(STAGE_SEPARATOR, "")) if pattern else [GPT_LAYER] * config.num_layers
+    return list(layer_kinds(pattern)) if pattern else [GPT_LAYER] * config.num_layers
+
+
+def mtp_symbols(config: "ModelConfig") -> list[str]:
+    """Returns the symbols of each depth of multi-token prediction. A GPT's are those of its last layer."""
+    if config.hybrid_layer_pattern:
+        return config.hybrid_layer_pattern.split(DEPTH_SEPARATOR)[1:]
+    return symbols_by_layer(config)[-1:] * config.mtp_num_layers if config.mtp_num_layers else []
+
+
+def check_mtp(config: "ModelConfig") -> None:
+    count, pattern, factor = config.mtp_num_layers, config.hybrid_layer_pattern, config.mtp_loss_scaling_factor
+    if not 0 <= (count or 0) <= MAX_LAYERS:
+        raise InputError(f"mtp_num_layers is {count}, expected 0 to {MAX_LAYERS}")
+    if factor < 0:
+        raise InputError(f"mtp_loss_scaling_factor is {factor}, expected 0 or more")
+    depths = mtp_symbols(config)
+    if count is not None and count != len(depths):
+        raise InputError(
+            f"mtp_num_layers is {count}, but the layer pattern {pattern!r} has {len(depths)} depths of multi-token "
+            "prediction; write each depth's layers after a slash, as in M*M-/*-/*-"
+        )
+    if config.mtp_use_repeated_layer and len(set(depths)) > 1:
+        raise InputError(f"mtp_use_repeated_layer needs the same layers after each slash of the pattern {pattern!r}")
+    if depths and config.position_embedding_type == "learned_absolute":
+        raise InputError("multi-token prediction needs position_embedding_type rope or none")
+    if depths and config.position_axes == 2:
+        raise InputError("multi-token prediction does not work with GLM's 2-D positions")
+
+
+def mtp_multiply_adds(config: "ModelConfig", seq_length: int, padded_vocab_size: int) -> float:
+    """Each depth has its layers and the output layer. Megatron counts its projection and norms only in a GPT."""
+    depths, size = mtp_symbols(config), config.hidden_size
+    others = size * padded_vocab_size + (0 if config.hybrid_layer_pattern else 2 * size**2 + 3 * size)
+    return multiply_adds(config, seq_length, depths) + len(depths) * others
 
 
 def multiply_adds(config: "ModelConfig", seq_length: int, layers: list[str]) -> float:
@@ -109,23 +143,31 @@ def multiply_adds(config: "ModelConfig", seq_length: int, layers: list[str]) -> 
 
 def flops_per_sample(config: "ModelConfig", seq_length: int, padded_vocab_size: int | None = None) -> float:
     """Counts the forward and backward passes, without recomputation, by Megatron's 2026 formula."""
-    output_layer = config.hidden_size * (padded_vocab_size or config.vocab_size_with_padding(1))
-    return 6 * seq_length * (multiply_adds(config, seq_length, symbols_by_layer(config)) + output_layer)
+    rows = padded_vocab_size or config.vocab_size_with_padding(1)
+    layers = multiply_adds(config, seq_length, symbols_by_layer(config))
+    return 6 * seq_length * (layers + config.hidden_size * rows + mtp_multiply_adds(config, seq_length, rows))
+
+
+def without_stages(pattern: str) -> str:
+    return pattern.replace(STAGE_SEPARATOR, "")
 
 
 def layer_kinds(pattern: str, num_layers: int | None = None) -> str:
-    """Checks a pattern, and that it has `num_layers` layers if that is given. Returns one symbol for each layer."""
+    """Checks a pattern, and that it has `num_layers` layers if that is given. Returns the decoder's symbols."""
     if len(pattern) > 2 * MAX_LAYERS:
         raise InputError(f"the layer pattern has {len(pattern)} symbols, and a model at most {MAX_LAYERS} layers")
     for position, symbol in enumerate(pattern, 1):
-        if symbol not in LAYER_SPECS and symbol != STAGE_SEPARATOR:
+        if symbol not in LAYER_SPECS and symbol not in (STAGE_SEPARATOR, DEPTH_SEPARATOR):
             reason = f"stands for {_NOT_IMPLEMENTED[symbol]}, which is" if symbol in _NOT_IMPLEMENTED else "is"
             known = ", ".join(f"{spec.symbol} ({spec.name})" for spec in LAYER_SPECS.values())
             raise InputError(
                 f"symbol {position} of the layer pattern {pattern!r}, {symbol!r}, {reason} not supported; "
-                f"use {known} and | (the end of a pipeline stage)"
+                f"use {known}, | (the end of a pipeline stage) and / (the start of a depth of multi-token prediction)"
             )
-    kinds = pattern.replace(STAGE_SEPARATOR, "")
+    decoder, *depths = pattern.split(DEPTH_SEPARATOR)
+    if not all(depth and STAGE_SEPARATOR not in depth for depth in depths):
+        raise InputError(f"each slash of the layer pattern {pattern!r} needs layers after it, and no |")
+    kinds = without_stages(decoder)
     _check_layer_count(len(kinds))
     if num_layers is not None and len(kinds) != num_layers:
         raise InputError(f"the layer pattern {pattern!r} has {len(kinds)} layers, but num_layers is {num_layers}")

@@ -8,7 +8,7 @@ from megac.errors import InputError
 from megac.model.config import ModelConfig
 from megac.model.from_args import resolve_config
 from megac.model.language_model import LanguageModel
-from megac.model.layer_spec import LAYER_SPECS, choose_pattern, layer_kinds
+from megac.model.layer_spec import LAYER_SPECS, choose_pattern, layer_kinds, mtp_symbols
 from megac.model.transformer import TransformerLayer
 from megac.nn import Module
 
@@ -71,10 +71,11 @@ class MambaModel(LanguageModel):
         if pattern != config.hybrid_layer_pattern:
             config = replace(config, hybrid_layer_pattern=pattern)
         self.kinds = layer_kinds(pattern)
+        self._mtp_kinds = "".join(mtp_symbols(config))
         super().__init__(config, pre_process, post_process, parallel_output)
 
     def make_layer(self, number: int, rotary: _C.Rotary | None) -> Module:
-        return LAYER_SPECS[self.kinds[number]].build(self.config, number, rotary)
+        return LAYER_SPECS[(self.kinds + self._mtp_kinds)[number]].build(self.config, number, rotary)
 
 
 def build_model(

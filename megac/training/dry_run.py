@@ -20,6 +20,7 @@ from megac.core.devices import LIBRARIES
 from megac.core.dtypes import DType
 from megac.distributed.comm import Collective, ProcessGroup, set_parallel_state
 from megac.distributed.pipeline import micro_batch_group_size
+from megac.model.layer_spec import mtp_symbols
 from megac.model.models import build_model
 from megac.nn import Module
 from megac.training.forward_backward import run_micro_batches
@@ -118,7 +119,8 @@ def _build(args: Namespace) -> list[Module]:
     config = args.model_config
     chunks = get_model(partial(build_model, config))
     if isinstance(embedding_group := mpu.get_embedding_group(), FakeProcessGroup):
-        tied = [] if config.untie_embeddings_and_output_weights else [c for c in chunks if hasattr(c, "embedding")]
+        has_copy = not config.untie_embeddings_and_output_weights or mtp_symbols(config)
+        tied = [chunk for chunk in chunks if has_copy and hasattr(chunk, "embedding")]
         embedding_group.others_value = {chunk.embedding.word_embeddings.weight.name for chunk in tied}
     return chunks
 

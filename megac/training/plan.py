@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from megac.distributed.pipeline import layers_per_stage, schedule
 from megac.errors import InputError
 from megac.flags import parallel
-from megac.model.layer_spec import layer_kinds, multiply_adds, symbols_by_layer
+from megac.model.layer_spec import mtp_multiply_adds, multiply_adds, symbols_by_layer, without_stages
 from megac.optim.schedules import BatchSchedule
 from megac.training.dry_run import RankEstimate, dry_run, micro_batches
 
@@ -33,8 +33,10 @@ def _stage_costs(args: Namespace) -> tuple[list[float], list[float]]:
     is_block = config.recompute_method == "block"
     recomputed = 0 if config.recompute_granularity != "full" else config.recompute_num_layers if is_block else None
     forward = [multiply_adds(config, args.seq_length, layers) for layers in stages]
-    forward[-1] += config.hidden_size * config.vocab_size_with_padding(args.tensor_model_parallel_size)
+    rows = config.vocab_size_with_padding(args.tensor_model_parallel_size)
+    forward[-1] += config.hidden_size * rows + mtp_multiply_adds(config, args.seq_length, rows)
     recompute = [multiply_adds(config, args.seq_length, layers[:recomputed]) for layers in stages]
+    recompute[-1] += mtp_multiply_adds(config, args.seq_length, 0) if recomputed is None else 0
     return forward, [2 * once + more for once, more in zip(forward, recompute, strict=True)]
 
 
@@ -130,7 +132,7 @@ def _with_layout(
         "num_layers_per_virtual_pipeline_stage": None,
         "num_virtual_stages_per_pipeline_rank": None,
     }
-    pattern = config.hybrid_layer_pattern and layer_kinds(config.hybrid_layer_pattern)
+    pattern = config.hybrid_layer_pattern and without_stages(config.hybrid_layer_pattern)
     new = Namespace(
         **vars(args) | arg_values | {"model_config": replace(config, hybrid_layer_pattern=pattern, **config_fields)}
     )

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 from support.decoding import FAMILIES, SIZES, prompts_of, small_model
+from support.latent import DEEPSEEK
 from support.simulator import needs_simulator, take_counts
 
 import megac
@@ -35,10 +36,18 @@ def started(model, count, prompt=(1, 2, 3), **settings):
     return tokens, [next(tokens) for _ in range(len(prompt) + 3)]
 
 
+LATENT = DEEPSEEK | {"num_query_groups": None}
+MODELS = {family: (family, {}) for family in FAMILIES} | {
+    "latent": ("llama", LATENT),
+    "latent on tensor cores": ("llama", LATENT | {"kv_lora_rank": 64, "qk_head_dim": 8, "v_head_dim": 8}),
+    "trained in FP8": ("llama", {"fp8": "hybrid", "num_query_groups": 4}),
+}
+
+
 @needs_simulator
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_replayed_step_is_one_upload_one_launch_and_one_wait(family, monkeypatch):
-    model = small_model(family, params_dtype=megac.bfloat16)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_replayed_step_is_one_upload_one_launch_and_one_wait(name, monkeypatch):
+    model = small_model(MODELS[name][0], **MODELS[name][1], params_dtype=megac.bfloat16)
     expected = list(stream(model, request := Request([1, 2, 3], 6, seed=1, top_logprobs=2), cuda_graphs=False))
     tokens = stream(model, request)
     found = [next(tokens) for _ in range(len(expected) - 2)]
@@ -64,8 +73,9 @@ def test_continuous_batching_with_every_kind_of_request(family, dtype):
 
 
 @needs_simulator
-def test_a_text_outgrows_the_rope_table_and_the_splits_of_attention():
-    model = small_model("llama", **TINY, params_dtype=megac.bfloat16)
+@pytest.mark.parametrize("name", ["llama", "latent on tensor cores"])
+def test_a_text_outgrows_the_rope_table_and_the_splits_of_attention(name):
+    model = small_model("llama", **TINY, **MODELS[name][1], params_dtype=megac.bfloat16)
     requests = [Request(prompt, 8, seed=1) for prompt in prompts_of("llama", [124, 3])]
     found = [answer.tokens for answer in complete(model, requests)]  # first, while the table is still small
     assert take_counts()["cudaStreamBeginCapture"] == 2
@@ -74,10 +84,13 @@ def test_a_text_outgrows_the_rope_table_and_the_splits_of_attention():
 
 @pytest.mark.long
 @needs_simulator
-@pytest.mark.parametrize("family", FAMILIES)
-def test_more_sequences_than_one_graph_holds(family):
+@pytest.mark.parametrize("name", MODELS)
+def test_more_sequences_than_one_graph_holds(name):
+    family, settings = MODELS[name]
     requests = [Request(each, 4 + n % 5, seed=n) for n, each in enumerate(prompts_of(family, range(2, 21)))]
-    assert assert_same_as_eager(small_model(family, params_dtype=megac.float16), requests)["cudaGraphLaunch"]
+    assert assert_same_as_eager(small_model(family, **settings, params_dtype=megac.bfloat16), requests)[
+        "cudaGraphLaunch"
+    ]
 
 
 def test_a_stream_follows_weights_that_move_and_train():

@@ -35,7 +35,7 @@ def test_ratios_give_megatrons_pattern(layers, attention, mlp, pattern):
     [
         ((4, "M*M", 0, 0), r"'M\*M' has 3 layers, but num_layers is 4"),
         ((2, "ME", 0, 0), "symbol 2 .* 'E', stands for a mixture of experts"),
-        ((4, "M*/MM", 0, 0), "'/', stands for multi-token prediction"),
+        ((2, "M*/", 0, 0), "each slash of the layer pattern"),
         ((2, "Mm", 0, 0), "'m', is not supported"),
         ((1, "|", 0, 0), "0 layers"),
         ((1, "M" * 10**6, 0, 0), "at most 10000 layers"),
