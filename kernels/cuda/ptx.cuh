@@ -33,6 +33,7 @@ namespace ptx {
 using bf16 = __nv_bfloat16;
 using fp16 = __half;
 using e4m3 = __nv_fp8_e4m3;
+using e5m2 = __nv_fp8_e5m2;
 template <class T> constexpr bool is_bf16 = std::is_same_v<T, bf16>;
 template <class T> constexpr bool is_16_bit_float = is_bf16<T> || std::is_same_v<T, fp16>;
 
@@ -297,17 +298,17 @@ PTX_FN uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
 }
 
 // d[64xN] = a[64xK] * b[KxN] + (accumulate ? d : 0), with N = 2R in {32, 64, 96, 128, 192, 256}.
-// K is 16 for bf16 and fp16, and 32 for e4m3, whose operands must be K-major.
+// K is 16 for bf16 and fp16, and 32 for FP8, whose operands must be K-major. If T is e5m2, b is still e4m3.
 template <class T, Major A = Major::K, Major B = Major::K, int R>
 PTX_FN void wgmma_ss(float (&d)[R], uint64_t a, uint64_t b, bool accumulate = true) {
-  static_assert(is_16_bit_float<T> || (std::is_same_v<T, e4m3> && A == Major::K && B == Major::K));
+  static_assert(is_16_bit_float<T> || (sizeof(T) == 1 && A == Major::K && B == Major::K));
   PTX_GPU(detail::Wgmma<2 * R>::template ss<T, A == Major::MN, B == Major::MN>(d, a, b, accumulate));
   PTX_SIM(cudasim::wgmma({T::format, 2 * R, accumulate, false, A == Major::MN, B == Major::MN, a, b}, d, nullptr));
 }
 // The same with A in registers, which must keep their values until the wait.
 template <class T, Major B = Major::K, int R>
 PTX_FN void wgmma_rs(float (&d)[R], const uint32_t (&a)[4], uint64_t b, bool accumulate = true) {
-  static_assert(is_16_bit_float<T> || (std::is_same_v<T, e4m3> && B == Major::K));
+  static_assert(is_16_bit_float<T> || (sizeof(T) == 1 && B == Major::K));
   PTX_GPU(detail::Wgmma<2 * R>::template rs<T, B == Major::MN>(d, a, b, accumulate));
   PTX_SIM(cudasim::wgmma({T::format, 2 * R, accumulate, true, false, B == Major::MN, 0, b}, d, a));
 }

@@ -3,6 +3,7 @@
 #pragma once
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -47,6 +48,8 @@ template <int N> struct Wgmma;
     PTX_WGMMA(N, R, "k16.f32.bf16.bf16", operands ", p, 1, 1, " majors, __VA_ARGS__);                     \
   else if constexpr (std::is_same_v<T, __half>)                                                           \
     PTX_WGMMA(N, R, "k16.f32.f16.f16", operands ", p, 1, 1, " majors, __VA_ARGS__);                       \
+  else if constexpr (std::is_same_v<T, __nv_fp8_e5m2>)                                                    \
+    PTX_WGMMA(N, R, "k32.f32.e5m2.e4m3", operands ", p, 1, 1", __VA_ARGS__);                              \
   else                                                                                                    \
     PTX_WGMMA(N, R, "k32.f32.e4m3.e4m3", operands ", p, 1, 1", __VA_ARGS__)
 #define PTX_DEFINE_WGMMA(N, R, i1, i2, i3, i4, i5, i6)                                                    \

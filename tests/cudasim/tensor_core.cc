@@ -48,21 +48,22 @@ class WarpMma {
   public:
     float a[32][16], b[32][256];
 
-    explicit WarpMma(Format format) : size_(format == Format::e4m3 ? 1 : 2) {
-        static const std::vector<float> tables[] = {all_values<__nv_bfloat16, uint16_t>(),
-                                                    all_values<__half, uint16_t>(),
-                                                    all_values<__nv_fp8_e4m3, uint8_t>()};
-        values_ = tables[int(format)].data();
+    explicit WarpMma(Format format) : size_(format >= Format::e4m3 ? 1 : 2) {
+        static const std::vector<float> tables[] = {
+            all_values<__nv_bfloat16, uint16_t>(), all_values<__half, uint16_t>(), all_values<__nv_fp8_e4m3, uint8_t>(),
+            all_values<__nv_fp8_e5m2, uint8_t>()};
+        a_values_ = tables[int(format)].data();
+        b_values_ = tables[int(size_ == 1 ? Format::e4m3 : format)].data();
     }
 
     // Register r of a lane holds 4 bytes of K, from byte 4 * (lane % 4) of one half.
     void load_a(int lane, const uint32_t *registers) {
         for (int r = 0; r < 4; ++r)
-            decode(&registers[r], 4, &a[(lane % 4 * 4 + r / 2 * 16) / size_][lane / 4 + r % 2 * 8], 16);
+            decode(a_values_, &registers[r], 4, &a[(lane % 4 * 4 + r / 2 * 16) / size_][lane / 4 + r % 2 * 8], 16);
     }
     void load_b(int lane, const uint32_t *registers) {
         for (int r = 0; r < 2; ++r)
-            decode(&registers[r], 4, &b[(lane % 4 * 4 + r * 16) / size_][lane / 4], 256);
+            decode(b_values_, &registers[r], 4, &b[(lane % 4 * 4 + r * 16) / size_][lane / 4], 256);
     }
 
     // Reads rows [first, first + count) of the operand that a descriptor describes.
@@ -73,19 +74,20 @@ class WarpMma {
         const uint32_t start = (descriptor & 0xffff) * 16 + ((descriptor >> 52 & 0x3ff) << 18);
         const uint32_t leading = (descriptor >> 16 & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
         const int width = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16;
+        const float *values = &to[0][0] == &a[0][0] ? a_values_ : b_values_;
         auto chunk = [&](uint32_t offset) { return async_read("wgmma", swizzle_address(start + offset, width)); };
         if (mn_major) {
             const uint32_t mn_step = width == 16 ? stride : leading, k_step = width == 16 ? leading : stride;
             for (int i = 0; i < count; i += 8) {
                 const uint32_t column = 2 * (first + i) / width * mn_step + 2 * (first + i) % width;
                 for (int k = 0; k < 16; ++k)
-                    decode(chunk(column + k / 8 * k_step + k % 8 * width), 16, &to[k][i], 1);
+                    decode(values, chunk(column + k / 8 * k_step + k % 8 * width), 16, &to[k][i], 1);
             }
         } else {
             for (int i = 0; i < count; ++i) {
                 const uint32_t row = (first + i) / 8 * stride + i % 8 * width;
-                decode(chunk(row), 16, &to[0][i], Pitch);
-                decode(chunk(row + (width == 16 ? leading : 16)), 16, &to[16 / size_][i], Pitch);
+                decode(values, chunk(row), 16, &to[0][i], Pitch);
+                decode(values, chunk(row + (width == 16 ? leading : 16)), 16, &to[16 / size_][i], Pitch);
             }
         }
     }
@@ -116,17 +118,17 @@ class WarpMma {
             values[i] = float(bit_cast<T>(Bits(i)));
         return values;
     }
-    void decode(const void *from, int bytes, float *to, int step) const {
+    void decode(const float *values, const void *from, int bytes, float *to, int step) const {
         if (size_ == 1)
             for (int i = 0; i < bytes; ++i)
-                to[i * step] = values_[static_cast<const uint8_t *>(from)[i]];
+                to[i * step] = values[static_cast<const uint8_t *>(from)[i]];
         else
             for (int i = 0; i < bytes / 2; ++i)
-                to[i * step] = values_[static_cast<const uint16_t *>(from)[i]];
+                to[i * step] = values[static_cast<const uint16_t *>(from)[i]];
     }
 
     int size_; // bytes per element
-    const float *values_;
+    const float *a_values_, *b_values_;
 };
 
 auto fields(const Wgmma &w) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/backend.cuh"
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/hopper.cuh"
 #include "tile_order.cuh"
 
 namespace attention {
@@ -23,7 +23,6 @@ int mma_backward(const Args &a);
 int decode(const Args &a);
 // These persistent kernels run on at most `blocks` SMs, with the same results on any number. If the driver rejects a
 // tensor map or the launch, they set the error and return LAUNCH_REJECTED.
-constexpr int LAUNCH_REJECTED = -2;
 int hopper_forward(const Args &a, int blocks);
 int hopper_backward(const Args &a, int blocks);
 // Returns 1 if the Hopper kernels for a's dtype and head size agree with the mma.sync kernels on this GPU, 0 if they do

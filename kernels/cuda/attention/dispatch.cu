@@ -30,8 +30,6 @@ bool rows_aligned(const Args &a, const mg_head_view &x, int tokens, int heads) {
 bool is_tiled_head(int qk_size, int v_size) {
     return (qk_size | v_size) % PACK == 0 && qk_size <= MAX_TILED_QK && v_size <= MAX_TILED_HEAD;
 }
-// Code for sm_90a runs on no other architecture, not even a later one.
-bool is_sm90() { return gpu.major == 9 && gpu.minor == 0; }
 // The Hopper kernels pad heads to 64 channels, so a narrower head would be at least half padding.
 constexpr int MIN_HOPPER_HEAD = 40;
 bool is_hopper_head(int qk_size, int v_size) { return qk_size == v_size && qk_size >= MIN_HOPPER_HEAD; }

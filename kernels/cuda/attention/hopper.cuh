@@ -4,17 +4,11 @@
 #pragma once
 #include "fragments.cuh"
 #include "kernels/cuda/tensor_map.cuh"
-#include "kernels/cuda/ordered_reduce.cuh"
-
-// Other architectures get empty kernels, which are never chosen.
-#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#define MG_HOPPER_CODE
-#endif
 
 namespace attention {
 
-constexpr int WARPGROUP = 128, CONSUMERS = 2 * WARPGROUP, CONSUMER_WARPS = CONSUMERS / WARP;
-constexpr int HOPPER_THREADS = WARPGROUP + CONSUMERS, PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
+constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
+static_assert(PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS == 3 * HOPPER_REGISTERS);
 constexpr int PANEL = 64; // channels in the 128 bytes of a swizzled row
 
 // Returns body(T(), D). TMA pads a narrower head with zeros.
@@ -31,21 +25,6 @@ inline int map_heads(CUtensorMap *map, const Args &a, const mg_head_view &x, int
         {head, group, token}, {PANEL, 1, 1, uint32_t(rows)}, ptx::Swizzle::B128);
     return status == CUDA_SUCCESS ? 0
                                   : core->fail(MG_EDEVICE, "attention: the driver refused a tensor map (%d)", status);
-}
-
-template <class... Params, class... Values>
-int launch_hopper(const char *name, void (*kernel)(Params...), int blocks, int shared_bytes, const Values &...values) {
-#ifdef __CUDACC__
-    // setmaxnreg would make the consumers wait forever for registers that the block was not given.
-    cudaFuncAttributes compiled;
-    if (check(cudaFuncGetAttributes(&compiled, kernel), name) < 0)
-        return LAUNCH_REJECTED;
-    if (3 * compiled.numRegs < PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) {
-        core->fail(MG_EDEVICE, "%s was not compiled for sm_90a with all its registers", name);
-        return LAUNCH_REJECTED;
-    }
-#endif
-    return launch(name, kernel, blocks, HOPPER_THREADS, shared_bytes, values...) < 0 ? LAUNCH_REJECTED : 0;
 }
 
 // ROWS tokens of one head, as TMA writes them and wgmma reads them.
@@ -89,39 +68,6 @@ DEVICE void start_gemm(float (&x)[D / 2], uint32_t (&weights)[ROWS / 16][4], con
         ptx::wgmma_rs<T, ptx::Major::MN>(x, weights[k / 16], right.over_rows(k));
     ptx::wgmma_commit();
 }
-
-DEVICE void wait_for_phase(uint64_t *barrier, int parity) {
-    PTX_GPU(spin_until([&] { return ptx::mbarrier_try_wait(barrier, parity); }));
-    PTX_SIM(ptx::mbarrier_wait(barrier, parity));
-}
-
-// A circular buffer of STAGES stages between one producer thread and the consumer warps, with a full and an empty
-// mbarrier for each stage. Each side counts its iterations from 0, and iteration n uses stage n % STAGES.
-template <int STAGES> struct Pipeline {
-    uint64_t full[STAGES], empty[STAGES];
-
-    DEVICE void init(int reading_warps) {
-        for (int i = 0; i < STAGES; i++) {
-            ptx::mbarrier_init(&full[i], 1);
-            ptx::mbarrier_init(&empty[i], reading_warps);
-        }
-    }
-    DEVICE void producer_acquire(unsigned iter) { wait_for_phase(&empty[iter % STAGES], ~(iter / STAGES) & 1); }
-    // Returns the barrier for the stage's loads. Once `bytes` have arrived on it, the consumers see them and the
-    // caller's own stores.
-    DEVICE uint64_t *producer_expect_bytes(unsigned iter, int bytes) {
-        ptx::mbarrier_arrive_expect_tx(&full[iter % STAGES], bytes);
-        return &full[iter % STAGES];
-    }
-    DEVICE void producer_commit(unsigned iter) { ptx::mbarrier_arrive(&full[iter % STAGES]); }
-    DEVICE void consumer_wait(unsigned iter) { wait_for_phase(&full[iter % STAGES], iter / STAGES & 1); }
-    // The whole warp calls it.
-    DEVICE void consumer_release(unsigned iter) {
-        __syncwarp();
-        if (lane() == 0)
-            ptx::mbarrier_arrive(&empty[iter % STAGES]);
-    }
-};
 
 // A tile that the producer has fetched, and the tokens that its main loop visits. Zero steps means no more tiles.
 struct WorkTile {

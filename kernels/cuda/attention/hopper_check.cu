@@ -3,9 +3,8 @@
 // enough steps to wrap around every pipeline. Between them they take both sides of the kernels' branches: see Variant.
 #include <stdio.h>
 
-#include <vector>
-
 #include "attention.cuh"
+#include "kernels/cuda/self_check.cuh"
 
 namespace attention {
 namespace {
@@ -19,14 +18,6 @@ struct Variant {
     bool interleaved;
 };
 constexpr Variant VARIANTS[] = {{2, true, 1, false}, {1, false, 2, true}};
-
-// The limit on the relative error of one token of one head. The largest error in the simulator is 0.0074, in bf16.
-constexpr float TOLERANCE = 0.05f;
-
-template <class T> T *uploaded(const std::vector<T> &values) {
-    T *copy = workspace<T>(values.size());
-    return copy && cuda_upload(copy, values.data(), values.size() * sizeof(T)) == 0 ? copy : nullptr;
-}
 
 mg_key_ranges ranges_at(const int32_t *ranges) {
     return {ranges, ranges + TOKENS, ranges + 2 * TOKENS, ranges + 3 * TOKENS};
@@ -59,19 +50,6 @@ template <class T> int run(Args a, bool hopper, std::vector<T> &results) {
                         "the first use of Hopper attention, which MEGAC_CUDA_ATTENTION=mma avoids") < 0)
         return -1;
     return cuda_download(results.data(), data, results.size() * sizeof(T));
-}
-
-template <class T> bool agree(const std::vector<T> &got, const std::vector<T> &want, int size) {
-    for (size_t row = 0; row < want.size(); row += size) {
-        float error = 0, norm = 1e-2f * size; // allows for rounding in a row that should be zero
-        for (size_t i = row; i < row + size; i++) {
-            error += (float(got[i]) - float(want[i])) * (float(got[i]) - float(want[i]));
-            norm += float(want[i]) * float(want[i]);
-        }
-        if (!(error <= TOLERANCE * TOLERANCE * norm))
-            return false;
-    }
-    return true;
 }
 
 // Gives `a` random angles and positions.

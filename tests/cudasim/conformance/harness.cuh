@@ -59,7 +59,9 @@ template <class T> std::vector<T> random_normals(size_t count) {
     return values;
 }
 
-template <class T> const char *type_name() { return is_bf16<T> ? "bf16" : std::is_same_v<T, fp16> ? "fp16" : "e4m3"; }
+template <class T> const char *type_name() {
+    return is_bf16<T> ? "bf16" : std::is_same_v<T, fp16> ? "fp16" : std::is_same_v<T, e4m3> ? "e4m3" : "e5m2";
+}
 inline const char *major_name(Major major) { return major == Major::K ? "K" : "MN"; }
 __host__ __device__ constexpr int swizzle_bytes(Swizzle mode) { return 16 << static_cast<int>(mode); }
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -73,7 +73,8 @@ template <class T, int N, Major A, Major B, bool FromRegisters> void test_form()
     for (int mode = 0; mode < 4; ++mode) {
         const Layout a_layout(A, Swizzle((mode + N / 32) % 4), 64), b_layout(B, Swizzle(mode), N);
         const bool accumulate = generator() % 2;
-        const auto a = random_integers<T>(64 * K, 4), b = random_integers<T>(N * K, 4);
+        const auto a = random_integers<T>(64 * K, 4);
+        const auto b = random_integers<std::conditional_t<sizeof(T) == 1, e4m3, T>>(N * K, 4);
         std::vector<uint8_t> image(kABytes + kBBytes, 0xff);
         for (int i = 0; i < 64 * K; ++i)
             memcpy(&image.at(a_layout.offset(i / K, i % K, sizeof(T))), &a[i], sizeof(T));
@@ -88,7 +89,7 @@ template <class T, int N, Major A, Major B, bool FromRegisters> void test_form()
         std::vector<float> a_values, b_values;
         for (T value : a)
             a_values.push_back(float(value));
-        for (T value : b)
+        for (auto value : b)
             b_values.push_back(float(value));
         for (int i = 0; i < 64 * N; ++i) {
             if (!accumulate)
@@ -154,7 +155,7 @@ template <class T> void test_sum_precision(int at_least) {
 }
 
 int main() {
-    test_type<bf16>(), test_type<fp16>(), test_type<e4m3>();
+    test_type<bf16>(), test_type<fp16>(), test_type<e4m3>(), test_shape<e5m2, 128>();
     test_sum_precision<bf16>(23), test_sum_precision<e4m3>(12);
     return summary();
 }

@@ -89,8 +89,8 @@ void bulk_commit();
 void bulk_wait_read(int pending);
 void bulk_wait(int pending);
 
-enum class Format { bf16, fp16, e4m3 };
-struct Wgmma { // the part of the instruction that all threads must agree on
+enum class Format { bf16, fp16, e4m3, e5m2 }; // of an MMA's a. With e5m2, its b is e4m3
+struct Wgmma {                                // the part of the instruction that all threads must agree on
     Format format;
     int n;
     bool accumulate, a_in_registers, a_mn_major, b_mn_major;
