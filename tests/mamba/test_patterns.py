@@ -56,12 +56,14 @@ def test_any_text_is_a_pattern_or_is_refused():
     for _ in range(5000):
         alphabet = rng.choice(["M*-|", "M*-|" * 6 + "EGD+/ m\n\0\\{%\ufeff\u2013\ud800"])
         text = "".join(rng.choices(alphabet, k=rng.randrange(12)))
-        if not (text.strip("|") and set(text) <= set("M*-|")):
+        decoder, *depths = text.split("/")
+        has_layers = decoder.strip("|") and all(depth and "|" not in depth for depth in depths)
+        if not (has_layers and set(text) <= set("M*-|/")):
             with pytest.raises(InputError) as refusal:
                 layer_spec.layer_kinds(text)
             assert str(refusal.value).isprintable()
             continue
-        kinds, segments = layer_spec.layer_kinds(text), text.split("|")
+        kinds, segments = layer_spec.layer_kinds(text), decoder.split("|")
         assert kinds == "".join(segments)
         assert layers_per_stage(len(kinds), len(segments), pattern=text) == [len(segment) for segment in segments]
         read += 1
