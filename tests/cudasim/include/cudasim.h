@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 #include <initializer_list>
+#include <memory>
 #include <tuple>
 
 #include "cuda.h"
@@ -45,8 +46,11 @@ auto bind(const char *name, void (*kernel)(Params...), dim3 grid, dim3 block, si
         };
         (check(params), ...);
         static thread_local char module_tls;
+        // The lambda must not capture the arguments by value. Under -ftrivial-auto-var-init, GCC 12 then zeroes bytes
+        // of the Hopper kernels' parameters that are not padding.
+        const auto copies = std::make_shared<std::tuple<Params...>>(params...);
         queue_grid({name, reinterpret_cast<const void *>(kernel), grid, block, shared_bytes, &module_tls,
-                    [=] { kernel(params...); }},
+                    [=] { std::apply(kernel, *copies); }},
                    stream);
     };
 }
