@@ -206,6 +206,11 @@ PTX_FN void mbarrier_arrive_expect_tx(uint64_t* bar, int bytes) {
   PTX_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(smem_address(bar)), "r"(bytes) : "memory");
   PTX_SIM(cudasim::mbarrier_update(bar, 1, bytes));
 }
+// Arrives once all of this thread's earlier cp.async copies have finished, without waiting for them.
+PTX_FN void cp_async_arrive(uint64_t* bar) {
+  PTX_ASM("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(smem_address(bar)) : "memory");
+  PTX_SIM(cudasim::cp_async_arrive(bar));
+}
 // Has the phase of this parity ended? The first phase has parity 0, so a new barrier answers yes for parity 1.
 PTX_FN bool mbarrier_try_wait(uint64_t* bar, int parity) {
   uint32_t ended;

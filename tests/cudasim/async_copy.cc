@@ -112,6 +112,12 @@ void write_target(const BulkStore &store) {
     }
 }
 
+void deliver(const CpAsync &copy) {
+    memset(copy.shared, 0, copy.bytes);
+    if (copy.valid_bytes)
+        memcpy(copy.shared, copy.global, copy.valid_bytes);
+}
+
 } // namespace
 
 void cp_async(void *shared, const void *global, int bytes, int valid_bytes) {
@@ -124,12 +130,16 @@ void cp_async(void *shared, const void *global, int bytes, int valid_bytes) {
 }
 void cp_async_commit() { self->cp_asyncs.commit(); }
 void cp_async_wait(int pending) {
-    while (self->cp_asyncs.due(pending)) {
-        const CpAsync copy = self->cp_asyncs.pop();
-        memset(copy.shared, 0, copy.bytes);
-        if (copy.valid_bytes)
-            memcpy(copy.shared, copy.global, copy.valid_bytes);
-    }
+    while (self->cp_asyncs.due(pending))
+        deliver(self->cp_asyncs.pop());
+}
+// The copies count as one expected byte, which keeps the phase open until they are delivered.
+void cp_async_arrive(uint64_t *bar) {
+    std::vector<CpAsync> copies;
+    while (!self->cp_asyncs.in_flight.empty())
+        copies.push_back(self->cp_asyncs.pop());
+    attach_load(bar, [copies = std::move(copies)] { return std::for_each(copies.begin(), copies.end(), deliver), 1; });
+    mbarrier_update(bar, 1, 1);
 }
 
 void tma_load(void *shared, const CUtensorMap &map, const int *at, int rank, uint64_t *bar) {

@@ -85,6 +85,7 @@ void mbarrier_wait(uint64_t *bar, int parity);
 void cp_async(void *shared, const void *global, int bytes, int valid_bytes);
 void cp_async_commit();
 void cp_async_wait(int pending);
+void cp_async_arrive(uint64_t *bar);
 void tma_load(void *shared, const CUtensorMap &map, const int *at, int rank, uint64_t *bar);
 void tma_store(const CUtensorMap &map, const int *at, int rank, const void *shared, bool add);
 void bulk_load(void *shared, const void *global, int bytes, uint64_t *bar);
