@@ -15,6 +15,7 @@
 #include "mamba.h"
 #include "optimizer.h"
 #include "random.h"
+#include "router.h"
 #include "sampling.h"
 
 /* ---- Elementwise ops and reductions ---- */
@@ -342,6 +343,12 @@ MG_COST mg_scale_rows_cost(const mg_scale_rows_args *a) {
     X(scan_step, mg_scan_args)                         \
     X(gated_norm_forward, mg_gated_norm_args)          \
     X(gated_norm_backward, mg_gated_norm_args)         \
+    X(route_forward, mg_route_args)                    \
+    X(route_backward, mg_route_args)                   \
+    X(balance_forward, mg_balance_args)                \
+    X(balance_backward, mg_balance_args)               \
+    X(expert_load, mg_expert_load_args)                \
+    X(token_noise, mg_token_noise_args)                \
     X(sort_by_expert, mg_expert_sort_args)             \
     X(grouped_gemm, mg_grouped_gemm_args)              \
     X(grouped_wgrad, mg_grouped_wgrad_args)            \

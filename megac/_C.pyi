@@ -21,6 +21,7 @@ MAX_STATE_SIZE: int
 MAX_CONV_WIDTH: int
 MAX_BATCH_TOKENS: int
 MAX_POSITIONS: int
+MAX_ROUTER_EXPERTS: int
 SKINNY_GEMM_ROWS: int
 NCCL_UNIQUE_ID_BYTES: int
 
@@ -50,6 +51,11 @@ class StateFormat(IntEnum):
     FP16 = ...
     FP8 = ...
     REMAINDER = ...
+
+class ScoreFunction(IntEnum):
+    SOFTMAX = ...
+    SIGMOID = ...
+    SQRTSOFTPLUS = ...
 
 class GLMRow(IntEnum):
     TEXT = ...
@@ -394,6 +400,26 @@ def why_slow_scan(dtype: Any, head_size: int, state_size: int, /) -> str | None:
 def pack_sampling_params(
     params: tuple[tuple[float, int, float, int, int, int, int], ...], sampled_vocab_size: int, /
 ) -> Tensor: ...
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None, /) -> Tensor: ...
+def route(
+    logits: Tensor,
+    score: ScoreFunction,
+    topk: int,
+    *,
+    normalize: bool = True,
+    scale: float = 1,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    group_topk: int = 1,
+    group_score_topk: int = 1,
+    capacity: int = 0,
+    drops_by_position: bool = False,
+) -> tuple[Tensor, Tensor]: ...
+def balance_terms(
+    logits: Tensor, batch: Batch, score: ScoreFunction, topk: int, /
+) -> tuple[Tensor, Tensor, Tensor]: ...
+def add_expert_load(counts: Tensor, ids: Tensor, /) -> None: ...
+def token_noise(batch: Batch, site: int, cols: int, normal: bool, shift: float, scale: float, /) -> Tensor: ...
 def experts(
     x: Tensor,
     ids: Tensor,

@@ -22,6 +22,7 @@ static const enum_spec enums[] = {
     ENUM("Gate", "MG_", MG_GATES),
     ENUM("UpdateRule", "MG_", MG_UPDATE_RULES),
     ENUM("StateFormat", "MG_STATE_", MG_STATE_FORMATS),
+    ENUM("ScoreFunction", "MG_SCORE_", MG_SCORE_FUNCTIONS),
     ENUM("GLMRow", "MG_GLM_", MG_GLM_ROW_KINDS),
     ENUM("Collective", "MG_", MG_COLLECTIVES),
     ENUM("CommFlag", "MG_", MG_COMM_FLAGS),
@@ -35,11 +36,11 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    {"MAX_HEAD_SIZE", MG_MAX_HEAD_SIZE},      {"MAX_STATE_SIZE", MG_MAX_STATE_SIZE},
-    {"MAX_CONV_WIDTH", MG_MAX_CONV_WIDTH},    {"MAX_BATCH_TOKENS", MG_MAX_BATCH_TOKENS},
-    {"MAX_POSITIONS", MG_MAX_POSITIONS},      {"SKINNY_GEMM_ROWS", MG_SKINNY_GEMM_ROWS},
-    {"STATE_BLOCK", MG_STATE_BLOCK},          {"NCCL_UNIQUE_ID_BYTES", MG_UNIQUE_ID_BYTES},
-    {"FP8_WIDTH_MULTIPLE", MG_FP8_ALIGNMENT},
+    {"MAX_HEAD_SIZE", MG_MAX_HEAD_SIZE},           {"MAX_STATE_SIZE", MG_MAX_STATE_SIZE},
+    {"MAX_CONV_WIDTH", MG_MAX_CONV_WIDTH},         {"MAX_BATCH_TOKENS", MG_MAX_BATCH_TOKENS},
+    {"MAX_ROUTER_EXPERTS", MG_MAX_ROUTER_EXPERTS}, {"MAX_POSITIONS", MG_MAX_POSITIONS},
+    {"SKINNY_GEMM_ROWS", MG_SKINNY_GEMM_ROWS},     {"STATE_BLOCK", MG_STATE_BLOCK},
+    {"NCCL_UNIQUE_ID_BYTES", MG_UNIQUE_ID_BYTES},  {"FP8_WIDTH_MULTIPLE", MG_FP8_ALIGNMENT},
 };
 
 static int add_enum(PyObject *module, PyObject *enum_module, const enum_spec *spec) {

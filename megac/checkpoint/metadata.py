@@ -27,6 +27,7 @@ EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weig
 _NOT_SAVED = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "distribute_saved_activations"),
     *("sequence_parallel", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
+    *("moe_router_force_load_balancing", "moe_router_force_biased"),
     *FP8_SETTINGS,
 )
 # These do not change what the weights compute. Loading compares the vocabulary separately, by the embedding's rows.
@@ -35,6 +36,8 @@ _NOT_COMPARED = (
     *("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std", "deepnorm_beta"),
     *("shrink_embedding_gradient_alpha", "shrink_embedding_gradient_steps", "shrink_logit_embedding_gradient"),
     *("params_dtype", "vocab_size", "make_vocab_size_divisible_by", "padded_vocab_size", "padded_vocab_in_softmax"),
+    *("moe_router_bias_update_rate", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff"),
+    *("moe_expert_capacity_factor", "moe_token_drop_policy", "moe_input_jitter_eps"),
 )
 # Fine-tuning may change these, to lengthen the context.
 POSITION_SETTINGS = (
@@ -109,7 +112,7 @@ def config_from_json(record: Mapping[str, Any], where: object) -> ModelConfig:
 
 def _effective_settings(config: ModelConfig) -> dict[str, Any]:
     """Returns the settings that change what the weights compute, with their defaults resolved."""
-    pattern, positions = config.hybrid_layer_pattern, config.position_embedding_type
+    pattern, positions = config.layer_symbols, config.position_embedding_type
     settings, depths = config_to_json(config), len(layer_spec.mtp_symbols(config))
     settings |= {"mtp_num_layers": depths, "mtp_use_repeated_layer": config.mtp_use_repeated_layer and depths > 1}
     for spec in layer_spec.specs_in(pattern):

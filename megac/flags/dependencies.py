@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from megac.errors import InputError
-from megac.model import mla
-from megac.model.layer_spec import GPT_LAYER, LAYER_SPECS, mtp_symbols, settings_in, uses_rope
+from megac.model import ModelConfig, mla
+from megac.model.layer_spec import EXPERTS, GPT_LAYER, LAYER_SPECS, MLP, mtp_symbols, settings_in, uses_rope
 from megac.optim.precision import DTYPE_CHOICES
 
 _ROPE = """rotary_percent rotary_base rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
@@ -59,17 +59,31 @@ def _tokenizer_dependencies(args: Namespace) -> Iterator[Dependency]:
     )
 
 
-def _layer_dependencies(pattern: str | None, are_gpt_flags: bool) -> Iterator[Dependency]:
+def _layer_dependencies(pattern: str, are_gpt_flags: bool) -> Iterator[Dependency]:
     """Each flag of a kind of layer needs such a layer. Hybrids' scripts often carry GPT's flags along unused."""
     readers: dict[str, list[str]] = {}
     for symbol, spec in LAYER_SPECS.items():
         for attribute in (*spec.settings, *spec.flags):
             readers.setdefault(attribute, []).append(symbol)
     for attribute, symbols in readers.items():
-        if any(symbol in GPT_LAYER for symbol in symbols) == are_gpt_flags:
+        if any(symbol in GPT_LAYER + EXPERTS for symbol in symbols) == are_gpt_flags:
             layers = " or ".join(LAYER_SPECS[symbol].name for symbol in symbols) + " layers"
-            is_used = any(symbol in (pattern or GPT_LAYER) for symbol in symbols)
+            is_used = any(symbol in pattern for symbol in symbols)
             yield Dependency(attribute, is_used, layers if are_gpt_flags else f"a model with {layers}")
+
+
+def _expert_dependencies(config: ModelConfig) -> Iterator[Dependency]:
+    has_losses, has_groups = bool(config.balance_losses), config.router_groups[0] > 1
+    is_read = MLP in config.layer_symbols or not config.moe_ffn_hidden_size
+    yield Dependency("ffn_hidden_size", is_read, "dense MLP layers")
+    yield Dependency("moe_router_pre_softmax", config.moe_router_score_function == "softmax", "softmax scores")
+    is_none = config.moe_router_load_balancing_type == ("none",)
+    yield Dependency("moe_router_load_balancing_type", has_losses or is_none, "--moe-aux-loss-coeff")
+    yield Dependency("moe_aux_loss_coeff", has_losses or not any(config.moe_aux_loss_coeff), "a balance loss")
+    groups = "moe_router_num_groups moe_router_group_topk moe_router_group_score_topk"
+    yield Dependency(groups, has_groups, "groups of experts that a token leaves out")
+    yield Dependency("moe_router_bias_update_rate", config.moe_router_enable_expert_bias, "the expert bias")
+    yield Dependency("moe_token_drop_policy", config.moe_expert_capacity_factor, "--moe-expert-capacity-factor")
 
 
 def _refused_if_unmet(args: Namespace) -> Iterator[Dependency]:
@@ -79,7 +93,7 @@ def _refused_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("num_query_groups", config.query_groups == args.num_query_groups, "--group-query-attention")
     is_gelu = not (args.swiglu or args.squared_relu or args.glu_activation)
     yield Dependency("openai_gelu", is_gelu, "GELU, without --swiglu, --squared-relu or --glu-activation")
-    yield from _layer_dependencies(config.hybrid_layer_pattern, are_gpt_flags=False)
+    yield from _layer_dependencies(config.layer_symbols, are_gpt_flags=False)
     yield Dependency(_GLM, args.glm, "GLM's objective: megac pretrain glm")
     yield Dependency("multitask_ratio", args.multitask_data_path or not args.multitask_ratio, "--multitask-data-path")
     yield Dependency("sgd_momentum", args.optimizer == "sgd" or "optimizer" in given, "--optimizer sgd")
@@ -99,8 +113,9 @@ def _refused_if_unmet(args: Namespace) -> Iterator[Dependency]:
 
 def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     config, given = args.model_config, args.given
-    pattern, loads = config.hybrid_layer_pattern, args.load or args.pretrained_checkpoint
+    pattern, loads = config.layer_symbols, args.load or args.pretrained_checkpoint
     yield from _layer_dependencies(pattern, are_gpt_flags=True)
+    yield from _expert_dependencies(config)
     is_used = uses_rope(pattern) or config.position_embedding_type != "rope"
     yield Dependency("position_embedding_type use_rotary_position_embeddings", is_used, "attention layers")
     is_latent, scales = config.multi_latent_attention, config.rotary_scaling_factor != 1

@@ -242,7 +242,7 @@ def resolve(args: Namespace, start: StartCheckpoint | None, family_settings: dic
     vars(args).update(
         {name: getattr(config, name) for name in (*_COPIED_SETTINGS, "hidden_dropout", "attention_dropout")}
     )
-    args.hybrid_layer_pattern = config.hybrid_layer_pattern
+    args.hybrid_layer_pattern, args.num_experts = config.hybrid_layer_pattern, config.num_experts
     args.model_config, args.encoder_seq_length = config, args.seq_length
     args.ffn_hidden_size, args.kv_channels = config.intermediate_size, config.head_size
     args.padded_vocab_size = config.vocab_size_with_padding(args.tensor_model_parallel_size)

@@ -49,7 +49,7 @@ def set_data_parallel_size(args: Namespace) -> None:
 
 def _check_tensor_parallel_sizes(config: ModelConfig, ranks: int) -> None:
     sizes = {"--padded-vocab-size": config.vocab_size_with_padding(ranks)}
-    for spec in specs_in(config.hybrid_layer_pattern):
+    for spec in specs_in(config.layer_symbols):
         sizes |= spec.tensor_parallel_sizes(config, ranks)
     for name, value in sizes.items():
         if value % ranks:

@@ -10,10 +10,23 @@ from typing import Any, NamedTuple, NoReturn
 
 from megac import launch_env
 from megac.errors import InputError
-from megac.flags import dependencies, fp8, from_checkpoint, glm, mamba, mla, model, mtp, parallel, training, unsupported
+from megac.flags import (
+    dependencies,
+    experts,
+    fp8,
+    from_checkpoint,
+    glm,
+    mamba,
+    mla,
+    model,
+    mtp,
+    parallel,
+    training,
+    unsupported,
+)
 from megac.flags.from_checkpoint import StartCheckpoint, find_start_checkpoint
 
-_FAMILIES = glm, mamba, mtp
+_FAMILIES = glm, mamba, experts, mtp
 # The flags in groups with these titles may change when a job is requeued. The others make up `args.recipe`.
 _NOT_IN_RECIPE = ("Evaluation and stopping", "Checkpoints", "Safety checks", "Logs", "Profiling", "Devices")
 
@@ -150,6 +163,7 @@ def _resolve(args: Namespace) -> None:
     for module in (*_FAMILIES, training):
         module.resolve(args)
     model.resolve(args, start, {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
+    experts.refuse_unimplemented(args)
     parallel.resolve(args)
 
 

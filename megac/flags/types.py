@@ -25,6 +25,7 @@ pos_int64 = _number(int, lambda n: 0 < n < 2**63, "a whole number from 1 to 2^63
 nonneg_int = _number(int, lambda n: 0 <= n < 2**63, "a whole number from 0 to 2^63 - 1")
 seed = _number(int, lambda n: 0 < n < 2**32, "a whole number from 1 to 2^32 - 1")
 nonneg_float = _number(float, lambda x: 0 <= x < math.inf, "a number, 0 or more")
+finite_float = _number(float, math.isfinite, "a number")
 pos_float = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
 fraction = _number(float, lambda x: 0 <= x < 1, "a number that is at least 0 and less than 1")
 

@@ -19,7 +19,7 @@ IGNORED = {
         no-bias-swiglu-fusion no-rope-fusion no-gradient-accumulation-fusion no-persist-layer-norm disable-jit-fuser
         cross-entropy-loss-fusion cross-entropy-fusion-impl= use-fused-weighted-squared-relu recompute-modules=...
         apply-query-key-layer-scaling no-query-key-layer-scaling fp16-lm-cross-entropy grad-reduce-in-bf16
-        fp8-interval= disable-bf16-reduced-precision-matmul
+        fp8-interval= disable-bf16-reduced-precision-matmul use-grouped-gemm-for-shared-expert
         cuda-graph-modules=... cuda-graph-warmup-steps= external-cuda-graph optimizer-cuda-graph decode-only-cuda-graphs
         delay-offload-until-cuda-graph inference-cuda-graph-all-prefills inference-cuda-graph-max-tokens=
         inference-cuda-graph-scope= inference-dynamic-batching-num-cuda-graphs=
@@ -33,7 +33,8 @@ IGNORED = {
         overlap-p2p-communication-warmup-flush no-scatter-gather-tensors-in-pipeline use-ring-exchange-p2p
         cp-comm-type=... defer-embedding-wgrad-compute wgrad-deferral-limit= num-distributed-optimizer-instances=
         microbatch-group-size-per-virtual-pipeline-stage= disable-gloo-process-groups nccl-communicator-config-path=
-        local_rank= local-rank= DDP-impl= use-contiguous-buffers-in-ddp""",
+        local_rank= local-rank= DDP-impl= use-contiguous-buffers-in-ddp overlap-moe-expert-parallel-comm
+        overlap-dispatch-backward-with-experts-wgrad delay-wgrad-compute""",
     "The data loader and host memory": """
         num-workers= no-mmap-bin-files num-dataset-builder-threads= manual-gc manual-gc-interval= no-manual-gc-eval
         empty-unused-memory-level= mmap-warmup""",
@@ -46,24 +47,21 @@ IGNORED = {
     "Settings of refused features": """
         expert-tensor-parallel-size= wandb-exp-name= wandb-entity= wandb-save-dir=""",
 }
-# More settings of refused features, by prefix. They are ignored, since they mean nothing without their feature.
+# More settings of refused features, by prefix. They are ignored, since they mean nothing without their feature. Those
+# of experts choose kernels and dispatchers, except for the few that megac.flags.experts refuses.
 IGNORED_BY_PREFIX = {
     "--moe-": """
-        apply-probs-on-input aux-loss-coeff combine-bwd-dtype deepep-num-sms dispatch-fwd-dtype enable-deepep
-        enable-routing-replay expert-capacity-factor expert-rank-capacity-factor ffn-hidden-size
-        flex-dispatcher-backend flex-dispatcher-num-sms grouped-gemm hybridep-num-blocks-permute
-        hybridep-num-blocks-unpermute hybridep-num-sms hybridep-num-sms-preprocessing
-        hybridep-pad-uneven-dispatch-inputs input-jitter-eps latent-size layer-freq layer-recompute
-        mlp-glu-interleave-size ncclep-zero-copy pad-expert-input-to-capacity pad-experts-for-cuda-graph-inference
-        paged-stash paged-stash-buffer-size-factor-cpu paged-stash-buffer-size-factor-cuda paged-stash-page-size
-        per-layer-logging permute-fusion permute-fusion-into-hybridep router-bias-update-rate router-dtype
-        router-enable-expert-bias router-force-biased router-force-load-balancing router-fusion router-group-topk
-        router-load-balancing-type router-num-groups router-padding-for-fp8 router-padding-for-quantization
-        router-pre-softmax router-quantile-balancing-ema router-score-function router-topk router-topk-scaling-factor
-        routing-trace-capture-hidden-states routing-trace-capture-logits routing-trace-dump-weights
-        routing-trace-max-training-iters routing-trace-path shared-expert-gate shared-expert-glu-interleave-size
-        shared-expert-intermediate-size shared-expert-overlap single-grouped-bias single-grouped-weight
-        token-dispatcher-type token-drop-policy token-dropping upcycling-granularity use-grouped-tensor z-loss-coeff""",
+        combine-bwd-dtype deepep-num-sms dispatch-fwd-dtype enable-deepep enable-routing-replay
+        expert-rank-capacity-factor flex-dispatcher-backend flex-dispatcher-num-sms grouped-gemm
+        hybridep-num-blocks-permute hybridep-num-blocks-unpermute hybridep-num-sms hybridep-num-sms-preprocessing
+        hybridep-pad-uneven-dispatch-inputs layer-recompute mlp-glu-interleave-size ncclep-zero-copy
+        pad-expert-input-to-capacity pad-experts-for-cuda-graph-inference paged-stash
+        paged-stash-buffer-size-factor-cpu paged-stash-buffer-size-factor-cuda paged-stash-page-size permute-fusion
+        permute-fusion-into-hybridep router-fusion router-padding-for-fp8 router-padding-for-quantization
+        router-quantile-balancing-ema routing-trace-capture-hidden-states routing-trace-capture-logits
+        routing-trace-dump-weights routing-trace-max-training-iters routing-trace-path
+        shared-expert-glu-interleave-size shared-expert-overlap single-grouped-bias single-grouped-weight
+        token-dispatcher-type token-dropping upcycling-granularity use-grouped-tensor""",
     "--fp8-": """
         quantizer-factory""",
     "--fp4-": """
@@ -84,7 +82,8 @@ _PREFIXED = {prefix + rest for prefix, names in IGNORED_BY_PREFIX.items() for re
 
 # A value after = is the one that turns the feature off, and is accepted.
 REFUSED = {
-    "mixture of experts": "num-experts=0 expert-model-parallel-size=1",
+    "expert parallelism": "expert-model-parallel-size=1",
+    "upcycling": "moe-use-upcycling",
     "this architecture": """
         mtp-hsm experimental-attention-variant= attention-output-gate no-rope-freq=
         softmax-type=vanilla window-attn-skip-freq= qk-l2-norm quick-geglu use-mup retro-add-retriever

@@ -211,7 +211,7 @@ class ModelRunner:
     def _forward(self, tokens: Any, batch: Batch, slots: Any) -> Tensor:
         """Runs this pipeline stage. On the last one, the result is the hidden states of all the tokens."""
         stage_input = StageInput(self._previous_stage, has_header=False)
-        context = ForwardContext(stage_input=stage_input, stage_models=[self.model])
+        context = ForwardContext(stage_input=stage_input, stage_models=[self.model], is_generating=True)
         with set_forward_context(context), self.cache.attached(slots):
             hidden = self.model.hidden_states(tokens, batch)
         if self._next_stage:

@@ -1,11 +1,13 @@
 """The models, their settings, and what a new kind of layer is declared with."""
 
-from megac.model import mamba, transformer  # noqa: F401  (they register the built-in kinds of layer)
+from megac.model import experts_spec, mamba, transformer  # noqa: F401  (they register the built-in kinds of layer)
 from megac.model.config import ModelConfig
+from megac.model.experts import MoELayer
 from megac.model.language_model import LanguageModel
 from megac.model.layer_spec import LayerSpec, register_layer_spec
 from megac.model.layers import CachedLayer, CacheSpec
 from megac.model.models import GPTModel, MambaModel
+from megac.model.router import Router
 
 __all__ = [
     "CacheSpec",
@@ -14,6 +16,8 @@ __all__ = [
     "LanguageModel",
     "LayerSpec",
     "MambaModel",
+    "MoELayer",
     "ModelConfig",
+    "Router",
     "register_layer_spec",
 ]

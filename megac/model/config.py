@@ -9,11 +9,14 @@ import numpy as np
 from megac import _C
 from megac.core.dtypes import FLOATS, float32
 from megac.errors import InputError
-from megac.model.layer_spec import MAX_LAYERS, check_mtp, layer_kinds, specs_in
+from megac.model.layer_spec import ATTENTION, EXPERTS, MAX_LAYERS, MLP, check_mtp, layer_kinds, specs_in
 from megac.nn.fp8 import AMAX_ALGORITHMS, FORMATS, RECIPES, check_fp8_settings
 
 ACTIVATIONS = {activation.name.lower(): activation for activation in _C.Activation}
 GATES = {None: _C.Gate.UNGATED, "first": _C.Gate.GATE_FIRST, "second": _C.Gate.GATE_SECOND}
+SCORE_FUNCTIONS = {function.name.lower(): function for function in _C.ScoreFunction}
+BALANCE_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
+DROP_POLICIES = ("probs", "position")
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "normalization": ("LayerNorm", "RMSNorm"),
@@ -22,6 +25,8 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "position_embedding_type": ("learned_absolute", "rope", "none"),
     "position_axes": (1, 2),
     "rope_type": (None, "rope", "yarn"),
+    "moe_router_score_function": tuple(SCORE_FUNCTIONS),
+    "moe_token_drop_policy": DROP_POLICIES,
     "recompute_granularity": (None, "selective", "full"),
     "recompute_method": (None, "uniform", "block"),
     "fp8": (None, *FORMATS),
@@ -42,8 +47,21 @@ _POSITIVE = (
     *("rotary_percent", "rotary_seq_len_interpolation_factor", "rope_scaling_factor", "recompute_num_layers"),
     *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads", "mamba_expand"),
     *("mamba_norm_groups", "mamba_norm_epsilon", "mamba_step_max"),
+    *(
+        "num_experts",
+        "moe_router_topk",
+        "moe_ffn_hidden_size",
+        "moe_shared_expert_intermediate_size",
+        "moe_latent_size",
+    ),
+    *("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk"),
+    *("moe_router_group_score_topk", "moe_expert_capacity_factor"),
 )
 _LARGEST_SIZE, _LARGEST_FLOAT = 2**31 - 1, 1e38
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
 @dataclass(kw_only=True)
@@ -125,6 +143,32 @@ class ModelConfig:
     mtp_use_repeated_layer: bool = False
     mtp_detach_heads: bool = False
 
+    num_experts: int | None = None
+    moe_layer_freq: int | tuple[int, ...] = 1  # every Nth layer of a GPT has experts, or those with a 1
+    moe_ffn_hidden_size: int | None = None
+    moe_shared_expert_intermediate_size: int | None = None
+    moe_shared_expert_gate: bool = False
+    moe_latent_size: int | None = None
+    moe_apply_probs_on_input: bool = False
+    moe_router_topk: int = 2
+    moe_router_score_function: str = "softmax"
+    moe_router_pre_softmax: bool = False
+    moe_router_norm_topk_prob: bool | None = None  # for scores other than softmax
+    moe_router_topk_scaling_factor: float | None = None
+    moe_router_num_groups: int | None = None
+    moe_router_group_topk: int | None = None
+    moe_router_group_score_topk: int | None = None  # a group's score is the sum of this many of its best
+    moe_router_enable_expert_bias: bool = False
+    moe_router_bias_update_rate: float = 1e-3
+    moe_router_load_balancing_type: tuple[str, ...] = ("aux_loss",)  # one name is accepted too
+    moe_aux_loss_coeff: tuple[float, ...] = (0.0,)  # and one number
+    moe_z_loss_coeff: float | None = None
+    moe_expert_capacity_factor: float | None = None
+    moe_token_drop_policy: str = "probs"
+    moe_input_jitter_eps: float | None = None
+    moe_router_force_load_balancing: bool = False
+    moe_router_force_biased: float | None = None
+
     hidden_dropout: float = 0.1
     attention_dropout: float = 0.1
     init_method_std: float = 0.02
@@ -155,6 +199,11 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         self.params_dtype = np.dtype(self.params_dtype)
+        self.num_experts = self.num_experts or None
+        self.moe_router_load_balancing_type = _as_tuple(self.moe_router_load_balancing_type)
+        self.moe_aux_loss_coeff = _as_tuple(self.moe_aux_loss_coeff)
+        if not isinstance(self.moe_layer_freq, int):
+            self.moe_layer_freq = _as_tuple(self.moe_layer_freq)
         self._check_fields()
         self._check_combinations()
         check_fp8_settings(self)
@@ -165,7 +214,9 @@ class ModelConfig:
         if self.hybrid_layer_pattern is not None:
             layer_kinds(self.hybrid_layer_pattern, self.num_layers)
         check_mtp(self)
-        for spec in specs_in(self.hybrid_layer_pattern):
+        if self.num_experts:
+            self._check_expert_layers()
+        for spec in specs_in(self.layer_symbols):
             spec.check_config(self)
 
     def __repr__(self) -> str:
@@ -222,6 +273,55 @@ class ModelConfig:
             raise InputError(f"yarn_beta_fast {self.yarn_beta_fast} is below yarn_beta_slow {self.yarn_beta_slow}")
         if self.has_yarn and self.rotary_scaling_factor != 1 and self.rope_scaling_factor:
             raise InputError("YaRN's rotary_scaling_factor and Llama 3's rope_scaling_factor exclude each other")
+
+    def _check_expert_layers(self) -> None:
+        freq, pattern = self.moe_layer_freq, self.hybrid_layer_pattern
+        if pattern and EXPERTS not in pattern:
+            raise InputError(f"num_experts is {self.num_experts}, but the layer pattern {pattern!r} has no E")
+        if pattern and freq != 1:
+            raise InputError("moe_layer_freq is not for hybrids, whose pattern has an E for each expert layer")
+        if isinstance(freq, tuple) and len(freq) != self.num_layers:
+            raise InputError(f"moe_layer_freq has {len(freq)} entries, but num_layers is {self.num_layers}")
+        if not (freq > 0 if isinstance(freq, int) else {1} <= set(freq) <= {0, 1}):
+            raise InputError(f"moe_layer_freq is {freq!s:.60}, expected a number above 0, or 0s and at least one 1")
+
+    def has_experts(self, number: int) -> bool:
+        """Says whether a GPT's layer has experts in place of its MLP. MTP's layers are of the last one's kind."""
+        freq, number = self.moe_layer_freq, min(number, self.num_layers - 1)
+        if not self.num_experts or self.hybrid_layer_pattern:
+            return False
+        return number % freq == 0 if isinstance(freq, int) else bool(freq[number])
+
+    @property
+    def layer_symbols(self) -> str:
+        """A hybrid's pattern, or the symbols of the kinds of layer that a GPT has."""
+        kinds = {EXPERTS if self.has_experts(number) else MLP for number in range(self.num_layers)}
+        return self.hybrid_layer_pattern or ATTENTION + "".join(sorted(kinds))
+
+    @property
+    def expert_size(self) -> int:
+        return self.moe_ffn_hidden_size or self.intermediate_size
+
+    @property
+    def normalizes_topk(self) -> bool:
+        """Whether the chosen experts' scores are divided by their sum."""
+        if self.moe_router_score_function == "softmax":
+            return not self.moe_router_pre_softmax
+        return self.moe_router_topk > 1 if self.moe_router_norm_topk_prob is None else self.moe_router_norm_topk_prob
+
+    @property
+    def router_groups(self) -> tuple[int, int, int]:
+        """The number of groups of experts, how many a token keeps, and how many of its experts score a group."""
+        groups, kept = self.moe_router_num_groups, self.moe_router_group_topk
+        if not (groups and kept) or kept == groups:
+            return 1, 1, 1
+        return groups, kept, self.moe_router_group_score_topk or self.moe_router_topk // kept
+
+    @property
+    def balance_losses(self) -> dict[str, float]:
+        """The coefficient of each balance loss that is computed."""
+        pairs = zip(self.moe_router_load_balancing_type, self.moe_aux_loss_coeff, strict=True)
+        return {kind: coefficient for kind, coefficient in pairs if coefficient and kind != "none"}
 
     @property
     def has_rope(self) -> bool:

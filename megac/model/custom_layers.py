@@ -169,7 +169,7 @@ class _DecodingProbe:
     @contextmanager
     def without_token_mixing(self) -> Iterator[None]:
         """Puts the model in evaluation mode, with a stand-in for the token mixing of each cached layer."""
-        with no_grad(), set_forward_context(ForwardContext()), ExitStack() as stack:
+        with no_grad(), set_forward_context(ForwardContext(is_generating=True)), ExitStack() as stack:
             for path, module in self.model.named_modules():
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False

@@ -16,6 +16,7 @@ class ForwardContext(NamedTuple):
     curriculum_seqlen: int | None = None  # a model in training mode truncates its inputs to this length
     stage_input: StageInput | None = None
     stage_models: Sequence[Module] = ()  # forward_step may also call a model that is not in the pipeline
+    is_generating: bool = False
 
     def stage_input_of(self, model: Module) -> StageInput | None:
         return self.stage_input if any(model is each for each in self.stage_models) else None

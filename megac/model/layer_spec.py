@@ -1,7 +1,8 @@
 """The kinds of layer, and the patterns that stack them.
 
-A kind is a LayerSpec, defined beside its layer and registered under one symbol: `M` is Mamba, `*` is attention and `-`
-is an MLP. The flags, checkpoints, FLOP counts and `megac plan` ask the specs, and do not know the kinds themselves.
+A kind is a LayerSpec, defined beside its layer and registered under one symbol: `M` is Mamba, `*` is attention, `-` is
+an MLP and `E` a mixture of experts. The flags, checkpoints, FLOP counts and `megac plan` ask the specs, and do not know
+the kinds themselves.
 """
 
 from abc import ABC, abstractmethod
@@ -15,14 +16,13 @@ from megac.nn import Module
 if TYPE_CHECKING:
     from megac.model.config import ModelConfig
 
-MAMBA, ATTENTION, MLP, STAGE_SEPARATOR = "M*-|"
+MAMBA, ATTENTION, MLP, EXPERTS, STAGE_SEPARATOR = "M*-E|"
 DEPTH_SEPARATOR = "/"  # the layers of each depth of multi-token prediction follow one
 GPT_LAYER = ATTENTION + MLP
 MAX_LAYERS = 10_000
 
 # Megatron's other symbols, for the message that refuses them.
 _NOT_IMPLEMENTED = {
-    "E": "a mixture of experts",
     "G": "a gated delta net",
     "D": "sparse attention",
     "+": "latent attention (write * and set multi_latent_attention)",
@@ -97,8 +97,9 @@ def uses_rope(pattern: str | None) -> bool:
 
 def symbols_by_layer(config: "ModelConfig") -> list[str]:
     """Returns each layer's symbol, or for a GPT, each layer's two symbols."""
-    pattern = config.hybrid_layer_pattern
-    return list(layer_kinds(pattern)) if pattern else [GPT_LAYER] * config.num_layers
+    if config.hybrid_layer_pattern:
+        return list(layer_kinds(config.hybrid_layer_pattern))
+    return [ATTENTION + (EXPERTS if config.has_experts(number) else MLP) for number in range(config.num_layers)]
 
 
 def mtp_symbols(config: "ModelConfig") -> list[str]:

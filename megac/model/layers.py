@@ -20,7 +20,7 @@ from megac.nn.module import built_in_base, uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 # A dropout mask is keyed by its site: one of these, plus SITES_PER_LAYER times the layer's number.
-EMBEDDING_SITE, PROBABILITIES_SITE, ATTENTION_SITE, MLP_SITE, MIXER_SITE = range(5)
+EMBEDDING_SITE, PROBABILITIES_SITE, ATTENTION_SITE, MLP_SITE, MIXER_SITE, JITTER_SITE, RANDOM_LOGITS_SITE = range(7)
 SITES_PER_LAYER = 8
 
 

@@ -1,4 +1,4 @@
-"""Self-attention, the MLP, and the transformer layer that is made of the two."""
+"""Self-attention, and the transformer layer that is made of it and an MLP or a mixture of experts."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from megac._C import Tensor
 from megac.core.dtypes import DType
 from megac.errors import InputError
 from megac.model import layer_spec, mla
-from megac.model.config import ACTIVATIONS, GATES, YARN_SETTINGS, ModelConfig
+from megac.model.config import YARN_SETTINGS, ModelConfig
+from megac.model.experts import MoELayer
 from megac.model.layer_spec import LayerSpec, register_layer_spec
 from megac.model.layers import (
     ATTENTION_SITE,
@@ -27,6 +28,7 @@ from megac.model.layers import (
     mark_gradients_partial,
     output_init_std,
 )
+from megac.model.mlp import MLP
 from megac.nn import LayerNorm, Module, Split, init
 from megac.nn.batch import Batch
 from megac.nn.module import uses_forward_of
@@ -113,42 +115,28 @@ class SelfAttention(_C.Attention, CachedLayer):
         mark_gradients_partial(self.q_layernorm, self.k_layernorm)
 
 
-class MLP(_C.MLP, Module):
-    def __init__(self, config: ModelConfig) -> None:
-        hidden, width, bias = config.hidden_size, config.intermediate_size, config.add_bias_linear
-        stds = config.init_method_std, output_init_std(config)
-        if config.deepnorm_beta:
-            stds = (config.deepnorm_beta * math.sqrt(2 / (hidden + width)),) * 2
-        parts = (width, width) if config.gate else (width,)
-        split = Split.evenly(0, parts, mpu.get_tensor_model_parallel_world_size())
-        first, second = map(init.normal, stds)
-        self.linear_fc1 = ColumnParallelLinear(hidden, sum(parts), bias, config=config, init_method=first, split=split)
-        self.linear_fc2 = RowParallelLinear(width, hidden, bias, config=config, init_method=second)
-        self.activation, self.gate = ACTIVATIONS[config.activation], GATES[config.gate]
-
-    def forward(self, x: Tensor, batch: _C.Batch | None = None, /) -> Tensor:
-        if self._can_fuse():
-            return super().forward(x, batch)
-        inner = call_linear(self.linear_fc1, x, batch)
-        inner = inner if batch is None else drop_padding_rows(inner, batch.tokens)
-        return call_linear(self.linear_fc2, _C.activate(inner, self.activation, self.gate), batch)
-
-    def _can_fuse(self) -> bool:
-        return can_fuse_linears(self.linear_fc1, self.linear_fc2)
-
-
 def _followed_by(branch: Any, norm: LayerNorm | None) -> Any:
     return branch if norm is None else lambda x, batch: norm(branch(x, batch))
 
 
 class TransformerLayer(ResidualLayer):
-    """Attention and then an MLP. In a hybrid, a layer has only one of the two."""
+    """Attention and then an MLP. In a hybrid, a layer has only one of the two.
 
+    The MLP is a mixture of experts where a GPT's config says so, or with `experts`.
+    """
+
+    mlp: Any
     post_self_attn_layernorm: LayerNorm | None = None
     post_mlp_layernorm: LayerNorm | None = None
 
     def __init__(
-        self, config: ModelConfig, number: int, rotary: _C.Rotary | None, attention: bool = True, mlp: bool = True
+        self,
+        config: ModelConfig,
+        number: int,
+        rotary: _C.Rotary | None,
+        attention: bool = True,
+        mlp: bool = True,
+        experts: bool = False,
     ) -> None:
         super().__init__(config, number)
         self.self_attention = self.mlp = None
@@ -156,7 +144,8 @@ class TransformerLayer(ResidualLayer):
             kind = mla.MultiLatentAttention if config.multi_latent_attention else SelfAttention
             self.input_layernorm, self.self_attention = build_norm(config), kind(config, number, rotary)
         if mlp:
-            self.pre_mlp_layernorm, self.mlp = build_norm(config), MLP(config)
+            self.pre_mlp_layernorm = build_norm(config)
+            self.mlp = MoELayer(config, number) if experts or config.has_experts(number) else MLP(config)
         if attention and config.sandwich_norm:
             self.post_self_attn_layernorm = build_norm(config)
         if mlp and config.sandwich_norm:

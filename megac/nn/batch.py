@@ -4,6 +4,7 @@ A loss goes to the innermost `collect_aux_losses` block. The training step opens
 recomputation opens one to return the losses as outputs. Outside any block, a model attaches them to its own output.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -35,11 +36,12 @@ class Batch(_C.Batch):
         vars(other).update(vars(self))
         return other
 
-    def add_loss(self, name: str, value: Tensor) -> None:
+    def add_loss(self, name: str, value: Tensor, coefficient: float = 1.0, layer: int | None = None) -> None:
         """Adds an auxiliary loss to the micro-batch's loss. Values of one name are summed, and logged under it.
 
         `value` is a scalar, or has one element for each row of the hidden states, and is then averaged over the tokens.
         Under sequence parallelism a scalar is averaged over the tensor-parallel ranks, all of which must call.
+        The log leaves out `coefficient`. Given the number of a `layer`, it shows the mean over the layers, not the sum.
         """
         if not (isinstance(name, str) and isinstance(value, Tensor)):
             raise TypeError(f"add_loss takes a str and a Tensor, got {type(name).__name__} and {type(value).__name__}")
@@ -55,7 +57,7 @@ class Batch(_C.Batch):
         elif group:
             value = group.apply_mapping(value.view(1), TensorMapping.ALL_REDUCE, TensorMapping.IDENTITY).view(())
             value = value / group.size
-        record_loss(AuxLoss(name, value, self.tokens))
+        record_loss(AuxLoss(name, value, self.tokens, coefficient, layer))
 
 
 class AuxLoss(NamedTuple):
@@ -63,6 +65,7 @@ class AuxLoss(NamedTuple):
     value: Tensor  # an fp32 scalar, the same on every tensor-parallel rank
     tokens: int | Tensor  # its weight under a per-token loss: those of its micro-batch
     coefficient: float = 1.0  # its factor in the objective, which the log leaves out
+    layer: int | None = None  # if set, the log has the mean of the name's values instead of their sum
 
 
 class AuxLosses(list[AuxLoss]):
@@ -72,10 +75,12 @@ class AuxLosses(list[AuxLoss]):
         return sum(loss.value * loss.coefficient for loss in self)
 
     def by_name(self) -> dict[str, Tensor]:
+        """Returns the values as the log shows them."""
         sums: dict[str, Tensor] = {}
         for name, value, *_ in self:
             sums[name] = sums[name] + value if name in sums else value
-        return sums
+        layers = Counter(loss.name for loss in self if loss.layer is not None)
+        return {name: total / layers[name] if name in layers else total for name, total in sums.items()}
 
 
 _collector: ContextVar[AuxLosses | None] = ContextVar("aux_losses", default=None)
@@ -155,7 +160,8 @@ class AuxLossesAsOutputs:
         if not losses:
             return result
         self._records = [
-            partial(AuxLoss, loss.name, tokens=loss.tokens, coefficient=loss.coefficient) for loss in losses
+            partial(AuxLoss, loss.name, tokens=loss.tokens, coefficient=loss.coefficient, layer=loss.layer)
+            for loss in losses
         ]
         self._container = next((kind for kind in (tuple, list) if isinstance(result, kind)), None)
         return *(result if self._container else [result]), *(loss.value for loss in losses)

@@ -19,7 +19,7 @@ from megac.nn.parameter import Parameter
 T = TypeVar("T")
 
 _SCALAR_TYPES = frozenset((bool, int, float, type(None)))
-_COMPUTE_METHODS = ("__call__", "forward", "add_branch", "make_batch", "hidden_states", "logits")
+_COMPUTE_METHODS = ("__call__", "forward", "add_branch", "make_batch", "hidden_states", "logits", "gating", "routing")
 # megac's own module classes, each with its unpatched versions of those methods.
 BUILT_IN: dict[type, dict[str, Any]] = {}
 # Each hook is called with every module, just before that module's forward.
@@ -110,6 +110,9 @@ class Module:
 
     def _prepare_for_optimizer(self) -> None:
         """Completes the descriptions of parameters that were added after the constructor."""
+
+    def _before_optimizer_step(self) -> None:
+        """Called on every rank once a step, after the last backward pass, even if the step will be skipped."""
 
     def _on_dtype_change(self, dtype: dtypes.DType) -> None:
         """Called after `to` has converted the parameters."""

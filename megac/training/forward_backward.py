@@ -1,6 +1,6 @@
 """The forward and backward passes of one step on one pipeline rank, and the losses that they give."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -29,6 +29,8 @@ class StepLosses:
         self._tokens: Any = 0.0
         self._reported: list[tuple[str, Any, Any]] = []  # key, sum and count
         self._aux_sums: dict[str, Any] = defaultdict(float)
+        self._layer_sums: dict[tuple[str, int], tuple[Any, int]] = {}  # by name and layer: the sum and the count
+        self.by_layer: dict[tuple[str, int], float] = {}  # the means of those over all ranks, after `totals`
 
     def add(self, result: Any) -> Tensor:
         """Takes the result of `loss_func`, in either of Megatron's forms. Returns the loss to run backward from."""
@@ -56,8 +58,12 @@ class StepLosses:
         knows how many of those the loss mask keeps.
         """
         scaled: Tensor | float = 0.0
-        for name, value, tokens, coefficient in losses:
-            self._aux_sums[name] = self._aux_sums[name] + value.detach()
+        for name, value, tokens, coefficient, layer in losses:
+            if layer is None:
+                self._aux_sums[name] = self._aux_sums[name] + value.detach()
+            else:
+                total, count = self._layer_sums.get((name, layer), (0.0, 0))
+                self._layer_sums[name, layer] = total + value.detach(), count + 1
             weight = tokens if self.per_token else 1 / self.micro_batches
             scaled = scaled + value * (coefficient * self.loss_scale * weight)
         return attach_loss(output, scaled, lambda grad: _C.full((), 1, float32, grad.device))
@@ -71,10 +77,13 @@ class StepLosses:
 
     def totals(self) -> dict[str, tuple[float, float]]:
         """Returns each key's (sum, count) over all micro-batches and data-parallel ranks. Every rank must call."""
-        reported = [(key, float(total), float(count)) for key, total, count in self._reported]
+        reported: list[tuple[Any, float, float]] = [
+            (key, float(total), float(count)) for key, total, count in self._reported
+        ]
+        reported += [(key, float(total), count) for key, (total, count) in self._layer_sums.items()]
         aux = {name: float(total) for name, total in self._aux_sums.items()}
         replicas = mpu.get_data_parallel_group().all_gather_object((reported, aux))
-        sums: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+        sums: dict[Any, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
         aux_sums: dict[str, float] = defaultdict(float)
         for stage in mpu.get_pipeline_model_parallel_group().all_gather_object(replicas):
             for rank_reported, rank_aux in stage:
@@ -82,6 +91,11 @@ class StepLosses:
                     sums[key] = (sums[key][0] + total, sums[key][1] + count)
                 for name, total in rank_aux.items():
                     aux_sums[name] += total
+        of_layers = {key: sums.pop(key) for key in sorted(key for key in sums if isinstance(key, tuple))}
+        self.by_layer = {key: total / count for key, (total, count) in of_layers.items()}
+        layers = Counter(name for name, _ in of_layers)
+        for (name, _), mean in self.by_layer.items():
+            aux_sums[name] += mean / layers[name] * self.micro_batches * len(replicas)
         if clashes := sorted(sums.keys() & aux_sums.keys()):
             raise ValueError(f"a layer adds a loss named {clashes[0]!r}, which loss_func reports too; rename one")
         return {**sums, **{name: (aux_sums[name], self.micro_batches * len(replicas)) for name in sorted(aux_sums)}}

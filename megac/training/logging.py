@@ -22,6 +22,7 @@ from megac.global_vars import print_rank_0, print_rank_last
 from megac.model import ModelConfig
 from megac.model.layer_spec import flops_per_sample, specs_in
 from megac.nn import Module
+from megac.training import expert_load
 from megac.training.progress import History, ProgressBar, progress_bar
 from megac.training.trainer import StepResult, Trainer
 
@@ -35,6 +36,8 @@ _LINE_FIELDS = (
     ("learning rate", "learning rate", ".6E"),
     ("global batch size", "global batch size", "5d"),
     None,
+    ("max expert load", "max expert load", ".2f"),
+    ("dropped tokens", "dropped tokens", ".2%"),
     ("loss scale", "loss scale", ".1f"),
     ("grad norm", "grad norm", ".3f"),
     ("num zeros", "num zeros", ".1f"),
@@ -73,7 +76,7 @@ def print_job_summary(args: Namespace, with_flags: bool) -> None:
 
 def slow_kernels(config: ModelConfig) -> list[str]:
     """A warning for each layer kind that cannot use the device's fastest kernel. The backend says why."""
-    warnings = (spec.slow_kernel_warning(config) for spec in specs_in(config.hybrid_layer_pattern))
+    warnings = (spec.slow_kernel_warning(config) for spec in specs_in(config.layer_symbols))
     return [warning for warning in warnings if warning]
 
 
@@ -145,7 +148,7 @@ class MetricsFile:
 
     def append(self, record: Mapping[str, Any]) -> None:
         """If a crash left the last line incomplete, the record starts a new line."""
-        finite = {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
+        finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
         is_regular = self._is_regular_file()
         try:
             with self._path.open(("wb" if self._overwrite else "a+b") if is_regular else "ab") as file:
@@ -244,6 +247,8 @@ class Logger:
             "loss scale": trainer.loss_scaler.scale,
             "grad norm": None if result.is_skipped else result.grad_norm,
         }
+        if args.model_config.num_experts:
+            metrics |= expert_load.load_metrics(trainer.chunks, bool(args.model_config.moe_expert_capacity_factor))
         if args.log_num_zeros_in_grad:
             metrics["num zeros"] = trainer.optimizer.count_zero_gradients()
         if args.log_params_norm:
@@ -267,6 +272,8 @@ class Logger:
             record |= {"tflops": tflops} | ({"share of peak": tflops / peak} if peak else {})
         self.history.append(record)
         print_rank_last(self._format_line(record, list(losses)))
+        if args.moe_per_layer_logging and "expert load" in record:
+            print_rank_last(expert_load.format_loads(record["expert load"]))
         timers = trainer.timers
         times = timers.gather(_TIMERS, interval.timed_steps, reset=ends_interval) if timers.level else {}
         if times:
@@ -315,6 +322,11 @@ class Logger:
     def _add_step_scalars(self, result: StepResult, metrics: Mapping[str, Any]) -> None:
         args = self._args
         scalars = {key.removeprefix("global ").replace(" ", "-"): value for key, value in metrics.items()}
+        if (loads := scalars.pop("expert-load", None)) and self.tensorboard:
+            expert_load.add_load_histograms(self.tensorboard, loads, self._trainer.iteration)
+        if args.moe_per_layer_logging:
+            by_layer = {f"moe/{name}_layer_{layer}": loss for (name, layer), loss in result.losses_by_layer.items()}
+            self._add_scalars(by_layer, also_by_samples=False)
         if not args.log_loss_scale_to_tensorboard:
             del scalars["loss-scale"]
         if not args.log_learning_rate_to_tensorboard:

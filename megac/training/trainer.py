@@ -3,8 +3,8 @@
 import math
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from megac import mpu, optim
@@ -13,6 +13,7 @@ from megac.checkpoint import Checkpoint
 from megac.core.devices import require_memory
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError
+from megac.model.experts import undo_bias_updates
 from megac.nn import Module, Parameter
 from megac.nn.parameter import unmaterialized_bytes
 from megac.optim.schedules import BatchSchedule, LRSchedule
@@ -46,6 +47,7 @@ class StepResult:
     grad_norm: float
     batch_size: int
     seconds: float
+    losses_by_layer: Mapping[tuple[str, int], float] = field(default_factory=dict)  # by name and layer
 
     @property
     def is_skipped(self) -> bool:
@@ -217,7 +219,7 @@ class Trainer:
             if self._callback:
                 self._callback.before_optimizer_step(self, grad_scale)
             grad_norm = optimizer.step(grad_scale)
-        result = StepResult(losses.report(), grad_norm, samples, time.perf_counter() - start)
+        result = StepResult(losses.report(), grad_norm, samples, time.perf_counter() - start, losses.by_layer)
         self.iteration += 1
         self.consumed_train_samples += samples
         self.scheduled_samples += 0 if result.is_skipped else samples
@@ -235,6 +237,7 @@ class Trainer:
     def rerun_step(self, iterators: DataIterators, skipped: StepResult) -> StepResult:
         """Repeats a skipped step with the same weights and dropout masks. Training must not continue afterwards."""
         self.iteration -= 1
+        undo_bias_updates(self.chunks)
         losses = self._run_global_batch(iterators, skipped.batch_size, training=True)
         self.iteration += 1
         grad_norm = self.optimizer.step(losses.grad_scale())

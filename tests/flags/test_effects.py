@@ -24,6 +24,7 @@ JOBS = {
 }
 VALUES = {
     "--window-size": "2,0",
+    "--moe-router-norm-topk-prob": "false",
     "--split": "50,25,25",
     "--hybrid-layer-pattern": "-",
     "--hybrid-override-pattern": "-",

@@ -1,0 +1,133 @@
+"""The mixture of experts that takes an MLP's place: a router, the routed experts, and an optional shared expert."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from megac import _C, mpu
+from megac._C import Tensor
+from megac.core.functional import as_tensor
+from megac.distributed.comm import TensorMapping
+from megac.model.config import ACTIVATIONS, GATES, ModelConfig
+from megac.model.layers import call_linear, output_init_std
+from megac.model.mlp import MLP, mlp_initializers
+from megac.model.router import Router
+from megac.nn import Linear, Module, Parameter, Split, init
+from megac.nn.batch import Batch
+from megac.nn.module import modules_and_parameters
+
+
+class GroupedLinear(Module):
+    """One linear layer of every expert: a weight [experts, out, in] and a bias [experts, out], sharded by `split`."""
+
+    def __init__(self, config: ModelConfig, shape: tuple[int, int, int], fill: init.Initializer, split: Split) -> None:
+        self.weight, self.bias = Parameter.described(shape, fill, config.params_dtype, split), None
+        if config.add_bias_linear:
+            bias_split = split if split.axis == 1 else None
+            self.bias = Parameter.described(shape[:2], init.zeros_, config.params_dtype, bias_split, partial=True)
+            self.bias.decays = False
+
+
+class Experts(Module):
+    """The routed experts. Tensor parallelism shards each like a dense MLP, so a rank's result is a partial sum."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        experts, size, width = config.num_experts or 0, config.moe_latent_size or config.hidden_size, config.expert_size
+        tp, parts = mpu.get_tensor_model_parallel_group(), (width, width) if config.gate else (width,)
+        first, second = mlp_initializers(config, width)
+        self.linear_fc1 = GroupedLinear(config, (experts, sum(parts), size), first, Split.evenly(1, parts, tp.size))
+        self.linear_fc2 = GroupedLinear(config, (experts, size, width), second, Split.evenly(2, (width,), tp.size))
+        self.activation, self.gate = ACTIVATIONS[config.activation], GATES[config.gate]
+        self.adds_output_bias, self.weights_on_input = tp.rank == 0, config.moe_apply_probs_on_input
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Returns each token's weighted sum of its experts' outputs."""
+        fc1, fc2 = self.linear_fc1, self.linear_fc2
+        biases = fc1.bias, fc2.bias if self.adds_output_bias else None
+        options = self.activation, self.gate, *biases
+        return _C.experts(x, ids, weights, fc1.weight, fc2.weight, *options, weights_on_input=self.weights_on_input)
+
+
+class SharedExpert(MLP):
+    """The MLP that every token takes, optionally times a gate of the token's own."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, config.moe_shared_expert_intermediate_size)
+        self.gate_weight = None
+        if config.moe_shared_expert_gate:
+            fill = init.normal(config.init_method_std)
+            self.gate_weight = Parameter.described((1, config.hidden_size), fill, config.params_dtype)
+
+    def forward(self, x: Tensor, batch: _C.Batch | None = None, /) -> Tensor:
+        y = super().forward(x, batch)
+        return y if self.gate_weight is None else y * _C.router_logits(x, self.gate_weight).sigmoid().to(y.dtype)
+
+
+class MoELayer(Module):
+    """Routes, dispatches, runs the experts and combines.
+
+    `load` has each expert's tokens in the last step's global batch, and then the number of dropped choices.
+    """
+
+    load: Tensor
+
+    def __init__(self, config: ModelConfig, number: int) -> None:
+        self.number = number
+        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), config.sequence_parallel
+        self.router = Router(config, number)
+        self.fc1_latent_proj = self.fc2_latent_proj = None
+        if latent := config.moe_latent_size:
+            self.fc1_latent_proj = _replicated_linear(config, config.hidden_size, latent, config.init_method_std)
+            self.fc2_latent_proj = _replicated_linear(config, latent, config.hidden_size, output_init_std(config))
+        self.experts = Experts(config)
+        self.shared_experts = SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
+        self._counts = _C.full(((config.num_experts or 0) + 1,), 0, np.int64, _C.get_device())  # of this step so far
+        self.register_buffer("load", self._counts.clone(), persistent=False)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        weights, ids = self.router(x, batch)
+        weights, ids = weights.float(), as_tensor(ids).int().to(x.device)
+        if self.training:
+            _C.add_expert_load(self._counts, ids)
+        y = x if self.fc1_latent_proj is None else call_linear(self.fc1_latent_proj, x)
+        y = self._run_routed_experts(y, ids, weights, batch)
+        y = y if self.fc2_latent_proj is None else call_linear(self.fc2_latent_proj, y)
+        return y if self.shared_experts is None else y + self.shared_experts(x, batch)
+
+    def _run_routed_experts(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch) -> Tensor:
+        """x and the result have this rank's rows, and `ids` and `weights` all the batch's tokens.
+
+        Under sequence parallelism the weights' gradient may stay a partial sum, which the router reduce-scatters.
+        """
+        if self.sequence_parallel:
+            dispatch, combine = TensorMapping.ALL_GATHER, TensorMapping.REDUCE_SCATTER
+        else:
+            dispatch, combine = TensorMapping.IDENTITY, TensorMapping.ALL_REDUCE
+            weights = self.group.apply_mapping(weights, dispatch, combine)
+        x = self.group.apply_mapping(x, dispatch, combine, batch.tokens)
+        return self.group.apply_mapping(self.experts(x, ids, weights), combine, dispatch)
+
+    def _before_optimizer_step(self) -> None:
+        self.load.copy_(mpu.get_data_parallel_group(with_context_parallel=True).all_reduce(self._counts))
+        self._counts.zero_()
+        for router in modules_and_parameters([self.router])[0]:
+            if isinstance(router, Router):
+                router._finish_step(self.load[:-1])
+
+
+def _replicated_linear(config: ModelConfig, inputs: int, outputs: int, std: float) -> Linear:
+    linear, dtype = Linear(inputs, outputs, bias=False), config.params_dtype
+    linear.weight = Parameter.described((outputs, inputs), init.normal(std), dtype)
+    linear.bias = Parameter.described((outputs,), init.zeros_, dtype) if config.add_bias_linear else None
+    return linear
+
+
+def expert_layers(chunks: Iterable[Module]) -> list[MoELayer]:
+    return [module for module in modules_and_parameters(chunks)[0] if isinstance(module, MoELayer)]
+
+
+def undo_bias_updates(chunks: Iterable[Module]) -> None:
+    """Gives the routers the biases that they had in the last step, so that it can be run again."""
+    for module in modules_and_parameters(chunks)[0]:
+        if isinstance(module, Router):
+            module._undo_step()
