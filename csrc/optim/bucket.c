@@ -16,15 +16,15 @@ mg_range mg_shard_range(const mg_bucket *bucket, int rank) {
     return (mg_range){rank * shard_size, (rank + 1) * shard_size};
 }
 
-static mg_range part_in(mg_range covered, mg_range range) {
+mg_range mg_range_in(mg_range covered, mg_range range) {
     const int64_t start = mg_min(mg_max(range.start, covered.start), covered.end);
     return (mg_range){start - covered.start, mg_max(mg_min(range.end, covered.end), start) - covered.start};
 }
 
-mg_range mg_local_range(const mg_bucket *bucket, mg_range range) { return part_in(bucket->local, range); }
+mg_range mg_local_range(const mg_bucket *bucket, mg_range range) { return mg_range_in(bucket->local, range); }
 
 mg_tensor *mg_range_view(const mg_tensor *t, mg_range covered, mg_range range) {
-    const mg_range part = part_in(covered, range);
+    const mg_range part = mg_range_in(covered, range);
     return mg_flat_view(t, part.start, MG_SHAPE(part.end - part.start));
 }
 

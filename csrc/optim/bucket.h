@@ -88,7 +88,8 @@ void mg_unfreeze_in_bucket(mg_tensor *t);
 const mg_slot *mg_find_slot(const mg_bucket *bucket, const mg_tensor *parameter);
 mg_range mg_slot_range(const mg_slot *slot);
 mg_range mg_shard_range(const mg_bucket *bucket, int rank);
-/* The part of `range` that lies in the local buffers, counted from their start. It may be empty, as may the views. */
+/* The part of `range` that lies in `covered` or in the local buffers, counted from their start. It may be empty. */
+mg_range mg_range_in(mg_range covered, mg_range range);
 mg_range mg_local_range(const mg_bucket *bucket, mg_range range);
 /* A view of the part of `range` that lies in a local buffer, or in a tensor that covers the range `covered`. */
 mg_tensor *mg_local_view(const mg_bucket *bucket, const mg_tensor *buffer, mg_range range);
@@ -120,6 +121,10 @@ int mg_sync_master_weights(mg_bucket *bucket);
 mg_tensor *mg_read_buffer(mg_bucket *bucket, const mg_tensor *parameter, const char *name);
 /* The reverse, without communication. Writing "master" or "weight" sets both. */
 int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values);
+/* The same for just the flat piece of the parameter that lies in the local buffers. Neither communicates, so the other
+ * ranks see new master weights only after mg_all_gather_updated_weights. */
+mg_tensor *mg_read_piece(mg_bucket *bucket, const mg_tensor *parameter, const char *name);
+int mg_write_piece(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values);
 
 /* ---- grad_sync.c ---- */
 

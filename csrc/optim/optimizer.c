@@ -43,7 +43,7 @@ int mg_sync_grads(const mg_optimizer *optimizer) {
 typedef int accumulate_fn(mg_tensor *total, mg_tensor *values);
 
 /* The kernel takes a multiple of 8 elements. */
-static int add_squares(mg_tensor *total, mg_tensor *values) {
+int mg_add_squares(mg_tensor *total, mg_tensor *values) {
     const int64_t n = mg_numel(values), aligned = n / 8 * 8;
     if (aligned && mg_kernels_of(total)->sum_squares(
                        &(mg_sum_squares_args){values->dtype, mg_data(values), aligned, mg_data(total)}) < 0)
@@ -56,6 +56,10 @@ static int add_squares(mg_tensor *total, mg_tensor *values) {
 
 static int add_nonzero(mg_tensor *total, mg_tensor *values) {
     return mg_add_into(total, mg_reshape(mg_reduce(MG_SUM, MG_MAP(MG_NE, MG_T(values), MG_F(0)), -1), MG_SCALAR_SHAPE));
+}
+
+static mg_device *device_of(const mg_optimizer *optimizer) {
+    return optimizer->n_buckets ? mg_device_of(optimizer->buckets[0]->weights) : mg_default_device;
 }
 
 static bool trains_anything(const mg_optimizer *optimizer) {
@@ -71,8 +75,7 @@ static mg_tensor *local_sum(const mg_optimizer *optimizer, bool grads, accumulat
         return mg_fail(MG_ESTATE, "optimizer: there are no parameters to train");
     if ((grads ? mg_sync_grads(optimizer) : mg_for_each_bucket(optimizer, mg_sync_master_weights)) < 0)
         return NULL;
-    mg_device *device = optimizer->n_buckets ? mg_device_of(optimizer->buckets[0]->weights) : mg_default_device;
-    mg_tensor *total = mg_full(device, dtype, MG_SCALAR_SHAPE, 0);
+    mg_tensor *total = mg_full(device_of(optimizer), dtype, MG_SCALAR_SHAPE, 0);
     for (int b = 0; total && b < optimizer->n_buckets; b++) {
         const mg_bucket *bucket = optimizer->buckets[b];
         for (int i = 0; total && i < bucket->n_norm_ranges; i++) {
@@ -90,7 +93,7 @@ static mg_tensor *local_sum(const mg_optimizer *optimizer, bool grads, accumulat
 }
 
 mg_tensor *mg_parameter_norm(const mg_optimizer *optimizer) {
-    return MG_MAP(MG_SQRT, MG_T(mg_all_reduce(optimizer->world, local_sum(optimizer, false, add_squares, MG_F32))));
+    return MG_MAP(MG_SQRT, MG_T(mg_all_reduce(optimizer->world, local_sum(optimizer, false, mg_add_squares, MG_F32))));
 }
 
 mg_tensor *mg_count_nonzero_gradients(const mg_optimizer *optimizer) {
@@ -114,7 +117,7 @@ static int64_t take_order_checksum(const mg_optimizer *optimizer) {
 
 /* The checksum travels in the norm's all-reduce, so the check needs no collective of its own, and no wait. */
 static mg_tensor *checked_grad_norm(const mg_optimizer *optimizer) {
-    mg_tensor *squares = local_sum(optimizer, true, add_squares, MG_F32);
+    mg_tensor *squares = local_sum(optimizer, true, mg_add_squares, MG_F32);
     if (!squares || !optimizer->world)
         return MG_MAP(MG_SQRT, MG_T(squares));
     mg_tensor *pair = mg_full(mg_device_of(squares), MG_F32, MG_SHAPE(2), (double)take_order_checksum(optimizer));
@@ -148,31 +151,35 @@ static int check_buckets(const mg_optimizer *optimizer, int n_groups) {
     return 0;
 }
 
-/* The kernel's arguments for the local part of `range`, which lies in `slot` unless that is NULL. */
-static mg_optimizer_args kernel_args(const mg_optimizer *optimizer, const mg_bucket *bucket, mg_range range,
-                                     const mg_slot *slot, mg_param_group group, const mg_tensor *grad_scale) {
+mg_optimizer_args mg_update_args(const mg_step *step, const mg_bucket *bucket, mg_range range, const mg_slot *slot) {
+    const mg_segment *segment = bucket->segments;
+    while (segment < bucket->segments + bucket->n_segments - 1 && segment->range.end <= range.start)
+        segment++;
+    const mg_param_group group = step->groups[segment->param_group];
+    const double beta1 = bucket->rule == MG_SGD || bucket->rule == MG_MUON ? group.momentum : group.beta1;
     const mg_range local = mg_local_range(bucket, range);
-    const double step = (double)optimizer->steps + 1;
+    const double number = (double)step->optimizer->steps + 1;
     mg_optimizer_args args = {
         .rule = bucket->rule,
         .n = local.end - local.start,
         .grad_dtype = bucket->grad_dtype,
         .model_dtype = bucket->weights->dtype,
         .grad = mg_data_at(bucket->local_grads, local.start),
-        .grad_scale = mg_data(grad_scale),
+        .grad_scale = mg_data(step->factor),
         .master = mg_state_at(&bucket->master, local.start),
         .model_weights = bucket->weights->dtype == MG_F32 ? NULL : mg_data_at(bucket->local_weights, local.start),
         .lr = (float)group.lr,
-        .weight_decay = (float)group.weight_decay,
-        .beta1 = (float)group.beta1,
+        .weight_decay = segment->decays ? (float)group.weight_decay : 0,
+        .beta1 = (float)beta1,
         .beta2 = (float)group.beta2,
-        .one_minus_beta1 = (float)(1 - group.beta1),
+        .one_minus_beta1 = (float)(1 - beta1),
         .one_minus_beta2 = (float)(1 - group.beta2),
         .eps = (float)group.eps,
-        .bias_correction1 = (float)(1 / (1 - pow(group.beta1, step))),
-        .bias_correction2 = (float)(1 / (1 - pow(group.beta2, step))),
+        .bias_correction1 = (float)(1 / (1 - pow(beta1, number))),
+        .bias_correction2 = (float)(1 / (1 - pow(group.beta2, number))),
+        .nesterov = group.nesterov,
     };
-    const uint64_t key = mg_fold_in(0, (uint64_t)optimizer->steps);
+    const uint64_t key = mg_fold_in(0, (uint64_t)step->optimizer->steps);
     args.master.rounding = mg_fold_in(key, 2) | 1;
     for (int i = 0; i < mg_moment_count(bucket->rule); i++) {
         args.moments[i] = mg_state_at(mg_find_state(bucket, MOMENTS[bucket->rule][i]), local.start);
@@ -185,7 +192,7 @@ static mg_optimizer_args kernel_args(const mg_optimizer *optimizer, const mg_buc
     return args;
 }
 
-static int launch_update(const mg_bucket *bucket, mg_optimizer_args args) {
+int mg_launch_update(const mg_bucket *bucket, mg_optimizer_args args) {
     const mg_scope scope = mg_open_scope();
     const int status = args.n ? mg_kernels_of(bucket->weights)->optimizer_step(&args) : 0;
     mg_close_scope(scope);
@@ -200,54 +207,68 @@ static bool rounds_stochastically(const mg_bucket *bucket) {
 }
 
 /* Stochastic rounding takes a launch for each parameter, since it is keyed by the index in the full parameter. */
-static int update_segment(const mg_optimizer *optimizer, const mg_bucket *bucket, mg_segment segment,
-                          mg_param_group group, const mg_tensor *grad_scale) {
-    group.weight_decay *= segment.decays;
-    if (!rounds_stochastically(bucket))
-        return launch_update(bucket, kernel_args(optimizer, bucket, segment.range, NULL, group, grad_scale));
-    for (const mg_slot *slot = bucket->slots; slot < bucket->slots + bucket->n_slots; slot++) {
-        const mg_range range = {slot->offset, mg_round_up(mg_slot_range(slot).end, MG_STATE_BLOCK)};
-        if (range.start >= segment.range.start && range.end <= segment.range.end &&
-            launch_update(bucket, kernel_args(optimizer, bucket, range, slot, group, grad_scale)) < 0)
+static int update_bucket(const mg_step *step, const mg_bucket *bucket) {
+    const bool by_slot = rounds_stochastically(bucket);
+    for (int i = 0; i < (by_slot ? bucket->n_slots : bucket->n_segments); i++) {
+        const mg_slot *slot = by_slot ? &bucket->slots[i] : NULL;
+        const mg_range range = slot ? (mg_range){slot->offset, mg_round_up(mg_slot_range(slot).end, MG_STATE_BLOCK)}
+                                    : bucket->segments[i].range;
+        if (range.end > range.start && mg_launch_update(bucket, mg_update_args(step, bucket, range, slot)) < 0)
             return -1;
     }
     return 0;
 }
 
-static int update_bucket(const mg_optimizer *optimizer, mg_bucket *bucket, const mg_param_group *groups,
-                         const mg_tensor *grad_scale) {
+static int start_all_gather(mg_bucket *bucket) {
     if (!bucket->trainable)
         return 0;
     bucket->version = ++bucket->weights->storage->version;
-    for (const mg_segment *segment = bucket->segments; segment < bucket->segments + bucket->n_segments; segment++)
-        if (update_segment(optimizer, bucket, *segment, groups[segment->param_group], grad_scale) < 0)
-            return -1;
     return bucket->zero_stage && mg_has_memory(bucket->weights) ? mg_start_all_gather(bucket) : 0;
+}
+
+static int wait_for_all_gather(mg_bucket *bucket) { return mg_comm_wait(&bucket->all_gather); }
+
+int mg_all_gather_updated_weights(const mg_optimizer *optimizer) {
+    return mg_for_each_bucket(optimizer, start_all_gather) < 0 ? -1
+                                                               : mg_for_each_bucket(optimizer, wait_for_all_gather);
+}
+
+/* Each bucket's all-gather overlaps the updates of those after it. */
+static int update_buckets(const mg_step *step) {
+    const mg_optimizer *optimizer = step->optimizer;
+    if (mg_muon_step(step) < 0)
+        return -1;
+    for (int i = 0; i < optimizer->n_buckets; i++) {
+        mg_bucket *bucket = optimizer->buckets[i];
+        if ((bucket->rule != MG_MUON && update_bucket(step, bucket) < 0) || start_all_gather(bucket) < 0)
+            return -1;
+    }
+    return mg_for_each_bucket(optimizer, wait_for_all_gather);
 }
 
 static int prepare_update(mg_bucket *bucket) {
     return mg_reshard_weights(bucket) < 0 ? -1 : mg_sync_master_weights(bucket);
 }
 
-static int wait_for_all_gather(mg_bucket *bucket) { return mg_comm_wait(&bucket->all_gather); }
+static mg_tensor *as_scalar(const mg_optimizer *optimizer, mg_tensor *t) {
+    return mg_to_device(mg_as_dtype(mg_reshape(mg_detach(t), MG_SCALAR_SHAPE), MG_F32), device_of(optimizer));
+}
+
+mg_tensor *mg_begin_update(const mg_optimizer *optimizer, mg_tensor *grad_scale) {
+    mg_tensor *norm = mg_for_each_bucket(optimizer, prepare_update) < 0 ? NULL : checked_grad_norm(optimizer);
+    return norm ? MG_MAP(MG_MUL, MG_T(norm), MG_T(as_scalar(optimizer, grad_scale))) : NULL;
+}
 
 mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, const mg_param_group *groups, int n_groups, double clip,
                              mg_tensor *grad_scale) {
-    if (check_buckets(optimizer, n_groups) < 0 || mg_for_each_bucket(optimizer, prepare_update) < 0)
+    if (check_buckets(optimizer, n_groups) < 0 || !(grad_scale = as_scalar(optimizer, grad_scale)))
         return NULL;
-    mg_tensor *norm = checked_grad_norm(optimizer);
-    if (!norm || !(grad_scale = mg_to_device(mg_as_dtype(mg_reshape(mg_detach(grad_scale), MG_SCALAR_SHAPE), MG_F32),
-                                             mg_device_of(norm))))
-        return NULL;
-    norm = MG_MAP(MG_MUL, MG_T(norm), MG_T(grad_scale));
+    mg_tensor *norm = mg_begin_update(optimizer, grad_scale);
     /* norm - norm is NaN unless the norm is finite, and the kernel skips the update if its factor is NaN. */
     mg_tensor *factor = MG_MAP(MG_ADD, MG_T(grad_scale), MG_T(MG_MAP(MG_SUB, MG_T(norm), MG_T(norm))));
     if (clip > 0) {
         mg_tensor *ratio = MG_MAP(MG_DIV, MG_F(clip), MG_T(MG_MAP(MG_ADD, MG_T(norm), MG_F(1e-6))));
         factor = MG_MAP(MG_MUL, MG_T(factor), MG_T(MG_MAP(MG_MINIMUM, MG_T(ratio), MG_F(1))));
     }
-    for (int i = 0; factor && i < optimizer->n_buckets; i++)
-        if (update_bucket(optimizer, optimizer->buckets[i], groups, factor) < 0)
-            return NULL;
-    return factor && mg_for_each_bucket(optimizer, wait_for_all_gather) == 0 ? norm : NULL;
+    return factor && update_buckets(&(mg_step){optimizer, groups, factor}) == 0 ? norm : NULL;
 }

@@ -1,10 +1,13 @@
 /* The optimizer step over buckets, with clipping by the global norm. The host never waits for the device inside a step.
  */
 #pragma once
-#include "bucket.h"
+#include "muon.h"
 
 typedef struct {
-    double lr, weight_decay, beta1, beta2, eps; /* SGD's momentum is beta1, and it ignores beta2 and eps */
+    double lr, weight_decay;
+    double beta1, beta2, eps; /* AdamW's and Lion's */
+    double momentum;          /* SGD's and Muon's */
+    int nesterov;
 } mg_param_group;
 
 typedef struct {
@@ -12,6 +15,7 @@ typedef struct {
     mg_bucket **buckets;
     int n_buckets;
     const mg_group *world; /* all its ranks call the functions below together */
+    mg_muon muon;          /* the plan for the buckets whose rule is MG_MUON */
 } mg_optimizer;
 
 /* Call once `buckets` is filled in. Numbers them, and links those of each layer. */
@@ -26,6 +30,26 @@ int mg_sync_grads(const mg_optimizer *optimizer);
 mg_tensor *mg_optimizer_step(mg_optimizer *optimizer, const mg_param_group *groups, int n_groups, double clip,
                              mg_tensor *grad_scale);
 
+/* For an update in Python: the first part of the step, which returns the same norm, and the last. */
+mg_tensor *mg_begin_update(const mg_optimizer *optimizer, mg_tensor *grad_scale);
+int mg_all_gather_updated_weights(const mg_optimizer *optimizer);
+
 /* For the log: the L2 norm of the master weights, and how many gradient entries are not zero. */
 mg_tensor *mg_parameter_norm(const mg_optimizer *optimizer);
 mg_tensor *mg_count_nonzero_gradients(const mg_optimizer *optimizer);
+
+/* ---- Within a step ---- */
+
+typedef struct {
+    const mg_optimizer *optimizer;
+    const mg_param_group *groups;
+    const mg_tensor *factor; /* of the gradients, clipping included. NaN skips the step */
+} mg_step;
+
+/* The kernel's arguments for the local part of `range`, which lies in one segment, and in `slot` unless that is NULL.
+ */
+mg_optimizer_args mg_update_args(const mg_step *step, const mg_bucket *bucket, mg_range range, const mg_slot *slot);
+int mg_launch_update(const mg_bucket *bucket, mg_optimizer_args args);
+int mg_muon_step(const mg_step *step);
+/* total += the sum of the squares of `values`. */
+int mg_add_squares(mg_tensor *total, mg_tensor *values);

@@ -115,13 +115,37 @@ static int prepare_access(mg_bucket *bucket, const mg_tensor *parameter, const c
     return mg_sync_master_weights(bucket);
 }
 
-mg_tensor *mg_read_buffer(mg_bucket *bucket, const mg_tensor *parameter, const char *name) {
-    mg_range range = {0};
-    if (prepare_access(bucket, parameter, name, &range) < 0)
+static mg_tensor *local_piece(mg_bucket *bucket, const mg_tensor *parameter, const char *name, mg_range *range) {
+    if (prepare_access(bucket, parameter, name, range) < 0)
         return NULL;
     const mg_optimizer_state *state = mg_find_state(bucket, name);
-    mg_tensor *local =
-        state ? mg_load_state(bucket, state, range) : mg_local_view(bucket, grads_or_weights(bucket, name), range);
+    return state ? mg_load_state(bucket, state, *range) : mg_local_view(bucket, grads_or_weights(bucket, name), *range);
+}
+
+mg_tensor *mg_read_piece(mg_bucket *bucket, const mg_tensor *parameter, const char *name) {
+    return mg_copy_as(local_piece(bucket, parameter, name, &(mg_range){0}), MG_F32);
+}
+
+int mg_write_piece(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values) {
+    mg_range range = {0};
+    const mg_optimizer_state *state = mg_find_state(bucket, name);
+    if (!values || prepare_access(bucket, parameter, name, &range) < 0)
+        return -1;
+    if (!state)
+        return mg_refuse(MG_EVALUE, "optimizer: '%s' is not a state", name);
+    mg_tensor *weights = mg_local_view(bucket, bucket->local_weights, range);
+    if (!weights || mg_expect("optimizer", "the piece", values, weights->shape, values) < 0 ||
+        store_state(bucket, state, range, values) < 0)
+        return -1;
+    const bool has_copy = state == &bucket->master && state->values != bucket->local_weights;
+    return has_copy && state->format != MG_STATE_REMAINDER ? mg_copy_into(weights, values) : 0;
+}
+
+mg_tensor *mg_read_buffer(mg_bucket *bucket, const mg_tensor *parameter, const char *name) {
+    mg_range range = {0};
+    mg_tensor *local = local_piece(bucket, parameter, name, &range);
+    if (!local)
+        return NULL;
     const mg_dtype dtype = strcmp(name, "weight") ? MG_F32 : parameter->dtype;
     mg_tensor *out = mg_empty(mg_device_of(parameter), dtype, parameter->shape);
     if (mg_copy_into(mg_range_view(out, range, bucket->local), local) < 0)

@@ -1,6 +1,5 @@
 /* The Bucket type. megac/optim/param_buffer.py plans the layout, and csrc/optim manages the buffers. */
-#include "bindings.h"
-#include "csrc/optim/bucket.h"
+#include "optimizer.h"
 
 typedef struct {
     PyObject ob_base;
@@ -113,8 +112,7 @@ static PyObject *release(PyObject *self, PyObject *Py_UNUSED(arg)) {
 
 static PyObject *zero_grad(PyObject *self, PyObject *Py_UNUSED(arg)) { return MG_NONE_RESULT(mg_zero_grads(BUCKET)); }
 
-/* A converter for "O&". Unlike mg_py_tensor, it accepts a parameter whose memory ZeRO-3 has freed. */
-static int parse_parameter(PyObject *object, void *tensor) {
+int mg_py_parameter(PyObject *object, void *tensor) {
     if (!mg_py_is_tensor(object)) {
         PyErr_Format(PyExc_TypeError, "expected a parameter, got %s", Py_TYPE(object)->tp_name);
         return 0;
@@ -125,25 +123,30 @@ static int parse_parameter(PyObject *object, void *tensor) {
 
 static PyObject *trains(PyObject *self, PyObject *parameter) {
     mg_tensor *t;
-    return parse_parameter(parameter, (void *)&t) ? PyBool_FromLong(t && t->node && t->node->bucket == BUCKET) : NULL;
+    return mg_py_parameter(parameter, (void *)&t) ? PyBool_FromLong(t && t->node && t->node->bucket == BUCKET) : NULL;
 }
 
-static PyObject *read_method(PyObject *self, PyObject *args) {
+static PyObject *read_with(__typeof__(mg_read_buffer) *reader, PyObject *self, PyObject *args) {
     mg_tensor *parameter;
     const char *name;
-    return PyArg_ParseTuple(args, "O&s", parse_parameter, &parameter, &name)
-               ? MG_TENSOR_RESULT(mg_read_buffer(BUCKET, parameter, name))
+    return PyArg_ParseTuple(args, "O&s", mg_py_parameter, &parameter, &name)
+               ? MG_TENSOR_RESULT(reader(BUCKET, parameter, name))
                : NULL;
 }
 
-static PyObject *write_method(PyObject *self, PyObject *args) {
+static PyObject *write_with(__typeof__(mg_write_buffer) *writer, PyObject *self, PyObject *args) {
     mg_tensor *parameter;
     const char *name;
     PyObject *values;
-    return PyArg_ParseTuple(args, "O&sO", parse_parameter, &parameter, &name, &values)
-               ? MG_NONE_RESULT(mg_write_buffer(BUCKET, parameter, name, mg_py_tensor(values)))
+    return PyArg_ParseTuple(args, "O&sO", mg_py_parameter, &parameter, &name, &values)
+               ? MG_NONE_RESULT(writer(BUCKET, parameter, name, mg_py_tensor(values)))
                : NULL;
 }
+
+static PyObject *read_method(PyObject *self, PyObject *args) { return read_with(mg_read_buffer, self, args); }
+static PyObject *read_piece(PyObject *self, PyObject *args) { return read_with(mg_read_piece, self, args); }
+static PyObject *write_method(PyObject *self, PyObject *args) { return write_with(mg_write_buffer, self, args); }
+static PyObject *write_piece(PyObject *self, PyObject *args) { return write_with(mg_write_piece, self, args); }
 
 static PyMethodDef methods[] = {
     {"set_previous", set_previous, METH_O, "Name the bucket that runs just before this one, for ZeRO-3's prefetching."},
@@ -157,6 +160,8 @@ static PyMethodDef methods[] = {
      "read(parameter, name): a copy of its optimizer state of that name, or of its 'master', 'grad' or 'weight'. All "
      "ranks of the replica group must call."},
     {"write", write_method, METH_VARARGS, "write(parameter, name, values): the reverse, without communication."},
+    {"read_piece", read_piece, METH_VARARGS, "As read, for the flat piece that this rank stores, and in fp32."},
+    {"write_piece", write_piece, METH_VARARGS, "The reverse. The optimizer's all_gather_weights must follow."},
     {0},
 };
 

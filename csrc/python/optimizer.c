@@ -1,6 +1,5 @@
 /* The Optimizer type. */
-#include "bindings.h"
-#include "csrc/optim/optimizer.h"
+#include "optimizer.h"
 
 typedef struct {
     PyObject ob_base;
@@ -11,6 +10,7 @@ typedef struct {
 
 static void clear(PyObject *self) {
     free(OPTIMIZER->buckets);
+    mg_destroy_muon(&OPTIMIZER->muon);
     *OPTIMIZER = (mg_optimizer){0};
     Py_CLEAR(((optimizer_object *)self)->buckets);
 }
@@ -77,8 +77,9 @@ static mg_tensor *step(mg_optimizer *optimizer, PyObject *settings, double clip,
     mg_param_group *groups = mg_calloc((size_t)n_groups, sizeof *groups);
     bool parsed = groups != NULL;
     for (int i = 0; parsed && i < n_groups; i++)
-        parsed = PyArg_Parse(PyTuple_GET_ITEM(settings, i), "(ddddd)", &groups[i].lr, &groups[i].weight_decay,
-                             &groups[i].beta1, &groups[i].beta2, &groups[i].eps);
+        parsed =
+            PyArg_Parse(PyTuple_GET_ITEM(settings, i), "(ddddddp)", &groups[i].lr, &groups[i].weight_decay,
+                        &groups[i].beta1, &groups[i].beta2, &groups[i].eps, &groups[i].momentum, &groups[i].nesterov);
     mg_tensor *norm = parsed ? mg_optimizer_step(optimizer, groups, n_groups, clip, mg_py_as_tensor(grad_scale)) : NULL;
     free(groups);
     return norm;
@@ -92,6 +93,22 @@ static PyObject *update(PyObject *self, PyObject *args) {
     PyObject *norm = item_of(MG_TENSOR_RESULT(step(OPTIMIZER, groups, clip, grad_scale)));
     OPTIMIZER->steps += norm && isfinite(PyFloat_AsDouble(norm));
     return norm;
+}
+
+static PyObject *begin_update(PyObject *self, PyObject *grad_scale) {
+    return item_of(MG_TENSOR_RESULT(mg_begin_update(OPTIMIZER, mg_py_as_tensor(grad_scale))));
+}
+
+static PyObject *all_gather_weights(PyObject *self, PyObject *Py_UNUSED(arg)) {
+    return MG_NONE_RESULT(mg_all_gather_updated_weights(OPTIMIZER));
+}
+
+static PyObject *set_muon_plan(PyObject *self, PyObject *args) {
+    mg_destroy_muon(&OPTIMIZER->muon);
+    PyObject *result = MG_NONE_RESULT(mg_py_parse_muon(args, OPTIMIZER));
+    if (!result)
+        mg_destroy_muon(&OPTIMIZER->muon);
+    return result;
 }
 
 static PyObject *parameter_norm(PyObject *self, PyObject *Py_UNUSED(arg)) {
@@ -109,8 +126,13 @@ static PyMethodDef methods[] = {
      "Complete the reduction of all gradients, as a step does first."},
     {"zero_grad", zero_grad, METH_NOARGS, "Discard the gradients."},
     {"update", update, METH_VARARGS,
-     "update(groups, clip, grad_scale): one step, with (lr, weight_decay, beta1, beta2, eps) for each parameter group. "
+     "update(groups, clip, grad_scale): one step, with (lr, weight_decay, beta1, beta2, eps, momentum, nesterov) for "
+     "each parameter group. "
      "Returns the gradient norm, and changes nothing if that is not finite."},
+    {"begin_update", begin_update, METH_O,
+     "begin_update(grad_scale): reduce the gradients and return their norm, for an update in Python."},
+    {"all_gather_weights", all_gather_weights, METH_NOARGS, "End an update that wrote pieces of the master weights."},
+    {"set_muon_plan", set_muon_plan, METH_VARARGS, "set_muon_plan(dtype, coefficients, tasks): see csrc/optim/muon.h."},
     {"parameter_norm", parameter_norm, METH_NOARGS, "The L2 norm of all trained parameters."},
     {"count_nonzero_gradients", count_nonzero_gradients, METH_NOARGS,
      "How many entries of the gradients are not zero."},

@@ -14,6 +14,7 @@ from megac.checkpoint.buffers import buffers_to_load, load_buffers
 from megac.checkpoint.directories import MANIFEST, TRACKER
 from megac.checkpoint.metadata import Chunks, stored_name
 from megac.checkpoint.tensor_files import StoredTensor
+from megac.checkpoint.unsharded_states import load_states
 from megac.core.devices import require_memory
 from megac.core.dtypes import DType, float32
 from megac.core.textfiles import FilePath
@@ -130,13 +131,14 @@ class Checkpoint:
         run_on_all_ranks(lambda: options.extend(metadata.saved_options(optimizer, record, path)))
         wanted = []
         for parameter in optimizer.parameters:
-            for state in optimizer.state_names:
+            for state in optimizer.state_names_of(parameter):
                 key = f"{stored_name(state)}/{parameter.name}"
                 is_weight = state == "master" and key not in self._manifest.tensors  # an fp32 weight is its own master
                 wanted.append((parameter.name if is_weight else key, parameter, state))
         sources = self._checked_tensors([(key, parameter) for key, parameter, _ in wanted])
         for index, shard in _read_shards([(parameter, sources[key], float32) for key, parameter, _ in wanted]):
             optimizer.write(*wanted[index][1:], shard)
+        run_on_all_ranks(lambda: load_states(optimizer, self._manifest.tensors, self.tensors))
         optimizer.steps = steps
         for group, saved in zip(optimizer.param_groups, options, strict=True):
             group.update(saved)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias
 
 import msgspec
 
@@ -175,7 +175,7 @@ def set_legacy_dropout_mask(chunks: list[Module], legacy: bool) -> None:
 
 
 class _ParamGroup(msgspec.Struct):
-    options: dict[str, float | tuple[float, float]]
+    options: dict[str, bool | int | float | str | tuple[float, ...] | None]
     params: list[str]
 
 
@@ -184,12 +184,22 @@ def stored_name(state: str) -> str:
     return _STORED_STATE_NAMES.get(state, state)
 
 
+def _as_json(option: Any) -> Any:
+    """Returns MISSING for an option that a checkpoint cannot hold, such as a function. The script gives that again."""
+    if isinstance(option, tuple | list) and all(isinstance(item, SupportsFloat) for item in option):
+        return tuple(map(float, option))
+    if option is None or isinstance(option, int | str):
+        return option
+    return float(option) if isinstance(option, SupportsFloat) else MISSING
+
+
 def _options_and_names(optimizer: Optimizer) -> Iterator[tuple[tuple[tuple[str, Any], ...], list[str]]]:
     for group in optimizer.param_groups:
-        options = {
-            key: tuple(map(float, group[key])) if key == "betas" else float(group[key]) for key in optimizer.defaults
-        }
-        yield tuple(options.items()), [parameter.name for parameter in group["params"]]
+        options = ((key, _as_json(group[key])) for key in optimizer.defaults)
+        yield (
+            tuple((key, value) for key, value in options if value is not MISSING),
+            [parameter.name for parameter in group["params"]],
+        )
 
 
 def optimizer_to_json(optimizer: Optimizer) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from megac.checkpoint import directories, metadata, tensor_files
 from megac.checkpoint.buffers import buffers_to_save
 from megac.checkpoint.metadata import Chunks
 from megac.checkpoint.tensor_files import Array, TensorSpec
+from megac.checkpoint.unsharded_states import states_to_save
 from megac.core.dtypes import float32
 from megac.core.files import fsync_tree
 from megac.core.textfiles import FilePath
@@ -64,7 +65,7 @@ def _entries_of_this_stage(chunks: list[Module], optimizer: Optimizer | None) ->
     states = [
         _Entry(parameter, state)
         for parameter in own
-        for state in (optimizer.state_names if optimizer and id(parameter) in trained else ())
+        for state in (optimizer.state_names_of(parameter) if optimizer and id(parameter) in trained else ())
         if state != "master" or parameter.stored_dtype != float32
     ]
     return {"weights": [_Entry(parameter, None) for parameter in own], "optimizer": states}
@@ -118,9 +119,11 @@ def _files_of_this_rank(data: Path, chunks: list[Module], optimizer: Optimizer |
     for prefix, entries in _entries_of_this_stage(chunks, optimizer).items():
         specs, arrays = _own_tensors(entries, optimizer)
         files.append(_File(data / f"{prefix}-{suffix}", specs, list(arrays) if eager else arrays))
-    buffers = buffers_to_save(chunks)
-    specs = {key: TensorSpec(array.shape, array.dtype) for key, array in buffers.items()}
-    return [*files, _File(data / f"buffers-{suffix}", specs, list(buffers.values()))]
+    whole = {"buffers": buffers_to_save(chunks), "optimizer-unsharded": states_to_save(optimizer) if optimizer else {}}
+    for prefix, by_key in whole.items():
+        specs = {key: TensorSpec(array.shape, array.dtype) for key, array in by_key.items()}
+        files.append(_File(data / f"{prefix}-{suffix}", specs, list(by_key.values())))
+    return files
 
 
 def _write_files(files: list[_File]) -> dict[str, str]:

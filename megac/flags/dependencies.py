@@ -154,13 +154,19 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("data_sharding", args.dataloader_type == "cyclic", "--dataloader-type cyclic")
     yield Dependency("data_cache_path mid_level_dataset_surplus", not (args.glm or args.mock_data), "GPT's data files")
 
-    yield Dependency("adam_beta1 adam_beta2 adam_eps exp_avg_sq_dtype", args.optimizer == "adam", "--optimizer adam")
+    scalar_optimizer = args.muon_scalar_optimizer if args.optimizer == "muon" else args.optimizer
+    yield Dependency("adam_beta1 adam_beta2 adam_eps exp_avg_sq_dtype", scalar_optimizer == "adam", "--optimizer adam")
+    yield Dependency("lion_beta1 lion_beta2", scalar_optimizer == "lion", "--optimizer lion")
+    muon_flags = (name for name in vars(args) if name.startswith("muon_") and name != "muon_use_syrk")
+    yield Dependency(" ".join(muon_flags), args.optimizer == "muon", "--optimizer muon")
+    yield Dependency("muon_tp_mode", args.tensor_model_parallel_size > 1, "tensor parallelism")
+    yield Dependency("decoupled_min_lr", args.decoupled_lr is not None, "--decoupled-lr")
     yield Dependency("sgd_momentum", args.optimizer == "sgd", "--optimizer sgd")
     lowers = any(getattr(args, f"{name}_dtype") != "fp32" for name in DTYPE_CHOICES)
     yield Dependency("use_precision_aware_optimizer", args.bf16 or lowers, "--bf16 or a lower dtype to store")
     yield Dependency(f"loss_scale {_LOSS_SCALING}", args.fp16, "--fp16")
     yield Dependency(_LOSS_SCALING, not args.loss_scale, "dynamic loss scaling")
-    yield Dependency("min_lr", args.lr_decay_style != "constant", "a decaying learning rate")
+    yield Dependency("min_lr decoupled_min_lr", args.lr_decay_style != "constant", "a decaying learning rate")
     has_length = args.lr_decay_style != "constant" or args.lr_warmup_fraction
     yield Dependency("lr_decay_iters lr_decay_samples", has_length, "a decaying learning rate")
     warms_up = args.lr_warmup_iters or args.lr_warmup_samples or args.lr_warmup_fraction

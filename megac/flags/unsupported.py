@@ -66,9 +66,6 @@ IGNORED_BY_PREFIX = {
         quantizer-factory""",
     "--fp4-": """
         quantizer-factory recipe""",
-    "--muon-": """
-        coefficient-type extra-scale-factor fp32-matmul-prec momentum nesterov no-split-qkv num-ns-steps
-        scalar-optimizer scale-mode tp-mode use-syrk""",
     "--mup-": """
         attn-scale-power base-head-dim base-hidden-size embedding-mult output-mult width-mult""",
     "--fim-": """
@@ -91,7 +88,7 @@ REFUSED = {
     "this number format": """
         fp8-output-proj fp4-format= fp4-param-gather fp32-residual-connection""",
     "this optimizer setting": """
-        decoupled-lr= decoupled-min-lr= apply-wd-to-qk-layernorm decrease-batch-size-if-needed
+        apply-wd-to-qk-layernorm decrease-batch-size-if-needed
         iterations-to-skip=...""",
     "this kind of data": """
         sft fim-data full-validation multiple-validation-sets eval-global-batch-size= phase-transition-iterations=

@@ -1,7 +1,7 @@
-"""AdamW and SGD, with parameter groups, gradient clipping and fp32 master weights."""
+"""AdamW, SGD and Lion, with parameter groups, gradient clipping and fp32 master weights."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from megac import _C, mpu
@@ -15,6 +15,7 @@ from megac.optim.precision import Precision, Storage, storage_of
 Params: TypeAlias = Module | Iterable[Module] | Iterable[Parameter] | Iterable[Mapping[str, Any]]
 
 _UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "nesterov", "dampening")  # PyTorch's, which change the update
+_UNUSED_OPTIONS = {"betas": (0.0, 0.0), "eps": 1.0, "momentum": 0.0, "nesterov": False}  # for a rule without them
 
 
 def _as_list(params: Any) -> list[Module | Parameter]:
@@ -84,7 +85,7 @@ class Optimizer(_C.Optimizer):
         self.defaults, self.clip_grad, self.zero_stage, self.precision = defaults, clip_grad, zero_stage, precision
         given = self._make_param_groups(model)
         for group in self.param_groups:
-            self._kernel_options(group)
+            self._check_options(group)
         group_of = self._index_param_groups()
         parts, models = given, [part for part in given if isinstance(part, Module)]
         if self.has_explicit_groups or len(models) < len(given):
@@ -96,6 +97,10 @@ class Optimizer(_C.Optimizer):
             module._prepare_for_optimizer()
         self.parameters = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
         check_process_groups([p for group in self.param_groups for p in group["params"]])
+        self._models = models
+        self._choose_rules()
+        # Tensors that an optimizer in Python keeps whole, by the parameter's id and their name.
+        self.unsharded_states: dict[int, dict[str, Tensor]] = {}
         trained = {id(p): (group_of[id(p)], self._storage_of(p)) for p in self.parameters}
         buckets = make_buckets(parts, models, trained, zero_stage)
         super().__init__(tuple(dict.fromkeys(buckets.values())), mpu.get_world_group())
@@ -103,9 +108,19 @@ class Optimizer(_C.Optimizer):
         self._group_members = self._members()
         self._checks = StepChecks(given, models, self._buckets)
 
+    def _choose_rules(self) -> None:
+        """Called before the buckets are made, for an optimizer whose rule depends on the parameter."""
+
+    def _rule_of(self, parameter: Parameter) -> UpdateRule:
+        return self._rule
+
+    def state_names_of(self, parameter: Parameter) -> tuple[str, ...]:
+        """Those of `state_names` that the parameter has. That is all of them, except with Muon."""
+        return self.state_names
+
     def _storage_of(self, parameter: Parameter) -> Storage:
-        states = [name for name in self.state_names if name != "master"]  # every bucket has master weights
-        return storage_of(parameter, self._rule, states, self.precision)
+        states = [name for name in self.state_names_of(parameter) if name != "master"]
+        return storage_of(parameter, self._rule_of(parameter), states, self.precision)
 
     def _make_param_groups(self, model: Params) -> list[Module | Parameter]:
         """Returns the modules and parameters that the caller listed."""
@@ -134,16 +149,20 @@ class Optimizer(_C.Optimizer):
     def _members(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.param_groups]
 
-    def _betas_and_eps(self, group: Mapping[str, Any]) -> Sequence[float]:
-        return (*group["betas"], group["eps"])
+    def _kernel_options(self, group: Mapping[str, Any]) -> tuple[float, ...]:
+        options = _UNUSED_OPTIONS | {name: group[name] for name in self.defaults}
+        lr, weight_decay, betas, *rest = (options[name] for name in ("lr", "weight_decay", *_UNUSED_OPTIONS))
+        return lr, weight_decay, *betas, *rest
 
-    def _kernel_options(self, group: Mapping[str, Any]) -> tuple[float, float, float, float, float]:
-        beta1, beta2, eps = self._betas_and_eps(group)
-        if not (0 <= beta1 < 1 and 0 <= beta2 < 1 and eps > 0):
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        _, _, beta1, beta2, eps, momentum, _ = self._kernel_options(group)
+        if not (0 <= beta1 < 1 and 0 <= beta2 < 1 and 0 <= momentum < 1 and eps > 0):
             raise ValueError("optimizer: the betas and the momentum must lie in [0, 1), and eps above 0")
-        if unsupported := [option for option in _UNSUPPORTED_OPTIONS if group.get(option)]:
-            raise ValueError(f"a parameter group sets {unsupported[0]}, which megac's optimizers do not have")
-        return group["lr"], group["weight_decay"], beta1, beta2, eps
+        if unsupported := [name for name in _UNSUPPORTED_OPTIONS if group.get(name) and name not in self.defaults]:
+            raise ValueError(f"a parameter group sets {unsupported[0]}, which {type(self).__name__} does not have")
+
+    def _update(self, grad_scale: Tensor | float) -> float:
+        return self.update(tuple(map(self._kernel_options, self.param_groups)), self.clip_grad, grad_scale)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The next backward pass overwrites the gradients. Until then each `grad` is None, or else zeros."""
@@ -160,9 +179,10 @@ class Optimizer(_C.Optimizer):
         for name, value in (*options, ("clip_grad", self.clip_grad)):
             if not 0 <= value < math.inf:
                 raise ValueError(f"the optimizer's {name} is {value}, expected a number, 0 or more")
-        groups = tuple(map(self._kernel_options, self.param_groups))
+        for group in self.param_groups:
+            self._check_options(group)
         self._checks.before_step(lambda parameter: self.read(parameter, "grad"))
-        norm = self.update(groups, self.clip_grad, grad_scale)
+        norm = self._update(grad_scale)
         if norm == -math.inf:
             raise RuntimeError(
                 "optimizer: the data-parallel ranks ran different layers, or the same ones in different orders, so "
@@ -224,5 +244,22 @@ class SGD(Optimizer):
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         self._set_up(model, defaults, clip_grad, zero_stage, precision)
 
-    def _betas_and_eps(self, group: Mapping[str, Any]) -> Sequence[float]:
-        return group["momentum"], 0.0, 1.0
+
+class Lion(Optimizer):
+    """Steps by the sign of a momentum. A parameter group's options are lr, betas and weight_decay."""
+
+    state_names = ("master", "lion_momentum")
+    _rule = UpdateRule.LION
+
+    def __init__(
+        self,
+        model: Params,
+        lr: float = 1e-4,
+        betas: tuple[float, float] = (0.95, 0.98),
+        weight_decay: float = 0.01,
+        *,
+        clip_grad: float = 0.0,
+        zero_stage: int = 0,
+        precision: Precision | None = None,
+    ) -> None:
+        self._set_up(model, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, clip_grad, zero_stage, precision)

@@ -8,7 +8,7 @@ import re
 from argparse import Namespace
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megac.errors import InputError
 
@@ -45,6 +45,8 @@ class LRSchedule:
     end_weight_decay: float
     weight_decay_incr_style: str
     weight_decay_samples: int  # 0 if it is constant
+    decoupled_lr: float | None = None  # with the next, replaces lr and min_lr for the word embedding and the head
+    decoupled_min_lr: float | None = None
 
     @staticmethod
     def from_args(args: Namespace) -> "LRSchedule":
@@ -66,12 +68,20 @@ class LRSchedule:
             end_weight_decay=args.end_weight_decay,
             weight_decay_incr_style=args.weight_decay_incr_style,
             weight_decay_samples=0 if args.weight_decay_incr_style == "constant" else samples("train"),
+            decoupled_lr=args.decoupled_lr,
+            decoupled_min_lr=None if args.decoupled_lr is None else args.decoupled_min_lr,
         )
 
     def check(self) -> None:
         for name, value in (("--min-lr", self.min_lr), ("--lr-warmup-init", self.lr_warmup_init)):
             if value > self.lr:
                 raise InputError(f"{name} {value} is above --lr {self.lr}")
+        lowest = max(self.decoupled().min_lr, self.lr_warmup_init)
+        if lowest > self.decoupled().lr:
+            raise InputError(
+                f"--decoupled-lr {self.decoupled_lr} is below {lowest}, where its warmup starts (--lr-warmup-init) or "
+                "its decay ends (--decoupled-min-lr, by default --min-lr)"
+            )
         if self.lr_warmup_samples >= self.lr_decay_samples:
             raise InputError(
                 f"the warmup ({self.lr_warmup_samples} samples, by --lr-warmup-iters or --lr-warmup-samples) must be "
@@ -79,6 +89,13 @@ class LRSchedule:
             )
         if self.lr_decay_style == "WSD" and not self.lr_wsd_decay_samples:
             raise InputError("--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples")
+
+    def decoupled(self) -> "LRSchedule":
+        """The schedule of the word embedding and the head."""
+        if self.decoupled_lr is None:
+            return self
+        min_lr = self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+        return replace(self, lr=self.decoupled_lr, min_lr=min_lr)
 
     def get_lr(self, samples: int) -> float:
         warmup, decay, style = self.lr_warmup_samples, self.lr_decay_samples, self.lr_decay_style

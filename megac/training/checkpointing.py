@@ -75,7 +75,7 @@ def _choose_lr_schedule(trainer: Trainer, saved: Checkpoint) -> LRSchedule:
     old = {field.name: get_field(record, field.name, field.type, saved.folder) for field in fields(LRSchedule)}
     if args.use_checkpoint_opt_param_scheduler:
         for name, value in old.items():
-            if value not in _SCHEDULE_CHOICES.get(name, [value]) or (not isinstance(value, str) and value < 0):
+            if value not in _SCHEDULE_CHOICES.get(name, [value]) or (not isinstance(value, str) and (value or 0) < 0):
                 raise InputError(f"{saved.folder}: the schedule's {name} cannot be {value!r:.80}")
         (schedule := LRSchedule(**old)).check()
         return schedule

@@ -23,6 +23,7 @@ from megac.training import checkpointing, loop, rank_checks
 from megac.training.data_iterators import DataLoaders, DatasetsProvider
 from megac.training.forward_backward import ForwardStep
 from megac.training.logging import Logger, print_job_summary, print_model_summary
+from megac.training.optimizers import OptimizerProvider
 from megac.training.profiler import Profiler
 from megac.training.progress import History
 from megac.training.timers import Timers
@@ -45,6 +46,9 @@ def pretrain(
 
     Megatron's later signature, with a ModelType before `forward_step`, works too. Without `argv` the flags come from
     the command line, and bad input ends the process with one message; with it, bad input raises InputError.
+
+    The keyword `optimizer_provider` replaces --optimizer. It is called with this rank's model chunks, and the keywords
+    of megac's optimizers that the flags give: lr, weight_decay, clip_grad, zero_stage and perhaps precision.
     """
     keywords.pop("model_type", None)
     if rest and not callable(rest[0]):
@@ -69,6 +73,7 @@ def _pretrain(
     args_defaults: Mapping[str, Any] | None = None,
     *,
     argv: Sequence[Any] | str | None = None,
+    optimizer_provider: OptimizerProvider | None = None,
 ) -> Result:
     args = parse_args(argv, extra_args_provider, args_defaults)
     _check_training_flags(args)
@@ -89,6 +94,7 @@ def _pretrain(
         chunks = get_model(model_provider)
         print_model_summary(chunks)
         trainer = Trainer(args, chunks, forward_step_func, timers, global_vars.current_step_callback())
+        trainer.optimizer_provider = optimizer_provider
         stack.enter_context(global_vars.temporarily_set(trainer=trainer))
         trainer.check_memory()
         checkpointing.setup_model_and_optimizer(trainer, start)

@@ -18,7 +18,7 @@ from megac.nn import Module, Parameter
 from megac.nn.parameter import unmaterialized_bytes
 from megac.optim.schedules import BatchSchedule, LRSchedule
 from megac.training.forward_backward import ForwardStep, PipelineState, StepLosses, run_micro_batches
-from megac.training.optimizers import build_optimizer, least_bytes_per_weight
+from megac.training.optimizers import GroupScheduler, OptimizerProvider, build_optimizer, least_bytes_per_weight
 from megac.training.timers import Timers
 
 ModelProvider: TypeAlias = Callable[..., Module]
@@ -107,6 +107,7 @@ class Trainer:
     """Owns everything that changes during a run. `mirror_to_args` copies what Megatron's scripts read from `args`."""
 
     optimizer: optim.Optimizer
+    optimizer_provider: OptimizerProvider | None = None  # the script's, in place of --optimizer
 
     def __init__(
         self,
@@ -177,13 +178,16 @@ class Trainer:
     def _training_bytes(self, parameter: Parameter) -> int:
         """What this rank has yet to allocate for a parameter. ZeRO shards that over the parameter's replica group."""
         weights = parameter.local_size if parameter.requires_grad else 0
-        gradient, states = (weights * n for n in least_bytes_per_weight(self.args, parameter))
+        gradient, states = (
+            weights * n for n in least_bytes_per_weight(self.args, parameter, bool(self.optimizer_provider))
+        )
         sharded_from_stage = {1: states, 2: gradient, 3: unmaterialized_bytes([parameter])}
         replicas = mpu.get_group(parameter.replica_group).size
         return sum(n // (replicas if self.args.zero_stage >= stage else 1) for stage, n in sharded_from_stage.items())
 
     def make_optimizer(self) -> None:
-        self.optimizer = build_optimizer(self.args, self.chunks)
+        self.optimizer = build_optimizer(self.args, self.chunks, self.lr_schedule, self.optimizer_provider)
+        self._group_scheduler = GroupScheduler(self.args, self.optimizer)
 
     def update_train_iters(self, allow_partial_batch: bool = True) -> None:
         """Counts the steps of a --train-samples run, whose last batch is shortened to end at that many samples.
@@ -210,8 +214,7 @@ class Trainer:
 
     def train_step(self, iterators: DataIterators) -> StepResult:
         optimizer, samples, start = self.optimizer, self._next_batch_size(), time.perf_counter()
-        optimizer.lr = self.learning_rate
-        optimizer.weight_decay = self.lr_schedule.get_weight_decay(self.scheduled_samples)
+        self._group_scheduler.set_options(self.lr_schedule, self.scheduled_samples)
         with self.timers("forward-backward", 1):
             losses = self._run_global_batch(iterators, samples, training=True)
         with self.timers("optimizer", 1):

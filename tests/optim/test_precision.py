@@ -1,11 +1,15 @@
 """The precision-aware optimizer: its formats, its rounding, its memory and its checkpoints."""
 
+import json
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
-from support.checkpoints import tensors_in
-from support.jobs import curve, train
+from support.jobs import TINY, curve, train, words
+from support.optimizers import last_tensors
 
 import megac
 from megac import _C, nn, optim
@@ -133,6 +137,16 @@ def test_bytes_per_parameter(dtypes, expected):
     assert (_C.memory_stats()["allocated"] - before) / weight.numel() == expected
 
 
+def test_megac_plan_counts_the_formats_and_muons_single_moment():
+    """Nearly all of this model's weights are matrices, whose state ZeRO-1 shards over 4 ranks."""
+    flags = words(TINY, LOWEST, "--bf16 --optimizer dist_muon --hidden-size 2048 --global-batch-size 8 --world-size 4")
+    plan = subprocess.run(
+        [sys.executable, "-m", "megac", "plan", "gpt", *flags, "--json"], capture_output=True, check=True
+    )
+    stage = json.loads(plan.stdout)["job"]["stages"]["0"]
+    assert stage["state"] / stage["parameters"] == pytest.approx(2 + 2 + (2 + 1 + 1 / 32) / 4, rel=2e-3)
+
+
 def test_bf16_gradients_accumulate_over_micro_batches_and_both_uses_of_a_tied_weight(device):
     flags = f"--bf16 --train-iters 1 --num-layers 1 --device {device} --use-precision-aware-optimizer"
     fp32, bf16 = (train(flags, "--main-grads-dtype", dtype).history[0]["grad norm"] for dtype in ("fp32", "bf16"))
@@ -152,7 +166,7 @@ def test_resuming_is_bit_identical(tmp_path, flags):
     train(flags, "--exit-interval 2 --save", tmp_path / "parts")
     resumed = train(flags, "--save", tmp_path / "parts", "--load", tmp_path / "parts").history
     assert curve(resumed) == curve(whole)[2:]
-    assert_equal(tensors_in(tmp_path / "parts"), tensors_in(tmp_path / "whole"))
+    assert_equal(last_tensors(tmp_path / "parts"), last_tensors(tmp_path / "whole"))
 
 
 @pytest.mark.parametrize("first, second", [("", LOWEST), (LOWEST, "")])
