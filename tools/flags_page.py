@@ -60,7 +60,7 @@ def page() -> str:
         _table("| Kind | Flags |", _listed(unsupported.IGNORED) + prefixed),
         "## Refused",
         "Without them the job would train something else. A value that turns the feature off is accepted, as "
-        "`--num-experts 0` is.",
+        "`--vocab-extra-ids 0` is.",
         _table("| Reason | Flags |", _listed(refused)),
     ]
     return "\n\n".join(parts) + "\n"

@@ -1,7 +1,7 @@
 """The flags of mixture-of-experts layers and their routers."""
 
 import ast
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from megac.errors import InputError
@@ -84,7 +84,6 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--moe-router-force-load-balancing", "for benchmarks: train with random logits")
     skew = "for benchmarks: add offsets of this standard deviation to the logits; if negative, the same at every step"
     add.value("--moe-router-force-biased", finite_float, None, skew)
-    add.value("--moe-router-dtype", ("fp32", "fp64"), None, SUPPRESS)
 
     add = FlagGroup(parser, "Logs of routing")
     add.switch("--moe-per-layer-logging", "print each expert's load, and write each layer's losses to TensorBoard")

@@ -11,7 +11,7 @@ from megac.errors import InputError
 IGNORED = {
     "Always the case in megac": """
         deterministic-mode accumulate-allreduce-grads-in-fp32 attention-softmax-in-fp32 data-parallel-random-init
-        log-batch-size-to-tensorboard no-create-attention-mask-in-dataloader""",
+        log-batch-size-to-tensorboard no-create-attention-mask-in-dataloader moe-router-dtype=""",
     "Choice of kernels, fusions and CUDA graphs": """
         use-mcore-models use-legacy-models transformer-impl= use-flash-attn attention-backend= is-hybrid-model
         enable-experimental te-rng-tracker cuda-graph-impl= cuda-graph-scope=... enable-cuda-graph no-initialization

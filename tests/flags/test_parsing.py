@@ -132,7 +132,7 @@ def test_the_parallel_sizes_and_the_zero_stage_are_derived():
         ("--hidden-dropout 1", "--hidden-dropout"),
         ("--window-size 4,4", "expected L,0"),
         ("--optimizer muon", "--optimizer"),
-        ("--num-experts 8", "--num-experts is refused: megac does not implement mixture of experts"),
+        ("--moe-use-upcycling", "--moe-use-upcycling is refused: megac does not implement upcycling"),
         ("--moe-made-up 3", "--moe-made-up is not a flag"),
         ("--fp8-output-proj", "--fp8-output-proj is refused"),
         ("--wandb-project x", "use --tensorboard-dir"),
@@ -194,9 +194,9 @@ def test_a_model_that_does_not_divide_among_the_ranks_is_refused(flags, message)
 
 
 def test_flags_without_effect_are_accepted_and_listed():
-    flags = ["--use-flash-attn", "--num-workers", "--num-experts", "--moe-router-topk", "--no-masked-softmax-fusion"]
-    args = parse("--use-flash-attn --num-workers 2 --num-experts 0 --moe-router-topk 2 --no-masked-softmax-fusion")
-    assert args.ignored_flags == flags
+    flags = ["--use-flash-attn", "--num-workers", "--moe-grouped-gemm", "--no-masked-softmax-fusion"]
+    args = parse("--use-flash-attn --num-workers 2 --num-experts 0 --moe-grouped-gemm --no-masked-softmax-fusion")
+    assert args.ignored_flags == [*flags, "--num-experts (without expert layers)"]
     assert args.model_config == parse().model_config
 
 

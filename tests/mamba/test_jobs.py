@@ -118,7 +118,7 @@ def test_a_spec_alone_asks_for_mamba_layers(spec):
         ("--mamba-head-dim 7", 1, "width of 64 does not divide into heads of --mamba-head-dim 7"),
         ("--hybrid-override-pattern M*M", 1, r"'M\*M' has 3 layers, but --num-layers is 2"),
         ("--hybrid-layer-pattern M*M", 1, r"layer-pattern 'M\*M' has 3 layers, but --num-layers is 2"),
-        ("--hybrid-layer-pattern MEM", 1, "'E', stands for a mixture of experts"),
+        ("--hybrid-layer-pattern MGM", 1, "'G', stands for a gated delta net"),
         ("--hybrid-layer-pattern ''", 1, "0 layers"),
         ("--hybrid-layer-pattern MM --hybrid-override-pattern MM", 1, "--hybrid-layer-pattern .*--hybrid-override"),
         ("--spec my.layers my_spec", 1, "--spec my.layers my_spec is not a stack"),

@@ -34,7 +34,7 @@ def test_ratios_give_megatrons_pattern(layers, attention, mlp, pattern):
     ("arguments", "message"),
     [
         ((4, "M*M", 0, 0), r"'M\*M' has 3 layers, but num_layers is 4"),
-        ((2, "ME", 0, 0), "symbol 2 .* 'E', stands for a mixture of experts"),
+        ((2, "MG", 0, 0), "symbol 2 .* 'G', stands for a gated delta net"),
         ((2, "M*/", 0, 0), "each slash of the layer pattern"),
         ((2, "Mm", 0, 0), "'m', is not supported"),
         ((1, "|", 0, 0), "0 layers"),
@@ -58,7 +58,7 @@ def test_any_text_is_a_pattern_or_is_refused():
         text = "".join(rng.choices(alphabet, k=rng.randrange(12)))
         decoder, *depths = text.split("/")
         has_layers = decoder.strip("|") and all(depth and "|" not in depth for depth in depths)
-        if not (has_layers and set(text) <= set("M*-|/")):
+        if not (has_layers and set(text) <= set("M*-E|/")):
             with pytest.raises(InputError) as refusal:
                 layer_spec.layer_kinds(text)
             assert str(refusal.value).isprintable()

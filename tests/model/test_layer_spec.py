@@ -1,4 +1,4 @@
-"""A new kind of layer is one spec. Here it is a token shift, which has a decoding cache, under Megatron's letter E."""
+"""A new kind of layer is one spec. Here it is a token shift, which has a decoding cache."""
 
 import numpy as np
 import pytest
@@ -40,7 +40,7 @@ class TokenShift(CachedLayer):
 
 
 class TokenShiftSpec(LayerSpec):
-    symbol, name, settings = "E", "token shift", ("ffn_hidden_size",)
+    symbol, name, settings = "S", "token shift", ("ffn_hidden_size",)
 
     def build(self, config, number, rotary):
         return TokenShift(config)
@@ -63,10 +63,10 @@ class TokenShiftSpec(LayerSpec):
 def registered():
     register_layer_spec(TokenShiftSpec)
     yield
-    del LAYER_SPECS["E"]
+    del LAYER_SPECS["S"]
 
 
-JOB = "--num-layers 3 --hybrid-layer-pattern E*E --ffn-hidden-size 24"
+JOB = "--num-layers 3 --hybrid-layer-pattern S*S --ffn-hidden-size 24"
 LIKE_NEMOTRON = "--position-embedding-type none --normalization RMSNorm --disable-bias-linear"
 
 
@@ -95,12 +95,12 @@ def test_its_flops_are_counted():
 
 
 def test_it_generates_with_its_cache():
-    model, prompts = small_model("hybrid", hybrid_layer_pattern="EM*E"), prompts_of("hybrid", [1, 5, 20, 30])
+    model, prompts = small_model("hybrid", hybrid_layer_pattern="SM*S"), prompts_of("hybrid", [1, 5, 20, 30])
     assert assert_steps_match(model, prompts, decoded(model, prompts, 4)) == 16
 
 
 def test_only_a_changed_layer_of_the_kind_counts_as_changed():
-    model = small_model("hybrid", hybrid_layer_pattern="EM*E")
+    model = small_model("hybrid", hybrid_layer_pattern="SM*S")
     assert changed_layers([model]) == []
     model.decoder.layers[3].forward = lambda hidden, batch: hidden
     assert changed_layers([model]) == ["decoder.layers.3 (TokenShift)"]
@@ -111,7 +111,7 @@ def test_only_a_changed_layer_of_the_kind_counts_as_changed():
     [
         ("--ffn-hidden-size 25", "--ffn-hidden-size must be even"),
         ("--ffn-hidden-size 26 --tensor-model-parallel-size 4", "--ffn-hidden-size 26 does not divide by"),
-        ("--hybrid-layer-pattern EXE", r"'X', is not supported; use .*E \(token shift\)"),
+        ("--hybrid-layer-pattern SXS", r"'X', is not supported; use .*S \(token shift\)"),
         ("--mamba-expand 3", "--mamba-expand needs a model with Mamba layers"),
     ],
 )
@@ -120,7 +120,7 @@ def test_the_flags_ask_the_spec(flags, message):
         parse_args(words(TINY, JOB, flags), world_size=4 if "parallel" in flags else 1)
 
 
-@pytest.mark.parametrize(("symbol", "message"), [("M", "stands for Mamba layers"), ("|", "other than"), ("EE", "one")])
+@pytest.mark.parametrize(("symbol", "message"), [("M", "stands for Mamba layers"), ("|", "other than"), ("SS", "one")])
 def test_a_symbol_that_is_taken_or_unusable_is_refused(symbol, message):
     with pytest.raises(ValueError, match=message):
         register_layer_spec(type("Other", (TokenShiftSpec,), {"symbol": symbol}))
