@@ -93,7 +93,8 @@ class Optimizer(_C.Optimizer):
         if self.has_explicit_groups:  # buckets follow the model's layers, whatever the groups are
             inside = {id(part) for found in modules_and_parameters(models) for part in found}
             parts = [*models, *(part for part in given if id(part) not in inside)]
-        for module in modules_and_parameters(models)[0]:
+        self._modules = modules_and_parameters(models)[0]
+        for module in self._modules:
             module._prepare_for_optimizer()
         self.parameters = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
         check_process_groups([p for group in self.param_groups for p in group["params"]])
@@ -172,7 +173,7 @@ class Optimizer(_C.Optimizer):
                 parameter.grad = 0
 
     def step(self, grad_scale: Tensor | float = 1.0) -> float:
-        """Updates by the gradients times `grad_scale`. Returns their norm, and changes nothing unless it is finite."""
+        """Updates by the gradients times `grad_scale`. Returns their norm, and changes no weight unless it is finite."""
         if self._members() != self._group_members:
             raise RuntimeError("optimizer: only the options of param_groups can change, not the parameters in them")
         options = [(name, group[name]) for group in self.param_groups for name in ("lr", "weight_decay")]
