@@ -95,6 +95,34 @@ void activations(int64_t tokens) {
     measure("the same, kept, with a bias gradient", 6 * n, kernels->activation_backward, a);
 }
 
+void fp8(int64_t tokens) {
+    const int64_t n = tokens * HIDDEN, padded = mg_fp8_padded(tokens);
+    const auto cast_of = [&](int64_t cols) {
+        mg_fp8_cast_args cast = {MG_BF16, MG_E4M3, MG_PER_TENSOR, tokens, cols};
+        cast.q = allocate(padded * cols), cast.transposed = allocate(padded * cols);
+        cast.scale_inv = floats(mg_fp8_scale_count(MG_BLOCKS_1D, tokens, cols));
+        cast.transposed_scale_inv = floats(mg_fp8_scale_count(MG_BLOCKS_1D, cols, tokens));
+        cast.scale = floats(1), cast.amax = floats(1);
+        return cast;
+    };
+    mg_fp8_cast_args cast = cast_of(HIDDEN);
+    cast.x = bfloats(n);
+    measure("FP8 amax", 2 * n, kernels->fp8_amax, {MG_BF16, n, cast.x, cast.amax});
+    measure("FP8 cast and transpose", 4 * n, kernels->fp8_cast, cast);
+    measure("FP8 transpose", 2 * n, kernels->fp8_transpose, {tokens, HIDDEN, cast.q, cast.transposed});
+    cast.scaling = MG_BLOCKS_1D, cast.amax = nullptr;
+    measure("FP8 cast and transpose, in blocks", 4 * n, kernels->fp8_cast, cast);
+
+    const int64_t outputs = tokens * FFN;
+    mg_fp8_activation_args a = {{MG_BF16, MG_SILU, MG_GATE_FIRST, tokens, FFN, bfloats(2 * outputs)}};
+    a.saved = allocate(mg_fp8_saved_bytes(&a.activation));
+    a.saved_scale_inv = floats(mg_fp8_saved_scales(&a.activation));
+    a.y_cast = cast_of(FFN), a.dx_cast = cast_of(2 * FFN), a.dy = bfloats(outputs);
+    measure("SwiGLU with FP8 casts", 8 * outputs, kernels->fp8_activation_forward, a);
+    a.activation.x = nullptr, a.y_cast = {};
+    measure("SwiGLU with FP8 casts, backward", 8 * outputs, kernels->fp8_activation_backward, a);
+}
+
 void vocabulary(int64_t tokens) {
     const int64_t n = tokens * HIDDEN;
     mg_loss_args a = {MG_BF16,
@@ -164,6 +192,7 @@ int main(int count, char **words) {
     norms(tokens);
     heads(tokens);
     activations(tokens);
+    fp8(tokens);
     vocabulary(tokens);
     mamba(tokens);
     optimizer(n);

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import report
 from megac_side import build_model, step_of
-from workload import GPU_WORKLOADS, Workload, workload_named
+from workload import FP8_WORKLOADS, GPU_WORKLOADS, Workload, workload_named
 
 import megac
 from megac.training.profiler import Span, record_spans
@@ -78,9 +78,8 @@ def figures_of(step: Counted) -> dict[str, str]:
 
 def main() -> None:
     use_idle_simulator()
-    print(
-        report.columns("In one step", {f"`{name}`": figures_of(count(workload_named(name))) for name in GPU_WORKLOADS})
-    )
+    names = [*GPU_WORKLOADS, FP8_WORKLOADS[0]]
+    print(report.columns("In one step", {f"`{name}`": figures_of(count(workload_named(name))) for name in names}))
 
 
 if __name__ == "__main__":

@@ -41,6 +41,11 @@ def megac_estimate(step: Counted) -> Estimate:
     for call in step.calls:
         if call.name in rates.SCAN_BYTES:
             parts["Scan"] += call.bytes / rates.SCAN_BYTES[call.name]
+        elif call.name == "FP8 GEMM":
+            rate = rates.FP8_GEMM_FLOPS[step.workload.config["fp8_recipe"]]
+            parts["GEMMs"] += rates.gemm_seconds(call.flops, call.bytes, rate)
+        elif call.name.startswith("FP8 activation"):
+            parts["Memory-bound kernels"] += call.bytes / rates.FP8_ACTIVATION_BYTES
         elif not call.flops:
             parts["Memory-bound kernels"] += call.bytes / rates.MEGAC.bytes
         elif not call.name.startswith("attention"):

@@ -1,4 +1,4 @@
-"""The rates that step_model.py assumes for an H100 in bf16. All are estimates: none was measured with megac.
+"""The rates that step_model.py assumes for an H100. All are estimates: none was measured with megac.
 
 `make gpu-check` prints each op's measured rate, to replace them with.
 """
@@ -10,6 +10,12 @@ from megac.training.profiler import Span
 LAUNCH_SECONDS, STEP_SECONDS = 2.5e-6, 1e-3  # between two kernels; and around the host's one wait in a step
 # A GEMM takes its FLOPs at the first rate plus its bytes at the second, since most of its traffic is overlapped.
 GEMM_FLOPS, GEMM_BYTES = 730e12, 8e12
+# The best FP8 and bf16 GEMMs that stas00/ml-engineering found on an H100 ran at 1,403 and 794 TFLOP/s. Transformer
+# Engine's speedups over bf16 are 1.92x for the GEMMs alone, and with casts 1.69x (delayed) and 1.41x (blockwise). If
+# the casts cost the same, blockwise GEMMs have 0.82 of the others' rate.
+FP8_GEMM_FLOPS = dict.fromkeys(("delayed", "tensorwise"), GEMM_FLOPS * 1403 / 794)
+FP8_GEMM_FLOPS["blockwise"] = 0.82 * FP8_GEMM_FLOPS["delayed"]
+FP8_ACTIVATION_BYTES = 2.5e12  # only two blocks fit on an SM, so its arithmetic is not all hidden
 # The main kernel's FLOP/s on endless sequences, by head size: forward, backward. They are FlashAttention-3's class.
 ATTENTION_FLOPS = {64: (460e12, 488e12), 128: (660e12, 602e12)}
 ATTENTION_START_KEYS = 325  # starting and storing a tile of queries costs as much as this many more keys
@@ -39,5 +45,5 @@ CUDNN = Rates(2.6e12, attention=(0.97, 0.97), attention_dropout=(1.3, 1.3))
 FLEX_ATTENTION = Rates(2.6e12, attention=(1.6, 1.6), attention_dropout=(1, 1))
 
 
-def gemm_seconds(flops: float, traffic: float) -> float:
-    return flops / GEMM_FLOPS + traffic / GEMM_BYTES
+def gemm_seconds(flops: float, traffic: float, rate: float = GEMM_FLOPS) -> float:
+    return flops / rate + traffic / GEMM_BYTES

@@ -9,10 +9,17 @@ from typing import Any
 
 import attention
 import report
-from workload import GPU_WORKLOADS, VARIANTS, WORKLOADS, gap, workload_named
+from workload import FP8_BASELINE, FP8_PEER, FP8_WORKLOADS, GPU_WORKLOADS, VARIANTS, WORKLOADS, gap, workload_named
 
 Figures = Mapping[str, dict[str, Any]]  # what each step printed, by its name
 HEADER = "Work", "megac", *(f"PyTorch, {name}" for name in VARIANTS.values()), "Speed", "Peak memory"
+FP8_HEADER = (
+    f"FP8 recipe for `{FP8_BASELINE}`",
+    "megac",
+    "Over megac in bf16",
+    "Over PyTorch in bf16",
+    "Over PyTorch in FP8",
+)
 UNMEASURED = "unmeasured"
 # megac by default, and when it recomputes the outputs of norms and activations: the suffixes of a step and of a row.
 MODES = {"": "", "/selective": ", selective recompute"}
@@ -35,7 +42,8 @@ def faults(name: str, figures: Figures) -> list[str]:
     workload = workload_named(work)
     if side == "peer" and workload.has_dropout:  # it draws other masks
         return []
-    return list(workload.disagreements(figures.get(f"megac/{work}", found), found))
+    reference = FP8_BASELINE if side == "megac" and work in FP8_WORKLOADS else work
+    return list(workload.disagreements(figures.get(f"megac/{reference}", found), found))
 
 
 def describe(name: str, figures: Figures) -> str:
@@ -68,6 +76,27 @@ def training_rows(name: str, figures: Figures) -> Iterator[list[str]]:
         yield [f"`{name}`{label}", *row]
 
 
+def fp8_row(name: str, figures: Figures) -> list[str]:
+    target, ours = WORKLOADS[name]["target"], f"megac/{name}"
+
+    def over(sides: list[str], goal: float | None = None) -> str:
+        measured = [side for side in sides if side in figures]
+        if ours not in figures or not measured:
+            return f"{UNMEASURED} (target {goal:.2f}x)" if goal else UNMEASURED
+        if any(faults(side, figures) for side in (ours, *measured)):
+            return "the losses disagree"
+        speed = figures[ours]["tokens_per_s"] / max(figures[side]["tokens_per_s"] for side in measured)
+        return verdict(speed, goal, speed >= goal, measured == sides) if goal else f"**{speed:.2f}x**"
+
+    return [
+        WORKLOADS[name]["config"]["fp8_recipe"],
+        report.speed_and_memory(figures[ours]) if ours in figures else UNMEASURED,
+        over([f"megac/{FP8_BASELINE}"], target["over_bf16"]),
+        over([f"peer/{FP8_BASELINE}/{variant}" for variant in VARIANTS], target["speed"]),
+        over([f"peer/{FP8_PEER}/masters"]),
+    ]
+
+
 def attention_row(figures: Figures) -> list[str]:
     ours, theirs = figures.get("megac/attention"), figures.get("peer/attention")
     speed = f"{UNMEASURED} (target {attention.TARGET:.2f}x)"
@@ -84,7 +113,8 @@ def attention_row(figures: Figures) -> list[str]:
 
 def table(figures: Figures) -> str:
     rows = [row for name in GPU_WORKLOADS for row in training_rows(name, figures)]
-    return report.table(HEADER, [*rows, attention_row(figures)])
+    in_fp8 = report.table(FP8_HEADER, [fp8_row(name, figures) for name in FP8_WORKLOADS])
+    return f"{report.table(HEADER, [*rows, attention_row(figures)])}\n\n{in_fp8}"
 
 
 def main() -> None:

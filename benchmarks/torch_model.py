@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch_fp8
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch_mamba import mixer_of
@@ -19,12 +20,18 @@ DEFAULTS = {
     "position_embedding_type": "learned_absolute",
     "add_bias_linear": True,
     "hybrid_layer_pattern": None,
+    "fp8": None,
 }
 ACTIVATIONS = {"gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu}
 
 
 def norm_of(config: Any) -> nn.Module:
     return (nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm)(config.hidden_size, eps=1e-5)
+
+
+def linear_of(config: Any, inputs: int, outputs: int) -> nn.Module:
+    bias = config.add_bias_linear
+    return torch_fp8.Linear(inputs, outputs, bias, config.fp8) if config.fp8 else nn.Linear(inputs, outputs, bias)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -38,8 +45,8 @@ class Attention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.heads = [config.num_attention_heads, config.num_query_groups, config.num_query_groups]
-        self.linear_qkv = nn.Linear(config.hidden_size, sum(self.heads) * config.head_size, config.add_bias_linear)
-        self.linear_proj = nn.Linear(config.hidden_size, config.hidden_size, config.add_bias_linear)
+        self.linear_qkv = linear_of(config, config.hidden_size, sum(self.heads) * config.head_size)
+        self.linear_proj = linear_of(config, config.hidden_size, config.hidden_size)
         self.dropout = config.attention_dropout
         if self.linear_proj.weight.is_cuda:  # newer PyTorch refuses cuDNN any rate but a multiple of 1/16
             self.dropout = round(16 * self.dropout) / 16
@@ -64,10 +71,10 @@ class MLP(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        hidden, width, bias = config.hidden_size, config.ffn_hidden_size, config.add_bias_linear
+        hidden, width = config.hidden_size, config.ffn_hidden_size
         self.gate, self.activate = config.gate, ACTIVATIONS[config.activation]
-        self.linear_fc1 = nn.Linear(hidden, width * (2 if config.gate else 1), bias)
-        self.linear_fc2 = nn.Linear(width, hidden, bias)
+        self.linear_fc1 = linear_of(config, hidden, width * (2 if config.gate else 1))
+        self.linear_fc2 = linear_of(config, width, hidden)
 
     def forward(self, x: Tensor, rope: Any, mask: Any) -> Tensor:
         if not self.gate:

@@ -22,6 +22,7 @@ VARIANTS = {"masters": "bf16 weights", "autocast": "autocast"}  # of the peer on
 SELECTIVE = {"config": {"recompute_granularity": "selective"}}  # megac then keeps no output that it can recompute
 # How far, relatively, the sides may differ in any step's loss and gradient norm.
 TOLERANCES = {"float32": {"losses": 1e-5, "grad_norms": 1e-3}, "bfloat16": {"losses": 2e-3, "grad_norms": 5e-2}}
+TOLERANCES["fp8"] = {"losses": 1e-2, "grad_norms": 1e-1}
 # To try gpu_check.py in the simulator: the GPU benchmarks take small shapes, and their peers run on the CPU.
 REHEARSAL = os.environ.get("MEGAC_BENCH_REHEARSAL") == "1"
 
@@ -32,11 +33,16 @@ def changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
 
 def read_workloads() -> dict[str, dict[str, Any]]:
     listed = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
-    return {name: changed(listed[own.pop("like", name)], own) for name, own in listed.items()}
+    for name, own in listed.items():
+        listed[name] = changed(listed[own.pop("like", name)], own)
+    return listed
 
 
 WORKLOADS = read_workloads()
-GPU_WORKLOADS = [name for name, settings in WORKLOADS.items() if settings["device"] == "cuda"]
+FP8_WORKLOADS = [name for name, settings in WORKLOADS.items() if "fp8" in settings["config"]]
+FP8_BASELINE = "llama-1b"  # the same model in bf16
+FP8_PEER = "llama-1b-fp8-tensorwise"  # the only recipe that the peer has
+GPU_WORKLOADS = [name for name, own in WORKLOADS.items() if own["device"] == "cuda" and name not in FP8_WORKLOADS]
 
 
 @dataclass
@@ -85,7 +91,8 @@ class Workload:
         return replace(self, seq_length=length, micro_batch_size=2, global_batch_size=4, config=config)
 
     def disagreements(self, ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
-        for key, tolerance in TOLERANCES[self.config.get("params_dtype", "float32")].items():
+        precision = "fp8" if "fp8" in self.config else self.config.get("params_dtype", "float32")
+        for key, tolerance in TOLERANCES[precision].items():
             if not (found := gap(ours, theirs, key)) <= tolerance:
                 yield f"the {key} differ by {found:.2g}, above {tolerance}"
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from steps import Step
-from workload import GPU_WORKLOADS, REHEARSAL, SELECTIVE, VARIANTS
+from workload import FP8_PEER, FP8_WORKLOADS, GPU_WORKLOADS, REHEARSAL, SELECTIVE, VARIANTS
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK, WHEELS = ROOT / "build" / "gpu-check", ROOT / "build" / "wheels"
@@ -45,6 +45,7 @@ def own_figures() -> list[Step]:
     return [
         *(benchmark(f"megac/{name}", 35, *arguments, name, "--profile") for name in GPU_WORKLOADS),
         benchmark("losses", 45, "losses.py"),
+        *(benchmark(f"megac/{name}", 35, *arguments, name, "--profile") for name in FP8_WORKLOADS),
         *(
             benchmark(f"megac/{name}/selective", 25, *arguments, name, f"--change={json.dumps(SELECTIVE)}")
             for name in GPU_WORKLOADS
@@ -64,9 +65,12 @@ def stages(peer_python: str) -> list[Stage]:
     def peer(name: str, seconds: float, script: str, *arguments: str, **environment: str) -> Step:
         return Step(name, [peer_python, f"benchmarks/{script}", *arguments], seconds, environment)
 
+    def workloads_of(variant: str) -> list[str]:
+        return [*GPU_WORKLOADS, *[FP8_PEER] * (variant == "masters")]
+
     def peers(variant: str) -> list[Step]:
         arguments = "torch_side.py", "--steps=4", f"--variant={variant}"
-        return [peer(f"peer/{name}/{variant}", 90, *arguments, name) for name in GPU_WORKLOADS]
+        return [peer(f"peer/{name}/{variant}", 90, *arguments, name) for name in workloads_of(variant)]
 
     def conformance(name: str, seconds: float, mode: str) -> Step:
         return Step(name, ["bash", "tests/cudasim/conformance/run.sh", mode], seconds, CONFORMANCE)
@@ -75,7 +79,7 @@ def stages(peer_python: str) -> list[Stage]:
     compilations = [
         peer(f"compile/{name}/{variant}", 120, "torch_side.py", name, f"--variant={variant}", lock, **FEW_THREADS)
         for variant in VARIANTS
-        for name in reversed(GPU_WORKLOADS)
+        for name in reversed(workloads_of(variant))
     ]
     tests = {path: Step(str(path), [*PYTEST, str(path)], 100, FEW_THREADS) for path in test_files()}
     with_ranks = [tests.pop(path) for path in list(tests) if "needs_gpu_ranks" in path.read_text()]
