@@ -29,9 +29,12 @@ template <class T>
 DEVICE void write_output(const Square &s, const Pack<T> (&x)[PACK], void *values, float *amax,
                          const mg_fp8_cast_args &cast) {
 #pragma unroll
-    for (int i = 0; i < PACK; i++)
-        if (values && s.has_row(i, s.rows))
-            store(values, s.offset(i), x[i]);
+    for (int i = 0; i < PACK; i++) {
+        const uint32_t *words = x[i].words;
+        if (values && s.has_row(i, s.rows)) // nvcc splits a plain store here into four
+            __stcg(reinterpret_cast<uint4 *>(static_cast<T *>(values) + s.offset(i)),
+                   {words[0], words[1], words[2], words[3]});
+    }
     if (amax) {
         amax_of(x).record(amax);
         __syncthreads();

@@ -143,7 +143,7 @@ cublasStatus_t validate(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout 
         if ((!is_fp8((i ? b : a)->type) && (p.scales[i] || p.scale_modes[i] != SCALAR)) ||
             (p.scale_modes[i] != SCALAR && uintptr_t(p.scales[i]) % 16))
             return INVALID;
-    if (p.d_scale && !is_fp8(d->type))
+    if ((p.d_scale && !is_fp8(d->type)) || (p.fast_accumulation && !is_fp8(a->type)))
         return INVALID;
     const bool typed = is_fp8(a->type) || is_fp8(b->type)
                            ? supports_fp8(p, a, b, c, d)

@@ -100,6 +100,7 @@ int main() {
     TRY("fp32 bias into fp32", g.c = g.d = F32, g.bias = F32);
     TRY("fp16 bias into bf16", g.bias = F16);
     TRY("fast accumulation", g.fast = 1);
+    TRY("fast accumulation in bf16", g.bf16(), g.fast = 1);
     TRY("fast accumulation as an int32", g.fast = 32);
     TRY("1-D by 1-D", g.blocks(VEC, VEC));
     TRY("2-D by 1-D", g.blocks(BLK, VEC));
