@@ -9,7 +9,9 @@ import numpy as np
 import report
 from megac_side import build_model, step_of
 from numpy.typing import NDArray
-from workload import GPU_WORKLOADS, REHEARSAL, Workload, gap, workload_named
+from workload import FP8_WORKLOADS, GPU_WORKLOADS, REHEARSAL, Workload, gap, workload_named
+
+import megac
 
 TEXT = np.frombuffer((Path(__file__).parents[1] / "README.md").read_bytes(), np.uint8).astype(np.int64)
 LENGTH, STEPS = (160, 3) if REHEARSAL else (640, 10)  # more than one tile of attention, and chunk of the scan
@@ -32,9 +34,11 @@ def main() -> str | None:
     header = "Shaped like", "Type", "First loss", "Last loss", "On the CPU", "Losses differ by", "Gradient norms by"
     print(report.table(header, []))
     faults = []
-    for name in GPU_WORKLOADS:
+    for name in *GPU_WORKLOADS, *FP8_WORKLOADS:
         small = workload_named(name).small(LENGTH)
-        for dtype in "bfloat16", "float32":
+        if name in FP8_WORKLOADS and megac._C.why_no_fp8("cuda", small.config["fp8_recipe"] == "blockwise"):
+            continue
+        for dtype in ["bfloat16"] if name in FP8_WORKLOADS else ["bfloat16", "float32"]:
             config = small.config | {"params_dtype": dtype}
             workload = OnText(**vars(replace(small, config=config, learning_rate=3e-4)))
             gpu, cpu = curve(workload, "cuda"), curve(workload, "cpu")

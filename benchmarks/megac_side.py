@@ -77,6 +77,8 @@ def main() -> None:
     workload, imported = workload_of(args), peak_resident_bytes()
     if on_gpu := workload.device == "cuda":
         report.need_gpu()
+    if (recipe := workload.config.get("fp8_recipe")) and (reason := megac._C.why_no_fp8("cuda", recipe == "blockwise")):
+        report.unmeasured(reason)
     model = build_model(workload)
     result = {"device": megac.describe_device()}
     if args.save_weights:

@@ -175,8 +175,8 @@ MG_COST mg_fp8_dequantize_cost(const mg_fp8_dequantize_args *a) {
 
 /* c[m, n] = alpha * a[m, k] b[n, k]^T + bias + (accumulate ? c : 0), with a and b scaled back. All are contiguous,
  * and 16-byte aligned, the scales too. n and k are multiples of 16, and m is any size. At most one operand is E5M2.
- * Both are scaled per tensor, or a in 1-D blocks and b in either kind. c and the bias [n] have out_dtype, and only an
- * fp32 c accumulates. */
+ * Both are scaled per tensor, or a in 1-D blocks and b in either kind. c is bf16 or fp32. A bf16 bias [n] comes only
+ * with a bf16 c. */
 typedef struct {
     mg_fp8_matrix a, b;
     int64_t m, n, k;

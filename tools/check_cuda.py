@@ -31,12 +31,14 @@ WHEEL_TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")  # the depe
 RESOURCES = re.compile(
     r"Function properties for (\w+)\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores.*\n.*Used (\d+) registers"
 )
-# The memory-bound kernels in their vectorized form, and whether each writes an array or only a few sums.
+# The memory-bound kernels in their vectorized form, and whether each writes an array, or only FP8 or a few sums.
 WRITES_ARRAYS = {
     r"activation<\w+, 8,": True,
     r"activation_with_sums<\w+, 8>": True,
     r"add_(norm_forward|norm_backward|backward)<\w+, 8>": True,
     r"column_sums<\w+, 8>": True,
+    r"fp8_activation_(forward|backward)": True,
+    r"fp8_cast_(flat<\w+, 8>|tiles<)": False,
     r"gather_rows<uint4>": True,
     r"head_norm<\w+, 8,": True,
     r"loss_backward<\w+, 8>": True,
@@ -68,6 +70,8 @@ RESIDENT = {
     r"add_norm_forward<__\w+, 8>": (512, 2),
     r"attention::hopper_(attention|gradients)<": (HOPPER_THREADS, 1),
     r"column_sums<__\w+, 8>": (256, 4),
+    r"fp8_cast_tiles<__": (256, 3),
+    r"fp8_activation_": (256, 2),
     r"loss_forward<": (512, 2),
     r"mamba::gated_norm<": (1024, 1),
     r"mamba::mma_scan<\w+, 64,?": (256, 2),

@@ -8,6 +8,7 @@
 namespace {
 
 using Args = mg_fp8_activation_args;
+using T = bf16; // the only type beside which layers run in FP8
 
 // The row of `saved` that holds half number `half` of row i of the square.
 DEVICE int64_t saved_row(const mg_activation_args &a, const Square &s, int i, int half) {
@@ -25,7 +26,6 @@ DEVICE float *own_scale_inv(const Args &args, const Square &s) {
 }
 
 // Writes one output's square in every form that the caller wants. `values` is its 16-bit form, or null.
-template <class T>
 DEVICE void write_output(const Square &s, const Pack<T> (&x)[PACK], void *values, float *amax,
                          const mg_fp8_cast_args &cast) {
 #pragma unroll
@@ -47,7 +47,6 @@ DEVICE void write_output(const Square &s, const Pack<T> (&x)[PACK], void *values
         cast_in_blocks(cast, s, x);
 }
 
-template <class T>
 __global__ void __launch_bounds__(THREADS, 2) fp8_activation_forward(const __grid_constant__ Args args) {
     const mg_activation_args &a = args.activation;
     const Square s = Square::of_block(a.rows, a.cols);
@@ -81,7 +80,7 @@ __global__ void __launch_bounds__(THREADS, 2) fp8_activation_forward(const __gri
 }
 
 // Writes the sums of the tile's columns to its row of `partials`.
-template <class T> DEVICE void sum_columns(const Square &s, const Pack<T> (&x)[PACK], float *partials) {
+DEVICE void sum_columns(const Square &s, const Pack<T> (&x)[PACK], float *partials) {
     __shared__ Pack<float> of_squares[SIDE][SIDE];
     float sums[PACK] = {};
 #pragma unroll
@@ -106,7 +105,6 @@ template <class T> DEVICE void sum_columns(const Square &s, const Pack<T> (&x)[P
 constexpr int PARKED_BYTES = 2 * TILE * TILE * 2;
 DEVICE int parked_at(int output, int i) { return (((output - 1) * PACK + i) * THREADS + threadIdx.x) * PACK; }
 
-template <class T>
 __global__ void __launch_bounds__(THREADS, 2)
     fp8_activation_backward(const __grid_constant__ Args args, float *partials) {
     enum { D_ACTIVATED, D_OTHER, VALUE };
@@ -164,7 +162,7 @@ bool can_fuse(const Args &args, const mg_fp8_cast_args &cast, bool is_gated_grad
 
 bool can_fuse(const Args &args) {
     const mg_activation_args &a = args.activation;
-    return a.dtype != MG_F32 && a.cols % MG_FP8_ALIGNMENT == 0 && aligned(a.x, a.y, args.dy, args.saved) &&
+    return a.dtype == MG_BF16 && a.cols % MG_FP8_ALIGNMENT == 0 && aligned(a.x, a.y, args.dy, args.saved) &&
            can_fuse(args, args.y_cast, false);
 }
 
@@ -183,8 +181,7 @@ int cuda_fp8_activation_forward(const Args *args) {
     const mg_activation_args &a = args->activation;
     if (!can_fuse(*args))
         return mg_unfused_fp8_activation_forward(core, &SEPARATE, args);
-    return launch("FP8 activation", a.dtype == MG_BF16 ? fp8_activation_forward<bf16> : fp8_activation_forward<fp16>,
-                  tile_count(a.rows, a.cols), THREADS, 0, *args);
+    return launch("FP8 activation", fp8_activation_forward, tile_count(a.rows, a.cols), THREADS, 0, *args);
 }
 
 int cuda_fp8_activation_backward(const Args *args) {
@@ -193,9 +190,8 @@ int cuda_fp8_activation_backward(const Args *args) {
         return mg_unfused_fp8_activation_backward(core, &SEPARATE, args);
     const int64_t parts = mg_ceil_div(a.rows, TILE), width = a.gate ? 2 * a.cols : a.cols;
     float *values = a.dx_sums ? workspace<float>(parts * width) : nullptr;
-    const auto kernel = a.dtype == MG_BF16 ? fp8_activation_backward<bf16> : fp8_activation_backward<fp16>;
-    if ((a.dx_sums && !values) ||
-        launch("FP8 activation backward", kernel, tile_count(a.rows, a.cols), THREADS, PARKED_BYTES, *args, values) < 0)
+    if ((a.dx_sums && !values) || launch("FP8 activation backward", fp8_activation_backward, tile_count(a.rows, a.cols),
+                                         THREADS, PARKED_BYTES, *args, values) < 0)
         return -1;
     Partials partials = {values, int(parts), 1, width, {a.dx_sums}};
     partials.accumulated_lists = 0;

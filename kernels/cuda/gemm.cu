@@ -295,8 +295,7 @@ int init_cublas() {
 }
 
 int cublas_gemm(const CublasGemm &g) {
-    const bool needs_16_bit_bias = mg_is_fp8(g.dtype) && g.out_dtype == MG_F32;
-    if (g.bias && (!aligned(g.bias) || needs_16_bit_bias))
+    if (g.bias && !aligned(g.bias))
         return with_separate_bias(g);
     Plan *plan = plan_for(g);
     if (!plan)

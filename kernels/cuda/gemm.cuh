@@ -2,7 +2,7 @@
 #pragma once
 #include "backend.cuh"
 
-// With FP8 operands `dtype` is a's format, and the bias has out_dtype.
+// With FP8 operands `dtype` is a's format, and the bias is bf16.
 struct CublasGemm : mg_gemm_args {
     mg_dtype b_dtype = dtype;
     const float *scale_inv[2] = {}; // of a and b

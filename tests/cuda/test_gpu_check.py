@@ -100,6 +100,22 @@ def test_there_is_no_ratio_where_the_losses_disagree(tmp_path, loss):
     assert done.returncode == 1
 
 
+def test_fp8_is_compared_with_both_sides_in_bf16_and_must_keep_their_losses(tmp_path):
+    _, rows = check(
+        tmp_path,
+        BUILD,
+        ("megac/llama-1b", figures(1000)),
+        ("megac/llama-1b-fp8", figures(1250, loss=10.05)),
+        ("megac/llama-1b-fp8-tensorwise", figures(1200)),
+        ("megac/llama-1b-fp8-blockwise", figures(2000, loss=10.2)),
+        ("peer/llama-1b/masters", figures(1000)),
+        ("peer/llama-1b/autocast", figures(500)),
+        ("peer/llama-1b-fp8-tensorwise/masters", figures(1000)),
+    )
+    assert rows["delayed"][1:] == ["**1.25x** (met; target 1.22x)", "**1.25x** (missed; target 1.35x)", "**1.25x**"]
+    assert rows["blockwise"][1] == "the losses disagree"
+
+
 def test_steps_after_a_failed_build_or_the_deadline_are_named_as_not_run(tmp_path):
     done, rows = check(tmp_path, ("build", "false"), ("losses", "true"))
     assert (done.returncode, rows["losses"][0]) == (1, "not run: the build failed")
@@ -137,6 +153,13 @@ def test_the_model_of_a_step_follows_the_counted_kernels():
     page = (ROOT / "docs" / "performance.md").read_text()
     assert table.strip() in page, "the manual's model is out of date: make bench BENCH='step-model --write'"
     assert all(one[0] > other[0] and one[1] > other[1] for one, other in zip(kept, rebuilt, strict=True))
+
+
+@needs_simulator
+def test_the_manual_has_the_model_of_a_step_in_fp8():
+    table = subprocess.check_output([sys.executable, ROOT / "benchmarks" / "fp8_model.py"], text=True)
+    page = (ROOT / "docs" / "performance.md").read_text()
+    assert "**" in table and table.strip() in page, "the model is out of date: make bench BENCH='fp8-model --write'"
 
 
 def test_a_missing_dependency_is_named_unless_its_wheel_is_there(tmp_path, monkeypatch):

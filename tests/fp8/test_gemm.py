@@ -11,8 +11,7 @@ from support.fp8_casts import BLOCKS_1D, BLOCKS_2D, F32, PER_TENSOR, reference, 
 from support.kernels import BF16, E4M3, E5M2, TOP, Backend, KernelError, backend_of
 from support.simulator import LIBRARY, ON_A_GPU, needs_simulator
 
-F16 = np.dtype(np.float16)
-ROUNDING = {F32: 2**-23, F16: 2**-10, BF16: 2**-7}  # two roundings, since a bias may be added apart
+ROUNDING = {F32: 2**-23, BF16: 2**-8}
 # Relative to the sum of the products' sizes. Hopper's tensor cores keep about 14 bits of a sum of FP8 products.
 SUMMING = {"cpu": 2**-20, "cuda": 2**-11 if ON_A_GPU else 2**-20}
 # The formats and scalings of a and b.
@@ -41,10 +40,10 @@ def skip_unless_able(device, scaling):
     [
         (1, 16, 16, BF16, ""),
         (37, 144, 272, BF16, "bias addend"),
-        (48, 32, 656, F16, "bias"),
-        (19, 32, 48, F16, "addend"),
+        (48, 32, 656, BF16, "bias"),
+        (19, 32, 48, BF16, "addend"),
         (144, 48, 144, F32, "accumulate"),
-        (21, 16, 32, F32, "accumulate bias"),
+        (21, 16, 32, F32, "accumulate"),
     ],
 )
 def test_the_gemm_multiplies_the_scaled_values(device, rng, operands, m, n, k, dtype, extras):
@@ -59,7 +58,7 @@ def test_the_gemm_multiplies_the_scaled_values(device, rng, operands, m, n, k, d
     if "addend" in extras and device == "cuda":
         arguments, terms = arguments | {"addend": addend, "beta": 2}, [*terms, 2 * addend.astype(float)]
     backend_of(device)("fp8_gemm", out_dtype=dtype, c=c, **arguments | {"alpha": 0.5})
-    allowed = ROUNDING[dtype] * (sum(map(abs, terms)) + 2**-14) + SUMMING[device] * abs(a) @ abs(b.T)
+    allowed = ROUNDING[dtype] * sum(map(abs, terms)) + SUMMING[device] * abs(a) @ abs(b.T)
     assert (abs(c.astype(float) - sum(terms)) <= allowed).all()
 
 

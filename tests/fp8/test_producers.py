@@ -66,7 +66,7 @@ def test_the_gated_norm_finds_the_amax_of_what_it_stores(device, rng, rows, cols
     ("rows", "cols", "dtype", "function", "gate"),
     [
         (133, 256, BF16, Activation.SILU, Gate.GATE_FIRST),
-        (21, 144, F16, Activation.GELU, Gate.GATE_SECOND),
+        (21, 144, BF16, Activation.GELU, Gate.GATE_SECOND),
         (137, 144, BF16, Activation.SQUARED_RELU, Gate.UNGATED),
         (9, 32, F32, Activation.GELU_TANH, Gate.GATE_FIRST),
     ],

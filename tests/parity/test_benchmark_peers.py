@@ -14,7 +14,7 @@ import torch_mamba
 import torch_model
 import torch_side
 import transformers_model
-from workload import GPU_WORKLOADS, VARIANTS, workload_named
+from workload import FP8_PEER, GPU_WORKLOADS, VARIANTS, workload_named
 
 WITHOUT_DROPOUT = [name for name in GPU_WORKLOADS if not workload_named(name).has_dropout]
 
@@ -57,6 +57,16 @@ def test_a_peer_compiles_without_a_graph_break(name, variant):
     workload, _, theirs = sides_of(name, length=32)
     theirs.compile_parts(backend="eager", fullgraph=True)
     assert np.isfinite(torch_side.step_of(workload, theirs, variant)(0)).all()
+
+
+def test_the_fp8_peer_compiles_and_has_the_losses_and_gradient_norms_of_megac():
+    torch.compiler.reset()
+    workload, ours, theirs = sides_of(FP8_PEER, length=32)
+    theirs.compile_parts(backend="aot_eager", fullgraph=True)
+    expected = curve(megac_side.step_of(workload, ours), [0, 1, 2])
+    assert (
+        list(workload.disagreements(expected, curve(torch_side.step_of(workload, theirs, "masters"), [0, 1, 2]))) == []
+    )
 
 
 @pytest.mark.parametrize("name", ["hybrid-cpu", "mamba-cpu"])
