@@ -3,9 +3,10 @@
  * then sums its own rows.
  *
  * Only the device knows how many rows an expert has. So arrays have room for a row for every slot, launches depend on
- * the shapes alone, and costs count every slot. No kernel reads or writes a row from offsets[experts] on. */
+ * the shapes alone, and costs count every slot. The rows from offsets[experts] on are spare, and hold no values. */
 #pragma once
 #include "activation_types.h"
+#include "fp8.h"
 
 typedef struct {
     int64_t tokens;
@@ -55,6 +56,9 @@ typedef struct {
     const void *bias; /* [experts, hidden's columns], or NULL */
     void *hidden;
     float *dots; /* [slots, ceil(n / MG_DOT_COLS)] */
+    /* In FP8 these casts replace a and b, and dtype is bf16. b's is of the stacked matrices, and without trans_b it is
+     * their transpose [n, experts * k]. With block scales, n and k are multiples of MG_FP8_BLOCK. */
+    mg_fp8_matrix fp8_a, fp8_b;
 } mg_grouped_gemm_args;
 
 MG_INLINE int64_t mg_hidden_cols(const mg_grouped_gemm_args *a) { return a->gate ? 2 * a->n : a->n; }
@@ -66,8 +70,12 @@ MG_COST mg_grouped_gemm_cost(const mg_grouped_gemm_args *a) {
     const char *const names[] = {"grouped GEMM", "grouped GEMM + activation", "grouped GEMM + activation backward"};
     const int64_t m = mg_slots(&a->rows), n = mg_product_cols(a), hidden_passes = a->epilogue;
     const int64_t inputs = ((a->gathers ? a->rows.tokens : m) + mg_min(a->rows.experts, m) * n) * a->k;
-    const double bytes = mg_bytes_of(a->dtype, inputs + m * (a->n + hidden_passes * mg_hidden_cols(a)));
-    const mg_kernel_cost cost = {names[a->epilogue], 2 * (double)(m * n) * (double)a->k, bytes, {m, n, a->k}};
+    const double bytes = mg_bytes_of(a->fp8_a.data ? MG_E4M3 : a->dtype, inputs) +
+                         mg_bytes_of(a->dtype, m * (a->n + hidden_passes * mg_hidden_cols(a)));
+    const mg_kernel_cost cost = {a->fp8_a.data ? "FP8 grouped GEMM" : names[a->epilogue],
+                                 2 * (double)(m * n) * (double)a->k,
+                                 bytes,
+                                 {m, n, a->k}};
     return cost;
 }
 
@@ -83,13 +91,18 @@ typedef struct {
     const void *a, *b;
     float *c;
     bool gathers_a, accumulate;
+    mg_fp8_matrix fp8_a, fp8_b; /* in FP8, instead of a and b: the transposed casts of their padded rows */
 } mg_grouped_wgrad_args;
 
 MG_COST mg_grouped_wgrad_cost(const mg_grouped_wgrad_args *a) {
     const int64_t k = mg_slots(&a->rows), gathered = a->gathers_a ? a->m : a->n;
-    const double bytes = mg_bytes_of(a->dtype, a->rows.tokens * gathered + k * (a->m + a->n - gathered)) +
-                         (1 + a->accumulate) * mg_bytes_of(MG_F32, a->rows.experts * a->m * a->n);
-    const mg_kernel_cost cost = {"grouped GEMM a^T b", 2 * (double)(a->m * a->n) * (double)k, bytes, {a->m, a->n, k}};
+    const double inputs = a->fp8_a.data
+                              ? mg_bytes_of(MG_E4M3, k * (a->m + a->n))
+                              : mg_bytes_of(a->dtype, a->rows.tokens * gathered + k * (a->m + a->n - gathered));
+    const mg_kernel_cost cost = {a->fp8_a.data ? "FP8 grouped GEMM" : "grouped GEMM a^T b",
+                                 2 * (double)(a->m * a->n) * (double)k,
+                                 inputs + (1 + a->accumulate) * mg_bytes_of(MG_F32, a->rows.experts * a->m * a->n),
+                                 {a->m, a->n, k}};
     return cost;
 }
 MG_COST mg_expert_bias_gradient_cost(const mg_grouped_wgrad_args *a) {
@@ -118,4 +131,49 @@ MG_COST mg_combine_backward_cost(const mg_combine_args *a) {
     mg_kernel_cost cost = mg_memory_bound("combine backward", !!a->bias, a->dtype, a->rows.tokens, a->cols);
     cost.bytes += mg_bytes_of(MG_F32, mg_slots(&a->rows) * (a->dots_per_row + 2));
     return cost;
+}
+
+/* ---- For FP8 ---- */
+
+/* Zeroes the spare rows of x [slots, row_bytes], so that a cast may read them. row_bytes is a multiple of 16. */
+typedef struct {
+    mg_expert_rows rows;
+    int64_t row_bytes;
+    void *x;
+} mg_spare_rows_args;
+
+MG_COST mg_clear_spare_rows_cost(const mg_spare_rows_args *a) {
+    return mg_memory_bound("clear spare rows", 0, MG_BOOL, mg_slots(&a->rows), a->row_bytes);
+}
+
+/* The FP8 wgrad sums along the rows, in blocks that must not mix experts. So its operands are cast from padded rows,
+ * in which each expert starts a block. This is the first padded row of an expert whose first row is `first`. */
+MG_INLINE int64_t mg_padded_row(int64_t expert, int64_t first) {
+    return (first / MG_FP8_BLOCK + expert) * MG_FP8_BLOCK;
+}
+MG_INLINE int64_t mg_padded_slots(const mg_expert_rows *rows) { return mg_padded_row(rows->experts, mg_slots(rows)); }
+
+/* Gives each padded row its row and its token, or -1 for padding. */
+typedef struct {
+    mg_expert_rows rows;
+    int32_t *row, *token;
+} mg_pad_rows_args;
+
+MG_INLINE void mg_locate_padded_row(const mg_pad_rows_args *a, int64_t padded) {
+    const int32_t *offsets = a->rows.offsets;
+    int expert = 0;
+    for (int end = a->rows.experts; end - expert > 1;) {
+        const int middle = (expert + end) / 2;
+        if (mg_padded_row(middle, offsets[middle]) <= padded)
+            expert = middle;
+        else
+            end = middle;
+    }
+    const int64_t row = offsets[expert] + padded - mg_padded_row(expert, offsets[expert]);
+    a->row[padded] = row < offsets[expert + 1] ? (int32_t)row : -1;
+    a->token[padded] = row < offsets[expert + 1] ? a->rows.token[row] : -1;
+}
+
+MG_COST mg_pad_expert_rows_cost(const mg_pad_rows_args *a) {
+    return mg_memory_bound("pad experts' rows", 3, MG_I32, mg_padded_slots(&a->rows), 1);
 }

@@ -99,3 +99,15 @@ static void bias_gradient_task(const void *context, int64_t expert, float *buffe
 int cpu_expert_bias_gradient(const mg_grouped_wgrad_args *a) {
     return parallel_for(a->rows.experts, 2 * a->m, bias_gradient_task, a);
 }
+
+int cpu_clear_spare_rows(const mg_spare_rows_args *a) {
+    const int64_t used = a->rows.offsets[a->rows.experts];
+    memset((char *)a->x + used * a->row_bytes, 0, (size_t)((mg_slots(&a->rows) - used) * a->row_bytes));
+    return 0;
+}
+
+int cpu_pad_expert_rows(const mg_pad_rows_args *a) {
+    for (int64_t padded = 0; padded < mg_padded_slots(&a->rows); padded++)
+        mg_locate_padded_row(a, padded);
+    return 0;
+}

@@ -71,5 +71,21 @@ inline int grid_size(int64_t tiles, int blocks_per_sm) { return int(mg_min(tiles
 
 int run_plain(const mg_grouped_gemm_args &g);
 int run_plain(const mg_grouped_wgrad_args &g);
+// These give the same results with any number of blocks. They return 0 or LAUNCH_REJECTED.
+int run_mma(const mg_grouped_gemm_args &g, int max_blocks);
+int run_mma(const mg_grouped_wgrad_args &g, int max_blocks);
+int run_hopper(const mg_grouped_gemm_args &g, int max_blocks);
+int run_hopper(const mg_grouped_wgrad_args &g, int max_blocks);
+
+enum Kernel { FAILED = -1, PLAIN, MMA, HOPPER };
+
+template <class Args> int run(Kernel kernel, const Args &g, int max_blocks) {
+    return kernel == HOPPER ? run_hopper(g, max_blocks) : kernel == MMA ? run_mma(g, max_blocks) : run_plain(g);
+}
+
+// Returns 1 if a tensor-core kernel agrees with the plain one on this GPU, for a small problem with the dtypes and
+// options of `like`; 0 if it does not; and -1 on an error.
+int agrees_with_plain(Kernel kernel, const mg_grouped_gemm_args &like);
+int agrees_with_plain(Kernel kernel, const mg_grouped_wgrad_args &like);
 
 } // namespace experts

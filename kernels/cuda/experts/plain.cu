@@ -1,5 +1,5 @@
-// The grouped GEMMs without tensor cores, for fp32 and for sizes that are not multiples of 8. A block computes 32 x 32
-// outputs through shared memory, and the epilogue is a kernel of its own.
+// The grouped GEMMs without tensor cores, for fp32, for sizes that are not multiples of 8, and for the self-check. A
+// block computes 32 x 32 outputs through shared memory, and the epilogue is a kernel of its own.
 #include "experts.cuh"
 
 #include "kernels/activation.h"
@@ -27,6 +27,15 @@ template <class A, class B> DEVICE void multiply(float (&sums)[EACH], int depth,
     }
 }
 
+// An element of a matrix [rows, cols], which is `fp8` if that has data.
+DEVICE float element(mg_dtype dtype, const void *data, const mg_fp8_matrix &fp8, int64_t rows, int64_t cols,
+                     int64_t row, int64_t col) {
+    if (!fp8.data)
+        return read_float(dtype, data, row * cols + col);
+    return mg_from_fp8(fp8.format, static_cast<const uint8_t *>(fp8.data)[row * cols + col]) *
+           fp8.scale_inv[mg_fp8_scale_index(fp8.scaling, rows, cols, row, col)];
+}
+
 __global__ void __launch_bounds__(THREADS) plain_gemm(const mg_grouped_gemm_args g, void *product) {
     const int64_t n = mg_product_cols(&g);
     for (RowTiles<SIZE, SIZE> tiles(g.rows, n); tiles.seek(); tiles.index += gridDim.x) {
@@ -34,11 +43,16 @@ __global__ void __launch_bounds__(THREADS) plain_gemm(const mg_grouped_gemm_args
         float sums[EACH] = {};
         const auto a = [&](int i, int k) {
             const int row = min(tile.row + i, tile.end - 1);
-            return read_float(g.dtype, g.a, (g.gathers ? g.rows.token[row] : row) * g.k + k);
+            return element(g.dtype, g.a, g.fp8_a, g.gathers ? g.rows.tokens : mg_slots(&g.rows), g.k,
+                           g.gathers ? g.rows.token[row] : row, k);
         };
         const auto b = [&](int j, int k) {
             const int64_t column = mg_min(tile.column + j, n - 1);
-            return read_float(g.dtype, g.b, tile.expert * n * g.k + (g.trans_b ? column * g.k + k : k * n + column));
+            const int64_t stacked = g.rows.experts * (g.trans_b ? n : g.k);
+            if (g.trans_b)
+                return element(g.dtype, g.b, g.fp8_b, stacked, g.k, tile.expert * n + column, k);
+            return g.fp8_b.data ? element(g.dtype, g.b, g.fp8_b, n, stacked, column, tile.expert * g.k + k)
+                                : read_float(g.dtype, g.b, (tile.expert * g.k + k) * n + column);
         };
         multiply(sums, int(g.k), a, b);
 #pragma unroll
@@ -81,15 +95,17 @@ __global__ void __launch_bounds__(THREADS) plain_epilogue(const mg_grouped_gemm_
 __global__ void __launch_bounds__(THREADS) plain_wgrad(const mg_grouped_wgrad_args g) {
     for (WeightTiles<SIZE, SIZE> tiles(g); tiles.seek(); tiles.index += gridDim.x) {
         const Tile tile = tiles.tile();
-        const auto reader = [&](const void *matrix, int64_t cols, int first, bool gathers) {
-            return [=, token = g.rows.token, dtype = g.dtype](int i, int k) {
-                const int row = gathers ? token[tile.begin + k] : tile.begin + k;
-                return read_float(dtype, matrix, row * cols + mg_min(first + i, cols - 1));
-            };
+        const auto read = [&](const void *data, const mg_fp8_matrix &fp8, int64_t width, bool gathers, int line,
+                              int k) {
+            const int64_t column = mg_min(line, width - 1), row = tile.begin + k;
+            return fp8.data ? element(g.dtype, data, fp8, width, mg_padded_slots(&g.rows), column,
+                                      mg_padded_row(tile.expert, tile.begin) + k)
+                            : read_float(g.dtype, data, (gathers ? g.rows.token[row] : row) * width + column);
         };
+        const auto a = [&](int i, int k) { return read(g.a, g.fp8_a, g.m, g.gathers_a, tile.row + i, k); };
+        const auto b = [&](int j, int k) { return read(g.b, g.fp8_b, g.n, !g.gathers_a, tile.column + j, k); };
         float sums[EACH] = {};
-        multiply(sums, tile.end - tile.begin, reader(g.a, g.m, tile.row, g.gathers_a),
-                 reader(g.b, g.n, tile.column, !g.gathers_a));
+        multiply(sums, tile.end - tile.begin, a, b);
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
             const int row = tile.row + threadIdx.y + SLICES * i, column = tile.column + threadIdx.x;

@@ -120,6 +120,17 @@ __global__ void __launch_bounds__(THREADS) bias_gradient(const mg_grouped_wgrad_
             a.c[expert * a.m + column + i] += sums[i];
 }
 
+__global__ void __launch_bounds__(THREADS) clear_spare_rows(const mg_spare_rows_args a) {
+    const int64_t words = a.row_bytes / 16, end = mg_slots(&a.rows) * words;
+    for (int64_t i = a.rows.offsets[a.rows.experts] * words + global_thread(); i < end; i += global_threads())
+        static_cast<uint4 *>(a.x)[i] = uint4{};
+}
+
+__global__ void __launch_bounds__(THREADS) pad_expert_rows(const __grid_constant__ mg_pad_rows_args a) {
+    if (global_thread() < mg_padded_slots(&a.rows))
+        mg_locate_padded_row(&a, global_thread());
+}
+
 } // namespace
 
 int cuda_sort_by_expert(const mg_expert_sort_args *a) {
@@ -150,4 +161,13 @@ int cuda_expert_bias_gradient(const mg_grouped_wgrad_args *a) {
         return launch("bias_gradient", bias_gradient<decltype(type), width>, a->rows.experts * across,
                       dim3(WARP, SLICES), 0, *a, across);
     });
+}
+
+int cuda_clear_spare_rows(const mg_spare_rows_args *a) {
+    const int64_t blocks = mg_min(blocks_for(mg_slots(&a->rows) * a->row_bytes / 16), 4 * gpu.sm_count);
+    return launch("clear_spare_rows", clear_spare_rows, blocks, THREADS, 0, *a);
+}
+
+int cuda_pad_expert_rows(const mg_pad_rows_args *a) {
+    return launch("pad_expert_rows", pad_expert_rows, blocks_for(mg_padded_slots(&a->rows)), THREADS, 0, *a);
 }
