@@ -70,6 +70,7 @@ class MoELayer(Module):
     """
 
     load: Tensor
+    _has_counts = False
 
     def __init__(self, config: ModelConfig, number: int) -> None:
         self.number = number
@@ -89,6 +90,7 @@ class MoELayer(Module):
         weights, ids = weights.float(), as_tensor(ids).int().to(x.device)
         if self.training:
             _C.add_expert_load(self._counts, ids)
+            self._has_counts = True
         y = x if self.fc1_latent_proj is None else call_linear(self.fc1_latent_proj, x)
         y = self._run_routed_experts(y, ids, weights, batch)
         y = y if self.fc2_latent_proj is None else call_linear(self.fc2_latent_proj, y)
@@ -108,6 +110,10 @@ class MoELayer(Module):
         return self.group.apply_mapping(self.experts(x, ids, weights), combine, dispatch)
 
     def _before_optimizer_step(self) -> None:
+        """If several optimizers train the model, the first to step does this."""
+        if not self._has_counts:
+            return
+        self._has_counts = False
         self.load.copy_(mpu.get_data_parallel_group(with_context_parallel=True).all_reduce(self._counts))
         self._counts.zero_()
         for router in modules_and_parameters([self.router])[0]:

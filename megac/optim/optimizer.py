@@ -173,7 +173,7 @@ class Optimizer(_C.Optimizer):
                 parameter.grad = 0
 
     def step(self, grad_scale: Tensor | float = 1.0) -> float:
-        """Updates by the gradients times `grad_scale`. Returns their norm, and changes no weight unless it is finite."""
+        """Updates by the gradients times `grad_scale`. Returns their norm. If it is not finite, no weight changes."""
         if self._members() != self._group_members:
             raise RuntimeError("optimizer: only the options of param_groups can change, not the parameters in them")
         options = [(name, group[name]) for group in self.param_groups for name in ("lr", "weight_decay")]
@@ -183,6 +183,8 @@ class Optimizer(_C.Optimizer):
         for group in self.param_groups:
             self._check_options(group)
         self._checks.before_step(lambda parameter: self.read(parameter, "grad"))
+        for module in self._modules:
+            module._before_optimizer_step()
         norm = self._update(grad_scale)
         if norm == -math.inf:
             raise RuntimeError(

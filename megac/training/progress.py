@@ -10,7 +10,20 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
+
+
+def _new_figure() -> Any:
+    from matplotlib.figure import Figure
+
+    class NotebookFigure(Figure):
+        def _repr_png_(self) -> bytes:
+            """IPython's display protocol. A plain Figure is shown only once pyplot is in use."""
+            self.savefig(picture := io.BytesIO(), format="png")
+            return picture.getvalue()
+
+    return NotebookFigure(figsize=(7, 3.5), layout="constrained")
 
 
 class History(list[dict[str, Any]]):
@@ -26,18 +39,12 @@ class History(list[dict[str, Any]]):
 
     def plot(self, key: str | None = None) -> Any:
         """Plots one key, by default the first loss, by iteration. Returns a matplotlib figure; needs `[notebook]`."""
-        from matplotlib.figure import Figure
-
-        class NotebookFigure(Figure):
-            def _repr_png_(self) -> bytes:
-                """IPython's display protocol. A plain Figure is shown only once pyplot is in use."""
-                self.savefig(picture := io.BytesIO(), format="png")
-                return picture.getvalue()
-
+        if key == "expert load":
+            return self.plot_expert_load()
         key, keys = key or self._first_key(), {name for record in (*self, *self.evaluations) for name in record}
         if keys and key not in keys:
             raise KeyError(f"the history has no {key!r}; it has {', '.join(sorted(keys))}")
-        figure = NotebookFigure(figsize=(7, 3.5), layout="constrained")
+        figure = _new_figure()
         axes = figure.subplots()
         validations = [record for record in self.evaluations if record["split"] == "validation"]
         for label, records, style in (("training", self, "-"), ("validation", validations, "o")):
@@ -46,6 +53,32 @@ class History(list[dict[str, Any]]):
                 axes.legend(loc="upper right")
         axes.set(xlabel="iteration", ylabel=key)
         axes.grid(alpha=0.3)
+        return figure
+
+    def plot_expert_load(self, layer: int | None = None) -> Any:
+        """Plots each expert's load over its layer's mean: of all layers in the last record, or of one in each."""
+        from matplotlib.colors import TwoSlopeNorm
+
+        if not (records := [record for record in self if "expert load" in record]):
+            raise KeyError("the history has no 'expert load', which only a model with experts logs")
+        rows, title = records[-1]["expert load"], f"iteration {records[-1]['iteration']}"
+        if layer is not None:
+            if str(layer) not in rows:
+                raise KeyError(f"layer {layer} has no experts; the layers {', '.join(rows)} do")
+            rows, title = (
+                {str(each["iteration"]): each["expert load"][str(layer)] for each in records},
+                f"layer {layer}",
+            )
+        loads = np.array(list(rows.values()))
+        loads = loads * loads.shape[1] / loads.sum(1, keepdims=True).clip(1)
+        figure = _new_figure()
+        axes = figure.subplots()
+        colors = TwoSlopeNorm(1, 0, max(loads.max(), 2))
+        figure.colorbar(axes.imshow(loads, "RdBu_r", colors, aspect="auto"), label="load / mean load")
+        step = -(-len(rows) // 12)
+        axes.set_yticks(range(len(rows))[::step], list(rows)[::step])
+        axes.locator_params("x", integer=True)
+        axes.set(xlabel="expert", ylabel="layer" if layer is None else "iteration", title=title)
         return figure
 
     def __repr__(self) -> str:

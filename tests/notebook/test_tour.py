@@ -11,7 +11,7 @@ from megac.commands.pretrain import script_of
 
 nbformat = pytest.importorskip("nbformat", reason="running a notebook needs the [test] extra")
 jupyter_client = pytest.importorskip("jupyter_client", reason="a kernel needs the [notebook] extra")
-JOBS = ("gpt", "glm", "mamba", "own-model")
+JOBS = ("gpt", "glm", "mamba", "experts", "own-model")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_the_tour_runs_and_each_job_learns_and_shows_a_progress_bar_and_a_plot(r
         assert is_picture(plot)
         first, last = map(float, re.findall(r"([\d.]+) at iteration", result["text/plain"]))
         assert last < first - 2
-    assert is_picture(cells["plot"][1]["result"])
+    assert is_picture(cells["plot"][1]["result"]) and is_picture(cells["expert-load"][1]["result"])
 
 
 def test_an_interrupt_ends_the_job_and_frees_its_memory_and_the_next_job_is_unaffected(run):
