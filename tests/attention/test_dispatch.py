@@ -32,7 +32,7 @@ HOPPER = {"Hopper attention": 1, "attention backward preprocess": 1, "Hopper att
         ("hopper", bfloat16, 128, HOPPER),
         ("hopper", bfloat16, 32, MMA),
         ("hopper", bfloat16, 36, PLAIN),
-        ("hopper", bfloat16, 136, PLAIN),
+        ("hopper", bfloat16, 264, PLAIN),
         ("hopper", float32, 64, PLAIN),
         ("mma", bfloat16, 64, MMA),
         ("plain", bfloat16, 64, PLAIN),

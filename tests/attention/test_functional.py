@@ -3,16 +3,14 @@
 import numpy as np
 import pytest
 from support.attention import (
-    FIRST_HEAD,
     Problem,
-    assert_accurate,
     causal,
+    check_separate,
     dense_attention,
     documents,
-    dropout_factors,
     padded,
     prefix,
-    rounding,
+    run_separate,
     split,
     window,
 )
@@ -24,34 +22,13 @@ from megac.model import GPTModel, ModelConfig
 from megac.nn.functional import attention
 from megac.testing import check_gradients
 
-USER_SITE = 1 << 32  # what nn.functional adds to a dropout site
-
-
-def run(inputs, d_out, mask, dtype, **options):
-    """The arrays are [tokens, groups, heads in a group or 1, size]."""
-    *tensors, d_out_tensor = (megac.tensor(x.reshape(len(x), -1, x.shape[-1]).astype(dtype)) for x in (*inputs, d_out))
-    out = attention(*(x.requires_grad_() for x in tensors), mask.batch(), **options)
-    assert out.shape == d_out_tensor.shape
-    out.backward(d_out_tensor)
-    results = zip(("out", "dq", "dk", "dv"), (out, *(x.grad for x in tensors)), (d_out, *inputs), strict=True)
-    return {name: result.numpy().astype(np.float64).reshape(like.shape) for name, result, like in results}
-
-
-def check(rng, mask, heads, dtype, scale=None, p=0.0):
-    (groups, per_group, qk_size, v_size), tokens = heads, len(mask.coords()[0])
-    shapes = (per_group, qk_size), (1, qk_size), (1, v_size), (per_group, v_size)
-    *inputs, d_out = (rounding(dtype)(rng.normal(size=(tokens, groups, *shape))) for shape in shapes)
-    factors = dropout_factors(mask, groups * per_group, p, site=USER_SITE + 3).reshape(groups, per_group, tokens, -1)
-    results = run(inputs, d_out, mask, dtype, scale=scale, dropout_p=p, site=3, first_head=FIRST_HEAD)
-    assert_accurate(results, lambda dtype: dense_attention(*inputs, mask.seen(), d_out, factors, dtype, scale), dtype)
-
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
 @pytest.mark.parametrize("heads", [(1, 2, 192, 128), (2, 1, 5, 70), (2, 2, 70, 5), (1, 1, 1, 300)], ids=str)
 def test_value_heads_of_another_size_on_the_cpu(heads, dtype, rng):
     """260 tokens are more than one block of keys. A sequence of one token takes the decode kernel."""
-    check(rng, documents(260, 1, 5), heads, dtype, scale=0.11)
-    check(rng, padded(40, [40, 7]), heads, dtype, p=0.3)
+    check_separate(rng, documents(260, 1, 5), heads, dtype, scale=0.11)
+    check_separate(rng, padded(40, [40, 7]), heads, dtype, p=0.3)
 
 
 @pytest.mark.parametrize(
@@ -68,18 +45,18 @@ def test_value_heads_of_another_size_on_the_cpu(heads, dtype, rng):
     ids=lambda value: type(value).__name__ if hasattr(value, "seen") else str(value),
 )
 def test_value_heads_of_another_size_on_cuda(cuda, mask, heads, dtype, p, rng):
-    check(rng, mask, heads, dtype, scale=0.11, p=p)
+    check_separate(rng, mask, heads, dtype, scale=0.11, p=p)
 
 
 @pytest.mark.parametrize("kernel", ["cpu", "mma", "hopper"], indirect=True)
 @pytest.mark.parametrize("scale", [None, 0.31, 0, -0.2])
 def test_any_scale(kernel, scale, rng):
-    check(rng, causal(2, 10), (1, 2, 64, 64), bfloat16, scale)
+    check_separate(rng, causal(2, 10), (1, 2, 64, 64), bfloat16, scale)
 
 
 @needs_simulator
 @pytest.mark.parametrize(
-    "sizes, expected", [((64, 64), "Hopper attention"), ((192, 128), "attention"), ((200, 128), "plain attention")]
+    "sizes, expected", [((64, 64), "Hopper attention"), ((128, 192), "attention"), ((264, 128), "plain attention")]
 )
 def test_the_sizes_select_the_kernel(cuda, sizes, expected):
     q, v = (megac.zeros(4, 1, size, dtype=bfloat16) for size in sizes)
@@ -91,7 +68,7 @@ def test_the_sizes_select_the_kernel(cuda, sizes, expected):
 
 def test_separate_tensors_give_the_bits_of_the_fused_projection(device, rng):
     problem = Problem(rng, documents(20, 11), (2, 2, 64), bfloat16)
-    np.testing.assert_equal(run(split(problem.qkv), problem.d_out, problem.mask, bfloat16), problem.run())
+    np.testing.assert_equal(run_separate(split(problem.qkv), problem.d_out, problem.mask, bfloat16), problem.run())
 
 
 def test_one_tensor_as_q_k_and_v_gets_the_sum_of_their_gradients(rng):

@@ -68,6 +68,7 @@ def test_decode_with_each_shape_of_heads(device, heads, rng):
     "heads, dtype, scale",
     [
         ((1, 3, 192, 128), bfloat16, 0.13),
+        ((1, 2, 256, 256), float16, 0.1),
         ((2, 2, 24, 72), float16, 0.3),
         ((1, 2, 72, 8), bfloat16, -0.2),
         ((2, 3, 5, 37), float32, 0.7),

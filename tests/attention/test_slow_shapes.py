@@ -19,9 +19,9 @@ def config(size, dtype=bfloat16, **settings):
     "size, dtype, words",
     [
         (64, float32, ["float32", "without tensor cores", "--bf16"]),
-        (36, bfloat16, ["head size of 36", "without tensor cores", "multiple of 8, up to 128"]),
-        (256, float32, ["head size of 256", "--bf16", "up to 128"]),
-        (32, bfloat16, ["head size of 32", "mma.sync", "from 40 to 128"]),
+        (36, bfloat16, ["head size of 36", "without tensor cores", "multiple of 8, up to 256"]),
+        (264, float32, ["head size of 264", "--bf16", "up to 256"]),
+        (32, bfloat16, ["head size of 32", "mma.sync", "from 40 to 256"]),
     ],
     ids=str,
 )
@@ -31,13 +31,14 @@ def test_the_message_names_the_cause_and_the_fix(cuda, size, dtype, words):
 
 
 def test_the_message_names_both_sizes_where_they_differ(cuda):
-    latent, too_wide = (_C.why_slow_attention(bfloat16, *sizes) for sizes in [(192, 128), (128, 192)])
-    assert "query and key heads of 192 and value heads of 128 runs on the slower mma.sync kernels" in latent
-    assert "query and key heads of 128 and value heads of 192 runs without tensor cores" in too_wide
+    unequal, too_wide = (_C.why_slow_attention(bfloat16, *sizes) for sizes in [(96, 64), (128, 264)])
+    assert "query and key heads of 96 and value heads of 64 runs on the slower mma.sync kernels" in unequal
+    assert "query and key heads of 128 and value heads of 264 runs without tensor cores" in too_wide
 
 
 def test_fast_shapes_and_models_without_attention_get_no_warning(cuda):
-    assert [slow_kernels(config(size)) for size in (40, 64, 80, 128)] == [[]] * 4
+    assert [slow_kernels(config(size)) for size in (40, 64, 80, 128, 256)] == [[]] * 5
+    assert slow_kernels(config(None, multi_latent_attention=True)) == []
     assert slow_kernels(config(36, hybrid_layer_pattern="-")) == []
 
 

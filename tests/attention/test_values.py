@@ -55,7 +55,7 @@ def test_each_head_size(kernel, dtype, size, rng):
 
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16, float16], ids=str)
-@pytest.mark.parametrize("size", [1, 5, 36, 136, 1024])
+@pytest.mark.parametrize("size", [1, 5, 36, 264, 1024])
 def test_odd_and_large_heads(device, dtype, size, rng):
     Problem(rng, causal(2, 13), (2, 2, size), dtype).check()
 

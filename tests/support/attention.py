@@ -6,6 +6,7 @@ import numpy as np
 
 import megac
 from megac import _C
+from megac.nn.functional import attention
 
 U64 = np.uint64
 
@@ -159,3 +160,26 @@ def assert_accurate(results, dense, dtype):
         ours, theirs = (np.linalg.norm(x - exact[name], axis=-1) for x in (got, unfused[name]))
         assert np.linalg.norm(ours) <= 2 * np.linalg.norm(theirs), name
         assert ours.max() <= 2 * theirs.max(), name
+
+
+USER_SITE = 1 << 32  # what nn.functional adds to a dropout site
+
+
+def run_separate(inputs, d_out, mask, dtype, **options):
+    """The arrays are [tokens, groups, heads in a group or 1, size]."""
+    *tensors, d_out_tensor = (megac.tensor(x.reshape(len(x), -1, x.shape[-1]).astype(dtype)) for x in (*inputs, d_out))
+    out = attention(*(x.requires_grad_() for x in tensors), mask.batch(), **options)
+    assert out.shape == d_out_tensor.shape
+    out.backward(d_out_tensor)
+    results = zip(("out", "dq", "dk", "dv"), (out, *(x.grad for x in tensors)), (d_out, *inputs), strict=True)
+    return {name: result.numpy().astype(np.float64).reshape(like.shape) for name, result, like in results}
+
+
+def check_separate(rng, mask, heads, dtype, scale=None, p=0.0):
+    (groups, per_group, qk_size, v_size), tokens = heads, len(mask.coords()[0])
+    shapes = (per_group, qk_size), (1, qk_size), (1, v_size), (per_group, v_size)
+    *inputs, d_out = (rounding(dtype)(rng.normal(size=(tokens, groups, *shape))) for shape in shapes)
+    factors = dropout_factors(mask, groups * per_group, p, site=USER_SITE + 3).reshape(groups, per_group, tokens, -1)
+    results = run_separate(inputs, d_out, mask, dtype, scale=scale, dropout_p=p, site=3, first_head=FIRST_HEAD)
+    assert_accurate(results, lambda dtype: dense_attention(*inputs, mask.seen(), d_out, factors, dtype, scale), dtype)
+    return results

@@ -16,30 +16,35 @@ int plain_backward(const Args &a);
 int rotary_backward(const Args &a);
 
 // The tensor-core kernels need a 16-bit type, 16-byte aligned rows, a positive scale, and head sizes that are multiples
-// of 8 up to MAX_TILED_HEAD. The mma.sync and decode kernels also take wider queries and keys, up to MAX_TILED_QK.
-constexpr int MAX_TILED_HEAD = 128, MAX_TILED_QK = 192;
+// of 8 up to MAX_TILED_HEAD. Queries and keys of LATENT_QK with values of 128 have kernels of their own.
+constexpr int MAX_TILED_HEAD = 256, LATENT_QK = 192;
 int mma_forward(const Args &a);
 int mma_backward(const Args &a);
 int decode(const Args &a);
+// For a cache whose values are the first channels of its keys, up to these widths.
+constexpr int MAX_CACHED_KEY = 576, MAX_CACHED_LATENT = 512;
+int decode_latents(const Args &a);
 // These persistent kernels run on at most `blocks` SMs, with the same results on any number. If the driver rejects a
 // tensor map or the launch, they set the error and return LAUNCH_REJECTED.
 int hopper_forward(const Args &a, int blocks);
 int hopper_backward(const Args &a, int blocks);
-// Returns 1 if the Hopper kernels for a's dtype and head size agree with the mma.sync kernels on this GPU, 0 if they do
-// not, and -1 on an error.
+int hopper_latent_backward(const Args &a, int blocks);
+// Returns 1 if the Hopper kernels for a's dtype and head sizes agree with the mma.sync kernels on this GPU, 0 if they
+// do not, and -1 on an error.
 int hopper_passes_self_check(const Args &a);
+
+// The padded width of the values, in a kernel that pads queries and keys to D channels.
+template <int D> constexpr int V_WIDTH = D == LATENT_QK ? 128 : D;
+template <int D> bool fits(const Args &a) { return a.qk_size <= D && a.v_size <= V_WIDTH<D>; }
 
 // Returns body(T(), width). The constant `width` is the first of the widths that holds both of a's head sizes.
 template <int Width, int... Wider, class Body> int with_head(const Args &a, Body body) {
     if constexpr (sizeof...(Wider) > 0)
-        if (std::max(a.qk_size, a.v_size) > Width)
+        if (!fits<Width>(a))
             return with_head<Wider...>(a, body);
     constexpr std::integral_constant<int, Width> width;
     return a.dtype == MG_BF16 ? body(bf16(), width) : body(fp16(), width);
 }
-
-// The padded width of the values, in a kernel that pads queries and keys to D channels.
-template <int D> constexpr int V_WIDTH = D < MAX_TILED_HEAD ? D : MAX_TILED_HEAD;
 
 HOST_DEVICE int head_count(const Args &a) { return a.groups * a.heads_per_group; }
 

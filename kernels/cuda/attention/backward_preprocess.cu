@@ -5,6 +5,7 @@ namespace attention {
 namespace {
 
 constexpr int LANES = 4; // lanes per query
+constexpr int PACKS = 4; // that a lane loads at once
 
 template <class T>
 __global__ void __launch_bounds__(LANES *QueryStats::QUERIES) preprocess_queries(const Args a, StatsBuffer stats) {
@@ -12,20 +13,21 @@ __global__ void __launch_bounds__(LANES *QueryStats::QUERIES) preprocess_queries
     const int query = blockIdx.x / head_count(a) * QueryStats::QUERIES + at;
     const int64_t row = (int64_t(query) * head_count(a) + head) * a.v_size;
     const bool exists = query < a.queries;
-    constexpr int PACKS = MAX_TILED_HEAD / (LANES * PACK);
-    Pack<T> out[PACKS] = {}, d_out[PACKS] = {};
-#pragma unroll
-    for (int i = 0; i < PACKS; i++) {
-        const int channel = (i * LANES + threadIdx.x % LANES) * PACK;
-        if (exists && channel < a.v_size) {
-            out[i] = load<T>(a.out, row + channel);
-            d_out[i] = load<T>(a.d_out, row + channel);
-        }
-    }
     float delta = 0;
+    for (int first = 0; first < a.v_size; first += PACKS * LANES * PACK) {
+        Pack<T> out[PACKS] = {}, d_out[PACKS] = {};
 #pragma unroll
-    for (int i = 0; i < PACKS * PACK; i++)
-        delta += out[i / PACK][i % PACK] * d_out[i / PACK][i % PACK];
+        for (int i = 0; i < PACKS; i++) {
+            const int channel = first + (i * LANES + threadIdx.x % LANES) * PACK;
+            if (exists && channel < a.v_size) {
+                out[i] = load<T>(a.out, row + channel);
+                d_out[i] = load<T>(a.d_out, row + channel);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < PACKS * PACK; i++)
+            delta += out[i / PACK][i % PACK] * d_out[i / PACK][i % PACK];
+    }
     delta = warp_reduce(delta, Sum(), LANES);
     if (threadIdx.x % LANES)
         return;

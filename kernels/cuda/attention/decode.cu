@@ -9,11 +9,49 @@ namespace {
 
 constexpr int SPLIT = 128, KEYS = 32, HEADS = 16;
 
-// The output and log-sum-exp of each split.
+// The output and log-sum-exp of each split, for the queries from `first_query` on.
 struct Splits {
-    int count;  // splits of the longest key range
-    float *out; // [queries, heads, count, v_size]
-    float *lse; // [queries, heads, count]
+    int length, count; // the keys in a split, and the splits of the longest key range
+    float *out;        // [queries, heads, count, v_size]
+    float *lse;        // [queries, heads, count]
+    int first_query;
+};
+
+// A block's keys [first, end), and its HEADS heads of one query.
+struct Split {
+    int query, group, first_head, first, end;
+
+    DEVICE Split(const Args &a, const Splits &splits)
+        : query(splits.first_query + blockIdx.x / splits.count), group(blockIdx.y), first_head(blockIdx.z * HEADS),
+          first(a.ranges.lo[query] + blockIdx.x % splits.count * splits.length),
+          end(min(first + splits.length, a.ranges.hi[query])) {}
+
+    template <class T> DEVICE Matrix<T> heads(const Args &a) const {
+        return {key_head<T>(a.q, group)[query], a.q.head};
+    }
+
+    // Normalizes and stores the 2 * R channels of the output from `channel` on.
+    template <int R>
+    DEVICE void finish(const Args &a, const Splits &splits, OnlineSoftmax &softmax, float (&out)[R],
+                       int channel) const {
+        float lse[2];
+        softmax.finish(out, 1, lse);
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const int head = first_head + lane_row() + 8 * r;
+            if (head >= a.heads_per_group)
+                return;
+            const int64_t row = int64_t(query - splits.first_query) * head_count(a) + group * a.heads_per_group + head;
+            const int64_t at = row * splits.count + blockIdx.x % splits.count;
+            if (channel + lane_column() == 0)
+                splits.lse[at] = lse[r];
+            float *to = splits.out + at * a.v_size + channel + lane_column();
+#pragma unroll
+            for (int i = 2 * r; i < R; i += 4)
+                if (channel + column(i) < a.v_size)
+                    *reinterpret_cast<float2 *>(to + column(i)) = float2{out[i], out[i + 1]};
+        }
+    }
 };
 
 template <class T, int D> struct Shared {
@@ -23,18 +61,16 @@ template <class T, int D> struct Shared {
 
 template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(const Args a, const Splits splits) {
     auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
-    const int query = blockIdx.x / splits.count, split = blockIdx.x % splits.count;
-    const int group = blockIdx.y, first_head = blockIdx.z * HEADS;
-    const int first = a.ranges.lo[query] + split * SPLIT, end = min(first + SPLIT, a.ranges.hi[query]);
+    const Split split(a, splits);
+    const int first = split.first, end = split.end;
     if (first >= end)
         return;
-    const Matrix<T> heads = {key_head<T>(a.q, group)[query], a.q.head};
-    copy_tile<WARP>(shared.q, heads, first_head, a.heads_per_group, a.qk_size);
+    copy_tile<WARP>(shared.q, split.heads<T>(a), split.first_head, a.heads_per_group, a.qk_size);
 
     const Mask mask = {{first, first}, {end, end}};
     OnlineSoftmax softmax;
-    float out[1][V_WIDTH<D> / 2] = {}, lse[2];
-    shared.keys.template for_each<WARP>(a, nullptr, group, first, end, [&](int key, auto *k, auto *v, auto *) {
+    float out[1][V_WIDTH<D> / 2] = {};
+    shared.keys.template for_each<WARP>(a, nullptr, split.group, first, end, [&](int key, auto *k, auto *v, auto) {
         float scores[1][KEYS / 2] = {};
         warp_gemm_nt(scores, shared.q, k);
         mask.apply(scores[0], key);
@@ -42,28 +78,86 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
         scale_rows(out[0], softmax.rescale);
         warp_gemm(out, scores, v);
     });
-    softmax.finish(out[0], 1, lse);
-
-#pragma unroll
-    for (int r = 0; r < 2; r++) {
-        const int head = first_head + lane_row() + 8 * r;
-        if (head >= a.heads_per_group)
-            return;
-        const int64_t at = (int64_t(query) * head_count(a) + group * a.heads_per_group + head) * splits.count + split;
-        if (lane_column() == 0)
-            splits.lse[at] = lse[r];
-        float *to = splits.out + at * a.v_size + lane_column();
-#pragma unroll
-        for (int i = 2 * r; i < V_WIDTH<D> / 2; i += 4)
-            if (column(i) < a.v_size)
-                *reinterpret_cast<float2 *>(to + column(i)) = float2{out[0][i], out[0][i + 1]};
-    }
+    split.finish(a, splits, softmax, out[0], 0);
 }
 
-// A warp for each head of each query, and a lane for every four channels.
+// ---- The cache of multi-latent attention. A row is the key of every head, and its first channels are the value, so it
+// is read once for both. The warps divide the channels: they add up their partial scores, each runs the same softmax,
+// and each keeps a part of the output. ----
+
+// A split's output is 32 KB, so it takes more keys than an ordinary one. The length is an untuned estimate.
+constexpr int LATENT_SPLIT = 256, WARPS = 4, QK_PART = MAX_CACHED_KEY / WARPS, V_PART = MAX_CACHED_LATENT / WARPS;
+
+template <class T> struct LatentShared {
+    Row<T, MAX_CACHED_KEY> rows[2][KEYS];
+    float partial_scores[WARPS][KEYS / 2][WARP];
+};
+
+template <class T>
+__global__ void __launch_bounds__(WARPS *WARP) attend_latent_split(const Args a, const Splits splits) {
+    auto &shared = *ptx::dynamic_smem<LatentShared<T>>();
+    const Split split(a, splits);
+    if (split.first >= split.end)
+        return;
+    const int warp = threadIdx.x / WARP;
+    uint32_t q[QK_PART / 16][4];
+#pragma unroll
+    for (int i = 0; i < QK_PART / 4; i++) {
+        const int head = split.first_head + lane_row() + i % 2 * 8,
+                  channel = warp * QK_PART + i / 2 * 8 + lane_column();
+        const bool exists = head < a.heads_per_group && channel < a.qk_size;
+        q[i / 4][i % 4] = exists ? load<T, 2>(split.heads<T>(a)[head], channel).words[0] : 0;
+    }
+    auto copy = [&](int step, int stage) {
+        constexpr int PACKS = MAX_CACHED_KEY / PACK;
+        const Matrix<T> cache = key_head<T>(a.k, split.group);
+        for (int i = threadIdx.x; i < KEYS * PACKS; i += WARPS * WARP) {
+            const int key = split.first + step * KEYS + i / PACKS, channel = i % PACKS * PACK;
+            ptx::cp_async(shared.rows[stage][i / PACKS].channels + channel, cache[key] + channel,
+                          key < split.end && channel < a.qk_size ? 16 : 0);
+        }
+    };
+
+    const Mask mask = {{split.first, split.first}, {split.end, split.end}};
+    OnlineSoftmax softmax;
+    float out[1][V_PART / 2] = {};
+    double_buffered((split.end - split.first + KEYS - 1) / KEYS, copy, [&](int step, int stage) {
+        float scores[1][KEYS / 2] = {};
+#pragma unroll
+        for (int k = 0; k < QK_PART; k += 16) {
+#pragma unroll
+            for (int n = 0; n < KEYS; n += 16) {
+                uint32_t b[4];
+                const auto &row = shared.rows[stage][n + lane() % 8 + lane() / 16 * 8];
+                ptx::ldmatrix(b, row.channels + warp * QK_PART + k + lane() / 8 % 2 * 8);
+                mma_16<T>(scores[0], n, q[k / 16], b);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++)
+            shared.partial_scores[warp][i][lane()] = scores[0][i];
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++) {
+            scores[0][i] = 0;
+#pragma unroll
+            for (int part = 0; part < WARPS; part++)
+                scores[0][i] += shared.partial_scores[part][i][lane()];
+        }
+        mask.apply(scores[0], split.first + step * KEYS);
+        softmax.update(scores[0], a.scale * LOG2_E);
+        scale_rows(out[0], softmax.rescale);
+        warp_gemm(out, scores, shared.rows[stage], warp * V_PART);
+    });
+    split.finish(a, splits, softmax, out[0], warp * V_PART);
+}
+
+// A warp for every COMBINED channels of each head of each query, and a lane for every four.
+constexpr int COMBINED = 4 * WARP;
 template <class T> __global__ void __launch_bounds__(WARP) combine_splits(const Args a, const Splits splits) {
-    const int query = blockIdx.x / head_count(a), head = blockIdx.x % head_count(a), channel = 4 * lane();
-    const int count = (a.ranges.hi[query] - a.ranges.lo[query] + SPLIT - 1) / SPLIT;
+    const int query = splits.first_query + blockIdx.x / head_count(a), head = blockIdx.x % head_count(a);
+    const int channel = blockIdx.y * COMBINED + 4 * lane();
+    const int count = (a.ranges.hi[query] - a.ranges.lo[query] + splits.length - 1) / splits.length;
     const int64_t first = int64_t(blockIdx.x) * splits.count;
     float row_max = -INFINITY, row_sum = 0, out[4] = {};
     for (int split = lane(); split < count; split += WARP)
@@ -83,9 +177,33 @@ template <class T> __global__ void __launch_bounds__(WARP) combine_splits(const 
 #pragma unroll
     for (int i = 0; i < 4; i++)
         out[i] /= row_sum;
-    store<T>(a.out, int64_t(blockIdx.x) * a.v_size + channel, out);
+    store<T>(a.out, (int64_t(query) * head_count(a) + head) * a.v_size + channel, out);
     if (channel == 0)
         a.lse[head * a.queries + query] = row_max + logf(row_sum);
+}
+
+// The splits of this many queries share the workspace, which bounds it when a chunk of a prompt attends to the cache.
+constexpr int QUERIES_PER_LAUNCH = 64;
+
+template <class T>
+int run_splits(const Args &a, int length, void (*attend)(Args, Splits), int threads, int shared_bytes) {
+    int longest = 0;
+    for (int t = 0; t < a.queries; t++)
+        longest = std::max(longest, a.host_ranges.hi[t] - a.host_ranges.lo[t]);
+    const int64_t count = mg_ceil_div(longest, length);
+    const int64_t all = count * std::min(a.queries, QUERIES_PER_LAUNCH) * head_count(a);
+    Splits splits = {length, int(count), workspace<float>(all * a.v_size), workspace<float>(all)};
+    if (!splits.out || !splits.lse)
+        return -1;
+    for (; splits.first_query < a.queries; splits.first_query += QUERIES_PER_LAUNCH) {
+        const int queries = std::min(a.queries - splits.first_query, QUERIES_PER_LAUNCH);
+        const dim3 grid(count * queries, a.groups, mg_ceil_div(a.heads_per_group, HEADS));
+        const dim3 outputs(queries * head_count(a), mg_ceil_div(a.v_size, COMBINED));
+        if (launch("attention decode", attend, grid, threads, shared_bytes, a, splits) < 0 ||
+            launch("attention combine", combine_splits<T>, outputs, WARP, 0, a, splits) < 0)
+            return -1;
+    }
+    return 0;
 }
 
 // The write to the KV cache. A thread copies N channels of one group's key or value.
@@ -116,18 +234,18 @@ extern "C" int cuda_append_kv(const mg_append_kv_args *a) {
 }
 
 int decode(const Args &a) {
-    int longest = 0;
-    for (int t = 0; t < a.queries; t++)
-        longest = std::max(longest, a.host_ranges.hi[t] - a.host_ranges.lo[t]);
-    const int64_t count = mg_ceil_div(longest, SPLIT), all = count * a.queries * head_count(a);
-    const Splits splits = {int(count), workspace<float>(all * a.v_size), workspace<float>(all)};
-    const dim3 grid(count * a.queries, a.groups, mg_ceil_div(a.heads_per_group, HEADS));
-    return !splits.out || !splits.lse ? -1 : with_head<64, 128, MAX_TILED_QK>(a, [&](auto type, auto width) {
+    return with_head<64, 128, LATENT_QK, MAX_TILED_HEAD>(a, [&](auto type, auto width) {
         using T = decltype(type);
-        if (launch("attention decode", attend_split<T, width>, grid, WARP, sizeof(Shared<T, width>), a, splits) < 0)
-            return -1;
-        return launch("attention combine", combine_splits<T>, a.queries * head_count(a), WARP, 0, a, splits);
+        return run_splits<T>(a, SPLIT, attend_split<T, width>, WARP, sizeof(Shared<T, width>));
     });
+}
+
+int decode_latents(const Args &a) {
+    auto run = [&](auto type) {
+        using T = decltype(type);
+        return run_splits<T>(a, LATENT_SPLIT, attend_latent_split<T>, WARPS * WARP, sizeof(LatentShared<T>));
+    };
+    return a.dtype == MG_BF16 ? run(bf16()) : run(fp16());
 }
 
 } // namespace attention

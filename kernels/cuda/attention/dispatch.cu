@@ -8,7 +8,7 @@
 namespace attention {
 namespace {
 
-enum Kernel { FAILED = -1, PLAIN, DECODE, MMA, HOPPER };
+enum Kernel { FAILED = -1, PLAIN, DECODE_LATENTS, DECODE, MMA, HOPPER };
 
 Kernel kernel_limit() {
     const char *name = getenv("MEGAC_CUDA_ATTENTION");
@@ -28,15 +28,24 @@ bool rows_aligned(const Args &a, const mg_head_view &x, int tokens, int heads) {
 }
 
 bool is_tiled_head(int qk_size, int v_size) {
-    return (qk_size | v_size) % PACK == 0 && qk_size <= MAX_TILED_QK && v_size <= MAX_TILED_HEAD;
+    return (qk_size | v_size) % PACK == 0 && std::max(qk_size, v_size) <= MAX_TILED_HEAD;
 }
 // The Hopper kernels pad heads to 64 channels, so a narrower head would be at least half padding.
 constexpr int MIN_HOPPER_HEAD = 40;
-bool is_hopper_head(int qk_size, int v_size) { return qk_size == v_size && qk_size >= MIN_HOPPER_HEAD; }
+bool is_hopper_head(int qk_size, int v_size) {
+    return v_size >= MIN_HOPPER_HEAD && (qk_size == v_size || qk_size > std::max(v_size, 128));
+}
+
+// Whether this is the cache of multi-latent attention, with rows too wide for the ordinary kernels.
+bool is_wide_latent_cache(const Args &a) {
+    const bool shares_rows = a.v.data == a.k.data && a.v.token == a.k.token && a.groups == 1 && a.v_size <= a.qk_size;
+    return shares_rows && a.keys > a.queries && (a.qk_size | a.v_size) % PACK == 0 && a.qk_size > MAX_TILED_HEAD &&
+           a.qk_size <= MAX_CACHED_KEY && a.v_size <= MAX_CACHED_LATENT;
+}
 
 // The tensor-core kernels mask the scores and take their maximum before scaling them, so the scale must be positive.
 bool can_use_tensor_cores(const Args &a) {
-    return a.dtype != MG_F32 && is_tiled_head(a.qk_size, a.v_size) && a.scale > 0 && aligned(a.out, a.d_out) &&
+    return a.dtype != MG_F32 && a.scale > 0 && aligned(a.out, a.d_out) &&
            rows_aligned(a, a.q, a.queries, a.heads_per_group) && rows_aligned(a, a.dq, a.queries, a.heads_per_group) &&
            rows_aligned(a, a.k, a.keys, 1) && rows_aligned(a, a.dk, a.keys, 1) && rows_aligned(a, a.v, a.keys, 1) &&
            rows_aligned(a, a.dv, a.keys, 1);
@@ -62,6 +71,8 @@ Kernel select_kernel(const Args &a) {
     const Kernel limit = kernel_limit();
     if (limit <= PLAIN || !can_use_tensor_cores(a))
         return std::min(limit, PLAIN);
+    if (!is_tiled_head(a.qk_size, a.v_size))
+        return is_wide_latent_cache(a) ? DECODE_LATENTS : PLAIN;
     if (is_decoding(a))
         return DECODE;
     if (limit == MMA || !is_sm90() || !is_hopper_head(a.qk_size, a.v_size))
@@ -93,15 +104,15 @@ const char *cuda_why_slow_attention(mg_dtype dtype, int qk_size, int v_size) {
         snprintf(heads, sizeof heads, "query and key heads of %d and value heads of %d", qk_size, v_size);
     if (!is_tiled_head(qk_size, v_size))
         snprintf(message, sizeof message,
-                 "attention with %s runs %s. Tensor cores need %sa head size that is a multiple of %d, up to %d "
-                 "(queries and keys alone may have up to %d)",
-                 heads, SLOW, dtype == MG_F32 ? "--bf16 or --fp16, and " : "", PACK, MAX_TILED_HEAD, MAX_TILED_QK);
+                 "attention with %s runs %s. Tensor cores need %sa head size that is a multiple of %d, up to %d", heads,
+                 SLOW, dtype == MG_F32 ? "--bf16 or --fp16, and " : "", PACK, MAX_TILED_HEAD);
     else if (dtype == MG_F32)
         snprintf(message, sizeof message, "attention in float32 runs %s. Tensor cores need --bf16 or --fp16", SLOW);
     else if (is_sm90() && !is_hopper_head(qk_size, v_size))
         snprintf(message, sizeof message,
-                 "attention with %s runs on the slower mma.sync kernels. The Hopper kernels need one head size for "
-                 "queries, keys and values, from %d to %d, and are fastest at 64 and 128",
+                 "attention with %s runs on the slower mma.sync kernels. The Hopper kernels need head sizes from %d to "
+                 "%d, which are equal unless queries and keys are wider than both the values and 128. They are fastest "
+                 "at 64 and 128",
                  heads, MIN_HOPPER_HEAD, MAX_TILED_HEAD);
     else
         return nullptr;
@@ -112,6 +123,8 @@ int cuda_attention_forward(const mg_attention_args *a) {
     switch (select_kernel(*a)) {
     case PLAIN:
         return plain_forward(*a);
+    case DECODE_LATENTS:
+        return decode_latents(*a);
     case DECODE:
         return decode(*a);
     case MMA:

@@ -73,7 +73,39 @@ struct OnlineSoftmax {
     }
 };
 
-// ---- The backward pass works on transposed scores: rows are keys, and columns are the queries of `stats` ----
+// ---- The backward pass of a kernel that computes dq alone: rows are queries ----
+
+// The entries of QueryStats for a lane's two queries.
+struct QueryRows {
+    float lse[2], delta[2];
+    QueryDropout dropout;
+
+    // For a warp's queries from `first` on.
+    static DEVICE QueryRows of(const StatsBuffer &all, int head, int first) {
+        const QueryStats &stats = *all.of(head, first);
+        const int at = first % QueryStats::QUERIES + lane_row();
+        return {{stats.lse[at], stats.lse[at + 8]},
+                {stats.delta[at], stats.delta[at + 8]},
+                {{stats.dropout_key[at], stats.dropout_key[at + 8]}}};
+    }
+
+    template <int R> DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R]) const {
+#pragma unroll
+        for (int i = 0; i < R; i++)
+            scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -lse[row_of(i)]));
+    }
+
+    // Replaces dp by the gradient of the scaled scores.
+    template <int R>
+    DEVICE void score_gradients(const Args &a, const float (&p)[R], float (&dp)[R], const ColumnKeys *columns) const {
+        dropout.drop(a, dp, columns);
+#pragma unroll
+        for (int i = 0; i < R; i++)
+            dp[i] = p[i] * fmaf(dp[i], dropout_scale(a), -delta[row_of(i)]);
+    }
+};
+
+// ---- The others work on transposed scores: rows are keys, and columns are the queries of `stats` ----
 
 // The lane's entry for value i, from an array of QueryStats.
 #define STAT(stats, field, i) \

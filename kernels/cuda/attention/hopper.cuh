@@ -11,12 +11,10 @@ constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
 static_assert(PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS == 3 * HOPPER_REGISTERS);
 constexpr int PANEL = 64; // channels in the 128 bytes of a swizzled row
 
-// Returns body(T(), D). TMA pads a narrower head with zeros.
-template <class Body> int with_hopper_head(const Args &a, Body body) { return with_head<64, 128>(a, body); }
-
-// Encodes the TMA tensor map of x, which has `heads` in each group, for loads of `rows` tokens.
-inline int map_heads(CUtensorMap *map, const Args &a, const mg_head_view &x, int heads, int tokens, int rows) {
-    const uint64_t size = a.qk_size;
+// Encodes the TMA tensor map of x, which has `heads` in each group, for loads of `rows` tokens. TMA pads a head
+// with zeros to the width of its tile.
+inline int map_heads(CUtensorMap *map, const Args &a, const mg_head_view &x, int heads, uint64_t size, int tokens,
+                     int rows) {
     // An axis of one entry may have any stride, which the driver would refuse.
     const uint64_t head = heads > 1 ? x.head : size, group = a.groups > 1 ? x.group : head * heads;
     const uint64_t token = tokens > 1 ? x.token : group * a.groups;

@@ -367,9 +367,10 @@ template <class T, int D> int backward(const Args &a, int blocks) {
         params.dk = dense(a, partials);
         params.dv = dense(a, partials + partial);
     }
-    if (map_heads(&params.q, a, a.q, a.heads_per_group, a.queries, QUERIES<D>) < 0 ||
-        map_heads(&params.d_out, a, dense(a, a.d_out), a.heads_per_group, a.queries, QUERIES<D>) < 0 ||
-        map_heads(&params.k, a, a.k, 1, a.keys, KEYS) < 0 || map_heads(&params.v, a, a.v, 1, a.keys, KEYS) < 0 ||
+    if (map_heads(&params.q, a, a.q, a.heads_per_group, a.qk_size, a.queries, QUERIES<D>) < 0 ||
+        map_heads(&params.d_out, a, dense(a, a.d_out), a.heads_per_group, a.v_size, a.queries, QUERIES<D>) < 0 ||
+        map_heads(&params.k, a, a.k, 1, a.qk_size, a.keys, KEYS) < 0 ||
+        map_heads(&params.v, a, a.v, 1, a.v_size, a.keys, KEYS) < 0 ||
         launch_hopper("Hopper attention's gradients", hopper_gradients<T, D>, std::min(blocks, params.order.count()),
                       sizeof(Shared<T, D>), params) < 0)
         return LAUNCH_REJECTED;
@@ -380,11 +381,13 @@ template <class T, int D> int backward(const Args &a, int blocks) {
 } // namespace
 
 int hopper_backward(const Args &a, int blocks) {
+    if (!fits<128>(a)) // the dk and dv of the widest heads alone would take more than a consumer's registers
+        return fits<LATENT_QK>(a) ? hopper_latent_backward(a, blocks) : mma_backward(a);
     Args fused = a;
     if (!can_fuse_rotary(a))
         fused.rotary_axes = 0;
     const int status =
-        with_hopper_head(a, [&](auto type, auto width) { return backward<decltype(type), width>(fused, blocks); });
+        with_head<64, 128>(a, [&](auto type, auto width) { return backward<decltype(type), width>(fused, blocks); });
     return status < 0 || fused.rotary_axes ? status : rotary_backward(a);
 }
 

@@ -23,15 +23,19 @@ mg_key_ranges ranges_at(const int32_t *ranges) {
     return {ranges, ranges + TOKENS, ranges + 2 * TOKENS, ranges + 3 * TOKENS};
 }
 
-// A token's heads, from number `first` on, in an array [TOKENS, heads + 2, size].
+// A token's heads, from number `first` on, in an array [TOKENS, heads + 2, qk_size]. Values may be narrower.
 template <class T> mg_head_view heads_from(const Args &a, T *data, int first) {
     return {data + first * a.qk_size, (a.heads_per_group + 2) * a.qk_size, 0, a.qk_size};
 }
 
-// Fills `results` with the gradients [TOKENS, heads + 2, size], and then `out` [TOKENS, heads, size].
+// Fills `results` with the gradients [TOKENS, heads + 2, qk_size], and then `out` [TOKENS, heads, v_size].
 template <class T> int run(Args a, bool hopper, std::vector<T> &results) {
     const int heads = a.heads_per_group;
-    results.assign(TOKENS * (2 * heads + 2) * a.qk_size, T(NAN));
+    const int width = (heads + 2) * a.qk_size, written = width - a.qk_size + a.v_size;
+    results.assign(TOKENS * (width + heads * a.qk_size), T(0.f));
+    for (int t = 0; t < TOKENS; t++)
+        std::fill_n(&results[t * width], written, T(NAN));
+    std::fill_n(&results[TOKENS * width], TOKENS * heads * a.v_size, T(NAN));
     T *data = uploaded(results);
     if (!data || !(a.lse = workspace<float>(heads * TOKENS)))
         return -1;
@@ -83,7 +87,7 @@ int add_rotary(Args &a, Variant variant) {
     return 0;
 }
 
-// Compares the two kernels with the dtype, head size and dropout hash of `like`. Returns 1 if they agree.
+// Compares the two kernels with the dtype, head sizes and dropout hash of `like`. Returns 1 if they agree.
 template <class T> int compare(const Args &like, Variant variant) {
     const int size = like.qk_size, heads = variant.heads;
     std::vector<int32_t> ranges(4 * TOKENS);
@@ -108,7 +112,7 @@ template <class T> int compare(const Args &like, Variant variant) {
               1,
               heads,
               size,
-              size,
+              like.v_size,
               0,
               1 / sqrtf(size),
               ranges_at(device_ranges),
@@ -133,8 +137,8 @@ int compare_variants(const Args &like) {
 
 int hopper_passes_self_check(const Args &a) {
     enum Verdict : char { UNTRIED, PASSED, FAILED };
-    static Verdict verdicts[2][2][MAX_TILED_HEAD / PACK + 1];
-    Verdict &verdict = verdicts[a.dropout.legacy_mask][a.dtype == MG_BF16][a.qk_size / PACK];
+    static Verdict verdicts[2][2][MAX_TILED_HEAD / PACK + 1][MAX_TILED_HEAD / PACK + 1];
+    Verdict &verdict = verdicts[a.dropout.legacy_mask][a.dtype == MG_BF16][a.qk_size / PACK][a.v_size / PACK];
     if (verdict == UNTRIED) {
         if (cuda_synchronize() < 0) // so that an earlier kernel's fault is not blamed on this check
             return -1;

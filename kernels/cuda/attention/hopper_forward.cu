@@ -1,12 +1,13 @@
 // Flash attention's forward pass for Hopper. A tile is 128 queries of one head, 64 for each consumer, and a step is 128
-// keys. The softmax overlaps the GEMMs in two ways. Within a warpgroup, one step's softmax runs during the previous
-// step's P V GEMM. Between the two warpgroups, ping-pong scheduling makes them start their GEMMs alternately.
+// keys, or 64 with the widest heads. The softmax overlaps the GEMMs in two ways. Within a warpgroup, one step's softmax
+// runs during the previous step's P V GEMM. Between the two warpgroups, ping-pong scheduling makes them start their
+// GEMMs alternately.
 #include "hopper.cuh"
 
 namespace attention {
 namespace {
 
-constexpr int QUERIES = 128, KEYS = 128, STAGES = 2;
+constexpr int QUERIES = 128, STAGES = 2;
 
 struct Params {
     CUtensorMap q, k, v;
@@ -17,8 +18,10 @@ struct Params {
 };
 
 template <class T, int D> struct Shared {
+    static constexpr int KEYS = D == MAX_TILED_HEAD ? 64 : 128; // the most that fit in shared memory
     Tile<T, D, QUERIES> q;
-    Tile<T, D, KEYS> k[STAGES], v[STAGES];
+    Tile<T, D, KEYS> k[STAGES];
+    Tile<T, V_WIDTH<D>, KEYS> v[STAGES];
     // These arrive with k but are read after k's stage is released, so they have twice as many stages.
     ColumnKeys columns[2 * STAGES][KEYS];
     Pipeline<1> q_pipeline; // also guards `work`
@@ -29,6 +32,7 @@ template <class T, int D> struct Shared {
 #ifdef MG_HOPPER_CODE
 
 template <class T, int D> DEVICE void produce(const Params &params, Shared<T, D> &shared) {
+    constexpr int KEYS = Shared<T, D>::KEYS;
     const Args &a = params.a;
     for (unsigned tile_iter = 0, iter = 0;; tile_iter++) {
         const int number = atomicAdd(params.tile_counter, 1);
@@ -81,11 +85,12 @@ DEVICE void pingpong_signal(int consumer) { ptx::barrier_arrive(2 - consumer, CO
 template <class T, int D>
 DEVICE void attend(const Args &a, Shared<T, D> &shared, const WorkTile work, int warp, unsigned tile_iter,
                    unsigned iter) {
+    constexpr int KEYS = Shared<T, D>::KEYS;
     const int consumer = warp / 4, first = work.first_owned + 16 * warp;
     const Mask mask = Mask::of(a.ranges.lo, a.ranges.hi, first, a.queries);
     const QueryDropout dropout = QueryDropout::of(a, work.head, first);
     OnlineSoftmax softmax;
-    float scores[KEYS / 2], out[D / 2] = {};
+    float scores[KEYS / 2], out[V_WIDTH<D> / 2] = {};
     uint32_t p[KEYS / 16][4];
     auto start_scores = [&](int step) {
         start_gemm_nt(scores, shared.q, 64 * consumer, shared.k[(iter + step) % STAGES]);
@@ -174,11 +179,13 @@ int hopper_forward(const Args &a, int blocks) {
     Params params = {{}, {}, {}, a, TileOrder::by_heads(a, head_count(a), QUERIES), zeroed_counters(1)};
     if (!params.tile_counter || hash_columns(a, &params.columns) < 0)
         return -1;
-    if (map_heads(&params.q, a, a.q, a.heads_per_group, a.queries, QUERIES) < 0 ||
-        map_heads(&params.k, a, a.k, 1, a.keys, KEYS) < 0 || map_heads(&params.v, a, a.v, 1, a.keys, KEYS) < 0)
-        return LAUNCH_REJECTED;
-    return with_hopper_head(a, [&](auto type, auto width) {
+    return with_head<64, 128, LATENT_QK, MAX_TILED_HEAD>(a, [&](auto type, auto width) {
         using T = decltype(type);
+        constexpr int KEYS = Shared<T, width>::KEYS;
+        if (map_heads(&params.q, a, a.q, a.heads_per_group, a.qk_size, a.queries, QUERIES) < 0 ||
+            map_heads(&params.k, a, a.k, 1, a.qk_size, a.keys, KEYS) < 0 ||
+            map_heads(&params.v, a, a.v, 1, a.v_size, a.keys, KEYS) < 0)
+            return LAUNCH_REJECTED;
         return launch_hopper("Hopper attention", hopper_attention<T, width>, std::min(blocks, params.order.count()),
                              sizeof(Shared<T, width>), params);
     });

@@ -1,11 +1,12 @@
 // Flash attention's forward pass with mma.sync. A block takes 128 queries of one head, and loops over their keys with
-// an online softmax. Each warp has 32 queries, so that every key read from shared memory serves two MMAs.
+// an online softmax. Each warp has 32 queries, so that every key read from shared memory serves two MMAs. With
+// the widest heads, the registers hold the output of only half as many.
 #include "mma.cuh"
 
 namespace attention {
 namespace {
 
-constexpr int THREADS = 128, QUERIES = 128, M = 2;
+constexpr int THREADS = 128;
 
 struct alignas(16) Query {
     int lo, hi; // the query's key range
@@ -14,6 +15,7 @@ struct alignas(16) Query {
 
 template <class T, int D> struct Shared {
     static constexpr int KEYS = D <= 96 ? 64 : 32; // the most whose scores fit in the registers
+    static constexpr int M = V_WIDTH<D> <= 128 ? 2 : 1, QUERIES = THREADS / WARP * 16 * M;
     Row<T, D> q[QUERIES];
     KeyStages<T, D, KEYS> keys;
 
@@ -32,21 +34,25 @@ template <class T, int D> struct Shared {
 template <class T, int D>
 __global__ void __launch_bounds__(THREADS)
     mma_attention(const Args a, const TileOrder order, const ColumnKeys *all_columns) {
-    constexpr int KEYS = Shared<T, D>::KEYS;
+    constexpr int KEYS = Shared<T, D>::KEYS, QUERIES = Shared<T, D>::QUERIES, M = Shared<T, D>::M;
     auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
     const TileOrder::Pair pair = order[blockIdx.x];
     const int head = pair.head, first = (order.tiles - 1 - pair.tile) * QUERIES, row = threadIdx.x / WARP * 16 * M;
     copy_tile<THREADS>(shared.q, query_head<T>(a, a.q, head), first, a.queries, a.qk_size);
-    static_assert(THREADS == QUERIES && sizeof(Query) == PACK * sizeof(T));
+    static_assert(THREADS >= QUERIES && sizeof(Query) == PACK * sizeof(T));
     const int query = first + threadIdx.x;
-    shared.query(threadIdx.x) =
-        query < a.queries ? Query{a.ranges.lo[query], a.ranges.hi[query], row_key(a, head, query)} : Query{};
+    if (THREADS == QUERIES || threadIdx.x < QUERIES)
+        shared.query(threadIdx.x) =
+            query < a.queries ? Query{a.ranges.lo[query], a.ranges.hi[query], row_key(a, head, query)} : Query{};
 
     OnlineSoftmax softmax[M];
     float out[M][V_WIDTH<D> / 2] = {};
     auto attend = [&](int key, const Row<T, D> *k, const Row<T, V_WIDTH<D>> *v, const ColumnKeys *columns) {
-        if (!__any_sync(ALL_LANES,
-                        shared.mask(row).overlaps(key, key + KEYS) || shared.mask(row + 16).overlaps(key, key + KEYS)))
+        bool overlaps = false;
+#pragma unroll
+        for (int m = 0; m < M; m++)
+            overlaps = overlaps || shared.mask(row + 16 * m).overlaps(key, key + KEYS);
+        if (!__any_sync(ALL_LANES, overlaps))
             return;
         float scores[M][KEYS / 2] = {};
         warp_gemm_nt(scores, shared.q + row, k);
@@ -70,10 +76,10 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 int mma_forward(const Args &a) {
-    const TileOrder order = TileOrder::by_heads(a, head_count(a), QUERIES);
     const ColumnKeys *columns;
     return hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
         using T = decltype(type);
+        const TileOrder order = TileOrder::by_heads(a, head_count(a), Shared<T, width>::QUERIES);
         return launch("attention", mma_attention<T, width>, order.count(), THREADS, sizeof(Shared<T, width>), a, order,
                       columns);
     });
