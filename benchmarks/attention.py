@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,44 +19,51 @@ TARGET = 0.9
 # Each case has this many tokens of this many channels, however they are cut into sequences and heads.
 TOKENS, WIDTH = {"cuda": 16384, "cpu": 1024}, {"cuda": 2048, "cpu": 256}
 LENGTHS = {"cuda": (1024, 2048, 4096, 8192), "cpu": (256, 1024)}
+# The sizes of a query or key head and of a value head. The target is for the first two, and the others are the wide ones.
+HEADS = {False: ((64, 64), (128, 128)), True: ((192, 128), (256, 256))}
 REPEATS = {"cuda": 20, "cpu": 1}
 if REHEARSAL:
     TOKENS["cuda"], WIDTH["cuda"], LENGTHS["cuda"], REPEATS["cuda"] = 256, 128, (256,), 1
 Run = dict[str, list[Any]]  # a side's figures for each case
 Array = NDArray[np.float32]
-# Makes a step from qkv [tokens, heads, 3, size] and d_out [tokens, heads, size]. A step returns its results.
-Step = Callable[[], tuple[Any, ...]]
+Step = Callable[[], tuple[Any, ...]]  # returns its results
+# Makes a step from q, k, v and d_out, each [tokens, heads, size], and the length of a sequence.
+Prepare = Callable[[list[Array], int], Step]
 
 
-def cases(device: str) -> list[tuple[int, int]]:
-    return [(size, length) for size in (64, 128) for length in LENGTHS[device]]
+def cases(device: str, wide: bool) -> list[tuple[int, int, int]]:
+    return [(*sizes, length) for sizes in HEADS[wide] for length in LENGTHS[device]]
 
 
-def megac_side(device: str) -> tuple[Callable[[Array, Array, int], Step], Callable[[], None]]:
+def megac_side(device: str, wide: bool) -> tuple[Prepare, Callable[[], None]]:
     import megac
     from megac import _C
 
     megac.set_device(device)
     dtype = megac.bfloat16 if device == "cuda" else megac.float32
 
-    def prepare(inputs: Array, gradient: Array, length: int) -> Step:
-        tokens, heads, size = gradient.shape
-        qkv, d_out = (megac.tensor(x.reshape(tokens, -1)).to(dtype) for x in (inputs, gradient))
-        batch = megac.Batch(tokens // length, length)
-        qkv.requires_grad_()
+    def prepare(arrays: list[Array], length: int) -> Step:
+        tokens, heads, size = arrays[0].shape
+        inputs = arrays[:3] if wide else [np.stack(arrays[:3], 2).reshape(tokens, -1)]
+        leaves = [megac.tensor(x).to(dtype).requires_grad_() for x in inputs]
+        d_out, batch = megac.tensor(arrays[3].reshape(tokens, -1)).to(dtype), megac.Batch(tokens // length, length)
 
         def step() -> tuple[Any, ...]:
-            qkv.grad = None
-            out = _C.fused_qkv_attention(qkv, batch, (heads, 1, size))
+            for leaf in leaves:
+                leaf.grad = None
+            if wide:
+                out = _C.attention(leaves[0], leaves[1], leaves[2], batch)
+            else:
+                out = _C.fused_qkv_attention(leaves[0], batch, (heads, 1, size))
             out.backward(d_out)
-            return out.detach(), qkv.grad
+            return out.detach(), *(leaf.grad for leaf in leaves)
 
         return step
 
     return prepare, _C.synchronize
 
 
-def torch_side(device: str) -> tuple[Callable[[Array, Array, int], Step], Callable[[], None]]:
+def torch_side(device: str, wide: bool) -> tuple[Prepare, Callable[[], None]]:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -63,16 +71,15 @@ def torch_side(device: str) -> tuple[Callable[[Array, Array, int], Step], Callab
     device = "cpu" if REHEARSAL else device
     backend = SDPBackend.CUDNN_ATTENTION if device == "cuda" else SDPBackend.FLASH_ATTENTION
 
-    def prepare(inputs: Array, gradient: Array, length: int) -> Step:
+    def prepare(arrays: list[Array], length: int) -> Step:
         # Three leaves, so that the peer is not charged for gathering their gradients into one array.
         q, k, v, d_out = (
-            torch.tensor(x).to(device, dtype).contiguous().unflatten(0, (-1, length)).transpose(1, 2)
-            for x in (*np.moveaxis(inputs, 2, 0), gradient)
+            torch.tensor(x).to(device, dtype).contiguous().unflatten(0, (-1, length)).transpose(1, 2) for x in arrays
         )
         leaves = [x.requires_grad_() for x in (q, k, v)]
 
         def step() -> tuple[Any, ...]:
-            with sdpa_kernel(backend):
+            with nullcontext() if wide else sdpa_kernel(backend):
                 out = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True)
             return out.detach(), *torch.autograd.grad(out, leaves, d_out)
 
@@ -81,15 +88,16 @@ def torch_side(device: str) -> tuple[Callable[[Array, Array, int], Step], Callab
     return prepare, torch.get_device_module(device).synchronize
 
 
-def measure(side: str, device: str) -> Run:
+def measure(side: str, device: str, wide: bool) -> Run:
     """Each case's median seconds, and the sums of squares of its output and of its gradients."""
-    prepare, synchronize = (megac_side if side == "megac" else torch_side)(device)
+    prepare, synchronize = (megac_side if side == "megac" else torch_side)(device, wide)
     tokens, repeats = TOKENS[device], REPEATS[device]
     rng = np.random.default_rng(0)
-    inputs, gradient = (rng.standard_normal(parts * tokens * WIDTH[device], np.float32) for parts in (3, 1))
     results: Run = {"seconds": [], "squares": [], "flops": []}
-    for size, length in cases(device):
-        step = prepare(inputs.reshape(tokens, -1, 3, size), gradient.reshape(tokens, -1, size), length)
+    for qk_size, v_size, length in cases(device, wide):
+        heads = max(WIDTH[device] // v_size, 1)
+        shapes = [(tokens, heads, size) for size in (qk_size, qk_size, v_size, v_size)]
+        step = prepare([rng.standard_normal(shape, np.float32) for shape in shapes], length)
         out, *gradients = (float((x.float() * x.float()).sum()) for x in step())
         times = []
         for _ in range(6):
@@ -101,7 +109,7 @@ def measure(side: str, device: str) -> Run:
             times.append((time.perf_counter() - began) / repeats)
         results["seconds"].append(statistics.median(times[1:]))
         results["squares"].append([out, sum(gradients)])
-        results["flops"].append(7 * tokens * length * WIDTH[device])  # seven GEMMs, over half of the scores
+        results["flops"].append(tokens * length * heads * (4 * qk_size + 3 * v_size))  # seven GEMMs, half masked
     return results
 
 
@@ -116,10 +124,11 @@ def disagreements(ours: Run, theirs: Run) -> list[str]:
     return [f"the results' sums of squares differ by {gap(ours, theirs, 'squares'):.2g}"]
 
 
-def table(device: str, ours: Run | None, theirs: Run | None) -> str:
-    sides = {"megac": ours, "cuDNN" if device == "cuda" else "PyTorch": theirs}
+def table(device: str, ours: Run | None, theirs: Run | None, wide: bool = False) -> str:
+    sides = {"megac": ours, "cuDNN" if device == "cuda" and not wide else "PyTorch": theirs}
     rows = []
-    for i, case in enumerate(cases(device)):
+    for i, (qk_size, v_size, length) in enumerate(cases(device, wide)):
+        case = qk_size if qk_size == v_size else f"{qk_size}, values {v_size}", length
         times = [f"{1e3 * run['seconds'][i]:.3f}" if run else "unmeasured" for run in sides.values()]
         rate = f"{ours['flops'][i] / ours['seconds'][i] / 1e12:.3g}" if ours else ""
         rows.append(
@@ -128,12 +137,13 @@ def table(device: str, ours: Run | None, theirs: Run | None) -> str:
     return report.table(["Head size", "Sequence", *(f"{side}, ms" for side in sides), "megac, TFLOP/s", "Speed"], rows)
 
 
-def compare(device: str) -> None:
-    ours, theirs = run_side(sys.executable, "attention.py", "--device", device, "--side", "megac"), None
+def compare(device: str, wide: bool) -> None:
+    flags = ["--device", device, "wide" if wide else "target"]
+    ours, theirs = run_side(sys.executable, "attention.py", *flags, "--side", "megac"), None
     try:
-        theirs = run_side(PEER_PYTHON, "attention.py", "--device", device, "--side", "torch")
+        theirs = run_side(PEER_PYTHON, "attention.py", *flags, "--side", "torch")
     finally:
-        print(table(device, ours, theirs))
+        print(table(device, ours, theirs, wide))
     sys.exit("\n".join(disagreements(ours, theirs)) or None)
 
 
@@ -141,13 +151,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=list(TOKENS), default="cuda", help="the CPU has small cases, in fp32")
     parser.add_argument("--side", choices=["megac", "torch"], help="measure one side alone, and print JSON")
+    parser.add_argument("heads", nargs="?", choices=["target", "wide"], help="wide: 192 with values of 128, and 256")
     args = parser.parse_args()
     if args.device == "cuda" and args.side != "torch":
         report.need_gpu()
     if args.side:
-        print(json.dumps(measure(args.side, args.device)))
+        print(json.dumps(measure(args.side, args.device, args.heads == "wide")))
     else:
-        compare(args.device)
+        compare(args.device, args.heads == "wide")
 
 
 if __name__ == "__main__":

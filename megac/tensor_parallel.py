@@ -80,7 +80,8 @@ class ColumnParallelLinear(_C.ColumnLinear, Module):
     """A linear layer that is sharded along its outputs: evenly, or as `split` says. Returns (y, bias or None).
 
     Under sequence parallelism it all-gathers its input. If the batch is passed, y has one row for each of its tokens;
-    otherwise y also has the rows that pad the shards to equal length.
+    otherwise y also has the rows that pad the shards to equal length. A `replicated` layer is not sharded and does not
+    communicate: every rank has the whole weight, and applies it to the rows that it is given.
     """
 
     def __init__(
@@ -94,14 +95,16 @@ class ColumnParallelLinear(_C.ColumnLinear, Module):
         init_method: init.Initializer | None = None,
         skip_bias_add: bool = False,
         split: Split | None = None,
+        replicated: bool = False,
     ) -> None:
-        split = split or Split.evenly(0, (output_size,), mpu.get_tensor_model_parallel_world_size())
+        tp = mpu.get_tensor_model_parallel_group()
+        split = None if replicated else split or Split.evenly(0, (output_size,), tp.size)
         dtype, fill = _dtype_of(config), init_method or _default_init(config)
         self.weight = Parameter.described((output_size, input_size), fill, dtype, split)
         self.bias = Parameter.described((output_size,), init.zeros_, dtype, split) if bias else None
         self.fp8 = fp8_state(config, self.weight)
-        self.skip_bias_add, self.gather_output = skip_bias_add, gather_output
-        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), _is_sequence_parallel(config)
+        self.skip_bias_add, self.gather_output = skip_bias_add, gather_output and not replicated
+        self.group, self.sequence_parallel = None if replicated else tp, _is_sequence_parallel(config)
 
     def forward(self, x: Tensor, batch: Batch | None = None, /) -> tuple[Tensor, Tensor | None]:
         y, bias = super().forward(x, batch)

@@ -41,6 +41,7 @@ WRITES_ARRAYS = {
     r"fp8_cast_(flat<\w+, 8>|tiles<)": False,
     r"gather_rows<uint4>": True,
     r"head_norm<\w+, 8,": True,
+    r"(join|split)_keys<\w+, 8>": True,
     r"loss_backward<\w+, 8>": True,
     r"loss_forward<\w+, 8>": True,
     r"mamba::(convolve|conv_gradients|update_conv_state|reduce_splits)<\w+, 8>": True,
@@ -56,7 +57,7 @@ WRITES_ARRAYS = {
 # The kernels on tensor cores, and the instructions that each must contain: MMAs, asynchronous copies and wide stores.
 MMA_SYNC, HOPPER = ["HMMA", "LDSM", r"LDGSTS\S*\.128"], ["HGMMA", "UTMALDG", "USETMAXREG"]
 TILED = {
-    r"attention::attend_split<": MMA_SYNC,
+    r"attention::attend_(latent_)?split<": MMA_SYNC,
     r"attention::hopper_": [*HOPPER, r"STG\S*\.128"],
     r"(attention|mamba)::mma_": [*MMA_SYNC, r"STG\S*\.128"],
 }
@@ -68,7 +69,7 @@ RESIDENT = {
     r"activation_with_sums<__\w+, 8>": (256, 2),
     r"add_norm_backward<\w+, 8>": (512, 1),
     r"add_norm_forward<__\w+, 8>": (512, 2),
-    r"attention::hopper_(attention|gradients)<": (HOPPER_THREADS, 1),
+    r"attention::hopper_(attention|gradients|latent_gradients)<": (HOPPER_THREADS, 1),
     r"column_sums<__\w+, 8>": (256, 4),
     r"fp8_cast_tiles<__": (256, 3),
     r"fp8_activation_": (256, 2),

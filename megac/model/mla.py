@@ -28,7 +28,7 @@ from megac.model.layers import (
     output_init_std,
 )
 from megac.model.rope import yarn_magnitude
-from megac.nn import LayerNorm, Split, init
+from megac.nn import LayerNorm, init
 from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
@@ -54,14 +54,8 @@ def _deepnorm_kv_init(config: ModelConfig, beta: float) -> init.Initializer:
 
 
 def _down_projection(config: ModelConfig, outputs: int) -> ColumnParallelLinear:
-    """A linear layer that is not sharded. Under sequence parallelism it works on this rank's tokens."""
     size, fill = config.hidden_size, _init(config, config.hidden_size)
-    whole = Split.evenly(0, (outputs * (ranks := mpu.get_tensor_model_parallel_world_size()),), ranks)
-    linear = ColumnParallelLinear(size, outputs, config.mla_bias, config=config, init_method=fill, split=whole)
-    linear.group = None
-    for parameter in linear.parameters():
-        parameter.split = None
-    return linear
+    return ColumnParallelLinear(size, outputs, config.mla_bias, config=config, init_method=fill, replicated=True)
 
 
 def _up_projection(config: ModelConfig, inputs: int, head_size: int, fill: Any = None) -> ColumnParallelLinear:
