@@ -14,7 +14,7 @@ from megac.model.mlp import MLP, mlp_initializers
 from megac.model.router import Router
 from megac.nn import Linear, Module, Parameter, Split, init
 from megac.nn.batch import Batch
-from megac.nn.module import modules_and_parameters
+from megac.nn.module import modules_and_parameters, uses_forward_of
 
 
 class GroupedLinear(Module):
@@ -43,6 +43,10 @@ class Experts(Module):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Returns each token's weighted sum of its experts' outputs."""
         fc1, fc2 = self.linear_fc1, self.linear_fc2
+        if not (uses_forward_of(fc1, GroupedLinear) and uses_forward_of(fc2, GroupedLinear)):
+            raise TypeError(
+                "the experts' linear_fc1 and linear_fc2 are never called: wrap or replace `experts` instead"
+            )
         biases = fc1.bias, fc2.bias if self.adds_output_bias else None
         options = self.activation, self.gate, *biases
         return _C.experts(x, ids, weights, fc1.weight, fc2.weight, *options, weights_on_input=self.weights_on_input)

@@ -11,7 +11,7 @@ from megac.model.config import SCORE_FUNCTIONS, ModelConfig
 from megac.model.forward_context import get_forward_context
 from megac.model.layers import JITTER_SITE, RANDOM_LOGITS_SITE, SITES_PER_LAYER
 from megac.nn import Module, Parameter, init
-from megac.nn.batch import Batch
+from megac.nn.batch import Batch, collect_aux_losses, record_loss
 
 
 class Router(Module):
@@ -118,26 +118,33 @@ class Router(Module):
         """A balance loss is E / (k T^2) times the sum over the experts of their counts times their probabilities."""
         sums, counts, lse = _C.balance_terms(logits, batch, self.score_function, self.topk)
         tokens, factor = max(batch.tokens, 1), self.num_experts / self.topk
-        for kind, coefficient in self.config.balance_losses.items():
-            if kind == "aux_loss":
-                weights = counts.sum(0) * (factor / tokens**2)
-            elif kind == "seq_aux_loss":
-                weights = counts * (factor * batch.samples / tokens**2)
-            else:
-                weights = self._global_weights(counts.sum(0)) * factor
-            batch.add_loss(kind.replace("aux", "load_balancing"), (sums * weights).sum(), coefficient, self.number)
-        if coefficient := self.config.moe_z_loss_coeff or 0:
+        coefficients = self.config.balance_losses
+        if coefficient := coefficients.get("aux_loss"):
+            loss = (sums * counts.sum(0)).sum() * (factor / tokens**2)
+            batch.add_loss("load_balancing_loss", loss, coefficient, self.number)
+        if coefficient := coefficients.get("seq_aux_loss"):
+            loss = (sums * counts).sum() * (factor * batch.samples / tokens**2)
+            batch.add_loss("seq_load_balancing_loss", loss, coefficient, self.number)
+        if coefficient := coefficients.get("global_aux_loss"):
+            self._add_global_loss(sums, counts.sum(0), batch, coefficient)
+        if coefficient := self.config.moe_z_loss_coeff:
             batch.add_loss("z_loss", lse.square().sum() / tokens, coefficient, self.number)
 
-    def _global_weights(self, counts: Tensor) -> Tensor:
-        """Each data-parallel rank adds its own tokens' part of the loss. The factor undoes the step's average."""
+    def _add_global_loss(self, sums: Tensor, counts: Tensor, batch: Batch, coefficient: float) -> None:
+        """Each data-parallel rank adds its own tokens' part of the loss, times the ranks over which the step averages.
+
+        Under a per-token loss those parts must weigh the same, whatever the ranks' padding.
+        """
         assert self._step_counts is not None
         replicas = mpu.get_data_parallel_group(with_context_parallel=True)
         counts = replicas.all_reduce(counts)
         so_far = self._step_counts + _C.cat([counts, _C.full((1,), 1, float32, counts.device)])
         self._step_counts.copy_(so_far)
-        tokens = (counts.sum() / self.topk).clamp(min=1)
-        return so_far[:-1] * (replicas.size / (so_far[-1] * tokens * tokens))
+        tokens, factor = (counts.sum() / self.topk).clamp(min=1), replicas.size * self.num_experts / self.topk
+        loss = (sums * so_far[:-1]).sum() * (factor / (so_far[-1] * tokens * tokens))
+        with collect_aux_losses() as added:
+            batch.add_loss("global_load_balancing_loss", loss, coefficient, self.number)
+        record_loss(added[0]._replace(tokens=tokens / replicas.size))
 
 
 def _zeros(size: int) -> Tensor:

@@ -173,3 +173,10 @@ def test_a_subclassed_router_trains_is_counted_and_generates(kind, choices):
     assert np.isfinite(router.weight.grad.numpy()).all() and router.weight.grad.numpy().any()
     assert changed_layers([model]) == [f"decoder.layers.1.mlp.router ({kind.__name__})"]
     assert assert_steps_match(model, prompts, decoded(model, prompts, 2)) == 4
+
+
+def test_a_patch_that_the_grouped_gemms_would_ignore_is_refused():
+    model = tiny_gpt(**SPARSE)
+    model.decoder.layers[0].mlp.experts.linear_fc2.forward = lambda x: x
+    with pytest.raises(TypeError, match="never called"):
+        model(TOKENS)

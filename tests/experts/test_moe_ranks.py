@@ -5,6 +5,7 @@ import pytest
 from support.jobs import TINY, words
 from support.megatron_steps import (
     assert_all_close,
+    assert_close,
     load_fixture,
     recorded_config,
     recorded_model,
@@ -14,11 +15,12 @@ from support.megatron_steps import (
 from support.ranks import needs_mpi, on_ranks
 
 import megac
-from megac import mpu
+from megac import mpu, optim
 from megac.commands.pretrain import script_of
 from megac.model import GPTModel
 from megac.model.experts import expert_layers
 from megac.testing.layouts import Comparison, compare_layouts
+from megac.training.forward_backward import run_micro_batches
 
 pytestmark = needs_mpi
 MODEL = load_fixture("softmax_model")
@@ -36,6 +38,23 @@ def biases_and_loads(**settings):
     return [(layer.router.expert_bias.tolist(), layer.load.tolist()) for layer in expert_layers([model])]
 
 
+def router_gradient_with_padding():
+    """Under a per-token loss, of the global loss alone, on one sample of 8 tokens and one of 3."""
+    model, replicas = (
+        recorded_model(MODEL, moe_aux_loss_coeff=(0, 1), moe_z_loss_coeff=0),
+        mpu.get_data_parallel_group(),
+    )
+    own = slice(replicas.rank, None, replicas.size)
+    tokens, keep = MODEL["tokens"][0, own], (np.arange(8) < np.array([[8], [3]]))[own]
+
+    def forward_step(iterator, model):
+        return model(tokens, None, keep, tokens), lambda losses: (0 * losses.sum(), keep.sum(), {})
+
+    optimizer, options = optim.SGD(model), {"count": 1, "size": len(tokens), "seed": 1, "step": 0}
+    run_micro_batches(forward_step, [model], [None], optimizer=optimizer, per_token_loss=True, **options)
+    return optimizer.read(model.decoder.layers[0].mlp.router.weight, "grad").numpy()
+
+
 def steps_on_two_ranks():
     mpu.initialize_model_parallel(2)
     results = {
@@ -47,7 +66,7 @@ def steps_on_two_ranks():
     mpu.destroy_model_parallel()
     mpu.initialize_model_parallel()
     results["counts"].append(biases_and_loads())
-    return results | {"data": step(moe_aux_loss_coeff=(0.1, 0.2 / 2))}
+    return results | {"data": step(moe_aux_loss_coeff=(0.1, 0.2 / 2)), "padded": router_gradient_with_padding()}
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +86,10 @@ def test_a_step_matches_megatron(ranks, layout, recorded):
 
 def test_router_losses_do_not_shrink_with_tensor_parallelism_under_a_per_token_loss(ranks):
     assert_all_close(ranks[1]["per token"][0], step(True)[0])
+
+
+def test_the_global_loss_has_its_full_weight_however_the_ranks_share_the_tokens(ranks):
+    assert_close(ranks[1]["padded"], router_gradient_with_padding())
 
 
 def test_the_bias_follows_the_global_batch(ranks):

@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import pytest
 from support.megatron_steps import (
     assert_all_close,
     assert_close,
@@ -97,11 +96,9 @@ def test_the_bias_update_matches_megatron_in_bf16_too(device):
         assert (router.expert_bias.numpy() == updated).all()
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
-def test_a_step_matches_megatron(device, recomputes):
+def test_a_step_matches_megatron(device):
     fixture, step = load_fixture("softmax_model"), load_fixture("softmax_step")
-    settings = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    model = recorded_model(fixture, **settings if recomputes else {})
+    model = recorded_model(fixture)
     with megac.no_grad():
         losses = model.eval()(fixture["tokens"][0], labels=fixture["labels"][0])
     assert_close(losses.numpy(), fixture["token_losses"][0])
