@@ -119,7 +119,7 @@ def _effective_settings(config: ModelConfig) -> dict[str, Any]:
         settings |= spec.resolved_settings(config)
     if positions == "rope" and not layer_spec.uses_rope(pattern):
         positions = settings["position_embedding_type"] = "none"
-    ignored = {*_NOT_COMPARED, *layer_spec.unused_settings(pattern)}
+    ignored = {*_NOT_COMPARED, *layer_spec.unused_settings(pattern)} - {"num_experts"}  # which decides a GPT's kinds
     if not (config.has_rope and layer_spec.uses_rope(pattern)):
         ignored |= {name for name in settings if name.startswith(("rotary_", "rope_"))}
     if positions != "learned_absolute":

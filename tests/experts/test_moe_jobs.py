@@ -12,7 +12,7 @@ from support.jobs import TINY, curve, example, train, words
 from support.simulator import needs_simulator, take_counts
 
 import megac
-from megac import InputError
+from megac import InputError, cli
 from megac.commands.pretrain import script_of
 from megac.flags import build_parser, parse_args
 from megac.model.layer_spec import symbols_by_layer
@@ -53,6 +53,10 @@ def test_a_checkpoint_gives_its_routing_and_refuses_another(tmp_path):
     assert (inherited.num_experts, config.balance_losses, config.moe_z_loss_coeff) == (8, {"aux_loss": 0.1}, 0.2)
     with pytest.raises(InputError, match="moe_router_topk"):
         train(BIASED, "--moe-layer-freq 2 --moe-router-topk 3 --finetune --load", tmp_path)
+    with pytest.raises(InputError, match="num_experts"):
+        train("--finetune --load", tmp_path)
+    with pytest.raises(SystemExit, match="no Hugging Face architecture"):
+        cli.main(["export", str(tmp_path), str(tmp_path / "exported")])
 
 
 def events_in(folder):
