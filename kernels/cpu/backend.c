@@ -112,6 +112,6 @@ const mg_kernels *mg_open_backend(const mg_core_api *api, int index) {
                                        MG_PORTABLE_KERNELS(ENTRY)};
     core = api;
     snprintf(description, sizeof description, "CPU, %d threads, %s vectors%s", thread_count(), MG_VECTOR_LEVEL,
-             has_bf16_dot() ? " and bf16 instructions" : "");
+             choose_bf16_instructions());
     return &kernels;
 }

@@ -75,7 +75,18 @@ void load_tile(mg_dtype dtype, float *to, const void *from, int64_t stride, int6
         from_fp32(MG_F32, to, to_fp32(dtype, at(dtype, from, row * stride), cols, to), cols);
 }
 
+/* The rows are too far apart for the hardware prefetcher. */
 void store_tile(mg_dtype dtype, void *to, int64_t stride, const float *from, int64_t rows, int64_t cols) {
-    for (int64_t row = 0; row < rows; row++)
-        from_fp32(dtype, at(dtype, to, row * stride), from + row * cols, cols);
+    enum { AHEAD = 8 };
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t byte = 0; row + AHEAD < rows && byte < cols * mg_dtype_size(dtype); byte += 64)
+            __builtin_prefetch((char *)at(dtype, to, (row + AHEAD) * stride) + byte, 1);
+        if (dtype != MG_F32) {
+            from_fp32(dtype, at(dtype, to, row * stride), from + row * cols, cols);
+            continue;
+        }
+#pragma omp simd
+        for (int64_t i = 0; i < cols; i++) /* short rows, for which this is faster than memcpy */
+            ((float *)to)[row * stride + i] = from[row * cols + i];
+    }
 }

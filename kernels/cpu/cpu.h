@@ -40,7 +40,8 @@ MG_INLINE void *at(mg_dtype dtype, const void *base, int64_t element) {
 __attribute__((nonnull)) void serial_gemm(bool trans_a, bool trans_b, int64_t m, int64_t n, int64_t k, float alpha,
                                           const float *a, int64_t lda, const float *b, int64_t ldb, float beta,
                                           float *c, int64_t ldc);
-bool has_bf16_dot(void);
+/* Called once, before any GEMM. Returns the end of the device's description. */
+const char *choose_bf16_instructions(void);
 
 /* ---- reduce.c ---- */
 

@@ -15,7 +15,8 @@ LEVELS = ["baseline", "avx2", "avx512"]
 DIGEST = """
 import hashlib, numpy, megac
 from support.models import tiny_gpt, train_step
-digest, tokens = hashlib.sha256(), numpy.random.default_rng(0).integers(700, size=(3, 301))
+digest, rng = hashlib.sha256(), numpy.random.default_rng(0)
+tokens = rng.integers(700, size=(3, 301))
 for kind in (megac.float32, megac.bfloat16):
     model = tiny_gpt(hidden_size=96, num_query_groups=2, vocab_size=700, max_position_embeddings=300, params_dtype=kind)
     optimizer = megac.optim.AdamW(model, clip_grad=0.1)
@@ -23,6 +24,11 @@ for kind in (megac.float32, megac.bfloat16):
         digest.update(repr(train_step(model, optimizer, tokens, step)).encode())
     digest.update(b"".join(value.tobytes() for value in model.state_dict().values()))
     digest.update(model(tokens[:1, :5]).numpy().tobytes())
+    for m, n, k in [(700, 130, 1100), (2300, 300, 520)]:  # threads help with each other's tiles, in several passes
+        x, w, dy = (megac.tensor(rng.normal(size=shape), kind) for shape in [(m, k), (n, k), (m, n)])
+        y = megac.nn.functional.linear(x.requires_grad_(), w.requires_grad_())
+        y.backward(dy)
+        digest.update(b"".join(value.detach().numpy().tobytes() for value in (y, x.grad, w.grad)))
 print(megac.describe_device(), digest.hexdigest())
 """
 

@@ -14,93 +14,155 @@ typedef struct {
     const mg_attention_args *args;
     int head;
     int64_t start;
-    float *q, *d_out, *dq, *delta; /* over the sequence */
-    float *dk, *dv;                /* over the block of keys */
-    float *p, *ds, *panels;        /* over the tile of queries */
+    float *dq, *delta;      /* over the sequence */
+    float *dk, *dv;         /* over the block of keys */
+    float *p, *ds, *panels; /* over the tile of queries */
+    float *strip;           /* for converting rows */
     block keys, values, key_rows;
     uint32_t columns[KEYS]; /* see hash_columns */
 } task_state;
 
-/* Replaces the scores in p by the probabilities after dropout, and dp in ds by the gradient of the scores. Masked
- * columns become 0. */
-static void softmax_backward_row(const task_state *w, int64_t query, span wide, span tile, float *p, float *ds) {
+/* For up to SOFTMAX_ROWS queries, replaces the scores in p by the probabilities, and dp in ds by the gradient of the
+ * scores. Masked columns become 0. */
+static void softmax_backward(const task_state *w, int64_t query, int64_t rows, span wide, float *p, float *ds) {
     const mg_attention_args *a = w->args;
-    const span visible = span_of(&w->keys, a->ranges.lo + query, a->ranges.hi + query, 1);
-    const float lse = a->lse[(int64_t)w->head * a->queries + query], delta = w->delta[query - w->start];
-    float factors[KEYS];
-    if (a->dropout.threshold) {
-        dropout_factors(a, w->columns, visible, query, w->head, factors);
-        multiply_rows(ds, factors, visible);
+    const visibility v = visibility_of(a, &w->keys, query, rows);
+    float lse[SOFTMAX_ROWS], delta[SOFTMAX_ROWS];
+    EACH_VECTOR(SOFTMAX_ROWS) {
+        lse[i] = a->lse[(int64_t)w->head * a->queries + query + mg_min(i, rows - 1)];
+        delta[i] = w->delta[query - w->start + mg_min(i, rows - 1)];
     }
-    const int lo = (int)visible.lo, hi = (int)visible.hi;
-#pragma omp simd
-    for (int j = (int)wide.lo; j < (int)wide.hi; j++) {
-        const float probability = mg_exp(p[j] - lse), d_score = probability * (ds[j] - delta);
-        p[j] = j >= lo && j < hi ? probability : 0;
-        ds[j] = j >= lo && j < hi ? d_score : 0;
-    }
-    if (a->dropout.threshold)
-        multiply_rows(p, factors, visible);
-    for (int i = 0; i < 2; i++) { /* accumulate_queries reads up to a strip beyond the visible keys */
-        fill(i ? ds : p, mg_max(tile.lo, visible.lo - STRIP), wide.lo, 0);
-        fill(i ? ds : p, wide.hi, mg_min(tile.hi, visible.hi + STRIP), 0);
+    for (int64_t j = wide.lo; j < wide.hi; j += LANES) {
+        vec x[SOFTMAX_ROWS], d_score[SOFTMAX_ROWS];
+        EACH_VECTOR(SOFTMAX_ROWS) x[i] = load(p + v.offset[i] + j) - lse[i];
+        exp_vectors(x, SOFTMAX_ROWS);
+        EACH_VECTOR(SOFTMAX_ROWS) d_score[i] = x[i] * (load(ds + v.offset[i] + j) - delta[i]);
+        if (is_masked(&v, j)) {
+            EACH_VECTOR(SOFTMAX_ROWS) {
+                const lane_mask visible = visible_lanes(v.own[i], j);
+                x[i] = choose(visible, x[i], (vec){0});
+                d_score[i] = choose(visible, d_score[i], (vec){0});
+            }
+        }
+        EACH_VECTOR(SOFTMAX_ROWS) {
+            store(p + v.offset[i] + j, x[i]);
+            store(ds + v.offset[i] + j, d_score[i]);
+        }
     }
 }
 
-static void backward_strip(const task_state *w, int64_t query, int64_t rows, span tile, float *p, float *ds) {
+/* accumulate_queries reads up to a strip beyond a query's keys. This clears the part of that outside `wide`. */
+MG_INLINE void clear_margins(float *row, span wide) {
+    if (wide.lo)
+        memset(row + wide.lo - STRIP, 0, STRIP * sizeof(float));
+    memset(row + wide.hi, 0, STRIP * sizeof(float));
+}
+
+/* Adds a strip's ds k to dq. A query's dq starts with the first block of keys that it sees, and is stored after the
+ * last. */
+static void accumulate_keys(task_state *w, int64_t query, int64_t rows, span all, const float *ds) {
     const mg_attention_args *a = w->args;
-    const span all = span_of(&w->keys, a->ranges.lo + query, a->ranges.hi + query, rows);
-    const int64_t row = query - w->start;
-    compute_scores(&w->keys, all, w->q + row * a->qk_size, rows, a->scale, p);
-    compute_scores(&w->values, all, w->d_out + row * a->v_size, rows, 1, ds);
-    for (int64_t i = 0; i < rows; i++)
-        softmax_backward_row(w, query + i, padded(all), tile, p + i * SCORE_STEP, ds + i * SCORE_STEP);
-    accumulate_rows(&w->key_rows, all, (words){ds, SCORE_STEP, 1}, rows, a->scale, w->dq + row * a->qk_size);
+    const int64_t d = a->qk_size;
+    const int32_t *lo = a->ranges.lo + query, *hi = a->ranges.hi + query;
+    float *dq = w->dq + (query - w->start) * d;
+    int64_t started = 0, ended = 0;
+    for (int64_t i = 0; i < rows; i++) {
+        started += lo[i] < w->keys.first;
+        ended += hi[i] <= w->keys.first + w->keys.count;
+    }
+    if (started)
+        fill(dq, started * d, rows * d, 0);
+    const operand result = head_rows(a, a->dq, query, w->head, ended, d);
+    accumulate_rows(&w->key_rows, all, (words){ds, SCORE_STEP, 1}, rows, a->scale, started, dq, region_of(&result));
+    store_tile(a->dtype, (void *)result.data, result.stride, dq, ended, d);
+}
+
+static void backward_strip(task_state *w, int64_t query, int64_t rows, int64_t next_rows, float *p, float *ds) {
+    const mg_attention_args *a = w->args;
+    const int32_t *lo = a->ranges.lo + query, *hi = a->ranges.hi + query;
+    const span all = span_of(&w->keys, lo, hi, rows), wide = padded(all);
+    const mg_head_view views[] = {a->q, output_view(a, a->d_out)};
+    for (int i = 0; i < 2; i++) {
+        block *tokens = i ? &w->values : &w->keys;
+        const operand both = head_rows(a, views[i], query, w->head, rows + next_rows, tokens->head_size);
+        const operand x = part_of(&both, 0, rows, 0, both.k), next = part_of(&both, rows, STRIP, 0, both.k);
+        compute_scores(tokens, all, read_lines(&x, x.k, w->strip), rows, i ? 1 : a->scale, i ? ds : p,
+                       region_of(&next));
+    }
+    float factors[STRIP][KEYS];
+    for (int64_t i = 0; a->dropout.threshold && i < rows; i++) {
+        const span visible = span_of(&w->keys, lo + i, hi + i, 1);
+        dropout_factors(a, w->columns, visible, query + i, w->head, factors[i]);
+        multiply_rows(ds + i * SCORE_STEP, factors[i], visible);
+    }
+    for (int64_t i = 0; i < rows; i += SOFTMAX_ROWS) {
+        prefetch_block(i ? &w->values : &w->keys, all.hi);
+        softmax_backward(w, query + i, rows - i, wide, p + i * SCORE_STEP, ds + i * SCORE_STEP);
+    }
+    for (int64_t i = 0; i < rows; i++) {
+        if (a->dropout.threshold)
+            multiply_rows(p + i * SCORE_STEP, factors[i], span_of(&w->keys, lo + i, hi + i, 1));
+        clear_margins(p + i * SCORE_STEP, wide);
+        clear_margins(ds + i * SCORE_STEP, wide);
+    }
+    accumulate_keys(w, query, rows, all, ds);
 }
 
 /* gradient[key] += scale * the sum over the tile's queries of weights[query, key] * x[query]. */
-static void accumulate_queries(const task_state *w, const float *x, int64_t d, int64_t query, int64_t rows, span tile,
+static void accumulate_queries(const task_state *w, mg_head_view x, int64_t d, int64_t query, int64_t rows,
                                const float *weights, float scale, float *gradient) {
     const mg_key_ranges ranges = w->args->ranges;
-    const block queries = {query, rows, d, w->panels};
-    pack_panels(&(operand){MG_F32, false, false, x + (query - w->start) * d, d, d, rows}, w->panels);
+    const span tile = span_of(&w->keys, ranges.lo + query, ranges.hi + query, rows);
+    block queries = block_of(w->args, x, w->head, d, query, rows, w->panels);
     for (int64_t key = tile.lo; key < tile.hi; key += STRIP) {
         const int64_t keys = mg_min(STRIP, tile.hi - key), token = w->keys.first + key;
         const span attending = span_of(&queries, ranges.query_lo + token, ranges.query_hi + token, keys);
-        accumulate_rows(&queries, attending, (words){weights + key, 1, SCORE_STEP}, keys, scale, gradient + key * d);
+        accumulate_rows(&queries, attending, (words){weights + key, 1, SCORE_STEP}, keys, scale, true,
+                        gradient + key * d, (region){0});
     }
 }
 
-static void backward_tile(const task_state *w, int64_t query, int64_t rows) {
+/* Takes a tile of the queries from `query` to before `end`. */
+static void backward_tile(task_state *w, int64_t query, int64_t end) {
     const mg_attention_args *a = w->args;
-    const span tile = span_of(&w->keys, a->ranges.lo + query, a->ranges.hi + query, rows);
-    for (int64_t i = 0; i < rows; i += STRIP)
-        backward_strip(w, query + i, mg_min(STRIP, rows - i), tile, w->p + i * SCORE_STEP, w->ds + i * SCORE_STEP);
-    accumulate_queries(w, w->d_out, a->v_size, query, rows, tile, w->p, 1, w->dv);
-    accumulate_queries(w, w->q, a->qk_size, query, rows, tile, w->ds, a->scale, w->dk);
+    const int64_t rows = mg_min(QUERIES, end - query);
+    for (int64_t i = 0; i < rows; i += STRIP) {
+        const int64_t count = mg_min(STRIP, rows - i);
+        backward_strip(w, query + i, count, end - query - i - count, w->p + i * SCORE_STEP, w->ds + i * SCORE_STEP);
+    }
+    accumulate_queries(w, output_view(a, a->d_out), a->v_size, query, rows, w->p, 1, w->dv);
+    accumulate_queries(w, a->q, a->qk_size, query, rows, w->ds, a->scale, w->dk);
 }
 
 /* delta = each query's out . d_out, which is the sum of p * dp over its keys. */
-static void load_queries(const task_state *w, int64_t length) {
+static void compute_deltas(const task_state *w, int64_t length) {
+    enum { ROWS = 4, AHEAD = 2 * ROWS };
     const mg_attention_args *a = w->args;
-    const int64_t d = a->v_size;
-    float *out = w->dq; /* borrowed until it is zeroed */
-    load_head(a, w->q, a->q, w->start, w->head, length, a->qk_size);
-    load_head(a, w->d_out, output_view(a, a->d_out), w->start, w->head, length, d);
-    load_head(a, out, output_view(a, a->out), w->start, w->head, length, d);
-    for (int64_t i = 0; i < length; i++) {
-        float dot = 0;
-#pragma omp simd reduction(+ : dot)
-        for (int64_t c = i * d; c < (i + 1) * d; c++)
-            dot += out[c] * w->d_out[c];
-        w->delta[i] = dot;
+    const int64_t d = a->v_size, width = mg_round_up(d, LANES);
+    const operand both[] = {head_rows(a, output_view(a, a->out), w->start, w->head, length, d),
+                            head_rows(a, output_view(a, a->d_out), w->start, w->head, length, d)};
+    for (int64_t row = 0; row < length; row += ROWS) {
+        words x[2];
+        for (int side = 0; side < 2; side++) {
+            const operand part = part_of(both + side, row, ROWS, 0, d),
+                          next = part_of(both + side, mg_min(row + AHEAD, length), ROWS, 0, d);
+            prefetch(region_of(&next));
+            x[side] = read_lines(&part, width, w->strip + side * ROWS * width);
+        }
+        vec sums[ROWS] = {0};
+        for (int64_t c = 0; c < width; c += LANES) {
+            EACH_VECTOR(ROWS) {
+                const int64_t line = mg_min(i, length - row - 1);
+                sums[i] += load(x[0].data + line * x[0].line + c) * load(x[1].data + line * x[1].line + c);
+            }
+        }
+        sum_lanes(sums, w->delta + row);
     }
-    fill(w->dq, 0, length * a->qk_size, 0);
 }
 
 /* Every array has room for the larger of the two head sizes, d. */
 static int64_t workspace_floats(int64_t length, int64_t d) {
-    return 2 * (int64_t)SCORES + 6 * block_floats(KEYS, d) + length * (3 * d + 1);
+    return 2 * (int64_t)SCORES + 7 * block_floats(KEYS, d) + length * d + mg_round_up(length, LINE_FLOATS);
 }
 
 static void backward_task(const void *context, int64_t task, float *workspace) {
@@ -110,20 +172,19 @@ static void backward_task(const void *context, int64_t task, float *workspace) {
     const int64_t d = a->qk_size, d_v = a->v_size;
     const int64_t start = job->bounds[task / head_count(a)], end = job->bounds[task / head_count(a) + 1];
     const int64_t size = block_floats(KEYS, mg_max(d, d_v)), sequence_floats = (end - start) * mg_max(d, d_v);
-    float *blocks = workspace + 2 * (int64_t)SCORES, *queries = blocks + 6 * size;
+    float *blocks = workspace + 2 * (int64_t)SCORES, *dq = blocks + 7 * size;
     task_state w = {a,
                     head,
                     start,
-                    queries,
-                    queries + sequence_floats,
-                    queries + 2 * sequence_floats,
-                    queries + 3 * sequence_floats,
+                    dq,
+                    dq + sequence_floats,
                     .dk = blocks + 3 * size,
                     .dv = blocks + 4 * size,
                     .p = workspace,
                     .ds = workspace + SCORES,
-                    .panels = blocks + 5 * size};
-    load_queries(&w, end - start);
+                    .panels = blocks + 5 * size,
+                    .strip = blocks + 6 * size};
+    compute_deltas(&w, end - start);
     for (int64_t first = start; first < end; first += KEYS) {
         const int64_t count = mg_min(KEYS, end - first), end_query = a->ranges.query_hi[first + count - 1];
         if (job->partials) {
@@ -131,20 +192,19 @@ static void backward_task(const void *context, int64_t task, float *workspace) {
             w.dk = own + first * d;
             w.dv = own + a->keys * d + first * d_v;
         }
-        w.keys = pack_transposed(a, a->k, group_first_head(a, head), d, first, count, blocks);
-        w.values = pack_transposed(a, a->v, group_first_head(a, head), d_v, first, count, blocks + size);
-        w.key_rows = pack_rows(a, a->k, group_first_head(a, head), d, first, count, blocks + 2 * size);
+        w.keys = block_of(a, a->k, group_first_head(a, head), d, first, count, blocks);
+        w.values = block_of(a, a->v, group_first_head(a, head), d_v, first, count, blocks + size);
+        w.key_rows = block_of(a, a->k, group_first_head(a, head), d, first, count, blocks + 2 * size);
         hash_columns(a, &w.keys, w.columns);
         fill(w.dk, 0, count * d, 0);
         fill(w.dv, 0, count * d_v, 0);
         for (int64_t query = a->ranges.query_lo[first]; query < end_query; query += QUERIES)
-            backward_tile(&w, query, mg_min(QUERIES, end_query - query));
+            backward_tile(&w, query, end_query);
         if (!job->partials) {
             store_head(a, a->dk, first, head, w.dk, count, d);
             store_head(a, a->dv, first, head, w.dv, count, d_v);
         }
     }
-    store_head(a, a->dq, start, head, w.dq, end - start, d);
 }
 
 /* Sums the partial dk or dv of a group's query heads, for one block of keys. */

@@ -10,47 +10,106 @@ typedef struct {
     int64_t tiles;
 } forward_job;
 
-static void attend_strip(const mg_attention_args *a, const block *keys, const block *values, const uint32_t *columns,
-                         int head, int64_t query, int64_t rows, const float *q, softmax *softmaxes, float *out) {
-    _Alignas(64) float scores[STRIP * SCORE_STEP], factors[KEYS];
-    const span all = span_of(keys, a->ranges.lo + query, a->ranges.hi + query, rows), wide = padded(all);
-    if (all.lo == all.hi)
-        return;
-    compute_scores(keys, all, q, rows, a->scale, scores);
-    for (int64_t i = 0; i < rows; i++) {
-        float *row = scores + i * SCORE_STEP;
-        const span visible = span_of(keys, a->ranges.lo + query + i, a->ranges.hi + query + i, 1);
-        fill(row, wide.lo, visible.lo, -INFINITY);
-        fill(row, visible.hi, wide.hi, -INFINITY);
-        online_softmax_step(softmaxes + i, row + wide.lo, wide.hi - wide.lo, out + i * a->v_size, a->v_size);
-        if (a->dropout.threshold) {
-            dropout_factors(a, columns, visible, query + i, head, factors);
-            multiply_rows(row, factors, visible);
+/* Replaces the scores in the columns `wide` of up to SOFTMAX_ROWS queries by exp(score - row_max), or by 0 where they
+ * are masked. */
+static void softmax_rows(const mg_attention_args *a, const block *keys, int64_t query, int64_t rows, span wide,
+                         float *scores, softmax *softmaxes, float *out) {
+    const visibility v = visibility_of(a, keys, query, rows);
+    vec top[SOFTMAX_ROWS], sums[4] = {0}, x[SOFTMAX_ROWS];
+    EACH_VECTOR(SOFTMAX_ROWS) top[i] = splat(-INFINITY);
+    for (int64_t j = wide.lo; j < wide.hi; j += LANES) {
+        EACH_VECTOR(SOFTMAX_ROWS) x[i] = load(scores + v.offset[i] + j);
+        if (is_masked(&v, j)) {
+            EACH_VECTOR(SOFTMAX_ROWS) {
+                x[i] = choose(visible_lanes(v.own[i], j), x[i], splat(-INFINITY));
+                store(scores + v.offset[i] + j, x[i]);
+            }
+        }
+        EACH_VECTOR(SOFTMAX_ROWS) top[i] = larger(top[i], x[i]);
+    }
+    EACH_VECTOR(SOFTMAX_ROWS) {
+        const int64_t row = mg_min(i, rows - 1);
+        raise_max(softmaxes + row, largest_lane(top[i])[0], out + row * a->v_size, a->v_size);
+        top[i] = splat(softmaxes[row].row_max);
+    }
+    for (int64_t j = wide.lo; j < wide.hi; j += LANES) {
+        EACH_VECTOR(SOFTMAX_ROWS) x[i] = load(scores + v.offset[i] + j) - top[i];
+        exp_vectors(x, SOFTMAX_ROWS);
+        EACH_VECTOR(SOFTMAX_ROWS) {
+            store(scores + v.offset[i] + j, x[i]);
+            sums[i] += x[i];
         }
     }
-    accumulate_rows(values, all, (words){scores, SCORE_STEP, 1}, rows, 1, out);
+    float totals[4];
+    sum_lanes(sums, totals);
+    for (int64_t i = 0; i < mg_min(rows, SOFTMAX_ROWS); i++)
+        softmaxes[i].row_sum += totals[i];
+}
+
+/* One task. */
+typedef struct {
+    const mg_attention_args *args;
+    int head;
+    int64_t first;     /* query */
+    operand q, result; /* in memory */
+    words q_rows;      /* in fp32 */
+    float *out;        /* before the division by the softmax's sum */
+    block keys, values;
+    softmax softmaxes[QUERIES];
+    uint32_t columns[KEYS]; /* see hash_columns */
+} query_tile;
+
+static void attend_strip(query_tile *t, int64_t row, int64_t rows) {
+    _Alignas(64) float scores[STRIP * SCORE_STEP], factors[KEYS];
+    const mg_attention_args *a = t->args;
+    const int64_t query = t->first + row, d_v = a->v_size;
+    const int32_t *lo = a->ranges.lo + query, *hi = a->ranges.hi + query;
+    const span all = span_of(&t->keys, lo, hi, rows);
+    if (all.lo == all.hi)
+        return;
+    const bool is_first = lo[0] >= t->keys.first, is_last = hi[rows - 1] <= t->keys.first + t->keys.count;
+    const operand next = part_of(&t->q, row + rows, STRIP, 0, a->qk_size),
+                  result = part_of(&t->result, row, rows, 0, d_v);
+    const words q = {t->q_rows.data + row * t->q_rows.line, t->q_rows.line, 1};
+    float *out = t->out + row * d_v;
+    compute_scores(&t->keys, all, q, rows, a->scale, scores, region_of(&next));
+    for (int64_t i = 0; i < rows; i += SOFTMAX_ROWS) {
+        prefetch_block(i ? &t->values : &t->keys, all.hi);
+        softmax_rows(a, &t->keys, query + i, rows - i, padded(all), scores + i * SCORE_STEP, t->softmaxes + row + i,
+                     out + i * d_v);
+    }
+    for (int64_t i = 0; a->dropout.threshold && i < rows; i++) {
+        const span visible = span_of(&t->keys, lo + i, hi + i, 1);
+        dropout_factors(a, t->columns, visible, query + i, t->head, factors);
+        multiply_rows(scores + i * SCORE_STEP, factors, visible);
+    }
+    accumulate_rows(&t->values, all, (words){scores, SCORE_STEP, 1}, rows, 1, !is_first, out,
+                    is_last ? region_of(&result) : (region){0});
+    for (int64_t i = 0; is_last && i < rows; i++)
+        store_output(a, t->softmaxes[row + i], out + i * d_v, at(a->dtype, result.data, i * result.stride), query + i,
+                     t->head);
 }
 
 static void attend_tile(const mg_attention_args *a, int head, int64_t query, int64_t rows, float *workspace) {
     const int64_t d = a->qk_size, d_v = a->v_size, end = a->ranges.hi[query + rows - 1];
-    float *panels = workspace + block_floats(KEYS, d), *q = panels + block_floats(KEYS, d_v), *out = q + rows * d;
-    softmax softmaxes[QUERIES];
-    uint32_t columns[KEYS];
+    float *panels = workspace + block_floats(KEYS, d), *q = panels + block_floats(KEYS, d_v);
+    query_tile t = {a,
+                    head,
+                    query,
+                    head_rows(a, a->q, query, head, rows, d),
+                    head_rows(a, output_view(a, a->out), query, head, rows, d_v),
+                    .out = q + rows * d};
+    t.q_rows = read_lines(&t.q, d, q);
     for (int64_t i = 0; i < rows; i++)
-        softmaxes[i] = EMPTY_SOFTMAX;
-    load_head(a, q, a->q, query, head, rows, d);
-    fill(out, 0, rows * d_v, 0);
+        t.softmaxes[i] = EMPTY_SOFTMAX;
     for (int64_t first = a->ranges.lo[query]; first < end; first += KEYS) {
         const int64_t count = mg_min(KEYS, end - first);
-        const block keys = pack_transposed(a, a->k, group_first_head(a, head), d, first, count, workspace);
-        const block values = pack_rows(a, a->v, group_first_head(a, head), d_v, first, count, panels);
-        hash_columns(a, &keys, columns);
-        for (int64_t i = 0; i < rows; i += STRIP)
-            attend_strip(a, &keys, &values, columns, head, query + i, mg_min(STRIP, rows - i), q + i * d, softmaxes + i,
-                         out + i * d_v);
+        t.keys = block_of(a, a->k, group_first_head(a, head), d, first, count, workspace);
+        t.values = block_of(a, a->v, group_first_head(a, head), d_v, first, count, panels);
+        hash_columns(a, &t.keys, t.columns);
+        for (int64_t row = 0; row < rows; row += STRIP)
+            attend_strip(&t, row, mg_min(STRIP, rows - row));
     }
-    for (int64_t i = 0; i < rows; i++)
-        store_output(a, softmaxes[i], out + i * d_v, query + i, head);
 }
 
 /* ---- Decode: one query over the KV cache. Reading the cache bounds its speed, so keys and values are read once for
@@ -63,12 +122,24 @@ static int64_t decode_floats(const mg_attention_args *a) {
     return BLOCK * width + a->heads_per_group * (2 * width + BLOCK + (int64_t)(sizeof(softmax) / sizeof(float)));
 }
 
-static void prefetch(const operand *x, int64_t first, int64_t count) {
-    const int64_t size = mg_dtype_size(x->dtype);
-    const char *rows = at(x->dtype, x->data, first * x->stride);
-    for (int64_t i = 0; i < count; i++)
-        for (int64_t byte = 0; byte < x->k * size; byte += 64)
-            __builtin_prefetch(rows + i * x->stride * size + byte, 0, 2);
+/* Replaces n scores by exp(score - row_max). */
+static void softmax_row(softmax *s, float *scores, int64_t n, float *out, int64_t head_size) {
+    raise_max(s, max_of(scores, n), out, head_size);
+    const float row_max = s->row_max;
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t j = 0; j < n; j++) {
+        scores[j] = mg_exp(scores[j] - row_max);
+        sum += scores[j];
+    }
+    s->row_sum += sum;
+}
+
+MG_INLINE void prefetch_tokens(const operand *x, int64_t first, int64_t count) {
+    region tokens = region_of(x);
+    tokens.data += first * tokens.stride;
+    tokens.rows = count;
+    prefetch(tokens);
 }
 
 /* scores[head * BLOCK + j] for up to KEYS_PER_DOT keys. */
@@ -96,8 +167,8 @@ static void decode(const mg_attention_args *a, int64_t query, int first_head, fl
         read_lines(&(operand){a->dtype, false, true, head_at(a, a->q, query, first_head), a->q.head, heads, d},
                    mg_round_up(d, LANES), queries);
     const int64_t lo = a->ranges.lo[query], length = a->ranges.hi[query] - lo;
-    const operand keys = {a->dtype, false, true, head_at(a, a->k, lo, first_head), a->k.token, length, d};
-    const operand values = {a->dtype, false, true, head_at(a, a->v, lo, first_head), a->v.token, length, d_v};
+    const operand keys = head_rows(a, a->k, lo, first_head, length, d);
+    const operand values = head_rows(a, a->v, lo, first_head, length, d_v);
     fill(out, 0, heads * d_v, 0);
     for (int64_t head = 0; head < heads; head++)
         softmaxes[head] = EMPTY_SOFTMAX;
@@ -105,18 +176,19 @@ static void decode(const mg_attention_args *a, int64_t query, int first_head, fl
         const operand part = part_of(&values, first, BLOCK, 0, d_v);
         for (int64_t j = 0; j < part.lines; j += KEYS_PER_DOT) {
             const int64_t next = mg_min(first + j + BLOCK, length), ahead = mg_min(KEYS_PER_DOT, length - next);
-            prefetch(&keys, next, ahead);
-            prefetch(&values, next, ahead);
+            prefetch_tokens(&keys, next, ahead);
+            prefetch_tokens(&values, next, ahead);
             const operand some = part_of(&keys, first + j, KEYS_PER_DOT, 0, d);
             dot_keys(a, q, &some, workspace, scores + j);
         }
         for (int64_t head = 0; head < heads; head++)
-            online_softmax_step(softmaxes + head, scores + head * BLOCK, part.lines, out + head * d_v, d_v);
+            softmax_row(softmaxes + head, scores + head * BLOCK, part.lines, out + head * d_v, d_v);
         const words v = read_lines(&part, d_v, workspace);
         serial_gemm(false, false, heads, d_v, part.lines, 1, scores, BLOCK, v.data, v.line, 1, out, d_v);
     }
     for (int head = 0; head < heads; head++)
-        store_output(a, softmaxes[head], out + head * d_v, query, first_head + head);
+        store_output(a, softmaxes[head], out + head * d_v, head_at(a, output_view(a, a->out), query, first_head + head),
+                     query, first_head + head);
 }
 
 /* ---- Scheduling ---- */

@@ -1,40 +1,63 @@
 /* The microkernel, which holds a tile of the result in registers. It is instantiated for each tile size. */
 #include "gemm.h"
 
-MG_INLINE void multiply_tile(const strip_gemm_args *p, const float *b, int64_t col, bool paired, int rows,
-                             int vectors) {
+/* What an instance of the microkernel knows of its operands. Members that are constants become part of its code. */
+typedef struct {
+    bool paired;
+    int64_t line, step, b_step;
+} layout;
+
+/* multiply_add into the sum's own register. Left to itself, GCC moves sums between registers and spills them. */
+MG_INLINE vec accumulate(bool paired, vec a, vec b, vec sum) {
+#if LANES == 8
+    (void)paired;
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return multiply_add(paired, a, b, sum);
+#endif
+}
+
+MG_INLINE void multiply_tile(const strip_gemm_args *p, const float *b, int64_t col, layout l, int rows, int vectors) {
     vec sum[STRIP][VECTORS] = {0};
     const word *a = p->a.data;
-    const int64_t line = p->a.line, step = p->a.step, b_step = p->b_step, ldc = p->ldc, ld_addend = p->ld_addend;
+    const int64_t ldc = p->ldc;
     float *c = p->c + col;
     UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
         __builtin_prefetch(c + i * ldc + j, 1);
 #pragma GCC unroll 4
-    for (int64_t k = p->depth; k > 0; k--, a += step, b += b_step) {
+    for (int64_t k = p->depth; k > 0; k--, a += l.step, b += l.b_step) {
         vec right[VECTORS];
         UNROLLED for (int64_t j = 0; j < vectors; j++) right[j] = load(b + j * LANES);
         UNROLLED for (int i = 0; i < rows; i++) {
-            const vec left = splat(a[i * line]);
-            UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = multiply_add(paired, left, right[j], sum[i][j]);
+            const vec left = splat(a[i * l.line]);
+            UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = accumulate(l.paired, left, right[j], sum[i][j]);
         }
     }
-    const float alpha = p->alpha, beta = p->beta, *addend = p->addend;
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int64_t j = 0; j < vectors; j++) {
-            const vec rest = addend ? beta * load(addend + i * ld_addend + col + j * LANES) : (vec){0};
-            store(c + i * ldc + j * LANES, alpha * sum[i][j] + rest);
-        }
+    const vec alpha = splat(p->alpha), beta = splat(p->beta);
+    if (p->addend) {
+        const float *addend = p->addend + col;
+        const int64_t ld_addend = p->ld_addend;
+        UNROLLED for (int i = 0; i < rows; i++, c += ldc, addend += ld_addend)
+            UNROLLED for (int64_t j = 0; j < vectors; j++)
+                store(c + j * LANES, accumulate(false, beta, load(addend + j * LANES), alpha * sum[i][j]));
+    } else {
+        UNROLLED for (int i = 0; i < rows; i++, c += ldc) UNROLLED for (int64_t j = 0; j < vectors; j++)
+            store(c + j * LANES, alpha * sum[i][j]);
     }
 }
 
-#define SIZE(rows, vectors)                                  \
-    case (rows)*8 + (vectors):                               \
-        if ((vectors) <= VECTORS)                            \
-            multiply_tile(p, b, col, paired, rows, vectors); \
+/* ---- Tiles of any size ---- */
+
+#define SIZE(rows, vectors)                             \
+    case (rows)*8 + (vectors):                          \
+        if ((vectors) <= VECTORS)                       \
+            multiply_tile(p, b, col, l, rows, vectors); \
         break;
 #define SIZES(rows) SIZE(rows, 1) SIZE(rows, 2) SIZE(rows, 3) SIZE(rows, 4)
 
 MG_INLINE void multiply_sized(const strip_gemm_args *p, const float *b, int64_t col, bool paired, int64_t vectors) {
+    const layout l = {paired, p->a.line, p->a.step, p->b_step};
     switch (p->rows * 8 + vectors) { SIZES(1) SIZES(2) SIZES(3) SIZES(4) SIZES(5) SIZES(6) default : break; }
 }
 
@@ -60,17 +83,42 @@ static void multiply_edge(const strip_gemm_args *p, const float *b, int64_t col)
         memcpy(p->c + i * p->ldc + col, buffer + i * PANEL, (size_t)cols * sizeof(float));
 }
 
-void strip_gemm(const strip_gemm_args *p) {
+/* ---- Full tiles of a packed b, where nearly all the time goes ---- */
+
+MG_INLINE void multiply_full_tiles(const strip_gemm_args *p, layout l) {
     const float *b = p->b;
-    region ahead = p->ahead;
-    const int64_t lines_per_panel =
-        ahead.rows ? mg_ceil_div(ahead.rows * mg_ceil_div(ahead.bytes, 64) * PANEL, p->cols) : 0;
-    for (int64_t col = 0, byte = 0; col < p->cols; col += PANEL, b += p->b_panel) {
-        for (int64_t line = 0; line < lines_per_panel && ahead.rows > 0; line++) {
-            __builtin_prefetch(ahead.data + byte, 0, 2);
-            if ((byte += 64) >= ahead.bytes)
-                byte = 0, ahead.data += ahead.stride, ahead.rows--;
+    const char *row = p->ahead.data;
+    int64_t byte = 0, lines = p->ahead.rows * mg_ceil_div(p->ahead.bytes, 64);
+    const int64_t lines_per_tile = lines ? mg_ceil_div(lines, p->cols / PANEL) : 0;
+    for (int64_t col = 0; col + PANEL <= p->cols; col += PANEL, b += p->b_panel) {
+        for (const int64_t rest = mg_max(lines - lines_per_tile, 0); lines > rest; lines--) {
+            __builtin_prefetch(row + byte, 0, 2);
+            if ((byte += 64) >= p->ahead.bytes)
+                byte = 0, row += p->ahead.stride;
         }
+        multiply_tile(p, b, col, l, STRIP, VECTORS);
+    }
+}
+
+MG_INLINE void multiply_full(const strip_gemm_args *p, bool paired) {
+    if (p->a.step == 1)
+        multiply_full_tiles(p, (layout){paired, p->a.line, 1, PANEL});
+    else if (p->a.step == STRIP_STEP)
+        multiply_full_tiles(p, (layout){paired, 1, STRIP_STEP, PANEL});
+    else
+        multiply_full_tiles(p, (layout){paired, 1, p->a.step, PANEL});
+}
+
+void strip_gemm(const strip_gemm_args *p) {
+    int64_t col = 0;
+    if (p->rows == STRIP && p->cols >= PANEL && p->b_step == PANEL && (p->a.step == 1 || p->a.line == 1)) {
+        if (LANES == 16 && p->paired)
+            multiply_full(p, true);
+        else
+            multiply_full(p, false);
+        col = p->cols / PANEL * PANEL;
+    }
+    for (const float *b = p->b + col / PANEL * p->b_panel; col < p->cols; col += PANEL, b += p->b_panel) {
         const int64_t cols = mg_min(PANEL, p->cols - col);
         if (cols % LANES)
             multiply_edge(p, b, col);
