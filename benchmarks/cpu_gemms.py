@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import report
@@ -22,7 +21,7 @@ LEVELS = {"avx512": "SkylakeX", "avx2": "Haswell", "baseline": "Nehalem"}
 # The rows, inputs and outputs of a linear layer: gpt-cpu's, and GPT-2's in decoding.
 STEP = [(2048, 256, 768), (2048, 256, 256), (2048, 256, 1024), (2048, 1024, 256), (2048, 256, 4096)]
 DECODING = [(rows, *sides) for rows in (1, 16) for sides in [(768, 3072), (3072, 768)]]
-ROUNDS, UNCACHED_BYTES = 7, 256 << 20
+ROUNDS, UNCACHED_BYTES = 15, 256 << 20
 ROW_MAJOR, PLAIN, TRANSPOSED = 101, 111, 112
 
 Array = NDArray[np.float32]
@@ -30,14 +29,19 @@ blas = ctypes.CDLL(str(Path(scipy_openblas32.get_lib_dir(), scipy_openblas32.get
 
 
 def by_openblas(a: Array, b: Array, c: Array, layout: tuple[int, int]) -> None:
-    """c = op(a) op(b). One row goes to sgemv, which is several times faster there."""
+    """c = op(a) op(b), but a weight gradient is added to c, as megac's is.
+
+    One row goes to sgemv, which is several times faster there.
+    """
     (m, n), one, zero = c.shape, ctypes.c_float(1), ctypes.c_float(0)
     k = a.size // m
     if m == 1:
         blas.scipy_cblas_sgemv(ROW_MAJOR, PLAIN, n, k, one, b.ctypes, k, a.ctypes, 1, zero, c.ctypes, 1)
     else:
         operands = a.ctypes, a.shape[1], b.ctypes, b.shape[1]
-        blas.scipy_cblas_sgemm(ROW_MAJOR, *layout, m, n, k, one, *operands, zero, c.ctypes, n)
+        blas.scipy_cblas_sgemm(
+            ROW_MAJOR, *layout, m, n, k, one, *operands, one if layout[0] == TRANSPOSED else zero, c.ctypes, n
+        )
 
 
 def seconds_of(function: Callable[..., object], *arguments: object) -> float:
@@ -46,10 +50,10 @@ def seconds_of(function: Callable[..., object], *arguments: object) -> float:
     return time.thread_time() - started
 
 
-def compare_rates(flops: int, ours: Callable[[], float], theirs: Callable[[], float]) -> list[float]:
+def compare_rates(flops: int, ours: Callable[[], float], theirs: Callable[[], float]) -> str:
     """Each side's GFLOP/s and their ratio, as medians of alternating rounds."""
     rates = flops / 1e9 / np.array([(ours(), theirs()) for _ in range(1 + ROUNDS)][1:])
-    return [*np.median(rates, axis=0), median(rates[:, 0] / rates[:, 1])]
+    return "{:.0f} / {:.0f} = {:.2f}".format(*np.median(rates, axis=0), report.estimate(rates[:, 0] / rates[:, 1]))
 
 
 def normal(*shape: int) -> Array:
@@ -60,10 +64,10 @@ def check(ours: megac.Tensor, theirs: Array) -> None:
     np.testing.assert_allclose(ours.numpy(), theirs, atol=1e-5 * np.abs(theirs).max())
 
 
-def training(rows: int, inputs: int, outputs: int) -> dict[str, list[float]]:
+def training(rows: int, inputs: int, outputs: int) -> dict[str, str]:
     arrays = normal(rows, inputs), normal(outputs, inputs), normal(rows, outputs)
     (x, w, dy), (x_, w_, dy_) = arrays, map(megac.tensor, arrays)
-    y, dx, dw, leaf = np.empty_like(dy), np.empty_like(x), np.empty_like(w), megac.tensor(w, requires_grad=True)
+    y, dx, dw, leaf = np.empty_like(dy), np.empty_like(x), np.zeros_like(w), megac.tensor(w, requires_grad=True)
     gemms = {
         "x W^T": (lambda: seconds_of(linear, x_, w_), (x, w, y, (PLAIN, TRANSPOSED))),
         "dy W": (lambda: seconds_of(megac.matmul, dy_, w_), (dy, w, dx, (PLAIN, PLAIN))),
@@ -73,12 +77,12 @@ def training(rows: int, inputs: int, outputs: int) -> dict[str, list[float]]:
         name: compare_rates(2 * rows * inputs * outputs, ours, lambda call=call: seconds_of(by_openblas, *call))
         for name, (ours, call) in gemms.items()
     }
-    for ours, theirs in (linear(x_, w_), y), (dy_ @ w_, dx), (leaf.grad / (1 + ROUNDS), dw):
+    for ours, theirs in (linear(x_, w_), y), (dy_ @ w_, dx), (leaf.grad, dw):
         check(ours, theirs)
     return found
 
 
-def decoding(rows: int, inputs: int, outputs: int) -> dict[str, list[float]]:
+def decoding(rows: int, inputs: int, outputs: int) -> dict[str, str]:
     """Over more weights than the caches hold, as in a model."""
     x, w, y = normal(rows, inputs), normal(outputs, inputs), np.empty((rows, outputs), np.float32)
     weights = np.stack([w] * (UNCACHED_BYTES // w.nbytes))
@@ -97,10 +101,7 @@ def measure(level: str) -> str:
     found = run_side(sys.executable, "cpu_gemms.py", "--one-level", **environment)
     names = list(found["layers"][0])
     rows = [
-        [
-            " x ".join(map(str, shape)),
-            *("{:.0f} / {:.0f} = **{:.2f}x**".format(*layer[name]) if name in layer else "" for name in names),
-        ]
+        [" x ".join(map(str, shape)), *(layer.get(name, "") for name in names)]
         for shape, layer in zip(STEP + DECODING, found["layers"], strict=True)
     ]
     table = report.table(["Rows x inputs x outputs", *(f"`{name}`" for name in names)], rows)

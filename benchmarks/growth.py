@@ -2,41 +2,55 @@
 
 import argparse
 import json
+import sys
+from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import report
-from sides import run_megac, run_torch, tuned_environment
+from sides import PEER_PYTHON, Side, run_in_lockstep, tuned_environment
 from workload import WORKLOADS, peer_of
 
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
-def arguments(samples: int, length: int, **config: Any) -> list[object]:
-    change = {"micro_batch_size": samples, "global_batch_size": samples, "seq_length": length, "config": config}
-    return ["--change", json.dumps(change | {"warm_up_steps": 1}), "--steps", 3]
+def sides_of(workload: str, samples: int, length: int, steps: int) -> dict[str, Side]:
+    def arguments(**config: Any) -> list[object]:
+        change = {"micro_batch_size": samples, "global_batch_size": samples, "seq_length": length, "config": config}
+        return [workload, "--change", json.dumps(change | {"warm_up_steps": 1}), "--steps", steps, "--lockstep"]
 
-
-def measure(workload: str, samples: int, length: int) -> dict[str, dict[str, Any]]:
+    tuned = tuned_environment() or {}
     return {
-        "megac": run_megac(workload, *arguments(samples, length)),
-        "megac, full recompute": run_megac(workload, *arguments(samples, length, **RECOMPUTE)),
-        f"{peer_of(workload)} eager, tuned": run_torch(
-            workload, *arguments(samples, length), "--eager", **tuned_environment() or {}
-        ),
+        "megac": Side(sys.executable, "megac_side.py", *arguments()),
+        "megac, full recompute": Side(sys.executable, "megac_side.py", *arguments(**RECOMPUTE)),
+        f"{peer_of(workload)} eager, tuned": Side(PEER_PYTHON, "torch_side.py", *arguments(), "--eager", **tuned),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    workload = parser.parse_args().workload
-    samples, length = (WORKLOADS[workload][key] for key in ("micro_batch_size", "seq_length"))
-    base, rows = measure(workload, samples, length), []
-    for shape in (10 * samples, length), (samples, 10 * length):
-        for side, run in measure(workload, *shape).items():
-            seconds, mebibytes = run["step_ms"] / 1e3, run["peak_bytes"] / 2**20
-            slower, larger = (f"{run[key] / base[side][key]:.1f}x" for key in ("step_ms", "peak_bytes"))
-            rows.append([f"{shape[0]} x {shape[1]}", side, f"{seconds:.2f}", slower, f"{mebibytes:,.0f}", larger])
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of each side")
+    args = parser.parse_args()
+    samples, length = (WORKLOADS[args.workload][key] for key in ("micro_batch_size", "seq_length"))
+    base, *grown = shapes = (samples, length), (10 * samples, length), (samples, 10 * length)
+    sides = {shape: sides_of(args.workload, *shape, args.steps) for shape in shapes}
+    with ExitStack() as cleanup:
+        run_in_lockstep([sides[shape][name] for name in sides[base] for shape in shapes], cleanup)
+        runs = {(shape, name): side.result() for shape in shapes for name, side in sides[shape].items()}
+
+    def row(shape: tuple[int, int], name: str) -> list[str]:
+        run, small = runs[shape, name], runs[base, name]
+        return [
+            "{} x {}".format(*shape),
+            name,
+            f"{run['step_ms'] / 1e3:.2f}",
+            f"{report.estimate(np.divide(run['step_seconds'], small['step_seconds'])):.1f}",
+            f"{run['peak_bytes'] / 2**20:,.0f}",
+            f"{run['peak_bytes'] / small['peak_bytes']:.1f}x",
+        ]
+
+    rows = (row(shape, name) for shape in grown for name in sides[shape])
     print(report.table(["Batch", "Side", "Seconds a step", "Growth", "Peak MiB", "Growth"], rows))
 
 

@@ -1,13 +1,34 @@
 """What a section's script prints: Markdown tables, a chart, or why it measured nothing."""
 
+import math
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from statistics import median
+from typing import Any, NamedTuple, NoReturn
 
 UNMEASURED = 77  # a script's exit status
 CHARTS = "MEGAC_BENCH_CHARTS"  # the variable that names the folder for charts; without it none is drawn
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def __format__(self, style: str) -> str:
+        unit = "" if style.endswith("%") else "x"
+        return f"**{self.value:{style}}{unit}** ({self.low:{style}} to {self.high:{style}})"
+
+
+def estimate(samples: Iterable[float]) -> Estimate:
+    """The median, with its 95% confidence interval by the sign test. Under nine samples, that is their range."""
+    ordered = sorted(samples)
+    count, outside = len(ordered), 0
+    while 2 * sum(math.comb(count, below) for below in range(outside + 2)) <= 0.05 * 2**count:
+        outside += 1
+    return Estimate(median(ordered), ordered[outside], ordered[-1 - outside])
 
 
 def row(cells: Iterable[object]) -> str:

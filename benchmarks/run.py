@@ -22,8 +22,10 @@ SECTION = re.compile(r"^(<!-- (?P<name>[\w-]+): (?P<command>[^\n]+) -->\n).*?^(?
 
 
 def source_of(name: str) -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    processor = found[1] if found else "an unnamed processor"
+    facts = dict(re.findall(r"(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    processor = facts.get("model name", "an unnamed processor")
+    if "cpu family" in facts:  # a virtual machine's name does not tell the generation
+        processor += f" (family {facts['cpu family']}, model {facts['model']})"
     return f"`make bench BENCH={name}`, on {len(os.sched_getaffinity(0))} cores of {processor}."
 
 

@@ -99,7 +99,3 @@ def run_side(python: str, script: str, *arguments: object, **environment: str) -
 
 def run_megac(*arguments: object, **environment: str) -> dict[str, Any]:
     return run_side(sys.executable, "megac_side.py", *arguments, **environment)
-
-
-def run_torch(*arguments: object, **environment: str) -> dict[str, Any]:
-    return run_side(PEER_PYTHON, "torch_side.py", *arguments, **environment)

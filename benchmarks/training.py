@@ -27,10 +27,15 @@ class Comparison:
     def figure(self, side: str, key: str) -> float:
         return median(run[key] for run in self.runs[side])
 
-    def speedups(self, side: str) -> list[float]:
-        """For each round, the median over its steps of a peer's time divided by megac's."""
+    def speedups(self, side: str) -> list[report.Estimate]:
+        """For each round, a peer's time divided by megac's, over the steps."""
         rounds = zip(self.runs["megac"], self.runs[side], strict=False)
-        return [median(np.divide(theirs["step_seconds"], ours["step_seconds"])) for ours, theirs in rounds]
+        return [report.estimate(np.divide(theirs["step_seconds"], ours["step_seconds"])) for ours, theirs in rounds]
+
+    def variants(self, mode: str) -> list[str]:
+        """A mode's sides, the fastest in the first round first."""
+        sides = [side for side in self.runs if side.startswith(f"{peer_of(self.workload)} {mode}")]
+        return sorted(sides, key=lambda side: self.speedups(side)[0].value)
 
     def disagreements(self) -> Iterator[str]:
         """With dropout there are none to find: each side draws its own masks."""
@@ -43,20 +48,25 @@ class Comparison:
         stock, target = f"{peer_of(self.workload)} {mode}", WORKLOADS[self.workload].get("target", {})
         if stock not in self.runs:
             return [stock, *["unmeasured"] * 3]
-        fastest = min((side for side in self.runs if side.startswith(stock)), key=lambda s: median(self.speedups(s)))
-        speedups, memory_peer = (
-            self.speedups(fastest),
-            stock if WORKLOADS[self.workload]["device"] == "cpu" else fastest,
-        )
-        found = {
-            "speed": median(speedups),
-            "memory": self.figure("megac", "peak_bytes") / self.figure(memory_peer, "peak_bytes"),
-            "start": self.runs[stock][0]["first_step_s"] / self.runs["megac"][0]["first_step_s"],
+        fastest = self.variants(mode)[0]
+        values, lows, highs = zip(*self.speedups(fastest), strict=True)
+        memory_peer = stock if WORKLOADS[self.workload]["device"] == "cpu" else fastest
+        cells = {
+            "speed": f"{report.Estimate(median(values), min(lows), max(highs)):.2f}",
+            "memory": f"**{self.figure('megac', 'peak_bytes') / self.figure(memory_peer, 'peak_bytes'):.2f}x**",
+            "start": f"**{self.runs[stock][0]['first_step_s'] / self.runs['megac'][0]['first_step_s']:.2f}x**",
         }
-        notes = {key: f" (target {target[key]}x)" for key in found if key in target and target["against"] == mode}
-        if len(speedups) > 1:
-            notes["speed"] = f", {min(speedups):.2f} to {max(speedups):.2f}{notes.get('speed', '')}"
-        return [stock, *(f"**{value:.2f}x**{notes.get(key, '')}" for key, value in found.items())]
+        target = target if target.get("against", mode) == mode else {}
+        return [stock, *(f"{cell}, target {target[key]}x" if key in target else cell for key, cell in cells.items())]
+
+    def agreement(self, modes: list[str]) -> str:
+        """Each round's ratio, and how far the rounds are apart."""
+        rounds, rows = len(self.runs["megac"]), []
+        for side in (sides[0] for sides in map(self.variants, modes) if sides):
+            if len(found := self.speedups(side)) == rounds:
+                rows.append([side, *(f"{one:.2f}" for one in found), f"{max(found).value / min(found).value - 1:.1%}"])
+        header = ["Speed against", *(f"Round {number + 1}" for number in range(rounds)), "Highest over lowest"]
+        return report.table(header, rows) if rounds > 1 else ""
 
     def details(self, side: str) -> list[str]:
         is_cold = "compiled, " not in side
@@ -94,7 +104,8 @@ def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Compari
     """Each round starts every side anew. On the CPU the sides then alternate step by step. On a GPU, whose memory
     they would have to share, they run one after another.
 
-    The first compiled run starts with an empty cache, and leaves it to the others.
+    The first compiled run starts with an empty cache, and leaves it to the others. After the first round, only each
+    mode's fastest side goes on.
     """
     found, peers = Comparison(workload, {}, []), peers_of(workload, modes)
     with tempfile.TemporaryDirectory() as folder:
@@ -116,6 +127,8 @@ def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Compari
                     except SideFailed as error:  # it is left out of the later rounds
                         found.failures.append(str(error))
                         del peers[name]
+            slower = {side for mode in modes for side in found.variants(mode)[1:]}
+            peers = {name: peer for name, peer in peers.items() if name not in slower}
             print(f"{workload}, round {number + 1} of {rounds}: megac {report.speed_and_memory(ours)}", file=sys.stderr)
     return found
 
@@ -143,6 +156,7 @@ def main() -> None:
     device, peer, version = ours["device"], peer_of(args.workload), others[0]["version"] if others else "failed"
     parts = [
         report.table(["Against", "Tokens a second", "Peak memory", "Step 1 sooner"], map(found.ratios, args.peers)),
+        found.agreement(args.peers),
         found.chart() if args.chart else "",
         report.table(
             ["Side", "Tokens a second", "Peak MiB", "Seconds to the end of step 1", "Loss differs by"],
