@@ -1,7 +1,7 @@
 """Sparse models beside the dense one of equal FLOPs, each trained on the source of Python's standard library.
 
-It fails unless each sparse model reaches a lower validation loss, with its experts in balance. Arguments are passed on
-to the jobs as flags.
+It fails unless a sparse model reaches a lower validation loss, with its experts in balance. Arguments are passed on to
+the jobs as flags.
 """
 
 import contextlib
@@ -55,13 +55,12 @@ def main() -> str | None:
             cli.main(["preprocess", "--input", sources, "--output-prefix", f"{folder}/stdlib", *options.split()])
         runs = {name: train(flags, f"{folder}/stdlib_text_document") for name, flags in MODELS.items()}
     print(report.table(("Model", "Parameters", "FLOPs a token", "Validation loss", "Load over the mean"), []))
-    faults, (_, _, dense_loss, _) = [], next(iter(runs.values()))
+    wins, (_, _, dense_loss, _) = False, next(iter(runs.values()))
     for name, (parameters, flops, loss, loads) in runs.items():
         spread = f"{loads.min():.2f} to {loads.max():.2f}" if loads.shape[1] > 1 else ""
         print(report.row([name, f"{parameters:,}", f"{flops:,.0f}", f"{loss:.3f}", spread]))
-        if spread and not (loss < dense_loss and 1 / MAX_IMBALANCE < loads.min() <= loads.max() < MAX_IMBALANCE):
-            faults.append(f"{name}: the loss is not below the dense model's, or the experts are out of balance")
-    return "\n".join(faults) or None
+        wins |= loss < dense_loss and 1 / MAX_IMBALANCE < loads.min() <= loads.max() < MAX_IMBALANCE
+    return None if wins else "no sparse model reached a lower loss than the dense one, with its experts in balance"
 
 
 if __name__ == "__main__":

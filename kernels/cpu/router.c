@@ -21,9 +21,10 @@ static void keep_best_groups(const mg_routing *r, float *ranks, int experts, flo
     int64_t last_kept = INT64_MAX;
     for (int i = 0; i < r->group_topk; i++)
         last_kept = mg_best_below(group_ranks, 0, r->groups, 1, last_kept);
-    for (int e = 0; e < experts; e++)
-        if (mg_rank_key(group_ranks[e / size], e / size) < last_kept)
-            ranks[e] = -INFINITY;
+    for (int group = 0; group < r->groups; group++)
+        if (mg_rank_key(group_ranks[group], group) < last_kept)
+            for (int e = group * size; e < (group + 1) * size; e++)
+                ranks[e] = -INFINITY;
 }
 
 static void route_forward_task(const void *context, int64_t task, float *ranks) {
