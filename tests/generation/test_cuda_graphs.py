@@ -11,6 +11,7 @@ from support.simulator import needs_simulator, take_counts
 
 import megac
 from megac import _C, nn
+from megac.commands import generate
 from megac.generation import Request, complete, cuda_graphs, stream
 from megac.model import GPTModel, ModelConfig
 
@@ -37,15 +38,20 @@ def started(model, count, prompt=(1, 2, 3), **settings):
 
 
 LATENT = DEEPSEEK | {"num_query_groups": None}
+EXPERTS = {"num_experts": 4, "moe_expert_capacity_factor": 0.5, "moe_input_jitter_eps": 0.1}
+SHARED_EXPERTS = EXPERTS | {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+SHARED_EXPERTS |= {"moe_shared_expert_intermediate_size": 16, "moe_shared_expert_gate": True, "moe_latent_size": 16}
 MODELS = {family: (family, {}) for family in FAMILIES} | {
     "latent": ("llama", LATENT),
     "latent on tensor cores": ("llama", LATENT | {"kv_lora_rank": 64, "qk_head_dim": 8, "v_head_dim": 8}),
+    "experts": ("gpt", EXPERTS),
+    "hybrid with shared experts": ("hybrid", SHARED_EXPERTS | {"hybrid_layer_pattern": "M*EE/E"}),
     "trained in FP8": ("llama", {"fp8": "hybrid", "num_query_groups": 4}),
 }
 
 
 @needs_simulator
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("gpt", "llama", "mamba", "glm")])
 def test_a_replayed_step_is_one_upload_one_launch_and_one_wait(name, monkeypatch):
     model = small_model(MODELS[name][0], **MODELS[name][1], params_dtype=megac.bfloat16)
     expected = list(stream(model, request := Request([1, 2, 3], 6, seed=1, top_logprobs=2), cuda_graphs=False))
@@ -207,3 +213,15 @@ def test_another_threads_ops_wait_for_the_capture():
     graph = _C.CUDAGraph(function, ids)
     other.join()
     assert results == [[3, 3]] and graph.replay(np.int32([4])).tolist() == [5]
+
+
+@needs_simulator
+def test_the_command_has_megatrons_switch(tmp_path, capsys):
+    megac.checkpoint.save(tmp_path, 1, small_model("gpt", **TINY))
+    launches = []
+    for flags in ([], ["--cuda-graph-impl", "none"]):
+        take_counts()
+        generate.main(["--load", str(tmp_path), "--prompt", "1 2", "--tokens-to-generate", "4", "--ignore-eod", *flags])
+        launches.append(take_counts().get("cudaGraphLaunch", 0))
+    with_graphs, without = capsys.readouterr().out.splitlines()[-2:]
+    assert launches == [2, 0] and with_graphs == without

@@ -14,6 +14,7 @@ from megac.testing.layouts import Comparison, compare_layouts
 GPT = "--position-embedding-type rope --mtp-num-layers 2"
 HYBRID = "--position-embedding-type none --mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2"
 HYBRID += " --hybrid-layer-pattern M-/*-/M"
+EXPERTS = "--num-experts 4 --moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01"
 KEYS = "lm loss", "mtp_1 loss", "mtp_2 loss", "grad norm"
 TENSOR, PIPELINE = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 UNTIED, DETACHED, REPEATED = "--untie-embeddings-and-output-weights", "--mtp-detach-heads", "--mtp-use-repeated-layer"
@@ -112,13 +113,23 @@ def assert_layouts_match(cases, ranks):
 @needs_mpi
 def test_two_ranks_match_one_process():
     cases = [
-        (f"{GPT} {DETACHED}", TENSOR),
         (f"{HYBRID} --micro-batch-size 1 --reset-attention-mask", f"{TENSOR} --sequence-parallel {RECOMPUTE}"),
         (f"{GPT} {UNTIED} --calculate-per-token-loss --eod-mask-loss", PIPELINE),
+        (f"{GPT} {REPEATED} {DETACHED}", f"--zero-stage 3 {RECOMPUTE}"),
+    ]
+    assert_layouts_match(cases, 2)
+
+
+@pytest.mark.long
+@needs_mpi
+def test_further_layouts_of_two_ranks_match_one_process():
+    cases = [
+        (f"{GPT} {DETACHED}", TENSOR),
         (f"{HYBRID} --hybrid-layer-pattern M|-/*/M {DETACHED}", PIPELINE),
         (f"{GPT} {UNTIED} --num-layers 4", f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1"),
+        (f"{GPT} {EXPERTS} {REPEATED}", f"{TENSOR} --sequence-parallel {RECOMPUTE}"),
+        (f"{HYBRID} {EXPERTS} --hybrid-layer-pattern M-/*E/E", PIPELINE),
         *((f"{GPT} {REPEATED}", f"--zero-stage {stage}") for stage in (1, 2)),
-        (f"{GPT} {REPEATED} {DETACHED}", f"--zero-stage 3 {RECOMPUTE}"),
         (f"{HYBRID} {UNTIED} {DETACHED}", "--zero-stage 3"),
     ]
     assert_layouts_match(cases, 2)
