@@ -138,6 +138,20 @@ def test_memory_is_bounded_and_returned(monkeypatch):
     assert [_C.memory_stats()[key] for key in ("allocated", "reserved")] == [before["allocated"], before["reserved"]]
 
 
+@needs_simulator
+def test_without_memory_for_a_graph_decoding_goes_on_eagerly():
+    model = small_model("gpt", **TINY)
+    megac.generate(model, [[1]], 2)
+    gc.collect()
+    _C.empty_cache()
+    _C.set_memory_limit(_C.memory_stats()["reserved"] + 2**20)  # less than a segment of the graph pool
+    try:
+        counts = assert_same_as_eager(model, [Request([1], 4, seed=1)])
+    finally:
+        _C.set_memory_limit(0)
+    assert counts["cudaStreamBeginCapture"] and "cudaGraphLaunch" not in counts
+
+
 class Scaled(nn.Module):
     def __init__(self, scale):
         self._scale = scale
