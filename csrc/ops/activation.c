@@ -47,6 +47,51 @@ static int activation_linear_backward(mg_node *n) {
     return mg_accumulate_grad(n, 0, x) < 0 ? -1 : mg_linear_wgrad(n, n->grad[0], cached ? cached : y, 1);
 }
 
+/* ---- In FP8. x is the largest activation that a layer saves, so it is saved in E4M3, as in DeepSeek-V3. The kernels
+ * also cast their results, unless the scale depends on the result's amax. ---- */
+
+enum { SAVED_X, SAVED_SCALES = 2 };
+
+static int fp8_backward(mg_node *n) {
+    mlp_attrs *attrs = n->attrs;
+    mg_tensor *dy = mg_linear_dgrad(n), *dx = mg_empty(n->in[0].device, n->in[0].dtype, n->in[0].shape);
+    mg_fp8_activation_args args = {attrs->args, mg_data(n->saved[SAVED_X]), mg_data(n->saved[SAVED_SCALES]),
+                                   .dy = mg_data(dy)};
+    mg_fp8_tensor y = {.amax = attrs->state.x.amax};
+    bool needs_dx;
+    if (!dy || !dx || mg_fuse_with_linear_backward(n, 0, dx, &args.activation.dx_sums, &args.activation.amax) < 0 ||
+        mg_fuse_gradient_cast(n, 0, dx, &args.dx_cast, &needs_dx) < 0 ||
+        (mg_needs_input_grad(n, 1) && mg_prepare_fp8_cast(attrs->state.fp8, MG_FP8_INPUT, dy,
+                                                          MG_FP8_TRANSPOSED | MG_FP8_AGAIN, &y, &args.y_cast) < 0))
+        return -1;
+    mg_hold_fp8(&attrs->state.x, y);
+    args.activation.x = needs_dx ? mg_data(dx) : NULL;
+    args.activation.y = NULL;
+    if (mg_kernels_of(dx)->fp8_activation_backward(&args) < 0 || mg_accumulate_grad(n, 0, dx) < 0)
+        return -1;
+    return mg_linear_wgrad(n, n->grad[0], NULL, 1);
+}
+
+static mg_tensor *fp8_forward(mg_op op, mg_tensor *y, mg_linear_params params) {
+    mg_device *device = mg_device_of(y);
+    mg_fp8_activation_args args = {((const mlp_attrs *)op.attrs)->args};
+    mg_fp8_tensor cast = {0};
+    if (mg_any_requires_grad(op.in, MG_MAX_OP_INPUTS)) {
+        op.saved[SAVED_X] = mg_empty(device, MG_E4M3, MG_SHAPE(mg_fp8_saved_bytes(&args.activation)));
+        op.saved[SAVED_SCALES] = mg_empty(device, MG_F32, MG_SHAPE(mg_fp8_saved_scales(&args.activation)));
+        if (!(args.saved = mg_data(op.saved[SAVED_X])) || !(args.saved_scale_inv = mg_data(op.saved[SAVED_SCALES])))
+            return NULL;
+    }
+    if (!mg_needs_amax(params.fp8)) {
+        args.activation.y = NULL;
+        if (mg_prepare_fp8_cast(params.fp8, MG_FP8_INPUT, y, MG_FP8_Q, &cast, &args.y_cast) < 0)
+            return NULL;
+    }
+    op.backward = fp8_backward;
+    params.input_cast = cast.q;
+    return device->kernels->fp8_activation_forward(&args) < 0 ? NULL : mg_run_linear(op, y, params, NULL);
+}
+
 mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate gate, mg_linear_params params) {
     if (!x || mg_expect_float("mlp", "the weight", params.weight) < 0)
         return NULL;
@@ -60,6 +105,8 @@ mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate ga
         return NULL;
     const mg_op op = {
         "mlp", activation_linear_backward, {x, params.weight, params.bias}, {x, params.weight}, MG_ATTRS(attrs)};
+    if (params.fp8 && params.fp8->wgrad && mg_numel(y))
+        return fp8_forward(op, y, params);
     return mg_numel(y) && mg_kernels_of(x)->activation_forward(&attrs.args) < 0 ? NULL
                                                                                 : mg_run_linear(op, y, params, y);
 }
