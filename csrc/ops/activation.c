@@ -59,8 +59,11 @@ static int fp8_backward(mg_node *n) {
                                    .dy = mg_data(dy)};
     mg_fp8_tensor y = {.amax = attrs->state.x.amax};
     bool needs_dx;
-    if (!dy || !dx || mg_fuse_with_linear_backward(n, 0, dx, &args.activation.dx_sums, &args.activation.amax) < 0 ||
-        mg_fuse_gradient_cast(n, 0, dx, &args.dx_cast, &needs_dx) < 0 ||
+    if (!dy || !dx)
+        return -1;
+    mg_free_storage(dx); /* if its casts are enough, autograd passes on only its shape */
+    if (mg_fuse_with_linear_backward(n, 0, dx, &args.activation.dx_sums, &args.activation.amax) < 0 ||
+        mg_fuse_gradient_cast(n, 0, dx, &args.dx_cast, &needs_dx) < 0 || (needs_dx && mg_alloc_storage(dx) < 0) ||
         (mg_needs_input_grad(n, 1) && mg_prepare_fp8_cast(attrs->state.fp8, MG_FP8_INPUT, dy,
                                                           MG_FP8_TRANSPOSED | MG_FP8_AGAIN, &y, &args.y_cast) < 0))
         return -1;
@@ -83,6 +86,7 @@ static mg_tensor *fp8_forward(mg_op op, mg_tensor *y, mg_linear_params params) {
             return NULL;
     }
     if (!mg_needs_amax(params.fp8)) {
+        mg_free_storage(y);
         args.activation.y = NULL;
         if (mg_prepare_fp8_cast(params.fp8, MG_FP8_INPUT, y, MG_FP8_Q, &cast, &args.y_cast) < 0)
             return NULL;

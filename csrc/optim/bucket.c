@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "fp8_gather.h"
+
 /* ---- Ranges ---- */
 
 static mg_range full_range(const mg_bucket *bucket) { return (mg_range){0, bucket->size}; }
@@ -140,6 +142,7 @@ int mg_init_bucket(mg_bucket *bucket) {
 
 void mg_destroy_bucket(mg_bucket *bucket) {
     mg_untrack_bucket(bucket);
+    mg_drop_fp8_shard(bucket);
     if (bucket->weights)
         bucket->weights->storage->bucket = NULL;
     for (const mg_slot *slot = bucket->slots; slot < bucket->slots + bucket->n_slots; slot++) {
@@ -200,8 +203,14 @@ int mg_start_bucket_collective(mg_bucket *bucket, mg_request *request, mg_collec
 int mg_start_all_gather(mg_bucket *bucket) {
     if (mg_alloc_storage(bucket->weights) < 0)
         return -1;
+    if (mg_has_fp8_shard(bucket))
+        return mg_start_fp8_gather(bucket);
     return mg_start_bucket_collective(bucket, &bucket->all_gather, MG_ALL_GATHER, bucket->weights,
                                       bucket->local_weights);
+}
+
+int mg_wait_for_weights(mg_bucket *bucket) {
+    return mg_comm_wait(&bucket->all_gather) < 0 ? -1 : mg_finish_fp8_gather(bucket);
 }
 
 static int start_if_sharded(mg_bucket *bucket) {
@@ -209,14 +218,15 @@ static int start_if_sharded(mg_bucket *bucket) {
 }
 
 int mg_gather_weights(mg_bucket *bucket, mg_bucket *prefetch) {
-    return start_if_sharded(bucket) < 0 || start_if_sharded(prefetch) < 0 ? -1 : mg_comm_wait(&bucket->all_gather);
+    return start_if_sharded(bucket) < 0 || start_if_sharded(prefetch) < 0 ? -1 : mg_wait_for_weights(bucket);
 }
 
 int mg_reshard_weights(mg_bucket *bucket) {
     if (bucket->zero_stage < 3 || bucket->acquired)
         return 0;
-    if (mg_comm_wait(&bucket->all_gather) < 0 || mg_sync_master_weights(bucket) < 0)
+    if (mg_wait_for_weights(bucket) < 0 || mg_sync_master_weights(bucket) < 0)
         return -1;
+    mg_drop_fp8_weights(bucket);
     mg_free_storage(bucket->weights);
     return 0;
 }

@@ -56,6 +56,7 @@ typedef struct mg_bucket {
     int64_t layer;                     /* the layer's index, which all its buckets share */
     bool spans_layers;                 /* used outside one layer, so its gradient is complete only when backward ends */
     bool trainable;                    /* if false, it has no gradients, master weights or states */
+    bool gathers_fp8;                  /* see fp8_gather.h */
     struct mg_bucket *previous, *next; /* the buckets that ZeRO-3 prefetches in the backward and the forward pass */
 
     /* The optimizer sets these. */
@@ -69,6 +70,7 @@ typedef struct mg_bucket {
 
     int acquired; /* how many running calls need the gathered weights */
     mg_request all_gather, grad_reduce;
+    struct mg_fp8_shard *fp8_shard;
     mg_tensor *reduced_shard; /* the output of `grad_reduce`, which has yet to be added to local_grads */
     bool is_open, reduce_started, grads_synced, has_local_grads;
     struct mg_bucket *next_open;
@@ -100,6 +102,8 @@ int mg_start_bucket_collective(mg_bucket *bucket, mg_request *request, mg_collec
                                mg_tensor *in);
 /* Stages 1 to 3: starts the all-gather of the weights, and allocates their memory if it was freed. */
 int mg_start_all_gather(mg_bucket *bucket);
+/* Completes it, if it is running. */
+int mg_wait_for_weights(mg_bucket *bucket);
 /* Stage 3: all-gathers the weights unless they are in memory, and starts on those of `prefetch`, which may be NULL. */
 int mg_gather_weights(mg_bucket *bucket, mg_bucket *prefetch);
 /* Stage 3: frees the gathered weights, unless a running call has acquired them. */

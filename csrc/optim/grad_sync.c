@@ -301,7 +301,7 @@ int mg_prepare_weight_access(mg_bucket *bucket) {
         return 0;
     if (in_backward && !bucket->trainable && !bucket->is_open)
         return open_bucket(bucket);
-    return mg_comm_wait(&bucket->all_gather); /* a prefetch may still be running */
+    return mg_wait_for_weights(bucket); /* a prefetch may still be running */
 }
 
 int mg_prepare_grad_access(mg_bucket *bucket, bool clears) {

@@ -223,14 +223,14 @@ static int start_all_gather(mg_bucket *bucket) {
     if (!bucket->trainable)
         return 0;
     bucket->version = ++bucket->weights->storage->version;
+    if (bucket->gathers_fp8 && bucket->zero_stage < 3) /* that waits for the new scales */
+        return 0;
     return bucket->zero_stage && mg_has_memory(bucket->weights) ? mg_start_all_gather(bucket) : 0;
 }
 
-static int wait_for_all_gather(mg_bucket *bucket) { return mg_comm_wait(&bucket->all_gather); }
-
 int mg_all_gather_updated_weights(const mg_optimizer *optimizer) {
     return mg_for_each_bucket(optimizer, start_all_gather) < 0 ? -1
-                                                               : mg_for_each_bucket(optimizer, wait_for_all_gather);
+                                                               : mg_for_each_bucket(optimizer, mg_wait_for_weights);
 }
 
 /* Each bucket's all-gather overlaps the updates of those after it. */
@@ -243,7 +243,7 @@ static int update_buckets(const mg_step *step) {
         if ((bucket->rule != MG_MUON && update_bucket(step, bucket) < 0) || start_all_gather(bucket) < 0)
             return -1;
     }
-    return mg_for_each_bucket(optimizer, wait_for_all_gather);
+    return mg_for_each_bucket(optimizer, mg_wait_for_weights);
 }
 
 static int prepare_update(mg_bucket *bucket) {

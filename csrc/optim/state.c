@@ -172,7 +172,7 @@ static mg_tensor *weights_of_master(const mg_bucket *bucket, mg_tensor *master) 
 
 int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, mg_tensor *values) {
     mg_range range = {0};
-    if (!values || prepare_access(bucket, parameter, name, &range) < 0 || mg_comm_wait(&bucket->all_gather) < 0 ||
+    if (!values || prepare_access(bucket, parameter, name, &range) < 0 || mg_wait_for_weights(bucket) < 0 ||
         mg_expect("optimizer", "the state", values, parameter->shape, values) < 0)
         return -1;
     mg_tensor *local = mg_range_view(values, range, bucket->local);

@@ -117,6 +117,11 @@ mg_tensor *mg_py_host_integers(const char *what, PyObject *object, mg_dtype dtyp
 /* Waits for the device without the GIL. */
 int mg_py_wait(mg_device *device);
 
+/* ---- fp8.c ---- */
+
+/* The state of an FP8State. */
+mg_fp8_state *mg_py_fp8_state(PyObject *self);
+
 /* ---- group.c ---- */
 
 typedef struct {

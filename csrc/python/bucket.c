@@ -1,5 +1,6 @@
 /* The Bucket type. megac/optim/param_buffer.py plans the layout, and csrc/optim manages the buffers. */
 #include "optimizer.h"
+#include "csrc/optim/fp8_gather.h"
 
 typedef struct {
     PyObject ob_base;
@@ -57,18 +58,19 @@ static int init(PyObject *self, PyObject *args, PyObject *kwargs) {
     mg_bucket *bucket = BUCKET;
     PyTypeObject *const tuple = &PyTuple_Type;
     PyObject *slots, *segments = NULL, *norm_ranges = NULL, *extra_reductions = NULL, *states = NULL;
-    int trainable = 0, spans_layers = 0;
-    if (!MG_PARSE("O!l|$O&ilppiO&iO!O!O!O!",
-                  MG_NAMES("slots", "size", "replica_group", "zero_stage", "layer", "spans_layers", "trainable", "rule",
-                           "grad_dtype", "master", "states", "segments", "norm_ranges", "extra_reductions"),
-                  tuple, &slots, &bucket->size, mg_py_group, &bucket->replica_group, &bucket->zero_stage,
-                  &bucket->layer, &spans_layers, &trainable, &bucket->rule, mg_py_dtype, &bucket->grad_dtype,
-                  &bucket->master.format, tuple, &states, tuple, &segments, tuple, &norm_ranges, tuple,
-                  &extra_reductions))
+    int gathers_fp8 = 0, trainable = 0, spans_layers = 0;
+    if (!MG_PARSE(
+            "O!l|$O&ilppiO&iO!O!O!O!p",
+            MG_NAMES("slots", "size", "replica_group", "zero_stage", "layer", "spans_layers", "trainable", "rule",
+                     "grad_dtype", "master", "states", "segments", "norm_ranges", "extra_reductions", "gathers_fp8"),
+            tuple, &slots, &bucket->size, mg_py_group, &bucket->replica_group, &bucket->zero_stage, &bucket->layer,
+            &spans_layers, &trainable, &bucket->rule, mg_py_dtype, &bucket->grad_dtype, &bucket->master.format, tuple,
+            &states, tuple, &segments, tuple, &norm_ranges, tuple, &extra_reductions, &gathers_fp8))
         return -1;
     ((bucket_object *)self)->states = Py_XNewRef(states);
     bucket->spans_layers = spans_layers;
     bucket->trainable = trainable;
+    bucket->gathers_fp8 = gathers_fp8 && bucket->zero_stage;
     const bool parsed = PARSE_ARRAY(slots, slots, parse_slot) && PARSE_ARRAY(states, states, parse_state) &&
                         PARSE_ARRAY(segments, segments, parse_segment) &&
                         PARSE_ARRAY(norm_ranges, norm_ranges, parse_range) &&
@@ -148,7 +150,47 @@ static PyObject *read_piece(PyObject *self, PyObject *args) { return read_with(m
 static PyObject *write_method(PyObject *self, PyObject *args) { return write_with(mg_write_buffer, self, args); }
 static PyObject *write_piece(PyObject *self, PyObject *args) { return write_with(mg_write_piece, self, args); }
 
+static int gather_pairs_in_fp8(mg_bucket *bucket, PyObject *pairs, mg_fp8_state **states) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(pairs); i++) {
+        mg_tensor *weight;
+        PyObject *state;
+        if (!PyArg_Parse(PyTuple_GET_ITEM(pairs, i), "(O&O!)", mg_py_parameter, &weight,
+                         mg_py->types[MG_FP8_STATE_TYPE], &state))
+            return -1;
+        const mg_slot *slot = mg_find_slot(bucket, weight);
+        if (slot && weight->shape.ndim > 1)
+            states[slot - bucket->slots] = mg_py_fp8_state(state);
+    }
+    for (int i = 0; i < bucket->n_slots; i++)
+        if (!states[i] || !bucket->gathers_fp8)
+            return mg_refuse(MG_ESTATE, "optimizer: the bucket has a parameter that is not an FP8 layer's weight");
+    return mg_gather_in_fp8(bucket, states);
+}
+
+static PyObject *gather_in_fp8(PyObject *self, PyObject *args) {
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &pairs))
+        return NULL;
+    mg_fp8_state **states = mg_calloc((size_t)BUCKET->n_slots, sizeof(mg_fp8_state *));
+    PyObject *result = MG_NONE_RESULT(states ? gather_pairs_in_fp8(BUCKET, pairs, states) : -1);
+    free(states);
+    return result;
+}
+
+static PyObject *gather_in_16_bits(PyObject *self, PyObject *Py_UNUSED(arg)) {
+    return MG_NONE_RESULT(BUCKET->gathers_fp8 ? mg_gather_in_16_bits(BUCKET) : 0);
+}
+
+static PyObject *wait_for_weights(PyObject *self, PyObject *Py_UNUSED(arg)) {
+    return MG_NONE_RESULT(mg_wait_for_weights(BUCKET));
+}
+
 static PyMethodDef methods[] = {
+    {"gather_in_fp8", gather_in_fp8, METH_VARARGS,
+     "gather_in_fp8(pairs): cast the shard, by pairs of a weight and its FP8State. Below ZeRO-3, start its "
+     "all-gather."},
+    {"gather_in_16_bits", gather_in_16_bits, METH_NOARGS, "Undo gather_in_fp8."},
+    {"wait_for_weights", wait_for_weights, METH_NOARGS, "Complete the all-gather, if it is running."},
     {"set_previous", set_previous, METH_O, "Name the bucket that runs just before this one, for ZeRO-3's prefetching."},
     {"acquire", acquire, METH_VARARGS,
      "acquire(prefetch=False): all-gather the weights and keep them until release. With `prefetch`, start on the next "

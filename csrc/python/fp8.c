@@ -81,6 +81,8 @@ PyType_Spec mg_fp8_state_spec = {
     },
 };
 
+mg_fp8_state *mg_py_fp8_state(PyObject *self) { return STATE; }
+
 int mg_py_fp8(PyObject *layer, int index, const mg_tensor *weight, mg_fp8_state **state) {
     *state = NULL;
     if (!mg_has_member(layer, index))

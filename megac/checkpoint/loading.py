@@ -12,6 +12,7 @@ from megac._C import Tensor
 from megac.checkpoint import directories, metadata, tensor_files
 from megac.checkpoint.buffers import buffers_to_load, load_buffers
 from megac.checkpoint.directories import MANIFEST, TRACKER
+from megac.checkpoint.fp8_scales import load_scales
 from megac.checkpoint.metadata import Chunks, stored_name
 from megac.checkpoint.tensor_files import StoredTensor
 from megac.checkpoint.unsharded_states import load_states
@@ -117,7 +118,7 @@ class Checkpoint:
         metadata.set_legacy_dropout_mask(chunks, self._manifest.has_legacy_dropout_mask and not finetune)
 
     def load_optimizer(self, optimizer: Optimizer) -> None:
-        """Restores the master weights, the optimizer states and the step count. Every rank must call this.
+        """Restores the master weights, the optimizer states, FP8's scales and the step count. All ranks must call.
 
         If the saved optimizer was given parameter groups, their options are restored too.
         """
@@ -139,6 +140,7 @@ class Checkpoint:
         for index, shard in _read_shards([(parameter, sources[key], float32) for key, parameter, _ in wanted]):
             optimizer.write(*wanted[index][1:], shard)
         run_on_all_ranks(lambda: load_states(optimizer, self._manifest.tensors, self.tensors))
+        load_scales(optimizer, self._manifest.tensors, self.tensors)
         optimizer.steps = steps
         for group, saved in zip(optimizer.param_groups, options, strict=True):
             group.update(saved)

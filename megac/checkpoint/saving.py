@@ -14,6 +14,7 @@ from megac import mpu
 from megac._C import Tensor
 from megac.checkpoint import directories, metadata, tensor_files
 from megac.checkpoint.buffers import buffers_to_save
+from megac.checkpoint.fp8_scales import scales_to_save
 from megac.checkpoint.metadata import Chunks
 from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.checkpoint.unsharded_states import states_to_save
@@ -119,7 +120,10 @@ def _files_of_this_rank(data: Path, chunks: list[Module], optimizer: Optimizer |
     for prefix, entries in _entries_of_this_stage(chunks, optimizer).items():
         specs, arrays = _own_tensors(entries, optimizer)
         files.append(_File(data / f"{prefix}-{suffix}", specs, list(arrays) if eager else arrays))
-    whole = {"buffers": buffers_to_save(chunks), "optimizer-unsharded": states_to_save(optimizer) if optimizer else {}}
+    whole = {
+        "buffers": buffers_to_save(chunks) | scales_to_save(optimizer),
+        "optimizer-unsharded": states_to_save(optimizer) if optimizer else {},
+    }
     for prefix, by_key in whole.items():
         specs = {key: TensorSpec(array.shape, array.dtype) for key, array in by_key.items()}
         files.append(_File(data / f"{prefix}-{suffix}", specs, list(by_key.values())))

@@ -41,7 +41,7 @@ class Parameter(Tensor):
     partial: bool | None = None
     # The ranks that hold the same shard and run other tokens. Their gradients are summed, and ZeRO shards among them.
     replica_group: GroupName = GroupName.DATA_WITH_CONTEXT
-    # The bucket that holds it, if that shards gradients or weights (ZeRO-2 or 3). The optimizer sets this.
+    # The bucket that holds it, if that shards gradients or weights (ZeRO-2 or 3), or all-gathers in FP8.
     zero_bucket: _C.Bucket | None = None
 
     _shard_rank: int  # this rank's index in the shard group, which the model may outlive

@@ -9,6 +9,7 @@ from megac._C import Tensor, UpdateRule
 from megac.nn import Module, Parameter
 from megac.nn.module import models_containing, modules_and_parameters
 from megac.optim.checks import StepChecks, check_process_groups, named_parameters
+from megac.optim.fp8 import FP8Layers
 from megac.optim.param_buffer import make_buckets
 from megac.optim.precision import Precision, Storage, storage_of
 
@@ -102,10 +103,15 @@ class Optimizer(_C.Optimizer):
         self._choose_rules()
         # Tensors that an optimizer in Python keeps whole, by the parameter's id and their name.
         self.unsharded_states: dict[int, dict[str, Tensor]] = {}
-        trained = {id(p): (group_of[id(p)], self._storage_of(p)) for p in self.parameters}
+        self.fp8 = FP8Layers(models, zero_stage)
+        trained = {
+            id(p): (group_of[id(p)], self._storage_of(p)._replace(gathers_fp8=self.fp8.is_gathered(p)))
+            for p in self.parameters
+        }
         buckets = make_buckets(parts, models, trained, zero_stage)
         super().__init__(tuple(dict.fromkeys(buckets.values())), mpu.get_world_group())
         self._buckets = {id(p): buckets[id(p)] for p in self.parameters}
+        self.fp8.set_buckets(self._buckets)
         self._group_members = self._members()
         self._checks = StepChecks(given, models, self._buckets)
 
@@ -168,6 +174,7 @@ class Optimizer(_C.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The next backward pass overwrites the gradients. Until then each `grad` is None, or else zeros."""
         super().zero_grad()
+        self.fp8.begin_step()
         for parameter in () if set_to_none else self.parameters:
             if not parameter.zero_bucket:
                 parameter.grad = 0
@@ -186,6 +193,7 @@ class Optimizer(_C.Optimizer):
         for module in self._modules:
             module._before_optimizer_step()
         norm = self._update(grad_scale)
+        self.fp8.end_step(is_skipped=not math.isfinite(norm))
         if norm == -math.inf:
             raise RuntimeError(
                 "optimizer: the data-parallel ranks ran different layers, or the same ones in different orders, so "

@@ -150,7 +150,9 @@ class BucketPlan:
                 extra_reductions=tuple(self.extra_reductions() if self.trainable else ()),
             )
         for parameter in parameters:
-            parameter.zero_bucket = bucket if stage >= 2 else None
+            parameter.zero_bucket = (
+                bucket if stage >= 2 or (stage and self.storage and self.storage.gathers_fp8) else None
+            )
         return bucket
 
 

@@ -46,6 +46,7 @@ class Storage(NamedTuple):
     grad_dtype: DType
     master: StateFormat
     states: tuple[tuple[str, StateFormat], ...]
+    gathers_fp8: bool = False
 
 
 def _shares_part_of_a_block(parameter: Parameter) -> bool:

@@ -62,6 +62,8 @@ def print_job_summary(args: Namespace, with_flags: bool) -> None:
     if not (args.save or args.skip_train):
         print_rank_0("> no checkpoint is saved, as there is no --save")
     print_rank_0(f"> device: {_C.get_device()} ({_C.describe_device()}), {args.params_dtype.name}")
+    if args.fp8:
+        print_rank_0(f"> FP8: {args.fp8} format, {args.fp8_recipe} recipe; evaluation runs in bfloat16")
     if args.device == "auto" and _C.get_device() == "cpu":
         print_rank_0(f"> no GPU is used: {why_no_cuda()}")
     print_rank_0(

@@ -106,6 +106,7 @@ def _pretrain(
         stack.enter_context(_finish_async_save_on_exit())
         if args.skip_train or loop.train(trainer, data, logger, exit_conditions, profiler, checkpoints):
             loop.final_evaluation(trainer, data, logger)
+        trainer.gather_exact_weights()
     for chunk in chunks:
         chunk.eval()
     return Result(chunks[0] if len(chunks) == 1 else chunks, logger.history)

@@ -235,7 +235,13 @@ class Trainer:
 
     def eval_step(self, iterators: DataIterators, samples: int) -> dict[str, tuple[float, float]]:
         """Returns the sum and the count of each reported loss over one global batch."""
+        self.gather_exact_weights()
         return self._run_global_batch(iterators, samples, training=False).totals()
+
+    def gather_exact_weights(self) -> None:
+        """Under --fp8-param-gather, a training step leaves other ranks' shards of the weights rounded to FP8."""
+        if not self.args.skip_train:
+            self.optimizer.fp8.gather_exact_weights()
 
     def rerun_step(self, iterators: DataIterators, skipped: StepResult) -> StepResult:
         """Repeats a skipped step with the same weights and dropout masks. Training must not continue afterwards."""
