@@ -110,9 +110,8 @@ def compare(device: str, rounds: int) -> str:
             sys.exit("megac's text differs with and without CUDA graphs")
         for theirs in ids[len(ours) :]:
             check_agreement(ids[0], theirs, device)
-        ratios = np.divide(rates[0], max(rates[len(ours) :], key=np.median))
-        ratio = f"**{np.median(ratios):.2f}x**, {ratios.min():.2f} to {ratios.max():.2f}"
-        rows.append([size, *(f"{rate:,.0f}" for rate in np.median(rates, 1)), ratio, f"{target}x"])
+        ratio = report.estimate(np.divide(rates[0], max(rates[len(ours) :], key=np.median)))
+        rows.append([size, *(f"{rate:,.0f}" for rate in np.median(rates, 1)), f"{ratio:.2f}", f"{target}x"])
     return report.table(["Batch", *ours, *peers, "Over the faster peer", "Target"], rows)
 
 
