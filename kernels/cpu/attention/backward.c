@@ -7,7 +7,8 @@ enum { QUERIES = 96, SCORES = QUERIES * SCORE_STEP };
 typedef struct {
     const mg_attention_args *args;
     const int32_t *bounds; /* of the sequences */
-    float *partials;       /* with GQA, each query head's dk [keys, qk_size], then its dv [keys, v_size] */
+    int64_t sequences;
+    float *partials; /* with GQA, each query head's dk [keys, qk_size], then its dv [keys, v_size] */
 } backward_job;
 
 typedef struct {
@@ -168,9 +169,9 @@ static int64_t workspace_floats(int64_t length, int64_t d) {
 static void backward_task(const void *context, int64_t task, float *workspace) {
     const backward_job *job = context;
     const mg_attention_args *a = job->args;
-    const int head = (int)(task % head_count(a));
+    const int head = (int)(task / job->sequences); /* in the forward pass's order */
     const int64_t d = a->qk_size, d_v = a->v_size;
-    const int64_t start = job->bounds[task / head_count(a)], end = job->bounds[task / head_count(a) + 1];
+    const int64_t start = job->bounds[task % job->sequences], end = job->bounds[task % job->sequences + 1];
     const int64_t size = block_floats(KEYS, mg_max(d, d_v)), sequence_floats = (end - start) * mg_max(d, d_v);
     float *blocks = workspace + 2 * (int64_t)SCORES, *dq = blocks + 7 * size;
     task_state w = {a,
@@ -225,19 +226,19 @@ int cpu_attention_backward(const mg_attention_args *a) {
     const int64_t d = mg_max(a->qk_size, a->v_size), partial_floats = (int64_t)a->keys * (a->qk_size + a->v_size);
     const bool grouped = a->heads_per_group > 1;
     int32_t *bounds = core->workspace(core, ((size_t)a->queries + 1) * sizeof(int32_t));
-    const backward_job job = {
-        a, bounds, grouped ? core->workspace(core, (size_t)(partial_floats * head_count(a)) * sizeof(float)) : NULL};
+    backward_job job = {
+        a, bounds, 0, grouped ? core->workspace(core, (size_t)(partial_floats * head_count(a)) * sizeof(float)) : NULL};
     if (!bounds || (grouped && !job.partials))
         return -1;
-    int64_t sequences = 0, longest = 0;
+    int64_t longest = 0;
     bounds[0] = 0;
     for (int32_t t = 1; t <= a->queries; t++) {
         if (t == a->queries || starts_sequence(a, t)) {
-            longest = mg_max(longest, t - bounds[sequences]);
-            bounds[++sequences] = t;
+            longest = mg_max(longest, t - bounds[job.sequences]);
+            bounds[++job.sequences] = t;
         }
     }
-    if (parallel_for(sequences * head_count(a), workspace_floats(longest, d), backward_task, &job) < 0)
+    if (parallel_for(job.sequences * head_count(a), workspace_floats(longest, d), backward_task, &job) < 0)
         return -1;
     if (grouped && parallel_for(2 * mg_ceil_div(a->keys, KEYS) * a->groups, 0, reduce_heads_task, &job) < 0)
         return -1;
