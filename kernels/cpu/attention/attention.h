@@ -1,4 +1,4 @@
-/* Flash attention on the CPU. Keys and values are packed once, KEYS at a time, and multiplied by strips of a few
+/* Flash attention on the CPU. Keys and values are packed in blocks of KEYS, and multiplied by strips of a few
  * queries. A strip's scores stay in the L1 cache, and it skips most of the keys that its mask hides. */
 #pragma once
 #include <float.h>

@@ -1,5 +1,5 @@
-/* The CPU's GEMM. Its microkernels multiply 32-bit words: one fp32 number, or, where the processor has a bf16 dot
- * instruction, two bf16 numbers that are adjacent along k. Other 16-bit operands are converted as they are read.
+/* The CPU's GEMM. Its microkernels multiply 32-bit words: one fp32 number, or, where the processor has fast bf16
+ * instructions, two bf16 numbers that are adjacent along k. Other 16-bit operands are converted as they are read.
  *
  * An element of the result is summed along k in order, DEPTH words at a time, whichever tile it is in. So the tiling
  * may depend on the number of threads without changing the result. */
