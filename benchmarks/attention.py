@@ -19,7 +19,7 @@ TARGET = 0.9
 # Each case has this many tokens of this many channels, however they are cut into sequences and heads.
 TOKENS, WIDTH = {"cuda": 16384, "cpu": 1024}, {"cuda": 2048, "cpu": 256}
 LENGTHS = {"cuda": (1024, 2048, 4096, 8192), "cpu": (256, 1024)}
-# The sizes of a query or key head and of a value head. The target is for the first two, and the others are the wide ones.
+# The sizes of a query or key head and of a value head, by whether they are wide. Only the others have a target.
 HEADS = {False: ((64, 64), (128, 128)), True: ((192, 128), (256, 256))}
 REPEATS = {"cuda": 20, "cpu": 1}
 if REHEARSAL:

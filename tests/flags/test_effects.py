@@ -91,7 +91,8 @@ def variations(action, base):
     if name in VALUES:
         return [words(name, VALUES[name])]
     if action.choices:
-        return [[name, choice] for choice in action.choices if choice not in (now, "rotary", "absolute", "cuda")]
+        skipped = now, "rotary", "absolute", "cuda", "yarn"  # without a scaling factor, YaRN is RoPE
+        return [[name, choice] for choice in action.choices if choice not in skipped]
     text = next(text for text in ("0.5", "2", "3") if is_accepted(action, text) and text != str(now))
     return [[name, *[text] * (action.nargs if isinstance(action.nargs, int) else 1)]]
 

@@ -104,3 +104,9 @@ def test_flops_count_each_weight_once_and_the_causal_scores(rng):
     model = random_model(rng, **DEEPSEEK)
     weights = sum(parameter.whole_size for parameter in model.decoder.layers[0].self_attention.parameters())
     assert LAYER_SPECS["*"].multiply_adds(model.config, 100) == weights + 100 * 4 * (6 + 8 + 5) / 2
+
+
+def test_a_batch_of_only_padding_gives_no_gradient(rng):
+    model, tokens = random_model(rng, **DEEPSEEK), np.ones((1, 4), int)
+    model(tokens, attention_mask=np.zeros((1, 4), bool), labels=tokens).sum().backward()
+    assert not model.decoder.layers[0].self_attention.linear_kv_up_proj.weight.grad.numpy().any()
