@@ -41,6 +41,10 @@ def branch_of(kind: str, config: ModelConfig) -> Branch:
         keys = config.query_groups * config.head_size
         qkv, turned = hidden + 2 * keys, (hidden + keys) * (config.position_embedding_type == "rope")
         return Branch(moved + (2 + biased) * qkv + 2 * turned, kept + qkv + turned + hidden, launches + 7)
+    if kind == "-" and config.num_experts:
+        # The rows are gathered into an array, which is kept, and summed from one; and so are their gradients.
+        rows, width = config.moe_router_topk * hidden, config.moe_router_topk * config.expert_size
+        return Branch(moved + 4 * (rows + hidden) + 8 * width, kept + rows + 3 * width, launches + 25)
     if kind == "-":
         width, first = config.intermediate_size, config.intermediate_size * (2 if config.gate else 1)
         return Branch(moved + (3 + biased) * first + 2 * width, kept + first + width, launches + 2)

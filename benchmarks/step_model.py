@@ -44,6 +44,8 @@ def megac_estimate(step: Counted) -> Estimate:
         elif call.name == "FP8 GEMM":
             rate = rates.FP8_GEMM_FLOPS[step.workload.config["fp8_recipe"]]
             parts["GEMMs"] += rates.gemm_seconds(call.flops, call.bytes, rate)
+        elif call.name.startswith("grouped GEMM"):
+            parts["GEMMs"] += rates.gemm_seconds(call.flops, call.bytes, rates.GROUPED_GEMM_FLOPS)
         elif call.name.startswith("FP8 activation"):
             parts["Memory-bound kernels"] += call.bytes / rates.FP8_ACTIVATION_BYTES
         elif not call.flops:
@@ -69,7 +71,9 @@ def peer_estimate(step: Counted, variant: str) -> Estimate:
     gemms = [call for call in step.calls if call.flops and not call.name.startswith(("attention", "scan"))]
     for call in gemms:
         m, n, k = call.shape
-        parts["GEMMs"] += rates.gemm_seconds(call.flops, 2 * ((m + n) * k + m * n))
+        matrix = m * n if call.name.endswith("a^T b") else n * k
+        other_experts = (config["num_experts"] - 1) * matrix if call.name.startswith("grouped") else 0
+        parts["GEMMs"] += rates.gemm_seconds(call.flops, 2 * ((m + n) * k + m * n + other_experts))
     parts["Scan"], parts["Memory-bound kernels"] = counts.scan_bytes / speeds.bytes, counts.bytes / speeds.bytes
     parts["Between kernels"] = rates.STEP_SECONDS + (counts.launches + len(gemms)) * rates.LAUNCH_SECONDS
     return Estimate(parts, counts.peak_bytes)

@@ -15,6 +15,10 @@ GEMM_FLOPS, GEMM_BYTES = 730e12, 8e12
 # the casts cost the same, blockwise GEMMs have 0.82 of the others' rate.
 FP8_GEMM_FLOPS = dict.fromkeys(("delayed", "tensorwise"), GEMM_FLOPS * 1403 / 794)
 FP8_GEMM_FLOPS["blockwise"] = 0.82 * FP8_GEMM_FLOPS["delayed"]
+# At GEMM_FLOPS the formula is 5% below what Transformer Engine reports for CUTLASS's grouped GEMM, so the peer gets
+# that rate. megac's gathers rows, and has tiles of 128 by 128 and no clusters. This rate puts it 6% to 11% below what
+# SonicMoE reports for its forward GEMMs.
+GROUPED_GEMM_FLOPS = 600e12
 FP8_ACTIVATION_BYTES = 2.5e12  # only two blocks fit on an SM, so its arithmetic is not all hidden
 # The main kernel's FLOP/s on endless sequences, by head size: forward, backward. They are FlashAttention-3's class.
 ATTENTION_FLOPS = {64: (460e12, 488e12), 128: (660e12, 602e12)}

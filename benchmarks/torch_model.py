@@ -1,6 +1,7 @@
 """The peer's model, as a careful PyTorch user would write it. Parameters have megac's names."""
 
 from collections.abc import Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 import torch_fp8
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
+from torch_experts import Experts
 from torch_mamba import mixer_of
 
 DEFAULTS = {
@@ -21,6 +23,8 @@ DEFAULTS = {
     "add_bias_linear": True,
     "hybrid_layer_pattern": None,
     "fp8": None,
+    "num_experts": None,
+    "untie_embeddings_and_output_weights": False,
 }
 ACTIVATIONS = {"gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu}
 
@@ -124,10 +128,12 @@ class Model(nn.Module):
         self.dtype = getattr(torch, config.params_dtype)
         self.embedding = nn.Embedding(config.vocab_size, hidden)
         nn.init.normal_(self.embedding.weight, std=0.02)
+        self.head = nn.Linear(hidden, config.vocab_size, False) if config.untie_embeddings_and_output_weights else None
         learned = config.position_embedding_type == "learned_absolute"
         self.positions = nn.Parameter(0.02 * torch.randn(length, hidden)) if learned else None
         pattern = config.hybrid_layer_pattern or "*-" * config.num_layers
-        kinds = [{"M": Mamba, "*": Attention, "-": MLP}[symbol] for symbol in pattern]
+        mlp = partial(Experts, activate=ACTIVATIONS[config.activation]) if config.num_experts else MLP
+        kinds = [{"M": Mamba, "*": Attention, "-": mlp}[symbol] for symbol in pattern]
         self.blocks = nn.ModuleList(Block(config, kinds[i : i + 2]) for i in range(0, len(kinds), 2))
         self.norm, self.rope = norm_of(config), None
         if config.position_embedding_type == "rope":
@@ -140,7 +146,7 @@ class Model(nn.Module):
         return F.dropout(x if self.positions is None else x + self.positions, self.config.hidden_dropout).to(self.dtype)
 
     def loss(self, x: Tensor, labels: Tensor) -> Tensor:
-        logits = F.linear(self.norm(x), self.embedding.weight)
+        logits = F.linear(self.norm(x), (self.embedding if self.head is None else self.head).weight)
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
     def hidden(self, tokens: Tensor, mask: Any) -> Tensor:
@@ -159,6 +165,8 @@ class Model(nn.Module):
 
     def by_megac_name(self) -> dict[str, Tensor]:
         found = {"embedding.word_embeddings.weight": self.embedding.weight}
+        if self.head is not None:
+            found["output_layer.weight"] = self.head.weight
         if self.positions is not None:
             found["embedding.position_embeddings.weight"] = self.positions
         pairs = (pair for block in self.blocks for pair in zip(block.norms, block.branches, strict=True))

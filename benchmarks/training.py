@@ -1,6 +1,7 @@
 """Training steps of megac beside PyTorch's, from the same weights on the same batches."""
 
 import argparse
+import json
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ import numpy as np
 import report
 from sides import PEER_PYTHON, Side, SideFailed, run_in_lockstep, run_megac, tuned_environment
 from workload import VARIANTS, WORKLOADS, gap, peer_of, workload_named
+
+DENSE = "megac dense"  # the side that has an MLP in place of the experts
 
 
 @dataclass
@@ -41,7 +44,14 @@ class Comparison:
         """With dropout there are none to find: each side draws its own masks."""
         workload = workload_named(self.workload)
         for side, runs in {} if workload.has_dropout else self.runs.items():
-            yield from (f"megac and {side}: {how}" for how in workload.disagreements(self.runs["megac"][0], runs[0]))
+            if side != DENSE:
+                yield from (
+                    f"megac and {side}: {how}" for how in workload.disagreements(self.runs["megac"][0], runs[0])
+                )
+
+    def speed(self, side: str) -> str:
+        values, lows, highs = zip(*self.speedups(side), strict=True)
+        return f"{report.Estimate(median(values), min(lows), max(highs)):.2f}"
 
     def ratios(self, mode: str) -> list[str]:
         """Speed against a mode's fastest side. Memory against that too, but on the CPU against the stock run."""
@@ -49,10 +59,9 @@ class Comparison:
         if stock not in self.runs:
             return [stock, *["unmeasured"] * 3]
         fastest = self.variants(mode)[0]
-        values, lows, highs = zip(*self.speedups(fastest), strict=True)
         memory_peer = stock if WORKLOADS[self.workload]["device"] == "cpu" else fastest
         cells = {
-            "speed": f"{report.Estimate(median(values), min(lows), max(highs)):.2f}",
+            "speed": self.speed(fastest),
             "memory": f"**{self.figure('megac', 'peak_bytes') / self.figure(memory_peer, 'peak_bytes'):.2f}x**",
             "start": f"**{self.runs[stock][0]['first_step_s'] / self.runs['megac'][0]['first_step_s']:.2f}x**",
         }
@@ -68,6 +77,11 @@ class Comparison:
         header = ["Speed against", *(f"Round {number + 1}" for number in range(rounds)), "Highest over lowest"]
         return report.table(header, rows) if rounds > 1 else ""
 
+    def dense_ratios(self) -> list[str]:
+        target = WORKLOADS[self.workload]["target"]["over_dense"]
+        memory = self.figure("megac", "peak_bytes") / self.figure(DENSE, "peak_bytes")
+        return [DENSE, f"{self.speed(DENSE)}, target {target}x", f"**{memory:.2f}x**", ""]
+
     def details(self, side: str) -> list[str]:
         is_cold = "compiled, " not in side
         return [
@@ -75,7 +89,7 @@ class Comparison:
             f"{self.figure(side, 'tokens_per_s'):,.0f}",
             f"{self.figure(side, 'peak_bytes') / 2**20:,.0f}",
             f"{self.runs[side][0]['first_step_s']:.1f}" if is_cold else "",
-            "" if side == "megac" else f"{gap(self.runs['megac'][0], self.runs[side][0], 'losses'):.0e}",
+            "" if side in ("megac", DENSE) else f"{gap(self.runs['megac'][0], self.runs[side][0], 'losses'):.0e}",
         ]
 
     def chart(self) -> str:
@@ -115,6 +129,9 @@ def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Compari
             run_megac(workload, "--save-weights", weights[1])
         for number in range(rounds):
             sides = {"megac": Side(sys.executable, "megac_side.py", *common)}
+            if "over_dense" in WORKLOADS[workload].get("target", {}):
+                change = json.dumps(workload_named(workload).as_dense())
+                sides[DENSE] = Side(sys.executable, "megac_side.py", *common, "--change", change)
             for name, (flags, environment) in peers.items():
                 sides[name] = Side(PEER_PYTHON, "torch_side.py", *common, *weights, *flags, **environment | cache)
             with ExitStack() as cleanup:
@@ -126,7 +143,7 @@ def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Compari
                         found.runs.setdefault(name, []).append(theirs)
                     except SideFailed as error:  # it is left out of the later rounds
                         found.failures.append(str(error))
-                        del peers[name]
+                        peers.pop(name, None)
             slower = {side for mode in modes for side in found.variants(mode)[1:]}
             peers = {name: peer for name, peer in peers.items() if name not in slower}
             print(f"{workload}, round {number + 1} of {rounds}: megac {report.speed_and_memory(ours)}", file=sys.stderr)
@@ -152,10 +169,11 @@ def main() -> None:
     elif WORKLOADS[args.workload]["config"].get("params_dtype") == "bfloat16":
         need_bf16_instructions()
     found = compare(args.workload, args.rounds, args.steps, args.peers)
-    ours, *others = (runs[0] for runs in found.runs.values())
+    ours, *others = (runs[0] for side, runs in found.runs.items() if side != DENSE)
+    ratios = [*map(found.ratios, args.peers), *([found.dense_ratios()] if DENSE in found.runs else [])]
     device, peer, version = ours["device"], peer_of(args.workload), others[0]["version"] if others else "failed"
     parts = [
-        report.table(["Against", "Tokens a second", "Peak memory", "Step 1 sooner"], map(found.ratios, args.peers)),
+        report.table(["Against", "Tokens a second", "Peak memory", "Step 1 sooner"], ratios),
         found.agreement(args.peers),
         found.chart() if args.chart else "",
         report.table(

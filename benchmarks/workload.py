@@ -88,7 +88,14 @@ class Workload:
         config |= {"hidden_size": width, "ffn_hidden_size": width, "num_attention_heads": few, "vocab_size": 256}
         config |= {"num_query_groups": few if config.get("num_query_groups", heads) == heads else few // 2}
         config |= {"mamba_num_groups": 2, "max_position_embeddings": length}
+        if "num_experts" in config:
+            config |= {"num_experts": 4, "moe_router_topk": 2, "moe_ffn_hidden_size": 64}
         return replace(self, seq_length=length, micro_batch_size=2, global_batch_size=4, config=config)
+
+    def as_dense(self) -> dict[str, Any]:
+        """The changes that put an MLP of equal active FLOPs in the experts' place."""
+        width = self.config["moe_router_topk"] * self.config["moe_ffn_hidden_size"]
+        return {"config": {"num_experts": None, "moe_ffn_hidden_size": None, "ffn_hidden_size": width}}
 
     def disagreements(self, ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:
         precision = "fp8" if "fp8" in self.config else self.config.get("params_dtype", "float32")

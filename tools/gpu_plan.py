@@ -40,7 +40,7 @@ def builds() -> list[Step]:
 
 
 def own_figures() -> list[Step]:
-    """The first five limits come to less than 3 minutes."""
+    """The first six limits come to 3 minutes 30 seconds."""
     arguments = "megac_side.py", "--steps=4"
     return [
         *(benchmark(f"megac/{name}", 35, *arguments, name, "--profile") for name in GPU_WORKLOADS),

@@ -220,5 +220,5 @@ def test_the_check_runs_in_the_simulator_with_few_packages_and_no_network(tmp_pa
     assert [name for name in steps if not rows[name][0].startswith(("passed", "measured", "skipped"))] == expected
     assert done.returncode == bool(expected)
     workloads = [name for name in names if name.startswith("`") and "selective" not in name]
-    assert steps[2:8] == [*(f"megac/{name.strip('`')}" for name in workloads), "losses"]
+    assert steps[2:9] == [*(f"megac/{name.strip('`')}" for name in workloads), "losses"]
     assert all("tokens/s" in rows[name][0] and ("**" in rows[name][-1]) == peer.exists() for name in workloads)

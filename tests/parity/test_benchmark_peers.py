@@ -69,7 +69,7 @@ def test_the_fp8_peer_compiles_and_has_the_losses_and_gradient_norms_of_megac():
     )
 
 
-@pytest.mark.parametrize("name", ["hybrid-cpu", "mamba-cpu"])
+@pytest.mark.parametrize("name", ["hybrid-cpu", "mamba-cpu", "moe-cpu"])
 def test_transformers_has_the_losses_and_gradient_norms_of_megac(name):
     workload = workload_named(name, {"seq_length": 80, "micro_batch_size": 1, "global_batch_size": 1})
     ours, theirs = megac_side.build_model(workload), transformers_model.Model(workload.config)
