@@ -124,6 +124,7 @@ typedef struct {
      * output, or takes them from `scale_from_amax`. */
     const float *scale, *scale_from_amax;
     float *amax;
+    const int32_t *row_index; /* optional, with `transposed`: row i is x's row row_index[i], or zeros if that is -1 */
 } mg_fp8_cast_args;
 
 MG_INLINE int mg_fp8_outputs(const mg_fp8_cast_args *a) { return !!a->q + !!a->transposed; }

@@ -353,6 +353,8 @@ MG_COST mg_scale_rows_cost(const mg_scale_rows_args *a) {
     X(grouped_gemm, mg_grouped_gemm_args)              \
     X(grouped_wgrad, mg_grouped_wgrad_args)            \
     X(expert_bias_gradient, mg_grouped_wgrad_args)     \
+    X(clear_spare_rows, mg_spare_rows_args)            \
+    X(pad_expert_rows, mg_pad_rows_args)               \
     X(combine_forward, mg_combine_args)                \
     X(combine_backward, mg_combine_args)               \
     X(sample, mg_sample_args)

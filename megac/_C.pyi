@@ -432,6 +432,9 @@ def experts(
     fc2_bias: Tensor | None = None,
     first_expert: int = 0,
     weights_on_input: bool = False,
+    fc1_fp8: FP8State | None = None,
+    fc2_fp8: FP8State | None = None,
+    training: bool = True,
 ) -> Tensor: ...
 def sample(
     logits: Tensor,

@@ -39,6 +39,7 @@ WRITES_ARRAYS = {
     r"column_sums<\w+, 8>": True,
     r"fp8_activation_(forward|backward)": True,
     r"fp8_cast_(flat<\w+, 8>|tiles<)": False,
+    r"combine<\w+, 8>": True,
     r"gather_rows<uint4>": True,
     r"head_norm<\w+, 8,": True,
     r"(join|split)_keys<\w+, 8>": True,
@@ -59,6 +60,8 @@ MMA_SYNC, HOPPER = ["HMMA", "LDSM", r"LDGSTS\S*\.128"], ["HGMMA", "UTMALDG", "US
 TILED = {
     r"attention::attend_(latent_)?split<": MMA_SYNC,
     r"attention::hopper_": [*HOPPER, r"STG\S*\.128"],
+    r"experts::hopper_gemm<": ["[HQ]GMMA", "UTMALDG", "USETMAXREG", r"LDGSTS\S*\.128"],
+    r"experts::mma_gemm<": MMA_SYNC,
     r"(attention|mamba)::mma_": [*MMA_SYNC, r"STG\S*\.128"],
 }
 

@@ -51,7 +51,7 @@ def wgmma_group(instruction: Instruction) -> Group:
 
 def registers_of(instruction: Instruction) -> tuple[set[int], set[int]]:
     """The registers that the instruction writes, and all those that it names."""
-    if instruction.name.startswith("HGMMA"):
+    if instruction.name.startswith(("HGMMA", "QGMMA")):
         group = wgmma_group(instruction)
         return set(group.accumulators), set(group.accumulators | group.fragments)
     parts = instruction.name.split(".")
@@ -68,7 +68,7 @@ def state_after(instruction: Instruction, state: State) -> State:
     if instruction.name.startswith("WARPGROUP.DEPBAR"):
         pending = int(instruction.operands[-1], 16)
         return state._replace(groups=(*(committed[-pending:] if pending else []), last))
-    if not instruction.name.startswith("HGMMA"):
+    if not instruction.name.startswith(("HGMMA", "QGMMA")):
         return state
     new = wgmma_group(instruction)
     last = Group(last.accumulators | new.accumulators, last.fragments | new.fragments)
@@ -82,7 +82,7 @@ def faults_at(instruction: Instruction, state: State) -> Iterator[str]:
     if named and max(named) >= state.budget:
         yield f"uses R{max(named)} with a budget of {state.budget} registers"
     for group in state.groups:
-        if not instruction.name.startswith("HGMMA") and (touched := named & group.accumulators):
+        if not instruction.name.startswith(("HGMMA", "QGMMA")) and (touched := named & group.accumulators):
             yield f"touches R{min(touched)}, an accumulator in flight"
         if touched := written & group.fragments:
             yield f"writes R{min(touched)}, an A fragment in flight"

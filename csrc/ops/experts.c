@@ -13,7 +13,18 @@ typedef struct {
     mg_expert_rows rows;
     mg_activation function;
     mg_gate gate;
+    mg_fp8_state *fc1_fp8, *fc2_fp8;
+    mg_tensor *fc1_amax, *fc2_amax; /* of their inputs, so that the recomputed ones get the same scales */
 } experts_attrs;
+
+static void drop_attrs(void *held) {
+    experts_attrs *attrs = held;
+    mg_drop_cached(&attrs->state.input);
+    mg_release_fp8(attrs->fc1_fp8);
+    mg_release_fp8(attrs->fc2_fp8);
+    mg_release(attrs->fc1_amax);
+    mg_release(attrs->fc2_amax);
+}
 
 /* Allocates the arrays of `rows` in one tensor, and fills them. */
 static mg_tensor *sort_by_expert(mg_expert_rows *rows, mg_tensor *ids, const mg_tensor *weights, int first_expert) {
@@ -30,23 +41,6 @@ static mg_tensor *sort_by_expert(mg_expert_rows *rows, mg_tensor *ids, const mg_
     return (slots ? mg_kernels_of(arrays)->sort_by_expert(&args) : mg_fill(arrays, 0)) < 0 ? NULL : arrays;
 }
 
-static mg_tensor *empty_rows(const mg_tensor *like, const mg_expert_rows *rows, int64_t cols) {
-    return mg_empty(mg_device_of(like), like->dtype, MG_SHAPE(mg_slots(rows), cols));
-}
-
-/* Returns c. `args` comes with its rows, n and options. */
-static mg_tensor *grouped_gemm(const mg_tensor *a, const mg_tensor *b, mg_grouped_gemm_args args) {
-    mg_tensor *c = a ? empty_rows(a, &args.rows, args.n) : NULL;
-    if (!c || !mg_numel(c))
-        return c;
-    args.dtype = a->dtype;
-    args.k = mg_cols(a);
-    args.a = mg_data(a);
-    args.b = mg_data(b);
-    args.c = mg_data(c);
-    return mg_kernels_of(c)->grouped_gemm(&args) < 0 ? NULL : c;
-}
-
 static mg_tensor *combine(const mg_tensor *in, const mg_expert_rows *rows, const mg_tensor *bias) {
     mg_tensor *y = in ? mg_empty(mg_device_of(in), in->dtype, MG_SHAPE(rows->tokens, mg_cols(in))) : NULL;
     if (!y || !mg_numel(y))
@@ -56,24 +50,28 @@ static mg_tensor *combine(const mg_tensor *in, const mg_expert_rows *rows, const
 }
 
 /* Accumulates the gradients of FC1 or FC2 and of its bias, from its output's gradient and its input. */
-static int wgrad(mg_node *n, int matrix, const mg_tensor *dy, const mg_tensor *x) {
-    const mg_expert_rows *rows = &((experts_attrs *)n->attrs)->rows;
+static int wgrad(mg_node *n, int matrix, const mg_grouped_operand *dy, mg_tensor *input) {
+    const experts_attrs *attrs = n->attrs;
     const int bias = matrix == FC1 ? FC1_BIAS : FC2_BIAS;
-    mg_grouped_wgrad_args args = {dy->dtype, *rows, mg_cols(dy), .a = mg_data(dy), .gathers_a = matrix == FC2};
+    const bool has_tokens = attrs->rows.tokens > 0;
     if (mg_needs_input_grad(n, bias)) {
-        args.c = mg_data(mg_grad_buffer(n, bias, NULL));
-        if (!args.c || (rows->tokens && mg_kernels_of(dy)->expert_bias_gradient(&args) < 0))
+        const mg_grouped_wgrad_args args = {dy->values->dtype,
+                                            attrs->rows,
+                                            mg_cols(dy->values),
+                                            .a = mg_data(dy->values),
+                                            .c = mg_data(mg_grad_buffer(n, bias, NULL)),
+                                            .gathers_a = dy->is_gathered};
+        if (!args.c || (has_tokens && mg_kernels_of(dy->values)->expert_bias_gradient(&args) < 0))
             return -1;
     }
     if (!mg_needs_input_grad(n, matrix))
         return 0;
     bool fresh = false;
-    if (!x || !(args.c = mg_data(mg_grad_buffer(n, matrix, rows->tokens ? &fresh : NULL))))
-        return -1;
-    args.n = mg_cols(x);
-    args.b = mg_data(x);
-    args.accumulate = !fresh;
-    return rows->tokens ? mg_kernels_of(dy)->grouped_wgrad(&args) : 0;
+    mg_tensor *d_weight = mg_grad_buffer(n, matrix, has_tokens ? &fresh : NULL);
+    if (!d_weight || !has_tokens)
+        return d_weight ? 0 : -1;
+    const mg_grouped_operand x = {input, matrix == FC1, matrix == FC1 ? attrs->fc1_amax : attrs->fc2_amax};
+    return mg_grouped_wgrad(d_weight, !fresh, matrix == FC1 ? attrs->fc1_fp8 : attrs->fc2_fp8, &attrs->rows, dy, &x);
 }
 
 static int weights_gradient(mg_node *n, const mg_tensor *dots) {
@@ -95,39 +93,48 @@ static int weights_gradient(mg_node *n, const mg_tensor *dots) {
 /* The backward pass of fc2 and the activation, which replaces `hidden` by its gradient. */
 static int fc2_backward(mg_node *n, mg_tensor *hidden) {
     const experts_attrs *attrs = n->attrs;
-    const mg_tensor *dy = n->grad[0], *fc2 = n->saved[SAVED_FC2];
-    const mg_shape dots_shape = MG_SHAPE(mg_slots(&attrs->rows), mg_ceil_div(mg_cols(fc2), MG_DOT_COLS));
-    mg_tensor *dots = mg_empty(mg_device_of(dy), MG_F32, dots_shape);
+    const mg_grouped_linear fc2 = {n->saved[SAVED_FC2], .fp8 = attrs->fc2_fp8};
+    mg_grouped_operand dy = {n->grad[0], true};
+    const mg_shape dots_shape = MG_SHAPE(mg_slots(&attrs->rows), mg_ceil_div(mg_cols(fc2.weight), MG_DOT_COLS));
+    mg_tensor *dots = mg_empty(mg_device_of(hidden), MG_F32, dots_shape);
     const mg_grouped_gemm_args args = {.rows = attrs->rows,
-                                       .n = mg_cols(fc2),
-                                       .gathers = true,
                                        .epilogue = MG_ACTIVATE_BACKWARD,
                                        .function = attrs->function,
                                        .gate = attrs->gate,
                                        .hidden = mg_data(hidden),
                                        .dots = mg_data(dots)};
-    const mg_tensor *activated = dots ? grouped_gemm(dy, fc2, args) : NULL;
-    if (!activated || wgrad(n, FC2, dy, activated) < 0)
+    mg_tensor *activated = dots ? mg_grouped_gemm(&fc2, &dy, args) : NULL;
+    if (!activated || wgrad(n, FC2, &dy, activated) < 0)
         return -1;
     return mg_needs_input_grad(n, WEIGHTS) ? weights_gradient(n, dots) : 0;
 }
 
+static int fc1_dgrad(mg_node *n, mg_grouped_operand *d_hidden) {
+    const experts_attrs *attrs = n->attrs;
+    const mg_grouped_linear fc1 = {n->saved[SAVED_FC1], .fp8 = attrs->fc1_fp8};
+    const mg_tensor *dx_rows = mg_grouped_gemm(&fc1, d_hidden, (mg_grouped_gemm_args){.rows = attrs->rows});
+    return mg_accumulate_grad(n, X, combine(dx_rows, &attrs->rows, NULL));
+}
+
+/* Each of the three steps frees its temporary tensors before the next. */
 static int experts_backward(mg_node *n) {
-    const mg_expert_rows *rows = &((experts_attrs *)n->attrs)->rows;
-    mg_tensor *hidden = n->saved[SAVED_HIDDEN], *fc1 = n->saved[SAVED_FC1];
+    mg_grouped_operand d_hidden = {n->saved[SAVED_HIDDEN]};
     const mg_scope scope = mg_open_scope();
-    const bool failed = fc2_backward(n, hidden) < 0 ||
-                        wgrad(n, FC1, hidden, mg_needs_input_grad(n, FC1) ? mg_linear_input(n) : NULL) < 0;
+    int status = fc2_backward(n, d_hidden.values);
     mg_close_scope(scope);
-    if (failed || !mg_needs_input_grad(n, X))
-        return failed ? -1 : 0;
-    const mg_tensor *dx_rows = grouped_gemm(hidden, fc1, (mg_grouped_gemm_args){.rows = *rows, .n = mg_cols(fc1)});
-    return mg_accumulate_grad(n, X, combine(dx_rows, rows, NULL));
+    if (status == 0 && mg_needs_input_grad(n, X))
+        status = fc1_dgrad(n, &d_hidden);
+    mg_retain(d_hidden.amax);
+    mg_close_scope(scope);
+    if (status == 0)
+        status = wgrad(n, FC1, &d_hidden, mg_needs_input_grad(n, FC1) ? mg_linear_input(n) : NULL);
+    mg_release(d_hidden.amax);
+    return status;
 }
 
 static int check_parameters(const mg_experts_params *p) {
-    const mg_tensor *fc2 = p->fc2;
-    if (!p->fc1 || mg_expect_float("experts", "fc2", fc2) < 0)
+    const mg_tensor *fc2 = p->fc2.weight;
+    if (!p->fc1.weight || mg_expect_float("experts", "fc2", fc2) < 0)
         return -1;
     if (p->function > MG_IDENTITY || p->gate > MG_GATE_SECOND)
         return mg_refuse(MG_EVALUE, "experts: there is no activation %u with gate %u", p->function, p->gate);
@@ -140,15 +147,18 @@ static int check_parameters(const mg_experts_params *p) {
                          mg_shape_str(fc2->shape).text);
     if (p->first_expert < 0)
         return mg_refuse(MG_EVALUE, "experts: first_expert is %d, expected 0 or more", p->first_expert);
-    if (mg_expect("experts", "fc1", p->fc1, MG_SHAPE(experts, width, d), fc2) < 0 ||
-        (p->fc1_bias && mg_expect("experts", "fc1's bias", p->fc1_bias, MG_SHAPE(experts, width), fc2) < 0))
+    if (mg_expect("experts", "fc1", p->fc1.weight, MG_SHAPE(experts, width, d), fc2) < 0 ||
+        (p->fc1.bias && mg_expect("experts", "fc1's bias", p->fc1.bias, MG_SHAPE(experts, width), fc2) < 0))
         return -1;
-    return p->fc2_bias ? mg_expect("experts", "fc2's bias", p->fc2_bias, MG_SHAPE(experts, d), fc2) : 0;
+    if ((p->fc1.fp8 && mg_check_grouped_fp8("experts", p->fc1.fp8, p->fc1.weight) < 0) ||
+        (p->fc2.fp8 && mg_check_grouped_fp8("experts", p->fc2.fp8, fc2) < 0))
+        return -1;
+    return p->fc2.bias ? mg_expect("experts", "fc2's bias", p->fc2.bias, MG_SHAPE(experts, d), fc2) : 0;
 }
 
 static int check_inputs(const mg_tensor *x, const mg_tensor *ids, const mg_tensor *weights,
                         const mg_experts_params *p) {
-    if (mg_expect("experts", "the input", x, MG_SHAPE(mg_rows(x), mg_cols(p->fc1)), p->fc1) < 0)
+    if (mg_expect("experts", "the input", x, MG_SHAPE(mg_rows(x), mg_cols(p->fc1.weight)), p->fc1.weight) < 0)
         return -1;
     if (ids->dtype != MG_I32 || weights->dtype != MG_F32)
         return mg_refuse(MG_ETYPE, "experts: the ids are %s and the weights %s, expected int32 and float32",
@@ -157,8 +167,8 @@ static int check_inputs(const mg_tensor *x, const mg_tensor *ids, const mg_tenso
         return mg_refuse(MG_EVALUE, "experts: the weights are on %s, and the input on %s", mg_device_of(weights)->name,
                          mg_device_of(x)->name);
     const mg_shape shape = MG_SHAPE(mg_rows(x), mg_max(mg_cols(ids), 1));
-    if (mg_expect("experts", "the ids", ids, shape, ids) < 0 ||
-        mg_expect("experts", "the weights", weights, shape, weights) < 0)
+    if (mg_expect("experts", "the array of ids", ids, shape, ids) < 0 ||
+        mg_expect("experts", "the array of weights", weights, shape, weights) < 0)
         return -1;
     if (mg_max(mg_numel(ids), mg_cols(ids)) > INT32_MAX / 2)
         return mg_refuse(MG_EVALUE, "experts: the ids have shape %s, expected under 2^30", mg_shape_str(shape).text);
@@ -174,26 +184,38 @@ mg_tensor *mg_experts(mg_tensor *x, mg_tensor *ids, mg_tensor *weights, const mg
     if (p->weights_on_input && (!(x = mg_cast(MG_MAP(MG_MUL, MG_T(x), MG_T(weights)), x->dtype)) ||
                                 !(weights = mg_full(mg_device_of(x), MG_F32, weights->shape, 1))))
         return NULL;
-    experts_attrs attrs = {
-        .rows = {mg_rows(x), (int)mg_cols(ids), (int)p->fc1->shape.dim[0]}, .function = p->function, .gate = p->gate};
+    experts_attrs attrs = {.rows = {mg_rows(x), (int)mg_cols(ids), (int)p->fc1.weight->shape.dim[0]},
+                           .function = p->function,
+                           .gate = p->gate};
     mg_tensor *arrays = sort_by_expert(&attrs.rows, ids, weights, p->first_expert);
-    mg_tensor *hidden = arrays ? empty_rows(x, &attrs.rows, p->fc1->shape.dim[1]) : NULL;
+    const mg_shape hidden_shape = MG_SHAPE(mg_slots(&attrs.rows), p->fc1.weight->shape.dim[1]);
+    mg_tensor *hidden = arrays ? mg_empty(mg_device_of(x), x->dtype, hidden_shape) : NULL;
+    if (!hidden)
+        return NULL;
     const mg_grouped_gemm_args up = {.rows = attrs.rows,
-                                     .n = mg_cols(p->fc2),
-                                     .gathers = true,
                                      .trans_b = true,
                                      .epilogue = MG_ACTIVATE,
                                      .function = p->function,
                                      .gate = p->gate,
-                                     .bias = mg_data(p->fc1_bias),
+                                     .bias = mg_data(p->fc1.bias),
                                      .hidden = mg_data(hidden)};
-    const mg_grouped_gemm_args down = {.rows = attrs.rows, .n = mg_cols(x), .trans_b = true};
-    const mg_tensor *outputs = hidden ? grouped_gemm(grouped_gemm(x, p->fc1, up), p->fc2, down) : NULL;
+    mg_grouped_operand input = {x, true}, activated = {mg_grouped_gemm(&p->fc1, &input, up)};
+    const mg_tensor *outputs =
+        mg_grouped_gemm(&p->fc2, &activated, (mg_grouped_gemm_args){.rows = attrs.rows, .trans_b = true});
     mg_op op = {"experts",
                 experts_backward,
-                {x, p->fc1, p->fc2, p->fc1_bias, p->fc2_bias, weights},
-                {x, p->fc1, [SAVED_FC2] = p->fc2, p->fc2_bias, hidden, arrays},
+                {x, p->fc1.weight, p->fc2.weight, p->fc1.bias, p->fc2.bias, weights},
+                {x, p->fc1.weight, [SAVED_FC2] = p->fc2.weight, p->fc2.bias, hidden, arrays},
                 MG_ATTRS(attrs)};
     const mg_tensor *cached = mg_save_norm_input(&op);
-    return mg_record_linear(combine(outputs, &attrs.rows, p->fc2_bias), &op, cached);
+    mg_tensor *y = mg_record(combine(outputs, &attrs.rows, p->fc2.bias), &op);
+    if (!y || !y->node)
+        return y;
+    experts_attrs *held = y->node->attrs;
+    y->node->drop_attrs = drop_attrs;
+    held->fc1_fp8 = mg_retain_fp8(p->fc1.fp8), held->fc1_amax = mg_retain(input.amax);
+    held->fc2_fp8 = mg_retain_fp8(p->fc2.fp8), held->fc2_amax = mg_retain(activated.amax);
+    if (cached)
+        mg_cache_activation(&held->state.input, cached);
+    return y;
 }

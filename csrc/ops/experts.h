@@ -1,13 +1,13 @@
 /* The experts of a mixture-of-experts layer, after routing. */
 #pragma once
 #include "fused.h"
+#include "grouped_gemm.h"
 
 typedef struct {
-    mg_tensor *fc1, *fc2;           /* [experts, f, d], or 2 * f rows with a gate; and [experts, d, f] */
-    mg_tensor *fc1_bias, *fc2_bias; /* [experts, f or 2 * f] and [experts, d]; each may be NULL */
+    mg_grouped_linear fc1, fc2; /* weights [experts, f, d], or 2 * f rows with a gate; and [experts, d, f] */
     mg_activation function;
     mg_gate gate;
-    int first_expert;      /* the id of fc1[0] */
+    int first_expert;      /* the id of the first of them */
     bool weights_on_input; /* the weight scales the expert's input instead of its output; needs top_k = 1 */
 } mg_experts_params;
 

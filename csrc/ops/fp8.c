@@ -63,7 +63,7 @@ int mg_prepare_amax(mg_tensor *t, float **amax) {
     return *amax ? 0 : -1;
 }
 
-static mg_tensor *amax_of(const mg_tensor *x) {
+mg_tensor *mg_amax_of(const mg_tensor *x) {
     const mg_storage *storage = x->storage;
     if (storage->amax && !storage->version && !storage->is_exported && storage->elements == mg_numel(x))
         return mg_scoped(mg_retain(storage->amax));
@@ -101,7 +101,8 @@ int mg_prepare_fp8_cast(const mg_fp8_state *state, mg_fp8_role role, const mg_te
     };
     out->q = out->transposed = (mg_fp8_operand){0};
     if ((options & MG_FP8_Q && allocate(&out->q, mg_device_of(x), args, rows, cols) < 0) ||
-        (options & MG_FP8_TRANSPOSED && allocate(&out->transposed, mg_device_of(x), args, cols, mg_fp8_padded(rows)) < 0))
+        (options & MG_FP8_TRANSPOSED &&
+         allocate(&out->transposed, mg_device_of(x), args, cols, mg_fp8_padded(rows)) < 0))
         return -1;
     args->q = mg_data(out->q.data);
     args->transposed = mg_data(out->transposed.data);
@@ -112,7 +113,7 @@ int mg_prepare_fp8_cast(const mg_fp8_state *state, mg_fp8_role role, const mg_te
 
 int mg_fp8_cast(const mg_fp8_state *state, mg_fp8_role role, const mg_tensor *x, int options, mg_fp8_tensor *out) {
     mg_fp8_cast_args args;
-    if (!(x = mg_fp8_aligned(x)) || (mg_needs_amax(state) && !out->amax && !(out->amax = amax_of(x))) ||
+    if (!(x = mg_fp8_aligned(x)) || (mg_needs_amax(state) && !out->amax && !(out->amax = mg_amax_of(x))) ||
         mg_prepare_fp8_cast(state, role, x, options, out, &args) < 0)
         return -1;
     args.x = mg_data(x);

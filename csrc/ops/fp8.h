@@ -49,6 +49,8 @@ static inline bool mg_needs_amax(const mg_fp8_state *state) { return state && !s
 /* For such a kernel: it must record t's amax in *amax, where casts of t find it. t is new, and only that kernel writes
  * to it. */
 int mg_prepare_amax(mg_tensor *t, float **amax);
+/* x's amax: from that kernel, or else by a pass of its own. */
+mg_tensor *mg_amax_of(const mg_tensor *x);
 
 /* Returns t, or a copy if the FP8 kernels cannot read it where it is: a view, or another library's memory. */
 const mg_tensor *mg_fp8_aligned(const mg_tensor *t);

@@ -83,20 +83,23 @@ PyType_Spec mg_fp8_state_spec = {
 
 mg_fp8_state *mg_py_fp8_state(PyObject *self) { return STATE; }
 
-int mg_py_fp8(PyObject *layer, int index, const mg_tensor *weight, mg_fp8_state **state) {
+int mg_py_active_fp8(PyObject *self, bool training, const mg_tensor *weight, mg_fp8_state **state) {
     *state = NULL;
-    if (!mg_has_member(layer, index))
+    if (!self || self == Py_None)
         return 0;
-    PyObject *self = mg_typed_member(layer, index, MG_FP8_STATE_TYPE);
-    if (!self)
-        return -1;
+    if (!PyObject_TypeCheck(self, mg_py->types[MG_FP8_STATE_TYPE]))
+        return mg_refuse(MG_ETYPE, "a layer's FP8 state is a %s, expected an FP8State", Py_TYPE(self)->tp_name);
     const mg_bucket *bucket = weight->storage->bucket;
     STATE->caches_weight = !bucket || bucket->zero_stage < 3;
-    if (((mg_layer *)layer)->training)
+    if (training)
         *state = STATE;
     else
         mg_drop_fp8_weight(STATE);
     return 0;
+}
+
+int mg_py_fp8(PyObject *layer, int index, const mg_tensor *weight, mg_fp8_state **state) {
+    return mg_py_active_fp8(mg_member(layer, index), ((mg_layer *)layer)->training, weight, state);
 }
 
 static PyObject *why_no_fp8(PyObject *Py_UNUSED(module), PyObject *args) {

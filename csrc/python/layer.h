@@ -43,6 +43,8 @@ int mg_py_norm(PyObject *layer, mg_norm *norm);
 int mg_py_tensor_parallel(PyObject *layer, mg_tensor_parallel *tp);
 /* Reads the FP8State that a layer holds for `weight`. *state is NULL if the member is None, and in eval mode. */
 int mg_py_fp8(PyObject *layer, int index, const mg_tensor *weight, mg_fp8_state **state);
+/* The same from the object itself, which may be NULL. */
+int mg_py_active_fp8(PyObject *self, bool training, const mg_tensor *weight, mg_fp8_state **state);
 
 /* Runs a column-parallel linear layer. Its output has all of the batch's tokens, even under sequence parallelism. */
 mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *batch);

@@ -174,8 +174,13 @@ static void tile_task(const void *context, int64_t task, float *x) {
     const mg_fp8_cast_args *a = context;
     const tile t = tile_of(a->rows, a->cols, task);
     uint8_t *bytes = (uint8_t *)(x + TILE_ELEMENTS);
-    load_tile(a->dtype, x, at(a->dtype, a->x, t.row * a->cols + t.col), a->cols, t.rows, t.cols);
-    memset(x + t.rows * t.cols, 0, (size_t)((t.padded_rows - t.rows) * t.cols) * sizeof(float));
+    for (int64_t i = 0; i < t.padded_rows; i++) {
+        const int64_t row = i >= t.rows ? -1 : a->row_index ? a->row_index[t.row + i] : t.row + i;
+        if (row < 0)
+            memset(x + i * t.cols, 0, (size_t)t.cols * sizeof(float));
+        else
+            load_tile(a->dtype, x + i * t.cols, at(a->dtype, a->x, row * a->cols + t.col), 0, 1, t.cols);
+    }
     if (a->scaling != MG_BLOCKS_1D)
         cast_with_one_scale(a, &t, x, bytes);
     if (a->scaling == MG_BLOCKS_1D && a->q)

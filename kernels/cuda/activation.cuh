@@ -10,18 +10,16 @@ template <mg_activation FUNCTION, class T, int N> DEVICE void apply(const Pack<T
         f[i] = mg_apply_activation(FUNCTION, x[i]);
 }
 
-// The switch runs once for each pack, so that one kernel serves all the functions.
+// The choice is made once for each pack, so that one kernel serves all the functions. A switch would become an indirect
+// jump, which the checks of the Hopper kernels' machine code cannot follow.
 template <class T, int N> DEVICE void activate(mg_activation function, const Pack<T, N> &x, mg_activated (&f)[N]) {
-    // clang-format off
-    switch (function) {
-    case MG_GELU: return apply<MG_GELU>(x, f);
-    case MG_GELU_TANH: return apply<MG_GELU_TANH>(x, f);
-    case MG_SILU: return apply<MG_SILU>(x, f);
-    case MG_RELU: return apply<MG_RELU>(x, f);
-    case MG_SQUARED_RELU: return apply<MG_SQUARED_RELU>(x, f);
-    default: return apply<MG_IDENTITY>(x, f);
-    }
-    // clang-format on
+    static_assert(MG_GELU_TANH == 1 && MG_SILU == 2 && MG_RELU == 3 && MG_IDENTITY == 5);
+    if (function <= MG_GELU_TANH)
+        function == MG_GELU ? apply<MG_GELU>(x, f) : apply<MG_GELU_TANH>(x, f);
+    else if (function <= MG_RELU)
+        function == MG_SILU ? apply<MG_SILU>(x, f) : apply<MG_RELU>(x, f);
+    else
+        function == MG_SQUARED_RELU ? apply<MG_SQUARED_RELU>(x, f) : apply<MG_IDENTITY>(x, f);
 }
 
 template <class T, int N> struct Activation { Pack<T, N> y, dx, d_other; };

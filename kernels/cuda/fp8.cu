@@ -49,7 +49,15 @@ __global__ void __launch_bounds__(THREADS, sizeof(T) == 2 ? 3 : 1)
     fp8_cast_tiles(const __grid_constant__ mg_fp8_cast_args a) {
     const Square s = Square::of_block(a.rows, a.cols);
     Pack<T> x[PACK];
-    load_square(s, a.x, x);
+    if (a.row_index) {
+#pragma unroll
+        for (int i = 0; i < PACK; i++) {
+            const int64_t row = s.has_row(i, a.rows) ? a.row_index[s.row + i] : -1;
+            x[i] = row < 0 ? Pack<T>{} : load<T>(a.x, row * a.cols + s.col);
+        }
+    } else {
+        load_square(s, a.x, x);
+    }
     if constexpr (IN_1D_BLOCKS)
         cast_in_blocks(a, s, x);
     else

@@ -8,13 +8,17 @@ from megac import _C, mpu
 from megac._C import Tensor
 from megac.core.functional import as_tensor
 from megac.distributed.comm import TensorMapping
+from megac.errors import InputError
 from megac.model.config import ACTIVATIONS, GATES, ModelConfig
 from megac.model.layers import call_linear, output_init_std
 from megac.model.mlp import MLP, mlp_initializers
 from megac.model.router import Router
 from megac.nn import Linear, Module, Parameter, Split, init
 from megac.nn.batch import Batch
+from megac.nn.fp8 import fp8_state
 from megac.nn.module import modules_and_parameters, uses_forward_of
+
+FP8_BLOCK = 128  # a block of scales must not span two experts
 
 
 class GroupedLinear(Module):
@@ -26,6 +30,13 @@ class GroupedLinear(Module):
             bias_split = split if split.axis == 1 else None
             self.bias = Parameter.described(shape[:2], init.zeros_, config.params_dtype, bias_split, partial=True)
             self.bias.decays = False
+        self.fp8 = fp8_state(config, self.weight)
+        _, outputs, inputs = self.weight.local_shape
+        if self.fp8 and config.fp8_recipe == "blockwise" and (outputs % FP8_BLOCK or inputs % FP8_BLOCK):
+            raise InputError(
+                f"the blockwise FP8 recipe needs experts whose widths on each rank are multiples of {FP8_BLOCK}, not "
+                f"{inputs} inputs and {outputs} outputs; change the model's sizes, or use tensorwise or delayed"
+            )
 
 
 class Experts(Module):
@@ -49,7 +60,18 @@ class Experts(Module):
             )
         biases = fc1.bias, fc2.bias if self.adds_output_bias else None
         options = self.activation, self.gate, *biases
-        return _C.experts(x, ids, weights, fc1.weight, fc2.weight, *options, weights_on_input=self.weights_on_input)
+        return _C.experts(
+            x,
+            ids,
+            weights,
+            fc1.weight,
+            fc2.weight,
+            *options,
+            weights_on_input=self.weights_on_input,
+            fc1_fp8=fc1.fp8,
+            fc2_fp8=fc2.fp8,
+            training=self.training,
+        )
 
 
 class SharedExpert(MLP):

@@ -7,7 +7,7 @@ import pytest
 from support.experts_op import Problem, as_tensors, check_against_float64
 
 import megac
-from megac import _C
+from megac import _C, nn
 from megac.model.config import ACTIVATIONS, GATES
 
 DTYPES = pytest.mark.parametrize("dtype", [megac.float32, megac.bfloat16, megac.float16], ids=str)
@@ -58,6 +58,30 @@ def test_an_expert_without_tokens_gets_a_zero_gradient_and_unused_rows_are_not_r
     for name in "fc1", "fc2", "fc1_bias", "fc2_bias":
         assert not found[name][[0, 2]].any()
     assert not found["weights"][:, 1].any()
+
+
+def test_an_expert_that_loses_its_tokens_does_not_keep_the_last_steps_gradient(device, rng):
+    layer = nn.Module()
+    for name, tensor in as_tensors(SMALL.draw(rng), megac.bfloat16, frozen=["x", "weights"]).items():
+        setattr(layer, name, nn.Parameter(tensor) if tensor.requires_grad else tensor)
+    optimizer, inputs = megac.optim.AdamW(layer), {"x": layer.x, "weights": layer.weights}
+    for chosen in [0, 1], [1, 2], [2, -1]:
+        SMALL.run(
+            np.tile(np.int32(chosen), (SMALL.tokens, 1)), **inputs, **dict(layer.named_parameters())
+        ).sum().backward()
+        for parameter in layer.parameters():
+            assert [gradient.any() for gradient in parameter.grad.numpy()] == [e in chosen for e in range(3)]
+        assert np.isfinite(optimizer.step())
+        optimizer.zero_grad()
+
+
+def test_the_weights_of_experts_that_no_token_chose_reach_nothing(device, rng):
+    arrays, ids, dy = SMALL.draw(rng), np.ones((SMALL.tokens, 2), np.int32), np.ones((SMALL.tokens, SMALL.d))
+    clean = SMALL.results(ids, arrays, dy, megac.bfloat16)
+    for name in "fc1", "fc2", "fc1_bias", "fc2_bias":
+        arrays[name][[0, 2]] = np.nan
+    for name, found in SMALL.results(ids, arrays, dy, megac.bfloat16).items():
+        np.testing.assert_array_equal(found, clean[name])
 
 
 def test_a_dropped_token_that_is_not_finite_reaches_nothing(device, rng):
@@ -116,7 +140,7 @@ def test_memory_does_not_depend_on_the_routing(device, rng):
     ("change", "message"),
     [
         ({"x": (21, 15)}, r"the input has shape \[21, 15\], expected \[21, 16\]"),
-        ({"weights": (21, 3)}, r"the weights has shape \[21, 3\]"),
+        ({"weights": (21, 3)}, r"the array of weights has shape \[21, 3\]"),
         ({"fc1": (3, 8, 16)}, r"fc1 has shape \[3, 8, 16\], expected \[3, 16, 16\]"),
         ({"fc2": (16, 8)}, r"expected \[experts, hidden size, width\]"),
         ({"fc1_bias": (16,)}, "fc1's bias has shape"),

@@ -41,15 +41,17 @@ class Problem:
         """Ids of which some are dropped, some are another rank's, and some repeat within a token."""
         return rng.integers(-1, self.first_expert + self.experts + 1, (self.tokens, self.top_k), np.int32)
 
-    def run(self, ids, **tensors):
+    def run(self, ids, **arguments):
         options = {"first_expert": self.first_expert, "weights_on_input": self.weights_on_input}
         ids = megac.tensor(ids, megac.int32)
-        return _C.experts(ids=ids, activation=ACTIVATIONS[self.activation], gate=GATES[self.gate], **tensors, **options)
+        return _C.experts(
+            ids=ids, activation=ACTIVATIONS[self.activation], gate=GATES[self.gate], **arguments, **options
+        )
 
-    def results(self, ids, arrays, dy, dtype=megac.float32, frozen=()):
+    def results(self, ids, arrays, dy, dtype=megac.float32, frozen=(), **fp8):
         """The output, as "y", and the gradients of the inputs that are not frozen."""
         tensors = as_tensors(arrays, dtype, frozen)
-        y = self.run(ids, **tensors)
+        y = self.run(ids, **tensors, **fp8)
         y.backward(megac.tensor(dy, dtype))
         found = {"y": y.detach()} | {name: x.grad for name, x in tensors.items() if name not in frozen}
         return {name: x.numpy().astype(np.float64) for name, x in found.items()}
@@ -64,7 +66,7 @@ class Problem:
             hidden = define.linear(before * x, *fc1)
             activated = define.activate(hidden, self.activation, self.gate)
             output, d_output = define.linear(activated, *fc2), after * dy[tokens]
-            d_hidden = self._activation_gradient(hidden, d_output @ fc2[0])
+            d_hidden = self.activation_gradient(hidden, d_output @ fc2[0])
             d_input = d_hidden @ fc1[0]
             np.add.at(out["y"], tokens, after * output)
             np.add.at(out["x"], tokens, before * d_input)
@@ -77,7 +79,7 @@ class Problem:
     def _of(self, arrays, e):
         return [(arrays[name][e], arrays[f"{name}_bias"][e] if self.bias else None) for name in ("fc1", "fc2")]
 
-    def _activation_gradient(self, hidden, dy, step=1e-7):
+    def activation_gradient(self, hidden, dy, step=1e-7):
         """By central differences. An output depends on one element of each half."""
         halves = np.repeat(np.eye(hidden.shape[1] // self.f), self.f, 1)
         up, down = (

@@ -1,6 +1,7 @@
 /* The grouped GEMMs. A task takes some rows of one expert: it gathers them, runs the tiled GEMM on its own thread, and
- * applies the epilogue while the result is still in the cache. */
+ * applies the epilogue while the result is still in the cache. FP8 operands are first decoded to bf16, exactly. */
 #include "experts.h"
+#include "kernels/cpu/fp8.h"
 #include "kernels/cpu/gemm/gemm.h"
 
 enum { MAX_TASK_ROWS = 576, MIN_TASK_ROWS = 96, GATHERED_ELEMENTS = 1 << 18 };
@@ -25,6 +26,7 @@ static void *gather(mg_dtype dtype, void *to, const void *from, int64_t stride, 
 /* The GEMM of `count` rows of one expert. `gathered` has room for them. */
 static mg_gemm_args prepare_gemm(const mg_grouped_gemm_args *a, int64_t first, int64_t count, void *gathered) {
     const int64_t expert = a->rows.expert[first], n = mg_product_cols(a), k = a->k;
+    const bool is_transposed_stack = a->fp8_b.data && !a->trans_b;
     return (mg_gemm_args){.dtype = a->dtype,
                           .out_dtype = a->dtype,
                           .m = count,
@@ -33,14 +35,16 @@ static mg_gemm_args prepare_gemm(const mg_grouped_gemm_args *a, int64_t first, i
                           .batch = 1,
                           .a = a->gathers ? gather(a->dtype, gathered, a->a, k, a->rows.token + first, count, k)
                                           : at(a->dtype, a->a, first * k),
-                          .b = at(a->dtype, a->b, expert * n * k),
+                          .b = at(a->dtype, a->b, expert * (is_transposed_stack ? k : n * k)),
                           .bias = at(a->dtype, a->bias, expert * n),
                           .c = at(a->dtype, a->epilogue == MG_ACTIVATE ? a->hidden : a->c, first * n),
                           .lda = k,
-                          .ldb = a->trans_b ? k : n,
+                          .ldb = is_transposed_stack ? a->rows.experts * k
+                                 : a->trans_b        ? k
+                                                     : n,
                           .ldc = n,
-                          .trans_b = a->trans_b,
-                          .alpha = 1};
+                          .trans_b = a->trans_b || is_transposed_stack,
+                          .alpha = decoded_alpha(&a->fp8_a, &a->fp8_b)};
 }
 
 typedef struct {
@@ -91,7 +95,7 @@ static int run_skinny(const grouped_job *job, int64_t floats) {
     return buffer ? 0 : -1;
 }
 
-int cpu_grouped_gemm(const mg_grouped_gemm_args *a) {
+static int run_grouped_gemm(const mg_grouped_gemm_args *a) {
     const bool is_skinny = a->trans_b && a->rows.tokens <= MG_SKINNY_GEMM_ROWS;
     const int64_t slots = mg_slots(&a->rows);
     const int64_t wanted = mg_min(GATHERED_ELEMENTS / a->k, slots / thread_count() / 4);
@@ -106,8 +110,39 @@ int cpu_grouped_gemm(const mg_grouped_gemm_args *a) {
                      : parallel_for(most, thread_gemm_floats(a->dtype) + floats, rows_task, &job);
 }
 
+int cpu_grouped_gemm(const mg_grouped_gemm_args *a) {
+    if (!a->fp8_a.data)
+        return run_grouped_gemm(a);
+    const int64_t stacked = a->rows.experts * (a->trans_b ? mg_product_cols(a) : a->k);
+    mg_grouped_gemm_args decoded = *a;
+    decoded.a = decode_fp8(a->fp8_a, a->gathers ? a->rows.tokens : mg_slots(&a->rows), a->k);
+    decoded.b = a->trans_b ? decode_fp8(a->fp8_b, stacked, a->k) : decode_fp8(a->fp8_b, a->n, stacked);
+    return decoded.a && decoded.b ? run_grouped_gemm(&decoded) : -1;
+}
+
 /* A wgrad task computes one tile of one expert's gradient, and sums its rows WGRAD_DEPTH at a time. */
 enum { WGRAD_ROWS = 768, WGRAD_COLS = 256, WGRAD_DEPTH = 256 };
+
+/* These two give the GEMM of the tile at (top, left) its operands, from `row` on. */
+static void read_rows(mg_gemm_args *gemm, const mg_grouped_wgrad_args *a, int64_t top, int64_t left, int64_t row,
+                      void *gathered) {
+    const int32_t *tokens = a->rows.token + row;
+    gemm->trans_a = true;
+    gemm->lda = a->gathers_a ? gemm->m : a->m;
+    gemm->ldb = a->gathers_a ? a->n : gemm->n;
+    gemm->a = a->gathers_a ? gather(a->dtype, gathered, at(a->dtype, a->a, top), a->m, tokens, gemm->k, gemm->m)
+                           : at(a->dtype, a->a, row * a->m + top);
+    gemm->b = a->gathers_a ? at(a->dtype, a->b, row * a->n + left)
+                           : gather(a->dtype, gathered, at(a->dtype, a->b, left), a->n, tokens, gemm->k, gemm->n);
+}
+
+static void read_padded_rows(mg_gemm_args *gemm, const mg_grouped_wgrad_args *a, int64_t top, int64_t left,
+                             int64_t row) {
+    gemm->trans_b = true;
+    gemm->lda = gemm->ldb = mg_padded_slots(&a->rows);
+    gemm->a = at(a->dtype, a->a, top * gemm->lda + row);
+    gemm->b = at(a->dtype, a->b, left * gemm->ldb + row);
+}
 
 static void wgrad_task(const void *context, int64_t task, float *workspace) {
     const mg_grouped_wgrad_args *a = context;
@@ -121,26 +156,26 @@ static void wgrad_task(const void *context, int64_t task, float *workspace) {
         memset(c + i * a->n, 0, (size_t)gemm.n * sizeof(float));
     gemm.batch = 1;
     gemm.c = c;
-    gemm.lda = a->gathers_a ? gemm.m : a->m;
-    gemm.ldb = a->gathers_a ? a->n : gemm.n;
     gemm.ldc = a->n;
-    gemm.trans_a = true;
-    gemm.alpha = 1;
+    gemm.alpha = decoded_alpha(&a->fp8_a, &a->fp8_b);
     for (int64_t row = begin; row < end; row += WGRAD_DEPTH) {
-        const int32_t *tokens = a->rows.token + row;
         gemm.k = mg_min(WGRAD_DEPTH, end - row);
-        gemm.a = a->gathers_a ? gather(a->dtype, gathered, at(a->dtype, a->a, top), a->m, tokens, gemm.k, gemm.m)
-                              : at(a->dtype, a->a, row * a->m + top);
-        gemm.b = a->gathers_a ? at(a->dtype, a->b, row * a->n + left)
-                              : gather(a->dtype, gathered, at(a->dtype, a->b, left), a->n, tokens, gemm.k, gemm.n);
         gemm.accumulate = a->accumulate || row > begin;
+        if (a->fp8_a.data)
+            read_padded_rows(&gemm, a, top, left, mg_padded_row(expert, begin) + row - begin);
+        else
+            read_rows(&gemm, a, top, left, row, gathered);
         thread_gemm(&gemm, workspace);
     }
 }
 
 int cpu_grouped_wgrad(const mg_grouped_wgrad_args *a) {
+    mg_grouped_wgrad_args decoded = *a;
+    if (a->fp8_a.data && (!(decoded.a = decode_fp8(a->fp8_a, a->m, mg_padded_slots(&a->rows))) ||
+                          !(decoded.b = decode_fp8(a->fp8_b, a->n, mg_padded_slots(&a->rows)))))
+        return -1;
     const int64_t tiles = mg_ceil_div(a->m, WGRAD_ROWS) * mg_ceil_div(a->n, WGRAD_COLS);
     const int64_t gathered = WGRAD_DEPTH * (a->gathers_a ? mg_min(a->m, WGRAD_ROWS) : mg_min(a->n, WGRAD_COLS));
     return parallel_for(a->rows.experts * tiles, thread_gemm_floats(MG_F32) + floats_for(a->dtype, gathered),
-                        wgrad_task, a);
+                        wgrad_task, &decoded);
 }

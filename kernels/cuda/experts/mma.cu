@@ -37,7 +37,7 @@ template <class T> DEVICE void widen(uint32_t (&halves)[4], const uint32_t (&byt
 // Adds one step's products to HALVES halves of the tile, from number `first` on.
 template <class Form, int HALVES> DEVICE void multiply(Sums (&sums)[HALVES], const Stage &stage, int first) {
     using T = typename Form::Input;
-#pragma unroll(is_fp8 <T> ? 1 : 4)
+#pragma unroll(sizeof(T) == 1 ? 1 : 4)
     for (int k = 0; k < LINE_BYTES; k += 32) {
         uint32_t a[HALVES][4], b[4];
 #pragma unroll

@@ -113,7 +113,7 @@ template <class Form> struct Loader {
                 for (int i = 0; i < EACH; i++)
                     copy(i, tokens[GATHERS_ALONG_K ? 0 : p][i]);
             } else {
-#pragma unroll(HAS_TMA || is_fp8 <T> ? 1 : EACH) // those kernels have no registers for the addresses
+#pragma unroll(HAS_TMA || sizeof(T) == 1 ? 1 : EACH) // those kernels have no registers for the addresses
                 for (int i = 0; i < EACH; i++)
                     copy(i, row + line + STRIDE * i);
             }

@@ -1,5 +1,5 @@
 // The self-check of the tensor-core kernels, against the plain ones. Its problems have whole and ragged panels, an
-// expert without rows, and spare rows. They run in one block, which so wraps around its pipeline and uses both of its
+// expert without rows, and spare rows. They run in one block, so that it wraps around its pipeline and uses both of its
 // consumers.
 #include "kernels/cuda/self_check.cuh"
 
@@ -68,27 +68,27 @@ template <class T, class Args, class Point> int compare(Kernel kernel, Args g, i
         }
         std::vector<T> &result = results[which != PLAIN];
         result.resize(count);
-        if (status < 0 ||
-            check(cudaStreamSynchronize(stream),
-                  "the first use of the experts' tensor-core kernels, which MEGAC_CUDA_EXPERTS=mma or plain avoids") <
-                0 ||
+        const char *what = "the first use of the experts' fast kernels, which MEGAC_CUDA_EXPERTS=mma or plain avoids";
+        if (status < 0 || check(cudaStreamSynchronize(stream), what) < 0 ||
             cuda_download(result.data(), outputs, count * sizeof(T)) < 0)
             return -1;
     }
     return agree(results[1], results[0], PACK);
 }
 
-// The sizes of a problem: a whole panel and a bit, or what block scales allow.
-int64_t size_for(const mg_fp8_matrix &fp8, int64_t whole) {
-    return !fp8.data ? whole + PACK : fp8.scaling == MG_PER_TENSOR ? MG_FP8_BLOCK + MG_FP8_ALIGNMENT : MG_FP8_BLOCK;
+// The least size above `size` that the kernels take.
+int64_t size_above(const mg_fp8_matrix &fp8, int64_t size) {
+    return mg_round_up(size + 1, !fp8.data                      ? PACK
+                                 : fp8.scaling == MG_PER_TENSOR ? MG_FP8_ALIGNMENT
+                                                                : int(MG_FP8_BLOCK));
 }
 
 template <class T> int compare_rows(Kernel kernel, mg_grouped_gemm_args g) {
     Inputs inputs;
     const auto never = [](int64_t) { return false; };
     g.rows = inputs.rows();
-    g.n = size_for(g.fp8_a, 64);
-    g.k = size_for(g.fp8_a, 128);
+    g.n = size_above(g.fp8_a, 64);
+    g.k = size_above(g.fp8_a, 128);
     const int64_t cols = mg_product_cols(&g), c_size = SLOTS * g.n, hidden_size = SLOTS * mg_hidden_cols(&g);
     const int64_t dots_size = SLOTS * mg_ceil_div(g.n, MG_DOT_COLS);
     inputs.matrix<T>(g.a, g.fp8_a, g.gathers ? TOKENS : SLOTS, g.k, never);
@@ -116,7 +116,7 @@ template <class T> int compare_wgrad(Kernel kernel, mg_grouped_wgrad_args g) {
         return true;
     };
     g.rows = inputs.rows();
-    g.m = g.n = 80;
+    g.m = 144, g.n = 80;
     g.accumulate = true;
     const int64_t padded = mg_padded_slots(&g.rows);
     inputs.matrix<T>(g.a, g.fp8_a, g.m, g.fp8_a.data ? padded : SLOTS, is_padding);
