@@ -36,8 +36,8 @@ JOB = """
 STEPS = 300
 ADAMW = "--adam-beta2 0.95"
 MUON = f"{ADAMW} --optimizer muon --muon-nesterov --muon-extra-scale-factor 0.2"
-RATES = 0.002, 0.004, 0.008, 0.016, 0.032
-SHARES = 0.4, 0.5, 0.6, 0.7  # of AdamW's steps. Muon's rate is chosen at the last, which is the target
+RATES = {"AdamW": (0.0005, 0.001, 0.002, 0.004, 0.008), "Muon": (0.004, 0.008, 0.016, 0.032)}
+SHARES = 0.2, 0.3, 0.4, 0.5, 0.7  # of AdamW's steps. Muon's rate is chosen at the last, which is the target
 
 AWARE = "--bf16 --use-precision-aware-optimizer"
 HALVED = f"{AWARE} --main-grads-dtype bf16"
@@ -72,11 +72,18 @@ def share_that_reaches(loss: float, by_share: dict[float, float]) -> str:
 def muon() -> None:
     runs = {"AdamW": (ADAMW, STEPS), "Muon": (MUON, round(SHARES[-1] * STEPS))}
     losses = {
-        name: {rate: validation_loss(flags, rate, steps) for rate in RATES} for name, (flags, steps) in runs.items()
+        name: {rate: validation_loss(flags, rate, steps) for rate in RATES[name]}
+        for name, (flags, steps) in runs.items()
     }
-    rows = ([name, runs[name][1], *(f"{loss:.3f}" for loss in row.values())] for name, row in losses.items())
-    print(report.table(["Validation loss", "Steps", *(f"`--lr {rate}`" for rate in RATES)], rows))
-    target, best_rate = min(losses["AdamW"].values()), min(RATES, key=losses["Muon"].__getitem__)
+    rates = sorted({*RATES["AdamW"], *RATES["Muon"]})
+    rows = [
+        [name, runs[name][1], *(f"{row[r]:.3f}" if r in row else "" for r in rates)] for name, row in losses.items()
+    ]
+    print(report.table(["Loss at `--lr`", "Steps", *map(str, rates)], rows))
+    best = {name: min(row, key=row.__getitem__) for name, row in losses.items()}
+    if unbracketed := [name for name in best if best[name] in (RATES[name][0], RATES[name][-1])]:
+        sys.exit(f"{unbracketed[0]}'s best rate is at an end of its sweep, so a better one may lie beyond")
+    target, best_rate = losses["AdamW"][best["AdamW"]], best["Muon"]
     by_share = {share: validation_loss(MUON, best_rate, round(share * STEPS)) for share in SHARES[:-1]}
     by_share[SHARES[-1]] = losses["Muon"][best_rate]
     steps = [round(share * STEPS) for share in by_share]
@@ -97,7 +104,7 @@ def precision() -> None:
     """At Megatron's beta2 of 0.999, whose decay is the hardest to store."""
     print(report.table(["Stored as", "Bytes for each parameter", "Validation loss"], []))
     for name, flags in PRECISIONS.items():
-        print(report.row([name, f"{bytes_per_parameter(flags):.2f}", f"{validation_loss(flags, 0.004, STEPS):.4f}"]))
+        print(report.row([name, f"{bytes_per_parameter(flags):.2f}", f"{validation_loss(flags, 0.001, STEPS):.4f}"]))
 
 
 def main(section: str) -> None:

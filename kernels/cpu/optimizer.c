@@ -92,28 +92,36 @@ static void store_state(mg_state_array state, const mg_shard_coords *coords, voi
     }
 }
 
-static void update_task(const void *context, int64_t task, float *workspace) {
-    const mg_optimizer_args a = *(const mg_optimizer_args *)context; /* a copy, which no store below can change */
-    const int64_t first = task * TASK_ELEMENTS, n = mg_min(TASK_ELEMENTS, a.n - first);
-    const float scale = *a.grad_scale, *grad = to_fp32(a.grad_dtype, at(a.grad_dtype, a.grad, first), n, workspace);
-    float *master = load_state(a.master, a.model_weights, first, n, at(MG_F32, workspace, TASK_ELEMENTS));
-    float *moments[2] = {0};
-    for (int64_t k = 0; k < mg_moment_count(a.rule); k++)
-        moments[k] = load_state(a.moments[k], NULL, first, n, at(MG_F32, workspace, (2 + k) * TASK_ELEMENTS));
-    float *exp_avg = moments[0], *exp_avg_sq = moments[1];
+/* Runs a rule that has moments, on elements [first, first + n). */
+static void update_with_moments(const mg_optimizer_args *args, int64_t first, int64_t n, const float *grad,
+                                float *master, float *workspace) {
+    const mg_optimizer_args a = *args; /* a copy, which no store below can change */
+    const float scale = *a.grad_scale;
+    float *exp_avg = load_state(a.moments[0], NULL, first, n, workspace);
     if (a.rule == MG_ADAMW) {
+        float *exp_avg_sq = load_state(a.moments[1], NULL, first, n, at(MG_F32, workspace, TASK_ELEMENTS));
         EACH(n, master[i] = mg_adamw(&a, master[i], grad[i] * scale, exp_avg + i, exp_avg_sq + i));
+        store_state(a.moments[1], &args->coords, NULL, first, n, exp_avg_sq);
     } else if (a.rule == MG_SGD) {
         EACH(n, master[i] = mg_sgd(&a, master[i], grad[i] * scale, exp_avg + i));
     } else if (a.rule == MG_LION) {
         EACH(n, master[i] = mg_lion(&a, master[i], grad[i] * scale, exp_avg + i));
-    } else if (a.rule == MG_MUON) {
-        EACH(n, master[i] = mg_muon_momentum(&a, grad[i] * scale, exp_avg + i));
     } else {
-        EACH(n, master[i] = mg_apply_update(&a, master[i], grad[i]));
+        EACH(n, master[i] = mg_muon_momentum(&a, grad[i] * scale, exp_avg + i));
     }
-    for (int k = 0; k < mg_moment_count(a.rule); k++)
-        store_state(a.moments[k], &a.coords, NULL, first, n, moments[k]);
+    store_state(a.moments[0], &args->coords, NULL, first, n, exp_avg);
+}
+
+static void update_task(const void *context, int64_t task, float *workspace) {
+    const mg_optimizer_args a = *(const mg_optimizer_args *)context;
+    const int64_t first = task * TASK_ELEMENTS, n = mg_min(TASK_ELEMENTS, a.n - first);
+    const float *grad = to_fp32(a.grad_dtype, at(a.grad_dtype, a.grad, first), n, workspace);
+    float *master = load_state(a.master, a.model_weights, first, n, at(MG_F32, workspace, TASK_ELEMENTS));
+    if (a.rule == MG_APPLY_UPDATE) {
+        EACH(n, master[i] = mg_apply_update(&a, master[i], grad[i]));
+    } else {
+        update_with_moments(&a, first, n, grad, master, at(MG_F32, workspace, 2L * TASK_ELEMENTS));
+    }
     store_state(a.master, &a.coords, a.model_weights, first, n, master);
     if (a.model_weights && a.master.format != MG_STATE_REMAINDER)
         from_fp32(a.model_dtype, at(a.model_dtype, a.model_weights, first), master, n);

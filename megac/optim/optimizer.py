@@ -16,7 +16,8 @@ from megac.optim.precision import Precision, Storage, storage_of
 Params: TypeAlias = Module | Iterable[Module] | Iterable[Parameter] | Iterable[Mapping[str, Any]]
 
 _UNSUPPORTED_OPTIONS = ("amsgrad", "maximize", "nesterov", "dampening")  # PyTorch's, which change the update
-_UNUSED_OPTIONS = {"betas": (0.0, 0.0), "eps": 1.0, "momentum": 0.0, "nesterov": False}  # for a rule without them
+# What the kernel gets for the options that its rule does not have.
+_UNUSED_OPTIONS: dict[str, Any] = {"betas": (0.0, 0.0), "eps": 1.0, "momentum": 0.0, "nesterov": False}
 
 
 def _as_list(params: Any) -> list[Module | Parameter]:

@@ -131,7 +131,7 @@ def test_the_parallel_sizes_and_the_zero_stage_are_derived():
         ("--seed 0", "--seed"),
         ("--hidden-dropout 1", "--hidden-dropout"),
         ("--window-size 4,4", "expected L,0"),
-        ("--optimizer muon", "--optimizer"),
+        ("--optimizer soap", "--optimizer"),
         ("--moe-use-upcycling", "--moe-use-upcycling is refused: megac does not implement upcycling"),
         ("--moe-made-up 3", "--moe-made-up is not a flag"),
         ("--fp8-output-proj", "--fp8-output-proj is refused"),
