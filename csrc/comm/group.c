@@ -155,7 +155,8 @@ int mg_comm_start(mg_request *request, const mg_group *group, mg_collective kind
         to = mg_empty(device, dtype, out->shape);
     if ((in && !from) || (out && !to))
         return -1;
-    const mg_transfer transfer = {kind, dtype, count, mg_data(from), mg_data(to), peer};
+    const mg_dtype sent = mg_is_fp8(dtype) ? MG_BOOL : dtype; /* backends know FP8 only as bytes */
+    const mg_transfer transfer = {kind, sent, count, mg_data(from), mg_data(to), peer};
     void *handle = WAITING(communicator->start(communicator, &transfer, group->timeout));
     if (handle)
         *request = (mg_request){group, handle, mg_retain(from), mg_retain(to), to == out ? NULL : mg_retain(out)};
