@@ -1,7 +1,8 @@
 """What an optimizer does for a model's FP8 layers: it updates their delayed scales, and may all-gather them in FP8."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 from megac import _C
 from megac.distributed.comm import get_group
@@ -25,6 +26,7 @@ class FP8Layers:
         }
         self._buckets: dict[_C.Bucket, tuple[tuple[Parameter, FP8State], ...]] = {}
         self._are_weights_rounded = False
+        self._deferred: list[bool] | None = None
 
     def is_gathered(self, parameter: Parameter) -> bool:
         """Whether the parameter is all-gathered in FP8, for which it needs a bucket of such parameters."""
@@ -43,8 +45,22 @@ class FP8Layers:
                 bucket.gather_in_fp8(states)
                 self._are_weights_rounded = True
 
+    @contextmanager
+    def deferring_end_of_step(self) -> Iterator[None]:
+        """`end_step` launches kernels after the step's wait for the device. Results read in here need no second one."""
+        self._deferred = deferred = []
+        try:
+            yield
+        finally:
+            self._deferred = None
+        for is_skipped in deferred:
+            self.end_step(is_skipped)
+
     def end_step(self, is_skipped: bool) -> None:
         """Below ZeRO-3, the all-gathers wait until now for the new scales. Each overlaps the next bucket's cast."""
+        if self._deferred is not None:
+            self._deferred.append(is_skipped)
+            return
         if self.scaling:
             self.scaling.update(is_skipped)
         buckets = [bucket for bucket in self._buckets if bucket.zero_stage < 3]

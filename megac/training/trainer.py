@@ -221,8 +221,9 @@ class Trainer:
             grad_scale = losses.grad_scale()
             if self._callback:
                 self._callback.before_optimizer_step(self, grad_scale)
-            grad_norm = optimizer.step(grad_scale)
-        result = StepResult(losses.report(), grad_norm, samples, time.perf_counter() - start, losses.by_layer)
+            with optimizer.fp8.deferring_end_of_step():
+                grad_norm, reported = optimizer.step(grad_scale), losses.report()
+        result = StepResult(reported, grad_norm, samples, time.perf_counter() - start, losses.by_layer)
         self.iteration += 1
         self.consumed_train_samples += samples
         self.scheduled_samples += 0 if result.is_skipped else samples

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.jobs import TINY, curve, train, words
-from support.simulator import run_python
+from support.jobs import TINY, curve, example, train, words
+from support.simulator import needs_simulator, run_python, take_counts
 
 import megac
 from megac import InputError, checkpoint
@@ -118,3 +118,27 @@ def test_the_plan_counts_the_smaller_activations():
     lines = run_python("-c", program, "plan", "gpt", "--json", *job).stdout.splitlines()
     plain, fp8 = (json.loads(line)["job"]["stages"]["0"]["peak"] for line in lines)
     assert fp8 < 0.9 * plain
+
+
+@needs_simulator
+def test_a_step_waits_for_the_gpu_once(cuda):
+    forward_step, waits = example()["forward_step"], []
+
+    def counted(*args):
+        waits.append(take_counts().get("waits for kernels", 0))
+        return forward_step(*args)
+
+    train(
+        FP8,
+        "--device cuda --num-layers 1 --train-iters 3 --micro-batch-size 1 --global-batch-size 2",
+        forward_step=counted,
+    )
+    assert waits[-3:] == [0, 1, 0]
+
+
+@needs_simulator
+def test_a_gpu_without_fp8_is_refused_before_the_first_step():
+    program = """import sys, pytest, megac, support.jobs
+with pytest.raises(megac.InputError, match="compute capability 8.9 or later, and this one has 8.0"):
+    support.jobs.train(*sys.argv[1:], "--device cuda", forward_step=pytest.fail)"""
+    run_python("-c", program, FP8, CUDASIM_MAJOR="8", CUDASIM_MINOR="0")

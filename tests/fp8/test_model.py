@@ -65,7 +65,13 @@ def test_reruns_and_recomputation_give_the_same_bits(family, recipe):
     assert len({(*run.curve(3), run.digest()) for run in runs}) == 1
 
 
-@pytest.mark.parametrize("family, recipe", [("gpt", "delayed"), ("llama", "tensorwise"), ("hybrid", "blockwise")])
+@pytest.mark.parametrize(
+    "family, recipe",
+    [
+        ("llama", "delayed"),
+        *(pytest.param(*case, marks=pytest.mark.long) for case in zip(("gpt", "glm", "hybrid"), RECIPES, strict=True)),
+    ],
+)
 def test_cuda_follows_the_cpu_and_its_activation_cache_changes_no_bit(cuda, family, recipe):
     """A GPU caches the inputs' FP8 casts from its second backward pass on, but never under recomputation."""
     curves = [

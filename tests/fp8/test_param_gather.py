@@ -5,7 +5,7 @@ import json
 import pytest
 from support.jobs import TINY, train, words
 from support.ranks import needs_mpi, on_ranks
-from support.simulator import run_python
+from support.simulator import needs_gpu_ranks, run_python
 
 from megac import checkpoint
 
@@ -51,6 +51,9 @@ def compare(folder, cases, layout):
             QUICK,
             "--hidden-size 64 --ffn-hidden-size 288 --tensor-model-parallel-size 2 --sequence-parallel",
             marks=pytest.mark.long,
+        ),
+        pytest.param(
+            2, QUICK, "--device cuda --num-layers 1", marks=[pytest.mark.long, pytest.mark.cuda, needs_gpu_ranks]
         ),
         pytest.param(4, QUICK, "--pipeline-model-parallel-size 2", marks=pytest.mark.long),
     ],

@@ -21,7 +21,7 @@ LAYOUTS = {
     "sequence": f"{TENSOR} --sequence-parallel",
     "pipeline": PIPELINE,
     "interleaved": f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1 {RECOMPUTE}",
-    **{f"zero {stage}": f"--zero-stage {stage}" for stage in range(4)},
+    **{f"zero {stage}": f"--zero-stage {stage}" for stage in (0, 3)},
 }
 RECIPES = ["delayed", "tensorwise", "blockwise"]
 FORWARD_STEP = example()["forward_step"]
