@@ -274,8 +274,8 @@ class Logger:
             record |= {"tflops": tflops} | ({"share of peak": tflops / peak} if peak else {})
         self.history.append(record)
         print_rank_last(self._format_line(record, list(losses)))
-        if args.moe_per_layer_logging and "expert load" in record:
-            print_rank_last(expert_load.format_loads(record["expert load"]))
+        if args.moe_per_layer_logging and "expert load" in metrics:
+            print_rank_last(expert_load.format_loads(metrics["expert load"]))
         timers = trainer.timers
         times = timers.gather(_TIMERS, interval.timed_steps, reset=ends_interval) if timers.level else {}
         if times:

@@ -81,7 +81,8 @@ def interrupted(call, at):
 
     def trace(frame, event, arg):
         nonlocal calls
-        calls += frame.f_code.co_filename.startswith(package)
+        # Python ignores an exception from closing a generator expression that `any` has left early.
+        calls += frame.f_code.co_filename.startswith(package) and frame.f_code.co_name != "<genexpr>"
         if calls == at:
             raise KeyboardInterrupt
 
