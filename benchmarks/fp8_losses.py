@@ -1,12 +1,13 @@
 """Trains a small Llama on real text in bf16 and under each FP8 recipe, and compares the losses. See docs/fp8.md.
 
-The text is the source of Python's standard library, byte by byte. Further flags go to every job.
+The text is the source of Python's standard library, byte by byte. Flags go to every job. The plot is written to the
+folder that MEGAC_BENCH_CHARTS names, if any.
 """
 
-import argparse
 import contextlib
 import glob
 import io
+import os
 import runpy
 import sys
 import sysconfig
@@ -74,12 +75,9 @@ def plot(steps: list[int], losses: dict[str, Any], path: Path) -> None:
 
 
 def main() -> str | None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--plot", type=Path, help="the SVG file to write")
-    args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         data = preprocess(folder)
-        histories = {name: train([*data, *fp8.split(), *flags]) for name, fp8 in RUNS.items()}
+        histories = {name: train([*data, *fp8.split(), *sys.argv[1:]]) for name, fp8 in RUNS.items()}
     losses = {name: np.array([record["lm loss"] for record in history]) for name, history in histories.items()}
     ends = {
         name: np.array([losses[name][-LAST_RECORDS:].mean(), history.evaluations[-1]["lm loss"]])
@@ -88,8 +86,8 @@ def main() -> str | None:
     gaps = {name: end / ends["bf16"] - 1 for name, end in ends.items()}
     rows = ([name, *(f"{x:.4f} ({gap:+.2%})" for x, gap in zip(ends[name], gaps[name], strict=True))] for name in RUNS)
     print(report.table(["Recipe", "Training loss at the end", "Validation loss"], rows))
-    if args.plot:
-        plot([record["iteration"] for record in histories["bf16"]], losses, args.plot)
+    if folder := os.environ.get(report.CHARTS, ""):
+        plot([record["iteration"] for record in histories["bf16"]], losses, Path(folder, "fp8-losses.svg"))
     far = [name for name, gap in gaps.items() if not (abs(gap) <= TOLERANCE).all()]
     return f"more than {TOLERANCE:.0%} from bf16: {', '.join(far)}" if far else None
 

@@ -48,7 +48,8 @@ class FP8Layers:
     @contextmanager
     def deferring_end_of_step(self) -> Iterator[None]:
         """`end_step` launches kernels after the step's wait for the device. Results read in here need no second one."""
-        self._deferred = deferred = []
+        deferred: list[bool] = []
+        self._deferred = deferred
         try:
             yield
         finally:
