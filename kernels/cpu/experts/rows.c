@@ -1,5 +1,7 @@
-/* Sorting the slots by expert, and summing each token's rows. */
-#include "kernels/cpu/cpu.h"
+/* Sorting the slots by expert, gathering their rows, and summing each token's rows. */
+#include <stdlib.h>
+
+#include "experts.h"
 
 static int64_t local_expert(const mg_expert_sort_args *a, int64_t slot) {
     const int64_t expert = (int64_t)a->ids[slot] - a->first_expert;
@@ -28,6 +30,26 @@ int cpu_sort_by_expert(const mg_expert_sort_args *a) {
         rows->weight[row] = a->weights[slot];
     }
     return 0;
+}
+
+static int compare_lengths(const void *a, const void *b) {
+    return ((const row_range *)b)->count - ((const row_range *)a)->count;
+}
+
+void sort_longest_first(row_range *ranges, int64_t count) {
+    qsort(ranges, (size_t)count, sizeof *ranges, compare_lengths);
+}
+
+void *gather_tokens(mg_dtype dtype, void *to, const void *from, int64_t stride, const int32_t *tokens, int64_t rows,
+                    int64_t cols) {
+    enum { AHEAD = 2 };
+    const int64_t bytes = cols * mg_dtype_size(dtype);
+    for (int64_t i = 0; i < rows; i++) {
+        for (int64_t byte = 0; i + AHEAD < rows && byte < bytes; byte += 64)
+            __builtin_prefetch((char *)at(dtype, from, tokens[i + AHEAD] * stride) + byte);
+        memcpy(at(dtype, to, i * cols), at(dtype, from, tokens[i] * stride), (size_t)bytes);
+    }
+    return to;
 }
 
 static const float *row_of(mg_dtype dtype, const void *matrix, int64_t row, int64_t cols, float *buffer) {
