@@ -2,8 +2,8 @@
  * slots are sorted by expert into rows, a grouped GEMM multiplies each expert's rows by its matrix, and each token
  * then sums its own rows.
  *
- * Only the device knows how many rows an expert has. So arrays have room for a row for every slot, launches depend on
- * the shapes alone, and costs count every slot. The rows from offsets[experts] on are spare, and hold no values. */
+ * Only the device knows how many rows an expert has. So arrays have a capacity that any routing fits, launches depend
+ * on the shapes alone, and costs count the capacity. The rows from offsets[experts] on are spare, with no values. */
 #pragma once
 #include "activation_types.h"
 #include "fp8.h"
@@ -11,15 +11,17 @@
 typedef struct {
     int64_t tokens;
     int top_k, experts;
-    int32_t *offsets;        /* [experts + 1]: expert e has the rows from offsets[e] to offsets[e + 1] */
-    int32_t *row;            /* [tokens, top_k]: each slot's row, or -1 */
+    int64_t capacity; /* the rows that arrays have: one for each slot, unless the caller knows that fewer will do */
+    int32_t *offsets; /* [experts + 1]: expert e has the rows from offsets[e] to offsets[e + 1] */
+    int32_t *row;     /* [tokens, top_k]: each slot's row, or -1 */
     int32_t *token, *expert; /* of each row */
     float *weight;           /* of each row */
 } mg_expert_rows;
 
 MG_INLINE int64_t mg_slots(const mg_expert_rows *rows) { return rows->tokens * rows->top_k; }
 
-/* Fills `rows` by a stable sort. A slot gets no row if its id is outside [first_expert, first_expert + experts). */
+/* Fills `rows` by a stable sort. A slot gets no row if its id is outside [first_expert, first_expert + experts).
+ * More rows than the capacity are an error on the CPU. A GPU could report that only by waiting, so it drops them. */
 typedef struct {
     mg_expert_rows rows;
     int first_expert;
@@ -39,8 +41,8 @@ MG_COST mg_sort_by_expert_cost(const mg_expert_sort_args *a) {
 typedef enum { MG_STORE, MG_ACTIVATE, MG_ACTIVATE_BACKWARD } mg_grouped_epilogue;
 enum { MG_DOT_COLS = 128 }; /* `dots` has a partial sum for every so many columns */
 
-/* Multiplies each row of a [slots, k] by its expert's matrix in b: [experts, k, n], or transposed, [experts, n, k].
- * With `gathers`, a is [tokens, k] instead, and a row reads its token's. c is [slots, n]. With a gate, `hidden` and
+/* Multiplies each row of a [capacity, k] by its expert's matrix in b: [experts, k, n], or transposed, [experts, n, k].
+ * With `gathers`, a is [tokens, k] instead, and a row reads its token's. c is [capacity, n]. With a gate, `hidden` and
  * `bias` have 2 * n columns, and so has the product of MG_ACTIVATE. MG_ACTIVATE needs trans_b, and its backward pass
  * must not have it. Up to MG_SKINNY_GEMM_ROWS tokens, a row's bits do not depend on the other rows. */
 typedef struct {
@@ -55,7 +57,7 @@ typedef struct {
     mg_gate gate;
     const void *bias; /* [experts, hidden's columns], or NULL */
     void *hidden;
-    float *dots; /* [slots, ceil(n / MG_DOT_COLS)] */
+    float *dots; /* [capacity, ceil(n / MG_DOT_COLS)] */
     /* In FP8 these casts replace a and b, and dtype is bf16. b's is of the stacked matrices, and without trans_b it is
      * their transpose [n, experts * k]. With block scales, n and k are multiples of MG_FP8_BLOCK. */
     mg_fp8_matrix fp8_a, fp8_b;
@@ -68,7 +70,7 @@ MG_INLINE int64_t mg_product_cols(const mg_grouped_gemm_args *a) {
 
 MG_COST mg_grouped_gemm_cost(const mg_grouped_gemm_args *a) {
     const char *const names[] = {"grouped GEMM", "grouped GEMM + activation", "grouped GEMM + activation backward"};
-    const int64_t m = mg_slots(&a->rows), n = mg_product_cols(a), hidden_passes = a->epilogue;
+    const int64_t m = a->rows.capacity, n = mg_product_cols(a), hidden_passes = a->epilogue;
     const int64_t inputs = ((a->gathers ? a->rows.tokens : m) + mg_min(a->rows.experts, m) * n) * a->k;
     const double bytes = mg_bytes_of(a->fp8_a.data ? MG_E4M3 : a->dtype, inputs) +
                          mg_bytes_of(a->dtype, m * (a->n + hidden_passes * mg_hidden_cols(a)));
@@ -80,7 +82,7 @@ MG_COST mg_grouped_gemm_cost(const mg_grouped_gemm_args *a) {
 }
 
 /* The gradient of the experts' matrices: c[e] = a^T b over e's rows + (accumulate ? c[e] : 0), also if e has no rows.
- * a is [slots, m], b [slots, n] and c [experts, m, n]. One of a and b has a row for each token instead, and is
+ * a is [capacity, m], b [capacity, n] and c [experts, m, n]. One of a and b has a row for each token instead, and is
  * gathered.
  *
  * The bias gradient takes no b: c [experts, m] += the sum of e's rows of a, times their weights if a is gathered. */
@@ -95,7 +97,7 @@ typedef struct {
 } mg_grouped_wgrad_args;
 
 MG_COST mg_grouped_wgrad_cost(const mg_grouped_wgrad_args *a) {
-    const int64_t k = mg_slots(&a->rows), gathered = a->gathers_a ? a->m : a->n;
+    const int64_t k = a->rows.capacity, gathered = a->gathers_a ? a->m : a->n;
     const double inputs = a->fp8_a.data
                               ? mg_bytes_of(MG_E4M3, k * (a->m + a->n))
                               : mg_bytes_of(a->dtype, a->rows.tokens * gathered + k * (a->m + a->n - gathered));
@@ -106,7 +108,7 @@ MG_COST mg_grouped_wgrad_cost(const mg_grouped_wgrad_args *a) {
     return cost;
 }
 MG_COST mg_expert_bias_gradient_cost(const mg_grouped_wgrad_args *a) {
-    return mg_memory_bound("experts' bias gradient", 1, a->dtype, mg_slots(&a->rows), a->m);
+    return mg_memory_bound("experts' bias gradient", 1, a->dtype, a->rows.capacity, a->m);
 }
 
 /* y [tokens, cols] = the sum over a token's slots, in order, of its row of `in` + weight * its expert's bias.
@@ -135,7 +137,7 @@ MG_COST mg_combine_backward_cost(const mg_combine_args *a) {
 
 /* ---- For FP8 ---- */
 
-/* Zeroes the spare rows of x [slots, row_bytes], so that a cast may read them. row_bytes is a multiple of 16. */
+/* Zeroes the spare rows of x [capacity, row_bytes], so that a cast may read them. row_bytes is a multiple of 16. */
 typedef struct {
     mg_expert_rows rows;
     int64_t row_bytes;
@@ -143,7 +145,7 @@ typedef struct {
 } mg_spare_rows_args;
 
 MG_COST mg_clear_spare_rows_cost(const mg_spare_rows_args *a) {
-    return mg_memory_bound("clear spare rows", 0, MG_BOOL, mg_slots(&a->rows), a->row_bytes);
+    return mg_memory_bound("clear spare rows", 0, MG_BOOL, a->rows.capacity, a->row_bytes);
 }
 
 /* The FP8 wgrad sums along the rows, in blocks that must not mix experts. So its operands are cast from padded rows,
@@ -151,7 +153,7 @@ MG_COST mg_clear_spare_rows_cost(const mg_spare_rows_args *a) {
 MG_INLINE int64_t mg_padded_row(int64_t expert, int64_t first) {
     return (first / MG_FP8_BLOCK + expert) * MG_FP8_BLOCK;
 }
-MG_INLINE int64_t mg_padded_slots(const mg_expert_rows *rows) { return mg_padded_row(rows->experts, mg_slots(rows)); }
+MG_INLINE int64_t mg_padded_slots(const mg_expert_rows *rows) { return mg_padded_row(rows->experts, rows->capacity); }
 
 /* Gives each padded row its row and its token, or -1 for padding. */
 typedef struct {

@@ -28,15 +28,15 @@ static void drop_attrs(void *held) {
 
 /* Allocates the arrays of `rows` in one tensor, and fills them. */
 static mg_tensor *sort_by_expert(mg_expert_rows *rows, mg_tensor *ids, const mg_tensor *weights, int first_expert) {
-    const int64_t slots = mg_slots(rows);
-    mg_tensor *arrays = mg_empty(mg_device_of(weights), MG_I32, MG_SHAPE(4 * slots + rows->experts + 1));
+    const int64_t slots = mg_slots(rows), capacity = rows->capacity;
+    mg_tensor *arrays = mg_empty(mg_device_of(weights), MG_I32, MG_SHAPE(slots + 3 * capacity + rows->experts + 1));
     if (!arrays || !(ids = mg_to_device(ids, mg_device_of(weights))))
         return NULL;
     rows->row = mg_data(arrays);
     rows->token = mg_data_at(arrays, slots);
-    rows->expert = mg_data_at(arrays, 2 * slots);
-    rows->weight = mg_data_at(arrays, 3 * slots);
-    rows->offsets = mg_data_at(arrays, 4 * slots);
+    rows->expert = mg_data_at(arrays, slots + capacity);
+    rows->weight = mg_data_at(arrays, slots + 2 * capacity);
+    rows->offsets = mg_data_at(arrays, slots + 3 * capacity);
     const mg_expert_sort_args args = {*rows, first_expert, mg_data(ids), mg_data(weights)};
     return (slots ? mg_kernels_of(arrays)->sort_by_expert(&args) : mg_fill(arrays, 0)) < 0 ? NULL : arrays;
 }
@@ -95,7 +95,7 @@ static int fc2_backward(mg_node *n, mg_tensor *hidden) {
     const experts_attrs *attrs = n->attrs;
     const mg_grouped_linear fc2 = {n->saved[SAVED_FC2], .fp8 = attrs->fc2_fp8};
     mg_grouped_operand dy = {n->grad[0], true};
-    const mg_shape dots_shape = MG_SHAPE(mg_slots(&attrs->rows), mg_ceil_div(mg_cols(fc2.weight), MG_DOT_COLS));
+    const mg_shape dots_shape = MG_SHAPE(attrs->rows.capacity, mg_ceil_div(mg_cols(fc2.weight), MG_DOT_COLS));
     mg_tensor *dots = mg_empty(mg_device_of(hidden), MG_F32, dots_shape);
     const mg_grouped_gemm_args args = {.rows = attrs->rows,
                                        .epilogue = MG_ACTIVATE_BACKWARD,
@@ -184,11 +184,12 @@ mg_tensor *mg_experts(mg_tensor *x, mg_tensor *ids, mg_tensor *weights, const mg
     if (p->weights_on_input && (!(x = mg_cast(MG_MAP(MG_MUL, MG_T(x), MG_T(weights)), x->dtype)) ||
                                 !(weights = mg_full(mg_device_of(x), MG_F32, weights->shape, 1))))
         return NULL;
-    experts_attrs attrs = {.rows = {mg_rows(x), (int)mg_cols(ids), (int)p->fc1.weight->shape.dim[0]},
+    const int64_t capacity = p->max_rows < 0 ? mg_numel(ids) : mg_min(mg_max(p->max_rows, 1), mg_numel(ids));
+    experts_attrs attrs = {.rows = {mg_rows(x), (int)mg_cols(ids), (int)p->fc1.weight->shape.dim[0], capacity},
                            .function = p->function,
                            .gate = p->gate};
     mg_tensor *arrays = sort_by_expert(&attrs.rows, ids, weights, p->first_expert);
-    const mg_shape hidden_shape = MG_SHAPE(mg_slots(&attrs.rows), p->fc1.weight->shape.dim[1]);
+    const mg_shape hidden_shape = MG_SHAPE(attrs.rows.capacity, p->fc1.weight->shape.dim[1]);
     mg_tensor *hidden = arrays ? mg_empty(mg_device_of(x), x->dtype, hidden_shape) : NULL;
     if (!hidden)
         return NULL;

@@ -9,6 +9,7 @@ typedef struct {
     mg_gate gate;
     int first_expert;      /* the id of the first of them */
     bool weights_on_input; /* the weight scales the expert's input instead of its output; needs top_k = 1 */
+    int64_t max_rows;      /* unless negative, a promise that no more ids name these experts, which saves memory */
 } mg_experts_params;
 
 /* y[t] = the sum over j of weights[t, j] * the MLP number ids[t, j] of x[t]. x is [tokens, d], ids are int32

@@ -32,7 +32,7 @@ mg_tensor *mg_grouped_gemm(const mg_grouped_linear *layer, mg_grouped_operand *a
     const mg_tensor *weight = layer->weight;
     args.n = !args.trans_b ? mg_cols(weight) : args.gate ? weight->shape.dim[1] / 2 : weight->shape.dim[1];
     mg_tensor *c =
-        a->values ? mg_empty(mg_device_of(weight), weight->dtype, MG_SHAPE(mg_slots(&args.rows), args.n)) : NULL;
+        a->values ? mg_empty(mg_device_of(weight), weight->dtype, MG_SHAPE(args.rows.capacity, args.n)) : NULL;
     if (!c || !mg_numel(c))
         return c;
     args.dtype = c->dtype;

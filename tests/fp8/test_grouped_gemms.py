@@ -79,7 +79,7 @@ def check(rng, problem, recipe, hybrid, wgrad=True, frozen=()):
         states[f"{name}_fp8"], amaxes[name] = _C.FP8State(recipe == "blockwise", hybrid, wgrad), megac.zeros(3)
         if recipe == "delayed":
             states[f"{name}_fp8"].set_scales(amaxes[name], megac.tensor(scales))
-    found = problem.results(ids, arrays, dy, megac.bfloat16, frozen, **states)
+    found = problem.results(ids, arrays, dy, megac.bfloat16, frozen, max_rows=(ids >= 0).sum() + 3, **states)
     expected, expected_amaxes = emulate(problem, ids, arrays, dy, recipe, hybrid, wgrad)
     for name in expected.keys() - frozen:  # FP8's own rounding errors are five times this tolerance
         error = np.linalg.norm(found[name] - expected[name])

@@ -136,6 +136,20 @@ def test_memory_does_not_depend_on_the_routing(device, rng):
     assert len(peaks) == 1
 
 
+def test_a_promise_of_fewer_rows_changes_no_bit_and_cannot_overrun(device, rng):
+    arrays, ids, dy = SMALL.draw(rng), SMALL.route(rng), np.ones((SMALL.tokens, SMALL.d))
+    needed = ((ids >= 0) & (ids < SMALL.experts)).sum()
+    expected = SMALL.results(ids, arrays, dy, megac.bfloat16)
+    np.testing.assert_equal(SMALL.results(ids, arrays, dy, megac.bfloat16, max_rows=needed), expected)
+    assert not SMALL.results(np.full_like(ids, -1), arrays, dy, max_rows=0)["fc1"].any()
+    if device == "cpu":
+        with pytest.raises(ValueError, match=f"{needed} ids name these experts, more than max_rows"):
+            SMALL.results(ids, arrays, dy, max_rows=needed - 1)
+    else:
+        found = SMALL.results(ids, arrays, dy, max_rows=needed - (ids == 2).sum())
+        np.testing.assert_equal(found, SMALL.results(np.where(ids == 2, -1, ids), arrays, dy))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -48,10 +48,10 @@ class Problem:
             ids=ids, activation=ACTIVATIONS[self.activation], gate=GATES[self.gate], **arguments, **options
         )
 
-    def results(self, ids, arrays, dy, dtype=megac.float32, frozen=(), **fp8):
+    def results(self, ids, arrays, dy, dtype=megac.float32, frozen=(), **options):
         """The output, as "y", and the gradients of the inputs that are not frozen."""
         tensors = as_tensors(arrays, dtype, frozen)
-        y = self.run(ids, **tensors, **fp8)
+        y = self.run(ids, **tensors, **options)
         y.backward(megac.tensor(dy, dtype))
         found = {"y": y.detach()} | {name: x.grad for name, x in tensors.items() if name not in frozen}
         return {name: x.numpy().astype(np.float64) for name, x in found.items()}

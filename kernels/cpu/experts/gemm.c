@@ -77,10 +77,10 @@ static int run_skinny(const grouped_job *job, int64_t floats) {
 
 static int run_grouped_gemm(const mg_grouped_gemm_args *a) {
     const bool is_skinny = a->trans_b && a->rows.tokens <= MG_SKINNY_GEMM_ROWS;
-    const int64_t slots = mg_slots(&a->rows);
-    const int64_t wanted = mg_min(GATHERED_ELEMENTS / a->k, slots / thread_count() / 4);
+    const int64_t capacity = a->rows.capacity;
+    const int64_t wanted = mg_min(GATHERED_ELEMENTS / a->k, capacity / thread_count() / 4);
     const int64_t limit = is_skinny ? MG_SKINNY_GEMM_ROWS : mg_max(MIN_TASK_ROWS, mg_min(wanted, MAX_TASK_ROWS));
-    const int64_t most = slots / limit + a->rows.experts; /* tasks for any routing, so that memory is the same */
+    const int64_t most = capacity / limit + a->rows.experts; /* tasks for any routing, so that memory is the same */
     row_range *ranges = core->workspace(core, (size_t)most * sizeof *ranges);
     if (!ranges)
         return -1;
@@ -95,7 +95,7 @@ int cpu_grouped_gemm(const mg_grouped_gemm_args *a) {
         return run_grouped_gemm(a);
     const int64_t stacked = a->rows.experts * (a->trans_b ? mg_product_cols(a) : a->k);
     mg_grouped_gemm_args decoded = *a;
-    decoded.a = decode_fp8(a->fp8_a, a->gathers ? a->rows.tokens : mg_slots(&a->rows), a->k);
+    decoded.a = decode_fp8(a->fp8_a, a->gathers ? a->rows.tokens : a->rows.capacity, a->k);
     decoded.b = a->trans_b ? decode_fp8(a->fp8_b, stacked, a->k) : decode_fp8(a->fp8_b, a->n, stacked);
     return decoded.a && decoded.b ? run_grouped_gemm(&decoded) : -1;
 }

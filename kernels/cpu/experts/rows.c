@@ -15,7 +15,10 @@ int cpu_sort_by_expert(const mg_expert_sort_args *a) {
     memset(rows->offsets, 0, ((size_t)rows->experts + 1) * sizeof(int32_t));
     for (int64_t slot = 0; slot < mg_slots(rows); slot++)
         next[local_expert(a, slot)]++;
-    rows->offsets[0] = 0; /* it has counted the slots without a row */
+    const int64_t needed = mg_slots(rows) - rows->offsets[0]; /* that has counted the slots without a row */
+    if (needed > rows->capacity)
+        return core->fail(MG_EVALUE, "experts: %lld ids name these experts, more than max_rows", (long long)needed);
+    rows->offsets[0] = 0;
     for (int32_t expert = 0, first = 0; expert < rows->experts; expert++) {
         const int32_t count = next[expert];
         next[expert] = first;
@@ -124,7 +127,7 @@ int cpu_expert_bias_gradient(const mg_grouped_wgrad_args *a) {
 
 int cpu_clear_spare_rows(const mg_spare_rows_args *a) {
     const int64_t used = a->rows.offsets[a->rows.experts];
-    memset((char *)a->x + used * a->row_bytes, 0, (size_t)((mg_slots(&a->rows) - used) * a->row_bytes));
+    memset((char *)a->x + used * a->row_bytes, 0, (size_t)((a->rows.capacity - used) * a->row_bytes));
     return 0;
 }
 

@@ -18,7 +18,7 @@ DEVICE int2 position_in_bands(int index, int down, int across) {
     return make_int2(first + rest % height, rest / height);
 }
 
-// The tiles of [slots, cols], expert by expert.
+// The tiles of [capacity, cols], expert by expert.
 template <int ROWS, int COLS> struct RowTiles {
     const int32_t *offsets;
     int experts, across;
@@ -26,7 +26,7 @@ template <int ROWS, int COLS> struct RowTiles {
     int expert = -1, begin = 0, end = 0;
 
     static int64_t most(const mg_expert_rows &rows, int64_t cols) {
-        return (mg_slots(&rows) / ROWS + mg_min(rows.experts, mg_slots(&rows))) * mg_ceil_div(cols, COLS);
+        return (rows.capacity / ROWS + mg_min(rows.experts, rows.capacity)) * mg_ceil_div(cols, COLS);
     }
     DEVICE RowTiles(const mg_expert_rows &rows, int64_t cols)
         : offsets(rows.offsets), experts(rows.experts), across(int(mg_ceil_div(cols, COLS))) {}

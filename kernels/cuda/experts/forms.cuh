@@ -23,7 +23,7 @@ template <class T, Major B> struct RowsForm {
 
     explicit RowsForm(const mg_grouped_gemm_args &args) : g(args) {
         const int64_t stacked = g.rows.experts * (g.trans_b ? mg_product_cols(&g) : g.k);
-        operands[0] = operand_of(g.a, g.fp8_a, g.gathers ? g.rows.tokens : mg_slots(&g.rows), g.k, g.gathers);
+        operands[0] = operand_of(g.a, g.fp8_a, g.gathers ? g.rows.tokens : g.rows.capacity, g.k, g.gathers);
         operands[1] = !g.trans_b && is_fp8<T> ? operand_of(g.b, g.fp8_b, g.n, stacked, false)
                                               : operand_of(g.b, g.fp8_b, stacked, g.trans_b ? g.k : g.n, false);
     }
@@ -63,7 +63,7 @@ template <class T> struct WgradForm {
     explicit WgradForm(const mg_grouped_wgrad_args &args) : g(args) {
         const auto of = [&](const void *data, const mg_fp8_matrix &fp8, int64_t width, bool gathers) {
             return is_fp8<T> ? operand_of(data, fp8, width, mg_padded_slots(&g.rows), false)
-                             : operand_of(data, fp8, gathers ? g.rows.tokens : mg_slots(&g.rows), width, gathers);
+                             : operand_of(data, fp8, gathers ? g.rows.tokens : g.rows.capacity, width, gathers);
         };
         operands[0] = of(g.a, g.fp8_a, g.m, g.gathers_a);
         operands[1] = of(g.b, g.fp8_b, g.n, !g.gathers_a);

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(THREADS) plain_gemm(const mg_grouped_gemm_args
         float sums[EACH] = {};
         const auto a = [&](int i, int k) {
             const int row = min(tile.row + i, tile.end - 1);
-            return element(g.dtype, g.a, g.fp8_a, g.gathers ? g.rows.tokens : mg_slots(&g.rows), g.k,
+            return element(g.dtype, g.a, g.fp8_a, g.gathers ? g.rows.tokens : g.rows.capacity, g.k,
                            g.gathers ? g.rows.token[row] : row, k);
         };
         const auto b = [&](int j, int k) {
@@ -124,7 +124,7 @@ int run_plain(const mg_grouped_gemm_args &g) {
     if (launch("plain grouped GEMM", plain_gemm, blocks, dim3(WARP, SLICES), 0, g,
                g.epilogue == MG_ACTIVATE ? g.hidden : g.c) < 0)
         return -1;
-    const int64_t warps = mg_slots(&g.rows) * mg_ceil_div(g.n, MG_DOT_COLS);
+    const int64_t warps = g.rows.capacity * mg_ceil_div(g.n, MG_DOT_COLS);
     return g.epilogue == MG_STORE ? 0
                                   : launch("plain epilogue", plain_epilogue, blocks_for(warps * WARP), THREADS, 0, g);
 }

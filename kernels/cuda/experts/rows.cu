@@ -9,6 +9,7 @@ __global__ void __launch_bounds__(1024) sort_by_expert(const mg_expert_sort_args
     constexpr int UNROLL = 8;
     __shared__ int counts[WARP][2];
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, end = min((warp + 1) * share, slots);
+    const int capacity = int(a.rows.capacity);
     const unsigned expert = blockIdx.x, experts = a.rows.experts;
     const auto each_slot = [&](auto visit) {
         for (int first = warp * share; first < end; first += UNROLL * WARP) {
@@ -33,18 +34,18 @@ __global__ void __launch_bounds__(1024) sort_by_expert(const mg_expert_sort_args
     int next =
         warp_reduce(lane < int(blockDim.x) / WARP ? counts[lane][0] + (lane < warp ? counts[lane][1] : 0) : 0, add);
     if (threadIdx.x == 0)
-        a.rows.offsets[expert] = next;
+        a.rows.offsets[expert] = min(next, capacity);
     if (threadIdx.x == blockDim.x - 1 && expert == experts - 1)
-        a.rows.offsets[experts] = next + equal;
+        a.rows.offsets[experts] = min(next + equal, capacity);
     each_slot([&](int slot, unsigned local) {
         const unsigned mine = __ballot_sync(ALL_LANES, local == expert);
-        if (local == expert) {
-            const int row = next + __popc(mine & ((1u << lane) - 1));
+        const int row = next + __popc(mine & ((1u << lane) - 1));
+        if (local == expert && row < capacity) {
             a.rows.row[slot] = row;
             a.rows.token[row] = slot / a.rows.top_k;
             a.rows.expert[row] = expert;
             a.rows.weight[row] = a.weights[slot];
-        } else if (expert == 0 && local >= experts && slot < end) {
+        } else if (local == expert || (expert == 0 && local >= experts && slot < end)) {
             a.rows.row[slot] = -1;
         }
         next += __popc(mine);
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(THREADS) bias_gradient(const mg_grouped_wgrad_
 }
 
 __global__ void __launch_bounds__(THREADS) clear_spare_rows(const mg_spare_rows_args a) {
-    const int64_t words = a.row_bytes / 16, end = mg_slots(&a.rows) * words;
+    const int64_t words = a.row_bytes / 16, end = a.rows.capacity * words;
     for (int64_t i = a.rows.offsets[a.rows.experts] * words + global_thread(); i < end; i += global_threads())
         static_cast<uint4 *>(a.x)[i] = uint4{};
 }
@@ -164,7 +165,7 @@ int cuda_expert_bias_gradient(const mg_grouped_wgrad_args *a) {
 }
 
 int cuda_clear_spare_rows(const mg_spare_rows_args *a) {
-    const int64_t blocks = mg_min(blocks_for(mg_slots(&a->rows) * a->row_bytes / 16), 4 * gpu.sm_count);
+    const int64_t blocks = mg_min(blocks_for(a->rows.capacity * a->row_bytes / 16), 4 * gpu.sm_count);
     return launch("clear_spare_rows", clear_spare_rows, blocks, THREADS, 0, *a);
 }
 

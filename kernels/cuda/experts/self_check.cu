@@ -32,7 +32,7 @@ struct Inputs {
     }
 
     mg_expert_rows rows() {
-        mg_expert_rows rows = {TOKENS, TOP_K, EXPERTS};
+        mg_expert_rows rows = {TOKENS, TOP_K, EXPERTS, SLOTS};
         rows.offsets = array<int32_t>(EXPERTS + 1, [](int64_t i) { return OFFSETS[i]; });
         rows.token = array<int32_t>(SLOTS, [&](int64_t i) { return mg_fold_in(key, i) % TOKENS; });
         rows.weight = uniform<float>(SLOTS, 0.5f);
