@@ -19,6 +19,9 @@ typedef struct {
     int64_t count; /* positive */
     void *in, *out;
     int peer; /* the root of a broadcast, or the other end of a send or receive, by its rank in the group */
+    /* An uneven all-to-all sends and receives this many chunks of `count` elements for each rank, laid end to end. Any
+     * may be 0, and an empty buffer may be NULL. The arrays last until the wait. All other transfers have NULL. */
+    const int64_t *sent, *received;
 } mg_transfer;
 
 /* How many chunks of `count` elements the input and the output have, in a group of `size` ranks. */
@@ -27,6 +30,20 @@ static inline int mg_input_chunks(mg_collective kind, int size) {
 }
 static inline int mg_output_chunks(mg_collective kind, int size) {
     return kind == MG_ALL_GATHER || kind == MG_ALL_TO_ALL ? size : 1;
+}
+static inline int64_t mg_total_count(const int64_t *counts, int size) {
+    int64_t total = 0;
+    for (int rank = 0; rank < size; rank++)
+        total += counts[rank];
+    return total;
+}
+static inline int64_t mg_input_bytes(const mg_transfer *t, int size) {
+    return t->count * mg_dtype_size(t->dtype) *
+           (t->sent ? mg_total_count(t->sent, size) : mg_input_chunks(t->kind, size));
+}
+static inline int64_t mg_output_bytes(const mg_transfer *t, int size) {
+    return t->count * mg_dtype_size(t->dtype) *
+           (t->received ? mg_total_count(t->received, size) : mg_output_chunks(t->kind, size));
 }
 
 /* All members of a communicator must start the same collectives in the same order. It lasts as long as the process.

@@ -35,7 +35,7 @@ def initialize_model_parallel(
 ) -> None:
     """Connects the launcher's ranks on the default device's backend, and creates the groups. Every rank must call.
 
-    The context and expert sizes only create groups, for your own layers: megac's layers do not use them.
+    The context size only creates groups, for your own layers: megac's layers do not use it.
     """
     state = ParallelState(
         backends.init_world(timeout_minutes * 60),
@@ -134,12 +134,48 @@ def get_expert_model_parallel_group() -> ProcessGroup:
     return get_group(GroupName.EXPERT)
 
 
+def get_expert_model_parallel_rank() -> int:
+    return get_expert_model_parallel_group().rank
+
+
+def get_expert_model_parallel_world_size() -> int:
+    return get_expert_model_parallel_group().size
+
+
 def get_expert_tensor_parallel_group() -> ProcessGroup:
     return get_group(GroupName.EXPERT_TENSOR)
 
 
+def get_expert_tensor_parallel_rank() -> int:
+    return get_expert_tensor_parallel_group().rank
+
+
+def get_expert_tensor_parallel_world_size() -> int:
+    return get_expert_tensor_parallel_group().size
+
+
+def get_expert_tensor_and_model_parallel_group() -> ProcessGroup:
+    return get_group(GroupName.EXPERT_TENSOR_AND_MODEL)
+
+
+def get_expert_tensor_and_model_parallel_rank() -> int:
+    return get_expert_tensor_and_model_parallel_group().rank
+
+
+def get_expert_tensor_and_model_parallel_world_size() -> int:
+    return get_expert_tensor_and_model_parallel_group().size
+
+
 def get_expert_data_parallel_group() -> ProcessGroup:
     return get_group(GroupName.EXPERT_DATA)
+
+
+def get_expert_data_parallel_rank() -> int:
+    return get_expert_data_parallel_group().rank
+
+
+def get_expert_data_parallel_world_size() -> int:
+    return get_expert_data_parallel_group().size
 
 
 # ---- Pipeline parallelism ----

@@ -137,6 +137,26 @@ static mg_dtype communication_dtype(const mg_communicator *communicator, mg_coll
     return dtype == MG_BOOL ? MG_I32 : mg_is_float(dtype) && !communicator->reduces_16_bits ? MG_F32 : dtype;
 }
 
+/* `transfer` comes without its buffers. */
+static int start_transfer(mg_request *request, const mg_group *group, mg_transfer transfer, mg_tensor *out,
+                          mg_tensor *in) {
+    mg_communicator *communicator = group->communicator;
+    mg_device *device = communicator->on_gpu ? &mg_cuda : &mg_cpu;
+    const mg_dtype dtype = communication_dtype(communicator, transfer.kind, transfer.dtype);
+    mg_tensor *from = in ? mg_to_device(mg_as_dtype(in, dtype), device) : NULL, *to = out == in ? from : out;
+    if (to && (to->dtype != dtype || mg_device_of(to) != device))
+        to = mg_empty(device, dtype, out->shape);
+    if ((in && !from) || (out && !to))
+        return -1;
+    transfer.dtype = mg_is_fp8(dtype) ? MG_BOOL : dtype; /* backends know FP8 only as bytes */
+    transfer.in = mg_data(from);
+    transfer.out = mg_data(to);
+    void *handle = WAITING(communicator->start(communicator, &transfer, group->timeout));
+    if (handle)
+        *request = (mg_request){group, handle, mg_retain(from), mg_retain(to), to == out ? NULL : mg_retain(out)};
+    return handle ? 0 : -1;
+}
+
 int mg_comm_start(mg_request *request, const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in,
                   int peer) {
     if ((!out && kind != MG_SEND) || (!in && kind != MG_RECV) || check_transfer(group, kind, out, in, peer) < 0)
@@ -147,20 +167,7 @@ int mg_comm_start(mg_request *request, const mg_group *group, mg_collective kind
         return 0;
     if (!group)
         return mg_data(out) == mg_data(in) ? 0 : mg_copy_into(out, mg_flat_view(in, 0, out->shape));
-    mg_communicator *communicator = group->communicator;
-    mg_device *device = communicator->on_gpu ? &mg_cuda : &mg_cpu;
-    const mg_dtype dtype = communication_dtype(communicator, kind, either->dtype);
-    mg_tensor *from = in ? mg_to_device(mg_as_dtype(in, dtype), device) : NULL, *to = out == in ? from : out;
-    if (to && (to->dtype != dtype || mg_device_of(to) != device))
-        to = mg_empty(device, dtype, out->shape);
-    if ((in && !from) || (out && !to))
-        return -1;
-    const mg_dtype sent = mg_is_fp8(dtype) ? MG_BOOL : dtype; /* backends know FP8 only as bytes */
-    const mg_transfer transfer = {kind, sent, count, mg_data(from), mg_data(to), peer};
-    void *handle = WAITING(communicator->start(communicator, &transfer, group->timeout));
-    if (handle)
-        *request = (mg_request){group, handle, mg_retain(from), mg_retain(to), to == out ? NULL : mg_retain(out)};
-    return handle ? 0 : -1;
+    return start_transfer(request, group, (mg_transfer){kind, either->dtype, count, .peer = peer}, out, in);
 }
 
 int mg_comm_wait(mg_request *request) {
@@ -181,4 +188,12 @@ int mg_comm_wait(mg_request *request) {
 mg_tensor *mg_comm_run(const mg_group *group, mg_collective kind, mg_tensor *out, mg_tensor *in, int peer) {
     mg_request request = {0};
     return mg_comm_start(&request, group, kind, out, in, peer) < 0 || mg_comm_wait(&request) < 0 ? NULL : out;
+}
+
+mg_tensor *mg_all_to_all_rows(const mg_group *group, mg_tensor *in, const int64_t *sent, const int64_t *received) {
+    mg_tensor *out =
+        mg_empty(mg_device_of(in), in->dtype, MG_SHAPE(mg_total_count(received, group->size), mg_cols(in)));
+    const mg_transfer transfer = {MG_ALL_TO_ALL, in->dtype, mg_cols(in), .sent = sent, .received = received};
+    mg_request request = {0};
+    return !out || start_transfer(&request, group, transfer, out, in) < 0 || mg_comm_wait(&request) < 0 ? NULL : out;
 }

@@ -68,6 +68,7 @@ static int create_groups(mg_group **groups, mg_group *world, mg_parallel_sizes s
         {"tensor", MG_GROUP_EXPERT_TENSOR, {1, s.expert_tensor}},
         {"expert", MG_GROUP_EXPERT, {s.expert_tensor, s.expert}},
         {"data", MG_GROUP_EXPERT_DATA, {sparse, stage_size / sparse}},
+        {s.expert > 1 ? "expert" : "tensor", MG_GROUP_EXPERT_TENSOR_AND_MODEL, {1, sparse}},
     };
     groups[MG_GROUP_WORLD] = world;
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++)

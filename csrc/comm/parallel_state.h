@@ -14,7 +14,8 @@
     X(MG_GROUP_MODEL)             /* tensor and pipeline: the ranks that hold one replica of the model */ \
     X(MG_GROUP_EMBEDDING)         /* a pipeline's first and last stage; a rank in between is alone in its own */ \
     X(MG_GROUP_EXPERT) X(MG_GROUP_EXPERT_TENSOR) \
-    X(MG_GROUP_EXPERT_DATA)       /* the ranks that hold the same expert weights */
+    X(MG_GROUP_EXPERT_DATA)       /* the ranks that hold the same expert weights */ \
+    X(MG_GROUP_EXPERT_TENSOR_AND_MODEL) /* the ranks that hold one replica of a layer's experts */
 typedef enum { MG_GROUP_NAMES(MG_ENUM_MEMBER) MG_GROUP_COUNT } mg_group_name;
 // clang-format on
 

@@ -147,6 +147,6 @@ extern PyMethodDef mg_runtime_functions[], mg_comm_functions[], mg_math_function
     mg_autograd_functions[], mg_layer_functions[], mg_attention_functions[], mg_latent_attention_functions[],
     mg_batch_functions[], mg_index_functions[], mg_glm_functions[], mg_fp8_functions[], mg_padding_functions[],
     mg_sampling_functions[], mg_dlpack_functions[], mg_router_functions[], mg_experts_functions[],
-    mg_profile_functions[];
+    mg_dispatch_functions[], mg_profile_functions[];
 extern PyMethodDef mg_math_methods[], mg_shape_methods[], mg_cast_methods[], mg_write_methods[],
     mg_dlpack_methods[]; /* of Tensor */

@@ -28,9 +28,12 @@ static PyObject *memory_view(void *data, int64_t bytes) {
 }
 
 static void *python_start(mg_communicator *self, const mg_transfer *t, double Py_UNUSED(timeout)) {
-    const int64_t bytes = t->count * mg_dtype_size(t->dtype);
-    PyObject *in = memory_view(t->in, bytes * mg_input_chunks(t->kind, self->size));
-    PyObject *out = memory_view(t->out, bytes * mg_output_chunks(t->kind, self->size));
+    PyObject *in = memory_view(t->in, mg_input_bytes(t, self->size));
+    PyObject *out = memory_view(t->out, mg_output_bytes(t, self->size));
+    const Py_ssize_t count_bytes = self->size * (Py_ssize_t)sizeof *t->sent;
+    if (t->sent)
+        return PyObject_CallMethod(PYTHON_OBJECT, "start_uneven_all_to_all", "NNly#y#", in, out,
+                                   t->count * mg_dtype_size(t->dtype), t->sent, count_bytes, t->received, count_bytes);
     return PyObject_CallMethod(PYTHON_OBJECT, "start", "iONNi", t->kind, mg_py->dtypes[t->dtype], in, out, t->peer);
 }
 

@@ -20,7 +20,7 @@ static PyMethodDef *const functions[] = {
     mg_autograd_functions, mg_layer_functions,    mg_attention_functions, mg_latent_attention_functions,
     mg_batch_functions,    mg_index_functions,    mg_glm_functions,       mg_fp8_functions,
     mg_padding_functions,  mg_sampling_functions, mg_dlpack_functions,    mg_router_functions,
-    mg_experts_functions,  mg_profile_functions,
+    mg_experts_functions,  mg_dispatch_functions, mg_profile_functions,
 };
 
 /* A spec takes one list of methods, and Tensor's come from several files. */

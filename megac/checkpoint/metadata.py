@@ -27,7 +27,7 @@ EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weig
 _NOT_SAVED = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "distribute_saved_activations"),
     *("sequence_parallel", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
-    *("moe_router_force_load_balancing", "moe_router_force_biased"),
+    *("moe_router_force_load_balancing", "moe_router_force_biased", "moe_token_dispatcher_type"),
     *FP8_SETTINGS,
 )
 # These do not change what the weights compute. Loading compares the vocabulary separately, by the embedding's rows.
@@ -61,7 +61,7 @@ class Manifest(msgspec.Struct):
     iteration: Count
     data: str
     state: dict[str, Any]
-    tensors: dict[str, str]
+    tensors: dict[str, str | list[str]]  # each one's file, or the files of its parts along the first axis
     config: dict[str, Any] | None = None
     optimizer: dict[str, Any] | None = None
     tokenizer: dict[str, Any] | None = None

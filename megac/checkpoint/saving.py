@@ -1,14 +1,17 @@
-"""Saves a checkpoint from all ranks. Each tensor is gathered from its shards, and one rank of its stage writes it."""
+"""Saves a checkpoint from all ranks. Each tensor is gathered from its shards, and one rank of its stage writes it.
+
+A stack of experts stays divided: each expert-parallel rank's run of it is a part, in a file of its own.
+"""
 
 import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from megac import mpu
 from megac._C import Tensor
@@ -30,6 +33,8 @@ from megac.optim import Optimizer
 from megac.optim.checks import check_process_groups
 from megac.tokenizer import Tokenizer
 
+_Index: TypeAlias = dict[str, str | list[str]]  # the file of each tensor, or the files of its parts
+
 
 class _Entry(NamedTuple):
     """One tensor to save: a weight, or one of its optimizer states."""
@@ -43,7 +48,7 @@ class _Entry(NamedTuple):
 
     @property
     def spec(self) -> TensorSpec:
-        return TensorSpec(self.parameter.whole_shape, float32 if self.state else self.parameter.stored_dtype)
+        return TensorSpec(self.parameter.unsplit_shape, float32 if self.state else self.parameter.stored_dtype)
 
     def shard(self, optimizer: Optimizer | None) -> Tensor:
         """Returns this rank's shard. The parameter's entire replica group must call this."""
@@ -54,6 +59,7 @@ class _File(NamedTuple):
     path: Path
     specs: dict[str, TensorSpec]
     arrays: Iterable[Array]  # if this is a generator, advancing it runs collectives
+    parts: Collection[str] = ()  # the keys of which it holds only a part
 
 
 def _entries_of_this_stage(chunks: list[Module], optimizer: Optimizer | None) -> dict[str, list[_Entry]]:
@@ -93,19 +99,22 @@ def _gather_own_tensors(
     for round_ in zip_longest(*by_writer):
         shards = ((writer, entry.parameter, entry.shard(optimizer)) for writer, entry in enumerate(round_) if entry)
         in_own_group = [shard for shard in shards if shard[0] // shard_ranks == own // shard_ranks]
-        gathered = ((writer, parameter.gather(shard)) for writer, parameter, shard in in_own_group)
+        gathered = ((writer, parameter._unsplit(shard.detach())) for writer, parameter, shard in in_own_group)
         yield from [array for writer, array in gathered if writer == own]
 
 
 def _own_tensors(entries: list[_Entry], optimizer: Optimizer | None) -> tuple[dict[str, TensorSpec], Iterator[Array]]:
     """Divides the entries among the ranks of their shard and replica groups, and returns those that this one writes."""
-    by_groups: dict[tuple[GroupName, GroupName], list[_Entry]] = {}
+    by_groups: dict[tuple[GroupName, GroupName, bool], list[_Entry]] = {}
     for entry in entries:
-        by_groups.setdefault((entry.parameter.shard_group, entry.parameter.replica_group), []).append(entry)
+        # Parts are dealt apart, so that their writers have the same order in the world as in the stack.
+        parameter = entry.parameter
+        key = parameter.shard_group, parameter.replica_group, bool(parameter.own_entries)
+        by_groups.setdefault(key, []).append(entry)
     specs: dict[str, TensorSpec] = {}
     arrays = []
     for names in sorted(by_groups):
-        shards, replicas = map(get_group, names)
+        shards, replicas = map(get_group, names[:2])
         by_writer = _assign_writers(by_groups[names], shards.size * replicas.size)
         own = replicas.rank * shards.size + shards.rank
         specs |= {entry.key: entry.spec for entry in by_writer[own]}
@@ -119,7 +128,8 @@ def _files_of_this_rank(data: Path, chunks: list[Module], optimizer: Optimizer |
     files = []
     for prefix, entries in _entries_of_this_stage(chunks, optimizer).items():
         specs, arrays = _own_tensors(entries, optimizer)
-        files.append(_File(data / f"{prefix}-{suffix}", specs, list(arrays) if eager else arrays))
+        parts = {entry.key for entry in entries if entry.parameter.own_entries}
+        files.append(_File(data / f"{prefix}-{suffix}", specs, list(arrays) if eager else arrays, parts))
     whole = {
         "buffers": buffers_to_save(chunks) | scales_to_save(optimizer),
         "optimizer-unsharded": states_to_save(optimizer) if optimizer else {},
@@ -130,18 +140,17 @@ def _files_of_this_rank(data: Path, chunks: list[Module], optimizer: Optimizer |
     return files
 
 
-def _write_files(files: list[_File]) -> dict[str, str]:
-    """Returns the file name of each tensor."""
+def _write_files(files: list[_File]) -> _Index:
     for file in files:
         if file.specs:
-            tensor_files.write_tensors(*file)
+            tensor_files.write_tensors(file.path, file.specs, file.arrays)
         deque(file.arrays, 0)  # exhausts the generator
-    return {key: file.path.name for file in files for key in file.specs}
+    return {key: [file.path.name] if key in file.parts else file.path.name for file in files for key in file.specs}
 
 
-def _write_files_now(files: list[_File]) -> Future[dict[str, str]]:
+def _write_files_now(files: list[_File]) -> Future[_Index]:
     """Keeps an OSError for later, since the other ranks still wait for this one in the remaining collectives."""
-    written: Future[dict[str, str]] = Future()
+    written: Future[_Index] = Future()
     try:
         written.set_result(_write_files(files))
     except OSError as error:
@@ -151,7 +160,15 @@ def _write_files_now(files: list[_File]) -> Future[dict[str, str]]:
     return written
 
 
-def _check_visible(data: Path, names: set[str]) -> None:
+def _merged(by_rank: list[_Index]) -> _Index:
+    merged: _Index = {}
+    for key, place in (item for index in by_rank for item in index.items()):
+        merged[key] = place if isinstance(place, str) else [*merged.get(key, ()), *place]
+    return merged
+
+
+def _check_visible(data: Path, index: _Index) -> None:
+    names = {name for place in index.values() for name in ([place] if isinstance(place, str) else place)}
     if unseen := sorted(name for name in names if not (data / name).exists()):
         raise InputError(f"rank 0 cannot see {data / unseen[0]}: all ranks must save to one shared file system")
 
@@ -200,18 +217,17 @@ class _Save:
                 directories.remove_data_folder(self.data)
             raise
 
-    def finish(self, written: Callable[[], dict[str, str]]) -> None:
+    def finish(self, written: Callable[[], _Index]) -> None:
         """Commits the save. `written` waits for this rank's files, and returns the file name of each tensor."""
         with self.data_removed_on_error():
-            indexes = run_on_all_ranks(written, self.error_prefix)
-            tensors = {key: file for index in indexes for key, file in index.items()}
-            self.on_rank_0(lambda: _check_visible(self.data, set(tensors.values())))
+            tensors = _merged(run_on_all_ranks(written, self.error_prefix))
+            self.on_rank_0(lambda: _check_visible(self.data, tensors))
         manifest = self.manifest | {"tensors": dict(sorted(tensors.items()))}
         self.on_rank_0(lambda: directories.commit(self.data, self.iteration, manifest, self.retain_interval))
         print_rank_0(f"  successfully saved checkpoint from iteration {self.iteration:7d} to {self.directory}")
 
 
-_pending: list[tuple[_Save, Future[dict[str, str]]]] = []
+_pending: list[tuple[_Save, Future[_Index]]] = []
 
 
 def save(

@@ -98,6 +98,36 @@ class StoredTensor:
         return np.array(np.frombuffer(mapped, dtype, offset=page_offset).reshape(self.shape)[key], order="C")
 
 
+@dataclass(frozen=True)
+class StoredParts(StoredTensor):
+    """A tensor whose first axis is divided among several files. The other fields are those of the first part."""
+
+    parts: tuple[StoredTensor, ...]
+
+    @classmethod
+    def of(cls, parts: list[StoredTensor]) -> "StoredParts":
+        first = parts[0]
+        for part in parts:
+            if not part.shape or (part.shape[1:], part.code) != (first.shape[1:], first.code):
+                raise InputError(f"{part.path}: its part of {part.name} does not fit that in {first.path.name}")
+        shape = (sum(part.shape[0] for part in parts), *first.shape[1:])
+        return cls(first.path, first.name, shape, first.code, first.offset, tuple(parts))
+
+    def __getitem__(self, key: Any) -> Array:
+        """The first axis takes an integer or a rising slice, or comes under an ellipsis."""
+        first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
+        wanted = range(self.shape[0]) if first is ... else range(self.shape[0])[first]
+        if isinstance(wanted, int):
+            return self[(slice(wanted, wanted + 1), *rest)][0]
+        pieces, start, rest = [], 0, [..., *rest] if first is ... else rest
+        for part in self.parts:
+            inside = [row - start for row in wanted if 0 <= row - start < part.shape[0]]
+            if inside:
+                pieces.append(part[(slice(inside[0], inside[-1] + 1, wanted.step), *rest)])
+            start += part.shape[0]
+        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0] if pieces else self.parts[0][(slice(0), *rest)]
+
+
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Reads the header. The library validates it, but does not give the tensors' offsets, so it is parsed again."""
     if not path.is_file():
@@ -116,14 +146,20 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     }
 
 
-def list_indexed_tensors(folder: Path, index: Mapping[str, str], where: Path) -> dict[str, StoredTensor]:
+def list_indexed_tensors(folder: Path, index: Mapping[str, str | list[str]], where: Path) -> dict[str, StoredTensor]:
     """`index` maps tensor names to file names, and comes from the file `where`. Each header is read once."""
     files: dict[Path, dict[str, StoredTensor]] = {}
-    found = {}
-    for name, file in index.items():
+
+    def find(name: str, file: str) -> StoredTensor:
         if (path := file_in(folder, file, where)) not in files:
             files[path] = list_tensors(path)
         if name not in files[path]:
             raise InputError(f"{path} lacks {name}, which {where.name} places there")
-        found[name] = files[path][name]
+        return files[path][name]
+
+    found = {}
+    for name, place in index.items():
+        if not place and isinstance(place, list):
+            raise InputError(f"{where} lists no file for {name}")
+        found[name] = find(name, place) if isinstance(place, str) else StoredParts.of([find(name, f) for f in place])
     return found

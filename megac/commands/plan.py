@@ -1,6 +1,7 @@
 """Show what a job will need, with no GPU: megac plan {gpt,glm,mamba} FLAGS."""
 
 import json
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -18,7 +19,6 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "glm": {"tokenizer_type": "IceTokenizer", "glm": True},
     "mamba": {"tokenizer_type": "GPT2BPETokenizer", "hybrid_stack": True},
 }
-_SENT = [f"{axis} GiB" for axis in REPORTED_GROUPS]
 
 
 def _parser() -> ArgumentParser:
@@ -26,7 +26,7 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser("megac plan", description=description, allow_abbrev=False)
     parser.add_argument("family", choices=_DEFAULTS)
     parser.add_argument(
-        "--world-size", type=pos_int, metavar="N", help="the number of ranks; default TP size x PP size"
+        "--world-size", type=pos_int, metavar="N", help="the number of ranks; default the fewest that the sizes allow"
     )
     parser.add_argument(
         "--card-gib", type=pos_float, metavar="N", help="also list the layouts that fit a GPU with this much memory"
@@ -42,8 +42,14 @@ def _smallest_world_size(flags: Sequence[str]) -> int:
     parser = ArgumentParser("megac plan", add_help=False, allow_abbrev=False)
     parser.add_argument("--tensor-model-parallel-size", dest="tensor", type=pos_int, default=1)
     parser.add_argument("--pipeline-model-parallel-size", dest="pipeline", type=pos_int, default=1)
+    parser.add_argument("--expert-model-parallel-size", dest="expert", type=pos_int, default=1)
+    parser.add_argument("--expert-tensor-parallel-size", dest="expert_tensor", type=pos_int)
     sizes = parser.parse_known_args(flags)[0]
-    return sizes.tensor * sizes.pipeline
+    return math.lcm(sizes.tensor, sizes.expert * (sizes.expert_tensor or sizes.tensor)) * sizes.pipeline
+
+
+def _axes(args: Namespace) -> list[str]:
+    return [axis for axis in REPORTED_GROUPS if axis != "expert" or args.model_config.num_experts]
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -55,20 +61,24 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _print_job(args: Namespace, plan: Plan, parameters: int) -> None:
     print(f"{parameters:,} parameters in {args.params_dtype.name}, ZeRO stage {plan.zero_stage}")
     print(f"{args.world_size} ranks: {plan.tensor} tensor x {plan.pipeline} pipeline x {plan.data} data")
+    if args.model_config.num_experts:
+        replicas = args.world_size // (plan.expert_tensor * plan.expert * plan.pipeline)
+        print(f"Experts in each stage: {plan.expert_tensor} tensor x {plan.expert} expert x {replicas} data")
     print(f"Micro-batches a step: {plan.micro_batches}. Pipeline bubble: {plan.bubble:.1%}\n")
     print("One rank of each stage, and what it sends in a step:")
-    layers = layers_by_stage(args)
+    layers, axes = layers_by_stage(args), _axes(args)
     rows = (
         (
             *(stage, sum(map(len, layers[stage :: plan.pipeline])), f"{estimate.parameters:,}"),
-            *map(float, (estimate.state, estimate.peak, *estimate.sent.values())),
+            *map(float, (estimate.state, estimate.peak, *(estimate.sent[axis] for axis in axes))),
         )
         for stage, estimate in plan.stages.items()
     )
-    print(_table(["stage", "layers", "parameters", "state GiB", "peak GiB", *_SENT], rows), flush=True)
+    head = ["stage", "layers", "parameters", "state GiB", "peak GiB", *(f"{axis} GiB" for axis in axes)]
+    print(_table(head, rows), flush=True)
 
 
-def _print_layouts(plan: Plan, found: list[Plan], card_gib: float) -> None:
+def _print_layouts(plan: Plan, found: list[Plan], card_gib: float, axes: list[str]) -> None:
     verdict = "fits" if plan.peak <= card_gib * GIB * USABLE_MEMORY else "does not fit"
     print(f"\nThis layout {verdict} in {USABLE_MEMORY:.0%} of a GPU of {card_gib:g} GiB.", end=" ")
     if not found:
@@ -77,13 +87,13 @@ def _print_layouts(plan: Plan, found: list[Plan], card_gib: float) -> None:
     print("These do, with the largest figure of any rank:")
     rows = (
         (
-            *(layout.tensor, layout.pipeline, layout.data, layout.zero_stage, "yes" if layout.recompute else "no"),
+            *(*(getattr(layout, axis) for axis in axes), layout.zero_stage, "yes" if layout.recompute else "no"),
             *(f"{layout.bubble:.1%}", float(layout.peak)),
-            *(float(max(estimate.sent[axis] for estimate in layout.stages.values())) for axis in REPORTED_GROUPS),
+            *(float(max(estimate.sent[axis] for estimate in layout.stages.values())) for axis in axes),
         )
         for layout in found
     )
-    print(_table(["tensor", "pipeline", "data", "ZeRO", "recompute", "bubble", "peak GiB", *_SENT], rows))
+    print(_table([*axes, "ZeRO", "recompute", "bubble", "peak GiB", *(f"{axis} GiB" for axis in axes)], rows))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -98,4 +108,4 @@ def main(argv: Sequence[str]) -> None:
     if options.json:
         print(json.dumps({"parameters": parameters, "job": asdict(plan), "layouts": list(map(asdict, found))}))
     elif options.card_gib:
-        _print_layouts(plan, found, options.card_gib)
+        _print_layouts(plan, found, options.card_gib, _axes(args))

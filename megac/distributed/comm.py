@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megac import _C
 from megac._C import Collective, CommFlag, DeviceError, GroupName, ParallelState, Tensor, TensorMapping
@@ -84,6 +85,13 @@ class ProcessGroup(_C.ProcessGroup):
         if not x.ndim or x.shape[0] % self.size:
             raise ValueError(f"all_to_all: got shape {x.shape}, expected a first axis that {self.size} ranks divide")
         return self._run(Collective.ALL_TO_ALL, _C.full(x.shape, 0, x.dtype, x.device), x)
+
+    def all_gather_counts(self, counts: Tensor, worst_case: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        """Every member's counts, as the rows of an array. This waits for the device.
+
+        A dry run computes no counts, and takes `worst_case()` instead.
+        """
+        return self.all_gather(counts.unsqueeze(0)).numpy()
 
     def broadcast(self, x: Tensor, root: int = 0) -> Tensor:
         """The root's tensor. The other members pass one of the same shape."""

@@ -67,6 +67,15 @@ class Communicator:
                 handle = comm.Iallreduce(MPI.IN_PLACE if in_place else source, out, op)
         return Request(kind.name.removesuffix("_SUM").removesuffix("_MAX").lower().replace("_", "-"), handle, copy)
 
+    def start_uneven_all_to_all(self, source: Any, out: Any, row_bytes: int, sent: bytes, received: bytes) -> Request:
+        """The counts are int64. They stay counts of rows, because many MPIs cannot count more than 2^31 bytes."""
+        row = MPI.BYTE.Create_contiguous(row_bytes).Commit()
+        sides = (source, sent), (out, received)
+        buffers = [(data or bytearray(), np.frombuffer(counts, np.int64).tolist(), row) for data, counts in sides]
+        handle = self.comm.Ialltoallv(*buffers)
+        row.Free()
+        return Request("all-to-all", handle)
+
     def wait(self, request: Request, timeout: float) -> None:
         started = time.monotonic()
         while not request.handle.Test():

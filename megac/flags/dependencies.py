@@ -159,7 +159,8 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("lion_beta1 lion_beta2", scalar_optimizer == "lion", "--optimizer lion")
     muon_flags = (name for name in vars(args) if name.startswith("muon_") and name != "muon_use_syrk")
     yield Dependency(" ".join(muon_flags), args.optimizer == "muon", "--optimizer muon")
-    yield Dependency("muon_tp_mode", args.tensor_model_parallel_size > 1, "tensor parallelism")
+    is_sharded = max(args.tensor_model_parallel_size, args.expert_tensor_parallel_size) > 1
+    yield Dependency("muon_tp_mode", is_sharded, "tensor parallelism")
     yield Dependency("decoupled_min_lr", args.decoupled_lr is not None, "--decoupled-lr")
     yield Dependency("sgd_momentum", args.optimizer == "sgd", "--optimizer sgd")
     lowers = any(getattr(args, f"{name}_dtype") != "fp32" for name in DTYPE_CHOICES)
@@ -178,8 +179,12 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
         "distribute_saved_activations partition_activations", args.distribute_saved_activations, distributes
     )
     yield Dependency(_PIPELINE, args.pipeline_model_parallel_size > 1, "pipeline parallelism")
-    data_parallel = "zero_stage use_distributed_optimizer check_weight_hash_across_dp_replicas_interval data_sharding"
-    yield Dependency(data_parallel, args.data_parallel_size > 1, "data parallelism")
+    yield Dependency("expert_tensor_parallel_size", args.model_config.num_experts, "expert layers")
+    yield Dependency("moe_token_dispatcher_type", args.expert_model_parallel_size > 1, "expert parallelism")
+    yield Dependency("data_sharding", args.data_parallel_size > 1, "data parallelism")
+    sparse = args.expert_tensor_parallel_size * args.expert_model_parallel_size * args.pipeline_model_parallel_size
+    on_replicas = "zero_stage use_distributed_optimizer check_weight_hash_across_dp_replicas_interval"
+    yield Dependency(on_replicas, args.data_parallel_size > 1 or args.world_size > sparse, "data parallelism")
 
     yield Dependency(f"fp8_recipe fp8_wgrad first_last_layers_bf16 {_DELAYED} {_BF16_LAYERS}", args.fp8, "--fp8-format")
     yield Dependency(_DELAYED, args.fp8_recipe == "delayed", "--fp8-recipe delayed")

@@ -25,7 +25,7 @@ _RUN_SETTINGS = (
     *("params_dtype", "hidden_dropout", "attention_dropout", "sequence_parallel", "distribute_saved_activations"),
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "decoder_first_pipeline_num_layers"),
     *("decoder_last_pipeline_num_layers", "shrink_embedding_gradient_alpha", "shrink_embedding_gradient_steps"),
-    "shrink_logit_embedding_gradient",
+    *("shrink_logit_embedding_gradient", "moe_token_dispatcher_type"),
     *FP8_SETTINGS,
 )
 # These fields are copied from the flag of the same name.

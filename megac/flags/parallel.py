@@ -1,4 +1,4 @@
-"""The flags of tensor, pipeline and data parallelism, and the checks that the model divides among the ranks."""
+"""The flags of tensor, pipeline, data and expert parallelism, and the checks that the model divides among the ranks."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
@@ -7,6 +7,7 @@ from megac.distributed.pipeline import layers_per_stage
 from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_int, pos_float, pos_int
 from megac.model import ModelConfig
+from megac.model.config import TOKEN_DISPATCHERS
 from megac.model.layer_spec import STAGE_SEPARATOR, specs_in
 from megac.optim.schedules import BatchSchedule
 
@@ -27,6 +28,10 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--num-virtual-stages-per-pipeline-rank", pos_int, None, "interleaved 1F1B: model chunks on a rank")
     add.value("--decoder-first-pipeline-num-layers", nonneg_int, None, "layers on the first pipeline stage")
     add.value("--decoder-last-pipeline-num-layers", nonneg_int, None, "layers on the last pipeline stage")
+    add.value("--expert-model-parallel-size", pos_int, 1, "expert parallelism (EP): ranks that hold different experts")
+    add.value("--expert-tensor-parallel-size", pos_int, None, "ranks that shard each expert (ETP); the TP size")
+    dispatchers = "how tokens reach other ranks' experts: all to every rank, or only those needed; flex is alltoall"
+    add.value("--moe-token-dispatcher-type", TOKEN_DISPATCHERS, "allgather", dispatchers)
     add.value("--context-parallel-size", pos_int, 1, "context parallelism (CP); only 1 is implemented")
     zero = "ZeRO: 1 shards the optimizer state across the data-parallel ranks, 2 also gradients, 3 also weights (FSDP)"
     add.value("--zero-stage", (0, 1, 2, 3), None, zero)
@@ -54,6 +59,28 @@ def _check_tensor_parallel_sizes(config: ModelConfig, ranks: int) -> None:
     for name, value in sizes.items():
         if value % ranks:
             raise InputError(f"{name} {value} does not divide by --tensor-model-parallel-size {ranks}")
+
+
+def _resolve_expert_sizes(args: Namespace, config: ModelConfig) -> None:
+    """Experts divide a pipeline stage's ranks a second way."""
+    tensor, expert = args.tensor_model_parallel_size, args.expert_model_parallel_size
+    if not config.num_experts:
+        if expert > 1:
+            raise InputError(f"--expert-model-parallel-size {expert} needs a model with experts: pass --num-experts")
+        args.expert_tensor_parallel_size = tensor
+        return
+    flag = "--expert-tensor-parallel-size" if args.expert_tensor_parallel_size else "--tensor-model-parallel-size"
+    shards = args.expert_tensor_parallel_size = args.expert_tensor_parallel_size or tensor
+    if config.num_experts % expert:
+        raise InputError(f"--num-experts {config.num_experts} does not divide by --expert-model-parallel-size {expert}")
+    if config.expert_size % shards:
+        raise InputError(f"--moe-ffn-hidden-size {config.expert_size} does not divide by {flag} {shards}")
+    if args.world_size % (shards * expert * (pipeline := args.pipeline_model_parallel_size)):
+        raise InputError(
+            f"--expert-model-parallel-size {expert} times --expert-tensor-parallel-size {shards} times "
+            f"--pipeline-model-parallel-size {pipeline} does not divide the number of ranks, {args.world_size}; "
+            "`megac launch --nproc-per-node N` starts more"
+        )
 
 
 def _virtual_stages(args: Namespace, config: ModelConfig) -> int:
@@ -109,6 +136,7 @@ def resolve(args: Namespace) -> None:
         distribute_saved_activations=args.distribute_saved_activations,
     )
     _check_tensor_parallel_sizes(config, args.tensor_model_parallel_size)
+    _resolve_expert_sizes(args, config)
     _check_pipeline_stages(args, config, chunks := _virtual_stages(args, config))
     args.virtual_pipeline_model_parallel_size = chunks if chunks > 1 else None
     args.zero_stage = max(args.zero_stage or 0, int(args.use_distributed_optimizer))

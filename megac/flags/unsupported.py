@@ -45,10 +45,10 @@ IGNORED = {
     "Logging": """
         logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing no-one-logger""",
     "Settings of refused features": """
-        expert-tensor-parallel-size= wandb-exp-name= wandb-entity= wandb-save-dir=""",
+        wandb-exp-name= wandb-entity= wandb-save-dir=""",
 }
 # More settings of refused features, by prefix. They are ignored, since they mean nothing without their feature. Those
-# of experts choose kernels and dispatchers, except for the few that megac.flags.experts refuses.
+# of experts choose kernels, except for the few that megac.flags.experts refuses.
 IGNORED_BY_PREFIX = {
     "--moe-": """
         combine-bwd-dtype deepep-num-sms dispatch-fwd-dtype enable-deepep enable-routing-replay
@@ -61,7 +61,7 @@ IGNORED_BY_PREFIX = {
         router-quantile-balancing-ema routing-trace-capture-hidden-states routing-trace-capture-logits
         routing-trace-dump-weights routing-trace-max-training-iters routing-trace-path
         shared-expert-glu-interleave-size shared-expert-overlap single-grouped-bias single-grouped-weight
-        token-dispatcher-type token-dropping upcycling-granularity use-grouped-tensor""",
+        token-dropping upcycling-granularity use-grouped-tensor""",
     "--fp8-": """
         quantizer-factory""",
     "--fp4-": """
@@ -79,7 +79,6 @@ _PREFIXED = {prefix + rest for prefix, names in IGNORED_BY_PREFIX.items() for re
 
 # A value after = is the one that turns the feature off, and is accepted.
 REFUSED = {
-    "expert parallelism": "expert-model-parallel-size=1",
     "upcycling": "moe-use-upcycling",
     "this architecture": """
         mtp-hsm experimental-attention-variant= attention-output-gate no-rope-freq=

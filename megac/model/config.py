@@ -17,6 +17,7 @@ GATES = {None: _C.Gate.UNGATED, "first": _C.Gate.GATE_FIRST, "second": _C.Gate.G
 SCORE_FUNCTIONS = {function.name.lower(): function for function in _C.ScoreFunction}
 BALANCE_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 DROP_POLICIES = ("probs", "position")
+TOKEN_DISPATCHERS = ("allgather", "alltoall", "flex")
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "normalization": ("LayerNorm", "RMSNorm"),
@@ -27,6 +28,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "rope_type": (None, "rope", "yarn"),
     "moe_router_score_function": tuple(SCORE_FUNCTIONS),
     "moe_token_drop_policy": DROP_POLICIES,
+    "moe_token_dispatcher_type": TOKEN_DISPATCHERS,
     "recompute_granularity": (None, "selective", "full"),
     "recompute_method": (None, "uniform", "block"),
     "fp8": (None, *FORMATS),
@@ -168,6 +170,7 @@ class ModelConfig:
     moe_input_jitter_eps: float | None = None
     moe_router_force_load_balancing: bool = False
     moe_router_force_biased: float | None = None
+    moe_token_dispatcher_type: str = "allgather"
 
     hidden_dropout: float = 0.1
     attention_dropout: float = 0.1

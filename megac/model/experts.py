@@ -1,34 +1,42 @@
 """The mixture of experts that takes an MLP's place: a router, the routed experts, and an optional shared expert."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from megac import _C, mpu
 from megac._C import Tensor
 from megac.core.functional import as_tensor
-from megac.distributed.comm import TensorMapping
+from megac.distributed.comm import GroupName
 from megac.errors import InputError
 from megac.model.config import ACTIVATIONS, GATES, ModelConfig
 from megac.model.layers import call_linear, output_init_std
 from megac.model.mlp import MLP, mlp_initializers
 from megac.model.router import Router
+from megac.model.token_dispatcher import TokenDispatcher, own_experts
 from megac.nn import Linear, Module, Parameter, Split, init
 from megac.nn.batch import Batch
 from megac.nn.fp8 import fp8_state
 from megac.nn.module import modules_and_parameters, uses_forward_of
 
 FP8_BLOCK = 128  # a block of scales must not span two experts
+_GROUPS: dict[str, Any] = {
+    "stack_group": GroupName.EXPERT,
+    "shard_group": GroupName.EXPERT_TENSOR,
+    "replica_group": GroupName.EXPERT_DATA,
+}
 
 
 class GroupedLinear(Module):
     """One linear layer of every expert: a weight [experts, out, in] and a bias [experts, out], sharded by `split`."""
 
     def __init__(self, config: ModelConfig, shape: tuple[int, int, int], fill: init.Initializer, split: Split) -> None:
-        self.weight, self.bias = Parameter.described(shape, fill, config.params_dtype, split), None
+        dtype = config.params_dtype
+        self.weight, self.bias = Parameter.described(shape, fill, dtype, split, **_GROUPS), None
         if config.add_bias_linear:
             bias_split = split if split.axis == 1 else None
-            self.bias = Parameter.described(shape[:2], init.zeros_, config.params_dtype, bias_split, partial=True)
+            self.bias = Parameter.described(shape[:2], init.zeros_, dtype, bias_split, partial=True, **_GROUPS)
             self.bias.decays = False
         self.fp8 = fp8_state(config, self.weight)
         _, outputs, inputs = self.weight.local_shape
@@ -40,11 +48,12 @@ class GroupedLinear(Module):
 
 
 class Experts(Module):
-    """The routed experts. Tensor parallelism shards each like a dense MLP, so a rank's result is a partial sum."""
+    """The routed experts. A rank holds a run of them, each sharded like a dense MLP, so its result is a partial sum."""
 
     def __init__(self, config: ModelConfig) -> None:
         experts, size, width = config.num_experts or 0, config.moe_latent_size or config.hidden_size, config.expert_size
-        tp, parts = mpu.get_tensor_model_parallel_group(), (width, width) if config.gate else (width,)
+        tp, parts = mpu.get_expert_tensor_parallel_group(), (width, width) if config.gate else (width,)
+        self.first_expert = own_experts(config).start
         first, second = mlp_initializers(config, width)
         self.linear_fc1 = GroupedLinear(config, (experts, sum(parts), size), first, Split.evenly(1, parts, tp.size))
         self.linear_fc2 = GroupedLinear(config, (experts, size, width), second, Split.evenly(2, (width,), tp.size))
@@ -67,6 +76,7 @@ class Experts(Module):
             fc1.weight,
             fc2.weight,
             *options,
+            first_expert=self.first_expert,
             weights_on_input=self.weights_on_input,
             fc1_fp8=fc1.fp8,
             fc2_fp8=fc2.fp8,
@@ -100,13 +110,14 @@ class MoELayer(Module):
 
     def __init__(self, config: ModelConfig, number: int) -> None:
         self.number = number
-        self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), config.sequence_parallel
+        self.token_dispatcher = TokenDispatcher(config)
         self.router = Router(config, number)
         self.fc1_latent_proj = self.fc2_latent_proj = None
         if latent := config.moe_latent_size:
             self.fc1_latent_proj = _replicated_linear(config, config.hidden_size, latent, config.init_method_std)
             self.fc2_latent_proj = _replicated_linear(config, latent, config.hidden_size, output_init_std(config))
         self.experts = Experts(config)
+        self.experts.is_sequence_parallel_region = self.token_dispatcher.exchanges_tokens  # no token comes twice
         self.shared_experts = SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
         self._counts = _C.full(((config.num_experts or 0) + 1,), 0, np.int64, _C.get_device())  # of this step so far
         self.register_buffer("load", self._counts.clone(), persistent=False)
@@ -118,22 +129,9 @@ class MoELayer(Module):
             _C.add_expert_load(self._counts, ids)
             self._has_counts = True
         y = x if self.fc1_latent_proj is None else call_linear(self.fc1_latent_proj, x)
-        y = self._run_routed_experts(y, ids, weights, batch)
+        y = self.token_dispatcher.run(self.experts, y, ids, weights, batch)
         y = y if self.fc2_latent_proj is None else call_linear(self.fc2_latent_proj, y)
         return y if self.shared_experts is None else y + self.shared_experts(x, batch)
-
-    def _run_routed_experts(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch) -> Tensor:
-        """x and the result have this rank's rows, and `ids` and `weights` all the batch's tokens.
-
-        Under sequence parallelism the weights' gradient may stay a partial sum, which the router reduce-scatters.
-        """
-        if self.sequence_parallel:
-            dispatch, combine = TensorMapping.ALL_GATHER, TensorMapping.REDUCE_SCATTER
-        else:
-            dispatch, combine = TensorMapping.IDENTITY, TensorMapping.ALL_REDUCE
-            weights = self.group.apply_mapping(weights, dispatch, combine)
-        x = self.group.apply_mapping(x, dispatch, combine, batch.tokens)
-        return self.group.apply_mapping(self.experts(x, ids, weights), combine, dispatch)
 
     def _before_optimizer_step(self) -> None:
         """If several optimizers train the model, the first to step does this."""

@@ -11,7 +11,7 @@ from megac.model import layer_spec
 from megac.model.config import BALANCE_LOSSES, ModelConfig
 from megac.model.layer_spec import LayerSpec, register_layer_spec
 from megac.model.transformer import MLPSpec, TransformerLayer
-from megac.mpu import get_tensor_model_parallel_world_size
+from megac.mpu import get_expert_tensor_parallel_world_size
 from megac.nn import Module
 
 EXPERT_SETTINGS = ("num_experts", *(field.name for field in fields(ModelConfig) if field.name.startswith("moe_")))
@@ -59,15 +59,13 @@ class ExpertsSpec(LayerSpec):
         }
 
     def tensor_parallel_sizes(self, config: ModelConfig, ranks: int) -> dict[str, int]:
-        return {
-            "--moe-ffn-hidden-size": config.expert_size,
-            "--moe-shared-expert-intermediate-size": config.moe_shared_expert_intermediate_size or 0,
-        }
+        """The routed experts have a tensor-parallel size of their own."""
+        return {"--moe-shared-expert-intermediate-size": config.moe_shared_expert_intermediate_size or 0}
 
     def slow_kernel_warning(self, config: ModelConfig) -> str | None:
         sizes = (
             config.moe_latent_size or config.hidden_size,
-            config.expert_size // get_tensor_model_parallel_world_size(),
+            config.expert_size // get_expert_tensor_parallel_world_size(),
         )
         if _C.get_device() != "cuda" or not (config.params_dtype == float32 or any(size % 8 for size in sizes)):
             return None

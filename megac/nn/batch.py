@@ -24,6 +24,7 @@ class Batch(_C.Batch):
     their positions, their sequences, and the keys that each attends to. It goes with [tokens, hidden] activations."""
 
     _sequence_parallel_group: ProcessGroup | None = None
+    _most_dispatched_rows: int | None = None  # of any rank that shares this one's experts, once they have agreed on it
 
     def split_for_sequence_parallel(self, group: ProcessGroup, /) -> int:
         """Records that between layers each rank holds a shard of the tokens. Returns the rows of a shard."""

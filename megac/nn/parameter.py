@@ -41,6 +41,10 @@ class Parameter(Tensor):
     partial: bool | None = None
     # The ranks that hold the same shard and run other tokens. Their gradients are summed, and ZeRO shards among them.
     replica_group: GroupName = GroupName.DATA_WITH_CONTEXT
+    # If set, it is a stack of tensors along its first axis, such as experts, and each of these ranks has an equal run
+    # of them. `split` then shards each of those along another axis.
+    stack_group: GroupName | None = None
+    own_entries: range | None = None  # this rank's run, if it lacks some
     # The bucket that holds it, if that shards gradients or weights (ZeRO-2 or 3), or all-gathers in FP8.
     zero_bucket: _C.Bucket | None = None
 
@@ -67,12 +71,16 @@ class Parameter(Tensor):
         requires_grad: bool = True,
         shard_group: GroupName = GroupName.TENSOR,
         replica_group: GroupName = GroupName.DATA_WITH_CONTEXT,
+        stack_group: GroupName | None = None,
     ) -> "Parameter":
-        """`init` fills the full tensor. Its random numbers depend on the seed and the name, but not on the layout."""
+        """`init` fills the full tensor, or one entry of a stack. Its random numbers depend on the seed and the name,
+        but not on the layout."""
         self = cls.__new__(cls)
         self.split, self.partial, self.shard_group, self.replica_group = split, partial, shard_group, replica_group
         if split and len(split.ranges) != (ranks := get_group(shard_group).size):
             raise ValueError(f"the split has {len(split.ranges)} shards, but {shard_group.name} has {ranks} ranks")
+        if stack_group is not None:
+            self._describe_stack(stack_group, whole_shape[0])
         self._describe(whole_shape, np.dtype(dtype))
         self._init, self._seed, self._device = init, random.initial_seed(), _C.get_device()
         self._trainable = requires_grad
@@ -83,12 +91,31 @@ class Parameter(Tensor):
         self.decays = len(whole_shape) > 1
         self._shard_rank = get_group(self.shard_group).rank
 
+    def _describe_stack(self, name: GroupName, entries: int) -> None:
+        group, self.stack_group = get_group(name), name
+        if self.split and self.split.axis == 0:
+            raise ValueError("the stack group divides the first axis, so the split needs another")
+        if entries % group.size:
+            raise ValueError(f"a stack of {entries} does not divide among the {group.size} ranks of {name.name}")
+        if group.size > 1:
+            self.own_entries = range(group.rank * entries // group.size, (group.rank + 1) * entries // group.size)
+
+    def _initial_values(self, shape: tuple[int, ...], key: str) -> Tensor:
+        full = _C.full(shape, 0, float32, self._device)
+        with random.keyed_by(self._seed, key):
+            self._init(full)
+        return full
+
     def _materialize(self) -> None:
         """Called from C on first use."""
-        full = _C.full(self.whole_shape, 0, float32, self._device)
-        with random.keyed_by(self._seed, self.name):
-            self._init(full)
-        self.assign(full)
+        if self.stack_group is None:
+            self.assign(self._initial_values(self.whole_shape, self.name))
+            return
+        local = _C.full(self.local_shape, 0, self.stored_dtype, self._device)
+        for place, entry in enumerate(self.own_entries or range(len(local))):
+            full = self._initial_values(self.whole_shape[1:], f"{self.name} {entry}")
+            local[place] = self._split_off(full.unsqueeze(0), range(1))[0]
+        self._write_shard(local)
 
     shape = _from_description("shape", lambda self: self.local_shape)
     ndim = _from_description("ndim", lambda self: len(self.whole_shape))
@@ -120,9 +147,14 @@ class Parameter(Tensor):
         return self
 
     @property
+    def unsplit_shape(self) -> tuple[int, ...]:
+        """The shape of what this rank's shard group holds: the full tensor, or its run of a stack."""
+        return (len(self.own_entries), *self.whole_shape[1:]) if self.own_entries else self.whole_shape
+
+    @property
     def local_shape(self) -> tuple[int, ...]:
         split = self.split
-        return tuple(split.width if split and split.axis == axis else n for axis, n in enumerate(self.whole_shape))
+        return tuple(split.width if split and split.axis == axis else n for axis, n in enumerate(self.unsplit_shape))
 
     @property
     def local_size(self) -> int:
@@ -141,13 +173,21 @@ class Parameter(Tensor):
 
     def shard(self, whole: Any) -> Tensor:
         """This rank's shard of a full value: a Tensor, an array, or anything else that can be sliced."""
+        return self._split_off(whole, self.own_entries)
+
+    def _split_off(self, whole: Any, entries: range | None) -> Tensor:
+        """Reads only this rank's slices of `whole`, within `entries` of its first axis."""
+        run = [slice(entries.start, entries.stop)] if entries else []
         if self.split is None:
-            return whole if isinstance(whole, Tensor) else Tensor(whole[...], device="cpu")
+            part = whole[run[0]] if run else whole
+            return part if isinstance(part, Tensor) else Tensor(part[...], device="cpu")
         axis, ranges = self.split.axis, self.split.ranges[self._shard_rank]
-        slices = (whole[(*[slice(None)] * axis, slice(start, end))] for start, end in ranges if end > start)
+        outer = (*run, *[slice(None)] * (axis - len(run)))
+        slices = (whole[(*outer, slice(start, end))] for start, end in ranges if end > start)
         tensors = [part if isinstance(part, Tensor) else Tensor(part, device="cpu") for part in slices]
         if padding := self.split.width - self.split.unpadded_width(self._shard_rank):
-            shape = (*self.whole_shape[:axis], padding, *self.whole_shape[axis + 1 :])
+            sizes = (len(entries), *self.whole_shape[1:]) if entries else self.whole_shape
+            shape = (*sizes[:axis], padding, *sizes[axis + 1 :])
             dtype, device = (tensors[0].dtype, tensors[0].device) if tensors else (float32, "cpu")
             tensors.append(_C.full(shape, 0, dtype, device))
         return _C.cat(tensors, axis) if len(tensors) > 1 else tensors[0]
@@ -155,16 +195,26 @@ class Parameter(Tensor):
     def gather(self, local: Tensor | None = None) -> NDArray[Any]:
         """The full value of this parameter, or of a tensor that is sharded like it.
 
-        All ranks of the shard group must call, and from ZeRO-2 on those of the replica group too.
+        All ranks of the shard and stack groups must call, and from ZeRO-2 on those of the replica group too.
         """
-        local = (self._read_shard() if local is None else local).detach()
-        if self.split is None:
+        return self._unsplit(self._gather_stack((self._read_shard() if local is None else local).detach()))
+
+    def _gather_stack(self, local: Tensor) -> Tensor:
+        """The shards of all of a stack's entries."""
+        if self.stack_group is None or not self.own_entries:
+            return local
+        return get_group(self.stack_group).all_gather(local)
+
+    def _unsplit(self, local: Tensor) -> NDArray[Any]:
+        """Joins the shard group's shards."""
+        if self.split is None or (self.split.is_whole and self.local_shape == self.unsplit_shape):
             return local.numpy()
         shards = get_group(self.shard_group).all_gather(local.unsqueeze(0)).numpy()
-        full = np.empty(self.whole_shape, shards.dtype)
+        axis = self.split.axis
+        full = np.empty((*local.shape[:axis], self.whole_shape[axis], *local.shape[axis + 1 :]), shards.dtype)
         for shard, ranges in zip(shards, self.split.ranges, strict=True):
             indices = np.concatenate([np.arange(start, end) for start, end in ranges])
-            np.moveaxis(full, self.split.axis, 0)[indices] = np.moveaxis(shard, self.split.axis, 0)[: len(indices)]
+            np.moveaxis(full, axis, 0)[indices] = np.moveaxis(shard, axis, 0)[: len(indices)]
         return full
 
     def assign(self, whole: Any) -> None:
@@ -216,7 +266,7 @@ def unmaterialized_bytes(parameters: Iterable[Parameter]) -> int:
 
 
 _NOT_PICKLED = ("_init", "_trainable", "zero_bucket")
-_GROUPS = ("shard_group", "replica_group")
+_GROUPS = ("shard_group", "replica_group", "stack_group")
 
 
 def _rebuilt(values: NDArray[Any], requires_grad: bool, description: dict[str, Any]) -> Parameter:

@@ -57,6 +57,11 @@ class Split:
             ranges.append(((start, start + queries), (end - shared, end)))
         return Split(0, tuple(ranges), queries + shared, shared)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether one rank holds every entry, in its place."""
+        return len(self.ranges) == 1 and list(self.ranges[0]) == sorted(self.ranges[0])
+
     def unpadded_width(self, rank: int) -> int:
         return sum(end - start for start, end in self.ranges[rank])
 

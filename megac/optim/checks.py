@@ -41,7 +41,7 @@ def check_process_groups(parameters: Sequence[Parameter]) -> None:
                     f"the shard group {parameter.shard_group.name} and the replica group "
                     f"{parameter.replica_group.name} of {parameter.name} have more than this rank in common"
                 )
-            if shards.rank == replicas.rank == 0:
+            if shards.rank == replicas.rank == 0 and 0 in (parameter.own_entries or [0]):
                 first_holder_of.add((stage, parameter.name, world.rank))
     first_holders: dict[tuple[int, str], int] = {}
     for stage, name, rank in sorted(set().union(*world.all_gather_object(first_holder_of))):

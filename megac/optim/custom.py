@@ -16,6 +16,7 @@ from megac.optim.precision import Precision
 
 def _gathered(parameter: Parameter, shard: Tensor) -> Tensor:
     """The full tensor of which this rank has a shard. Unlike Parameter.gather, it stays on the device."""
+    shard = parameter._gather_stack(shard)
     if (split := parameter.split) is None:
         return shard
     shards, pieces = get_group(parameter.shard_group).all_gather(shard.unsqueeze(0)), {}

@@ -57,10 +57,15 @@ def _merged(ranges: Iterable[Range]) -> list[Range]:
 def _shard_coords(parameter: Parameter, storage: Storage | None) -> tuple[Any, int, int]:
     """What stochastic rounding needs to find an element's index in the full parameter: see mg_shard_coords."""
     formats = {storage.master, *(stored for _, stored in storage.states)} if storage else set()
-    if not (split := parameter.split) or formats <= {_C.StateFormat.FP32, _C.StateFormat.REMAINDER}:
+    split, entries = parameter.split, parameter.own_entries
+    if not (split or entries) or formats <= {_C.StateFormat.FP32, _C.StateFormat.REMAINDER}:
         return None, 0, 0
+    if not split:
+        return np.array(entries), parameter.whole_shape[0], math.prod(parameter.whole_shape[1:])
     positions = np.concatenate([np.arange(*span) for span in split.ranges[parameter._shard_rank]])
     whole_width, *inner = parameter.whole_shape[split.axis :]
+    if entries:  # the entries before this rank's count as positions too
+        positions += entries.start * math.prod(parameter.whole_shape[1 : split.axis + 1])
     return np.pad(positions, (0, split.width - len(positions))), whole_width, math.prod(inner)
 
 

@@ -6,13 +6,14 @@ The step runs on a device that computes nothing, in fake process groups whose ot
 import gc
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megac import _C, global_vars, mpu
 from megac._C import ParallelState, Tensor
@@ -54,6 +55,10 @@ class FakeCommunicator:
             phases = 2 if kind in (Collective.ALL_REDUCE_SUM, Collective.ALL_REDUCE_MAX) else 1
             self.sent[self.name] += phases * max(len(source), len(out)) * (self.size - 1) // self.size
 
+    def start_uneven_all_to_all(self, source: Any, out: Any, row_bytes: int, sent: bytes, received: bytes) -> None:
+        counts = np.frombuffer(sent, np.int64)
+        self.sent[self.name] += row_bytes * int(counts.sum() - counts[self.rank])
+
     def wait(self, request: None, timeout: float) -> None:
         pass
 
@@ -67,6 +72,10 @@ class FakeProcessGroup(ProcessGroup):
         others = value if self.others_value is None else self.others_value
         return [value if rank == self.rank else others for rank in range(self.size)]
 
+    def all_gather_counts(self, counts: Tensor, worst_case: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        super().all_gather_counts(counts, worst_case)
+        return worst_case()
+
     def broadcast_object(self, value: T, root: int = 0) -> T:
         return value
 
@@ -77,7 +86,7 @@ class FakeProcessGroup(ProcessGroup):
         return None
 
 
-REPORTED_GROUPS = ("tensor", "pipeline", "data")
+REPORTED_GROUPS = ("tensor", "pipeline", "data", "expert")
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,10 @@ def _as_first_rank_of(args: Namespace, stage: int) -> Iterator[Counter[str]]:
     tensor, pipeline = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
     communicator = FakeCommunicator(stage * args.world_size // pipeline, args.world_size, Counter())
     world = FakeProcessGroup.from_communicator(communicator, 0)
-    set_parallel_state(ParallelState(world, tensor, pipeline, args.virtual_pipeline_model_parallel_size or 0))
+    chunks, expert = args.virtual_pipeline_model_parallel_size or 0, args.expert_model_parallel_size
+    set_parallel_state(
+        ParallelState(world, tensor, pipeline, chunks, expert=expert, expert_tensor=args.expert_tensor_parallel_size)
+    )
     try:
         with global_vars.temporarily_set(args=args):
             yield communicator.sent

@@ -3,6 +3,7 @@
 Memory and communication come from `dry_run`. The bubble comes from simulating the real pipeline schedule.
 """
 
+import math
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
@@ -76,6 +77,8 @@ class Plan:
     tensor: int
     pipeline: int
     data: int
+    expert: int
+    expert_tensor: int
     virtual_stages: int
     zero_stage: int
     recompute: bool
@@ -94,6 +97,8 @@ def _plan(args: Namespace, stages: dict[int, RankEstimate], flags: str = "") -> 
         args.tensor_model_parallel_size,
         args.pipeline_model_parallel_size,
         args.data_parallel_size,
+        args.expert_model_parallel_size,
+        args.expert_tensor_parallel_size,
         args.virtual_pipeline_model_parallel_size or 1,
         args.zero_stage,
         args.model_config.recompute_granularity == "full",
@@ -109,7 +114,7 @@ def plan_layout(args: Namespace) -> Plan:
 
 
 def _with_layout(
-    args: Namespace, tensor: int, pipeline: int, zero_stage: int, recompute: bool
+    args: Namespace, tensor: int, pipeline: int, expert: int, zero_stage: int, recompute: bool
 ) -> tuple[Namespace, str]:
     """Returns the job's args under another layout, and the flags that select it. Raises InputError if it is invalid."""
     config = args.model_config
@@ -127,6 +132,8 @@ def _with_layout(
         "tensor_model_parallel_size": tensor,
         "sequence_parallel": tensor > 1,
         "pipeline_model_parallel_size": pipeline,
+        "expert_model_parallel_size": expert,
+        "expert_tensor_parallel_size": 1 if expert > 1 else None,
         "zero_stage": zero_stage,
         "use_distributed_optimizer": False,
         "num_layers_per_virtual_pipeline_stage": None,
@@ -140,7 +147,8 @@ def _with_layout(
     if BatchSchedule.from_args(new).first_size_not_divisible_by(new.micro_batch_size * new.data_parallel_size):
         raise InputError("the batch does not divide among the data-parallel ranks")
     parallel.resolve(new)
-    words = [f"--{name.replace('_', '-')} {value}" for name, value in (arg_values | config_fields).items() if value]
+    settings = arg_values | config_fields | ({} if config.num_experts else {"expert_model_parallel_size": None})
+    words = [f"--{name.replace('_', '-')} {value}" for name, value in settings.items() if value]
     return new, " ".join(words).replace(" True", "")
 
 
@@ -155,30 +163,38 @@ def _plan_if_it_fits(args: Namespace, flags: str, budget: float) -> Plan | None:
     return _plan(args, stages, flags)
 
 
-def _lowest_zero_stage(args: Namespace, tensor: int, pipeline: int, recompute: bool, budget: float) -> Plan | None:
-    is_data_parallel = args.world_size > tensor * pipeline
-    candidates = (
-        _with_layout(args, tensor, pipeline, stage, recompute) for stage in ((1, 2, 3) if is_data_parallel else (0,))
-    )
+def _lowest_zero_stage(args: Namespace, sizes: tuple[int, int, int], recompute: bool, budget: float) -> Plan | None:
+    tensor, pipeline, expert = sizes
+    is_data_parallel = args.world_size > pipeline * (min(tensor, expert) if expert > 1 else tensor)
+    candidates = (_with_layout(args, *sizes, stage, recompute) for stage in ((1, 2, 3) if is_data_parallel else (0,)))
     return next(filter(None, (_plan_if_it_fits(*one, budget) for one in candidates)), None)
 
 
-def layouts_that_fit(args: Namespace, gpu_bytes: float, gpus_per_node: int) -> Iterator[Plan]:
-    """Yields the lowest ZeRO stage that fits for each tensor- and pipeline-parallel size.
+def _sizes_to_try(args: Namespace, gpus_per_node: int) -> Iterator[tuple[int, int, int]]:
+    """Yields tensor-, pipeline- and expert-parallel sizes. Tensor-parallel groups stay within a node.
 
-    A layout with recomputation is yielded too if it needs a lower stage. Tensor-parallel groups stay within a node.
+    The expert-parallel sizes are 1, the job's own, and the largest within a node.
     """
-    budget, world = gpu_bytes * USABLE_MEMORY, args.world_size
+    world, config = args.world_size, args.model_config
     for tensor in (n for n in range(1, gpus_per_node + 1) if not gpus_per_node % n and not world % n):
-        for pipeline in (n for n in range(1, args.model_config.num_layers + 1) if not world // tensor % n):
-            try:
-                plain = _lowest_zero_stage(args, tensor, pipeline, False, budget)
-                recomputed = (
-                    None if plain and plain.zero_stage < 2 else _lowest_zero_stage(args, tensor, pipeline, True, budget)
-                )
-            except InputError:
-                continue
-            if plain:
-                yield plain
-            if recomputed and (not plain or recomputed.zero_stage < plain.zero_stage):
-                yield recomputed
+        for pipeline in (n for n in range(1, config.num_layers + 1) if not world // tensor % n):
+            in_a_node = math.gcd(config.num_experts or 1, world // pipeline, gpus_per_node)
+            yield from ((tensor, pipeline, n) for n in sorted({1, args.expert_model_parallel_size, in_a_node}))
+
+
+def layouts_that_fit(args: Namespace, gpu_bytes: float, gpus_per_node: int) -> Iterator[Plan]:
+    """Yields the lowest ZeRO stage that fits for each of the sizes to try.
+
+    A layout with recomputation is yielded too if it needs a lower stage.
+    """
+    budget = gpu_bytes * USABLE_MEMORY
+    for sizes in _sizes_to_try(args, gpus_per_node):
+        try:
+            plain = _lowest_zero_stage(args, sizes, False, budget)
+            recomputed = None if plain and plain.zero_stage < 2 else _lowest_zero_stage(args, sizes, True, budget)
+        except InputError:
+            continue
+        if plain:
+            yield plain
+        if recomputed and (not plain or recomputed.zero_stage < plain.zero_stage):
+            yield recomputed

@@ -92,7 +92,7 @@ def splits(monkeypatch):
         ({"tensor": 8}, "tensor model"),
         ({"tensor": 2, "pipeline": 2}, "tensor data pipeline model embedding"),
         ({"context": 2}, "context data data"),
-        ({"tensor": 2, "expert": 2}, "tensor data model expert data"),
+        ({"tensor": 2, "expert": 2}, "tensor data model expert data expert"),
     ],
 )
 def test_communicators_are_created_only_where_needed_and_only_once(splits, sizes, expected):

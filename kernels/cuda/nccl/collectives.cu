@@ -60,16 +60,20 @@ int load_nccl() {
 }
 
 // NCCL has had an all-to-all of its own only since 2.28. Sends and receives inside one group run concurrently, and
-// only there may a rank send to itself.
+// only there may a rank send to itself. Both ends of an empty message know it, and leave it out.
 ncclResult_t enqueue_all_to_all(const Communicator &c, const mg_transfer &t, ncclDataType_t type) {
     const size_t bytes = t.count * mg_dtype_size(t.dtype);
     ncclResult_t result = nccl.GroupStart();
     if (result != ncclSuccess)
         return result;
+    char *in = static_cast<char *>(t.in), *out = static_cast<char *>(t.out);
     for (int peer = 0; peer < c.size && result == ncclSuccess; peer++) {
-        result = nccl.Send(static_cast<char *>(t.in) + peer * bytes, t.count, type, peer, c.comm, c.stream);
-        if (result == ncclSuccess)
-            result = nccl.Recv(static_cast<char *>(t.out) + peer * bytes, t.count, type, peer, c.comm, c.stream);
+        const size_t sent = t.sent ? t.sent[peer] : 1, received = t.received ? t.received[peer] : 1;
+        if (sent)
+            result = nccl.Send(in, sent * t.count, type, peer, c.comm, c.stream);
+        if (received && result == ncclSuccess)
+            result = nccl.Recv(out, received * t.count, type, peer, c.comm, c.stream);
+        in += sent * bytes, out += received * bytes;
     }
     const ncclResult_t ended = nccl.GroupEnd();
     return result == ncclSuccess ? ended : result;
@@ -137,14 +141,14 @@ int wait_for_host(mg_communicator *self, void *request, double timeout) {
     const std::unique_ptr<mg_transfer> t(static_cast<mg_transfer *>(request));
     Communicator &c = *static_cast<Communicator *>(self);
     const char *what = NAMES[t->kind];
-    const size_t bytes = t->count * mg_dtype_size(t->dtype);
-    const size_t in_bytes = t->in ? bytes * mg_input_chunks(t->kind, c.size) : 0;
-    const size_t out_bytes = t->out ? bytes * mg_output_chunks(t->kind, c.size) : 0;
+    const size_t in_bytes = t->in ? mg_input_bytes(t.get(), c.size) : 0;
+    const size_t out_bytes = t->out ? mg_output_bytes(t.get(), c.size) : 0;
     const size_t out_at = mg_round_up(in_bytes, MG_ALIGNMENT);
     const BlockingCall call({what, c.members, timeout, c.comm});
     if (reserve_staging(c, out_at + out_bytes) < 0)
         return -1;
-    const mg_transfer staged = {t->kind, t->dtype, t->count, c.staging, c.staging + out_at, t->peer};
+    mg_transfer staged = *t;
+    staged.in = c.staging, staged.out = c.staging + out_at;
     const bool failed =
         check(cudaMemcpyAsync(staged.in, t->in, in_bytes, cudaMemcpyHostToDevice, c.stream), what) < 0 ||
         check(enqueue(c, staged), what) < 0 ||
