@@ -11,8 +11,18 @@ from megac.core.textfiles import FilePath
 from megac.core.typed_json import convert
 from megac.errors import InputError
 from megac.tokenizer.base import ByteTokenizer, NullTokenizer, Tokenizer
+from megac.tokenizer.chat import Chat, read_chat_template
 
-__all__ = ["ByteTokenizer", "NullTokenizer", "Tokenizer", "add_tokenizer_flags", "build_tokenizer", "load_tokenizer"]
+__all__ = [
+    "ByteTokenizer",
+    "Chat",
+    "NullTokenizer",
+    "Tokenizer",
+    "add_tokenizer_flags",
+    "build_tokenizer",
+    "load_tokenizer",
+    "read_chat_template",
+]
 
 # Each class's module. A library is imported only when its tokenizer is asked for.
 _MODULES = {

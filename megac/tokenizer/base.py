@@ -1,32 +1,26 @@
-"""The Tokenizer interface and its fingerprint, the two tokenizers without files, and chunking of long texts."""
+"""The Tokenizer interface and its fingerprint, and the two tokenizers without files."""
 
 import hashlib
 import json
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import count
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from megac.core.files import write_files
 from megac.core.textfiles import FilePath
+from megac.core.typed_json import convert
 from megac.errors import InputError
+from megac.tokenizer.chat import Chat, ChatTemplate, any_of
+from megac.tokenizer.chunks import CHUNK_LENGTH, encode_in_chunks
 
-GENERATION_CONFIG_FILE = "generation_config.json"
+GENERATION_CONFIG_FILE, TOKENIZER_CONFIG_FILE = "generation_config.json", "tokenizer_config.json"
 
-# In characters. The margin is longer than any token, and divides by the usual lengths of tokens in a repetitive text.
-CHUNK_MARGIN = 960
-CHUNK_LENGTH = 64 * CHUNK_MARGIN
-MAX_CHUNK_LENGTH = 2**21
-_MAX_CUTS_TRIED = 16  # for each pattern
-# A cut is never inside white space, because the end of a run of it can decide how all of it is tokenized.
-_WORD_ENDS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)[^\w\s]"))
-_INSIDE_WORDS = re.compile(r"(?<=\S)\S")
-
-_Encode: TypeAlias = Callable[[str], list[int]]
+IdsAndOffsets: TypeAlias = tuple[list[int], list[tuple[int, int]]]  # each token's range of characters
 
 
 def _bytes_to_unicode() -> str:
@@ -61,6 +55,19 @@ class Fingerprint(NamedTuple):
         return cls(match[1], int(match[2]), match[3], match[4], match[5])
 
 
+class AddedToken(NamedTuple):
+    id: int
+    is_special: bool = True
+
+
+def templates_by_name(stated: Any) -> dict[str, str]:
+    """Reads the chat_template of a tokenizer_config.json: a template, or a list of named ones."""
+    if stated is None or isinstance(stated, str):
+        return {"default": stated} if stated else {}
+    listed = convert(stated, list[dict[Literal["name", "template"], str]], f"{TOKENIZER_CONFIG_FILE}: chat_template")
+    return {each.get("name", ""): each.get("template", "") for each in listed}
+
+
 def required_flag(args: Namespace, name: str) -> Any:
     if (value := getattr(args, name, None)) is None:
         raise InputError(f"--tokenizer-type {args.tokenizer_type} needs --{name.replace('_', '-')}")
@@ -77,6 +84,7 @@ class Tokenizer:
     pad: int | None = None  # None if the pad token is also another special token
     # The settings of an imported model that are not its architecture, by the name of their file. They are kept here
     # because the tokenizer passes from each checkpoint to the next, and so to generation and to an export.
+    # A chat template that was set later is here too, under tokenizer_config.json.
     imported: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     _library = "custom"  # the first part of the fingerprint
     _is_bpe = False
@@ -123,8 +131,83 @@ class Tokenizer:
             yield self.tokenize(text)
             return
         yield list(self.prefix_and_suffix[0])
-        yield from _encode_in_chunks(self.tokenize_without_special_tokens, text, self._is_bpe)
+        yield from encode_in_chunks(self.tokenize_without_special_tokens, text, self._is_bpe)
         yield list(self.prefix_and_suffix[1])
+
+    @cached_property
+    def added_tokens(self) -> dict[str, AddedToken]:
+        """The tokens that a chat template can write by their text."""
+        return {self.piece(self.eod): AddedToken(self.eod)}
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """The text of bos_token, eos_token and their like, which a chat template gets as variables."""
+        return {"eos_token": self.piece(self.eod)}
+
+    def _plain_with_offsets(self, text: str) -> IdsAndOffsets:
+        """Neither recognizes nor adds a special token."""
+        raise InputError(f"{type(self).__name__} cannot tokenize conversations")
+
+    def tokenize_with_offsets(self, text: str, plain: Sequence[int] = ()) -> IdsAndOffsets:
+        """Recognizes `added_tokens`, except one whose first character ends at a position in `plain`, and adds none."""
+        ids: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        start, escaped = 0, set(plain)
+        found = (match for match in any_of(self.added_tokens).finditer(text) if match.start() + 1 not in escaped)
+        for match in (*found, None):
+            run, ranges = self._plain_with_offsets(text[start : match.start() if match else None])
+            ids += run
+            offsets += [(start + first, start + last) for first, last in ranges]
+            if match:
+                ids.append(self.added_tokens[match[0]].id)
+                offsets.append(match.span())
+                start = match.end()
+        return ids, offsets
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Most tokenizers have only "default", or none."""
+        return templates_by_name(self.imported.get(TOKENIZER_CONFIG_FILE, {}).get("chat_template"))
+
+    def set_chat_template(self, template: str) -> None:
+        """Replaces the chat templates, in the checkpoints and exports that follow too."""
+        settings = {**self.imported.get(TOKENIZER_CONFIG_FILE, {}), "chat_template": template}
+        self.imported = {**self.imported, TOKENIZER_CONFIG_FILE: settings}
+
+    def chat_template(self, has_tools: bool = False) -> ChatTemplate:
+        """Raises InputError if the tokenizer has no template, or cannot use one."""
+        self.tokenize_with_offsets("")
+        templates = self.chat_templates
+        if not (source := (has_tools and templates.get("tool_use")) or templates.get("default")):
+            raise InputError(
+                f"the tokenizer has no {'default ' * bool(templates)}chat template: "
+                "give --chat-template a Jinja file, or the word basic"
+            )
+        known = vars(self).setdefault("_chat_templates", {})
+        return known.get(source) or known.setdefault(source, ChatTemplate(self, source))
+
+    @property
+    def chat_end_tokens(self) -> list[int]:
+        """The ids that end the assistant's turn: the one that the template closes it with, and `end_tokens`."""
+        closing = [self.added_tokens[text].id for text in self.chat_template().closing_tokens[:1]]
+        return list(dict.fromkeys(closing + self.end_tokens))
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = False,
+        tools: Sequence[Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        with_mask: bool = False,
+    ) -> Chat:
+        """Returns the conversation's text and ids, and `with_mask`, which ids are the assistant's turns and their end
+        tokens. `variables` are the template's own, such as enable_thinking.
+
+        A special token's text inside a message is plain text, so use these ids and not those of the text.
+        """
+        template, given = self.chat_template(tools is not None), {**(variables or {}), "tools": tools}
+        return template.apply(messages, given, add_generation_prompt=add_generation_prompt, with_mask=with_mask)
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """Returns valid text for any ids of the vocabulary: a broken character becomes U+FFFD."""
@@ -189,6 +272,9 @@ class ByteTokenizer(Tokenizer):
     def tokenize(self, text: str) -> list[int]:
         return list(text.encode())
 
+    def _plain_with_offsets(self, text: str) -> IdsAndOffsets:
+        return self.tokenize(text), [(at, at + 1) for at, letter in enumerate(text) for _ in letter.encode()]
+
     def tokenize_in_chunks(self, text: str) -> Iterator[list[int]]:
         return (self.tokenize(text[start : start + CHUNK_LENGTH]) for start in range(0, len(text), CHUNK_LENGTH))
 
@@ -238,50 +324,3 @@ class NullTokenizer(Tokenizer):
 
     def _pieces(self, size: int) -> Any:
         return None
-
-
-def _encode_in_chunks(encode: _Encode, text: str, inside_words: bool) -> Iterator[list[int]]:
-    """Tokenizer libraries take up to 200 bytes for each character that they get at once, so a long text is chunked.
-
-    Each chunk is encoded with a margin of the text on either side, so that it is not treated as the start or the end
-    of a text. `inside_words` allows cuts within a word, which is safe for BPE.
-    """
-    start = margin_ids = 0
-    while found := _next_cut(encode, text, start, inside_words):
-        cut, ids, next_margin_ids = found
-        yield ids[margin_ids:]
-        start, margin_ids = cut, next_margin_ids
-    yield encode(text[max(start - CHUNK_MARGIN, 0) :])[margin_ids:]
-
-
-def _next_cut(encode: _Encode, text: str, start: int, inside_words: bool) -> tuple[int, list[int], int] | None:
-    """Returns the first safe cut after `start`, the ids from the margin before `start` up to the cut, and the number
-    of ids in the margin before the cut. Returns None if the rest of the text is one chunk.
-
-    A cut is safe if the chunks before and after it agree on a token boundary there, and on the following margin's ids.
-    """
-    length = CHUNK_LENGTH
-    while (first := start + length) + CHUNK_MARGIN < len(text):
-        last = min(start + 2 * length, start + MAX_CHUNK_LENGTH, len(text) - CHUNK_MARGIN)
-        if first > start + MAX_CHUNK_LENGTH:
-            break
-        for cut in _candidate_cuts(text, first, last, inside_words):
-            before = encode(text[cut - CHUNK_MARGIN : cut])
-            around = encode(text[cut - CHUNK_MARGIN : cut + CHUNK_MARGIN])
-            if around[: len(before)] == before and (after := around[len(before) :]):
-                ids = encode(text[max(start - CHUNK_MARGIN, 0) : cut + CHUNK_MARGIN])
-                if ids[-len(after) :] == after:
-                    return cut, ids[: -len(after)], len(before)
-        length *= 2
-    if len(text) - start > MAX_CHUNK_LENGTH:
-        raise InputError(
-            f"from character {start:,}, the text has no place within {MAX_CHUNK_LENGTH:,} characters where it can be "
-            "cut without changing its tokens; split the document"
-        )
-    return None
-
-
-def _candidate_cuts(text: str, first: int, last: int, inside_words: bool) -> Iterator[int]:
-    patterns = (*_WORD_ENDS, _INSIDE_WORDS) if inside_words else _WORD_ENDS
-    found = (islice(pattern.finditer(text, first, last), _MAX_CUTS_TRIED) for pattern in patterns)
-    return (match.start() for match in chain.from_iterable(found))

@@ -12,9 +12,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from megac.core.textfiles import parse_json, read_json_object, read_text
 from megac.errors import InputError
 from megac.tokenizer import converters
+from megac.tokenizer.base import TOKENIZER_CONFIG_FILE
 from megac.tokenizer.sentencepiece import BPE, CONTROL, USER_DEFINED, ModelProto, read_model
 
-TOKENIZER_FILE, TOKENIZER_CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+TOKENIZER_FILE = "tokenizer.json"
 SPECIAL_TOKENS_MAP_FILE, ADDED_TOKENS_FILE = "special_tokens_map.json", "added_tokens.json"
 VOCAB_FILE, MERGES_FILE, SPM_FILE = "vocab.json", "merges.txt", "tokenizer.model"
 CHAT_TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")

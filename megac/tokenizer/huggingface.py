@@ -2,9 +2,9 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,8 +13,17 @@ import tokenizers
 from megac.core.textfiles import FilePath, parse_json, read_text
 from megac.errors import InputError
 from megac.tokenizer import converters
-from megac.tokenizer.base import BYTES_TO_UNICODE, Tokenizer, required_flag
+from megac.tokenizer.base import (
+    BYTES_TO_UNICODE,
+    AddedToken,
+    IdsAndOffsets,
+    Tokenizer,
+    required_flag,
+    templates_by_name,
+)
 from megac.tokenizer.folder import (
+    CHAT_TEMPLATE_FILES,
+    CLASSES,
     SPECIAL_TOKENS_MAP_FILE,
     SPM_FILE,
     TOKENIZER_CONFIG_FILE,
@@ -25,6 +34,8 @@ from megac.tokenizer.folder import (
     read_tokenizer_files,
     read_tokenizer_json,
 )
+
+_RUN_START = "\ufdd0\ufdd1\ufdd2"  # noncharacters
 
 
 def _canonical(part: Any) -> Any:
@@ -39,6 +50,13 @@ def _canonical(part: Any) -> Any:
     return {key: kept for key, value in part.items() if key != "trim_offsets" and (kept := _canonical(value))}
 
 
+def _encode(fast: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> tokenizers.Encoding:
+    try:
+        return fast.encode(text, add_special_tokens=add_special_tokens)
+    except Exception as error:  # the library raises no narrower type, as for a word without an id
+        raise InputError(f"the tokenizer cannot take this text: {error}") from None
+
+
 class _FastTokenizer(Tokenizer):
     _library = "hf"
     add_special_tokens = False
@@ -48,10 +66,7 @@ class _FastTokenizer(Tokenizer):
         self.vocab_size = max(fast.get_vocab().values(), default=-1) + 1
 
     def tokenize(self, text: str) -> list[int]:
-        try:
-            return self.fast.encode(text, add_special_tokens=self.add_special_tokens).ids
-        except Exception as error:  # the library raises no narrower type, as for a word without an id
-            raise InputError(f"the tokenizer cannot take this text: {error}") from None
+        return _encode(self.fast, text, self.add_special_tokens).ids
 
     @cached_property
     def prefix_and_suffix(self) -> tuple[list[int], list[int]]:
@@ -125,6 +140,10 @@ class GPT2BPETokenizer(_FastTokenizer):
             raise InputError("the text has a byte for which --vocab-file has no entry")
         return ids
 
+    def _plain_with_offsets(self, text: str) -> IdsAndOffsets:
+        encoded = _encode(self.fast, text)
+        return encoded.ids if self._has_every_byte else self.tokenize(text), encoded.offsets
+
 
 def _read_special_tokens(files: dict[str, bytes], beside: Path) -> dict[str, Any]:
     """The special tokens that special_tokens_map.json or tokenizer_config.json names."""
@@ -188,6 +207,69 @@ class HuggingFaceTokenizer(_FastTokenizer):
             if isinstance(token, int) and 0 <= token < self.vocab_size:
                 return token
         raise InputError(f"{source.path}: no end-of-document token; set eos_token in tokenizer_config.json")
+
+    def _json_file(self, name: str) -> dict[str, Any]:
+        return parse_json(self.files.get(name, b"{}").decode(), name)
+
+    @cached_property
+    def _own_templates(self) -> dict[str, str]:
+        names = {name: "default" if name == CHAT_TEMPLATE_FILES[0] else Path(name).stem for name in self.files}
+        found = {names[name]: text.decode() for name, text in self.files.items() if name.endswith(".jinja")}
+        return found or templates_by_name(self._json_file(TOKENIZER_CONFIG_FILE).get("chat_template"))
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        return super().chat_templates or self._own_templates
+
+    @cached_property
+    def added_tokens(self) -> dict[str, AddedToken]:
+        added = self.fast.get_added_tokens_decoder().items()
+        return {token.content: AddedToken(number, token.special) for number, token in added}
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        settings = self._json_file(TOKENIZER_CONFIG_FILE)
+        if "added_tokens_decoder" not in settings:
+            settings |= self._json_file(SPECIAL_TOKENS_MAP_FILE)
+        extra = settings.get("extra_special_tokens")
+        named = CLASSES.get(str(settings.get("tokenizer_class")).removesuffix("Fast"), {}) | settings
+        named |= extra if isinstance(extra, dict) else {}
+        texts = {key: content_of(token) for key, token in named.items() if key.endswith("_token")}
+        return {"eos_token": self.piece(self.eod)} | {key: text for key, text in texts.items() if text}
+
+    @cached_property
+    def _with_added_tokens(self) -> tokenizers.Tokenizer:
+        """A copy does not keep the setting that splits special tokens."""
+        return tokenizers.Tokenizer.from_str(self.fast.to_str()) if self.fast.encode_special_tokens else self.fast
+
+    @cached_property
+    def _without_added_tokens(self) -> tokenizers.Tokenizer:
+        """Its only added token stands in for the one before a run of text, which the start of a text differs from."""
+        fast = tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.fast.to_str()) | {"added_tokens": []}))
+        fast.add_tokens([tokenizers.AddedToken(_RUN_START, normalized=False)])
+        return fast
+
+    def tokenize_with_offsets(self, text: str, plain: Sequence[int] = ()) -> IdsAndOffsets:
+        """The library finds the added tokens, since they have flags. Runs with an escaped one are encoded again."""
+        encoded = _encode(self._with_added_tokens, text)
+        ids, offsets = encoded.ids, encoded.offsets
+        if not plain:
+            return ids, offsets
+        added, marks = {token.id for token in self.added_tokens.values()}, set(plain)
+        escaped = {
+            at: not marks.isdisjoint(range(offsets[at][0] + 1, offsets[at][1] + 1))
+            for at, token in enumerate(ids)
+            if token in added
+        }
+        borders = [-1, *(at for at in escaped if not escaped[at]), len(ids)]
+        for before, after in reversed(list(pairwise(borders))):
+            if not escaped.keys().isdisjoint(range(before + 1, after)):
+                start, lead = (offsets[before][1], _RUN_START) if before >= 0 else (0, "")
+                run = text[start : offsets[after][0] if after < len(ids) else None].replace(_RUN_START, "\ufffd" * 3)
+                again, shift = _encode(self._without_added_tokens, lead + run), start - len(lead)
+                ids[before + 1 : after] = again.ids[bool(lead) :]
+                offsets[before + 1 : after] = [(a + shift, b + shift) for a, b in again.offsets[bool(lead) :]]
+        return ids, offsets
 
     def extends(self, other: Tokenizer | str) -> bool:
         """A checkpoint may hold this very tokenizer.json without its settings folded in."""

@@ -17,7 +17,7 @@ from sentencepiece import SentencePieceProcessor
 
 from megac.core.textfiles import FilePath
 from megac.errors import InputError
-from megac.tokenizer.base import Tokenizer, required_flag
+from megac.tokenizer.base import AddedToken, IdsAndOffsets, Tokenizer, required_flag
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 UNIGRAM, BPE, WORD, CHAR = range(1, 5)
@@ -125,6 +125,20 @@ class GPTSentencePieceTokenizer(Tokenizer):
 
     def piece(self, token: int) -> str:
         return self.model.id_to_piece(token)
+
+    @cached_property
+    def added_tokens(self) -> dict[str, AddedToken]:
+        controls = {piece.text: token for token, piece in enumerate(self.proto.pieces) if piece.kind == CONTROL}
+        return {text: AddedToken(token) for text, token in (controls | getattr(self, "special_ids", {})).items()}
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        ids = {"bos": self.model.bos_id(), "eos": self.eod, "unk": self.model.unk_id(), "pad": self.pad}
+        return {f"{role}_token": self.piece(token) for role, token in ids.items() if token is not None and token >= 0}
+
+    def _plain_with_offsets(self, text: str) -> IdsAndOffsets:
+        encoded = self.model.encode(text, return_type="offset_mapping")
+        return encoded["ids"], encoded["offsets"]
 
     @cached_property
     def proto(self) -> ModelProto:

@@ -13,7 +13,8 @@ from megac.tokenizer import NullTokenizer, base
 @pytest.fixture(autouse=True)
 def _short_chunks(monkeypatch):
     for name, value in {"CHUNK_MARGIN": 60, "CHUNK_LENGTH": 240, "MAX_CHUNK_LENGTH": 3000}.items():
-        monkeypatch.setattr(base, name, value)
+        monkeypatch.setattr(f"megac.tokenizer.chunks.{name}", value)
+    monkeypatch.setattr(base, "CHUNK_LENGTH", 240)
 
 
 def assert_same_in_chunks(tokenizer, text):
