@@ -72,7 +72,10 @@ template <class Form> __global__ void __launch_bounds__(WARPGROUP, 2) mma_gemm(c
             ptx::cp_async_wait<0>();
             __syncthreads();
             stage ^= 1;
-            if (step < loader.work.steps)
+            // FP8 has no registers to keep the tokens in, so it fetches them anew.
+            if (step < loader.work.steps && is_fp8<T>)
+                Loader<Form>(form, loader.work).load(shared.stages[stage ^ 1], scales[stage ^ 1], step, nullptr);
+            else if (step < loader.work.steps)
                 loader.load(shared.stages[stage ^ 1], scales[stage ^ 1], step, nullptr);
             ptx::cp_async_commit();
             if (step == 0)
