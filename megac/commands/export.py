@@ -13,7 +13,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("source", metavar="CHECKPOINT_DIR", help="what --save was given, or one iteration's folder")
     parser.add_argument("destination", metavar="HF_DIR", type=Path, help="a new or empty folder")
     parser.add_argument("--no-tokenizer", action="store_true", help="leave out the tokenizer's files")
+    stacked = "store a layer's experts in one tensor, and not one by one; by default, only if they were imported so"
+    parser.add_argument("--stacked-experts", action=argparse.BooleanOptionalAction, help=stacked)
     args = parser.parse_args(argv)
     checkpoint = find(args.source)
-    architecture = export_model(checkpoint, args.destination, with_tokenizer=not args.no_tokenizer)
+    architecture = export_model(checkpoint, args.destination, not args.no_tokenizer, args.stacked_experts)
     print(f"exported {checkpoint.folder} to {args.destination}, as {architecture.class_name}")

@@ -1,7 +1,7 @@
 """Describes a Hugging Face architecture: its config keys and tensor names. Import and export both use this."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NoReturn, TypeAlias
 
@@ -12,8 +12,11 @@ from megac.core.dtypes import float32
 from megac.core.typed_json import get_field
 from megac.errors import InputError
 from megac.model import ModelConfig
+from megac.model.layer_spec import MAX_LAYERS
 
 Shape: TypeAlias = tuple[int, ...]
+
+MTP_DEPTHS = "num_nextn_predict_layers"
 
 # From Hugging Face's names to megac's. Where several mean the same, an export writes the first.
 _ACTIVATIONS = {
@@ -38,6 +41,15 @@ class ConfigReader:
         """Returns the value as the type `expected`. Without a default, the key is required. Null counts as absent."""
         return get_field(self.record, key, expected, self.where, default)
 
+    def get_or_null(self, key: str, expected: Any, default: Any) -> Any:
+        """Like `get`, for a key whose null means something other than its default."""
+        return self.get(key, expected, None if key in self.record else default)
+
+    def layer_count(self, default: Any = ...) -> int:
+        if not 1 <= (layers := self.get("num_hidden_layers", int, default)) <= MAX_LAYERS:
+            self.refuse(f"num_hidden_layers is {layers}, expected 1 to {MAX_LAYERS}")
+        return int(layers)
+
     def expect(self, key: str, *supported: Any) -> Any:
         """Returns the value, which must be one of `supported`. The first of those is the default."""
         value = self.record.get(key)
@@ -50,13 +62,13 @@ class ConfigReader:
         given = {key: self.record[alias] for alias, key in aliases.items() if alias in self.record}
         return ConfigReader({**self.record, **given}, self.where)
 
-    def expect_full_attention(self, length: int) -> None:
+    def expect_attention(self, length: int, kind: str = "full_attention") -> None:
         """Refuses a sliding window: transformers limits the KV cache to it even in an architecture without windows."""
         for key in ("sliding_window", "attention_chunk_size"):
             if (size := self.get(key, int, length)) < length:
                 self.refuse(f"{key} is {size}, and only attention over the whole context is supported")
-        if unsupported := [kind for kind in self.get("layer_types", list[str], []) if kind != "full_attention"]:
-            self.refuse(f"layer_types has {unsupported[0]!r:.80}, and only 'full_attention' is supported")
+        if unsupported := [each for each in self.get("layer_types", list[str], []) if each != kind]:
+            self.refuse(f"layer_types has {unsupported[0]!r:.80}, and only {kind!r} is supported")
 
     def activation(self, key: str, default: str) -> str:
         return _ACTIVATIONS[self.expect(key, *dict.fromkeys([default, *_ACTIVATIONS]))]
@@ -76,6 +88,9 @@ class WeightMapping:
     A fused megac tensor, such as QKV, has `groups` blocks of rows. Each block holds a slice of every part, in the
     proportions `parts`. Hugging Face keeps each part contiguous: as a tensor of its own or, if there is only one name,
     concatenated with the others.
+
+    megac stacks a layer's experts. Hugging Face does too, under `stacked_name`, or else has each expert's tensors under
+    `hf_names`, with its number in place of the braces.
     """
 
     name: str
@@ -83,6 +98,10 @@ class WeightMapping:
     parts: tuple[int, ...] = (1,)
     groups: int = 1
     transposed: bool = False
+    stacked_name: str | None = None
+
+    def of_expert(self, number: int) -> "WeightMapping":
+        return replace(self, hf_names=tuple(name.format(number) for name in self.hf_names), stacked_name=None)
 
     def _part_rows(self, rows: int) -> list[int]:
         return [rows // sum(self.parts) * part for part in self.parts]
@@ -126,14 +145,25 @@ def qkv_mappings(config: ModelConfig, name: str, *hf_names: str, transposed: boo
     return module_mappings(name, *hf_names, parts=parts, groups=config.query_groups, transposed=transposed)
 
 
+def mtp_mappings(depth: str, hf_layer: str, hf_final_norm: str) -> Iterator[WeightMapping]:
+    """Yields the mappings of what a depth of multi-token prediction has besides its layers."""
+    for name in ("enorm", "hnorm", "eh_proj"):
+        yield from module_mappings(f"{depth}.{name}", f"{hf_layer}.{name}")
+    yield from module_mappings(f"{depth}.final_layernorm", hf_final_norm)
+
+
 @dataclass(frozen=True)
 class Architecture:
     """One `model_type` of transformers.
 
     `write_config` need not check anything, because a model is exported only if `read_config` returns its settings.
-    `mappings` may include parameters that the model lacks. `rename` maps a name found in a file to the one that the
-    mappings use, or to None for a tensor to skip. `zero_tensors` gives the names and shapes of the tensors that only
+    `mappings` may include parameters that the model lacks, and of two with one name the later counts. `rename` maps a
+    name found in a file to the one that the mappings use, or to None for a tensor to skip. `rename_if_stacked` maps
+    that to its name in files with stacked experts. `zero_tensors` gives the names and shapes of the tensors that only
     the Hugging Face model has: the two models are equivalent if those are zero.
+
+    A config.json may promise depths of multi-token prediction that the files lack, so `count_mtp_depths` counts them
+    by the tensors' names. `mtp_copies` has the optional tensors of those depths, each with the weight that it repeats.
     """
 
     model_type: str
@@ -143,3 +173,6 @@ class Architecture:
     mappings: Callable[[ModelConfig], Iterable[WeightMapping]]
     rename: Callable[[str], str | None]
     zero_tensors: Callable[[ModelConfig], Mapping[str, Shape]] = lambda _: {}
+    rename_if_stacked: Callable[[str], str] = lambda name: name
+    count_mtp_depths: Callable[[ConfigReader, Collection[str]], int] = lambda *_: 0
+    mtp_copies: Callable[[ModelConfig], Mapping[str, str]] = lambda _: {}

@@ -20,7 +20,7 @@ _ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
 
 def _read_config(settings: ConfigReader) -> ModelConfig:
     settings = settings.with_aliases(_ALIASES)
-    settings.expect_full_attention(settings.get("n_positions", int, 1024))
+    settings.expect_attention(settings.get("n_positions", int, 1024))
     settings.expect("scale_attn_weights", True)
     settings.expect("scale_attn_by_inverse_layer_idx", False)
     settings.expect("add_cross_attention", False)

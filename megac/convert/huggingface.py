@@ -5,27 +5,28 @@ An import keeps config.json and generation_config.json in the checkpoint, for ge
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
+import msgspec
 
 from megac.checkpoint import metadata, tensor_files
-from megac.checkpoint.metadata import EMBEDDING, OUTPUT_LAYER
-from megac.checkpoint.tensor_files import Array, StoredTensor, TensorSpec
-from megac.convert import gpt2, llama, mamba
-from megac.convert.architecture import Architecture, ConfigReader, WeightMapping
-from megac.convert.weights import LazyTensor, Weights, check_names, describe_parameters, write_shards
-from megac.core.dtypes import FLOATS, float32
+from megac.checkpoint.metadata import EMBEDDING
+from megac.checkpoint.tensor_files import StoredTensor
+from megac.convert import deepseek, gpt2, huggingface_tensors, llama, mamba, mistral
+from megac.convert.architecture import MTP_DEPTHS, Architecture, ConfigReader
+from megac.convert.huggingface_tensors import Layout
+from megac.convert.weights import Weights, write_shards
+from megac.core.dtypes import FLOATS
 from megac.core.files import write_file
 from megac.core.textfiles import read_json_object
 from megac.core.typed_json import get_field
 from megac.errors import InputError
 from megac.generation.generation_config import KEYS, token_ids
 from megac.model import ModelConfig
+from megac.model.layer_spec import mtp_symbols
 from megac.tokenizer import Tokenizer
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
 
@@ -33,12 +34,16 @@ JSONFiles: TypeAlias = Mapping[str, Mapping[str, Any]]  # by file name
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
-ARCHITECTURES = {each.model_type: each for each in (*gpt2.ARCHITECTURES, *llama.ARCHITECTURES, *mamba.ARCHITECTURES)}
+LAYOUT = "layout"  # a checkpoint keeps the tensors' Layout under this name, beside the JSON files
+# An export prefers the earlier ones.
+ARCHITECTURES = {
+    each.model_type: each for module in (gpt2, llama, mistral, deepseek, mamba) for each in module.ARCHITECTURES
+}
 
 # In any architecture, these keys would change what the model computes or which files hold it.
 _MUST_BE_EMPTY = ("per_layer_config", "kv_sharing_modes", "is_encoder_decoder", "configuration_files")
 # An export drops these keys of an imported config.json: they name code, paths or heads that it does not have.
-_NOT_KEPT = ("auto_map", "torch_dtype", "_name_or_path", "num_nextn_predict_layers", "transformers_weights")
+_NOT_KEPT = ("auto_map", "torch_dtype", "_name_or_path", MTP_DEPTHS, "transformers_weights")
 _TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -46,7 +51,9 @@ def read_config(settings: ConfigReader) -> tuple[Architecture, ModelConfig]:
     settings.get("model_type", str)
     architecture = ARCHITECTURES[settings.expect("model_type", *ARCHITECTURES)]
     if settings.record.get("quantization_config"):
-        settings.refuse("it has a quantization_config, and only fp32, bf16 and fp16 weights are supported")
+        settings.refuse(
+            "it has a quantization_config, and only fp32, bf16 and fp16 weights are supported: dequantize it first"
+        )
     for key in _MUST_BE_EMPTY:
         if settings.record.get(key):
             settings.refuse(f"{key} is not supported")
@@ -72,48 +79,36 @@ def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
     raise InputError(f"{folder} has neither {SINGLE} nor {INDEX}{pickled}")
 
 
-def _read_mapped(mapping: WeightMapping, parts: list[StoredTensor]) -> Array:
-    return mapping.from_hf([part[...] for part in parts])
+def _with_mtp_depths(record: Mapping[str, Any], depths: int) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key != "num_mtp_layers"} | {MTP_DEPTHS: depths}
 
 
-def read(folder: Path) -> Weights:
-    """Checks every tensor's name, shape and dtype. The values are read later, on demand."""
-    architecture, config = read_config(settings := open_config(folder / CONFIG))
+def read(folder: Path) -> tuple[Weights, JSONFiles]:
+    """Returns the model, whose values are read later, and the JSON files that a checkpoint keeps."""
+    architecture, promised = read_config(settings := open_config(folder / CONFIG))
     if (folder / ADAPTER).exists():
         raise InputError(f"{folder / ADAPTER} is not supported: merge the adapter into the weights first")
     found: dict[str, StoredTensor] = {}
     for name, tensor in _list_tensors(folder).items():
         if (renamed := architecture.rename(name)) and found.setdefault(renamed, tensor) is not tensor:
             raise InputError(f"{folder} has {renamed} under two names")
-    parameters = describe_parameters(config, len(found), folder)
-    mappings = {mapping.name: mapping for mapping in architecture.mappings(config)}
-    if OUTPUT_LAYER not in parameters and (head := found.pop(mappings[OUTPUT_LAYER].hf_names[0], None)):
-        table = found.setdefault(mappings[EMBEDDING].hf_names[0], head)
-        if head.dtype != table.dtype or not np.array_equal(head[...], table[...]):
-            raise InputError(f"{folder}: tie_word_embeddings is true, but {head.name} differs from {table.name}")
-    for name in architecture.zero_tensors(config):
-        if name not in found or found.pop(name)[...].any():
-            settings.refuse(f"attention_bias without mlp_bias is supported only if {name} is present and zero")
-    check_names(found, (hf_name for name in parameters for hf_name in mappings[name].hf_names), folder)
-    tensors = {}
-    for name, parameter in parameters.items():
-        mapping = mappings[name]
-        parts = [found[hf_name] for hf_name in mapping.hf_names]
-        for part, shape in zip(parts, mapping.hf_shapes(parameter.whole_shape), strict=True):
-            if part.shape != shape or part.dtype.name not in FLOATS:
-                actual = f"{part.dtype} {list(part.shape)}"
-                raise InputError(f"{part.path}: {part.name} is {actual}, but {CONFIG} implies floats {list(shape)}")
-        dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else float32
-        tensors[name] = LazyTensor(TensorSpec(parameter.whole_shape, dtype), partial(_read_mapped, mapping, parts))
+    depths = architecture.count_mtp_depths(settings, found)
+    _, config = read_config(ConfigReader(_with_mtp_depths(settings.record, depths), settings.where))
+    tensors, layout = huggingface_tensors.from_files(architecture, config, found, folder)
+    if depths < (count := len(mtp_symbols(promised))):
+        print(f"{MTP_DEPTHS} is {count}, but the weights have {depths} depths of multi-token prediction")
     dtype_name = str(settings.record.get("dtype") or settings.record.get("torch_dtype"))
-    return Weights(replace(config, params_dtype=FLOATS.get(dtype_name, tensors[EMBEDDING].spec.dtype)), tensors)
+    config = replace(config, params_dtype=FLOATS.get(dtype_name, tensors[EMBEDDING].spec.dtype))
+    kept = {} if layout == Layout() else {LAYOUT: msgspec.structs.asdict(layout)}
+    return Weights(config, tensors), {**_read_json_files(folder), **kept}
+
+
+def _kind_of(config: ModelConfig) -> tuple[bool, bool]:
+    return bool(config.num_experts), config.multi_latent_attention
 
 
 def architectures_for(config: ModelConfig) -> list[tuple[Architecture, ModelConfig]]:
-    """Returns the architectures that compute the same function, those that need no zero tensors first.
-
-    Each comes with the config that importing its export would give.
-    """
+    """Returns the architectures that compute the same function, each with the config that importing it would give."""
     found, nearest = [], []
     for architecture in ARCHITECTURES.values():
         try:
@@ -128,24 +123,12 @@ def architectures_for(config: ModelConfig) -> list[tuple[Architecture, ModelConf
             found.append((architecture, exported))
         elif bool(exported.hybrid_layer_pattern) == bool(config.hybrid_layer_pattern):
             wrong = ", ".join(f"{name} {got} (not {wanted})" for name, (wanted, got) in differences.items())
-            nearest.append((len(differences), f": the nearest, {architecture.model_type}, has {wrong}"))
+            distance = _kind_of(exported) != _kind_of(config), len(differences)
+            nearest.append((distance, f": the nearest, {architecture.model_type}, has {wrong}"))
     if not found:
-        reason = min(nearest, key=lambda pair: pair[0], default=(0, ""))[1]
+        reason = min(nearest, key=lambda pair: pair[0])[1] if nearest else ""
         raise InputError(f"no Hugging Face architecture that megac knows computes this model{reason}")
-    return sorted(found, key=lambda pair: len(pair[0].zero_tensors(pair[1])))
-
-
-def _read_part(tensor: LazyTensor, mapping: WeightMapping, number: int) -> Array:
-    return mapping.to_hf(tensor.read())[number]
-
-
-def _hf_tensors(architecture: Architecture, weights: Weights) -> Iterator[tuple[str, LazyTensor]]:
-    mappings = {mapping.name: mapping for mapping in architecture.mappings(weights.config)}
-    for name, tensor in weights.tensors.items():
-        mapping = mappings[name]
-        for number, shape in enumerate(mapping.hf_shapes(tensor.spec.shape)):
-            spec = TensorSpec(shape, tensor.spec.dtype)
-            yield mapping.hf_names[number], LazyTensor(spec, partial(_read_part, tensor, mapping, number))
+    return found
 
 
 def _encode_infinity(value: Any) -> Any:
@@ -168,9 +151,11 @@ def _config_json(
 ) -> dict[str, Any]:
     """Returns `source`, the config.json that the model was imported with, if it still describes the model."""
     if source.get("model_type") == architecture.model_type:
-        imported = architecture.read_config(ConfigReader(source, CONFIG))
-        if architecture.write_config(imported) == architecture.write_config(exported):
-            return {key: value for key, value in source.items() if key not in _NOT_KEPT}
+        record = architecture.write_config(exported)
+        kept = {key: value for key, value in source.items() if key not in _NOT_KEPT}
+        kept = _with_mtp_depths(kept, record[MTP_DEPTHS]) if MTP_DEPTHS in record else kept
+        if architecture.write_config(architecture.read_config(ConfigReader(kept, CONFIG))) == record:
+            return kept
     return architecture.write_config(config)
 
 
@@ -181,13 +166,10 @@ def write(
     folder: Path,
     source: Mapping[str, Any],
     ids: dict[str, Any],
+    layout: Layout,
 ) -> None:
     """`source` is the config.json that the model was imported with, and `ids` are the special token ids to write."""
-    head = {OUTPUT_LAYER: weights.tensors[EMBEDDING]} if exported.untie_embeddings_and_output_weights else {}
-    tensors = dict(_hf_tensors(architecture, Weights(exported, head | weights.tensors)))
-    dtype = weights.tensors[EMBEDDING].spec.dtype
-    for name, shape in architecture.zero_tensors(exported).items():
-        tensors[name] = LazyTensor(TensorSpec(shape, dtype), partial(np.zeros, shape, dtype))
+    tensors = huggingface_tensors.to_files(architecture, Weights(exported, weights.tensors), layout)
     index = write_shards(folder, tensors, _shard_name)
     if SINGLE not in index.values():
         size = sum(tensor.spec.nbytes for tensor in tensors.values())
@@ -198,7 +180,7 @@ def write(
     write_json(folder / CONFIG, record | identity | ids | {"dtype": weights.config.params_dtype.name})
 
 
-def read_json_files(folder: Path) -> JSONFiles:
+def _read_json_files(folder: Path) -> JSONFiles:
     """Returns the files that a checkpoint keeps. Older models have their generation settings in config.json."""
     config = {key: _encode_infinity(value) for key, value in read_json_object(folder / CONFIG).items()}
     if (folder / GENERATION_CONFIG_FILE).exists():

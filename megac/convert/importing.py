@@ -8,7 +8,7 @@ from megac.checkpoint import directories
 from megac.checkpoint.metadata import config_to_json
 from megac.checkpoint.saving import save_tokenizer
 from megac.convert import huggingface, megatron, tokenizer_files
-from megac.convert.weights import Weights, check_destination, output_folder, write_shards
+from megac.convert.weights import Weights, check_destination, checkpoint_key, output_folder, write_shards
 from megac.errors import InputError
 from megac.model.layer_spec import MAMBA
 from megac.tokenizer import Tokenizer
@@ -66,7 +66,7 @@ def import_model(
     if (folder / huggingface.CONFIG).exists() and not (folder / directories.TRACKER).exists():
         if rope_scaling_factor:
             raise InputError("--rope-scaling-factor is for Megatron's checkpoints; edit config.json instead")
-        weights, json_files = huggingface.read(folder), huggingface.read_json_files(folder)
+        weights, json_files = huggingface.read(folder)
         if tokenizer is None and (tokenizer := tokenizer_files.read(folder)):
             huggingface.check_eos_ids(json_files, tokenizer.vocab_size, weights.config.softmax_vocab_size, folder)
     else:
@@ -78,12 +78,13 @@ def import_model(
         weights = _with_norm_groups(weights, mamba_norm_groups)
     with output_folder(destination, directories.TRACKER) as staging:
         data = directories.make_data_folder(staging, None)
+        tensors = {checkpoint_key(name): tensor for name, tensor in weights.tensors.items()}
         manifest = {
             "config": config_to_json(weights.config),
             "state": {},
             "optimizer": None,
             "tokenizer": save_tokenizer(weights.tokenizer, data),
-            "tensors": write_shards(data, weights.tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
+            "tensors": write_shards(data, tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
         }
         directories.commit(data, None, manifest | ({"imported": json_files} if json_files and not tokenizer else {}))
     return weights

@@ -1,32 +1,37 @@
-"""Reads a Megatron checkpoint in the `torch` format, which has one file for each tensor and pipeline parallel rank.
+"""Reads a Megatron checkpoint in the `torch` format, which has one file for each model-parallel rank.
 
 The model's config comes from the saved args, and each tensor is merged from the ranks' shards.
 """
 
 import re
 from argparse import Namespace
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from megac import _C
 from megac.checkpoint import directories
-from megac.checkpoint.metadata import EMBEDDING, OUTPUT_LAYER, config_from_json
+from megac.checkpoint.metadata import EMBEDDING, OUTPUT_LAYER
 from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.convert import torch_file
-from megac.convert.architecture import ConfigReader
+from megac.convert.architecture import ConfigReader, Shape
+from megac.convert.megatron_args import config_from_args
 from megac.convert.torch_file import TorchTensor
-from megac.convert.weights import LazyTensor, Weights, check_names, describe_parameters
+from megac.convert.weights import Lazy, LazyStack, LazyTensor, Weights, check_names, describe_parameters, is_stack
 from megac.errors import InputError
-from megac.model import ModelConfig
-from megac.model.layer_spec import ATTENTION, MAMBA, MLP, STAGE_SEPARATOR
+from megac.model.layer_spec import ATTENTION, DEPTH_SEPARATOR, EXPERTS, MAMBA, MAX_LAYERS, MLP
 from megac.nn import Parameter
 
+_Shards: TypeAlias = dict[str, list[TorchTensor]]
+
 FILE = "model_optim_rng.pt"
-_LAYER = re.compile(r"decoder\.layers\.([0-9]{1,6})\.(.*)")
+_LAYER = re.compile(r"(decoder|mtp)\.layers\.([0-9]{1,6})\.(.*)")
+_EXPERT = re.compile(r"\.local_experts\.([0-9]{1,6})\.")
 # These turn the names of the legacy model and of Transformer Engine's fused layers into megac's, in this order.
 _RENAMES = (
     (r"^language_model\.(encoder|transformer)\.", "decoder."),
@@ -42,113 +47,10 @@ _RENAMES = (
     (r"\.mixer\.in_proj\.layer_norm_", ".norm."),
     (r"\.mixer\.conv1d_", ".mixer.conv1d."),
     (r"\.final_norm\.", ".final_layernorm."),
+    (r"\.linear_(q|kv)_up_proj\.layer_norm_", r".\1_layernorm."),
+    (r"\.experts\.(linear_fc[12]\.(?:weight|bias))([0-9]+)$", r".experts.local_experts.\2.\1"),
+    (r"\.transformer_layer\.", ".mtp_model_layer."),
 )
-# The args that ModelConfig has under the same name.
-_SAME_NAMES = (
-    *("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "kv_channels", "qk_layernorm"),
-    *("normalization", "norm_epsilon", "apply_layernorm_1p", "add_bias_linear", "add_qkv_bias"),
-    *("untie_embeddings_and_output_weights", "max_position_embeddings", "rotary_percent", "rotary_base"),
-    *("rotary_interleaved", "rotary_seq_len_interpolation_factor", "make_vocab_size_divisible_by"),
-    *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"),
-    *("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std"),
-)
-# Unsupported args that change what the weights compute. Other such features add tensors, which are refused as unknown.
-_MUST_BE_OFF = (
-    *("num_experts", "multi_latent_attention", "mtp_num_layers", "experimental_attention_variant"),
-    *("attention_output_gate", "no_rope_freq", "window_attn_skip_freq", "quick_geglu", "use_mup", "qk_l2_norm"),
-    *("retro_add_retriever", "yaml_cfg", "heterogeneous_layers_config_path", "activation_func_clamp_value"),
-    *("glu_linear_offset", "softmax_scale", "enable_mhc_connections", "mrope_section"),
-    *("heterogeneous_layers_config_encoded_json", "mtp_hybrid_override_pattern"),
-)
-# Megatron's own layer specs for GPT and hybrid models. Any other --spec names custom code.
-_SPECS = (
-    *("local", "mamba_stack_spec", "hybrid_stack_spec"),
-    *("get_gpt_layer_local_spec", "get_gpt_layer_with_transformer_engine_spec"),
-)
-_ROPE_SCALING_FACTOR = 8.0
-
-
-def _activation(args: ConfigReader, is_legacy: bool) -> str:
-    if args.get("swiglu", bool, False):
-        return "silu"
-    if args.get("squared_relu", bool, False):
-        return "squared_relu"
-    is_fused = args.get("bias_gelu_fusion", bool, True) and args.get("add_bias_linear", bool, True)
-    is_asked_for = args.get("openai_gelu" if is_legacy else "use_te_activation_func", bool, False)
-    return "gelu_tanh" if is_fused or is_asked_for else "gelu"
-
-
-def _window(args: ConfigReader) -> Any:
-    window = args.get("window_size", list, (None, 0))
-    if len(window) != 2 or window[1] != 0:
-        args.refuse(f"window_size is {window!r:.80}, and only windows that look back are supported")
-    return None if window[0] == -1 else window[0]
-
-
-def _resolve_aliases(args: ConfigReader) -> ConfigReader:
-    """Megatron has renamed two args between releases, and a resumed run may have both names."""
-    epsilons = [value for key in ("layernorm_epsilon", "norm_epsilon") if (value := args.get(key, float, None))]
-    if len(set(epsilons)) > 1:
-        args.refuse(f"layernorm_epsilon and norm_epsilon are {epsilons}, and either may have taken effect")
-    is_1p = args.get("layernorm_zero_centered_gamma", bool, args.get("apply_layernorm_1p", bool, False))
-    return ConfigReader(
-        {**args.record, "norm_epsilon": next(iter(epsilons), None), "apply_layernorm_1p": is_1p}, args.where
-    )
-
-
-def _check_layer_spec(args: ConfigReader) -> None:
-    spec = args.get("spec", list, ["local"])
-    if not spec or spec[-1] not in _SPECS or (len(spec) > 1 and not str(spec[0]).startswith("megatron.core.")):
-        args.refuse(f"spec is {spec!r:.120}, and only Megatron's own GPT and hybrid layers are supported")
-    for key in ("hybrid_layer_pattern", "hybrid_override_pattern"):
-        if unsupported := set(args.get(key, str, "")) - {MAMBA, ATTENTION, MLP, STAGE_SEPARATOR}:
-            args.refuse(f"{key} has {min(unsupported)!r}, and only M, * and - are supported")
-
-
-def _rope_scaling(args: ConfigReader, is_hybrid: bool, given: float | None) -> float | None:
-    """Megatron's training scripts save --rope-scaling-factor but do not pass it to the model; other scripts do."""
-    if is_hybrid or not args.get("use_rope_scaling", bool, False):
-        if given:
-            args.refuse("--rope-scaling-factor was given, but the model does not use RoPE scaling")
-        return None
-    if not given and (saved := args.get("rope_scaling_factor", float, _ROPE_SCALING_FACTOR)) != _ROPE_SCALING_FACTOR:
-        args.refuse(
-            f"rope_scaling_factor is {saved}, but Megatron's pretrain_gpt.py trains with 8 whatever that says: "
-            f"pass --rope-scaling-factor 8, or {saved} if the training script gave it to the model"
-        )
-    return given or _ROPE_SCALING_FACTOR
-
-
-def config_from_args(
-    args: ConfigReader, is_legacy: bool, pattern: str | None, rope_scaling_factor: float | None
-) -> ModelConfig:
-    """The vocabulary padding stays in the softmax, as it was in training."""
-    args = _resolve_aliases(args)
-    _check_layer_spec(args)
-    for name in _MUST_BE_OFF:
-        args.expect(name, False, None)
-    args.expect("softmax_type", "vanilla")
-    is_rotary = args.get("use_rotary_position_embeddings", bool, False)
-    positions = args.expect("position_embedding_type", "learned_absolute", "rope", "none")
-    is_grouped = args.get("group_query_attention", bool, False)
-    if pattern and args.get("rotary_interleaved", bool, False) and (is_rotary or positions == "rope"):
-        args.refuse("rotary_interleaved is not supported in a hybrid, where Megatron applies only half of it")
-    post_norm = "apply_residual_connection_post_layernorm"
-    record = {
-        **{name: args.record[name] for name in _SAME_NAMES if args.record.get(name) is not None},
-        "vocab_size": args.get("padded_vocab_size", int),
-        "padded_vocab_size": args.get("padded_vocab_size", int),
-        "padded_vocab_in_softmax": True,
-        "num_query_groups": args.get("num_query_groups", int) if is_grouped else None,
-        "activation": _activation(args, is_legacy),
-        "gate": "first" if args.get("swiglu", bool, False) else None,
-        "position_embedding_type": "rope" if is_rotary else positions,
-        "rope_scaling_factor": _rope_scaling(args, pattern is not None, rope_scaling_factor),
-        "window_size": _window(args),
-        "hybrid_layer_pattern": pattern,
-        post_norm: is_legacy and args.get(post_norm, bool, False),
-    }
-    return config_from_json(record, args.where)
 
 
 def _named_tensors(state: object, path: Path, prefix: str = "") -> Iterator[tuple[str, TorchTensor]]:
@@ -184,38 +86,117 @@ def _load_chunks(path: Path) -> list[dict[str, TorchTensor]]:
     return [dict(_named_tensors(content.get(key), path)) for key in [f"model{n}" for n in range(count)] or ["model"]]
 
 
-def _list_shards(folder: Path, tensor_size: int, stages: int) -> dict[str, list[TorchTensor]]:
-    """Returns each tensor's shards under its global name. In the files, every stage numbers its layers from 0."""
+class _Layout(NamedTuple):
+    """The parallel sizes. A folder is named after a rank's tensor, pipeline and expert coordinates."""
 
-    def path(rank: int, stage: int) -> Path:
-        return folder / (f"mp_rank_{rank:02d}" + f"_{stage:03d}" * (stages > 1)) / FILE
+    tensor: int
+    pipeline: int
+    expert: int
+    expert_tensor: int
+    local_experts: int
 
-    grid = [[_load_chunks(path(rank, stage)) for rank in range(tensor_size)] for stage in range(stages)]
-    if len({len(chunks) for ranks in grid for chunks in ranks}) > 1:
-        raise InputError(f"the ranks of {folder} hold different numbers of virtual stages")
-    found: dict[str, list[TorchTensor]] = {}
-    first = 0
-    for chunk, stage in np.ndindex(len(grid[0][0]), stages):
-        states, count = [chunks[chunk] for chunks in grid[stage]], 0
-        for rank, state in enumerate(states):
-            check_names(state, states[0], path(rank, stage))
-        for name in states[0]:
-            shards = [state[name] for state in states]
-            if match := _LAYER.fullmatch(name):
-                name, count = f"decoder.layers.{first + int(match[1])}.{match[2]}", max(count, int(match[1]) + 1)
-            found[name] = shards
-        first += count
+    @classmethod
+    def of(cls, args: ConfigReader) -> "_Layout":
+        tensor, pipeline = (args.get(f"{axis}_model_parallel_size", int) for axis in ("tensor", "pipeline"))
+        experts = args.get("num_experts", int, 0)
+        expert = args.get("expert_model_parallel_size", int, 1)
+        expert_tensor = args.get("expert_tensor_parallel_size", int, tensor) if experts else tensor
+        if min(sizes := [tensor, pipeline, expert, expert_tensor]) < 1:
+            args.refuse(f"the parallel sizes are {sizes}, expected positive numbers")
+        if not 0 <= experts <= _C.MAX_ROUTER_EXPERTS or experts % expert:
+            args.refuse(
+                f"num_experts is {experts}, expected a multiple of {expert} ranks, up to {_C.MAX_ROUTER_EXPERTS}"
+            )
+        if tensor % expert_tensor:
+            args.refuse(
+                f"expert_tensor_parallel_size {expert_tensor} does not divide tensor_model_parallel_size {tensor}, so "
+                "Megatron wrote different shards of an expert to one file, and some are lost"
+            )
+        return cls(tensor, pipeline, expert, expert_tensor, experts // expert)
+
+    def file(self, rank: int, stage: int) -> str:
+        """`rank` counts within the stage. The dense and the experts' process grids both cover those ranks."""
+        suffix = f"_{stage:03d}" * (self.pipeline > 1) + f"_{rank // self.expert_tensor % self.expert:03d}" * (
+            self.expert > 1
+        )
+        return f"mp_rank_{rank % self.tensor:02d}{suffix}/{FILE}"
+
+
+def _split_old_grouped(name: str, tensor: TorchTensor, experts: int) -> Iterator[tuple[str, TorchTensor]]:
+    """weight1 and weight2 are matrices whose memory holds [experts, in, out]."""
+    is_first = name.endswith("1")
+    if len(tensor.shape) != 2 or tensor.strides != (tensor.shape[1], 1) or tensor.shape[is_first] % experts:
+        raise InputError(
+            f"{tensor.storage.path}: {name}, of shape {list(tensor.shape)}, does not hold {experts} experts"
+        )
+    rows, columns = tensor.shape
+    inputs, outputs = (rows, columns // experts) if is_first else (rows // experts, columns)
+    for number in range(experts):
+        one = TorchTensor(tensor.storage, tensor.offset + number * inputs * outputs, (outputs, inputs), (1, outputs))
+        yield name[: -len("weight1")] + f"local_experts.{number}.linear_fc{name[-1]}.weight", one
+
+
+def _experts_in(state: dict[str, TorchTensor], first: int, count: int) -> dict[str, TorchTensor]:
+    """Returns a rank's experts one by one. In the files, every rank numbers its experts from 0."""
+    found = {}
+    for key in filter(is_stack, state):
+        is_old = count and key.endswith((".experts.weight1", ".experts.weight2"))
+        for name, tensor in _split_old_grouped(key, state[key], count) if is_old else [(key, state[key])]:
+            found[_EXPERT.sub(lambda match: f".local_experts.{first + int(match[1])}.", name)] = tensor
     return found
 
 
-def _hybrid_pattern(names: list[str]) -> str | None:
-    """Derives a hybrid's layer pattern from its tensor names, since the args may give only ratios."""
-    symbols = {"mixer": MAMBA, "self_attention": ATTENTION, "mlp": MLP}
+def _stage_shards(states: list[dict[str, TorchTensor]], paths: list[Path], layout: _Layout) -> _Shards:
+    """Returns each tensor's shards, given the tensors of a stage's first ranks."""
+    for state, path in zip(states, paths, strict=True):
+        check_names(state, states[0], path)
+    found = {name: [state[name] for state in states[: layout.tensor]] for name in states[0] if not is_stack(name)}
+    for rank, state in enumerate(states[: layout.expert * layout.expert_tensor]):
+        first = rank // layout.expert_tensor * layout.local_experts
+        for name, tensor in _experts_in(state, first, layout.local_experts).items():
+            found.setdefault(name, []).append(tensor)
+    return found
+
+
+def _list_shards(folder: Path, layout: _Layout) -> _Shards:
+    """Returns each tensor's shards under its global name. In the files, every stage numbers its layers from 0."""
+    ranks = range(max(layout.tensor, layout.expert * layout.expert_tensor))
+    grid = [[_load_chunks(folder / layout.file(rank, stage)) for rank in ranks] for stage in range(layout.pipeline)]
+    if len({len(chunks) for stage in grid for chunks in stage}) > 1:
+        raise InputError(f"the ranks of {folder} hold different numbers of virtual stages")
+    found: _Shards = {}
+    first: Counter[str] = Counter()
+    for chunk, stage in np.ndindex(len(grid[0][0]), layout.pipeline):
+        paths, counts = [folder / layout.file(rank, stage) for rank in ranks], Counter[str]()
+        for name, shards in _stage_shards([chunks[chunk] for chunks in grid[stage]], paths, layout).items():
+            if match := _LAYER.fullmatch(name):
+                block, number = match[1], int(match[2])
+                name, counts[block] = (
+                    f"{block}.layers.{first[block] + number}.{match[3]}",
+                    max(counts[block], number + 1),
+                )
+            found[name] = shards
+        first += counts
+    return found
+
+
+def _kinds_of_layers(names: Iterable[str], prefix: str) -> str | None:
+    """Returns None unless each layer under the prefix is of one kind."""
+    symbols = {"mixer.": MAMBA, "self_attention.": ATTENTION, "mlp.linear_": MLP, "mlp.router.": EXPERTS}
     layers: dict[int, set[str]] = {}
-    for match in filter(None, map(_LAYER.fullmatch, names)):
-        layers.setdefault(int(match[1]), set()).update(symbols.get(match[2].partition(".")[0], ""))
+    for match in filter(None, map(re.compile(re.escape(prefix) + r"\.layers\.([0-9]{1,6})\.(.*)").fullmatch, names)):
+        kinds = {symbol for start, symbol in symbols.items() if match[2].startswith(start)}
+        layers.setdefault(int(match[1]), set()).update(kinds)
     is_hybrid = all(len(kinds) == 1 for kinds in layers.values())
     return "".join(min(kinds) for _, kinds in sorted(layers.items())) or None if is_hybrid else None
+
+
+def _hybrid_pattern(names: list[str], args: ConfigReader) -> str | None:
+    """Derives a hybrid's layer pattern from its tensor names, since the args may give only ratios."""
+    decoder, depth = _kinds_of_layers(names, "decoder"), _kinds_of_layers(names, "mtp.layers.0.mtp_model_layer")
+    if not (decoder and depth):
+        return decoder
+    return decoder + (DEPTH_SEPARATOR + depth) * min(args.get("mtp_num_layers", int, 1), MAX_LAYERS + 1)
 
 
 def _merge_shards(shards: list[TorchTensor], axis: int, parts: list[int]) -> Array:
@@ -225,19 +206,49 @@ def _merge_shards(shards: list[TorchTensor], axis: int, parts: list[int]) -> Arr
     return np.concatenate([each for part in zip(*slices, strict=True) for each in part], axis)
 
 
-def _unsharded(parameter: Parameter, shards: list[TorchTensor]) -> LazyTensor:
-    split, shape, ranks = parameter.split, list(parameter.whole_shape), len(shards)
-    parts = [end - first for first, end in split.ranges[0]] if split else []
+def _unsharded(name: str, whole: Shape, axis: int, parts: list[int], shards: list[TorchTensor]) -> LazyTensor:
+    """A tensor without `parts` is replicated."""
+    shape, ranks = list(whole), len(shards)
     if any(size % ranks for size in parts):
-        raise InputError(f"{parameter.name}, of shape {shape}, does not divide among {ranks} tensor-parallel ranks")
-    if split:
-        shape[split.axis] //= ranks
+        raise InputError(f"{name}, of shape {shape}, does not divide among {ranks} tensor-parallel ranks")
+    if parts:
+        shape[axis] //= ranks
     for shard in shards:
         if (list(shard.shape), shard.dtype) != (shape, shards[0].dtype):
             actual, expected = f"{shard.dtype} {list(shard.shape)}", f"{shards[0].dtype} {shape}"
-            raise InputError(f"{shard.storage.path}: {parameter.name} is {actual}, but the args imply {expected}")
-    read = partial(_merge_shards, shards, split.axis, parts) if split else shards[0].read
-    return LazyTensor(TensorSpec(parameter.whole_shape, shards[0].dtype), read)
+            raise InputError(f"{shard.storage.path}: {name} is {actual}, but the args imply {expected}")
+    read = partial(_merge_shards, shards, axis, parts) if parts else shards[0].read
+    return LazyTensor(TensorSpec(whole, shards[0].dtype), read)
+
+
+def _saved_names(name: str, parameter: Parameter) -> list[str]:
+    if not is_stack(name):
+        return [name]
+    return [name.replace(".experts.", f".experts.local_experts.{n}.") for n in range(parameter.whole_shape[0])]
+
+
+def _merged(name: str, parameter: Parameter, found: _Shards) -> Lazy:
+    split, shape = parameter.split, parameter.whole_shape
+    axis, parts = (split.axis, [end - first for first, end in split.ranges[0]]) if split else (0, [])
+    if is_stack(name):
+        return LazyStack([_unsharded(n, shape[1:], axis - 1, parts, found[n]) for n in _saved_names(name, parameter)])
+    if name.endswith("_down_proj.weight") and found[name][0].shape != shape:  # the local spec shards these by rows
+        parts = [shape[0]]
+    return _unsharded(name, shape, axis, parts, found[name])
+
+
+def _merged_tensors(parameters: dict[str, Parameter], found: _Shards, folder: Path) -> dict[str, Lazy]:
+    if OUTPUT_LAYER not in parameters:
+        found.pop(OUTPUT_LAYER, None)  # the last stage's copy of a tied embedding
+    biases = [name for name in parameters if name.endswith(".router.bias")]
+    absent = biases if found.keys().isdisjoint(biases) else []  # routers had no bias before Megatron Core 0.15
+    saved = {name: parameter for name, parameter in parameters.items() if name not in absent}
+    check_names(found, (each for item in saved.items() for each in _saved_names(*item)), folder)
+    tensors = {name: _merged(name, parameter, found) for name, parameter in saved.items()}
+    for name in absent:
+        spec = TensorSpec(parameters[name].whole_shape, tensors[EMBEDDING].spec.dtype)
+        tensors[name] = LazyTensor(spec, partial(np.zeros, *spec))
+    return tensors
 
 
 def _first_file(folder: Path) -> Path:
@@ -261,14 +272,7 @@ def read(directory: Path, rope_scaling_factor: float | None = None) -> Weights:
     folder = directories.iteration_folder(directory, directories.read_tracker(directory)) if is_tracked else directory
     content = _load_file(path := _first_file(folder))
     args = ConfigReader(vars(content["args"]), path)
-    sizes = [args.get(f"{axis}_model_parallel_size", int) for axis in ("tensor", "pipeline")]
-    if min(sizes) < 1:
-        args.refuse(f"the tensor and pipeline parallel sizes are {sizes}, expected positive numbers")
-    found, model = _list_shards(folder, *sizes), content.get("model0", content.get("model", {}))
-    config = config_from_args(args, "language_model" in model, _hybrid_pattern(list(found)), rope_scaling_factor)
-    parameters = describe_parameters(config, len(found), folder)
-    if OUTPUT_LAYER not in parameters:
-        found.pop(OUTPUT_LAYER, None)  # the last stage's copy of a tied embedding
-    check_names(found, parameters, folder)
-    tensors = {name: _unsharded(parameter, found[name]) for name, parameter in parameters.items()}
+    found, model = _list_shards(folder, _Layout.of(args)), content.get("model0", content.get("model", {}))
+    config = config_from_args(args, "language_model" in model, _hybrid_pattern(list(found), args), rope_scaling_factor)
+    tensors = _merged_tensors(describe_parameters(config, len(found), folder), found, folder)
     return Weights(replace(config, params_dtype=tensors[EMBEDDING].spec.dtype), tensors)

@@ -17,6 +17,7 @@ from megac.tokenizer.folder import (
     CHAT_TEMPLATE_FILES,
     CLASSES,
     GENERIC_CLASS,
+    GENERIC_MODEL_TYPES,
     SPM_FILE,
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
@@ -41,7 +42,7 @@ from megac.tokenizer.sentencepiece import (
 Files: TypeAlias = dict[str, bytes]
 
 # For these model types transformers uses this class, whatever tokenizer_class says.
-FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer"}
+FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(GENERIC_MODEL_TYPES, GENERIC_CLASS)
 _SENTENCEPIECE = "SentencePieceBackend"  # the class of transformers that calls sentencepiece directly
 
 

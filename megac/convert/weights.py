@@ -4,19 +4,23 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 from tqdm import tqdm
 
 from megac.checkpoint import tensor_files
 from megac.checkpoint.directories import LOCK, lock_directory
-from megac.checkpoint.tensor_files import Array, TensorSpec
+from megac.checkpoint.mtp_depths import depths_with_weights
+from megac.checkpoint.tensor_files import Array, StoredTensor, TensorSpec
+from megac.core.dtypes import float32
 from megac.core.files import STAGING_FOLDER, staging_folder
 from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.model.models import build_model
-from megac.nn import Parameter
+from megac.nn import Parameter, init
 from megac.tokenizer import Tokenizer
 
 SHARD_BYTES = 5 * 10**9
@@ -29,18 +33,58 @@ class LazyTensor(NamedTuple):
     read: Callable[[], Array]
 
 
+class LazyStack(NamedTuple):
+    """The tensors of a layer's experts, stacked along a new first axis. They are read one at a time."""
+
+    entries: list[LazyTensor]
+
+    @property
+    def spec(self) -> TensorSpec:
+        shape, dtype = self.entries[0].spec
+        is_uniform = all(entry.spec.dtype == dtype for entry in self.entries)
+        return TensorSpec((len(self.entries), *shape), dtype if is_uniform else float32)
+
+    def read(self) -> Array:
+        stack = np.empty(*self.spec)
+        for number, entry in enumerate(self.entries):
+            stack[number] = entry.read()
+        return stack
+
+
+Lazy: TypeAlias = LazyTensor | LazyStack
+
+
+def lazy_stack(stored: StoredTensor) -> LazyStack:
+    spec = TensorSpec(stored.shape[1:], stored.dtype)
+    return LazyStack([LazyTensor(spec, partial(stored.__getitem__, number)) for number in range(stored.shape[0])])
+
+
+def is_stack(name: str) -> bool:
+    return ".mlp.experts." in name
+
+
+def checkpoint_key(name: str) -> str:
+    return f"buffer/{name}" if name.endswith(".expert_bias") else name
+
+
 @dataclass
 class Weights:
     config: ModelConfig
-    tensors: dict[str, LazyTensor]
+    tensors: dict[str, Lazy]
     tokenizer: Tokenizer | None = None
 
 
 def describe_parameters(config: ModelConfig, tensor_count: int, where: object) -> dict[str, Parameter]:
-    """Returns the model's parameters, without storage. The source's `tensor_count` catches an absurd layer count."""
-    if config.num_layers > tensor_count:
-        raise InputError(f"{where} has only {tensor_count} tensors for its {config.num_layers} layers")
-    return dict(build_model(config).named_parameters())
+    """Returns the model's parameters, and its routers' biases as parameters, without storage.
+
+    The source's `tensor_count` catches an absurd layer count.
+    """
+    if (layers := config.num_layers + len(depths_with_weights(config))) > tensor_count:
+        raise InputError(f"{where} has only {tensor_count} tensors for its {layers} layers")
+    model = build_model(config)
+    biases = {name: buffer for name, buffer in model.named_buffers() if name.endswith(".expert_bias")}
+    described = {name: Parameter.described(bias.shape, init.zeros_, float32) for name, bias in biases.items()}
+    return dict(model.named_parameters()) | described
 
 
 def check_names(found: Iterable[str], expected: Iterable[str], where: object) -> None:
@@ -67,14 +111,12 @@ def output_folder(destination: Path, last: str) -> Iterator[Path]:
             yield staging
 
 
-def write_shards(
-    folder: Path, tensors: Mapping[str, LazyTensor], file_name: Callable[[int, int], str]
-) -> dict[str, str]:
+def write_shards(folder: Path, tensors: Mapping[str, Lazy], file_name: Callable[[int, int], str]) -> dict[str, str]:
     """Writes files of up to SHARD_BYTES, named by `file_name(number, count)`. Returns the file name of each tensor."""
     shards: list[dict[str, TensorSpec]] = []
     bytes_left = 0
-    for name, (spec, _) in tensors.items():
-        if spec.nbytes > bytes_left:
+    for name, tensor in tensors.items():
+        if (spec := tensor.spec).nbytes > bytes_left:
             shards, bytes_left = [*shards, {}], SHARD_BYTES
         shards[-1][name] = spec
         bytes_left -= spec.nbytes

@@ -53,7 +53,10 @@ _CLASS_OF_MODEL_TYPE = {
     "mamba2": "GPTNeoXTokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
 }
+# For these, transformers uses the generic class whatever tokenizer_class says, unless the folder has code of its own.
+GENERIC_MODEL_TYPES = ("mistral", "mixtral", "glm4", "glm4_moe")
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -109,6 +112,8 @@ class TokenizerFolder:
 
     @property
     def stated_class(self) -> str:
+        if self.model.get("model_type") in GENERIC_MODEL_TYPES and "auto_map" not in self.tokenizer_config:
+            return GENERIC_CLASS
         name = self.setting("tokenizer_class", str, "") or self.model.get("tokenizer_class")
         name = name or _CLASS_OF_MODEL_TYPE.get(str(self.model.get("model_type")), GENERIC_CLASS)
         name = str(name).removesuffix("Fast")

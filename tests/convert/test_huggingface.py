@@ -47,7 +47,7 @@ def rewrite(folder, changes):
     save_file({name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "llama", "mamba2", "nemotron_h"])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "mamba2", "nemotron_h", "mixtral", "deepseek_v3"])
 def test_an_import_gives_the_recorded_logits_and_exports_unchanged(tmp_path, monkeypatch, model_type):
     """The Llama has GQA, and its own RoPE base and epsilon."""
     monkeypatch.setattr(weights, "SHARD_BYTES", 9000)
@@ -80,8 +80,9 @@ def test_a_tied_output_layer_may_be_stored_but_must_be_the_embedding(tmp_path):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"model_type": "mixtral"}, "model_type is 'mixtral'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"model_type": "gemma"}, "model_type is 'gemma'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters lacks factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "type is 'dynamic'"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"attention_bias": True}, "attention_bias"),
@@ -134,7 +135,7 @@ def test_truncated_missing_and_foreign_files_are_refused(llama):
 @pytest.mark.parametrize(
     "settings, message",
     [
-        (LLAMA | {"rotary_percent": 0.5}, r"nearest, llama, has rotary_percent 1.0 \(not 0.5\)"),
+        (LLAMA | {"rotary_percent": 0.5, "add_bias_linear": True}, r"llama, has rotary_percent 1.0 \(not 0.5\)"),
         (LLAMA | {"normalization": "LayerNorm"}, "normalization RMSNorm"),
         ({"num_query_groups": 2}, r"nearest, gpt2, has num_query_groups 4 \(not 2\)"),
         ({"deepnorm_alpha": 2.0}, "deepnorm_alpha"),

@@ -16,7 +16,7 @@ from support.jobs import RUN, TOKENIZER, curve, recorded_weights, train, words
 import megac
 from megac.convert import torch_file
 from megac.convert.architecture import ConfigReader
-from megac.convert.megatron import config_from_args
+from megac.convert.megatron_args import config_from_args
 
 DATA = Path(__file__).parents[1] / "data" / "megatron"
 
@@ -106,9 +106,9 @@ def test_a_missing_tensor_is_named(source):
 def test_an_unsupported_setting_is_named(source):
     edit_pickle(
         shard(source, "00_000"),
-        lambda data: data.replace(b"num_experts", b"num_expertz").replace(b"num_classes", b"num_experts"),
+        lambda data: data.replace(b"num_classes", b"quick_geglu"),
     )
-    assert_refused(source, "num_experts is 1000")
+    assert_refused(source, "quick_geglu is 1000")
 
 
 @pytest.mark.parametrize("file, name", [("__0_0.distcp", "torch_dist"), ("mp_rank_00_model_states.pt", "DeepSpeed")])
@@ -153,6 +153,12 @@ def config_with(pattern=None, factor=None, **args):
         ({"use_rope_scaling": True, "rope_scaling_factor": 32.0, "factor": 32}, "rope_scaling_factor", 32),
         ({"use_rope_scaling": True, "pattern": "*-"}, "rope_scaling_factor", None),
         ({"spec": ["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"]}, "num_layers", 2),
+        ({"position_embedding_type": "yarn", "yarn_beta_fast": 8.0}, "yarn_beta_fast", 8),
+        ({"position_embedding_type": "yarn", "rotary_percent": 0.5}, "rotary_percent", 1),
+        ({"position_embedding_type": "yarn", "pattern": "*-"}, "yarn_attention_factor", 1),
+        ({"multi_latent_attention": True, "yarn_beta_fast": 8.0}, "yarn_beta_fast", 32),
+        ({"multi_latent_attention": True, "rope_type": "rope"}, "has_yarn", False),
+        ({"num_experts": 4, "moe_expert_capacity_factor": -1.0}, "moe_expert_capacity_factor", None),
     ],
 )
 def test_an_argument_that_changes_the_logits_is_honored(args, name, value):
@@ -164,6 +170,9 @@ def test_an_argument_that_changes_the_logits_is_honored(args, name, value):
     [
         {"spec": ["my_layers", "mamba_stack_spec"]},
         {"enable_mhc_connections": True},
+        {"mtp_hsm": True},
+        {"moe_mlp_glu_interleave_size": 32, "num_experts": 4},
+        {"moe_router_load_balancing_type": "sinkhorn", "num_experts": 4},
         {"hybrid_layer_pattern": "MG"},
         {"layernorm_epsilon": 0.5, "norm_epsilon": 0.25},
         {"rope_scaling_factor": 32.0, "use_rope_scaling": True},

@@ -16,6 +16,10 @@ LLAMA = {"normalization": "RMSNorm", "activation": "silu", "gate": "first", "pos
 LLAMA |= {"add_bias_linear": False, "num_query_groups": 2, "rotary_base": 700}
 MAMBA = {"normalization": "RMSNorm", "position_embedding_type": "none", "add_bias_linear": False}
 MAMBA |= {"mamba_state_dim": 16, "mamba_head_dim": 8, "mamba_num_groups": 2}
+SIGMOID = {"num_experts": 4, "moe_router_score_function": "sigmoid", "moe_ffn_hidden_size": 8}
+YARN = {"rope_type": "yarn", "rotary_scaling_factor": 4, "yarn_original_max_position_embeddings": 16, "mscale": 0.5}
+LATENT = {"multi_latent_attention": True, "qk_layernorm": True, "num_query_groups": None, "norm_epsilon": 1e-6}
+LATENT |= {"kv_lora_rank": 8, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
 OURS = {
     "gpt": ("gpt2", {}),
     "gpt 1p padded": ("gpt2", {"apply_layernorm_1p": True, "padded_vocab_size": 64, "padded_vocab_in_softmax": True}),
@@ -27,6 +31,12 @@ OURS = {
     "mamba": ("mamba2", MAMBA | {"hybrid_layer_pattern": "MM"}),
     "tied hybrid": ("nemotron_h", MAMBA | {"hybrid_layer_pattern": "M*|-M", "num_layers": 4, "activation": "gelu"}),
     "hybrid 1p": ("nemotron_h", MAMBA | {"hybrid_layer_pattern": "M*", "apply_layernorm_1p": True}),
+    "yarn": ("llama", LLAMA | YARN),
+    "sandwich": ("glm4", LLAMA | {"sandwich_norm": True, "rotary_percent": 0.75, "apply_layernorm_1p": True}),
+    "geglu experts": ("mixtral", LLAMA | {"num_experts": 4, "gate": "second", "activation": "gelu"}),
+    "sigmoid, no bias": ("glm4_moe", LLAMA | SIGMOID | {"rotary_interleaved": True, "rotary_percent": 0.75}),
+    "dense latent": ("deepseek_v3", LLAMA | LATENT),
+    "latent": ("deepseek_v3", LLAMA | LATENT | SIGMOID | YARN | {"mscale": 0, "mscale_all_dim": 0.7}),
 }
 
 

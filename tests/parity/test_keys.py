@@ -27,7 +27,8 @@ IGNORED_IN_CONFIG = {
         summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout summary_last_dropout""",
     "initial weights": """initializer_range initializer_factor init_std rescale_prenorm_residual time_step_min
         time_step_max time_step_floor mamba_dt_min mamba_dt_max mamba_dt_init_floor""",
-    "training": "embd_pdrop hidden_dropout gradient_checkpointing",
+    "training": "embd_pdrop hidden_dropout gradient_checkpointing output_router_logits router_aux_loss_coef",
+    "counted from the tensors": "num_mtp_layers",
     "rounding and speed": """chunk_size mamba_chunk_size chunk_size_feed_forward reorder_and_upcast_attn fusion_config
         residual_in_fp32 use_mamba_kernels mamba_ssm_cache_dtype attn_implementation experts_implementation
         number_of_conv_states distributed_config""",
@@ -42,13 +43,16 @@ IGNORED_IN_ARCHITECTURE = {
     "qwen2": "attention_chunk_size",
     "qwen3": "attention_chunk_size",
     "mamba2": _NO_POSITIONS + "attention_chunk_size sliding_window layer_types num_attention_heads",
-    # The experts and prediction heads are refused or dropped entirely. A bias would be an unknown tensor.
+    "mistral": "",
+    "mixtral": "",
+    "qwen3_moe": "",
+    "deepseek_v3": "qk_head_dim",
+    "glm4": "",
+    "glm4_moe": "",
+    # A bias would be an unknown tensor.
     "nemotron_h": _NO_POSITIONS
     + """attention_chunk_size attention_bias mamba_proj_bias expand mamba_expand num_hidden_layers tie_word_embeddings
-        n_routed_experts num_local_experts n_shared_experts moe_intermediate_size moe_shared_expert_intermediate_size
-        moe_latent_size moe_shared_expert_overlap num_experts_per_tok routed_scaling_factor n_group topk_group
-        norm_topk_prob output_router_logits num_nextn_predict_layers mtp_layers_block_type
-        mtp_hybrid_override_pattern""",
+        n_shared_experts moe_shared_expert_overlap""",
 }
 IGNORED_IN_GENERATION = {
     "the form of the outputs": """output_attentions output_hidden_states output_scores output_logits
@@ -113,9 +117,18 @@ def test_every_key_of_a_configuration_is_classified(monkeypatch, model_type):
     monkeypatch.setattr(ConfigReader, "__init__", lambda self, record, where: begin(self, Watched(record, seen), where))
     window = {"use_sliding_window": True, "sliding_window": 5, "layer_types": None} if "qwen" in model_type else {}
     peer = random_peer(model_type)
-    for more in ({}, window, {"rope_scaling": CASES["llama 3"][1]["rope_parameters"]}):
+    sparse = {"hybrid_override_pattern": "ME", "num_nextn_predict_layers": 1}
+    for more in ({}, window, sparse, {"rope_scaling": CASES["llama 3"][1]["rope_parameters"]}):
         huggingface.read_config(ConfigReader(CASES[model_type][1] | {"model_type": model_type} | more, model_type))
     assert config_keys(peer) - seen - words(*IGNORED_IN_CONFIG.values(), IGNORED_IN_ARCHITECTURE[model_type]) == set()
+
+
+def test_every_key_of_yarn_is_read(monkeypatch):
+    seen, begin = set(), ConfigReader.__init__
+    monkeypatch.setattr(ConfigReader, "__init__", lambda self, record, where: begin(self, Watched(record, seen), where))
+    huggingface.read_config(ConfigReader(CASES["glm4"][1] | {"model_type": "glm4"}, "glm4"))
+    theirs = found_in(r'rope_parameters(?:_dict)?(?:\.get\(|\[)"(\w+)"', modeling_rope_utils._compute_yarn_parameters)
+    assert "truncate" in theirs and theirs <= seen
 
 
 def test_every_generation_setting_is_classified():
@@ -146,6 +159,9 @@ def test_every_setting_and_file_of_a_tokenizer_is_classified(tmp_path):
     [
         ("llama 3", {"original_max_position_embeddings": 8}),
         ("gpt2", {"num_attention_heads": 2}),
+        ("glm4_moe", {"rope_parameters": None, "partial_rotary_factor": 0.25, "norm_topk_prob": False}),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": None, "original_max_position_embeddings": 16}}),
+        ("deepseek_v3", {"norm_topk_prob": None, "rope_interleave": None}),
         ("nemotron_h", {"layer_types": ["mamba", "attention", "mlp", "mamba"], "layers_block_type": ["mlp"]}),
     ],
 )

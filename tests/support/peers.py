@@ -17,6 +17,15 @@ _MAMBA2 |= {"state_size": 16, "n_groups": 2, "chunk_size": 16}
 _NEMOTRON = {"vocab_size": VOCAB_SIZE, "hidden_size": 32, "hybrid_override_pattern": "M*-M", "intermediate_size": 40}
 _NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
 _NEMOTRON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+_OTHER_YARN = _YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "mscale": 0.6}
+_SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12, "n_group": 2, "topk_group": 1}
+_SIGMOID |= {"routed_scaling_factor": 1.5}
+_DEEPSEEK = _LLAMA | _SIGMOID | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "num_mtp_layers": 0}
+_DEEPSEEK |= {"q_lora_rank": 10, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10}
+_GLM4_MOE = _LLAMA | _SIGMOID | {"head_dim": 16, "num_mtp_layers": 0}
+_QWEN3_MOE = _LLAMA | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 12, "head_dim": 16}
+_NEMOTRON_MOE = _NEMOTRON | _SIGMOID | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 20}
 CASES = {
     "gpt2": ("gpt2", _GPT2),
     "gpt2 erf untied": ("gpt2", _GPT2 | {"activation_function": "gelu", "n_inner": 48, "tie_word_embeddings": False}),
@@ -30,18 +39,38 @@ CASES = {
     "mamba2 tied": ("mamba2", _MAMBA2 | {"tie_word_embeddings": True, "layer_norm_epsilon": 1e-3, "n_groups": 1}),
     "mamba2 conv width 3": ("mamba2", _MAMBA2 | {"conv_kernel": 3, "expand": 3, "num_heads": 12, "n_groups": 4}),
     "nemotron_h": ("nemotron_h", _NEMOTRON),
+    "qwen2 yarn": ("qwen2", _LLAMA | {"rope_parameters": _OTHER_YARN}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 5, "head_dim": 16}),
+    "glm4": ("glm4", _LLAMA | {"head_dim": 16, "rope_parameters": _YARN | {"attention_factor": 1.3}}),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", _QWEN3_MOE | {"norm_topk_prob": True, "rope_parameters": _YARN}),
+    "qwen3_moe step": (
+        "qwen3_moe",
+        _QWEN3_MOE | {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 5},
+    ),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK | {"rope_parameters": _OTHER_YARN | {"mscale_all_dim": 0.9}}),
+    "deepseek_v3 halves": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | {"q_lora_rank": None, "attention_bias": True, "rope_interleave": False, "norm_topk_prob": False}
+        | {"n_shared_experts": 0, "rope_parameters": _YARN | {"mscale_all_dim": 0.9}},
+    ),
+    "glm4_moe": ("glm4_moe", _GLM4_MOE | {"attention_bias": True, "use_qk_norm": True, "n_shared_experts": 2}),
+    "nemotron_h experts": ("nemotron_h", _NEMOTRON_MOE),
+    "nemotron_h latent": ("nemotron_h", _NEMOTRON_MOE | {"moe_latent_size": 16, "hybrid_override_pattern": "*E"}),
 }
 TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(2, 37))
 
 
-def random_peer(case):
+def random_peer(case, **changes):
     """No weight keeps its initial value: gains of 1 and biases of 0 would hide a wrong name."""
     model_type, settings = CASES[case]
     no_special_tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **settings, **no_special_tokens)
+    config = transformers.AutoConfig.for_model(model_type, **settings | changes, **no_special_tokens)
     torch.manual_seed(0)
     peer = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in peer.parameters():
+    biases = [buffer for name, buffer in peer.named_buffers() if name.endswith("e_score_correction_bias")]
+    for parameter in [*peer.parameters(), *biases]:
         parameter.data += 0.2 * torch.randn_like(parameter)
     return peer.eval()
 
