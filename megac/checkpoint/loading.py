@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from megac import _C, mpu
 from megac._C import Tensor
-from megac.checkpoint import directories, metadata, tensor_files
+from megac.checkpoint import directories, metadata, mtp_depths, tensor_files
 from megac.checkpoint.buffers import buffers_to_load, load_buffers
 from megac.checkpoint.directories import MANIFEST, TRACKER
 from megac.checkpoint.fp8_scales import load_scales
@@ -100,17 +100,22 @@ class Checkpoint:
         """Loads the weights and buffers; after a mismatch the model is unchanged. Every rank must call this.
 
         Call it before the optimizer is made. The model's settings must be the saved ones, except that `finetune`
-        allows other RoPE settings and another attention window.
+        allows other RoPE settings, another attention window, and other depths of multi-token prediction.
         """
         chunks = metadata.chunk_list(chunks)
-        parameters = metadata.named_parameters(chunks)
-        self._check_config(metadata.get_model_config(chunks), finetune)
+        parameters, config = metadata.named_parameters(chunks), metadata.get_model_config(chunks)
+        self._check_config(config, finetune)
+        keys = set(self._manifest.tensors)
+        if finetune and self.config and config:
+            depths = mtp_depths.common_depths(self.config, config)
+            keys = {key for key in keys if not mtp_depths.is_beyond(key, depths)}
+            parameters = [item for item in parameters if not mtp_depths.is_beyond(item[0], depths)]
         names_by_rank = mpu.get_world_group().all_gather_object([name for name, _ in parameters])
         sources = self._checked_tensors(parameters)
-        if extra := sorted(set(self._weight_names()).difference(*names_by_rank)):
+        if extra := sorted(keys.intersection(self._weight_names()).difference(*names_by_rank)):
             raise InputError(f"{self.folder} holds {extra[0]}, which the model lacks")
         found: list[tuple[Module, str, StoredTensor]] = []
-        run_on_all_ranks(lambda: found.extend(buffers_to_load(chunks, self._manifest.tensors, self.tensors)))
+        run_on_all_ranks(lambda: found.extend(buffers_to_load(chunks, sorted(keys), self.tensors)))
         load_buffers(found)
         shards = _read_shards([(parameter, sources[name], parameter.stored_dtype) for name, parameter in parameters])
         for index, shard in shards:
@@ -174,6 +179,10 @@ class Checkpoint:
         if self.config is None or wanted is None:
             return
         saved, mismatches = self.config, []
+        if finetune:
+            for change in mtp_depths.describe_changes(saved, wanted):
+                print_rank_0(f"> fine-tuning {self.folder} {change}")
+            saved, wanted = mtp_depths.common_parts(saved, wanted)
         for name, (old, new) in metadata.config_differences(saved, wanted).items():
             if finetune and name in metadata.POSITION_SETTINGS:
                 print_rank_0(f"> fine-tuning with {name} {new}, where {self.folder} has {old}")

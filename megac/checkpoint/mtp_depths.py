@@ -1,6 +1,7 @@
 """Matches up the depths of multi-token prediction (MTP) of two models, since a fine-tune may drop some or add some."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
@@ -33,6 +34,13 @@ def common_parts(saved: ModelConfig, wanted: ModelConfig) -> tuple[ModelConfig, 
     """Returns both configs with only their common depths."""
     count = common_depths(saved, wanted)
     return with_first_depths(saved, count), with_first_depths(wanted, count)
+
+
+def describe_changes(saved: ModelConfig, wanted: ModelConfig) -> Iterator[str]:
+    count = common_depths(saved, wanted)
+    for config, change in ((saved, "without its"), (wanted, "with random weights for")):
+        if (total := len(depths_with_weights(config))) > count:
+            yield f"{change} MTP " + (f"depths {count + 1} to {total}" if total > count + 1 else f"depth {total}")
 
 
 def is_beyond(key: str, count: int) -> bool:

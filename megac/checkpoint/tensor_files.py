@@ -47,8 +47,17 @@ def file_in(folder: Path, name: str, where: object) -> Path:
     return folder / name
 
 
-def write_tensors(path: Path, specs: Mapping[str, TensorSpec], arrays: Iterable[Array]) -> None:
-    """Writes a safetensors file with one tensor in memory at a time, which the library cannot do."""
+def _bytes_of(name: str, array: Array, spec: TensorSpec) -> Array:
+    if (array.shape, array.dtype) != spec:
+        raise ValueError(f"{name} is {array.dtype} {array.shape}, expected {spec.dtype} {spec.shape}")
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def write_tensors(path: Path, specs: Mapping[str, TensorSpec], arrays: Iterable[Array | Iterator[Array]]) -> None:
+    """Writes a safetensors file with one tensor in memory at a time, which the library cannot do.
+
+    A tensor may also come as an iterator over its first axis.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, spec in specs.items():
@@ -60,9 +69,11 @@ def write_tensors(path: Path, specs: Mapping[str, TensorSpec], arrays: Iterable[
     def chunks() -> Iterator[bytes | Array]:
         yield len(text).to_bytes(8, "little") + text
         for (name, spec), array in zip(specs.items(), arrays, strict=True):
-            if (array.shape, array.dtype) != spec:
-                raise ValueError(f"{name} is {array.dtype} {array.shape}, expected {spec.dtype} {spec.shape}")
-            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            if isinstance(array, Iterator):
+                for _, entry in zip(range(spec.shape[0]), array, strict=True):
+                    yield _bytes_of(name, entry, TensorSpec(spec.shape[1:], spec.dtype))
+            else:
+                yield _bytes_of(name, array, spec)
 
     write_file(path, chunks())
 

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
 from tqdm import tqdm
 
 from megac.checkpoint import tensor_files
@@ -44,11 +43,9 @@ class LazyStack(NamedTuple):
         is_uniform = all(entry.spec.dtype == dtype for entry in self.entries)
         return TensorSpec((len(self.entries), *shape), dtype if is_uniform else float32)
 
-    def read(self) -> Array:
-        stack = np.empty(*self.spec)
-        for number, entry in enumerate(self.entries):
-            stack[number] = entry.read()
-        return stack
+    def read(self) -> Iterator[Array]:
+        dtype = self.spec.dtype
+        return (entry.read().astype(dtype, copy=False) for entry in self.entries)
 
 
 Lazy: TypeAlias = LazyTensor | LazyStack
@@ -123,7 +120,7 @@ def write_shards(folder: Path, tensors: Mapping[str, Lazy], file_name: Callable[
     total = sum(tensor.spec.nbytes for tensor in tensors.values())
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
-        def arrays(specs: dict[str, TensorSpec]) -> Iterator[Array]:
+        def arrays(specs: dict[str, TensorSpec]) -> Iterator[Array | Iterator[Array]]:
             for name, spec in specs.items():
                 yield tensors[name].read()
                 bar.update(spec.nbytes)

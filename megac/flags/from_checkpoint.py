@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megac import checkpoint
-from megac.checkpoint import Checkpoint, directories
+from megac.checkpoint import Checkpoint, directories, mtp_depths
 from megac.checkpoint.metadata import POSITION_SETTINGS, config_differences
 from megac.errors import InputError
 from megac.flags.types import flag_name
@@ -106,6 +106,16 @@ def _requested_settings(args: Namespace, saved: ModelConfig, from_flags: dict[st
     return requested | inherited_settings(args, saved)
 
 
+def _hybrid_mtp_settings(saved: ModelConfig, requested: dict[str, Any]) -> dict[str, Any]:
+    """A hybrid's MTP depths are in its pattern, which --mtp-num-layers shortens and another pattern replaces."""
+    if not saved.hybrid_layer_pattern:
+        return {}
+    shorter = mtp_depths.with_first_depths(saved, requested.get("mtp_num_layers", layer_spec.MAX_LAYERS))
+    pattern = requested.get("hybrid_layer_pattern") or shorter.hybrid_layer_pattern or ""
+    experts = saved.num_experts if layer_spec.EXPERTS in pattern else None
+    return {"hybrid_layer_pattern": pattern, "mtp_num_layers": None, "num_experts": experts}
+
+
 def config_from_checkpoint(
     args: Namespace, start: StartCheckpoint, from_flags: dict[str, Any], run_settings: Collection[str]
 ) -> ModelConfig:
@@ -125,8 +135,16 @@ def config_from_checkpoint(
     requested["vocab_size"] = args.tokenizer.vocab_size if args.tokenizer else saved.vocab_size
     if saved.hybrid_layer_pattern and requested.get("num_layers", saved.num_layers) != saved.num_layers:
         raise InputError(f"--num-layers {requested['num_layers']} contradicts {folder}, which has {saved.num_layers}")
-    config = replace(saved, **{name: from_flags[name] for name in run_settings if name in from_flags} | requested)
-    for name, (old, new) in config_differences(saved, config).items():
+    run = {name: from_flags[name] for name in run_settings if name in from_flags}
+    config = replace(saved, **run | _hybrid_mtp_settings(saved, requested) | requested)
+    depths, wanted = map(layer_spec.mtp_symbols, (saved, config))
+    if start.resumes and len(depths) != len(wanted):
+        raise InputError(
+            f"the flags ask for other depths of multi-token prediction than the {len(depths)} of {folder}; "
+            "--finetune lets them change"
+        )
+    compared = (saved, config) if start.resumes else mtp_depths.common_parts(saved, config)
+    for name, (old, new) in config_differences(*compared).items():
         if name in requested and (start.resumes or name not in POSITION_SETTINGS):
             cause = next((flag_name(dest) for dest in _FLAGS_BY_FIELD.get(name, ()) if dest in args.given), "a flag")
             hint = "--finetune lets it change" if name in POSITION_SETTINGS else "leave the flag out"

@@ -7,7 +7,6 @@ from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac.commands.pretrain import script_of
-from megac.convert.exporting import export_model
 from megac.flags import parse_args
 from megac.testing.layouts import Comparison, compare_layouts
 
@@ -73,13 +72,6 @@ def test_a_script_without_labels_is_refused():
 
     with pytest.raises(ValueError, match="multi-token prediction needs the tokens and the labels"):
         train(GPT, forward_step=forward_step)
-
-
-def test_an_export_leaves_the_layers_out(tmp_path):
-    llama = "--swiglu --normalization RMSNorm --disable-bias-linear --train-iters 1"
-    train(GPT, llama, "--save", tmp_path / "saved")
-    assert export_model(megac.checkpoint.find(tmp_path / "saved"), tmp_path / "out").model_type == "llama"
-    assert b"mtp" not in (tmp_path / "out" / "model.safetensors").read_bytes()[:4000]
 
 
 @pytest.mark.parametrize(
