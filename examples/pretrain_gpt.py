@@ -7,6 +7,7 @@ from typing import Any
 import megac
 from megac import Tensor, get_args, get_timers
 from megac.data.gpt_dataset import BlendedMegatronDatasetBuilder, GPTDataset, config_from_args
+from megac.data.sft_dataset import build_sft_datasets
 from megac.model import GPTModel
 from megac.training import pretrain
 from megac.utils import get_batch_on_this_tp_rank
@@ -44,6 +45,8 @@ def forward_step(data_iterator: Iterator[Any] | None, model: GPTModel) -> tuple[
 def train_valid_test_datasets_provider(train_val_test_num_samples: list[int]) -> list[Any]:
     if get_args().glm:
         raise megac.InputError("GLM's flags need GLM's objective: megac pretrain glm, or pretrain_glm.py")
+    if get_args().sft:
+        return build_sft_datasets(get_args(), train_val_test_num_samples)
     config = config_from_args(get_args())
     return BlendedMegatronDatasetBuilder(GPTDataset, train_val_test_num_samples, config).build()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import megac
 from megac import Tensor, get_args, get_timers
-from megac.data import gpt_dataset
+from megac.data import gpt_dataset, sft_dataset
 from megac.model import MambaModel
 from megac.training import ModelType, pretrain
 from megac.utils import get_batch_on_this_tp_rank
@@ -41,6 +41,8 @@ def train_valid_test_datasets_provider(sample_counts: list[int]) -> list[Any]:
     """Builds the same datasets as pretrain_gpt.py."""
     if get_args().glm:
         raise megac.InputError("GLM's flags need GLM's objective: megac pretrain glm, or pretrain_glm.py")
+    if get_args().sft:
+        return sft_dataset.build_sft_datasets(get_args(), sample_counts)
     config = gpt_dataset.config_from_args(get_args())
     return gpt_dataset.BlendedMegatronDatasetBuilder(gpt_dataset.GPTDataset, sample_counts, config).build()
 

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from megac import _C, mpu
 from megac._C import Batch, Tensor
 from megac.core.dtypes import float32
+from megac.core.functional import IGNORED_LABEL, as_tensor
 from megac.core.random import manual_seed as model_parallel_cuda_manual_seed
 from megac.distributed.comm import ProcessGroup, TensorMapping
 from megac.global_vars import current_args
@@ -165,8 +166,11 @@ class VocabParallelEmbedding(_C.Embedding, Module):
 
 
 def vocab_parallel_cross_entropy(logits: Tensor, target: Any) -> Tensor:
-    """One fp32 loss for each target, from this rank's shard of the logits."""
-    return _C.cross_entropy(logits, target, mpu.get_tensor_model_parallel_group())
+    """One fp32 loss for each target, from this rank's shard of the logits. A target of -100 has a loss of 0."""
+    target, group = as_tensor(target), mpu.get_tensor_model_parallel_group()
+    if not (is_ignored := target == IGNORED_LABEL).any():
+        return _C.cross_entropy(logits, target, group)
+    return _C.where(is_ignored, 0, _C.cross_entropy(logits, target.masked_fill(is_ignored, 0), group))
 
 
 class _RngTracker:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def get_ltor_masks_and_position_ids(
 
 
 def get_batch_on_this_tp_rank(data_iterator: Iterator[Any] | None) -> dict[str, Any]:
-    """Broadcasts the next micro-batch of a GPTDataset from tensor-parallel rank 0, which alone needs an iterator."""
+    """Broadcasts the next micro-batch of a dataset from tensor-parallel rank 0, which alone needs an iterator."""
     group, arrays = mpu.get_tensor_model_parallel_group(), {}
     data = None if data_iterator is None else next(data_iterator)
     if group.rank == 0:
@@ -48,13 +49,12 @@ def get_batch_on_this_tp_rank(data_iterator: Iterator[Any] | None) -> dict[str, 
         arrays = {key: np.asarray(data[key]) for key in keys if key in data}
     batch = {key: as_tensor(array) for key, array in group.broadcast_object(arrays).items()}
     samples, columns = batch["tokens"].shape
+    mask = AttentionMask.of(batch.get("attention_mask", AttentionMask(samples, columns)))
     return {
         "tokens": batch["tokens"],
         "labels": batch["labels"],
         "loss_mask": batch["loss_mask"],
-        "attention_mask": AttentionMask.of(
-            batch.get("attention_mask", AttentionMask(samples, columns, lo=batch.get("document_starts")))
-        ),
+        "attention_mask": mask if mask.lo is not None else replace(mask, lo=batch.get("document_starts")),
         "position_ids": batch["position_ids"],
     }
 

@@ -2,6 +2,7 @@
 #include "layer.h"
 
 #include "csrc/core/graph.h"
+#include "csrc/ops/ignored_labels.h"
 
 enum { WEIGHT };
 
@@ -52,8 +53,8 @@ static mg_tensor *run_lm_head(PyObject *self, mg_tensor *x, PyObject *labels, in
     if (!weight || !(x = mg_enter_tp_region(x, tp, tokens)))
         return NULL;
     if (labels != Py_None)
-        return mg_lm_head_loss(x, (mg_lm_head){weight, SELF->grad_scale, SELF->recomputes},
-                               mg_checked_indices("label", mg_py_as_tensor(labels), SELF->size), shard);
+        return mg_lm_head_loss_of_targets(x, (mg_lm_head){weight, SELF->grad_scale, SELF->recomputes},
+                               mg_py_as_tensor(labels), SELF->size, shard);
     mg_tensor *logits = mg_lm_head_logits(x, weight, SELF->grad_scale);
     return logits && !tp.group ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : logits;
 }

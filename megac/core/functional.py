@@ -19,6 +19,8 @@ maximum, minimum, clamp, matmul = Tensor.maximum, Tensor.minimum, Tensor.clamp, 
 reshape, transpose, flatten, numel = Tensor.reshape, Tensor.transpose, Tensor.flatten, Tensor.numel
 squeeze, unsqueeze = Tensor.squeeze, Tensor.unsqueeze
 
+IGNORED_LABEL = -100  # has a loss of 0, as in PyTorch
+
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A copy of an array. float64 becomes float32; integers and bools stay on the host unless a device is named."""

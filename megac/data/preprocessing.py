@@ -12,12 +12,14 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from megac.core.files import TERMINATING_SIGNALS
 from megac.core.textfiles import numbered_lines, parse_json_line, read_text, uncompressed_name
 from megac.errors import InputError
 from megac.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 FORMATS = "jsonl", "lines", "whole", "parquet"
 _PARQUET_ROWS = 64
@@ -180,10 +182,10 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield chunk
 
 
-_worker_encoder: Encoder
+_worker_encoder: Callable[[list[Record]], Any]
 
 
-def _start_worker(encoder: Encoder) -> None:
+def _start_worker(encoder: Callable[[list[Record]], Any]) -> None:
     def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
@@ -198,7 +200,7 @@ def _start_worker(encoder: Encoder) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-def _encode_in_worker(chunk: list[Record]) -> list[Encoded]:
+def _encode_in_worker(chunk: list[Record]) -> Any:
     """Ctrl-C interrupts a chunk. Between chunks it is ignored, since it could truncate a message to the parent."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -207,8 +209,8 @@ def _encode_in_worker(chunk: list[Record]) -> list[Encoded]:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generator[list[Encoded], None, None]:
-    """Yields, for each chunk of the input, one result for each key."""
+def encode(records: Iterable[Record], encoder: Callable[[list[Record]], T], workers: int) -> Generator[T, None, None]:
+    """Yields the encoder's result for each chunk of the input."""
     chunks = _chunks(records)
     # The first chunk runs here: a small corpus starts no process, and a wrong key or format is refused at once.
     yield from map(encoder, chunks if workers == 1 else islice(chunks, 1))
@@ -216,7 +218,7 @@ def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generat
         return
     # Forked workers share the tokenizer, and do not run the caller's script again. They start with the first task.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
-    pending: deque[Future[list[Encoded]]] = deque()
+    pending: deque[Future[T]] = deque()
     sizes: deque[int] = deque()
     try:
         for chunk in chunks:

@@ -21,6 +21,7 @@ from megac.flags import (
     model,
     mtp,
     parallel,
+    sft,
     training,
     unsupported,
 )
@@ -86,7 +87,7 @@ class _RecordingGroup:
 
 def build_parser() -> FlagParser:
     parser = FlagParser()
-    for module in (unsupported, model, fp8, mla, parallel, training, *_FAMILIES):
+    for module in (unsupported, model, fp8, mla, parallel, training, sft, *_FAMILIES):
         module.add_flags(parser)
     return parser
 
@@ -160,9 +161,10 @@ def _resolve(args: Namespace) -> None:
     fp8.resolve(args)
     training.check_checkpoint_and_profile_flags(args)
     start = _find_start_checkpoint(args)
-    for module in (*_FAMILIES, training):
+    for module in (*_FAMILIES, sft, training):
         module.resolve(args)
     model.resolve(args, start, {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
+    sft.set_chat_template(args)
     experts.refuse_unimplemented(args)
     parallel.resolve(args)
 

@@ -7,6 +7,7 @@ import numpy as np
 from megac import _C, mpu, nn
 from megac._C import Tensor
 from megac.autograd import Function
+from megac.core.functional import IGNORED_LABEL
 from megac.distributed.comm import TensorMapping
 from megac.model.config import ModelConfig
 from megac.model.forward_context import get_forward_context
@@ -115,10 +116,10 @@ def compute_logits(output_layer: Any, hidden: Tensor, tokens: int, vocab_size: i
 
 
 def compute_losses(output_layer: Any, hidden: Tensor, labels: Tensor, vocab_size: int) -> Tensor:
-    """Returns each token's cross-entropy."""
+    """Returns each token's cross-entropy, or 0 for an IGNORED_LABEL."""
     if _accepts_labels(output_layer):
         return output_layer(hidden, labels, len(labels))
-    if (wrong := labels[(labels < 0) | (labels >= vocab_size)]).numel():
+    if (wrong := labels[((labels < 0) & (labels != IGNORED_LABEL)) | (labels >= vocab_size)]).numel():
         raise IndexError(f"label {wrong[0].item()} is outside [0, {vocab_size})")
     logits = compute_logits(output_layer, hidden, len(labels), vocab_size, gathered=False)
     return vocab_parallel_cross_entropy(logits, labels)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from megac import _C, mpu
 from megac._C import Tensor
 from megac.autograd import no_grad
-from megac.core.functional import as_tensor
+from megac.core.functional import IGNORED_LABEL, as_tensor
 from megac.distributed.comm import TensorMapping
 from megac.model.config import ModelConfig
 from megac.model.embedding import compute_losses
@@ -80,6 +80,8 @@ class MultiTokenPredictionBlock(Module):
         config, depths = self.config, len(mtp_symbols(self.config))
         mask = as_tensor(np.ones((batch.samples, batch.columns), bool) if loss_mask is None else loss_mask)
         mask = mask.detach().to(hidden.device).float()
+        if (is_ignored := as_tensor(labels) == IGNORED_LABEL).any():
+            mask = mask.masked_fill(is_ignored, 0)
         unshifted_count, is_last = mask.sum(), _is_last_of_sequence(batch)
         shifted = [batch.pack(each) for each in (tokens, labels, mask)]
         hidden = hidden.detach() if config.mtp_detach_heads else hidden

@@ -30,6 +30,7 @@ _MODULES = {
     "NullTokenizer": "megac.tokenizer.base",
     "GPT2BPETokenizer": "megac.tokenizer.huggingface",
     "HuggingFaceTokenizer": "megac.tokenizer.huggingface",
+    "SFTTokenizer": "megac.tokenizer.huggingface",
     "GPTSentencePieceTokenizer": "megac.tokenizer.sentencepiece",
     "SentencePieceTokenizer": "megac.tokenizer.sentencepiece",
     "Llama2Tokenizer": "megac.tokenizer.sentencepiece",

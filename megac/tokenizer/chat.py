@@ -118,9 +118,13 @@ class ChatTemplate:
         return [match[0] for match in matches if match]
 
     @cached_property
+    def end_tokens(self) -> set[int]:
+        """Every id that may end a turn."""
+        return {*self.tokenizer.end_tokens, *(self.tokenizer.added_tokens[text].id for text in self.closing_tokens)}
+
+    @cached_property
     def _end_texts(self) -> set[str]:
-        ids = set(self.tokenizer.end_tokens)
-        return {*self.closing_tokens, *(text for text, token in self.tokenizer.added_tokens.items() if token.id in ids)}
+        return {text for text, token in self.tokenizer.added_tokens.items() if token.id in self.end_tokens}
 
     @cached_property
     def _to_escape(self) -> tuple[re.Pattern[str], re.Pattern[str]]:

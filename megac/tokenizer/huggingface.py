@@ -281,3 +281,7 @@ class HuggingFaceTokenizer(_FastTokenizer):
     def from_args(cls, args: Namespace) -> Self:
         omits_special_tokens = getattr(args, "tokenizer_hf_no_include_special_tokens", False)
         return cls(required_flag(args, "tokenizer_model"), add_special_tokens=not omits_special_tokens)
+
+
+class SFTTokenizer(HuggingFaceTokenizer):
+    """Megatron's tokenizer for --sft. Its --sft-tokenizer-prompt-format becomes the chat template."""

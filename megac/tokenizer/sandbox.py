@@ -68,8 +68,7 @@ _workers: dict[int, _Worker] = {}  # by process id, since a forked child must no
 
 
 @atexit.register
-def stop_worker() -> None:
-    """Ends the child process. The next rendering starts another."""
+def _stop_worker() -> None:
     if worker := _workers.get(os.getpid()):
         worker.stop()
 
