@@ -11,7 +11,7 @@ from megac.core.files import write_files
 from megac.errors import InputError
 from megac.glm import GLMTokenizer
 from megac.tokenizer import ByteTokenizer, NullTokenizer, Tokenizer, converters
-from megac.tokenizer.base import BYTES_TO_UNICODE
+from megac.tokenizer.base import BYTES_TO_UNICODE, TOKENIZER_CONFIG_FILE
 from megac.tokenizer.folder import (
     ADDED_TOKEN_FLAGS,
     CHAT_TEMPLATE_FILES,
@@ -19,7 +19,6 @@ from megac.tokenizer.folder import (
     GENERIC_CLASS,
     GENERIC_MODEL_TYPES,
     SPM_FILE,
-    TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     VOCAB_FILE,
     TokenizerFolder,
@@ -67,12 +66,18 @@ def _special_added_tokens(tokenizer: Tokenizer) -> dict[int, tokenizers.AddedTok
     return {token: tokenizers.AddedToken(name, special=True) for name, token in names.items()}
 
 
-def _sentencepiece_settings(tokenizer: GPTSentencePieceTokenizer) -> dict[str, Any]:
+def _chat_tokens(tokenizer: Tokenizer) -> dict[int, tokenizers.AddedToken]:
+    """Returns the special tokens that transformers must recognize inside a text, so that a chat template works."""
+    return {token.id: tokenizers.AddedToken(text, special=True) for text, token in tokenizer.added_tokens.items()}
+
+
+def _sentencepiece_settings(tokenizer: GPTSentencePieceTokenizer, chats: bool) -> dict[str, Any]:
+    added = _chat_tokens(tokenizer) if chats else _special_added_tokens(tokenizer)
     return _named_special_tokens(tokenizer) | {
         "tokenizer_class": _SENTENCEPIECE,
         "special_tokens_pattern": "bos" if tokenizer.prefix_and_suffix[0] else "none",
-        "split_special_tokens": not _special_added_tokens(tokenizer),
-        "added_tokens_decoder": _added_tokens_decoder(_special_added_tokens(tokenizer)),
+        "split_special_tokens": not added,
+        "added_tokens_decoder": _added_tokens_decoder(added),
         "legacy": True,
     }
 
@@ -81,7 +86,8 @@ def _read_sentencepiece(source: TokenizerFolder) -> Tokenizer:
     """Reads what `export_files` wrote, or a tokenizer.model without settings, which is taken to be Llama 2's."""
     for tokenizer_class in (Llama2Tokenizer, GPTSentencePieceTokenizer, SentencePieceTokenizer):
         tokenizer = tokenizer_class(source.path / SPM_FILE)
-        if not source.settings or _sentencepiece_settings(tokenizer).items() <= source.settings.items():
+        exports = (_sentencepiece_settings(tokenizer, chats) for chats in (False, True))
+        if not source.settings or any(settings.items() <= source.settings.items() for settings in exports):
             return tokenizer
     raise InputError(
         f"{source.path / TOKENIZER_CONFIG_FILE}: tokenizer_class {_SENTENCEPIECE} with these settings is not supported"
@@ -161,6 +167,12 @@ def _fast_tokenizer_of(tokenizer: Tokenizer) -> tokenizers.Tokenizer | None:
     )
 
 
+def _later_template(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The chat template that is not in the tokenizer's own files, as a part of tokenizer_config.json."""
+    template = tokenizer.imported.get(TOKENIZER_CONFIG_FILE, {}).get("chat_template")
+    return {"chat_template": template} if template else {}
+
+
 def _original_settings(tokenizer: Tokenizer, scratch: Path) -> dict[str, Any]:
     """Returns the tokenizer's original tokenizer_config.json, plus the special tokens that its class implies."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
@@ -171,7 +183,8 @@ def _original_settings(tokenizer: Tokenizer, scratch: Path) -> dict[str, Any]:
         }
     write_files(scratch, tokenizer.files)
     source = TokenizerFolder(scratch / TOKENIZER_FILE)
-    return CLASSES.get(source.stated_class, {}) | source.settings | {"tokenizer_class": source.stated_class}
+    settings = CLASSES.get(source.stated_class, {}) | source.settings | {"tokenizer_class": source.stated_class}
+    return settings | _later_template(tokenizer)
 
 
 def _export_settings(tokenizer: Tokenizer, fast: tokenizers.Tokenizer, original: dict[str, Any]) -> dict[str, Any]:
@@ -181,6 +194,7 @@ def _export_settings(tokenizer: Tokenizer, fast: tokenizers.Tokenizer, original:
     """
     added = fast.get_added_tokens_decoder()
     split_special = tokenizer.settings.get("split_special_tokens", not any(token.special for token in added.values()))
+    split_special = split_special and not _later_template(tokenizer)
     known = {token.content for token in added.values()}
 
     def keeps_ids(token: Any) -> bool:
@@ -216,16 +230,20 @@ def _class_keeps_ids(folder: Path, name: str, tokenizer: Tokenizer, split_specia
 
 def export_files(tokenizer: Tokenizer, forced_class: str | None = None) -> Files:
     """Returns the files to export, or no files if `forced_class` would give different ids."""
+    chats = bool(_later_template(tokenizer))
     if (fast := _fast_tokenizer_of(tokenizer)) is None:
         assert isinstance(tokenizer, GPTSentencePieceTokenizer)
-        settings = {**tokenizer.imported.get(TOKENIZER_CONFIG_FILE, {}), **_sentencepiece_settings(tokenizer)}
+        settings = {**tokenizer.imported.get(TOKENIZER_CONFIG_FILE, {}), **_sentencepiece_settings(tokenizer, chats)}
         return {} if forced_class else tokenizer.files | {TOKENIZER_CONFIG_FILE: _json(settings)}
     if not (isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.add_special_tokens):
         set_post_processor(fast, *tokenizer.prefix_and_suffix)
+    if chats and not isinstance(tokenizer, HuggingFaceTokenizer):
+        fast.add_tokens(list(_chat_tokens(tokenizer).values()))
+    own = {name: text for name, text in tokenizer.files.items() if not (chats and name.endswith(".jinja"))}
     with TemporaryDirectory() as scratch:
         settings = _export_settings(tokenizer, fast, _original_settings(tokenizer, Path(scratch)))
         name = forced_class or settings["tokenizer_class"]
-        files = tokenizer.files | {
+        files = own | {
             TOKENIZER_FILE: fast.to_str().encode(),
             TOKENIZER_CONFIG_FILE: _json(settings | {"tokenizer_class": name}),
         }
