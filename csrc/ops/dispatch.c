@@ -24,6 +24,7 @@ mg_tensor *mg_sort_by_rank(mg_tensor *destinations, mg_dispatch_plan *plan) {
     const mg_expert_sort_args args = {.rows = {.tokens = mg_rows(destinations),
                                                .top_k = (int)ranks,
                                                .experts = (int)ranks,
+                                               .capacity = slots,
                                                .offsets = mg_data(offsets),
                                                .row = mg_data(plan->rows),
                                                .token = mg_data(plan->tokens),

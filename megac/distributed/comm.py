@@ -87,7 +87,7 @@ class ProcessGroup(_C.ProcessGroup):
         return self._run(Collective.ALL_TO_ALL, _C.full(x.shape, 0, x.dtype, x.device), x)
 
     def all_gather_counts(self, counts: Tensor, worst_case: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-        """Every member's counts, as the rows of an array. This waits for the device.
+        """Every member's counts, stacked on the host. This waits for the device.
 
         A dry run computes no counts, and takes `worst_case()` instead.
         """

@@ -60,8 +60,11 @@ class Experts(Module):
         self.activation, self.gate = ACTIVATIONS[config.activation], GATES[config.gate]
         self.adds_output_bias, self.weights_on_input = tp.rank == 0, config.moe_apply_probs_on_input
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Returns each token's weighted sum of its experts' outputs."""
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, max_rows: int = -1) -> Tensor:
+        """Returns each token's weighted sum of its experts' outputs.
+
+        `max_rows`, if known, is the number of the ids that name this rank's experts. It saves memory.
+        """
         fc1, fc2 = self.linear_fc1, self.linear_fc2
         if not (uses_forward_of(fc1, GroupedLinear) and uses_forward_of(fc2, GroupedLinear)):
             raise TypeError(
@@ -81,6 +84,7 @@ class Experts(Module):
             fc1_fp8=fc1.fp8,
             fc2_fp8=fc2.fp8,
             training=self.training,
+            max_rows=max_rows,
         )
 
 
@@ -129,9 +133,14 @@ class MoELayer(Module):
             _C.add_expert_load(self._counts, ids)
             self._has_counts = True
         y = x if self.fc1_latent_proj is None else call_linear(self.fc1_latent_proj, x)
-        y = self.token_dispatcher.run(self.experts, y, ids, weights, batch)
+        y = self.token_dispatcher.run(self._run_experts, y, ids, weights, batch)
         y = y if self.fc2_latent_proj is None else call_linear(self.fc2_latent_proj, y)
         return y if self.shared_experts is None else y + self.shared_experts(x, batch)
+
+    def _run_experts(self, x: Tensor, ids: Tensor, weights: Tensor, max_rows: int) -> Tensor:
+        """A user's own module takes only three arguments."""
+        options = {"max_rows": max_rows} if uses_forward_of(self.experts, Experts) else {}
+        return self.experts(x, ids, weights, **options)
 
     def _before_optimizer_step(self) -> None:
         """If several optimizers train the model, the first to step does this."""

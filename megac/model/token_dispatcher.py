@@ -5,6 +5,7 @@ runs the same collectives, forward and backward, whether it has tokens or not.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -12,13 +13,13 @@ from numpy.typing import NDArray
 
 from megac import _C, mpu
 from megac._C import Tensor
-from megac.distributed.comm import ProcessGroup, TensorMapping
+from megac.distributed.comm import TensorMapping
 from megac.errors import InputError
 from megac.model.config import ModelConfig
 from megac.model.forward_context import get_forward_context
 from megac.nn.batch import Batch
 
-RunExperts: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+RunExperts: TypeAlias = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # as Experts.forward
 _GATHER = TensorMapping.ALL_GATHER, TensorMapping.REDUCE_SCATTER
 _COPY = TensorMapping.IDENTITY, TensorMapping.ALL_REDUCE
 _SCATTER = TensorMapping.SCATTER, TensorMapping.ALL_GATHER
@@ -54,7 +55,7 @@ class TokenDispatcher:
         if not self.exchanges_tokens:
             enter = _GATHER if self.sequence_parallel else _COPY
             weights = weights if self.sequence_parallel else self.tp.apply_mapping(weights, *_COPY)
-            y = experts(self.tp.apply_mapping(x, *enter, batch.tokens), ids, weights)
+            y = experts(self.tp.apply_mapping(x, *enter, batch.tokens), ids, weights, -1)
             return self.tp.apply_mapping(y, enter[1], enter[0])
         if get_forward_context().is_generating:
             raise InputError(
@@ -73,10 +74,10 @@ class TokenDispatcher:
             y = self._through_all_gather(experts, x, choices, batch)
         return y if self.sequence_parallel else self.tp.apply_mapping(y, _SCATTER[1], _SCATTER[0], batch.tokens)
 
-    def _run_own_experts(self, experts: RunExperts, x: Tensor, choices: Tensor) -> Tensor:
+    def _run_own_experts(self, experts: RunExperts, x: Tensor, choices: Tensor, max_rows: int = -1) -> Tensor:
         """Other ranks' choices get the id -1, so that a user's own module need not know the layout."""
         ids, weights = _ids_in(choices), choices[:, : choices.size(1) // 2]
-        return experts(x, _C.where((ids >= self.own.start) & (ids < self.own.stop), ids, -1).int(), weights)
+        return experts(x, _C.where((ids >= self.own.start) & (ids < self.own.stop), ids, -1).int(), weights, max_rows)
 
     def _through_all_gather(self, experts: RunExperts, x: Tensor, choices: Tensor, batch: Batch) -> Tensor:
         """The hosts agree on the most rows of any rank, once for a micro-batch. That waits for no kernel."""
@@ -84,26 +85,27 @@ class TokenDispatcher:
             batch._most_dispatched_rows = max(self.group.all_gather_object(len(x)))
         rows = batch._most_dispatched_rows
         gathered = [self.group.apply_mapping(_pad_rows(each, rows), *_GATHER) for each in (x, choices)]
-        y = self._run_own_experts(experts, *gathered)
+        y = self._run_own_experts(experts, gathered[0], gathered[1])
         return self.group.apply_mapping(y, _GATHER[1], _GATHER[0])[: len(x)]
 
     def _through_all_to_all(self, experts: RunExperts, x: Tensor, choices: Tensor) -> Tensor:
         """A token goes once to each rank that has a shard of any of its experts."""
         group, ids = self.group, _ids_in(choices)
         shards, ranks = group.size // self.ep.size, Tensor(np.arange(group.size, dtype=np.int32), device=x.device)
-        is_needed = ((ids // len(self.own)).unsqueeze(2) == ranks // shards).any(1)
-        rows, tokens, offsets = _C.sort_by_rank(_C.where(is_needed, ranks, -1).int())
-
-        def worst_case() -> NDArray[np.int64]:
-            """All tokens of all ranks choose this rank's experts, and as many other ranks' as they can."""
-            chosen = (np.arange(group.size) // shards - self.ep.rank) % self.ep.size < ids.size(1)
-            return np.tile(chosen * len(x), (group.size, 1))
-
-        counts = group.all_gather_counts(offsets[1:] - offsets[:-1], worst_case)
-        sizes = Tensor(np.stack([counts[group.rank], counts[:, group.rank]]), np.int64, "cpu")
-        plan: tuple[ProcessGroup, Tensor, Tensor, Tensor] = group, rows, tokens, sizes
-        y = self._run_own_experts(experts, _C.dispatch(x, *plan), _C.dispatch(choices, *plan))
+        needed = ((ids // len(self.own)).unsqueeze(2) == ranks // shards).sum(1)  # [tokens, ranks]: how many experts
+        rows, tokens, offsets = _C.sort_by_rank(_C.where(needed > 0, ranks, -1).int())
+        own_counts = _C.cat([offsets[1:] - offsets[:-1], needed.sum(0).int()]).view(2, group.size)
+        counts = group.all_gather_counts(own_counts, partial(self._worst_counts, *ids.shape))
+        sent, received = counts[group.rank], counts[:, :, group.rank].T
+        plan = group, rows, tokens, Tensor(np.stack([sent[0], received[0]]), np.int64, "cpu")
+        y = self._run_own_experts(experts, _C.dispatch(x, *plan), _C.dispatch(choices, *plan), int(received[1].sum()))
         return _C.combine(y, *plan)
+
+    def _worst_counts(self, tokens: int, topk: int) -> NDArray[np.int64]:
+        """Bounds the rows and the choices that each rank sends to each, for the most memory on this one."""
+        owners = np.arange(self.group.size) // (self.group.size // self.ep.size)
+        rows = tokens * ((owners - self.ep.rank) % self.ep.size < topk)
+        return np.tile([rows, rows * min(topk, len(self.own))], (self.group.size, 1, 1))
 
 
 def _ids_in(choices: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from support.jobs import TINY, words
 from support.models import tiny_gpt
 from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac import checkpoint, mpu, nn, optim, zero
+from megac.flags import parse_args
 from megac.mpu import GroupName, get_group
 from megac.training.trainer import Trainer
 
@@ -82,7 +84,7 @@ def refusal(folder, name="weight", **description):
 def assert_memory_is_counted_by_replica_group():
     """At ZeRO-3 in fp32, a rank has its shard of 16 bytes for each element."""
     layer, ranks = Layer(), mpu.get_world_group().size
-    trainer = SimpleNamespace(args=SimpleNamespace(optimizer="adam", zero_stage=3))
+    trainer = SimpleNamespace(args=parse_args(words(TINY, "--zero-stage 3")), optimizer_provider=None)
     assert Trainer._training_bytes(trainer, layer.dense) == 16 * SIZE * SIZE // ranks
     assert Trainer._training_bytes(trainer, layer.stacked) == 16 * EXPERTS * SIZE * SIZE // ranks
 

@@ -124,3 +124,15 @@ def test_with_zero_and_the_pipeline_over_nccl():
     layouts = [f"{EP} --zero-stage 3 {RECOMPUTED}", f"{EP} {PP} --zero-stage 2", f"{EP} {SP}"]
     cases = [case(f"{each} {more}", "--device cuda") for each in layouts for more in ("", ALL_TO_ALL)]
     assert_train_alike(cases, 4, steps=1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["tensorwise", "delayed --fp8-param-gather", "blockwise"])
+def test_fp8_with_each_feature(recipe):
+    """Ranks scale their own shards, so layouts agree only within FP8's rounding: an eighth, in e5m2's gradients.
+
+    Every token takes every expert here, since that rounding would otherwise change some choices.
+    """
+    width = 256 if recipe == "blockwise" else 64
+    flags = f"{FP8} {recipe} --moe-router-topk 4 --hidden-size {width} --moe-ffn-hidden-size {width} --zero-stage 1"
+    assert_train_alike(cases_of(combinations(FEATURES, 1), 2, flags), 2, tolerance=1 / 8)

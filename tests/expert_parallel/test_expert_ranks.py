@@ -2,6 +2,7 @@
 
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -73,6 +74,41 @@ def rows_received():
     return seen["routed"][1].numpy(), seen["received"].numpy()
 
 
+class Normalized(optim.CustomOptimizer):
+    def update_parameter(self, weight, grad, state, group):
+        return weight - grad / grad.abs().amax()
+
+
+def updates_from_given_gradients():
+    """Stochastic rounding and a user's update of a whole tensor must see the same stack under any layout."""
+    rounding = optim.Precision(exp_avg="bf16", exp_avg_sq="bf16")
+    results = []
+    for make, state in (
+        (partial(optim.AdamW, precision=rounding), "exp_avg"),
+        (partial(Normalized, defaults={"lr": 1}), "master"),
+    ):
+        layer = new_model(params_dtype=megac.bfloat16, add_bias_linear=True).decoder.layers[0].mlp
+        experts = list(layer.experts.parameters())
+        optimizer = make(layer.experts)
+        for p in experts:
+            gradient = p.shard(np.random.default_rng(0).normal(size=p.whole_shape).astype(np.float32))
+            is_counted = p.split or not mpu.get_expert_tensor_parallel_rank()
+            (p.float() * gradient * bool(is_counted)).sum().backward()
+        optimizer.step()
+        results.append([p.gather(optimizer.read(p, state)) for p in experts])
+    return results
+
+
+def gradients_with_frozen_experts():
+    model = new_model(moe_token_dispatcher_type="alltoall", moe_aux_loss_coeff=(0.1, 0))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = ".router." in name
+    optimizer, replicas = optim.SGD(model, zero_stage=3), mpu.get_data_parallel_group()
+    for tokens in MODEL["tokens"][replicas.rank : 2 : replicas.size]:
+        model(tokens, labels=tokens).mean().backward()
+    return {p.name: optimizer.read(p, "grad").numpy() for p in optimizer.parameters}
+
+
 def peak_bytes_of(action):
     """In megac's allocator and NumPy's together, above what was there before."""
     before = _C.memory_stats()["allocated"]
@@ -104,6 +140,7 @@ def on_two_ranks(folder):
         results["megatron"] = [megatron_step(each, 0.2 / 2) for each in DISPATCHERS]
         results["uneven"] = [uneven_gradients(each) for each in DISPATCHERS]
         results["rows"], results["initial"] = rows_received(), [new_model().state_dict()]
+        results["updates"], results["frozen"] = updates_from_given_gradients(), gradients_with_frozen_experts()
         results["peaks"] = peaks_over_one_stack(folder / "wide")
         results["getters"] = mpu.get_expert_model_parallel_rank(), mpu.get_expert_model_parallel_world_size()
         with pytest.raises(megac.InputError, match="generation needs an expert_model_parallel_size of 1"):
@@ -183,6 +220,35 @@ def test_initial_weights_do_not_depend_on_the_layout(ranks):
     expected = new_model().state_dict()
     np.testing.assert_equal([rank["initial"] for rank in ranks], [[expected] * 2] * 2)
     assert len({expert.tobytes() for expert in expected[FC1]}) == len(expected[FC1])
+
+
+def test_stochastic_rounding_and_a_users_optimizer_do_not_depend_on_the_layout(ranks):
+    np.testing.assert_equal([rank["updates"] for rank in ranks], [updates_from_given_gradients()] * 2)
+
+
+def with_both_kinds_of_expert_parallelism(folder):
+    with layout(expert=2, expert_tensor=2):
+        checkpoint.save(folder, 1, new_model(add_bias_linear=True))
+        return updates_from_given_gradients(), checkpoint.load(folder).state_dict()
+
+
+@pytest.mark.long
+def test_a_stack_that_is_divided_along_two_axes(tmp_path):
+    expected = updates_from_given_gradients(), new_model(add_bias_linear=True).state_dict()
+    np.testing.assert_equal(on_ranks(4, with_both_kinds_of_expert_parallelism, tmp_path), [expected] * 4)
+    np.testing.assert_equal(checkpoint.load(tmp_path).state_dict(), expected[1])
+
+
+def test_routers_train_through_frozen_experts(ranks):
+    assert_all_close(ranks[1]["frozen"], gradients_with_frozen_experts())
+
+
+@pytest.mark.usefixtures("ranks")
+def test_a_tensor_in_parts_is_sliced_as_a_whole_one(folder):
+    stored, whole = checkpoint.find(folder / "wide").tensors()[FC1], new_model(**WIDE).state_dict()[FC1]
+    assert len(stored.parts) == 2
+    for key in np.s_[...], np.s_[-1], np.s_[9, 3:5], np.s_[5:12:3, :7], np.s_[4:4], np.s_[..., 2], np.s_[8:]:
+        np.testing.assert_equal(stored[key], whole[key], strict=True)
 
 
 def test_no_rank_builds_all_the_experts(ranks, folder):
