@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support.jobs import TINY, example, train, words
 from support.ranks import needs_mpi, on_ranks
@@ -32,35 +33,47 @@ def test_a_layout_that_cannot_work_is_refused(flags, message):
 
 
 SKEWED = f"""{EP} --num-experts 8 --moe-router-topk 1 --moe-router-pre-softmax --moe-router-force-biased -1000 --bf16
-    --num-layers 1 --moe-ffn-hidden-size 512 --seq-length 128 --max-position-embeddings 128 --micro-batch-size 4
-    --global-batch-size 8 --train-iters 1"""
+    --num-layers 1 --moe-ffn-hidden-size 1024 --seq-length 128 --max-position-embeddings 128 --train-iters 1"""
+SIZES = [f"--micro-batch-size {size} --global-batch-size {2 * size}" for size in (4, 8)]
+JOBS = [f"{SKEWED} {dispatcher} {size}" for dispatcher in ("", ALL_TO_ALL) for size in SIZES]
 
 
-def peaks_and_loads():
-    histories = (train(SKEWED, dispatcher).history for dispatcher in ("", ALL_TO_ALL))
-    return [(_C.memory_stats()["max_allocated"], history[0]["max expert load"]) for history in histories]
+def peak_and_load(flags):
+    load = train(flags).history[0]["max expert load"]
+    return _C.memory_stats()["max_allocated"], load
 
 
-def plan(*flags):
-    command = [sys.executable, "-m", "megac", "plan", "gpt", "--json", *words(TINY, *flags)]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+def run_jobs():
+    return [peak_and_load(flags) for flags in JOBS]
+
+
+def plans(*jobs):
+    """A plan takes the place of the CUDA device, so it needs a new process."""
+    program = "import json, sys; from megac import cli; [cli.main(argv) for argv in json.load(sys.stdin)]"
+    commands = json.dumps([["plan", "gpt", "--json", *words(TINY, flags)] for flags in jobs])
+    done = subprocess.run(
+        [sys.executable, "-c", program], input=commands, stdout=subprocess.PIPE, text=True, check=True
+    )
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 @needs_mpi
 def test_a_router_that_sends_every_token_to_one_expert_stays_within_the_plan():
-    for dispatcher, *ranks in zip(("", ALL_TO_ALL), *on_ranks(2, peaks_and_loads), strict=True):
-        (planned,), (peak, load) = plan(SKEWED, dispatcher)["job"]["stages"].values(), max(ranks)
-        assert load == 8 and 0.8 * planned["peak"] < peak <= planned["peak"], (peak, planned)
-        rows = 4 * 128 * (32 * 2 + 2 * 4 + 32 * 2)  # the input, the choices and the result
-        assert planned["sent"]["expert"] == pytest.approx(rows * (1 if dispatcher else 2), rel=0.01)
+    """A plan leaves out the kernels' workspace. That has a fixed size, so this compares what 512 more tokens add."""
+    planned = [each["job"]["stages"]["0"] for each in plans(*JOBS)]
+    peaks, loads = np.max(on_ranks(2, run_jobs), 0).T
+    found, expected = (np.diff(each)[::2] for each in (peaks, [each["peak"] for each in planned]))
+    assert (loads == 8).all() and (0.8 * expected < found).all() and (found <= expected).all(), (found, expected)
+    one_way = 512 * (32 * 2 + 2 * 4 + 32 * 2)  # the input, the choices and the result
+    assert [each["sent"]["expert"] for each in planned[::2]] == pytest.approx([2 * one_way, one_way], rel=0.01)
 
 
 @pytest.mark.long
 def test_the_search_lists_expert_parallel_layouts_whose_flags_reproduce_them():
     job = "--num-experts 8 --world-size 4 --global-batch-size 8"
-    layouts = [each for each in plan(job, "--card-gib 1")["layouts"] if each["expert"] > 1]
+    layouts = [each for each in plans(f"{job} --card-gib 1")[0]["layouts"] if each["expert"] > 1]
     assert {(each["tensor"], each["expert"], each["expert_tensor"]) for each in layouts} >= {(1, 4, 1), (2, 4, 1)}
-    assert plan(job, layouts[0]["flags"])["job"]["stages"] == layouts[0]["stages"]
+    assert plans(f"{job} {layouts[0]['flags']}")[0]["job"]["stages"] == layouts[0]["stages"]
 
 
 def waits_in_the_last_micro_batches():
