@@ -57,13 +57,17 @@ def plans(*jobs):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.long
 @needs_mpi
 def test_a_router_that_sends_every_token_to_one_expert_stays_within_the_plan():
-    """A plan leaves out the kernels' workspace. That has a fixed size, so this compares what 512 more tokens add."""
+    """A plan leaves out the kernels' workspace. That has a fixed size, so this compares what 512 more tokens add.
+
+    The plan is for a GPU, and on the CPU the host's tensors count too.
+    """
     planned = [each["job"]["stages"]["0"] for each in plans(*JOBS)]
     peaks, loads = np.max(on_ranks(2, run_jobs), 0).T
     found, expected = (np.diff(each)[::2] for each in (peaks, [each["peak"] for each in planned]))
-    assert (loads == 8).all() and (0.8 * expected < found).all() and (found <= expected).all(), (found, expected)
+    assert (loads == 8).all() and found == pytest.approx(expected, rel=0.01)
     one_way = 512 * (32 * 2 + 2 * 4 + 32 * 2)  # the input, the choices and the result
     assert [each["sent"]["expert"] for each in planned[::2]] == pytest.approx([2 * one_way, one_way], rel=0.01)
 

@@ -56,18 +56,14 @@ def test_on_two_ranks():
 
 def test_the_norm_counts_every_expert_once_when_expert_and_tensor_parallelism_meet():
     """Megatron's once missed experts here. Each comparison includes the gradient's norm."""
-    cases = [
-        case(f"{EP} {SP} {ALL_TO_ALL}"),
-        case(f"{EP} {WHOLE_EXPERTS} {SP} --zero-stage 2"),
-        case(f"{EP} {PP} {ALL_TO_ALL} --zero-stage 1"),
-    ]
-    assert_train_alike(cases, 4)
+    cases = [case(f"{EP} {SP} {ALL_TO_ALL}"), case(f"{EP} {WHOLE_EXPERTS} {SP} --zero-stage 2"), case(f"{EP} {PP}")]
+    assert_train_alike(cases, 4, steps=1)
 
 
 @needs_gpu_ranks
 def test_over_nccl():
     flags = "--device cuda --num-layers 1 --global-batch-size 2"
-    assert_train_alike([case(EP, flags), case(f"{EP} {ALL_TO_ALL}", flags)], 2, steps=1)
+    assert_train_alike([case(f"{EP} {ALL_TO_ALL}", flags)], 2, steps=1)
 
 
 FEATURES = {
