@@ -51,7 +51,8 @@ def read_decoder(
         hidden_dropout=0.0,
         attention_dropout=settings.get("attention_dropout", float, 0.0),
         **read_rope(settings, length, base, percent, is_latent),
-        **{"add_bias_linear": False} | specific,
+        add_bias_linear=specific.pop("add_bias_linear", False),
+        **specific,
     )
     if (rotated := int(config.rotary_size * config.rotary_percent)) % 2:
         settings.refuse(f"RoPE rotates {rotated} channels of a head, and only an even number is supported")
