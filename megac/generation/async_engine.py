@@ -45,6 +45,10 @@ class AsyncEngine:
         self._submitted: dict[int, tuple[Answer, int]] = {}  # not yet broadcast, each with its client
         self._unfinished: dict[int, Answer] = {}  # in the engine
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._is_stopping
+
     def submit(self, requests: Iterable[Request]) -> list[Answer]:
         """Queues all the requests and returns at once, or raises InputError or EngineUnavailable and queues none.
 

@@ -52,7 +52,7 @@ def check_request(request: Request, model: Any) -> None:
     if not (request.prompt or is_glm):
         raise InputError("the prompt is empty: start it with a token, such as the end of a document")
     vocab_size = sampled_vocab_size(model)
-    for token in (*request.prompt, *request.banned_after.values()):
+    for token in (*request.prompt, *request.banned_after.values(), *request.logit_bias):
         if not 0 <= token < vocab_size:
             raise InputError(f"token id {token} is outside the model's vocabulary of {vocab_size}")
     if (length := max_length_of(request, model)) > (limit := max_model_length(model)):

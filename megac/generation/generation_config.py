@@ -39,6 +39,12 @@ def token_ids(record: Mapping[str, Any], key: str, where: object) -> list[int]:
     return ids if isinstance(ids, list) else [ids]
 
 
+def bos_ids(tokenizer: Tokenizer) -> list[int]:
+    """The prompt for an empty text: an imported model's bos_token_id, or else the token that ends a text."""
+    named = token_ids(tokenizer.imported.get(GENERATION_CONFIG_FILE, {}), "bos_token_id", GENERATION_CONFIG_FILE)
+    return ([token for token in named if 0 <= token < tokenizer.vocab_size] or tokenizer.end_tokens)[:1]
+
+
 def keep_only_special_tokens(tokenizer: Tokenizer) -> None:
     """Drops every setting but bos_token_id and eos_token_id, for --no-generation-config."""
     record = tokenizer.imported.get(GENERATION_CONFIG_FILE, {})
@@ -59,9 +65,7 @@ class GenerationConfig:
                     f"the model's {GENERATION_CONFIG_FILE} sets {key}, which megac does not implement; "
                     "--no-generation-config generates without that file's settings"
                 )
-        vocab_size, self.eos_ids = (tokenizer.vocab_size, tokenizer.end_tokens) if tokenizer else (0, [])
-        bos = [token for token in token_ids(record, "bos_token_id", GENERATION_CONFIG_FILE) if 0 <= token < vocab_size]
-        self.bos_ids = (bos or self.eos_ids)[:1]  # the prompt for an empty text
+        self.bos_ids, self.eos_ids = (bos_ids(tokenizer), tokenizer.end_tokens) if tokenizer else ([], [])
         stops = self._get("stop_strings", _StopString | list[_StopString], [])
         self.stop_strings: list[str] = [stops] if isinstance(stops, str) else stops
 

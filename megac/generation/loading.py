@@ -1,4 +1,4 @@
-"""Loads the model of `megac generate` or `megac serve` on all ranks: from a checkpoint, or from Megatron's flags."""
+"""Loads the model of `megac generate`, `serve` or `eval` on all ranks: from a checkpoint, or from Megatron's flags."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from megac.generation.generation_config import GenerationConfig, keep_only_speci
 from megac.global_vars import print_rank_0
 from megac.model import LanguageModel
 from megac.model.models import build_model
-from megac.tokenizer import NullTokenizer
+from megac.tokenizer import NullTokenizer, read_chat_template
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
 
 # Megatron's scripts pass these to its server. They have no effect here, where each request has its own sampling params.
@@ -25,19 +25,24 @@ _IGNORED_FLAGS = (
 _FLAG_DEFAULTS = {"tokenizer_type": "GPT2BPETokenizer", "seq_length": 1, "micro_batch_size": 1}
 
 
-def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> None:
+def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True, generates: bool = True) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("--load", required=needs_checkpoint, metavar="DIR", help="a checkpoint")
     add("--ckpt-step", type=int, metavar="N", help="the iteration to load, if not the latest")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes a GPU if there is one")
-    add("--tensor-model-parallel-size", type=int, metavar="N", help="default: the world size / the pipeline size")
+    tensor = "default: the world size / the pipeline size" if generates else "further ranks share the data; default: 1"
+    add("--tensor-model-parallel-size", type=int, metavar="N", help=tensor)
     add("--pipeline-model-parallel-size", type=int, default=1, metavar="N", help="the number of pipeline stages")
     add("--distributed-timeout-minutes", type=pos_float, default=10, metavar="X", help="the timeout of collectives")
-    no_config = "of an imported model's generation_config.json, use only the tokens that start and end a text"
-    add("--no-generation-config", action="store_true", help=no_config)
-    impls = ["none", "local", "transformer_engine", "full_iteration"]
-    add("--cuda-graph-impl", choices=impls, default="local", help="none: a GPU decodes without CUDA graphs")
+    if generates:
+        no_config = "of an imported model's generation_config.json, use only the tokens that start and end a text"
+        add("--no-generation-config", action="store_true", help=no_config)
+        impls = ["none", "local", "transformer_engine", "full_iteration"]
+        add("--cuda-graph-impl", choices=impls, default="local", help="none: a GPU decodes without CUDA graphs")
+        add("--chat-template", metavar="FILE", help="a Jinja file, or the word basic, in place of the tokenizer's own")
+    else:
+        parser.set_defaults(no_generation_config=True, chat_template=None)
     precision = group.add_mutually_exclusive_group()
     for flag, dtype in {"--fp32": float32, "--bf16": bfloat16, "--fp16": float16}.items():
         precision.add_argument(
@@ -45,25 +50,26 @@ def add_model_flags(parser: ArgumentParser, needs_checkpoint: bool = True) -> No
         )
 
 
-def _initialize_parallel(args: Namespace) -> None:
-    """All ranks together hold one copy of the model, so there is no data parallelism."""
+def _initialize_parallel(args: Namespace, generates: bool = True) -> None:
+    """To generate, all ranks together hold one copy of the model. Evaluation has data parallelism too."""
     ranks, stages, tensor = launch_env.size(), args.pipeline_model_parallel_size, args.tensor_model_parallel_size
     if tensor is None:
-        tensor = max(ranks // max(stages, 1), 1)
-    if stages < 1 or tensor * stages != ranks:
+        tensor = max(ranks // max(stages, 1), 1) if generates else 1
+    if min(stages, tensor) < 1 or ranks % (tensor * stages) or (generates and tensor * stages != ranks):
         raise InputError(
-            f"--tensor-model-parallel-size {tensor} times --pipeline-model-parallel-size {stages} must be the number "
-            f"of ranks, which is {ranks}; start more with `megac launch`"
+            f"--tensor-model-parallel-size {tensor} times --pipeline-model-parallel-size {stages} must "
+            f"{'be' if generates else 'divide'} the number of ranks, which is {ranks}; start more with `megac launch`"
         )
     set_device(args.device)
     mpu.initialize_model_parallel(tensor, stages, timeout_minutes=args.distributed_timeout_minutes)
 
 
-def load_model(args: Namespace) -> LanguageModel:
+def load_model(args: Namespace, generates: bool = True) -> LanguageModel:
     """Loads this rank's part of the checkpoint that --load names. Every rank must call."""
-    _initialize_parallel(args)
+    _initialize_parallel(args, generates)
     model = checkpoint.load(args.load, args.ckpt_step, dtype=args.dtype)
     _apply_generation_config(model, checkpoint.find(args.load, args.ckpt_step), args)
+    _apply_chat_template(model, args)
     return model
 
 
@@ -84,6 +90,14 @@ def _apply_generation_config(model: LanguageModel, source: checkpoint.Checkpoint
         if args.no_generation_config:
             keep_only_special_tokens(model.tokenizer)
         GenerationConfig(model.tokenizer).request_settings(())  # raises for a bad setting now, and on every rank
+
+
+def _apply_chat_template(model: LanguageModel, args: Namespace) -> None:
+    if args.chat_template is not None:
+        if model.tokenizer is None:
+            raise InputError("--chat-template needs a model with a tokenizer")
+        model.tokenizer.set_chat_template(read_chat_template(args.chat_template))
+        model.tokenizer.chat_template()  # refuses a tokenizer that cannot use one
 
 
 def _add_ignored_flags(parser: ArgumentParser) -> None:
@@ -125,4 +139,5 @@ def model_from_flags(args: Namespace, flags: Sequence[str]) -> LanguageModel:
         _apply_generation_config(model, source, args)
     else:
         print_rank_0("WARNING: without --load, the weights are random")
+    _apply_chat_template(model, args)
     return model.eval()

@@ -4,7 +4,7 @@ Sequences share a forward pass only where every kernel is batch-invariant, so no
 A GEMM of up to SKINNY_GEMM_ROWS rows is batch-invariant on every backend.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -39,10 +39,12 @@ class Penalties(NamedTuple):
     repetition_penalty: float
     seen_tokens: Sequence[int]
     banned_tokens: Sequence[int]
+    biases: Mapping[int, float]  # by token: its logit bias, less its presence and frequency penalties
 
     def apply(self, logits: NDArray[np.float32]) -> None:
         seen, penalty = logits[list(self.seen_tokens)], self.repetition_penalty
         logits[list(self.seen_tokens)] = np.where(seen < 0, seen * penalty, seen / penalty)
+        logits[list(self.biases)] += np.fromiter(self.biases.values(), np.float32)
         logits[[token for token in self.banned_tokens if 0 <= token < len(logits)]] = _BANNED_LOGIT
 
 

@@ -25,6 +25,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "seed": (Integral, 0, 2**64 - 1),
     "min_tokens": (Integral, 0, MAX_POSITIONS),
     "repetition_penalty": (Real, 0.01, 100),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
     "top_logprobs": (Integral, 0, 128),
     "beam_width": (Integral, 0, 64),
     "length_penalty": (Real, -10, 10),
@@ -38,6 +40,15 @@ def _token_ids(name: str, values: Any) -> tuple[int, ...]:
     except TypeError:
         pass
     raise InputError(f"{name} is {values!r:.60}, expected a list of token ids")
+
+
+def _logit_bias(given: Any) -> dict[int, float]:
+    if not isinstance(given, Mapping) or not all(
+        isinstance(bias, Real) and not isinstance(bias, bool) and -100 <= bias <= 100  # type: ignore[operator]
+        for bias in given.values()
+    ):
+        raise InputError(f"logit_bias is {given!r:.60}, expected a dict from token id to a number from -100 to 100")
+    return dict(zip(_token_ids("logit_bias", given), map(float, given.values()), strict=True))
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,9 @@ class Request:
     repetition_penalty: float = 1.0  # for each token so far, divides a positive logit and multiplies a negative one
     banned_tokens: Sequence[int] = ()
     min_tokens: int = 0  # until there are this many, no stop token is sampled
+    presence_penalty: float = 0.0  # subtracted from the logit of each token that has been generated
+    frequency_penalty: float = 0.0  # the same, once for each time that it was
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to these tokens' logits
 
     def __post_init__(self) -> None:
         if not isinstance(self.stop_sequences, Iterable):
@@ -73,6 +87,7 @@ class Request:
             "prompt": _token_ids("the prompt", self.prompt),
             "stop_tokens": _token_ids("stop_tokens", self.stop_tokens),
             "banned_tokens": _token_ids("banned_tokens", self.banned_tokens),
+            "logit_bias": _logit_bias(self.logit_bias),
             "stop_sequences": tuple(_token_ids("a stop sequence", each) for each in self.stop_sequences),
             "banned_after": dict(_token_ids("an entry of banned_after", pair) for pair in self.banned_after.items()),  # type: ignore[misc]
         }
@@ -92,6 +107,8 @@ class Request:
                 "a beam search takes no repetition_penalty, banned_tokens or min_tokens; if the model's "
                 "generation_config.json set them, pass --no-generation-config"
             )
+        if self.beam_width and (self.presence_penalty or self.frequency_penalty or self.logit_bias):
+            raise InputError("a beam search takes no presence_penalty, frequency_penalty or logit_bias")
 
     @property
     def is_greedy(self) -> bool:

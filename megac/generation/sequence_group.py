@@ -4,6 +4,7 @@ The logic is a generator. It yields the prefill or the decode steps that it need
 the engine can batch them with those of other requests.
 """
 
+from collections import Counter
 from collections.abc import Generator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -106,9 +107,13 @@ class SequenceGroup:
     def _penalties(self, step: int) -> Penalties | None:
         request, penalty = self.request, self.request.repetition_penalty
         banned = (*request.banned_tokens, *(request.stop_tokens if step < request.min_tokens else ()))
-        if penalty == 1 and not banned:
+        biases = dict(request.logit_bias)
+        if request.presence_penalty or request.frequency_penalty:
+            for token, count in Counter(each.id for each in self.answer.tokens if not each.is_prompt).items():
+                biases[token] = biases.get(token, 0) - request.presence_penalty - count * request.frequency_penalty
+        if penalty == 1 and not banned and not biases:
             return None
-        return Penalties(penalty, list({*request.prompt, *self.answer.ids}) if penalty != 1 else [], banned)
+        return Penalties(penalty, list({*request.prompt, *self.answer.ids}) if penalty != 1 else [], banned, biases)
 
     def _sample(
         self, prompt: Prompt, output: SamplerOutput, stops: set[int], hidden_stops: Sequence[int]
