@@ -1,4 +1,4 @@
-"""Serve a model over HTTP, with Megatron's PUT /api and OpenAI's /v1/completions."""
+"""Serve a model over HTTP, with Megatron's PUT /api and OpenAI's completions and chat completions."""
 
 import argparse
 import logging

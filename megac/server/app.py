@@ -13,9 +13,12 @@ from werkzeug.exceptions import Forbidden, HTTPException, NotFound, RequestEntit
 
 from megac.errors import InputError
 from megac.generation.async_engine import EngineUnavailable
+from megac.server import tokenizer_api
+from megac.server.chat_completions import ChatCall
+from megac.server.completions import CompletionCall
 from megac.server.handler import ClientDisconnected, GenerationFailed, RequestHandler, parse_json_body
 from megac.server.megatron_api import GenerateCall
-from megac.server.openai_api import CompletionCall
+from megac.server.openai_api import OpenAICall
 
 LOG = logging.getLogger("megac.requests")
 _LOGGED_CHARACTERS = 1000
@@ -27,7 +30,7 @@ _STATUS_CODES: dict[type[Exception], int] = {
     EngineUnavailable: 503,
 }
 
-Call = TypeVar("Call", GenerateCall, CompletionCall)
+Call = TypeVar("Call", GenerateCall, CompletionCall, ChatCall)
 
 
 def create_app(handler: RequestHandler, max_body_bytes: int, loopback_name: str | None) -> Flask:
@@ -63,11 +66,30 @@ def create_app(handler: RequestHandler, max_body_bytes: int, loopback_name: str 
     @app.post("/completions")
     @app.post("/v1/completions")
     def completions() -> Response:
-        call = submit(CompletionCall, parse_json_body(request.get_data()))
-        if not call.body.stream:
-            return _json_response(call.response(_disconnect_check()))
-        events = _server_sent_events(call.chunks(_disconnect_check()))
-        return Response(events, headers={"Cache-Control": "no-cache"}, mimetype="text/event-stream")
+        return _openai_response(submit(CompletionCall, parse_json_body(request.get_data())))
+
+    @app.post("/chat/completions")
+    @app.post("/v1/chat/completions")
+    def chat_completions() -> Response:
+        return _openai_response(submit(ChatCall, parse_json_body(request.get_data())))
+
+    @app.get("/tokenizer_info")
+    def tokenizer_info() -> Response:
+        return _json_response(tokenizer_api.tokenizer_info(handler))
+
+    @app.post("/tokenize")
+    def tokenize() -> Response:
+        return _json_response(tokenizer_api.tokenize(parse_json_body(request.get_data()), handler))
+
+    @app.post("/detokenize")
+    def detokenize() -> Response:
+        return _json_response(tokenizer_api.detokenize(parse_json_body(request.get_data()), handler))
+
+    @app.get("/health")
+    def health() -> Response:
+        if handler.engine.is_stopping:
+            raise EngineUnavailable("the engine is stopping")
+        return _json_response({"status": "ok"})
 
     model = {"id": handler.model_name, "object": "model", "created": int(time.time()), "owned_by": "megac"}
 
@@ -119,6 +141,13 @@ def _json_response(value: Any, status: int = 200) -> Response:
     return Response(json.dumps(value) + "\n", status, mimetype="application/json")
 
 
+def _openai_response(call: OpenAICall) -> Response:
+    if not call.is_streamed:
+        return _json_response(call.response(_disconnect_check()))
+    events = _server_sent_events(call.chunks(_disconnect_check()))
+    return Response(events, headers={"Cache-Control": "no-cache"}, mimetype="text/event-stream")
+
+
 def _server_sent_events(chunks: Iterator[dict[str, Any]]) -> Iterator[str]:
     """A failure becomes an event too, because the status code has been sent by then."""
     try:
@@ -141,7 +170,10 @@ def _error_response(error: Exception) -> Response:
         return _json_response(_error_body(str(error), status), status)
     message, status = error.description or error.name, error.code or 500
     if error is request.routing_exception:
-        message = "this server answers PUT /api, POST /v1/completions and GET /v1/models"
+        message = (
+            "this server answers PUT /api; POST /v1/completions, /v1/chat/completions, /tokenize and /detokenize; "
+            "and GET /v1/models, /tokenizer_info and /health"
+        )
     elif isinstance(error, RequestEntityTooLarge):
         message = f"the body is longer than the limit of {request.max_content_length} bytes"
     response = _json_response(_error_body(message, status), status)

@@ -1,6 +1,7 @@
-"""What both APIs share: typed request bodies, the model's tokenizer, the limits on a request, and its failures."""
+"""What all the APIs share: typed request bodies, the model's tokenizer, the limits on a request, and its failures."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
@@ -17,6 +18,7 @@ from megac.generation.generation_config import GenerationConfig
 from megac.generation.model_runner import sampled_vocab_size
 from megac.glm import GLMTokenizer
 from megac.tokenizer import NullTokenizer
+from megac.tokenizer.base import BYTES_TO_UNICODE
 
 MAX_PROMPTS = 128
 POLL_SECONDS = 0.1  # between two checks that the client is still connected
@@ -96,6 +98,20 @@ class RequestHandler:
         """The token is detokenized after a word, because some tokenizers drop a space at the start of a text."""
         word = self.tokenizer.detokenize(self._some_word)
         return self.tokenizer.detokenize([*self._some_word, token])[len(word) :]
+
+    def token_name(self, token: int) -> str:
+        """A token that is part of a character is named by its id. As text, all of those would be U+FFFD."""
+        text = self.token_text(token)
+        return f"token_id:{token}" if "\ufffd" in text else text
+
+    def token_bytes(self, token: int) -> bytes:
+        """For part of a character, they are read from the vocabulary: a byte's token, or byte-level BPE's letters."""
+        text, piece = self.token_text(token), self.tokenizer.piece(token)
+        if "\ufffd" in text and (byte := re.fullmatch("<0x([0-9A-F]{2})>", piece)):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and set(piece) <= set(BYTES_TO_UNICODE):
+            return bytes(map(BYTES_TO_UNICODE.index, piece))
+        return text.encode()
 
     @cached_property
     def newline_and_colon_tokens(self) -> dict[int, str]:

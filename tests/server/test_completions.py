@@ -4,12 +4,11 @@ import json
 
 import numpy as np
 import pytest
-import sentencepiece
 from support.decoding import small_model
 from support.jobs import MEGATRON
-from support.serving import in_process, reciting
+from support.serving import in_process, reciting, tokenizer_with_bos
 
-from megac.tokenizer.sentencepiece import Llama2Tokenizer
+import megac
 
 openai = pytest.importorskip("openai", reason="the client comes with the [test] extra")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI has deprecated this endpoint
@@ -69,6 +68,18 @@ def test_prompts_come_as_texts_or_ids_and_each_gets_n_samples(server):
     assert completed(server, prompt=ids[1], **sampling).choices[0].text == found[2]
 
 
+def test_the_penalties_and_the_logit_bias_reach_the_sampler(server):
+    def text(**fields):
+        return completed(server, prompt="The green", max_tokens=12, **fields).choices[0].text
+
+    model = server.engine.model
+    prompt, plain = model.tokenizer.tokenize("The green"), text()
+    for name, value in {"presence_penalty": 2, "frequency_penalty": 2, "repetition_penalty": 3}.items():
+        (ids,) = megac.generate(model, [prompt], 12, **{name: value})
+        assert text(extra_body={name: value}) == model.tokenizer.detokenize(ids[2:]) != plain
+    assert text(logit_bias={str(prompt[1]): 100}) == " green" * 12
+
+
 def test_an_empty_prompt_starts_a_document(server):
     assert completed(server, prompt="", max_tokens=3, echo=True).choices[0].text == "The tall heron"
 
@@ -103,10 +114,8 @@ def test_a_stream_never_splits_a_character():
 
 
 def test_a_tokenizer_that_adds_bos_and_drops_the_first_space(tmp_path):
-    options = {"vocab_size": 330, "model_type": "bpe", "byte_fallback": True, "num_threads": 1, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(input=MEGATRON / "corpus.jsonl", model_prefix=tmp_path / "m", **options)
     model = small_model("llama", vocab_size=330)
-    model.tokenizer = Llama2Tokenizer(tmp_path / "m.model")
+    model.tokenizer = tokenizer_with_bos(tmp_path)
     with in_process(model) as client:
         (text,) = client.api(prompts=["the tall heron"], tokens_to_generate=16, top_k=1)["text"]
         (echoed,) = completed(client, prompt="the tall heron", echo=True, logprobs=0).choices
@@ -128,7 +137,10 @@ def test_a_tokenizer_that_adds_bos_and_drops_the_first_space(tmp_path):
         ({"seed": 2**64}, "seed is 18446744073709551616"),
         ({"stream_options": {"include_usage": "yes"}}, "stream_options is .*include_usage"),
         ({"logprobs": 21}, "logprobs is 21"),
-        ({"presence_penalty": 0.5}, "presence_penalty is 0.5"),
+        ({"presence_penalty": 2.5}, "presence_penalty is 2.5"),
+        ({"logit_bias": {"a": 1}}, "logit_bias must be"),
+        ({"logit_bias": {"330": 1}}, "token id 330 is outside"),
+        ({"suffix": "a"}, "suffix is .*implements only"),
         ({"extra_body": {"min_p": 0.1}}, "min_p.* is not a field"),
     ],
 )

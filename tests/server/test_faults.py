@@ -20,7 +20,8 @@ ENDLESS = [
 ]
 API_FIELDS = """prompts tokens_to_generate logprobs add_BOS stop_on_eol stop_on_double_eol prevent_newline_after_colon
     no_log temperature top_k top_p top_p_decay top_p_bound random_seed beam_width stop_token length_penalty"""
-COMPLETION_FIELDS = "model prompt max_tokens temperature top_p top_k n seed stop echo logprobs stream_options best_of"
+COMPLETION_FIELDS = """model prompt max_tokens temperature top_p top_k n seed stop echo logprobs stream_options best_of
+    presence_penalty frequency_penalty repetition_penalty logit_bias"""
 
 
 def assert_works(client):
@@ -72,6 +73,8 @@ def test_a_huge_body_is_refused_before_it_is_sent(server):
         ("PUT", "/api", API_FIELDS, GOOD | {"top_k": 0, "top_p": 0.9}),
         ("PUT", "/api", "prompts tokens_to_generate stop_token length_penalty", GOOD | {"beam_width": 2}),
         ("POST", "/completions", COMPLETION_FIELDS, {"prompt": "The", "max_tokens": 2}),
+        ("POST", "/tokenize", "prompt add_special_tokens", {"prompt": "The"}),
+        ("POST", "/detokenize", "tokens", {}),
     ],
 )
 def test_any_value_in_any_field_is_answered_or_refused(server, method, path, fields, good):
@@ -107,7 +110,7 @@ def test_nesting_close_to_pythons_limit_is_refused(server):
 
 
 def test_other_paths_methods_and_browsers_are_refused(server):
-    for status, method, path in ((404, "GET", "/"), (405, "POST", "/api"), (404, "POST", "/v1/chat/completions")):
+    for status, method, path in ((404, "GET", "/"), (405, "POST", "/api"), (404, "POST", "/v1/embeddings")):
         found, reply = server.ask(method, path)
         assert found == status and "PUT /api" in reply["message"]
     assert server.ask("PUT", "/api", GOOD, Origin="null")[0] == 403

@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import numpy as np
+import sentencepiece
 from support.jobs import MEGATRON, recorded_weights, words
 from support.models import tiny_gpt
 from support.ranks import launch_command
@@ -21,6 +22,7 @@ from megac.server.handler import RequestHandler
 from megac.server.http_server import serve_in_background
 from megac.tokenizer import ByteTokenizer
 from megac.tokenizer.huggingface import GPT2BPETokenizer
+from megac.tokenizer.sentencepiece import Llama2Tokenizer
 
 TIMEOUT_SECONDS = 120
 
@@ -33,6 +35,14 @@ def recorded_model():
     model.load_state_dict(recorded_weights("tiny_gpt.safetensors"))
     model.tokenizer = tokenizer
     return model
+
+
+def tokenizer_with_bos(folder):
+    """It has 330 tokens, and drops the space at the start of a text."""
+    options = {"vocab_size": 330, "model_type": "bpe", "byte_fallback": True, "num_threads": 1, "minloglevel": 2}
+    options |= {"normalization_rule_name": "identity"}
+    sentencepiece.SentencePieceTrainer.train(input=MEGATRON / "corpus.jsonl", model_prefix=folder / "m", **options)
+    return Llama2Tokenizer(folder / "m.model")
 
 
 def reciting(tokens):
