@@ -301,6 +301,8 @@ class BlendedMegatronDatasetBuilder:
         if config.blend is None and config.blend_per_split is None:
             raise InputError("there is no data: give --data-path, --train-data-path or --mock-data")
         blends = config.blend_per_split or [config.blend] * len(SPLITS)
+        if blends[1] and self.sizes[1] is None:  # each validation sample once, whatever its dataset's weight
+            blends = [blends[0], blends[1]._replace(weights=None), blends[2]]
         intervals = parse_split(config.split or DEFAULT_SPLIT) if config.blend else [(0.0, 1.0)] * len(SPLITS)
         prefixes = list(dict.fromkeys(prefix for blend in blends if blend for prefix in blend.prefixes))
         files = {prefix: IndexedDataset(prefix) for prefix in with_progress(prefixes, "opening token files")}

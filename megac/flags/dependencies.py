@@ -106,7 +106,10 @@ def _refused_if_unmet(args: Namespace) -> Iterator[Dependency]:
         "shrink_embedding_gradient_steps shrink_logit_embedding_gradient", shrinks, "--shrink-embedding-gradient-alpha"
     )
     is_builtin_loader = args.dataloader_type != "external"
-    yield Dependency("skip_train_iteration_range", is_builtin_loader, "--dataloader-type single or cyclic")
+    yield Dependency(
+        "skip_train_iteration_range full_validation", is_builtin_loader, "--dataloader-type single or cyclic"
+    )
+    yield Dependency("full_validation", not args.mock_data, "data files, since --mock-data has no end")
     yield Dependency("exit_on_missing_checkpoint", args.load or args.pretrained_checkpoint, "--load")
     yield from _tokenizer_dependencies(args)
 
@@ -195,7 +198,7 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency(_TENSORBOARD, args.tensorboard_dir, "--tensorboard-dir")
     yield Dependency("timing_log_option", args.timing_log_level, "--timing-log-level")
     yield Dependency("profile_step_start profile_step_end profile_ranks profile_dir", args.profile, "--profile")
-    yield Dependency("eval_interval", args.eval_iters, "--eval-iters")
+    yield Dependency("eval_interval", args.eval_iters or args.full_validation, "--eval-iters")
     yield Dependency("save_interval save_retain_interval async_save no_save_optim no_save_rng", args.save, "--save")
     yield Dependency("log_progress", args.save and not args.skip_train, "--save and training")
     yield Dependency("overwrite", args.save or args.metrics_file, "--save or --metrics-file")

@@ -106,6 +106,7 @@ def _add_checkpoint_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "Evaluation and stopping")
     add.value("--eval-interval", nonneg_int, None, "iterations between validations; default only at the end")
     add.value("--eval-iters", nonneg_int, 100, "global batches in an evaluation; 0 turns evaluation off")
+    add.switch("--full-validation", "a validation reads every sample of its set once, whatever --eval-iters is")
     add.switch("--skip-train", "only evaluate")
     add.value("--exit-interval", pos_int64, None, "save and exit when the iteration is a multiple of this")
     add.value("--exit-duration-in-mins", pos_float, None, "save and exit after this many minutes")

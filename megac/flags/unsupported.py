@@ -90,7 +90,7 @@ REFUSED = {
         apply-wd-to-qk-layernorm decrease-batch-size-if-needed
         iterations-to-skip=...""",
     "this kind of data": """
-        fim-data full-validation multiple-validation-sets eval-global-batch-size= phase-transition-iterations=
+        fim-data multiple-validation-sets eval-global-batch-size= phase-transition-iterations=
         vocab-extra-ids=0 data-impl=mmap""",
     "offloading": "optimizer-cpu-offload cpu-offloading-num-layers=0",
     "this pipeline layout": """

@@ -138,7 +138,8 @@ class _CorruptedRows:
 class GLMDataset:
     """Draws from the text's rows, followed by as many multitask entries as make up `ratio` of all items.
 
-    With two multitask sets, sample j comes from the second with the probability `fade(j)`.
+    With two multitask sets, sample j comes from the second with the probability `fade(j)`. If `samples` is None,
+    nothing is drawn: each row and each entry is one sample, in order.
     """
 
     collate = staticmethod(collate)
@@ -148,20 +149,21 @@ class GLMDataset:
         text: SampleSource | None,
         multitask: Sequence[SampleSource],
         ratio: float,
-        samples: int,
+        samples: int | None,
         salt: int = 0,
         fade: Callable[[int], float] | None = None,
     ) -> None:
         self.text, self.multitask, self.salt, self.fade = text or (), multitask, salt, fade
         entries = len(multitask[0]) if multitask else 0
-        if entries and text:
+        self._is_drawn = samples is not None
+        if entries and text and self._is_drawn:
             entries = int(entries * (ratio * len(text) / (entries * (1 - ratio))))
         elif entries:
             entries = max(map(len, multitask))
         self.items = len(self.text) + entries
         if self.items > _MAX_ITEMS:
             raise InputError(f"the data has {self.items:,} rows and multitask entries, and the limit is 2^32")
-        self._length = self.items * max(MIN_EPOCHS, 1 + samples // self.items)
+        self._length = self.items * (1 if samples is None else max(MIN_EPOCHS, 1 + samples // self.items))
         self.fingerprint = digest(self.items, salt, *(part.fingerprint for part in (text, *multitask) if part))
 
     def __len__(self) -> int:
@@ -169,7 +171,7 @@ class GLMDataset:
 
     def __getitem__(self, index: int) -> Sample:
         index = range(self._length)[index]
-        item = draw_items(index, self.items, salt=self.salt).item()
+        item = draw_items(index, self.items, salt=self.salt).item() if self._is_drawn else index
         if item < len(self.text):
             return self.text[item]
         is_second = self.fade is not None and random.Random(f"fade {index}").random() < self.fade(index)
@@ -194,7 +196,7 @@ def _objective(args: Namespace, tokenizer: GLMTokenizer, seq_length: int, slots:
 
 
 def _text_splits(
-    files: Sequence[TokenFile], split: str, wanted: Sequence[int], objective: Objective
+    files: Sequence[TokenFile], split: str, wanted: Sequence[int | None], objective: Objective
 ) -> list[SampleSource | None]:
     splits = split_rows(files, split)
     for name, rows, samples in zip(SPLITS, splits, wanted, strict=True):
@@ -221,7 +223,7 @@ def _multitask_splits(args: Namespace, objective: Objective, has_text: bool) -> 
 def build_train_valid_test_datasets(
     data_prefix: Sequence[str] | None,
     splits_string: str | None,
-    train_valid_test_num_samples: Sequence[int],
+    train_valid_test_num_samples: Sequence[int | None],
     seq_length: int,
     length_per_sample: int | None,
     aggregated_samples_per_sequence: int = 1,
@@ -253,7 +255,8 @@ def build_train_valid_test_datasets(
     salt = 0 if args.data_shuffle_seed is None else random.Random(args.data_shuffle_seed).randrange(2**32)
     fade = fade_schedule(args) if args.multitask_data_transform_steps else None
     options: list[dict[str, Any]] = [{"salt": salt, "fade": fade}, {}, {}]
+    sizes = wanted[0] or 0, wanted[1], wanted[2] or 0
     return tuple(
-        GLMDataset(rows, pairs, args.multitask_ratio, samples or 0, **more) if rows or pairs else None
-        for rows, pairs, samples, more in zip(text, multitask, wanted, options, strict=True)
+        GLMDataset(rows, pairs, args.multitask_ratio, samples, **more) if rows or pairs else None
+        for rows, pairs, samples, more in zip(text, multitask, sizes, options, strict=True)
     )

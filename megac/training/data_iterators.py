@@ -13,11 +13,12 @@ from megac.global_vars import print_rank_0
 from megac.training import rank_checks
 from megac.training.trainer import DataIterators, Trainer
 
-DatasetsProvider: TypeAlias = Callable[[list[int]], Sequence[Any]]
+DatasetsProvider: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 
 
-def get_train_valid_test_num_samples(trainer: Trainer) -> list[int]:
-    """The sizes that Megatron asks of the three datasets, plus the training samples that will be skipped."""
+def get_train_valid_test_num_samples(trainer: Trainer) -> list[int | None]:
+    """The sizes that Megatron asks of the three datasets, plus the training samples that will be skipped. None asks
+    for each sample once."""
     args = trainer.args
     steps, eval_samples = trainer.train_iters or 0, args.eval_iters * args.global_batch_size
     if args.train_samples:  # Megatron has no partial last batch, and the validation set's order depends on its size.
@@ -30,7 +31,7 @@ def get_train_valid_test_num_samples(trainer: Trainer) -> list[int]:
     skipped = max(sum(samples for _, samples in ranges), trainer.skipped_train_samples + still_to_skip)
     train_samples = (args.train_samples or steps * args.global_batch_size) + skipped
     evaluations = steps // args.eval_interval + 1 if args.eval_interval else 1
-    return [train_samples, evaluations * eval_samples, eval_samples]
+    return [train_samples, None if args.full_validation else evaluations * eval_samples, eval_samples]
 
 
 class DataLoader:
@@ -42,7 +43,7 @@ class DataLoader:
         self._is_external = self._args.dataloader_type == "external"
         local_length = None if dataset is None else 0 if self._is_external else len(dataset)
         lengths = [length for length in mpu.get_world_group().all_gather_object(local_length) if length is not None]
-        self.exists = bool(lengths)
+        self.exists, self.num_samples = bool(lengths), min(lengths, default=0)
         # None if the iterators cycle, or are the script's own.
         self.length = min(lengths) if lengths and self._args.dataloader_type == "single" else None
         if self._is_external and dataset is not None:
@@ -57,28 +58,26 @@ class DataLoader:
         return self._or_none(self._open_iterators)
 
     @contextmanager
-    def temporary_iterators(self, position: int) -> Iterator[DataIterators]:
-        """Opens iterators for a block, without disturbing those in use."""
+    def temporary_iterators(self, position: int, **sampler: Any) -> Iterator[DataIterators]:
+        """Opens iterators for a block, without disturbing those in use. Keywords replace those of `batches`."""
         with ExitStack() as stack:
-            yield self._or_none([stack.enter_context(closing(iterator)) for iterator in self._open(position)])
+            yield self._or_none([stack.enter_context(closing(each)) for each in self._open(position, **sampler)])
 
     def _or_none(self, iterators: DataIterators) -> DataIterators:
         return iterators or [None] * self._chunks
 
-    def _open(self, position: int) -> list[Generator[Any, None, None]]:
+    def _open(self, position: int, **sampler: Any) -> list[Generator[Any, None, None]]:
         args = self._args
-        return [
-            batches(
-                self._dataset,
-                kind=args.dataloader_type,
-                consumed_samples=position,
-                micro_batch_size=self._trainer.micro_batch_size,
-                data_rank=mpu.get_data_parallel_rank(),
-                data_size=args.data_parallel_size,
-                sharding=args.data_sharding,
-            )
-            for _ in range(0 if self._dataset is None else self._chunks)
-        ]
+        sampler = {
+            "kind": args.dataloader_type,
+            "consumed_samples": position,
+            "micro_batch_size": self._trainer.micro_batch_size,
+            "data_rank": mpu.get_data_parallel_rank(),
+            "data_size": args.data_parallel_size,
+            "sharding": args.data_sharding,
+            **sampler,
+        }
+        return [batches(self._dataset, **sampler) for _ in range(0 if self._dataset is None else self._chunks)]
 
     def close(self) -> None:
         for iterator in self._open_iterators:
@@ -116,9 +115,12 @@ class DataLoaders:
         rank_checks.compare_datasets(args, datasets)
         if not args.skip_train:
             self._check_training_set(trainer)
+        if args.full_validation and not self.valid.num_samples:
+            raise InputError("--full-validation needs a validation set of at least one sample; see --split")
         if args.eval_iters and not self.valid.exists and (args.eval_interval or args.skip_train):
             print_rank_0("> there is no validation set, so no validation loss is logged")
-        for name, loader in (("validation", self.valid), ("test", self.test)):
+        sampled = {"test": self.test} if args.full_validation else {"validation": self.valid, "test": self.test}
+        for name, loader in sampled.items():
             if args.eval_iters and loader.length is not None and loader.length < args.global_batch_size:
                 raise InputError(
                     f"the {name} set has {loader.length} samples, less than one --global-batch-size of "

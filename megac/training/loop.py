@@ -14,6 +14,7 @@ from megac.global_vars import print_rank_0
 from megac.training import rank_checks
 from megac.training.checkpointing import CheckpointManager, HostRNG, trainer_state
 from megac.training.data_iterators import DataLoader, DataLoaders
+from megac.training.full_validation import evaluate_every_sample
 from megac.training.logging import Logger, print_datetime
 from megac.training.profiler import Profiler
 from megac.training.trainer import DataIterators, DivergenceError, StepResult, Trainer
@@ -154,10 +155,14 @@ def evaluate(trainer: Trainer, loader: DataLoader, position: int) -> tuple[dict[
 
 
 def _validate(trainer: Trainer, data: DataLoaders, logger: Logger, is_final: bool = False) -> None:
-    if trainer.args.eval_iters and data.valid.exists:
+    if trainer.args.full_validation:
+        losses = evaluate_every_sample(trainer, data.valid)
+    elif trainer.args.eval_iters and data.valid.exists:
         losses, trainer.consumed_valid_samples = evaluate(trainer, data.valid, trainer.consumed_valid_samples)
-        trainer.mirror_to_args()
-        logger.log_evaluation(losses, "validation", is_final)
+    else:
+        return
+    trainer.mirror_to_args()
+    logger.log_evaluation(losses, "validation", is_final)
 
 
 def final_evaluation(trainer: Trainer, data: DataLoaders, logger: Logger) -> None:

@@ -179,6 +179,8 @@ def test_every_command_and_flag_exists():
     flags |= {"--no-deps", "--wheel-dir"}  # pip's
     flags |= {"--nodes", "--ntasks-per-node", "--gpus-per-node", "--signal"}  # sbatch's
     flags |= {"--kill-on-bad-exit", "--mpi", "--pty"}  # srun's
+    flags |= {"--model", "--model_args", "--tasks", "--batch_size", "--apply_chat_template"}  # lm_eval's
+    flags |= {"--retry", "--retry-connrefused"}  # curl's
     assert missing(r"(?<![\w-])--\w[\w-]*(?![\w*-])", flags.__contains__) == []
 
 
