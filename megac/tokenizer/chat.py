@@ -32,6 +32,7 @@ BASIC_TEMPLATE = """\
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
 
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
+_HAS_JINJA = re.compile("{[{%]")
 _HAS_GENERATION_TAG = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
 _ESCAPE = turns.new_mark()  # after the first character of a token's text, it makes that plain text
 
@@ -43,12 +44,12 @@ class Chat(NamedTuple):
 
 
 def read_chat_template(name: str) -> str:
-    """The template that --chat-template names."""
-    if name == "basic":
-        return BASIC_TEMPLATE
-    if "{%" not in (template := read_text(name)) and "{{" not in template:
+    """The template that --chat-template gives: "basic", a file's name, or the template's own text."""
+    if name == "basic" or _HAS_JINJA.search(name):
+        return BASIC_TEMPLATE if name == "basic" else name
+    if not _HAS_JINJA.search(template := read_text(name)):
         raise InputError(f"{name} is not a Jinja template")
-    if template.lstrip().startswith('{"') or re.match(r'\s*{\s+"', template):
+    if re.match(r'\s*{\s*"', template):
         raise InputError(f"{name} is JSON; save the text of its chat_template as a .jinja file")
     return template
 

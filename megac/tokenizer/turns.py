@@ -14,6 +14,8 @@ from megac.errors import InputError
 Message: TypeAlias = dict[str, Any]
 Span: TypeAlias = tuple[int, int]
 
+MAX_INFERRED_TURNS = 1000  # the time grows with their square
+
 
 def new_mark() -> str:
     """A string that no message holds. It is digits, which a template's filters leave as they are."""
@@ -87,6 +89,11 @@ def inferred_spans(
     reasoning, so the renderings are compared only from an anchor in the message before the turn. A turn that is itself
     rewritten reaches to its end token, which `ends` matches.
     """
+    if (count := sum(message["role"] == "assistant" for message in messages)) > MAX_INFERRED_TURNS:
+        raise InputError(
+            f"the assistant has {count:,} turns, but for a chat template without generation blocks the limit is "
+            f"{MAX_INFERRED_TURNS:,}"
+        )
     anchored = [_with_anchor(message, number) for number, message in enumerate(messages)]
     whole, anchors = _split_anchors(render(anchored, False))
     if whole != text:
@@ -114,8 +121,8 @@ def inferred_spans(
             start = end - origin
         else:
             raise InputError(
-                f"cannot tell where the chat template begins the turn of message {number + 1}; "
-                "put {% generation %} and {% endgeneration %} around the assistant's turns in it"
+                f"cannot tell where the turn of message {number + 1} begins, since the chat template leaves out or "
+                "rewrites the message before it; mark the turns with {% generation %} and {% endgeneration %}"
             )
         if actual.startswith(turn):
             end = origin + len(turn)

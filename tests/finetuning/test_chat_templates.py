@@ -145,6 +145,22 @@ def test_threads_get_their_own_conversations():
         assert list(pool.map(lambda n: tokenizer.apply_chat_template(exchange(n, "")).text, numbers)) == numbers
 
 
+def test_too_many_turns_to_infer_are_refused():
+    messages = exchange("a", "b") * 1001
+    with pytest.raises(InputError, match="1,001 turns"):
+        trained(with_template(PLAIN), messages)
+    assert len(trained(with_template(MARKED), messages)) == 1001
+
+
+def test_the_flag_takes_a_file_or_the_text(tmp_path):
+    (tmp_path / "windows").write_bytes(b"\xef\xbb\xbf" + PLAIN.replace("\n", "\r\n").encode())
+    assert read_chat_template(str(tmp_path / "windows")) == read_chat_template(PLAIN) == PLAIN
+    for text, message in (("chatml", "is not a Jinja template"), (json.dumps({"chat_template": PLAIN}), "is JSON")):
+        (tmp_path / "wrong").write_text(text)
+        with pytest.raises(InputError, match=message):
+            read_chat_template(str(tmp_path / "wrong"))
+
+
 def test_a_tokenizer_without_text_cannot_chat():
     with pytest.raises(InputError, match="NullTokenizer cannot tokenize conversations"):
         NullTokenizer(10).apply_chat_template(TALK)

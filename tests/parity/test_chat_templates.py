@@ -9,8 +9,12 @@ import re
 from importlib.metadata import distribution
 
 import pytest
+from support.tokenizers import EXPORTED
 from transformers import AutoTokenizer
 
+from megac.convert.tokenizer_files import export_files
+from megac.core.files import write_files
+from megac.tokenizer import read_chat_template
 from megac.tokenizer.huggingface import HuggingFaceTokenizer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,6 +84,16 @@ def test_ids_and_masks_are_those_of_transformers(tmp_path, name):
             chat = ours.apply_chat_template(messages, tools=tools, with_mask=True)
             assert (chat.ids, chat.assistant_mask.tolist()) == (ids, expected["assistant_masks"])
             assert ours.apply_chat_template(messages[:-1], tools=tools, add_generation_prompt=True).ids == prompt
+
+
+@pytest.mark.parametrize("kind", ["bytes", "gpt2", "Llama2Tokenizer bpe", "Llama2Tokenizer bpe nfkc", "hf split"])
+def test_an_exported_template_gives_our_ids_in_transformers(tmp_path, kind):
+    ours = EXPORTED[kind](tmp_path / "source")
+    ours.set_chat_template(read_chat_template("basic"))
+    write_files(tmp_path / "out", export_files(ours))
+    peer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    for messages in TALKS:
+        assert peer.apply_chat_template(messages)["input_ids"] == ours.apply_chat_template(messages).ids
 
 
 def test_qwen3_which_drops_earlier_reasoning(tmp_path):
