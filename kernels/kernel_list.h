@@ -17,6 +17,7 @@
 #include "random.h"
 #include "router.h"
 #include "sampling.h"
+#include "tensor_ops.h"
 
 /* ---- Elementwise ops and reductions ---- */
 
@@ -306,6 +307,7 @@ MG_COST mg_scale_rows_cost(const mg_scale_rows_args *a) {
 #define MG_PORTABLE_KERNELS(X)                         \
     X(map, mg_map_args)                                \
     X(reduce, mg_reduce_args)                          \
+    X(argsort, mg_argsort_args)                        \
     X(random_fill, mg_random_args)                     \
     X(gather_rows, mg_gather_args)                     \
     X(scatter_add_rows, mg_scatter_args)               \

@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from megac import autograd, checkpoint, model, mpu, nn, optim, padding, tensor_parallel, zero
+from megac import autograd, checkpoint, linalg, model, mpu, nn, optim, padding, tensor_parallel, zero
 from megac._C import (
     DeviceError,
     Tensor,
@@ -28,6 +28,7 @@ from megac.core.dtypes import float16 as half
 from megac.core.dtypes import float32 as float
 from megac.core.dtypes import int32 as int
 from megac.core.dtypes import int64 as long
+from megac.core.einsum import einsum
 from megac.core.functional import (
     abs,
     all,
@@ -74,7 +75,23 @@ from megac.core.functional import (
     zeros,
     zeros_like,
 )
+from megac.core.index_ops import (
+    argsort,
+    bincount,
+    index_add,
+    index_select,
+    multinomial,
+    nonzero,
+    randint,
+    repeat_interleave,
+    roll,
+    scatter,
+    scatter_add,
+    sort,
+    topk,
+)
 from megac.core.masks import AttentionMask
+from megac.core.math_ops import add, addcdiv, addcmul, cumsum, div, eye, lerp, mul, norm, sign, std, sub
 from megac.core.random import initial_seed, manual_seed
 from megac.core.tensor_ops import (
     chunk,

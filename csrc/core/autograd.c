@@ -54,6 +54,8 @@ void mg_attach(mg_tensor *out, mg_node *node, int slot) {
     out->slot = slot;
 }
 
+static bool has_hooks(const mg_node *node) { return node->hooks && !node->hooks->is_empty(node->hooks); }
+
 /* Releases everything that the node holds. The node itself stays while its outputs live, so that a second backward pass
  * through it is an error. */
 static void release_contents(mg_node *node) {
@@ -67,6 +69,9 @@ static void release_contents(mg_node *node) {
         mg_hold(&node->saved[i], NULL);
     if (node->drop_attrs)
         node->drop_attrs(node->attrs);
+    if (node->hooks)
+        node->hooks->drop(node->hooks);
+    node->hooks = NULL;
     for (int i = 0; i < node->n_in; i++) {
         mg_hold(&node->in[i].buffer, NULL);
         mg_release_node(node->in[i].node);
@@ -165,7 +170,7 @@ mg_tensor *mg_leaf_grad_alias(mg_tensor *t) {
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh) {
     mg_edge *edge = &node->in[input];
     const mg_node *leaf = edge->node && !edge->node->backward ? edge->node : NULL;
-    if (leaf && (!leaf->grad[0] || leaf->grad[0]->dtype == MG_F32))
+    if (leaf && !has_hooks(leaf) && (!leaf->grad[0] || leaf->grad[0]->dtype == MG_F32))
         return prepare_leaf_grad(edge, fresh);
     bool stale = false;
     return prepare_grad(&edge->buffer, &stale, edge, fresh);
@@ -193,6 +198,49 @@ static void enqueue(mg_node *node) {
     queue = merge_heaps(queue, node);
 }
 
+static int add_to_leaf(const mg_edge *edge, mg_tensor *grad) {
+    bool fresh = false;
+    mg_tensor *leaf_grad = grad ? prepare_leaf_grad(edge, &fresh) : NULL;
+    return fresh ? mg_copy_into(leaf_grad, grad) : mg_add_into(leaf_grad, grad);
+}
+
+static int add_to_node(mg_node *node, int slot, mg_dtype dtype, mg_tensor *grad) {
+    mg_tensor **sum = &node->grad[slot], *total = *sum ? mg_writable(*sum) : mg_as_dtype(grad, dtype);
+    if (!total || (*sum && mg_add_into(total, grad) < 0))
+        return -1;
+    mg_hold(sum, total);
+    enqueue(node);
+    return 0;
+}
+
+static int collector_backward(mg_node *node) {
+    const mg_grad_hooks *hooks = node->in[0].node->hooks;
+    return add_to_leaf(&node->in[0], hooks->run(hooks, 0, node->grad[0]));
+}
+
+static void unlink_collector(void *leaf) { (*(mg_node **)leaf)->collector = NULL; }
+
+/* A leaf's hooks see its whole gradient of one backward pass. So that is summed in a node which runs after all others.
+ */
+static int add_to_collector(const mg_edge *edge, mg_tensor *grad) {
+    mg_node *leaf = edge->node, *node = leaf->collector;
+    if (node && node->running)
+        return mg_refuse(MG_ESTATE, "a leaf's gradient hook cannot run a backward pass that reaches this leaf");
+    if (node)
+        return add_to_node(node, 0, MG_F32, grad);
+    if (!(node = mg_new_node("hook", collector_backward, (mg_tensor *[]){NULL}, 1, 1, sizeof(mg_node *))))
+        return -1;
+    node->in[0] = (mg_edge){leaf, 0, edge->dtype, edge->shape, edge->device};
+    leaf->refs++;
+    leaf->collector = node;
+    *(mg_node **)node->attrs = leaf;
+    node->drop_attrs = unlink_collector;
+    node->order = 0;
+    const int status = add_to_node(node, 0, MG_F32, grad);
+    mg_release_node(node);
+    return status;
+}
+
 static int accumulate_into_edge(const mg_edge *edge, mg_tensor *grad) {
     mg_node *node = edge->node;
     if (!grad || !node)
@@ -202,18 +250,9 @@ static int accumulate_into_edge(const mg_edge *edge, mg_tensor *grad) {
                          node->name);
     if (!(grad = mg_to_device(mg_flat_view(grad, 0, edge->shape), edge->device)))
         return -1;
-    mg_tensor **sum = &node->grad[edge->slot];
-    if (!node->backward) {
-        bool fresh = false;
-        mg_tensor *leaf_grad = prepare_leaf_grad(edge, &fresh);
-        return fresh ? mg_copy_into(leaf_grad, grad) : mg_add_into(leaf_grad, grad);
-    }
-    mg_tensor *total = *sum ? mg_writable(*sum) : mg_as_dtype(grad, edge->dtype);
-    if (!total || (*sum && mg_add_into(total, grad) < 0))
-        return -1;
-    mg_hold(sum, total);
-    enqueue(node);
-    return 0;
+    if (node->backward)
+        return add_to_node(node, edge->slot, edge->dtype, grad);
+    return has_hooks(node) ? add_to_collector(edge, grad) : add_to_leaf(edge, grad);
 }
 
 int mg_accumulate_grad(mg_node *node, int input, mg_tensor *grad) {
@@ -243,8 +282,21 @@ int mg_accumulate_tensor_grad(mg_tensor *t, mg_tensor *grad) {
     return accumulate_into_edge(&edge, grad);
 }
 
+static int run_grad_hooks(mg_node *node) {
+    const mg_scope scope = mg_open_scope();
+    int status = 0;
+    for (int slot = 0; status == 0 && slot < node->n_out; slot++) {
+        if (!node->grad[slot])
+            continue;
+        mg_hold(&node->grad[slot], node->hooks->run(node->hooks, slot, node->grad[slot]));
+        status = node->grad[slot] ? 0 : -1;
+    }
+    mg_close_scope(scope);
+    return status;
+}
+
 static int run_node(mg_node *node) {
-    if (mg_hooks.before_node && mg_hooks.before_node(node) < 0)
+    if ((has_hooks(node) && run_grad_hooks(node) < 0) || (mg_hooks.before_node && mg_hooks.before_node(node) < 0))
         return -1;
     for (int i = 0; i < MG_MAX_SAVED; i++)
         if (node->saved[i] && mg_check_saved(node->name, node->saved[i], node->saved_version[i]) < 0)

@@ -16,6 +16,13 @@ typedef struct {
 
 typedef int mg_backward_fn(mg_node *node);
 
+/* A user's hooks on the gradients of a node's outputs. `run` returns the gradient to go on with. */
+typedef struct mg_grad_hooks {
+    bool (*is_empty)(const struct mg_grad_hooks *self);
+    mg_tensor *(*run)(const struct mg_grad_hooks *self, int slot, mg_tensor *grad);
+    void (*drop)(struct mg_grad_hooks *self);
+} mg_grad_hooks;
+
 struct mg_node {
     int refs;
     const char *name;
@@ -31,6 +38,10 @@ struct mg_node {
     bool stale;            /* a leaf's gradient counts as zero, and the next one overwrites it */
     void *bucket;          /* the optimizer's bucket that holds a leaf's gradient */
     mg_tensor *grad_alias; /* what users get as `.grad`; released before the gradient changes */
+
+    mg_grad_hooks *hooks; /* may be NULL */
+    mg_node *collector;   /* of a leaf with hooks: the queued node that sums this pass's gradient for them */
+    bool has_fused_input; /* output 1 stands for the lazy sum that the op took, but gets only part of its gradient */
 
     uint64_t order, saved_version[MG_MAX_SAVED];
     const void *thread; /* identifies the thread whose backward pass has queued the node */
@@ -79,9 +90,9 @@ mg_tensor *mg_leaf_grad_alias(mg_tensor *t);
 static inline bool mg_needs_input_grad(const mg_node *node, int input) { return node->in[input].node != NULL; }
 /* Adds to an input's gradient, if the input needs one. `grad` has as many elements as the input. */
 int mg_accumulate_grad(mg_node *node, int input, mg_tensor *grad);
-/* Returns an fp32 tensor into which a kernel accumulates an input's gradient: a leaf's own gradient if that is fp32,
- * or else a new buffer that is passed to mg_accumulate_grad when the node has run. A kernel that can also overwrite
- * passes `fresh`, and must overwrite if that is set to true. */
+/* Returns an fp32 tensor into which a kernel accumulates an input's gradient: a leaf's own gradient if that is fp32
+ * and has no hooks, or else a new buffer that is passed to mg_accumulate_grad when the node has run. A kernel that can
+ * also overwrite passes `fresh`, and must overwrite if that is set to true. */
 mg_tensor *mg_grad_buffer(mg_node *node, int input, bool *fresh);
 /* Adds to the gradient of any tensor, within the running backward pass. Activation recomputation uses this to continue
  * the pass through the graph that it has rebuilt. */

@@ -83,6 +83,7 @@ void mg_release(mg_tensor *t) {
         return;
     unlink_storage(t);
     mg_release_node(t->node);
+    mg_release(t->retained_grad);
     free(t);
 }
 

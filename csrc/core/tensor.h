@@ -37,10 +37,11 @@ typedef struct mg_tensor {
     mg_dtype dtype;
     mg_shape shape;
     mg_storage *storage;
-    int64_t offset; /* in bytes */
-    mg_node *node;  /* the op that made it, or its leaf node; NULL if it needs no gradient */
-    int slot;       /* which of the node's outputs it is */
-    bool is_saved;  /* it counts among its storage's `saves` */
+    int64_t offset;                  /* in bytes */
+    mg_node *node;                   /* the op that made it, or its leaf node; NULL if it needs no gradient */
+    int slot;                        /* which of the node's outputs it is */
+    bool is_saved;                   /* it counts among its storage's `saves` */
+    struct mg_tensor *retained_grad; /* what `retain_grad` has kept, for a tensor that is not a leaf */
 } mg_tensor;
 
 typedef size_t mg_scope;

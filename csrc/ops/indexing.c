@@ -71,21 +71,25 @@ static int64_t group_by_row(int32_t *lists, int64_t *keys, const int32_t *index,
     return segments;
 }
 
-static int take_rows_backward(mg_node *n) {
-    mg_tensor *index = n->saved[0], *grad = n->grad[0], *table = mg_grad_buffer(n, 0, NULL);
+/* table[index[i]] += scale * rows[i], where the table is fp32. */
+static int scatter_add(mg_tensor *table, const mg_tensor *index, const mg_tensor *rows, float scale) {
     const int64_t count = mg_numel(index);
     mg_tensor *lists = mg_full(&mg_cpu, MG_I32, MG_SHAPE(3, count + 1), 0);
     mg_tensor *keys = mg_empty(&mg_cpu, MG_I64, MG_SHAPE(count));
     if (!table || !lists || !keys)
         return -1;
     const int64_t segments = group_by_row(mg_data(lists), mg_data(keys), mg_data(index), count);
-    const int32_t *target = mg_data(mg_to_device(lists, mg_device_of(grad)));
+    const int32_t *target = mg_data(mg_to_device(lists, mg_device_of(rows)));
     if (!target)
         return -1;
-    const mg_scatter_args args = {grad->dtype,   segments,           row_length(table->shape),
+    const mg_scatter_args args = {rows->dtype,   segments,           row_length(table->shape),
                                   target,        target + count + 1, target + 2 * (count + 1),
-                                  mg_data(grad), mg_data(table),     *(float *)n->attrs};
-    return segments && args.cols ? mg_kernels_of(grad)->scatter_add_rows(&args) : 0;
+                                  mg_data(rows), mg_data(table),     scale};
+    return segments && args.cols ? mg_kernels_of(rows)->scatter_add_rows(&args) : 0;
+}
+
+static int take_rows_backward(mg_node *n) {
+    return scatter_add(mg_grad_buffer(n, 0, NULL), n->saved[0], n->grad[0], *(float *)n->attrs);
 }
 
 mg_tensor *mg_take_rows(mg_tensor *table, mg_tensor *index, float grad_scale) {
@@ -98,6 +102,29 @@ static int move_rows_backward(mg_node *n) { return mg_accumulate_grad(n, 0, gath
 mg_tensor *mg_permute_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse) {
     const mg_op op = {"move rows", move_rows_backward, .in = {table}, .saved = {inverse}};
     return inverse ? mg_record(gather(table, index), &op) : NULL;
+}
+
+static int add_rows_backward(mg_node *n) {
+    if (mg_needs_input_grad(n, 1) && mg_accumulate_grad(n, 1, gather(n->grad[0], n->saved[0])) < 0)
+        return -1;
+    return mg_accumulate_grad(n, 0, n->grad[0]);
+}
+
+mg_tensor *mg_add_rows(mg_tensor *table, mg_tensor *index, mg_tensor *rows) {
+    if (!index || mg_expect_float("index_add", "the input", table) < 0)
+        return NULL;
+    if (!table->shape.ndim || index->shape.ndim != 1)
+        return mg_fail(MG_EVALUE, "index_add: cannot index shape %s by shape %s", mg_shape_str(table->shape).text,
+                       mg_shape_str(index->shape).text);
+    mg_shape shape = table->shape;
+    shape.dim[0] = mg_numel(index);
+    index = mg_checked_indices("index", index, table->shape.dim[0]);
+    if (!index || mg_expect("index_add", "the source", rows, shape, table) < 0)
+        return NULL;
+    mg_tensor *sum = mg_copy_as(table, MG_F32);
+    if (scatter_add(sum, index, rows, 1) < 0)
+        return NULL;
+    return mg_record(mg_as_dtype(sum, table->dtype), &(mg_op){"index_add", add_rows_backward, {table, rows}, {index}});
 }
 
 /* ---- Unpad and Repad. Each is the other's gradient. ---- */

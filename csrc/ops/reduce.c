@@ -1,4 +1,4 @@
-/* Sums, maxima and minima along an axis. */
+/* Sums, maxima, minima and sorting along an axis. */
 #include "tensor_ops.h"
 
 static int sum_backward(mg_node *n) { return mg_accumulate_grad(n, 0, mg_expand(n->grad[0], n->in[0].shape)); }
@@ -32,6 +32,14 @@ mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis) {
     if (op == MG_SUM)
         return mg_record(out, &(mg_op){"sum", sum_backward, .in = {x}});
     return op == MG_ARGMAX ? out : mg_record(out, &(mg_op){"max", extreme_backward, {x}, {x, out}, MG_ATTRS(axis)});
+}
+
+mg_tensor *mg_argsort(mg_tensor *x, bool descending) {
+    mg_tensor *order = x ? mg_empty(mg_device_of(x), MG_I64, x->shape) : NULL;
+    if (!order || !mg_numel(x))
+        return order;
+    const mg_argsort_args args = {x->dtype, mg_rows(x), mg_cols(x), descending, mg_data(x), mg_data(order)};
+    return mg_kernels_of(x)->argsort(&args) < 0 ? NULL : order;
 }
 
 mg_tensor *mg_sum_to(mg_tensor *x, mg_shape shape) {

@@ -27,6 +27,8 @@ mg_tensor *mg_clone(mg_tensor *x);
 
 /* Reduces one axis, or every axis if it is negative. A reduced axis stays, with size 1. */
 mg_tensor *mg_reduce(mg_reduce_op op, mg_tensor *x, int axis);
+/* The int64 indices that sort x along its last axis. Equal elements keep their order. */
+mg_tensor *mg_argsort(mg_tensor *x, bool descending);
 /* Sums x over the axes along which a tensor of `shape` was broadcast. */
 mg_tensor *mg_sum_to(mg_tensor *x, mg_shape shape);
 /* total [cols] += the sum of x's rows, in fp32. */
@@ -62,6 +64,8 @@ mg_tensor *mg_local_indices(mg_tensor *index, int64_t first, int64_t count);
 mg_tensor *mg_take_rows(mg_tensor *table, mg_tensor *index, float grad_scale);
 /* The same where no row is taken twice. `inverse` gives each row's position in `index`, or -1. */
 mg_tensor *mg_permute_rows(mg_tensor *table, mg_tensor *index, mg_tensor *inverse);
+/* A copy of `table`, with rows[i] added to its row index[i], in fp32 and in the order of i. */
+mg_tensor *mg_add_rows(mg_tensor *table, mg_tensor *index, mg_tensor *rows);
 
 /* Selects the entries `indices` of a flattened [b, s, ...], as [tokens, ...]. They must be distinct and in range. */
 mg_tensor *mg_unpad(mg_tensor *x, mg_tensor *indices);

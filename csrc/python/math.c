@@ -160,6 +160,20 @@ REDUCTION(amax, MG_MAX, PLAIN)
 REDUCTION(amin, MG_MIN, PLAIN)
 REDUCTION(argmax, MG_ARGMAX, PLAIN)
 
+static PyObject *argsort(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *x;
+    int descending;
+    return PyArg_ParseTuple(args, "Op", &x, &descending) ? MG_TENSOR_RESULT(mg_argsort(mg_py_tensor(x), descending))
+                                                         : NULL;
+}
+
+static PyObject *add_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *table, *index, *rows;
+    if (!PyArg_ParseTuple(args, "OOO", &table, &index, &rows))
+        return NULL;
+    return MG_TENSOR_RESULT(mg_add_rows(mg_py_tensor(table), mg_py_as_tensor(index), mg_py_tensor(rows)));
+}
+
 PyMethodDef mg_math_methods[] = {
     {"abs", abs_method, METH_NOARGS},
     {"exp", exp_method, METH_NOARGS},
@@ -188,5 +202,7 @@ PyMethodDef mg_math_methods[] = {
 
 PyMethodDef mg_math_functions[] = {
     {"where", where, METH_VARARGS, "where(condition, a, b): a where the condition holds, else b."},
+    {"argsort", argsort, METH_VARARGS, "argsort(x, descending): the indices of a stable sort along the last axis."},
+    {"add_rows", add_rows, METH_VARARGS, "add_rows(table, index, rows): a copy, with rows[i] added to row index[i]."},
     {0},
 };

@@ -99,6 +99,8 @@ mg_tensor *mg_py_normalize(PyObject *self, const mg_norm *norm, mg_tensor **pass
     mg_tensor *y = mg_normalize(NULL, pending_sum(self), norm, passthrough);
     if (y)
         set_value(self, *passthrough);
+    if (y && y->node)
+        y->node->has_fused_input = true;
     return y;
 }
 
@@ -162,6 +164,8 @@ ATTRIBUTE(has_optimizer, PyBool_FromLong(t->node && t->node->bucket))
 
 static PyObject *gradient_of(mg_tensor *t) {
     const mg_node *leaf = mg_leaf_of(t);
+    if (t->retained_grad)
+        return mg_py_wrap(t->retained_grad);
     if (leaf && mg_py_status(MG_NONE_RESULT(mg_prepare_grad_access(leaf->bucket, false))) < 0)
         return NULL;
     return leaf && leaf->grad[0] && !leaf->stale ? MG_TENSOR_RESULT(mg_leaf_grad_alias(t)) : Py_NewRef(Py_None);
@@ -231,6 +235,22 @@ static PyObject *requires_grad_(PyObject *self, PyObject *args) {
     return !PyArg_ParseTuple(args, "|O", &value) || set_requires_grad(self, value, NULL) < 0 ? NULL : Py_NewRef(self);
 }
 
+static PyObject *grad_hooks(PyObject *self, PyObject *empty) {
+    mg_tensor *t = tensor_of(self);
+    return t ? mg_py_grad_hooks(t, empty) : NULL;
+}
+
+static int keep_grad(mg_tensor *t, mg_tensor *grad) {
+    if (!t || !grad || !(grad = mg_copy_as(grad, MG_F32)))
+        return -1;
+    mg_hold(&t->retained_grad, grad);
+    return 0;
+}
+
+static PyObject *set_retained_grad(PyObject *self, PyObject *grad) {
+    return MG_NONE_RESULT(keep_grad(tensor_of(self), mg_py_tensor(grad)));
+}
+
 /* Called between two autograd nodes, when the core's state is consistent: lets other threads run, and checks for
  * Ctrl-C. */
 static int let_python_run(void) {
@@ -277,6 +297,8 @@ static PyMethodDef methods[] = {
     {"numel", (PyCFunction)get_numel, METH_NOARGS, "The number of elements."},
     {"detach", (PyCFunction)get_data, METH_NOARGS, "The same memory, outside the graph."},
     {"requires_grad_", requires_grad_, METH_VARARGS},
+    {"_grad_hooks", grad_hooks, METH_O},
+    {"_set_retained_grad", set_retained_grad, METH_O},
     {"backward", MG_KEYWORDS(backward), "Add to the gradient of every leaf behind this tensor, and free the graph."},
     {0},
 };

@@ -25,6 +25,9 @@ PyObject *mg_py_as_int(PyObject *self);
 PyObject *mg_py_as_index(PyObject *self);
 int mg_py_as_bool(PyObject *self);
 
+/* Returns (the hooks of t's node, t's number among its outputs). A node without hooks takes `empty`. */
+PyObject *mg_py_grad_hooks(mg_tensor *t, PyObject *empty);
+
 /* A Tensor's value, borrowed from it; or NULL with the exception set. */
 mg_tensor *mg_py_value_of(PyObject *self);
 /* Releases a call's result, and returns 0 if there was one, else -1. */

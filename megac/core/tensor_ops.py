@@ -51,12 +51,17 @@ def _host_key(key: Any) -> tuple[Any, ...]:
     return tuple(part.numpy() if isinstance(part, Tensor) else part for part in parts)
 
 
-def _index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """x[key] by NumPy's advanced indexing. The work on the host is proportional to the size of the result."""
-    key, offsets = _host_key(key), np.int64(0)
+def _offsets(x: Tensor, key: tuple[Any, ...]) -> NDArray[Any]:
+    """Where the elements of x[key] lie in the flattened x. The work is proportional to their number."""
+    offsets: Any = np.int64(0)
     for grid, size in zip(np.indices(x.shape, sparse=True), x.shape, strict=True):
         offsets = offsets * size + np.broadcast_to(grid, x.shape)[key]
-    return x.flatten()[Tensor(offsets)]
+    return offsets
+
+
+def _index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """x[key] by NumPy's advanced indexing."""
+    return x.flatten()[Tensor(_offsets(x, _host_key(key)))]
 
 
 def _index_put(x: Tensor, key: Any, value: Any) -> None:
@@ -71,18 +76,33 @@ def _index_put(x: Tensor, key: Any, value: Any) -> None:
         x.copy_(where(sources < 0, x, value.flatten()[Tensor(sources.clip(0))]))
 
 
+def axis_of(x: Tensor, dim: int) -> int:
+    x.size(dim)  # raises if there is no such axis
+    return dim % x.ndim
+
+
+def integer_array(op: str, index: Any, end: float) -> NDArray[Any]:
+    """Returns the index on the host, after checking that each entry is in [0, end)."""
+    index = np.asarray(index)
+    if index.dtype.kind != "i":
+        raise TypeError(f"{op}: the index is {index.dtype}, expected int64 or int32")
+    if (wrong := index[(index < 0) | (index >= end)]).size:
+        raise IndexError(f"{op}: index {wrong[0]} is outside [0, {end})")
+    return index
+
+
+def element_offsets(op: str, x: Tensor, dim: int, index: Any) -> NDArray[Any]:
+    """Where the elements that `gather` selects lie in the flattened x."""
+    axis, index = axis_of(x, dim), integer_array(op, index, x.size(dim))
+    if index.ndim != x.ndim or any(index.shape[i] > x.shape[i] for i in range(x.ndim) if i != axis):
+        raise ValueError(f"{op}: an index of shape {list(index.shape)} does not fit shape {list(x.shape)}")
+    grids = np.indices(index.shape, sparse=True)
+    return _offsets(x, (*grids[:axis], index, *grids[axis + 1 :]))
+
+
 def gather(x: Tensor, dim: int, index: Any) -> Tensor:
     """For dim 1 of a matrix, result[i, j] = x[i, index[i, j]]."""
-    length = x.size(dim)
-    axis, index = dim % x.ndim, np.asarray(index)
-    if index.dtype.kind != "i":
-        raise TypeError(f"gather: the index is {index.dtype}, expected int64 or int32")
-    if index.ndim != x.ndim or any(index.shape[i] > x.shape[i] for i in range(x.ndim) if i != axis):
-        raise ValueError(f"gather: an index of shape {list(index.shape)} does not fit shape {list(x.shape)}")
-    if (wrong := index[(index < 0) | (index >= length)]).size:
-        raise IndexError(f"gather: index {wrong[0]} is outside [0, {length})")
-    grids = np.indices(index.shape, sparse=True)
-    return _index(x, (*grids[:axis], index, *grids[axis + 1 :]))
+    return x.flatten()[Tensor(element_offsets("gather", x, dim, index))]
 
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -93,7 +113,7 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
-def _cast_back(wide: Tensor, like: Tensor) -> Tensor:
+def cast_back(wide: Tensor, like: Tensor) -> Tensor:
     return wide.to(like.dtype) if like.dtype in FLOATS.values() else wide
 
 
@@ -125,24 +145,24 @@ def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     wide = x.float()
     top = wide.detach().amax(dim, keepdim=True)
     top = where(isfinite(top), top, 0)
-    total = _cast_back((wide - top).exp().sum(dim, keepdim=True).log() + top, x)
+    total = cast_back((wide - top).exp().sum(dim, keepdim=True).log() + top, x)
     return total if keepdim else total.squeeze(dim)
 
 
 def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
     wide = x.float()
     shifted = wide - wide.detach().amax(dim, keepdim=True)
-    return _cast_back(shifted - shifted.exp().sum(dim, keepdim=True).log(), x)
+    return cast_back(shifted - shifted.exp().sum(dim, keepdim=True).log(), x)
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
-    return _cast_back(log_softmax(x.float(), dim).exp(), x)
+    return cast_back(log_softmax(x.float(), dim).exp(), x)
 
 
-def var(x: Tensor, dim: Axes = None, unbiased: bool = True, keepdim: bool = False) -> Tensor:
-    wide = x.float()
+def var(x: Tensor, dim: Axes = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None) -> Tensor:
+    wide, correction = x.float(), unbiased if correction is None else correction
     total = square(wide - wide.mean(dim, keepdim=True)).sum(dim, keepdim)
-    return _cast_back(total / (x.numel() // (total.numel() or 1) - unbiased), x)
+    return cast_back(total / (x.numel() // (total.numel() or 1) - correction), x)
 
 
 def _extreme(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
@@ -237,10 +257,14 @@ def _reduce(x: Tensor) -> tuple[Any, ...]:
     return Tensor, (x.numpy(), None, x.device, x.requires_grad and x.is_leaf)
 
 
+def add_methods(*functions: Callable[..., Any]) -> None:
+    for function in functions:
+        setattr(Tensor, function.__name__, function)
+
+
+add_methods(chunk, tril, triu)  # split and gather mean other things on a Parameter
+add_methods(square, rsqrt, relu, isnan, isinf, isfinite, logsumexp, log_softmax, softmax, var, max, min)
 _METHODS: dict[str, Any] = {
-    **{f.__name__: f for f in (chunk, tril, triu)},  # split and gather mean other things on a Parameter
-    **{f.__name__: f for f in (square, rsqrt, relu, isnan, isinf, isfinite, logsumexp, log_softmax, softmax)},
-    **{f.__name__: f for f in (var, max, min)},
     **{f"__i{op.__name__}__": _augmented(op) for op in (operator.add, operator.sub, operator.mul, operator.truediv)},
     "T": property(lambda x: x.permute(*reversed(range(x.ndim)))),
     "view_as": lambda x, other: x.view(other.shape),

@@ -17,7 +17,7 @@ from megac import _C, mpu
 from megac._C import SKINNY_GEMM_ROWS, CUDAGraph, Tensor
 from megac.nn import Module
 from megac.nn.batch import Batch
-from megac.nn.module import forward_pre_hooks, is_built_in
+from megac.nn.module import HookFinder, forward_pre_hooks, is_built_in
 
 MAX_GRAPHS = 128  # an engine that needs one more drops them all
 _MAX_VALUES_PER_SEQUENCE = 16
@@ -65,13 +65,16 @@ class DecodeGraphs:
     def __init__(self, model: Module, cache_tokens: int, enabled: bool) -> None:
         self._model, self._cache_tokens = model, cache_tokens
         self._enabled = enabled and mpu.get_model_parallel_group().size == 1
+        self._hook_finder = HookFinder(model)
         self._input: Tensor | None = None
         self._graphs: dict[_Shape, tuple[CUDAGraph, Batch]] = {}  # a graph reads its batch's tensors
         self._seen: set[_Shape] = set()
 
     @property
     def is_usable(self) -> bool:
-        return self._enabled and CUDAGraph.is_available() and not forward_pre_hooks.get()
+        if not (self._enabled and CUDAGraph.is_available()):
+            return False
+        return not (forward_pre_hooks.get() or self._hook_finder.finds_any())
 
     def run(self, step: Step, inputs: DecodeInputs, top_logprobs: int | None) -> Tensor | NDArray[np.int32] | None:
         """Returns the sampler's results on the host, or the logits. Returns None if the caller must run the step."""

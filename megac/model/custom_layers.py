@@ -31,6 +31,7 @@ from megac.model.mamba import CausalConv, MambaMixer
 from megac.model.models import build_model
 from megac.nn import Module, ModuleList, Parameter
 from megac.nn.batch import Batch
+from megac.nn.hooks import HookKind
 from megac.nn.module import BUILT_IN, is_built_in, overridden, uses_forward_of
 
 # Attributes that do not affect the logits.
@@ -106,13 +107,25 @@ def check_decodable(model: LanguageModel) -> None:
     problem = None
     if not isinstance(model, LanguageModel):
         problem = f"{_label('', model)} is neither a GPTModel nor a MambaModel"
-    elif not _is_tree_of_built_ins(model):
-        with (probe := _DecodingProbe(model)).without_token_mixing():
-            problem = next(probe.problems(), None)
+    elif any(hook.kind in (HookKind.FORWARD_PRE, HookKind.FORWARD) for hook in model._hooks):
+        problem = "decoding calls the model's parts, and would skip the hook on the model itself (hook `output_layer`)"
+    else:
+        problem = _first_problem(model)
     if problem := next(filter(None, mpu.get_model_parallel_group().all_gather_object(problem)), None):
         raise InputError(
             f"generation cannot reproduce this model: {problem}. Generate by calling the model on the whole sequence"
         )
+
+
+def _first_problem(model: LanguageModel) -> str | None:
+    """Hooks are taken off meanwhile, so that they see only the user's tokens."""
+    with ExitStack() as stack:
+        for module in [module for module in model.modules() if module._hooks]:
+            stack.enter_context(_with_attributes(module, _hooks=()))
+        if _is_tree_of_built_ins(model):
+            return None
+        with (probe := _DecodingProbe(model)).without_token_mixing():
+            return next(probe.problems(), None)
 
 
 def _is_tree_of_built_ins(model: LanguageModel) -> bool:

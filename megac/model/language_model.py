@@ -21,6 +21,7 @@ from megac.model.embedding import (
 )
 from megac.model.forward_context import get_forward_context
 from megac.model.from_args import job_tokenizer
+from megac.model.hidden_states import OutputWithHiddenStates, collect_hidden_states
 from megac.model.layer_spec import mtp_symbols
 from megac.model.layers import mark_gradients_partial
 from megac.model.mtp import MultiTokenPredictionBlock
@@ -70,11 +71,13 @@ class LanguageModel(Module):
         *,
         loss_mask: Any = None,
         packed_seq_params: None = None,
-    ) -> Tensor:
+        output_hidden_states: bool = False,
+    ) -> Any:
         """Returns the logits [b, s, vocabulary], or given labels, the losses [b, s]. Both are 0 for padding.
 
         With `parallel_output`, each tensor-parallel rank has its shard of the logits. A stage without the output layer
         returns its hidden states. Only multi-token prediction reads `loss_mask`; `loss_func` applies it to the result.
+        With `output_hidden_states`, the result is a pair of that and the hidden states around this stage's layers.
         """
         if packed_seq_params is not None:
             raise ValueError("packed_seq_params is not supported: pass the document boundaries in attention_mask")
@@ -84,8 +87,13 @@ class LanguageModel(Module):
             loss_mask = _truncate(loss_mask, length) if self.mtp else None
             if attention_mask is not None:
                 attention_mask = AttentionMask.of(attention_mask).truncate(length)
-        run = partial(self._run_stage, tokens, self.make_batch(tokens, position_ids, attention_mask), labels, loss_mask)
-        return run_with_aux_losses(run, returns_losses=self.post_process and labels is not None)
+        batch = self.make_batch(tokens, position_ids, attention_mask)
+        run = partial(self._run_stage, tokens, batch, labels, loss_mask)
+        returns_losses = self.post_process and labels is not None
+        if not output_hidden_states:
+            return run_with_aux_losses(run, returns_losses)
+        with collect_hidden_states(self.decoder, batch) as states:
+            return OutputWithHiddenStates(run_with_aux_losses(run, returns_losses), tuple(states))
 
     def make_batch(self, tokens: Tensor | None, position_ids: Any = None, attention_mask: Any = None) -> Batch:
         """Builds the Batch that every layer reads."""

@@ -134,7 +134,9 @@ class MambaMixer(_C.Mixer, CachedLayer):
     def _call_conv_and_scan(self, projected: Tensor, batch: _C.Batch) -> Tensor:
         """Calls an overridden conv1d. The scan op always convolves too, so it is given an identity filter."""
         if self.slots is not None:
-            raise InputError("a Mamba mixer cannot decode with a conv1d whose forward is overridden")
+            raise InputError(
+                "a Mamba mixer cannot decode with a conv1d that has a hook, or whose forward is overridden"
+            )
         inner = self.heads * self.head_size
         channels, end = projected.size(1) - inner - self.heads, projected.size(1) - self.heads
         convolved = self.conv1d(projected[:, inner:end], batch)

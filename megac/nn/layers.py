@@ -61,6 +61,14 @@ class GELU(Module):
         return functional.gelu(x, self.approximate)
 
 
+class Identity(Module):
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """Ignores its arguments, so that it can stand in for another class."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
 class ReLU(Module):
     def forward(self, x: Tensor) -> Tensor:
         return functional.relu(x)

@@ -4,6 +4,7 @@ import copy
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from itertools import groupby
 from types import MappingProxyType, MemberDescriptorType
 from typing import Any, Self, TypeVar
@@ -14,6 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from megac._C import ProcessGroup, Rotary, Tensor
 from megac.core import dtypes
+from megac.core.grad_hooks import RemovableHandle
+from megac.nn.hooks import Hook, HookKind, call_with_hooks
 from megac.nn.parameter import Parameter
 
 T = TypeVar("T")
@@ -24,6 +27,7 @@ _COMPUTE_METHODS = ("__call__", "forward", "add_branch", "make_batch", "hidden_s
 BUILT_IN: dict[type, dict[str, Any]] = {}
 # Each hook is called with every module, just before that module's forward.
 forward_pre_hooks: ContextVar[tuple[Callable[["Module"], None], ...]] = ContextVar("forward_pre_hooks", default=())
+_hook_changes = 0  # counts the hooks that any module has gained or lost
 # Every live ModuleList, and every model that has named its parameters, by id. See `models_containing`.
 _containers: "WeakValueDictionary[int, Module]" = WeakValueDictionary()
 
@@ -42,6 +46,7 @@ class Module:
     is_sequence_parallel_region = False  # inside it, each tensor-parallel rank has a shard of the tokens
     # A hook that is called in place of `forward`, with it and its arguments. ZeRO-3 all-gathers a layer's weights here.
     forward_wrapper: Callable[..., Any] | None = None
+    _hooks: tuple[Hook, ...] = ()  # replaced, never changed, so that recomputation's snapshots keep the old ones
     _c_attribute_names: tuple[str, ...] = ()
     _buffers: Mapping[str, bool] = MappingProxyType({})  # whether each is persistent
 
@@ -57,9 +62,40 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for hook in forward_pre_hooks.get():
             hook(self)
+        forward = partial(call_with_hooks, self) if self._hooks else self.forward
         if self.forward_wrapper is None:
-            return self.forward(*args, **kwargs)
-        return self.forward_wrapper(self.forward, *args, **kwargs)
+            return forward(*args, **kwargs)
+        return self.forward_wrapper(forward, *args, **kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, args)` before `forward`. It may return other arguments."""
+        return self._add_hook(Hook(HookKind.FORWARD_PRE, hook, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, args, output)` after `forward`. It may return another output."""
+        return self._add_hook(Hook(HookKind.FORWARD, hook, with_kwargs), prepend)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Calls `hook(module, grad_output)` before the module's backward pass. It may return another `grad_output`."""
+        return self._add_hook(Hook(HookKind.BACKWARD_PRE, hook), prepend)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Calls `hook(module, grad_input, grad_output)` after that pass. It may return another `grad_input`."""
+        return self._add_hook(Hook(HookKind.BACKWARD, hook), prepend)
+
+    def _add_hook(self, hook: Hook, prepend: bool) -> RemovableHandle:
+        if not callable(hook.function):
+            raise TypeError(f"the hook is a {type(hook.function).__name__}, expected a function")
+        self._set_hooks((hook, *self._hooks) if prepend else (*self._hooks, hook))
+        return RemovableHandle(lambda: self._set_hooks(tuple(other for other in self._hooks if other is not hook)))
+
+    def _set_hooks(self, hooks: tuple[Hook, ...]) -> None:
+        global _hook_changes
+        self._hooks, _hook_changes = hooks, _hook_changes + 1
 
     def _attributes(self) -> Iterable[tuple[str, object]]:
         return [*self._c_attributes().items(), *vars(self).items()]
@@ -290,10 +326,11 @@ def built_in_base(module: Module) -> type[Module]:
 
 
 def uses_forward_of(module: object, kind: type[Module]) -> bool:
-    """Whether calling `module` runs the `forward` of megac's class `kind`, with no override or patch in between."""
+    """Whether calling `module` runs the `forward` of megac's class `kind`, with no override, patch or hook."""
     methods = BUILT_IN[kind]
     return (
         isinstance(module, kind)
+        and not module._hooks
         and type(module).__call__ is methods["__call__"]
         and module.forward == methods["forward"].__get__(module)
     )
@@ -307,10 +344,22 @@ def overridden(module: Module, kind: type[Module]) -> set[str]:
 
 def is_built_in(module: Module) -> bool:
     """Whether the module itself holds none of the user's code. Its children may."""
-    if type(module) not in BUILT_IN or overridden(module, type(module)):
+    if type(module) not in BUILT_IN or module._hooks or overridden(module, type(module)):
         return False
     functions = [name for name, part in module._attributes() if callable(part) and not isinstance(part, Module)]
     return all(name == "forward_wrapper" or name.startswith("_") for name in functions)
+
+
+class HookFinder:
+    """Says whether a model has hooks, cheaply enough to ask in every decode step."""
+
+    def __init__(self, model: Module) -> None:
+        self._model, self._changes, self._found = model, 0, False
+
+    def finds_any(self) -> bool:
+        if self._changes != _hook_changes:
+            self._changes, self._found = _hook_changes, any(module._hooks for module in self._model.modules())
+        return self._found
 
 
 def _join(path: str, name: str) -> str:

@@ -2,6 +2,7 @@
 
 The C checkpoint function restores the arguments and the random state. This module restores the attributes of the
 modules that the function calls. A user's function could read anything else too, so its two results are compared.
+Forward hooks run only the first time; see `megac.nn.hooks`.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from megac._C import Tensor
 from megac.autograd import enable_grad
 from megac.core.dtypes import FLOATS
 from megac.nn.batch import AuxLossesAsOutputs
+from megac.nn.hooks import HookWatcher, watching_hooks
 from megac.nn.module import Module, forward_pre_hooks, modules_and_parameters
 from megac.nn.parameter import Parameter
 
@@ -56,6 +58,7 @@ class _Recomputed:
         self._copies: dict[int, tuple[int, Tensor]] = {}  # by a buffer's id: its version and values before the run
         self._versions: list[tuple[Module, str, Tensor, int]] = []
         self._checksums: list[Tensor] = []
+        self.result_with_graph: Any = None  # of the first run, if its hooks rule out a second
 
     def __call__(self, *args: Any) -> Any:
         has_run, self._has_run = self._has_run, True
@@ -76,8 +79,10 @@ class _Recomputed:
             else:
                 # The graph is freed with the result, except for the part behind a tensor that the function stores,
                 # such as a loss of its own.
-                with enable_grad():
+                with enable_grad(), watching_hooks(watcher := HookWatcher()):
                     result = self._function(*args)
+                if watcher.saw_effects:
+                    self.result_with_graph = result
                 self._checksums = _checksums(result)
         finally:
             forward_pre_hooks.reset(token)
@@ -115,7 +120,7 @@ class _Recomputed:
             if tensor._version != version:
                 where = f"{type(module).__name__}.{name}"
                 raise RuntimeError(f"backward: {where}, which recomputation reads, has been changed in place")
-        with self._restored():
+        with self._restored(), watching_hooks(None):
             result = self._function(*args)
         if self._checksums and any(map(_differ, self._checksums, _checksums(result))):
             raise RuntimeError(
@@ -130,4 +135,5 @@ def recompute(function: Callable[..., Any], args: tuple[Any, ...], built_in: boo
     if not _C.is_grad_enabled():
         return function(*args)
     wrapped = AuxLossesAsOutputs(function)
-    return wrapped.unwrap(_C.checkpoint(_Recomputed(wrapped, built_in), args))
+    result = _C.checkpoint(recomputed := _Recomputed(wrapped, built_in), args)
+    return wrapped.unwrap(result if recomputed.result_with_graph is None else recomputed.result_with_graph)
