@@ -15,6 +15,7 @@ from megac.model.layers import call_linear, output_init_std
 from megac.model.mlp import MLP, mlp_initializers
 from megac.model.router import Router
 from megac.model.token_dispatcher import TokenDispatcher, own_experts
+from megac.model.unfused_experts import GEMMOfEachExpert, run_unfused
 from megac.nn import Linear, Module, Parameter, Split, init
 from megac.nn.batch import Batch
 from megac.nn.fp8 import fp8_state
@@ -31,6 +32,8 @@ _GROUPS: dict[str, Any] = {
 class GroupedLinear(Module):
     """One linear layer of every expert: a weight [experts, out, in] and a bias [experts, out], sharded by `split`."""
 
+    adds_bias = True  # of the ranks whose results are summed, only one does
+
     def __init__(self, config: ModelConfig, shape: tuple[int, int, int], fill: init.Initializer, split: Split) -> None:
         dtype = config.params_dtype
         self.weight, self.bias = Parameter.described(shape, fill, dtype, split, **_GROUPS), None
@@ -46,6 +49,15 @@ class GroupedLinear(Module):
                 f"{inputs} inputs and {outputs} outputs; change the model's sizes, or use tensorwise or delayed"
             )
 
+    def forward(self, x: Tensor, tokens_per_expert: list[int]) -> Tensor:
+        """The rows of x are sorted by expert. `Experts` calls this only if a linear layer is hooked or overridden."""
+        if self.fp8 and self.training:
+            raise InputError("in FP8, the experts' linear layers cannot be hooked or overridden: do that to `experts`")
+        y = GEMMOfEachExpert.apply(x, self.weight, tokens_per_expert)
+        if self.bias is None or not self.adds_bias:
+            return y
+        return y + self.bias[Tensor(np.arange(len(tokens_per_expert)).repeat(tokens_per_expert))]
+
 
 class Experts(Module):
     """The routed experts. A rank holds a run of them, each sharded like a dense MLP, so its result is a partial sum."""
@@ -53,12 +65,12 @@ class Experts(Module):
     def __init__(self, config: ModelConfig) -> None:
         experts, size, width = config.num_experts or 0, config.moe_latent_size or config.hidden_size, config.expert_size
         tp, parts = mpu.get_expert_tensor_parallel_group(), (width, width) if config.gate else (width,)
-        self.first_expert = own_experts(config).start
+        self.first_expert, self.num_local_experts = own_experts(config).start, len(own_experts(config))
         first, second = mlp_initializers(config, width)
         self.linear_fc1 = GroupedLinear(config, (experts, sum(parts), size), first, Split.evenly(1, parts, tp.size))
         self.linear_fc2 = GroupedLinear(config, (experts, size, width), second, Split.evenly(2, (width,), tp.size))
         self.activation, self.gate = ACTIVATIONS[config.activation], GATES[config.gate]
-        self.adds_output_bias, self.weights_on_input = tp.rank == 0, config.moe_apply_probs_on_input
+        self.linear_fc2.adds_bias, self.weights_on_input = tp.rank == 0, config.moe_apply_probs_on_input
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, max_rows: int = -1) -> Tensor:
         """Returns each token's weighted sum of its experts' outputs.
@@ -67,10 +79,8 @@ class Experts(Module):
         """
         fc1, fc2 = self.linear_fc1, self.linear_fc2
         if not (uses_forward_of(fc1, GroupedLinear) and uses_forward_of(fc2, GroupedLinear)):
-            raise TypeError(
-                "the experts' linear_fc1 and linear_fc2 are never called: wrap or replace `experts` instead"
-            )
-        biases = fc1.bias, fc2.bias if self.adds_output_bias else None
+            return run_unfused(self, x, ids, weights)
+        biases = fc1.bias, fc2.bias if fc2.adds_bias else None
         options = self.activation, self.gate, *biases
         return _C.experts(
             x,

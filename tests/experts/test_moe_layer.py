@@ -175,8 +175,9 @@ def test_a_subclassed_router_trains_is_counted_and_generates(kind, choices):
     assert assert_steps_match(model, prompts, decoded(model, prompts, 2)) == 4
 
 
-def test_a_patch_that_the_grouped_gemms_would_ignore_is_refused():
+def test_a_patched_linear_layer_of_the_experts_is_called():
     model = tiny_gpt(**SPARSE)
-    model.decoder.layers[0].mlp.experts.linear_fc2.forward = lambda x: x
-    with pytest.raises(TypeError, match="never called"):
-        model(TOKENS)
+    mlp = model.decoder.layers[0].mlp
+    mlp.experts.linear_fc2.forward = lambda x, counts: megac.zeros(sum(counts), model.config.hidden_size)
+    mlp.shared_experts = None
+    assert not mlp(megac.randn(6, model.config.hidden_size), megac.Batch(2, 3)).any()

@@ -20,10 +20,13 @@ from megac.model.custom_layers import changed_layers
 TOKENS = np.random.default_rng(0).integers(40, size=(2, 7))
 KEPT = np.arange(7) < [[7], [4]]
 RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+TOP_1 = {"num_experts": 16, "moe_router_topk": 1, "moe_router_pre_softmax": True, "moe_apply_probs_on_input": True}
 MODELS = {
     "gpt": ("gpt", {"qk_layernorm": True}),
     "glm": ("glm 2-D learned", {"deepnorm_alpha": 2.0, "shrink_embedding_gradient_alpha": 0.25}),
     "hybrid": ("hybrid", {}),
+    "experts with biases": ("gpt", {"num_layers": 1, "num_experts": 4, "moe_expert_capacity_factor": 0.5}),
+    "one expert for each token": ("llama", {"num_layers": 1, **TOP_1}),
     "latent with experts": ("llama", DEEPSEEK | {"num_query_groups": None, "num_experts": 4}),
 }
 KINDS = "forward_pre", "forward", "full_backward_pre", "full_backward"
@@ -52,7 +55,7 @@ def assert_close(found, expected, tolerance=1e-5):
 def hook_everything(model, stack):
     """Returns the counts of the calls of each sublayer's hooks."""
     calls, modules = Counter(), dict(model.named_modules())
-    for key in ((path, kind) for path in sublayers(model) if ".experts." not in path for kind in KINDS):
+    for key in ((path, kind) for path in sublayers(model) for kind in KINDS):
         register, calls[key] = getattr(modules[key[0]], f"register_{key[1]}_hook"), 0
         stack.enter_context(register(lambda *args, key=key: calls.update([key])))
     return calls
@@ -72,7 +75,7 @@ def test_every_hook_runs_once_and_changes_only_the_rounding(name, recomputation)
 
 
 def test_hooks_run_on_the_gpu_in_16_bits(cuda):
-    model = model_of("hybrid", params_dtype=megac.bfloat16, hybrid_layer_pattern="M*-", num_layers=3)
+    model = model_of("hybrid", params_dtype=megac.bfloat16, hybrid_layer_pattern="M*-E", num_experts=2)
     expected = gradients(model)
     with ExitStack() as stack:
         calls = hook_everything(model, stack)
@@ -191,6 +194,7 @@ def test_hidden_states_are_the_layers_inputs_and_the_final_norms_output(recomput
 
 def trained_under_hooks(zero_stage, **settings):
     """Returns the hidden states, and the weights after a step with hooks on every sublayer and parameter."""
+    settings |= {"hybrid_layer_pattern": "M*-E", "num_experts": 4, "add_bias_linear": True}
     model = model_of("hybrid", hidden_dropout=0, attention_dropout=0, **settings)
     states = states_and_their_gradients(model)
     model.zero_grad()
