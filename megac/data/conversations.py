@@ -12,7 +12,7 @@ import os
 import sys
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -100,7 +100,8 @@ class ConversationEncoder:
 
     def __call__(self, chunk: list[Record]) -> tuple[bytes, list[int]]:
         """Returns these lines' part of the cache file's tokens, and of its table."""
-        tokens, table = [], []
+        tokens: list[bytes] = []
+        table: list[int] = []
         for record in chunk:
             fields = parse_json_line(record.content, record.path, record.number)
             try:
@@ -113,7 +114,12 @@ class ConversationEncoder:
         return b"".join(tokens), table
 
 
-def _cache_contents(path: str, encoder: ConversationEncoder) -> Iterator[bytes]:
+def _content_hash(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _cache_contents(path: str, content_hash: str, encoder: ConversationEncoder) -> Generator[bytes, None, None]:
     workers = min(os.path.getsize(path) // _BYTES_PER_WORKER + 1, len(os.sched_getaffinity(0)), _MAX_WORKERS)
     table, size, due = array("q"), 0, monotonic() + _REPORT_SECONDS
     with closing(encode(read_records([path], [], "jsonl"), encoder, workers)) as results:
@@ -126,6 +132,8 @@ def _cache_contents(path: str, encoder: ConversationEncoder) -> Iterator[bytes]:
                 due = monotonic() + _REPORT_SECONDS
     if not table:
         raise InputError(f"{path} has no conversations")
+    if _content_hash(path) != content_hash:
+        raise InputError(f"{path} changed while it was being tokenized")
     table.append(len(table) // 3)
     yield bytes(size % 8) + table.tobytes()
 
@@ -142,7 +150,7 @@ def _wait_for_builder(stack: ExitStack, cache: Path) -> None:
             fcntl.lockf(lock, fcntl.LOCK_SH)
 
 
-def _load_or_tokenize(path: str, encoder: ConversationEncoder, cache: Path) -> NDArray[np.uint8]:
+def _load_or_write(path: str, cache: Path, contents: Generator[bytes, None, None]) -> NDArray[np.uint8]:
     if cache.is_file():
         return map_file(cache)
     with exit_on_signals(), ExitStack() as stack:
@@ -154,7 +162,7 @@ def _load_or_tokenize(path: str, encoder: ConversationEncoder, cache: Path) -> N
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory()), cache.name)
             atomic = stack.enter_context(AtomicFile(cache))
         if atomic:
-            atomic.file.writelines(_cache_contents(path, encoder))
+            atomic.file.writelines(stack.enter_context(closing(contents)))
             with suppress(FileNotFoundError):  # another writer finished first, and deleted this one's file
                 atomic.commit()
             delete_partial_files(cache)
@@ -169,10 +177,9 @@ class ConversationFile:
         if not os.path.isfile(path):
             problem = "is not a regular file" if os.path.exists(path) else "does not exist"
             raise InputError(f"{path} {problem}: with --sft, the data is JSON Lines files of conversations")
-        with open(path, "rb") as file:
-            self.fingerprint = digest(hashlib.file_digest(file, "sha256").hexdigest(), encoder.fingerprint)
+        self.fingerprint = digest(content_hash := _content_hash(path), encoder.fingerprint)
         cache = Path(cache_folder or f"{path}.cache", f"{self.fingerprint}.conversations")
-        self.path, content = path, _load_or_tokenize(path, encoder, cache)
+        self.path, content = path, _load_or_write(path, cache, _cache_contents(path, content_hash, encoder))
         words = content[: len(content) // 8 * 8].view(np.int64)
         count = words.item(-1) if len(words) else 0
         table = words[-1 - 3 * count : -1] if 0 < 3 * count < len(words) else np.zeros(3, np.int64)

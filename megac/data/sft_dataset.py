@@ -5,6 +5,7 @@ conversation. Attention, positions and Mamba's state restart at each, and the re
 """
 
 import math
+import sys
 from argparse import Namespace
 from bisect import bisect_left, insort
 from collections.abc import Sequence
@@ -152,7 +153,10 @@ def _show_first_conversation(dataset: SFTDataset, tokenizer: Tokenizer) -> None:
         text, half = tokenizer.detokenize(ids[list(run)]), _SHOWN_CHARACTERS // 2
         shown = repr(text) if len(text) <= 2 * half else f"{text[:half]!r} ... {text[-half:]!r}"
         lines.append(f"    {'trained' if is_trained else 'masked '} {shown}")
-    print_rank_0("\n".join(lines[: _SHOWN_RUNS + 1] + ["    ..."] * (len(lines) > _SHOWN_RUNS + 1)))
+    shown, encoding = "\n".join(lines[: _SHOWN_RUNS + 1]), sys.stdout.encoding or "utf-8"
+    print_rank_0(
+        shown.encode(encoding, "backslashreplace").decode(encoding) + "\n    ..." * (len(lines) > _SHOWN_RUNS + 1)
+    )
 
 
 def _build_split(

@@ -75,7 +75,7 @@ def _stop_worker() -> None:
 
 def render(template: str, variables: Mapping[str, Any], now: datetime, marks: tuple[str, str] = ("", "")) -> str:
     """`now` is the time for strftime_now. `marks` are put around the text of each {% generation %} block."""
-    request = {"template": template, "variables": variables, "now": now.isoformat(), "marks": marks}
+    request: dict[str, Any] = {"template": template, "variables": variables, "now": now.isoformat(), "marks": marks}
     request |= {"seconds": MAX_CPU_SECONDS, "characters": MAX_CHARACTERS}
     try:
         line = json.dumps(request).encode()

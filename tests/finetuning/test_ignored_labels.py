@@ -1,39 +1,15 @@
-"""The label -100 has a loss of 0 and no gradient, wherever a loss is computed."""
+"""The label -100 has a loss of 0 and no gradient, wherever a loss is computed. test_chunked_head.py has the head's."""
 
 import numpy as np
 import pytest
 from support.models import tiny_gpt
 
 import megac
-from megac import _C, nn
+from megac import nn
 from megac.tensor_parallel import vocab_parallel_cross_entropy
 
 TOKENS = np.arange(12).reshape(2, 6) % 7
 LABELS = np.array([[-100, -100, 3, 4, -100, 1], [2, 5, -100, 6, 0, 3]])
-
-
-def run_head(x, weight, labels, weights, dtype, recomputes):
-    head, x = _C.LMHead(), megac.tensor(x, dtype, requires_grad=True)
-    head.weight, head.size = megac.tensor(weight, dtype, requires_grad=True), len(weight)
-    head.grad_scale, head.recomputes = 1.0, recomputes
-    losses = head.forward(x, labels)
-    losses.backward(megac.tensor(weights, megac.float32))
-    return [each.numpy() for each in (losses, x.grad, head.weight.grad)]
-
-
-@pytest.mark.parametrize(
-    ("rows", "share", "dtype", "recomputes"),
-    [(9, 0.5, megac.float32, False), (9, 0, megac.float16, False), (1200, 0.9, megac.bfloat16, True)],
-    ids=["fused", "all ignored", "chunked"],
-)
-def test_the_head_gives_the_bits_of_the_other_rows_alone(device, rng, rows, share, dtype, recomputes):
-    x, weight, weights = rng.normal(size=(rows, 8)), rng.normal(size=(24, 8)), rng.random(rows)
-    labels, kept = rng.integers(24, size=rows), rng.random(rows) < share
-    expected = run_head(x[kept], weight, labels[kept], weights[kept], dtype, recomputes)
-    x[~kept] = np.nan
-    losses, dx, dw = run_head(x, weight, np.where(kept, labels, -100), weights, dtype, recomputes)
-    assert [each.tobytes() for each in (losses[kept], dx[kept], dw)] == [each.tobytes() for each in expected]
-    assert not losses[~kept].any() and not dx[~kept].any()
 
 
 @pytest.mark.parametrize(

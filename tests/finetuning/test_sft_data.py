@@ -162,8 +162,8 @@ def test_megatrons_formats_take_a_line_as_a_sample(tmp_path, name, text, trained
 
 
 def test_a_file_is_tokenized_once_and_again_when_it_or_the_template_changes(chats, tmp_path, monkeypatch):
-    calls, tokenize = [], conversations._cache_contents
-    monkeypatch.setattr(conversations, "_cache_contents", lambda *given: calls.append(1) or tokenize(*given))
+    calls, tokenize = [], conversations.encode
+    monkeypatch.setattr(conversations, "encode", lambda *given: calls.append(1) or tokenize(*given))
     (tmp_path / "plain.jinja").write_text(PLAIN)
     first, again = (build("--data-path", chats, flags)[1][0] for flags in ("", "--seq-length 64"))
     assert len(calls) == 1 and first.fingerprint != again.fingerprint
@@ -176,6 +176,9 @@ def test_a_file_is_tokenized_once_and_again_when_it_or_the_template_changes(chat
     assert build("--data-path", chats)[1][0].fingerprint != first.fingerprint
     assert len(build("--data-path", chats, "--data-cache-path", chats / "no folder")[1][0]) == len(first)
     assert len(calls) == 4
+    monkeypatch.setattr(conversations, "encode", lambda *given: write_lines(chats, [TALK]) and tokenize(*given))
+    with pytest.raises(InputError, match="changed while it was being tokenized"):
+        build("--data-path", chats, "--data-cache-path", tmp_path / "new")
 
 
 def test_workers_and_the_way_a_file_is_saved_change_nothing(chats, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.chat import PLAIN, chat_folder, conversation, write_lines
 from support.jobs import curve, example, train, words
-from support.ranks import needs_mpi
+from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac.commands.pretrain import script_of
@@ -117,6 +117,23 @@ def test_two_ranks_match_one_process(base):
         (f"{ROPE} --micro-batch-size 2", f"--zero-stage 3 {RECOMPUTE}"),
     ]
     assert_layouts_match(base, cases, 2)
+
+
+def without_any_label(base):
+    step = example()["forward_step"]
+
+    def forward_step(iterator, model):
+        return step(iterator and (each | {"labels": np.full_like(each["labels"], -100)} for each in iterator), model)
+
+    layouts = f"{TENSOR} --sequence-parallel", "--zero-stage 3"
+    runs = (train(BYTES, ROPE, "--train-iters 1", layout, base=base, forward_step=forward_step) for layout in layouts)
+    return [curve(history, ("lm loss", "grad norm")) for _, history in runs]
+
+
+@pytest.mark.long
+@needs_mpi
+def test_ranks_take_a_batch_whose_labels_are_all_ignored(base):
+    assert on_ranks(2, without_any_label, base)[-1] == [[(0, 0)]] * 2
 
 
 @pytest.mark.long

@@ -85,3 +85,18 @@ def test_the_last_rows_of_more_than_2_to_the_31_logits_are_right(rng, is_fused):
 
     assert run(slice(None)) == run(last)
     megac.empty_cache()
+
+
+@pytest.mark.parametrize(
+    ("rows", "share", "dtype", "recomputes"),
+    [(9, 0.5, megac.float32, False), (9, 0, megac.float16, False), (1200, 0.9, megac.bfloat16, True)],
+    ids=["fused", "all ignored", "chunked"],
+)
+def test_ignored_labels_leave_the_bits_of_the_other_rows_alone(device, rng, rows, share, dtype, recomputes):
+    x, weight, weights = rng.normal(size=(rows, 8)), rng.normal(size=(24, 8)), rng.random(rows)
+    labels, kept = rng.integers(24, size=rows), rng.random(rows) < share
+    expected = run_head(x[kept], weight, labels[kept], weights[kept], dtype, recomputes)
+    x[~kept] = np.nan
+    losses, dx, dw = run_head(x, weight, np.where(kept, labels, -100), weights, dtype, recomputes)
+    assert [each.tobytes() for each in (losses[kept], dx[kept], dw)] == [each.tobytes() for each in expected]
+    assert not losses[~kept].any() and not dx[~kept].any()
