@@ -9,7 +9,7 @@ from megac import mpu
 from megac.data.preprocessing import FORMATS
 from megac.evaluation.perplexity import MAX_DEFAULT_LENGTH, evaluate_files
 from megac.flags.types import FlagGroup, nonneg_int, pos_int
-from megac.generation.loading import add_model_flags, load_model
+from megac.generation.loading import add_model_flags, load_model, trained_length
 from megac.global_vars import print_rank_0
 
 _SETTINGS = "input_format", "json_key", "seq_length", "stride", "start_token", "append_eod"
@@ -37,6 +37,7 @@ def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     try:
         model = load_model(args, generates=False)
+        args.seq_length = args.seq_length or trained_length(model, args)
         score = evaluate_files(model, args.input, **{name: getattr(args, name) for name in _SETTINGS})
         means = {"loss": score.loss, "perplexity": score.perplexity, "bits_per_byte": score.bits_per_byte}
         print_rank_0(json.dumps(asdict(score) | means, indent=2))

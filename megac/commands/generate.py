@@ -16,7 +16,7 @@ from megac.generation.conversation import DEFAULT_ANSWER_TOKENS, Conversation
 from megac.generation.detokenizer import OutputDetokenizer
 from megac.generation.engine import max_model_length
 from megac.generation.generation_config import GenerationConfig
-from megac.generation.loading import add_model_flags, load_model
+from megac.generation.loading import add_model_flags, load_model, trained_length
 from megac.generation.terminal import converse, print_answer
 from megac.glm import GLMTokenizer
 from megac.model import LanguageModel
@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("chat").add_argument
     add("--chat", action="store_true", help="answer the prompt, or without one, each line of standard input")
     add("--system", metavar="TEXT", help="the system prompt")
+    add("--context-length", type=int, metavar="N", help="older turns are dropped to fit; default: the model's own")
     add("--chat-template-kwargs", metavar="JSON", help='the template\'s own variables: {"enable_thinking": false}')
     return parser
 
@@ -58,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 def _check_chat_flags(args: argparse.Namespace) -> None:
     if args.chat and args.ignore_eod:
         raise InputError("--ignore-eod is refused with --chat, where an answer ends with its turn")
-    for name in () if args.chat else ("system", "chat_template", "chat_template_kwargs"):
+    for name in () if args.chat else ("system", "context_length", "chat_template", "chat_template_kwargs"):
         if getattr(args, name) is not None:
             raise InputError(f"--{name.replace('_', '-')} needs --chat")
 
@@ -124,6 +125,7 @@ def _chat(model: LanguageModel, prompt: str | None, args: argparse.Namespace) ->
         model,
         args.system,
         args.tokens_to_generate,
+        context_length=trained_length(model, args) if args.context_length is None else args.context_length,
         variables=parse_json(args.chat_template_kwargs or "{}", "--chat-template-kwargs"),
         cuda_graphs=args.cuda_graph_impl != "none",
         **_sampling_settings(args),

@@ -142,6 +142,8 @@ def _sum_losses(chunks: Sequence[LanguageModel], windows: Iterable[_Window]) -> 
 
 def _window_sizes(model: LanguageModel, seq_length: int | None, stride: int | None) -> tuple[int, int]:
     limit = max_model_length(model)
+    if seq_length is None and model.config.has_rope and not model.config.max_position_embeddings:
+        raise InputError("the model has no max_position_embeddings, so --seq-length must say how far it was trained")
     seq_length = min(limit, MAX_DEFAULT_LENGTH) if seq_length is None else seq_length
     if not 1 <= seq_length <= limit:
         raise InputError(f"--seq-length is {seq_length}, expected 1 to the model's {limit} positions")

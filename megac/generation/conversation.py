@@ -19,8 +19,8 @@ DEFAULT_ANSWER_TOKENS = 1024
 class Conversation:
     """Holds `messages`, and adds a user's message and the model's answer in each turn. Every rank makes the same calls.
 
-    `variables` are the template's own, such as enable_thinking. The settings are those of `generate`, so decoding is
-    greedy by default.
+    `context_length` limits the tokens of the conversation; by default the model's positions do. `variables` are the
+    template's own, such as enable_thinking. The settings are those of `generate`, so decoding is greedy by default.
     """
 
     def __init__(
@@ -29,19 +29,24 @@ class Conversation:
         system: str | None = None,
         tokens_to_generate: int | None = None,
         *,
+        context_length: int | None = None,
         variables: Mapping[str, Any] | None = None,
         cuda_graphs: bool = True,
         **settings: Any,
     ) -> None:
         if (tokenizer := getattr(model, "tokenizer", None)) is None:
             raise InputError("a conversation needs a model with a tokenizer, for its chat template")
+        positions = max_model_length(model)
+        self._context_length = positions if context_length is None else context_length
+        if not 1 <= self._context_length <= positions:
+            raise InputError(f"the context length is {context_length}, expected 1 to the model's {positions} positions")
         self._model, self._tokenizer, self._config = model, tokenizer, GenerationConfig(tokenizer)
         self._limit, self._variables, self._cuda_graphs = tokens_to_generate, variables, cuda_graphs
         settings["stop_tokens"] = [*tokenizer.chat_end_tokens, *settings.get("stop_tokens", ())]
         self._settings = settings
         make_request([], tokens_to_generate or 0, **self._settings)  # refuses a bad setting before the first turn
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
-        self.dropped_turns = 0  # so far, to fit the model's positions
+        self.dropped_turns = 0  # so far, to fit the context
         self.ending: FinishReason | None = None  # of the last answer
 
     def ask(self, text: str) -> str:
@@ -63,9 +68,9 @@ class Conversation:
                 self.dropped_turns += dropped
 
     def _fit(self, messages: list[dict[str, Any]]) -> tuple[Request, int]:
-        """Deletes the oldest turns until the answer has room, but for no more room than half of the positions. Returns
+        """Deletes the oldest turns until the answer has room, but for no more room than half of the context. Returns
         the request, and how many turns went."""
-        limit, dropped = max_model_length(self._model), 0
+        limit, dropped = self._context_length, 0
         while True:
             chat = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, variables=self._variables)
             prompt = mpu.get_model_parallel_group().broadcast_object(chat.ids)  # a template may read the clock
@@ -80,7 +85,7 @@ class Conversation:
         if len(prompt) >= limit:
             raise InputError(
                 f"with the chat template and the system prompt, the message has {len(prompt)} tokens, "
-                f"which leaves no room for an answer in the model's {limit} positions"
+                f"which leaves no room for an answer in a context of {limit}"
             )
         settings = self._config.request_settings(prompt) | self._settings
         return make_request(prompt, min(count, limit - len(prompt)), **settings), dropped

@@ -7,6 +7,7 @@ from megac import checkpoint, launch_env, mpu
 from megac.core.devices import set_device
 from megac.core.dtypes import bfloat16, float16, float32
 from megac.core.random import manual_seed
+from megac.core.typed_json import get_field
 from megac.errors import InputError
 from megac.flags import parse_args
 from megac.flags.types import pos_float
@@ -71,6 +72,15 @@ def load_model(args: Namespace, generates: bool = True) -> LanguageModel:
     _apply_generation_config(model, checkpoint.find(args.load, args.ckpt_step), args)
     _apply_chat_template(model, args)
     return model
+
+
+def trained_length(model: LanguageModel, args: Namespace) -> int | None:
+    """The --seq-length that a model was trained with, if it has RoPE and no --max-position-embeddings. It runs on
+    longer texts, but predicts them badly."""
+    if not model.config.has_rope or model.config.max_position_embeddings:
+        return None
+    source = checkpoint.find(args.load, args.ckpt_step)
+    return get_field(source.state, "seq_length", int, source.folder, None)
 
 
 class _ImportedIdsTokenizer(NullTokenizer):

@@ -28,9 +28,9 @@ def print_answer(conversation: Conversation, text: str) -> None:
     _show("\n")
     if dropped := conversation.dropped_turns - dropped_before:
         turns = f"{dropped} turns were" if dropped > 1 else "turn was"
-        _show(f"the oldest {turns} dropped, to fit the model's positions", is_note=True)
+        _show(f"the oldest {turns} dropped, to fit the context", is_note=True)
     if conversation.ending == "length":
-        _show("the answer was cut off at --tokens-to-generate, or at the model's last position", is_note=True)
+        _show("the answer was cut off at --tokens-to-generate, or at the end of the context", is_note=True)
 
 
 def _input(prompt: str) -> str | None:

@@ -9,6 +9,7 @@ from support.jobs import DATA, MEGATRON, MODEL, RUN, TOKENIZER, curve, example, 
 from support.ranks import needs_mpi, on_ranks
 
 import megac
+from megac.evaluation import evaluate
 from megac.training.full_validation import rounds
 from megac.utils import average_losses_across_data_parallel_group
 
@@ -145,3 +146,22 @@ def test_every_layout_gives_the_loss_of_one_process(ranks, layouts):
     (expected,) = losses_on_layouts([""])
     for losses in on_ranks(ranks, losses_on_layouts, layouts):
         assert losses == pytest.approx([expected] * len(layouts), rel=2e-6)
+
+
+def scores_after_training(layouts):
+    """Of each layout: the validation loss, and the loss of the trained model on a text."""
+    flags, scores = "--full-validation --split 90,3,7 --train-iters 1 --num-layers 4 --num-experts 4", []
+    for layout in layouts:
+        model, history = train(flags, "--global-batch-size 8 --moe-router-load-balancing-type none", layout)
+        scores += [history.evaluations[0]["lm loss"], evaluate(model, ["The tall heron. " * 20]).loss]
+    return scores
+
+
+@needs_mpi
+@pytest.mark.long
+def test_experts_and_the_models_that_pretrain_returns_score_as_on_one_process():
+    layouts = ["--expert-model-parallel-size 2", "--zero-stage 3", INTERLEAVED]
+    layouts += ["--tensor-model-parallel-size 2 --sequence-parallel"]
+    expected = scores_after_training([""])
+    for scores in on_ranks(2, scores_after_training, layouts):
+        assert scores == pytest.approx(expected * len(layouts), rel=1e-5)

@@ -116,6 +116,14 @@ def test_a_text_file_is_one_document_however_it_was_saved(tmp_path, scored):
     assert scored("--input", "a.txt", "*.gz")["documents"] == 2
 
 
+def test_rope_without_a_limit_is_read_as_far_as_it_was_trained(scored):
+    model = byte_model("llama", max_position_embeddings=None)
+    megac.checkpoint.save("model", 1, model, None, {"seq_length": 12}, model.tokenizer)
+    assert scored("--input=texts.jsonl")["nll"] == evaluate(model, TEXTS, seq_length=12).nll
+    with pytest.raises(InputError, match="--seq-length must say"):
+        evaluate(model, TEXTS)
+
+
 def test_ids_without_a_tokenizer_need_a_start_token_and_have_no_bytes():
     model = small_model("llama")
     with pytest.raises(InputError, match="--start-token must give"):

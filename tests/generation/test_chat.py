@@ -106,6 +106,15 @@ def test_the_command_prints_the_answers_alone(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out == "".join(answer + "\n" for answer in answers)
 
 
+def test_rope_without_a_limit_chats_as_far_as_it_was_trained(tmp_path, capsys, monkeypatch):
+    model = chat_model(small_model("llama", vocab_size=257, max_position_embeddings=None))
+    megac.checkpoint.save(tmp_path, 1, model, None, {"seq_length": 32}, model.tokenizer)
+    for flags, drops in (([], True), (["--context-length=64"], False)):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("a\nb"))
+        run("generate", "--load", tmp_path, "--device=cpu", "--chat", "--tokens-to-generate=2", *flags)
+        assert ("the oldest turn was dropped" in capsys.readouterr().err) == drops
+
+
 def test_a_template_and_its_variables_can_be_given_and_plain_text_gets_a_hint(tmp_path, capsys):
     command = save(tmp_path / "model", greeter())
     (tmp_path / "own.jinja").write_text("{{ messages[0].content }}{{ start }}")
@@ -126,6 +135,7 @@ def test_a_template_and_its_variables_can_be_given_and_plain_text_gets_a_hint(tm
     "flags, message",
     [
         (["--chat"], "has no chat template"),
+        (["--chat", "--context-length=5000"], "expected 1 to the model's 4096 positions"),
         (["--system=a"], "--system needs --chat"),
         (["--chat", "--ignore-eod"], "--ignore-eod is refused"),
         (["--chat", "--chat-template=basic", "--top-p=2"], "top_p is 2.0"),
