@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from megac.checkpoint import directories
@@ -15,6 +16,23 @@ from megac.tokenizer import Tokenizer
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
 from megac.tokenizer.folder import FILES
 
+_WANTED = huggingface.ADAPTER, GENERATION_CONFIG_FILE, *FILES, huggingface.INDEX, "model*.safetensors"
+
+
+def _download_files(name: str, folder: Path) -> None:
+    """Fills the hub's cache folder of one commit, the weights last. `snapshot_download` would need the hub's tree API,
+    which not every mirror has."""
+    import huggingface_hub
+
+    try:
+        files = [each.rfilename for each in huggingface_hub.model_info(name, revision=folder.name).siblings or ()]
+    except Exception:
+        if not any(folder.glob(_WANTED[-1])):  # Without a network, an earlier download will do.
+            raise
+        return
+    for file in (file for pattern in _WANTED for file in files if fnmatchcase(file, pattern)):
+        huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+
 
 def _download(name: str) -> Path:
     """Fetches and checks config.json first, so that the weights of an unsupported model are not downloaded."""
@@ -25,9 +43,8 @@ def _download(name: str) -> Path:
     try:
         config = Path(huggingface_hub.hf_hub_download(name, huggingface.CONFIG))
         huggingface.read_config(huggingface.open_config(config))
-        wanted = [huggingface.CONFIG, huggingface.INDEX, huggingface.ADAPTER, "model*.safetensors"]
-        wanted += [GENERATION_CONFIG_FILE, *FILES]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+        _download_files(name, config.parent)
+        return config.parent
     except InputError:
         raise
     except Exception as error:  # the errors of the hub and of its HTTP client have no common base class
