@@ -30,7 +30,7 @@ typedef struct {
 /* out = dropout(softmax(scale * q k^T under the mask)) v. Query head h of group g is head g * heads_per_group + h of
  * `out`. Its probability for key j is kept if
  *   mg_keeps_score(dropout, mg_row_key(dropout, t, first_head + head), mg_column_key(dropout, j)).
- * With dropout, and in the backward pass, queries and keys are the same tokens. */
+ * In the backward pass some query sees each key, and `rotary` needs queries and keys that are the same tokens. */
 typedef struct {
     mg_dtype dtype;
     int queries, keys, groups, heads_per_group, qk_size, v_size, first_head;

@@ -23,11 +23,12 @@ MG_INLINE float mg_normal(uint64_t key, int64_t i) {
 
 /* A threshold of 0 means no dropout. */
 typedef struct {
-    uint32_t threshold;    /* p * 2^32 */
-    float scale;           /* 1 / (1 - p) */
-    uint64_t key;          /* of seed, step, layer and site */
-    const int64_t *coords; /* each row's global sample << 32 | column; NULL: the row's number */
-    bool legacy_mask;      /* attention hashes every score; for checkpoints that do not record their mask */
+    uint32_t threshold;         /* p * 2^32 */
+    float scale;                /* 1 / (1 - p) */
+    uint64_t key;               /* of seed, step, layer and site */
+    const int64_t *coords;      /* each row's global sample << 32 | column; NULL: the row's number */
+    bool legacy_mask;           /* attention hashes every score; for checkpoints that do not record their mask */
+    const int32_t *key_columns; /* each attention key's column; NULL: the keys are the rows */
 } mg_dropout;
 
 /* The key of one row of one head; hidden dropout is head 0. */
@@ -54,7 +55,7 @@ MG_INLINE bool mg_keeps_product(mg_dropout dropout, uint64_t row_key, uint32_t c
 }
 
 MG_INLINE uint32_t mg_column_key(mg_dropout dropout, int64_t token) {
-    const uint32_t column = (uint32_t)dropout.coords[token];
+    const uint32_t column = (uint32_t)(dropout.key_columns ? dropout.key_columns[token] : dropout.coords[token]);
     return dropout.legacy_mask ? column : mg_hash32(dropout.key, column);
 }
 

@@ -190,10 +190,16 @@ mg_tensor *mg_comm_run(const mg_group *group, mg_collective kind, mg_tensor *out
     return mg_comm_start(&request, group, kind, out, in, peer) < 0 || mg_comm_wait(&request) < 0 ? NULL : out;
 }
 
-mg_tensor *mg_all_to_all_rows(const mg_group *group, mg_tensor *in, const int64_t *sent, const int64_t *received) {
+mg_tensor *mg_start_all_to_all_rows(mg_request *request, const mg_group *group, mg_tensor *in, const int64_t *sent,
+                                    const int64_t *received) {
     mg_tensor *out =
         mg_empty(mg_device_of(in), in->dtype, MG_SHAPE(mg_total_count(received, group->size), mg_cols(in)));
     const mg_transfer transfer = {MG_ALL_TO_ALL, in->dtype, mg_cols(in), .sent = sent, .received = received};
+    return !out || start_transfer(request, group, transfer, out, in) < 0 ? NULL : out;
+}
+
+mg_tensor *mg_all_to_all_rows(const mg_group *group, mg_tensor *in, const int64_t *sent, const int64_t *received) {
     mg_request request = {0};
-    return !out || start_transfer(&request, group, transfer, out, in) < 0 || mg_comm_wait(&request) < 0 ? NULL : out;
+    mg_tensor *out = mg_start_all_to_all_rows(&request, group, in, sent, received);
+    return mg_comm_wait(&request) < 0 ? NULL : out;
 }

@@ -51,6 +51,9 @@ mg_tensor *mg_comm_run(const mg_group *group, mg_collective kind, mg_tensor *out
 /* An uneven all-to-all of a matrix's rows, in a group of several ranks: `sent` and `received` count them for each rank.
  * Returns the rows received. Every member must call, even one that neither sends nor receives. */
 mg_tensor *mg_all_to_all_rows(const mg_group *group, mg_tensor *in, const int64_t *sent, const int64_t *received);
+/* The same without the wait, until which the counts must last. */
+mg_tensor *mg_start_all_to_all_rows(mg_request *request, const mg_group *group, mg_tensor *in, const int64_t *sent,
+                                    const int64_t *received);
 /* Sums in place. */
 static inline mg_tensor *mg_all_reduce(const mg_group *group, mg_tensor *t) {
     return mg_comm_run(group, MG_ALL_REDUCE_SUM, t, t, 0);

@@ -186,8 +186,9 @@ static void backward_task(const void *context, int64_t task, float *workspace) {
                     .panels = blocks + 5 * size,
                     .strip = blocks + 6 * size};
     compute_deltas(&w, end - start);
-    for (int64_t first = start; first < end; first += KEYS) {
-        const int64_t count = mg_min(KEYS, end - first), end_query = a->ranges.query_hi[first + count - 1];
+    const int64_t end_key = a->ranges.hi[end - 1];
+    for (int64_t first = a->ranges.lo[start]; first < end_key; first += KEYS) {
+        const int64_t count = mg_min(KEYS, end_key - first), end_query = a->ranges.query_hi[first + count - 1];
         if (job->partials) {
             float *own = job->partials + (d + d_v) * a->keys * head;
             w.dk = own + first * d;

@@ -54,7 +54,7 @@ bool can_use_tensor_cores(const Args &a) {
 // Whether each sequence has only a few queries over a KV cache, so that a tile of queries would be nearly empty.
 bool is_decoding(const Args &a) {
     constexpr int64_t FEW = 4;
-    if (a.keys <= a.queries)
+    if (a.keys <= a.queries || a.d_out || a.dropout.threshold)
         return false;
     int sequences = 1;
     for (int t = 1; t < a.queries; t++)

@@ -352,7 +352,7 @@ template <class T, int D> int backward(const Args &a, int blocks) {
     if (megabytes < 0)
         return -1;
     const TileOrder order = megabytes ? TileOrder::by_sequences(a, head_count(a), KEYS, D, megabytes)
-                                      : TileOrder::by_heads(a, head_count(a), KEYS);
+                                      : TileOrder::keys_by_heads(a, head_count(a), KEYS);
     Params params = {{}, {}, {}, {}, a, a.dk, a.dv, order, preprocess_backward(a), tiles};
     if (!params.stats.data || !(params.tile_counter = zeroed_counters(1 + dq_tiles)) ||
         !(params.dq_accum = workspace<DqTile>(dq_tiles)))

@@ -50,7 +50,7 @@ template <bool OWNS_KEYS, int STREAMED> DEVICE WorkTile work_tile(const Params &
     const mg_key_ranges &ranges = params.a.ranges;
     const TileOrder::Pair pair = params.order[number];
     const int first = (OWNS_KEYS ? pair.tile : params.order.tiles - 1 - pair.tile) * OWNED;
-    const int last = min(first + OWNED, params.a.queries) - 1;
+    const int last = min(first + OWNED, OWNS_KEYS ? params.a.keys : params.a.queries) - 1;
     const int lo = OWNS_KEYS ? ranges.query_lo[first] / STREAMED * STREAMED : ranges.lo[first];
     return {pair.head, first, lo, ((OWNS_KEYS ? ranges.query_hi : ranges.hi)[last] - lo + STREAMED - 1) / STREAMED};
 }
@@ -211,7 +211,7 @@ int hopper_latent_backward(const Args &a, int blocks) {
         using T = decltype(type);
         if (run<T, false>("Hopper attention's dq", params, blocks) < 0)
             return LAUNCH_REJECTED;
-        params.order = TileOrder::by_heads(a, a.groups, OWNED);
+        params.order = TileOrder::keys_by_heads(a, a.groups, OWNED);
         params.tile_counter++;
         return run<T, true>("Hopper attention's dk and dv", params, blocks) < 0 ? LAUNCH_REJECTED : rotary_backward(a);
     });

@@ -116,7 +116,7 @@ int mma_backward(const Args &a) {
     const ColumnKeys *columns;
     return !stats.data || hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
         using T = decltype(type);
-        const TileOrder keys = TileOrder::by_heads(a, a.groups, OWNED_KEYS<width>);
+        const TileOrder keys = TileOrder::keys_by_heads(a, a.groups, OWNED_KEYS<width>);
         if (launch("attention's dq", mma_query_gradients<T, width>, queries.count(), THREADS,
                    sizeof(QueryShared<T, width>), a, queries, stats, columns) < 0)
             return -1;

@@ -23,6 +23,15 @@ struct TileOrder {
         return {a, heads, tile, int(mg_ceil_div(a.queries, tile)), 256 * 128};
     }
 
+    // The same for tiles of keys.
+    static TileOrder keys_by_heads(mg_attention_args a, int heads, int tile) {
+        if (a.keys != a.queries) {
+            a.queries = a.keys;
+            a.host_ranges = {a.host_ranges.query_lo, a.host_ranges.query_hi};
+        }
+        return by_heads(a, heads, tile);
+    }
+
     // The size of a section's q, d_out and fp32 dq in the backward pass: an untuned estimate for an H100's 50 MB of L2.
     static constexpr int SECTION_MEGABYTES = 32;
 
@@ -30,6 +39,8 @@ struct TileOrder {
     // of rows earlier. With a row for each sequence, that is early enough even if sequences are short and heads are
     // few. No key range crosses from one span into the next, so a tile only waits for tiles with smaller numbers.
     static TileOrder by_sequences(const mg_attention_args &a, int heads, int tile, int channels, int megabytes) {
+        if (a.keys != a.queries)
+            return keys_by_heads(a, heads, tile);
         const int tiles = int(mg_ceil_div(a.queries, tile));
         int span = 1;
         while (tiles % span || is_crossed(a, int64_t(span) * tile))
