@@ -109,7 +109,7 @@ mg_tensor *mg_activation_linear(mg_tensor *x, mg_activation function, mg_gate ga
         return NULL;
     const mg_op op = {
         "mlp", activation_linear_backward, {x, params.weight, params.bias}, {x, params.weight}, MG_ATTRS(attrs)};
-    if (params.fp8 && params.fp8->wgrad && mg_numel(y))
+    if (params.fp8 && params.fp8->wgrad && !params.lora.a && mg_numel(y))
         return fp8_forward(op, y, params);
     return mg_numel(y) && mg_kernels_of(x)->activation_forward(&attrs.args) < 0 ? NULL
                                                                                 : mg_run_linear(op, y, params, y);

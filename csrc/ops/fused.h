@@ -4,6 +4,7 @@
 #include "csrc/core/activation_cache.h"
 #include "csrc/comm/group.h"
 #include "fp8.h"
+#include "lora.h"
 #include "tensor_ops.h"
 
 /* A residual add that has not run yet: alpha * residual + dropout(branch). The residual may be NULL. */
@@ -22,6 +23,7 @@ typedef struct {
     mg_residual_sum *sum;      /* optional: a residual add without dropout, which the GEMM's epilogue may do */
     mg_fp8_state *fp8;         /* optional: the three GEMMs run in FP8 */
     mg_fp8_operand input_cast; /* optional: the input's `q`, from the kernel that computed it. Only its shape is read */
+    mg_lora lora;              /* optional */
 } mg_linear_params;
 
 /* x W^T + b. */
@@ -39,16 +41,21 @@ typedef struct {
     mg_tensor *dy, *sums, *dy_amax; /* an output gradient, and what the kernel that wrote it found of it */
     mg_fp8_state *fp8;
     mg_fp8_tensor x, grad; /* what the node keeps of the casts of the input and of dy */
+    mg_lora_settings lora;
+    mg_tensor *d_lora_hidden;
 } mg_linear_state;
 /* mg_record for such a node. `cached` is the tensor to cache if memory allows, or NULL. */
 mg_tensor *mg_record_linear(mg_tensor *y, const mg_op *op, const mg_tensor *cached);
 /* Runs the GEMM on `input`, and records it. In FP8, the input's cast takes its place as `cached` or saved tensor 0. */
 mg_tensor *mg_run_linear(mg_op op, mg_tensor *input, mg_linear_params params, const mg_tensor *cached);
+/* For an op that saves {x, weight}: mg_save_norm_input, or if no gradient needs x, makes the op not save it. */
+const mg_tensor *mg_save_linear_input(mg_op *op, mg_linear_params params);
 /* The input's gradient. */
 mg_tensor *mg_linear_dgrad(mg_node *node);
-/* Whether mg_linear_wgrad will read x. It does not if the weight is frozen, or the node has kept x's FP8 cast. */
+/* Whether mg_linear_wgrad will read x. Without an adapter, it does not if the weight is frozen, or the node has kept
+ * x's FP8 cast. */
 bool mg_wgrad_needs_input(mg_node *node);
-/* Accumulates the gradients of the weight and the bias. */
+/* Accumulates the gradients of the weight, the bias and the adapter. */
 int mg_linear_wgrad(mg_node *node, mg_tensor *dy, mg_tensor *x, float weight_grad_scale);
 /* For a kernel that is about to write `grad`, the gradient of one of the node's inputs. If that input is the output of
  * a linear layer, the kernel must write grad's column sums to *sums for the bias, and its amax to *amax for FP8. Each

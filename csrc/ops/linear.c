@@ -9,7 +9,8 @@ int mg_check_linear(const char *op, const mg_tensor *x, mg_linear_params params)
     const int64_t out = mg_rows(weight), in = mg_cols(weight);
     if (mg_expect(op, "the weight", weight, MG_SHAPE(out, in), weight) < 0 ||
         mg_expect(op, "the input", x, mg_with_cols(x, in), weight) < 0 ||
-        (params.fp8 && mg_check_fp8(op, params.fp8, weight) < 0))
+        (params.fp8 && mg_check_fp8(op, params.fp8, weight) < 0) ||
+        (params.lora.a && mg_check_lora(&params.lora, x, weight) < 0))
         return -1;
     return params.bias ? mg_expect(op, "the bias", params.bias, MG_SHAPE(out), weight) : 0;
 }
@@ -61,6 +62,7 @@ static void drop_state(void *attrs) {
     mg_hold(&state->dy, NULL);
     mg_hold(&state->sums, NULL);
     mg_hold(&state->dy_amax, NULL);
+    mg_hold(&state->d_lora_hidden, NULL);
     mg_hold_fp8(&state->x, (mg_fp8_tensor){0});
     mg_hold_fp8(&state->grad, (mg_fp8_tensor){0});
     mg_release_fp8(state->fp8);
@@ -73,15 +75,32 @@ mg_tensor *mg_record_linear(mg_tensor *y, const mg_op *op, const mg_tensor *cach
     if (!(y = mg_record(y, op)) || !y->node)
         return y;
     y->node->drop_attrs = drop_state;
-    if (cached && mg_needs_input_grad(y->node, 1))
+    if (cached && (mg_needs_input_grad(y->node, 1) || mg_has_lora(y->node)))
         mg_cache_activation(&state_of(y->node)->input, cached);
     return y;
 }
 
+const mg_tensor *mg_save_linear_input(mg_op *op, mg_linear_params params) {
+    if (params.lora.a || mg_any_requires_grad(&params.weight, 1))
+        return mg_save_norm_input(op);
+    op->saved[0] = NULL;
+    return NULL;
+}
+
+static mg_tensor *add_lora_and_record(mg_tensor *y, mg_op *op, mg_tensor *input, const mg_lora *lora,
+                                      const mg_tensor *cached) {
+    if (!y || (lora->a && mg_lora_forward(lora, input, y, op) < 0) || !(y = mg_record_linear(y, op, cached)))
+        return NULL;
+    if (y->node)
+        state_of(y->node)->lora = lora->settings;
+    return y;
+}
+
 /* The wgrad GEMM needs the input's transposed cast. If nothing else saves the input, the node saves that cast in its
- * place, in half the bytes. If the input is saved anyway or can be recomputed, the cast is only cached. */
+ * place, in half the bytes. If the input is saved anyway or can be recomputed, the cast is only cached. An adapter
+ * needs the input itself, so then the cast waits for the backward pass. */
 static mg_tensor *run_in_fp8(mg_op op, mg_tensor *input, mg_linear_params params, const mg_tensor *cached) {
-    const bool has_fp8_wgrad = params.fp8->wgrad && mg_any_requires_grad(&params.weight, 1);
+    const bool has_fp8_wgrad = params.fp8->wgrad && !params.lora.a && mg_any_requires_grad(&params.weight, 1);
     const bool saves = has_fp8_wgrad && op.saved[0] == input && !input->storage->saves;
     const bool may_cache = has_fp8_wgrad && !saves && (op.saved[0] == input || cached == input);
     const bool transposes = saves || (may_cache && mg_can_cache(mg_device_of(input), (size_t)mg_numel(input)));
@@ -89,7 +108,7 @@ static mg_tensor *run_in_fp8(mg_op op, mg_tensor *input, mg_linear_params params
     mg_tensor *y = forward(input, params, MG_FP8_Q | (transposes ? MG_FP8_TRANSPOSED : 0), &cast);
     if (saves)
         op.saved[0] = NULL;
-    if (!(y = mg_record_linear(y, &op, may_cache ? cast.transposed.data : cached)) || !y->node)
+    if (!(y = add_lora_and_record(y, &op, input, &params.lora, may_cache ? cast.transposed.data : cached)) || !y->node)
         return y;
     mg_linear_state *state = state_of(y->node);
     state->fp8 = mg_retain_fp8(params.fp8);
@@ -105,7 +124,7 @@ mg_tensor *mg_run_linear(mg_op op, mg_tensor *input, mg_linear_params params, co
     if (params.fp8 && mg_numel(input))
         return run_in_fp8(op, input, params, cached);
     params.fp8 = NULL;
-    return mg_record_linear(forward(input, params, 0, &(mg_fp8_tensor){0}), &op, cached);
+    return add_lora_and_record(forward(input, params, 0, &(mg_fp8_tensor){0}), &op, input, &params.lora, cached);
 }
 
 /* ---- Backward ---- */
@@ -161,31 +180,44 @@ int mg_fuse_gradient_cast(const mg_node *node, int input, const mg_tensor *grad,
     if (mg_prepare_fp8_cast(state->fp8, MG_FP8_GRAD, grad, gradient_cast_options(linear), &outputs, cast) < 0)
         return -1;
     mg_hold_fp8(&state->grad, outputs);
-    *needs_values = !state->fp8->wgrad || (mg_needs_input_grad(linear, 2) && !state->sums);
+    *needs_values = !state->fp8->wgrad || mg_has_lora(linear) || (mg_needs_input_grad(linear, 2) && !state->sums);
     return 0;
 }
 
-static int cast_gradient(mg_node *n) {
+/* An op may run the dgrad GEMM for its own kernel's sake, though its input needs no gradient. So `needed` is added. */
+static int cast_gradient(mg_node *n, int needed) {
     mg_linear_state *state = n->attrs;
     if (state->grad.q.data || state->grad.transposed.data)
         return 0;
     mg_fp8_tensor cast = {.amax = was_fused(state, n->grad[0]) ? state->dy_amax : NULL};
-    if (mg_fp8_cast(state->fp8, MG_FP8_GRAD, n->grad[0], gradient_cast_options(n), &cast) < 0)
+    if (mg_fp8_cast(state->fp8, MG_FP8_GRAD, n->grad[0], gradient_cast_options(n) | needed, &cast) < 0)
         return -1;
     mg_hold_fp8(&state->grad, cast);
     return 0;
 }
 
-mg_tensor *mg_linear_dgrad(mg_node *n) {
+static mg_tensor *weight_dgrad(mg_node *n) {
     const mg_linear_state *state = n->attrs;
     mg_tensor *dy = n->grad[0], *weight = n->saved[1];
     mg_tensor *dx = mg_empty(mg_device_of(dy), dy->dtype, mg_with_cols(dy, mg_cols(weight)));
     if (!state->fp8)
         return mg_gemm(dx, (mg_gemm_operands){dy, weight, .alpha = 1}) < 0 ? NULL : dx;
     mg_fp8_tensor cast;
-    if (mg_fp8_weight(state->fp8, weight, MG_FP8_TRANSPOSED, &cast) < 0 || cast_gradient(n) < 0)
+    if (mg_fp8_weight(state->fp8, weight, MG_FP8_TRANSPOSED, &cast) < 0 || cast_gradient(n, MG_FP8_Q) < 0)
         return NULL;
     return mg_fp8_gemm(dx, state->grad.q, cast.transposed, (mg_fp8_gemm_args){.alpha = 1}) < 0 ? NULL : dx;
+}
+
+static const mg_tensor *lora_hidden_grad(mg_node *n) {
+    mg_linear_state *state = n->attrs;
+    if (!state->d_lora_hidden)
+        mg_hold(&state->d_lora_hidden, mg_lora_hidden_grad(n, &state->lora));
+    return state->d_lora_hidden;
+}
+
+mg_tensor *mg_linear_dgrad(mg_node *n) {
+    mg_tensor *dx = weight_dgrad(n);
+    return dx && mg_has_lora(n) && mg_lora_dgrad(n, &state_of(n)->lora, lora_hidden_grad(n), dx) < 0 ? NULL : dx;
 }
 
 bool mg_wgrad_needs_input(mg_node *n) {
@@ -196,15 +228,16 @@ bool mg_wgrad_needs_input(mg_node *n) {
         cached = mg_take_cached(&state->input, mg_device_of(n->grad[0]));
     if (cached)
         mg_hold(&kept->data, cached);
-    return mg_needs_input_grad(n, 1) && !kept->data;
+    return mg_has_lora(n) || (mg_needs_input_grad(n, 1) && !kept->data);
 }
 
 /* A recomputed x gets the scale that it had in the forward pass. */
 static int fp8_wgrad(mg_node *n, mg_tensor *d_weight, mg_tensor *x, mg_fp8_gemm_args options) {
     const mg_linear_state *state = n->attrs;
     mg_fp8_tensor cast = state->x;
-    if (cast_gradient(n) < 0 || (!cast.transposed.data &&
-                                 mg_fp8_cast(state->fp8, MG_FP8_INPUT, x, MG_FP8_TRANSPOSED | MG_FP8_AGAIN, &cast) < 0))
+    if (cast_gradient(n, MG_FP8_TRANSPOSED) < 0 ||
+        (!cast.transposed.data &&
+         mg_fp8_cast(state->fp8, MG_FP8_INPUT, x, MG_FP8_TRANSPOSED | MG_FP8_AGAIN, &cast) < 0))
         return -1;
     return mg_fp8_gemm(d_weight, state->grad.transposed, cast.transposed, options);
 }
@@ -220,6 +253,8 @@ int mg_linear_wgrad(mg_node *n, mg_tensor *dy, mg_tensor *x, float weight_grad_s
         if ((in_fp8 ? fp8_wgrad(n, d_weight, x, options) : mg_gemm(d_weight, operands)) < 0)
             return -1;
     }
+    if (mg_has_lora(n) && mg_lora_wgrad(n, &state_of(n)->lora, lora_hidden_grad(n), x) < 0)
+        return -1;
     return mg_needs_input_grad(n, 2) ? add_bias_gradient(n, dy) : 0;
 }
 
@@ -241,7 +276,7 @@ static int linear_backward(mg_node *n) {
 static mg_tensor *linear(const char *name, mg_tensor *x, mg_linear_params params, float weight_grad_scale) {
     const linear_attrs attrs = {.weight_grad_scale = weight_grad_scale};
     mg_op op = {name, linear_backward, {x, params.weight, params.bias}, {x, params.weight}, MG_ATTRS(attrs)};
-    const mg_tensor *cached = mg_save_norm_input(&op);
+    const mg_tensor *cached = mg_save_linear_input(&op, params);
     return mg_run_linear(op, x, params, cached);
 }
 

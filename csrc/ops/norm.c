@@ -120,8 +120,7 @@ const mg_tensor *mg_save_norm_input(mg_op *op) {
     const mg_tensor *y = op->saved[LINEAR_X], *weight = op->saved[LINEAR_WEIGHT];
     const mg_node *norm = y ? y->node : NULL;
     if (!norm || norm->backward != norm_backward || y->slot || norm->released || y->storage->version ||
-        y->storage->is_exported || !weight || !weight->node ||
-        weight->storage->bucket != norm->saved[SAVED_WEIGHT]->storage->bucket)
+        y->storage->is_exported || !weight || weight->storage->bucket != norm->saved[SAVED_WEIGHT]->storage->bucket)
         return NULL;
     op->saved[LINEAR_X] = norm->saved[SAVED_X];
     op->saved[LINEAR_NORM_WEIGHT] = norm->saved[SAVED_WEIGHT];

@@ -122,7 +122,7 @@ mg_tensor *mg_column_linear(mg_tensor *x, mg_linear_params params, mg_tensor_par
         return mg_linear(x, params);
     const column_attrs attrs = {.mappings = entry_mappings(tp)};
     mg_op op = {"linear", column_backward, {x, params.weight, params.bias}, {x, params.weight}, MG_ATTRS(attrs)};
-    const mg_tensor *cached = mg_save_norm_input(&op);
+    const mg_tensor *cached = mg_save_linear_input(&op, params);
     mg_tensor *input = tp.sequence_parallel ? run_mapping(tp.group, MG_MAPPING_ALL_GATHER, x, tokens) : x;
     return mg_run_linear(op, input, params, cached);
 }

@@ -123,7 +123,7 @@ static mg_tensor *self_attention(PyObject *self, mg_tensor *x, const mg_batch *b
     mg_linear_params params;
     mg_tensor_parallel tp;
     if (!context ||
-        mg_py_output_projection(mg_typed_member(self, PROJECTION, MG_ROW_LINEAR_TYPE), sum, &params, &tp) < 0)
+        mg_py_output_projection(mg_typed_member(self, PROJECTION, MG_ROW_LINEAR_TYPE), batch, sum, &params, &tp) < 0)
         return NULL;
     return mg_leave_tp_region(mg_linear(context, params), tp);
 }

@@ -55,7 +55,8 @@ mg_tensor *mg_py_column_linear(PyObject *linear, mg_tensor *x, const mg_batch *b
 typedef mg_tensor *mg_branch_fn(PyObject *self, mg_tensor *x, const mg_batch *batch, mg_residual_sum *sum);
 
 /* Reads the parameters and tensor-parallel settings of a branch's last linear layer. */
-int mg_py_output_projection(PyObject *linear, mg_residual_sum *sum, mg_linear_params *params, mg_tensor_parallel *tp);
+int mg_py_output_projection(PyObject *linear, const mg_batch *batch, mg_residual_sum *sum, mg_linear_params *params,
+                            mg_tensor_parallel *tp);
 /* Implements a branch's method forward_add_residual. */
 PyObject *mg_py_forward_add_residual(PyObject *self, PyObject *args, mg_branch_fn *run);
 #define MG_FORWARD_ADD_RESIDUAL_METHOD(function)                                                                   \

@@ -45,7 +45,7 @@ static mg_tensor *run_mixer(PyObject *self, mg_tensor *x, const mg_batch *batch,
     PyObject *out_proj = x && batch ? mg_typed_member(self, OUT_PROJ, MG_ROW_LINEAR_TYPE) : NULL;
     mg_linear_params params;
     mg_tensor_parallel tp;
-    if (mg_py_output_projection(out_proj, sum, &params, &tp) < 0)
+    if (mg_py_output_projection(out_proj, batch, sum, &params, &tp) < 0)
         return NULL;
     mg_tensor *projected = mg_py_column_linear(mg_typed_member(self, IN_PROJ, MG_COLUMN_LINEAR_TYPE), x, batch);
     mg_tensor *passthrough = NULL, *y = scan(self, projected, batch, &passthrough);

@@ -24,6 +24,7 @@ from megac.distributed.comm import get_group, run_on_all_ranks
 from megac.errors import InputError
 from megac.global_vars import print_rank_0
 from megac.model import LanguageModel, ModelConfig
+from megac.model.lora import is_adapter
 from megac.model.models import build_model
 from megac.nn import Module, Parameter
 from megac.nn.parameter import unmaterialized_bytes
@@ -60,6 +61,7 @@ class Checkpoint:
         self.folder, self.iteration, self.state = folder, manifest.iteration, manifest.state
         self.config = None if manifest.config is None else metadata.config_from_json(manifest.config, path)
         self.has_optimizer = manifest.optimizer is not None
+        self.has_adapters = any(map(is_adapter, manifest.tensors))
         self.changed_layers = manifest.changed_layers or []
         # An imported model's JSON files, by name. They are stored with the tokenizer if there is one.
         self.imported = manifest.imported or get_field(
@@ -100,12 +102,15 @@ class Checkpoint:
         """Loads the weights and buffers; after a mismatch the model is unchanged. Every rank must call this.
 
         Call it before the optimizer is made. The model's settings must be the saved ones, except that `finetune`
-        allows other RoPE settings, another attention window, and other depths of multi-token prediction.
+        allows other RoPE settings, another attention window, and other depths of multi-token prediction. Adapters keep
+        their values if the checkpoint has none.
         """
         chunks = metadata.chunk_list(chunks)
         parameters, config = metadata.named_parameters(chunks), metadata.get_model_config(chunks)
         self._check_config(config, finetune)
         keys = set(self._manifest.tensors)
+        if not self.has_adapters:
+            parameters = [item for item in parameters if not is_adapter(item[0])]
         if finetune and self.config and config:
             depths = mtp_depths.common_depths(self.config, config)
             keys = {key for key in keys if not mtp_depths.is_beyond(key, depths)}

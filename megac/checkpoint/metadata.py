@@ -15,6 +15,7 @@ from megac.core.typed_json import Count, convert, get_field
 from megac.errors import InputError
 from megac.model import ModelConfig, layer_spec
 from megac.model.config import YARN_SETTINGS
+from megac.model.lora_targets import LORA_SETTINGS, resolved_lora_settings
 from megac.nn import Module, Parameter
 from megac.nn.fp8 import FP8_SETTINGS
 from megac.optim import Optimizer
@@ -32,7 +33,7 @@ _NOT_SAVED = (
 )
 # These do not change what the weights compute. Loading compares the vocabulary separately, by the embedding's rows.
 _NOT_COMPARED = (
-    *("mtp_loss_scaling_factor", "mtp_detach_heads"),
+    *("mtp_loss_scaling_factor", "mtp_detach_heads", "lora_dropout"),
     *("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std", "deepnorm_beta"),
     *("shrink_embedding_gradient_alpha", "shrink_embedding_gradient_steps", "shrink_logit_embedding_gradient"),
     *("params_dtype", "vocab_size", "make_vocab_size_divisible_by", "padded_vocab_size", "padded_vocab_in_softmax"),
@@ -115,6 +116,7 @@ def _effective_settings(config: ModelConfig) -> dict[str, Any]:
     pattern, positions = config.layer_symbols, config.position_embedding_type
     settings, depths = config_to_json(config), len(layer_spec.mtp_symbols(config))
     settings |= {"mtp_num_layers": depths, "mtp_use_repeated_layer": config.mtp_use_repeated_layer and depths > 1}
+    settings |= resolved_lora_settings(config)
     for spec in layer_spec.specs_in(pattern):
         settings |= spec.resolved_settings(config)
     if positions == "rope" and not layer_spec.uses_rope(pattern):
@@ -128,8 +130,10 @@ def _effective_settings(config: ModelConfig) -> dict[str, Any]:
 
 
 def config_differences(saved: ModelConfig, wanted: ModelConfig) -> dict[str, tuple[Any, Any]]:
-    """Returns the settings that make two models compute differently, each with both values."""
+    """Returns the settings that make two models compute differently, each with both values. New adapters do not."""
     first, second = _effective_settings(saved), _effective_settings(wanted)
+    if not saved.lora_rank:
+        first = {name: value for name, value in first.items() if name not in LORA_SETTINGS}
     return {name: (value, second[name]) for name, value in first.items() if second.get(name, value) != value}
 
 

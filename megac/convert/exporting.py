@@ -6,16 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megac.checkpoint import Checkpoint
+from megac.checkpoint.metadata import config_differences
 from megac.checkpoint.mtp_depths import with_first_depths
-from megac.checkpoint.tensor_files import TensorSpec
+from megac.checkpoint.tensor_files import Array, TensorSpec
 from megac.convert import huggingface, tokenizer_files
-from megac.convert.architecture import Architecture
+from megac.convert.adapters import merge_adapters, write_adapter
+from megac.convert.architecture import Architecture, ConfigReader
 from megac.convert.folding import fold_settings
 from megac.convert.huggingface_tensors import Layout
 from megac.convert.tokenizer_files import FORCED_CLASSES, Files
 from megac.convert.weights import (
     Lazy,
+    LazyStack,
     LazyTensor,
     Weights,
     check_destination,
@@ -26,6 +31,7 @@ from megac.convert.weights import (
     lazy_stack,
     output_folder,
 )
+from megac.core.dtypes import DType
 from megac.core.files import write_files
 from megac.core.typed_json import convert
 from megac.errors import InputError
@@ -50,6 +56,29 @@ def _read_weights(checkpoint: Checkpoint) -> Weights:
         whole = LazyTensor(TensorSpec(tensor.shape, tensor.dtype), partial(tensor.__getitem__, ...))
         tensors[name] = lazy_stack(tensor) if is_stack(name) else whole
     return Weights(config, tensors, checkpoint.tokenizer())
+
+
+def _cast(name: str, tensor: Any, dtype: DType) -> Any:
+    def read() -> Array:
+        with np.errstate(over="ignore"):
+            cast: Array = (array := tensor.read()).astype(dtype, copy=False)
+        if (np.isinf(cast) != np.isinf(array)).any():
+            raise InputError(f"{name} has values that are too large for {dtype.name}")
+        return cast
+
+    if isinstance(tensor, LazyStack):
+        return LazyStack([_cast(name, entry, dtype) for entry in tensor.entries])
+    return tensor if tensor.spec.dtype == dtype else LazyTensor(tensor.spec._replace(dtype=dtype), read)
+
+
+def _with_dtype(weights: Weights, dtype: DType | None) -> Weights:
+    """What a model of that dtype keeps in fp32, such as Mamba's A_log, stays in fp32."""
+    if dtype is None:
+        return weights
+    config = replace(weights.config, params_dtype=dtype)
+    wanted = describe_parameters(config, len(weights.tensors), "the checkpoint")
+    tensors = {name: _cast(name, tensor, wanted[name].stored_dtype) for name, tensor in weights.tensors.items()}
+    return Weights(config, tensors, weights.tokenizer)
 
 
 def _with_exportable_mtp(weights: Weights) -> Weights:
@@ -86,11 +115,16 @@ def _choose_architecture(
 
 
 def export_model(
-    checkpoint: Checkpoint, destination: Path, with_tokenizer: bool = True, stacked_experts: bool | None = None
+    checkpoint: Checkpoint,
+    destination: Path,
+    with_tokenizer: bool = True,
+    stacked_experts: bool | None = None,
+    dtype: DType | None = None,
 ) -> Architecture:
-    """By default the experts are stacked only if they were imported that way."""
+    """Adapters are merged. By default the experts are stacked only if they were imported that way."""
     check_destination(destination)
-    weights = _with_context_length(_with_exportable_mtp(fold_settings(_read_weights(checkpoint))), checkpoint)
+    weights = _with_dtype(merge_adapters(_read_weights(checkpoint), dtype), dtype)
+    weights = _with_context_length(_with_exportable_mtp(fold_settings(weights)), checkpoint)
     layout = convert(checkpoint.imported.get(huggingface.LAYOUT, {}), Layout, checkpoint.folder)
     if stacked_experts is not None:
         layout.stacked_experts = stacked_experts
@@ -112,4 +146,23 @@ def export_model(
         write_files(staging, tokenizer_contents)
     if mtp_symbols(checkpoint.model_config()) and not mtp_symbols(exported):
         print(f"WARNING: {architecture.model_type} has no place for this model's MTP layers, so they are left out")
+    return architecture
+
+
+def export_adapter(checkpoint: Checkpoint, destination: Path, base_model: str | None = None) -> Architecture:
+    """`base_model` is the name or path from which PEFT's AutoPeftModel loads the frozen weights."""
+    check_destination(destination)
+    weights, source = _read_weights(checkpoint), checkpoint.imported.get(huggingface.CONFIG, {})
+    if not weights.config.lora_rank:
+        raise InputError(f"{checkpoint.folder} has no adapters: it was not trained with --lora-rank")
+    base = _with_exportable_mtp(fold_settings(merge_adapters(weights))).config
+    architecture, exported, _ = _choose_architecture(base, None, source.get("model_type"))
+    with output_folder(destination, huggingface.ADAPTER) as staging:
+        write_adapter(weights, architecture, staging, base_model)
+    if source.get("model_type") == architecture.model_type:
+        imported = architecture.read_config(ConfigReader(source, huggingface.CONFIG))
+        for name, (old, new) in config_differences(
+            with_first_depths(imported, 0), with_first_depths(exported, 0)
+        ).items():
+            print(f"WARNING: the adapter needs a base model with {name} {new}, but the imported one had {old}")
     return architecture

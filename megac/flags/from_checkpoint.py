@@ -39,9 +39,8 @@ def _named_by_flags(args: Namespace) -> StartCheckpoint | None:
     if args.load and (checkpoint.exists(args.load) or args.ckpt_step is not None):
         found = checkpoint.find(args.load, args.ckpt_step)
         is_requeued = args.pretrained_checkpoint and is_same_folder(args.load, args.save)
-        return StartCheckpoint(
-            found, "consumed_train_samples" in found.state and bool(is_requeued or not args.finetune)
-        )
+        can_resume = "consumed_train_samples" in found.state and (found.has_adapters or not args.lora_rank)
+        return StartCheckpoint(found, can_resume and bool(is_requeued or not args.finetune))
     if args.pretrained_checkpoint:
         return StartCheckpoint(checkpoint.find(args.pretrained_checkpoint), False)
     needs_weights = args.finetune or args.skip_train or args.exit_on_missing_checkpoint

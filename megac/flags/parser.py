@@ -16,6 +16,7 @@ from megac.flags import (
     fp8,
     from_checkpoint,
     glm,
+    lora,
     mamba,
     mla,
     model,
@@ -87,7 +88,7 @@ class _RecordingGroup:
 
 def build_parser() -> FlagParser:
     parser = FlagParser()
-    for module in (unsupported, model, fp8, mla, parallel, training, sft, *_FAMILIES):
+    for module in (unsupported, model, fp8, mla, parallel, training, sft, lora, *_FAMILIES):
         module.add_flags(parser)
     return parser
 
@@ -163,7 +164,8 @@ def _resolve(args: Namespace) -> None:
     start = _find_start_checkpoint(args)
     for module in (*_FAMILIES, sft, training):
         module.resolve(args)
-    model.resolve(args, start, {key: value for f in _FAMILIES for key, value in f.model_settings(args).items()})
+    settings = {key: value for module in (lora, *_FAMILIES) for key, value in module.model_settings(args).items()}
+    model.resolve(args, start, settings)
     sft.set_chat_template(args)
     experts.refuse_unimplemented(args)
     parallel.resolve(args)

@@ -13,7 +13,7 @@ from megac.flags import parse_args
 from megac.flags.types import pos_float
 from megac.generation.generation_config import GenerationConfig, keep_only_special_tokens, token_ids
 from megac.global_vars import print_rank_0
-from megac.model import LanguageModel
+from megac.model import LanguageModel, merge_lora
 from megac.model.models import build_model
 from megac.tokenizer import NullTokenizer, read_chat_template
 from megac.tokenizer.base import GENERATION_CONFIG_FILE
@@ -68,7 +68,7 @@ def _initialize_parallel(args: Namespace, generates: bool = True) -> None:
 def load_model(args: Namespace, generates: bool = True) -> LanguageModel:
     """Loads this rank's part of the checkpoint that --load names. Every rank must call."""
     _initialize_parallel(args, generates)
-    model = checkpoint.load(args.load, args.ckpt_step, dtype=args.dtype)
+    model = merge_lora(checkpoint.load(args.load, args.ckpt_step, dtype=args.dtype))
     _apply_generation_config(model, checkpoint.find(args.load, args.ckpt_step), args)
     _apply_chat_template(model, args)
     return model
@@ -150,4 +150,4 @@ def model_from_flags(args: Namespace, flags: Sequence[str]) -> LanguageModel:
     else:
         print_rank_0("WARNING: without --load, the weights are random")
     _apply_chat_template(model, args)
-    return model.eval()
+    return merge_lora(model).eval()

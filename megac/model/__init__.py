@@ -6,6 +6,7 @@ from megac.model.experts import MoELayer
 from megac.model.language_model import LanguageModel
 from megac.model.layer_spec import LayerSpec, register_layer_spec
 from megac.model.layers import CachedLayer, CacheSpec
+from megac.model.lora import add_lora, merge_lora
 from megac.model.models import GPTModel, MambaModel
 from megac.model.router import Router
 
@@ -19,5 +20,7 @@ __all__ = [
     "MoELayer",
     "ModelConfig",
     "Router",
+    "add_lora",
+    "merge_lora",
     "register_layer_spec",
 ]

@@ -10,6 +10,7 @@ from megac import _C
 from megac.core.dtypes import FLOATS, float32
 from megac.errors import InputError
 from megac.model.layer_spec import ATTENTION, EXPERTS, MAX_LAYERS, MLP, check_mtp, layer_kinds, specs_in
+from megac.model.lora_targets import check_lora_settings, split_targets
 from megac.nn.fp8 import AMAX_ALGORITHMS, FORMATS, RECIPES, check_fp8_settings
 
 ACTIVATIONS = {activation.name.lower(): activation for activation in _C.Activation}
@@ -172,6 +173,11 @@ class ModelConfig:
     moe_router_force_biased: float | None = None
     moe_token_dispatcher_type: str = "allgather"
 
+    lora_rank: int | None = None  # freezes the model, and adds adapters
+    lora_alpha: float | None = None
+    lora_dropout: float = 0.0
+    lora_targets: tuple[str, ...] | None = None  # one string is accepted too
+
     hidden_dropout: float = 0.1
     attention_dropout: float = 0.1
     init_method_std: float = 0.02
@@ -207,6 +213,7 @@ class ModelConfig:
         self.moe_aux_loss_coeff = _as_tuple(self.moe_aux_loss_coeff)
         if not isinstance(self.moe_layer_freq, int):
             self.moe_layer_freq = _as_tuple(self.moe_layer_freq)
+        self.lora_targets = split_targets(self.lora_targets)
         self._check_fields()
         self._check_combinations()
         check_fp8_settings(self)
@@ -221,6 +228,7 @@ class ModelConfig:
             self._check_expert_layers()
         for spec in specs_in(self.layer_symbols):
             spec.check_config(self)
+        check_lora_settings(self)
 
     def __repr__(self) -> str:
         """Shows the settings that differ from the defaults."""

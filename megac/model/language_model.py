@@ -24,6 +24,7 @@ from megac.model.from_args import job_tokenizer
 from megac.model.hidden_states import OutputWithHiddenStates, collect_hidden_states
 from megac.model.layer_spec import mtp_symbols
 from megac.model.layers import mark_gradients_partial
+from megac.model.lora import attach_adapters
 from megac.model.mtp import MultiTokenPredictionBlock
 from megac.model.rope import build_rotary
 from megac.nn import Module
@@ -52,6 +53,8 @@ class LanguageModel(Module):
             weight = self.embedding.word_embeddings.weight if tied else build_vocabulary_weight(config, std)
             self.output_layer = OutputLayer(config, weight)
         self.name_parameters()
+        if config.lora_rank:
+            attach_adapters(self, config)
 
     def make_layer(self, number: int, rotary: _C.Rotary | None) -> Module:
         """Builds one layer. `number` counts through the whole model, and on through the layers of multi-token

@@ -143,10 +143,17 @@ def multiply_adds(config: "ModelConfig", seq_length: int, layers: list[str]) -> 
 
 
 def flops_per_sample(config: "ModelConfig", seq_length: int, padded_vocab_size: int | None = None) -> float:
-    """Counts the forward and backward passes, without recomputation, by Megatron's 2026 formula."""
+    """Counts the forward and backward passes, without recomputation, by Megatron's 2026 formula.
+
+    LoRA runs two of each weight's three GEMMs, and its own thin ones are not counted.
+    """
     rows = padded_vocab_size or config.vocab_size_with_padding(1)
-    layers = multiply_adds(config, seq_length, symbols_by_layer(config))
-    return 6 * seq_length * (layers + config.hidden_size * rows + mtp_multiply_adds(config, seq_length, rows))
+
+    def per_token(length: int) -> float:
+        layers = multiply_adds(config, length, symbols_by_layer(config))
+        return layers + config.hidden_size * rows + mtp_multiply_adds(config, length, rows)
+
+    return 6 * seq_length * per_token(seq_length) - (2 * seq_length * per_token(0) if config.lora_rank else 0)
 
 
 def without_stages(pattern: str) -> str:

@@ -29,6 +29,7 @@ from megac.model.layers import (
 )
 from megac.model.rope import yarn_magnitude
 from megac.nn import LayerNorm, init
+from megac.nn.lora import effective_weight
 from megac.nn.module import uses_forward_of
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
@@ -130,7 +131,7 @@ class MultiLatentAttention(CachedLayer):
         inputs = q, shared_key, self.rotary, self.heads, self.first_head, self.softmax_scale, overwrites_q
         if self.cache is not None and self._can_absorb():
             latent = self._enter_tp_region(latent, batch)
-            return _C.absorbed_attention(inputs, latent, self.linear_kv_up_proj.weight, batch, self.cache)
+            return _C.absorbed_attention(inputs, latent, effective_weight(self.linear_kv_up_proj), batch, self.cache)
         p = self.dropout if self.training else 0.0
         return _C.latent_attention(inputs, self._keys_and_values(latent, batch), batch, p, self.site, self.cache)
 

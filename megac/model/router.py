@@ -88,7 +88,8 @@ class Router(Module):
     def _finish_step(self, load: Tensor) -> None:
         if self._previous_bias is not None and self.expert_bias is not None:
             self._previous_bias.copy_(self.expert_bias)
-        self.update_bias(load)
+        if not self.config.lora_rank:  # an adapter holds all that LoRA changes
+            self.update_bias(load)
         if self._step_counts is not None:
             self._step_counts.zero_()
 
