@@ -25,6 +25,7 @@ int check(cudaError_t status, const char *what) {
 }
 
 static bool is_capturing;
+static std::vector<void *> graphs_to_destroy; // once the capture has ended
 
 // CUDA would refuse a wait, and would capture an upload from the ring, whose contents change before the graph runs.
 static int refuse_during_capture(const char *what) {
@@ -156,6 +157,8 @@ int cuda_end_capture(void **graph) {
         *graph = executable;
     if (captured)
         cudaGraphDestroy(captured);
+    for (; !graphs_to_destroy.empty(); graphs_to_destroy.pop_back())
+        cuda_destroy_graph(graphs_to_destroy.back());
     return check(status, "capturing a graph");
 }
 
@@ -163,8 +166,14 @@ int cuda_launch_graph(void *graph) {
     return check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), stream), "launching a graph");
 }
 
-// A launch that is still running finishes first.
-void cuda_destroy_graph(void *graph) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph)); }
+// A launch that is still running finishes first. Python's garbage collector may call this during a capture, which
+// cudaGraphExecDestroy would invalidate.
+void cuda_destroy_graph(void *graph) {
+    if (is_capturing)
+        graphs_to_destroy.push_back(graph);
+    else
+        cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph));
+}
 
 // The profiler's events, recorded in the compute stream. The next profile reuses them.
 static std::vector<cudaEvent_t> events;

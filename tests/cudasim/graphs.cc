@@ -103,6 +103,8 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
     count(__func__);
+    if (const cudaError_t refused = refuse_unsafe_call())
+        return refused;
     return executable ? (delete executable, cudaSuccess) : set_error(cudaErrorInvalidValue);
 }
 
