@@ -119,6 +119,9 @@ bool supports_fp8(const cublasLtMatmulDesc &p, Layout a, Layout b, Layout c, Lay
 
 // Where the scale of an operand's element is. `line` is its row of op(A) or column of op(B), out of `lines`.
 int64_t scale_index(int32_t mode, int64_t lines, int64_t k, int64_t line, int64_t i) {
+    static const bool is_transposed = getenv("CUDASIM_FAULT") && !strcmp(getenv("CUDASIM_FAULT"), "block-scales");
+    if (is_transposed && mode == VEC128)
+        return line * ((k + 127) / 128) + i / 128;
     return mode == VEC128 ? i / 128 * lines + line : mode == BLK128 ? line / 128 * ((k + 511) / 512 * 4) + i / 128 : 0;
 }
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.fp8_casts import BLOCKS_1D, BLOCKS_2D, F32, PER_TENSOR, reference, varied
 from support.kernels import BF16, E4M3, E5M2, TOP, Backend, KernelError, backend_of
-from support.simulator import LIBRARY, ON_A_GPU, needs_simulator
+from support.simulator import LIBRARY, ON_A_GPU, needs_simulator, run_python
 
 ROUNDING = {F32: 2**-23, BF16: 2**-8}
 # Relative to the sum of the products' sizes. Hopper's tensor cores keep about 14 bits of a sum of FP8 products.
@@ -98,6 +98,17 @@ def test_a_gpu_says_which_recipes_it_cannot_run(cuda, rng, monkeypatch, major, m
         else:
             run("fp8_gemm", **arguments)
             assert not run.why_no_fp8(operands[2]) and arguments["c"].any()
+
+
+@needs_simulator
+def test_a_cublas_that_lays_block_scales_out_otherwise_is_refused():
+    program = """import megac, megac.tensor_parallel, pytest
+megac.set_device("cuda")
+layer = megac.tensor_parallel.ColumnParallelLinear(16, 16)
+layer.bfloat16().fp8 = megac._C.FP8State(True, False, True)
+with pytest.raises(RuntimeError, match="blockwise FP8 GEMM disagrees with its bf16 GEMM"):
+    layer(megac.ones(1, 16).bfloat16())"""
+    run_python("-c", program, CUDASIM_FAULT="block-scales")
 
 
 @needs_simulator
