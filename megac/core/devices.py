@@ -12,6 +12,7 @@ from megac.core.dtypes import DType, float32
 LIBRARIES = Path(__file__).parents[1] / "lib"
 # Dense 16-bit tensor-core TFLOP/s. The first of these names that the GPU's description contains is used.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
+FP8_SPEEDUP = 2  # of the peak, on each of those that has FP8
 
 
 def load_nvidia_wheel(name: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 from megac import _C, mpu
 from megac.checkpoint import Checkpoint
 from megac.checkpoint.metadata import get_model_config
-from megac.core.devices import peak_tflops, why_no_cuda
+from megac.core.devices import FP8_SPEEDUP, peak_tflops, why_no_cuda
 from megac.core.typed_json import Count, get_field
 from megac.distributed.comm import run_on_all_ranks
 from megac.errors import InputError, error_message
@@ -271,7 +271,8 @@ class Logger:
         }
         if args.log_throughput:
             peak = peak_tflops(_C.describe_device(), args.params_dtype) if _C.get_device() == "cuda" else None
-            record |= {"tflops": tflops} | ({"share of peak": tflops / peak} if peak else {})
+            speedup = FP8_SPEEDUP if args.fp8 else 1
+            record |= {"tflops": tflops} | ({"share of peak": tflops / (peak * speedup)} if peak else {})
         self.history.append(record)
         print_rank_last(self._format_line(record, list(losses)))
         if args.moe_per_layer_logging and "expert load" in metrics:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megac import _C, mpu
-from megac.core.devices import peak_tflops
+from megac.core.devices import FP8_SPEEDUP, peak_tflops
 from megac.core.dtypes import DType
 from megac.core.files import write_atomically
 from megac.core.functional import tensor, zeros
@@ -59,10 +59,12 @@ class Ceilings(NamedTuple):
 
     flops: float  # peak FLOP/s
     bytes: float  # peak memory bandwidth, in bytes per second
+    fp8_speedup: float = 1  # of the peak FLOP/s. The CPU computes FP8 GEMMs in bf16
 
     def seconds(self, span: Span) -> tuple[float, float]:
         """Returns a call's time if it were compute-bound, and if it were memory-bound."""
-        return span.flops / self.flops, span.bytes / self.bytes
+        peak = self.flops * (self.fp8_speedup if span.name.startswith("FP8") else 1)
+        return span.flops / peak, span.bytes / self.bytes
 
 
 def _benchmark(make_call: Callable[[int], Callable[[], object]]) -> Span:
@@ -90,7 +92,7 @@ def measure(dtype: DType) -> Ceilings:
 
     copy_span = _benchmark(copy)
     if datasheet_tflops := peak_tflops(_C.describe_device(), dtype):
-        return Ceilings(1e12 * datasheet_tflops, copy_span.bytes / copy_span.seconds)
+        return Ceilings(1e12 * datasheet_tflops, copy_span.bytes / copy_span.seconds, FP8_SPEEDUP)
     gemm_span = _benchmark(gemm)
     return Ceilings(gemm_span.flops / gemm_span.seconds, copy_span.bytes / copy_span.seconds)
 
@@ -119,15 +121,26 @@ def rows(steps: Sequence[ProfiledStep], ceilings: Ceilings) -> Iterator[tuple[st
     def timing(seconds: float) -> tuple[str, str]:
         return f"{1e3 * seconds / len(steps):,.2f}", f"{seconds / total:.1%}"
 
+    def computing(spans: Sequence[Span]) -> float:
+        return sum(ceilings.seconds(span)[0] for span in spans)
+
     for name, seconds in sorted(times.items(), key=lambda item: -item[1]):
         flops, traffic = sum(span.flops for span in calls[name]), sum(span.bytes for span in calls[name])
         ideal = sum(max(ceilings.seconds(span)) for span in calls[name])
-        bound = "FLOPs" if flops / ceilings.flops > traffic / ceilings.bytes else "bytes"
+        bound = "FLOPs" if computing(calls[name]) > traffic / ceilings.bytes else "bytes"
         rates = _rate(flops, seconds), _rate(traffic, seconds)
         yield name, f"{len(calls[name]) / len(steps):g}", *timing(seconds), *rates, f"{ideal / seconds:.0%}", bound
     yield "between kernels", "", *timing(total - sum(times.values())), "", "", "", ""
     flops = sum(span.flops for spans in calls.values() for span in spans)
-    yield "step", "", *timing(total), _rate(flops, total), "", f"{flops / ceilings.flops / total:.0%}", "FLOPs"
+    yield (
+        "step",
+        "",
+        *timing(total),
+        _rate(flops, total),
+        "",
+        f"{sum(map(computing, calls.values())) / total:.0%}",
+        "FLOPs",
+    )
 
 
 def describe(ceilings: Ceilings) -> str:

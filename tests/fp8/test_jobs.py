@@ -64,12 +64,15 @@ def test_each_flag_changes_the_losses():
     assert len({tuple(losses(flags)) for flags in variations}) == len(variations)
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "tensorwise", "blockwise"])
+@pytest.mark.parametrize(
+    "recipe", ["delayed", *(pytest.param(name, marks=pytest.mark.long) for name in ("tensorwise", "blockwise"))]
+)
 def test_resuming_and_evaluating_change_no_bit(recipe, tmp_path):
     flags = f"--fp8-recipe {recipe}"
     assert stop_and_resume(tmp_path, flags, f"{flags} --eval-iters 1 --eval-interval 1") == losses(flags)
 
 
+@pytest.mark.long
 def test_glm_resumes_too(tmp_path):
     flags = "--seq-length 64 --max-position-embeddings 64 --length-per-sample 48 --position-embedding-type rotary"
     whole = losses(flags, "--save-interval 3 --save", tmp_path, family="glm")
@@ -110,6 +113,7 @@ def test_damaged_scales_are_refused(tmp_path):
         losses("--load", tmp_path)
 
 
+@pytest.mark.long
 def test_the_plan_counts_the_smaller_activations():
     job = words(
         TINY, "--bf16 --swiglu --hidden-size 128 --num-layers 12 --micro-batch-size 512 --global-batch-size 512"
@@ -118,6 +122,13 @@ def test_the_plan_counts_the_smaller_activations():
     lines = run_python("-c", program, "plan", "gpt", "--json", *job).stdout.splitlines()
     plain, fp8 = (json.loads(line)["job"]["stages"]["0"]["peak"] for line in lines)
     assert fp8 < 0.9 * plain
+
+
+@needs_simulator
+def test_the_log_divides_by_the_fp8_peak(cuda, monkeypatch):
+    monkeypatch.setattr("megac.training.logging.peak_tflops", lambda *_: 100)
+    (step,) = train(FP8, "--device cuda --num-layers 1 --train-iters 1 --global-batch-size 2 --log-throughput").history
+    assert step["share of peak"] == step["tflops"] / 200
 
 
 @needs_simulator
@@ -137,6 +148,7 @@ def test_a_step_waits_for_the_gpu_once(cuda):
 
 
 @needs_simulator
+@pytest.mark.long
 def test_a_gpu_without_fp8_is_refused_before_the_first_step():
     program = """import sys, pytest, megac, support.jobs
 with pytest.raises(megac.InputError, match="compute capability 8.9 or later, and this one has 8.0"):

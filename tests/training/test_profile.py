@@ -89,6 +89,12 @@ def test_an_op_is_compared_with_the_compute_or_the_bandwidth_ceiling():
     ]
 
 
+def test_an_fp8_gemm_is_compared_with_the_fp8_peak():
+    calls = [Span("FP8 GEMM", 0, 1, 150e9, 0, ()), Span("GEMM", 1, 2, 50e9, 0, ())]
+    step = profiler.ProfiledStep(1, 0, [Span("profile", 0, 2.5, 0, 0, ()), *calls])
+    assert [row[-2] for row in profiler.rows([step], profiler.Ceilings(100e9, 10e9, 2))] == ["75%", "50%", "", "50%"]
+
+
 def test_a_failing_block_ends_its_profile():
     with pytest.raises(RuntimeError, match="running already"), record_spans():
         _C.start_profile()
