@@ -227,6 +227,8 @@ int mg_reshard_weights(mg_bucket *bucket) {
     if (mg_wait_for_weights(bucket) < 0 || mg_sync_master_weights(bucket) < 0)
         return -1;
     mg_drop_fp8_weights(bucket);
+    for (int i = 0; i < bucket->n_slots; i++)
+        bucket->slots[i].is_rounded = false;
     mg_free_storage(bucket->weights);
     return 0;
 }

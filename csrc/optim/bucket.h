@@ -20,6 +20,7 @@ typedef struct {
     int64_t offset;
     mg_tensor *positions;       /* as in mg_shard_coords. Only stochastic rounding needs them */
     int64_t whole_width, inner; /* likewise */
+    bool is_rounded;            /* the other ranks' shards of it came by an all-gather in FP8 */
 } mg_slot;
 
 /* Adjacent parameters that one launch of the optimizer's kernel updates. */

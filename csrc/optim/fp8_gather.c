@@ -39,6 +39,17 @@ void mg_drop_fp8_weights(const mg_bucket *bucket) {
         mg_drop_fp8_weight(bucket->fp8_shard->slots[i].state);
 }
 
+int mg_check_exact_weight(const mg_tensor *weight) {
+    const mg_bucket *bucket = weight->storage->bucket;
+    for (int i = 0; bucket && bucket->gathers_fp8 && i < bucket->n_slots; i++)
+        if (bucket->slots[i].is_rounded && bucket->slots[i].parameter->offset == weight->offset)
+            return mg_refuse(MG_ESTATE,
+                             "under fp8_param_gather, training leaves a part of this weight rounded to FP8. To "
+                             "evaluate, generate, copy or convert, first call optimizer.fp8.gather_exact_weights() on "
+                             "all ranks");
+    return 0;
+}
+
 static mg_tensor *slot_view(const mg_tensor *full, const mg_slot *slot) {
     return mg_flat_view(full, slot->offset, slot->parameter->shape);
 }
@@ -66,7 +77,8 @@ static mg_tensor *all_reduced_amaxes(const mg_bucket *bucket, const mg_tensor *o
         const mg_tensor *weight = bucket->slots[i].parameter;
         const void *x = mg_data_at(own, bucket->slots[i].offset);
         float *amax = mg_data_at(amaxes, at);
-        const mg_fp8_cast_args tiles = {own->dtype, MG_E4M3, MG_BLOCKS_2D, mg_rows(weight), mg_cols(weight), x, .amax = amax};
+        const mg_fp8_cast_args tiles = {own->dtype,      MG_E4M3, MG_BLOCKS_2D, mg_rows(weight),
+                                        mg_cols(weight), x,       .amax = amax};
         if ((state->blockwise && kernels->fp8_cast(&tiles) < 0) ||
             (mg_needs_amax(state) && kernels->fp8_amax(&(mg_fp8_amax_args){own->dtype, mg_numel(weight), x, amax}) < 0))
             return NULL;
@@ -83,15 +95,18 @@ static int cast_slot(const mg_bucket *bucket, int i, const mg_tensor *weight, mg
     mg_fp8_tensor cast = {.amax = amax};
     mg_fp8_cast_args args;
     if (!weight || !amax ||
-        mg_prepare_fp8_cast(slot->state, MG_FP8_WEIGHT, weight, MG_FP8_Q | (blockwise ? MG_FP8_TRANSPOSED : 0), &cast, &args) < 0)
+        mg_prepare_fp8_cast(slot->state, MG_FP8_WEIGHT, weight, MG_FP8_Q | (blockwise ? MG_FP8_TRANSPOSED : 0), &cast,
+                            &args) < 0)
         return -1;
     args.x = mg_data(weight);
     args.scale_from_amax = blockwise ? mg_data(amax) : args.scale_from_amax;
     if (mg_kernels_of(weight)->fp8_cast(&args) < 0 ||
-        mg_copy_into(mg_local_view(bucket, bucket->fp8_shard->bytes, range), mg_range_view(cast.q.data, range, bucket->local)) < 0)
+        mg_copy_into(mg_local_view(bucket, bucket->fp8_shard->bytes, range),
+                     mg_range_view(cast.q.data, range, bucket->local)) < 0)
         return -1;
     const mg_fp8_operand q = {NULL, cast.q.scale_inv, args.scaling};
-    mg_hold_fp8(&slot->scales, (mg_fp8_tensor){q, {NULL, blockwise ? cast.transposed.scale_inv : q.scale_inv, q.scaling}});
+    mg_hold_fp8(&slot->scales,
+                (mg_fp8_tensor){q, {NULL, blockwise ? cast.transposed.scale_inv : q.scale_inv, q.scaling}});
     return 0;
 }
 
@@ -140,7 +155,14 @@ int mg_gather_in_16_bits(mg_bucket *bucket) {
     if (mg_wait_for_weights(bucket) < 0)
         return -1;
     mg_drop_fp8_shard(bucket);
-    return mg_has_memory(bucket->weights) && mg_start_all_gather(bucket) < 0 ? -1 : mg_wait_for_weights(bucket);
+    bool is_rounded = false;
+    for (int i = 0; i < bucket->n_slots; i++) {
+        is_rounded |= bucket->slots[i].is_rounded;
+        bucket->slots[i].is_rounded = false;
+    }
+    if (!is_rounded || !mg_has_memory(bucket->weights))
+        return 0;
+    return mg_start_all_gather(bucket) < 0 ? -1 : mg_wait_for_weights(bucket);
 }
 
 /* ---- The all-gather ---- */
@@ -158,7 +180,8 @@ int mg_start_fp8_gather(mg_bucket *bucket) {
 static int unpack_slot(const mg_tensor *weight, const fp8_slot *slot, mg_tensor *bytes) {
     const int64_t rows = mg_rows(weight), cols = mg_cols(weight);
     mg_fp8_tensor cast = slot->scales;
-    if (!(cast.q.data = bytes) || !(cast.transposed.data = mg_empty(mg_device_of(weight), MG_E4M3, MG_SHAPE(cols, rows))))
+    if (!(cast.q.data = bytes) ||
+        !(cast.transposed.data = mg_empty(mg_device_of(weight), MG_E4M3, MG_SHAPE(cols, rows))))
         return -1;
     const mg_kernels *kernels = mg_kernels_of(weight);
     const mg_fp8_transpose_args transpose = {rows, cols, mg_data(bytes), mg_data(cast.transposed.data)};
@@ -177,8 +200,10 @@ int mg_finish_fp8_gather(mg_bucket *bucket) {
     shard->gathered = NULL;
     exact = bucket->zero_stage == 3 ? exact : mg_copy_as(exact, exact->dtype);
     int status = exact ? 0 : -1;
-    for (int i = 0; status == 0 && i < bucket->n_slots; i++)
+    for (int i = 0; status == 0 && i < bucket->n_slots; i++) {
+        bucket->slots[i].is_rounded = true;
         status = unpack_slot(bucket->slots[i].parameter, &shard->slots[i], slot_view(gathered, &bucket->slots[i]));
+    }
     if (exact && mg_copy_into(shard_view(bucket, bucket->weights), exact) < 0)
         status = -1;
     mg_close_scope(scope);

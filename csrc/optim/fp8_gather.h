@@ -10,6 +10,8 @@ typedef struct mg_fp8_shard mg_fp8_shard;
 int mg_gather_in_fp8(mg_bucket *bucket, mg_fp8_state *const *states);
 /* Undoes that: the weights in memory are exact again, as are later all-gathers. */
 int mg_gather_in_16_bits(mg_bucket *bucket);
+/* Refuses a weight that only its FP8 GEMMs may read, because it is partly rounded, and differs between the ranks. */
+int mg_check_exact_weight(const mg_tensor *weight);
 
 /* ---- For bucket.c ---- */
 

@@ -184,6 +184,7 @@ int mg_write_buffer(mg_bucket *bucket, mg_tensor *parameter, const char *name, m
     if (state && state != &bucket->master)
         return 0;
     bucket->version = ++bucket->weights->storage->version;
+    bucket->slots[mg_find_slot(bucket, parameter) - bucket->slots].is_rounded = false;
     mg_tensor *weights = weights_of_master(bucket, values);
     if (bucket->zero_stage == 3 && mg_copy_into(mg_local_view(bucket, bucket->local_weights, range),
                                                 mg_range_view(weights, range, bucket->local)) < 0)

@@ -181,6 +181,11 @@ static PyObject *gather_in_16_bits(PyObject *self, PyObject *Py_UNUSED(arg)) {
     return MG_NONE_RESULT(BUCKET->gathers_fp8 ? mg_gather_in_16_bits(BUCKET) : 0);
 }
 
+static PyObject *check_exact(PyObject *Py_UNUSED(self), PyObject *parameter) {
+    mg_tensor *weight;
+    return mg_py_parameter(parameter, &weight) ? MG_NONE_RESULT(mg_check_exact_weight(weight)) : NULL;
+}
+
 static PyObject *wait_for_weights(PyObject *self, PyObject *Py_UNUSED(arg)) {
     return MG_NONE_RESULT(mg_wait_for_weights(BUCKET));
 }
@@ -190,6 +195,7 @@ static PyMethodDef methods[] = {
      "gather_in_fp8(pairs): cast the shard, by pairs of a weight and its FP8State. Below ZeRO-3, start its "
      "all-gather."},
     {"gather_in_16_bits", gather_in_16_bits, METH_NOARGS, "Undo gather_in_fp8."},
+    {"check_exact", check_exact, METH_O, "check_exact(parameter): raise if gather_in_fp8 has left it rounded."},
     {"wait_for_weights", wait_for_weights, METH_NOARGS, "Complete the all-gather, if it is running."},
     {"set_previous", set_previous, METH_O, "Name the bucket that runs just before this one, for ZeRO-3's prefetching."},
     {"acquire", acquire, METH_VARARGS,

@@ -1,7 +1,7 @@
 /* The FP8State type. */
 #include "layer.h"
 
-#include "csrc/optim/bucket.h"
+#include "csrc/optim/fp8_gather.h"
 
 typedef struct {
     PyObject ob_base;
@@ -86,15 +86,18 @@ mg_fp8_state *mg_py_fp8_state(PyObject *self) { return STATE; }
 int mg_py_active_fp8(PyObject *self, bool training, const mg_tensor *weight, mg_fp8_state **state) {
     *state = NULL;
     if (!self || self == Py_None)
-        return 0;
+        return mg_check_exact_weight(weight);
     if (!PyObject_TypeCheck(self, mg_py->types[MG_FP8_STATE_TYPE]))
         return mg_refuse(MG_ETYPE, "a layer's FP8 state is a %s, expected an FP8State", Py_TYPE(self)->tp_name);
     const mg_bucket *bucket = weight->storage->bucket;
     STATE->caches_weight = !bucket || bucket->zero_stage < 3;
-    if (training)
+    if (training) {
         *state = STATE;
-    else
-        mg_drop_fp8_weight(STATE);
+        return 0;
+    }
+    if (mg_check_exact_weight(weight) < 0)
+        return -1;
+    mg_drop_fp8_weight(STATE);
     return 0;
 }
 

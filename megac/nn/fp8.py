@@ -55,6 +55,8 @@ class FP8Recipe(NamedTuple):
 class FP8State(_C.FP8State):
     """How the input, the weight and the output gradient of one linear layer are cast, and the weight's FP8 copy."""
 
+    amax: _C.Tensor | None = None  # under delayed scaling, where it records its amaxes
+
     def __init__(self, recipe: FP8Recipe, weight: Parameter) -> None:
         super().__init__(recipe.name == "blockwise", recipe.format == "hybrid", recipe.wgrad)
         self.recipe, self.weight = recipe, weight

@@ -239,6 +239,8 @@ class Parameter(Tensor):
     def convert(self, dtype: DTypeLike) -> None:
         """Changes the dtype. Do so before making an optimizer."""
         if self._is_materialized and self.dtype != np.dtype(dtype):
+            if self.zero_bucket:
+                self.zero_bucket.check_exact(self)
             grad = None if self._has_optimizer else self.grad
             Tensor.__init__(self, self.detach(), dtype, self.device, self.requires_grad)
             self.zero_bucket = None
@@ -248,6 +250,8 @@ class Parameter(Tensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has this rank's values and the description, but no gradient and no optimizer."""
+        if self.zero_bucket:
+            self.zero_bucket.check_exact(self)
         description = {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
         description["_tensor_rank"] = description.pop("_shard_rank")
         description |= {key: description[key].name for key in _GROUPS if key in description}

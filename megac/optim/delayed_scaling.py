@@ -23,7 +23,8 @@ _MAX_SCALE = 2.0**126  # its inverse is a normal fp32 number
 class DelayedScaling:
     """All of a rank's scales and amaxes, in tensors with one row [X, W, dY] for each layer. They stay on the device.
 
-    A layer has no scales until its first step that is not skipped. In that step it uses each tensor's own amax.
+    A layer has no scales until its first step that is not skipped. In that step it uses each tensor's own amax. So it
+    does after a step whose amaxes it recorded for another optimizer of the same model.
     """
 
     def __init__(self, states: Mapping[str, FP8State]) -> None:
@@ -48,6 +49,7 @@ class DelayedScaling:
         self._scaled = set(scaled)
         for (path, state), (amax, scales) in zip(self._states.items(), self._rows, strict=True):
             state.set_scales(amax, scales if path in self._scaled else None)
+            state.amax = amax
 
     def _compute_scales(self) -> None:
         amax = self.history.amax(0) if self._uses_max else self.history[0]
@@ -62,7 +64,9 @@ class DelayedScaling:
             self.history = _C.cat([amax.unsqueeze(0), self.history[:-1]])
             self._compute_scales()
         self._amax.zero_()
-        self._bind(self._scaled if is_skipped else self._states)
+        layers = zip(self._states.items(), self._rows, strict=True)
+        recorded = {path for (path, state), (amax, _) in layers if state.amax is amax}
+        self._bind(recorded & self._scaled if is_skipped else recorded)
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """For each layer that has scales, [1 + history length, 3]: the scales, and then the history."""

@@ -8,6 +8,7 @@ from megac import _C
 from megac.distributed.comm import get_group
 from megac.nn import Module, Parameter
 from megac.nn.fp8 import FP8State, check_fp8_layers, named_fp8_states
+from megac.nn.module import modules_and_parameters
 from megac.optim.delayed_scaling import DelayedScaling
 
 
@@ -17,7 +18,8 @@ class FP8Layers:
         states = dict(named_fp8_states(models))
         delayed = {path: state for path, state in states.items() if state.recipe.name == "delayed"}
         self.scaling = DelayedScaling(delayed) if delayed else None
-        users = Counter(id(state.weight) for state in states.values())
+        # Another layer that shares a weight would read its rounded values.
+        users = Counter(id(p) for module in modules_and_parameters(models)[0] for p in module.parameters(recurse=False))
         self._gathered = {
             id(state.weight): state
             for state in states.values()
@@ -25,7 +27,6 @@ class FP8Layers:
             if get_group(state.weight.replica_group).size > 1
         }
         self._buckets: dict[_C.Bucket, tuple[tuple[Parameter, FP8State], ...]] = {}
-        self._are_weights_rounded = False
         self._deferred: list[bool] | None = None
 
     def is_gathered(self, parameter: Parameter) -> bool:
@@ -43,7 +44,6 @@ class FP8Layers:
         for bucket, states in self._buckets.items():
             if bucket.zero_stage == 3:
                 bucket.gather_in_fp8(states)
-                self._are_weights_rounded = True
 
     @contextmanager
     def deferring_end_of_step(self) -> Iterator[None]:
@@ -70,10 +70,8 @@ class FP8Layers:
                 next_.gather_in_fp8(self._buckets[next_])
             if started:
                 started.wait_for_weights()
-        self._are_weights_rounded = True
 
     def gather_exact_weights(self) -> None:
         """Replaces the weights that were all-gathered in FP8 by their bf16 values. Every rank must call."""
-        for bucket in self._buckets if self._are_weights_rounded else ():
+        for bucket in self._buckets:
             bucket.gather_in_16_bits()
-        self._are_weights_rounded = False

@@ -233,8 +233,11 @@ def _zero3_buckets(parameters: Iterable[Parameter]) -> list[_C.Bucket]:
     return list(dict.fromkeys(p.zero_bucket for p in parameters if p.zero_bucket and p.zero_bucket.zero_stage == 3))
 
 
-def gathered_weights(parameters: Iterable[Parameter]) -> AbstractContextManager[None]:
-    """A context in which parameters that ZeRO-3 shards can be read and written. Their replica groups must all enter."""
+def gathered_weights(parameters: Collection[Parameter]) -> AbstractContextManager[None]:
+    """A context in which parameters can be read and written, though ZeRO-3 shards them or they are all-gathered in FP8.
+    Their replica groups must all enter."""
+    for bucket in dict.fromkeys(p.zero_bucket for p in parameters if p.zero_bucket):
+        bucket.gather_in_16_bits()
     return _acquired(_zero3_buckets(parameters), prefetch=False)
 
 

@@ -165,6 +165,18 @@ def test_a_weight_that_another_library_can_write_is_never_stale(rng):
     assert all(kernels_of(lambda: run(layer, x, dy))["FP8 cast", (OUTPUTS, INPUTS)] for _ in range(2))
 
 
+@pytest.mark.parametrize("order", ["0101", "0000", "1100"])
+def test_two_optimizers_of_one_layer_never_scale_by_amaxes_that_they_did_not_see(rng, order):
+    """Scales of 1 would flush these gradients to zero."""
+    layer, (x, dy) = build(), operands(rng, 8, 1e-4)
+    model = megac.nn.ModuleList([layer])
+    optimizers = [optim.SGD([parameter], lr=0) for parameter in model.parameters()]
+    first = run(layer, x, dy)
+    for number in order:
+        optimizers[int(number)].step()
+        np.testing.assert_array_equal(run(layer, x, dy).dx, first.dx)
+
+
 def test_the_input_is_saved_in_fp8(rng):
     def saved_bytes(layer):
         x = megac.tensor(operands(rng, 1024)[0])
