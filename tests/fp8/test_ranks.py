@@ -12,8 +12,9 @@ from megac.tensor_parallel import ColumnParallelLinear
 
 pytestmark = needs_mpi
 
+# Layouts sum the gradient norm in different orders, so clipping by it would change the rounding.
 JOB = """--bf16 --fp8-format hybrid --fp8-amax-history-len 4 --fp8-amax-compute-algo max --lr 1e-3 --num-layers 4
-    --micro-batch-size 1 --seq-length 15"""
+    --micro-batch-size 1 --seq-length 15 --clip-grad 0"""
 TENSOR, PIPELINE = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 LAYOUTS = {
@@ -133,7 +134,7 @@ def test_a_pipeline_with_recomputation_never_reads_a_weight_that_was_not_cast(ra
     """https://github.com/NVIDIA/TransformerEngine/issues/539"""
     found = np.array(ranks[0]["interleaved"][0])
     assert np.isfinite(found).all()
-    assert found[0, 0] == alone[0][0][0]
+    np.testing.assert_array_equal(found[:, 0], np.array(alone[0])[:, 0])
     np.testing.assert_allclose(found, ranks[0]["pipeline"][0], rtol=1e-5)
 
 
