@@ -33,10 +33,7 @@ def initialize_model_parallel(
     use_tp_pp_dp_mapping: bool = False,
     timeout_minutes: float = 10,
 ) -> None:
-    """Connects the launcher's ranks on the default device's backend, and creates the groups. Every rank must call.
-
-    The context size only creates groups, for your own layers: megac's layers do not use it.
-    """
+    """Connects the launcher's ranks on the default device's backend, and creates the groups. Every rank must call."""
     state = ParallelState(
         backends.init_world(timeout_minutes * 60),
         tensor_model_parallel_size,

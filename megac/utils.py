@@ -12,7 +12,9 @@ from megac import _C, mpu
 from megac._C import Tensor
 from megac.core.functional import as_tensor
 from megac.core.masks import AttentionMask
+from megac.distributed.comm import TensorMapping
 from megac.global_vars import print_rank_0
+from megac.nn import sequence_parts
 
 __all__ = [
     "average_losses_across_data_parallel_group",
@@ -20,6 +22,7 @@ __all__ = [
     "get_batch_on_this_tp_rank",
     "get_ltor_masks_and_position_ids",
     "see_memory_usage",
+    "sum_across_context_parallel_group",
 ]
 
 
@@ -60,15 +63,43 @@ def get_batch_on_this_tp_rank(data_iterator: Iterator[Any] | None) -> dict[str, 
 
 
 def get_batch_on_this_cp_rank(batch: dict[str, Any]) -> dict[str, Any]:
-    """Returns the batch unchanged, since the context-parallel size is 1."""
-    return batch
+    """Cuts each [b, s, ...] or [b, 2, s] entry to this context-parallel rank's two chunks. The mask stays whole.
+
+    The model takes whole rows too, so rows that 2c does not divide, or that a curriculum will truncate, are not cut.
+    """
+    ranks, record = mpu.get_context_parallel_world_size(), sequence_parts.part_record()
+    rows = {key: x for key, x in batch.items() if key != "attention_mask" and len(getattr(x, "shape", ())) > 1}
+    if ranks == 1 or not rows or not record.may_cut:
+        return batch
+    first = next((rows[key] for key in ("tokens", "labels", "text", "loss_mask") if key in rows), None)
+    columns = max(x.shape[1] for x in rows.values()) if first is None else first.shape[1]
+    if columns % (2 * ranks):
+        return batch
+    parts = {
+        key: sequence_parts.cut(as_tensor(x), x.shape.index(columns, 1))
+        for key, x in rows.items()
+        if columns in x.shape[1:]
+    }
+    record.columns = columns // ranks
+    if "loss_mask" in parts:
+        own, total = (as_tensor(x["loss_mask"]).float().sum() for x in (parts, rows))
+        is_empty = (total == 0).float()
+        record.weight = (ranks * own + is_empty) / (total + is_empty)
+    return batch | parts
+
+
+def sum_across_context_parallel_group(x: Tensor) -> Tensor:
+    """A differentiable all-reduce, for a `loss_func` that sums its loss and its token count over these ranks."""
+    group = mpu.get_context_parallel_group()
+    sequence_parts.part_record().is_summed = group.size > 1
+    return group.apply_mapping(x, TensorMapping.ALL_REDUCE, TensorMapping.ALL_REDUCE)
 
 
 def average_losses_across_data_parallel_group(losses: Sequence[Any]) -> Tensor:
-    """Averages each loss over the data-parallel ranks. The result is detached from the graph."""
-    group = mpu.get_data_parallel_group()
+    """Averages each loss over the data- and context-parallel ranks. The result is detached from the graph."""
+    group, weight = mpu.get_data_parallel_group(with_context_parallel=True), sequence_parts.part_record().weight
     joined = _C.cat([as_tensor(loss).detach().float().reshape(1) for loss in losses])
-    return joined if group.size == 1 else group.all_reduce(joined) / group.size
+    return joined if group.size == 1 else group.all_reduce(joined * weight) / group.size
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:

@@ -92,6 +92,7 @@ def stages(peer_python: str) -> list[Stage]:
         benchmark("attention/order", 60, "attention_order.py"),
         benchmark("gemms", 60, "gemms.py"),
         benchmark("pipeline", 50, "pipeline.py"),
+        benchmark("context-parallel", 60, "context_parallel.py", "cuda", "--rounds=1"),
         *peers(other),
         *with_ranks,
         benchmark("memory-bound", 30, "memory_bound.py"),

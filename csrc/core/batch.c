@@ -76,7 +76,7 @@ static int fill_coords_and_positions(mg_batch *batch, const mg_batch_inputs *inp
         const int64_t t = before[index], sample = index / inputs->columns, column = index % inputs->columns;
         if (before[index + 1] == t)
             continue;
-        coords[t] = (int64_t)((mg_random.sample + (uint64_t)sample) << 32 | (uint64_t)column);
+        coords[t] = mg_coords_of(batch, index);
         for (int axis = 0; axis < inputs->axes; axis++) {
             const int64_t position = inputs->positions
                                          ? inputs->positions[(sample * inputs->axes + axis) * inputs->columns + column]
@@ -98,7 +98,8 @@ int mg_init_batch(mg_batch *batch, const mg_batch_inputs *inputs, mg_device *dev
     if (!before)
         return -1;
     const int64_t padded = inputs->samples * inputs->columns, tokens = before[padded];
-    *batch = (mg_batch){inputs->samples, inputs->columns, tokens, .axes = inputs->axes, .key = mg_step_key()};
+    *batch = (mg_batch){inputs->samples,      inputs->columns,      tokens,
+                        .axes = inputs->axes, .key = mg_step_key(), .first_sample = mg_random.sample};
     if (!host_tensor(&batch->coords, MG_I64, MG_SHAPE(tokens)) ||
         !host_tensor(&batch->host_positions, MG_I32, MG_SHAPE(inputs->axes, tokens)) ||
         !host_tensor(&batch->host_start, MG_I32, MG_SHAPE(tokens)) ||

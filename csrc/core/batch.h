@@ -17,11 +17,28 @@ typedef struct {
     int64_t window;           /* sliding window: column i sees at most i - window to i; negative for none */
 } mg_batch_inputs;
 
+/* Under context parallelism, attention takes a rank's queries in one or two parts of consecutive tokens. An all-to-all
+ * brings each part the keys and values that it sees. */
+enum { MG_MAX_QUERY_PARTS = 2 };
+typedef struct {
+    int64_t first, queries, keys;
+    int64_t sent;   /* the rows that this rank sends, for the same part of every rank */
+    int64_t offset; /* of its mg_exchange_lists in the batch's ranges */
+} mg_query_part;
+
+typedef struct {
+    const struct mg_group *group; /* NULL if the batch is whole */
+    int rank, ranks, part_count;
+    int64_t tokens; /* of this rank */
+    mg_query_part parts[MG_MAX_QUERY_PARTS];
+} mg_key_exchange;
+
 /* The tensors are int32 and on the batch's device, unless their comment says otherwise. */
 typedef struct {
     int64_t samples, columns, tokens, position_end; /* every position is below position_end */
     int axes;
     uint64_t key;                          /* the random key of the seed and the step */
+    uint64_t first_sample;                 /* the global number of sample 0 */
     mg_tensor *coords;                     /* int64 [tokens], for dropout: global sample << 32 | column */
     mg_tensor *shard_coords;               /* the same for this rank's tokens under sequence parallelism */
     mg_tensor *positions, *host_positions; /* [axes, tokens] */
@@ -33,7 +50,16 @@ typedef struct {
     /* In generation, [2, tokens]: each token's range of KV cache slots, the last of which is its own. */
     mg_tensor *cache_ranges, *host_cache_ranges;
     bool attends_to_cache; /* the tokens attend to those ranges, rather than to each other */
+    /* A split batch has one context-parallel rank's tokens, and takes the others' for padding. It has no `start`, and
+     * its `ranges` hold the lists of split_batch.h. */
+    mg_key_exchange exchange;
 } mg_batch;
+
+/* The entry of `coords` for an index in the flattened padded batch. */
+static inline int64_t mg_coords_of(const mg_batch *batch, int64_t index) {
+    const uint64_t sample = batch->first_sample + (uint64_t)(index / batch->columns);
+    return (int64_t)(sample << 32 | (uint64_t)(index % batch->columns));
+}
 
 /* Fills a zeroed batch, taking its samples' numbers from mg_random. Call mg_clear_batch after a failure too. */
 int mg_init_batch(mg_batch *batch, const mg_batch_inputs *inputs, mg_device *device);

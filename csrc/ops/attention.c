@@ -4,6 +4,8 @@
 
 #include <inttypes.h>
 
+#include "context_attention.h"
+
 enum { MAX_SLOTS = 1 << 30 };
 
 /* The saved tensors, after those of MG_Q, MG_K and MG_V. */
@@ -169,7 +171,7 @@ static int attention_backward(mg_node *n) {
                                   .inverse = true};
     for (int axis = 0; axis < rotation.axes; axis++)
         args.rotary[axis] = mg_rotary_args_of(grads[MG_Q], heads, rotation, axis);
-    if (args.queries && mg_kernels_of(grads[MG_Q])->attention_backward(&args) < 0)
+    if (mg_run_attention(&args, true, &in.exchange, n->saved[RANGES], n->saved[HOST_RANGES]) < 0)
         return -1;
     for (int i = MG_Q; i <= MG_V; i++)
         if (owner(&in, i) == i && mg_accumulate_grad(n, i, grads[i]) < 0)
@@ -189,16 +191,18 @@ mg_tensor *mg_attention_forward(const mg_attention_inputs *in, const mg_tensor *
         return NULL;
     mg_attention_args args = mg_attention_args_of(in, out, *lse, ranges, host_ranges);
     args.dropout = mg_dropout_of(dropout);
-    return tokens && mg_kernels_of(q)->attention_forward(&args) < 0 ? NULL : out;
+    return mg_run_attention(&args, false, &in->exchange, ranges, host_ranges) < 0 ? NULL : out;
 }
 
 /* With `rotary`, the inputs are views of a fused projection after RoPE, and the gradient goes to `unrotated`. */
 static mg_tensor *attention(const mg_attention_inputs *in, const mg_batch *batch, mg_dropout_state dropout,
                             const mg_rotary *rotary, mg_tensor *unrotated) {
-    mg_tensor *lse = NULL, *out = mg_attention_forward(in, batch->ranges, batch->host_ranges, dropout, &lse);
+    attention_attrs attrs = {*in};
+    attrs.inputs.exchange = batch->exchange;
+    mg_tensor *lse = NULL, *out = mg_attention_forward(&attrs.inputs, batch->ranges, batch->host_ranges, dropout, &lse);
     if (!out)
         return NULL;
-    attention_attrs attrs = {*in, mg_dropout_of(dropout)};
+    attrs.dropout = mg_dropout_of(dropout);
     mg_op op = {"attention", attention_backward,
                 .saved = {[OUT] = out, lse, batch->ranges, batch->host_ranges, dropout.coords}, MG_ATTRS(attrs)};
     for (int i = MG_Q; i <= MG_V; i++)

@@ -17,8 +17,9 @@ enum { MG_Q, MG_K, MG_V };
 typedef struct {
     mg_tensor_heads qkv[3];
     int groups, heads_per_group, qk_size, v_size;
-    int first_head; /* the global number of this rank's first query head, which selects its dropout mask */
-    float scale;    /* of the scores, before the softmax */
+    int first_head;           /* the global number of this rank's first query head, which selects its dropout mask */
+    float scale;              /* of the scores, before the softmax */
+    mg_key_exchange exchange; /* the batch's; mg_attention sets it */
 } mg_attention_inputs;
 
 /* The keys and values of earlier tokens, with a slot in place of each token. Unused slots must be finite too. */

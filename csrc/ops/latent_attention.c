@@ -4,6 +4,8 @@
 
 #include <inttypes.h>
 
+#include "context_attention.h"
+
 static const char OP[] = "latent attention";
 
 /* The saved tensors. The first three are the node's inputs too, and Q and SHARED_KEY are saved after RoPE. */
@@ -15,6 +17,7 @@ typedef struct {
     int rotary_axes;
     bool interleaved;
     mg_dropout dropout;
+    mg_key_exchange exchange;
 } latent_attrs;
 
 /* The inputs after RoPE, outside the autograd graph. */
@@ -41,8 +44,9 @@ static int check_sizes(latent_attrs *attrs, const mg_latent_inputs *in, int64_t 
     const int64_t nope_size = q_width / heads - rope_size, v_size = kv_width / heads - nope_size;
     if (mg_check_head_sizes(heads, 1, mg_max(nope_size + rope_size, v_size)) < 0)
         return -1;
-    *attrs = (latent_attrs){in->heads,      (int)nope_size, (int)rope_size,   (int)v_size,
-                            in->first_head, in->scale,      in->rotary->axes, in->rotary->interleaved};
+    *attrs = (latent_attrs){in->heads,        (int)nope_size,          (int)rope_size,
+                            (int)v_size,      in->first_head,          in->scale,
+                            in->rotary->axes, in->rotary->interleaved, .exchange = batch->exchange};
     return 0;
 }
 
@@ -94,6 +98,7 @@ static mg_attention_inputs expanded_inputs(const latent_attrs *s, mg_tensor *q, 
         .v_size = s->v_size,
         .first_head = s->first_head,
         .scale = s->scale,
+        .exchange = s->exchange,
     };
 }
 
@@ -124,8 +129,8 @@ static int latent_backward(mg_node *n) {
     args.dk = mg_head_view_of(in.qkv[MG_K], dk);
     args.dv = mg_head_view_of(in.qkv[MG_V], grads[KV]);
     const mg_latent_keys_args split = keys_args(s, grads[KV], grads[SHARED_KEY], dk);
-    const mg_kernels *kernels = mg_kernels_of(k);
-    if ((args.queries && (kernels->attention_backward(&args) < 0 || kernels->split_keys(&split) < 0)) ||
+    if (mg_run_attention(&args, true, &s->exchange, saved[RANGES], saved[HOST_RANGES]) < 0 ||
+        (args.queries && mg_kernels_of(k)->split_keys(&split) < 0) ||
         rotate(s, grads[Q], grads[SHARED_KEY], saved[ROTARY_TABLE], saved[POSITIONS], true) < 0)
         return -1;
     for (int i = Q; i <= KV; i++)

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "csrc/core/graph.h"
+#include "csrc/core/split_batch.h"
 
 enum { PROJECTED, CONV_WEIGHT, CONV_BIAS, DT_BIAS, A_LOG, SKIP, INPUTS, START = INPUTS, SEQUENCES };
 enum { SEQUENCE_FIELDS = sizeof(mg_sequence) / sizeof(int32_t) };
@@ -185,7 +186,8 @@ static int run(const mg_op *op, mg_tensor *xbc, mg_tensor *y, const mg_ssm_cache
 
 mg_tensor *mg_mamba_scan(mg_tensor *projected, mg_scan_settings settings, const mg_scan_weights *w,
                          const mg_batch *batch, const mg_ssm_cache *cache, mg_tensor **passthrough) {
-    if (!projected || check_inputs(projected, settings, w, batch) < 0)
+    if (!projected || mg_expect_whole_batch("Mamba's scan", batch) < 0 ||
+        check_inputs(projected, settings, w, batch) < 0)
         return NULL;
     scan_attrs attrs = {settings};
     const mg_tensor *fp32 = fp32_like(projected);

@@ -2,6 +2,7 @@
 #include "bindings.h"
 
 #include "csrc/core/graph.h"
+#include "csrc/core/split_batch.h"
 
 typedef struct {
     PyObject ob_base;
@@ -108,6 +109,29 @@ static PyObject *split_for_sequence_parallel(PyObject *self, PyObject *args) {
     return BATCH->shard_coords ? PyLong_FromLongLong(mg_numel(BATCH->shard_coords)) : mg_py_raise();
 }
 
+static int take_share(mg_batch *batch, const mg_batch *whole, const mg_group *group, PyObject *owners, int parts) {
+    if (!group || parts < 1 || parts > MG_MAX_QUERY_PARTS)
+        return mg_refuse(MG_EVALUE, "a batch is split among several ranks, in 1 to %d parts on each",
+                         MG_MAX_QUERY_PARTS);
+    const mg_tensor *ranks = whole ? mg_py_host_integers("the tokens' owners", owners, MG_I32) : NULL;
+    if (!ranks || mg_expect("splitting a batch", "the owners", ranks, MG_SHAPE(whole->tokens), ranks) < 0)
+        return -1;
+    return mg_split_batch(batch, whole, mg_data(ranks), (mg_key_exchange){group, group->rank, group->size, parts});
+}
+
+static int init_share(PyObject *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *whole, *owners;
+    const mg_group *group;
+    int parts;
+    if (!PyArg_ParseTuple(args, "OO&Oi", &whole, mg_py_group, &group, &owners, &parts))
+        return -1;
+    return take_share(BATCH, mg_py_batch(whole), group, owners, parts);
+}
+
+static PyObject *new_share(PyObject *type, PyObject *args) {
+    return mg_py_new((PyTypeObject *)type, init_share, args, NULL);
+}
+
 static PyObject *fork_batch(PyObject *self, PyObject *args) {
     unsigned long number;
     PyObject *other = PyArg_ParseTuple(args, "k", &number) ? Py_TYPE(self)->tp_alloc(Py_TYPE(self), 0) : NULL;
@@ -118,6 +142,8 @@ static PyObject *fork_batch(PyObject *self, PyObject *args) {
 
 /* The ranges are not checked here: each attention layer checks them against the size of its cache. */
 static int store_cache_ranges(mg_batch *batch, PyObject *ranges, bool attends_to_cache) {
+    if (mg_expect_whole_batch("a KV cache", batch) < 0)
+        return -1;
     mg_tensor *copy = mg_copy_as(mg_py_host_integers("the KV cache ranges", ranges, MG_I32), MG_I32);
     mg_hold(&batch->host_cache_ranges, copy);
     mg_hold(&batch->cache_ranges, mg_to_device(copy, mg_device_of(batch->ranges)));
@@ -153,12 +179,15 @@ static PyObject *set_graph_inputs(PyObject *self, PyObject *args) {
 }
 
 /* Python gets a copy, because the kernels use the batch's own arrays without checking them. */
-#define ARRAY(name)                                                   \
-    static PyObject *name(PyObject *self, void *Py_UNUSED(closure)) { \
-        return MG_TENSOR_RESULT(mg_copy_as(BATCH->name, MG_I64));     \
+static mg_tensor *copy_of_whole(const char *what, const mg_batch *batch, mg_tensor *array) {
+    return mg_expect_whole_batch(what, batch) < 0 ? NULL : mg_copy_as(array, MG_I64);
+}
+#define ARRAY(name, what)                                                 \
+    static PyObject *name(PyObject *self, void *Py_UNUSED(closure)) {     \
+        return MG_TENSOR_RESULT(copy_of_whole(what, BATCH, BATCH->name)); \
     }
-ARRAY(host_start)
-ARRAY(host_ranges)
+ARRAY(host_start, "batch.starts")
+ARRAY(host_ranges, "batch.ranges")
 
 /* During a capture the host has only an upper bound of the positions, so Python gets those on the device. */
 static PyObject *get_positions(PyObject *self, void *Py_UNUSED(closure)) {
@@ -193,6 +222,8 @@ PyType_Spec mg_batch_spec = {
          }},
         {Py_tp_methods,
          (PyMethodDef[]){
+             {"_share_of", new_share, METH_VARARGS | METH_CLASS,
+              "_share_of(whole, group, owners, parts): the tokens whose owner is this context-parallel rank."},
              {"_fork", fork_batch, METH_VARARGS, "_fork(number): the same tokens, with another random key."},
              {"pack", pack, METH_O, "[samples, columns, ...] to [tokens, ...], dropping padding."},
              {"set_kv_cache_ranges", set_kv_cache_ranges, METH_VARARGS,

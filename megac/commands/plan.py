@@ -41,15 +41,17 @@ def _parser() -> ArgumentParser:
 def _smallest_world_size(flags: Sequence[str]) -> int:
     parser = ArgumentParser("megac plan", add_help=False, allow_abbrev=False)
     parser.add_argument("--tensor-model-parallel-size", dest="tensor", type=pos_int, default=1)
+    parser.add_argument("--context-parallel-size", dest="context", type=pos_int, default=1)
     parser.add_argument("--pipeline-model-parallel-size", dest="pipeline", type=pos_int, default=1)
     parser.add_argument("--expert-model-parallel-size", dest="expert", type=pos_int, default=1)
     parser.add_argument("--expert-tensor-parallel-size", dest="expert_tensor", type=pos_int)
     sizes = parser.parse_known_args(flags)[0]
-    return math.lcm(sizes.tensor, sizes.expert * (sizes.expert_tensor or sizes.tensor)) * sizes.pipeline
+    return math.lcm(sizes.tensor * sizes.context, sizes.expert * (sizes.expert_tensor or sizes.tensor)) * sizes.pipeline
 
 
-def _axes(args: Namespace) -> list[str]:
-    return [axis for axis in REPORTED_GROUPS if axis != "expert" or args.model_config.num_experts]
+def _axes(args: Namespace, plans: Sequence[Plan]) -> list[str]:
+    is_used = {"context": any(plan.context > 1 for plan in plans), "expert": args.model_config.num_experts}
+    return [axis for axis in REPORTED_GROUPS if is_used.get(axis, True)]
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -60,13 +62,14 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _print_job(args: Namespace, plan: Plan, parameters: int) -> None:
     print(f"{parameters:,} parameters in {args.params_dtype.name}, ZeRO stage {plan.zero_stage}")
-    print(f"{args.world_size} ranks: {plan.tensor} tensor x {plan.pipeline} pipeline x {plan.data} data")
+    context = f"{plan.context} context x " * (plan.context > 1)
+    print(f"{args.world_size} ranks: {plan.tensor} tensor x {context}{plan.pipeline} pipeline x {plan.data} data")
     if args.model_config.num_experts:
         replicas = args.world_size // (plan.expert_tensor * plan.expert * plan.pipeline)
         print(f"Experts in each stage: {plan.expert_tensor} tensor x {plan.expert} expert x {replicas} data")
     print(f"Micro-batches a step: {plan.micro_batches}. Pipeline bubble: {plan.bubble:.1%}\n")
     print("One rank of each stage, and what it sends in a step:")
-    layers, axes = layers_by_stage(args), _axes(args)
+    layers, axes = layers_by_stage(args), _axes(args, [plan])
     rows = (
         (
             *(stage, sum(map(len, layers[stage :: plan.pipeline])), f"{estimate.parameters:,}"),
@@ -108,4 +111,4 @@ def main(argv: Sequence[str]) -> None:
     if options.json:
         print(json.dumps({"parameters": parameters, "job": asdict(plan), "layouts": list(map(asdict, found))}))
     elif options.card_gib:
-        _print_layouts(plan, found, options.card_gib, _axes(args))
+        _print_layouts(plan, found, options.card_gib, _axes(args, found))

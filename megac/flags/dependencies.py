@@ -186,14 +186,15 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("moe_token_dispatcher_type", args.expert_model_parallel_size > 1, "expert parallelism")
     yield Dependency("data_sharding", args.data_parallel_size > 1, "data parallelism")
     sparse = args.expert_tensor_parallel_size * args.expert_model_parallel_size * args.pipeline_model_parallel_size
+    has_replicas = args.data_parallel_size * args.context_parallel_size > 1
     on_replicas = "zero_stage use_distributed_optimizer check_weight_hash_across_dp_replicas_interval"
-    yield Dependency(on_replicas, args.data_parallel_size > 1 or args.world_size > sparse, "data parallelism")
+    yield Dependency(on_replicas, has_replicas or args.world_size > sparse, "data parallelism")
 
     yield Dependency(f"fp8_recipe fp8_wgrad first_last_layers_bf16 {_DELAYED} {_BF16_LAYERS}", args.fp8, "--fp8-format")
     yield Dependency(_DELAYED, args.fp8_recipe == "delayed", "--fp8-recipe delayed")
     yield Dependency("fp8_amax_history_len", args.fp8_amax_compute_algo == "max", "--fp8-amax-compute-algo max")
     yield Dependency(_BF16_LAYERS, args.first_last_layers_bf16, "--first-last-layers-bf16")
-    yield Dependency("fp8_param_gather", args.data_parallel_size > 1, "data parallelism")
+    yield Dependency("fp8_param_gather", has_replicas, "data parallelism")
 
     yield Dependency(_TENSORBOARD, args.tensorboard_dir, "--tensorboard-dir")
     yield Dependency("timing_log_option", args.timing_log_level, "--timing-log-level")

@@ -8,7 +8,7 @@ from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_int, pos_float, pos_int
 from megac.model import ModelConfig
 from megac.model.config import TOKEN_DISPATCHERS
-from megac.model.layer_spec import STAGE_SEPARATOR, specs_in
+from megac.model.layer_spec import MAMBA, STAGE_SEPARATOR, specs_in
 from megac.optim.schedules import BatchSchedule
 
 
@@ -32,7 +32,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--expert-tensor-parallel-size", pos_int, None, "ranks that shard each expert (ETP); the TP size")
     dispatchers = "how tokens reach other ranks' experts: all to every rank, or only those needed; flex is alltoall"
     add.value("--moe-token-dispatcher-type", TOKEN_DISPATCHERS, "allgather", dispatchers)
-    add.value("--context-parallel-size", pos_int, 1, "context parallelism (CP); only 1 is implemented")
+    add.value("--context-parallel-size", pos_int, 1, "context parallelism (CP): ranks that share each sequence")
     zero = "ZeRO: 1 shards the optimizer state across the data-parallel ranks, 2 also gradients, 3 also weights (FSDP)"
     add.value("--zero-stage", (0, 1, 2, 3), None, zero)
     add.switch("--use-distributed-optimizer", "shard the optimizer state: at least --zero-stage 1")
@@ -42,14 +42,14 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def set_data_parallel_size(args: Namespace) -> None:
     tensor, pipeline = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
-    if args.context_parallel_size > 1:
-        raise InputError(f"--context-parallel-size is {args.context_parallel_size}, but megac implements only 1")
-    if args.world_size % (tensor * pipeline):
+    if args.world_size % (tensor * (context := args.context_parallel_size) * pipeline):
+        times_context = f" times --context-parallel-size {context}" * (context > 1)
         raise InputError(
-            f"--tensor-model-parallel-size {tensor} times --pipeline-model-parallel-size {pipeline} does not divide "
+            f"--tensor-model-parallel-size {tensor}{times_context} times --pipeline-model-parallel-size {pipeline} "
+            "does not divide "
             f"the number of ranks, {args.world_size}; `megac launch --nproc-per-node N` starts more"
         )
-    args.data_parallel_size = args.world_size // (tensor * pipeline)
+    args.data_parallel_size = args.world_size // (tensor * context * pipeline)
 
 
 def _check_tensor_parallel_sizes(config: ModelConfig, ranks: int) -> None:
@@ -59,6 +59,15 @@ def _check_tensor_parallel_sizes(config: ModelConfig, ranks: int) -> None:
     for name, value in sizes.items():
         if value % ranks:
             raise InputError(f"{name} {value} does not divide by --tensor-model-parallel-size {ranks}")
+
+
+def _check_context_parallel_size(config: ModelConfig, tensor: int, context: int) -> None:
+    """Attention takes any number of ranks, but Mamba gives each some of its heads."""
+    if MAMBA in config.layer_symbols and config.mamba_heads % (tensor * context):
+        raise InputError(
+            f"Mamba's {config.mamba_heads} heads do not divide by --tensor-model-parallel-size {tensor} times "
+            f"--context-parallel-size {context}"
+        )
 
 
 def _resolve_expert_sizes(args: Namespace, config: ModelConfig) -> None:
@@ -136,6 +145,7 @@ def resolve(args: Namespace) -> None:
         distribute_saved_activations=args.distribute_saved_activations,
     )
     _check_tensor_parallel_sizes(config, args.tensor_model_parallel_size)
+    _check_context_parallel_size(config, args.tensor_model_parallel_size, args.context_parallel_size)
     _resolve_expert_sizes(args, config)
     _check_pipeline_stages(args, config, chunks := _virtual_stages(args, config))
     args.virtual_pipeline_model_parallel_size = chunks if chunks > 1 else None

@@ -34,7 +34,7 @@ IGNORED = {
         cp-comm-type=... defer-embedding-wgrad-compute wgrad-deferral-limit= num-distributed-optimizer-instances=
         microbatch-group-size-per-virtual-pipeline-stage= disable-gloo-process-groups nccl-communicator-config-path=
         local_rank= local-rank= DDP-impl= use-contiguous-buffers-in-ddp overlap-moe-expert-parallel-comm
-        overlap-dispatch-backward-with-experts-wgrad delay-wgrad-compute""",
+        overlap-dispatch-backward-with-experts-wgrad delay-wgrad-compute hierarchical-context-parallel-sizes=...""",
     "The data loader and host memory": """
         num-workers= no-mmap-bin-files num-dataset-builder-threads= manual-gc manual-gc-interval= no-manual-gc-eval
         empty-unused-memory-level= mmap-warmup""",

@@ -27,8 +27,9 @@ from megac.model.layers import mark_gradients_partial
 from megac.model.lora import attach_adapters
 from megac.model.mtp import MultiTokenPredictionBlock
 from megac.model.rope import build_rotary
-from megac.nn import Module
+from megac.nn import Module, sequence_parts
 from megac.nn.batch import Batch, run_with_aux_losses
+from megac.nn.split_batch import SplitBatch
 
 
 class LanguageModel(Module):
@@ -81,17 +82,26 @@ class LanguageModel(Module):
         With `parallel_output`, each tensor-parallel rank has its shard of the logits. A stage without the output layer
         returns its hidden states. Only multi-token prediction reads `loss_mask`; `loss_func` applies it to the result.
         With `output_hidden_states`, the result is a pair of that and the hidden states around this stage's layers.
+        Under context parallelism the inputs are whole rows, or each rank's part of them, and so is the result.
         """
         if packed_seq_params is not None:
             raise ValueError("packed_seq_params is not supported: pass the document boundaries in attention_mask")
         tokens = None if tokens is None else as_tensor(tokens)
+        group = mpu.get_context_parallel_group()
+        splits = group.size > 1 and not get_forward_context().is_generating
+        if in_parts := splits and sequence_parts.are_parts((tokens, labels, position_ids), attention_mask):
+            parts = tokens, position_ids, labels, loss_mask if self.mtp else None
+            tokens, position_ids, labels, loss_mask = sequence_parts.join(parts)
         if self.training and (length := get_forward_context().curriculum_seqlen) is not None:
             tokens, position_ids, labels = (_truncate(x, length) for x in (tokens, position_ids, labels))
             loss_mask = _truncate(loss_mask, length) if self.mtp else None
             if attention_mask is not None:
                 attention_mask = AttentionMask.of(attention_mask).truncate(length)
         batch = self.make_batch(tokens, position_ids, attention_mask)
-        run = partial(self._run_stage, tokens, batch, labels, loss_mask)
+        if splits:
+            has_one_key_head = self.config.query_groups <= mpu.get_tensor_model_parallel_world_size()
+            batch = SplitBatch.of(batch, group, 2 if has_one_key_head else 1)
+        run = partial(self._run_stage, tokens, batch, labels, loss_mask, in_parts)
         returns_losses = self.post_process and labels is not None
         if not output_hidden_states:
             return run_with_aux_losses(run, returns_losses)
@@ -119,7 +129,7 @@ class LanguageModel(Module):
         """Returns [tokens, vocabulary], or unless `gathered`, this tensor-parallel rank's shard of that."""
         return compute_logits(self.output_layer, hidden, tokens, self.config.softmax_vocab_size, gathered)
 
-    def _run_stage(self, tokens: Tensor | None, batch: Batch, labels: Any, loss_mask: Any) -> Tensor:
+    def _run_stage(self, tokens: Tensor | None, batch: Batch, labels: Any, loss_mask: Any, in_parts: bool) -> Tensor:
         config, hidden = self.config, self.hidden_states(tokens, batch)
         if not self.post_process:
             if get_forward_context().stage_input_of(self) and hidden.dtype != (expected := config.params_dtype):
@@ -135,8 +145,10 @@ class LanguageModel(Module):
             elif get_forward_context().stage_input:  # in `pretrain`, where the layers would silently not train
                 raise ValueError("multi-token prediction needs the tokens and the labels on the last pipeline stage")
         if labels is None:
-            return batch.unpack(self.logits(hidden, batch.tokens, not self.parallel_output))
-        return batch.unpack(compute_losses(self.output_layer, hidden, batch.pack(labels), config.softmax_vocab_size))
+            result = self.logits(hidden, batch.tokens, not self.parallel_output)
+        else:
+            result = compute_losses(self.output_layer, hidden, batch.pack(labels), config.softmax_vocab_size)
+        return sequence_parts.unpack_part(batch, result) if in_parts else batch.unpack(result)
 
     def _decoder_input(self, tokens: Any, batch: Batch) -> Tensor:
         rows = batch.tokens

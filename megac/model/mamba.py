@@ -30,6 +30,7 @@ from megac.nn import Module, Parameter, Split, init
 from megac.nn.batch import Batch
 from megac.nn.functional import silu
 from megac.nn.module import uses_forward_of
+from megac.nn.split_batch import SplitBatch
 from megac.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 _DT_INIT_RANGE = 0.001, 0.1
@@ -120,16 +121,58 @@ class MambaMixer(_C.Mixer, CachedLayer):
             return super().forward(x, batch)
         projected = drop_padding_rows(call_linear(self.in_proj, x, batch), batch.tokens)
         scan = self._scan if uses_forward_of(self.conv1d, CausalConv) else self._call_conv_and_scan
-        y = scan(projected, batch)
+        if not isinstance(batch, SplitBatch):
+            y = scan(projected, batch)
+        elif uses_forward_of(self.conv1d, CausalConv):
+            y = self._scan_own_heads(projected, batch)
+        else:
+            y = batch.own_tokens(scan(batch.gather_tokens(projected), batch.whole))
         return call_linear(self.out_proj, self.norm(y, projected[:, : y.size(1)]), batch)
 
     def _can_fuse(self) -> bool:
         return (
-            can_fuse_linears(self.in_proj, self.out_proj)
+            (mpu.get_context_parallel_world_size() == 1 or self.slots is not None)
+            and can_fuse_linears(self.in_proj, self.out_proj)
             and uses_forward_of(self.conv1d, CausalConv)
             and uses_forward_of(self.norm, GatedNorm)
             and (self.norm.groups, float(np.float32(self.norm.eps))) == (self.norm_groups, self.eps)
         )
+
+    def _scan_own_heads(self, projected: Tensor, batch: SplitBatch) -> Tensor:
+        """Context parallelism: all-to-alls give each rank every token of some heads, and bring the results back."""
+        ranks, rank, inner = batch.group.size, batch.group.rank, self.heads * self.head_size
+        if self.heads % ranks:
+            raise InputError(f"Mamba's {self.heads} heads do not divide among {ranks} context-parallel ranks")
+        mixer, heads = self._bare_mixer(), self.heads // ranks
+        mixer.heads, mixer.groups = heads, math.lcm(self.groups, ranks) // ranks
+        for name in "dt_bias", "A_log", "D":
+            setattr(mixer, name, getattr(self, name)[rank * heads : (rank + 1) * heads])
+        weight, bias = (
+            _C.cat(self._channels_by_rank(x, 0, ranks), 2)[:, rank]
+            for x in (self.conv1d.weight[:, 0].transpose(0, 1), self.conv1d.bias.unsqueeze(0))
+        )
+        mixer.conv1d = SimpleNamespace(weight=weight.transpose(0, 1).unsqueeze(1), bias=bias[0])
+        dt = projected[:, -self.heads :].view(batch.tokens, ranks, heads)
+        own = batch.tokens_to_heads(_C.cat([*self._channels_by_rank(projected, inner, ranks), dt], 2))
+        unread_z = _C.full((len(own), inner // ranks), 0, own.dtype, own.device)
+        return batch.heads_to_tokens(mixer._scan(_C.cat([unread_z, own], 1), batch.whole))
+
+    def _channels_by_rank(self, rows: Tensor, first: int, ranks: int) -> list[Tensor]:
+        """Returns x, B and C from column `first` on, each [rows, ranks, width]. Ranks may need the same group."""
+        count, inner, size = len(rows), self.heads * self.head_size, self.groups * self.state_size
+        copies = math.lcm(self.groups, ranks) // self.groups
+        parts = [rows[:, first : first + inner].view(count, ranks, inner // ranks)]
+        for start in first + inner, first + inner + size:
+            groups = rows[:, start : start + size].view(count, self.groups, self.state_size)
+            parts.append(_C.cat([groups] * copies, 2).view(count, ranks, copies * size // ranks))
+        return parts
+
+    def _bare_mixer(self) -> Any:
+        """A mixer with this one's scan settings, and without sublayers."""
+        mixer = _C.Mixer()
+        for name in _SCAN_ATTRIBUTES:
+            setattr(mixer, name, getattr(self, name))
+        return mixer
 
     def _call_conv_and_scan(self, projected: Tensor, batch: _C.Batch) -> Tensor:
         """Calls an overridden conv1d. The scan op always convolves too, so it is given an identity filter."""
@@ -140,9 +183,7 @@ class MambaMixer(_C.Mixer, CachedLayer):
         inner = self.heads * self.head_size
         channels, end = projected.size(1) - inner - self.heads, projected.size(1) - self.heads
         convolved = self.conv1d(projected[:, inner:end], batch)
-        mixer = _C.Mixer()
-        for name in _SCAN_ATTRIBUTES:
-            setattr(mixer, name, getattr(self, name))
+        mixer = self._bare_mixer()
         identity = Tensor(np.tile([0.0, 1.0], (channels, 1, 1)), projected.dtype, projected.device)
         mixer.conv1d = SimpleNamespace(weight=identity, bias=identity[:, 0, 0])
         return mixer._scan(_C.cat([projected[:, :inner], convolved, projected[:, end:]], 1), batch)

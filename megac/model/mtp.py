@@ -82,21 +82,22 @@ class MultiTokenPredictionBlock(Module):
         mask = mask.detach().to(hidden.device).float()
         if (is_ignored := as_tensor(labels) == IGNORED_LABEL).any():
             mask = mask.masked_fill(is_ignored, 0)
-        unshifted_count, is_last = mask.sum(), _is_last_of_sequence(batch)
-        shifted = [batch.pack(each) for each in (tokens, labels, mask)]
+        whole, ranks = batch.whole, 1 if batch.whole is batch else mpu.get_context_parallel_world_size()
+        unshifted_count, is_last = mask.sum(), _is_last_of_sequence(whole)
+        shifted = [whole.pack(each) for each in (tokens, labels, mask)]
         hidden = hidden.detach() if config.mtp_detach_heads else hidden
         for depth in range(1, depths + 1):
             tokens, labels, mask = shifted = [_C.cat([x[1:], x[:1]]).masked_fill(is_last, 0) for x in shifted]
             depth_batch = batch.with_other_dropout(depth)
             with no_grad() if config.mtp_detach_heads else nullcontext():
-                embedded = embedding(batch.unpack(tokens), depth_batch)
+                embedded = embedding(whole.unpack(tokens), depth_batch)
             with collect_aux_losses() as layer_losses:
                 hidden = self._run_layer(self.layers[(depth - 1) % len(self.layers)], embedded, hidden, depth_batch)
             for loss in layer_losses:  # a repeated layer's balance losses count once in all
                 record_loss(loss._replace(coefficient=loss.coefficient * len(self.layers) / depths))
             with _detached_weights(output_layer) if config.mtp_detach_heads else nullcontext():
-                losses = compute_losses(output_layer, hidden, labels, config.softmax_vocab_size)
-            mean = (losses * mask).sum() / mask.sum().clamp(min=1)
+                losses = compute_losses(output_layer, hidden, batch.own_tokens(labels), config.softmax_vocab_size)
+            mean = (losses * batch.own_tokens(mask)).sum() / (mask.sum().clamp(min=1) / ranks)
             record_loss(AuxLoss(f"mtp_{depth} loss", mean, unshifted_count, config.mtp_loss_scaling_factor / depths))
 
     def _run_layer(self, layer: Module, embedded: Tensor, hidden: Tensor, batch: Batch) -> Tensor:

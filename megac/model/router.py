@@ -6,6 +6,7 @@ from megac import _C, mpu
 from megac._C import Tensor
 from megac.core import random
 from megac.core.dtypes import float32
+from megac.core.functional import as_tensor
 from megac.distributed.comm import TensorMapping
 from megac.model.config import SCORE_FUNCTIONS, ModelConfig
 from megac.model.forward_context import get_forward_context
@@ -18,7 +19,8 @@ class Router(Module):
     """Megatron's TopKRouter. A subclass overrides `gating`, `routing` or `update_bias`.
 
     Under sequence parallelism each rank computes its own tokens' logits, and then routes the whole micro-batch. So the
-    losses, the load and the capacity do not depend on the layout.
+    losses, the load and the capacity do not depend on the layout. Under context parallelism the losses use all
+    ranks' counts, and only a capacity needs all ranks' logits.
     """
 
     expert_bias: Tensor | None
@@ -56,7 +58,10 @@ class Router(Module):
             logits = logits + self._skew()
         if self.training and (config.balance_losses or config.moe_z_loss_coeff):
             self._add_losses(logits, batch)
-        return self.routing(logits, batch)
+        if config.moe_expert_capacity_factor is None:
+            return self.routing(logits, batch)
+        weights, ids = self.routing(batch.gather_tokens(logits), batch.whole)
+        return batch.own_tokens(weights), batch.own_tokens(as_tensor(ids))
 
     def gating(self, x: Tensor) -> Tensor:
         """Returns the logits [rows, experts] of this rank's rows of hidden states."""
@@ -119,12 +124,14 @@ class Router(Module):
         """A balance loss is E / (k T^2) times the sum over the experts of their counts times their probabilities."""
         sums, counts, lse = _C.balance_terms(logits, batch, self.score_function, self.topk)
         tokens, factor = max(batch.tokens, 1), self.num_experts / self.topk
-        coefficients = self.config.balance_losses
+        coefficients, all_tokens = self.config.balance_losses, max(batch.whole.tokens, 1)
+        if coefficients.keys() - {"global_aux_loss"}:
+            all_counts = batch.sum_over_ranks(counts.detach())
         if coefficient := coefficients.get("aux_loss"):
-            loss = (sums * counts.sum(0)).sum() * (factor / tokens**2)
+            loss = (sums * all_counts.sum(0)).sum() * (factor / (tokens * all_tokens))
             batch.add_loss("load_balancing_loss", loss, coefficient, self.number)
         if coefficient := coefficients.get("seq_aux_loss"):
-            loss = (sums * counts).sum() * (factor * batch.samples / tokens**2)
+            loss = (sums * all_counts).sum() * (factor * batch.samples / (tokens * all_tokens))
             batch.add_loss("seq_load_balancing_loss", loss, coefficient, self.number)
         if coefficient := coefficients.get("global_aux_loss"):
             self._add_global_loss(sums, counts.sum(0), batch, coefficient)
@@ -142,10 +149,11 @@ class Router(Module):
         so_far = self._step_counts + _C.cat([counts, _C.full((1,), 1, float32, counts.device)])
         self._step_counts.copy_(so_far)
         tokens, factor = (counts.sum() / self.topk).clamp(min=1), replicas.size * self.num_experts / self.topk
+        factor /= batch.loss_weight or 1  # which add_loss applies
         loss = (sums * so_far[:-1]).sum() * (factor / (so_far[-1] * tokens * tokens))
         with collect_aux_losses() as added:
             batch.add_loss("global_load_balancing_loss", loss, coefficient, self.number)
-        record_loss(added[0]._replace(tokens=tokens / replicas.size))
+        record_loss(added[0]._replace(tokens=tokens / mpu.get_data_parallel_world_size()))
 
 
 def _zeros(size: int) -> Tensor:

@@ -26,6 +26,28 @@ class Batch(_C.Batch):
     _sequence_parallel_group: ProcessGroup | None = None
     _most_dispatched_rows: int | None = None  # of any rank that shares this one's experts, once they have agreed on it
 
+    @property
+    def whole(self) -> "Batch":
+        """The batch of all the tokens. Under context parallelism this one has only a rank's share of them."""
+        return self
+
+    @property
+    def loss_weight(self) -> float:
+        """The factor with which a mean over this rank's tokens, averaged over the ranks, is the mean over all."""
+        return 1.0
+
+    def gather_tokens(self, x: Tensor) -> Tensor:
+        """From [tokens, ...] to [whole.tokens, ...]. Every context-parallel rank must call."""
+        return x
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """From [whole.tokens, ...] to [tokens, ...]."""
+        return x
+
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        """Sums x over the context-parallel ranks, all of which must call. Differentiable."""
+        return x
+
     def split_for_sequence_parallel(self, group: ProcessGroup, /) -> int:
         """Records that between layers each rank holds a shard of the tokens. Returns the rows of a shard."""
         self._sequence_parallel_group = group
@@ -42,6 +64,7 @@ class Batch(_C.Batch):
 
         `value` is a scalar, or has one element for each row of the hidden states, and is then averaged over the tokens.
         Under sequence parallelism a scalar is averaged over the tensor-parallel ranks, all of which must call.
+        Under context parallelism it counts as the mean over this rank's tokens.
         The log leaves out `coefficient`. Given the number of a `layer`, it shows the mean over the layers, not the sum.
         """
         if not (isinstance(name, str) and isinstance(value, Tensor)):
@@ -58,7 +81,8 @@ class Batch(_C.Batch):
         elif group:
             value = group.apply_mapping(value.view(1), TensorMapping.ALL_REDUCE, TensorMapping.IDENTITY).view(())
             value = value / group.size
-        record_loss(AuxLoss(name, value, self.tokens, coefficient, layer))
+        value = value if self.loss_weight == 1 else value * self.loss_weight
+        record_loss(AuxLoss(name, value, self.whole.tokens, coefficient, layer))
 
 
 class AuxLoss(NamedTuple):

@@ -86,7 +86,7 @@ class FakeProcessGroup(ProcessGroup):
         return None
 
 
-REPORTED_GROUPS = ("tensor", "pipeline", "data", "expert")
+REPORTED_GROUPS = ("tensor", "context", "pipeline", "data", "expert")
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,15 @@ def _as_first_rank_of(args: Namespace, stage: int) -> Iterator[Counter[str]]:
     world = FakeProcessGroup.from_communicator(communicator, 0)
     chunks, expert = args.virtual_pipeline_model_parallel_size or 0, args.expert_model_parallel_size
     set_parallel_state(
-        ParallelState(world, tensor, pipeline, chunks, expert=expert, expert_tensor=args.expert_tensor_parallel_size)
+        ParallelState(
+            world,
+            tensor,
+            pipeline,
+            chunks,
+            context=args.context_parallel_size,
+            expert=expert,
+            expert_tensor=args.expert_tensor_parallel_size,
+        )
     )
     try:
         with global_vars.temporarily_set(args=args):

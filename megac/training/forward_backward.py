@@ -12,22 +12,30 @@ from megac.core.dtypes import float32
 from megac.core.functional import as_tensor
 from megac.distributed import pipeline
 from megac.distributed.pipeline import P2PCommunicator, StageInput
+from megac.errors import InputError
 from megac.model.forward_context import ForwardContext, get_forward_context, set_forward_context
 from megac.model.language_model import LanguageModel
 from megac.nn import Module
 from megac.nn.batch import AuxLosses, attach_loss, collect_aux_losses
+from megac.nn.sequence_parts import PartRecord, part_record, recording_parts
 from megac.optim import Optimizer
 
 ForwardStep: TypeAlias = Callable[[Any, Any], tuple[Any, Callable[[Any], Any]]]
+_OPTIMIZED = object()  # the key under which `totals` sums the optimized loss, to check it
 
 
 class StepLosses:
-    """Scales each micro-batch's losses, and sums them for the log. Only `totals` and `report` wait for the device."""
+    """Scales each micro-batch's losses, and sums them for the log. Only `totals` and `report` wait for the device.
+
+    Context-parallel ranks are averaged like data-parallel ones. A rank whose loss covers only its part of the rows is
+    weighted by its share of the tokens, so that the step is that of one process whatever the loss mask.
+    """
 
     def __init__(self, micro_batches: int, loss_scale: float, per_token: bool) -> None:
         self.micro_batches, self.loss_scale, self.per_token = micro_batches, loss_scale, per_token
         self._tokens: Any = 0.0
         self._reported: list[tuple[str, Any, Any]] = []  # key, sum and count
+        self._summed_means: list[Tensor] = []  # of a loss_func that sums over the context-parallel ranks
         self._aux_sums: dict[str, Any] = defaultdict(float)
         self._layer_sums: dict[tuple[str, int], tuple[Any, int]] = {}  # by name and layer: the sum and the count
         self.by_layer: dict[tuple[str, int], float] = {}  # the means of those over all ranks, after `totals`
@@ -36,20 +44,25 @@ class StepLosses:
         """Takes the result of `loss_func`, in either of Megatron's forms. Returns the loss to run backward from."""
         if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[-1], Mapping):
             raise TypeError("loss_func must return (mean loss, report) or (summed loss, token count, report)")
+        part, cp = part_record(), mpu.get_context_parallel_group()
         for key, value in result[-1].items():
             is_pair = isinstance(value, tuple | list) or (isinstance(value, Tensor) and value.numel() == 2)
-            total, count = (value[0], value[1]) if is_pair else (value, 1)
+            total, count = (value[0], value[1]) if is_pair else (_weighted(value, part), 1)
             self._reported.append((key, _detached(total), _detached(count)))
         loss = result[0].float()
-        if len(result) == 2:
+        count = as_tensor(result[1]).detach().float() if len(result) == 3 else None
+        if part.is_summed:
+            self._summed_means.append(loss.detach() if count is None else loss.detach() / count.clamp(min=1))
+        if count is None:
             if self.per_token:
                 raise TypeError("--calculate-per-token-loss needs a loss_func that returns the token count too")
-            return loss * (self.loss_scale / self.micro_batches)
-        count = as_tensor(result[1]).detach().float()
+            return _weighted(loss, part) * (self.loss_scale / self.micro_batches)
         if self.per_token:
-            self._tokens = self._tokens + count
-            return loss * self.loss_scale
-        return loss / count.clamp(min=1) * (self.loss_scale / self.micro_batches)
+            copies = cp.size if part.columns and not part.is_summed else 1  # as layers' losses have, one on each rank
+            self._tokens = self._tokens + count * copies
+            return loss * (self.loss_scale * copies)
+        count = count if cp.size == 1 else cp.all_reduce(count)
+        return loss / count.clamp(min=1) * (self.loss_scale * cp.size / self.micro_batches)
 
     def add_aux(self, output: Tensor, losses: AuxLosses) -> Tensor:
         """Takes the losses that a chunk's layers added. Returns its output, whose backward pass now includes them.
@@ -70,9 +83,10 @@ class StepLosses:
 
     def grad_scale(self) -> Tensor | float:
         """Returns the factor for `Optimizer.step`, which undoes the loss scale and averages. Every rank must call."""
+        replicas = mpu.get_data_parallel_group(with_context_parallel=True)
         if not self.per_token:
-            return 1 / (self.loss_scale * mpu.get_data_parallel_world_size())
-        tokens = mpu.get_data_parallel_group().all_reduce(as_tensor(self._tokens).view(()))
+            return 1 / (self.loss_scale * replicas.size)
+        tokens = replicas.all_reduce(as_tensor(self._tokens).view(()))
         return 1 / (mpu.get_pipeline_model_parallel_group().all_reduce(tokens).clamp(min=1) * self.loss_scale)
 
     def totals(self) -> dict[str, tuple[float, float]]:
@@ -82,7 +96,8 @@ class StepLosses:
         ]
         reported += [(key, float(total), count) for key, (total, count) in self._layer_sums.items()]
         aux = {name: float(total) for name, total in self._aux_sums.items()}
-        replicas = mpu.get_data_parallel_group().all_gather_object((reported, aux))
+        reported += [(_OPTIMIZED, float(mean), 1) for mean in self._summed_means]
+        replicas = mpu.get_data_parallel_group(with_context_parallel=True).all_gather_object((reported, aux))
         sums: dict[Any, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
         aux_sums: dict[str, float] = defaultdict(float)
         for stage in mpu.get_pipeline_model_parallel_group().all_gather_object(replicas):
@@ -91,6 +106,8 @@ class StepLosses:
                     sums[key] = (sums[key][0] + total, sums[key][1] + count)
                 for name, total in rank_aux.items():
                     aux_sums[name] += total
+        if _OPTIMIZED in sums:
+            _check_not_multiplied(sums.pop(_OPTIMIZED), sums.get("lm loss", (0, 0)))
         of_layers = {key: sums.pop(key) for key in sorted(key for key in sums if isinstance(key, tuple))}
         self.by_layer = {key: total / count for key, (total, count) in of_layers.items()}
         layers = Counter(name for name, _ in of_layers)
@@ -103,6 +120,19 @@ class StepLosses:
     def report(self) -> dict[str, float]:
         """Returns each key's mean, leaving out the keys whose count is 0. Every rank must call."""
         return {key: total / count for key, (total, count) in self.totals().items() if count}
+
+
+def _weighted(value: Any, part: PartRecord) -> Any:
+    return value * part.weight if part.columns else value
+
+
+def _check_not_multiplied(optimized: tuple[float, float], reported: tuple[float, float]) -> None:
+    """Some of Megatron's releases needed the factor. Adam would hide it, and only the gradient norm would be wrong."""
+    ranks = mpu.get_context_parallel_world_size()
+    if reported[0] and abs(optimized[0] / optimized[1] * reported[1] / reported[0] / ranks - 1) < 0.1:
+        raise InputError(
+            f"loss_func returns {ranks} times the loss that it reports; do not multiply it by the context-parallel size"
+        )
 
 
 def _detached(value: Any) -> Any:
@@ -181,7 +211,7 @@ class _PassRunner:
         if stage_input.channel and not models:  # a user's own model; a LanguageModel receives its input itself
             chunk.set_input_tensor(stage_input.receive_by_header())  # type: ignore[attr-defined]
         context = get_forward_context()._replace(stage_input=stage_input, stage_models=models)
-        with collect_aux_losses() as aux_losses:
+        with collect_aux_losses() as aux_losses, recording_parts(may_cut=context.curriculum_seqlen is None):
             with set_forward_context(context):
                 output, loss_func = self.forward_step(iterator, chunk)
             if p2p.outputs is None or mpu.is_pipeline_last_stage():

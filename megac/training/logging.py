@@ -66,9 +66,10 @@ def print_job_summary(args: Namespace, with_flags: bool) -> None:
         print_rank_0(f"> FP8: {args.fp8} format, {args.fp8_recipe} recipe; evaluation runs in bfloat16")
     if args.device == "auto" and _C.get_device() == "cpu":
         print_rank_0(f"> no GPU is used: {why_no_cuda()}")
+    context = f"{args.context_parallel_size} context x " * (args.context_parallel_size > 1)
     print_rank_0(
-        f"> ranks: {args.world_size} ({args.tensor_model_parallel_size} tensor x {args.pipeline_model_parallel_size} "
-        f"pipeline x {args.data_parallel_size} data), ZeRO stage {args.zero_stage}"
+        f"> ranks: {args.world_size} ({args.tensor_model_parallel_size} tensor x {context}"
+        f"{args.pipeline_model_parallel_size} pipeline x {args.data_parallel_size} data), ZeRO stage {args.zero_stage}"
     )
     unit = "token" if args.calculate_per_token_loss else "micro-batch (--calculate-per-token-loss weighs tokens)"
     print_rank_0(f"> the loss gives the same weight to each {unit}")

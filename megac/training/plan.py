@@ -75,6 +75,7 @@ class Plan:
     """The estimates for one layout. The field names are the keys of `megac plan --json`."""
 
     tensor: int
+    context: int
     pipeline: int
     data: int
     expert: int
@@ -95,6 +96,7 @@ class Plan:
 def _plan(args: Namespace, stages: dict[int, RankEstimate], flags: str = "") -> Plan:
     return Plan(
         args.tensor_model_parallel_size,
+        args.context_parallel_size,
         args.pipeline_model_parallel_size,
         args.data_parallel_size,
         args.expert_model_parallel_size,
@@ -148,6 +150,7 @@ def _with_layout(
         raise InputError("the batch does not divide among the data-parallel ranks")
     parallel.resolve(new)
     settings = arg_values | config_fields | ({} if config.num_experts else {"expert_model_parallel_size": None})
+    settings["context_parallel_size"] = args.context_parallel_size > 1 and args.context_parallel_size
     words = [f"--{name.replace('_', '-')} {value}" for name, value in settings.items() if value]
     return new, " ".join(words).replace(" True", "")
 
@@ -183,11 +186,21 @@ def _sizes_to_try(args: Namespace, gpus_per_node: int) -> Iterator[tuple[int, in
 
 
 def layouts_that_fit(args: Namespace, gpu_bytes: float, gpus_per_node: int) -> Iterator[Plan]:
+    """Yields the layouts that fit at the job's context-parallel size, which is doubled for as long as none does."""
+    context, found = args.context_parallel_size, False
+    while not found and not args.world_size % context:
+        wider = Namespace(**vars(args) | {"context_parallel_size": context})
+        for plan in _layouts_within(wider, gpu_bytes * USABLE_MEMORY, gpus_per_node):
+            found = True
+            yield plan
+        context *= 2
+
+
+def _layouts_within(args: Namespace, budget: float, gpus_per_node: int) -> Iterator[Plan]:
     """Yields the lowest ZeRO stage that fits for each of the sizes to try.
 
     A layout with recomputation is yielded too if it needs a lower stage.
     """
-    budget = gpu_bytes * USABLE_MEMORY
     for sizes in _sizes_to_try(args, gpus_per_node):
         try:
             plain = _lowest_zero_stage(args, sizes, False, budget)

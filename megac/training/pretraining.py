@@ -137,6 +137,7 @@ def _initialize_distributed_and_seeds(args: Namespace) -> Iterator[None]:
         args.tensor_model_parallel_size,
         args.pipeline_model_parallel_size,
         args.virtual_pipeline_model_parallel_size,
+        context_parallel_size=args.context_parallel_size,
         expert_model_parallel_size=args.expert_model_parallel_size,
         expert_tensor_parallel_size=args.expert_tensor_parallel_size,
         use_tp_pp_dp_mapping=args.use_tp_pp_dp_mapping,

@@ -145,7 +145,7 @@ def test_the_parallel_sizes_and_the_zero_stage_are_derived():
         ("--fp4-format e2m1", "--fp4-format is refused"),
         ("--data-impl lazy", "--data-impl is refused"),
         ("--batch-size 4", "use --micro-batch-size"),
-        ("--context-parallel-size 2", "--context-parallel-size is 2"),
+        ("--context-parallel-size 2", "times --context-parallel-size 2 times"),
         ("--fp16 --bf16", "--fp16 and --bf16 exclude each other"),
         ("--hidden-size 50", "--hidden-size 50 does not divide into 4 attention heads"),
         ("--group-query-attention --num-query-groups 3", "3 query groups"),
