@@ -34,7 +34,8 @@ def test_gemms_of_small_integers_are_exact(rng, dtype):
         check_linear(rng, dtype, *sides)
     for sides in [(1031, 70, 9), (9, 1031, 70), (70, 9, 1031), (520, 520, 520), (3, 70, 1040)]:
         check_linear(rng, dtype, *sides)
-    for sides in [(2200, 20, 30), (530, 100, 1100)]:  # two tiles down; the weight gradient's wide tiles
+    # Two tiles down; the weight gradient's wide tiles; AMX's tiles with more than one pass over k.
+    for sides in [(2200, 20, 30), (530, 100, 1100), (1040, 270, 1030)]:
         check_linear(rng, dtype, *sides)
 
 

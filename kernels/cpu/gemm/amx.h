@@ -1,13 +1,12 @@
-/* The microkernel for Intel's AMX. Its registers hold 16 x 16 words, so strips have 16 rows, and both operands are
- * zero-padded to a multiple of 16 words along k. Only the AVX-512 build has these functions. */
+/* The bf16 GEMM on Intel's AMX. Only the AVX-512 build has these functions. */
 #pragma once
 #include "gemm.h"
 
-enum { AMX_ROWS = 16 };
+/* The most workspace that a thread needs: for the packed operands, and for the sums of a bf16 result. */
+enum { AMX_PACKED_B = 1 << 17, AMX_PACKED_A = 1 << 14, AMX_SUMS = 1 << 18 };
+MG_INLINE int64_t amx_workspace_floats(mg_dtype out_dtype) {
+    return AMX_PACKED_B + AMX_PACKED_A + (out_dtype == MG_F32 ? 0 : AMX_SUMS);
+}
 
-/* pack_panels with that padding. */
-void amx_pack_panels(const operand *x, float *to);
-/* Returns a full strip with that padding, contiguous along k: in place if possible, else in `buffer`. */
-words amx_read_strip(const operand *x, float *buffer);
-/* strip_gemm for operands from those two. */
-void amx_strip_gemm(const strip_gemm_args *p);
+int amx_gemm(const mg_gemm_args *a, const operand *left, const operand *right);
+void amx_thread_gemm(const mg_gemm_args *a, const operand *left, const operand *right, float *workspace);

@@ -2,17 +2,10 @@
  * read in place. A transposed a is packed. */
 #include "band.h"
 
-#include "amx.h"
-
-_Static_assert(BAND % AMX_ROWS == 0 && AMX_ROWS <= (int)ACCUMULATOR_ROWS, "AMX takes whole strips of a band");
-
 typedef struct {
     int64_t band, pass, col;
     operand left, right;
 } unit_of_work;
-
-/* In the other builds this is a constant, which removes the calls. */
-#define uses_amx(t) (LANES == 16 && (t)->amx)
 
 static unit_of_work unit_at(const tile *t, int64_t unit) {
     const int64_t band = unit % t->bands, sweep = unit / t->bands, pass = sweep / t->sweeps_per_pass,
@@ -25,7 +18,7 @@ void begin_sweep(tile *t, int64_t unit) {
     if (t->packed_sweep == unit / t->bands + 1)
         return;
     const operand right = unit_at(t, unit).right;
-    (uses_amx(t) ? amx_pack_panels : pack_panels)(&right, t->panels);
+    pack_panels(&right, t->panels);
     t->packed_sweep = unit / t->bands + 1;
 }
 
@@ -38,12 +31,12 @@ static float *strips_of(const tile *t, const unit_of_work *u) {
     return t->strips + (t->sweeps_per_pass > 1 ? u->band * BAND_FLOATS : 0);
 }
 
-/* What to prefetch during the strip of `height` rows at `row`: the next strip, or a share of the next band if that has
+/* What to prefetch during the strip at `row`: the next strip, or a share of the next band if that has
  * to be packed. It gains 2 to 4% on Zen 3. */
-static region ahead_of(const tile *t, const unit_of_work *u, const unit_of_work *next, int64_t row, int64_t height) {
+static region ahead_of(const tile *t, const unit_of_work *u, const unit_of_work *next, int64_t row) {
     if (t->left.along_k) {
-        const bool is_last = row + height >= u->left.lines;
-        const operand strip = part_of(is_last ? &next->left : &u->left, is_last ? 0 : row + height, height, 0, DEPTH);
+        const bool is_last = row + STRIP >= u->left.lines;
+        const operand strip = part_of(is_last ? &next->left : &u->left, is_last ? 0 : row + STRIP, STRIP, 0, DEPTH);
         return region_of(&strip);
     }
     if (is_packed(t, next))
@@ -51,7 +44,7 @@ static region ahead_of(const tile *t, const unit_of_work *u, const unit_of_work 
     const int64_t first = row * DEPTH / BAND;
     if (first >= word_count(&next->left))
         return (region){0};
-    const operand share = part_of(&next->left, 0, BAND, first, height * DEPTH / BAND);
+    const operand share = part_of(&next->left, 0, BAND, first, STRIP * DEPTH / BAND);
     return region_of(&share);
 }
 
@@ -72,7 +65,7 @@ static void begin_strip(const tile *t, strip_gemm_args *p, const void *out) {
 void run_unit(tile *t, int64_t unit) {
     const mg_gemm_args *a = t->args;
     const unit_of_work u = unit_at(t, unit), next = unit_at(t, mg_min(unit + 1, unit_count(t) - 1));
-    const int64_t height = uses_amx(t) ? (int64_t)AMX_ROWS : STRIP, first_row = u.band * BAND;
+    const int64_t first_row = u.band * BAND;
     float *strips = strips_of(t, &u);
     strip_gemm_args p = {u.left.paired,
                          .cols = u.right.lines,
@@ -83,26 +76,24 @@ void run_unit(tile *t, int64_t unit) {
                          .alpha = a->alpha,
                          .beta = 1,
                          .ldc = t->accumulator ? u.right.lines : a->ldc};
-    if (!uses_amx(t) && !u.left.along_k && !is_packed(t, &u))
+    if (!u.left.along_k && !is_packed(t, &u))
         pack_strips(&u.left, strips);
     if (t->sweeps_per_pass > 1)
         t->packed_pass[u.band] = u.pass + 1;
-    for (int64_t row = 0; row < u.left.lines; row += height) {
-        const operand strip = part_of(&u.left, row, height, 0, DEPTH);
+    for (int64_t row = 0; row < u.left.lines; row += STRIP) {
+        const operand strip = part_of(&u.left, row, STRIP, 0, DEPTH);
         void *out = at(a->out_dtype, t->out, (first_row + row) * a->ldc + u.col);
         p.rows = strip.lines;
-        if (uses_amx(t))
-            p.a = amx_read_strip(&strip, strips);
-        else if (strip.along_k)
+        if (strip.along_k)
             p.a = read_lines(&strip, p.depth, strips);
         else
             p.a = (words){strips + row / STRIP * STRIP_FLOATS, 1, STRIP_STEP};
-        p.ahead = ahead_of(t, &u, &next, row, height);
+        p.ahead = ahead_of(t, &u, &next, row);
         p.addend = p.c = t->accumulator ? t->accumulator + (t->passes > 1 ? (first_row + row) * p.ldc : 0) : out;
         p.ld_addend = p.ldc;
         if (u.pass == 0)
             begin_strip(t, &p, out);
-        (uses_amx(t) ? amx_strip_gemm : strip_gemm)(&p);
+        strip_gemm(&p);
         if (t->accumulator && u.pass == t->passes - 1)
             store_tile(a->out_dtype, out, a->ldc, p.c, p.rows, p.cols);
     }

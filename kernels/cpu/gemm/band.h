@@ -10,12 +10,10 @@ enum { BAND_STRIPS = 8, BAND = BAND_STRIPS * STRIP, BAND_FLOATS = BAND_STRIPS * 
 enum { WIDE_BANDS = 6 };
 
 /* A 16-bit result is summed in the fp32 `accumulator`. If k takes several passes, that holds all the tile's rows, and
- * else ACCUMULATOR_ROWS of them. */
-enum { ACCUMULATOR_ROWS = 16 };
+ * else one strip. */
 typedef struct {
     const mg_gemm_args *args;
     operand left, right;
-    bool amx;
     void *out;
     const float *bias;
     float *panels, *strips, *accumulator;

@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
+#include "amx.h"
 #include "band.h"
 
 enum { MAX_BANDS = 44, MAX_ROWS = MAX_BANDS * BAND, MIN_ROWS = 2 * BAND, WIDE_COLS = 4 * MAX_COLS };
@@ -21,7 +22,6 @@ typedef struct {
 typedef struct {
     const mg_gemm_args *args;
     operand left, right;
-    bool amx;
     int64_t rows, cols, down, across; /* a tile's size, and how many tiles there are each way */
     int64_t tiles, passes;
     progress *progress; /* of each tile, if there are helpers */
@@ -31,8 +31,7 @@ typedef struct {
  * a layer with few outputs, wide tiles amortize its packing: 3% on Zen 3. Each thread should get a tile. */
 static void choose_tiles(tiling *t, int64_t threads) {
     const mg_gemm_args *a = t->args;
-    const bool is_wide =
-        a->trans_a && a->m <= (int64_t)WIDE_BANDS * BAND && a->out_dtype == MG_F32 && !a->bias && !t->amx;
+    const bool is_wide = a->trans_a && a->m <= (int64_t)WIDE_BANDS * BAND && a->out_dtype == MG_F32 && !a->bias;
     int64_t down = mg_ceil_div(a->m, MAX_ROWS), across = mg_ceil_div(a->n, is_wide ? WIDE_COLS : MAX_COLS);
     while (a->batch * down * across < threads && a->m / down * (a->n / across) * a->k >= 2 * (int64_t)MIN_TILE_WORK) {
         if (mg_ceil_div(a->n, across) > MAX_COLS)
@@ -55,8 +54,7 @@ static tiling tiling_of(const mg_gemm_args *a, bf16_instructions bf16, int64_t t
     const bool paired = a->dtype == MG_BF16 && bf16 != NO_BF16;
     tiling t = {a,
                 {a->dtype, paired, !a->trans_a, a->a, a->lda, a->m, a->k},
-                {a->dtype, paired, a->trans_b, a->b, a->ldb, a->n, a->k},
-                paired && bf16 == BF16_AMX};
+                {a->dtype, paired, a->trans_b, a->b, a->ldb, a->n, a->k}};
     choose_tiles(&t, threads);
     t.passes = mg_ceil_div(word_count(&t.left), DEPTH);
     return t;
@@ -68,7 +66,7 @@ static int64_t packing_floats(int64_t cols) {
     return panels_floats(cols) + (int64_t)(cols > MAX_COLS ? WIDE_BANDS : 1) * BAND_FLOATS;
 }
 static int64_t accumulator_floats(const tiling *t) {
-    return t->args->out_dtype == MG_F32 ? 0 : (t->passes > 1 ? t->rows : ACCUMULATOR_ROWS) * t->cols;
+    return t->args->out_dtype == MG_F32 ? 0 : (t->passes > 1 ? t->rows : STRIP) * t->cols;
 }
 
 static int64_t first_col(const tiling *all, int64_t number) { return number % all->across * all->cols; }
@@ -77,12 +75,8 @@ static tile tile_at(const tiling *all, int64_t number) {
     const mg_gemm_args *a = all->args;
     const int64_t batch = number / (all->down * all->across), row = number / all->across % all->down * all->rows,
                   col = first_col(all, number);
-    tile t = {a,
-              part_of(&all->left, row, all->rows, 0, a->k),
-              part_of(&all->right, col, all->cols, 0, a->k),
-              all->amx,
-              at(a->out_dtype, a->c, batch * a->batch_c + row * a->ldc + col),
-              .passes = all->passes};
+    tile t = {a, part_of(&all->left, row, all->rows, 0, a->k), part_of(&all->right, col, all->cols, 0, a->k),
+              at(a->out_dtype, a->c, batch * a->batch_c + row * a->ldc + col), .passes = all->passes};
     t.left.data = at(a->dtype, t.left.data, batch * a->batch_a);
     t.right.data = at(a->dtype, t.right.data, batch * a->batch_b);
     t.bands = mg_ceil_div(t.left.lines, BAND);
@@ -142,11 +136,16 @@ static void tile_task(const void *context, int64_t task, float *workspace) {
         help(all, workspace);
 }
 
+/* In the other builds this is a constant, which removes the calls. */
+#define USES_AMX(a, bf16) (LANES == 16 && (a)->dtype == MG_BF16 && (bf16) == BF16_AMX)
+
 int cpu_gemm(const mg_gemm_args *a) {
     const int64_t threads = thread_count();
     tiling t = tiling_of(a, chosen_bf16, threads);
     if (mg_is_skinny_gemm(a))
         return skinny_gemm(a, &t.left, &t.right);
+    if (USES_AMX(a, chosen_bf16))
+        return amx_gemm(a, &t.left, &t.right);
     const bool needs_help = t.tiles > 1 && t.rows > BAND && t.tiles < MANY_TILES * threads;
     const int64_t helpers = needs_help ? threads - 1 : 0;
     if (helpers) {
@@ -159,11 +158,17 @@ int cpu_gemm(const mg_gemm_args *a) {
 }
 
 int64_t thread_gemm_floats(mg_dtype out_dtype) {
-    return out_dtype == MG_F32 ? packing_floats(WIDE_COLS) : packing_floats(MAX_COLS) + (int64_t)MAX_ROWS * MAX_COLS;
+    const int64_t floats =
+        out_dtype == MG_F32 ? packing_floats(WIDE_COLS) : packing_floats(MAX_COLS) + (int64_t)MAX_ROWS * MAX_COLS;
+    return LANES == 16 ? mg_max(floats, amx_workspace_floats(out_dtype)) : floats;
 }
 
 void thread_gemm_with(bf16_instructions bf16, const mg_gemm_args *a, float *workspace) {
     const tiling t = tiling_of(a, bf16, 1);
+    if (USES_AMX(a, bf16)) {
+        amx_thread_gemm(a, &t.left, &t.right, workspace);
+        return;
+    }
     for (int64_t task = 0; task < t.tiles; task++)
         tile_task(&t, task, workspace);
 }

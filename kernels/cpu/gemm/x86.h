@@ -18,6 +18,19 @@ MG_INLINE vec vdpbf16ps(vec a, vec b, vec sum) {
     return sum;
 }
 
+/* 32 values rounded to bf16, `low` first. Subnormals become zeros. */
+MG_INLINE vec vcvtne2ps2bf16(vec low, vec high) {
+    __asm__("vcvtne2ps2bf16 %0, %1, %0" : "+v"(low) : "v"(high));
+    return low;
+}
+
+/* 16 words, each of one 16-bit value from `low` and one from `high`. */
+MG_INLINE vec interleave_halves(const uint16_t *low, const uint16_t *high) {
+    const lane_bits x = (lane_bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)low)),
+                    y = (lane_bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)high));
+    return (vec)(x | y << 16);
+}
+
 /* ---- AMX ---- */
 
 /* Whether the processor has AMX-BF16, and Linux lets this process use its registers from now on. */
@@ -34,6 +47,9 @@ MG_INLINE bool request_amx(void) {
 #define TILEZERO(tile) __asm__ volatile("tilezero %tmm" #tile)
 #define TILELOADD(tile, from, stride) \
     __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(from), "r"((int64_t)(stride)) : "memory")
+/* The same, with a hint that the data will not be used again soon. */
+#define TILELOADDT1(tile, from, stride) \
+    __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile ::"r"(from), "r"((int64_t)(stride)) : "memory")
 #define TILESTORED(tile, to, stride) \
     __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(to), "r"((int64_t)(stride)) : "memory")
 #define TDPBF16PS(sum, a, b) __asm__ volatile("tdpbf16ps %tmm" #b ", %tmm" #a ", %tmm" #sum)

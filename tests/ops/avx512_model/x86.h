@@ -26,6 +26,21 @@ __attribute__((noinline, unused)) static vec vdpbf16ps(vec a, vec b, vec sum) {
     return sum;
 }
 
+static inline vec vcvtne2ps2bf16(vec low, vec high) {
+    float values[2 * LANES];
+    for (int i = 0; i < LANES; i++)
+        values[i] = flushed(low[i]), values[LANES + i] = flushed(high[i]);
+    from_fp32(MG_BF16, &low, values, 2 * LANES);
+    return low;
+}
+
+static inline vec interleave_halves(const uint16_t *low, const uint16_t *high) {
+    lane_bits words;
+    for (int i = 0; i < LANES; i++)
+        words[i] = low[i] | (uint32_t)high[i] << 16;
+    return (vec)words;
+}
+
 typedef struct {
     int rows, words; /* 0 until it is configured */
     float data[16][16];
@@ -60,6 +75,8 @@ static inline void TILELOADD(int tile, const void *from, int64_t stride) {
     for (int i = 0; i < configured(tile)->rows; i++)
         memcpy(tmm[tile].data[i], (const char *)from + i * stride, 4 * (size_t)tmm[tile].words);
 }
+
+#define TILELOADDT1 TILELOADD
 
 static inline void TILESTORED(int tile, void *to, int64_t stride) {
     for (int i = 0; i < configured(tile)->rows; i++)
