@@ -58,7 +58,7 @@ static void dot_in_order(const rows_job *job, int64_t first, int64_t cols, float
 }
 
 /* The same sums for up to ROWS rows and fp32 weights. Each of the OUTPUTS reads its own quarter of the weights, in one
- * long stream that the hardware prefetches. On Zen 3 that is 1.25 to 1.5 times as fast. */
+ * long stream that the hardware prefetches. That is 1.1 times as fast on Emerald Rapids, and 1.25 to 1.5 on Zen 3. */
 static void dot_in_streams(const rows_job *job, int64_t first, int64_t cols, float *sums) {
     const int64_t m = job->args->m, quarter = mg_ceil_div(cols, OUTPUTS);
     float found[ROWS * MAX_COLS];
@@ -85,7 +85,7 @@ static void rows_task(const void *context, int64_t task, float *buffer) {
     const mg_gemm_args *a = job->args;
     const int64_t first = task * job->cols, cols = mg_min(job->cols, a->n - first);
     float sums[MG_SKINNY_GEMM_ROWS * MAX_COLS], bias_buffer[MAX_COLS];
-    if (LANES == 8 && a->m <= ROWS && a->dtype == MG_F32 && a->k == job->depth)
+    if (a->m <= ROWS && a->dtype == MG_F32 && a->k == job->depth)
         dot_in_streams(job, first, cols, sums);
     else
         dot_in_order(job, first, cols, sums, buffer);
