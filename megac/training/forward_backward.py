@@ -21,7 +21,7 @@ from megac.nn.sequence_parts import PartRecord, part_record, recording_parts
 from megac.optim import Optimizer
 
 ForwardStep: TypeAlias = Callable[[Any, Any], tuple[Any, Callable[[Any], Any]]]
-_OPTIMIZED = object()  # the key under which `totals` sums the optimized loss, to check it
+_OPTIMIZED = None  # the key under which `totals` sums the optimized loss, to check it
 
 
 class StepLosses:

@@ -74,7 +74,11 @@ ON_FOUR_RANKS = {
     "interleaved": ("glm", f"{GLM} --num-layers 4", f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1"),
     "a later stage without tokens": ("own", "--form sparing packed", PIPELINE),
     "data": ("own", "--form mean", "--zero-stage 2"),
-    "data, per token": ("own", f"{EXPERTS} {PER_TOKEN} --form padded", f"{EXPERT} --zero-stage 1"),
+    "data, per token": (
+        "own",
+        f"{ROUTED} --moe-aux-loss-coeff 0.5 {PER_TOKEN} --form padded",
+        f"{EXPERT} --zero-stage 1",
+    ),
     "hybrid with sequence": ("mamba", f"{HYBRID} {PACKED}", f"{SEQUENCE} {RECOMPUTE}"),
     "latent attention with sequence": ("gpt", f"{MLA} {MTP}", SEQUENCE),
     "experts with sequence": ("gpt", EXPERTS, f"{SEQUENCE} {EXPERT} --moe-token-dispatcher-type alltoall"),
