@@ -47,7 +47,7 @@ def train(device: str, ranks: int) -> dict[str, Any]:
 def main() -> str | None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=MODELS)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if args.device == "cuda":
         report.need_gpu()

@@ -69,7 +69,8 @@ def runs(tmp_path_factory):
 
 @needs_mpi
 def test_evaluation_gives_the_losses_of_one_process(runs):
-    assert (expected := validation_losses())
+    expected = validation_losses()
+    assert len(expected) == 4
     np.testing.assert_allclose(runs[2][-1]["validation"], expected, rtol=1e-5)
 
 

@@ -102,9 +102,9 @@ def comparison(script, flags, layout, folder, extra):
     return Comparison(path, words(base, COMMON, extra, flags), f"--context-parallel-size 2 {layout}")
 
 
-def assert_all_match(cases, ranks, folder, extra="", steps=2, tolerance=1e-5):
+def assert_all_match(cases, ranks, folder, extra="", steps=2):
     comparisons = [comparison(*case, folder, extra) for case in cases.values()]
-    found = compare_layouts(comparisons, ranks, steps=steps, tolerance=tolerance)
+    found = compare_layouts(comparisons, ranks, steps=steps)
     assert {name: differences[:3] for name, differences in zip(cases, found, strict=True) if differences} == {}
 
 
@@ -121,10 +121,12 @@ def test_each_other_layout_matches_one_process(tmp_path):
 
 @needs_mpi
 @pytest.mark.long
-def test_fp8_matches_one_process_within_its_rounding(tmp_path):
-    """The tensorwise recipe scales each rank's tokens by their own maximum."""
-    cases = {name: ("gpt", f"--fp8-recipe {name}", "--zero-stage 1") for name in ("delayed", "tensorwise", "blockwise")}
-    assert_all_match(cases, 2, tmp_path, "--bf16 --fp8-format hybrid --hidden-size 128", steps=1, tolerance=2**-2)
+def test_fp8_has_the_loss_and_the_gradient_norm_of_one_process(tmp_path):
+    """Each rank scales its own tokens, so single elements of the gradient round differently."""
+    fp8, recipes = "--bf16 --fp8-format hybrid --hidden-size 128", ("delayed", "tensorwise", "blockwise")
+    comparisons = [comparison("gpt", f"--fp8-recipe {name}", "--zero-stage 1", tmp_path, fp8) for name in recipes]
+    for differences in compare_layouts(comparisons, 2, tolerance=2e-3):
+        assert [line for line in differences if "the gradient of" not in line] == []
 
 
 @needs_mpi
