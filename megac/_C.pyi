@@ -690,5 +690,6 @@ class ParallelState(Generic[_Group_co]):
         expert: int = 1,
         expert_tensor: int | None = None,
         data_last: bool = False,
+        embedding_stages: tuple[int, int] = (-1, -1),
     ) -> None: ...
     def group(self, name: GroupName, /) -> _Group_co: ...

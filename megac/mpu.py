@@ -31,9 +31,13 @@ def initialize_model_parallel(
     expert_model_parallel_size: int = 1,
     expert_tensor_parallel_size: int | None = None,
     use_tp_pp_dp_mapping: bool = False,
+    embedding_stages: tuple[int, int] = (-1, -1),
     timeout_minutes: float = 10,
 ) -> None:
-    """Connects the launcher's ranks on the default device's backend, and creates the groups. Every rank must call."""
+    """Connects the launcher's ranks on the default device's backend, and creates the groups. Every rank must call.
+
+    `embedding_stages` are the pipeline ranks that share the first one's embedding; -1 is the last.
+    """
     state = ParallelState(
         backends.init_world(timeout_minutes * 60),
         tensor_model_parallel_size,
@@ -43,6 +47,7 @@ def initialize_model_parallel(
         expert=expert_model_parallel_size,
         expert_tensor=expert_tensor_parallel_size,
         data_last=use_tp_pp_dp_mapping,
+        embedding_stages=embedding_stages,
     )
     set_parallel_state(state)
 

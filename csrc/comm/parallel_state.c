@@ -22,6 +22,10 @@ static int check_sizes(int world_size, mg_parallel_sizes s) {
                          world_size, s.expert_tensor, s.expert, s.pipeline);
     if (s.virtual_pipeline < 0)
         return mg_refuse(MG_EVALUE, "the virtual pipeline size is %d, expected a positive number", s.virtual_pipeline);
+    for (int i = 0; i < 2; i++)
+        if (s.embedding_stages[i] < -1 || s.embedding_stages[i] >= s.pipeline)
+            return mg_refuse(MG_EVALUE, "an embedding stage is %d, in a pipeline of %d ranks", s.embedding_stages[i],
+                             s.pipeline);
     return 0;
 }
 
@@ -43,9 +47,11 @@ static mg_group *split_world(mg_group *world, mg_parallel_sizes s, group_shape s
     return mg_split_group(world, colors, name);
 }
 
-static mg_group *split_embedding_group(mg_group *pipeline, int *colors) {
-    for (int stage = 0; stage < pipeline->size; stage++)
-        colors[stage] = stage == pipeline->size - 1 ? 0 : stage;
+static mg_group *split_embedding_group(mg_group *pipeline, mg_parallel_sizes s, int *colors) {
+    for (int stage = 0; stage < s.pipeline; stage++)
+        colors[stage] = stage;
+    for (int i = 0; i < 2; i++)
+        colors[s.embedding_stages[i] < 0 ? s.pipeline - 1 : s.embedding_stages[i]] = 0;
     return mg_split_group(pipeline, colors, "embedding");
 }
 
@@ -74,7 +80,7 @@ static int create_groups(mg_group **groups, mg_group *world, mg_parallel_sizes s
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++)
         if (!(groups[rows[i].group] = split_world(world, s, rows[i].shape, rows[i].name, colors)))
             return -1;
-    groups[MG_GROUP_EMBEDDING] = split_embedding_group(groups[MG_GROUP_PIPELINE], colors);
+    groups[MG_GROUP_EMBEDDING] = split_embedding_group(groups[MG_GROUP_PIPELINE], s, colors);
     return groups[MG_GROUP_EMBEDDING] ? 0 : -1;
 }
 

@@ -22,8 +22,9 @@ typedef enum { MG_GROUP_NAMES(MG_ENUM_MEMBER) MG_GROUP_COUNT } mg_group_name;
 /* The data-parallel and expert-data-parallel sizes are what these leave of the world. */
 typedef struct {
     int tensor, context, pipeline, expert, expert_tensor;
-    int virtual_pipeline; /* model chunks on each rank; 0 without interleaving */
-    bool data_last;       /* the pipeline stage varies faster than the data-parallel rank: Megatron's tp-pp-dp */
+    int virtual_pipeline;    /* model chunks on each rank; 0 without interleaving */
+    int embedding_stages[2]; /* the pipeline ranks that join the first in the embedding group; -1 is the last */
+    bool data_last;          /* the pipeline stage varies faster than the data-parallel rank: Megatron's tp-pp-dp */
 } mg_parallel_sizes;
 
 typedef struct {

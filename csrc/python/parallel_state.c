@@ -9,13 +9,14 @@ typedef struct {
 
 static PyObject *new_state(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *world, *expert_tensor = Py_None;
-    mg_parallel_sizes sizes = {.tensor = 1, .context = 1, .pipeline = 1, .expert = 1};
+    mg_parallel_sizes sizes = {.tensor = 1, .context = 1, .pipeline = 1, .expert = 1, .embedding_stages = {-1, -1}};
     int data_last = 0;
-    if (!MG_PARSE("O!|iii$iiOp",
+    if (!MG_PARSE("O!|iii$iiOp(ii)",
                   MG_NAMES("world", "tensor", "pipeline", "virtual_pipeline", "context", "expert", "expert_tensor",
-                           "data_last"),
+                           "data_last", "embedding_stages"),
                   mg_py->types[MG_GROUP_TYPE], &world, &sizes.tensor, &sizes.pipeline, &sizes.virtual_pipeline,
-                  &sizes.context, &sizes.expert, &expert_tensor, &data_last))
+                  &sizes.context, &sizes.expert, &expert_tensor, &data_last, &sizes.embedding_stages[0],
+                  &sizes.embedding_stages[1]))
         return NULL;
     sizes.data_last = data_last;
     sizes.expert_tensor = sizes.tensor;
@@ -47,7 +48,8 @@ PyType_Spec mg_parallel_state_spec = {
     MG_TYPE_FLAGS,
     (PyType_Slot[]){
         {Py_tp_doc, "ParallelState(world, tensor=1, pipeline=1, virtual_pipeline=0, *, context=1, expert=1, "
-                    "expert_tensor=None, data_last=False): splits the world into this rank's process groups. Every "
+                    "expert_tensor=None, data_last=False, embedding_stages=(-1, -1)): splits the world into this "
+                    "rank's process groups. Every "
                     "rank must create it."},
         {Py_tp_new, new_state},
         {Py_tp_members,

@@ -16,6 +16,7 @@ from megac.errors import InputError
 from megac.model import ModelConfig, layer_spec
 from megac.model.config import YARN_SETTINGS
 from megac.model.lora_targets import LORA_SETTINGS, resolved_lora_settings
+from megac.model.placement import PLACEMENT_SETTINGS
 from megac.nn import Module, Parameter
 from megac.nn.fp8 import FP8_SETTINGS
 from megac.optim import Optimizer
@@ -27,7 +28,7 @@ EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weig
 # These settings say how a job runs the model, and are not saved.
 _NOT_SAVED = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "distribute_saved_activations"),
-    *("sequence_parallel", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
+    *("sequence_parallel", *PLACEMENT_SETTINGS),
     *("moe_router_force_load_balancing", "moe_router_force_biased", "moe_token_dispatcher_type"),
     *FP8_SETTINGS,
 )

@@ -1,4 +1,4 @@
-"""Pipeline parallelism: the layers of each stage, the 1F1B and interleaved schedules, and p2p communication.
+"""Pipeline parallelism: the 1F1B and interleaved schedules, and p2p communication.
 
 With virtual stages, model chunk j of rank r is stage j * ranks + r. Hidden states travel forward between stages, and
 their gradients backward. All ranks start these transfers in one global order, which rules out deadlock.
@@ -8,6 +8,7 @@ import heapq
 import math
 from collections import deque
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,31 +17,8 @@ from megac import _C
 from megac._C import Tensor
 from megac.core.dtypes import DType
 from megac.distributed.comm import Collective, ProcessGroup
-from megac.errors import InputError
 
 _MAX_SENDS_IN_FLIGHT = 2  # a rank waits for a send once this many later ones have started on the same channel
-
-
-def layers_per_stage(
-    layers: int, stages: int, first: int | None = None, last: int | None = None, pattern: str | None = None
-) -> list[int]:
-    """Splits at the `|` in a hybrid's pattern, or else evenly, apart from a given size of the first or last stage."""
-    if stages == 1:
-        return [layers]
-    if pattern and "|" in pattern:
-        if first is not None or last is not None:
-            raise InputError(f"the pattern {pattern} already says where the stages end; give no first or last size")
-        segments = [len(segment) for segment in pattern.partition("/")[0].split("|")]
-        if len(segments) % stages:
-            raise InputError(f"the pattern {pattern} has {len(segments)} segments, for {stages} pipeline stages")
-        each = len(segments) // stages
-        return [sum(segments[stage * each : (stage + 1) * each]) for stage in range(stages)]
-    head, tail = [] if first is None else [first], [] if last is None else [last]
-    rest, others = layers - sum(head + tail), stages - len(head + tail)
-    if min([rest, *head, *tail]) < 0 or (rest % others if others else rest):
-        ends = "".join(f", with {n} on the {end}" for n, end in ((first, "first"), (last, "last")) if n is not None)
-        raise InputError(f"{layers} layers do not divide among {stages} pipeline stages{ends}")
-    return [*head, *[rest // max(others, 1)] * others, *tail]
 
 
 class Pass(NamedTuple):
@@ -51,21 +29,33 @@ class Pass(NamedTuple):
     micro_batch: int
 
 
-def micro_batch_group_size(micro_batches: int, ranks: int) -> int:
-    """Returns how many micro-batches in a row go through one chunk. Groups of unequal size could deadlock."""
-    return next((n for n in range(ranks, micro_batches) if micro_batches % n == 0), micro_batches)
+def micro_batch_groups(micro_batches: int, ranks: int, group_size: int | None = None) -> list[range]:
+    """Returns the runs of micro-batches that go through one chunk before the next. `group_size` defaults to `ranks`.
+
+    As in Megatron, a remainder is a last, smaller group. One that is too small to fill the pipeline could deadlock, so
+    it is spread over the other groups.
+    """
+    size = max(group_size or ranks, ranks)
+    count, left = divmod(micro_batches, size)
+    if not count or left >= ranks:
+        sizes = [size] * count + [left]
+    else:
+        sizes = [size + left // count + (number < left % count) for number in range(count)]
+    return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-def schedule(rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True) -> list[Pass]:
+def schedule(
+    rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True, group_size: int | None = None
+) -> list[Pass]:
     """Returns a rank's passes in order: warmup, steady 1F1B and cooldown. Several chunks are interleaved."""
-    group = micro_batch_group_size(micro_batches, ranks)
-    order = [(chunk, at + i) for at in range(0, micro_batches, group) for chunk in range(chunks) for i in range(group)]
+    groups = micro_batch_groups(micro_batches, ranks, group_size)
+    order = [(chunk, number) for group in groups for chunk in range(chunks) for number in group]
     forward = [Pass(True, chunk, number) for chunk, number in order]
     if not with_backward:
         return forward
     backward = [Pass(False, chunks - 1 - chunk, number) for chunk, number in order]
     later_ranks = ranks - rank - 1
-    warmup = min(later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * group, len(order))
+    warmup = min(later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * len(groups[0]), len(order))
     steady = [each for pair in zip(forward[warmup:], backward, strict=False) for each in pair]
     return forward[:warmup] + steady + backward[len(order) - warmup :]
 
@@ -80,14 +70,14 @@ class TransferKeys(NamedTuple):
 
 @lru_cache(maxsize=16)
 def transfer_order(
-    rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True
+    rank: int, ranks: int, chunks: int, micro_batches: int, with_backward: bool = True, group_size: int | None = None
 ) -> tuple[TransferKeys, ...]:
     """Returns the keys for each of a rank's passes. Transfers are sorted by the time at which the receiver needs them.
 
     A transfer that has started then depends only on earlier ones, never on what its own rank does next. So a rank may
     wait for it at any moment, as cudaFree and a kernel's first launch do, and transfers may run one at a time.
     """
-    starts = _simulated_start_times(ranks, chunks, micro_batches, with_backward)
+    starts = _simulated_start_times(ranks, chunks, micro_batches, with_backward, group_size)
 
     def key(receiver: int, receiving: Pass) -> int:
         return (2 * starts[receiver][receiving] + receiving.is_forward) * ranks + receiver
@@ -103,9 +93,11 @@ def transfer_order(
 
 
 @lru_cache(maxsize=4)
-def _simulated_start_times(ranks: int, chunks: int, micro_batches: int, with_backward: bool) -> list[dict[Pass, int]]:
+def _simulated_start_times(
+    ranks: int, chunks: int, micro_batches: int, with_backward: bool, group_size: int | None
+) -> list[dict[Pass, int]]:
     """Returns when each rank's passes would start, if they took `_duration` and transfers took no time."""
-    remaining = [schedule(rank, ranks, chunks, micro_batches, with_backward)[::-1] for rank in range(ranks)]
+    remaining = [schedule(rank, ranks, chunks, micro_batches, with_backward, group_size)[::-1] for rank in range(ranks)]
     starts: list[dict[Pass, int]] = [{} for _ in range(ranks)]
     clocks, runnable = [0] * ranks, set(range(ranks))
     while runnable:
@@ -177,10 +169,12 @@ def p2p_channels(
 class P2PCommunicator:
     """Runs a rank's transfers during one step. It queues each send until the global order reaches it."""
 
-    def __init__(self, stages: ProcessGroup, chunks: int, micro_batches: int, with_backward: bool) -> None:
+    def __init__(
+        self, stages: ProcessGroup, chunks: int, micro_batches: int, with_backward: bool, group_size: int | None
+    ) -> None:
         self.inputs, self.outputs = p2p_channels(stages, chunks > 1)
         self.input_gradients, self.output_gradients = p2p_channels(stages, chunks > 1, backward=True)
-        self._order = iter(transfer_order(stages.rank, stages.size, chunks, micro_batches, with_backward))
+        self._order = iter(transfer_order(stages.rank, stages.size, chunks, micro_batches, with_backward, group_size))
         self._queued_sends: list[tuple[int, P2PChannel, Tensor, object]] = []  # a heap, by key
 
     def begin_pass(self) -> None:

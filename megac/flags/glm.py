@@ -103,8 +103,7 @@ def _resolve_deepspeed(args: Namespace) -> None:
                 f"--pp-partition-method: {args.num_layers} layers, the embedding and the head do not divide by "
                 f"--pipeline-model-parallel-size {stages}"
             )
-        ends = (args.num_layers + 2) // stages - 1
-        args.decoder_first_pipeline_num_layers = args.decoder_last_pipeline_num_layers = ends
+        args.account_for_embedding_in_pipeline_split = args.account_for_loss_in_pipeline_split = True
 
 
 def _check_data(args: Namespace) -> None:

@@ -15,6 +15,7 @@ from megac.flags.types import FlagGroup, flag_name, fraction, mutually_exclusive
 from megac.glm import GLMTokenizer
 from megac.model import ModelConfig, mla
 from megac.model.config import YARN_SETTINGS
+from megac.model.placement import PLACEMENT_SETTINGS
 from megac.nn.fp8 import FP8_SETTINGS
 from megac.tokenizer import add_tokenizer_flags, build_tokenizer
 
@@ -23,8 +24,8 @@ _POSITION_ALIASES = {"rotary": "rope", "absolute": "learned_absolute"}
 # flags. Only a dropout rate that is not given comes from the checkpoint.
 _RUN_SETTINGS = (
     *("params_dtype", "hidden_dropout", "attention_dropout", "sequence_parallel", "distribute_saved_activations"),
-    *("recompute_granularity", "recompute_method", "recompute_num_layers", "decoder_first_pipeline_num_layers"),
-    *("decoder_last_pipeline_num_layers", "shrink_embedding_gradient_alpha", "shrink_embedding_gradient_steps"),
+    *("recompute_granularity", "recompute_method", "recompute_num_layers", *PLACEMENT_SETTINGS),
+    *("shrink_embedding_gradient_alpha", "shrink_embedding_gradient_steps"),
     *("shrink_logit_embedding_gradient", "moe_token_dispatcher_type"),
     *FP8_SETTINGS,
 )

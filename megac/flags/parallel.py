@@ -3,13 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from megac.distributed.pipeline import layers_per_stage
 from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_int, pos_float, pos_int
 from megac.model import ModelConfig
 from megac.model.config import TOKEN_DISPATCHERS
-from megac.model.layer_spec import MAMBA, STAGE_SEPARATOR, specs_in
-from megac.optim.schedules import BatchSchedule
+from megac.model.layer_spec import MAMBA, specs_in
+from megac.model.placement import listed_stages, place_layers
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -26,8 +25,20 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--pipeline-model-parallel-size", pos_int, 1, "pipeline parallelism (PP): the number of stages")
     add.value("--num-layers-per-virtual-pipeline-stage", pos_int, None, "interleaved 1F1B: layers in a model chunk")
     add.value("--num-virtual-stages-per-pipeline-rank", pos_int, None, "interleaved 1F1B: model chunks on a rank")
-    add.value("--decoder-first-pipeline-num-layers", nonneg_int, None, "layers on the first pipeline stage")
-    add.value("--decoder-last-pipeline-num-layers", nonneg_int, None, "layers on the last pipeline stage")
+    add.value("--decoder-first-pipeline-num-layers", nonneg_int, None, "layers on the first pipeline rank")
+    add.value("--decoder-last-pipeline-num-layers", nonneg_int, None, "layers on the last pipeline rank")
+    add.switch("--standalone-embedding-stage", "the first pipeline rank has the embedding and no layers")
+    add.switch("--account-for-embedding-in-pipeline-split", "count the embedding as a layer of the first stage")
+    add.switch("--account-for-loss-in-pipeline-split", "count the output layer and the loss as a layer of the last")
+    layout = "each stage's embedding (E), layers (t), multi-token prediction (m) and loss (L), as in Et*3|(tt|)*2,m|L"
+    add.value("--pipeline-model-parallel-layout", str, None, layout, metavar="LAYOUT")
+    add.value(
+        "--microbatch-group-size-per-virtual-pipeline-stage",
+        pos_int,
+        None,
+        "interleaved 1F1B: micro-batches in a row through one model chunk; the PP size",
+        dest="microbatch_group_size_per_vp_stage",
+    )
     add.value("--expert-model-parallel-size", pos_int, 1, "expert parallelism (EP): ranks that hold different experts")
     add.value("--expert-tensor-parallel-size", pos_int, None, "ranks that shard each expert (ETP); the TP size")
     dispatchers = "how tokens reach other ranks' experts: all to every rank, or only those needed; flex is alltoall"
@@ -93,44 +104,36 @@ def _resolve_expert_sizes(args: Namespace, config: ModelConfig) -> None:
 
 
 def _virtual_stages(args: Namespace, config: ModelConfig) -> int:
-    mutually_exclusive(args, "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
+    counts = "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"
+    mutually_exclusive(args, *counts)
+    for count in counts:
+        mutually_exclusive(args, count, "pipeline_model_parallel_layout")
     ranks, layers_per_chunk = args.pipeline_model_parallel_size, args.num_layers_per_virtual_pipeline_stage
     if ranks == 1:
         return 1
-    if layers_per_chunk and config.num_layers % (ranks * layers_per_chunk):
+    if not layers_per_chunk:
+        return int(args.num_virtual_stages_per_pipeline_rank or max((listed_stages(config) or 0) // ranks, 1))
+    ends = config.account_for_embedding_in_pipeline_split + config.account_for_loss_in_pipeline_split
+    chunks, left = divmod(config.num_layers + ends, (ranks - args.standalone_embedding_stage) * layers_per_chunk)
+    if left:
         raise InputError(
-            f"{config.num_layers} layers do not divide by --pipeline-model-parallel-size {ranks} times "
-            f"--num-layers-per-virtual-pipeline-stage {layers_per_chunk}"
+            f"{config.num_layers} layers{f', and {ends} for the embedding or the loss,' if ends else ''} do not divide "
+            f"by --pipeline-model-parallel-size {ranks}{', less the first rank,' * args.standalone_embedding_stage} "
+            f"times --num-layers-per-virtual-pipeline-stage {layers_per_chunk}"
         )
-    by_pattern = max(len((config.hybrid_layer_pattern or "").split(STAGE_SEPARATOR)) // ranks, 1)
-    return (
-        config.num_layers // (ranks * layers_per_chunk)
-        if layers_per_chunk
-        else args.num_virtual_stages_per_pipeline_rank or by_pattern
-    )
+    return int(chunks)
 
 
 def _check_pipeline_stages(args: Namespace, config: ModelConfig, chunks: int) -> None:
     ranks = args.pipeline_model_parallel_size
-    ends = config.decoder_first_pipeline_num_layers, config.decoder_last_pipeline_num_layers
     try:
-        layers_per_stage(config.num_layers, ranks * chunks, *ends, config.hybrid_layer_pattern)
+        place_layers(config, ranks, chunks)
     except InputError as error:
         raise InputError(f"--pipeline-model-parallel-size {ranks}: {error}") from None
-    samples_across_ranks = args.micro_batch_size * args.data_parallel_size
-    schedule = BatchSchedule.from_args(args)
-    # With this flag, Megatron accepts any number of micro-batches that fills the pipeline. So does megac.
-    allows_any_count = (
-        args.microbatch_group_size_per_virtual_pipeline_stage and min(schedule.sizes) >= samples_across_ranks * ranks
-    )
-    if (
-        chunks > 1
-        and not allows_any_count
-        and (indivisible := schedule.first_size_not_divisible_by(samples_across_ranks * ranks))
-    ):
+    if chunks > 1 and (size := args.microbatch_group_size_per_vp_stage or ranks) < ranks:
         raise InputError(
-            f"interleaving needs a step's micro-batches to divide by --pipeline-model-parallel-size {ranks}, "
-            f"but a --global-batch-size of {indivisible} has {indivisible // samples_across_ranks}"
+            f"--microbatch-group-size-per-virtual-pipeline-stage {size} is too few to fill the pipeline: "
+            f"it must be at least --pipeline-model-parallel-size {ranks}"
         )
 
 
@@ -139,6 +142,9 @@ def resolve(args: Namespace) -> None:
     is_tensor_parallel = args.tensor_model_parallel_size > 1
     args.sequence_parallel &= is_tensor_parallel
     args.distribute_saved_activations &= is_tensor_parallel and not args.sequence_parallel
+    if args.standalone_embedding_stage:
+        mutually_exclusive(args, "standalone_embedding_stage", "decoder_first_pipeline_num_layers")
+        args.model_config = replace(args.model_config, decoder_first_pipeline_num_layers=0)
     config = args.model_config = replace(
         args.model_config,
         sequence_parallel=args.sequence_parallel,

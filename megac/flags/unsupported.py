@@ -32,7 +32,7 @@ IGNORED = {
         tp-comm-overlap-cfg= no-async-tensor-model-parallel-allreduce no-overlap-p2p-communication
         overlap-p2p-communication-warmup-flush no-scatter-gather-tensors-in-pipeline use-ring-exchange-p2p
         cp-comm-type=... defer-embedding-wgrad-compute wgrad-deferral-limit= num-distributed-optimizer-instances=
-        microbatch-group-size-per-virtual-pipeline-stage= disable-gloo-process-groups nccl-communicator-config-path=
+        disable-gloo-process-groups nccl-communicator-config-path=
         local_rank= local-rank= DDP-impl= use-contiguous-buffers-in-ddp overlap-moe-expert-parallel-comm
         overlap-dispatch-backward-with-experts-wgrad delay-wgrad-compute hierarchical-context-parallel-sizes=...""",
     "The data loader and host memory": """
@@ -93,9 +93,6 @@ REFUSED = {
         fim-data multiple-validation-sets eval-global-batch-size= phase-transition-iterations=
         vocab-extra-ids=0 data-impl=mmap""",
     "offloading": "optimizer-cpu-offload cpu-offloading-num-layers=0",
-    "this pipeline layout": """
-        pipeline-model-parallel-layout= account-for-embedding-in-pipeline-split account-for-loss-in-pipeline-split
-        standalone-embedding-stage""",
 }
 REPLACED_BY = {
     "--micro-batch-size": "batch-size=",

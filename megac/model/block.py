@@ -6,9 +6,9 @@ from typing import Any
 from megac import _C, mpu
 from megac._C import Tensor
 from megac.distributed.comm import TensorMapping
-from megac.distributed.pipeline import layers_per_stage
 from megac.model.config import ModelConfig
 from megac.model.layers import build_norm, norm_with_residual
+from megac.model.placement import current_placement
 from megac.nn import Module, ModuleList
 from megac.nn.batch import Batch
 from megac.nn.fp8 import disable_fp8, is_bf16_layer
@@ -17,10 +17,11 @@ from megac.nn.recompute import recompute
 
 
 class TransformerBlock(Module):
-    """A model's `decoder`. On the last stage it ends with the final norm."""
+    """A model's `decoder`. With `post_process` it ends with the final norm."""
 
     def __init__(self, config: ModelConfig, make_layer: Callable[[int], Module], post_process: bool) -> None:
-        numbers = _layers_of_this_stage(config)
+        placement, stage = current_placement(config)
+        numbers = placement.layers[stage]
         self.config, self.is_sequence_parallel_region = config, config.sequence_parallel
         self.layers = ModuleList(map(make_layer, numbers), numbers.start)
         self.final_layernorm = build_norm(config) if post_process else None
@@ -63,19 +64,6 @@ class TransformerBlock(Module):
         tp = mpu.get_tensor_model_parallel_group()
         shard = tp.apply_mapping(hidden, TensorMapping.SCATTER, TensorMapping.ALL_GATHER)
         return recompute(_all_gather_and_run, (layers, shard, batch), built_in)
-
-
-def _layers_of_this_stage(config: ModelConfig) -> range:
-    pp = mpu.get_pipeline_model_parallel_group()
-    sizes = layers_per_stage(
-        config.num_layers,
-        pp.size * (mpu.get_virtual_pipeline_model_parallel_world_size() or 1),
-        config.decoder_first_pipeline_num_layers,
-        config.decoder_last_pipeline_num_layers,
-        config.hybrid_layer_pattern,
-    )
-    stage = (mpu.get_virtual_pipeline_model_parallel_rank() or 0) * pp.size + pp.rank
-    return range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
 
 
 def _run(layers: Sequence[Module], hidden: Tensor, batch: Batch) -> Tensor:

@@ -205,6 +205,9 @@ class ModelConfig:
     sequence_parallel: bool = False
     decoder_first_pipeline_num_layers: int | None = None
     decoder_last_pipeline_num_layers: int | None = None
+    account_for_embedding_in_pipeline_split: bool = False
+    account_for_loss_in_pipeline_split: bool = False
+    pipeline_model_parallel_layout: str | None = None
 
     def __post_init__(self) -> None:
         self.params_dtype = np.dtype(self.params_dtype)

@@ -25,7 +25,8 @@ from megac.model.hidden_states import OutputWithHiddenStates, collect_hidden_sta
 from megac.model.layer_spec import mtp_symbols
 from megac.model.layers import mark_gradients_partial
 from megac.model.lora import attach_adapters
-from megac.model.mtp import MultiTokenPredictionBlock
+from megac.model.mtp import MultiTokenPredictionBlock, add_mtp_losses
+from megac.model.placement import check_embedding_group, current_placement
 from megac.model.rope import build_rotary
 from megac.nn import Module, sequence_parts
 from megac.nn.batch import Batch, run_with_aux_losses
@@ -43,10 +44,15 @@ class LanguageModel(Module):
         self.parallel_output, self.tokenizer = parallel_output, job_tokenizer()
         self._virtual_stage = mpu.get_virtual_pipeline_model_parallel_rank() or 0
         tied, self._rotary = not config.untie_embeddings_and_output_weights, build_rotary(config)
-        has_mtp = post_process and bool(mtp_symbols(config))
+        placement, stage = current_placement(config)
+        ends_decoder, self._follows_mtp = post_process, stage > placement.mtp_stage
+        if placement.mtp_stage < len(placement.layers) - 1:
+            check_embedding_group(config)
+            ends_decoder = stage == placement.mtp_stage
+        has_mtp = ends_decoder and bool(mtp_symbols(config))
         if pre_process or (post_process and tied) or has_mtp:
             self.embedding = LanguageModelEmbedding(config, with_positions=pre_process)
-        self.decoder = TransformerBlock(config, lambda number: self.make_layer(number, self._rotary), post_process)
+        self.decoder = TransformerBlock(config, lambda number: self.make_layer(number, self._rotary), ends_decoder)
         if has_mtp:
             self.mtp = MultiTokenPredictionBlock(config, lambda number: self.make_layer(number, self._rotary))
         if post_process:
@@ -90,11 +96,11 @@ class LanguageModel(Module):
         group = mpu.get_context_parallel_group()
         splits = group.size > 1 and not get_forward_context().is_generating
         if in_parts := splits and sequence_parts.are_parts((tokens, labels, position_ids), attention_mask):
-            parts = tokens, position_ids, labels, loss_mask if self.mtp else None
+            parts = tokens, position_ids, labels, loss_mask if self.mtp or self._follows_mtp else None
             tokens, position_ids, labels, loss_mask = sequence_parts.join(parts)
         if self.training and (length := get_forward_context().curriculum_seqlen) is not None:
             tokens, position_ids, labels = (_truncate(x, length) for x in (tokens, position_ids, labels))
-            loss_mask = _truncate(loss_mask, length) if self.mtp else None
+            loss_mask = _truncate(loss_mask, length) if self.mtp or self._follows_mtp else None
             if attention_mask is not None:
                 attention_mask = AttentionMask.of(attention_mask).truncate(length)
         batch = self.make_batch(tokens, position_ids, attention_mask)
@@ -130,8 +136,9 @@ class LanguageModel(Module):
         return compute_logits(self.output_layer, hidden, tokens, self.config.softmax_vocab_size, gathered)
 
     def _run_stage(self, tokens: Tensor | None, batch: Batch, labels: Any, loss_mask: Any, in_parts: bool) -> Tensor:
-        config, hidden = self.config, self.hidden_states(tokens, batch)
+        config, (hidden, *depths) = self.config, self._hidden_states_by_depth(tokens, batch, labels)
         if not self.post_process:
+            hidden = _C.cat([hidden, *depths]) if depths else hidden
             if get_forward_context().stage_input_of(self) and hidden.dtype != (expected := config.params_dtype):
                 raise TypeError(f"this stage's layers return {hidden.dtype}, but the next stage expects {expected}")
             return hidden
@@ -139,25 +146,38 @@ class LanguageModel(Module):
             for module in self.output_layer.modules():
                 if isinstance(module, OutputLayer):
                     module.grad_scale = gradient_shrink(config)
-        if self.mtp and self.training:
-            if tokens is not None and labels is not None:
-                self.mtp(self.embedding, self.output_layer, hidden, batch, tokens, labels, loss_mask)
-            elif get_forward_context().stage_input:  # in `pretrain`, where the layers would silently not train
-                raise ValueError("multi-token prediction needs the tokens and the labels on the last pipeline stage")
+        if depths:
+            add_mtp_losses(config, self.output_layer, depths, batch, labels, loss_mask)
         if labels is None:
             result = self.logits(hidden, batch.tokens, not self.parallel_output)
         else:
             result = compute_losses(self.output_layer, hidden, batch.pack(labels), config.softmax_vocab_size)
         return sequence_parts.unpack_part(batch, result) if in_parts else batch.unpack(result)
 
-    def _decoder_input(self, tokens: Any, batch: Batch) -> Tensor:
+    def _hidden_states_by_depth(self, tokens: Tensor | None, batch: Batch, labels: Any) -> list[Tensor]:
+        """Returns this stage's hidden states. In training, those of each depth of multi-token prediction follow."""
+        if not (self.training and (self.mtp or self._follows_mtp)):
+            return [self.hidden_states(tokens, batch)]
+        if (self.mtp and tokens is None) or (self.post_process and labels is None):
+            if get_forward_context().stage_input:  # in `pretrain`, where the layers would silently not train
+                raise ValueError("multi-token prediction needs the tokens and the labels on its pipeline stages")
+            if self.post_process and self.mtp:
+                return [self.hidden_states(tokens, batch)]
+        if self.mtp:
+            hidden = self.hidden_states(tokens, batch)
+            return [hidden, *self.mtp(self.embedding, hidden, batch, tokens)]
+        count = 1 + len(mtp_symbols(self.config))
+        parts = list(self._decoder_input(tokens, batch, count).chunk(count))
+        return parts[:1] if self.post_process and labels is None else parts
+
+    def _decoder_input(self, tokens: Any, batch: Batch, depths: int = 1) -> Tensor:
         rows = batch.tokens
         if self.config.sequence_parallel:
             rows = batch.split_for_sequence_parallel(mpu.get_tensor_model_parallel_group())
         if self.pre_process:
             return self.embedding(tokens, batch)
         if stage_input := get_forward_context().stage_input_of(self):
-            return stage_input.receive((rows, self.config.hidden_size), self.config.params_dtype)
+            return stage_input.receive((depths * rows, self.config.hidden_size), self.config.params_dtype)
         if self.input_tensor is None:
             raise RuntimeError("a model without pre_process needs set_input_tensor first")
         return self.input_tensor

@@ -73,38 +73,52 @@ class MultiTokenPredictionBlock(Module):
 
         self.layers = ModuleList(map(build, depths[:1] if config.mtp_use_repeated_layer else depths))
 
-    def forward(
-        self, embedding: Any, output_layer: Any, hidden: Tensor, batch: Batch, tokens: Any, labels: Any, loss_mask: Any
-    ) -> None:
-        """Adds each depth's loss. `hidden` is the decoder's output, and the last three are [samples, columns]."""
-        config, depths = self.config, len(mtp_symbols(self.config))
-        mask = as_tensor(np.ones((batch.samples, batch.columns), bool) if loss_mask is None else loss_mask)
-        mask = mask.detach().to(hidden.device).float()
-        if (is_ignored := as_tensor(labels) == IGNORED_LABEL).any():
-            mask = mask.masked_fill(is_ignored, 0)
-        whole, ranks = batch.whole, 1 if batch.whole is batch else mpu.get_context_parallel_world_size()
-        unshifted_count, is_last = mask.sum(), _is_last_of_sequence(whole)
-        shifted = [whole.pack(each) for each in (tokens, labels, mask)]
+    def forward(self, embedding: Any, hidden: Tensor, batch: Batch, tokens: Any) -> list[Tensor]:
+        """Returns each depth's hidden states. `hidden` is the decoder's output, and `tokens` is [samples, columns]."""
+        config, depths, outputs = self.config, len(mtp_symbols(self.config)), []
         hidden = hidden.detach() if config.mtp_detach_heads else hidden
-        for depth in range(1, depths + 1):
-            tokens, labels, mask = shifted = [_C.cat([x[1:], x[:1]]).masked_fill(is_last, 0) for x in shifted]
+        for depth, shifted in enumerate(_shifts(tokens, batch, depths), 1):
             depth_batch = batch.with_other_dropout(depth)
             with no_grad() if config.mtp_detach_heads else nullcontext():
-                embedded = embedding(whole.unpack(tokens), depth_batch)
+                embedded = embedding(batch.whole.unpack(shifted), depth_batch)
             with collect_aux_losses() as layer_losses:
                 hidden = self._run_layer(self.layers[(depth - 1) % len(self.layers)], embedded, hidden, depth_batch)
             for loss in layer_losses:  # a repeated layer's balance losses count once in all
                 record_loss(loss._replace(coefficient=loss.coefficient * len(self.layers) / depths))
-            with _detached_weights(output_layer) if config.mtp_detach_heads else nullcontext():
-                losses = compute_losses(output_layer, hidden, batch.own_tokens(labels), config.softmax_vocab_size)
-            mean = (losses * batch.own_tokens(mask)).sum() / (mask.sum().clamp(min=1) / ranks)
-            record_loss(AuxLoss(f"mtp_{depth} loss", mean, unshifted_count, config.mtp_loss_scaling_factor / depths))
+            outputs.append(hidden)
+        return outputs
 
     def _run_layer(self, layer: Module, embedded: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
         """The block method counts only the decoder's layers, as in Megatron."""
         if self.config.recompute_granularity != "full" or self.config.recompute_method == "block":
             return layer(embedded, hidden, batch)
         return recompute(layer, (embedded, hidden, batch), all(map(is_built_in, modules_and_parameters([layer])[0])))
+
+
+def add_mtp_losses(
+    config: ModelConfig, output_layer: Any, outputs: Sequence[Tensor], batch: Batch, labels: Any, loss_mask: Any
+) -> None:
+    """Adds the loss of each depth's hidden states. `labels` and `loss_mask` are [samples, columns]."""
+    mask = as_tensor(np.ones((batch.samples, batch.columns), bool) if loss_mask is None else loss_mask)
+    mask = mask.detach().to(outputs[0].device).float()
+    if (is_ignored := as_tensor(labels) == IGNORED_LABEL).any():
+        mask = mask.masked_fill(is_ignored, 0)
+    unshifted_count, depths = mask.sum(), len(outputs)
+    ranks = 1 if batch.whole is batch else mpu.get_context_parallel_world_size()
+    by_depth = zip(outputs, _shifts(labels, batch, depths), _shifts(mask, batch, depths), strict=True)
+    for depth, (hidden, targets, weights) in enumerate(by_depth, 1):
+        with _detached_weights(output_layer) if config.mtp_detach_heads else nullcontext():
+            losses = compute_losses(output_layer, hidden, batch.own_tokens(targets), config.softmax_vocab_size)
+        mean = (losses * batch.own_tokens(weights)).sum() / (weights.sum().clamp(min=1) / ranks)
+        record_loss(AuxLoss(f"mtp_{depth} loss", mean, unshifted_count, config.mtp_loss_scaling_factor / depths))
+
+
+def _shifts(values: Any, batch: Batch, depths: int) -> Iterator[Tensor]:
+    """Yields each token's value from 1, 2 and so on places ahead, or 0 where that is past its sequence's end."""
+    shifted, is_last = batch.whole.pack(values), _is_last_of_sequence(batch.whole)
+    for _ in range(depths):
+        shifted = _C.cat([shifted[1:], shifted[:1]]).masked_fill(is_last, 0)
+        yield shifted
 
 
 def _is_last_of_sequence(batch: Batch) -> NDArray[np.bool_]:

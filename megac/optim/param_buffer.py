@@ -189,7 +189,7 @@ def _check_replicas_run_other_tokens(parameter: Parameter) -> None:
 
 
 def _tied_names(entries: Iterable[Entry]) -> set[str]:
-    """A parameter is tied if both ends of the pipeline train one of its name."""
+    """A parameter is tied if all of the embedding group, usually both ends of the pipeline, train one of its name."""
     ends = mpu.get_embedding_group()
     names = {entry.parameter.name for entry in entries if entry.param_group is not None}
     shared = set.intersection(*ends.all_gather_object(names)) if ends.size > 1 else set()

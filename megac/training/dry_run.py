@@ -20,9 +20,10 @@ from megac._C import ParallelState, Tensor
 from megac.core.devices import LIBRARIES
 from megac.core.dtypes import DType
 from megac.distributed.comm import Collective, ProcessGroup, set_parallel_state
-from megac.distributed.pipeline import micro_batch_group_size
+from megac.distributed.pipeline import micro_batch_groups
 from megac.model.layer_spec import mtp_symbols
 from megac.model.models import build_model
+from megac.model.placement import embedding_ranks
 from megac.nn import Module
 from megac.training.forward_backward import run_micro_batches
 from megac.training.timers import Timers
@@ -117,17 +118,17 @@ def _as_first_rank_of(args: Namespace, stage: int) -> Iterator[Counter[str]]:
     communicator = FakeCommunicator(stage * args.world_size // pipeline, args.world_size, Counter())
     world = FakeProcessGroup.from_communicator(communicator, 0)
     chunks, expert = args.virtual_pipeline_model_parallel_size or 0, args.expert_model_parallel_size
-    set_parallel_state(
-        ParallelState(
-            world,
-            tensor,
-            pipeline,
-            chunks,
-            context=args.context_parallel_size,
-            expert=expert,
-            expert_tensor=args.expert_tensor_parallel_size,
-        )
+    state = ParallelState(
+        world,
+        tensor,
+        pipeline,
+        chunks,
+        context=args.context_parallel_size,
+        expert=expert,
+        expert_tensor=args.expert_tensor_parallel_size,
+        embedding_stages=embedding_ranks(args.model_config, pipeline, chunks or 1),
     )
+    set_parallel_state(state)
     try:
         with global_vars.temporarily_set(args=args):
             yield communicator.sent
@@ -182,7 +183,8 @@ def dry_run(job_args: Namespace, stage: int) -> RankEstimate:
     args = Namespace(**vars(job_args))  # the Trainer writes to it
     count, group_size = micro_batches(args), args.pipeline_model_parallel_size
     if args.virtual_pipeline_model_parallel_size:
-        group_size = micro_batch_group_size(count, group_size)
+        group_size = len(micro_batch_groups(count, group_size, args.microbatch_group_size_per_vp_stage)[0])
+        args.microbatch_group_size_per_vp_stage = group_size  # so that a shorter step has the largest group
     gc.collect()
     before = _C.memory_stats()["allocated"]
     _C.reset_peak_memory()

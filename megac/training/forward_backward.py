@@ -143,6 +143,7 @@ def _detached(value: Any) -> Any:
 class PipelineState:
     """What a pipeline keeps from one step to the next."""
 
+    group_size: int | None = None  # of the interleaved schedule; see pipeline.micro_batch_groups
     sends_headers: bool = True  # until a step has shown that no stage needs them; see StageInput
 
 
@@ -168,12 +169,15 @@ def run_micro_batches(
     """
     dp, pp = mpu.get_data_parallel_group(), mpu.get_pipeline_model_parallel_group()
     losses, trains = StepLosses(count, loss_scale, per_token_loss), optimizer is not None
-    runner = _PassRunner(forward_step, chunks, losses, trains, pipeline_state or PipelineState())
+    state = pipeline_state or PipelineState()
+    runner = _PassRunner(forward_step, chunks, losses, trains, state)
     if optimizer:
         optimizer.zero_grad()
     # Backward passes need the context too, since a script may recompute the whole model.
     with enable_grad() if trains else no_grad(), set_forward_context(ForwardContext(step, curriculum_seqlen)):
-        for is_forward, chunk, number in pipeline.schedule(pp.rank, pp.size, len(chunks), count, trains):
+        for is_forward, chunk, number in pipeline.schedule(
+            pp.rank, pp.size, len(chunks), count, trains, state.group_size
+        ):
             with mpu.virtual_stage(chunk):
                 if is_forward:
                     _C.set_random_state(seed, step, (number * dp.size + dp.rank) * size)
@@ -199,7 +203,7 @@ class _PassRunner:
     ) -> None:
         self.forward_step, self.chunks, self.losses, self.state = forward_step, chunks, losses, state
         self.pp = mpu.get_pipeline_model_parallel_group()
-        self.p2p = P2PCommunicator(self.pp, len(chunks), losses.micro_batches, trains)
+        self.p2p = P2PCommunicator(self.pp, len(chunks), losses.micro_batches, trains, state.group_size)
         self.inputs_and_outputs: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
         self.sends_headers, self.used_header = self.pp.size > 1 and state.sends_headers, False
         self.language_models = [_language_models(chunk) if self.pp.size > 1 else [] for chunk in chunks]

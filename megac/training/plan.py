@@ -8,24 +8,25 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 
-from megac.distributed.pipeline import layers_per_stage, schedule
+from megac.distributed.pipeline import schedule
 from megac.errors import InputError
 from megac.flags import parallel
 from megac.model.layer_spec import mtp_multiply_adds, multiply_adds, symbols_by_layer, without_stages
+from megac.model.placement import Placement, place_layers
 from megac.optim.schedules import BatchSchedule
 from megac.training.dry_run import RankEstimate, dry_run, micro_batches
 
 
+def _placement(args: Namespace) -> Placement:
+    chunks = args.virtual_pipeline_model_parallel_size or 1
+    return place_layers(args.model_config, args.pipeline_model_parallel_size, chunks)
+
+
 def layers_by_stage(args: Namespace) -> list[list[str]]:
     """Returns the symbols of each stage's layers, virtual stages included."""
-    config = args.model_config
-    ends = config.decoder_first_pipeline_num_layers, config.decoder_last_pipeline_num_layers
-    stages = args.pipeline_model_parallel_size * (args.virtual_pipeline_model_parallel_size or 1)
-    sizes = layers_per_stage(config.num_layers, stages, *ends, config.hybrid_layer_pattern)
-    layers = symbols_by_layer(config)
-    return [layers[first:end] for first, end in pairwise(accumulate(sizes, initial=0))]
+    layers = symbols_by_layer(args.model_config)
+    return [layers[numbers.start : numbers.stop] for numbers in _placement(args).layers]
 
 
 def _stage_costs(args: Namespace) -> tuple[list[float], list[float]]:
@@ -35,16 +36,20 @@ def _stage_costs(args: Namespace) -> tuple[list[float], list[float]]:
     recomputed = 0 if config.recompute_granularity != "full" else config.recompute_num_layers if is_block else None
     forward = [multiply_adds(config, args.seq_length, layers) for layers in stages]
     rows = config.vocab_size_with_padding(args.tensor_model_parallel_size)
-    forward[-1] += config.hidden_size * rows + mtp_multiply_adds(config, args.seq_length, rows)
+    mtp_stage, mtp_layers = _placement(args).mtp_stage, mtp_multiply_adds(config, args.seq_length, 0)
+    forward[mtp_stage] += mtp_layers
+    forward[-1] += config.hidden_size * rows + mtp_multiply_adds(config, args.seq_length, rows) - mtp_layers
     recompute = [multiply_adds(config, args.seq_length, layers[:recomputed]) for layers in stages]
-    recompute[-1] += mtp_multiply_adds(config, args.seq_length, 0) if recomputed is None else 0
+    recompute[mtp_stage] += mtp_layers if recomputed is None else 0
     return forward, [2 * once + more for once, more in zip(forward, recompute, strict=True)]
 
 
-def bubble_fraction(forward: list[float], backward: list[float], ranks: int, micro_batches: int) -> float:
+def bubble_fraction(
+    forward: list[float], backward: list[float], ranks: int, micro_batches: int, group_size: int | None = None
+) -> float:
     """Returns the fraction of a step for which the average rank is idle, if communication takes no time."""
     stages = len(forward)
-    queues = [deque(schedule(rank, ranks, stages // ranks, micro_batches)) for rank in range(ranks)]
+    queues = [deque(schedule(rank, ranks, stages // ranks, micro_batches, True, group_size)) for rank in range(ranks)]
     clocks, finished_at = [0.0] * ranks, dict.fromkeys(((True, -1, number) for number in range(micro_batches)), 0.0)
     while any(queues):
         for rank, queue in enumerate(queues):
@@ -63,8 +68,8 @@ def bubble_fraction(forward: list[float], backward: list[float], ranks: int, mic
 
 
 def pipeline_bubble(args: Namespace, micro_batches: int) -> float:
-    ranks = args.pipeline_model_parallel_size
-    return bubble_fraction(*_stage_costs(args), ranks, micro_batches) if ranks > 1 else 0.0
+    ranks, group_size = args.pipeline_model_parallel_size, args.microbatch_group_size_per_vp_stage
+    return bubble_fraction(*_stage_costs(args), ranks, micro_batches, group_size) if ranks > 1 else 0.0
 
 
 USABLE_MEMORY = 0.9  # The rest of a GPU's memory is left for the driver, NCCL, kernel workspaces and fragmentation.
@@ -126,6 +131,9 @@ def _with_layout(
     config_fields = {
         "decoder_first_pipeline_num_layers": ends,
         "decoder_last_pipeline_num_layers": ends,
+        "account_for_embedding_in_pipeline_split": False,
+        "account_for_loss_in_pipeline_split": False,
+        "pipeline_model_parallel_layout": None,
         "recompute_granularity": "full" if recompute else None,
         "recompute_method": "uniform" if recompute else None,
         "recompute_num_layers": 1 if recompute else None,
@@ -140,6 +148,7 @@ def _with_layout(
         "use_distributed_optimizer": False,
         "num_layers_per_virtual_pipeline_stage": None,
         "num_virtual_stages_per_pipeline_rank": None,
+        "standalone_embedding_stage": False,
     }
     pattern = config.hybrid_layer_pattern and without_stages(config.hybrid_layer_pattern)
     new = Namespace(

@@ -19,6 +19,7 @@ from megac.errors import InputError, reported
 from megac.flags import parse_args
 from megac.flags.from_checkpoint import find_start_checkpoint
 from megac.flags.types import require
+from megac.model.placement import embedding_ranks
 from megac.training import checkpointing, loop, rank_checks
 from megac.training.data_iterators import DataLoaders, DatasetsProvider
 from megac.training.forward_backward import ForwardStep
@@ -141,6 +142,9 @@ def _initialize_distributed_and_seeds(args: Namespace) -> Iterator[None]:
         expert_model_parallel_size=args.expert_model_parallel_size,
         expert_tensor_parallel_size=args.expert_tensor_parallel_size,
         use_tp_pp_dp_mapping=args.use_tp_pp_dp_mapping,
+        embedding_stages=embedding_ranks(
+            args.model_config, args.pipeline_model_parallel_size, args.virtual_pipeline_model_parallel_size or 1
+        ),
         timeout_minutes=args.distributed_timeout_minutes,
     )
     python_state, numpy_state = random.getstate(), np.random.get_state()

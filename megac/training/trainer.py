@@ -120,7 +120,7 @@ class Trainer:
         self.args, self.chunks, self.timers = args, chunks, timers
         self._forward_step, self._callback = forward_step, callback
         self.batch_schedule, self.lr_schedule = BatchSchedule.from_args(args), LRSchedule.from_args(args)
-        self.loss_scaler, self.pipeline_state = LossScaler(args), PipelineState()
+        self.loss_scaler, self.pipeline_state = LossScaler(args), PipelineState(args.microbatch_group_size_per_vp_stage)
         self.resumed_from: Checkpoint | None = None
         self.finetune_id: str | None = None
 

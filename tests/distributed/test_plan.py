@@ -16,6 +16,7 @@ JOB += " --global-batch-size 8"
 HYBRID = "--hybrid-override-pattern M*M-M*M- --mamba-head-dim 16 --mamba-state-dim 16 --mamba-num-groups 2"
 LAYOUTS = [("gpt", f"--zero-stage {stage}") for stage in range(4)] + [
     ("gpt", "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 2 --global-batch-size 16"),
+    ("gpt", "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Et|t*4||t*3L --global-batch-size 18"),
     ("mamba", f"--tensor-model-parallel-size 2 --sequence-parallel {HYBRID}"),
 ]
 

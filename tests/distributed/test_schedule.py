@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 
-from megac.distributed.pipeline import schedule, transfer_order
+from megac.distributed.pipeline import micro_batch_groups, schedule, transfer_order
 
 
-def transfers_of(rank, ranks, chunks, count, with_backward):
+def transfers_of(rank, ranks, chunks, count, with_backward, group_size):
     """Yields the rank's transfers in the order in which they start, as (key, receiving stage, pass, role)."""
     queued = []
-    shape = rank, ranks, chunks, count, with_backward
+    shape = rank, ranks, chunks, count, with_backward, group_size
     for (is_forward, chunk, number), keys in zip(schedule(*shape), transfer_order(*shape), strict=True):
         stage, direction = chunk * ranks + rank, 1 if is_forward else -1
         due = [transfer for transfer in queued if transfer[0] < keys.end]
@@ -25,7 +25,10 @@ def transfers_of(rank, ranks, chunks, count, with_backward):
 
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_nothing_deadlocks_even_if_every_transfer_blocks_until_its_peer_starts_it(ranks):
-    for shape in itertools.product((1, 2, 3), range(1, 14), (False, True)):
+    larger_groups = itertools.product(
+        (2,), (2 * ranks + 1, 2 * ranks + 2, 3 * ranks + 1), (True,), (ranks + 1, 2 * ranks)
+    )
+    for shape in [*itertools.product((1, 2, 3), range(1, 14), (False, True), (None,)), *larger_groups]:
         programs = [list(transfers_of(rank, ranks, *shape))[::-1] for rank in range(ranks)]
         assert sum(map(len, programs)) == 2 * (ranks * shape[0] - 1) * shape[1] * (1 + shape[2])
         while any(programs):
@@ -68,3 +71,9 @@ def test_interleaving_has_megatrons_order():
     forward = [(one.chunk, one.micro_batch) for one in schedule(0, 2, 2, 4) if one.is_forward]
     assert forward == [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (0, 3), (1, 2), (1, 3)]
     assert [one.is_forward for one in schedule(0, 2, 2, 4)].index(False) == 5
+
+
+def test_a_remainder_is_a_last_group_if_it_fills_the_pipeline_and_else_joins_the_other_groups():
+    forward = [(one.chunk, one.micro_batch) for one in schedule(0, 2, 2, 5, False, 3)]
+    assert forward == [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (0, 4), (1, 3), (1, 4)]
+    assert [len(group) for group in micro_batch_groups(31, 4)] == [5, 5, 5, 4, 4, 4, 4]

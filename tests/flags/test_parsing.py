@@ -184,7 +184,7 @@ def test_a_bad_flag_is_refused_by_name(flags, message):
         ("--tensor-model-parallel-size 4 --num-attention-heads 6", "--num-attention-heads 6 does not divide"),
         ("--tensor-model-parallel-size 4 --ffn-hidden-size 30", "--ffn-hidden-size 30 does not divide"),
         ("--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3", "4 layers do not divide"),
-        ("--pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 2", "interleaving needs"),
+        ("--pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 3", "among 3 virtual stages"),
     ],
 )
 def test_a_model_that_does_not_divide_among_the_ranks_is_refused(flags, message):

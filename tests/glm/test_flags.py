@@ -7,6 +7,7 @@ from support.glm import recorded
 
 from megac import InputError, global_vars, zero
 from megac.flags import parse_args
+from megac.model.placement import place_layers
 from megac.optim.schedules import BatchSchedule
 
 MODEL = "--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 512 --position-embedding-type rotary"
@@ -38,7 +39,7 @@ def test_the_job_script_describes_glm_130b(tmp_path):
     args = parse_args(words[1:], world_size=768)
     config = args.model_config
     assert (args.data_parallel_size, args.zero_stage, args.fp16, args.initial_loss_scale) == (24, 1, True, 2**16)
-    assert (args.padded_vocab_size, config.decoder_first_pipeline_num_layers) == (150528, 8)
+    assert (args.padded_vocab_size, len(place_layers(config, 8).layers[0])) == (150528, 8)
     matrices = config.num_layers * (4 * config.hidden_size + 3 * config.intermediate_size) + args.padded_vocab_size
     assert round(matrices * config.hidden_size / 1e9, 1) == 128.7
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from megac import InputError
-from megac.distributed.pipeline import layers_per_stage
-from megac.model import layer_spec
+from megac.model import ModelConfig, layer_spec
+from megac.model.placement import place_layers
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/megatron/hybrid_patterns.json").read_text())
 
@@ -65,7 +65,16 @@ def test_any_text_is_a_pattern_or_is_refused():
             continue
         kinds, segments = layer_spec.layer_kinds(text), decoder.split("|")
         assert kinds == "".join(segments)
-        assert layers_per_stage(len(kinds), len(segments), pattern=text) == [len(segment) for segment in segments]
+        sizes = {"num_layers": len(kinds), "hidden_size": 256, "num_attention_heads": 1, "vocab_size": 8}
+        experts = 2 if "E" in text else None
+        config = ModelConfig(
+            **sizes,
+            hybrid_layer_pattern=text,
+            num_experts=experts,
+            position_embedding_type="none",
+            add_bias_linear=False,
+        )
+        assert list(map(len, place_layers(config, len(segments)).layers)) == list(map(len, segments))
         read += 1
     assert 2000 < read < 4500
 
