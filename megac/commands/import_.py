@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,11 +19,23 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--mamba-norm-groups", type=pos_int, metavar="N", help=groups)
     factor = "the factor that a Megatron model with --use-rope-scaling was trained with, if its arguments do not say 8"
     parser.add_argument("--rope-scaling-factor", type=pos_float, metavar="X", help=factor)
+    only = "leave a Megatron run's optimizer state, step and position in the data behind, as for a fine-tune"
+    parser.add_argument("--weights-only", action="store_true", help=only)
     add_tokenizer_flags(parser)
     args = parser.parse_args(argv)
     has_flags = any((args.tokenizer_type, args.vocab_file, args.merge_file, args.tokenizer_model, args.vocab_size))
     given = build_tokenizer(args) if has_flags else None
-    weights = import_model(args.source, args.destination, given, args.mamba_norm_groups, args.rope_scaling_factor)
+    weights = import_model(
+        args.source, args.destination, given, args.mamba_norm_groups, args.rope_scaling_factor, args.weights_only
+    )
     count = sum(math.prod(tensor.spec.shape) for tensor in weights.tensors.values())
     tokenizer = type(weights.tokenizer).__name__ if weights.tokenizer else "no tokenizer (--tokenizer-type adds one)"
     print(f"imported {count:,} parameters in {weights.config.params_dtype} to {args.destination}, with {tokenizer}")
+    if run := weights.run:
+        optimizer, flags = ("with", "") if run.optimizer else ("without", " --no-load-optim")
+        print(
+            f"--load {shlex.quote(str(args.destination))}{flags} resumes the run after iteration {run.iteration} and "
+            f"{run.state['consumed_train_samples']:,} samples, {optimizer} its optimizer state"
+        )
+    for each in weights.left_behind:
+        print(f"left behind: {each}")

@@ -4,12 +4,13 @@ import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from megac.checkpoint import directories
 from megac.checkpoint.metadata import config_to_json
 from megac.checkpoint.saving import save_tokenizer
 from megac.convert import huggingface, megatron, tokenizer_files
-from megac.convert.weights import Weights, check_destination, checkpoint_key, output_folder, write_shards
+from megac.convert.weights import Run, Weights, check_destination, checkpoint_key, output_folder, write_shards
 from megac.errors import InputError
 from megac.model.layer_spec import MAMBA
 from megac.tokenizer import Tokenizer
@@ -59,13 +60,31 @@ def _with_tokenizer(weights: Weights, tokenizer: Tokenizer | None) -> Weights:
         raise InputError(f"the tokenizer has {tokenizer.vocab_size} ids, but the embedding only {rows} rows")
     if tokenizer and tokenizer.vocab_size < rows:
         config = replace(config, vocab_size=tokenizer.vocab_size, padded_vocab_size=rows, padded_vocab_in_softmax=True)
-    return Weights(config, weights.tensors, tokenizer)
+    return replace(weights, config=config, tokenizer=tokenizer)
 
 
 def _with_norm_groups(weights: Weights, groups: int) -> Weights:
     if MAMBA not in (weights.config.hybrid_layer_pattern or ""):
         raise InputError("--mamba-norm-groups was given, but the model has no Mamba layer")
-    return Weights(replace(weights.config, mamba_norm_groups=groups), weights.tensors, weights.tokenizer)
+    return replace(weights, config=replace(weights.config, mamba_norm_groups=groups))
+
+
+def _write(weights: Weights, destination: Path, extras: dict[str, Any]) -> None:
+    """Weights without a run are saved as Megatron's `release`."""
+    run = weights.run or Run(0, {}, None, {})
+    with output_folder(destination, directories.TRACKER) as staging:
+        data = directories.make_data_folder(staging, run.iteration or None)
+        tensors = {checkpoint_key(name): tensor for name, tensor in weights.tensors.items()}
+        manifest = {
+            "config": config_to_json(weights.config),
+            "state": run.state,
+            "optimizer": run.optimizer,
+            "legacy_attention_dropout": False,
+            "tokenizer": save_tokenizer(weights.tokenizer, data),
+            "tensors": write_shards(data, tensors, lambda number, _: f"weights-{number:05d}.safetensors")
+            | write_shards(data, run.tensors, lambda number, _: f"optimizer-{number:05d}.safetensors"),
+        }
+        directories.commit(data, run.iteration or None, manifest | extras)
 
 
 def import_model(
@@ -74,6 +93,7 @@ def import_model(
     tokenizer: Tokenizer | None = None,
     mamba_norm_groups: int | None = None,
     rope_scaling_factor: float | None = None,
+    weights_only: bool = False,
 ) -> Weights:
     """`source` is a folder, or a model's name on the Hugging Face hub. `tokenizer` replaces the source's own."""
     check_destination(destination)
@@ -87,21 +107,11 @@ def import_model(
         if tokenizer is None and (tokenizer := tokenizer_files.read(folder)):
             huggingface.check_eos_ids(json_files, tokenizer.vocab_size, weights.config.softmax_vocab_size, folder)
     else:
-        weights, json_files = megatron.read(folder, rope_scaling_factor), {}
+        weights, json_files = megatron.read(folder, rope_scaling_factor, weights_only), {}
     weights = _with_tokenizer(weights, tokenizer)
     if tokenizer:
         tokenizer.imported = {**tokenizer.imported, **json_files}
     if mamba_norm_groups:
         weights = _with_norm_groups(weights, mamba_norm_groups)
-    with output_folder(destination, directories.TRACKER) as staging:
-        data = directories.make_data_folder(staging, None)
-        tensors = {checkpoint_key(name): tensor for name, tensor in weights.tensors.items()}
-        manifest = {
-            "config": config_to_json(weights.config),
-            "state": {},
-            "optimizer": None,
-            "tokenizer": save_tokenizer(weights.tokenizer, data),
-            "tensors": write_shards(data, tensors, lambda number, _: f"weights-{number:05d}.safetensors"),
-        }
-        directories.commit(data, None, manifest | ({"imported": json_files} if json_files and not tokenizer else {}))
+    _write(weights, destination, {"imported": json_files} if json_files and not tokenizer else {})
     return weights

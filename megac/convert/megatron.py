@@ -1,12 +1,11 @@
-"""Reads a Megatron checkpoint in the `torch` format, which has one file for each model-parallel rank.
+"""Finds a Megatron checkpoint's format, and reads `torch`, which has one file for each model-parallel rank.
 
 The model's config comes from the saved args, and each tensor is merged from the ranks' shards.
 """
 
 import re
-from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,13 +17,13 @@ from megac import _C
 from megac.checkpoint import directories
 from megac.checkpoint.metadata import EMBEDDING, OUTPUT_LAYER
 from megac.checkpoint.tensor_files import Array, TensorSpec
-from megac.convert import torch_file
+from megac.convert import megatron_dist, torch_dist, torch_file
 from megac.convert.architecture import ConfigReader, Shape
-from megac.convert.megatron_args import config_from_args
+from megac.convert.megatron_args import checked_content, config_from_args
+from megac.convert.megatron_names import fused_parts, hybrid_pattern, is_ignored, model_tensors, renamed
 from megac.convert.torch_file import TorchTensor
-from megac.convert.weights import Lazy, LazyStack, LazyTensor, Weights, check_names, describe_parameters, is_stack
+from megac.convert.weights import LazyTensor, Weights, check_names, describe_parameters, is_stack
 from megac.errors import InputError
-from megac.model.layer_spec import ATTENTION, DEPTH_SEPARATOR, EXPERTS, MAMBA, MAX_LAYERS, MLP
 from megac.nn import Parameter
 
 _Shards: TypeAlias = dict[str, list[TorchTensor]]
@@ -32,25 +31,6 @@ _Shards: TypeAlias = dict[str, list[TorchTensor]]
 FILE = "model_optim_rng.pt"
 _LAYER = re.compile(r"(decoder|mtp)\.layers\.([0-9]{1,6})\.(.*)")
 _EXPERT = re.compile(r"\.local_experts\.([0-9]{1,6})\.")
-# These turn the names of the legacy model and of Transformer Engine's fused layers into megac's, in this order.
-_RENAMES = (
-    (r"^language_model\.(encoder|transformer)\.", "decoder."),
-    (r"^language_model\.", ""),
-    (r"^word_embeddings_for_head\.", "output_layer."),
-    (r"\.attention\.", ".self_attention."),
-    (r"\.query_key_value\.", ".linear_qkv."),
-    (r"\.dense\.", ".linear_proj."),
-    (r"\.dense_h_to_4h\.", ".linear_fc1."),
-    (r"\.dense_4h_to_h\.", ".linear_fc2."),
-    (r"\.input_norm\.|\.self_attention\.linear_qkv\.layer_norm_", ".input_layernorm."),
-    (r"\.post_attention_(layer)?norm\.|\.mlp\.linear_fc1\.layer_norm_", ".pre_mlp_layernorm."),
-    (r"\.mixer\.in_proj\.layer_norm_", ".norm."),
-    (r"\.mixer\.conv1d_", ".mixer.conv1d."),
-    (r"\.final_norm\.", ".final_layernorm."),
-    (r"\.linear_(q|kv)_up_proj\.layer_norm_", r".\1_layernorm."),
-    (r"\.experts\.(linear_fc[12]\.(?:weight|bias))([0-9]+)$", r".experts.local_experts.\2.\1"),
-    (r"\.transformer_layer\.", ".mtp_model_layer."),
-)
 
 
 def _named_tensors(state: object, path: Path, prefix: str = "") -> Iterator[tuple[str, TorchTensor]]:
@@ -59,12 +39,10 @@ def _named_tensors(state: object, path: Path, prefix: str = "") -> Iterator[tupl
         raise InputError(f"{path}: {prefix.rstrip('.') or 'the model'} is not a tensor of fp32, bf16 or fp16")
     for key, value in state.items():
         name = f"{prefix}{key}"
-        if value is None or name.endswith(("_extra_state", "rotary_pos_emb.inv_freq")):
+        if value is None or is_ignored(name):
             continue
         if isinstance(value, TorchTensor):
-            for pattern, replacement in _RENAMES:
-                name = re.sub(pattern, replacement, name)
-            yield name, value
+            yield renamed(name), value
         else:
             yield from _named_tensors(value, path, f"{name}.")
 
@@ -72,11 +50,7 @@ def _named_tensors(state: object, path: Path, prefix: str = "") -> Iterator[tupl
 def _load_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} is missing")
-    content = torch_file.load(path)
-    if not isinstance(content, dict) or not isinstance(content.get("args"), Namespace):
-        raise InputError(f"{path} is not a Megatron checkpoint: it holds no args")
-    ConfigReader({"checkpoint_version": 0} | content, path).expect("checkpoint_version", 3.0, 2.0)
-    return content
+    return checked_content(torch_file.load(path), path)
 
 
 def _load_chunks(path: Path) -> list[dict[str, TorchTensor]]:
@@ -180,25 +154,6 @@ def _list_shards(folder: Path, layout: _Layout) -> _Shards:
     return found
 
 
-def _kinds_of_layers(names: Iterable[str], prefix: str) -> str | None:
-    """Returns None unless each layer under the prefix is of one kind."""
-    symbols = {"mixer.": MAMBA, "self_attention.": ATTENTION, "mlp.linear_": MLP, "mlp.router.": EXPERTS}
-    layers: dict[int, set[str]] = {}
-    for match in filter(None, map(re.compile(re.escape(prefix) + r"\.layers\.([0-9]{1,6})\.(.*)").fullmatch, names)):
-        kinds = {symbol for start, symbol in symbols.items() if match[2].startswith(start)}
-        layers.setdefault(int(match[1]), set()).update(kinds)
-    is_hybrid = all(len(kinds) == 1 for kinds in layers.values())
-    return "".join(min(kinds) for _, kinds in sorted(layers.items())) or None if is_hybrid else None
-
-
-def _hybrid_pattern(names: list[str], args: ConfigReader) -> str | None:
-    """Derives a hybrid's layer pattern from its tensor names, since the args may give only ratios."""
-    decoder, depth = _kinds_of_layers(names, "decoder"), _kinds_of_layers(names, "mtp.layers.0.mtp_model_layer")
-    if not (decoder and depth):
-        return decoder
-    return decoder + (DEPTH_SEPARATOR + depth) * min(args.get("mtp_num_layers", int, 1), MAX_LAYERS + 1)
-
-
 def _merge_shards(shards: list[TorchTensor], axis: int, parts: list[int]) -> Array:
     """`parts` are the sizes of what the tensor fuses, such as gate and up. Each shard holds a slice of every part."""
     boundaries = np.cumsum(parts)[:-1] // len(shards)
@@ -221,58 +176,38 @@ def _unsharded(name: str, whole: Shape, axis: int, parts: list[int], shards: lis
     return LazyTensor(TensorSpec(whole, shards[0].dtype), read)
 
 
-def _saved_names(name: str, parameter: Parameter) -> list[str]:
-    if not is_stack(name):
-        return [name]
-    return [name.replace(".experts.", f".experts.local_experts.{n}.") for n in range(parameter.whole_shape[0])]
-
-
-def _merged(name: str, parameter: Parameter, found: _Shards) -> Lazy:
-    split, shape = parameter.split, parameter.whole_shape
-    axis, parts = (split.axis, [end - first for first, end in split.ranges[0]]) if split else (0, [])
-    if is_stack(name):
-        return LazyStack([_unsharded(n, shape[1:], axis - 1, parts, found[n]) for n in _saved_names(name, parameter)])
+def _merged(found: _Shards, name: str, parameter: Parameter, shape: Shape) -> LazyTensor:
+    axis, parts = parameter.split.axis - is_stack(name) if parameter.split else 0, fused_parts(parameter)
     if name.endswith("_down_proj.weight") and found[name][0].shape != shape:  # the local spec shards these by rows
         parts = [shape[0]]
     return _unsharded(name, shape, axis, parts, found[name])
 
 
-def _merged_tensors(parameters: dict[str, Parameter], found: _Shards, folder: Path) -> dict[str, Lazy]:
-    if OUTPUT_LAYER not in parameters:
-        found.pop(OUTPUT_LAYER, None)  # the last stage's copy of a tied embedding
-    biases = [name for name in parameters if name.endswith(".router.bias")]
-    absent = biases if found.keys().isdisjoint(biases) else []  # routers had no bias before Megatron Core 0.15
-    saved = {name: parameter for name, parameter in parameters.items() if name not in absent}
-    check_names(found, (each for item in saved.items() for each in _saved_names(*item)), folder)
-    tensors = {name: _merged(name, parameter, found) for name, parameter in saved.items()}
-    for name in absent:
-        spec = TensorSpec(parameters[name].whole_shape, tensors[EMBEDDING].spec.dtype)
-        tensors[name] = LazyTensor(spec, partial(np.zeros, *spec))
-    return tensors
-
-
 def _first_file(folder: Path) -> Path:
-    other_formats = {
-        "*.distcp": "Megatron's torch_dist format",
-        "metadata.json": "one of Megatron's distributed formats (torch_dist, zarr)",
-        "mp_rank_*_model_states.pt": "DeepSpeed's format",
-        directories.MANIFEST: "megac's format already, and needs no import",
-    }
     if path := min(folder.glob("mp_rank_00*/"), default=None):
         return path / FILE
-    for pattern, name in other_formats.items():
-        if any(folder.glob(pattern)):
-            raise InputError(f"{folder} is in {name}; of Megatron's formats, only --ckpt-format torch is read")
-    raise InputError(f"{folder} has neither a Hugging Face config.json nor Megatron's mp_rank_00 folders")
+    if any(folder.glob("mp_rank_*_model_states.pt")):
+        raise InputError(f"{folder} is in DeepSpeed's format, and only Megatron's torch and torch_dist are read")
+    if (folder / directories.MANIFEST).exists():
+        raise InputError(f"{folder} is in megac's format already, and needs no import")
+    if not folder.is_dir():
+        raise InputError(f"{folder} is missing, though {directories.TRACKER} names it")
+    raise InputError(f"{folder} has neither a Hugging Face config.json nor the files of a Megatron checkpoint")
 
 
-def read(directory: Path, rope_scaling_factor: float | None = None) -> Weights:
+def read(directory: Path, rope_scaling_factor: float | None = None, weights_only: bool = False) -> Weights:
     """Opens the iteration that the tracker file names, or whose folder this is. Tensors are read later, on demand."""
     is_tracked = (directory / directories.TRACKER).exists()
     folder = directories.iteration_folder(directory, directories.read_tracker(directory)) if is_tracked else directory
+    if torch_dist.is_distributed(folder):
+        return megatron_dist.read(folder, rope_scaling_factor, weights_only)
     content = _load_file(path := _first_file(folder))
     args = ConfigReader(vars(content["args"]), path)
     found, model = _list_shards(folder, _Layout.of(args)), content.get("model0", content.get("model", {}))
-    config = config_from_args(args, "language_model" in model, _hybrid_pattern(list(found), args), rope_scaling_factor)
-    tensors = _merged_tensors(describe_parameters(config, len(found), folder), found, folder)
-    return Weights(replace(config, params_dtype=tensors[EMBEDDING].spec.dtype), tensors)
+    config = config_from_args(args, "language_model" in model, hybrid_pattern(list(found), args), rope_scaling_factor)
+    if OUTPUT_LAYER not in (parameters := describe_parameters(config, len(found), folder)):
+        found.pop(OUTPUT_LAYER, None)  # the last stage's copy of a tied embedding
+    tensors = model_tensors(parameters, found, partial(_merged, found), folder)
+    left_behind = ["the optimizer state, the step and the position in the data, which only torch_dist brings along"]
+    config = replace(config, params_dtype=tensors[EMBEDDING].spec.dtype)
+    return Weights(config, tensors, left_behind=[] if weights_only else left_behind)

@@ -1,10 +1,12 @@
 """Turns the args that a Megatron checkpoint saved into a ModelConfig."""
 
+from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
 from megac.checkpoint.metadata import config_from_json
 from megac.convert.architecture import ConfigReader
+from megac.errors import InputError
 from megac.model import ModelConfig
 from megac.model.layer_spec import ATTENTION, DEPTH_SEPARATOR, EXPERTS, MAMBA, MLP, STAGE_SEPARATOR
 
@@ -42,6 +44,14 @@ _SPECS = (
     *("get_gpt_layer_local_spec", "get_gpt_layer_with_transformer_engine_spec"),
 )
 _ROPE_SCALING_FACTOR = 8.0
+
+
+def checked_content(content: object, where: object) -> dict[str, Any]:
+    """Returns the dict in which Megatron saved its args."""
+    if not isinstance(content, dict) or not isinstance(content.get("args"), Namespace):
+        raise InputError(f"{where} is not a checkpoint of Megatron-LM's training loop: it holds no args")
+    ConfigReader({"checkpoint_version": 0} | content, where).expect("checkpoint_version", 3.0, 2.0)
+    return content
 
 
 def _activation(args: ConfigReader, is_legacy: bool) -> str:

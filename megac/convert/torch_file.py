@@ -13,9 +13,11 @@ import zipfile
 import zlib
 from argparse import Namespace
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -24,12 +26,14 @@ from megac.core.dtypes import DType, bfloat16, float16, float32
 from megac.errors import InputError
 
 PICKLE_LIMIT = 64 << 20
+INDEX_LIMIT = 1 << 30  # of a bare pickle, which lists every chunk of a distributed checkpoint
 
 _STORAGES = {"FloatStorage": float32, "BFloat16Storage": bfloat16, "HalfStorage": float16}
 # The names that Megatron's args, RNG states and optimizer state need. Each is unpickled as a `Placeholder`.
 _PLACEHOLDER_NAMES = {
     "torch": "ByteStorage CharStorage ShortStorage IntStorage LongStorage DoubleStorage BoolStorage Size Tensor device "
-    "float16 bfloat16 float32 float64 uint8 int32 int64 float8_e4m3fn float8_e5m2",
+    "float16 bfloat16 float32 float64 bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e5m2",
+    "torch.serialization": "_get_layout",
     "numpy": "dtype ndarray",
     "numpy.core.multiarray": "_reconstruct scalar",
     "numpy._core.multiarray": "_reconstruct scalar",
@@ -43,16 +47,20 @@ _PLACEHOLDER_NAMES = {
     "pathlib._local": "PosixPath",
     "signal": "Signals",
 }
+_PLACEHOLDER_PACKAGES = ("megatron.", "torch.distributed.checkpoint.")
 
 
 class Placeholder:
-    """Stands in for an object that the weights do not need, and for each of Megatron's own classes."""
+    """Stands in for an object of another package. It has the name of its class, and keeps its arguments and state."""
+
+    args: Any = ()
+    state: Any = None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
+        self.args = args
 
     def __setstate__(self, state: object) -> None:
-        pass
+        self.state = state
 
     def __setitem__(self, key: object, value: object) -> None:
         pass
@@ -65,6 +73,7 @@ class _Storage(NamedTuple):
     path: Path
     member: zipfile.ZipInfo
     dtype: DType
+    start: int  # of the zip in the file
 
 
 @dataclass(frozen=True)
@@ -84,15 +93,15 @@ class TorchTensor:
         raise ValueError("a tensor has state")
 
     def read(self) -> Array:
-        (path, member, dtype), item = self.storage, self.dtype.itemsize
+        (path, member, dtype, start), item = self.storage, self.dtype.itemsize
         size = item * (1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)))
         damaged = InputError(f"{path} is truncated or damaged, in {member.filename}")
         if self.offset * item + size > member.file_size or math.prod(self.shape) * item > size:
             raise damaged
-        if not 0 <= member.header_offset <= path.stat().st_size - member.file_size - 30:
+        if not 0 <= member.header_offset <= path.stat().st_size - start - member.file_size - 30:
             raise damaged
         with open(path, "rb") as file:  # ZipFile would read all that comes before the offset
-            file.seek(member.header_offset)
+            file.seek(start + member.header_offset)
             signature, name_length, extra_length = struct.unpack("<4s22xHH", file.read(30))
             file.seek(name_length + extra_length + self.offset * item, io.SEEK_CUR)
             data = file.read(size)
@@ -111,9 +120,12 @@ def _tensor(storage: object, offset: int, shape: tuple[int, ...], strides: tuple
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, path: Path, storages: dict[str, zipfile.ZipInfo]) -> None:
+    def __init__(self, data: bytes, path: Path, storages: dict[str, zipfile.ZipInfo], start: int = 0) -> None:
+        for opcode, argument, _ in pickletools.genops(data):  # the unpickler would allocate by these numbers
+            if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and not 0 <= (argument or 0) <= len(data):
+                raise ValueError(f"{opcode.name} is out of range")
         super().__init__(io.BytesIO(data))
-        self.path, self.storages = path, storages
+        self.path, self.storages, self.start = path, storages, start
 
     def find_class(self, module: str, name: str) -> Any:
         """Returns fresh classes and functions, since a pickle can set attributes on what it is given."""
@@ -128,8 +140,8 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case "torch", _ if name in _STORAGES:
                 return name
-        if name in _PLACEHOLDER_NAMES.get(module, "").split() or module.startswith("megatron."):
-            return type("Placeholder", (Placeholder,), {})
+        if name in _PLACEHOLDER_NAMES.get(module, "").split() or module.startswith(_PLACEHOLDER_PACKAGES):
+            return type(name, (Placeholder,), {})
         raise InputError(f"{self.path} asks for {module}.{name}, which is not among the names that may be unpickled")
 
     def persistent_load(self, pid: Any) -> object:
@@ -138,30 +150,71 @@ class _Unpickler(pickle.Unpickler):
             return Placeholder()
         if self.storages[key].compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was zipped again, with compression")
-        return _Storage(self.path, self.storages[key], _STORAGES[kind])
+        return _Storage(self.path, self.storages[key], _STORAGES[kind], self.start)
 
 
-def _unpickle(path: Path, archive: zipfile.ZipFile) -> object:
+class _Window(io.RawIOBase):
+    """A range of a file's bytes, as a file of its own."""
+
+    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, size, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError("a position is out of range")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._size - self._position, 0)
+        self._file.seek(self._start + self._position)
+        data = self._file.read(left if size < 0 else min(size, left))
+        self._position += len(data)
+        return data
+
+
+@contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    """A damaged pickle may raise anything, and so may the code that walks through what it held."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is truncated or damaged: {type(error).__name__}: {error!s:.200}") from None
+
+
+def _check_size(path: Path, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"{path} has a pickle of {size} bytes, above the limit of {limit}")
+
+
+def _unpickle(path: Path, archive: zipfile.ZipFile, start: int) -> object:
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
     if "byteorder" in members and archive.open(members["byteorder"]).read(16) != b"little":
         raise InputError(f"{path} is not little-endian")
-    if (size := members["data.pkl"].file_size) > PICKLE_LIMIT:
-        raise InputError(f"{path} has a pickle of {size} bytes, above the limit of {PICKLE_LIMIT}")
-    data = archive.read(members["data.pkl"])
-    for opcode, argument, _ in pickletools.genops(data):  # the unpickler would allocate by these numbers
-        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and not 0 <= (argument or 0) <= len(data):
-            raise ValueError(f"{opcode.name} is out of range")
-    return _Unpickler(data, path, {name.removeprefix("data/"): member for name, member in members.items()}).load()
+    _check_size(path, members["data.pkl"].file_size, PICKLE_LIMIT)
+    storages = {name.removeprefix("data/"): member for name, member in members.items()}
+    return _Unpickler(archive.read(members["data.pkl"]), path, storages, start).load()
 
 
-def load(path: Path) -> object:
-    """Returns containers, numbers and strings as they were saved, and each floating-point tensor as a `TorchTensor`."""
-    with open(path, "rb") as file:
-        if file.read(1) == pickle.PROTO:
+def load(path: Path, start: int = 0, size: int | None = None) -> object:
+    """Returns containers, numbers and strings as they were saved, and each floating-point tensor as a `TorchTensor`.
+
+    `start` and `size` are for a file that holds several results of `torch.save`, end to end.
+    """
+    with open(path, "rb") as file, reporting_damage(path):
+        if size is None and file.read(1) == pickle.PROTO:
             raise InputError(f"{path} is in the format of PyTorch before 1.6, which is not supported")
-        try:
-            return _unpickle(path, zipfile.ZipFile(file))
-        except InputError:
-            raise
-        except Exception as error:  # a damaged pickle may raise anything
-            raise InputError(f"{path} is truncated or damaged: {type(error).__name__}: {error!s:.200}") from None
+        return _unpickle(path, zipfile.ZipFile(file if size is None else _Window(file, start, size)), start)
+
+
+def load_pickle(path: Path) -> object:
+    """Reads a bare pickle, which can hold no tensors."""
+    _check_size(path, path.stat().st_size, INDEX_LIMIT)
+    data = path.read_bytes()
+    with reporting_damage(path):
+        return _Unpickler(data, path, {}).load()

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tqdm import tqdm
 
@@ -64,11 +64,22 @@ def checkpoint_key(name: str) -> str:
     return f"buffer/{name}" if name.endswith(".expert_bias") else name
 
 
+class Run(NamedTuple):
+    """What a job needs besides the weights to resume. `state` and `optimizer` are as in a checkpoint's manifest."""
+
+    iteration: int
+    state: dict[str, Any]
+    optimizer: dict[str, Any] | None
+    tensors: dict[str, Lazy]  # the optimizer's, under their keys in a checkpoint
+
+
 @dataclass
 class Weights:
     config: ModelConfig
     tensors: dict[str, Lazy]
     tokenizer: Tokenizer | None = None
+    run: Run | None = None
+    left_behind: list[str] = field(default_factory=list)  # describes what the source holds and an import does not
 
 
 def describe_parameters(config: ModelConfig, tensor_count: int, where: object) -> dict[str, Parameter]:

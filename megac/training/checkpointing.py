@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from megac import checkpoint, mpu
-from megac.checkpoint import Checkpoint, directories
+from megac.checkpoint import Checkpoint, data_flags, directories
 from megac.checkpoint.directories import lock_directory
 from megac.checkpoint.saving import is_saving
 from megac.core.typed_json import Count, get_field
@@ -134,11 +134,18 @@ def setup_model_and_optimizer(trainer: Trainer, start: StartCheckpoint | None) -
 
 def warn_if_data_order_changed(trainer: Trainer, data: DataLoaders) -> None:
     saved = trainer.resumed_from
-    if saved and not trainer.args.skip_train and saved.state.get("data_order") != data.train.order_fingerprint:
-        print_rank_0(
-            f"WARNING: the order of the training data has changed since {saved.folder} was saved. Training continues "
-            f"from sample {trainer.data_position} of the new order, so some text may be seen again and some never."
-        )
+    if not saved or trainer.args.skip_train or saved.state.get("data_order") == data.train.order_fingerprint:
+        return
+    cause = ""
+    if flags := get_field(saved.state, "data_flags", dict | None, saved.folder):
+        if not (changes := data_flags.changes(flags, vars(trainer.args))):
+            return
+        cause = f" with {', '.join(changes)}"
+    print_rank_0(
+        f"WARNING: the order of the training data has changed since {saved.folder} was saved{cause}. Training "
+        f"continues from sample {trainer.data_position} of the new order, so some text may be seen again and some "
+        "never."
+    )
 
 
 def _to_base64(words: Any) -> str:

@@ -111,7 +111,7 @@ def test_an_unsupported_setting_is_named(source):
     assert_refused(source, "quick_geglu is 1000")
 
 
-@pytest.mark.parametrize("file, name", [("__0_0.distcp", "torch_dist"), ("mp_rank_00_model_states.pt", "DeepSpeed")])
+@pytest.mark.parametrize("file, name", [("__0_0.distcp", "torch_dcp"), ("mp_rank_00_model_states.pt", "DeepSpeed")])
 def test_other_formats_are_refused_by_name(tmp_path, file, name):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs" / file).touch()

@@ -1,18 +1,13 @@
 """Megatron's checkpoints with experts, latent attention and MTP. The tests shard the weights as Megatron does."""
 
-import io
-import json
-import pickle
 import re
-import sys
-import zipfile
 from argparse import Namespace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.checkpoints import run
-from support.megatron_steps import assert_close, load_fixture, tensors_in
+from support.megatron_steps import assert_close, recorded_weights_and_args
+from support.torch_files import saved
 
 import megac
 from megac.model import ModelConfig
@@ -23,46 +18,6 @@ TRANSFORMER_ENGINE = {
     r"local_experts\.(\d+)\.(.*)": r"\2\1",
     r"\.(q|kv)_layernorm\.": r".linear_\1_up_proj.layer_norm_",
 }
-
-
-class FloatStorage:
-    __module__ = "torch"
-
-
-def _rebuild_tensor_v2():
-    pass
-
-
-_rebuild_tensor_v2.__module__ = "torch._utils"
-
-
-@pytest.fixture(autouse=True)
-def names_of_torch(monkeypatch):
-    """pickle checks that the names which it writes can be imported."""
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(FloatStorage=FloatStorage))
-    monkeypatch.setitem(sys.modules, "torch._utils", SimpleNamespace(_rebuild_tensor_v2=_rebuild_tensor_v2))
-
-
-def torch_save(content, path):
-    arrays = []
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value):
-            return ("storage", FloatStorage, str(value.key), "cpu", 0) if isinstance(value, SimpleNamespace) else None
-
-        def reducer_override(self, value):
-            if not isinstance(value, np.ndarray):
-                return NotImplemented
-            arrays.append(array := np.array(value, "f", order="C"))
-            strides = tuple(stride // 4 for stride in array.strides)
-            return _rebuild_tensor_v2, (SimpleNamespace(key=len(arrays) - 1), 0, array.shape, strides)
-
-    Pickler(data := io.BytesIO(), 2).dump(content)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("archive/data.pkl", data.getvalue())
-        for key, array in enumerate(arrays):
-            archive.writestr(f"archive/data/{key}", array.tobytes())
 
 
 def shard(name, full, rank, ranks, spelling):
@@ -86,7 +41,7 @@ def state_of(weights, args, rank, spelling):
         if spelling == "old grouped":
             memory, is_first = np.stack([each.T for each in own]), "fc1" in name
             shape = (args.hidden_size, -1) if is_first else (-1, args.hidden_size)
-            state[re.sub(r"linear_fc(.)\.weight", r"weight\1", name)] = memory.reshape(shape)
+            state[re.sub(r"linear_fc(.)\.weight", r"weight\1", name)] = np.ascontiguousarray(memory.reshape(shape))
         else:
             state |= {name.replace(".experts.", f".experts.local_experts.{n}."): each for n, each in enumerate(own)}
     for pattern, replacement in TRANSFORMER_ENGINE.items() if spelling == "grouped" else ():
@@ -106,15 +61,10 @@ def write(folder, weights, settings, tp=1, ep=1, etp=1, pp=1, spelling="local"):
             state = {name: value for name, value in state.items() if name.startswith(("embedding", *own))}
             state = {name.replace("decoder.layers.1.", "decoder.layers.0."): value for name, value in state.items()}
         name = f"mp_rank_{rank % tp:02d}" + f"_{stage:03d}" * (pp > 1) + f"_{rank // etp % ep:03d}" * (ep > 1)
-        torch_save({"args": args, "checkpoint_version": 3.0, "model": state}, folder / name / "model_optim_rng.pt")
-
-
-def recorded(name):
-    """Returns the weights that Megatron had, its args, and the fixture."""
-    fixture = load_fixture(f"{name}_model")
-    args = json.loads(str(fixture["config"])) | {"padded_vocab_size": 32, "position_embedding_type": "rope"}
-    args |= {"num_experts": args["num_moe_experts"], "group_query_attention": "num_query_groups" in args}
-    return tensors_in(fixture, "weight"), args | {"untie_embeddings_and_output_weights": True}, fixture
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        (folder / name / "model_optim_rng.pt").write_bytes(
+            saved({"args": args, "checkpoint_version": 3.0, "model": state})
+        )
 
 
 def assert_imports(folder, weights):
@@ -136,7 +86,7 @@ def assert_imports(folder, weights):
     ],
 )
 def test_any_layout_gives_megatrons_losses(tmp_path, name, tp, ep, etp, pp, spelling):
-    weights, args, fixture = recorded(name)
+    weights, args, fixture = recorded_weights_and_args(name)
     write(tmp_path / "theirs", weights, args, tp, ep, etp, pp, spelling)
     model = assert_imports(tmp_path, weights)
     assert_close(model(fixture["tokens"][0], labels=fixture["labels"][0]).numpy(), fixture["token_losses"][0])
@@ -157,7 +107,7 @@ def test_a_hybrid_with_biases_and_a_repeated_mtp_layer_imports(tmp_path, rng, ro
 
 
 def test_lost_shards_are_named(tmp_path):
-    weights, args, _ = recorded("softmax")
+    weights, args, _ = recorded_weights_and_args("softmax")
     write(tmp_path / "overwritten", weights, args, etp=2)
     with pytest.raises(SystemExit, match="expert_tensor_parallel_size 2 does not divide tensor_model_parallel_size 1"):
         run("import", tmp_path / "overwritten", tmp_path / "ours")

@@ -70,3 +70,11 @@ def assert_all_close(found, expected, tolerance=1e-5):
     assert found.keys() == expected.keys()
     for name in expected:
         assert_close(found[name], expected[name], tolerance, name)
+
+
+def recorded_weights_and_args(name):
+    """Returns the weights that Megatron had, its args, and the fixture."""
+    fixture = load_fixture(f"{name}_model")
+    args = json.loads(str(fixture["config"])) | {"padded_vocab_size": 32, "position_embedding_type": "rope"}
+    args |= {"num_experts": args["num_moe_experts"], "group_query_attention": "num_query_groups" in args}
+    return tensors_in(fixture, "weight"), args | {"untie_embeddings_and_output_weights": True}, fixture
