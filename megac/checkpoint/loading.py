@@ -1,5 +1,7 @@
 """Finds a checkpoint and loads it under any parallel layout. A rank reads only its own shards, one at a time."""
 
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -209,6 +211,21 @@ def exists(directory: FilePath) -> bool:
     return (path / TRACKER).exists() or (path / MANIFEST).exists() or bool(directories.complete_folders(path))
 
 
+def _refuse_other_formats(folder: Path, directory: Path, iteration: int | None) -> None:
+    """Says what to run. The commands can be pasted into a shell."""
+    source = directory if iteration is None else folder
+    run = directory.resolve().parent if re.fullmatch(r"iter_[0-9]+|release", directory.name) else directory
+    new = shlex.quote(f"{run if run.name not in ('', '..') else run.resolve()}-megac")
+    command = f"`megac import {shlex.quote(str(source))} {new}`"
+    if any(folder.glob("*.distcp")):
+        raise InputError(
+            f"{source} is in Megatron's torch_dist format: convert it once with {command}, and name that folder "
+            f"instead. To continue the run, keep its other flags and pass `--load {new} --save {new}`"
+        )
+    if any(any(folder.glob(pattern)) for pattern in ("mp_rank_*", "config.json")):
+        raise InputError(f"{source} is not in megac's format: convert it with {command}")
+
+
 def find(directory: FilePath, iteration: int | None = None) -> Checkpoint:
     """Opens `iteration`, by default the one that the tracker file names. `directory` may be one iteration's folder."""
     path = Path(directory)
@@ -226,8 +243,7 @@ def find(directory: FilePath, iteration: int | None = None) -> Checkpoint:
         folder = complete[-1] if complete else path  # the first save was killed before it wrote the tracker
     if (folder / MANIFEST).exists():
         return Checkpoint(folder)
-    if any(any(folder.glob(pattern)) for pattern in ("mp_rank_*", "*.distcp", "config.json")):
-        raise InputError(f"{path} is not in megac's format: convert it with `megac import {path} NEW_DIR`")
+    _refuse_other_formats(folder, path, iteration)
     others = f"; {path} holds {', '.join(folder.name for folder in complete[-5:])}" if complete else ""
     raise InputError(f"there is no checkpoint at {folder}{hint}{others}")
 
