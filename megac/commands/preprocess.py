@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 def _tokenizer(args: argparse.Namespace) -> Tokenizer:
     if args.tokenizer_from is None:
         return build_tokenizer(args)
-    for flag in ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"):
+    for flag in ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size", "special_tokens"):
         mutually_exclusive(args, "tokenizer_from", flag)
     if (tokenizer := checkpoint.find(args.tokenizer_from).tokenizer()) is None:
         raise InputError(f"--tokenizer-from {args.tokenizer_from} holds no tokenizer")

@@ -37,6 +37,7 @@ from megac.tokenizer.sentencepiece import (
     Llama2Tokenizer,
     SentencePieceTokenizer,
 )
+from megac.tokenizer.tiktoken import TikTokenizer
 
 Files: TypeAlias = dict[str, bytes]
 
@@ -154,6 +155,8 @@ def _fast_tokenizer_of(tokenizer: Tokenizer) -> tokenizers.Tokenizer | None:
         return tokenizers.Tokenizer.from_str(tokenizer.fast.to_str())
     if isinstance(tokenizer, GPTSentencePieceTokenizer):
         return _exact_fast_tokenizer(tokenizer)
+    if isinstance(tokenizer, TikTokenizer):
+        return converters.from_ranks(tokenizer.ranks, tokenizer.pattern, list(tokenizer.added_tokens))
     if isinstance(tokenizer, ByteTokenizer):
         pieces = [*BYTES_TO_UNICODE, tokenizer.piece(tokenizer.eod)]
         return converters.byte_level({piece: token for token, piece in enumerate(pieces)}, [])

@@ -34,8 +34,10 @@ _MODULES = {
     "GPTSentencePieceTokenizer": "megac.tokenizer.sentencepiece",
     "SentencePieceTokenizer": "megac.tokenizer.sentencepiece",
     "Llama2Tokenizer": "megac.tokenizer.sentencepiece",
+    "TikTokenizer": "megac.tokenizer.tiktoken",
     "IceTokenizer": "megac.tokenizer.ice",
 }
+_TAKE_SPECIAL_TOKENS = "HuggingFaceTokenizer", "SFTTokenizer", "TikTokenizer"
 
 
 def add_tokenizer_flags(parser: ArgumentParser) -> None:
@@ -43,9 +45,18 @@ def add_tokenizer_flags(parser: ArgumentParser) -> None:
     add("--tokenizer-type", choices=list(_MODULES), metavar="TYPE", help=f"one of {', '.join(_MODULES)}")
     add("--vocab-file", metavar="FILE", help="GPT2BPETokenizer's vocabulary, in JSON")
     add("--merge-file", metavar="FILE", help="GPT2BPETokenizer's merges")
-    add("--tokenizer-model", metavar="PATH", help="a SentencePiece model, or a folder with tokenizer.json")
-    add("--vocab-size", type=int, metavar="N", help="NullTokenizer's number of ids")
+    sources = "a SentencePiece model, tiktoken's tokens in JSON, a folder with tokenizer.json, or a name on the Hub"
+    add("--tokenizer-model", metavar="PATH", help=sources)
+    add("--vocab-size", type=int, metavar="N", help="the number of ids of NullTokenizer, or of TikTokenizer (131072)")
     add("--null-tokenizer-eod-id", type=int, metavar="ID", help="NullTokenizer's end of document, if not the last id")
+    add(
+        "--null-tokenizer-pad-id", type=int, default=-1, metavar="ID", help="NullTokenizer's padding, which has no loss"
+    )
+    add("--tiktoken-pattern", choices=("v1", "v2"), help="how TikTokenizer splits a text into words; default v2")
+    add("--tiktoken-num-special-tokens", type=int, default=1000, metavar="N", help="its first ids, for special tokens")
+    special = "tokens to add to a Hugging Face tokenizer, or the names of TikTokenizer's first ids"
+    add("--tokenizer-special-tokens", nargs="+", dest="special_tokens", metavar="TOKEN", help=special)
+    add("--trust-remote-code", action="store_true", help="refused if the tokenizer has code, which megac never runs")
     add(
         "--tokenizer-hf-no-include-special-tokens",
         action="store_true",
@@ -60,7 +71,10 @@ def _tokenizer_class(name: Any) -> Any:
 
 
 def build_tokenizer(args: Namespace) -> Tokenizer:
-    return _tokenizer_class(args.tokenizer_type).from_args(args)
+    kind = _tokenizer_class(args.tokenizer_type)
+    if getattr(args, "special_tokens", None) and args.tokenizer_type not in _TAKE_SPECIAL_TOKENS:
+        raise InputError(f"--tokenizer-special-tokens needs --tokenizer-type {' or '.join(_TAKE_SPECIAL_TOKENS)}")
+    return kind.from_args(args)
 
 
 @dataclass

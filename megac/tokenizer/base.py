@@ -294,17 +294,21 @@ class NullTokenizer(Tokenizer):
 
     _library = "null"
 
-    def __init__(self, vocab_size: int, eod: int | None = None) -> None:
-        super().__init__(vocab_size=vocab_size, eod=eod)
+    def __init__(self, vocab_size: int, eod: int | None = None, pad: int = -1) -> None:
+        super().__init__(None, vocab_size=vocab_size, eod=eod, **{"pad": pad} if pad != -1 else {})
         self.vocab_size, self.eod = vocab_size, vocab_size - 1 if eod is None else eod
         if not 0 < vocab_size < 2**31:
             raise InputError(f"--vocab-size is {vocab_size}, expected 1 to {2**31 - 1}")
         if not 0 <= self.eod < vocab_size:
             raise InputError(f"--null-tokenizer-eod-id is {eod}, expected 0 to {vocab_size - 1}")
+        if not -1 <= pad < vocab_size:
+            raise InputError(f"--null-tokenizer-pad-id is {pad}, expected -1 for none, or 0 to {vocab_size - 1}")
+        self.pad = None if pad in (-1, self.eod) else pad
 
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
-        return cls(required_flag(args, "vocab_size"), getattr(args, "null_tokenizer_eod_id", None))
+        ids = getattr(args, "null_tokenizer_eod_id", None), getattr(args, "null_tokenizer_pad_id", -1)
+        return cls(required_flag(args, "vocab_size"), *ids)
 
     def tokenize(self, text: str) -> list[int]:
         try:

@@ -4,6 +4,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from megac.core.textfiles import FilePath, numbered_lines, read_json_object
 from megac.errors import InputError
+from megac.tokenizer.base import BYTES_TO_UNICODE
 from megac.tokenizer.sentencepiece import BPE, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED, ModelProto
 
 SPACE = "\u2581"  # SentencePiece's symbol for a space
@@ -39,6 +40,21 @@ def byte_level(vocab: dict[str, int], merges: list[tuple[str, str]]) -> Tokenize
     fast = Tokenizer(models.BPE(vocab, merges))
     fast.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     fast.decoder = decoders.ByteLevel()
+    return fast
+
+
+def from_ranks(ranks: dict[bytes, int], pattern: str, special_tokens: list[str]) -> Tokenizer:
+    """tiktoken merges the two neighbors that make the token of the lowest rank. The special tokens come first."""
+    vocab = {"".join(BYTES_TO_UNICODE[byte] for byte in token): rank for token, rank in ranks.items()}
+    splits = ((text[:at], text[at:]) for text in vocab for at in range(1, len(text)))
+    merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
+    if shared := [token for token in special_tokens if token in vocab]:
+        raise InputError(f"the special token {shared[0]!r} is also an ordinary one, which tokenizer.json cannot hold")
+    fast = byte_level({token: number for number, token in enumerate(special_tokens)} | vocab, merges)
+    fast.model.ignore_merges = True  # a word that is a token is not split
+    words = pre_tokenizers.Split(Regex(pattern), "isolated")
+    fast.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    fast.add_special_tokens(special_tokens)
     return fast
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import tokenizers
 
+from megac.core import hub
 from megac.core.textfiles import FilePath, parse_json, read_text
 from megac.errors import InputError
 from megac.tokenizer import converters
@@ -24,6 +25,7 @@ from megac.tokenizer.base import (
 from megac.tokenizer.folder import (
     CHAT_TEMPLATE_FILES,
     CLASSES,
+    FILES,
     SPECIAL_TOKENS_MAP_FILE,
     SPM_FILE,
     TOKENIZER_CONFIG_FILE,
@@ -155,11 +157,19 @@ def _read_special_tokens(files: dict[str, bytes], beside: Path) -> dict[str, Any
     return {role: token for record in records for role, token in record.items() if token is not None}
 
 
+def _local_folder(name: str) -> FilePath:
+    """Downloads a tokenizer's files, and no weights, if `name` is on the Hub. They stay in the Hub's cache."""
+    if not hub.is_hub_name(name):
+        return name
+    with hub.downloading(name, "a tokenizer"):
+        return hub.download(name, ["config.json", *FILES], last=[TOKENIZER_FILE, VOCAB_FILE, SPM_FILE])
+
+
 class HuggingFaceTokenizer(_FastTokenizer):
     """A folder's tokenizer, with the ids that transformers gives.
 
-    `save` folds all settings into tokenizer.json, and a checkpoint then passes the last two arguments. Given `eod`,
-    that file is taken as it is, so a checkpoint's ids never change.
+    `save` folds all settings into tokenizer.json, and a checkpoint then passes `eod` and `split_special_tokens`.
+    Given `eod`, that file is taken as it is, so a checkpoint's ids never change.
     """
 
     def __init__(
@@ -168,15 +178,20 @@ class HuggingFaceTokenizer(_FastTokenizer):
         add_special_tokens: bool = True,
         eod: int | None = None,
         split_special_tokens: bool = False,
+        *,
+        special_tokens: Sequence[str] = (),
     ) -> None:
         path = Path(folder) if Path(folder).is_file() else Path(folder, TOKENIZER_FILE)
         if not any(file.is_file() for file in (path, path.with_name(VOCAB_FILE), path.with_name(SPM_FILE))):
-            raise InputError(f"{path} does not exist: --tokenizer-model takes a local folder, and downloads nothing")
+            raise InputError(
+                f"{path} does not exist: --tokenizer-model takes a folder with a tokenizer, or its name on the Hub"
+            )
         files = read_tokenizer_files(path.parent)
         self._source = files[TOKENIZER_FILE] = read_text(path).encode() if path.exists() else b""
         if eod is None:
             source = TokenizerFolder(path)
-            self._set_fast(source.build())
+            (fast := source.build()).add_special_tokens(list(special_tokens))
+            self._set_fast(fast)
             files |= {
                 TOKENIZER_FILE: self.fast.to_str().encode(),
                 TOKENIZER_CONFIG_FILE: json.dumps(source.explicit_config()).encode(),
@@ -280,7 +295,15 @@ class HuggingFaceTokenizer(_FastTokenizer):
     @classmethod
     def from_args(cls, args: Namespace) -> Self:
         omits_special_tokens = getattr(args, "tokenizer_hf_no_include_special_tokens", False)
-        return cls(required_flag(args, "tokenizer_model"), add_special_tokens=not omits_special_tokens)
+        folder, added = _local_folder(required_flag(args, "tokenizer_model")), getattr(args, "special_tokens", None)
+        tokenizer = cls(folder, add_special_tokens=not omits_special_tokens, special_tokens=added or ())
+        code = tokenizer._json_file(TOKENIZER_CONFIG_FILE).get("auto_map")
+        if getattr(args, "trust_remote_code", False) and code and (isinstance(code, list) or "AutoTokenizer" in code):
+            raise InputError(
+                f"--trust-remote-code is refused: {args.tokenizer_model} has a tokenizer class of its own, and megac "
+                "runs no downloaded code. Without the flag, its files alone decide the ids"
+            )
+        return tokenizer
 
 
 class SFTTokenizer(HuggingFaceTokenizer):

@@ -192,7 +192,7 @@ def test_a_byte_that_the_vocabulary_lacks_is_not_dropped():
         (GPT2, "merges.txt", "#version: 0.2\nh e\nh\n", r"merges\.txt, line 3"),
         (HUGGING_FACE, "tokenizer.json", "{}", "not a tokenizer"),
         (HUGGING_FACE, "tokenizer_config.json", "{}", "set eos_token"),
-        (f"{HUGGING_FACE}/gpt2", "other", "", "downloads nothing"),
+        (f"{HUGGING_FACE}/gpt2", "other", "", "takes a folder with a tokenizer"),
         (PIECES[0], "pieces.model", "text", "not a SentencePiece model"),
         (PIECES[0], "pieces.model", "", "not a SentencePiece model"),
         ("GPT2BPETokenizer", "other", "", "needs --vocab-file"),
