@@ -71,8 +71,8 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--moe-router-group-topk", pos_int, None, "the groups from which a token's experts may come")
     group_score = "a group's score is the sum of this many of its best; top-k / --moe-router-group-topk"
     add.value("--moe-router-group-score-topk", pos_int, None, group_score)
-    kinds = (*BALANCE_LOSSES, "none")
-    add.value("--moe-router-load-balancing-type", kinds, "aux_loss", "the balance losses, which add up", nargs="+")
+    kinds = (*BALANCE_LOSSES, "sinkhorn", "none")
+    add.value("--moe-router-load-balancing-type", kinds, "aux_loss", "losses, which add up, or Sinkhorn", nargs="+")
     add.value("--moe-aux-loss-coeff", nonneg_float, 0.0, "the coefficient of each balance loss", nargs="+")
     add.value("--moe-z-loss-coeff", nonneg_float, None, "the coefficient of the router's z loss")
     add.switch("--moe-router-enable-expert-bias", "balance without a loss, by a bias on the scores for the top-k")
@@ -101,7 +101,12 @@ def model_settings(args: Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in EXPERT_SETTINGS}
 
 
+def blockers(given: list[str]) -> list[str]:
+    reason = "megac does not implement this setting of experts; a script can have its own router (docs/experts.md)"
+    return [f"{name} is refused: {reason}" for name in _NOT_IMPLEMENTED.split() if name in given]
+
+
 def refuse_unimplemented(args: Namespace) -> None:
-    for name in _NOT_IMPLEMENTED.split() if args.model_config.num_experts else ():
-        if name in args.ignored_flags:
-            raise InputError(f"{name} is refused: megac does not implement this setting of experts")
+    """For a model whose experts come from a checkpoint."""
+    if args.model_config.num_experts and (found := blockers(args.ignored_flags)):
+        raise InputError("; ".join(found))

@@ -214,6 +214,9 @@ class ModelConfig:
         self.num_experts = self.num_experts or None
         self.moe_router_load_balancing_type = _as_tuple(self.moe_router_load_balancing_type)
         self.moe_aux_loss_coeff = _as_tuple(self.moe_aux_loss_coeff)
+        if self.uses_sinkhorn:  # outside training it is this plain router
+            self.moe_router_score_function = "sigmoid" if self.moe_router_topk == 1 else "softmax"
+            self.moe_router_pre_softmax, self.moe_router_norm_topk_prob = self.moe_router_topk != 1, None
         if not isinstance(self.moe_layer_freq, int):
             self.moe_layer_freq = _as_tuple(self.moe_layer_freq)
         self.lora_targets = split_targets(self.lora_targets)
@@ -330,6 +333,10 @@ class ModelConfig:
         if not (groups and kept) or kept == groups:
             return 1, 1, 1
         return groups, kept, self.moe_router_group_score_topk or self.moe_router_topk // kept
+
+    @property
+    def uses_sinkhorn(self) -> bool:
+        return "sinkhorn" in self.moe_router_load_balancing_type
 
     @property
     def balance_losses(self) -> dict[str, float]:

@@ -43,6 +43,8 @@ class ExpertsSpec(LayerSpec):
         _check_scores(config, config.num_experts)
         _check_groups(config, config.num_experts)
         _check_losses(config)
+        if config.uses_sinkhorn:
+            _check_sinkhorn(config)
 
     def resolved_settings(self, config: ModelConfig) -> dict[str, Any]:
         groups, group_topk, group_score_topk = config.router_groups
@@ -109,11 +111,23 @@ def _check_groups(config: ModelConfig, experts: int) -> None:
         raise InputError(f"moe_router_group_topk {kept} is more than moe_router_topk {topk}")
 
 
+def _check_sinkhorn(config: ModelConfig) -> None:
+    """Megatron's Sinkhorn router would ignore these."""
+    others = {
+        "a balance loss": len(config.moe_router_load_balancing_type) > 1 or any(config.moe_aux_loss_coeff),
+        "moe_router_enable_expert_bias": config.moe_router_enable_expert_bias,
+        "moe_router_num_groups": config.router_groups[0] > 1,
+        "moe_router_topk_scaling_factor": config.moe_router_topk_scaling_factor not in (None, 1),
+    }
+    if used := [name for name, is_used in others.items() if is_used]:
+        raise InputError(f"Sinkhorn routing does not work with {' or '.join(used)}")
+
+
 def _check_losses(config: ModelConfig) -> None:
     kinds, coefficients = config.moe_router_load_balancing_type, config.moe_aux_loss_coeff
     for kind in kinds:
-        if kind not in (*BALANCE_LOSSES, "none"):
-            raise InputError(f"moe_router_load_balancing_type is {kind}, expected {', '.join(BALANCE_LOSSES)} or none")
+        if kind not in (known := (*BALANCE_LOSSES, "sinkhorn", "none")):
+            raise InputError(f"moe_router_load_balancing_type is {kind}, expected one of {', '.join(known)}")
         if kinds.count(kind) > 1:
             raise InputError(f"moe_router_load_balancing_type has {kind} twice")
     if len(kinds) != len(coefficients):

@@ -8,6 +8,7 @@ from megac.core import random
 from megac.core.dtypes import float32
 from megac.core.functional import as_tensor
 from megac.distributed.comm import TensorMapping
+from megac.model import sinkhorn
 from megac.model.config import SCORE_FUNCTIONS, ModelConfig
 from megac.model.forward_context import get_forward_context
 from megac.model.layers import JITTER_SITE, RANDOM_LOGITS_SITE, SITES_PER_LAYER
@@ -69,6 +70,9 @@ class Router(Module):
 
     def routing(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Turns the fp32 logits of all the batch's tokens into the result of `forward`."""
+        capacity, by_position = self._capacity(len(logits)), self.config.moe_token_drop_policy == "position"
+        if self.training and self.config.uses_sinkhorn:
+            return sinkhorn.route(logits, self.topk, mpu.get_context_parallel_group(), capacity, by_position)
         return _C.route(
             logits,
             self.score_function,
@@ -79,8 +83,8 @@ class Router(Module):
             groups=self.num_groups,
             group_topk=self.group_topk,
             group_score_topk=self.group_score_topk,
-            capacity=self._capacity(len(logits)),
-            drops_by_position=self.config.moe_token_drop_policy == "position",
+            capacity=capacity,
+            drops_by_position=by_position,
         )
 
     def update_bias(self, load: Tensor) -> None:

@@ -172,7 +172,7 @@ def test_an_argument_that_changes_the_logits_is_honored(args, name, value):
         {"enable_mhc_connections": True},
         {"mtp_hsm": True},
         {"moe_mlp_glu_interleave_size": 32, "num_experts": 4},
-        {"moe_router_load_balancing_type": "sinkhorn", "num_experts": 4},
+        {"moe_router_load_balancing_type": "quantile_balancing", "num_experts": 4},
         {"hybrid_layer_pattern": "MG"},
         {"layernorm_epsilon": 0.5, "norm_epsilon": 0.25},
         {"rope_scaling_factor": 32.0, "use_rope_scaling": True},
