@@ -1,9 +1,10 @@
 """Writes docs/flags.md from the parser. Run it after changing a flag; a test checks that the page is current."""
 
+import re
 from argparse import Action
 from pathlib import Path
 
-from megac.flags import build_parser, unsupported
+from megac.flags import build_parser, refused, unsupported
 
 PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
 INTRODUCTION = """# Flags
@@ -37,7 +38,7 @@ def _table(heading: str, rows: list[str]) -> str:
 
 
 def _listed(groups: dict[str, str]) -> list[str]:
-    return [f"| {kind} | {_quoted(list(map(unsupported.flag_of, text.split())))} |" for kind, text in groups.items()]
+    return [f"| {kind} | {_quoted(list(map(refused.flag_of, text.split())))} |" for kind, text in groups.items()]
 
 
 def page() -> str:
@@ -48,8 +49,7 @@ def page() -> str:
             groups.setdefault(flag.group, []).append(_row(flag.action))
     for title, rows in groups.items():
         parts += [f"## {title[:1].upper()}{title[1:]}", _table("| Flag | Default | Meaning |", rows)]
-    refused = {f"megac does not implement {feature}": entries for feature, entries in unsupported.REFUSED.items()}
-    refused |= {f"use `{successor}`": entries for successor, entries in unsupported.REPLACED_BY.items()}
+    refusals = {re.sub(r"--[a-z0-9-]+", r"`\g<0>`", each.reason): each.entries for each in refused.REFUSALS}
     prefixed = [
         f"| Settings of refused features: `{prefix}` | {_quoted(names.split())} |"
         for prefix, names in unsupported.IGNORED_BY_PREFIX.items()
@@ -59,9 +59,9 @@ def page() -> str:
         "None changes a result beyond rounding, or drops a check. A job names them in one line of its log.",
         _table("| Kind | Flags |", _listed(unsupported.IGNORED) + prefixed),
         "## Refused",
-        "Without them the job would train something else. A value that turns the feature off is accepted, as "
-        "`--vocab-extra-ids 0` is.",
-        _table("| Reason | Flags |", _listed(refused)),
+        "Without them the job would train something else, or lack a check or a saving that it asks for. One error "
+        "lists all that a job has. A value that turns the feature off is accepted, as `--vocab-extra-ids 0` is.",
+        _table("| Reason | Flags |", _listed(refusals)),
     ]
     return "\n\n".join(parts) + "\n"
 

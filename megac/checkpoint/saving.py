@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from megac import mpu
 from megac._C import Tensor
-from megac.checkpoint import directories, metadata, tensor_files
+from megac.checkpoint import directories, integrity, metadata, tensor_files
 from megac.checkpoint.buffers import buffers_to_save
 from megac.checkpoint.fp8_scales import scales_to_save
 from megac.checkpoint.metadata import Chunks
@@ -191,6 +191,7 @@ class _Save:
     iteration: int
     manifest: dict[str, Any]
     retain_interval: int | None
+    with_checksums: bool
     lock: ExitStack = field(default_factory=ExitStack)  # rank 0 holds it until the save has ended
 
     @property
@@ -222,7 +223,9 @@ class _Save:
         with self.data_removed_on_error():
             tensors = _merged(run_on_all_ranks(written, self.error_prefix))
             self.on_rank_0(lambda: _check_visible(self.data, tensors))
-        manifest = self.manifest | {"tensors": dict(sorted(tensors.items()))}
+            manifest = self.manifest | {"tensors": dict(sorted(tensors.items()))}
+            if self.with_checksums:
+                manifest[integrity.KEY] = integrity.checksums(self.data, manifest | {"iteration": self.iteration})
         self.on_rank_0(lambda: directories.commit(self.data, self.iteration, manifest, self.retain_interval))
         print_rank_0(f"  successfully saved checkpoint from iteration {self.iteration:7d} to {self.directory}")
 
@@ -240,11 +243,13 @@ def save(
     *,
     retain_interval: int | None = None,
     in_background: bool = False,
+    checksums: bool = False,
 ) -> None:
     """Saves a model, or this rank's chunks of one. `state` is anything that JSON can hold. Every rank must call this.
 
     With `retain_interval`, the previous checkpoint is deleted unless its iteration is a multiple of that. With
     `in_background`, each rank copies its tensors to host memory for a thread to write, and `finish_saving` commits.
+    With `checksums`, the manifest records each file's SHA-256 for `verify`.
     """
     if iteration < 0:
         raise ValueError(f"the iteration is {iteration}, expected 0 or more")
@@ -261,7 +266,7 @@ def save(
         "changed_layers": changed_layers(chunks) if config else [],
     }
     print_rank_0(f"saving checkpoint at iteration {iteration:7d} to {directory} in megac format")
-    saving = _Save(Path(directory), int(iteration), manifest, retain_interval)
+    saving = _Save(Path(directory), int(iteration), manifest, retain_interval, checksums)
     with saving.lock:
         saving.begin(tokenizer)
         files = _files_of_this_rank(saving.data, chunks, optimizer, eager=in_background)

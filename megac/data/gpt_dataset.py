@@ -8,7 +8,7 @@ the shuffle index is the order of the samples.
 import math
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,6 +27,7 @@ from megac.data.blending import (
     parse_split,
     read_data_list,
 )
+from megac.data.fim import FillInTheMiddle
 from megac.data.index_cache import digest, load_or_build
 from megac.data.indexed_dataset import IndexedDataset
 from megac.data.progress import Progress, with_progress
@@ -72,6 +73,7 @@ class GPTDatasetConfig:
     mmap_bin_files: bool = True
     create_attention_mask: bool = True
     num_dataset_builder_threads: int = 1
+    fim: FillInTheMiddle | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.blend = get_blend_from_list(self.blend)
@@ -98,13 +100,14 @@ class GPTDatasetConfig:
 
 def _sample_settings(args: Namespace, tokenizer: Any = None) -> dict[str, Any]:
     """The config's fields that do not change which samples there are, or their order."""
-    flags = vars(args)
+    flags, tokenizer = vars(args), tokenizer or get_tokenizer()
     names = "reset_position_ids", "reset_attention_mask", "eod_mask_loss"
     return {
         **{name: flags.get(name, False) for name in names},
         "inter_document_masking": flags.get("dataloader_inter_document_masking", False),
         "path_to_cache": flags.get("data_cache_path"),
-        "tokenizer": tokenizer or get_tokenizer(),
+        "tokenizer": tokenizer,
+        "fim": FillInTheMiddle.from_args(args, tokenizer) if flags.get("fim_data") else None,
     }
 
 
@@ -175,6 +178,17 @@ def _make_sample(text: NDArray[np.int64], boundaries: Any, config: GPTDatasetCon
     if (pad := getattr(config.tokenizer, "pad", None)) is not None:
         loss_mask[labels == pad] = 0
         item["tokens"], item["labels"] = np.where(tokens == pad, 0, tokens), np.where(labels == pad, 0, labels)
+    return item
+
+
+def _make_fim_sample(
+    runs: list[NDArray[Any]], random: np.random.Generator, fim: FillInTheMiddle, config: GPTDatasetConfig
+) -> dict[str, NDArray[Any]]:
+    """No token leaves its run. The sample keeps its length: it is cut, or padded with tokens that have no loss."""
+    size, changed = config.sequence_length + 1, [fim(run.tolist(), random) for run in runs]
+    ids, ends = [token for run in changed for token in run][:size], np.cumsum([len(run) for run in changed])[:-1]
+    item = _make_sample(np.array(ids + [fim.pad] * (size - len(ids)), np.int64), ends[ends < size], config)
+    item["loss_mask"][max(len(ids) - 1, 0) :] = 0
     return item
 
 
@@ -252,6 +266,9 @@ class GPTDataset:
         if text.min() < 0 or text.max() >= vocab_size:
             for sequence in sequences:
                 file.check_ids(sequence, vocab_size)
+        if fim := self.config.fim:
+            random = np.random.default_rng([int(self.fingerprint, 16), index if index >= 0 else len(self) + index])
+            return _make_fim_sample(parts if self.config.inter_document_masking else [text], random, fim, self.config)
         return _make_sample(text, np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64), self.config)
 
 

@@ -25,6 +25,7 @@ _GLM = f"{_SPANS} {_MULTITASK} aggregated_samples_per_sequence glm_special_ids d
 _TENSORBOARD = """tensorboard_log_interval log_timers_to_tensorboard log_memory_to_tensorboard
     log_validation_ppl_to_tensorboard log_world_size_to_tensorboard log_loss_scale_to_tensorboard
     log_learning_rate_to_tensorboard"""
+_WSD = "lr_wsd_decay_iters lr_wsd_decay_samples lr_wsd_decay_style"
 _RESUMING = "no_load_optim no_load_rng override_opt_param_scheduler use_checkpoint_opt_param_scheduler"
 _LOSS_SCALING = "initial_loss_scale min_loss_scale loss_scale_window hysteresis"
 _DELAYED = "fp8_margin fp8_amax_history_len fp8_amax_compute_algo"
@@ -52,6 +53,8 @@ def _tokenizer_dependencies(args: Namespace) -> Iterator[Dependency]:
     has_no_model = kind in ("ByteTokenizer", "NullTokenizer", "GPT2BPETokenizer")
     yield Dependency("tokenizer_model", not has_no_model, f"a --tokenizer-type that reads it, not {kind}")
     yield Dependency("null_tokenizer_eod_id", kind == args.tokenizer_type == "NullTokenizer", "NullTokenizer")
+    yield Dependency("null_tokenizer_pad_id", kind == args.tokenizer_type == "NullTokenizer", "NullTokenizer")
+    yield Dependency("special_tokens", args.tokenizer_model, "--tokenizer-model")
     yield Dependency("tokenizer_hf_no_include_special_tokens", kind == "HuggingFaceTokenizer", "HuggingFaceTokenizer")
     smallest = getattr(args.tokenizer, "base", args.tokenizer or config).vocab_size
     fits = smallest <= (args.vocab_size or smallest) <= args.padded_vocab_size
@@ -78,7 +81,7 @@ def _expert_dependencies(config: ModelConfig) -> Iterator[Dependency]:
     is_read = MLP in config.layer_symbols or not config.moe_ffn_hidden_size
     yield Dependency("ffn_hidden_size", is_read, "dense MLP layers")
     yield Dependency("moe_router_pre_softmax", config.moe_router_score_function == "softmax", "softmax scores")
-    is_none = config.moe_router_load_balancing_type == ("none",)
+    is_none = config.moe_router_load_balancing_type == ("none",) or config.uses_sinkhorn
     yield Dependency("moe_router_load_balancing_type", has_losses or is_none, "--moe-aux-loss-coeff")
     yield Dependency("moe_aux_loss_coeff", has_losses or not any(config.moe_aux_loss_coeff), "a balance loss")
     groups = "moe_router_num_groups moe_router_group_topk moe_router_group_score_topk"
@@ -95,11 +98,14 @@ def _refused_if_unmet(args: Namespace) -> Iterator[Dependency]:
     is_gelu = not (args.swiglu or args.squared_relu or args.glu_activation)
     yield Dependency("openai_gelu", is_gelu, "GELU, without --swiglu, --squared-relu or --glu-activation")
     yield from _layer_dependencies(config.layer_symbols, are_gpt_flags=False)
+    keeps_scores = config.moe_router_score_function == args.moe_router_score_function or not config.uses_sinkhorn
+    yield Dependency(
+        "moe_router_score_function", keeps_scores, "another router than Sinkhorn's, whose top-k decides it"
+    )
     yield Dependency(_GLM, args.glm, "GLM's objective: megac pretrain glm")
     yield Dependency("multitask_ratio", args.multitask_data_path or not args.multitask_ratio, "--multitask-data-path")
     yield Dependency("sgd_momentum", args.optimizer == "sgd" or "optimizer" in given, "--optimizer sgd")
-    is_wsd = args.lr_decay_style == "WSD"
-    yield Dependency("lr_wsd_decay_iters lr_wsd_decay_samples lr_wsd_decay_style", is_wsd, "--lr-decay-style WSD")
+    yield Dependency(_WSD, args.lr_decay_style == "WSD" or "lr_decay_style" in given, "--lr-decay-style WSD")
     is_start_or_end = args.weight_decay in (args.start_weight_decay, args.end_weight_decay)
     yield Dependency("weight_decay", is_start_or_end, "--weight-decay-incr-style constant")
     shrinks = args.shrink_embedding_gradient_alpha != 1
@@ -139,7 +145,10 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     has_gelu = "activation" in settings_in(pattern) and config.activation == "gelu" and not config.gate
     yield Dependency("bias_gelu_fusion", has_gelu, "GELU")
     is_null = args.tokenizer is None or args.tokenizer_type == "NullTokenizer"
-    yield Dependency("vocab_size", is_null, "NullTokenizer")
+    is_tiktoken = args.tokenizer_type == "TikTokenizer"
+    yield Dependency("vocab_size", is_null or is_tiktoken, "NullTokenizer")
+    yield Dependency("tiktoken_pattern tiktoken_num_special_tokens", is_tiktoken, "TikTokenizer")
+    yield Dependency("trust_remote_code", False, "a tokenizer that has code")
     yield Dependency("make_vocab_size_divisible_by", not config.padded_vocab_size, "automatic vocabulary padding")
     yield Dependency("recompute_method recompute_num_layers", config.recompute_granularity, "--recompute-granularity")
     uses_old_flags = args.checkpoint_activations or args.activations_checkpoint_method
@@ -155,6 +164,8 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     )
     is_adaptive = args.adaptive_multitask_encoding
     yield Dependency("adaptive_multitask_encoding_length", is_adaptive, "--adaptive-multitask-encoding")
+    yield Dependency(" ".join(name for name in vars(args) if name.startswith("fim_")), args.fim_data, "--fim-data")
+    yield Dependency("fim_fragment_rate", args.fim_split_sample, "--fim-split-sample")
     yield Dependency("data_sharding", args.dataloader_type == "cyclic", "--dataloader-type cyclic")
     yield Dependency("data_cache_path mid_level_dataset_surplus", not (args.glm or args.mock_data), "GPT's data files")
 
@@ -174,9 +185,14 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("min_lr decoupled_min_lr", args.lr_decay_style != "constant", "a decaying learning rate")
     has_length = args.lr_decay_style != "constant" or args.lr_warmup_fraction
     yield Dependency("lr_decay_iters lr_decay_samples", has_length, "a decaying learning rate")
+    yield Dependency(_WSD, args.lr_decay_style == "WSD", "--lr-decay-style WSD")
     warms_up = args.lr_warmup_iters or args.lr_warmup_samples or args.lr_warmup_fraction
     yield Dependency("lr_warmup_init", warms_up, "a warmup")
 
+    yield Dependency("apply_wd_to_qk_layernorm test_mode", config.qk_layernorm, "--qk-layernorm")
+    yield Dependency("test_mode", args.world_size > args.pipeline_model_parallel_size, "several ranks in a stage")
+    yield Dependency("data_parallel_sharding_strategy", args.use_megatron_fsdp, "--use-megatron-fsdp")
+    yield Dependency("torch_fsdp2_reshard_after_forward", args.use_torch_fsdp2, "--use-torch-fsdp2")
     yield Dependency("sequence_parallel", args.sequence_parallel, "tensor parallelism")
     distributes = "tensor parallelism and full recomputation, or with --sequence-parallel"
     yield Dependency(
@@ -187,8 +203,9 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("moe_token_dispatcher_type", args.expert_model_parallel_size > 1, "expert parallelism")
     yield Dependency("data_sharding", args.data_parallel_size > 1, "data parallelism")
     sparse = args.expert_tensor_parallel_size * args.expert_model_parallel_size * args.pipeline_model_parallel_size
+    on_replicas = """zero_stage use_distributed_optimizer use_megatron_fsdp use_torch_fsdp2
+        check_weight_hash_across_dp_replicas_interval"""
     has_replicas = args.data_parallel_size * args.context_parallel_size > 1
-    on_replicas = "zero_stage use_distributed_optimizer check_weight_hash_across_dp_replicas_interval"
     yield Dependency(on_replicas, has_replicas or args.world_size > sparse, "data parallelism")
 
     yield Dependency(f"fp8_recipe fp8_wgrad first_last_layers_bf16 {_DELAYED} {_BF16_LAYERS}", args.fp8, "--fp8-format")
@@ -202,6 +219,10 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("profile_step_start profile_step_end profile_ranks profile_dir", args.profile, "--profile")
     yield Dependency("eval_interval", args.eval_iters or args.full_validation, "--eval-iters")
     yield Dependency("save_interval save_retain_interval async_save no_save_optim no_save_rng", args.save, "--save")
+    yield Dependency("eval_global_batch_size eval_micro_batch_size", args.eval_iters, "--eval-iters")
+    yield Dependency("start_eval_at_iter", args.eval_interval, "--eval-interval")
+    yield Dependency("exit_signal", args.exit_signal_handler, "--exit-signal-handler")
+    yield Dependency("verify_integrity", args.save or loads, "--save or --load")
     yield Dependency("log_progress", args.save and not args.skip_train, "--save and training")
     yield Dependency("overwrite", args.save or args.metrics_file, "--save or --metrics-file")
     yield Dependency("save", not args.skip_train, "training")

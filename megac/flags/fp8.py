@@ -30,6 +30,11 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--fp8-param-gather", "under ZeRO, all-gather the FP8 layers' weights in FP8")
 
 
+def blockers(args: Namespace) -> list[str]:
+    reason = _REFUSED_RECIPES.get(args.fp8_recipe)
+    return [f"--fp8-recipe {args.fp8_recipe} is refused: {reason}; use {', '.join(RECIPES)}"] if reason else []
+
+
 def resolve(args: Namespace) -> None:
     """Sets args.fp8 from the older flags."""
     mutually_exclusive(args, "fp8_e4m3", "fp8_hybrid")
@@ -37,8 +42,6 @@ def resolve(args: Namespace) -> None:
         if args.fp8 not in (None, older):
             raise InputError(f"--fp8-{older} contradicts --fp8-format {args.fp8}")
         args.fp8 = older
-    if reason := _REFUSED_RECIPES.get(args.fp8_recipe):
-        raise InputError(f"--fp8-recipe {args.fp8_recipe} is refused: {reason}; use {', '.join(RECIPES)}")
     if args.fp8 and not args.bf16:
         raise InputError("--fp8-format needs --bf16, the type of everything outside the FP8 GEMMs")
     if args.fp8_param_gather and not args.fp8:

@@ -75,6 +75,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--init-method-std", pos_float, 0.02, "standard deviation of the initial weights")
     add.value("--embedding-init-method-std", pos_float, None, "--init-method-std for the word embedding")
     add.value("--make-vocab-size-divisible-by", pos_int, 128, "pad the vocabulary to a multiple of this x TP size")
+    add.switch("--no-pad-vocab-size --disable-pad-vocab-size", "pad to a multiple of the TP size", "pad_vocab_size")
     add.value("--padded-vocab-size", pos_int, None, "pad the vocabulary to exactly this size")
     add.switch("--padded-vocab-in-softmax", "include the vocabulary padding in the softmax, as Megatron does")
 
@@ -121,6 +122,8 @@ def resolve_aliases(args: Namespace) -> None:
         args.recompute_granularity = "full"
         args.recompute_method = args.recompute_method or args.activations_checkpoint_method or "uniform"
         args.recompute_num_layers = args.recompute_num_layers or args.activations_checkpoint_num_layers
+    if not args.pad_vocab_size:
+        args.make_vocab_size_divisible_by = 1
     if args.recompute_activations:
         args.recompute_granularity = "selective"
 

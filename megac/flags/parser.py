@@ -1,6 +1,5 @@
 """Parses a command line into validated `args`, before any work is done."""
 
-import difflib
 import shlex
 import sys
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace
@@ -11,10 +10,13 @@ from typing import Any, NamedTuple, NoReturn
 from megac import launch_env
 from megac.errors import InputError
 from megac.flags import (
+    blockers,
     dependencies,
     experts,
+    fim,
     fp8,
     from_checkpoint,
+    fsdp,
     glm,
     lora,
     mamba,
@@ -88,7 +90,7 @@ class _RecordingGroup:
 
 def build_parser() -> FlagParser:
     parser = FlagParser()
-    for module in (unsupported, model, fp8, mla, parallel, training, sft, lora, *_FAMILIES):
+    for module in (unsupported, model, fp8, mla, parallel, fsdp, training, fim, sft, lora, *_FAMILIES):
         module.add_flags(parser)
     return parser
 
@@ -115,14 +117,13 @@ def parse_args(
     extended = (extra_args_provider(parser) if extra_args_provider else None) or parser
     argv = sys.argv[1:] if argv is None else shlex.split(argv) if isinstance(argv, str) else argv
     words = [str(word) for word in argv]
-    args, unparsed = extended.parse_known_args(words)
-    _refuse_unknown(unparsed, parser)
+    args, unparsed, errors = blockers.parse(extended, words)
 
     names = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
     given = {name: parser.flags[name] for name in names if name in parser.flags}
     given_builtin = {name: flag for name, flag in given.items() if flag is builtin.get(name)}
     hidden = {name: flag.action for name, flag in given_builtin.items() if flag.is_hidden}
-    unsupported.refuse_unimplemented(args, hidden)
+    blockers.refuse(args, hidden, unparsed, parser.flags, errors)
     unparsed_names = {word.partition("=")[0] for word in unparsed}
     args.ignored_flags = [name for name in names if name in hidden or name in unparsed_names]
     args.given = frozenset(flag.action.dest for flag in given.values())
@@ -140,13 +141,6 @@ def parse_args(
     return args
 
 
-def _refuse_unknown(unparsed: Sequence[str], parser: FlagParser) -> None:
-    if unknown := unsupported.first_unknown(unparsed):
-        similar = difflib.get_close_matches(unknown, parser.flags, n=1, cutoff=0.85)
-        kind = "a flag that megac implements" if unknown.startswith("-") else "a flag, nor the value of one"
-        raise InputError(f"{unknown} is not {kind}" + (f"; did you mean {similar[0]}?" if similar else ""))
-
-
 def _recipe(args: Namespace, given: Mapping[str, Flag], parser: FlagParser) -> str:
     """Checkpoints of a fine-tune store a hash of this text, so its form must not change."""
     excluded = {flag.action.dest for flag in parser.flags.values() if flag.group.startswith(_NOT_IN_RECIPE)}
@@ -159,10 +153,11 @@ def _resolve(args: Namespace) -> None:
     parallel.set_data_parallel_size(args)
     mla.resolve_aliases(args)
     model.resolve_aliases(args)
+    fsdp.resolve_aliases(args)
     fp8.resolve(args)
     training.check_checkpoint_and_profile_flags(args)
     start = _find_start_checkpoint(args)
-    for module in (*_FAMILIES, sft, training):
+    for module in (*_FAMILIES, fim, sft, training):
         module.resolve(args)
     settings = {key: value for module in (lora, *_FAMILIES) for key, value in module.model_settings(args).items()}
     model.resolve(args, start, settings)

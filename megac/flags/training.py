@@ -86,6 +86,7 @@ def _add_optimization_flags(parser: ArgumentParser) -> None:
     add.value("--lr-wsd-decay-samples", pos_int64, None, "samples in WSD's decay phase")
     add.value("--lr-wsd-decay-style", tuple(DECAY_CURVES), "exponential", "the curve of WSD's decay phase")
     add.value("--weight-decay", nonneg_float, 0.01, "weight decay of the parameters with two or more dimensions")
+    add.switch("--apply-wd-to-qk-layernorm", "also decay the QK norms' parameters, as Qwen3-Next does")
     add.value("--weight-decay-incr-style", ("constant", "linear", "cosine"), "constant", "the weight decay schedule")
     add.value("--start-weight-decay", nonneg_float, None, "the weight decay at the start of that schedule")
     add.value("--end-weight-decay", nonneg_float, None, "the weight decay at the end of that schedule")
@@ -106,15 +107,20 @@ def _add_checkpoint_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "Evaluation and stopping")
     add.value("--eval-interval", nonneg_int, None, "iterations between validations; default only at the end")
     add.value("--eval-iters", nonneg_int, 100, "global batches in an evaluation; 0 turns evaluation off")
+    add.value("--start-eval-at-iter", nonneg_int, None, "no validation during training before this iteration")
+    add.value("--eval-global-batch-size", pos_int, None, "--global-batch-size for evaluation")
+    add.value("--eval-micro-batch-size", pos_int, None, "--micro-batch-size for evaluation")
     add.switch("--full-validation", "a validation reads every sample of its set once, whatever --eval-iters is")
     add.switch("--skip-train", "only evaluate")
     add.value("--exit-interval", pos_int64, None, "save and exit when the iteration is a multiple of this")
     add.value("--exit-duration-in-mins", pos_float, None, "save and exit after this many minutes")
-    add.switch("--exit-signal-handler", "save and exit when any rank receives SIGTERM")
+    add.switch("--exit-signal-handler", "save and exit when any rank receives --exit-signal")
+    add.value("--exit-signal", ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"), "SIGTERM", "the signal for that")
 
     add = FlagGroup(parser, "Checkpoints")
     add.value("--save", path, None, "the folder to save checkpoints in", metavar="DIR")
-    add.value("--save-interval", pos_int64, None, "iterations between checkpoints; default only at the end")
+    intervals = "--save-interval --persistent-save-interval"
+    add.value(intervals, pos_int64, None, "iterations between checkpoints; default only at the end")
     add.value("--save-retain-interval", pos_int64, None, "delete older checkpoints, except at multiples of this")
     add.switch("--async-save", "write checkpoints in the background while training continues")
     add.switch("--no-save-optim", "do not save the optimizer state")
@@ -141,6 +147,10 @@ def _add_checkpoint_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "Safety checks")
     hashes = "iterations between checks that the data-parallel replicas have identical weights"
     add.value("--check-weight-hash-across-dp-replicas-interval", pos_int64, None, hashes)
+    add.switch("--test-mode", "check after every step that all ranks have identical QK norm weights")
+    add.switch("--verify-integrity", "save the SHA-256 of each file of a checkpoint, and check them before loading")
+    add.switch("--check-for-spiky-loss", "warn of a loss 10 times the largest of the job's first 100 steps")
+    add.switch("--check-for-large-grads", "warn of such a gradient norm")
     rerun = "rerun a step that diverges, and report whether the hardware is at fault"
     add.value("--rerun-mode", ("validate_results", "disabled"), "validate_results", rerun)
 
@@ -153,6 +163,7 @@ def _add_logging_flags(parser: ArgumentParser) -> None:
     add.switch("--log-throughput", "log TFLOP/s per GPU, and MFU as the share of the GPU's peak")
     add.switch("--log-params-norm", "log the L2 norm of the parameters")
     add.switch("--log-num-zeros-in-grad", "log the number of zeros in the gradient")
+    add.value("--log-memory-interval", pos_int64, None, "iterations between reports of memory; default only the first")
     add.value("--timing-log-level", (0, 1, 2), 0, "run the timers up to this level; each synchronizes the device")
     add.value("--timing-log-option", ("max", "minmax", "all"), "minmax", "which ranks' times to print")
     add.value("--tensorboard-dir", path, None, "the folder for TensorBoard's event files", metavar="DIR")
@@ -161,7 +172,8 @@ def _add_logging_flags(parser: ArgumentParser) -> None:
     add.switch("--log-memory-to-tensorboard", "also write the allocator's memory statistics")
     add.switch("--log-validation-ppl-to-tensorboard", "also write the validation perplexity")
     add.switch("--log-world-size-to-tensorboard", "also write the world size")
-    add.switch("--no-log-loss-scale-to-tensorboard", "do not write the loss scale", "log_loss_scale_to_tensorboard")
+    no_loss_scale = "--no-log-loss-scale-to-tensorboard --disable-log-loss-scale-to-tensorboard"
+    add.switch(no_loss_scale, "do not write the loss scale", "log_loss_scale_to_tensorboard")
     misspelled_as_in_megatron = "--no-log-learnig-rate-to-tensorboard"
     add.switch(misspelled_as_in_megatron, "do not write the learning rate", "log_learning_rate_to_tensorboard")
 
@@ -197,6 +209,7 @@ def resolve(args: Namespace) -> None:
     _resolve_data(args)
     _check_iterations_or_samples(args)
     _resolve_batch_size(args)
+    _resolve_eval_batch_size(args)
     _resolve_weight_decay(args)
     optimizer.resolve(args)
     if args.lr is not None and args.train_iters:
@@ -242,6 +255,16 @@ def _resolve_batch_size(args: Namespace) -> None:
         args.train_iters = schedule.steps_within(args.train_samples)
         if args.train_samples and not args.train_iters:
             raise InputError(f"--train-samples {args.train_samples} is less than one batch of {schedule.size(0)}")
+
+
+def _resolve_eval_batch_size(args: Namespace) -> None:
+    size = args.eval_global_batch_size = args.eval_global_batch_size or args.global_batch_size
+    micro = args.eval_micro_batch_size = args.eval_micro_batch_size or args.micro_batch_size
+    if size % (micro * args.data_parallel_size):
+        raise InputError(
+            f"an --eval-global-batch-size of {size} does not divide by --eval-micro-batch-size {micro} times "
+            f"{args.data_parallel_size} data-parallel ranks"
+        )
 
 
 def _resolve_weight_decay(args: Namespace) -> None:

@@ -28,6 +28,7 @@ nonneg_float = _number(float, lambda x: 0 <= x < math.inf, "a number, 0 or more"
 finite_float = _number(float, math.isfinite, "a number")
 pos_float = _number(float, lambda x: 0 < x < math.inf, "a number above 0")
 fraction = _number(float, lambda x: 0 <= x < 1, "a number that is at least 0 and less than 1")
+probability = _number(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
 
 
 def path(text: str) -> str:

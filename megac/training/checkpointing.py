@@ -100,9 +100,21 @@ def _check_custom_layers(trainer: Trainer, saved: Checkpoint) -> None:
         )
 
 
+def _verify(saved: Checkpoint, resumes: bool) -> None:
+    """Imported weights have no checksums, and must not keep a fine-tune from saving its own."""
+    if checkpoint.verify(saved.folder):
+        print_rank_0(f"  verified the checksums of {saved.folder}")
+    elif resumes:
+        raise InputError(f"--verify-integrity cannot check {saved.folder}, which was saved without that flag")
+    else:
+        print_rank_0(f"WARNING: {saved.folder} has no checksums, so --verify-integrity covers only what this job saves")
+
+
 def setup_model_and_optimizer(trainer: Trainer, start: StartCheckpoint | None) -> None:
     """Builds the optimizer and loads `start`: everything when resuming, and only the weights when fine-tuning."""
     args, (saved, resumes, found_in_save) = trainer.args, start or (None, False, False)
+    if saved and args.verify_integrity:
+        _verify(saved, resumes)
     if saved and resumes:
         _check_custom_layers(trainer, saved)
         _load_trainer_state(trainer, saved)
@@ -294,9 +306,8 @@ class CheckpointManager:
             self._expired.append(self._latest)
         self._latest, self._latest_is_good, self._updated_since_save = iteration, False, False
         optimizer, state = None if args.no_save_optim else trainer.optimizer, state | {"expired": self._expired}
-        checkpoint.save(
-            args.save, iteration, trainer.chunks, optimizer, state, args.tokenizer, in_background=args.async_save
-        )
+        options = {"in_background": args.async_save, "checksums": args.verify_integrity}
+        checkpoint.save(args.save, iteration, trainer.chunks, optimizer, state, args.tokenizer, **options)
         self._has_saved = True
         samples = trainer.consumed_train_samples
         self._pending_progress_line = f"Saved checkpoint\tIteration: {iteration}\tSamples: {samples}"

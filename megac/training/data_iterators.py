@@ -20,7 +20,7 @@ def get_train_valid_test_num_samples(trainer: Trainer) -> list[int | None]:
     """The sizes that Megatron asks of the three datasets, plus the training samples that will be skipped. None asks
     for each sample once."""
     args = trainer.args
-    steps, eval_samples = trainer.train_iters or 0, args.eval_iters * args.global_batch_size
+    steps, eval_samples = trainer.train_iters or 0, args.eval_iters * args.eval_global_batch_size
     if args.train_samples:  # Megatron has no partial last batch, and the validation set's order depends on its size.
         steps = max(steps - 1, trainer.batch_schedule.steps_within(args.train_samples))
     ranges = [
@@ -30,7 +30,9 @@ def get_train_valid_test_num_samples(trainer: Trainer) -> list[int | None]:
     still_to_skip = sum(samples for first, samples in ranges if first > trainer.iteration)
     skipped = max(sum(samples for _, samples in ranges), trainer.skipped_train_samples + still_to_skip)
     train_samples = (args.train_samples or steps * args.global_batch_size) + skipped
-    evaluations = steps // args.eval_interval + 1 if args.eval_interval else 1
+    evaluations = 1
+    if args.eval_interval:
+        evaluations += max(steps // args.eval_interval - (args.start_eval_at_iter or 0) // args.eval_interval, 0)
     return [train_samples, None if args.full_validation else evaluations * eval_samples, eval_samples]
 
 
@@ -120,11 +122,12 @@ class DataLoaders:
         if args.eval_iters and not self.valid.exists and (args.eval_interval or args.skip_train):
             print_rank_0("> there is no validation set, so no validation loss is logged")
         sampled = {"test": self.test} if args.full_validation else {"validation": self.valid, "test": self.test}
+        size_flag = "--eval-global-batch-size" if "eval_global_batch_size" in args.given else "--global-batch-size"
         for name, loader in sampled.items():
-            if args.eval_iters and loader.length is not None and loader.length < args.global_batch_size:
+            if args.eval_iters and loader.length is not None and loader.length < args.eval_global_batch_size:
                 raise InputError(
-                    f"the {name} set has {loader.length} samples, less than one --global-batch-size of "
-                    f"{args.global_batch_size}; give it more, or pass --eval-iters 0"
+                    f"the {name} set has {loader.length} samples, less than one {size_flag} of "
+                    f"{args.eval_global_batch_size}; give it more, or pass --eval-iters 0"
                 )
 
     def close(self) -> None:

@@ -225,7 +225,7 @@ class Logger:
         elif result.is_skipped:
             with self.progress.paused():
                 print_rank_last(f"WARNING: iteration {iteration} was skipped, as its gradient was not finite")
-        if iteration == trainer.start_iteration + 1:
+        if iteration == trainer.start_iteration + 1 or iteration % (args.log_memory_interval or math.inf) == 0:
             with self.progress.paused():
                 self._report_memory()
         if ends_interval:

@@ -10,32 +10,34 @@ from typing import Any, Self
 
 from megac import mpu
 from megac.errors import InputError
-from megac.global_vars import print_rank_0
+from megac.global_vars import print_rank_0, print_rank_last
 from megac.training import rank_checks
 from megac.training.checkpointing import CheckpointManager, HostRNG, trainer_state
 from megac.training.data_iterators import DataLoader, DataLoaders
-from megac.training.full_validation import evaluate_every_sample
+from megac.training.full_validation import evaluate_every_sample, micro_batch_size
 from megac.training.logging import Logger, print_datetime
 from megac.training.profiler import Profiler
+from megac.training.spikes import SpikeDetector
 from megac.training.trainer import DataIterators, DivergenceError, StepResult, Trainer
 
 
 class ExitConditions:
-    """The --exit-... flags. As a context manager, it installs the SIGTERM handler."""
+    """The --exit-... flags. As a context manager, it installs the signal handler."""
 
     def __init__(self, args: Namespace) -> None:
         self._args, self._start, self._got_signal = args, time.monotonic(), False
+        self._signal = signal.Signals[args.exit_signal]
 
     def __enter__(self) -> Self:
         if self._args.exit_signal_handler:
             if threading.current_thread() is not threading.main_thread():
                 raise InputError("--exit-signal-handler works only in the main thread")
-            self._previous_handler = signal.signal(signal.SIGTERM, self._handle_signal)
+            self._previous_handler = signal.signal(self._signal, self._handle_signal)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._args.exit_signal_handler:
-            signal.signal(signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
+            signal.signal(self._signal, self._previous_handler or signal.SIG_DFL)
 
     def _handle_signal(self, *signal_and_frame: Any) -> None:
         self._got_signal = True
@@ -47,7 +49,7 @@ class ExitConditions:
             local = self._got_signal, (time.monotonic() - self._start) / 60
             got_signal, minutes = map(max, zip(*mpu.get_world_group().all_gather_object(local), strict=True))
             if got_signal:
-                return "exiting program after receiving SIGTERM."
+                return f"exiting program after receiving {args.exit_signal}."
             if args.exit_duration_in_mins and minutes > args.exit_duration_in_mins:
                 return f"exiting program after {minutes} minutes"
         if _is_due(iteration, args.exit_interval):
@@ -66,6 +68,9 @@ def train(
     """Trains until the last iteration or an exit condition. Returns whether no exit condition stopped it."""
     args, host_rng = trainer.args, HostRNG(trainer.args, trainer.resumed_from)
     iterators = data.train.iterators(trainer.data_position)
+    spikes = SpikeDetector(args)
+    if args.check_weight_hash_across_dp_replicas_interval:
+        rank_checks.compare_weights(trainer)
     print_datetime("before the start of training step")
     checkpoints.log_progress("Starting job")
     logger.start_progress_bar()
@@ -85,7 +90,12 @@ def train(
         logger.log_step(result)
         if _is_due(trainer.iteration, args.check_weight_hash_across_dp_replicas_interval):
             rank_checks.compare_weights(trainer)
-        if _is_due(trainer.iteration, args.eval_interval):
+        if args.test_mode:
+            rank_checks.compare_qk_norms(trainer)
+        for warning in spikes.warnings(result, trainer.iteration):
+            with logger.progress.paused():
+                print_rank_last(warning)
+        if _is_due(trainer.iteration, args.eval_interval) and trainer.iteration >= (args.start_eval_at_iter or 0):
             _validate(trainer, data, logger)
 
         exit_reason = logger.write_error or exit_conditions.exit_reason(trainer.iteration)
@@ -141,16 +151,18 @@ def evaluate(trainer: Trainer, loader: DataLoader, position: int) -> tuple[dict[
 
     A dataset with fewer batches is evaluated in full. One with too few left starts again from its beginning.
     """
-    batch_size, steps = trainer.args.global_batch_size, trainer.args.eval_iters
+    batch_size, steps = trainer.args.eval_global_batch_size, trainer.args.eval_iters
     if loader.length is not None:
         steps = min(steps, loader.length // batch_size)
         position = position if position + steps * batch_size <= loader.length else 0
-    iterators = loader.iterators(position)
     sums: dict[str, float] = {}
     counts: dict[str, float] = {}
-    for _ in range(steps):
-        for key, (total, count) in trainer.eval_step(iterators, batch_size).items():
-            sums[key], counts[key] = sums.get(key, 0) + total, counts.get(key, 0) + count
+    is_given = "eval_micro_batch_size" in trainer.args.given
+    with micro_batch_size(trainer, trainer.args.eval_micro_batch_size if is_given else trainer.micro_batch_size):
+        iterators = loader.iterators(position)
+        for _ in range(steps):
+            for key, (total, count) in trainer.eval_step(iterators, batch_size).items():
+                sums[key], counts[key] = sums.get(key, 0) + total, counts.get(key, 0) + count
     return {key: total / counts[key] for key, total in sums.items() if counts[key]}, position + steps * batch_size
 
 

@@ -29,6 +29,11 @@ def _job_options(args: Namespace) -> dict[str, Any]:
     return options
 
 
+def qk_norm_parameters(chunks: list[Module]) -> list[Parameter]:
+    """As in Megatron, latent attention's norm of the queries is among them, and that of the keys and values is not."""
+    return [p for path, p in named_parameters(chunks) if {"q_layernorm", "k_layernorm"} & {*path.split(".")}]
+
+
 def _decoupled_groups(chunks: list[Module]) -> list[dict[str, Any]]:
     rest, vocabulary = dict[int, Parameter](), dict[int, Parameter]()
     for path, parameter in named_parameters(chunks):
@@ -85,6 +90,8 @@ def _from_provider(
 def build_optimizer(
     args: Namespace, chunks: list[Module], schedule: LRSchedule, provider: OptimizerProvider | None
 ) -> optim.Optimizer:
+    for parameter in qk_norm_parameters(chunks) if args.apply_wd_to_qk_layernorm else ():
+        parameter.decays = True
     decouples = schedule.decoupled_lr is not None  # the schedule may be a checkpoint's
     return _from_provider(args, chunks, decouples, provider) if provider else _from_flags(args, chunks, decouples)
 

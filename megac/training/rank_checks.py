@@ -9,9 +9,11 @@ import numpy as np
 
 from megac import _C, mpu
 from megac.checkpoint import Checkpoint
-from megac.distributed.comm import ProcessGroup
+from megac.distributed.comm import GroupName, ProcessGroup
 from megac.errors import InputError
 from megac.flags.types import flag_name
+from megac.nn import Parameter
+from megac.training.optimizers import qk_norm_parameters
 from megac.training.trainer import Trainer
 
 _PER_RANK = "rank", "local_rank", "node_rank", "given", "recipe", "ignored_flags", "data_cache_path", "profile_dir"
@@ -76,19 +78,29 @@ def compare_datasets(args: Namespace, datasets: Sequence[Any]) -> None:
     _require_equal(mpu.get_world_group(), values)
 
 
-def compare_weights(trainer: Trainer) -> None:
-    """Checks that the ranks of each replica group hold bitwise identical weights."""
-    parameters = [parameter for chunk in trainer.chunks for parameter in chunk.parameters()]
+def _compare_copies(parameters: Sequence[tuple[GroupName, Parameter]], iteration: int) -> None:
+    """Checks that the ranks of each group hold bitwise identical copies of its parameters."""
     mismatches = []
-    for name in sorted({parameter.replica_group for parameter in parameters}):
+    for name in sorted({name for name, _ in parameters}):
         local_hash, group = hashlib.sha256(), mpu.get_group(name)
-        for parameter in parameters:
-            if parameter.replica_group == name and group.size > 1:
+        for own_name, parameter in parameters:
+            if own_name == name and group.size > 1:
                 local_hash.update(parameter._read_shard().detach().numpy().reshape(-1).view(np.uint8).data)
         hashes = group.all_gather_object(local_hash.digest())
         mismatches += [(group.ranks[0], rank) for rank, h in zip(group.ranks, hashes, strict=True) if h != hashes[0]]
     if found := next(filter(None, mpu.get_world_group().all_gather_object(mismatches)), None):
         raise InputError(
-            f"the weights of ranks {found[0][0]} and {found[0][1]} differ after iteration {trainer.iteration}: "
+            f"the weights of ranks {found[0][0]} and {found[0][1]} differ after iteration {iteration}: "
             "the hardware is at fault, or the script changes them on one rank"
         )
+
+
+def compare_weights(trainer: Trainer) -> None:
+    _compare_copies([(p.replica_group, p) for chunk in trainer.chunks for p in chunk.parameters()], trainer.iteration)
+
+
+def compare_qk_norms(trainer: Trainer) -> None:
+    """Each tensor-parallel rank has its own copy of these too, which other heads train."""
+    norms = qk_norm_parameters(trainer.chunks)
+    groups = [(p.replica_group, p) for p in norms] + [(p.shard_group, p) for p in norms if p.split is None]
+    _compare_copies(groups, trainer.iteration)

@@ -8,7 +8,7 @@ import pytest
 from support.jobs import DATA, train, words
 
 import megac
-from megac.flags import build_parser, parse_args, unsupported
+from megac.flags import build_parser, parse_args, refused, unsupported
 
 COMMON = """--num-layers 1 --hidden-size 16 --seq-length 16 --micro-batch-size 1 --lr 1e-2
     --train-iters 4 --eval-iters 1 --log-interval 1 --device cpu --tokenizer-type NullTokenizer --vocab-size 330"""
@@ -42,19 +42,23 @@ VALUES = {
     "--tokenizer-type": "ByteTokenizer",
     "--single-span-prob": "1",
     "--gpt-prob": "1",
+    "--fim-rate": "1",
+    "--fim-spm-rate": "1",
     "--short-seq-prob": "1",
     "--min-gmask-ratio": "0.9",
 }
 # A short job on one rank cannot show the effect of these flags. Other tests do.
 TESTED_ELSEWHERE = {
     "when something fails": "--distributed-timeout-minutes --no-check-for-nan-in-loss-and-grad --rerun-mode",
+    "after 100 steps": "--check-for-spiky-loss --check-for-large-grads",
+    "in a checkpoint's manifest": "--verify-integrity",
     "on a signal": "--exit-signal-handler",
     "in a later job": "--overwrite --no-save-rng",
     "in time or memory": """--async-save --recompute-granularity --recompute-activations --checkpoint-activations
         --activations-checkpoint-method --deepspeed-activation-checkpointing --device""",
     "as a check of the other flags": "--max-position-embeddings --no-position-embedding",
     "in a script": "--deepspeed",
-    "at the end of a document": """--reset-position-ids --eod-mask-loss --null-tokenizer-eod-id
+    "at the end of a document": """--reset-position-ids --eod-mask-loss --null-tokenizer-eod-id --null-tokenizer-pad-id
         --reset-attention-mask --dataloader-inter-document-masking""",
     "in a blend": "--mid-level-dataset-surplus",
 }
@@ -120,7 +124,7 @@ def test_no_implemented_flag_is_silently_ignored(family, tmp_path, monkeypatch, 
 
 def test_ignored_flags_do_not_change_the_job(tmp_path, monkeypatch, capsys):
     entries = " ".join(unsupported.IGNORED.values()).split()
-    names = [*map(unsupported.flag_of, entries)]
+    names = [*map(refused.flag_of, entries)]
     flags = [word for name, entry in zip(names, entries, strict=True) for word in [name, "3"][: 1 + ("=" in entry)]]
     plain = run_and_observe("gpt", [], tmp_path / "plain", monkeypatch, capsys)
     found = run_and_observe("gpt", flags, tmp_path / "all", monkeypatch, capsys)

@@ -33,7 +33,8 @@ def test_implemented_flags_have_megatrons_attributes_arities_and_defaults():
             continue
         action = flag.action
         arity = {None: "1"}.get(action.nargs, str(action.nargs))
-        defaults = [ast.literal_eval(row[era]) for era in ("default_2024", "default_2026") if row[era] != "absent"]
+        stated = [row[era] for era in ("default_2024", "default_2026") if row[era] != "absent"]
+        defaults = [text if text.startswith("SIG") else ast.literal_eval(text) for text in stated]
         assert action.dest in row["attribute"].split(" > "), row
         assert arity in row["values"].split(" > "), row
         assert action.default in defaults or not (action.default or any(defaults)) or row["flag"] == "--split", row
@@ -45,10 +46,12 @@ def outcome_of(row):
     """Parses one flag with a value that is not its default. test_effects.py checks what implemented flags do."""
     name, arity = row["flag"], row["values"].split(" > ")[-1]
     values = ["bf16" if name.endswith("-dtype") else "3"] * int(arity if arity.isdigit() else 1)
-    refusal = rf"{name} is (refused|not a flag that megac implements|3, but megac implements)"
+    refusal = f"{name} is refused"
     try:
         return "no effect" if name in parse(name, values).ignored_flags else "implemented"
     except megac.InputError as error:  # Any other error comes from validating an implemented flag's value.
+        if "is not a flag" in str(error):
+            return "refused without a reason"
         return "refused" if re.match(refusal, str(error)) else "implemented"
 
 
@@ -144,6 +147,12 @@ def test_the_parallel_sizes_and_the_zero_stage_are_derived():
         ("--train-samples 1", "--train-samples 1 is less than one batch of 2"),
         ("--fp4-format e2m1", "--fp4-format is refused"),
         ("--data-impl lazy", "--data-impl is refused"),
+        ("--use-torch-fsdp2 --zero-stage 1", "ZeRO stage 3, which contradicts --zero-stage 1"),
+        ("--fim-data --mock-data", "--fim-data does not work with --mock-data"),
+        ("--fim-data --fim-split-sample x", "--fim-split-sample needs --fim-fragment-rate"),
+        ("--eval-global-batch-size 3", "of 3 does not divide by --eval-micro-batch-size 2"),
+        ("--megatron-fsdp-main-params-dtype bf16", "--megatron-fsdp-main-params-dtype is refused"),
+        ("--lr-wsd-decay-iters 5", "--lr-wsd-decay-iters needs --lr-decay-style WSD"),
         ("--batch-size 4", "use --micro-batch-size"),
         ("--context-parallel-size 2", "times --context-parallel-size 2 times"),
         ("--fp16 --bf16", "--fp16 and --bf16 exclude each other"),
@@ -191,6 +200,40 @@ def test_a_model_that_does_not_divide_among_the_ranks_is_refused(flags, message)
     """No layer vanishes in an uneven split."""
     with pytest.raises(megac.InputError, match=re.escape(message)):
         parse(flags, world_size=4)
+
+
+@pytest.mark.parametrize(
+    "flags, stage",
+    [
+        ("--use-megatron-fsdp", 3),
+        ("--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads --use-distributed-optimizer", 2),
+        ("--use-megatron-fsdp --data-parallel-sharding-strategy optim", 1),
+        ("--data-parallel-sharding-strategy optim_grads_params", 0),
+        ("--use-torch-fsdp2 --bf16 --fp8-format e4m3 --fp8-param-gather", 3),
+        ("--use-torch-fsdp2 --torch-fsdp2-no-reshard-after-forward", 2),
+    ],
+)
+def test_fsdps_flags_choose_a_zero_stage(flags, stage):
+    assert parse(flags, world_size=2).zero_stage == stage
+
+
+def test_one_error_lists_every_blocker_with_the_nearest_thing():
+    flags = """--optimizer soap --dsa-indexer-topk 8 --num-layer -2 --experimental-attention-variant dsa --lr x
+        --fp8-recipe mxfp8 --num-experts 2 --moe-token-dropping --optimizer-cpu-offload --error-injection-rate 0"""
+    with pytest.raises(megac.InputError) as raised:
+        parse(flags)
+    heading, *lines = str(raised.value).splitlines()
+    expected = [
+        "--experimental-attention-variant, --dsa-indexer-topk are refused.*Mamba layers",
+        "--optimizer-cpu-offload is refused.*--zero-stage",
+        "--num-layer is not a flag.*did you mean --num-layers",
+        "--optimizer: invalid choice.*muon",
+        "--lr: got 'x'",
+        "mxfp8 is refused.*blockwise",
+        "--moe-token-dropping is refused",
+    ]
+    assert heading == "7 things block this job:"
+    assert all(re.search(pattern, line) for pattern, line in zip(expected, lines, strict=True)), lines
 
 
 def test_flags_without_effect_are_accepted_and_listed():
