@@ -52,7 +52,7 @@ test: $(call needs,all) build sim
 	CUDASIM_KERNEL_LOG="$(CURDIR)/$(KERNEL_LOG)" $(PYTHON) -m pytest -q -n $(JOBS) --durations 10
 	$(PYTHON) tools/check_kernels_ran.py $(KERNEL_LOG)
 
-test-long: $(call needs,all cuda) build sim
+test-long: $(call needs,all cuda lm-eval) build sim
 	$(PYTHON) -m pytest -q -m long
 	$(MAKE) test-asan test-tsan
 

@@ -115,7 +115,15 @@ from megac.core.tensor_ops import (
 )
 from megac.errors import InputError
 from megac.generation import generate
-from megac.global_vars import get_args, get_tensorboard_writer, get_timers, get_tokenizer, print_rank_0, print_rank_last
+from megac.global_vars import (
+    get_args,
+    get_tensorboard_writer,
+    get_timers,
+    get_tokenizer,
+    get_wandb_writer,
+    print_rank_0,
+    print_rank_last,
+)
 from megac.nn.batch import Batch, collect_aux_losses
 
 __version__ = "0.1.0"

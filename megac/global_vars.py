@@ -13,7 +13,7 @@ _globals: dict[str, Any] = {}
 
 @contextmanager
 def temporarily_set(**values: Any) -> Iterator[None]:
-    """Sets `args`, `tokenizer`, `timers`, `trainer`, `tensorboard_writer` or `step_callback` within a block."""
+    """Sets what the getters return, such as `args` or `tensorboard_writer`, within a block."""
     previous = dict(_globals)
     _globals.update(values)
     try:
@@ -59,6 +59,10 @@ def get_timers() -> Any:
 
 def get_tensorboard_writer() -> Any:
     return _globals.get("tensorboard_writer")
+
+
+def get_wandb_writer() -> Any:
+    return _globals.get("wandb_writer")
 
 
 def _get_trainer() -> Any:

@@ -16,6 +16,7 @@ SIMULATOR = Path(__file__).parents[1] / "build" / "sim" / "cuda.so"
 if os.environ.get("MEGAC_TEST_GPU") != "1":
     os.environ["MEGAC_CUDA_LIBRARY"] = str(SIMULATOR)
     os.environ.setdefault("MEGAC_CUDA_UNCACHED", "1")  # so that the simulator sees a write past the end of a tensor
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}  # so that no test reaches the network
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
 

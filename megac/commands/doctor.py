@@ -126,6 +126,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "MPI, for CPU ranks": _mpi,
     "serving": partial(_packages, "serve", "flask", "waitress"),
     "plots": partial(_packages, "notebook", "matplotlib"),
+    "Weights & Biases": partial(_packages, "wandb", "wandb"),
     "Parquet": partial(_packages, "parquet", "pyarrow"),
     "sentences": partial(_packages, "sentences", "nltk"),
 }

@@ -214,7 +214,8 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency(_BF16_LAYERS, args.first_last_layers_bf16, "--first-last-layers-bf16")
     yield Dependency("fp8_param_gather", has_replicas, "data parallelism")
 
-    yield Dependency(_TENSORBOARD, args.tensorboard_dir, "--tensorboard-dir")
+    yield Dependency(_TENSORBOARD, args.tensorboard_dir or args.wandb_project, "--tensorboard-dir")
+    yield Dependency("wandb_exp_name wandb_entity wandb_save_dir", args.wandb_project, "--wandb-project")
     yield Dependency("timing_log_option", args.timing_log_level, "--timing-log-level")
     yield Dependency("profile_step_start profile_step_end profile_ranks profile_dir", args.profile, "--profile")
     yield Dependency("eval_interval", args.eval_iters or args.full_validation, "--eval-iters")

@@ -146,7 +146,6 @@ REFUSALS = (
         "`megac generate` and `megac serve` have flags of their own",
     ),
     Refusal("these attention layers", "attention-output-gate no-rope-freq= window-attn-skip-freq=", _OWN_LAYER),
-    Refusal("", "wandb-project=", "use --tensorboard-dir"),
     # Other spellings
     Refusal("", "yaml-cfg=", "give the settings as flags"),
     Refusal("", "batch-size=", "use --micro-batch-size"),

@@ -158,6 +158,7 @@ def _add_checkpoint_flags(parser: ArgumentParser) -> None:
 def _add_logging_flags(parser: ArgumentParser) -> None:
     add = FlagGroup(parser, "Logs")
     add.value("--log-interval", pos_int64, 100, "iterations between log lines")
+    add.switch("--no-print-args", "do not print the list of arguments at the start", "print_args")
     add.value("--metrics-file", path, None, "append each log line to this file as JSON", metavar="FILE")
     add.switch("--log-progress", "record each job's start and each checkpoint in progress.txt, in the --save folder")
     add.switch("--log-throughput", "log TFLOP/s per GPU, and MFU as the share of the GPU's peak")
@@ -167,7 +168,7 @@ def _add_logging_flags(parser: ArgumentParser) -> None:
     add.value("--timing-log-level", (0, 1, 2), 0, "run the timers up to this level; each synchronizes the device")
     add.value("--timing-log-option", ("max", "minmax", "all"), "minmax", "which ranks' times to print")
     add.value("--tensorboard-dir", path, None, "the folder for TensorBoard's event files", metavar="DIR")
-    add.value("--tensorboard-log-interval", pos_int64, 1, "iterations between writes to TensorBoard")
+    add.value("--tensorboard-log-interval", pos_int64, 1, "iterations between writes to TensorBoard and W&B")
     add.switch("--log-timers-to-tensorboard", "also write the iteration time, the throughput and the timers")
     add.switch("--log-memory-to-tensorboard", "also write the allocator's memory statistics")
     add.switch("--log-validation-ppl-to-tensorboard", "also write the validation perplexity")
@@ -176,6 +177,10 @@ def _add_logging_flags(parser: ArgumentParser) -> None:
     add.switch(no_loss_scale, "do not write the loss scale", "log_loss_scale_to_tensorboard")
     misspelled_as_in_megatron = "--no-log-learnig-rate-to-tensorboard"
     add.switch(misspelled_as_in_megatron, "do not write the learning rate", "log_learning_rate_to_tensorboard")
+    add.value("--wandb-project", str, "", "log to this project of Weights & Biases (W&B)", metavar="NAME")
+    add.value("--wandb-exp-name", str, "", "the name of the W&B run; by default W&B chooses one", metavar="NAME")
+    add.value("--wandb-entity", str, None, "the W&B user or team that owns the project", metavar="NAME")
+    add.value("--wandb-save-dir", str, "", "the folder for W&B's files; default wandb in --save", metavar="DIR")
 
     add = FlagGroup(parser, "Profiling")
     add.switch("--profile", "print a step's time by op, and write a trace for Perfetto")

@@ -81,10 +81,8 @@ IGNORED = {
         one-logger-entity= one-logger-project= one-logger-run-name= app-tag-run-name= app-tag-run-version=""",
     "Logging": """
         logging-level= tensorboard-queue-size= no-barrier-with-level-1-timing no-one-logger""",
-    "Settings of refused features": """
-        wandb-exp-name= wandb-entity= wandb-save-dir=""",
 }
-# More settings of refused features, by prefix. They are ignored, since they mean nothing without their feature. Those
+# Settings of refused features, by prefix. They are ignored, since they mean nothing without their feature. Those
 # of experts choose kernels, except for the few that megac.flags.experts refuses.
 IGNORED_BY_PREFIX = {
     "--moe-": """

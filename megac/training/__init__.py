@@ -7,6 +7,7 @@ from megac.global_vars import (
     get_tensorboard_writer,
     get_timers,
     get_tokenizer,
+    get_wandb_writer,
     print_rank_0,
     print_rank_last,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "get_tensorboard_writer",
     "get_timers",
     "get_tokenizer",
+    "get_wandb_writer",
     "pretrain",
     "print_rank_0",
     "print_rank_last",

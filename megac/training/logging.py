@@ -1,4 +1,4 @@
-"""What a job reports: a summary at startup, then Megatron's log lines, the history, metrics and TensorBoard scalars."""
+"""What a job reports: a summary at startup, then Megatron's log lines, the history, metrics and scalars."""
 
 import json
 import math
@@ -25,6 +25,7 @@ from megac.nn import Module
 from megac.training import expert_load
 from megac.training.progress import History, ProgressBar, progress_bar
 from megac.training.trainer import StepResult, Trainer
+from megac.training.weights_and_biases import wandb_run
 
 _UNPRINTED_ARGS = "given", "recipe", "model_config", "tokenizer"
 _TIMERS = ("forward-backward", "forward-compute", "batch-generator", "optimizer")
@@ -52,10 +53,13 @@ def print_datetime(phase: str) -> None:
     print_rank_0(f"[{phase}] datetime: {datetime.now():%Y-%m-%d %H:%M:%S} ")
 
 
+def _shown_args(args: Namespace) -> dict[str, Any]:
+    return {name: x for name, x in sorted(vars(args).items()) if name not in _UNPRINTED_ARGS and not callable(x)}
+
+
 def print_job_summary(args: Namespace, with_flags: bool) -> None:
     if with_flags:
-        shown = (item for item in sorted(vars(args).items()) if item[0] not in _UNPRINTED_ARGS)
-        lines = [f"  {name} {'.' * (48 - len(name))} {value}" for name, value in shown if not callable(value)]
+        lines = [f"  {name} {'.' * (48 - len(name))} {value}" for name, value in _shown_args(args).items()]
         print_rank_0("\n".join([" arguments ".center(59, "-"), *lines, " end of arguments ".center(59, "-")]))
     if args.ignored_flags:
         print_rank_0(f"> these flags have no effect in megac: {', '.join(args.ignored_flags)}")
@@ -177,6 +181,7 @@ class Logger:
         self._interval = IntervalStats.from_checkpoint(resumed) if resumed else IntervalStats()
         self._metrics: MetricsFile | None = None
         self.tensorboard: Any = None
+        self.wandb: Any = None
         self.progress = ProgressBar()
         self.write_error: str | None = None  # why a log file cannot be written; the same on every rank
 
@@ -186,8 +191,8 @@ class Logger:
             self._stack = opened.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
 
     def _open_files(self) -> None:
         args = self._args
@@ -197,6 +202,8 @@ class Logger:
             from megac.training.tensorboard import TensorBoardWriter  # tensorboardX is slow to import.
 
             self.tensorboard = self._stack.enter_context(TensorBoardWriter(args.tensorboard_dir))
+        if args.wandb_project:
+            self.wandb = self._stack.enter_context(wandb_run(args, _shown_args(args)))
 
     def state(self) -> dict[str, Any]:
         """What a resumed job needs in order to log the same next line as this one."""
@@ -215,7 +222,7 @@ class Logger:
         self.progress.update(iteration, result.losses)
         ends_interval = iteration % args.log_interval == 0
         prints_line = ends_interval or iteration == 1
-        writes_scalars = args.tensorboard_dir and iteration % args.tensorboard_log_interval == 0
+        writes_scalars = (args.tensorboard_dir or args.wandb_project) and iteration % args.tensorboard_log_interval == 0
         metrics = self._step_metrics(result) if prints_line or writes_scalars else {}
         if writes_scalars:
             self._add_step_scalars(result, metrics)
@@ -317,11 +324,14 @@ class Logger:
         print_rank_0("\n".join(mpu.get_model_parallel_group().all_gather_object(line)))
 
     def _add_scalars(self, scalars: Mapping[str, float | None], also_by_samples: bool = True) -> None:
-        for name, value in scalars.items() if self.tensorboard else ():
-            if value is not None and math.isfinite(value):
-                self.tensorboard.add_scalar(name, value, self._trainer.iteration)
-                if also_by_samples:
-                    self.tensorboard.add_scalar(f"{name} vs samples", value, self._trainer.consumed_train_samples)
+        iteration, samples = self._trainer.iteration, self._trainer.consumed_train_samples
+        finite = {name: value for name, value in scalars.items() if value is not None and math.isfinite(value)}
+        if self.wandb:
+            self.wandb.log(finite | {"samples vs steps": samples}, iteration)
+        for name, value in finite.items() if self.tensorboard else ():
+            self.tensorboard.add_scalar(name, value, iteration)
+            if also_by_samples:
+                self.tensorboard.add_scalar(f"{name} vs samples", value, samples)
 
     def _add_step_scalars(self, result: StepResult, metrics: Mapping[str, Any]) -> None:
         args = self._args

@@ -89,7 +89,7 @@ def _pretrain(
         if start:
             args.finetune = not start.resumes
         checkpoints = checkpointing.CheckpointManager(args, start)
-        print_job_summary(args, with_flags=argv is None)
+        print_job_summary(args, with_flags=argv is None and args.print_args)
         profiler = Profiler(args)
 
         chunks = get_model(model_provider)
@@ -103,7 +103,9 @@ def _pretrain(
         checkpointing.warn_if_data_order_changed(trainer, data)
 
         logger = stack.enter_context(Logger(trainer))
-        stack.enter_context(global_vars.temporarily_set(tensorboard_writer=logger.tensorboard))
+        stack.enter_context(
+            global_vars.temporarily_set(tensorboard_writer=logger.tensorboard, wandb_writer=logger.wandb)
+        )
         stack.enter_context(_finish_async_save_on_exit())
         if args.skip_train or loop.train(trainer, data, logger, exit_conditions, profiler, checkpoints):
             loop.final_evaluation(trainer, data, logger)

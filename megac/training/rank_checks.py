@@ -23,7 +23,7 @@ _DATA_PATHS = (
 )
 # The ranks must agree on whether these are set, but the paths may differ.
 _PATHS_MAY_DIFFER = (
-    *("tensorboard_dir", "metrics_file"),  # Only the last rank writes them.
+    *("tensorboard_dir", "metrics_file", "wandb_save_dir", "wandb_exp_name"),  # Only the last rank writes them.
     *(*_DATA_PATHS, "vocab_file", "merge_file", "tokenizer_model"),  # Their contents are compared by fingerprint.
 )
 

@@ -60,6 +60,8 @@ TESTED_ELSEWHERE = {
     "in a script": "--deepspeed",
     "at the end of a document": """--reset-position-ids --eod-mask-loss --null-tokenizer-eod-id --null-tokenizer-pad-id
         --reset-attention-mask --dataloader-inter-document-masking""",
+    "on the command line": "--no-print-args",
+    "in Weights & Biases": "--wandb-project",
     "in a blend": "--mid-level-dataset-surplus",
 }
 ALREADY_IN_EFFECT = {

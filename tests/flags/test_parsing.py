@@ -138,7 +138,6 @@ def test_the_parallel_sizes_and_the_zero_stage_are_derived():
         ("--moe-use-upcycling", "--moe-use-upcycling is refused: megac does not implement upcycling"),
         ("--moe-made-up 3", "--moe-made-up is not a flag"),
         ("--fp8-output-proj", "--fp8-output-proj is refused"),
-        ("--wandb-project x", "use --tensorboard-dir"),
         ("--num-query-groups 2", "--num-query-groups needs --group-query-attention"),
         ("--position-embedding-type rope --rope-scaling-factor 8", "--rope-scaling-factor needs --use-rope-scaling"),
         ("--rotary-base 500000", "--rotary-base needs --position-embedding-type rope"),
