@@ -46,6 +46,7 @@ typedef struct {
      * their positions and their channels, which are consecutive from channel 0. */
     int rotary_axes;
     mg_rotary_args rotary[2];
+    float softcap; /* unless it is 0, each scaled score s becomes softcap * tanh(s / softcap) */
 } mg_attention_args;
 
 /* GEMMs over the query-key pairs that the mask allows, some with qk_size channels and some with v_size, and `passes`

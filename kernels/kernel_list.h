@@ -277,6 +277,7 @@ typedef struct {
     const float *weights;
     /* GPU fusion: forward also replaces the row by its gradient at a weight of 1, or by zeros if lse is not finite. */
     bool with_gradient;
+    float softcap; /* unless it is 0, a logit x counts as softcap * tanh(x / softcap), and the gradient is x's */
 } mg_loss_args;
 
 MG_COST mg_loss_forward_cost(const mg_loss_args *a) {

@@ -33,6 +33,20 @@ static int fill_padding_indices(mg_batch *batch, const int32_t *before) {
     return 0;
 }
 
+/* Derives each key's range of queries from each query's range of keys. */
+static void fill_query_ranges(mg_tensor *ranges) {
+    const int64_t tokens = mg_cols(ranges);
+    int32_t *lo = mg_data(ranges), *hi = lo + tokens, *query_lo = hi + tokens, *query_hi = query_lo + tokens;
+    for (int32_t key = 0, first = 0, end = 0; key < tokens; key++) {
+        while (hi[first] <= key)
+            first++;
+        while (end < tokens && lo[end] <= key)
+            end++;
+        query_lo[key] = first;
+        query_hi[key] = end;
+    }
+}
+
 /* Turns ranges of columns into ranges of tokens. A sequence starts at each token that no range crosses, judged before
  * the sliding window is applied. */
 static int fill_key_ranges(mg_batch *batch, const mg_batch_inputs *inputs, const int32_t *before) {
@@ -57,15 +71,7 @@ static int fill_key_ranges(mg_batch *batch, const mg_batch_inputs *inputs, const
         lo[t] = inputs->window < 0 ? last_lo : row[mg_max(first, column - inputs->window)];
         hi[t] = inputs->window < 0 ? last_hi : t + 1;
     }
-    int32_t *query_lo = hi + batch->tokens, *query_hi = query_lo + batch->tokens;
-    for (int32_t key = 0, first = 0, end = 0; key < batch->tokens; key++) {
-        while (hi[first] <= key)
-            first++;
-        while (end < batch->tokens && lo[end] <= key)
-            end++;
-        query_lo[key] = first;
-        query_hi[key] = end;
-    }
+    fill_query_ranges(batch->host_ranges);
     return 0;
 }
 
@@ -135,6 +141,27 @@ void mg_fork_batch(mg_batch *batch, const mg_batch *source, uint64_t number) {
     *batch = *source;
     batch->key = mg_fold_in(source->key, ~number);
     for_each_tensor(batch, retain);
+}
+
+/* With one column, as in decode, a token sees only itself already, and nothing is uploaded. */
+int mg_window_batch(mg_batch *batch, const mg_batch *source, int64_t window) {
+    *batch = *source;
+    for_each_tensor(batch, retain);
+    if (source->columns == 1)
+        return 0;
+    const int32_t *unbounded = mg_data(source->host_ranges), *index = mg_data(source->unpad_index);
+    int32_t *lo = mg_data(host_tensor(&batch->host_ranges, MG_I32, source->host_ranges->shape));
+    if (!batch->host_ranges)
+        return -1;
+    for (int32_t t = 0, first = 0; t < batch->tokens; t++) {
+        while (first < unbounded[t] || (index ? index[t] - index[first] : t - first) > window)
+            first++;
+        lo[t] = first;
+        lo[batch->tokens + t] = t + 1;
+    }
+    fill_query_ranges(batch->host_ranges);
+    mg_hold(&batch->ranges, mg_to_device(batch->host_ranges, mg_device_of(source->ranges)));
+    return batch->ranges ? 0 : -1;
 }
 
 mg_key_ranges mg_key_ranges_of(const mg_tensor *ranges) {

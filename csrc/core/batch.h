@@ -66,6 +66,8 @@ int mg_init_batch(mg_batch *batch, const mg_batch_inputs *inputs, mg_device *dev
 void mg_clear_batch(mg_batch *batch);
 /* Fills a zeroed batch with the same tokens as `source`, and a random key that depends on `number` too. */
 void mg_fork_batch(mg_batch *batch, const mg_batch *source, uint64_t number);
+/* The same with the same key, for a layer with a sliding window. It leaves the cache ranges as they are. */
+int mg_window_batch(mg_batch *batch, const mg_batch *source, int64_t window);
 
 mg_key_ranges mg_key_ranges_of(const mg_tensor *ranges);
 /* The state of one dropout in the model. `site` identifies that dropout, and is the same on every rank that has it. */

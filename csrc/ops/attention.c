@@ -93,7 +93,8 @@ static mg_attention_inputs fused_qkv(mg_tensor *qkv, mg_head_layout heads) {
         .qk_size = size,
         .v_size = size,
         .first_head = heads.first_head,
-        .scale = default_scale(size),
+        .scale = heads.scale != 0 ? heads.scale : default_scale(size),
+        .softcap = heads.softcap,
     };
 }
 
@@ -145,6 +146,7 @@ mg_attention_args mg_attention_args_of(const mg_attention_inputs *in, const mg_t
         .v = mg_head_view_of(in->qkv[MG_V], in->qkv[MG_V].tensor),
         .out = mg_data(out),
         .lse = mg_data(lse),
+        .softcap = in->softcap,
     };
 }
 
@@ -185,6 +187,8 @@ mg_tensor *mg_attention_forward(const mg_attention_inputs *in, const mg_tensor *
     const int64_t tokens = q->shape.dim[0], heads = (int64_t)in->groups * in->heads_per_group;
     if (!isfinite(in->scale))
         return mg_fail(MG_EVALUE, "attention: the scale is %g in float32, expected a finite number", in->scale);
+    if (mg_check_softcap("attention", in->softcap) < 0)
+        return NULL;
     *lse = mg_empty(mg_device_of(q), MG_F32, MG_SHAPE(heads, tokens));
     mg_tensor *out = *lse ? mg_empty(mg_device_of(q), q->dtype, MG_SHAPE(tokens, heads * in->v_size)) : NULL;
     if (!out || mg_check_dropout("attention", dropout, out) < 0)

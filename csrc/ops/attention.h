@@ -19,6 +19,7 @@ typedef struct {
     int groups, heads_per_group, qk_size, v_size;
     int first_head;           /* the global number of this rank's first query head, which selects its dropout mask */
     float scale;              /* of the scores, before the softmax */
+    float softcap;            /* as in mg_attention_args */
     mg_key_exchange exchange; /* the batch's; mg_attention sets it */
 } mg_attention_inputs;
 
@@ -57,7 +58,8 @@ int mg_append_to_cache(const mg_attention_inputs *inputs, const mg_batch *batch,
 
 typedef struct {
     int groups, heads_per_group, head_size;
-    int first_head; /* as in mg_attention_inputs */
+    int first_head; /* these three as in mg_attention_inputs, but a scale of 0 stands for 1 / sqrt(head_size) */
+    float scale, softcap;
 } mg_head_layout;
 
 static inline int64_t mg_qkv_width(mg_head_layout heads) {

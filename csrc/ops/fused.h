@@ -110,7 +110,9 @@ typedef struct {
     mg_tensor *weight;
     float weight_grad_scale;
     bool recomputes; /* the backward pass recomputes the logits instead of saving them */
+    float softcap;   /* as in mg_loss_args */
 } mg_lm_head;
+int mg_check_softcap(const char *op, float softcap);
 /* The LM head x W^T fused with cross-entropy. The logits' gradient overwrites the logits. */
 mg_tensor *mg_lm_head_loss(mg_tensor *x, mg_lm_head head, mg_tensor *labels, mg_vocab_range vocab);
 

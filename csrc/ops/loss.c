@@ -17,7 +17,14 @@ typedef struct {
     mg_vocab_range vocab;
     float weight_grad_scale;
     bool defers_weights;
+    float softcap;
 } loss_attrs;
+
+int mg_check_softcap(const char *op, float softcap) {
+    if (softcap == 0 || (softcap >= 1e-30f && softcap <= 1e30f))
+        return 0;
+    return mg_refuse(MG_EVALUE, "%s: the soft cap is %g, expected 1e-30 to 1e30, or 0 for none", op, softcap);
+}
 
 /* `logits` are those of the rows from `first` on. */
 static mg_loss_args arguments(const mg_tensor *logits, mg_tensor *const *saved, int64_t first,
@@ -28,7 +35,8 @@ static mg_loss_args arguments(const mg_tensor *logits, mg_tensor *const *saved, 
                           attrs->vocab.count,
                           mg_data(logits),
                           mg_data_at(saved[LABELS], first),
-                          .lse = mg_data_at(saved[LSE], first)};
+                          .lse = mg_data_at(saved[LSE], first),
+                          .softcap = attrs->softcap};
 }
 
 static mg_tensor *logits_to_gradient(const mg_node *n, mg_tensor *logits, int64_t first) {
@@ -162,10 +170,10 @@ static int head_loss_backward(mg_node *n) {
 }
 
 mg_tensor *mg_lm_head_loss(mg_tensor *x, mg_lm_head head, mg_tensor *labels, mg_vocab_range vocab) {
-    if (!x)
+    if (!x || mg_check_softcap("head", head.softcap) < 0)
         return NULL;
     const bool defers_weights = x->dtype == MG_BF16 && !vocab.group && mg_kernels_of(x)->has_fusions;
-    const loss_attrs attrs = {vocab, head.weight_grad_scale, defers_weights};
+    const loss_attrs attrs = {vocab, head.weight_grad_scale, defers_weights, head.softcap};
     mg_op op = {"head", head_loss_backward, {x, head.weight}, {[X] = x, [WEIGHT] = head.weight}, MG_ATTRS(attrs)};
     if (!labels || mg_check_linear(op.name, x, (mg_linear_params){head.weight}) < 0)
         return NULL;

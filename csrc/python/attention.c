@@ -77,14 +77,15 @@ enum { QKV, PROJECTION, Q_NORM, K_NORM, ROTARY, CACHE };
 typedef struct {
     mg_layer base;
     int groups, heads_per_group, head_size, first_head;
-    float dropout;
+    float dropout, softmax_scale, softcap;
     unsigned long site;
     char legacy_mask;
 } attention_layer;
 
 static mg_head_layout heads_of(PyObject *self) {
     const attention_layer *layer = (attention_layer *)self;
-    return (mg_head_layout){layer->groups, layer->heads_per_group, layer->head_size, layer->first_head};
+    return (mg_head_layout){layer->groups,     layer->heads_per_group, layer->head_size,
+                            layer->first_head, layer->softmax_scale,   layer->softcap};
 }
 
 /* The fused QKV projection, and then QK norm if the layer has it. */
@@ -158,6 +159,8 @@ static PyMemberDef members[] = {
     MG_VALUE_MEMBER(attention_layer, head_size, T_INT),
     MG_VALUE_MEMBER(attention_layer, first_head, T_INT),
     MG_VALUE_MEMBER(attention_layer, dropout, T_FLOAT),
+    MG_VALUE_MEMBER(attention_layer, softmax_scale, T_FLOAT),
+    MG_VALUE_MEMBER(attention_layer, softcap, T_FLOAT),
     MG_VALUE_MEMBER(attention_layer, site, T_ULONG),
     MG_VALUE_MEMBER(attention_layer, legacy_mask, T_BOOL),
     {0},
@@ -251,10 +254,10 @@ static PyObject *fused_qkv_attention(PyObject *Py_UNUSED(module), PyObject *args
     float p = 0;
     unsigned long site = 0;
     int legacy_mask = 0;
-    if (!MG_PARSE("OO(iii)|fki$O&p",
-                  MG_NAMES("qkv", "batch", "heads", "p", "site", "first_head", "rotary", "legacy_mask"), &qkv, &batch,
-                  &heads.groups, &heads.heads_per_group, &heads.head_size, &p, &site, &heads.first_head, mg_py_rotary,
-                  &rotary, &legacy_mask))
+    if (!MG_PARSE("OO(iii)|fki$O&pf",
+                  MG_NAMES("qkv", "batch", "heads", "p", "site", "first_head", "rotary", "legacy_mask", "softcap"),
+                  &qkv, &batch, &heads.groups, &heads.heads_per_group, &heads.head_size, &p, &site, &heads.first_head,
+                  mg_py_rotary, &rotary, &legacy_mask, &heads.softcap))
         return NULL;
     return MG_TENSOR_RESULT(run_fused_qkv(qkv, mg_py_batch(batch), heads, p, site, rotary, legacy_mask));
 }
@@ -310,7 +313,8 @@ PyMethodDef mg_attention_functions[] = {
      "attention_with_kv_cache(q, k, v, batch, k_cache, v_cache, scale=None): the same without a gradient, after "
      "writing k and v to the batch's slots of the caches [slots, groups, size]."},
     {"fused_qkv_attention", MG_KEYWORDS(fused_qkv_attention),
-     "fused_qkv_attention(qkv, batch, heads, p=0, site=0, first_head=0, *, rotary, legacy_mask=False), with heads = "
+     "fused_qkv_attention(qkv, batch, heads, p=0, site=0, first_head=0, *, rotary, legacy_mask=False, softcap=0), with "
+     "heads = "
      "(groups, heads_per_group, head_size). A row of qkv holds each group's queries, key and value."},
     {"head_norm", MG_KEYWORDS(head_norm),
      "head_norm(qkv, heads, q_weight, k_weight, q_bias=None, k_bias=None, *, rms=False, eps=1e-5): QK norm of the "

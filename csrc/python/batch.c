@@ -140,6 +140,36 @@ static PyObject *fork_batch(PyObject *self, PyObject *args) {
     return other;
 }
 
+/* Shortens cache ranges [2, tokens] to their last `slots`. It runs where they are, so a CUDA graph can capture it. */
+static mg_tensor *last_slots(mg_tensor *ranges, int64_t slots) {
+    mg_tensor *lo = mg_narrow(ranges, 0, 0, 1), *hi = mg_narrow(ranges, 0, 1, 1);
+    mg_tensor *least = MG_MAP(MG_SUB, MG_T(hi), {MG_IS_INT, NULL, (double)slots});
+    mg_tensor *ends[] = {MG_MAP(MG_MAXIMUM, MG_T(lo), MG_T(least)), hi};
+    return ends[0] ? mg_concatenate(ends, 2, 0) : NULL;
+}
+
+static int apply_window(mg_batch *batch, const mg_batch *source, int window) {
+    if (window < 0 || window == INT32_MAX)
+        return mg_refuse(MG_EVALUE, "the sliding window is %d, expected 0 to 2^31 - 2", window);
+    if (mg_window_batch(batch, source, window) < 0)
+        return -1;
+    if (!source->attends_to_cache)
+        return 0;
+    mg_hold(&batch->host_cache_ranges, last_slots(source->host_cache_ranges, window + 1));
+    mg_hold(&batch->cache_ranges, last_slots(source->cache_ranges, window + 1));
+    return batch->host_cache_ranges && batch->cache_ranges ? 0 : -1;
+}
+
+static PyObject *with_window(PyObject *self, PyObject *args) {
+    int window;
+    PyObject *other = PyArg_ParseTuple(args, "i", &window) ? Py_TYPE(self)->tp_alloc(Py_TYPE(self), 0) : NULL;
+    PyObject *done = other ? MG_NONE_RESULT(apply_window(&((batch_object *)other)->batch, BATCH, window)) : NULL;
+    if (!done)
+        Py_CLEAR(other);
+    Py_XDECREF(done);
+    return other;
+}
+
 /* The ranges are not checked here: each attention layer checks them against the size of its cache. */
 static int store_cache_ranges(mg_batch *batch, PyObject *ranges, bool attends_to_cache) {
     if (mg_expect_whole_batch("a KV cache", batch) < 0)
@@ -225,6 +255,8 @@ PyType_Spec mg_batch_spec = {
              {"_share_of", new_share, METH_VARARGS | METH_CLASS,
               "_share_of(whole, group, owners, parts): the tokens whose owner is this context-parallel rank."},
              {"_fork", fork_batch, METH_VARARGS, "_fork(number): the same tokens, with another random key."},
+             {"_with_window", with_window, METH_VARARGS,
+              "_with_window(window): the same tokens, under a sliding window."},
              {"pack", pack, METH_O, "[samples, columns, ...] to [tokens, ...], dropping padding."},
              {"set_kv_cache_ranges", set_kv_cache_ranges, METH_VARARGS,
               "set_kv_cache_ranges(ranges, attends_to_cache): attention stores token t in row ranges[1, t] - 1 of its "

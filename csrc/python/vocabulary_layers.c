@@ -9,7 +9,7 @@ enum { WEIGHT };
 typedef struct {
     mg_tp_layer base;
     long size; /* the vocabulary's size over all ranks; further rows are padding */
-    float grad_scale;
+    float grad_scale, softcap;
     bool recomputes;
 } vocabulary_layer;
 #define SELF ((vocabulary_layer *)self)
@@ -53,8 +53,8 @@ static mg_tensor *run_lm_head(PyObject *self, mg_tensor *x, PyObject *labels, in
     if (!weight || !(x = mg_enter_tp_region(x, tp, tokens)))
         return NULL;
     if (labels != Py_None)
-        return mg_lm_head_loss_of_targets(x, (mg_lm_head){weight, SELF->grad_scale, SELF->recomputes},
-                               mg_py_as_tensor(labels), SELF->size, shard);
+        return mg_lm_head_loss_of_targets(x, (mg_lm_head){weight, SELF->grad_scale, SELF->recomputes, SELF->softcap},
+                                          mg_py_as_tensor(labels), SELF->size, shard);
     mg_tensor *logits = mg_lm_head_logits(x, weight, SELF->grad_scale);
     return logits && !tp.group ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : logits;
 }
@@ -72,6 +72,7 @@ static PyMemberDef members[] = {
     MG_TP_MEMBERS,
     MG_VALUE_MEMBER(vocabulary_layer, size, T_LONG),
     MG_VALUE_MEMBER(vocabulary_layer, grad_scale, T_FLOAT),
+    MG_VALUE_MEMBER(vocabulary_layer, softcap, T_FLOAT), /* of the logits in the LM head's loss */
     MG_VALUE_MEMBER(vocabulary_layer, recomputes, T_BOOL),
     {0},
 };

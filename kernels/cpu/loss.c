@@ -1,11 +1,21 @@
 /* Cross-entropy over rows of logits. */
 #include "cpu.h"
+#include "kernels/softcap.h"
+
+static const float *capped(const float *x, int64_t n, float softcap, float *out) {
+#pragma omp simd
+    for (int64_t i = 0; i < n; i++)
+        out[i] = mg_softcap(x[i], softcap).value;
+    return out;
+}
 
 static void forward_task(const void *context, int64_t task, float *buffer) {
     const mg_loss_args *a = context;
     const int64_t rows = rows_per_task(a->cols), n = a->vocab_size;
     for (int64_t row = task * rows; row < mg_min((task + 1) * rows, a->rows); row++) {
         const float *x = to_fp32(a->dtype, at(a->dtype, a->logits, row * a->cols), n, buffer);
+        if (a->softcap != 0)
+            x = capped(x, n, a->softcap, buffer);
         const float top = max_of(x, n);
         float sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -16,6 +26,26 @@ static void forward_task(const void *context, int64_t task, float *buffer) {
     }
 }
 
+static void to_gradient(float *x, int64_t n, int64_t label, float lse, float weight) {
+#pragma omp simd
+    for (int64_t i = 0; i < n; i++)
+        x[i] = weight * mg_exp(x[i] - lse);
+    if (label >= 0 && label < n)
+        x[label] -= weight;
+}
+
+static void to_capped_gradient(float *x, int64_t n, int64_t label, float lse, float weight, float softcap) {
+    const bool has_label = label >= 0 && label < n;
+    const float label_slope = has_label ? mg_softcap(x[label], softcap).slope : 0;
+#pragma omp simd
+    for (int64_t i = 0; i < n; i++) {
+        const mg_activated logit = mg_softcap(x[i], softcap);
+        x[i] = weight * mg_exp(logit.value - lse) * logit.slope;
+    }
+    if (has_label)
+        x[label] -= weight * label_slope;
+}
+
 static void backward_task(const void *context, int64_t task, float *buffer) {
     const mg_loss_args *a = context;
     const int64_t rows = rows_per_task(a->cols);
@@ -24,11 +54,10 @@ static void backward_task(const void *context, int64_t task, float *buffer) {
         const int64_t n = weight == 0 ? 0 : a->vocab_size;
         void *stored = at(a->dtype, a->logits, row * a->cols);
         float *x = (float *)to_fp32(a->dtype, stored, n, buffer);
-#pragma omp simd
-        for (int64_t i = 0; i < n; i++)
-            x[i] = weight * mg_exp(x[i] - lse);
-        if (a->labels[row] >= 0 && a->labels[row] < n)
-            x[a->labels[row]] -= weight;
+        if (a->softcap != 0)
+            to_capped_gradient(x, n, a->labels[row], lse, weight, a->softcap);
+        else
+            to_gradient(x, n, a->labels[row], lse, weight);
         memset(x + n, 0, (size_t)(a->cols - n) * sizeof(float));
         from_fp32(a->dtype, stored, x, a->cols);
     }

@@ -5,6 +5,8 @@
 
 #include "elementwise.cuh"
 
+#include "kernels/softcap.h"
+
 namespace {
 
 constexpr int UNROLL = 4;
@@ -14,15 +16,24 @@ constexpr int ROW_THREADS = 1024, SHORT_ROW = 1 << 16;
 
 DEVICE bool is_finite(float x) { return fabsf(x) <= FLT_MAX; }
 
+// What a logit counts as, and its slope.
+template <bool CAPPED> struct Cap {
+    float softcap;
+    DEVICE mg_activated operator()(float x) const { return CAPPED ? mg_softcap(x, softcap) : mg_activated{x, 1.f}; }
+};
+
 // The sum of exp(x - row_max) over the values so far. row_max stays finite, so a logit of -inf adds 0 and not NaN.
 struct OnlineSoftmax {
     float row_max = -FLT_MAX, sum = 0;
 
-    template <class T, int N> DEVICE void add(const Pack<T, N> &x) {
+    template <class T, int N, bool CAPPED> DEVICE void add(const Pack<T, N> &logits, Cap<CAPPED> cap) {
         const float before = row_max;
+        float x[N];
 #pragma unroll
-        for (int i = 0; i < N; i++)
+        for (int i = 0; i < N; i++) {
+            x[i] = cap(logits[i]).value;
             row_max = fmaxf(row_max, x[i]);
+        }
         sum *= mg_exp(before - row_max);
 #pragma unroll
         for (int i = 0; i < N; i++)
@@ -31,8 +42,9 @@ struct OnlineSoftmax {
 };
 
 // Overwrites UNROLL packs of a row with their gradient. They start at column `first`, a block's width apart.
-template <class T, int N>
-DEVICE void write_gradient(T *logits, int first, int cols, int vocab_size, int label, float lse, float weight) {
+template <class T, int N, bool CAPPED>
+DEVICE void write_gradient(T *logits, int first, int cols, int vocab_size, int label, float lse, float weight,
+                           Cap<CAPPED> cap) {
     const int step = blockDim.x * N;
     Pack<T, N> x[UNROLL] = {};
 #pragma unroll
@@ -44,20 +56,24 @@ DEVICE void write_gradient(T *logits, int first, int cols, int vocab_size, int l
         const int column = first + k * step;
         float grad[N];
 #pragma unroll
-        for (int i = 0; i < N; i++)
-            grad[i] = column + i < vocab_size ? weight * (mg_exp(x[k][i] - lse) - float(column + i == label)) : 0.f;
+        for (int i = 0; i < N; i++) {
+            const mg_activated logit = cap(x[k][i]);
+            const float factor = CAPPED ? weight * logit.slope : weight;
+            grad[i] = column + i < vocab_size ? factor * (mg_exp(logit.value - lse) - float(column + i == label)) : 0.f;
+        }
         if (column < cols)
             store<T>(logits, column, grad);
     }
 }
 
-template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss_forward(mg_loss_args a) {
+template <class T, int N, bool CAPPED> __global__ void __launch_bounds__(ROW_THREADS, 1) loss_forward(mg_loss_args a) {
+    const Cap<CAPPED> cap = {a.softcap};
     const int64_t row = blockIdx.x;
     T *logits = static_cast<T *>(a.logits) + row * a.cols;
     const int vocab_size = int(a.vocab_size), vector_end = vocab_size / N * N, step = blockDim.x * N,
               label = a.labels[row];
     const bool has_label = threadIdx.x == 0 && label >= 0 && label < vocab_size;
-    const float target_logit = has_label ? float(logits[label]) : 0.f;
+    const float target_logit = has_label ? cap(float(logits[label])).value : 0.f;
     OnlineSoftmax softmax;
     for (int first = threadIdx.x * N; first < vector_end; first += UNROLL * step) {
         Pack<T, N> x[UNROLL] = {};
@@ -68,10 +84,10 @@ template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss
 #pragma unroll
         for (int k = 0; k < UNROLL; k++)
             if (first + k * step < vector_end)
-                softmax.add(x[k]);
+                softmax.add(x[k], cap);
     }
     if (vector_end + int(threadIdx.x) < vocab_size)
-        softmax.add(load<T, 1>(logits, vector_end + threadIdx.x));
+        softmax.add(load<T, 1>(logits, vector_end + threadIdx.x), cap);
     const float row_max = block_reduce(softmax.row_max, Max()),
                 sum = block_reduce(softmax.sum * mg_exp(softmax.row_max - row_max), Sum());
     const float lse = row_max + logf(sum);
@@ -85,16 +101,19 @@ template <class T, int N> __global__ void __launch_bounds__(ROW_THREADS, 1) loss
     const int cols = int(a.cols), tile = UNROLL * step;
     for (int first = (cols - 1) / tile * tile; first >= 0;
          first -= tile) // in reverse: the end is the likeliest to be cached
-        write_gradient<T, N>(logits, first + threadIdx.x * N, cols, is_finite(lse) ? vocab_size : 0, label, lse, 1.f);
+        write_gradient<T, N>(logits, first + threadIdx.x * N, cols, is_finite(lse) ? vocab_size : 0, label, lse, 1.f,
+                             cap);
 }
 
 // A row is `tiles` blocks wide.
-template <class T, int N> __global__ void __launch_bounds__(THREADS) loss_backward(mg_loss_args a, unsigned tiles) {
+template <class T, int N, bool CAPPED>
+__global__ void __launch_bounds__(THREADS) loss_backward(mg_loss_args a, unsigned tiles) {
     const int64_t row = blockIdx.x / tiles;
     const int first = (blockIdx.x % tiles * UNROLL * blockDim.x + threadIdx.x) * N;
     const float weight = a.weights[row];
     write_gradient<T, N>(static_cast<T *>(a.logits) + row * a.cols, first, int(a.cols),
-                         weight == 0 ? 0 : int(a.vocab_size), a.labels[row], a.lse[row], weight);
+                         weight == 0 ? 0 : int(a.vocab_size), a.labels[row], a.lse[row], weight,
+                         Cap<CAPPED>{a.softcap});
 }
 
 template <int N> __global__ void __launch_bounds__(THREADS) scale_rows(mg_scale_rows_args a) {
@@ -122,14 +141,18 @@ template <class Body> int dispatch(const mg_loss_args &a, int max_threads, Body 
 
 int cuda_loss_forward(const mg_loss_args *a) {
     return dispatch(*a, a->cols <= SHORT_ROW ? ROW_THREADS / 2 : ROW_THREADS, [&](auto type, auto width, int threads) {
-        return launch("loss_forward", loss_forward<decltype(type), width>, a->rows, threads, 0, *a);
+        using T = decltype(type);
+        const auto kernel = a->softcap ? loss_forward<T, width, true> : loss_forward<T, width, false>;
+        return launch("loss_forward", kernel, a->rows, threads, 0, *a);
     });
 }
 
 int cuda_loss_backward(const mg_loss_args *a) {
     return dispatch(*a, THREADS, [&](auto type, auto width, int threads) {
         const unsigned tiles = mg_ceil_div(a->cols, UNROLL * width * threads);
-        return launch("loss_backward", loss_backward<decltype(type), width>, a->rows * tiles, threads, 0, *a, tiles);
+        using T = decltype(type);
+        const auto kernel = a->softcap ? loss_backward<T, width, true> : loss_backward<T, width, false>;
+        return launch("loss_backward", kernel, a->rows * tiles, threads, 0, *a, tiles);
     });
 }
 

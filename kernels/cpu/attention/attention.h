@@ -4,6 +4,7 @@
 #include <float.h>
 
 #include "kernels/cpu/gemm/gemm.h"
+#include "kernels/softcap.h"
 
 enum { KEYS = 256, SCORE_STEP = KEYS + LINE_FLOATS }; /* rows of scores, spaced to fall in different cache sets */
 
@@ -99,6 +100,12 @@ MG_INLINE void multiply_rows(float *row, const float *factors, span s) {
 #pragma omp simd
     for (int64_t j = s.lo; j < s.hi; j++)
         row[j] *= factors[j];
+}
+
+MG_INLINE void cap_scores(float *row, span s, float softcap) {
+#pragma omp simd
+    for (int64_t j = s.lo; j < s.hi; j++)
+        row[j] = mg_softcap(row[j], softcap).value;
 }
 
 /* The state of an online softmax, which takes its scores a block at a time. */

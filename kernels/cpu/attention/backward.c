@@ -78,6 +78,15 @@ static void accumulate_keys(task_state *w, int64_t query, int64_t rows, span all
     store_tile(a->dtype, (void *)result.data, result.stride, dq, ended, d);
 }
 
+static void cap_scores_with_slopes(float *row, span s, float softcap, float *slopes) {
+#pragma omp simd
+    for (int64_t j = s.lo; j < s.hi; j++) {
+        const mg_activated capped = mg_softcap(row[j], softcap);
+        row[j] = capped.value;
+        slopes[j] = capped.slope;
+    }
+}
+
 static void backward_strip(task_state *w, int64_t query, int64_t rows, int64_t next_rows, float *p, float *ds) {
     const mg_attention_args *a = w->args;
     const int32_t *lo = a->ranges.lo + query, *hi = a->ranges.hi + query;
@@ -90,7 +99,9 @@ static void backward_strip(task_state *w, int64_t query, int64_t rows, int64_t n
         compute_scores(tokens, all, read_lines(&x, x.k, w->strip), rows, i ? 1 : a->scale, i ? ds : p,
                        region_of(&next));
     }
-    float factors[STRIP][KEYS];
+    float factors[STRIP][KEYS], slopes[STRIP][KEYS];
+    for (int64_t i = 0; a->softcap != 0 && i < rows; i++)
+        cap_scores_with_slopes(p + i * SCORE_STEP, span_of(&w->keys, lo + i, hi + i, 1), a->softcap, slopes[i]);
     for (int64_t i = 0; a->dropout.threshold && i < rows; i++) {
         const span visible = span_of(&w->keys, lo + i, hi + i, 1);
         dropout_factors(a, w->columns, visible, query + i, w->head, factors[i]);
@@ -103,6 +114,8 @@ static void backward_strip(task_state *w, int64_t query, int64_t rows, int64_t n
     for (int64_t i = 0; i < rows; i++) {
         if (a->dropout.threshold)
             multiply_rows(p + i * SCORE_STEP, factors[i], span_of(&w->keys, lo + i, hi + i, 1));
+        if (a->softcap != 0)
+            multiply_rows(ds + i * SCORE_STEP, slopes[i], span_of(&w->keys, lo + i, hi + i, 1));
         clear_margins(p + i * SCORE_STEP, wide);
         clear_margins(ds + i * SCORE_STEP, wide);
     }

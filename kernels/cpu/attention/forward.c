@@ -73,6 +73,8 @@ static void attend_strip(query_tile *t, int64_t row, int64_t rows) {
     const words q = {t->q_rows.data + row * t->q_rows.line, t->q_rows.line, 1};
     float *out = t->out + row * d_v;
     compute_scores(&t->keys, all, q, rows, a->scale, scores, region_of(&next));
+    for (int64_t i = 0; a->softcap != 0 && i < rows; i++)
+        cap_scores(scores + i * SCORE_STEP, padded(all), a->softcap);
     for (int64_t i = 0; i < rows; i += SOFTMAX_ROWS) {
         prefetch_block(i ? &t->values : &t->keys, all.hi);
         softmax_rows(a, &t->keys, query + i, rows - i, padded(all), scores + i * SCORE_STEP, t->softmaxes + row + i,
@@ -181,6 +183,8 @@ static void decode(const mg_attention_args *a, int64_t query, int first_head, fl
             const operand some = part_of(&keys, first + j, KEYS_PER_DOT, 0, d);
             dot_keys(a, q, &some, workspace, scores + j);
         }
+        for (int64_t head = 0; a->softcap != 0 && head < heads; head++)
+            cap_scores(scores + head * BLOCK, (span){0, part.lines}, a->softcap);
         for (int64_t head = 0; head < heads; head++)
             softmax_row(softmaxes + head, scores + head * BLOCK, part.lines, out + head * d_v, d_v);
         const words v = read_lines(&part, d_v, workspace);

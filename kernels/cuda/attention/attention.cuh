@@ -46,6 +46,15 @@ template <int Width, int... Wider, class Body> int with_head(const Args &a, Body
     return a.dtype == MG_BF16 ? body(bf16(), width) : body(fp16(), width);
 }
 
+// Returns body(T(), width, capped). Soft-capping has kernels of its own, for fewer widths, so it costs the others
+// nothing.
+template <int... Widths, class Body> int with_head_and_cap(const Args &a, Body body) {
+    if (a.softcap)
+        return with_head<64, 128, MAX_TILED_HEAD>(
+            a, [&](auto type, auto width) { return body(type, width, std::true_type()); });
+    return with_head<Widths...>(a, [&](auto type, auto width) { return body(type, width, std::false_type()); });
+}
+
 HOST_DEVICE int head_count(const Args &a) { return a.groups * a.heads_per_group; }
 
 // The view of a contiguous array [tokens, heads, v_size], such as the output.

@@ -59,7 +59,8 @@ template <class T, int D> struct Shared {
     KeyStages<T, D, KEYS> keys;
 };
 
-template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(const Args a, const Splits splits) {
+template <class T, int D, bool CAPPED>
+__global__ void __launch_bounds__(WARP) attend_split(const Args a, const Splits splits) {
     auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
     const Split split(a, splits);
     const int first = split.first, end = split.end;
@@ -73,8 +74,9 @@ template <class T, int D> __global__ void __launch_bounds__(WARP) attend_split(c
     shared.keys.template for_each<WARP>(a, nullptr, split.group, first, end, [&](int key, auto *k, auto *v, auto) {
         float scores[1][KEYS / 2] = {};
         warp_gemm_nt(scores, shared.q, k);
+        cap_scores<CAPPED>(a, scores[0]);
         mask.apply(scores[0], key);
-        softmax.update(scores[0], a.scale * LOG2_E);
+        softmax.update(scores[0], base_2_scale<CAPPED>(a));
         scale_rows(out[0], softmax.rescale);
         warp_gemm(out, scores, v);
     });
@@ -234,9 +236,9 @@ extern "C" int cuda_append_kv(const mg_append_kv_args *a) {
 }
 
 int decode(const Args &a) {
-    return with_head<64, 128, LATENT_QK, MAX_TILED_HEAD>(a, [&](auto type, auto width) {
+    return with_head_and_cap<64, 128, LATENT_QK, MAX_TILED_HEAD>(a, [&](auto type, auto width, auto capped) {
         using T = decltype(type);
-        return run_splits<T>(a, SPLIT, attend_split<T, width>, WARP, sizeof(Shared<T, width>));
+        return run_splits<T>(a, SPLIT, attend_split<T, width, capped>, WARP, sizeof(Shared<T, width>));
     });
 }
 

@@ -72,7 +72,7 @@ Kernel select_kernel(const Args &a) {
     if (limit <= PLAIN || !can_use_tensor_cores(a))
         return std::min(limit, PLAIN);
     if (!is_tiled_head(a.qk_size, a.v_size))
-        return is_wide_latent_cache(a) ? DECODE_LATENTS : PLAIN;
+        return is_wide_latent_cache(a) && !a.softcap ? DECODE_LATENTS : PLAIN;
     if (is_decoding(a))
         return DECODE;
     if (limit == MMA || !is_sm90() || !is_hopper_head(a.qk_size, a.v_size))

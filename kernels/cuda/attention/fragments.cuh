@@ -34,6 +34,36 @@ struct Mask {
     }
 };
 
+// Soft-capping, before the mask. It replaces each score by a tanh, whose scale is then the cap itself.
+template <bool CAPPED, int R> DEVICE void cap_scores(const Args &a, float (&scores)[R]) {
+    if constexpr (CAPPED) {
+        const float factor = __fdividef(a.scale, a.softcap);
+#pragma unroll
+        for (int i = 0; i < R; i++)
+            scores[i] = ptx::tanh_approx(factor * scores[i]);
+    }
+}
+// The scores' scale, for a softmax in base 2.
+template <bool CAPPED> DEVICE float base_2_scale(const Args &a) { return (CAPPED ? a.softcap : a.scale) * LOG2_E; }
+
+// cap_scores for the backward pass, which takes a score's gradient back through the tanh.
+template <int R, bool CAPPED> struct CapSlopes {
+    float slopes[R];
+
+    DEVICE CapSlopes(const Args &a, float (&scores)[R]) {
+        cap_scores<true>(a, scores);
+#pragma unroll
+        for (int i = 0; i < R; i++)
+            slopes[i] = fmaf(-scores[i], scores[i], 1);
+    }
+    DEVICE float times(int i, float gradient) const { return slopes[i] * gradient; }
+};
+template <int R> struct CapSlopes<R, false> {
+    CapSlopes() = default;
+    DEVICE CapSlopes(const Args &, float (&)[R]) {}
+    DEVICE float times(int, float gradient) const { return gradient; }
+};
+
 // The online softmax of a lane's two rows, in base 2.
 struct OnlineSoftmax {
     float row_max[2] = {-1e30f, -1e30f}; // finite, so that a row which has seen no key yet makes no NaN
@@ -89,19 +119,20 @@ struct QueryRows {
                 {{stats.dropout_key[at], stats.dropout_key[at + 8]}}};
     }
 
-    template <int R> DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R]) const {
+    template <bool CAPPED = false, int R> DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R]) const {
 #pragma unroll
         for (int i = 0; i < R; i++)
-            scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -lse[row_of(i)]));
+            scores[i] = ptx::ex2_approx(fmaf(scores[i], base_2_scale<CAPPED>(a), -lse[row_of(i)]));
     }
 
     // Replaces dp by the gradient of the scaled scores.
-    template <int R>
-    DEVICE void score_gradients(const Args &a, const float (&p)[R], float (&dp)[R], const ColumnKeys *columns) const {
+    template <int R, bool CAPPED = false>
+    DEVICE void score_gradients(const Args &a, const float (&p)[R], float (&dp)[R], const ColumnKeys *columns,
+                                const CapSlopes<R, CAPPED> &cap = {}) const {
         dropout.drop(a, dp, columns);
 #pragma unroll
         for (int i = 0; i < R; i++)
-            dp[i] = p[i] * fmaf(dp[i], dropout_scale(a), -delta[row_of(i)]);
+            dp[i] = cap.times(i, p[i] * fmaf(dp[i], dropout_scale(a), -delta[row_of(i)]));
     }
 };
 
@@ -113,12 +144,12 @@ struct QueryRows {
 
 // Replaces scores by probabilities, and marks the dropped ones by negating them. It does not need dp, so it can overlap
 // the GEMM that computes dp.
-template <int R>
+template <bool CAPPED = false, int R>
 DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const QueryStats *stats,
                                     const KeyDropout &dropout) {
 #pragma unroll
     for (int i = 0; i < R; i++)
-        scores[i] = ptx::ex2_approx(fmaf(scores[i], a.scale * LOG2_E, -STAT(stats, lse, i)));
+        scores[i] = ptx::ex2_approx(fmaf(scores[i], base_2_scale<CAPPED>(a), -STAT(stats, lse, i)));
     if (!a.dropout.threshold)
         return;
     with_dropout_hash(a.dropout, [&](auto keeps) {
@@ -133,19 +164,21 @@ DEVICE void scores_to_probabilities(const Args &a, float (&scores)[R], const Que
 template <class T, int R> struct ScoreGradients {
     uint32_t kept[R / 8][4], d_scores[R / 8][4];
 
-    DEVICE ScoreGradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryStats *stats) {
+    template <bool CAPPED = false>
+    DEVICE ScoreGradients(const Args &a, float (&p)[R], float (&dp)[R], const QueryStats *stats,
+                          const CapSlopes<R, CAPPED> &cap = {}) {
         if (a.dropout.threshold) {
 #pragma unroll
             for (int i = 0; i < R; i++) {
                 const float keeps = fmaxf(p[i], 0);
-                dp[i] = keeps * a.dropout.scale * dp[i] - fabsf(p[i]) * STAT(stats, delta, i);
+                dp[i] = cap.times(i, keeps * a.dropout.scale * dp[i] - fabsf(p[i]) * STAT(stats, delta, i));
                 p[i] = keeps;
                 round_pair(p, dp, i);
             }
         } else {
 #pragma unroll
             for (int i = 0; i < R; i++) {
-                dp[i] = p[i] * (dp[i] - STAT(stats, delta, i));
+                dp[i] = cap.times(i, p[i] * (dp[i] - STAT(stats, delta, i)));
                 round_pair(p, dp, i);
             }
         }

@@ -381,6 +381,8 @@ template <class T, int D> int backward(const Args &a, int blocks) {
 } // namespace
 
 int hopper_backward(const Args &a, int blocks) {
+    if (a.softcap) // a consumer has no registers for the tanh's slopes
+        return mma_backward(a);
     if (!fits<128>(a)) // the dk and dv of the widest heads alone would take more than a consumer's registers
         return fits<LATENT_QK>(a) ? hopper_latent_backward(a, blocks) : mma_backward(a);
     Args fused = a;

@@ -87,7 +87,8 @@ int add_rotary(Args &a, Variant variant) {
     return 0;
 }
 
-// Compares the two kernels with the dtype, head sizes and dropout hash of `like`. Returns 1 if they agree.
+// Compares the two kernels with the dtype, head sizes, dropout hash and soft-capping of `like`. Returns 1 if they
+// agree.
 template <class T> int compare(const Args &like, Variant variant) {
     const int size = like.qk_size, heads = variant.heads;
     std::vector<int32_t> ranges(4 * TOKENS);
@@ -118,6 +119,7 @@ template <class T> int compare(const Args &like, Variant variant) {
               ranges_at(device_ranges),
               ranges_at(ranges.data()),
               dropout};
+    a.softcap = like.softcap ? 2 : 0; // near the scores' size, so that it changes them
     a.q = heads_from(a, data, 0);
     a.k = heads_from(a, data, heads);
     a.v = heads_from(a, data, heads + 1);
@@ -137,8 +139,9 @@ int compare_variants(const Args &like) {
 
 int hopper_passes_self_check(const Args &a) {
     enum Verdict : char { UNTRIED, PASSED, FAILED };
-    static Verdict verdicts[2][2][MAX_TILED_HEAD / PACK + 1][MAX_TILED_HEAD / PACK + 1];
-    Verdict &verdict = verdicts[a.dropout.legacy_mask][a.dtype == MG_BF16][a.qk_size / PACK][a.v_size / PACK];
+    static Verdict verdicts[2][2][2][MAX_TILED_HEAD / PACK + 1][MAX_TILED_HEAD / PACK + 1];
+    Verdict &verdict =
+        verdicts[a.softcap != 0][a.dropout.legacy_mask][a.dtype == MG_BF16][a.qk_size / PACK][a.v_size / PACK];
     if (verdict == UNTRIED) {
         if (cuda_synchronize() < 0) // so that an earlier kernel's fault is not blamed on this check
             return -1;

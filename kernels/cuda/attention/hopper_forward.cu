@@ -82,7 +82,7 @@ DEVICE void pingpong_wait(int consumer) { ptx::barrier_sync(1 + consumer, CONSUM
 DEVICE void pingpong_signal(int consumer) { ptx::barrier_arrive(2 - consumer, CONSUMERS); }
 
 // `iter` is the pipeline iteration of the tile's first step.
-template <class T, int D>
+template <bool CAPPED, class T, int D>
 DEVICE void attend(const Args &a, Shared<T, D> &shared, const WorkTile work, int warp, unsigned tile_iter,
                    unsigned iter) {
     constexpr int KEYS = Shared<T, D>::KEYS;
@@ -103,8 +103,9 @@ DEVICE void attend(const Args &a, Shared<T, D> &shared, const WorkTile work, int
         shared.k_pipeline.consumer_release(iter + step);
         if (step + 1 == work.steps)
             shared.q_pipeline.consumer_release(tile_iter);
+        cap_scores<CAPPED>(a, scores);
         mask.apply(scores, work.first_streamed + step * KEYS);
-        softmax.update(scores, a.scale * LOG2_E);
+        softmax.update(scores, base_2_scale<CAPPED>(a));
         dropout.drop(a, scores, shared.columns[(iter + step) % (2 * STAGES)]);
     };
 
@@ -133,7 +134,7 @@ DEVICE void attend(const Args &a, Shared<T, D> &shared, const WorkTile work, int
     epilogue<T>(a, out, softmax, work.head, first);
 }
 
-template <class T, int D> DEVICE void consume(const Args &a, Shared<T, D> &shared, int warp) {
+template <bool CAPPED, class T, int D> DEVICE void consume(const Args &a, Shared<T, D> &shared, int warp) {
     if (warp / 4 == 1)
         pingpong_signal(1);
     for (unsigned tile_iter = 0, iter = 0;; tile_iter++) {
@@ -141,7 +142,7 @@ template <class T, int D> DEVICE void consume(const Args &a, Shared<T, D> &share
         const WorkTile work = shared.work;
         if (!work.steps)
             break;
-        attend(a, shared, work, warp, tile_iter, iter);
+        attend<CAPPED>(a, shared, work, warp, tile_iter, iter);
         iter += work.steps;
     }
     if (warp / 4 == 0)
@@ -150,7 +151,7 @@ template <class T, int D> DEVICE void consume(const Args &a, Shared<T, D> &share
 
 #endif
 
-template <class T, int D>
+template <class T, int D, bool CAPPED>
 __global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_attention(const __grid_constant__ Params params) {
 #ifdef MG_HOPPER_CODE
     auto &shared = *ptx::dynamic_smem<Shared<T, D>>();
@@ -168,7 +169,7 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1) hopper_attention(const __gr
             produce(params, shared);
     } else {
         ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();
-        consume(params.a, shared, warp - 4);
+        consume<CAPPED>(params.a, shared, warp - 4);
     }
 #endif
 }
@@ -179,15 +180,15 @@ int hopper_forward(const Args &a, int blocks) {
     Params params = {{}, {}, {}, a, TileOrder::by_heads(a, head_count(a), QUERIES), zeroed_counters(1)};
     if (!params.tile_counter || hash_columns(a, &params.columns) < 0)
         return -1;
-    return with_head<64, 128, LATENT_QK, MAX_TILED_HEAD>(a, [&](auto type, auto width) {
+    return with_head_and_cap<64, 128, LATENT_QK, MAX_TILED_HEAD>(a, [&](auto type, auto width, auto capped) {
         using T = decltype(type);
         constexpr int KEYS = Shared<T, width>::KEYS;
         if (map_heads(&params.q, a, a.q, a.heads_per_group, a.qk_size, a.queries, QUERIES) < 0 ||
             map_heads(&params.k, a, a.k, 1, a.qk_size, a.keys, KEYS) < 0 ||
             map_heads(&params.v, a, a.v, 1, a.v_size, a.keys, KEYS) < 0)
             return LAUNCH_REJECTED;
-        return launch_hopper("Hopper attention", hopper_attention<T, width>, std::min(blocks, params.order.count()),
-                             sizeof(Shared<T, width>), params);
+        return launch_hopper("Hopper attention", hopper_attention<T, width, capped>,
+                             std::min(blocks, params.order.count()), sizeof(Shared<T, width>), params);
     });
 }
 

@@ -4,9 +4,9 @@
 
 namespace attention {
 
-// Returns body(T(), D): the kernels work on heads padded with zeros to D channels.
+// Returns body(T(), D, capped): the kernels work on heads padded with zeros to D channels.
 template <class Body> int with_mma_head(const Args &a, Body body) {
-    return with_head<32, 64, 80, 96, 128, LATENT_QK, MAX_TILED_HEAD>(a, body);
+    return with_head_and_cap<32, 64, 80, 96, 128, LATENT_QK, MAX_TILED_HEAD>(a, body);
 }
 
 // Calls compute(step, stage) for each step, while the asynchronous copies that copy(step, stage) starts for the next

@@ -21,7 +21,7 @@ template <class T, int D> struct QueryShared {
     KeyStages<T, D, STREAMED_KEYS<D>> keys;
 };
 
-template <class T, int D>
+template <class T, int D, bool CAPPED>
 __global__ void __launch_bounds__(THREADS)
     mma_query_gradients(const Args a, const TileOrder order, const StatsBuffer stats, const ColumnKeys *all_columns) {
     constexpr int KEYS = STREAMED_KEYS<D>;
@@ -40,9 +40,10 @@ __global__ void __launch_bounds__(THREADS)
         float scores[1][KEYS / 2] = {}, dp[1][KEYS / 2] = {};
         warp_gemm_nt(scores, shared.q + row, k);
         warp_gemm_nt(dp, shared.d_out + row, v);
+        const CapSlopes<KEYS / 2, CAPPED> cap(a, scores[0]);
         mask.apply(scores[0], key);
-        rows.scores_to_probabilities(a, scores[0]);
-        rows.score_gradients(a, scores[0], dp[0], columns);
+        rows.scores_to_probabilities<CAPPED>(a, scores[0]);
+        rows.score_gradients(a, scores[0], dp[0], columns, cap);
         warp_gemm(dq, dp, k);
     };
     shared.keys.template for_each<THREADS>(a, all_columns, head / a.heads_per_group, a.ranges.lo[first],
@@ -56,8 +57,8 @@ template <class T, int D> struct KeyShared : Staged<QueryStats, STREAMED<D> / Qu
 };
 
 // Without a minimum (0), ptxas gives heads of 64 a few registers too many for three blocks on an SM.
-template <class T, int D>
-__global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
+template <class T, int D, bool CAPPED>
+__global__ void __launch_bounds__(THREADS, D == 64 && !CAPPED ? 3 : 0)
     mma_key_gradients(const Args a, const TileOrder order, const StatsBuffer stats) {
     constexpr int QUERIES = STREAMED<D>, KEYS = OWNED_KEYS<D>;
     auto &shared = *ptx::dynamic_smem<KeyShared<T, D>>();
@@ -97,9 +98,10 @@ __global__ void __launch_bounds__(THREADS, D == 64 ? 3 : 0)
         float p[1][QUERIES / 2] = {}, dp[1][QUERIES / 2] = {};
         warp_gemm_nt(p, shared.k + row, shared.q[stage]);
         warp_gemm_nt(dp, shared.v + row, shared.d_out[stage]);
+        const CapSlopes<QUERIES / 2, CAPPED> cap(a, p[0]);
         mask.apply(p[0], query);
-        scores_to_probabilities(a, p[0], tile_stats, dropout);
-        const ScoreGradients<T, QUERIES / 2> operands(a, p[0], dp[0], tile_stats);
+        scores_to_probabilities<CAPPED>(a, p[0], tile_stats, dropout);
+        const ScoreGradients<T, QUERIES / 2> operands(a, p[0], dp[0], tile_stats, cap);
         warp_gemm(dv, &operands.kept, shared.d_out[stage], channel);
         warp_gemm(dk, &operands.d_scores, shared.q[stage], channel);
     });
@@ -114,13 +116,15 @@ int mma_backward(const Args &a) {
     const StatsBuffer stats = preprocess_backward(a);
     const TileOrder queries = TileOrder::by_heads(a, head_count(a), OWNED);
     const ColumnKeys *columns;
-    return !stats.data || hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
+    if (!stats.data || hash_columns(a, &columns) < 0)
+        return -1;
+    return with_mma_head(a, [&](auto type, auto width, auto capped) {
         using T = decltype(type);
         const TileOrder keys = TileOrder::keys_by_heads(a, a.groups, OWNED_KEYS<width>);
-        if (launch("attention's dq", mma_query_gradients<T, width>, queries.count(), THREADS,
+        if (launch("attention's dq", mma_query_gradients<T, width, capped>, queries.count(), THREADS,
                    sizeof(QueryShared<T, width>), a, queries, stats, columns) < 0)
             return -1;
-        if (launch("attention's dk and dv", mma_key_gradients<T, width>, keys.count(), THREADS,
+        if (launch("attention's dk and dv", mma_key_gradients<T, width, capped>, keys.count(), THREADS,
                    sizeof(KeyShared<T, width>), a, keys, stats) < 0)
             return -1;
         return rotary_backward(a);

@@ -31,7 +31,7 @@ template <class T, int D> struct Shared {
     }
 };
 
-template <class T, int D>
+template <class T, int D, bool CAPPED>
 __global__ void __launch_bounds__(THREADS)
     mma_attention(const Args a, const TileOrder order, const ColumnKeys *all_columns) {
     constexpr int KEYS = Shared<T, D>::KEYS, QUERIES = Shared<T, D>::QUERIES, M = Shared<T, D>::M;
@@ -58,8 +58,9 @@ __global__ void __launch_bounds__(THREADS)
         warp_gemm_nt(scores, shared.q + row, k);
 #pragma unroll
         for (int m = 0; m < M; m++) {
+            cap_scores<CAPPED>(a, scores[m]);
             shared.mask(row + 16 * m).apply(scores[m], key);
-            softmax[m].update(scores[m], a.scale * LOG2_E);
+            softmax[m].update(scores[m], base_2_scale<CAPPED>(a));
             scale_rows(out[m], softmax[m].rescale);
             if (a.dropout.threshold)
                 shared.dropout(row + 16 * m).drop(a, scores[m], columns);
@@ -77,11 +78,11 @@ __global__ void __launch_bounds__(THREADS)
 
 int mma_forward(const Args &a) {
     const ColumnKeys *columns;
-    return hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width) {
+    return hash_columns(a, &columns) < 0 ? -1 : with_mma_head(a, [&](auto type, auto width, auto capped) {
         using T = decltype(type);
         const TileOrder order = TileOrder::by_heads(a, head_count(a), Shared<T, width>::QUERIES);
-        return launch("attention", mma_attention<T, width>, order.count(), THREADS, sizeof(Shared<T, width>), a, order,
-                      columns);
+        return launch("attention", mma_attention<T, width, capped>, order.count(), THREADS, sizeof(Shared<T, width>), a,
+                      order, columns);
     });
 }
 

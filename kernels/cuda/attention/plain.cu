@@ -3,6 +3,8 @@
 // compute the weights, and then the channels, to sum the weighted vectors.
 #include "attention.cuh"
 
+#include "kernels/softcap.h"
+
 namespace attention {
 namespace {
 
@@ -13,6 +15,11 @@ template <class T> DEVICE float dot(const T *x, const T *y, int size) {
     for (int c = 0; c < size; c++)
         sum += float(x[c]) * float(y[c]);
     return sum;
+}
+
+// The score as the softmax takes it, and its slope in the scaled score.
+DEVICE mg_activated scaled_score(const Args &a, float score) {
+    return a.softcap ? mg_softcap(a.scale * score, a.softcap) : mg_activated{a.scale * score, 1};
 }
 
 DEVICE float dropout_factor(const Args &a, int query, int head, int key) {
@@ -63,7 +70,7 @@ template <class T> __global__ void __launch_bounds__(WARP) plain_attention(const
         const int count = min(CHUNK, end - first);
         const float old_max = row_max;
         for (int j = threadIdx.x; j < count; j += WARP) {
-            out.weights[j] = a.scale * dot(q, k[first + j], a.qk_size);
+            out.weights[j] = scaled_score(a, dot(q, k[first + j], a.qk_size)).value;
             row_max = fmaxf(row_max, out.weights[j]);
         }
         row_max = warp_reduce(row_max, Max());
@@ -90,8 +97,13 @@ template <class T> DEVICE ScoreGradient score_gradient(const Args &a, int query,
     const int group = head / a.heads_per_group;
     const float score = dot(query_head<T>(a, a.q, head)[query], key_head<T>(a.k, group)[key], a.qk_size);
     const float dp = dot(query_head<T>(a, dense(a, a.d_out), head)[query], key_head<T>(a.v, group)[key], a.v_size);
-    const float p = expf(a.scale * score - a.lse[head * a.queries + query]);
-    const float factor = dropout_factor(a, query, head, key);
+    const float lse = a.lse[head * a.queries + query], factor = dropout_factor(a, query, head, key);
+    if (a.softcap) {
+        const mg_activated capped = scaled_score(a, score);
+        const float p = expf(capped.value - lse);
+        return {p * factor, p * (dp * factor - delta) * capped.slope};
+    }
+    const float p = expf(a.scale * score - lse);
     return {p * factor, p * (dp * factor - delta)};
 }
 
