@@ -151,7 +151,7 @@ static mg_tensor *last_slots(mg_tensor *ranges, int64_t slots) {
 static int apply_window(mg_batch *batch, const mg_batch *source, int window) {
     if (window < 0 || window == INT32_MAX)
         return mg_refuse(MG_EVALUE, "the sliding window is %d, expected 0 to 2^31 - 2", window);
-    if (mg_window_batch(batch, source, window) < 0)
+    if (mg_expect_whole_batch("a layer's window", source) < 0 || mg_window_batch(batch, source, window) < 0)
         return -1;
     if (!source->attends_to_cache)
         return 0;

@@ -46,6 +46,16 @@ static PyObject *embedding_forward(PyObject *self, PyObject *args) {
     return PyArg_ParseTuple(args, "O|s", &ids, &what) ? MG_TENSOR_RESULT(look_up(self, ids, what)) : NULL;
 }
 
+/* softcap * tanh(logits / softcap), computed in fp32. */
+static mg_tensor *cap_logits(mg_tensor *logits, float softcap) {
+    if (!logits || softcap == 0)
+        return logits;
+    if (mg_check_softcap("head", softcap) < 0)
+        return NULL;
+    mg_tensor *scaled = MG_MAP(MG_MUL, MG_T(mg_cast(logits, MG_F32)), MG_F(1 / (double)softcap));
+    return mg_cast(MG_MAP(MG_MUL, MG_T(MG_MAP(MG_TANH, MG_T(scaled))), MG_F(softcap)), logits->dtype);
+}
+
 static mg_tensor *run_lm_head(PyObject *self, mg_tensor *x, PyObject *labels, int64_t tokens) {
     mg_tensor_parallel tp;
     mg_vocab_range shard;
@@ -55,7 +65,7 @@ static mg_tensor *run_lm_head(PyObject *self, mg_tensor *x, PyObject *labels, in
     if (labels != Py_None)
         return mg_lm_head_loss_of_targets(x, (mg_lm_head){weight, SELF->grad_scale, SELF->recomputes, SELF->softcap},
                                           mg_py_as_tensor(labels), SELF->size, shard);
-    mg_tensor *logits = mg_lm_head_logits(x, weight, SELF->grad_scale);
+    mg_tensor *logits = cap_logits(mg_lm_head_logits(x, weight, SELF->grad_scale), SELF->softcap);
     return logits && !tp.group ? mg_narrow(logits, logits->shape.ndim - 1, 0, SELF->size) : logits;
 }
 
@@ -72,7 +82,7 @@ static PyMemberDef members[] = {
     MG_TP_MEMBERS,
     MG_VALUE_MEMBER(vocabulary_layer, size, T_LONG),
     MG_VALUE_MEMBER(vocabulary_layer, grad_scale, T_FLOAT),
-    MG_VALUE_MEMBER(vocabulary_layer, softcap, T_FLOAT), /* of the logits in the LM head's loss */
+    MG_VALUE_MEMBER(vocabulary_layer, softcap, T_FLOAT), /* of the LM head's logits */
     MG_VALUE_MEMBER(vocabulary_layer, recomputes, T_BOOL),
     {0},
 };

@@ -45,6 +45,7 @@ _NOT_COMPARED = (
 POSITION_SETTINGS = (
     *("rotary_base", "rotary_seq_len_interpolation_factor", "rope_scaling_factor", "rope_original_length"),
     *("rope_low_frequency_factor", "rope_high_frequency_factor", "window_size", *YARN_SETTINGS),
+    *("window_attn_skip_freq", "longrope_factors", "longrope_attention_factor"),
 )
 # How these are stored, where that is not their type in ModelConfig.
 _JSON_TYPES: dict[str, Any] = {

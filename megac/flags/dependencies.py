@@ -130,6 +130,8 @@ def _ignored_if_unmet(args: Namespace) -> Iterator[Dependency]:
     yield Dependency("position_embedding_type use_rotary_position_embeddings", is_used, "attention layers")
     is_latent, scales = config.multi_latent_attention, config.rotary_scaling_factor != 1
     yield Dependency(" ".join(mla.SETTINGS), is_latent, "--multi-latent-attention")
+    yield Dependency("no_rope_freq", config.has_rope, "--position-embedding-type rope")
+    yield Dependency("window_attn_skip_freq", config.window_size is not None, "--window-size")
     yield Dependency("kv_channels", not is_latent, "ordinary attention")
     yield Dependency("mla_norm_epsilon", config.qk_layernorm, "--qk-layernorm")
     yield Dependency(f"{_YARN} yarn_attention_factor", config.has_yarn, "YaRN")

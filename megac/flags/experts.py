@@ -1,47 +1,17 @@
 """The flags of mixture-of-experts layers and their routers."""
 
-import ast
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from megac.errors import InputError
+from megac.flags.layer_freq import layer_freq
 from megac.flags.types import FlagGroup, finite_float, fraction, nonneg_float, nonneg_int, pos_float, pos_int
 from megac.model.config import BALANCE_LOSSES, DROP_POLICIES, SCORE_FUNCTIONS
 from megac.model.experts_spec import EXPERT_SETTINGS
-from megac.model.layer_spec import MAX_LAYERS
 
 # These are ignored in a dense model. With experts they would change the result or the weights' layout.
 _NOT_IMPLEMENTED = """--moe-enable-routing-replay --moe-expert-rank-capacity-factor --moe-mlp-glu-interleave-size
     --moe-shared-expert-glu-interleave-size --moe-token-dropping"""
-
-
-def _evaluate(node: ast.expr) -> int | list[int]:
-    """Evaluates sums and repetitions of lists of 0 and 1. Raises ValueError for anything else, or too long a list."""
-    if isinstance(node, ast.Constant) and type(node.value) is int:
-        return node.value
-    if isinstance(node, ast.List):
-        entries = [_evaluate(entry) for entry in node.elts]
-        if all(entry in (0, 1) for entry in entries):
-            return [int(entry == 1) for entry in entries]
-    if isinstance(node, ast.BinOp):
-        match _evaluate(node.left), node.op, _evaluate(node.right):
-            case list(left), ast.Add(), list(right) if len(left) + len(right) <= MAX_LAYERS:
-                return left + right
-            case (list(part), ast.Mult(), int(times)) | (int(times), ast.Mult(), list(part)):
-                if max(len(part), 1) * times <= MAX_LAYERS:
-                    return part * times
-    raise ValueError
-
-
-def _layer_freq(text: str) -> int | tuple[int, ...]:
-    try:
-        if value := _evaluate(ast.parse(text.strip(), mode="eval").body):
-            return value if isinstance(value, int) else tuple(value)
-    except (ValueError, SyntaxError, RecursionError, MemoryError):
-        pass
-    raise ArgumentTypeError(
-        f"got {text!r:.80}, expected a number above 0, or a 0 or 1 for each layer, as in ([0]*3+[1]*58)"
-    )
 
 
 def _boolean(text: str) -> bool:
@@ -55,7 +25,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--num-experts", nonneg_int, None, "the routed experts of an expert layer; 0 is a dense model")
     add.value("--moe-router-topk", pos_int, 2, "the experts that each token takes")
     add.value("--moe-ffn-hidden-size", pos_int, None, "an expert's intermediate size; --ffn-hidden-size")
-    add.value("--moe-layer-freq", _layer_freq, 1, "every Nth layer has experts; or a list, as in ([0]*3+[1]*58)")
+    add.value("--moe-layer-freq", layer_freq, 1, "every Nth layer has experts; or a list, as in ([0]*3+[1]*58)")
     add.value("--moe-shared-expert-intermediate-size", pos_int, None, "the width of an MLP that every token takes")
     add.switch("--moe-shared-expert-gate", "multiply the shared expert's output by a learned sigmoid gate")
     add.value("--moe-latent-size", pos_int, None, "the routed experts work at this size, between two projections")

@@ -11,9 +11,10 @@ from megac.core import dtypes
 from megac.errors import InputError
 from megac.flags import from_checkpoint
 from megac.flags.from_checkpoint import StartCheckpoint
+from megac.flags.layer_freq import layer_freq
 from megac.flags.types import FlagGroup, flag_name, fraction, mutually_exclusive, pos_float, pos_int, require
 from megac.glm import GLMTokenizer
-from megac.model import ModelConfig, mla
+from megac.model import ModelConfig, attention_settings, mla
 from megac.model.config import YARN_SETTINGS
 from megac.model.placement import PLACEMENT_SETTINGS
 from megac.nn.fp8 import FP8_SETTINGS
@@ -37,6 +38,8 @@ _COPIED_SETTINGS = (
     *("max_position_embeddings", "rotary_percent", "rotary_base", "rotary_interleaved", "padded_vocab_size"),
     *("rotary_seq_len_interpolation_factor", "make_vocab_size_divisible_by", "init_method_std"),
     *("embedding_init_method_std", "sandwich_norm", "multi_latent_attention", *mla.SETTINGS, *YARN_SETTINGS),
+    *("reordered_norm", "parallel_residual", "embedding_scale", "final_logit_softcapping"),
+    *attention_settings.SETTINGS,
 )
 
 
@@ -57,12 +60,21 @@ def add_flags(parser: ArgumentParser) -> None:
     add.switch("--group-query-attention", "grouped-query attention (GQA): several query heads share a KV head")
     add.value("--num-query-groups", pos_int, 1, "KV heads with --group-query-attention; 1 is multi-query attention")
     add.value("--window-size", _window, None, "sliding window attention: query i sees keys i - L to i", metavar="L,0")
+    add.value("--window-attn-skip-freq", layer_freq, None, "every Nth layer has no window; or a list, with 0 for none")
     add.switch("--qk-layernorm", "QK norm: normalize each query and key head before RoPE")
+    add.switch("--qk-layernorm-across-heads", "one QK norm over all query heads and one over all keys, as in OLMo 2")
+    add.switch("--attention-output-gate", "gated attention: multiply each head's output by a sigmoid gate")
+    add.value("--softmax-scale", pos_float, None, "multiplies the attention scores; default 1 / sqrt(head dimension)")
+    add.value("--attn-logit-softcapping", pos_float, None, "an attention score s becomes N tanh(s / N), as in Gemma 2")
+    add.value("--final-logit-softcapping", pos_float, None, "the same for the output layer's logits")
+    add.value("--embedding-scale", pos_float, None, "multiplies the word embedding's output")
     add.value("--normalization", ("LayerNorm", "RMSNorm"), "LayerNorm", "the type of every norm layer")
     add.value("--norm-epsilon --layernorm-epsilon", pos_float, 1e-5, "the epsilon of the norm layers")
     add.switch("--apply-layernorm-1p", "zero-centered gamma: store each norm's weight minus 1")
     add.switch("--apply-residual-connection-post-layernorm", "the residual is the norm's output, not its input")
     add.switch("--sandwich-norm", "also normalize the output of attention and of the MLP, as GLM-4 does")
+    add.switch("--reordered-norm", "normalize the output of attention and of the MLP, not their input, as OLMo 2 does")
+    add.switch("--parallel-residual", "attention and the MLP both read the layer's input, as in GPT-NeoX")
     add.switch("--swiglu", "SwiGLU in place of GELU")
     add.switch("--squared-relu", "squared ReLU in place of GELU")
     add.switch("--no-bias-gelu-fusion", "exact GELU, as without biases; default the tanh form", "bias_gelu_fusion")
@@ -90,6 +102,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add.value("--rotary-percent", pos_float, 1.0, "the fraction of a head's channels that RoPE rotates")
     add.value("--rotary-base", pos_float, 10000, "the base of RoPE's frequencies (rope_theta)")
     add.switch("--rotary-interleaved", "rotate pairs of adjacent channels, not the two halves of a head")
+    add.value("--no-rope-freq", layer_freq, None, "NoPE: every Nth layer has no RoPE; or a list, with 1 for none")
     add.value("--rotary-seq-len-interpolation-factor", pos_float, None, "position interpolation: divide by this")
     add.switch("--use-rope-scaling", "Llama 3.1's RoPE scaling")
     add.value("--rope-scaling-factor", pos_float, 8.0, "the factor of --use-rope-scaling")

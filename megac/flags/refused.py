@@ -145,7 +145,6 @@ REFUSALS = (
         num-speculative-tokens= use-legacy-static-engine use-same-sampling-seed-across-dp-ranks""",
         "`megac generate` and `megac serve` have flags of their own",
     ),
-    Refusal("these attention layers", "attention-output-gate no-rope-freq= window-attn-skip-freq=", _OWN_LAYER),
     # Other spellings
     Refusal("", "yaml-cfg=", "give the settings as flags"),
     Refusal("", "batch-size=", "use --micro-batch-size"),

@@ -126,7 +126,10 @@ class DecodeGraphs:
 
         def function() -> Tensor:
             batch.set_graph_inputs(on_device.positions, on_device.cache_ranges)
-            return step(on_device, batch, shape.top_logprobs)
+            try:
+                return step(on_device, batch, shape.top_logprobs)
+            finally:
+                batch._forget_windows()  # no tensor of a capture may outlive it
 
         return CUDAGraph(function, self._input), batch
 

@@ -168,8 +168,7 @@ class ModelRunner:
         causal_keys = np.arange(1, len(start) + 1) - start
         end = start + np.maximum(causal_keys, separator)
         positions = np.concatenate([each.positions[..., : len(each.tokens)] for each in prompts], -1)
-        window = -1 if self.config.window_size is None else self.config.window_size
-        batch = Batch(1, len(start), positions[None], start[None], end[None], window=window)
+        batch = Batch(1, len(start), positions[None], start[None], end[None], window=self.config.shared_window)
         batch.set_kv_cache_ranges(np.stack([cache_start, cache_start + causal_keys]), False)
         return batch
 
@@ -185,7 +184,7 @@ class ModelRunner:
         slots, tokens, positions, params, top_logprobs = zip(*decodes, strict=True)
         for slot in slots:
             slot.length += 1
-        max_keys = self.cache.tokens if self.config.window_size is None else self.config.window_size + 1
+        max_keys = self.cache.tokens if self.config.shared_window < 0 else self.config.shared_window + 1
         starts = [slot.first + max(slot.length - max_keys, 0) for slot in slots]
         ranges = np.array([starts, [slot.first + slot.length for slot in slots]])
         ids, position_ids, rows = np.array(tokens)[:, None], np.array(positions), [slot.slot for slot in slots]

@@ -41,10 +41,11 @@ YARN_SETTINGS = (
     *("yarn_beta_fast", "yarn_beta_slow", "yarn_correction_range_round_to_int", "yarn_attention_factor"),
 )
 MTP_SETTINGS = "mtp_num_layers", "mtp_loss_scaling_factor", "mtp_use_repeated_layer", "mtp_detach_heads"
+_SCALES = "softmax_scale", "attn_logit_softcapping", "final_logit_softcapping", "embedding_scale"
 _POSITIVE = (
     *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "mla_norm_epsilon"),
     *("rotary_scaling_factor", "yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow"),
-    "yarn_attention_factor",
+    *("yarn_attention_factor", "longrope_attention_factor", *_SCALES),
     *("num_layers", "hidden_size", "num_attention_heads", "vocab_size", "ffn_hidden_size", "kv_channels"),
     *("num_query_groups", "max_position_embeddings", "make_vocab_size_divisible_by", "norm_epsilon", "rotary_base"),
     *("rotary_percent", "rotary_seq_len_interpolation_factor", "rope_scaling_factor", "recompute_num_layers"),
@@ -79,7 +80,14 @@ class ModelConfig:
     kv_channels: int | None = None
     num_query_groups: int | None = None
     window_size: int | None = None  # query i sees keys i - window_size to i
+    window_attn_skip_freq: int | tuple[int, ...] | None = None  # every Nth layer has no window, or those with a 0
     qk_layernorm: bool = False  # with multi_latent_attention, the norms of the two latents
+    qk_layernorm_across_heads: bool = False
+    attention_output_gate: bool = False
+    softmax_scale: float | None = None  # of the scores, in place of 1 / sqrt(head size)
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
+    embedding_scale: float | None = None
 
     multi_latent_attention: bool = False
     q_lora_rank: int | None = None
@@ -101,6 +109,8 @@ class ModelConfig:
     untie_embeddings_and_output_weights: bool = False
     apply_residual_connection_post_layernorm: bool = False
     sandwich_norm: bool = False  # a second norm, on the output of attention and of the MLP
+    reordered_norm: bool = False  # only that one, and none on their input
+    parallel_residual: bool = False  # attention and the MLP both read the layer's input
     deepnorm_alpha: float | None = None  # DeepNorm: the residual is the norm's output, times this
     deepnorm_beta: float | None = None  # DeepNorm: the init gain of the value, output and MLP projections
 
@@ -110,7 +120,10 @@ class ModelConfig:
     rotary_percent: float = 1.0
     rotary_base: float = 10000
     rotary_interleaved: bool = False
+    no_rope_freq: int | tuple[int, ...] | None = None  # every Nth layer has no RoPE, or those with a 1
     rotary_seq_len_interpolation_factor: float | None = None
+    longrope_factors: tuple[float, ...] | None = None  # LongRoPE: each divides one pair's frequency
+    longrope_attention_factor: float = 1.0  # and this multiplies cos and sin
     rope_scaling_factor: float | None = None  # Llama 3's scaling, with the three below
     rope_original_length: int = 8192
     rope_low_frequency_factor: float = 1.0
@@ -220,8 +233,12 @@ class ModelConfig:
         if not isinstance(self.moe_layer_freq, int):
             self.moe_layer_freq = _as_tuple(self.moe_layer_freq)
         self.lora_targets = split_targets(self.lora_targets)
+        for name in ("no_rope_freq", "window_attn_skip_freq", "longrope_factors"):
+            if isinstance(value := getattr(self, name), list):
+                setattr(self, name, tuple(value))
         self._check_fields()
         self._check_combinations()
+        self._check_residuals()
         check_fp8_settings(self)
         if self.has_rope:
             self._check_rope()
@@ -254,6 +271,9 @@ class ModelConfig:
             most = _LARGEST_FLOAT if "float" in str(field.type) else _LARGEST_SIZE
             if isinstance(value := getattr(self, field.name), int | float) and not abs(value) <= most:
                 raise InputError(f"{field.name} is {value!s:.40}, and the limit is {most}")
+        for name in _SCALES:
+            if not 1e-20 <= (value := getattr(self, name) or 1) <= 1e20:
+                raise InputError(f"{name} is {value}, expected 1e-20 to 1e20")
         for name in ("hidden_dropout", "attention_dropout"):
             if not 0 <= (value := getattr(self, name)) < 1:
                 raise InputError(f"{name} is {value}, expected a probability below 1")
@@ -275,6 +295,14 @@ class ModelConfig:
         if self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers):
             raise InputError("full recompute needs recompute_method and recompute_num_layers")
 
+    def _check_residuals(self) -> None:
+        takes_normed = "deepnorm_alpha", "apply_residual_connection_post_layernorm"
+        excluded: dict[str, tuple[str, ...]] = {"reordered_norm": ("sandwich_norm", *takes_normed)}
+        excluded["parallel_residual"] = ("hybrid_layer_pattern", "reordered_norm", *takes_normed)
+        for name, others in excluded.items():
+            if getattr(self, name) and (other := next((each for each in others if getattr(self, each)), None)):
+                raise InputError(f"{name} and {other} exclude each other")
+
     def _check_rope(self) -> None:
         if self.rotary_percent > 1 or self.rotary_pairs < 1:
             what = "qk_pos_emb_head_dim" if self.multi_latent_attention else "a head of size"
@@ -282,6 +310,9 @@ class ModelConfig:
         if self.position_axes == 2 and self.rotary_size % 4:
             what = "qk_pos_emb_head_dim" if self.multi_latent_attention else "head size"
             raise InputError(f"2-D rotary positions need a {what} that divides by 4, not {self.rotary_size}")
+        factors = self.longrope_factors
+        if factors is not None and (len(factors) != self.rotary_pairs or not all(0 < x < math.inf for x in factors)):
+            raise InputError(f"longrope_factors is {factors!s:.60}, expected {self.rotary_pairs} positive numbers")
         if min(self.mscale, self.mscale_all_dim) < 0:
             raise InputError(f"mscale is {self.mscale} and mscale_all_dim is {self.mscale_all_dim}, expected 0 or more")
         if self.has_yarn and self.rotary_base <= 1:
@@ -352,6 +383,11 @@ class ModelConfig:
     @property
     def has_yarn(self) -> bool:
         return self.has_rope and (self.rope_type == "yarn" if self.rope_type else self.multi_latent_attention)
+
+    @property
+    def shared_window(self) -> int:
+        """The sliding window of a model's Batch, or -1. Where the layers differ, each applies its own to that."""
+        return -1 if self.window_size is None or self.window_attn_skip_freq else self.window_size
 
     @property
     def rotates_neighbors(self) -> bool:

@@ -70,6 +70,8 @@ class LanguageModelEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         hidden = self._look_up_words(batch.pack(tokens))
+        if scale := self.config.embedding_scale:
+            hidden = hidden * float(hidden.dtype.type(scale))  # Gemma rounds the scale to the dtype
         for axis, table in enumerate((self.position_embeddings, self.block_position_embeddings)):
             if table is not None:
                 ids = batch.positions[axis]
@@ -91,12 +93,13 @@ class LanguageModelEmbedding(nn.Module):
 
 
 class OutputLayer(_C.LMHead, nn.Module):
-    """The LM head. Given labels, it computes the cross-entropy too."""
+    """The LM head, with its soft-capping. Given labels, it computes the cross-entropy too."""
 
     has_own_buckets = True
 
     def __init__(self, config: ModelConfig, weight: nn.Parameter) -> None:
         self.weight, self.size, self.grad_scale = weight, config.softmax_vocab_size, 1.0
+        self.softcap = config.final_logit_softcapping or 0.0
         self.recomputes = config.recompute_granularity == "full"
         self.group, self.sequence_parallel = mpu.get_tensor_model_parallel_group(), config.sequence_parallel
 

@@ -20,7 +20,7 @@ EXPERT_SETTINGS = ("num_experts", *(field.name for field in fields(ModelConfig) 
 @register_layer_spec
 class ExpertsSpec(LayerSpec):
     symbol, name = layer_spec.EXPERTS, "expert"
-    settings = (*EXPERT_SETTINGS, "activation", "gate", "add_bias_linear", "sandwich_norm")
+    settings = (*EXPERT_SETTINGS, "activation", "gate", "add_bias_linear", "sandwich_norm", "reordered_norm")
     flags = (*MLPSpec.flags, "ffn_hidden_size", "moe_per_layer_logging")
 
     def build(self, config: ModelConfig, number: int, rotary: _C.Rotary | None) -> Module:

@@ -27,7 +27,7 @@ from megac.model.layers import mark_gradients_partial
 from megac.model.lora import attach_adapters
 from megac.model.mtp import MultiTokenPredictionBlock, add_mtp_losses
 from megac.model.placement import check_embedding_group, current_placement
-from megac.model.rope import build_rotary
+from megac.model.rope import build_rotary, check_longrope_positions
 from megac.nn import Module, sequence_parts
 from megac.nn.batch import Batch, run_with_aux_losses
 from megac.nn.split_batch import SplitBatch
@@ -124,8 +124,9 @@ class LanguageModel(Module):
         samples, columns, position_ids, lo, hi, keep = inputs
         if self.config.position_axes == 2 and (position_ids is None or as_tensor(position_ids).ndim != 3):
             raise ValueError(f"this model takes position ids of shape [{samples}, 2, {columns}]")
-        window = -1 if self.config.window_size is None else self.config.window_size
-        return Batch(samples, columns, position_ids, lo, hi, keep, window)
+        batch = Batch(samples, columns, position_ids, lo, hi, keep, self.config.shared_window)
+        check_longrope_positions(self.config, batch)
+        return batch
 
     def hidden_states(self, tokens: Any, batch: Batch) -> Tensor:
         """Returns the output of this stage's layers, [tokens, hidden]."""

@@ -33,10 +33,13 @@ class ResidualLayer(Module):
         self.number, self.dropout, self.alpha = number, config.hidden_dropout, config.deepnorm_alpha or 1.0
         self.is_post_norm = bool(config.deepnorm_alpha) or config.apply_residual_connection_post_layernorm
 
-    def add_branch(self, norm: LayerNorm, branch: Any, site: int, hidden: Tensor, batch: Batch) -> Tensor:
+    def add_branch(self, norm: LayerNorm | None, branch: Any, site: int, hidden: Tensor, batch: Batch) -> Tensor:
         """Returns hidden + dropout(branch(norm(hidden))). The addition is lazy: the next norm's kernel does it."""
-        normed, hidden = norm_with_residual(norm, hidden)
-        residual, p = normed if self.is_post_norm else hidden, self.dropout if self.training else 0.0
+        normed, hidden = (hidden, hidden) if norm is None else norm_with_residual(norm, hidden)
+        return self._add_to_residual(normed if self.is_post_norm else hidden, branch, site, normed, batch)
+
+    def _add_to_residual(self, residual: Tensor, branch: Any, site: int, normed: Tensor, batch: Batch) -> Tensor:
+        p = self.dropout if self.training else 0.0
         if self.training and not p and _runs_only_fused_op(branch):
             return branch.forward_add_residual(residual, self.alpha, normed, batch)
         site += self.number * SITES_PER_LAYER

@@ -1,4 +1,4 @@
-"""RoPE's frequencies, and the ways to scale them for a longer context: interpolation, Llama 3's scaling and YaRN."""
+"""RoPE's frequencies, and the ways to scale them for a longer context: interpolation, Llama 3's, YaRN and LongRoPE."""
 
 import math
 
@@ -13,6 +13,16 @@ def build_rotary(config: ModelConfig) -> _C.Rotary | None:
     return _C.Rotary(frequencies(config), config.rotates_neighbors, config.position_axes, multiplier(config))
 
 
+def check_longrope_positions(config: ModelConfig, batch: _C.Batch) -> None:
+    """LongRoPE has factors for short contexts and for long ones, and a config holds only one set."""
+    limit = config.max_position_embeddings
+    if config.longrope_factors and limit and batch.tokens and (last := batch.positions.numpy().max()) >= limit:
+        raise IndexError(
+            f"position {last} is beyond the {limit} positions of this model's LongRoPE factors; `megac import "
+            "--long-context` takes those for longer sequences"
+        )
+
+
 def frequencies(config: ModelConfig) -> tuple[float, ...]:
     """Returns each pair's angle at position 1."""
     values = [config.rotary_base ** (-pair / config.rotary_pairs) for pair in range(config.rotary_pairs)]
@@ -20,13 +30,15 @@ def frequencies(config: ModelConfig) -> tuple[float, ...]:
         values = [_llama3_scaled(value, config.rope_scaling_factor, config) for value in values]
     if config.has_yarn:
         values = [value * _yarn_factor(pair, config) for pair, value in enumerate(values)]
+    if config.longrope_factors:
+        values = [value / factor for value, factor in zip(values, config.longrope_factors, strict=True)]
     return tuple(value / (config.rotary_seq_len_interpolation_factor or 1) for value in values)
 
 
 def multiplier(config: ModelConfig) -> float:
-    """Returns YaRN's factor on the cosines and sines."""
+    """Returns YaRN's or LongRoPE's factor on the cosines and sines."""
     if not config.has_yarn:
-        return 1.0
+        return config.longrope_attention_factor
     ratio = yarn_magnitude(config, config.mscale) / yarn_magnitude(config, config.mscale_all_dim)
     return config.yarn_attention_factor or ratio
 

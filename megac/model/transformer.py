@@ -5,11 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from megac import _C, mpu
 from megac._C import Tensor
 from megac.core.dtypes import DType
 from megac.errors import InputError
-from megac.model import layer_spec, mla
+from megac.model import attention_settings, layer_spec, mla
 from megac.model.config import YARN_SETTINGS, ModelConfig
 from megac.model.experts import MoELayer
 from megac.model.layer_spec import LayerSpec, register_layer_spec
@@ -26,9 +28,11 @@ from megac.model.layers import (
     can_fuse_linears,
     drop_padding_rows,
     mark_gradients_partial,
+    norm_with_residual,
     output_init_std,
 )
 from megac.model.mlp import MLP
+from megac.model.qk_norm import AcrossHeadsRMSNorm
 from megac.nn import LayerNorm, Module, Split, init
 from megac.nn.batch import Batch
 from megac.nn.module import uses_forward_of
@@ -47,41 +51,59 @@ def _deepnorm_qkv_init(config: ModelConfig, beta: float) -> init.Initializer:
 
 
 class SelfAttention(_C.Attention, CachedLayer):
-    """Multi-head attention or GQA. Each query group's rows of linear_qkv are its queries, its key and its value."""
+    """Multi-head attention or GQA. Each query group's rows of linear_qkv are its queries, its key and its value.
+
+    With an output gate, the queries' gates follow the queries, and a head's output is multiplied by its gate's sigmoid.
+    """
 
     def __init__(self, config: ModelConfig, number: int, rotary: _C.Rotary | None) -> None:
         hidden, heads = config.hidden_size, config.num_attention_heads
         groups, size = config.query_groups, config.head_size
         tp, beta = mpu.get_tensor_model_parallel_group(), config.deepnorm_beta
+        self.has_output_gate, self.norms_across_heads = config.attention_output_gate, config.qk_layernorm_across_heads
         self.linear_qkv = ColumnParallelLinear(
             hidden,
-            (heads + 2 * groups) * size,
+            ((1 + self.has_output_gate) * heads + 2 * groups) * size,
             config.add_bias_linear or config.add_qkv_bias,
             config=config,
             init_method=_deepnorm_qkv_init(config, beta) if beta else None,
-            split=Split.by_heads(heads, groups, size, tp.size),
+            split=Split.by_heads(heads, groups, size, tp.size, self.has_output_gate),
         )
         output_init = init.normal(beta / math.sqrt(hidden) if beta else output_init_std(config))
         self.linear_proj = RowParallelLinear(
             heads * size, hidden, config.add_bias_linear, config=config, init_method=output_init
         )
-        if config.qk_layernorm:
+        if self.norms_across_heads:
+            self.q_layernorm, self.k_layernorm = AcrossHeadsRMSNorm(config, heads), AcrossHeadsRMSNorm(config, groups)
+        elif config.qk_layernorm:
             self.q_layernorm, self.k_layernorm = build_norm(config, size), build_norm(config, size)
-            mark_gradients_partial(self.q_layernorm, self.k_layernorm)
+        mark_gradients_partial(self.q_layernorm, self.k_layernorm)
         self.groups = max(groups // tp.size, 1)
         self.heads_per_group = heads // tp.size // self.groups
-        self.head_size, self.first_head, self.rotary = size, tp.rank * heads // tp.size, rotary
+        self.head_size, self.first_head = size, tp.rank * heads // tp.size
+        self.rotary = rotary if attention_settings.has_rope_in(config, number) else None
+        self.softmax_scale, self.softcap = config.softmax_scale or 0.0, config.attn_logit_softcapping or 0.0
         self.dropout, self.site = config.attention_dropout, number * SITES_PER_LAYER + PROBABILITIES_SITE
 
     def forward(self, x: Tensor, batch: _C.Batch, /) -> Tensor:
         if self._can_fuse():
             return super().forward(x, batch)
         qkv = drop_padding_rows(call_linear(self.linear_qkv, x, batch), batch.tokens)
+        qkv, gate = self._split_off_gate(qkv) if self.has_output_gate else (qkv, None)
         if self.q_layernorm is not None or self.k_layernorm is not None:
             qkv = self._apply_qk_norm(qkv)
-        return call_linear(self.linear_proj, self._attend(qkv, batch), batch)
+        context = self._attend(qkv, batch)
+        return call_linear(self.linear_proj, context if gate is None else context * gate.sigmoid(), batch)
+
+    def _split_off_gate(self, fused: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, width = len(fused), self.heads_per_group * self.head_size
+        groups = fused.view(tokens, self.groups, 2 * (width + self.head_size))
+        qkv, gate = _C.cat([groups[:, :, :width], groups[:, :, 2 * width :]], 2), groups[:, :, width : 2 * width]
+        return qkv.view(tokens, self.groups * qkv.size(2)), gate.view(tokens, self.groups * width)
 
     def _can_fuse(self) -> bool:
+        if self.has_output_gate or self.norms_across_heads:
+            return False
         return can_fuse_linears(self.linear_qkv, self.linear_proj) and self._can_fuse_qk_norm()
 
     def _can_fuse_qk_norm(self) -> bool:
@@ -94,14 +116,16 @@ class SelfAttention(_C.Attention, CachedLayer):
         return (q.rms, q.eps, q.gain_offset, q.bias is None) == (k.rms, k.eps, k.gain_offset, k.bias is None)
 
     def _apply_qk_norm(self, qkv: Tensor) -> Tensor:
-        """Calls each norm on [tokens, heads, head_size]."""
+        """Calls each norm on [tokens, heads, head_size], or one across heads on [tokens, heads * head_size]."""
         tokens, groups, size = len(qkv), self.groups, self.head_size
         heads = qkv.view(tokens, groups, self.heads_per_group + 2, size)
         parts = [heads[:, :, :-2], heads[:, :, -2:-1], heads[:, :, -1:]]
         norms: tuple[Any, Any] = self.q_layernorm, self.k_layernorm
         for i, norm in enumerate(norms):
             if norm is not None:
-                parts[i] = norm(parts[i].view(tokens, groups * parts[i].size(2), size)).view(parts[i].shape)
+                count = groups * parts[i].size(2)
+                shape = (tokens, count * size) if self.norms_across_heads else (tokens, count, size)
+                parts[i] = norm(parts[i].view(shape)).view(parts[i].shape)
         return _C.cat(parts, 2).view(qkv.shape)
 
     def cache_specs(self, dtype: DType) -> dict[str, CacheSpec]:
@@ -126,6 +150,8 @@ class TransformerLayer(ResidualLayer):
     """
 
     mlp: Any
+    input_layernorm: Any
+    pre_mlp_layernorm: Any
     post_self_attn_layernorm: LayerNorm | None = None
     post_mlp_layernorm: LayerNorm | None = None
 
@@ -140,25 +166,34 @@ class TransformerLayer(ResidualLayer):
     ) -> None:
         super().__init__(config, number)
         self.self_attention = self.mlp = None
+        self.is_parallel = config.parallel_residual
+        self.window = attention_settings.window_in(config, number) if config.shared_window < 0 else None
         if attention:
             kind = mla.MultiLatentAttention if config.multi_latent_attention else SelfAttention
-            self.input_layernorm, self.self_attention = build_norm(config), kind(config, number, rotary)
+            self.input_layernorm = None if config.reordered_norm else build_norm(config)
+            self.self_attention = kind(config, number, rotary)
         if mlp:
-            self.pre_mlp_layernorm = build_norm(config)
+            self.pre_mlp_layernorm = None if config.reordered_norm else build_norm(config)
             self.mlp = MoELayer(config, number) if experts or config.has_experts(number) else MLP(config)
-        if attention and config.sandwich_norm:
+        if attention and (config.sandwich_norm or config.reordered_norm):
             self.post_self_attn_layernorm = build_norm(config)
-        if mlp and config.sandwich_norm:
+        if mlp and (config.sandwich_norm or config.reordered_norm):
             self.post_mlp_layernorm = build_norm(config)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        mlp_input = None
+        if self.is_parallel and self.mlp is not None:
+            mlp_input, hidden = norm_with_residual(self.pre_mlp_layernorm, hidden)
         if self.self_attention is not None:
             branch = _followed_by(self.self_attention, self.post_self_attn_layernorm)
-            hidden = self.add_branch(self.input_layernorm, branch, ATTENTION_SITE, hidden, batch)
-        if self.mlp is not None:
-            branch = _followed_by(self.mlp, self.post_mlp_layernorm)
-            hidden = self.add_branch(self.pre_mlp_layernorm, branch, MLP_SITE, hidden, batch)
-        return hidden
+            masked = batch if self.window is None else batch.with_window(self.window)
+            hidden = self.add_branch(self.input_layernorm, branch, ATTENTION_SITE, hidden, masked)
+        if self.mlp is None:
+            return hidden
+        branch = _followed_by(self.mlp, self.post_mlp_layernorm)
+        if mlp_input is not None:
+            return self._add_to_residual(hidden, branch, MLP_SITE, mlp_input, batch)
+        return self.add_branch(self.pre_mlp_layernorm, branch, MLP_SITE, hidden, batch)
 
 
 @register_layer_spec
@@ -167,7 +202,8 @@ class AttentionSpec(LayerSpec):
     settings = (
         *("num_attention_heads", "kv_channels", "num_query_groups", "window_size", "qk_layernorm", "add_bias_linear"),
         *("add_qkv_bias", "attention_dropout", "rotary_percent", "rotary_base", "rotary_interleaved"),
-        *("rotary_seq_len_interpolation_factor", "rope_scaling_factor", "sandwich_norm"),
+        *("rotary_seq_len_interpolation_factor", "rope_scaling_factor", "sandwich_norm", "reordered_norm"),
+        *("longrope_factors", "longrope_attention_factor", *attention_settings.SETTINGS),
         *("multi_latent_attention", *mla.SETTINGS, *YARN_SETTINGS),
     )
     flags = ("group_query_attention", "use_rope_scaling")
@@ -180,10 +216,12 @@ class AttentionSpec(LayerSpec):
         if config.multi_latent_attention:
             return mla.multiply_adds(config, seq_length)
         queries, keys = config.num_attention_heads * config.head_size, config.query_groups * config.head_size
-        return 2 * config.hidden_size * (queries + keys) + seq_length * queries
+        gates = queries if config.attention_output_gate else 0
+        return config.hidden_size * (2 * (queries + keys) + gates) + seq_length * queries
 
     def check_config(self, config: ModelConfig) -> None:
         """The attention op refuses these sizes too, but only in the first step."""
+        attention_settings.check_config(config)
         if config.multi_latent_attention:
             mla.check_config(config)
         heads, groups = config.num_attention_heads, config.query_groups
@@ -198,6 +236,8 @@ class AttentionSpec(LayerSpec):
         unused += () if config.multi_latent_attention or config.has_yarn else YARN_SETTINGS
         return {
             **{name: getattr(ModelConfig, name) for name in unused},
+            **attention_settings.resolved_patterns(config),
+            "softmax_scale": float(np.float32(config.softmax_scale or config.head_size**-0.5)),
             "rope_type": "yarn" if config.has_yarn else "rope",
             "kv_channels": config.head_size,
             "num_query_groups": config.query_groups,
@@ -217,7 +257,7 @@ class AttentionSpec(LayerSpec):
 @register_layer_spec
 class MLPSpec(LayerSpec):
     symbol, name = layer_spec.MLP, "MLP"
-    settings = ("ffn_hidden_size", "activation", "gate", "add_bias_linear", "sandwich_norm")
+    settings = ("ffn_hidden_size", "activation", "gate", "add_bias_linear", "sandwich_norm", "reordered_norm")
     flags = ("swiglu", "squared_relu", "glu_activation", "openai_gelu")
 
     def build(self, config: ModelConfig, number: int, rotary: _C.Rotary | None) -> Module:

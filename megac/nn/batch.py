@@ -5,11 +5,11 @@ recomputation opens one to return the losses as outputs. Outside any block, a mo
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from megac import _C
 from megac._C import ProcessGroup, Tensor
@@ -25,6 +25,7 @@ class Batch(_C.Batch):
 
     _sequence_parallel_group: ProcessGroup | None = None
     _most_dispatched_rows: int | None = None  # of any rank that shares this one's experts, once they have agreed on it
+    _windowed: Mapping[int, "Batch"] = {}
 
     @property
     def whole(self) -> "Batch":
@@ -57,7 +58,24 @@ class Batch(_C.Batch):
         """The same tokens with other dropout masks, for a layer that runs again. Each number gives its own."""
         other = self._fork(number)
         vars(other).update(vars(self))
+        other._forget_windows()
         return other
+
+    def with_window(self, window: int) -> Self:
+        """The same tokens for a layer whose query i sees at most the keys i - window to i. Layers share the result."""
+        if window not in self._windowed:
+            other = self._with_window(window)
+            vars(other).update(vars(self) | vars(other))
+            other._forget_windows()
+            self._windowed = {**self._windowed, window: other}
+        return cast("Self", self._windowed[window])
+
+    def set_kv_cache_ranges(self, ranges: Any, attends_to_cache: bool, /) -> None:
+        self._forget_windows()
+        super().set_kv_cache_ranges(ranges, attends_to_cache)
+
+    def _forget_windows(self) -> None:
+        self._windowed = {}
 
     def add_loss(self, name: str, value: Tensor, coefficient: float = 1.0, layer: int | None = None) -> None:
         """Adds an auxiliary loss to the micro-batch's loss. Values of one name are summed, and logged under it.

@@ -42,9 +42,10 @@ class Split:
         return Split(0, tuple(((min(r * width, rows), min((r + 1) * width, rows)),) for r in range(ranks)), width)
 
     @staticmethod
-    def by_heads(heads: int, groups: int, head_size: int, ranks: int) -> "Split":
-        """For a fused QKV projection, whose rows are each query group's queries, key and value."""
-        group_rows = (heads // groups + 2) * head_size
+    def by_heads(heads: int, groups: int, head_size: int, ranks: int, gated: bool = False) -> "Split":
+        """For a fused QKV projection, whose rows are each query group's queries, their gates if any, key and value."""
+        query_rows, parts = heads // groups * head_size, 1 + gated
+        group_rows = parts * query_rows + 2 * head_size
         if groups % ranks == 0:
             return Split.evenly(0, (groups * group_rows,), ranks)
         if ranks % groups or heads % ranks:
@@ -54,8 +55,9 @@ class Split:
         for rank in range(ranks):
             group, rank_in_group = divmod(rank, ranks // groups)
             start, end = group * group_rows + rank_in_group * queries, (group + 1) * group_rows
-            ranges.append(((start, start + queries), (end - shared, end)))
-        return Split(0, tuple(ranges), queries + shared, shared)
+            own = ((at, at + queries) for at in (start, start + query_rows)[:parts])
+            ranges.append((*own, (end - shared, end)))
+        return Split(0, tuple(ranges), parts * queries + shared, shared)
 
     @property
     def is_whole(self) -> bool:

@@ -65,6 +65,13 @@ class SplitBatch(Batch):
         other._whole = self.whole.with_other_dropout(number)
         return other
 
+    def _with_window(self, window: int, /) -> Self:
+        other = self._share_of(whole := self.whole.with_window(window), self.group, self.owners, self._parts)
+        other._whole = whole
+        if self._sequence_parallel_group:
+            other.split_for_sequence_parallel(self._sequence_parallel_group)
+        return other
+
     def own_tokens(self, x: Tensor) -> Tensor:
         return _C.unpad(x.unsqueeze(0), self._own)
 

@@ -83,15 +83,17 @@ def _default_matrices(parts: Sequence[Module | Parameter]) -> set[int]:
 
 
 def _qkv_parts(parts: Sequence[Module | Parameter]) -> Iterator[tuple[int, Rows]]:
-    """Yields the id of each fused QKV weight, and for each row of the full matrix 0, 1 or 2 for Q, K or V."""
+    """Yields the id of each fused QKV weight, and for each row of the full matrix its part: Q, any gate, K or V."""
     for layer in modules_and_parameters(parts)[0]:
         if isinstance(layer, _C.Attention) and isinstance(qkv := getattr(layer, "linear_qkv", None), Module):
             size, per_group = layer.head_size, layer.heads_per_group
             heads = layer.groups * per_group * mpu.get_tensor_model_parallel_world_size()
+            wide_parts = 1 + getattr(layer, "has_output_gate", False)
             for weight in qkv.parameters():  # a wrapper may have others
-                if weight.ndim == 2 and weight.local_shape[0] == layer.groups * (per_group + 2) * size:
-                    groups = (weight.whole_shape[0] // size - heads) // 2
-                    yield id(weight), np.tile(np.repeat([0, 1, 2], [heads // groups * size, size, size]), groups)
+                if weight.ndim == 2 and weight.local_shape[0] == layer.groups * (wide_parts * per_group + 2) * size:
+                    groups = (weight.whole_shape[0] // size - wide_parts * heads) // 2
+                    rows = [heads // groups * size] * wide_parts + [size, size]
+                    yield id(weight), np.tile(np.repeat(range(len(rows)), rows), groups)
 
 
 class Muon(Optimizer):
