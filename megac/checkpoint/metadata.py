@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat, TypeAlias
 
 import msgspec
+import numpy as np
 
 from megac import _C, mpu
 from megac.checkpoint.directories import FORMAT
@@ -119,6 +120,7 @@ def _effective_settings(config: ModelConfig) -> dict[str, Any]:
     settings, depths = config_to_json(config), len(layer_spec.mtp_symbols(config))
     settings |= {"mtp_num_layers": depths, "mtp_use_repeated_layer": config.mtp_use_repeated_layer and depths > 1}
     settings |= resolved_lora_settings(config)
+    settings["embedding_scale"] = config.embedding_scale and float(np.float32(config.embedding_scale))
     for spec in layer_spec.specs_in(pattern):
         settings |= spec.resolved_settings(config)
     if positions == "rope" and not layer_spec.uses_rope(pattern):

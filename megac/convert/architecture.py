@@ -23,6 +23,7 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
@@ -56,6 +57,9 @@ class ConfigReader:
         if value is not None and value not in supported:
             self.refuse(f"{key} is {value!r:.80}, and only {' or '.join(map(repr, supported))} is supported")
         return supported[0] if value is None else value
+
+    def with_values(self, **values: Any) -> "ConfigReader":
+        return ConfigReader({**self.record, **values}, self.where)
 
     def with_aliases(self, aliases: Mapping[str, str]) -> "ConfigReader":
         """`aliases` maps each alias to its key. An alias that is present overrides the key, as in transformers."""

@@ -22,7 +22,7 @@ def _changed(tensor: Lazy, function: Callable[[Array], Array], to_float32: bool)
     return LazyStack(list(map(change, tensor.entries))) if isinstance(tensor, LazyStack) else change(tensor)
 
 
-def _switch_rope_pairs(config: ModelConfig, array: Array) -> Array:
+def _switch_rope_pairs(config: ModelConfig, is_norm: bool, array: Array) -> Array:
     """Reorders the rotated channels of each query and key head, or of a QK norm: from interleaved pairs to two halves,
     or the other way."""
     size, rotated, queries = (
@@ -32,8 +32,8 @@ def _switch_rope_pairs(config: ModelConfig, array: Array) -> Array:
     )
     order = np.r_[0:rotated:2, 1:rotated:2, rotated:size]
     order = order if config.rotary_interleaved else np.argsort(order)
-    if len(array) == size:
-        return array[order]
+    if is_norm:
+        return array.reshape(-1, size)[:, order].reshape(array.shape)
     heads = array.reshape(config.query_groups, queries + 2, size, -1)
     return np.concatenate([heads[:, :-1, order], heads[:, -1:]], 1).reshape(array.shape)
 
@@ -45,9 +45,12 @@ def fold_settings(weights: Weights) -> Weights:
         for name in filter(re.compile(pattern).search, weights.tensors):
             tensors[name] = _changed(tensors[name], function, to_float32)
 
-    if config.apply_layernorm_1p:  # 16 bits would round the sum
-        change(r"(layernorm|[0-9]\.[eh]?norm)\.weight$", lambda gain: gain.astype(float32) + 1, to_float32=True)
-        config = replace(config, apply_layernorm_1p=False)
+    # Two architectures have sandwich norms. Only gemma2 has zero-centered gains, and only glm4 interleaved RoPE.
+    is_gemma = config.sandwich_norm and bool(config.embedding_scale)
+    is_glm = config.sandwich_norm and not is_gemma
+    if offset := config.apply_layernorm_1p - is_gemma:  # 16 bits would round the sum
+        change(r"(layernorm|[0-9]\.[eh]?norm)\.weight$", lambda gain: gain.astype(float32) + offset, to_float32=True)
+        config = replace(config, apply_layernorm_1p=is_gemma)
     if config.gate == "second":
         change(r"\.linear_fc1\.", lambda halves: np.roll(halves, len(halves) // 2, 0))
         config = replace(config, gate="first", ffn_hidden_size=config.intermediate_size)
@@ -55,9 +58,10 @@ def fold_settings(weights: Weights) -> Weights:
         positions = "rope" if config.position_embedding_type == "none" else config.position_embedding_type
         epsilon = config.mla_norm_epsilon or config.norm_epsilon
         config = replace(config, position_embedding_type=positions, mla_norm_epsilon=epsilon)
-    elif config.has_rope and config.rotary_interleaved != config.sandwich_norm:  # only glm4 has either
-        change(r"\.(linear_qkv|[qk]_layernorm)\.", partial(_switch_rope_pairs, config))
-        config = replace(config, rotary_interleaved=config.sandwich_norm)
+    elif config.has_rope and config.rotary_interleaved != is_glm:
+        change(r"\.linear_qkv\.", partial(_switch_rope_pairs, config, False))
+        change(r"\.[qk]_layernorm\.", partial(_switch_rope_pairs, config, True))
+        config = replace(config, rotary_interleaved=is_glm)
     if config.moe_router_score_function == "sigmoid" and not config.moe_router_enable_expert_bias:
         shape = (config.num_experts or 0,)
         zeros = LazyTensor(TensorSpec(shape, float32), partial(np.zeros, shape, float32))

@@ -15,9 +15,10 @@ import msgspec
 from megac.checkpoint import metadata, tensor_files
 from megac.checkpoint.metadata import EMBEDDING
 from megac.checkpoint.tensor_files import StoredTensor
-from megac.convert import deepseek, gpt2, huggingface_tensors, llama, mamba, mistral
+from megac.convert import deepseek, gpt2, gpt_neox, huggingface_tensors, llama, llama_variants, mamba, mistral
 from megac.convert.architecture import MTP_DEPTHS, Architecture, ConfigReader
 from megac.convert.huggingface_tensors import Layout
+from megac.convert.rope import with_long_factors
 from megac.convert.weights import Weights, write_shards
 from megac.core.dtypes import FLOATS
 from megac.core.files import write_file
@@ -36,9 +37,8 @@ CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.i
 ADAPTER = "adapter_config.json"
 LAYOUT = "layout"  # a checkpoint keeps the tensors' Layout under this name, beside the JSON files
 # An export prefers the earlier ones.
-ARCHITECTURES = {
-    each.model_type: each for module in (gpt2, llama, mistral, deepseek, mamba) for each in module.ARCHITECTURES
-}
+_MODULES = gpt2, llama, mistral, deepseek, mamba, llama_variants, gpt_neox
+ARCHITECTURES = {each.model_type: each for module in _MODULES for each in module.ARCHITECTURES}
 
 # In any architecture, these keys would change what the model computes or which files hold it.
 _MUST_BE_EMPTY = ("per_layer_config", "kv_sharing_modes", "is_encoder_decoder", "configuration_files")
@@ -83,9 +83,10 @@ def _with_mtp_depths(record: Mapping[str, Any], depths: int) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key != "num_mtp_layers"} | {MTP_DEPTHS: depths}
 
 
-def read(folder: Path) -> tuple[Weights, JSONFiles]:
+def read(folder: Path, long_context: bool = False) -> tuple[Weights, JSONFiles]:
     """Returns the model, whose values are read later, and the JSON files that a checkpoint keeps."""
-    architecture, promised = read_config(settings := open_config(folder / CONFIG))
+    settings = open_config(folder / CONFIG)
+    architecture, promised = read_config(settings := with_long_factors(settings) if long_context else settings)
     if (folder / ADAPTER).exists():
         raise InputError(f"{folder / ADAPTER} is not supported: merge the adapter into the weights first")
     found: dict[str, StoredTensor] = {}
@@ -97,10 +98,12 @@ def read(folder: Path) -> tuple[Weights, JSONFiles]:
     tensors, layout = huggingface_tensors.from_files(architecture, config, found, folder)
     if depths < (count := len(mtp_symbols(promised))):
         print(f"{MTP_DEPTHS} is {count}, but the weights have {depths} depths of multi-token prediction")
+    if config.longrope_factors and (length := config.max_position_embeddings or 0) < llama.read_length(settings, 0):
+        print(f"the model has LongRoPE's short factors, for up to {length} tokens; --long-context takes the long ones")
     dtype_name = str(settings.record.get("dtype") or settings.record.get("torch_dtype"))
     config = replace(config, params_dtype=FLOATS.get(dtype_name, tensors[EMBEDDING].spec.dtype))
     kept = {} if layout == Layout() else {LAYOUT: msgspec.structs.asdict(layout)}
-    return Weights(config, tensors), {**_read_json_files(folder), **kept}
+    return Weights(config, tensors), {**_json_files(settings, folder), **kept}
 
 
 def _kind_of(config: ModelConfig) -> tuple[bool, bool]:
@@ -180,9 +183,9 @@ def write(
     write_json(folder / CONFIG, record | identity | ids | {"dtype": weights.config.params_dtype.name})
 
 
-def _read_json_files(folder: Path) -> JSONFiles:
+def _json_files(settings: ConfigReader, folder: Path) -> JSONFiles:
     """Returns the files that a checkpoint keeps. Older models have their generation settings in config.json."""
-    config = {key: _encode_infinity(value) for key, value in read_json_object(folder / CONFIG).items()}
+    config = {key: _encode_infinity(value) for key, value in settings.record.items()}
     if (folder / GENERATION_CONFIG_FILE).exists():
         return {CONFIG: config, GENERATION_CONFIG_FILE: read_json_object(folder / GENERATION_CONFIG_FILE)}
     return {CONFIG: config, GENERATION_CONFIG_FILE: {key: config[key] for key in KEYS if config.get(key) is not None}}

@@ -14,6 +14,7 @@ from megac.convert.architecture import (
     qkv_mappings,
 )
 from megac.convert.rope import read_rope, write_rope
+from megac.convert.windows import read_windows, write_windows
 from megac.model import ModelConfig
 
 
@@ -29,66 +30,72 @@ def read_decoder(
     epsilon: float = 1e-6,
     base: float = 10000.0,
     percent: float | None = None,
+    tied: bool = False,
     **specific: Any,
 ) -> ModelConfig:
-    """The named arguments are the architecture's defaults for keys that are absent. The last two are RoPE's."""
+    """The named arguments are the architecture's defaults for keys that are absent; `base` and `percent` are
+    RoPE's. `specific` has the settings in which it differs from Llama."""
     length, is_latent = read_length(settings, length), "multi_latent_attention" in specific
-    config = ModelConfig(
-        num_layers=settings.layer_count(),
-        hidden_size=settings.get("hidden_size", int),
-        num_attention_heads=settings.get("num_attention_heads", int),
-        vocab_size=settings.get("vocab_size", int),
-        ffn_hidden_size=settings.get("intermediate_size", int),
-        kv_channels=None if is_latent else settings.get("head_dim", int, head_size),
-        num_query_groups=settings.get_or_null("num_key_value_heads", int, groups),
-        normalization="RMSNorm",
-        norm_epsilon=settings.get("rms_norm_eps", float, epsilon),
-        activation=settings.activation("hidden_act", "silu"),
-        gate="first",
-        untie_embeddings_and_output_weights=not settings.get("tie_word_embeddings", bool, False),
-        position_embedding_type="rope",
-        max_position_embeddings=length,
-        hidden_dropout=0.0,
-        attention_dropout=settings.get("attention_dropout", float, 0.0),
-        **read_rope(settings, length, base, percent, is_latent),
-        add_bias_linear=specific.pop("add_bias_linear", False),
-        **specific,
-    )
+    common = {
+        "num_layers": settings.layer_count(),
+        "hidden_size": settings.get("hidden_size", int),
+        "num_attention_heads": settings.get("num_attention_heads", int),
+        "vocab_size": settings.get("vocab_size", int),
+        "ffn_hidden_size": settings.get("intermediate_size", int),
+        "kv_channels": None if is_latent else settings.get("head_dim", int, head_size),
+        "num_query_groups": settings.get_or_null("num_key_value_heads", int, groups),
+        "normalization": "RMSNorm",
+        "norm_epsilon": settings.get("rms_norm_eps", float, epsilon),
+        "activation": settings.activation("hidden_act", "silu"),
+        "gate": "first",
+        "untie_embeddings_and_output_weights": not settings.get("tie_word_embeddings", bool, tied),
+        "position_embedding_type": "rope",
+        "max_position_embeddings": length,
+        "hidden_dropout": 0.0,
+        "attention_dropout": settings.get("attention_dropout", float, 0.0),
+        "add_bias_linear": False,
+    }
+    config = ModelConfig(**common | read_rope(settings, length, base, percent, is_latent) | specific)
     if (rotated := int(config.rotary_size * config.rotary_percent)) % 2:
         settings.refuse(f"RoPE rotates {rotated} channels of a head, and only an even number is supported")
     return config
 
 
-def _read_llama(settings: ConfigReader) -> ModelConfig:
+def read_biases(settings: ConfigReader) -> dict[str, Any]:
     attention, mlp = (settings.get(key, bool, False) for key in ("attention_bias", "mlp_bias"))
     if mlp and not attention:
         settings.refuse("mlp_bias without attention_bias is not supported")
-    config = read_decoder(settings, 2048, None, None, add_bias_linear=mlp, add_qkv_bias=attention and not mlp)
-    settings.expect_attention(config.max_position_embeddings or 0)
+    return {"add_bias_linear": mlp, "add_qkv_bias": attention and not mlp}
+
+
+def expect_even_heads(settings: ConfigReader, config: ModelConfig) -> None:
+    """transformers requires this of some architectures, even with a head_dim."""
     if config.hidden_size % config.num_attention_heads:
         settings.refuse(f"hidden_size {config.hidden_size} is not a multiple of {config.num_attention_heads} heads")
+
+
+def _read_llama(settings: ConfigReader) -> ModelConfig:
+    config = read_decoder(settings, 2048, None, None, **read_biases(settings))
+    settings.expect_attention(config.max_position_embeddings or 0)
+    expect_even_heads(settings, config)
     return config
 
 
-def _read_window(settings: ConfigReader) -> int | None:
-    layers, slides = settings.get("num_hidden_layers", int), settings.get("use_sliding_window", bool, False)
-    if not slides or settings.record.get("sliding_window", 4096) is None:
-        return None
+def _read_qwen_windows(settings: ConfigReader) -> dict[str, Any]:
+    slides = settings.get("use_sliding_window", bool, False)
+    if not slides or (size := settings.get_or_null("sliding_window", int, 4096)) is None:
+        return {}
     first = settings.get("max_window_layers", int, 28)
-    by_count = ["full_attention"] * (first > 0) + ["sliding_attention"] * (first < layers)
-    kinds = set(settings.get("layer_types", list[str], by_count))
-    if kinds not in ({"full_attention"}, {"sliding_attention"}):
-        settings.refuse("use_sliding_window applies to some layers only, and only all or none is supported")
-    return settings.get("sliding_window", int, 4096) - 1 if "sliding_attention" in kinds else None
+    return read_windows(settings, size, [number >= first for number in range(settings.layer_count())])
 
 
 def _read_qwen2(settings: ConfigReader) -> ModelConfig:
-    return read_decoder(settings, 32768, 32, None, add_qkv_bias=True, window_size=_read_window(settings))
+    return read_decoder(settings, 32768, 32, None, add_qkv_bias=True, **_read_qwen_windows(settings))
 
 
 def _read_qwen3(settings: ConfigReader) -> ModelConfig:
     settings.expect("attention_bias", False)
-    return read_decoder(settings, 32768, 32, 128, qk_layernorm=True, window_size=_read_window(settings))
+    return read_decoder(settings, 32768, 32, 128, qk_layernorm=True, **_read_qwen_windows(settings))
 
 
 def write_decoder(config: ModelConfig) -> dict[str, Any]:
@@ -109,12 +116,12 @@ def write_decoder(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _write_llama(config: ModelConfig) -> dict[str, Any]:
+def write_llama(config: ModelConfig) -> dict[str, Any]:
     all_biases = config.add_bias_linear
     return write_decoder(config) | {"attention_bias": all_biases or config.add_qkv_bias, "mlp_bias": all_biases}
 
 
-def _llama_zero_tensors(config: ModelConfig) -> dict[str, Shape]:
+def zero_biases(config: ModelConfig) -> dict[str, Shape]:
     """Llama's attention_bias adds a bias to the output projection too, which --add-qkv-bias does not."""
     layers = range(config.num_layers if config.add_qkv_bias and not config.add_bias_linear else 0)
     return {f"model.layers.{number}.self_attn.o_proj.bias": (config.hidden_size,) for number in layers}
@@ -123,8 +130,7 @@ def _llama_zero_tensors(config: ModelConfig) -> dict[str, Shape]:
 def _write_qwen(config: ModelConfig) -> dict[str, Any]:
     if config.window_size is None:
         return write_decoder(config) | {"use_sliding_window": False}
-    window = {"use_sliding_window": True, "sliding_window": config.window_size + 1, "max_window_layers": 0}
-    return write_decoder(config) | window
+    return write_decoder(config) | write_windows(config) | {"use_sliding_window": True, "max_window_layers": 0}
 
 
 def _layer_mappings(config: ModelConfig, layer: str, hf_layer: str) -> Iterator[WeightMapping]:
@@ -168,5 +174,5 @@ def rename(name: str) -> str | None:
 ARCHITECTURES = (
     Architecture("qwen2", "Qwen2ForCausalLM", _read_qwen2, _write_qwen, mappings, rename),
     Architecture("qwen3", "Qwen3ForCausalLM", _read_qwen3, _write_qwen, mappings, rename),
-    Architecture("llama", "LlamaForCausalLM", _read_llama, _write_llama, mappings, rename, _llama_zero_tensors),
+    Architecture("llama", "LlamaForCausalLM", _read_llama, write_llama, mappings, rename, zero_biases),
 )

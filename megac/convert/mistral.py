@@ -10,23 +10,23 @@ from megac.convert.experts import expert_mappings, read_count
 from megac.model import ModelConfig
 
 
-def _read_window(settings: ConfigReader, default: int | None, length: int) -> int | None:
+def read_window(settings: ConfigReader, default: int | None, length: int) -> int | None:
     size, length = settings.get_or_null("sliding_window", int, default), llama.read_length(settings, length)
     kind = "full_attention" if size is None else "sliding_attention"
-    ConfigReader({**settings.record, "sliding_window": None}, settings.where).expect_attention(length, kind)
+    settings.with_values(sliding_window=None).expect_attention(length, kind)
     return None if size is None else size - 1
 
 
-def _write_window(config: ModelConfig) -> dict[str, Any]:
+def write_window(config: ModelConfig) -> dict[str, Any]:
     return {"sliding_window": None if config.window_size is None else config.window_size + 1}
 
 
 def _read_mistral(settings: ConfigReader) -> ModelConfig:
-    return llama.read_decoder(settings, 131072, 8, None, window_size=_read_window(settings, 4096, 131072))
+    return llama.read_decoder(settings, 131072, 8, None, window_size=read_window(settings, 4096, 131072))
 
 
 def _write_mistral(config: ModelConfig) -> dict[str, Any]:
-    return llama.write_decoder(config) | _write_window(config)
+    return llama.write_decoder(config) | write_window(config)
 
 
 def _read_mixtral(settings: ConfigReader) -> ModelConfig:
@@ -37,7 +37,7 @@ def _read_mixtral(settings: ConfigReader) -> ModelConfig:
         None,
         epsilon=1e-5,
         base=1e6,
-        window_size=_read_window(settings, None, 131072),
+        window_size=read_window(settings, None, 131072),
         num_experts=read_count(settings, "num_local_experts", "num_experts", 8),
         moe_router_topk=settings.get("num_experts_per_tok", int, 2),
         moe_input_jitter_eps=settings.get("router_jitter_noise", float, 0) or None,
@@ -60,7 +60,7 @@ def _mixtral_layer(layer: str, hf_layer: str) -> Iterator[WeightMapping]:
 def _read_qwen3_moe(settings: ConfigReader) -> ModelConfig:
     settings.expect("attention_bias", False)
     if not settings.get("use_sliding_window", bool, False):
-        settings = ConfigReader({**settings.record, "sliding_window": None}, settings.where)
+        settings = settings.with_values(sliding_window=None)
     if (step := settings.get("decoder_sparse_step", int, 1)) < 1:
         settings.refuse(f"decoder_sparse_step is {step}, expected a positive number")
     dense = set(settings.get("mlp_only_layers", list[int], []))
@@ -72,7 +72,7 @@ def _read_qwen3_moe(settings: ConfigReader) -> ModelConfig:
         "moe_ffn_hidden_size": settings.get("moe_intermediate_size", int, 768),
         "moe_router_pre_softmax": not settings.get("norm_topk_prob", bool, False),
     }
-    window = _read_window(settings, 4096, 32768)
+    window = read_window(settings, 4096, 32768)
     return llama.read_decoder(
         settings, 32768, 4, None, qk_layernorm=True, window_size=window, **(experts if any(freq) else {})
     )

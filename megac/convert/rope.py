@@ -1,4 +1,4 @@
-"""RoPE's keys in a config.json: its base, the share of a head that it rotates, and Llama 3's and YaRN's scaling."""
+"""RoPE's keys in a config.json: its base, the share of a head that it rotates, and its scaling."""
 
 import math
 from dataclasses import replace
@@ -9,12 +9,18 @@ from megac.model import ModelConfig
 from megac.model.config import YARN_SETTINGS
 from megac.model.rope import multiplier
 
+_KINDS = "default", "llama3", "yarn", "longrope"
+
+
+def scaling_key(settings: ConfigReader) -> str:
+    return "rope_scaling" if settings.record.get("rope_scaling") else "rope_parameters"
+
 
 def read_rope(
     settings: ConfigReader, length: int, base: float, percent: float | None, is_latent: bool
 ) -> dict[str, Any]:
     """`base` and `percent` are the architecture's defaults. One without a `percent` always rotates whole heads."""
-    key = "rope_scaling" if settings.record.get("rope_scaling") else "rope_parameters"
+    key = scaling_key(settings)
     rope = ConfigReader(settings.get(key, dict, {}), f"{settings.where}: {key}")
     if nested := [name for name, value in rope.record.items() if isinstance(value, dict)]:
         rope.refuse(f"{nested[0]!r:.80} has settings of its own, and only one set for all layers is supported")
@@ -25,7 +31,7 @@ def read_rope(
     else:
         outer = settings.get_or_null("partial_rotary_factor", float, percent)
         found["rotary_percent"] = rope.get("partial_rotary_factor", float, 1.0 if outer is None else outer)
-    kind = rope.expect("rope_type" if "rope_type" in rope.record else "type", "default", "llama3", "yarn")
+    kind = rope.expect("rope_type" if "rope_type" in rope.record else "type", *_KINDS[: 4 - is_latent])
     if kind == "default":
         return found
     original = rope.get("original_max_position_embeddings", int, length)
@@ -33,6 +39,8 @@ def read_rope(
         rope.refuse(f"original_max_position_embeddings is {original}, expected a positive number")
     if kind == "yarn":
         return found | _read_yarn(rope, length, original, is_latent)
+    if kind == "longrope":
+        return found | _read_longrope(rope, length, original)
     if is_latent:
         rope.expect("mscale_all_dim", 0)
     low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
@@ -66,6 +74,27 @@ def _read_yarn(rope: ConfigReader, length: int, original: int, is_latent: bool) 
     }
 
 
+def _read_longrope(rope: ConfigReader, length: int, original: int) -> dict[str, Any]:
+    """transformers takes the long factors for a batch that exceeds the original length. In megac a token's result never
+    depends on the rest of its batch, so a model has the short factors, and only the length for which they hold."""
+    short, long = rope.get("short_factor", list[float]), rope.get("long_factor", list[float])
+    factor = rope.get("factor", float, length / original)
+    magnitude = math.sqrt(1 + math.log(factor, max(original, 2))) if factor > 1 else 1.0
+    return {
+        "longrope_factors": tuple(short),
+        "longrope_attention_factor": rope.get("attention_factor", float, magnitude),
+        "max_position_embeddings": length if short == long else min(length, original),
+    }
+
+
+def with_long_factors(settings: ConfigReader) -> ConfigReader:
+    """Returns the config.json of a model that takes LongRoPE's long factors at every length."""
+    rope = settings.get(key := scaling_key(settings), dict, {})
+    if "long_factor" not in rope:
+        settings.refuse("--long-context was given, but the model has no LongRoPE")
+    return settings.with_values(**{key: rope | {"short_factor": rope["long_factor"]}})
+
+
 def with_transformers_yarn(config: ModelConfig) -> ModelConfig:
     """Returns the same model with its YaRN settings spelled as `read_rope` gives them."""
     is_scaled = config.has_yarn and (config.rotary_scaling_factor != 1 or multiplier(config) != 1)
@@ -85,6 +114,13 @@ def _write_scaling(config: ModelConfig) -> dict[str, Any] | None:
             "low_freq_factor": float(config.rope_low_frequency_factor),
             "high_freq_factor": float(config.rope_high_frequency_factor),
             "original_max_position_embeddings": config.rope_original_length,
+        }
+    if config.longrope_factors:
+        return {
+            "rope_type": "longrope",
+            **{key: list(map(float, config.longrope_factors)) for key in ("short_factor", "long_factor")},
+            "factor": 1.0,
+            "attention_factor": float(config.longrope_attention_factor),
         }
     if not config.has_yarn or (config.rotary_scaling_factor == 1 and multiplier(config) == 1):
         return None

@@ -40,7 +40,8 @@ def _parts_of(owner: Module, name: str, linear: Linear, config: ModelConfig) -> 
         return [_Part(FUSED[name], rows, local_rows)]
     if isinstance(owner, SelfAttention) and name == "linear_qkv":
         size, queries = config.head_size, config.num_attention_heads // config.query_groups
-        query = _Part("q_proj", queries * size, owner.heads_per_group * size)
+        width = size * (1 + owner.has_output_gate)  # a gate counts as a part of its query, as in Qwen3-Next
+        query = _Part("q_proj", queries * width, owner.heads_per_group * width)
         return [query, _Part("k_proj", size, size), _Part("v_proj", size, size)]
     if name == "linear_fc1" and config.gate:
         order = PARTS[name] if config.gate == "first" else PARTS[name][::-1]

@@ -47,16 +47,20 @@ CLASSES = {
     },
     "Qwen2Tokenizer": {"eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT, "pad_token": _END_OF_TEXT},
     "LlamaTokenizer": _LLAMA_TOKENS,
+    "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
 }
+_CLASSES_OVER_PIECES = "LlamaTokenizer", "GemmaTokenizer"  # the others are byte-level
 _CLASS_OF_MODEL_TYPE = {
+    "gemma2": "GemmaTokenizer",
     "gpt2": "GPT2Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
     "mamba2": "GPTNeoXTokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
 }
 # For these, transformers uses the generic class whatever tokenizer_class says, unless the folder has code of its own.
-GENERIC_MODEL_TYPES = ("mistral", "mixtral", "glm4", "glm4_moe")
+GENERIC_MODEL_TYPES = ("mistral", "mixtral", "glm4", "glm4_moe", "olmo2", "phi3")
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -130,6 +134,8 @@ class TokenizerFolder:
             return read_tokenizer_json(self.tokenizer_file)
         if not self._proto:
             return converters.from_vocab_and_merges(self.path / VOCAB_FILE, self.path / MERGES_FILE)
+        if name == "GemmaTokenizer":
+            raise InputError(f"{self.path} has only {SPM_FILE}, and a GemmaTokenizer needs {TOKENIZER_FILE}")
         if name == "LlamaTokenizer" and self._proto.model_type == BPE:  # it ranks merges by id, not by score
             vocab = {piece.text: number for number, piece in enumerate(self._proto.pieces)}
             splits = ((text[:at], text[at:]) for text in vocab for at in range(1, len(text)))
@@ -171,7 +177,14 @@ class TokenizerFolder:
     def _apply_class(self, fast: Tokenizer, name: str) -> None:
         model, is_llama = fast.model, name == "LlamaTokenizer"
         model.dropout = model.unk_token = model.continuing_subword_prefix = model.end_of_word_suffix = None
-        model.fuse_unk, model.byte_fallback, model.ignore_merges = is_llama, is_llama, False
+        model.fuse_unk = model.byte_fallback = name in _CLASSES_OVER_PIECES
+        model.ignore_merges = False
+        if name == "GemmaTokenizer":
+            model.unk_token = content_of(self.settings.get("unk_token", CLASSES[name]["unk_token"]))
+            fast.normalizer = normalizers.Replace(" ", converters.SPACE)
+            fast.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+            fast.decoder = converters.space_decoder(False)
+            return
         adds_space = self.setting("add_prefix_space", bool, is_llama)
         fast.normalizer = normalizers.Sequence([normalizers.NFC()] * (name in ("GPTNeoXTokenizer", "Qwen2Tokenizer")))
         fast.decoder = converters.space_decoder(adds_space) if is_llama else decoders.ByteLevel()
@@ -251,4 +264,4 @@ def class_applies(name: str, fast: Tokenizer) -> bool:
     if fast.pre_tokenizer is not None:
         probe.pre_tokenizer = fast.pre_tokenizer
     is_byte_level = '"ByteLevel"' in probe.to_str()
-    return is_byte_level != (name == "LlamaTokenizer")
+    return is_byte_level != (name in _CLASSES_OVER_PIECES)

@@ -81,7 +81,7 @@ def test_a_tied_output_layer_may_be_stored_but_must_be_the_embedding(tmp_path):
     "change, message",
     [
         ({"model_type": "gemma"}, "model_type is 'gemma'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters lacks factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "type is 'dynamic'"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
@@ -93,7 +93,7 @@ def test_a_tied_output_layer_may_be_stored_but_must_be_the_embedding(tmp_path):
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types has 'sliding_attention'"),
         ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "layer_types": []}, "layer_types has 0 entries"),
         ({"num_key_value_heads": 4}, r"k_proj.weight is bfloat16 \[16, 32\].*\[32, 32\]"),
         ({"hidden_size": "32"}, "hidden_size is '32' \\(Expected `int`"),
         ({"vocab_size": 10**30}, "vocab_size is 1000.*limit is 2147483647"),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.checkpoints import edit_json, run
+from support.families import OLMO2
 from support.models import tiny_gpt
 from support.tokenizers import EXPORTED, TOKENIZERS, folder_with, text_of
 
@@ -101,7 +102,7 @@ def test_a_qwen2_whose_tokenizer_transformers_would_override_is_refused(tmp_path
 @pytest.mark.parametrize(
     "name, settings, message",
     [
-        ("gpt2", {"add_qkv_bias": True, "window_size": 3}, "always takes Qwen2Tokenizer"),
+        ("Llama2Tokenizer unigram", OLMO2, "always takes PreTrainedTokenizerFast"),
         ("gpt2", {"vocab_size": 9}, "but the embedding only 9 rows"),
         ("glm", {}, "nothing like GLMTokenizer"),
     ],

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import definitions
+from support.families import VARIANTS
 from support.models import tiny_gpt
 from support.reference_model import ReferenceModel
 
@@ -26,6 +27,7 @@ SETTINGS = {
     "deepnorm, geglu": {"deepnorm_alpha": 1.7, "activation": "gelu", "gate": "second"},
     "padding in the softmax": {"padded_vocab_size": 56, "padded_vocab_in_softmax": True},
     "recomputed": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+    **VARIANTS,
 }
 SAMPLES, COLUMNS = 2, 9
 COLUMN = np.broadcast_to(np.arange(COLUMNS), (SAMPLES, COLUMNS))

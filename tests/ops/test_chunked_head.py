@@ -11,10 +11,10 @@ from megac.nn import functional
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
-def run_head(x, weight, labels, weights, dtype, recomputes):
+def run_head(x, weight, labels, weights, dtype, recomputes, softcap=0):
     head, x = _C.LMHead(), megac.tensor(x, dtype, requires_grad=True)
     head.weight, head.size = megac.tensor(weight, dtype, requires_grad=True), len(weight)
-    head.grad_scale, head.recomputes = 1.0, recomputes
+    head.grad_scale, head.recomputes, head.softcap = 1.0, recomputes, softcap
     losses = head.forward(x, labels)
     losses.backward(megac.tensor(weights, megac.float32))
     return [each.numpy() for each in (losses, x.grad, head.weight.grad)]
@@ -42,6 +42,18 @@ def test_chunks_match_the_definition(rng, rows, recomputes):
     expected = -np.log((probabilities * one_hot).sum(1)), grad @ weight, grad.T @ x
     for found, value in zip(run_head(x, weight, labels, weights, megac.float32, recomputes), expected, strict=True):
         np.testing.assert_allclose(found, value, rtol=1e-5, atol=1e-5 * np.abs(value).max(initial=0))
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(megac.float32, 1e-5), (megac.bfloat16, 2e-2)], ids=str)
+@pytest.mark.parametrize("recomputes, vocab_size", [(False, 24), (True, 21)])
+def test_soft_capped_logits_match_the_definition(device, rng, dtype, tolerance, recomputes, vocab_size):
+    x, weight, labels, weights = case(rng, 30, vocab_size)
+    tanh, one_hot = np.tanh(x @ weight.T / 3), np.eye(len(weight))[labels]
+    probabilities = np.exp(3 * tanh) / np.exp(3 * tanh).sum(1, keepdims=True)
+    grad = weights[:, None] * (probabilities - one_hot) * (1 - tanh**2)
+    expected = -np.log((probabilities * one_hot).sum(1)), grad @ weight, grad.T @ x
+    for found, value in zip(run_head(x, weight, labels, weights, dtype, recomputes, 3), expected, strict=True):
+        np.testing.assert_allclose(found.astype(np.float64), value, rtol=0, atol=tolerance * np.abs(value).max())
 
 
 def test_recomputing_the_logits_gives_the_same_bits(device, rng):

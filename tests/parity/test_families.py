@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import assert_same_tensors, run, tensors_in
+from support.families import GEMMA2, NEOX, OLMO2, PHI3, SMOLLM3
 from support.models import TINY
 from support.peers import CASES, TOKENS, VOCAB_SIZE, assert_agree, open_peer, random_peer
 
@@ -37,6 +38,13 @@ OURS = {
     "sigmoid, no bias": ("glm4_moe", LLAMA | SIGMOID | {"rotary_interleaved": True, "rotary_percent": 0.75}),
     "dense latent": ("deepseek_v3", LLAMA | LATENT),
     "latent": ("deepseek_v3", LLAMA | LATENT | SIGMOID | YARN | {"mscale": 0, "mscale_all_dim": 0.7}),
+    "gemma2": ("gemma2", GEMMA2 | {"apply_layernorm_1p": False, "rotary_interleaved": True, "gate": "second"}),
+    "gemma2 without windows": ("gemma2", GEMMA2 | {"window_size": None, "softmax_scale": None}),
+    "olmo2": ("olmo2", OLMO2 | {"apply_layernorm_1p": True, "rotary_interleaved": True}),
+    "gpt with rope": ("gpt_neox", NEOX | {"parallel_residual": False, "rotary_percent": 0.5, "rotary_base": 700}),
+    "smollm3": ("smollm3", SMOLLM3 | {"add_qkv_bias": True, "window_size": 3}),
+    "longrope": ("phi3", PHI3 | {"window_size": 3}),
+    "some windows": ("qwen2", LLAMA | {"add_qkv_bias": True, "window_size": 3, "window_attn_skip_freq": 2}),
 }
 
 
@@ -73,6 +81,15 @@ def test_the_loss_and_every_gradient_agree(tmp_path, case):
     for name, parameter in model.named_parameters():
         scale = np.abs(gradients[name]).max()
         np.testing.assert_allclose(parameter.gather(parameter.grad), gradients[name], 0, 1e-4 * scale, err_msg=name)
+
+
+def test_the_long_factors_agree_beyond_the_original_length(tmp_path):
+    peer = random_peer("phi3 longrope", original_max_position_embeddings=7)
+    peer.save_pretrained(tmp_path / "theirs")
+    run("import", tmp_path / "theirs", tmp_path / "ours", "--long-context")
+    run("export", tmp_path / "ours", tmp_path / "back")
+    for each in (peer, open_peer(tmp_path / "back")):
+        assert_agree(megac.load(tmp_path / "ours"), each)
 
 
 @pytest.mark.parametrize("case", ["gpt2", "llama"])

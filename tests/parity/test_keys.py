@@ -49,6 +49,11 @@ IGNORED_IN_ARCHITECTURE = {
     "deepseek_v3": "qk_head_dim",
     "glm4": "",
     "glm4_moe": "",
+    "gemma2": "attention_chunk_size",
+    "phi3": "",
+    "olmo2": "",
+    "smollm3": "attention_chunk_size",
+    "gpt_neox": "is_decoder",
     # A bias would be an unknown tensor.
     "nemotron_h": _NO_POSITIONS
     + """attention_chunk_size attention_bias mamba_proj_bias expand mamba_expand num_hidden_layers tie_word_embeddings
@@ -115,20 +120,23 @@ def config_keys(peer):
 def test_every_key_of_a_configuration_is_classified(monkeypatch, model_type):
     seen, begin = set(), ConfigReader.__init__
     monkeypatch.setattr(ConfigReader, "__init__", lambda self, record, where: begin(self, Watched(record, seen), where))
-    window = {"use_sliding_window": True, "sliding_window": 5, "layer_types": None} if "qwen" in model_type else {}
+    window = {"use_sliding_window": True, "sliding_window": 5, "layer_types": None}
+    window = window if "qwen" in model_type or model_type == "smollm3" else {}
+    scaling = CASES["phi3 longrope" if model_type == "phi3" else "llama 3"][1]["rope_parameters"]
     peer = random_peer(model_type)
     sparse = {"hybrid_override_pattern": "ME", "num_nextn_predict_layers": 1}
-    for more in ({}, window, sparse, {"rope_scaling": CASES["llama 3"][1]["rope_parameters"]}):
+    for more in ({}, window, sparse, {"rope_scaling": scaling}):
         huggingface.read_config(ConfigReader(CASES[model_type][1] | {"model_type": model_type} | more, model_type))
     assert config_keys(peer) - seen - words(*IGNORED_IN_CONFIG.values(), IGNORED_IN_ARCHITECTURE[model_type]) == set()
 
 
-def test_every_key_of_yarn_is_read(monkeypatch):
+@pytest.mark.parametrize("kind, case", [("yarn", "glm4"), ("longrope", "phi3 longrope")])
+def test_every_key_of_a_rope_scaling_is_read(monkeypatch, kind, case):
     seen, begin = set(), ConfigReader.__init__
     monkeypatch.setattr(ConfigReader, "__init__", lambda self, record, where: begin(self, Watched(record, seen), where))
-    huggingface.read_config(ConfigReader(CASES["glm4"][1] | {"model_type": "glm4"}, "glm4"))
-    theirs = found_in(r'rope_parameters(?:_dict)?(?:\.get\(|\[)"(\w+)"', modeling_rope_utils._compute_yarn_parameters)
-    assert "truncate" in theirs and theirs <= seen
+    huggingface.read_config(ConfigReader(CASES[case][1] | {"model_type": CASES[case][0]}, case))
+    theirs = found_in(r'rope_parameters(?:_dict)?(?:\.get\(|\[)"(\w+)"', modeling_rope_utils.ROPE_INIT_FUNCTIONS[kind])
+    assert "attention_factor" in theirs and theirs <= seen
 
 
 def test_every_generation_setting_is_classified():
@@ -161,6 +169,10 @@ def test_every_setting_and_file_of_a_tokenizer_is_classified(tmp_path):
         ("gpt2", {"num_attention_heads": 2}),
         ("glm4_moe", {"rope_parameters": None, "partial_rotary_factor": 0.25, "norm_topk_prob": False}),
         ("llama", {"rope_scaling": {"type": "yarn", "factor": None, "original_max_position_embeddings": 16}}),
+        ("gpt_neox", {"rope_parameters": None, "rotary_pct": 0.5, "partial_rotary_factor": 1.0, "rope_theta": 5}),
+        ("gemma2", {"hidden_act": "relu", "attn_logit_softcapping": None, "layer_types": None}),
+        ("smollm3", {"no_rope_layer_interval": 2, "sliding_window": 3}),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1, 2, 3, 4], "long_factor": [5] * 4, "factor": 3}}),
         ("deepseek_v3", {"norm_topk_prob": None, "rope_interleave": None}),
         ("nemotron_h", {"layer_types": ["mamba", "attention", "mlp", "mamba"], "layers_block_type": ["mlp"]}),
     ],

@@ -78,6 +78,7 @@ def added_token(content, **flags):
 
 
 END = {"eos_token": "<|endoftext|>"}
+PIECES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 NEW = {
     "added_tokens_decoder": {"360": added_token("<|end|>", rstrip=True), "361": added_token("<MASK>", special=False)}
 }
@@ -150,3 +151,22 @@ def test_a_folders_tokenizer_is_imported_and_exported_unchanged(tmp_path, case):
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "qwen3"])
 def test_without_settings_the_model_type_chooses_the_class(tmp_path, family, source):
     assert_round_trip(folder_with(model_in(tmp_path / "theirs", family), source), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "family, source, settings",
+    [
+        ("gemma2", "bpe json", {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, **PIECES} | NEW),
+        ("gemma2", "bpe json", {"tokenizer_class": "GemmaTokenizerFast", "add_prefix_space": True}),
+        ("gemma2", "bpe json", {}),
+        ("phi3", "bpe json", {"tokenizer_class": "LlamaTokenizer", "legacy": False, **PIECES} | NEW),
+        ("olmo2", "json", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, **END}),
+        ("gpt_neox", "json", {}),
+        ("gpt_neox", "json", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("smollm3", "json", {"tokenizer_class": "PreTrainedTokenizerFast", **END}),
+    ],
+)
+def test_a_family_gets_the_class_that_transformers_gives_it(tmp_path, family, source, settings):
+    assert_round_trip(
+        folder_with(model_in(tmp_path / "theirs", family, pad_token_id=None), source, **settings), tmp_path
+    )

@@ -96,12 +96,15 @@ def rounding(dtype):
     return lambda x: x.astype(dtype).astype(np.float64)
 
 
-def dense_attention(q, k, v, seen, d_out=None, factors=1.0, dtype=np.float64, scale=None):
+def dense_attention(q, k, v, seen, d_out=None, factors=1.0, dtype=np.float64, scale=None, softcap=0):
     """The arrays are [tokens, groups, heads in a group or 1, size]. With a 16-bit dtype this is unfused attention,
     which rounds whatever a program of separate ops would store."""
     stored, scale = rounding(dtype), q.shape[-1] ** -0.5 if scale is None else scale
     q, k, v = (x.transpose(1, 2, 0, 3) for x in (q, k, v))
-    scores = np.where(seen, stored(scale * q @ k.swapaxes(2, 3)), -np.inf)
+    scores, slopes = stored(scale * q @ k.swapaxes(2, 3)), 1
+    if softcap:
+        scores, slopes = stored(softcap * np.tanh(scores / softcap)), 1 - np.tanh(scores / softcap) ** 2
+    scores = np.where(seen, scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     p = stored(weights / weights.sum(-1, keepdims=True))
     dropped = stored(p * factors)
@@ -109,7 +112,7 @@ def dense_attention(q, k, v, seen, d_out=None, factors=1.0, dtype=np.float64, sc
     if d_out is not None:
         d_out = d_out.transpose(1, 2, 0, 3)
         dp = stored(d_out @ v.swapaxes(2, 3)) * factors
-        d_scores = stored(p * (dp - (p * dp).sum(-1, keepdims=True)))
+        d_scores = stored(slopes * p * (dp - (p * dp).sum(-1, keepdims=True)))
         results["dq"] = scale * d_scores @ k
         results["dk"] = stored(scale * d_scores.swapaxes(2, 3) @ q).sum(1, keepdims=True)
         results["dv"] = stored(dropped.swapaxes(2, 3) @ d_out).sum(1, keepdims=True)
@@ -123,9 +126,9 @@ def split(qkv):
 class Problem:
     """Random inputs for a mask and heads = (groups, heads in a group, size)."""
 
-    def __init__(self, rng, mask, heads, dtype, p=0.0, spread=1.0, legacy_mask=False):
+    def __init__(self, rng, mask, heads, dtype, p=0.0, spread=1.0, legacy_mask=False, softcap=0):
         self.mask, self.heads, self.dtype, self.p = mask, heads, dtype, p
-        self.options = {"legacy_mask": legacy_mask}  # of _C.fused_qkv_attention
+        self.options = {"legacy_mask": legacy_mask, "softcap": softcap}  # of _C.fused_qkv_attention
         (groups, per_group, size), self.tokens = heads, len(mask.coords()[0])
         self.qkv = rounding(dtype)(spread * rng.normal(size=(self.tokens, groups, per_group + 2, size)))
         self.d_out = rounding(dtype)(rng.normal(size=(self.tokens, *heads)))
@@ -136,7 +139,9 @@ class Problem:
         if self.p:
             factors = dropout_factors(self.mask, groups * per_group, self.p, self.options["legacy_mask"])
             factors = factors.reshape(groups, per_group, self.tokens, -1)
-        return dense_attention(*split(self.qkv), self.mask.seen(), self.d_out, factors, dtype)
+        return dense_attention(
+            *split(self.qkv), self.mask.seen(), self.d_out, factors, dtype, softcap=self.options["softcap"]
+        )
 
     def run(self):
         qkv = megac.tensor(self.qkv.reshape(self.tokens, -1).astype(self.dtype)).requires_grad_()

@@ -26,6 +26,11 @@ _DEEPSEEK |= {"q_lora_rank": 10, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_
 _GLM4_MOE = _LLAMA | _SIGMOID | {"head_dim": 16, "num_mtp_layers": 0}
 _QWEN3_MOE = _LLAMA | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 12, "head_dim": 16}
 _NEMOTRON_MOE = _NEMOTRON | _SIGMOID | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 20}
+_GEMMA2 = _LLAMA | {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 5, "attn_logit_softcapping": 3.0}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [2.0, 3.5, 9.0]}
+_LONGROPE |= {"partial_rotary_factor": 0.75}
+_NEOX = {key: value for key, value in _LLAMA.items() if key not in ("num_key_value_heads", "rms_norm_eps")}
+_SMOLLM3 = _LLAMA | {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 5}
 CASES = {
     "gpt2": ("gpt2", _GPT2),
     "gpt2 erf untied": ("gpt2", _GPT2 | {"activation_function": "gelu", "n_inner": 48, "tie_word_embeddings": False}),
@@ -58,8 +63,35 @@ CASES = {
     "glm4_moe": ("glm4_moe", _GLM4_MOE | {"attention_bias": True, "use_qk_norm": True, "n_shared_experts": 2}),
     "nemotron_h experts": ("nemotron_h", _NEMOTRON_MOE),
     "nemotron_h latent": ("nemotron_h", _NEMOTRON_MOE | {"moe_latent_size": 16, "hybrid_override_pattern": "*E"}),
+    "qwen3 some windows": ("qwen3", _LLAMA | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "gemma2": ("gemma2", _GEMMA2 | {"final_logit_softcapping": 4.0}),
+    "gemma2 other layers": (
+        "gemma2",
+        _GEMMA2
+        | {"final_logit_softcapping": None, "layer_types": ["full_attention", "sliding_attention"]}
+        | {"hidden_activation": "gelu", "tie_word_embeddings": False},
+    ),
+    "phi3": ("phi3", _LLAMA | {"sliding_window": 5}),
+    "phi3 longrope": ("phi3", _LLAMA | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 64}),
+    "olmo2": ("olmo2", _LLAMA),
+    "gpt_neox": ("gpt_neox", _NEOX | {"layer_norm_eps": 1e-3}),
+    "gpt_neox serial": (
+        "gpt_neox",
+        _NEOX
+        | {"use_parallel_residual": False, "hidden_act": "gelu_fast", "tie_word_embeddings": True}
+        | {"rotary_pct": 0.75, "rotary_emb_base": 300},
+    ),
+    "smollm3": ("smollm3", _LLAMA | {"num_hidden_layers": 4}),
+    "smollm3 windows": ("smollm3", _SMOLLM3 | {"no_rope_layers": [0, 1, 0], "rope_parameters": _YARN}),
 }
 TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=(2, 37))
+
+
+def _with_soft_capping(peer):
+    """transformers' default attention, SDPA, leaves Gemma 2's cap out."""
+    if peer.config.model_type == "gemma2":
+        peer.set_attn_implementation("eager")
+    return peer
 
 
 def random_peer(case, **changes):
@@ -69,6 +101,7 @@ def random_peer(case, **changes):
     config = transformers.AutoConfig.for_model(model_type, **settings | changes, **no_special_tokens)
     torch.manual_seed(0)
     peer = transformers.AutoModelForCausalLM.from_config(config)
+    _with_soft_capping(peer)
     biases = [buffer for name, buffer in peer.named_buffers() if name.endswith("e_score_correction_bias")]
     for parameter in [*peer.parameters(), *biases]:
         parameter.data += 0.2 * torch.randn_like(parameter)
@@ -78,7 +111,7 @@ def random_peer(case, **changes):
 def open_peer(folder):
     peer, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
     assert not any(report.values()), report
-    return peer
+    return _with_soft_capping(peer)
 
 
 def assert_agree(model, peer, tokens=TOKENS, count=12):
