@@ -21,12 +21,20 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--rope-scaling-factor", type=pos_float, metavar="X", help=factor)
     only = "leave a Megatron run's optimizer state, step and position in the data behind, as for a fine-tune"
     parser.add_argument("--weights-only", action="store_true", help=only)
+    long = "take a LongRoPE model's long factors, for sequences beyond its original length"
+    parser.add_argument("--long-context", action="store_true", help=long)
     add_tokenizer_flags(parser)
     args = parser.parse_args(argv)
     has_flags = any((args.tokenizer_type, args.vocab_file, args.merge_file, args.tokenizer_model, args.vocab_size))
     given = build_tokenizer(args) if has_flags else None
     weights = import_model(
-        args.source, args.destination, given, args.mamba_norm_groups, args.rope_scaling_factor, args.weights_only
+        args.source,
+        args.destination,
+        given,
+        args.mamba_norm_groups,
+        args.rope_scaling_factor,
+        args.weights_only,
+        args.long_context,
     )
     count = sum(math.prod(tensor.spec.shape) for tensor in weights.tensors.values())
     tokenizer = type(weights.tokenizer).__name__ if weights.tokenizer else "no tokenizer (--tokenizer-type adds one)"

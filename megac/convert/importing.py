@@ -94,6 +94,7 @@ def import_model(
     mamba_norm_groups: int | None = None,
     rope_scaling_factor: float | None = None,
     weights_only: bool = False,
+    long_context: bool = False,
 ) -> Weights:
     """`source` is a folder, or a model's name on the Hugging Face hub. `tokenizer` replaces the source's own."""
     check_destination(destination)
@@ -103,9 +104,11 @@ def import_model(
     if (folder / huggingface.CONFIG).exists() and not (folder / directories.TRACKER).exists():
         if rope_scaling_factor:
             raise InputError("--rope-scaling-factor is for Megatron's checkpoints; edit config.json instead")
-        weights, json_files = huggingface.read(folder)
+        weights, json_files = huggingface.read(folder, long_context)
         if tokenizer is None and (tokenizer := tokenizer_files.read(folder)):
             huggingface.check_eos_ids(json_files, tokenizer.vocab_size, weights.config.softmax_vocab_size, folder)
+    elif long_context:
+        raise InputError("--long-context is for Hugging Face models with LongRoPE")
     else:
         weights, json_files = megatron.read(folder, rope_scaling_factor, weights_only), {}
     weights = _with_tokenizer(weights, tokenizer)

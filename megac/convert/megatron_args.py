@@ -19,6 +19,7 @@ _SAME_NAMES = (
     *("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"),
     *("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std"),
     *("mtp_loss_scaling_factor", "mtp_use_repeated_layer", "mtp_detach_heads"),
+    *("attention_output_gate", "no_rope_freq", "window_attn_skip_freq"),
 )
 _EXPERT_NAMES = """num_experts moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size
     moe_shared_expert_gate moe_latent_size moe_apply_probs_on_input moe_router_topk moe_router_score_function
@@ -31,7 +32,7 @@ _MSCALE_NAMES = "rotary_scaling_factor mscale mscale_all_dim"
 # Unsupported args that change what the weights compute. Other such features add tensors, which are refused as unknown.
 _MUST_BE_OFF = (
     *("mtp_hsm", "experimental_attention_variant"),
-    *("attention_output_gate", "no_rope_freq", "window_attn_skip_freq", "quick_geglu", "use_mup", "qk_l2_norm"),
+    *("quick_geglu", "use_mup", "qk_l2_norm"),
     *("retro_add_retriever", "yaml_cfg", "heterogeneous_layers_config_path", "activation_func_clamp_value"),
     *("glu_linear_offset", "softmax_scale", "enable_mhc_connections", "mrope_section"),
     "heterogeneous_layers_config_encoded_json",

@@ -13,8 +13,8 @@ CASES = [
     ("plain", float32, 5, 0.2),
     ("mma", bfloat16, 32, 0.2),
     ("mma", float16, 96, 0.0),
-    ("hopper", bfloat16, 256, 0.0),
-    *(pytest.param("hopper", float16, size, 0.2, marks=pytest.mark.long) for size in (64, 128, 192)),
+    ("hopper", bfloat16, 64, 0.0),
+    *(pytest.param("hopper", float16, size, 0.2, marks=pytest.mark.long) for size in (128, 192, 256)),
 ]
 
 

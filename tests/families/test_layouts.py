@@ -15,25 +15,26 @@ pytestmark = needs_mpi
 COMMON = words(TINY, "--adam-eps 1e-2 --init-method-std 0.2 --hidden-dropout 0.2 --attention-dropout 0.2")
 MODELS = GEMMA2_FLAGS, OLMO2_FLAGS, NEOX_FLAGS, GATED_FLAGS
 TENSOR, SEQUENCE = "--tensor-model-parallel-size 2", "--tensor-model-parallel-size 2 --sequence-parallel"
-PIPELINE = "--pipeline-model-parallel-size 2"
+PIPELINE, CONTEXT = "--pipeline-model-parallel-size 2", "--context-parallel-size 2"
 RECOMPUTED = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 ODD = "--seq-length 15 --micro-batch-size 1"  # so that sequence parallelism pads a shard
 ONE_KEY_HEAD = "--group-query-attention --num-query-groups 1"  # which both ranks then hold
 PACKED = "--reset-attention-mask --reset-position-ids"
 
 
-def assert_as_one_process(cases):
+def assert_as_one_process(cases, ranks=2):
     comparisons = [Comparison(script_of("gpt"), words(COMMON, flags), layout) for flags, layout in cases]
-    assert compare_layouts(comparisons, 2, steps=2) == [[]] * len(cases)
+    assert compare_layouts(comparisons, ranks, steps=2) == [[]] * len(cases)
 
 
 def test_layouts_give_the_gradients_of_one_process():
     shared = [(f"{flags} {ONE_KEY_HEAD} {ODD}", SEQUENCE) for flags in (OLMO2_FLAGS, GATED_FLAGS)]
-    assert_as_one_process([*shared, (f"{GEMMA2_FLAGS} {PACKED}", f"{TENSOR} {RECOMPUTED}"), (NEOX_FLAGS, SEQUENCE)])
+    windows = [(f"{GEMMA2_FLAGS} {PACKED}", layout) for layout in (f"{SEQUENCE} {RECOMPUTED}", CONTEXT)]
+    assert_as_one_process([*shared, *windows, (NEOX_FLAGS, SEQUENCE)])
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("layout", [TENSOR, f"{SEQUENCE} {RECOMPUTED}", PIPELINE, "--zero-stage 3"])
+@pytest.mark.parametrize("layout", [TENSOR, f"{SEQUENCE} {RECOMPUTED}", PIPELINE, CONTEXT, "--zero-stage 3"])
 def test_every_variant_under_every_layout(layout):
     others = (
         "",
@@ -41,6 +42,11 @@ def test_every_variant_under_every_layout(layout):
         f"--optimizer muon --muon-tp-mode duplicated {ONE_KEY_HEAD}",
     )
     assert_as_one_process([(f"{flags} {other}", layout) for flags in MODELS for other in others])
+
+
+@pytest.mark.long
+def test_windows_under_context_and_sequence_parallelism_at_once():
+    assert_as_one_process([(f"{GEMMA2_FLAGS} {PACKED} --mtp-num-layers 1", f"{CONTEXT} {SEQUENCE}")], 4)
 
 
 PROMPTS = prompts_of("llama", [1, 5, 18])
