@@ -1,7 +1,7 @@
 """Sparse models beside the dense one of equal FLOPs, each trained on the source of Python's standard library.
 
-It fails unless a sparse model reaches a lower validation loss, with its experts in balance. Arguments are passed on to
-the jobs as flags.
+It fails unless each sparse model reaches a lower validation loss, with its experts in balance. Arguments are passed on
+to the jobs as flags.
 """
 
 import contextlib
@@ -23,12 +23,12 @@ JOB = """
     --num-layers 2 --hidden-size 64 --num-attention-heads 2 --seq-length 128 --position-embedding-type rope --swiglu
     --normalization RMSNorm --disable-bias-linear --untie-embeddings-and-output-weights --hidden-dropout 0
     --attention-dropout 0 --tokenizer-type ByteTokenizer --make-vocab-size-divisible-by 16 --split 90,10,0
-    --micro-batch-size 16 --train-iters 1500 --lr 6e-3 --min-lr 3e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05
+    --micro-batch-size 16 --train-iters 3000 --lr 6e-3 --min-lr 3e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05
     --adam-beta2 0.95 --weight-decay 0.1 --log-interval 1 --eval-interval 100000 --eval-iters 100"""
 SPARSE = "--num-experts 16 --moe-router-topk 2 --moe-ffn-hidden-size 64"
 MODELS = {
     "dense, 128 wide": "--ffn-hidden-size 128",
-    "2 of 16 experts, softmax and `aux_loss`": f"{SPARSE} --moe-aux-loss-coeff 0.01",
+    "2 of 16 experts, softmax and `aux_loss`": f"{SPARSE} --moe-aux-loss-coeff 0.02",
     "2 of 16 experts, sigmoid and the bias": (
         f"{SPARSE} --moe-router-score-function sigmoid --moe-router-enable-expert-bias"
     ),
@@ -55,12 +55,15 @@ def main() -> str | None:
             cli.main(["preprocess", "--input", sources, "--output-prefix", f"{folder}/stdlib", *options.split()])
         runs = {name: train(flags, f"{folder}/stdlib_text_document") for name, flags in MODELS.items()}
     print(report.table(("Model", "Parameters", "FLOPs a token", "Validation loss", "Load over the mean"), []))
-    wins, (_, _, dense_loss, _) = False, next(iter(runs.values()))
+    failures, (dense, (_, _, dense_loss, _)) = [], next(iter(runs.items()))
     for name, (parameters, flops, loss, loads) in runs.items():
         spread = f"{loads.min():.2f} to {loads.max():.2f}" if loads.shape[1] > 1 else ""
         print(report.row([name, f"{parameters:,}", f"{flops:,.0f}", f"{loss:.3f}", spread]))
-        wins |= loss < dense_loss and 1 / MAX_IMBALANCE < loads.min() <= loads.max() < MAX_IMBALANCE
-    return None if wins else "no sparse model reached a lower loss than the dense one, with its experts in balance"
+        if name != dense and not loss < dense_loss:
+            failures.append(f"{name}: the loss is not below the dense model's")
+        if not 1 / MAX_IMBALANCE < loads.min() <= loads.max() < MAX_IMBALANCE:
+            failures.append(f"{name}: the experts are out of balance")
+    return "\n".join(failures) or None
 
 
 if __name__ == "__main__":

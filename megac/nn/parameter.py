@@ -1,7 +1,7 @@
 """A parameter and its description, from which initialization, gradient reduction, ZeRO and checkpoints all derive."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from megac import _C
 from megac._C import Tensor
 from megac.core import random
 from megac.core.dtypes import DType, float32
-from megac.distributed.comm import GroupName, get_group
+from megac.distributed.comm import GroupName, ProcessGroup, get_group
 from megac.nn.init import Initializer
 from megac.nn.split import Split
 
@@ -49,6 +49,7 @@ class Parameter(Tensor):
     zero_bucket: _C.Bucket | None = None
 
     _shard_rank: int  # this rank's index in the shard group, which the model may outlive
+    _described_groups: Mapping[GroupName, ProcessGroup] = {}  # `gather` needs these after `pretrain` has returned too
     _device: str
     _init: Initializer  # this and the next two are used to materialize it
     _seed: int
@@ -82,6 +83,8 @@ class Parameter(Tensor):
         if stack_group is not None:
             self._describe_stack(stack_group, whole_shape[0])
         self._describe(whole_shape, np.dtype(dtype))
+        groups = {name: get_group(name) for name in (shard_group, stack_group) if name is not None}
+        self._described_groups = {name: group for name, group in groups.items() if group.size > 1}
         self._init, self._seed, self._device = init, random.initial_seed(), _C.get_device()
         self._trainable = requires_grad
         return self
@@ -199,17 +202,24 @@ class Parameter(Tensor):
         """
         return self._unsplit(self._gather_stack((self._read_shard() if local is None else local).detach()))
 
+    def _group_of(self, name: GroupName, ranks: int) -> ProcessGroup:
+        """A copy of a parameter has no groups of its own, and takes the current ones."""
+        group = self._described_groups.get(name, get_group(name))
+        if group.size != ranks:
+            raise RuntimeError(f"{self.name} is divided among {ranks} ranks, but {name.name} now has {group.size}")
+        return group
+
     def _gather_stack(self, local: Tensor) -> Tensor:
         """The shards of all of a stack's entries."""
         if self.stack_group is None or not self.own_entries:
             return local
-        return get_group(self.stack_group).all_gather(local)
+        return self._group_of(self.stack_group, self.whole_shape[0] // len(self.own_entries)).all_gather(local)
 
     def _unsplit(self, local: Tensor) -> NDArray[Any]:
         """Joins the shard group's shards."""
         if self.split is None or (self.split.is_whole and self.local_shape == self.unsplit_shape):
             return local.numpy()
-        shards = get_group(self.shard_group).all_gather(local.unsqueeze(0)).numpy()
+        shards = self._group_of(self.shard_group, len(self.split.ranges)).all_gather(local.unsqueeze(0)).numpy()
         axis = self.split.axis
         full = np.empty((*local.shape[:axis], self.whole_shape[axis], *local.shape[axis + 1 :]), shards.dtype)
         for shard, ranges in zip(shards, self.split.ranges, strict=True):
@@ -269,7 +279,7 @@ def unmaterialized_bytes(parameters: Iterable[Parameter]) -> int:
     return sum(p.local_size * p.stored_dtype.itemsize for p in distinct if not p._is_materialized)
 
 
-_NOT_PICKLED = ("_init", "_trainable", "zero_bucket")
+_NOT_PICKLED = ("_init", "_trainable", "_described_groups", "zero_bucket")
 _GROUPS = ("shard_group", "replica_group", "stack_group")
 
 

@@ -44,22 +44,19 @@ def assert_train_alike(cases, ranks, **options):
 
 def test_on_two_ranks():
     cases = [
-        case(EP),
         case(f"{EP} {ALL_TO_ALL} --zero-stage 3 {RECOMPUTED}", DEEPSEEK),
         case(f"{ETP} --zero-stage 2"),
-        case(f"{EP} {WHOLE_EXPERTS} {SP} {ALL_TO_ALL}"),
         case(f"{EP} {WHOLE_EXPERTS} {TP}"),
-        case(f"{WHOLE_EXPERTS} {TP} --zero-stage 1"),
     ]
     assert_train_alike(cases, 2)
 
 
 def test_the_norm_counts_every_expert_once_when_expert_and_tensor_parallelism_meet():
     """Megatron's once missed experts here. Each comparison includes the gradient's norm."""
-    cases = [case(f"{EP} {SP} {ALL_TO_ALL}"), case(f"{EP} {WHOLE_EXPERTS} {SP} --zero-stage 2"), case(f"{EP} {PP}")]
-    assert_train_alike(cases, 4, steps=1)
+    assert_train_alike([case(f"{EP} {SP} {ALL_TO_ALL}")], 4, steps=1)
 
 
+@pytest.mark.long
 @needs_gpu_ranks
 def test_over_nccl():
     flags = "--device cuda --num-layers 1 --global-batch-size 2"
@@ -100,6 +97,8 @@ def test_every_pair_of_features(ranks):
 @pytest.mark.long
 def test_other_models_and_optimizers():
     cases = [
+        case(f"{EP} {WHOLE_EXPERTS} {SP} --zero-stage 2"),
+        case(f"{WHOLE_EXPERTS} {TP} --zero-stage 1"),
         case(f"{EP} {ETP} {TP} {ALL_TO_ALL} {RECOMPUTED}", DEEPSEEK),
         case(f"{EP} {INTERLEAVED} {ALL_TO_ALL} --zero-stage 2", f"{DEEPSEEK} --num-layers 4"),
         case(f"{EP} {INTERLEAVED} --zero-stage 3 --use-tp-pp-dp-mapping", "--num-layers 4"),

@@ -1,5 +1,6 @@
 """Expert parallelism through the Python API: Megatron's step, uneven ranks, repeatability, checkpoints and memory."""
 
+import copy
 import tracemalloc
 from contextlib import contextmanager
 from functools import partial
@@ -151,7 +152,11 @@ def on_two_ranks(folder):
         results["uneven"].append(uneven_gradients())
         results["initial"].append(new_model().state_dict())
     with layout(2, 2, 1):
+        finished = new_model()
         results["uneven"] += [uneven_gradients("alltoall"), uneven_gradients(sequence_parallel=True)]
+    results["initial"].append(finished.state_dict())  # without the layout's groups, as after `pretrain`
+    with pytest.raises(RuntimeError, match="is divided among 2 ranks, but EXPERT now has 1"):
+        copy.deepcopy(dict(finished.named_parameters())[FC1]).gather()
     return results | {"jobs": jobs_on_two_ranks(folder)}
 
 
@@ -218,7 +223,7 @@ def test_the_all_to_all_sends_a_token_once_and_only_where_it_is_needed(ranks):
 
 def test_initial_weights_do_not_depend_on_the_layout(ranks):
     expected = new_model().state_dict()
-    np.testing.assert_equal([rank["initial"] for rank in ranks], [[expected] * 2] * 2)
+    np.testing.assert_equal([rank["initial"] for rank in ranks], [[expected] * 3] * 2)
     assert len({expert.tobytes() for expert in expected[FC1]}) == len(expected[FC1])
 
 

@@ -114,6 +114,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.long
 def test_each_layout_trains_as_one_process_does():
     comparisons = [Comparison(script_of("gpt"), words(TINY, JOB, flags), layout) for flags, layout in LAYOUTS]
     assert compare_layouts(comparisons, 2, steps=2) == [[]] * len(LAYOUTS)

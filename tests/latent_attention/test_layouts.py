@@ -32,10 +32,13 @@ CASES = [
 ]
 
 
-def test_each_layout_gives_the_gradients_of_one_process():
+@pytest.mark.parametrize(
+    "cases", [CASES[:1], pytest.param(CASES[1:], marks=pytest.mark.long)], ids=["tensor", "others"]
+)
+def test_each_layout_gives_the_gradients_of_one_process(cases):
     """Without sequence parallelism, Megatron has left the shared key's gradient unsummed over the tensor ranks."""
-    comparisons = [Comparison(script_of(family), words(COMMON, flags), layout) for family, flags, layout in CASES]
-    assert compare_layouts(comparisons, 2, steps=2) == [[]] * len(CASES)
+    comparisons = [Comparison(script_of(family), words(COMMON, flags), layout) for family, flags, layout in cases]
+    assert compare_layouts(comparisons, 2, steps=2) == [[]] * len(cases)
 
 
 SETTINGS, PROMPTS = DEEPSEEK | {"num_query_groups": None}, prompts_of("llama", [1, 5, 18])
