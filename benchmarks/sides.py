@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 PEER_PYTHON = os.environ.get("PEER_PYTHON", sys.executable)
 # Either side chooses its own kernels and takes every core.
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_NUM_THREADS", "MEGAC_NUM_THREADS")
+KEEPS_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}  # glibc's settings
 
 
 class SideFailed(SystemExit):
@@ -40,7 +41,7 @@ def tuned_environment() -> dict[str, str] | None:
     flags = ["-O2", "-fopenmp", "-fPIC", "-shared", "-nostdlib", "-o", batched]
     cache_home.mkdir(parents=True, exist_ok=True)
     subprocess.run(["cc", *flags, HERE / "sgemm_batch.c"], check=True)
-    return {"LD_PRELOAD": f"{batched} {library}", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+    return {"LD_PRELOAD": f"{batched} {library}", **KEEPS_FREED_MEMORY}
 
 
 class Side:

@@ -114,7 +114,10 @@ MG_INLINE void store_sums(float *sums, float alpha, const float *bias, matrix ad
     for (int64_t i = 0; i < rows; i++, sums += SIDE) {
         vec x[2];
         EACH_VECTOR(2) x[i] = alpha * load(sums + (int64_t)i * LANES) + load(bias + (int64_t)i * LANES);
-        if (addend.data) {
+        if (addend.data && addend.dtype == MG_BF16 && cols == SIDE) { /* most of the work of LoRA's thin GEMMs */
+            const uint16_t *old = corner(addend, i, 0).data;
+            EACH_VECTOR(2) x[i] += load_bf16(old + (int64_t)i * LANES);
+        } else if (addend.data) {
             float buffer[SIDE] = {0};
             const float *old = corner(addend, i, 0).data;
             if (addend.dtype != MG_F32 || cols < SIDE)

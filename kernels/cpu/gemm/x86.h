@@ -24,6 +24,10 @@ MG_INLINE vec vcvtne2ps2bf16(vec low, vec high) {
     return low;
 }
 
+MG_INLINE vec load_bf16(const uint16_t *from) {
+    return (vec)((lane_bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)) << 16);
+}
+
 /* 16 words, each of one 16-bit value from `low` and one from `high`. */
 MG_INLINE vec interleave_halves(const uint16_t *low, const uint16_t *high) {
     const lane_bits x = (lane_bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)low)),
