@@ -1,6 +1,10 @@
 """A linear layer's LoRA adapter: its attributes `lora_A`, `lora_B` and `lora`. csrc/ops/lora.h has the formula."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from megac import _C
 from megac._C import Tensor
@@ -34,3 +38,17 @@ def effective_weight(linear: Any) -> Tensor:
     """The matrix that a linear layer multiplies by in eval mode."""
     weight: Tensor = linear.weight
     return weight if linear.lora is None else linear.lora.merge(weight, linear.lora_A, linear.lora_B).to(weight.dtype)
+
+
+def adapter_row_parts(linear: Any) -> Iterator[tuple[Tensor, NDArray[np.int_]]]:
+    """If a layer's adapter has several parts, yields A and B, each with the part of every row of its full matrix."""
+    lora = getattr(linear, "lora", None)
+    if not isinstance(lora, LoRA) or len(lora.parts) < 2:
+        return
+    numbers, b = np.arange(len(lora.parts)), linear.lora_B
+    local = np.tile(np.repeat(numbers, [rows for _, rows in lora.parts]), lora.groups)
+    whole = np.empty(b.whole_shape[0], int)
+    for ranges in b.split.ranges if b.split else [[(0, len(whole))]]:
+        whole[np.concatenate([np.arange(*span) for span in ranges])] = local
+    yield linear.lora_A, np.repeat(numbers, b.whole_shape[1])
+    yield b, whole

@@ -9,6 +9,7 @@ from megac import _C, mpu
 from megac._C import UpdateRule
 from megac.core.dtypes import bfloat16, float32
 from megac.nn import Module, Parameter
+from megac.nn.lora import adapter_row_parts
 from megac.nn.module import modules_and_parameters
 from megac.optim.checks import named_parameters
 from megac.optim.muon_plan import Rows, plan_layout, plan_tasks
@@ -89,8 +90,9 @@ def _qkv_parts(parts: Sequence[Module | Parameter]) -> Iterator[tuple[int, Rows]
             size, per_group = layer.head_size, layer.heads_per_group
             heads = layer.groups * per_group * mpu.get_tensor_model_parallel_world_size()
             wide_parts = 1 + getattr(layer, "has_output_gate", False)
-            for weight in qkv.parameters():  # a wrapper may have others
-                if weight.ndim == 2 and weight.local_shape[0] == layer.groups * (wide_parts * per_group + 2) * size:
+            local_rows = layer.groups * (wide_parts * per_group + 2) * size
+            for name, weight in qkv.named_parameters():  # a wrapper may have others
+                if weight.ndim == 2 and weight.local_shape[0] == local_rows and not name.endswith(("lora_A", "lora_B")):
                     groups = (weight.whole_shape[0] // size - wide_parts * heads) // 2
                     rows = [heads // groups * size] * wide_parts + [size, size]
                     yield id(weight), np.tile(np.repeat(range(len(rows)), rows), groups)
@@ -145,9 +147,11 @@ class Muon(Optimizer):
         def scale(rows: int, columns: int) -> float:
             return extra_scale_factor * SCALE_MODES[scale_mode](rows, columns)
 
-        qkv = dict(_qkv_parts(self._models)) if split_qkv else {}
+        parts = dict(_qkv_parts(self._models)) if split_qkv else {}
+        for module in modules_and_parameters(self._models)[0]:
+            parts |= {id(factor): rows for factor, rows in adapter_row_parts(module)}
         matrices = (p for p in self.parameters if id(p) in self._matrices and p.local_size)
-        tasks = plan_tasks((self._bucket_of(p), p, plan_layout(p, qkv.get(id(p)), tp_mode, scale)) for p in matrices)
+        tasks = plan_tasks((self._bucket_of(p), p, plan_layout(p, parts.get(id(p)), tp_mode, scale)) for p in matrices)
         self.set_muon_plan(MATMUL_DTYPES[fp32_matmul_prec], _iterations(coefficient_type, num_ns_steps), tasks)
 
     def _choose_rules(self) -> None:

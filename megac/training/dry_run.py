@@ -25,6 +25,7 @@ from megac.model.layer_spec import mtp_symbols
 from megac.model.models import build_model
 from megac.model.placement import embedding_ranks
 from megac.nn import Module
+from megac.nn.parameter import unmaterialized_bytes
 from megac.training.forward_backward import run_micro_batches
 from megac.training.timers import Timers
 from megac.training.trainer import Trainer, get_model
@@ -191,14 +192,16 @@ def dry_run(job_args: Namespace, stage: int) -> RankEstimate:
     with _as_first_rank_of(args, stage) as counter:
         trainer = Trainer(args, _build(args), partial(_forward_step, args), Timers(0, "minmax"))
         trainer.make_optimizer()
+        held = {id(p): p for chunk in trainer.chunks for p in chunk.parameters()}
         state = _C.memory_stats()["allocated"] - before
+        state += unmaterialized_bytes(held.values())  # frozen weights get their storage on first use
         sent = _run_step(trainer, counter, min(count, 3 * group_size))
         if count > 3 * group_size:
             fewer = _run_step(trainer, counter, 2 * group_size)
             sent += Counter(
                 {name: (n - fewer[name]) * (count - 3 * group_size) // group_size for name, n in sent.items()}
             )
-    parameters = sum({id(p): p.local_size for chunk in trainer.chunks for p in chunk.parameters()}.values())
+    parameters = sum(parameter.local_size for parameter in held.values())
     peak = _C.memory_stats()["max_allocated"] - before
     return RankEstimate(parameters, state, peak, {name: sent[name] for name in REPORTED_GROUPS})
 

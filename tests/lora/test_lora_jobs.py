@@ -4,9 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from support.chat import write_lines
 from support.checkpoints import run, tensors_in
-from support.jobs import DATA, RUN, TINY, curve, train, words
+from support.jobs import DATA, MODEL, RUN, TINY, curve, train, words
 from support.ranks import needs_mpi
+from support.simulator import run_python
 
 import megac
 from megac.commands.pretrain import script_of
@@ -93,6 +95,32 @@ def test_the_export_takes_a_dtype(folder, tmp_path):
         run("export", folder / "base", tmp_path / "out", "--adapter")
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "muon --bf16"])
+def test_adapters_learn_a_conversation_and_a_requeued_job_resumes(tmp_path, capsys, optimizer):
+    talk = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Me."}]
+    job = words(RUN, "--sft --data-path", write_lines(tmp_path / "chat.jsonl", [talk]), "--seq-length 32 --device cpu")
+    sizes = "--tokenizer-type ByteTokenizer --chat-template basic --init-method-std 0.2 --hidden-dropout 0"
+    train(MODEL, LLAMA, sizes, job, "--train-iters 1 --lr 0 --save", tmp_path / "base", base=[])
+    job += words("--use-checkpoint-args --pretrained-checkpoint", tmp_path / "base", "--train-iters 30 --lr 3e-2")
+    job += words("--lora-rank 4 --optimizer", optimizer)
+    expected = curve(train(base=job).history)
+    train("--exit-interval 20 --save", tmp_path / "tuned", base=job)
+    assert curve(train("--save", tmp_path / "tuned", base=job).history) == expected[20:]
+    capsys.readouterr()
+    run("generate", "--load", tmp_path / "tuned", *words("--chat --prompt Who? --temperature 0 --device cpu"))
+    assert capsys.readouterr().out == "Me.\n"
+
+
+def test_a_plan_counts_frozen_weights_without_states_and_zero_3_shards_them():
+    job = words("plan gpt --json", TINY, "--hidden-size 256 --num-layers 4 --lora-rank 1 --world-size 2")
+    program = "import sys; from megac import cli; [cli.main([*sys.argv[1:], '--zero-stage', n]) for n in '03']"
+    whole, sharded = (
+        json.loads(line)["job"]["stages"]["0"] for line in run_python("-c", program, *job).stdout.splitlines()
+    )
+    assert whole["state"] == pytest.approx(4 * whole["parameters"], rel=0.03)
+    assert sharded["state"] == pytest.approx(whole["state"] / 2, rel=0.03)
+
+
 COMMON = words(TINY, LORA, "--adam-eps 1e-2 --lr 0.3 --init-method-std 0.2 --hidden-dropout 0.1")
 ONE_GROUP = f"{LLAMA} --group-query-attention --num-query-groups 1"  # whose key and value two ranks share
 MLA = "--multi-latent-attention --q-lora-rank 9 --kv-lora-rank 7 --qk-head-dim 4 --qk-pos-emb-head-dim 4 --v-head-dim 6"
@@ -103,6 +131,7 @@ HYBRID = "--mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 4 --hybrid-l
 TENSOR, PIPELINE = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 SEQUENCE = f"{TENSOR} --sequence-parallel"
 RECOMPUTED = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+MUON = "--optimizer muon --muon-fp32-matmul-prec high --lr 0.01"
 ODD = "--seq-length 15 --micro-batch-size 1"  # so that sequence parallelism pads a shard
 LAYOUTS = [
     ("gpt", "--lora-targets c_attn c_proj c_fc", TENSOR),
@@ -114,6 +143,8 @@ LAYOUTS = [
     ("gpt", LLAMA, "--zero-stage 3"),
     ("gpt", "--lora-targets linear_fc2", f"--zero-stage 3 {RECOMPUTED}"),
     ("gpt", f"{LLAMA} --num-layers 4 --mtp-num-layers 1", f"{PIPELINE} --num-layers-per-virtual-pipeline-stage 1"),
+    ("gpt", f"{LLAMA} {MUON}", "--context-parallel-size 2 --zero-stage 3"),
+    ("gpt", f"{ONE_GROUP} {MUON} --lora-rank 16 --kv-channels 12", TENSOR),  # A has the rows of a shard of the weight
     ("glm", GLM, SEQUENCE),
     ("mamba", f"{HYBRID} --lora-targets in_proj out_proj", SEQUENCE),
     ("mamba", f"{HYBRID} --lora-targets q_proj", PIPELINE),  # the first stage trains nothing

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 from support.decoding import assert_steps_match, decoded, prompts_of, small_model
 from support.lora import CASES, EXPERTS, adapted_model, randomize_adapters
+from support.optimizers import muon_update, relative_error
+from support.simulator import needs_simulator, take_counts
 from support.steps import LLAMA, Run
 
 import megac
 from megac import _C
+from megac.generation import Request, stream
 from megac.model import add_lora, merge_lora
 from megac.model.custom_layers import changed_layers
 from megac.model.layer_spec import flops_per_sample
@@ -54,6 +57,24 @@ def test_cuda_gives_the_same(cuda):
     assert_gradients_follow_from_the_merged_weights("llama", num_layers=1)
 
 
+@pytest.mark.parametrize("case, rank, parts", [("llama", 3, 3), ("gpt", 3, 1), ("gpt", 96, 1)])
+def test_muon_orthogonalizes_each_part_of_an_adapter_alone(case, rank, parts):
+    """At rank 96, A has as many rows as the fused weight, whose parts it does not have."""
+    model = adapted_model(case, lora_rank=rank)
+    qkv = model.decoder.layers[0].self_attention.linear_qkv
+    optimizer = megac.optim.Muon(model, 1.0, weight_decay=0.0, fp32_matmul_prec="high")
+    optimizer.zero_grad()
+    loss_of(model)
+    before, grads = zip(*((p.numpy(), p.grad.numpy()) for p in (qkv.lora_A, qkv.lora_B)), strict=True)
+    optimizer.step()
+    b_parts = np.tile(np.repeat(range(3), [16, 8, 8]), 2) if parts > 1 else np.zeros(96)
+    for factor, old, grad, part_of in zip(
+        (qkv.lora_A, qkv.lora_B), before, grads, (np.repeat(range(parts), rank), b_parts), strict=True
+    ):
+        for rows in (part_of == part for part in range(parts)):
+            assert relative_error((old - factor.numpy())[rows], muon_update(grad[rows])) < 1e-3
+
+
 def test_each_part_changes_only_its_own_rows():
     base, merged = small_model("llama").state_dict(), merge_lora(adapted_model("q and v")).state_dict()
     changed = {name: (merged[name] != base[name]).any(-1) for name in base if name.startswith("decoder.layers.0.")}
@@ -95,6 +116,15 @@ def test_decoding_follows_the_adapters(case):
     assert assert_steps_match(model, prompts, decoded(model, prompts, 3), 1e-4) == 6
     if case == "deepseek":
         assert model.decoder.layers[0].self_attention.cache_specs(megac.float32)["cache"].row_shape == (10 + 8,)
+
+
+@needs_simulator
+@pytest.mark.parametrize("case", ["q and v", "deepseek"])
+def test_cuda_graphs_replay_the_adapters(cuda, case):
+    model = adapted_model(case, num_layers=1, lora_dropout=0.5, params_dtype=megac.bfloat16)
+    request = Request([1, 2, 3], 5, seed=1, top_logprobs=2)
+    assert list(stream(model, request, cuda_graphs=False)) == list(stream(model, request))
+    assert take_counts()["cudaGraphLaunch"]
 
 
 def test_recomputation_changes_no_bit():
