@@ -23,6 +23,8 @@ KERNEL_TESTS = [
     *("-k", "not cuda and not lower_vector_level"),
     *("tests/ops", "tests/attention", "tests/model", "tests/core", "tests/mamba/test_mixer.py"),
     *("tests/mamba/test_scale.py", "tests/generation/test_steps.py", "tests/generation/test_search.py"),
+    *("tests/experts/test_moe_layer.py", "tests/experts/test_router_kernels.py", "tests/fp8/test_casts.py"),
+    *("tests/fp8/test_linear.py", "tests/optim/test_muon.py", "tests/optim/test_precision.py", "tests/tensor_ops"),
 ]
 # Few of these start another process, which takes seconds under ASan.
 QUICK_TESTS = [
@@ -31,6 +33,8 @@ QUICK_TESTS = [
     *(f"tests/attention/test_{name}.py" for name in ("values", "functional", "kv_cache", "rotary", "dropout")),
     *(f"tests/core/test_{name}.py" for name in ("autograd", "aliasing", "dlpack", "optimizer", "recomputation")),
     *("tests/mamba/test_mixer.py", "tests/generation/test_search.py", "tests/glm/test_objective.py"),
+    *("tests/experts/test_moe_layer.py", "tests/experts/test_router_kernels.py", "tests/fp8/test_linear.py"),
+    *("tests/latent_attention/test_definition.py", "tests/lora/test_lora_model.py", "tests/optim/test_muon.py"),
     "tests/distributed/test_zero.py::test_a_custom_loop_trains_like_one_process_at_every_stage",
 ]
 
