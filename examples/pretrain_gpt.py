@@ -8,14 +8,15 @@ import megac
 from megac import Tensor, get_args, get_timers
 from megac.data.gpt_dataset import BlendedMegatronDatasetBuilder, GPTDataset, config_from_args
 from megac.data.sft_dataset import build_sft_datasets
-from megac.model import GPTModel
-from megac.training import pretrain
+from megac.model import GPTModelBuilder, LanguageModel, gpt_config_from_args
+from megac.training import ModelType, parse_and_validate_args, pretrain, pretrain_cfg_container_from_args
 from megac.utils import get_batch_on_this_tp_rank
 
 
-def model_provider(pre_process: bool = True, post_process: bool = True) -> GPTModel:
+def model_provider(pre_process: bool = True, post_process: bool = True) -> LanguageModel:
     """One pipeline stage of the model, with the embedding if `pre_process` and the output layer if `post_process`."""
-    return GPTModel(get_args().model_config, pre_process=pre_process, post_process=post_process)
+    model_config = gpt_config_from_args(get_args())
+    return GPTModelBuilder(model_config).build_model(pre_process=pre_process, post_process=post_process)
 
 
 def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Any, ...]:
@@ -33,7 +34,7 @@ def loss_func(loss_mask: Tensor, losses: Tensor) -> tuple[Any, ...]:
     return mean, {"lm loss": mean}
 
 
-def forward_step(data_iterator: Iterator[Any] | None, model: GPTModel) -> tuple[Tensor, Callable[[Tensor], Any]]:
+def forward_step(data_iterator: Iterator[Any] | None, model: LanguageModel) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """One micro-batch. The function that is returned runs on the last pipeline stage only."""
     with get_timers()("batch-generator", log_level=2):
         tokens, labels, loss_mask, attention_mask, position_ids = get_batch(data_iterator)
@@ -52,9 +53,6 @@ def train_valid_test_datasets_provider(train_val_test_num_samples: list[int]) ->
 
 
 if __name__ == "__main__":
-    pretrain(
-        train_valid_test_datasets_provider,
-        model_provider,
-        forward_step,
-        args_defaults={"tokenizer_type": "GPT2BPETokenizer"},
-    )
+    args = parse_and_validate_args(args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
+    config = pretrain_cfg_container_from_args(args)
+    pretrain(config, train_valid_test_datasets_provider, ModelType.encoder_or_decoder, forward_step, model_provider)

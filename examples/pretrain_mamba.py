@@ -7,14 +7,15 @@ from typing import Any
 import megac
 from megac import Tensor, get_args, get_timers
 from megac.data import gpt_dataset, sft_dataset
-from megac.model import MambaModel
-from megac.training import ModelType, pretrain
+from megac.model import HybridModelBuilder, LanguageModel, hybrid_config_from_args
+from megac.training import ModelType, parse_and_validate_args, pretrain, pretrain_cfg_container_from_args
 from megac.utils import get_batch_on_this_tp_rank
 
 
-def model_provider(pre_process: bool = True, post_process: bool = True) -> MambaModel:
+def model_provider(pre_process: bool = True, post_process: bool = True) -> LanguageModel:
     """This pipeline stage's part of the pattern. Without a pattern or ratios, every layer is a Mamba layer."""
-    return MambaModel(config=get_args().model_config, pre_process=pre_process, post_process=post_process)
+    model_config = hybrid_config_from_args(get_args())
+    return HybridModelBuilder(model_config).build_model(pre_process=pre_process, post_process=post_process)
 
 
 def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Any, ...]:
@@ -30,7 +31,7 @@ def loss_func(loss_mask: Tensor, output_tensor: Tensor) -> tuple[Tensor, Tensor,
     return loss, num_tokens, {"lm loss": (loss, num_tokens)}
 
 
-def forward_step(data_iterator: Iterator[Any] | None, model: MambaModel) -> tuple[Tensor, Callable[[Tensor], Any]]:
+def forward_step(data_iterator: Iterator[Any] | None, model: LanguageModel) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """The last stage's output is each token's loss; that of the others is hidden states."""
     tokens, labels, loss_mask, attention_mask, position_ids = get_batch(data_iterator)
     output_tensor = model(tokens, position_ids, attention_mask, labels=labels, loss_mask=loss_mask)
@@ -48,11 +49,6 @@ def train_valid_test_datasets_provider(sample_counts: list[int]) -> list[Any]:
 
 
 if __name__ == "__main__":
-    defaults = {"tokenizer_type": "GPT2BPETokenizer", "hybrid_stack": True}
-    pretrain(
-        train_valid_test_datasets_provider,
-        model_provider,
-        ModelType.encoder_or_decoder,
-        forward_step,
-        args_defaults=defaults,
-    )
+    args = parse_and_validate_args(args_defaults={"tokenizer_type": "GPT2BPETokenizer", "hybrid_stack": True})
+    config = pretrain_cfg_container_from_args(args)
+    pretrain(config, train_valid_test_datasets_provider, ModelType.encoder_or_decoder, forward_step, model_provider)

@@ -23,6 +23,15 @@ def temporarily_set(**values: Any) -> Iterator[None]:
         _globals.update(previous)
 
 
+def set_before_job(**values: Any) -> None:
+    """Sets what a script prepares before it calls `pretrain`, which takes it back."""
+    _globals.update(values)
+
+
+def take(name: str) -> Any:
+    return _globals.pop(name, None)
+
+
 def _get(name: str) -> Any:
     if name not in _globals:
         raise RuntimeError(f"get_{name}() works only while pretrain runs; elsewhere, build a model from a config")

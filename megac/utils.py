@@ -51,15 +51,19 @@ def get_batch_on_this_tp_rank(data_iterator: Iterator[Any] | None) -> dict[str, 
         keys = "tokens", "labels", "loss_mask", "attention_mask", "position_ids", "document_starts"
         arrays = {key: np.asarray(data[key]) for key in keys if key in data}
     batch = {key: as_tensor(array) for key, array in group.broadcast_object(arrays).items()}
-    samples, columns = batch["tokens"].shape
-    mask = AttentionMask.of(batch.get("attention_mask", AttentionMask(samples, columns)))
     return {
         "tokens": batch["tokens"],
         "labels": batch["labels"],
         "loss_mask": batch["loss_mask"],
-        "attention_mask": mask if mask.lo is not None else replace(mask, lo=batch.get("document_starts")),
+        "attention_mask": mask_of_documents(batch["tokens"], batch.get("attention_mask"), batch.get("document_starts")),
         "position_ids": batch["position_ids"],
     }
+
+
+def mask_of_documents(tokens: Tensor, attention_mask: Any, document_starts: Tensor | None) -> AttentionMask:
+    """Joins a sample's two descriptions of what its tokens see. Either may be None."""
+    mask = AttentionMask(tokens.size(0), tokens.size(1)) if attention_mask is None else AttentionMask.of(attention_mask)
+    return mask if mask.lo is not None else replace(mask, lo=document_starts)
 
 
 def get_batch_on_this_cp_rank(batch: dict[str, Any]) -> dict[str, Any]:

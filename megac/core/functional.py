@@ -1,13 +1,15 @@
 """Making tensors, and Tensor's methods as functions, under PyTorch's names."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from megac import _C
-from megac._C import Tensor, cat
+from megac._C import Tensor
 
 Size = int | Sequence[int]
 
@@ -87,6 +89,15 @@ def rand(*size: Size, **options: Any) -> Tensor:
 
 def arange(*bounds: Any, dtype: DTypeLike | None = None, device: str | None = None) -> Tensor:
     return Tensor(np.arange(*bounds), dtype, device)
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Tensors of several dtypes are promoted to the one that their sum would have."""
+    by_dtype = {x.dtype: x for x in tensors if isinstance(x, Tensor)}
+    if len(by_dtype) > 1:
+        common = reduce(operator.add, (_C.full((1,), 0, x.dtype, x.device) for x in by_dtype.values()))
+        tensors = [x.to(common.device).to(common.dtype) for x in tensors]
+    return _C.cat(tensors, dim)
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megac import _C
+from megac._C import Tensor
 from megac.core.masks import AttentionMask
 from megac.errors import InputError
 
@@ -51,6 +52,17 @@ def _cyclic_sampler(
         done = 0
 
 
+class HostArray(np.ndarray[Any, Any]):
+    """An array of a batch. Megatron's `get_batch` calls `cuda` on each, to get a tensor on the job's device."""
+
+    def cuda(self, non_blocking: bool = False) -> Tensor:
+        return Tensor(np.asarray(self))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from it is a plain array or scalar."""
+        return np.asarray(array)[()]
+
+
 def collate(items: Sequence[Any]) -> Any:
     """Stacks arrays and numbers along a new first axis, inside any dicts and tuples. Strings become a list."""
     first = items[0]
@@ -60,7 +72,7 @@ def collate(items: Sequence[Any]) -> Any:
         return tuple(map(collate, zip(*items, strict=True)))
     if isinstance(first, AttentionMask):
         return AttentionMask.stack(items)
-    return list(items) if isinstance(first, str | None) else np.stack(items)
+    return list(items) if isinstance(first, str | None) else np.stack(items).view(HostArray)
 
 
 def batches(

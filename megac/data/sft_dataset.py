@@ -192,14 +192,16 @@ def _build_split(
     return result
 
 
-def build_sft_datasets(args: Namespace, sizes: Sequence[int | None]) -> list[Any]:
+def build_sft_datasets(
+    args: Namespace, sizes: Sequence[int | None], config: GPTDatasetConfig | None = None
+) -> list[Any]:
     """Returns the train, valid and test datasets that the flags describe, with None for a split that has no data.
     `sizes` are the samples wanted of each. Every file is checked whole, and building needs no other rank."""
-    config, is_prepacked = config_from_args(args, args.tokenizer), args.tokenizer_type == "SFTTokenizer"
+    config, is_prepacked = config or config_from_args(args, args.tokenizer), args.tokenizer_type == "SFTTokenizer"
     prompt_format = args.sft_tokenizer_prompt_format if is_prepacked else None
     encoder = ConversationEncoder(config.tokenizer, args.sft_train_on == "all", prompt_format)
     blends = config.blend_per_split or [config.blend] * len(SPLITS)
-    intervals = parse_split(args.split) if config.blend else [(0.0, 1.0)] * len(SPLITS)
+    intervals = parse_split(config.split or args.split) if config.blend else [(0.0, 1.0)] * len(SPLITS)
     paths = dict.fromkeys(path for blend in blends if blend for path in blend.prefixes)
     files = {path: ConversationFile(path, encoder, config.path_to_cache) for path in paths}
     datasets: list[Any] = [None] * len(SPLITS)

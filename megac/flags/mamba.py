@@ -8,7 +8,7 @@ from megac.errors import InputError
 from megac.flags.types import FlagGroup, mutually_exclusive, nonneg_float, pos_float, pos_int
 from megac.model import layer_spec
 
-_HYBRID_SPECS = (
+HYBRID_SPECS = (
     "megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec",
     "megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec",
     "mindspeed_llm.tasks.models.spec.mamba_spec layer_spec",
@@ -45,10 +45,10 @@ def _asks_for_hybrid(args: Namespace) -> bool:
     spec = " ".join(args.spec or ())
     if spec == "local":  # Megatron's GPT layers without Transformer Engine
         args.ignored_flags.append("--spec local")
-    elif spec and spec not in _HYBRID_SPECS:
-        raise InputError(f"--spec {spec} is not a stack that megac implements; the hybrid one is {_HYBRID_SPECS[0]}")
+    elif spec and spec not in HYBRID_SPECS:
+        raise InputError(f"--spec {spec} is not a stack that megac implements; the hybrid one is {HYBRID_SPECS[0]}")
     ratios = args.hybrid_attention_ratio or args.hybrid_mlp_ratio
-    return bool(spec in _HYBRID_SPECS or ratios or getattr(args, "hybrid_stack", False))
+    return bool(spec in HYBRID_SPECS or ratios or getattr(args, "hybrid_stack", False))
 
 
 def resolve(args: Namespace) -> None:

@@ -1,6 +1,14 @@
 """The models, their settings, and what a new kind of layer is declared with."""
 
 from megac.model import experts_spec, mamba, transformer  # noqa: F401  (they register the built-in kinds of layer)
+from megac.model.builders import (
+    GPTModelBuilder,
+    GPTModelConfig,
+    HybridModelBuilder,
+    HybridModelConfig,
+    gpt_config_from_args,
+    hybrid_config_from_args,
+)
 from megac.model.config import ModelConfig
 from megac.model.experts import MoELayer
 from megac.model.language_model import LanguageModel
@@ -14,6 +22,10 @@ __all__ = [
     "CacheSpec",
     "CachedLayer",
     "GPTModel",
+    "GPTModelBuilder",
+    "GPTModelConfig",
+    "HybridModelBuilder",
+    "HybridModelConfig",
     "LanguageModel",
     "LayerSpec",
     "MambaModel",
@@ -21,6 +33,8 @@ __all__ = [
     "ModelConfig",
     "Router",
     "add_lora",
+    "gpt_config_from_args",
+    "hybrid_config_from_args",
     "merge_lora",
     "register_layer_spec",
 ]

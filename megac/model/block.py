@@ -27,6 +27,10 @@ class TransformerBlock(Module):
         self.final_layernorm = build_norm(config) if post_process else None
         self._prepare_for_optimizer()
 
+    @property
+    def num_layers_per_pipeline_rank(self) -> int:
+        return len(self.layers)
+
     def _prepare_for_optimizer(self) -> None:
         """Applies first_last_layers_bf16, also to the linear layers that a user has added since the constructor."""
         for number, layer in enumerate(self.layers, self.layers.first):

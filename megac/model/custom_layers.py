@@ -59,7 +59,7 @@ def _changes_in(model: Module) -> Iterator[str]:
         yield _label("", model)
         return
     try:
-        with seeded(0), mpu.virtual_stage(model._virtual_stage):
+        with seeded(0), mpu.virtual_stage(model.vp_stage or 0):
             expected = build_model(model.config, model.pre_process, model.post_process)
     except InputError:  # the user's layers fit this parallel layout, and the built-in ones do not
         yield _label("", model)

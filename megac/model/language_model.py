@@ -9,6 +9,7 @@ from megac._C import Tensor
 from megac.core.dtypes import DType
 from megac.core.functional import as_tensor
 from megac.core.masks import AttentionMask
+from megac.core.packed_seq_params import PackedSeqParams
 from megac.model.block import TransformerBlock
 from megac.model.config import ModelConfig
 from megac.model.embedding import (
@@ -42,7 +43,7 @@ class LanguageModel(Module):
     def __init__(self, config: ModelConfig, pre_process: bool, post_process: bool, parallel_output: bool) -> None:
         self.config, self.pre_process, self.post_process = config, pre_process, post_process
         self.parallel_output, self.tokenizer = parallel_output, job_tokenizer()
-        self._virtual_stage = mpu.get_virtual_pipeline_model_parallel_rank() or 0
+        self.vp_stage = mpu.get_virtual_pipeline_model_parallel_rank()  # None without interleaving
         tied, self._rotary = not config.untie_embeddings_and_output_weights, build_rotary(config)
         placement, stage = current_placement(config)
         ends_decoder, self._follows_mtp = post_process, stage > placement.mtp_stage
@@ -80,19 +81,20 @@ class LanguageModel(Module):
         labels: Any = None,
         *,
         loss_mask: Any = None,
-        packed_seq_params: None = None,
+        packed_seq_params: PackedSeqParams | None = None,
         output_hidden_states: bool = False,
     ) -> Any:
         """Returns the logits [b, s, vocabulary], or given labels, the losses [b, s]. Both are 0 for padding.
 
         With `parallel_output`, each tensor-parallel rank has its shard of the logits. A stage without the output layer
         returns its hidden states. Only multi-token prediction reads `loss_mask`; `loss_func` applies it to the result.
+        `packed_seq_params` takes the place of `attention_mask`.
         With `output_hidden_states`, the result is a pair of that and the hidden states around this stage's layers.
         Under context parallelism the inputs are whole rows, or each rank's part of them, and so is the result.
         """
-        if packed_seq_params is not None:
-            raise ValueError("packed_seq_params is not supported: pass the document boundaries in attention_mask")
         tokens = None if tokens is None else as_tensor(tokens)
+        if packed_seq_params is not None and tokens is not None:
+            attention_mask = packed_seq_params.attention_mask(tokens)
         group = mpu.get_context_parallel_group()
         splits = group.size > 1 and not get_forward_context().is_generating
         if in_parts := splits and sequence_parts.are_parts((tokens, labels, position_ids), attention_mask):

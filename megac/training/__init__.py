@@ -11,6 +11,12 @@ from megac.global_vars import (
     print_rank_0,
     print_rank_last,
 )
+from megac.training.config import (
+    PretrainConfigContainer,
+    parse_and_validate_args,
+    pretrain_cfg_container_from_args,
+    set_startup_timestamps,
+)
 from megac.training.pretraining import ModelType, Result, pretrain
 from megac.training.progress import History
 from megac.training.trainer import get_model
@@ -18,6 +24,7 @@ from megac.training.trainer import get_model
 __all__ = [
     "History",
     "ModelType",
+    "PretrainConfigContainer",
     "Result",
     "get_args",
     "get_current_global_batch_size",
@@ -27,7 +34,10 @@ __all__ = [
     "get_timers",
     "get_tokenizer",
     "get_wandb_writer",
+    "parse_and_validate_args",
     "pretrain",
+    "pretrain_cfg_container_from_args",
     "print_rank_0",
     "print_rank_last",
+    "set_startup_timestamps",
 ]

@@ -27,7 +27,7 @@ from megac.training.progress import History, ProgressBar, progress_bar
 from megac.training.trainer import StepResult, Trainer
 from megac.training.weights_and_biases import wandb_run
 
-_UNPRINTED_ARGS = "given", "recipe", "model_config", "tokenizer"
+_UNPRINTED_ARGS = "given", "recipe", "model_config", "tokenizer", "is_from_command_line"
 _TIMERS = ("forward-backward", "forward-compute", "batch-generator", "optimizer")
 # The fields of a log line: the key in the history, the label in the line, and the format. None marks the losses' place.
 _LINE_FIELDS = (
@@ -218,6 +218,10 @@ class Logger:
     def log_step(self, result: StepResult) -> None:
         args, trainer, iteration = self._args, self._trainer, self._trainer.iteration
         flops = result.batch_size * flops_per_sample(args.model_config, trainer.seq_length, args.padded_vocab_size)
+        if tokens := sum(trainer.packed_lengths):
+            length = max(round(sum(n * n for n in trainer.packed_lengths) / tokens), 1)  # of the mean token's sequence
+            per_token = flops_per_sample(args.model_config, length, args.padded_vocab_size) / length
+            flops, trainer.packed_lengths = result.batch_size * trainer.seq_length * per_token, []
         self._interval.add(result, flops)
         self.progress.update(iteration, result.losses)
         ends_interval = iteration % args.log_interval == 0

@@ -1,5 +1,6 @@
 """The Trainer: a job's model, optimizer, schedules and counters, and one training step. `loop` repeats that step."""
 
+import inspect
 import math
 import time
 from argparse import Namespace
@@ -28,11 +29,13 @@ MAX_CONSECUTIVE_SKIPS = 50
 
 
 def get_model(model_provider: ModelProvider, model_type: Any = None, wrap_with_ddp: bool = True) -> list[Module]:
-    """Builds this rank's model chunks, one for each virtual pipeline stage."""
-    chunks = []
+    """Builds this rank's model chunks, one for each virtual pipeline stage. A provider may take `vp_stage` too."""
+    chunks, takes_stage = [], "vp_stage" in inspect.signature(model_provider).parameters
     for number in range(mpu.get_virtual_pipeline_model_parallel_world_size() or 1):
         with mpu.virtual_stage(number):
-            chunk = model_provider(pre_process=mpu.is_pipeline_first_stage(), post_process=mpu.is_pipeline_last_stage())
+            stage = {"vp_stage": mpu.get_virtual_pipeline_model_parallel_rank()} if takes_stage else {}
+            is_first, is_last = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()
+            chunk = model_provider(pre_process=is_first, post_process=is_last, **stage)
         if not isinstance(chunk, Module):
             raise TypeError(f"model_provider returned {type(chunk).__name__}, expected a megac.nn.Module")
         chunks.append(chunk)
@@ -120,6 +123,7 @@ class Trainer:
         self.args, self.chunks, self.timers = args, chunks, timers
         self._forward_step, self._callback = forward_step, callback
         self.batch_schedule, self.lr_schedule = BatchSchedule.from_args(args), LRSchedule.from_args(args)
+        self.packed_lengths: list[int] = []  # of this step's sequences on this rank, if the script reports them
         self.loss_scaler, self.pipeline_state = LossScaler(args), PipelineState(args.microbatch_group_size_per_vp_stage)
         self.resumed_from: Checkpoint | None = None
         self.finetune_id: str | None = None
