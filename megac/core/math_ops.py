@@ -115,5 +115,5 @@ def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 _WITH_IN_PLACE_FORM: tuple[Callable[..., Tensor], ...] = add, sub, mul, div, addcmul, addcdiv, lerp, sign
 add_methods(cumsum, std, norm, *_WITH_IN_PLACE_FORM)
+_WITH_IN_PLACE_FORM += Tensor.clamp, Tensor.sqrt, index_add, scatter, scatter_add
 add_methods(*map(_in_place, _WITH_IN_PLACE_FORM))
-add_methods(*map(_in_place, [Tensor.clamp, Tensor.sqrt, index_add, scatter, scatter_add]))
