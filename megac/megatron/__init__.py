@@ -28,6 +28,7 @@ def _aliases(value: object, names: str) -> dict[str, Any]:
 
 _PARALLEL_STATE = _names(mpu) | _names(batches, "get_hybrid_data_context_parallel_groups")
 _GET_BATCH = _names(batches, "get_batch_on_this_tp_rank get_batch_on_this_cp_rank")
+_PRINT = _names(runtime, "print_rank_0 print_rank_last")
 _HYBRID_MODEL = _aliases(MambaModel, "HybridModel MambaModel")
 _HYBRID_SPECS = _aliases(specs.hybrid_stack_spec, "hybrid_stack_spec hybrid_inference_stack_spec mamba_stack_spec")
 _GPT_BUILDER = _names(builders, "GPTModelConfig GPTModelBuilder")
@@ -77,7 +78,7 @@ MODULES: dict[str, dict[str, Any]] = {
         **_names(runtime, "StragglerDetector get_attr_wrapped_model"),
         **_aliases(runtime.get_unused_library_version, "get_te_version get_torch_version"),
     },
-    "training": _names(training),
+    "training": _names(training) | _PRINT,
     "training.argument_utils": {
         **_names(builders, "gpt_config_from_args hybrid_config_from_args"),
         **_names(training, "pretrain_cfg_container_from_args"),
@@ -94,11 +95,11 @@ MODULES: dict[str, dict[str, Any]] = {
     "training.models": _GPT_BUILDER | _HYBRID_BUILDER | _names(builders, "ModelBuilder"),
     "training.models.gpt": _GPT_BUILDER,
     "training.models.hybrid": _HYBRID_BUILDER,
-    "training.training": _names(training) | _names(batches, "update_seqlen_stats_from_cu_seqlens"),
+    "training.training": _names(training) | _PRINT | _names(batches, "update_seqlen_stats_from_cu_seqlens"),
     "training.utils": {
         **_names(utils),
         **_GET_BATCH,
-        **_names(training, "print_rank_0 print_rank_last"),
+        **_PRINT,
         **_names(batches, "is_first_or_last_pipeline_stage"),
         **_names(datasets, "get_blend_and_blend_per_split"),
     },

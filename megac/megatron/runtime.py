@@ -1,4 +1,4 @@
-"""What Megatron's scripts call around training: checks of the loss, fault tolerance and versions."""
+"""What Megatron's scripts call around training: checks of the loss, fault tolerance, prints and versions."""
 
 import warnings
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
+from megac import global_vars, launch_env
 from megac.errors import InputError
 from megac.global_vars import current_trainer
 
@@ -78,6 +79,17 @@ def get_attr_wrapped_model(model: Any, attr: str, allow_none: bool = True, retur
         if (model := getattr(model, "module", None)) is None:
             raise AttributeError(f"neither the model nor a module that it wraps has {attr!r}")
     return model if return_model_obj else getattr(model, attr)
+
+
+def print_rank_0(*message: object) -> None:
+    """Scripts call it before `pretrain` has joined the ranks, too."""
+    if launch_env.rank() == 0:
+        global_vars.print_rank_0(*message)
+
+
+def print_rank_last(*message: object) -> None:
+    if launch_env.rank() == launch_env.size() - 1:
+        global_vars.print_rank_last(*message)
 
 
 def get_unused_library_version() -> str:

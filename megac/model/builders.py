@@ -67,8 +67,7 @@ class BuildConfig:
             return not self.transformer.untie_embeddings_and_output_weights
         if name == "rope_scaling":
             return bool(self.transformer.rope_scaling_factor)
-        renamed = {"seq_length": "max_position_embeddings", "vocab_size": "padded_vocab_size"}
-        return getattr(self.transformer, renamed.get(name, name))
+        return getattr(self.transformer, "max_position_embeddings" if name == "seq_length" else name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "transformer":

@@ -30,7 +30,7 @@ def resolve_config(config: ModelConfig | None, keywords: dict[str, Any]) -> Mode
         changes["untie_embeddings_and_output_weights"] = not changes.pop("share_embeddings_and_output_weights")
     if changes.get("position_embedding_type") == "yarn":
         changes |= {"position_embedding_type": "rope", "rope_type": "yarn"}
-    if changes.get("vocab_size", 0) == base.padded_vocab_size:
+    if changes.get("vocab_size", 0) in (base.padded_vocab_size, _padded_size_in_job(base)):
         del changes["vocab_size"]
     if not changes.pop("rope_scaling", "rope_scaling_factor" in changes):
         changes.pop("rope_scaling_factor", None)
@@ -41,6 +41,12 @@ def resolve_config(config: ModelConfig | None, keywords: dict[str, Any]) -> Mode
         if isinstance(spec, BuiltInSpec):
             spec.check(resolved)
     return resolved
+
+
+def _padded_size_in_job(config: ModelConfig) -> int | None:
+    """Scripts pass `vocab_size=args.padded_vocab_size`. Its padding depends on the layout, and is no vocabulary."""
+    args = current_args()
+    return args.padded_vocab_size if args and args.model_config.vocab_size == config.vocab_size else None
 
 
 def _take_runtime_keywords(keywords: dict[str, Any]) -> None:

@@ -102,6 +102,7 @@ def start_job(container: PretrainConfigContainer) -> Namespace:
         )
     if container.model:
         args.model_config = container.model.model_config()
+        args.padded_vocab_size = args.model_config.vocab_size_with_padding(args.tensor_model_parallel_size)
     return args
 
 

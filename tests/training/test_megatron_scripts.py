@@ -11,6 +11,7 @@ from megac.megatron.core.models.gpt import gpt_layer_specs
 from megac.megatron.core.packed_seq_params import PackedSeqParams
 from megac.megatron.core.rerun_state_machine import get_rerun_state_machine
 from megac.megatron.core.utils import flatten_batch_for_packed_sequences, get_batch_on_this_tp_rank
+from megac.megatron.training import print_rank_0, print_rank_last
 from support.jobs import TINY, curve, train, words
 from support.ranks import on_ranks
 
@@ -75,6 +76,25 @@ def test_cu_seqlens_give_the_training_of_document_masks_under_each_layout():
     assert np.abs(expected - numbers(train(PACKED.partition(" ")[2]).history)).max() > 1e-3
     for result in packed_curves([""]) + on_ranks(2, packed_curves, layouts)[-1]:
         np.testing.assert_allclose(result, expected, rtol=2e-5)
+
+
+def test_the_padded_size_that_a_script_passes_does_not_become_the_vocabulary():
+    def model_provider(pre_process, post_process):
+        args = megac.get_args()
+        assert args.padded_vocab_size > args.model_config.vocab_size
+        return GPTModel(config=args.model_config, vocab_size=args.padded_vocab_size)
+
+    flags = "--make-vocab-size-divisible-by 1000"
+    assert curve(train(flags, model_provider=model_provider).history) == curve(train(flags).history)
+
+
+@pytest.mark.parametrize("rank, printed", [("0", "first\n"), ("1", "last\n")])
+def test_one_rank_prints_before_the_job_starts(rank, printed, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    print_rank_0("first")
+    print_rank_last("last")
+    assert capsys.readouterr().out == printed
 
 
 def test_a_builder_gets_the_fields_of_its_configuration():
