@@ -31,13 +31,13 @@ FLAGS = f"""
     --num-layers 3 --hidden-size 128 --num-attention-heads 4 --seq-length 128 --swiglu --normalization RMSNorm
     --position-embedding-type rope --disable-bias-linear --hidden-dropout 0 --attention-dropout 0
     {TOKENIZER} --data-path {OUT}/functions_text_document --split 96,4,0
-    --reset-attention-mask --reset-position-ids --micro-batch-size 16 --train-iters 450
+    --reset-attention-mask --reset-position-ids --micro-batch-size 16 --train-iters 400
     --optimizer muon --muon-nesterov --muon-extra-scale-factor 0.2 --adam-beta2 0.95 --weight-decay 0.1
-    --lr 1.2e-2 --lr-decay-style linear --lr-warmup-fraction 0.05 --log-interval 50 --eval-interval 150 --eval-iters 5
+    --lr 1.2e-2 --lr-decay-style linear --lr-warmup-fraction 0.05 --log-interval 25 --eval-interval 200 --eval-iters 5
     --save {OUT}/checkpoint --metrics-file {OUT}/metrics.jsonl --overwrite
 """
 PROMPTS = "def __len__(self):", "def __repr__(self):", "def __eq__(self, other):", "def read(self, size):"
-SAMPLING = "--repetition-penalty 1.1"  # Without it, so small a model tends to repeat a line for ever.
+SAMPLING = "--repetition-penalty 1.2"  # Without it, so small a model tends to repeat a line for ever.
 VOCAB_SIZE, END, MAX_CHARACTERS = 2048, "<|endoftext|>", 400
 SKIPPED_FOLDERS = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 FUNCTION = re.compile(r"^( *)def .*\n(?:\1 .*\n|\n)+", re.MULTILINE)  # a `def`, and the lines that are indented further
