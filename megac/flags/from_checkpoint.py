@@ -80,19 +80,23 @@ def _is_given(args: Namespace, field: str) -> bool:
     return not args.given.isdisjoint((field, *_FLAGS_BY_FIELD.get(field, ())))
 
 
-def inherited_settings(args: Namespace, saved: ModelConfig) -> dict[str, Any]:
+def inherited_settings(args: Namespace, saved: ModelConfig, resumes: bool) -> dict[str, Any]:
     """Returns the settings that the job keeps from the checkpoint even without --use-checkpoint-args."""
     inherited = {name: getattr(saved, name) for name in INHERITED if not _is_given(args, name)}
     if saved.rope_scaling_factor and _is_given(args, "rope_scaling_factor"):
         is_given = "rope_scaling_factor" in args.given
         inherited["rope_scaling_factor"] = args.rope_scaling_factor if is_given else saved.rope_scaling_factor
-    has_spare_rows = args.replace_tokenizer and args.tokenizer and args.tokenizer.vocab_size < saved.vocab_size
+    # A script may have given its model more rows than the tokenizer has ids.
+    may_differ = args.replace_tokenizer or resumes
+    has_spare_rows = may_differ and args.tokenizer and args.tokenizer.vocab_size < saved.vocab_size
     if (has_spare_rows or saved.padded_vocab_in_softmax) and "padded_vocab_size" not in args.given:
         inherited |= {"padded_vocab_size": saved.softmax_vocab_size, "padded_vocab_in_softmax": True}
     return inherited
 
 
-def _requested_settings(args: Namespace, saved: ModelConfig, from_flags: dict[str, Any]) -> dict[str, Any]:
+def _requested_settings(
+    args: Namespace, saved: ModelConfig, from_flags: dict[str, Any], resumes: bool
+) -> dict[str, Any]:
     requested = {name: value for name, value in from_flags.items() if _is_given(args, name)}
     requested |= {name: getattr(args, name) for name in layer_spec.unused_settings(layer_spec.GPT_LAYER) & args.given}
     if not args.bias_gelu_fusion and saved.activation == "gelu_tanh" and not (saved.gate or args.openai_gelu):
@@ -102,7 +106,7 @@ def _requested_settings(args: Namespace, saved: ModelConfig, from_flags: dict[st
         requested["num_query_groups"] = args.num_query_groups
     if "num_layers" in from_flags and requested.get("hybrid_layer_pattern"):
         requested["num_layers"] = len(layer_spec.layer_kinds(requested["hybrid_layer_pattern"]))
-    return requested | inherited_settings(args, saved)
+    return requested | inherited_settings(args, saved, resumes)
 
 
 def _hybrid_mtp_settings(saved: ModelConfig, requested: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +124,7 @@ def config_from_checkpoint(
 ) -> ModelConfig:
     """Implements --use-checkpoint-args. `from_flags` has the settings as they would be without that flag."""
     saved, folder = start.checkpoint.model_config(), start.checkpoint.folder
-    requested = _requested_settings(args, saved, from_flags)
+    requested = _requested_settings(args, saved, from_flags, start.resumes)
     if (
         "padded_vocab_size" in args.given
         and saved.padded_vocab_in_softmax

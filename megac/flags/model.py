@@ -223,8 +223,9 @@ def _build_config(args: Namespace, start: StartCheckpoint | None, settings: dict
             "the vocabulary is unknown: give a tokenizer's files (--vocab-file and --merge-file, or "
             "--tokenizer-model), --tokenizer-type ByteTokenizer, or --vocab-size"
         )
-    saved = start and start.checkpoint.config
-    config = ModelConfig(**settings | (from_checkpoint.inherited_settings(args, saved) if saved else {}))
+    if start and start.checkpoint.config:
+        settings = settings | from_checkpoint.inherited_settings(args, start.checkpoint.config, start.resumes)
+    config = ModelConfig(**settings)
     if args.padded_vocab_in_softmax:
         rows = config.vocab_size_with_padding(args.tensor_model_parallel_size)
         return replace(config, padded_vocab_size=rows, padded_vocab_in_softmax=True)

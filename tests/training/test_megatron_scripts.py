@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +86,22 @@ def test_the_padded_size_that_a_script_passes_does_not_become_the_vocabulary():
 
     flags = "--make-vocab-size-divisible-by 1000"
     assert curve(train(flags, model_provider=model_provider).history) == curve(train(flags).history)
+
+
+@pytest.mark.parametrize("more", ["", "--use-checkpoint-args"])
+def test_a_checkpoint_whose_vocabulary_is_the_padded_size_resumes(tmp_path, more):
+    """Release 0.1.0 wrote those for a script that passed `vocab_size=args.padded_vocab_size`."""
+
+    def as_released(pre_process, post_process):
+        return GPTModel(replace(megac.get_args().model_config, vocab_size=1000))
+
+    def model_provider(pre_process, post_process):
+        return GPTModel(config=megac.get_args().model_config, vocab_size=megac.get_args().padded_vocab_size)
+
+    flags = "--make-vocab-size-divisible-by 1000"
+    expected = curve(train(flags, model_provider=as_released).history)
+    train(flags, "--exit-interval 2 --save", tmp_path, model_provider=as_released)
+    assert curve(train(flags, more, "--load", tmp_path, model_provider=model_provider).history) == expected[2:]
 
 
 @pytest.mark.parametrize("rank, printed", [("0", "first\n"), ("1", "last\n")])
