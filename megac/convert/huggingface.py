@@ -94,6 +94,8 @@ def read(folder: Path, long_context: bool = False) -> tuple[Weights, JSONFiles]:
         if (renamed := architecture.rename(name)) and found.setdefault(renamed, tensor) is not tensor:
             raise InputError(f"{folder} has {renamed} under two names")
     depths = architecture.count_mtp_depths(settings, found)
+    if not depths and (heads := [found.pop(name) for name in list(found) if name.startswith("mtp.")]):
+        print(f"the {len(heads)} tensors named mtp.* are dropped: they are prediction heads of an unknown form")
     _, config = read_config(ConfigReader(_with_mtp_depths(settings.record, depths), settings.where))
     tensors, layout = huggingface_tensors.from_files(architecture, config, found, folder)
     if depths < (count := len(mtp_symbols(promised))):

@@ -21,12 +21,13 @@ def copy_of(architecture, folder, **changes):
     return source
 
 
-def test_nemotrons_older_key_names_import(tmp_path):
+def test_nemotrons_older_key_names_import(tmp_path, capsys):
     older = {"layers_block_type": None, "hybrid_override_pattern": "M*-M", "mamba_n_groups": 2, "n_groups": 8}
     source = copy_of("nemotron_h", tmp_path, **older, tie_word_embeddings=True, time_step_limit=[0, float("inf")])
     tensors = {name.replace("backbone.", "model."): value for name, value in tensors_in(source).items()}
     save_file(tensors | {"mtp.0.weight": np.ones(2, "f")}, source / "model.safetensors")
     run("import", source, tmp_path / "ours")
+    assert "tensors named mtp.* are dropped" in capsys.readouterr().out
     logits = megac.load(tmp_path / "ours", dtype=megac.float32)([range(0, 60, 5)]).numpy()
     np.testing.assert_allclose(logits, np.load(source / "logits.npy"), rtol=0, atol=1e-4)
 
@@ -39,7 +40,7 @@ def test_nemotrons_older_key_names_import(tmp_path):
         ("mamba2", {"time_step_limit": [0.1]}, "time_step_limit: Expected `array` of length 2"),
         ("mamba2", {"time_step_limit": [0, 10**400]}, "time_step_limit: Number out of range"),
         ("mamba2", {"n_groups": 3}, "8 Mamba heads do not divide"),
-        ("nemotron_h", {"layers_block_type": ["mamba", "moe"]}, "a mixture of experts"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "moe"]}, "lacks the tensor backbone.layers.1.mixer.experts"),
         ("nemotron_h", {"layers_block_type": ["conv"]}, "layers_block_type has 'conv'"),
         ("nemotron_h", {"mamba_conv_bias": False}, "use_conv_bias is False"),
     ],
