@@ -3,6 +3,7 @@
 `device` runs a test on the CPU and on CUDA. CUDA means the simulator, unless MEGAC_TEST_GPU=1 asks for a real GPU.
 """
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -26,6 +27,11 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "cuda" in item.fixturenames or str(parameters.get("device")) == "cuda":
             item.add_marker("cuda")
+
+
+def pytest_collection_finish():
+    """Every job starts with a garbage collection, which need not walk through all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,8 @@ _DELAYED = "fp8_margin fp8_amax_history_len fp8_amax_compute_algo"
 _BF16_LAYERS = "num_layers_at_start_in_bf16 num_layers_at_end_in_bf16"
 _PIPELINE = """num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank pp_partition_method
     use_tp_pp_dp_mapping decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers standalone_embedding_stage
-    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split pipeline_model_parallel_layout"""
+    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split pipeline_model_parallel_layout
+    microbatch_group_size_per_vp_stage"""
 
 
 class Dependency(NamedTuple):

@@ -89,7 +89,7 @@ def test_the_weights_load_after_the_optimizers_files_are_deleted(saves):
     [
         ({"format": 2}, "in format 2"),
         ({"data": "../iter_0000010/data-1"}, "not a plain file name"),
-        ({"tensors": {"a": 1}}, r"checkpoint.json: Expected `str`, got `int` - at `\$.tensors"),
+        ({"tensors": {"a": 1}}, r"checkpoint.json: Expected `str \| array`, got `int` - at `\$.tensors"),
         ({"imported": {"config.json": 3}}, r"checkpoint.json: Expected `object`, got `int` - at `\$.imported"),
         ({"config": {"experts": 8}}, "setting experts"),
         ({"config": {"num_layers": "2"}}, "num_layers is '2' \\(Expected `int`"),

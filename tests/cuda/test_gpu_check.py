@@ -149,7 +149,7 @@ def test_the_model_of_a_step_follows_the_counted_kernels():
         for line in table.splitlines()
         if "**" in line
     )
-    assert len(kept) == 5
+    assert len(kept) == 6
     page = (ROOT / "docs" / "performance.md").read_text()
     assert table.strip() in page, "the manual's model is out of date: make bench BENCH='step-model --write'"
     assert all(one[0] > other[0] and one[1] > other[1] for one, other in zip(kept, rebuilt, strict=True))

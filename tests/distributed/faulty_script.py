@@ -56,6 +56,6 @@ if __name__ == "__main__":
     (FOLDER / f"{launch_env.rank()}.new").write_text(str(os.getpid()))
     (FOLDER / f"{launch_env.rank()}.new").rename(FOLDER / f"{launch_env.rank()}.pid")
     reach("start")
-    Parameter.gather = before(Parameter.gather, "save")
+    Parameter._unsplit = before(Parameter._unsplit, "save")
     gpt = run_path(str(script_of("gpt")))
     pretrain(gpt["train_valid_test_datasets_provider"], gpt["model_provider"], before(gpt["forward_step"], "step"))

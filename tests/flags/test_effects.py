@@ -25,6 +25,7 @@ JOBS = {
 VALUES = {
     "--window-size": "2,0",
     "--moe-router-norm-topk-prob": "false",
+    "--softmax-scale": "2",
     "--split": "50,25,25",
     "--hybrid-layer-pattern": "-",
     "--hybrid-override-pattern": "-",
@@ -51,6 +52,7 @@ VALUES = {
 TESTED_ELSEWHERE = {
     "when something fails": "--distributed-timeout-minutes --no-check-for-nan-in-loss-and-grad --rerun-mode",
     "after 100 steps": "--check-for-spiky-loss --check-for-large-grads",
+    "in the stored weights": "--apply-layernorm-1p",
     "in a checkpoint's manifest": "--verify-integrity",
     "on a signal": "--exit-signal-handler",
     "in a later job": "--overwrite --no-save-rng",

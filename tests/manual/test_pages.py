@@ -174,7 +174,7 @@ def test_every_command_and_flag_exists():
 
     flags = {name.partition(":")[2] for name in offered}
     flags |= {f"--{name}" for name in loading._IGNORED_FLAGS}
-    for tool in (*ROOT.glob("tools/*.py"), ROOT / "benchmarks/run.py"):
+    for tool in (*ROOT.glob("tools/*.py"), *ROOT.glob("benchmarks/*.py")):
         flags |= set(re.findall(r'"(--[\w-]+)"', tool.read_text()))
     flags |= {"--no-deps", "--wheel-dir"}  # pip's
     flags |= {"--nodes", "--ntasks-per-node", "--gpus-per-node", "--signal"}  # sbatch's

@@ -116,7 +116,7 @@ def test_a_repeated_layer_has_new_dropout_masks_at_each_depth_and_its_losses_cou
         return hidden
 
     model.mtp.layers[0].mtp_model_layer.forward = forward
-    assert [loss.coefficient for loss in mtp_losses(model)] == [0.5, 0.05, 0.5, 0.05]
+    assert [loss.coefficient for loss in mtp_losses(model)] == [0.5, 0.5, 0.05, 0.05]
     assert 0.4 < (masks[0] != masks[1]).mean() < 0.6
 
 

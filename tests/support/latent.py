@@ -78,16 +78,10 @@ class LatentReference(ReferenceModel):
         q, k = (self.rotated(qkv[..., i, :], positions, self.config.rotary_interleaved) for i in range(2))
         return q, k, qkv[..., 2, :]
 
-    def attention(self, name, x, positions, seen):
+    def attention(self, name, x, positions, seen, rotates):
         heads = self.latent_heads if self.config.multi_latent_attention else self.ordinary_heads
         q, k, v = heads(name, x, positions)
         scores = np.einsum("bihc,bjhc->bhij", q, k) / np.sqrt(q.shape[-1])
         probabilities = np.exp(definitions.log_softmax(np.where(seen[:, None], scores, -np.inf)))
-        y = self.linear(f"{name}.linear_proj", np.einsum("bhij,bjhc->bihc", probabilities, v).reshape(*x.shape[:2], -1))
-        return self.sandwiched(name.replace("self_attention", "post_self_attn_layernorm"), y)
-
-    def mlp(self, name, x):
-        return self.sandwiched(name.replace("mlp", "post_mlp_layernorm"), super().mlp(name, x))
-
-    def sandwiched(self, name, y):
-        return self.norm(name, y) if self.config.sandwich_norm else y
+        context = np.einsum("bhij,bjhc->bihc", probabilities, v)
+        return self.linear(f"{name}.linear_proj", context.reshape(*x.shape[:2], -1))
