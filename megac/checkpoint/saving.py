@@ -247,6 +247,8 @@ def save(
 ) -> None:
     """Saves a model, or this rank's chunks of one. `state` is anything that JSON can hold. Every rank must call this.
 
+    `tokenizer` is by default the model's own, which `megac.load` sets.
+
     With `retain_interval`, the previous checkpoint is deleted unless its iteration is a multiple of that. With
     `in_background`, each rank copies its tensors to host memory for a thread to write, and `finish_saving` commits.
     With `checksums`, the manifest records each file's SHA-256 for `verify`.
@@ -268,7 +270,7 @@ def save(
     print_rank_0(f"saving checkpoint at iteration {iteration:7d} to {directory} in megac format")
     saving = _Save(Path(directory), int(iteration), manifest, retain_interval, checksums)
     with saving.lock:
-        saving.begin(tokenizer)
+        saving.begin(tokenizer or getattr(chunks[0], "tokenizer", None))
         files = _files_of_this_rank(saving.data, chunks, optimizer, eager=in_background)
         if in_background:
             pool = ThreadPoolExecutor(1, "checkpoint")

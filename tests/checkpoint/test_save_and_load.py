@@ -57,6 +57,12 @@ def test_load_needs_nothing_but_the_folder(tmp_path):
     assert megac.load(tmp_path, dtype=megac.bfloat16).output_layer.weight.dtype == megac.bfloat16
 
 
+def test_a_loaded_model_is_saved_with_its_tokenizer(tmp_path):
+    checkpoint.save(tmp_path / "first", 1, tiny_gpt(vocab_size=257), tokenizer=ByteTokenizer())
+    checkpoint.save(tmp_path / "second", 1, megac.load(tmp_path / "first"))
+    assert megac.load(tmp_path / "second").tokenizer.tokenize("é") == [195, 169]
+
+
 def test_master_weights_come_from_loaded_weights(tmp_path):
     """A bf16 load without the optimizer, and a tiny learning rate."""
     model, _ = trained(2, params_dtype=megac.bfloat16)
