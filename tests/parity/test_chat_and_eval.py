@@ -1,14 +1,21 @@
-"""A published chat model's answers and perplexity, beside those of transformers. This downloads 270 MB."""
+"""A published chat model's answers, perplexity and LoRA job, beside transformers and PEFT. This downloads 270 MB."""
 
 import io
 import json
 import math
 import sys
 
+import numpy as np
+import peft
 import pytest
 import torch
+from support.chat import write_lines
 from support.checkpoints import run
+from support.jobs import train
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import megac
+from megac.model import add_lora
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -67,3 +74,40 @@ def test_the_perplexity_is_transformers(published, length, stride, tmp_path, cap
     assert found["tokens"] == tokens
     assert found["perplexity"] == pytest.approx(math.exp(nll / tokens), rel=2e-5)
     assert found["bits_per_byte"] == pytest.approx(nll / math.log(2) / len("".join(TEXTS).encode()), rel=2e-5)
+
+
+def test_a_lora_job_on_packed_conversations_has_the_losses_of_peft(published, tmp_path):
+    """All the conversations fit one sample, so their order does not matter. PEFT reads them one at a time."""
+    (_, base, *_), _, tokenizer = published
+    system = {"role": "system", "content": "Rhyme."}
+    pairs = ("A cat?", "It wears a hat."), ("What is in the café?", "A buffet, open all day, for those who pay.")
+    talks = [[system, {"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs]
+    megac.checkpoint.save(tmp_path / "start", 1, add_lora(megac.load(base, dtype="float32"), 8, alpha=16))
+    job = """--sft --use-checkpoint-args --device=cpu --seq-length 80 --micro-batch-size 1 --train-iters 5 --lr 2e-4
+        --lr-decay-style constant --weight-decay 0 --clip-grad 1 --log-interval 1 --calculate-per-token-loss"""
+    files = "--data-path", write_lines(tmp_path / "chat.jsonl", talks), "--save", tmp_path / "end"
+    _, history = train(job, *files, "--pretrained-checkpoint", tmp_path / "start", base=[])
+
+    def as_peft(name, **options):
+        run("export", tmp_path / name, adapter := tmp_path / f"{name}-adapter", "--adapter", "--base-model", NAME)
+        return peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32", **options)
+
+    batches = []
+    for messages in talks:
+        ids = torch.tensor([tokenizer.apply_chat_template(messages)["input_ids"]])
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
+        batches.append((ids, torch.where(torch.arange(ids.shape[1]) < len(prompt), -100, ids)))
+    peer, count = as_peft("start", is_trainable=True), sum((labels >= 0).sum() for _, labels in batches)
+    trained = [each for each in peer.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 2e-4, weight_decay=0)
+    for record in history:
+        optimizer.zero_grad()
+        (loss := sum(peer(ids, labels=labels, num_items_in_batch=count).loss for ids, labels in batches)).backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1)
+        optimizer.step()
+        assert record["lm loss"] == pytest.approx(loss.item(), abs=1e-4)
+    assert len(history) == 5 and history[-1]["lm loss"] < history[0]["lm loss"] - 0.2
+    with torch.no_grad():
+        expected = as_peft("end")(ids).logits.numpy()
+    found = megac.load(tmp_path / "end")(ids.numpy()).numpy()
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3)
