@@ -16,7 +16,7 @@ from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -34,10 +34,22 @@ from megac.tokenizer import Tokenizer
 from megac.tokenizer.chat import checked_messages
 from megac.tokenizer.turns import Message
 
-_VERSION = 1  # of the cache's format, and of the rules that give its contents
+_VERSION = 2  # of the cache's format, and of the rules that give its contents
 _ROLES = "system", "developer", "user", "assistant", "tool", "ipython", "function"
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job's tokens do not depend on when it runs
 _BYTES_PER_WORKER, _MAX_WORKERS, _REPORT_SECONDS = 2 << 20, 32, 10
+
+
+def _check_tool_calls(messages: list[Message], trained_text: str) -> None:
+    """A template without tools makes an empty answer of a tool call, and the model would learn to give that."""
+    for number, message in enumerate(messages, 1):
+        match message.get("tool_calls"):
+            case [{"function": {"name": str(name)}} | {"name": str(name)}, *_]:
+                if name not in trained_text and message.get("weight", 1) and not message.get("content"):
+                    raise InputError(
+                        f"message {number} has only tool_calls, which the chat template leaves out; "
+                        "give a --chat-template that writes them, or write them in the message's content"
+                    )
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,8 @@ class ConversationEncoder:
         template = tokenizer.chat_template(variables["tools"] is not None)
         _, ids, mask = template.apply(messages, variables, with_mask=True, now=_TODAY, verbatim=is_megatron)
         assert mask is not None
+        if not is_megatron and any("tool_calls" in message for message in messages):
+            _check_tool_calls(messages, tokenizer.detokenize(list(compress(ids, mask))))
         if not is_megatron and messages[-1]["role"] == "assistant" and mask.any():
             last = np.flatnonzero(mask)[-1]
             first = np.flatnonzero(~mask[:last]).max(initial=-1) + 1

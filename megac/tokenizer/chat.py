@@ -1,5 +1,6 @@
 """Applies a tokenizer's chat template: the text of a conversation, its ids, and which of them are the assistant's."""
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
@@ -88,6 +89,17 @@ def checked_messages(messages: Any) -> list[Message]:
     return checked
 
 
+def _with_parsed_arguments(call: Any) -> Any:
+    """Turns a tool call's arguments into an object, if they are one's JSON."""
+    if isinstance(call, Mapping) and "function" in call:
+        return {**call, "function": _with_parsed_arguments(call["function"])}
+    if isinstance(call, Mapping) and isinstance(call.get("arguments"), str):
+        with suppress(ValueError):
+            if isinstance(arguments := json.loads(call["arguments"] or "{}"), dict):
+                return {**call, "arguments": arguments}
+    return call
+
+
 def _escaped(value: Any, tokens: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         return tokens.sub(lambda match: match[0][0] + _ESCAPE + match[0][1:], value)
@@ -103,9 +115,10 @@ class ChatTemplate:
         self.tokenizer, self.source = tokenizer, source
         self._added = any_of(text for text in tokenizer.added_tokens if not text.isspace())
 
-    def _probe(self, *roles: str, add_generation_prompt: bool = False) -> str:
-        messages = [{"role": role, "content": _ESCAPE if role == "assistant" else "x"} for role in roles]
-        variables = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+    def _probe(self, *roles: str, add_generation_prompt: bool = False, **last: Any) -> str:
+        """`last` holds more keys for the last message."""
+        *earlier, final = ({"role": role, "content": _ESCAPE if role == "assistant" else "x"} for role in roles)
+        variables = {"messages": [*earlier, final | last], "add_generation_prompt": add_generation_prompt}
         variables |= {"tools": None, "documents": None, **self.tokenizer.named_tokens}
         with suppress(sandbox.TemplateRefusal):
             return sandbox.render(self.source, variables, datetime.now())
@@ -136,6 +149,23 @@ class ChatTemplate:
         in_prompt = self._added.findall(self._probe("user", add_generation_prompt=True))
         return any_of(delimiters), any_of({*delimiters, *special, *in_prompt})
 
+    @cached_property
+    def _needs_parsed_arguments(self) -> bool:
+        """OpenAI's format has a tool call's arguments as JSON text. Most templates would quote that again or refuse it,
+        but some take both forms, and DeepSeek's only the text."""
+
+        def written(arguments: Any) -> str:
+            call = {"id": "123456789", "type": "function", "function": {"name": "x", "arguments": arguments}}
+            return self._probe("user", "assistant", content="", tool_calls=[call])
+
+        from_object = written({"probed": "x"})
+        return "probed" in from_object and from_object != written('{"probed": "x"}')
+
+    def _with_parsed_calls(self, message: Message) -> Message:
+        if isinstance(calls := message.get("tool_calls"), list) and self._needs_parsed_arguments:
+            return {**message, "tool_calls": [_with_parsed_arguments(call) for call in calls]}
+        return message
+
     def apply(
         self,
         messages: Any,
@@ -151,6 +181,7 @@ class ChatTemplate:
         if not verbatim:
             own, others = self._to_escape
             try:
+                messages = [self._with_parsed_calls(each) for each in messages]
                 messages = [_escaped(each, own if each["role"] == "assistant" else others) for each in messages]
                 variables = _escaped(variables, others)
             except RecursionError:

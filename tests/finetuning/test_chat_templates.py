@@ -145,6 +145,24 @@ def test_threads_get_their_own_conversations():
         assert list(pool.map(lambda n: tokenizer.apply_chat_template(exchange(n, "")).text, numbers)) == numbers
 
 
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("arguments | tojson", '{"what": "é<|close|>"}'),
+        ("arguments.items() | map('join', '=') | join", "what=é<|close|>"),
+        ("'' + arguments", '{"what":"é\\u003c|close|>"}'),
+        ("arguments if arguments is string else arguments | tojson", '{"what":"é\\u003c|close|>"}'),
+    ],
+)
+def test_arguments_as_json_text_are_parsed_for_a_template_that_needs_an_object(tmp_path, expression, expected):
+    calls = "{% for arguments in m.tool_calls | map(attribute='function.arguments') %}{{ X }}{% endfor %}"
+    tokenizer = chat_tokenizer(tmp_path, PLAIN.replace("{{ m.content | trim }}", calls.replace("X", expression)))
+    call = {"type": "function", "function": {"name": "count", "arguments": '{"what":"é\\u003c|close|>"}'}}
+    messages = [TALK[1], {"role": "assistant", "tool_calls": [call]}]
+    assert trained(tokenizer, messages) == [expected + "<|close|>\n"]
+    assert tokenizer.apply_chat_template(messages).ids.count(tokenizer.vocab["<|close|>"]) == 2
+
+
 def test_too_many_turns_to_infer_are_refused():
     messages = exchange("a", "b") * 1001
     with pytest.raises(InputError, match="1,001 turns"):

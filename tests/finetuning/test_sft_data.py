@@ -214,6 +214,16 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     assert [file.suffix for file in tmp_path.glob("chat.jsonl.cache/*")] == [".lock"]
 
 
+def test_a_tool_call_that_the_template_leaves_out_is_not_trained_as_an_empty_answer(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "mend", "arguments": "{}"}}]}
+    untrained, spoken = [TALK[1], call | {"weight": 0}, *TALK[3:]], [TALK[1], call | {"content": "I will."}]
+    path = write_lines(tmp_path / "chat.jsonl", [untrained, spoken, [TALK[1], call]])
+    tokenizer, (dataset, *_) = build("--data-path", path, "--seq-length 512")
+    assert '[{"function": {"name": "mend", "arguments": {}}}]' + END in answers(tokenizer, dataset)[0]
+    with pytest.raises(InputError, match="line 3: message 2 has only tool_calls, which the chat template leaves out"):
+        build("--data-path", path, ["--chat-template", PLAIN])
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

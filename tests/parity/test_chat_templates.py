@@ -5,6 +5,7 @@ mask; it gets trl's marked edition of the same template, and megac both. The voc
 template's special tokens added.
 """
 
+import json
 import re
 from importlib.metadata import distribution
 
@@ -94,6 +95,15 @@ def test_an_exported_template_gives_our_ids_in_transformers(tmp_path, kind):
     peer = AutoTokenizer.from_pretrained(tmp_path / "out")
     for messages in TALKS:
         assert peer.apply_chat_template(messages)["input_ids"] == ours.apply_chat_template(messages).ids
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "qwen3", "glm4moe", "deepseekv3"])
+def test_arguments_in_openais_format_give_the_text_of_the_form_that_the_template_needs(tmp_path, name):
+    ours, peer = both(tmp_path, template(name), "<s>", "</s>")
+    call = CALL | {"function": CALL["function"] | {"arguments": json.dumps(CALL["function"]["arguments"])}}
+    messages = [each | {"tool_calls": [call]} if "tool_calls" in each else each for each in WITH_TOOLS]
+    expected = peer.apply_chat_template(messages if name == "deepseekv3" else WITH_TOOLS, TOOLS, tokenize=False)
+    assert ours.apply_chat_template(messages, tools=TOOLS).text == expected
 
 
 def test_qwen3_which_drops_earlier_reasoning(tmp_path):
