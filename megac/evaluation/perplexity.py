@@ -102,7 +102,7 @@ def _forward_step(batches: Iterator[list[_Window]], model: LanguageModel) -> tup
         return losses, {"nll": (values.sum(dtype=np.float64), values.size)}
 
     # As in generation, experts have no capacity. With one, a token's loss would depend on later tokens.
-    with set_forward_context(get_forward_context()._replace(is_generating=True)):
+    with set_forward_context(get_forward_context()._replace(is_scoring=True)):
         mask = AttentionMask(1, tokens.size, lo=Tensor(starts))
         return model(tokens, positions, mask, labels=labels), loss_func
 
@@ -193,7 +193,8 @@ def _evaluate(
                 documents += number == 0
                 yield window
 
-    nll, tokens = _sum_losses(chunks, windows())
+    with first._own_process_groups():
+        nll, tokens = _sum_losses(chunks, windows())
     if not tokens:
         raise InputError("there is nothing to evaluate: no document has a token")
     return Score(documents, tokens, reader.bytes if tokenizer.has_text else None, nll, seq_length, stride)

@@ -24,10 +24,11 @@ def _start_engine(
         check_request(request, model)
     lengths = sorted((max_length_of(each, model) for each in requests for _ in range(each.num_sequences)), reverse=True)
     sequences = min(len(lengths), max(max_sequences, *(request.num_sequences for request in requests)))
-    engine = Engine(model, sequences, sum(lengths[:sequences]), cuda_graphs)
-    answers = [Answer(request) for request in assign_seeds(requests, _draw_seed)]
-    for answer in answers:
-        engine.add_request(answer)
+    with model._own_process_groups():
+        engine = Engine(model, sequences, sum(lengths[:sequences]), cuda_graphs)
+        answers = [Answer(request) for request in assign_seeds(requests, _draw_seed)]
+        for answer in answers:
+            engine.add_request(answer)
     return engine, answers
 
 
@@ -38,8 +39,9 @@ def complete(
     if not (requests := list(requests)):
         return []
     engine, answers = _start_engine(model, requests, max_sequences, cuda_graphs)
-    while engine.has_unfinished_requests:
-        engine.step()
+    with model._own_process_groups():
+        while engine.has_unfinished_requests:
+            engine.step()
     for answer in answers:
         answer.wait()
     return answers
@@ -52,7 +54,8 @@ def stream(model: LanguageModel, request: Request, *, cuda_graphs: bool = True) 
     def tokens() -> Iterator[Token]:
         yielded = 0
         while engine.has_unfinished_requests:
-            engine.step()
+            with model._own_process_groups():
+                engine.step()
             yield from answer.tokens[yielded:]
             yielded = len(answer.tokens)
         answer.wait()

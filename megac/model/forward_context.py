@@ -17,6 +17,11 @@ class ForwardContext(NamedTuple):
     stage_input: StageInput | None = None
     stage_models: Sequence[Module] = ()  # forward_step may also call a model that is not in the pipeline
     is_generating: bool = False
+    is_scoring: bool = False  # in `megac.evaluation`, where all ranks run equally many passes, unlike in generation
+
+    @property
+    def is_inference(self) -> bool:
+        return self.is_generating or self.is_scoring
 
     def stage_input_of(self, model: Module) -> StageInput | None:
         return self.stage_input if any(model is each for each in self.stage_models) else None

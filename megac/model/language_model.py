@@ -1,5 +1,7 @@
 """The base of GPT, GLM and the hybrids: the embedding, a block of layers of any kinds, and the output layer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +12,7 @@ from megac.core.dtypes import DType
 from megac.core.functional import as_tensor
 from megac.core.masks import AttentionMask
 from megac.core.packed_seq_params import PackedSeqParams
+from megac.distributed.comm import get_parallel_state, set_parallel_state
 from megac.model.block import TransformerBlock
 from megac.model.config import ModelConfig
 from megac.model.embedding import (
@@ -44,6 +47,7 @@ class LanguageModel(Module):
         self.config, self.pre_process, self.post_process = config, pre_process, post_process
         self.parallel_output, self.tokenizer = parallel_output, job_tokenizer()
         self.vp_stage = mpu.get_virtual_pipeline_model_parallel_rank()  # None without interleaving
+        self._parallel_state = get_parallel_state() if mpu.get_model_parallel_group().size > 1 else None
         tied, self._rotary = not config.untie_embeddings_and_output_weights, build_rotary(config)
         placement, stage = current_placement(config)
         ends_decoder, self._follows_mtp = post_process, stage > placement.mtp_stage
@@ -68,6 +72,18 @@ class LanguageModel(Module):
         """Builds one layer. `number` counts through the whole model, and on through the layers of multi-token
         prediction. `rotary` has the RoPE frequencies."""
         raise NotImplementedError
+
+    @contextmanager
+    def _own_process_groups(self) -> Iterator[None]:
+        """`pretrain` ends its process groups, but the part of a model that it returns can run only among them."""
+        if self._parallel_state is None or mpu.model_parallel_is_initialized():
+            yield
+            return
+        set_parallel_state(self._parallel_state)
+        try:
+            yield
+        finally:
+            mpu.destroy_model_parallel()
 
     def set_input_tensor(self, hidden: Tensor | None) -> None:
         """Gives a stage without the embedding its [tokens, hidden] input, for a caller with a schedule of its own."""
@@ -96,7 +112,7 @@ class LanguageModel(Module):
         if packed_seq_params is not None and tokens is not None:
             attention_mask = packed_seq_params.attention_mask(tokens)
         group = mpu.get_context_parallel_group()
-        splits = group.size > 1 and not get_forward_context().is_generating
+        splits = group.size > 1 and not get_forward_context().is_inference
         if in_parts := splits and sequence_parts.are_parts((tokens, labels, position_ids), attention_mask):
             parts = tokens, position_ids, labels, loss_mask if self.mtp or self._follows_mtp else None
             tokens, position_ids, labels, loss_mask = sequence_parts.join(parts)

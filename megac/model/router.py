@@ -107,9 +107,9 @@ class Router(Module):
             self.expert_bias.copy_(self._previous_bias)
 
     def _capacity(self, tokens: int) -> int:
-        """0 stands for no limit. Generation has none, or a sequence's text would depend on the others in its batch."""
+        """0 stands for no limit. Inference has none, or a sequence's result would depend on the others in its batch."""
         factor = self.config.moe_expert_capacity_factor
-        if factor is None or get_forward_context().is_generating:
+        if factor is None or get_forward_context().is_inference:
             return 0
         capacity = math.ceil(tokens * self.topk / self.num_experts * factor)
         return capacity if capacity < tokens else 0

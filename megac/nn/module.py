@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megac._C import ProcessGroup, Rotary, Tensor
+from megac._C import ParallelState, ProcessGroup, Rotary, Tensor
 from megac.core import dtypes
 from megac.core.grad_hooks import RemovableHandle
 from megac.nn.hooks import Hook, HookKind, call_with_hooks
@@ -264,7 +264,8 @@ class Module:
         """The copy shares process groups and RoPE tables with the original."""
         clone = memo[id(self)] = type(self).__new__(type(self))
         for name, part in Module._attributes(self):
-            setattr(clone, name, part if isinstance(part, ProcessGroup | Rotary) else copy.deepcopy(part, memo))
+            is_shared = isinstance(part, ParallelState | ProcessGroup | Rotary)
+            setattr(clone, name, part if is_shared else copy.deepcopy(part, memo))
         if id(self) in _containers:
             _containers[id(clone)] = clone
         return clone

@@ -1,5 +1,6 @@
 """--full-validation."""
 
+import copy
 import json
 from collections import Counter
 
@@ -10,6 +11,7 @@ from support.ranks import needs_mpi, on_ranks
 
 import megac
 from megac.evaluation import evaluate
+from megac.generation import Request, stream
 from megac.training.full_validation import rounds
 from megac.utils import average_losses_across_data_parallel_group
 
@@ -162,6 +164,25 @@ def scores_after_training(layouts):
 def test_experts_and_the_models_that_pretrain_returns_score_as_on_one_process():
     layouts = ["--expert-model-parallel-size 2", "--zero-stage 3", INTERLEAVED]
     layouts += ["--tensor-model-parallel-size 2 --sequence-parallel"]
+    layouts += ["--expert-model-parallel-size 2 --context-parallel-size 2 --moe-token-dispatcher-type alltoall"]
     expected = scores_after_training([""])
     for scores in on_ranks(2, scores_after_training, layouts):
         assert scores == pytest.approx(expected * len(layouts), rel=1e-5)
+
+
+def use_after_training(layouts):
+    results = []
+    for layout in layouts:
+        model = copy.deepcopy(train("--train-iters 1 --num-layers 2", layout).model)
+        streamed = [token.id for token in stream(model, Request([1, 2, 3], 4, top_k=1))]
+        results.append((evaluate(model, ["The tall heron."]).loss, *megac.generate(model, [[1, 2, 3]], 4), streamed))
+    assert not megac.mpu.model_parallel_is_initialized()
+    return results
+
+
+@needs_mpi
+def test_the_parts_of_a_model_that_pretrain_returns_evaluate_and_generate():
+    ((loss, ids, _),) = use_after_training([""])
+    layouts = ["--tensor-model-parallel-size 2 --sequence-parallel", "--pipeline-model-parallel-size 2"]
+    for results in on_ranks(2, use_after_training, layouts):
+        assert results == [(pytest.approx(loss, rel=1e-5), ids, ids)] * 2
