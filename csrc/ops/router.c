@@ -85,8 +85,9 @@ mg_tensor *mg_route(mg_tensor *logits, mg_tensor *expert_bias, mg_routing routin
     *ids = routing.capacity ? mg_empty_like(chosen) : chosen;
     if (!weights || !chosen || !*ids)
         return NULL;
-    const mg_route_args args = {routing,         mg_rows(logits), (int)mg_cols(logits), mg_data(logits),
-                                mg_data(expert_bias), mg_data(chosen), mg_data(*ids),        mg_data(weights)};
+    const mg_route_args args = {routing,         mg_rows(logits),      (int)mg_cols(logits),
+                                mg_data(logits), mg_data(expert_bias), mg_data(chosen),
+                                mg_data(*ids),   mg_data(weights)};
     if (args.tokens && mg_kernels_of(logits)->route_forward(&args) < 0)
         return NULL;
     return mg_record(weights, &(mg_op){"route", route_backward, {logits}, {logits, chosen, *ids}, MG_ATTRS(args)});
@@ -134,10 +135,17 @@ int mg_balance(mg_tensor *logits, const mg_batch *batch, mg_score_function score
     mg_tensor *offsets = batch->unpad_index ? sample_offsets(batch, device) : NULL;
     if (!sums || !counts || !lse || (batch->unpad_index && !offsets))
         return -1;
-    const mg_balance_args args = {score,           (int)mg_cols(logits), topk,
-                                  batch->tokens,   batch->samples,       batch->columns,
-                                  mg_data(offsets), mg_data(logits),     mg_data(sums),
-                                  mg_data(counts), mg_data(lse)};
+    const mg_balance_args args = {score,
+                                  (int)mg_cols(logits),
+                                  topk,
+                                  batch->tokens,
+                                  batch->samples,
+                                  batch->columns,
+                                  mg_data(offsets),
+                                  mg_data(logits),
+                                  mg_data(sums),
+                                  mg_data(counts),
+                                  mg_data(lse)};
     if (args.tokens ? device->kernels->balance_forward(&args) < 0 : mg_fill(sums, 0) < 0 || mg_fill(counts, 0) < 0)
         return -1;
     *terms = (mg_balance_terms){sums, counts, lse};

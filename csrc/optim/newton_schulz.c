@@ -64,8 +64,8 @@ mg_tensor *mg_orthogonalize(const mg_muon *muon, const mg_muon_task *task, mg_te
     }
     mg_tensor *parts[MG_MUON_MAX_PARTS] = {0};
     for (int i = 0; i < task->n_parts; i++)
-        if (!(parts[i] = newton_schulz(muon, take_rows(u, task->parts[i].rows), task->parts[i].scale,
-                                       task->reduce_group)))
+        if (!(parts[i] =
+                  newton_schulz(muon, take_rows(u, task->parts[i].rows), task->parts[i].scale, task->reduce_group)))
             return NULL;
     mg_tensor *x = task->n_parts == 1 ? parts[0] : mg_concatenate(parts, task->n_parts, 0);
     x = task->own_rows ? take_rows(x, task->own_rows) : mg_narrow(x, 0, mg_group_rank(group) * rows, rows);

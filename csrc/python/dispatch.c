@@ -19,8 +19,8 @@ static PyObject *exchange(PyObject *args, mg_tensor *(*op)(mg_tensor *, const mg
     const mg_group *group;
     if (!PyArg_ParseTuple(args, "OO&OOO", &x, mg_py_group, &group, &rows, &tokens, &counts))
         return NULL;
-    return MG_TENSOR_RESULT(
-        op(mg_py_tensor(x), &(mg_dispatch_plan){group, mg_py_tensor(rows), mg_py_tensor(tokens), mg_py_tensor(counts)}));
+    return MG_TENSOR_RESULT(op(
+        mg_py_tensor(x), &(mg_dispatch_plan){group, mg_py_tensor(rows), mg_py_tensor(tokens), mg_py_tensor(counts)}));
 }
 
 static PyObject *dispatch(PyObject *Py_UNUSED(module), PyObject *args) { return exchange(args, mg_dispatch); }

@@ -39,10 +39,9 @@ static bool is_valid(const mg_optimizer *optimizer, const mg_muon_task *task) {
     if (!is_own || !parameter || parameter->shape.ndim < 2 || bucket->rule != MG_MUON || !bucket->n_segments)
         return false;
     const int64_t size = parameter->shape.dim[parameter->shape.ndim - 2] * mg_cols(parameter);
-    const bool continues_round = previous && task->owner == previous->owner + 1 && bucket->zero_stage &&
-                                 previous->bucket->zero_stage &&
-                                 bucket->replica_group == previous->bucket->replica_group &&
-                                 task->owner < bucket->replica_group->size;
+    const bool continues_round =
+        previous && task->owner == previous->owner + 1 && bucket->zero_stage && previous->bucket->zero_stage &&
+        bucket->replica_group == previous->bucket->replica_group && task->owner < bucket->replica_group->size;
     return size > 0 && task->first >= 0 && task->count > 0 && task->count <= mg_numel(parameter) / size - task->first &&
            task->first * size % MG_STATE_BLOCK == 0 && (!task->owner || continues_round) && task->n_parts > 0 &&
            task->n_parts <= MG_MUON_MAX_PARTS;

@@ -96,6 +96,7 @@ PyMethodDef mg_router_functions[] = {
     {"add_expert_load", add_expert_load, METH_VARARGS,
      "add_expert_load(counts, ids): adds each expert's tokens to counts, and the dropped ones to its last element."},
     {"token_noise", token_noise, METH_VARARGS,
-     "token_noise(batch, site, cols, normal, shift, scale): fp32 random numbers, a row for each of this rank's tokens."},
+     "token_noise(batch, site, cols, normal, shift, scale): fp32 random numbers, a row for each of this rank's "
+     "tokens."},
     {0},
 };
