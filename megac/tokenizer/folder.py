@@ -115,8 +115,12 @@ class TokenizerFolder:
         return default if value is None else value
 
     @property
+    def _is_class_overridden(self) -> bool:
+        return self.model.get("model_type") in GENERIC_MODEL_TYPES and "auto_map" not in self.tokenizer_config
+
+    @property
     def stated_class(self) -> str:
-        if self.model.get("model_type") in GENERIC_MODEL_TYPES and "auto_map" not in self.tokenizer_config:
+        if self._is_class_overridden:
             return GENERIC_CLASS
         name = self.setting("tokenizer_class", str, "") or self.model.get("tokenizer_class")
         name = name or _CLASS_OF_MODEL_TYPE.get(str(self.model.get("model_type")), GENERIC_CLASS)
@@ -152,7 +156,10 @@ class TokenizerFolder:
         defaults = CLASSES[name] if uses_class else _LLAMA_TOKENS if self._proto else {}
         if (self.path / VOCAB_FILE).exists() and not self.tokenizer_file.exists():
             defaults = defaults or CLASSES["GPT2Tokenizer"]
-        self.special_tokens = {role: text for role, text in defaults.items() if fast.token_to_id(text) is not None}
+        added = {token.content for token in self._added_tokens_by_id(fast, set()).values()}
+        self.special_tokens = {
+            role: text for role, text in defaults.items() if text in added or fast.token_to_id(text) is not None
+        }
         self.special_tokens |= {key: value for key, value in self.settings.items() if key.endswith("_token")}
         self._add_tokens(fast)
         if not self.tokenizer_file.exists():
@@ -166,7 +173,7 @@ class TokenizerFolder:
         implied = {
             role: text for role, text in self.special_tokens.items() if self._proto and role not in self.settings
         }
-        name = self.tokenizer_config.get("tokenizer_class") or self.stated_class
+        name = (not self._is_class_overridden and self.tokenizer_config.get("tokenizer_class")) or self.stated_class
         return implied | self.tokenizer_config | {"tokenizer_class": name}
 
     def _added_id(self, fast: Tokenizer, role: str) -> list[int]:

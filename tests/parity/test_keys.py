@@ -151,11 +151,12 @@ def test_every_setting_and_file_of_a_tokenizer_is_classified(tmp_path):
     readers = base.__init__, base._from_pretrained, backend.__init__, backend.convert_to_native_format
     theirs |= found_in(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', *readers, backend._convert_from_sentencepiece)
     seen = {*folder.SPECIAL_TOKEN_KEYS, *folder.UNSUPPORTED, "split_special_tokens"}
-    for source in ("bpe", "vocab"):
+    for source in ("bpe", "bpe json", "vocab"):
         ours = folder.TokenizerFolder(folder_with(tmp_path / source, source) / folder.TOKENIZER_FILE)
         ours.settings = Watched(ours.settings, seen)
         for name in (None, *folder.CLASSES):
-            ours.build(name)
+            if (source, name) != ("bpe", "GemmaTokenizer"):  # which is refused
+                ours.build(name)
     assert theirs - seen - words(*IGNORED_IN_TOKENIZER.values()) == set()
     names = {name for kind in classes for name in kind.vocab_files_names.values()}
     names |= {value for key, value in vars(inspect.getmodule(base)).items() if key.endswith("_FILE")}

@@ -82,6 +82,8 @@ PIECES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 NEW = {
     "added_tokens_decoder": {"360": added_token("<|end|>", rstrip=True), "361": added_token("<MASK>", special=False)}
 }
+GEMMA_TOKENS = {0: "<unk>", 1: "<s>", 2: "</s>", 360: "<pad>", 361: "<eos>", 362: "<bos>", 363: "<mask>"}
+GEMMA = {"added_tokens_decoder": {str(number): added_token(text) for number, text in GEMMA_TOKENS.items()}}
 CHAT = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
 # The source of the vocabulary, the other files, and tokenizer_config.json.
 FOLDERS = {
@@ -156,12 +158,12 @@ def test_without_settings_the_model_type_chooses_the_class(tmp_path, family, sou
 @pytest.mark.parametrize(
     "family, source, settings",
     [
-        ("gemma2", "bpe json", {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, **PIECES} | NEW),
-        ("gemma2", "bpe json", {"tokenizer_class": "GemmaTokenizerFast", "add_prefix_space": True}),
-        ("gemma2", "bpe json", {}),
+        ("gemma2", "bpe json", {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, **PIECES} | GEMMA),
+        ("gemma2", "bpe json", {"tokenizer_class": "GemmaTokenizerFast", "add_prefix_space": True} | GEMMA),
+        ("gemma2", "bpe json", GEMMA),
         ("phi3", "bpe json", {"tokenizer_class": "LlamaTokenizer", "legacy": False, **PIECES} | NEW),
         ("olmo2", "json", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, **END}),
-        ("gpt_neox", "json", {}),
+        ("gpt_neox", "json", {"added_tokens_decoder": {"330": added_token("<|padding|>")}}),
         ("gpt_neox", "json", {"tokenizer_class": "GPT2Tokenizer"}),
         ("smollm3", "json", {"tokenizer_class": "PreTrainedTokenizerFast", **END}),
     ],
