@@ -85,6 +85,10 @@ class LanguageModel(Module):
         finally:
             mpu.destroy_model_parallel()
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._own_process_groups():
+            return super().__call__(*args, **kwargs)
+
     def set_input_tensor(self, hidden: Tensor | None) -> None:
         """Gives a stage without the embedding its [tokens, hidden] input, for a caller with a schedule of its own."""
         self.input_tensor = hidden

@@ -186,3 +186,13 @@ def test_the_parts_of_a_model_that_pretrain_returns_evaluate_and_generate():
     layouts = ["--tensor-model-parallel-size 2 --sequence-parallel", "--pipeline-model-parallel-size 2"]
     for results in on_ranks(2, use_after_training, layouts):
         assert results == [(pytest.approx(loss, rel=1e-5), ids, ids)] * 2
+
+
+def losses_after_training(layout):
+    return train("--train-iters 1", layout).model.eval()([[1, 2, 3]], labels=[[2, 3, 4]]).numpy()
+
+
+@needs_mpi
+def test_the_shards_that_pretrain_returns_can_be_called():
+    for losses in on_ranks(2, losses_after_training, "--tensor-model-parallel-size 2 --sequence-parallel"):
+        assert losses == pytest.approx(losses_after_training(""), rel=1e-5)
