@@ -99,7 +99,8 @@ def _small_model(flags: dict[str, list[str]], args: Namespace) -> dict[str, obje
 def _short_run(flags: dict[str, list[str]], args: Namespace, batch: int) -> dict[str, object]:
     in_samples = {"--train-samples": STEPS, "--lr-warmup-samples": 1, "--lr-decay-samples": 2 * STEPS}
     in_samples |= {"--lr-wsd-decay-samples": STEPS, "--eval-global-batch-size": 2}
-    run: dict[str, object] = {name: steps * batch for name, steps in in_samples.items() if name in flags}
+    given = {name for name, values in flags.items() if values != ["0"]}
+    run: dict[str, object] = {name: steps * batch for name, steps in in_samples.items() if name in given}
     run["--eval-iters"] = min(args.eval_iters, 1)
     run |= {} if args.train_samples else {"--train-iters": STEPS}
     if args.step_batch_size_schedule:

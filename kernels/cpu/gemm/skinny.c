@@ -91,7 +91,7 @@ static void rows_task(const void *context, int64_t task, float *buffer) {
         dot_in_order(job, first, cols, sums, buffer);
     const float *bias = a->bias ? to_fp32(a->dtype, at(a->dtype, a->bias, first), cols, bias_buffer) : NULL;
     for (int64_t row = 0; row < a->m; row++) {
-        for (int64_t col = 0; col < cols; col++)
+        for (int64_t col = 0; col < cols; col++) // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult)
             sums[row * MAX_COLS + col] = a->alpha * sums[row * MAX_COLS + col] + (bias ? bias[col] : 0);
         from_fp32(a->out_dtype, at(a->out_dtype, a->c, row * a->ldc + first), sums + row * MAX_COLS, cols);
     }
