@@ -6,7 +6,7 @@
 #pragma once
 #include "bucket.h"
 
-enum { MG_MUON_MAX_PARTS = 3 };
+enum { MG_MUON_MAX_PARTS = 4 };
 
 /* Rows that are orthogonalized together: a whole matrix, or the Q, K or V of a fused one. */
 typedef struct {

@@ -138,8 +138,10 @@ static mg_tensor *run_mlp(PyObject *self, mg_tensor *x, const mg_batch *batch, m
         return mg_fail(MG_EVALUE, "mlp: there is no activation %u with gate %u", mlp->activation, mlp->gate);
     PyObject *first = mg_typed_member(self, FC1, MG_COLUMN_LINEAR_TYPE);
     PyObject *second = first ? mg_typed_member(self, FC2, MG_ROW_LINEAR_TYPE) : NULL;
+    if (!second)
+        return NULL;
     /* Only an adapter's dropout reads the batch. Otherwise x may have any rows. */
-    if (!second || !(mg_has_member(first, LORA) || mg_has_member(second, LORA)))
+    if (!mg_has_member(first, LORA) && !mg_has_member(second, LORA))
         batch = NULL;
     mg_linear_params fc2;
     mg_tensor_parallel tp;

@@ -19,6 +19,7 @@ PIPELINE, CONTEXT = "--pipeline-model-parallel-size 2", "--context-parallel-size
 RECOMPUTED = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 ODD = "--seq-length 15 --micro-batch-size 1"  # so that sequence parallelism pads a shard
 ONE_KEY_HEAD = "--group-query-attention --num-query-groups 1"  # which both ranks then hold
+MUON = "--optimizer muon --muon-fp32-matmul-prec high"
 PACKED = "--reset-attention-mask --reset-position-ids"
 
 
@@ -30,7 +31,7 @@ def assert_as_one_process(cases, ranks=2):
 def test_layouts_give_the_gradients_of_one_process():
     shared = [(f"{flags} {ONE_KEY_HEAD} {ODD}", SEQUENCE) for flags in (OLMO2_FLAGS, GATED_FLAGS)]
     windows = [(f"{GEMMA2_FLAGS} {PACKED}", layout) for layout in (f"{SEQUENCE} {RECOMPUTED}", CONTEXT)]
-    assert_as_one_process([*shared, *windows, (NEOX_FLAGS, SEQUENCE)])
+    assert_as_one_process([*shared, *windows, (NEOX_FLAGS, SEQUENCE), (f"{GATED_FLAGS} {MUON}", TENSOR)])
 
 
 @pytest.mark.long
@@ -39,7 +40,7 @@ def test_every_variant_under_every_layout(layout):
     others = (
         "",
         f"--mtp-num-layers 1 --num-experts 2 {PACKED}",
-        f"--optimizer muon --muon-tp-mode duplicated {ONE_KEY_HEAD}",
+        f"{MUON} {ONE_KEY_HEAD}",
     )
     assert_as_one_process([(f"{flags} {other}", layout) for flags in MODELS for other in others])
 

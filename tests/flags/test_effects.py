@@ -26,6 +26,7 @@ VALUES = {
     "--window-size": "2,0",
     "--moe-router-norm-topk-prob": "false",
     "--softmax-scale": "2",
+    "--no-rope-freq": "1",
     "--split": "50,25,25",
     "--hybrid-layer-pattern": "-",
     "--hybrid-override-pattern": "-",

@@ -28,7 +28,7 @@ def test_a_shrunk_job_keeps_its_switches_and_names_the_parallelism_that_it_lost(
 @pytest.mark.long
 @needs_mpi
 def test_it_counts_the_jobs_and_says_why_each_other_one_is_left(tmp_path):
-    jobs = {"diverges": "--lr 1e30", "good": "--use-torch-fsdp2", "unknown": "--made-up"}
+    jobs = {"diverges": "--init-method-std 1e30", "good": "--use-torch-fsdp2", "unknown": "--made-up"}
     lines = (json.dumps({"name": name, "world_size": 8, "flags": f"{BIG} {flags}"}) for name, flags in jobs.items())
     (tmp_path / "jobs").write_text("\n".join(lines))
     command = [sys.executable, megatron_jobs.__file__, tmp_path / "jobs", "--train"]
