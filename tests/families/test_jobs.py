@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.checkpoints import run
 from support.families import GATED_FLAGS, GEMMA2_FLAGS, NEOX_FLAGS, OLMO2_FLAGS
 from support.jobs import TINY, curve, train, words
+from support.simulator import run_python
 
 import megac
 from megac.flags import parse_args
@@ -45,11 +45,9 @@ def test_merged_adapters_compute_what_they_did(name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
-def test_the_plan_counts_the_parameters(capsys, name):
+def test_the_plan_counts_the_parameters(name):
     count = sum(value.size for value in train(MODELS[name], "--train-iters 1")[0].state_dict().values())
-    capsys.readouterr()
-    run("plan", "gpt", *words(TINY, MODELS[name]))
-    assert f"{count:,}" in capsys.readouterr().out
+    assert f"{count:,}" in run_python("-m", "megac", "plan", "gpt", *words(TINY, MODELS[name])).stdout
 
 
 def test_the_gate_counts_in_the_flops():

@@ -34,6 +34,13 @@ static inline vec vcvtne2ps2bf16(vec low, vec high) {
     return low;
 }
 
+static inline vec load_bf16(const uint16_t *from) {
+    lane_bits bits;
+    for (int i = 0; i < LANES; i++)
+        bits[i] = (uint32_t)from[i] << 16;
+    return (vec)bits;
+}
+
 static inline vec interleave_halves(const uint16_t *low, const uint16_t *high) {
     lane_bits words;
     for (int i = 0; i < LANES; i++)
