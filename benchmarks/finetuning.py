@@ -88,6 +88,8 @@ def main() -> None:
     parser.add_argument("--seq-length", type=int, default=1024, help="a step is one packed sample of this length")
     parser.add_argument("--model", default=MODEL, help="a Llama's name or folder")
     args, ratios, details, disagreements = parser.parse_args(), [], [], []
+    if args.dtype == "bfloat16":
+        report.need_bf16_instructions()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         subprocess.run(

@@ -61,6 +61,12 @@ def need_gpu() -> None:
         unmeasured(reason)
 
 
+def need_bf16_instructions() -> None:
+    """Without them PyTorch's bf16 GEMMs take several seconds a step, which is no comparison."""
+    if "bf16" not in Path("/proc/cpuinfo").read_text():
+        unmeasured("this processor has no bf16 instructions")
+
+
 def chart(name: str, panels: Mapping[str, Mapping[str, float]]) -> str:
     """Draws each panel's figure for each side as bars, and returns the Markdown that shows them."""
     if CHARTS not in os.environ:

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -150,12 +149,6 @@ def compare(workload: str, rounds: int, steps: int, modes: list[str]) -> Compari
     return found
 
 
-def need_bf16_instructions() -> None:
-    """Without them PyTorch's bf16 GEMMs take several seconds a step, which is no comparison."""
-    if "bf16" not in Path("/proc/cpuinfo").read_text():
-        report.unmeasured("this processor has no bf16 instructions")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
@@ -167,7 +160,7 @@ def main() -> None:
     if WORKLOADS[args.workload]["device"] == "cuda":
         report.need_gpu()
     elif WORKLOADS[args.workload]["config"].get("params_dtype") == "bfloat16":
-        need_bf16_instructions()
+        report.need_bf16_instructions()
     found = compare(args.workload, args.rounds, args.steps, args.peers)
     ours, *others = (runs[0] for side, runs in found.runs.items() if side != DENSE)
     ratios = [*map(found.ratios, args.peers), *([found.dense_ratios()] if DENSE in found.runs else [])]
