@@ -42,10 +42,34 @@ static void *driver_allocate(mg_allocator *allocator, size_t bytes) {
     return allocator->kernels->allocate(bytes);
 }
 
+static bool is_releasable(const mg_allocator *allocator, const mg_block *block) {
+    return !block->before && !block->after && !allocator->is_capturing && !(block->is_pooled && allocator->graphs);
+}
+
+static void release_segment(mg_allocator *allocator, mg_block *block) {
+    remove_from_free_list(allocator, block);
+    allocator->kernels->release(block->data, block->bytes);
+    allocator->reserved -= block->bytes;
+    free(block);
+}
+
+/* When a step has a few more tokens than any before, no cached segment fits. A GPU empties its cache once it is full,
+ * but the host gives no such sign. So there a new segment replaces an unused one that is a little smaller. */
+static void release_outgrown_segment(mg_allocator *allocator, size_t bytes) {
+    for (mg_block *block = allocator->free_blocks; block; block = block->next_free) {
+        if (!block->is_small && is_releasable(allocator, block) && block->bytes >= bytes - bytes / 4) {
+            release_segment(allocator, block);
+            return;
+        }
+    }
+}
+
 static mg_block *new_segment(mg_allocator *allocator, size_t bytes, bool is_small) {
     mg_block *block = mg_calloc(1, sizeof *block);
     if (!block)
         return NULL;
+    if (!is_small && !allocator->kernels->memory_bytes)
+        release_outgrown_segment(allocator, bytes);
     void *data = driver_allocate(allocator, bytes);
     if (!data) {
         mg_empty_cache(allocator);
@@ -142,11 +166,7 @@ void mg_deallocate(mg_allocator *allocator, mg_block *block) {
 void mg_empty_cache(mg_allocator *allocator) {
     for (mg_block *block = allocator->free_blocks, *next; block; block = next) {
         next = block->next_free;
-        if (block->before || block->after || allocator->is_capturing || (block->is_pooled && allocator->graphs))
-            continue;
-        remove_from_free_list(allocator, block);
-        allocator->kernels->release(block->data, block->bytes);
-        allocator->reserved -= block->bytes;
-        free(block);
+        if (is_releasable(allocator, block))
+            release_segment(allocator, block);
     }
 }

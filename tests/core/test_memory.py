@@ -55,6 +55,17 @@ def test_steps_stop_asking_the_system_for_memory(rng):
     assert found[1] == found[-1]
 
 
+def test_growing_shapes_leave_no_outgrown_segments_on_the_cpu():
+    """As under --sft, where a step may have a few more tokens than any before."""
+    megac.empty_cache()
+    before = stat("reserved")
+    for rows in range(1000, 1500, 50):
+        activations = [megac.zeros(rows, 1024) for _ in range(8)]
+        needed = sum(each.numel() * 4 for each in activations)
+        del activations
+    assert stat("reserved") - before < 1.05 * needed
+
+
 def test_recomputation_lowers_the_peak(rng):
     def peak(**settings):
         model = tiny_gpt(num_layers=8, **settings)
