@@ -48,7 +48,7 @@ def gemms_of(workload: Workload) -> Counter[Gemm]:
     step = step_of(workload, build_model(workload))
     with record_spans() as spans:
         step(0)
-    return Counter(gemm_of(span, workload) for span in spans if span.name.endswith(tuple(KINDS)))
+    return Counter(gemm_of(span, workload) for span in spans if span.name.removeprefix("GEMM ") in KINDS)
 
 
 def compare(program: Path, gemms: Counter[Gemm]) -> str:

@@ -193,6 +193,7 @@ def test_the_check_runs_in_the_simulator_with_few_packages_and_no_network(tmp_pa
     if not shutil.which("unshare") or subprocess.run([*offline, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare and ip, and the right to make a network namespace")
     present = (
+        "jinja2",
         "numpy",
         "ml_dtypes",
         "msgspec",

@@ -19,7 +19,6 @@ from support.ranks import launch_command
 
 from megac.generation.async_engine import AsyncEngine
 from megac.server.handler import RequestHandler
-from megac.server.http_server import serve_in_background
 from megac.tokenizer import ByteTokenizer
 from megac.tokenizer.huggingface import GPT2BPETokenizer
 from megac.tokenizer.sentencepiece import Llama2Tokenizer
@@ -99,6 +98,8 @@ def until(condition):
 @contextmanager
 def in_process(model, max_tokens=12000, max_queue=128, max_body_bytes=2**16, is_running=True):
     """With `is_running=False`, requests wait until `client.start()` starts the engine."""
+    from megac.server.http_server import serve_in_background  # a GPU machine may lack the [serve] extra
+
     engine = AsyncEngine(model, 16, max_tokens, max_queue)
     thread, handler = threading.Thread(target=engine.run), RequestHandler(engine, "tiny")
     with socket.create_server(("127.0.0.1", 0)) as listener, serve_in_background(listener, handler, max_body_bytes):
