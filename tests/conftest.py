@@ -25,7 +25,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if "cuda" in item.fixturenames or str(parameters.get("device")) == "cuda":
+        is_cuda_attention = parameters.get("kernel") in ("plain", "mma", "hopper")
+        if "cuda" in item.fixturenames or str(parameters.get("device")) == "cuda" or is_cuda_attention:
             item.add_marker("cuda")
 
 
