@@ -91,6 +91,7 @@ def main(name: str, *arguments: str) -> None:
         "TSAN_OPTIONS": f"{options}:die_after_fork=0",
         "LD_LIBRARY_PATH": str(tree / "build" / "sim"),  # ASan's dlopen does not search its caller's rpath
         "UCX_MODULES": "^cma",  # ASan faults on the process_vm_readv with which MPI_Init tries that transport
+        "UCX_MEM_EVENTS": "no",  # under TSan, UCX's hooks on mmap crash a process that starts a thread
         "OPENBLAS_NUM_THREADS": "1",  # TSan cannot see how the threads of NumPy's BLAS synchronise
     }
     # TSan's shadow memory needs addresses that are not randomised.
