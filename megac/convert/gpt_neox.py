@@ -6,6 +6,7 @@ from typing import Any
 
 from megac.convert import llama
 from megac.convert.architecture import Architecture, ConfigReader, WeightMapping, activation_name, module_mappings
+from megac.convert.llama import write_sizes
 from megac.convert.rope import write_rope
 from megac.model import ModelConfig
 
@@ -47,13 +48,7 @@ def _read_config(settings: ConfigReader) -> ModelConfig:
 
 
 def _write_config(config: ModelConfig) -> dict[str, Any]:
-    length = config.max_position_embeddings
-    return ({"max_position_embeddings": length} if length else {}) | {
-        "num_hidden_layers": config.num_layers,
-        "hidden_size": config.hidden_size,
-        "num_attention_heads": config.num_attention_heads,
-        "vocab_size": config.softmax_vocab_size,
-        "intermediate_size": config.intermediate_size,
+    return write_sizes(config) | {
         "layer_norm_eps": float(config.norm_epsilon),
         "hidden_act": activation_name(config),
         "tie_word_embeddings": not config.untie_embeddings_and_output_weights,

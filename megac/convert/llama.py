@@ -98,7 +98,7 @@ def _read_qwen3(settings: ConfigReader) -> ModelConfig:
     return read_decoder(settings, 32768, 32, 128, qk_layernorm=True, **_read_qwen_windows(settings))
 
 
-def write_decoder(config: ModelConfig) -> dict[str, Any]:
+def write_sizes(config: ModelConfig) -> dict[str, Any]:
     length = config.max_position_embeddings
     return ({"max_position_embeddings": length} if length else {}) | {
         "num_hidden_layers": config.num_layers,
@@ -106,6 +106,11 @@ def write_decoder(config: ModelConfig) -> dict[str, Any]:
         "num_attention_heads": config.num_attention_heads,
         "vocab_size": config.softmax_vocab_size,
         "intermediate_size": config.intermediate_size,
+    }
+
+
+def write_decoder(config: ModelConfig) -> dict[str, Any]:
+    return write_sizes(config) | {
         "head_dim": config.head_size,
         "num_key_value_heads": config.query_groups,
         "rms_norm_eps": float(config.norm_epsilon),
